@@ -1,0 +1,75 @@
+//! Starts programs in their cgroup and, being init, reaps everything.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, PipeReader, PipeWriter, Write};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+
+use rustix::io::Errno;
+use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions, setsid, wait, waitid};
+
+pub(crate) struct Children {
+    cgroup_members: Arc<File>,
+    /// Held across each spawn, so that a child is never reaped before it is listed.
+    waiting: Mutex<HashMap<Pid, PipeWriter>>,
+    spawned: Condvar,
+}
+
+pub(crate) struct Child {
+    pub(crate) pid: Pid,
+    /// Yields one byte, the exit code. A pipe, so that it can be polled beside the child's output.
+    pub(crate) exit: PipeReader,
+}
+
+impl Children {
+    pub(crate) fn start(cgroup_members: File) -> Arc<Self> {
+        let children = Arc::new(Self {
+            cgroup_members: Arc::new(cgroup_members),
+            waiting: Mutex::default(),
+            spawned: Condvar::new(),
+        });
+        let reaper = Arc::clone(&children);
+        std::thread::spawn(move || reaper.reap());
+        children
+    }
+
+    /// The child leads a new session. With `terminal`, its standard input becomes the controlling terminal.
+    pub(crate) fn spawn(&self, mut command: Command, terminal: bool) -> io::Result<Child> {
+        let members = Arc::clone(&self.cgroup_members);
+        let enter = move || {
+            rustix::io::write(&members, b"0")?;
+            setsid()?;
+            if terminal {
+                rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+            }
+            Ok(())
+        };
+        // SAFETY: `enter` makes raw system calls only, so it is safe between fork and exec.
+        unsafe { command.pre_exec(enter) };
+        let (exit, notify) = io::pipe()?;
+        let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
+        let pid = Pid::from_child(&command.spawn()?);
+        waiting.insert(pid, notify);
+        self.spawned.notify_one();
+        Ok(Child { pid, exit })
+    }
+
+    fn reap(&self) {
+        loop {
+            let peeked = waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
+            let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
+            if matches!(peeked, Err(Errno::CHILD)) && waiting.is_empty() {
+                waiting = self.spawned.wait(waiting).unwrap_or_else(PoisonError::into_inner);
+            }
+            while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+                let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                if let Some(mut notify) = waiting.remove(&pid) {
+                    // Nobody listens for a detached program.
+                    let _ = notify.write_all(&[code.unwrap_or(255) as u8]);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The running programs and the ports that they listen on, from `/proc`.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+
+use belay_wire::Process;
+use rustix::fs::{Dir, Mode, OFlags, openat, readlinkat};
+
+const KERNEL_THREAD: u64 = 0x0020_0000;
+const LISTEN: &str = "0A";
+// Together these keep the list within one frame.
+const MAX_COMMAND: u64 = 1024;
+const MAX_PROCESSES: usize = 2048;
+
+pub(crate) fn list(proc: &File) -> Vec<Process> {
+    let listening = listening_ports(proc);
+    // Reading the list of kernel threads costs less than opening each of them.
+    let kernel_threads = read(proc, "2/task/2/children", u64::MAX).unwrap_or_default();
+    let kernel_threads: Vec<&str> = kernel_threads.split(' ').collect();
+    names(proc, ".")
+        .filter(|name| !kernel_threads.contains(&name.as_str()))
+        .filter_map(|name| name.parse().ok().filter(|&pid| pid != 1))
+        .filter_map(|pid| describe(proc, pid, &listening))
+        .take(MAX_PROCESSES)
+        .collect()
+}
+
+fn describe(proc: &File, pid: u32, listening: &HashMap<String, u16>) -> Option<Process> {
+    let stat = read(proc, &format!("{pid}/stat"), 4096)?;
+    let (head, tail) = stat.rsplit_once(") ")?;
+    let fields: Vec<&str> = tail.split(' ').collect();
+    if fields.first() == Some(&"Z") || fields.get(6)?.parse::<u64>().ok()? & KERNEL_THREAD != 0 {
+        return None;
+    }
+    let arguments = read(proc, &format!("{pid}/cmdline"), MAX_COMMAND)?.replace('\0', " ");
+    let command = match arguments.trim() {
+        "" => format!("[{}]", head.split_once('(')?.1),
+        arguments => arguments.to_owned(),
+    };
+    let mut ports = Vec::new();
+    if !listening.is_empty() {
+        for fd in names(proc, &format!("{pid}/fd")) {
+            let target = readlinkat(proc, format!("{pid}/fd/{fd}"), Vec::new()).unwrap_or_default();
+            ports.extend(listening.get(&*target.to_string_lossy()));
+        }
+        ports.sort_unstable();
+        ports.dedup();
+    }
+    Some(Process { pid, started: fields.get(19)?.parse().ok()?, command, ports })
+}
+
+/// Ports by the name that their socket has among a process's descriptors.
+fn listening_ports(proc: &File) -> HashMap<String, u16> {
+    let row = |line: &str| {
+        let fields: Vec<&str> = line.split_whitespace().collect();
+        let port = u16::from_str_radix(fields.get(1)?.rsplit_once(':')?.1, 16).ok()?;
+        (*fields.get(3)? == LISTEN).then_some((format!("socket:[{}]", fields.get(9)?), port))
+    };
+    ["1/net/tcp", "1/net/tcp6"]
+        .into_iter()
+        .filter_map(|table| open(proc, table))
+        // The kernel lists listeners first.
+        .flat_map(|table| BufReader::new(table).lines().skip(1).map_while(|line| row(&line.ok()?)))
+        .collect()
+}
+
+fn open(proc: &File, path: &str) -> Option<File> {
+    openat(proc, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok().map(File::from)
+}
+
+fn read(proc: &File, path: &str, limit: u64) -> Option<String> {
+    let mut bytes = Vec::with_capacity(1024);
+    open(proc, path)?.take(limit).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+fn names(proc: &File, path: &str) -> impl Iterator<Item = String> + use<> {
+    let entries = open(proc, path).and_then(|dir| Dir::new(dir).ok()).into_iter().flatten();
+    entries
+        .map_while(Result::ok)
+        .map(|entry| entry.file_name().to_string_lossy().into_owned())
+        .filter(|name| name.starts_with(|c: char| c.is_ascii_digit()))
+}

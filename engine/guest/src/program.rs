@@ -1,0 +1,151 @@
+//! Runs one program on pipes or on a terminal, and relays what it prints.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use belay_wire::{Attachment, CHUNK, Output, Program};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+
+use crate::children::{Child, Children};
+use crate::session::{InputReader, Session};
+
+const HOME: &str = "/root";
+const DEFAULT_ENV: [(&str, &str); 4] = [
+    ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
+    ("HOME", HOME),
+    ("USER", "root"),
+    ("LANG", "C.UTF-8"),
+];
+/// The largest that a program can make a pipe, and so the most that it can leave unread when it exits.
+const PIPE_CAPACITY: usize = 1 << 20;
+
+struct Source {
+    file: Arc<File>,
+    is_stderr: bool,
+}
+
+/// Returns the exit code as soon as the program ends, even if its children live on.
+pub(crate) fn run(
+    program: &Program,
+    session: &Session,
+    mut input: InputReader,
+    children: &Children,
+) -> io::Result<i32> {
+    let mut command = prepare(program)?;
+    let name = command.get_program().to_string_lossy().into_owned();
+    let (sink, sources) = attach(&mut command, program.attachment, session)?;
+    let child = match children.spawn(command, matches!(program.attachment, Attachment::Terminal(_))) {
+        Ok(child) => child,
+        Err(error) => {
+            let (code, reason) = match error.kind() {
+                io::ErrorKind::NotFound => (127, "command not found".to_owned()),
+                _ => (126, error.to_string()),
+            };
+            session.send(Output::Stderr(format!("belay: {name}: {reason}\n").into_bytes().into()));
+            return Ok(code);
+        }
+    };
+    session.leader.get_or_init(|| child.pid);
+    session.send(Output::Started { pid: child.pid.as_raw_pid() as u32 });
+    let Some(sink) = sink else { return Ok(0) };
+    std::thread::Builder::new().spawn(move || io::copy(&mut input, &mut &*sink))?;
+    relay(child, sources, session)
+}
+
+fn prepare(program: &Program) -> io::Result<Command> {
+    let (name, arguments) = program.argv.split_first().ok_or_else(|| io::Error::other("no command given"))?;
+    let workdir = match &program.workdir {
+        Some(workdir) => Path::new(HOME).join(OsStr::from_bytes(workdir)),
+        None => if Path::new(HOME).is_dir() { HOME } else { "/" }.into(),
+    };
+    if !workdir.is_dir() {
+        return Err(io::Error::other(format!("{} is not a directory in the machine", workdir.display())));
+    }
+    let mut command = Command::new(OsStr::from_bytes(name));
+    command.args(arguments.iter().map(|argument| OsStr::from_bytes(argument))).current_dir(workdir);
+    command.env_clear().envs(DEFAULT_ENV);
+    command.envs(program.env.iter().map(|(key, value)| (OsStr::from_bytes(key), OsStr::from_bytes(value))));
+    Ok(command)
+}
+
+/// Connects the command's standard streams, and returns our ends: its input, then its outputs.
+fn attach(
+    command: &mut Command,
+    attachment: Attachment,
+    session: &Session,
+) -> io::Result<(Option<Arc<File>>, Vec<Source>)> {
+    let shared = |end: OwnedFd| Arc::new(File::from(end));
+    match attachment {
+        Attachment::Detached => {
+            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+            Ok((None, Vec::new()))
+        }
+        Attachment::Pipes => {
+            let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
+            command.stdin(stdin.0).stdout(stdout.1).stderr(stderr.1);
+            let outputs = [(stdout.0, false), (stderr.0, true)];
+            let sources = outputs.map(|(end, is_stderr)| Source { file: shared(end.into()), is_stderr });
+            Ok((Some(shared(stdin.1.into())), sources.into()))
+        }
+        Attachment::Terminal(size) => {
+            let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+            let master = openpt(flags)?;
+            unlockpt(&master)?;
+            let slave = ioctl_tiocgptpeer(&master, flags)?;
+            command.stdin(slave.try_clone()?).stdout(slave.try_clone()?).stderr(slave);
+            let master = session.terminal.get_or_init(|| shared(master));
+            session.resize(size);
+            Ok((Some(Arc::clone(master)), vec![Source { file: Arc::clone(master), is_stderr: false }]))
+        }
+    }
+}
+
+fn relay(mut child: Child, mut sources: Vec<Source>, session: &Session) -> io::Result<i32> {
+    let mut buffer = vec![0; CHUNK];
+    let mut forward = |source: &Source| {
+        let length = (&*source.file).read(&mut buffer).unwrap_or(0);
+        if length > 0 {
+            let data = buffer[..length].to_vec().into();
+            session.send(if source.is_stderr { Output::Stderr(data) } else { Output::Stdout(data) });
+        }
+        length
+    };
+    loop {
+        let mut watched: Vec<PollFd> =
+            sources.iter().map(|source| PollFd::new(&source.file, PollFlags::IN)).collect();
+        watched.push(PollFd::new(&child.exit, PollFlags::IN));
+        rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
+        let mut ready = watched.iter().map(|fd| !fd.revents().is_empty()).collect::<Vec<_>>().into_iter();
+        sources.retain(|source| ready.next() == Some(false) || forward(source) > 0);
+        if ready.next() == Some(true) {
+            break;
+        }
+    }
+    for source in sources {
+        let mut left = PIPE_CAPACITY;
+        let mut open = true;
+        while open && left > 0 && is_readable(&source.file) {
+            let length = forward(&source);
+            open = length > 0;
+            left = left.saturating_sub(length);
+        }
+        // A server left in the background would die of SIGPIPE if nobody read its output.
+        if open {
+            std::thread::Builder::new().spawn(move || io::copy(&mut &*source.file, &mut io::sink()))?;
+        }
+    }
+    let mut code = [0];
+    child.exit.read_exact(&mut code)?;
+    Ok(code[0].into())
+}
+
+fn is_readable(file: &File) -> bool {
+    poll(&mut [PollFd::new(file, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+}

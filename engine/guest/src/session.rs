@@ -1,0 +1,173 @@
+//! The open streams: each has a thread of its own, a queue of input and a window for output.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use belay_wire::{Attachment, Input, Output, StreamId, Task, TerminalSize, ToHost, Window};
+use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::termios::{Winsize, tcgetpgrp, tcsetwinsize};
+
+use crate::children::Children;
+use crate::link::Link;
+use crate::{program, unpack};
+
+pub(crate) struct Sessions {
+    link: Link,
+    children: Arc<Children>,
+    open: Mutex<HashMap<StreamId, Arc<Session>>>,
+}
+
+pub(crate) struct Session {
+    id: StreamId,
+    link: Link,
+    window: Window,
+    input: Mutex<Option<Sender<Vec<u8>>>>,
+    pub(crate) leader: OnceLock<Pid>,
+    pub(crate) terminal: OnceLock<Arc<File>>,
+}
+
+impl Sessions {
+    pub(crate) fn new(link: Link, children: Arc<Children>) -> Self {
+        Self { link, children, open: Mutex::default() }
+    }
+
+    pub(crate) fn open(self: &Arc<Self>, stream: StreamId, task: Task) {
+        match self.find(stream) {
+            Some(session) => session.rejoin(&task),
+            None => self.start(stream, task),
+        }
+    }
+
+    pub(crate) fn input(&self, stream: StreamId, input: Input) {
+        if let Some(session) = self.find(stream) {
+            session.receive(input);
+        }
+    }
+
+    fn find(&self, stream: StreamId) -> Option<Arc<Session>> {
+        lock(&self.open).get(&stream).cloned()
+    }
+
+    /// After a restore programs carry on, unheard. A terminal keeps its input, since it can be rejoined.
+    pub(crate) fn detach_all(&self) {
+        for session in lock(&self.open).values() {
+            session.window.close();
+            if session.terminal.get().is_none() {
+                session.end_input();
+            }
+        }
+    }
+
+    fn start(self: &Arc<Self>, id: StreamId, task: Task) {
+        let (sender, queue) = channel();
+        let session = Arc::new(Session {
+            id,
+            link: self.link.clone(),
+            window: Window::default(),
+            input: Mutex::new(Some(sender)),
+            leader: OnceLock::new(),
+            terminal: OnceLock::new(),
+        });
+        lock(&self.open).insert(id, Arc::clone(&session));
+        let input = InputReader { session: Arc::clone(&session), queue, chunk: io::Cursor::default() };
+        let (sessions, own) = (Arc::clone(self), Arc::clone(&session));
+        let spawned = std::thread::Builder::new().spawn(move || {
+            let outcome = match task {
+                Task::Run(program) => program::run(&program, &own, input, &sessions.children),
+                Task::Unpack { into } => unpack::unpack(input, &into).map(|()| 0),
+            };
+            sessions.finish(&own, outcome);
+        });
+        if let Err(error) = spawned {
+            self.finish(&session, Err(error));
+        }
+    }
+
+    fn finish(&self, session: &Session, outcome: io::Result<i32>) {
+        lock(&self.open).remove(&session.id);
+        session.end_input();
+        session.send(outcome.map_or_else(|error| Output::Failed(error.to_string()), Output::Exited));
+    }
+}
+
+impl Session {
+    /// Waits for the reader to catch up. Without one, the output is dropped.
+    pub(crate) fn send(&self, output: Output) {
+        if self.window.take(output.weight()) {
+            self.link.send(&ToHost::Output { stream: self.id, output });
+        }
+    }
+
+    pub(crate) fn resize(&self, size: TerminalSize) {
+        if let Some(terminal) = self.terminal.get() {
+            // A terminal whose programs have all gone has no size to set.
+            let _ = tcsetwinsize(
+                terminal,
+                Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 },
+            );
+        }
+    }
+
+    fn receive(&self, input: Input) {
+        match input {
+            // The queue is gone once the program has closed its input.
+            Input::Data(data) => drop(lock(&self.input).as_ref().map(|queue| queue.send(data.into_vec()))),
+            Input::End => self.end_input(),
+            Input::Credit(bytes) => self.window.grant(bytes),
+            Input::Resize(size) => self.resize(size),
+            Input::Signal(number) => Signal::from_named_raw(number).into_iter().for_each(|s| self.signal(s)),
+            Input::HangUp => {
+                self.window.close();
+                self.end_input();
+                self.signal(Signal::HUP);
+            }
+        }
+    }
+
+    fn rejoin(&self, task: &Task) {
+        self.window.reopen();
+        if let Task::Run(belay_wire::Program { attachment: Attachment::Terminal(size), .. }) = task {
+            self.resize(*size);
+        }
+        // The program in the foreground takes this as the cue to draw itself again.
+        if let Some(foreground) = self.terminal.get().and_then(|terminal| tcgetpgrp(terminal).ok()) {
+            let _ = kill_process_group(foreground, Signal::WINCH);
+        }
+    }
+
+    fn signal(&self, signal: Signal) {
+        if let Some(&leader) = self.leader.get() {
+            // The group may have just ended.
+            let _ = kill_process_group(leader, signal);
+        }
+    }
+
+    fn end_input(&self) {
+        lock(&self.input).take();
+    }
+}
+
+/// A stream's input. Reading it returns credit to the host.
+pub(crate) struct InputReader {
+    session: Arc<Session>,
+    queue: Receiver<Vec<u8>>,
+    chunk: io::Cursor<Vec<u8>>,
+}
+
+impl Read for InputReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.chunk.position() == self.chunk.get_ref().len() as u64 {
+            let Ok(chunk) = self.queue.recv() else { return Ok(0) };
+            self.session.send(Output::Credit(belay_wire::weight(&chunk) as u32));
+            self.chunk = io::Cursor::new(chunk);
+        }
+        self.chunk.read(buffer)
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,133 @@
+//! Frames that a reader can join at any byte.
+//!
+//! A frame is a postcard message, stuffed so that it holds no zero (COBS), between two zeros. A guest that is
+//! saved without its help may be cut anywhere in either direction. The next frame's leading zero ends the
+//! torn one, and that is dropped, because no proper prefix of a postcard message decodes.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// Longer frames are dropped unread. The limit is above the kernel's on a command's arguments.
+pub const MAX_FRAME: usize = 8 << 20;
+const MAX_RUN: usize = 254;
+
+pub fn encode<T: Serialize>(message: &T) -> io::Result<Vec<u8>> {
+    let plain = postcard::to_stdvec(message).map_err(io::Error::other)?;
+    let mut frame = Vec::with_capacity(plain.len() + plain.len() / MAX_RUN + 3);
+    frame.push(0);
+    let mut rest = &plain[..];
+    loop {
+        let reach = &rest[..rest.len().min(MAX_RUN)];
+        let zero = memchr::memchr(0, reach);
+        let run = zero.unwrap_or(reach.len());
+        frame.push(run as u8 + 1);
+        frame.extend_from_slice(&rest[..run]);
+        if zero.is_none() && run < MAX_RUN {
+            break;
+        }
+        rest = &rest[run + usize::from(zero.is_some())..];
+    }
+    frame.push(0);
+    if frame.len() > MAX_FRAME {
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, "the message is larger than 8 MiB"));
+    }
+    Ok(frame)
+}
+
+pub fn write<T: Serialize>(mut link: impl Write, message: &T) -> io::Result<()> {
+    link.write_all(&encode(message)?)
+}
+
+fn decode<T: DeserializeOwned>(mut stuffed: &[u8]) -> Option<T> {
+    let mut plain = Vec::with_capacity(stuffed.len());
+    while let Some((&code, rest)) = stuffed.split_first() {
+        let (run, rest) = rest.split_at_checked(usize::from(code) - 1)?;
+        plain.extend_from_slice(run);
+        if run.len() < MAX_RUN && !rest.is_empty() {
+            plain.push(0);
+        }
+        stuffed = rest;
+    }
+    postcard::from_bytes(&plain).ok()
+}
+
+pub struct Reader<R> {
+    link: BufReader<R>,
+    partial: Vec<u8>,
+}
+
+impl<R: Read> Reader<R> {
+    pub fn new(link: R) -> Self {
+        Self { link: BufReader::with_capacity(128 << 10, link), partial: Vec::new() }
+    }
+
+    /// The next whole message, or `None` at the end of the link. It may be called again after either.
+    pub fn read<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
+        loop {
+            let available = match self.link.fill_buf() {
+                Ok([]) => return Ok(None),
+                Ok(available) => available,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                Err(error) => return Err(error),
+            };
+            let end = memchr::memchr(0, available);
+            let length = end.unwrap_or(available.len());
+            if self.partial.len() <= MAX_FRAME {
+                self.partial.extend_from_slice(&available[..length]);
+            }
+            self.link.consume(length + usize::from(end.is_some()));
+            if end.is_some() {
+                let fits = (1..=MAX_FRAME).contains(&self.partial.len());
+                let message = fits.then(|| decode(&self.partial)).flatten();
+                self.partial.clear();
+                if message.is_some() {
+                    return Ok(message);
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Output, StreamId, ToHost};
+
+    fn data(bytes: Vec<u8>) -> ToHost {
+        ToHost::Output { stream: StreamId(7), output: Output::Stdout(bytes.into()) }
+    }
+
+    fn read_all(link: &[u8]) -> Vec<ToHost> {
+        let mut reader = Reader::new(link);
+        std::iter::from_fn(|| reader.read().unwrap()).collect()
+    }
+
+    #[test]
+    fn every_length_round_trips_with_and_without_zeros() {
+        for length in 0..800 {
+            for period in [1, 3, 254, 255, 1000] {
+                let message = data((1..=length).map(|i| u8::from(i % period != 0)).collect());
+                assert_eq!(read_all(&encode(&message).unwrap()), [message]);
+            }
+        }
+    }
+
+    #[test]
+    fn a_frame_torn_at_any_byte_is_dropped_and_the_next_is_read() {
+        let torn = encode(&data((0..700).map(|i| (i % 256) as u8).collect())).unwrap();
+        for cut in 0..torn.len() - 1 {
+            let link = [&torn[..cut], &encode(&ToHost::Booted).unwrap()].concat();
+            assert_eq!(read_all(&link), [ToHost::Booted], "cut at {cut}");
+        }
+    }
+
+    #[test]
+    fn a_flood_without_an_end_is_not_kept() {
+        let link = [vec![1; MAX_FRAME * 3], encode(&ToHost::Booted).unwrap()].concat();
+        let mut reader = Reader::new(&link[..]);
+        assert_eq!(reader.read().unwrap(), Some(ToHost::Booted));
+        assert!(reader.partial.capacity() <= MAX_FRAME * 2 + (256 << 10));
+    }
+}

@@ -1,0 +1,156 @@
+//! The messages between belay and the agent inside a machine.
+//!
+//! [`ToGuest`] and [`ToHost`] travel over one byte link, the channel, cut into frames by [`frame`].
+//! Many streams share it, each with its own [`Window`] in both directions.
+//!
+//! Saved machines hold an agent that speaks the protocol of its day, so variants and fields are only
+//! ever appended, and [`PROTOCOL`] says which ones an agent knows.
+
+pub mod frame;
+mod window;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+pub use window::{CHUNK, WINDOW, Window, weight};
+
+pub const PROTOCOL: u32 = 1;
+
+/// Set on the kernel command line while an image is built: the disk is mounted and nothing else.
+pub const BARE_BOOT: &str = "BELAY_BARE";
+
+/// Chosen at random by the host, so that ids from different branches of history never meet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct StreamId(pub u64);
+
+/// Tells the answer to one request from stale answers that were in flight at a checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Marker(pub [u8; 16]);
+
+/// Nanoseconds since the Unix epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WallClock(pub u64);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToGuest {
+    /// The first message after a boot or a restore. Every stream has lost its other end.
+    Resume {
+        marker: Marker,
+        now: WallClock,
+        seed: [u8; 32],
+        hostname: String,
+    },
+    Freeze {
+        marker: Marker,
+    },
+    Thaw {
+        now: WallClock,
+    },
+    /// Starts `task`, or joins the terminal that already has this id.
+    Open {
+        stream: StreamId,
+        task: Task,
+    },
+    Input {
+        stream: StreamId,
+        input: Input,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToHost {
+    Booted,
+    Resumed {
+        marker: Marker,
+        protocol: u32,
+    },
+    /// `flushed` is false when the filesystem could not be frozen.
+    Frozen {
+        marker: Marker,
+        flushed: bool,
+        processes: Vec<Process>,
+    },
+    Output {
+        stream: StreamId,
+        output: Output,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Task {
+    Run(Program),
+    /// Unpacks the tar archive that arrives as input.
+    Unpack {
+        into: ByteBuf,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    pub argv: Vec<ByteBuf>,
+    pub env: Vec<(ByteBuf, ByteBuf)>,
+    pub workdir: Option<ByteBuf>,
+    pub attachment: Attachment,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Attachment {
+    Pipes,
+    Detached,
+    Terminal(TerminalSize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TerminalSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Input {
+    Data(ByteBuf),
+    End,
+    /// Output of this weight was consumed.
+    Credit(u32),
+    Resize(TerminalSize),
+    Signal(i32),
+    /// The reader went away.
+    HangUp,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Output {
+    Started {
+        pid: u32,
+    },
+    Stdout(ByteBuf),
+    Stderr(ByteBuf),
+    /// Input of this weight was consumed.
+    Credit(u32),
+    /// The shell's convention: 128 plus the number of a fatal signal.
+    Exited(i32),
+    Failed(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    /// Clock ticks since boot. With the pid it identifies a process, since pids are reused.
+    pub started: u64,
+    pub command: String,
+    /// Listening TCP ports.
+    pub ports: Vec<u16>,
+}
+
+impl Output {
+    /// The bytes that count against the stream's window.
+    pub fn weight(&self) -> usize {
+        match self {
+            Self::Stdout(data) | Self::Stderr(data) => weight(data),
+            _ => 0,
+        }
+    }
+
+    pub fn is_last(&self) -> bool {
+        matches!(self, Self::Exited(_) | Self::Failed(_))
+    }
+}

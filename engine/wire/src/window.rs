@@ -1,0 +1,59 @@
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+
+/// The most bytes that one direction of a stream has in flight.
+pub const WINDOW: usize = 1 << 20;
+/// The most data in one message.
+pub const CHUNK: usize = 64 << 10;
+
+/// What data counts against a window. The surcharge bounds the number of tiny messages too.
+pub fn weight(data: &[u8]) -> usize {
+    data.len() + 64
+}
+
+/// A sender's credit. A slow reader stalls its own stream and never the channel.
+#[derive(Debug)]
+pub struct Window {
+    /// `None` while nobody reads.
+    credit: Mutex<Option<usize>>,
+    changed: Condvar,
+}
+
+impl Default for Window {
+    fn default() -> Self {
+        Self { credit: Mutex::new(Some(WINDOW)), changed: Condvar::new() }
+    }
+}
+
+impl Window {
+    /// Waits for room for `bytes`. False if the window is closed.
+    pub fn take(&self, bytes: usize) -> bool {
+        let waited = self.changed.wait_while(self.lock(), |credit| credit.is_some_and(|c| c < bytes));
+        waited.unwrap_or_else(PoisonError::into_inner).as_mut().map(|credit| *credit -= bytes).is_some()
+    }
+
+    pub fn grant(&self, bytes: u32) {
+        self.update(|credit| credit.map(|c| (c + bytes as usize).min(WINDOW)));
+    }
+
+    pub fn close(&self) {
+        self.update(|_| None);
+    }
+
+    pub fn reopen(&self) {
+        self.update(|_| Some(WINDOW));
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.lock().is_some()
+    }
+
+    fn update(&self, change: impl FnOnce(Option<usize>) -> Option<usize>) {
+        let mut credit = self.lock();
+        *credit = change(*credit);
+        self.changed.notify_all();
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<usize>> {
+        self.credit.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,65 @@
+/// What a piece of the screen means. A theme names these in snake case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// Everything starts from this, the screen's background too.
+    Text,
+    Dim,
+    Border,
+    /// The border of the pane that has the keys.
+    Focus,
+    Accent,
+    Badge,
+    Selection,
+    /// The selection in a pane that does not have the keys.
+    SelectionInactive,
+    Added,
+    Removed,
+    Changed,
+    Renamed,
+    Warning,
+    Error,
+    /// What a search found.
+    Match,
+    AddedLine,
+    RemovedLine,
+    AddedWord,
+    RemovedWord,
+    Keyword,
+    String,
+    Comment,
+    Constant,
+    Function,
+    Type,
+}
+
+impl Role {
+    /// In the order of declaration, so that a role is its own index.
+    pub(crate) const ALL: [(Self, &str); 25] = [
+        (Self::Text, "text"),
+        (Self::Dim, "dim"),
+        (Self::Border, "border"),
+        (Self::Focus, "focus"),
+        (Self::Accent, "accent"),
+        (Self::Badge, "badge"),
+        (Self::Selection, "selection"),
+        (Self::SelectionInactive, "selection_inactive"),
+        (Self::Added, "added"),
+        (Self::Removed, "removed"),
+        (Self::Changed, "changed"),
+        (Self::Renamed, "renamed"),
+        (Self::Warning, "warning"),
+        (Self::Error, "error"),
+        (Self::Match, "match"),
+        (Self::AddedLine, "added_line"),
+        (Self::RemovedLine, "removed_line"),
+        (Self::AddedWord, "added_word"),
+        (Self::RemovedWord, "removed_word"),
+        (Self::Keyword, "keyword"),
+        (Self::String, "string"),
+        (Self::Comment, "comment"),
+        (Self::Constant, "constant"),
+        (Self::Function, "function"),
+        (Self::Type, "type"),
+    ];
+}

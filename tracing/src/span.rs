@@ -1,0 +1,48 @@
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// A stored span. Ids are lower-case hex.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Span {
+    pub trace_id: String,
+    pub span_id: String,
+    pub parent_span_id: Option<String>,
+    pub name: String,
+    pub start: Timestamp,
+    /// `None` while it runs.
+    pub end: Option<Timestamp>,
+    pub status: Status,
+    /// Why it failed.
+    pub status_message: Option<String>,
+    pub attributes: BTreeMap<String, Value>,
+    pub events: Vec<SpanEvent>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Unset,
+    Ok,
+    Error,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SpanEvent {
+    pub name: String,
+    pub time: Timestamp,
+    pub attributes: BTreeMap<String, Value>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct TraceSummary {
+    pub trace_id: String,
+    /// The name of its first span.
+    pub name: String,
+    pub start: Timestamp,
+    pub duration_ms: f64,
+    pub spans: u64,
+}
