@@ -1,0 +1,188 @@
+//! What differs between two moments of a sandbox.
+//!
+//! A [`View`] is one moment. A [`Diff`] of two lists the changed [`files`], packages and [`processes`], and
+//! gives the [`content`] of any one change on request.
+
+mod content;
+mod encoding;
+mod files;
+mod noise;
+mod patch;
+mod processes;
+mod renames;
+mod sqlite;
+mod text;
+
+use std::sync::Arc;
+
+use belay_wire::Process;
+pub use content::{ContentDiff, Detail, DiffOptions};
+pub(crate) use encoding::decode_text;
+pub(crate) use files::walk_changes;
+pub use files::{Change, FileChange};
+pub use noise::Noise;
+pub use processes::{ProcessChange, ProcessEvent};
+use serde::Serialize;
+pub use sqlite::{RowChange, SchemaChange, TableDiff};
+pub use text::{LinePair, Side, TextDiff};
+
+use crate::error::Result;
+use crate::folder::{self, FolderView};
+use crate::machine::ext4::{Ext4, Touched};
+use crate::packages::{self, PackageChange};
+use crate::path::TreePath;
+use crate::sandbox::Sandbox;
+use crate::store::Store;
+use crate::timeline::{Moment, State};
+use crate::tree::{Files, LeftOut};
+
+#[derive(Clone, Serialize)]
+pub struct Diff {
+    /// A checkpoint's id, or `now`.
+    pub from: String,
+    pub to: String,
+    /// In the order of a walk: each directory before what it holds, and names in byte order.
+    pub files: Vec<FileChange>,
+    pub packages: Vec<PackageChange>,
+    pub processes: Vec<ProcessChange>,
+    /// What could not be compared.
+    pub unread: Vec<Unread>,
+    /// Paths that are saved on one side at most, so that nothing can be said of them.
+    pub left_out: Vec<LeftOut>,
+    #[serde(skip)]
+    old: Files,
+    #[serde(skip)]
+    new: Files,
+    #[serde(skip)]
+    store: Arc<Store>,
+}
+
+/// A package database or a process list that could not be read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Unread {
+    /// The database. `None` for the processes.
+    pub path: Option<String>,
+    pub reason: String,
+}
+
+pub(crate) struct View {
+    name: String,
+    backing: Backing,
+}
+
+enum Backing {
+    Folder(Arc<FolderView>),
+    /// The processes are unknown if the guest did not answer.
+    Machine(Arc<Ext4>, Option<Vec<Process>>),
+}
+
+impl View {
+    pub(crate) fn folder(&self) -> Option<&FolderView> {
+        match &self.backing {
+            Backing::Folder(folder) => Some(folder),
+            Backing::Machine(..) => None,
+        }
+    }
+
+    fn files(&self) -> Files {
+        match &self.backing {
+            Backing::Folder(folder) => {
+                Files { tree: Arc::<FolderView>::clone(folder), root: TreePath::default() }
+            }
+            Backing::Machine(disk, _) => {
+                Files { tree: Arc::<Ext4>::clone(disk), root: TreePath::machine_root() }
+            }
+        }
+    }
+}
+
+impl Sandbox {
+    pub fn files(&self, at: Moment) -> Result<Files> {
+        Ok(self.view(at)?.files())
+    }
+
+    pub fn diff(&self, from: Moment, to: Moment) -> Result<Diff> {
+        self.compare(&self.view(from)?, &self.view(to)?)
+    }
+
+    pub(crate) fn view(&self, at: Moment) -> Result<View> {
+        let store = &self.engine.store;
+        let machine = |(disk, processes)| {
+            Ext4::open(store, disk).map(|disk| Backing::Machine(Arc::new(disk), processes))
+        };
+        let Moment::Checkpoint(number) = at else {
+            let backing = match self.folder() {
+                Some(_) => Backing::Folder(Arc::new(folder::look(self)?)),
+                None => machine(crate::machine::look(self)?)?,
+            };
+            return Ok(View { name: "now".to_owned(), backing });
+        };
+        let backing = match self.state(number)? {
+            State::Folder(snapshot) => Backing::Folder(Arc::new(FolderView::saved(store, snapshot)?)),
+            State::Machine(state) => machine((state.disk, state.processes(store)?))?,
+        };
+        Ok(View { name: self.name.checkpoint(number).to_string(), backing })
+    }
+
+    pub(crate) fn compare(&self, from: &View, to: &View) -> Result<Diff> {
+        let (old, new) = (from.files(), to.files());
+        let files::Changes { mut files, left_out } = self.walk(from, to)?;
+        let packages::Report { changes: packages, mut unread, owned } =
+            packages::compare(&self.engine, [&old, &new], &files)?;
+        for file in files.iter_mut().filter(|file| file.noise.is_none() && owned.covers(&file.path)) {
+            file.noise = Some(Noise::Package);
+        }
+        noise::fold_directories(&mut files);
+        renames::detect(&mut files, &old, &new)?;
+        let processes = match (&from.backing, &to.backing) {
+            (Backing::Machine(_, Some(old)), Backing::Machine(_, Some(new))) => processes::compare(old, new),
+            (Backing::Machine(..), _) => {
+                unread
+                    .push(Unread { path: None, reason: "the machine did not list its processes".to_owned() });
+                Vec::new()
+            }
+            _ => Vec::new(),
+        };
+        let store = Arc::clone(&self.engine.store);
+        Ok(Diff {
+            from: from.name.clone(),
+            to: to.name.clone(),
+            files,
+            packages,
+            processes,
+            unread,
+            left_out,
+            old,
+            new,
+            store,
+        })
+    }
+
+    /// Cheaper than a whole [`Diff`]: no packages and no renames.
+    pub(crate) fn changed_files(&self, from: &View, to: &View) -> Result<Vec<FileChange>> {
+        Ok(self.walk(from, to)?.files)
+    }
+
+    fn walk(&self, from: &View, to: &View) -> Result<files::Changes> {
+        let (old, new, reporter) = (from.files(), to.files(), &*self.engine.reporter);
+        match (&from.backing, &to.backing) {
+            (Backing::Machine(a, _), Backing::Machine(b, _)) => {
+                let touched = Touched::between(a, b, &self.directory().join("disk-index.db"));
+                walk_changes(&old, &new, &|a, b| touched.is_same(a, b), reporter)
+            }
+            _ => walk_changes(&old, &new, &folder::same_subtree, reporter),
+        }
+    }
+}
+
+impl Diff {
+    /// Keeps only what lies at or below one of `paths`. Processes have no path, and go.
+    pub fn limit_to(&mut self, paths: &[TreePath]) {
+        let is_wanted = |path: &TreePath| paths.iter().any(|base| path.starts_with(base));
+        self.files.retain(|file| is_wanted(&file.path) || file.old_path.as_ref().is_some_and(is_wanted));
+        self.packages.retain(|package| is_wanted(&package.location));
+        self.left_out.retain(|left| is_wanted(&left.path));
+        self.processes.clear();
+    }
+}

@@ -1,0 +1,219 @@
+//! The schema and rows that differ between two versions of an SQLite database.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use rusqlite::Connection;
+use rusqlite::types::ValueRef;
+
+use super::{Change, Diff, FileChange};
+use crate::foreign_sqlite::{self, DatabaseCopy, Failure};
+use crate::path::TreePath;
+
+const SHOWN_ROWS: usize = 500;
+const SHOWN_VALUE_BYTES: usize = 200;
+const SIDES: [&str; 2] = ["before", "after"];
+
+/// A table, index, view or trigger, by the statements that created it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SchemaChange {
+    pub name: String,
+    pub old: Option<String>,
+    pub new: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TableDiff {
+    pub name: String,
+    /// Those of both versions.
+    pub columns: Vec<String>,
+    pub added: u64,
+    pub changed: u64,
+    pub removed: u64,
+    /// The first few hundred of each kind.
+    pub rows: Vec<RowChange>,
+}
+
+/// A value for each column, written as in SQL. It is empty where that version lacks the column.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RowChange {
+    pub old: Option<Vec<String>>,
+    pub new: Option<Vec<String>>,
+}
+
+type Comparison = (Vec<SchemaChange>, Vec<TableDiff>);
+
+/// `None` unless `file` is a database, or the write-ahead log of one that is not itself in the diff.
+pub(super) fn compare(
+    diff: &Diff,
+    file: &FileChange,
+    deadline: Instant,
+) -> Option<Result<Comparison, Failure>> {
+    let database = |path: &TreePath| Some(path.parent()?.join(path.name().strip_suffix(b"-wal")?));
+    let is_listed = |path: &TreePath| {
+        diff.files.iter().any(|other| other.path == *path && other.change != Change::Metadata)
+    };
+    let paths = match database(&file.path).filter(|path| !is_listed(path)) {
+        Some(path) => [path.clone(), path],
+        None => [file.source().clone(), file.path.clone()],
+    };
+    let sides = [(&diff.old, &paths[0]), (&diff.new, &paths[1])];
+    let starts = sides.map(|(files, path)| {
+        files.read_path(path, foreign_sqlite::MAGIC.len() as u64).ok().flatten().unwrap_or_default()
+    });
+    if starts.iter().all(Vec::is_empty)
+        || starts.iter().any(|start| !start.is_empty() && start != foreign_sqlite::MAGIC)
+    {
+        return None;
+    }
+    let run = || {
+        let copy = DatabaseCopy::new(&diff.store, deadline)?;
+        for (side, (files, path)) in SIDES.into_iter().zip(sides) {
+            copy.attach(side, files, path)?;
+        }
+        compare_attached(&copy.connection)
+    };
+    Some(run())
+}
+
+fn compare_attached(db: &Connection) -> Result<Comparison, Failure> {
+    let objects = |side: &str| -> rusqlite::Result<BTreeMap<String, (String, bool)>> {
+        let sql = format!(
+            "SELECT name, sql, type = 'table' AND rootpage > 0 FROM {side}.sqlite_schema WHERE sql IS NOT NULL AND name NOT LIKE 'sqlite\\_%' ESCAPE '\\'"
+        );
+        db.prepare(&sql)?.query_map([], |row| Ok((row.get(0)?, (row.get(1)?, row.get(2)?))))?.collect()
+    };
+    let (old, new) = (objects(SIDES[0])?, objects(SIDES[1])?);
+    let (mut schema, mut tables) = (Vec::new(), Vec::new());
+    for name in old.keys().chain(new.keys()).collect::<BTreeSet<_>>() {
+        let sides = [old.get(name), new.get(name)];
+        let [old, new] = sides.map(|object| object.map(|(sql, _)| sql.clone()));
+        if old != new {
+            schema.push(SchemaChange { name: name.clone(), old, new });
+        }
+        // Views and virtual tables would run the file's own code, and their rows live in real tables anyway.
+        let table =
+            compare_table(db, name, sides.map(|object| object.is_some_and(|(_, holds_rows)| *holds_rows)))?;
+        tables.extend((table.added + table.changed + table.removed > 0).then_some(table));
+    }
+    Ok((schema, tables))
+}
+
+fn compare_table(db: &Connection, name: &str, exists: [bool; 2]) -> rusqlite::Result<TableDiff> {
+    let columns_of = |side: usize| -> rusqlite::Result<Vec<(String, bool)>> {
+        let mut query = db.prepare("SELECT name, pk > 0 FROM pragma_table_info(?, ?) WHERE ?")?;
+        query.query_map((name, SIDES[side], exists[side]), |row| row.try_into())?.collect()
+    };
+    let sides = [columns_of(0)?, columns_of(1)?];
+    let has = |side: usize, column: &str| sides[side].iter().any(|(name, _)| name == column);
+    let columns = sides[1]
+        .iter()
+        .chain(sides[0].iter().filter(|(column, _)| !has(1, column)))
+        .map(|(column, _)| column.clone());
+    let mut table = TableDiff { name: name.to_owned(), columns: columns.collect(), ..TableDiff::default() };
+
+    let key = |side: usize| {
+        sides[side].iter().filter(|(_, is_key)| *is_key).map(|(column, _)| quote(column)).collect::<Vec<_>>()
+    };
+    let key = match (key(0), key(1)) {
+        _ if exists != [true; 2] => Vec::new(),
+        (old, new) if old.is_empty() && new.is_empty() => vec!["_rowid_".to_owned()],
+        (old, new) if old == new => new,
+        // With another key, no row is the same row.
+        _ => Vec::new(),
+    };
+    let same_row = key
+        .iter()
+        .map(|column| format!("before.{column} IS after.{column}"))
+        .collect::<Vec<_>>()
+        .join(" AND ");
+    let source = |side: usize| format!("{0}.{1} AS {0}", SIDES[side], quote(name));
+    let values = |side: usize| {
+        let value = |column: &String| {
+            if has(side, column) { format!("{}.{}", SIDES[side], quote(column)) } else { "NULL".to_owned() }
+        };
+        table.columns.iter().map(value).collect::<Vec<_>>().join(", ")
+    };
+    let mut queries = Vec::new();
+    for side in (0..2).filter(|&side| exists[side]) {
+        let unmatched = if key.is_empty() {
+            String::new()
+        } else {
+            format!("WHERE NOT EXISTS (SELECT 1 FROM {} WHERE {same_row})", source(1 - side))
+        };
+        queries.push((
+            [side == 0, side == 1],
+            format!("SELECT {} FROM {} {unmatched}", values(side), source(side)),
+        ));
+    }
+    let shared =
+        table.columns.iter().filter(|column| has(0, column) && has(1, column)).map(|column| quote(column));
+    let differs: Vec<String> =
+        shared.map(|column| format!("before.{column} IS NOT after.{column} COLLATE BINARY")).collect();
+    if !key.is_empty() && !differs.is_empty() {
+        let (columns, differs) = (format!("{}, {}", values(0), values(1)), differs.join(" OR "));
+        queries.insert(
+            0,
+            (
+                [true; 2],
+                format!(
+                    "SELECT {columns} FROM {} JOIN {} ON {same_row} WHERE {differs}",
+                    source(0),
+                    source(1)
+                ),
+            ),
+        );
+    }
+
+    for (present, sql) in queries {
+        let mut statement = db.prepare(&sql)?;
+        let (mut rows, mut count) = (statement.query([])?, 0);
+        while let Some(row) = rows.next()? {
+            count += 1;
+            if count <= SHOWN_ROWS {
+                let read = |side: usize| {
+                    let first = if side == 1 && present[0] { table.columns.len() } else { 0 };
+                    let cell = |(index, column): (usize, &String)| {
+                        if has(side, column) {
+                            show(row.get_ref_unwrap(first + index))
+                        } else {
+                            String::new()
+                        }
+                    };
+                    present[side].then(|| table.columns.iter().enumerate().map(cell).collect())
+                };
+                let change = RowChange { old: read(0), new: read(1) };
+                table.rows.push(change);
+            }
+        }
+        *match present {
+            [true, true] => &mut table.changed,
+            [true, false] => &mut table.removed,
+            _ => &mut table.added,
+        } = count as u64;
+    }
+    Ok(table)
+}
+
+fn quote(identifier: &str) -> String {
+    format!("\"{}\"", identifier.replace('"', "\"\""))
+}
+
+fn show(value: ValueRef) -> String {
+    match value {
+        ValueRef::Null => "NULL".to_owned(),
+        ValueRef::Integer(number) => number.to_string(),
+        ValueRef::Real(number) => format!("{number:?}"),
+        ValueRef::Text(text) if text.len() > SHOWN_VALUE_BYTES => {
+            format!("'{}…'", String::from_utf8_lossy(&text[..SHOWN_VALUE_BYTES]))
+        }
+        ValueRef::Text(text) => format!("'{}'", String::from_utf8_lossy(text)),
+        ValueRef::Blob(bytes) if bytes.len() > 16 => {
+            format!("x'{}…' ({} bytes)", hex::encode(&bytes[..16]), bytes.len())
+        }
+        ValueRef::Blob(bytes) => format!("x'{}'", hex::encode(bytes)),
+    }
+}

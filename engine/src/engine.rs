@@ -1,0 +1,157 @@
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use belay_tracing::{Span, SpanStore, TraceContext, TraceSummary};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::report::{Reporter, Silent};
+use crate::store::{Limits, Store};
+
+/// What the engine needs to know about the process that it runs in.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Host {
+    #[serde(with = "os_path")]
+    pub store: PathBuf,
+    /// A program that calls [`run_helper`](crate::run_helper) when given [`HELPER_COMMAND`](crate::HELPER_COMMAND).
+    #[serde(with = "os_path")]
+    pub program: PathBuf,
+    /// Where to look for QEMU and the image tools, in the form of `PATH`.
+    pub search_path: OsString,
+    pub limits: Limits,
+    /// Who is acting: `human`, or an agent's name.
+    pub actor: String,
+    /// The span under which this process's spans go.
+    pub trace_parent: Option<TraceContext>,
+    /// The user has agreed to `sudo` for building an image, should that need root.
+    pub may_sudo: bool,
+}
+
+impl Host {
+    pub fn new(store: PathBuf, program: PathBuf) -> Self {
+        Self {
+            store,
+            program,
+            search_path: OsString::new(),
+            limits: Limits::default(),
+            actor: "human".to_owned(),
+            trace_parent: None,
+            may_sudo: false,
+        }
+    }
+
+    /// Where a [`belay_tracing::Recorder`] must write for the engine to find the spans.
+    pub fn span_database(&self) -> PathBuf {
+        self.store.join(crate::store::SPAN_DATABASE)
+    }
+}
+
+/// Serde writes a `PathBuf` only if it is UTF-8.
+mod os_path {
+    use super::{Deserialize, OsString, Path, PathBuf, Serialize};
+
+    pub(super) fn serialize<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+        path.as_os_str().serialize(serializer)
+    }
+
+    pub(super) fn deserialize<'de, D: serde::Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<PathBuf, D::Error> {
+        OsString::deserialize(deserializer).map(PathBuf::from)
+    }
+}
+
+/// An open store. Clones share it, and may be used from any thread.
+#[derive(Clone)]
+pub struct Engine {
+    pub(crate) store: Arc<Store>,
+    pub(crate) host: Arc<Host>,
+    pub(crate) reporter: Arc<dyn Reporter>,
+    spans: Arc<Mutex<Option<SpanStore>>>,
+}
+
+impl Engine {
+    /// Creates the store if there is none.
+    pub fn open(mut host: Host) -> Result<Self> {
+        let store = Arc::new(Store::open(&host.store, host.limits)?);
+        host.store = store.directory().to_owned();
+        Ok(Self { store, host: Arc::new(host), reporter: Arc::new(Silent), spans: Arc::default() })
+    }
+
+    #[must_use]
+    pub fn with_reporter(&self, reporter: Arc<dyn Reporter>) -> Self {
+        Self { reporter, ..self.clone() }
+    }
+
+    pub fn host(&self) -> &Host {
+        &self.host
+    }
+
+    pub fn store_bytes(&self) -> Result<u64> {
+        self.store.bytes()
+    }
+
+    /// Fails if a checkpoint could not be written.
+    pub fn check_writable(&self) -> Result<()> {
+        self.store.scratch_file()?;
+        self.store.write(|db| Ok(db.execute("DELETE FROM packs WHERE 0", []).map(drop)?))
+    }
+
+    pub fn free_bytes(&self) -> Result<u64> {
+        self.store.free_bytes()
+    }
+
+    /// A number that differs after any process has changed a sandbox or its timeline.
+    pub fn timeline_version(&self) -> Result<u64> {
+        self.store.version()
+    }
+
+    /// A number that differs after any process has recorded a span.
+    pub fn span_version(&self) -> Result<i64> {
+        self.with_spans(|spans| spans.version())
+    }
+
+    /// The spans of the trace whose id is, or begins with, `id`.
+    pub fn trace(&self, id: &str) -> Result<Vec<Span>> {
+        let unknown = |message: String| {
+            Error::new(ErrorKind::UnknownTrace, message).with_hint("`belay trace ls NAME` lists them")
+        };
+        match &self.with_spans(|spans| spans.complete(&id.to_ascii_lowercase()))?[..] {
+            [whole] => self.with_spans(|spans| spans.trace(whole)),
+            [] => Err(unknown(format!("there is no trace {id:?}"))),
+            _ => Err(unknown(format!("more than one trace begins with {id:?}"))),
+        }
+    }
+
+    pub(crate) fn traces_of(&self, sandbox: &str) -> Result<Vec<TraceSummary>> {
+        self.with_spans(|spans| spans.traces(sandbox))
+    }
+
+    pub(crate) fn with_spans<T>(
+        &self,
+        query: impl FnOnce(&mut SpanStore) -> Result<T, belay_tracing::Error>,
+    ) -> Result<T> {
+        let mut slot = self.spans.lock();
+        let spans = match &mut *slot {
+            Some(spans) => spans,
+            None => slot.insert(SpanStore::open(&self.host.span_database())?),
+        };
+        Ok(query(spans)?)
+    }
+
+    /// Puts `span` under the caller's trace, unless it is already under one of ours.
+    pub(crate) fn continuing(&self, span: tracing::Span) -> tracing::Span {
+        if let Some(parent) = self.host.trace_parent.as_ref().filter(|_| tracing::Span::current().is_none()) {
+            parent.adopt(&span);
+        }
+        span
+    }
+}
+
+/// Runs `work` inside `span`, which fails if the work does.
+pub(crate) fn traced<T>(span: tracing::Span, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    span.in_scope(work).inspect_err(|error| belay_tracing::mark_failed(&span, error))
+}

@@ -1,0 +1,376 @@
+//! Runs a command in a sandbox, between two checkpoints.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+
+use belay_tracing::{TraceContext, mark_failed};
+use belay_wire::{Attachment, Input, Program, Task, TerminalSize};
+use bstr::ByteSlice;
+use jiff::Timestamp;
+use rustix::process::{Pid, Signal, kill_process};
+use tracing::field::Empty;
+
+use crate::error::{Context, Error, Result};
+use crate::machine::{self, Stream, StreamInput};
+use crate::names::CheckpointId;
+use crate::sandbox::{Sandbox, Spec};
+use crate::timeline::{Cause, Checkpoint, Draft};
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Exec {
+    pub argv: Vec<OsString>,
+    /// What the timeline shows, if not the command line.
+    pub title: Option<String>,
+    /// Added to a machine's defaults, or for a folder to this process's environment.
+    pub env: Vec<(OsString, OsString)>,
+    pub workdir: Option<PathBuf>,
+    /// Whether to save before and after.
+    pub checkpoint: bool,
+    /// Leave it running, with no input or output.
+    pub detach: bool,
+    /// In a machine, give it a terminal of this size.
+    pub terminal: Option<TerminalSize>,
+    /// Stay with that terminal through a rewind, and start the command again if the target is from before it.
+    pub follow_rewinds: bool,
+}
+
+impl Exec {
+    pub fn new(argv: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        Self {
+            argv: argv.into_iter().map(Into::into).collect(),
+            title: None,
+            env: Vec::new(),
+            workdir: None,
+            checkpoint: true,
+            detach: false,
+            terminal: None,
+            follow_rewinds: false,
+        }
+    }
+}
+
+/// A command's standard input, output and error.
+pub struct Streams {
+    pub input: OwnedFd,
+    pub output: OwnedFd,
+    pub errors: OwnedFd,
+}
+
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Finished {
+    /// `None` if it was detached.
+    pub exit_code: Option<i32>,
+    pub pid: Option<u32>,
+    pub before: Option<CheckpointId>,
+    pub after: Option<CheckpointId>,
+    pub trace_id: Option<String>,
+}
+
+/// A command that has been started.
+pub struct Running {
+    step: Step,
+    span: tracing::Span,
+    process: Process,
+    is_detached: bool,
+}
+
+enum Process {
+    Host(Child),
+    /// It could not be started on the host, and this is the shell's code for why.
+    Refused(i32),
+    Guest {
+        stream: Stream,
+        output: File,
+        errors: File,
+    },
+}
+
+/// Reaches a running command from another thread.
+#[derive(Clone)]
+pub struct Remote(Target);
+
+#[derive(Clone)]
+enum Target {
+    Host(Option<Pid>),
+    Guest(StreamInput),
+}
+
+impl Remote {
+    /// Does nothing if the command has ended.
+    pub fn signal(&self, number: i32) {
+        match &self.0 {
+            Target::Host(pid) => {
+                if let Some((pid, signal)) = pid.zip(Signal::from_named_raw(number)) {
+                    let _ = kill_process(pid, signal);
+                }
+            }
+            Target::Guest(input) => input.send(&Input::Signal(number)),
+        }
+    }
+
+    pub fn resize(&self, size: TerminalSize) {
+        if let Target::Guest(input) = &self.0 {
+            input.send(&Input::Resize(size));
+        }
+    }
+}
+
+/// A row of the timeline: a checkpoint, something that changes the sandbox, and another checkpoint.
+pub(crate) struct Step {
+    sandbox: Sandbox,
+    command: u64,
+    before: Option<Checkpoint>,
+    pub(crate) span: tracing::Span,
+}
+
+impl Step {
+    pub(crate) fn begin(sandbox: &Sandbox, name: &str, line: &str, checkpoint: bool) -> Result<Self> {
+        let span = sandbox
+            .engine
+            .continuing(tracing::info_span!("exec", otel.name = name, belay.sandbox = %sandbox.name));
+        crate::engine::traced(span.clone(), || {
+            sandbox.recover()?;
+            if sandbox.folder().is_some() {
+                sandbox.folder_spec()?.require_root(&sandbox.name)?;
+            }
+            let known = sandbox.checkpoint_at(sandbox.head_number()?)?;
+            let before = checkpoint.then(|| Self::save(sandbox, &known)).transpose()?;
+            let command =
+                sandbox.begin_command(line, before.as_ref().map(|before| before.id.number()), &span)?;
+            Ok(Self { sandbox: sandbox.clone(), command, before, span: span.clone() })
+        })
+    }
+
+    /// Repeats no warning that `known` already had.
+    fn save(sandbox: &Sandbox, known: &Checkpoint) -> Result<Checkpoint> {
+        let saved = sandbox.save(&Draft::new(Cause::Command, &sandbox.engine.host.actor))?;
+        let new = saved.warnings.iter().filter(|warning| !known.warnings.contains(warning));
+        new.for_each(|warning| sandbox.engine.reporter.notice(warning));
+        Ok(saved)
+    }
+
+    /// What has run has run, so failing to save it is a notice and not the command's failure.
+    pub(crate) fn end(self, exit_code: Option<i32>, save: bool) -> Result<Finished> {
+        let _entered = self.span.enter();
+        let ended = Timestamp::now();
+        let after = self.before.as_ref().filter(|_| save).and_then(|before| {
+            let failed = |error: &Error| {
+                self.sandbox
+                    .engine
+                    .reporter
+                    .notice(&format!("the command's changes are not saved yet: {error}"))
+            };
+            Self::save(&self.sandbox, before).inspect_err(failed).ok()
+        });
+        self.sandbox.end_command(
+            self.command,
+            ended,
+            exit_code,
+            after.as_ref().map(|after| after.id.number()),
+        )?;
+        Ok(Finished {
+            exit_code,
+            pid: None,
+            before: self.before.as_ref().map(|before| before.id.clone()),
+            after: after.map(|after| after.id),
+            trace_id: TraceContext::of(&self.span).map(|trace| trace.trace_id()),
+        })
+    }
+
+    /// Ends a step that belay could not see through.
+    pub(crate) fn abandon(self, error: Error) -> Error {
+        mark_failed(&self.span, &error);
+        // The first error is the one that explains.
+        let _ = self.end(None, false);
+        error
+    }
+}
+
+impl Sandbox {
+    /// Takes a checkpoint, then starts the command: in the machine, or on the host in the folder.
+    pub fn exec(&self, exec: &Exec, streams: Streams) -> Result<Running> {
+        let program = exec.argv.first().ok_or_else(|| Error::usage("no command given"))?;
+        let name = Path::new(program).file_name().unwrap_or(program).to_string_lossy();
+        let line: Vec<String> = exec.argv.iter().map(|argument| quote(argument.as_bytes())).collect();
+        let step = Step::begin(
+            self,
+            &format!("exec {name}"),
+            &exec.title.clone().unwrap_or_else(|| line.join(" ")),
+            exec.checkpoint,
+        )?;
+        let span = tracing::info_span!(
+            parent: &step.span,
+            "program",
+            otel.name = %name,
+            otel.kind = "client",
+            process.executable.name = %name,
+            process.pid = Empty,
+            process.exit.code = Empty,
+            "error.type" = Empty,
+        );
+        let trace = TraceContext::of(&span).map(|trace| trace.environment()).unwrap_or_default();
+        let env: Vec<_> = trace
+            .into_iter()
+            .map(|(key, value)| (key.into(), value.into()))
+            .chain(exec.env.clone())
+            .collect();
+        let process = step.span.in_scope(|| match &*self.spec {
+            Spec::Folder(folder) => start_on_host(folder.root.path(), exec, env, streams),
+            Spec::Machine(_) => start_in_machine(self, exec, env, streams),
+        });
+        match process {
+            Ok(process) => Ok(Running { step, span, process, is_detached: exec.detach }),
+            Err(error) => Err(step.abandon(error)),
+        }
+    }
+}
+
+impl Running {
+    pub fn remote(&self) -> Remote {
+        Remote(match &self.process {
+            Process::Host(child) => Target::Host(Some(Pid::from_child(child))),
+            Process::Refused(_) => Target::Host(None),
+            Process::Guest { stream, .. } => Target::Guest(stream.input()),
+        })
+    }
+
+    /// Waits for the command to end, calls `ended`, and then takes the checkpoint after it.
+    pub fn wait(self, ended: impl FnOnce()) -> Result<Finished> {
+        let Self { step, span, process, is_detached } = self;
+        let outcome = match process {
+            Process::Refused(code) => Ok((None, code)),
+            Process::Host(child) if is_detached => Ok((Some(child.id()), 0)),
+            Process::Host(mut child) => child.wait().doing("wait for the command").map(|status| {
+                (
+                    Some(child.id()),
+                    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(255),
+                )
+            }),
+            Process::Guest { stream, mut output, mut errors } => stream.finish(&mut output, &mut errors),
+        };
+        ended();
+        let (pid, code) = match outcome {
+            Ok(outcome) => outcome,
+            Err(error) => {
+                mark_failed(&span, &error);
+                return Err(step.abandon(error));
+            }
+        };
+        let exit_code = (!is_detached || pid.is_none()).then_some(code);
+        span.record("process.pid", pid.map(i64::from)).record("process.exit.code", exit_code);
+        if code != 0 {
+            span.record("error.type", "_OTHER");
+            mark_failed(&span, format_args!("exit code {code}"));
+        }
+        drop(span);
+        Ok(Finished { pid, ..step.end(exit_code, true)? })
+    }
+}
+
+fn start_on_host(
+    root: &Path,
+    exec: &Exec,
+    env: Vec<(OsString, OsString)>,
+    streams: Streams,
+) -> Result<Process> {
+    let workdir = exec.workdir.as_ref().map_or_else(|| root.to_owned(), |workdir| root.join(workdir));
+    if !workdir.is_dir() {
+        return Err(
+            Error::usage(format!("{} is not a directory", workdir.display())).with_hint("check --workdir")
+        );
+    }
+    let mut errors = File::from(streams.errors);
+    let mut command = std::process::Command::new(&exec.argv[0]);
+    command.args(&exec.argv[1..]).env("PWD", &workdir).current_dir(workdir).envs(env);
+    if exec.detach {
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
+    } else {
+        command
+            .stdin(streams.input)
+            .stdout(streams.output)
+            .stderr(errors.try_clone().doing("share standard error")?);
+    }
+    Ok(command.spawn().map(Process::Host).unwrap_or_else(|error| {
+        let (code, reason) = match error.kind() {
+            std::io::ErrorKind::NotFound => (127, "command not found".to_owned()),
+            _ => (126, crate::error::reason(&error)),
+        };
+        // The exit code tells it too.
+        let _ = writeln!(errors, "belay: {}: {reason}", exec.argv[0].display());
+        Process::Refused(code)
+    }))
+}
+
+fn start_in_machine(
+    sandbox: &Sandbox,
+    exec: &Exec,
+    env: Vec<(OsString, OsString)>,
+    streams: Streams,
+) -> Result<Process> {
+    let bytes = |text: OsString| text.into_vec().into();
+    let program = Program {
+        argv: exec.argv.iter().cloned().map(bytes).collect(),
+        env: env.into_iter().map(|(key, value)| (bytes(key), bytes(value))).collect(),
+        workdir: exec.workdir.clone().map(|workdir| bytes(workdir.into())),
+        attachment: match exec.terminal {
+            _ if exec.detach => Attachment::Detached,
+            Some(size) => Attachment::Terminal(size),
+            None => Attachment::Pipes,
+        },
+    };
+    let stream = machine::open(sandbox, Task::Run(program), exec.follow_rewinds && exec.terminal.is_some())?;
+    if !exec.detach {
+        stream.feed(File::from(streams.input))?;
+    }
+    Ok(Process::Guest { stream, output: streams.output.into(), errors: streams.errors.into() })
+}
+
+/// One word for a shell, which stays one word and prints no control character.
+pub fn quote(word: &[u8]) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || "_-+=./:,@%".contains(c);
+    match word.to_str() {
+        Ok(text) if !text.is_empty() && text.chars().all(is_plain) => text.to_owned(),
+        Ok(text) if !text.chars().any(char::is_control) => {
+            match text.contains('\'') && !text.contains(['"', '$', '`', '\\', '!']) {
+                true => format!("\"{text}\""),
+                false => format!("'{}'", text.replace('\'', r"'\''")),
+            }
+        }
+        _ => format!("$'{}'", word.escape_ascii()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bash_reads_a_quoted_word_back() {
+        for word in [
+            &b"plain"[..],
+            b"",
+            b"a b",
+            b"it's",
+            b"it's $HOME",
+            b"line\nbreak\x1b'",
+            b"\xff*",
+            "日本".as_bytes(),
+        ] {
+            let script = format!("printf %s {}", quote(word));
+            let printed = std::process::Command::new("bash")
+                .env_clear()
+                .args(["--norc", "-c", &script])
+                .output()
+                .unwrap();
+            assert_eq!(printed.stdout, word, "{script}");
+        }
+    }
+}

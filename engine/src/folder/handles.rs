@@ -1,0 +1,117 @@
+//! File operations through directory handles. None follows a link, so none can be led out of the folder.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use bstr::{BStr, BString, ByteSlice};
+use rustix::fs::{
+    AtFlags, Dir, FileType, Mode, OFlags, Stat, fchmod, fgetxattr, flistxattr, flistxattr_query, fstat,
+    openat, statat, unlinkat,
+};
+use rustix::io::Errno;
+
+use super::snapshot::{FileTime, Meta};
+use crate::path::TreePath;
+
+const NO_FOLLOW: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC);
+const OWNER_ALL: u32 = 0o700;
+/// The kernel's limit on a value, and on the list of names.
+const MAX_XATTR_BYTES: usize = 64 << 10;
+
+pub(crate) fn open_dir(parent: impl AsFd, name: &[u8]) -> io::Result<OwnedFd> {
+    Ok(openat(parent, name, OFlags::RDONLY | OFlags::DIRECTORY | NO_FOLLOW, Mode::empty())?)
+}
+
+pub(super) fn open_below(root: &OwnedFd, path: &TreePath) -> io::Result<OwnedFd> {
+    path.parts().try_fold(open_dir(root, b".")?, |parent, name| open_dir(parent, name))
+}
+
+/// Does not block if the file has just become a pipe.
+pub(super) fn open_file(parent: impl AsFd, name: &[u8]) -> io::Result<File> {
+    Ok(openat(parent, name, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | NO_FOLLOW, Mode::empty())?
+        .into())
+}
+
+pub(crate) fn create_file(parent: impl AsFd, name: &[u8]) -> io::Result<File> {
+    Ok(openat(
+        parent,
+        name,
+        OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | NO_FOLLOW,
+        Mode::RUSR | Mode::WUSR,
+    )?
+    .into())
+}
+
+pub(crate) fn stat(parent: impl AsFd, name: &[u8]) -> io::Result<Stat> {
+    Ok(statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?)
+}
+
+pub(super) fn kind(stat: &Stat) -> FileType {
+    FileType::from_raw_mode(stat.st_mode)
+}
+
+/// Sorted.
+pub(super) fn names(directory: impl AsFd) -> io::Result<Vec<BString>> {
+    let mut names = Vec::new();
+    for entry in Dir::read_from(directory)? {
+        let name = BString::from(entry?.file_name().to_bytes());
+        if name != "." && name != ".." {
+            names.push(name);
+        }
+    }
+    names.sort_unstable();
+    names.dedup();
+    Ok(names)
+}
+
+pub(super) fn meta(stat: &Stat, xattrs: Vec<(BString, BString)>) -> Meta {
+    let mtime = FileTime { seconds: stat.st_mtime, nanoseconds: stat.st_mtime_nsec as u32 };
+    Meta { mode: stat.st_mode & 0o7777, uid: stat.st_uid, gid: stat.st_gid, mtime, xattrs }
+}
+
+pub(super) fn user_xattrs(file: impl AsFd) -> io::Result<Vec<(BString, BString)>> {
+    if matches!(flistxattr_query(&file), Ok(0) | Err(Errno::OPNOTSUPP)) {
+        return Ok(Vec::new());
+    }
+    let sized = |call: &dyn Fn(&mut [u8]) -> Result<usize, Errno>| {
+        let mut bytes = vec![0; MAX_XATTR_BYTES];
+        call(&mut bytes).map(|length| bytes[..length].to_vec())
+    };
+    let names = sized(&|buffer| flistxattr(&file, buffer))?;
+    let read = |name: &[u8]| Ok((name.into(), sized(&|buffer| fgetxattr(&file, name, buffer))?.into()));
+    let mut xattrs = names
+        .split_str("\0")
+        .filter(|name| name.starts_with(b"user."))
+        .map(read)
+        .collect::<io::Result<Vec<_>>>()?;
+    xattrs.sort();
+    Ok(xattrs)
+}
+
+/// Lets the owner change a directory that is read-only, as Go's module cache is. Returns its mode before.
+pub(super) fn make_writable(directory: &OwnedFd) -> io::Result<Option<Mode>> {
+    let stat = fstat(directory)?;
+    let user = rustix::process::geteuid();
+    if stat.st_mode & OWNER_ALL == OWNER_ALL || user.is_root() || stat.st_uid != user.as_raw() {
+        return Ok(None);
+    }
+    fchmod(directory, Mode::from_raw_mode(stat.st_mode | OWNER_ALL))?;
+    Ok(Some(Mode::from_raw_mode(stat.st_mode)))
+}
+
+/// Deletes whatever is at `name`, but nothing on another filesystem.
+pub(super) fn remove_all(parent: &OwnedFd, name: &BStr) -> io::Result<()> {
+    match unlinkat(parent, name.as_bytes(), AtFlags::empty()) {
+        Ok(()) | Err(Errno::NOENT) => return Ok(()),
+        Err(Errno::ISDIR) => {}
+        Err(error) => return Err(error.into()),
+    }
+    let directory = open_dir(parent, name)?;
+    if fstat(&directory)?.st_dev != fstat(parent)?.st_dev {
+        return Err(io::ErrorKind::CrossesDevices.into());
+    }
+    make_writable(&directory)?;
+    names(&directory)?.iter().try_for_each(|child| remove_all(&directory, child.as_bstr()))?;
+    Ok(unlinkat(parent, name.as_bytes(), AtFlags::REMOVEDIR)?)
+}

@@ -1,0 +1,188 @@
+//! Writes saved entries to disk.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bstr::{BStr, ByteSlice};
+use parking_lot::Mutex;
+use rayon::prelude::*;
+use rustix::fs::{self as sys, AtFlags, FileType, Gid, Mode, Timespec, Timestamps, Uid, XattrFlags};
+use rustix::io::Errno;
+
+use super::handles;
+use super::plan::Plan;
+use super::snapshot::{Body, Entry, Meta};
+use crate::error::{Context, Result};
+use crate::path::TreePath;
+use crate::report::Reporter;
+use crate::store::{Content, Hash, Store};
+
+/// Up to this many paths are synced one by one. More are cheaper to sync with their whole filesystem.
+const FEW: u64 = 32;
+
+pub(super) struct Materializer<'a> {
+    pub(super) store: &'a Store,
+    pub(super) root: &'a OwnedFd,
+    pub(super) plan: &'a Plan,
+    /// The folder as it is, for hard links to files that stay.
+    pub(super) live: &'a Entry,
+    pub(super) exact_times: bool,
+    pub(super) reporter: &'a dyn Reporter,
+    pub(super) total: u64,
+    pub(super) done: AtomicU64,
+    /// Where the first name of each group of hard links was written.
+    pub(super) linked: Mutex<HashMap<TreePath, TreePath>>,
+}
+
+impl Materializer<'_> {
+    /// Creates `entry` at `path`, which must be free and whose parent is `parent`.
+    pub(super) fn create(&self, parent: &OwnedFd, path: &TreePath, entry: &Entry) -> Result<()> {
+        self.reporter.step("restoring files", self.done.fetch_add(1, Ordering::Relaxed), Some(self.total))?;
+        self.try_create(parent, path, entry).doing(format_args!("restore {}", entry.name))
+    }
+
+    pub(super) fn sync_one(&self, handle: impl AsFd) -> io::Result<()> {
+        if self.total <= FEW { Ok(sys::fsync(handle)?) } else { Ok(()) }
+    }
+
+    pub(super) fn sync_rest(&self) -> io::Result<()> {
+        if self.total <= FEW { Ok(()) } else { Ok(sys::syncfs(self.root)?) }
+    }
+
+    fn try_create(&self, parent: &OwnedFd, path: &TreePath, entry: &Entry) -> io::Result<()> {
+        let name = path.name();
+        match &entry.body {
+            Body::File { size, content, link: None } => {
+                self.write_file(parent, name, *content, *size, &entry.meta)
+            }
+            Body::File { size, content, link: Some(first) } => {
+                // Not a parallel section: this thread could be handed another name of the same file.
+                let mut linked = self.linked.lock();
+                let existing = match linked.get(first) {
+                    Some(written) => Some(written),
+                    None => self.stays(first, &entry.body)?.then_some(first),
+                };
+                if let Some(existing) = existing {
+                    let source = handles::open_below(self.root, &existing.parent().unwrap_or_default())?;
+                    return Ok(sys::linkat(
+                        source,
+                        existing.name().as_bytes(),
+                        parent,
+                        name.as_bytes(),
+                        AtFlags::empty(),
+                    )?);
+                }
+                linked.insert(first.clone(), path.clone());
+                self.write_file(parent, name, *content, *size, &entry.meta)
+            }
+            Body::Dir { .. } => {
+                sys::mkdirat(parent, name.as_bytes(), Mode::RWXU)?;
+                let directory = handles::open_dir(parent, name)?;
+                let children = entry.children(self.store)?;
+                children
+                    .par_iter()
+                    .try_for_each(|child| self.create(&directory, &path.join(&child.name), child))?;
+                self.set_meta(&directory, &entry.meta)?;
+                self.sync_one(directory)
+            }
+            Body::Symlink(target) => {
+                sys::symlinkat(target.as_bytes(), parent, name.as_bytes())?;
+                self.set_meta_by_name(parent, name, &entry.meta)
+            }
+            Body::Fifo => {
+                sys::mknodat(parent, name.as_bytes(), FileType::Fifo, Mode::RUSR, 0)?;
+                self.set_meta(handles::open_file(parent, name)?, &entry.meta)
+            }
+            Body::LeftOut(_) => Ok(()),
+        }
+    }
+
+    fn stays(&self, path: &TreePath, body: &Body) -> Result<bool> {
+        Ok(!self.plan.replaces(path)
+            && self.live.descendant(self.store, path)?.is_some_and(|entry| entry.body == *body))
+    }
+
+    fn write_file(
+        &self,
+        parent: &OwnedFd,
+        name: &BStr,
+        content: Content,
+        size: u64,
+        meta: &Meta,
+    ) -> io::Result<()> {
+        let file = handles::create_file(parent, name)?;
+        let mut offset = 0;
+        for piece in content.pieces(self.store, size)? {
+            self.reporter.go_on()?;
+            match piece.hash {
+                Hash::ZERO => file.set_len(offset + piece.length)?,
+                hash => file.write_all_at(&self.store.get(hash)?, offset)?,
+            }
+            offset += piece.length;
+        }
+        self.set_meta(&file, meta)?;
+        self.sync_one(file)
+    }
+
+    /// Changes only what differs.
+    pub(super) fn set_meta(&self, handle: impl AsFd, meta: &Meta) -> io::Result<()> {
+        let stat = sys::fstat(&handle)?;
+        let mut mode = stat.st_mode & 0o7777;
+        if (stat.st_uid, stat.st_gid) != (meta.uid, meta.gid) {
+            let (user, group) = owner(meta);
+            if_permitted(sys::fchown(&handle, user, group))?;
+            // That clears the set-id bits.
+            mode = sys::fstat(&handle)?.st_mode & 0o7777;
+        }
+        let present = handles::user_xattrs(&handle)?;
+        if present != meta.xattrs {
+            // Attributes can only be written to a file that can be.
+            mode |= 0o200;
+            sys::fchmod(&handle, Mode::from_raw_mode(mode))?;
+            for (name, _) in &present {
+                sys::fremovexattr(&handle, name.as_bytes())?;
+            }
+            for (name, value) in &meta.xattrs {
+                sys::fsetxattr(&handle, name.as_bytes(), value, XattrFlags::empty())?;
+            }
+        }
+        if mode != meta.mode {
+            sys::fchmod(&handle, Mode::from_raw_mode(meta.mode))?;
+        }
+        if self.exact_times {
+            sys::futimens(&handle, &times(meta))?;
+        }
+        Ok(())
+    }
+
+    fn set_meta_by_name(&self, parent: &OwnedFd, name: &BStr, meta: &Meta) -> io::Result<()> {
+        let (user, group) = owner(meta);
+        if_permitted(sys::chownat(parent, name.as_bytes(), user, group, AtFlags::SYMLINK_NOFOLLOW))?;
+        if self.exact_times {
+            sys::utimensat(parent, name.as_bytes(), &times(meta), AtFlags::SYMLINK_NOFOLLOW)?;
+        }
+        Ok(())
+    }
+}
+
+fn owner(meta: &Meta) -> (Option<Uid>, Option<Gid>) {
+    (rustix::process::geteuid().is_root().then(|| Uid::from_raw(meta.uid)), Some(Gid::from_raw(meta.gid)))
+}
+
+/// Owners are kept where the system allows it: for root, and for a user's own groups.
+fn if_permitted(outcome: Result<(), Errno>) -> io::Result<()> {
+    match outcome {
+        Ok(()) | Err(Errno::PERM | Errno::INVAL) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn times(meta: &Meta) -> Timestamps {
+    Timestamps {
+        last_access: Timespec { tv_sec: 0, tv_nsec: sys::UTIME_OMIT },
+        last_modification: Timespec { tv_sec: meta.mtime.seconds, tv_nsec: meta.mtime.nanoseconds.into() },
+    }
+}

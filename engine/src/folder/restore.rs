@@ -1,0 +1,275 @@
+//! Carries out a [`Plan`], in steps that lose nothing if they fail or are killed.
+//!
+//! 1. **Stage.** Write everything new under spare names beside where it belongs.
+//! 2. **Swap.** Exchange names. What was there now has the spare name.
+//! 3. **Inspect.** Scan what was moved aside, so that the caller can save whatever changed since the guard.
+//! 4. **Finish.** Delete what was inspected, and set modes and times.
+//!
+//! Until the last step, [`Restore::roll_back`] returns to the old state.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use bstr::{BStr, BString, ByteSlice};
+use rayon::prelude::*;
+use rustix::fs::{AtFlags, Mode, RenameFlags, fchmod, renameat, renameat_with, unlinkat};
+use rustix::io::Errno;
+
+use super::found::{Found, What};
+use super::handles;
+use super::materialize::Materializer;
+use super::plan::{DirectoryPlan, Swap};
+use super::scan::Scanner;
+use super::snapshot::{Body, Entry};
+use crate::error::{Context, Result, reason};
+use crate::path::TreePath;
+use crate::store::Store;
+use crate::tree::LeftOutReason;
+
+const SPARE_PREFIX: &str = ".belay-";
+
+pub(super) struct Restore<'a> {
+    writer: Materializer<'a>,
+    /// One for each directory of the plan.
+    progress: Vec<Progress>,
+    token: String,
+}
+
+#[derive(Default)]
+struct Progress {
+    /// Its mode before it was made writable.
+    locked_mode: Option<Mode>,
+    swapped: usize,
+    aside: Vec<Found>,
+}
+
+impl<'a> Restore<'a> {
+    pub(super) fn new(writer: Materializer<'a>) -> Self {
+        let progress = writer.plan.directories.iter().map(|_| Progress::default()).collect();
+        Self { writer, progress, token: hex::encode(crate::names::random::<4>()) }
+    }
+
+    pub(super) fn stage(&mut self) -> Result<()> {
+        let (writer, token) = (&self.writer, &self.token);
+        writer.plan.directories.par_iter().zip(&mut self.progress).try_for_each(|(directory, progress)| {
+            if directory.swaps.is_empty() {
+                return Ok(());
+            }
+            let handle = open(writer, directory)?;
+            let action = format!("write to {}", directory.path);
+            progress.locked_mode = handles::make_writable(&handle).doing(&action)?;
+            rustix::fs::accessat(&handle, ".", rustix::fs::Access::WRITE_OK, AtFlags::empty())
+                .doing(&action)?;
+            directory.swaps.par_iter().enumerate().try_for_each(|(index, swap)| match &swap.new {
+                Some(new) => writer.create(&handle, &directory.path.join(spare(token, index)), new),
+                None => Ok(()),
+            })
+        })
+    }
+
+    pub(super) fn swap(&mut self) -> Result<()> {
+        for (directory, progress) in self.writer.plan.directories.iter().zip(&mut self.progress) {
+            if directory.swaps.is_empty() {
+                continue;
+            }
+            let handle = open(&self.writer, directory)?;
+            for (index, swap) in directory.swaps.iter().enumerate() {
+                let path = directory.path.join(&swap.name);
+                exchange(&handle, &swap.name, &spare(&self.token, index))
+                    .doing(format_args!("replace {path}"))?;
+                progress.swapped += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns what was moved aside and is not as the guard has it, by the path where it was.
+    pub(super) fn inspect(
+        &mut self,
+        scanner: &Scanner,
+        sink: &dyn crate::store::Sink,
+    ) -> Result<Vec<(TreePath, Entry)>> {
+        let mut late = Vec::new();
+        for (directory, progress) in self.writer.plan.directories.iter().zip(&mut self.progress) {
+            if directory.swaps.is_empty() {
+                continue;
+            }
+            let handle = open(&self.writer, directory)?;
+            for (index, Swap { name, old, .. }) in directory.swaps.iter().enumerate() {
+                let path = directory.path.join(name);
+                let Some(found) = scanner.one(&handle, spare(&self.token, index).as_bstr(), &path)? else {
+                    continue;
+                };
+                if !old
+                    .as_ref()
+                    .map_or(Ok(false), |old| matches_saved(&found, old, self.writer.store, true))?
+                {
+                    late.push((path, found.entry(sink)?));
+                }
+                progress.aside.push(found);
+            }
+        }
+        Ok(late)
+    }
+
+    /// Returns what could not be done. By now the files are in place, so that is no reason to stop.
+    pub(super) fn finish(self) -> Vec<String> {
+        let mut problems = Vec::new();
+        let mut note = |action: String, outcome: io::Result<()>| {
+            if let Err(error) = outcome {
+                problems.push(format!("could not {action}: {}", reason(&error)));
+            }
+        };
+        // Children first: deleting changes a directory's time, and its mode may forbid deleting.
+        for (directory, progress) in self.writer.plan.directories.iter().zip(&self.progress).rev() {
+            let path = &directory.path;
+            let handle = match handles::open_below(self.writer.root, path) {
+                Ok(handle) => handle,
+                Err(error) => {
+                    note(format!("open {path}"), Err(error));
+                    continue;
+                }
+            };
+            for found in &progress.aside {
+                note(
+                    format!("delete {}, which holds replaced files", path.join(&found.name)),
+                    delete(&handle, found),
+                );
+            }
+            for entry in &directory.adjustments {
+                let adjusted = self.adjust(&handle, path, entry);
+                note(format!("restore the attributes of {}", path.join(&entry.name)), adjusted);
+            }
+            note(format!("restore the attributes of {path}"), self.writer.set_meta(&handle, &directory.meta));
+            if !directory.swaps.is_empty() {
+                note(format!("sync {path}"), self.writer.sync_one(&handle));
+            }
+        }
+        note("sync the folder".to_owned(), self.writer.sync_rest());
+        problems
+    }
+
+    /// A file with a name outside the folder, as in pnpm's store, gets a copy: the other name is not ours to change.
+    fn adjust(&self, parent: &OwnedFd, path: &TreePath, entry: &Entry) -> io::Result<()> {
+        let file = handles::open_file(parent, &entry.name)?;
+        if rustix::fs::fstat(&file)?.st_nlink == 1 || !matches!(entry.body, Body::File { link: None, .. }) {
+            return self.writer.set_meta(file, &entry.meta);
+        }
+        let copy = spare(&self.token, usize::MAX);
+        let replaced = self.writer.create(parent, &path.join(&copy), entry).map_err(io::Error::from);
+        let replaced =
+            replaced.and_then(|()| Ok(renameat(parent, copy.as_bytes(), parent, entry.name.as_bytes())?));
+        replaced.and(handles::remove_all(parent, copy.as_bstr()))
+    }
+
+    /// Fails, and deletes nothing of it, if someone has written to what was swapped in.
+    pub(super) fn roll_back(self, scanner: &Scanner) -> Result<()> {
+        for (directory, progress) in self.writer.plan.directories.iter().zip(&self.progress).rev() {
+            if directory.swaps.is_empty() {
+                continue;
+            }
+            let handle = open(&self.writer, directory)?;
+            for (index, swap) in directory.swaps.iter().enumerate() {
+                let spare = spare(&self.token, index);
+                let action = format!("put back {}", directory.path.join(&swap.name));
+                if index < progress.swapped {
+                    exchange(&handle, &swap.name, &spare).doing(&action)?;
+                    let is_ours = |found| {
+                        swap.new
+                            .as_ref()
+                            .map_or(Ok(false), |new| matches_saved(&found, new, self.writer.store, false))
+                    };
+                    if !scanner
+                        .one(&handle, spare.as_bstr(), &directory.path.join(&swap.name))?
+                        .map_or(Ok(true), is_ours)?
+                    {
+                        return Err(io::Error::other("it was written to meanwhile")).doing(&action);
+                    }
+                }
+                if handles::stat(&handle, &spare).is_ok() {
+                    handles::remove_all(&handle, spare.as_bstr()).doing(&action)?;
+                }
+            }
+            if let Some(mode) = progress.locked_mode {
+                fchmod(&handle, mode).doing(format_args!("restore the mode of {}", directory.path))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn open(writer: &Materializer, directory: &DirectoryPlan) -> Result<OwnedFd> {
+    handles::open_below(writer.root, &directory.path).doing(format_args!("open {}", directory.path))
+}
+
+fn spare(token: &str, index: usize) -> BString {
+    format!("{SPARE_PREFIX}{token}-{index}").into()
+}
+
+/// Whether a path is, or lies in, something that a killed rewind left. No rule may hide that from its recovery.
+pub(super) fn is_spare(path: &TreePath) -> bool {
+    let is_spare = |rest: &[u8]| rest.get(8) == Some(&b'-') && rest[..8].iter().all(u8::is_ascii_hexdigit);
+    path.parts().any(|name| name.strip_prefix(SPARE_PREFIX.as_bytes()).is_some_and(is_spare))
+}
+
+/// Swaps what two names hold, where either may hold nothing. It never replaces, and is its own inverse.
+fn exchange(directory: &OwnedFd, a: &[u8], b: &[u8]) -> io::Result<()> {
+    let rename = |from: &[u8], to: &[u8], flags| renameat_with(directory, from, directory, to, flags);
+    let exists = |name: &[u8]| handles::stat(directory, name).is_ok();
+    loop {
+        let outcome = match (exists(a), exists(b)) {
+            (false, false) => Ok(()),
+            (true, true) => rename(a, b, RenameFlags::EXCHANGE),
+            (true, false) => rename(a, b, RenameFlags::NOREPLACE),
+            (false, true) => rename(b, a, RenameFlags::NOREPLACE),
+        };
+        match outcome {
+            // Someone else has just created or deleted it.
+            Err(Errno::EXIST | Errno::NOENT) => {}
+            // This filesystem has only the plain rename.
+            Err(Errno::INVAL | Errno::OPNOTSUPP) => {
+                let third = [b, b"~"].concat();
+                let steps = [(a, &third[..]), (b, a), (&third[..], b)];
+                let mut present = steps.into_iter().filter(|(from, _)| exists(from));
+                return Ok(present.try_for_each(|(from, to)| renameat(directory, from, directory, to))?);
+            }
+            outcome => return Ok(outcome?),
+        }
+    }
+}
+
+fn matches_saved(found: &Found, saved: &Entry, store: &Store, with_meta: bool) -> Result<bool> {
+    let same_body = match (&found.what, &saved.body) {
+        (What::File(file), Body::File { content, .. }) => file.content == *content,
+        (What::Symlink(a), Body::Symlink(b)) => a == b,
+        (What::Fifo, Body::Fifo) | (What::LeftOut(_), Body::LeftOut(_)) => true,
+        (What::Dir(children), Body::Dir { .. }) => {
+            let saved = saved.children(store)?;
+            children.iter().try_fold(true, |all, child| {
+                match saved.binary_search_by(|entry| entry.name.cmp(&child.name)) {
+                    Ok(index) if all => matches_saved(child, &saved[index], store, with_meta),
+                    _ => Ok(false),
+                }
+            })?
+        }
+        _ => false,
+    };
+    Ok(same_body && (!with_meta || found.meta.timeless() == saved.meta.timeless()))
+}
+
+/// Deletes exactly what the scan saved or was told to discard.
+fn delete(parent: &OwnedFd, found: &Found) -> io::Result<()> {
+    let name = BStr::new(&found.name);
+    match &found.what {
+        What::LeftOut(reason) if *reason != LeftOutReason::Discarded => {
+            Err(io::Error::other(format!("{name} is {reason}")))
+        }
+        What::Dir(children) => {
+            let directory = handles::open_dir(parent, name)?;
+            handles::make_writable(&directory)?;
+            children.par_iter().map(|child| delete(&directory, child)).reduce(|| Ok(()), Result::and)?;
+            Ok(unlinkat(parent, name.as_bytes(), AtFlags::REMOVEDIR)?)
+        }
+        _ => Ok(unlinkat(parent, name.as_bytes(), AtFlags::empty())?),
+    }
+}

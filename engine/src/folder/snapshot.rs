@@ -1,0 +1,150 @@
+//! What a folder's checkpoint holds: a Merkle tree of directory listings.
+
+use bstr::{BStr, BString};
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+use crate::path::TreePath;
+use crate::store::{Content, Hash, Live, Sink, Store, encode};
+use crate::tree::LeftOutReason;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Snapshot {
+    pub(crate) root: Entry,
+    /// False if the folder itself had been deleted. The root is then empty.
+    pub(crate) exists: bool,
+    pub(crate) left_out: Vec<(TreePath, LeftOutReason)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    pub(crate) name: BString,
+    pub(crate) meta: Meta,
+    pub(crate) body: Body,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Meta {
+    pub(crate) mode: u32,
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+    pub(crate) mtime: FileTime,
+    /// Those in the `user` namespace, sorted.
+    pub(crate) xattrs: Vec<(BString, BString)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct FileTime {
+    pub(crate) seconds: i64,
+    pub(crate) nanoseconds: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Body {
+    File {
+        size: u64,
+        content: Content,
+        /// For hard links within the folder: the first of their paths, which all of them carry.
+        link: Option<TreePath>,
+    },
+    Dir {
+        /// Names a sorted list of [`Entry`].
+        listing: Hash,
+        /// A hash of everything below but the times. A rewind gives files new times, so this is what tells
+        /// whether two directories differ.
+        shape: Hash,
+    },
+    Symlink(BString),
+    Fifo,
+    LeftOut(LeftOutReason),
+}
+
+impl Meta {
+    pub(crate) fn timeless(&self) -> (u32, u32, u32, &[(BString, BString)]) {
+        (self.mode, self.uid, self.gid, &self.xattrs)
+    }
+}
+
+impl Body {
+    pub(crate) fn directory(entries: &[Entry], sink: &dyn Sink) -> Result<Self> {
+        let shapes: Vec<_> = entries.iter().map(|entry| (&entry.name, entry.shape())).collect();
+        Ok(Self::Dir { listing: sink.put_node(&encode(entries))?, shape: Hash::of(&encode(&shapes)) })
+    }
+}
+
+impl Entry {
+    fn shape(&self) -> impl Serialize + PartialEq {
+        let body = match &self.body {
+            Body::Dir { shape, .. } => Err(shape),
+            other => Ok(other),
+        };
+        (self.meta.timeless(), body)
+    }
+
+    pub(crate) fn differs_only_in_times(&self, other: &Self) -> bool {
+        self.shape() == other.shape()
+    }
+
+    pub(crate) fn is_dir(&self) -> bool {
+        matches!(self.body, Body::Dir { .. })
+    }
+
+    /// Empty unless it is a directory.
+    pub(crate) fn children(&self, store: &Store) -> Result<Vec<Self>> {
+        match self.body {
+            Body::Dir { listing, .. } => store.get_value(listing),
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    pub(crate) fn child(&self, store: &Store, name: &BStr) -> Result<Option<Self>> {
+        Ok(self.children(store)?.into_iter().find(|child| child.name == name))
+    }
+
+    pub(crate) fn descendant(&self, store: &Store, path: &TreePath) -> Result<Option<Self>> {
+        path.parts()
+            .try_fold(Some(self.clone()), |here, name| here.map_or(Ok(None), |here| here.child(store, name)))
+    }
+
+    /// This directory with each of `replacements` at its path. `depth` parts of those paths lead here.
+    pub(crate) fn with(
+        &self,
+        store: &Store,
+        sink: &dyn Sink,
+        depth: usize,
+        replacements: &[&(TreePath, Self)],
+    ) -> Result<Self> {
+        let mut children = self.children(store)?;
+        let part = |path: &TreePath| path.parts().nth(depth).map(BString::from);
+        let mut sorted = replacements.to_vec();
+        sorted.sort_by_key(|(path, _)| part(path));
+        for group in sorted.chunk_by(|a, b| part(&a.0) == part(&b.0)) {
+            let (path, entry) = group[0];
+            let name = part(path).unwrap_or_default();
+            match children.binary_search_by(|child| child.name.cmp(&name)) {
+                Ok(found) if path.parts().count() > depth + 1 => {
+                    children[found] = children[found].with(store, sink, depth + 1, group)?;
+                }
+                Ok(found) => children[found] = Self { name, ..entry.clone() },
+                Err(place) => children.insert(place, Self { name, ..entry.clone() }),
+            }
+        }
+        Ok(Self { body: Body::directory(&children, sink)?, ..self.clone() })
+    }
+
+    fn mark(&self, store: &Store, live: &mut Live) -> Result<()> {
+        match self.body {
+            Body::File { content, .. } => content.mark(store, live),
+            Body::Dir { listing, .. } if live.enter(listing) => {
+                self.children(store)?.iter().try_for_each(|child| child.mark(store, live))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Snapshot {
+    pub(crate) fn mark(hash: Hash, store: &Store, live: &mut Live) -> Result<()> {
+        if live.enter(hash) { store.get_value::<Self>(hash)?.root.mark(store, live) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,60 @@
+//! Work that outlives the command that began it runs in another process of the same program.
+
+use std::os::unix::process::CommandExt;
+use std::process::{ChildStdout, Command, Stdio};
+
+use belay_tracing::Recorder;
+use serde::{Deserialize, Serialize};
+
+use crate::engine::{Engine, Host};
+use crate::error::{Context, Error, Result};
+use crate::machine::{self, Launch};
+
+/// The first argument of a helper process. The second is for [`run_helper`].
+pub const HELPER_COMMAND: &str = "__helper";
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Job {
+    Supervise(Box<Launch>),
+    MergePacks,
+}
+
+/// The whole life of a helper process.
+pub fn run_helper(argument: &str) -> Result<()> {
+    let (job, host): (Job, Host) =
+        serde_json::from_str(argument).map_err(|_| Error::usage("this command is belay's own"))?;
+    match job {
+        Job::Supervise(launch) => {
+            let recorder = Recorder::install(host.span_database());
+            machine::supervise(&Engine::open(host)?, *launch, &recorder)
+        }
+        // The store may have been deleted since, and opening would create it again.
+        Job::MergePacks if host.store.exists() => Engine::open(host)?.store.merge(),
+        Job::MergePacks => Ok(()),
+    }
+}
+
+impl Engine {
+    /// The helper gets a session of its own, so closing the terminal does not end it.
+    pub(crate) fn spawn_helper(&self, job: &Job, log: Stdio) -> Result<ChildStdout> {
+        let host = Host { trace_parent: None, ..Host::clone(&self.host) };
+        let mut command = Command::new(&host.program);
+        command
+            .arg(HELPER_COMMAND)
+            .arg(serde_json::to_string(&(job, &host)).doing("describe a helper's job")?);
+        command.env_clear().current_dir("/").stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log);
+        // SAFETY: `setsid` is one raw system call, which is safe between fork and exec.
+        unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+        let mut child = command.spawn().doing(format_args!("start {}", host.program.display()))?;
+        let output = child.stdout.take().expect("the output is piped");
+        std::thread::spawn(move || child.wait());
+        Ok(output)
+    }
+
+    /// Merging only saves time, so a checkpoint does not fail for want of it.
+    pub(crate) fn merge_packs_when_due(&self) {
+        if self.store.wants_merge() == Ok(true) {
+            let _ = self.spawn_helper(&Job::MergePacks, Stdio::null());
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! Checkpoints, diffs and rewinds of machines and folders.
+//!
+//! An [`Engine`] opens the store and finds [`Sandbox`]es. Everything else is a method of a sandbox. The
+//! engine knows no terminal, environment variable or home folder: a [`Host`] brings what it needs, and a
+//! [`Reporter`] takes what it has to say.
+
+mod copy;
+mod diff;
+mod engine;
+mod error;
+mod exec;
+mod folder;
+mod foreign_sqlite;
+mod helper;
+mod lock;
+mod machine;
+mod names;
+mod packages;
+mod path;
+mod report;
+mod sandbox;
+mod store;
+mod timeline;
+mod tree;
+
+pub use belay_wire::TerminalSize;
+pub use diff::{
+    Change, ContentDiff, Detail, Diff, DiffOptions, FileChange, LinePair, Noise, ProcessChange, ProcessEvent,
+    RowChange, SchemaChange, Side, TableDiff, TextDiff, Unread,
+};
+pub use engine::{Engine, Host};
+pub use error::{Context, Error, ErrorKind, Result};
+pub use exec::{Exec, Finished, Remote, Running, Streams, quote};
+pub use folder::FolderOptions;
+pub use helper::{HELPER_COMMAND, run_helper};
+pub use machine::{Hardware, MachineOptions, Readiness, Requirement};
+pub use names::{CheckpointId, SandboxName};
+pub use packages::{Ecosystem, PackageChange, PackageEvent};
+pub use path::TreePath;
+pub use report::{Progress, Reporter};
+pub use sandbox::{Sandbox, SandboxInfo, SandboxKind, SandboxState};
+pub use store::Limits;
+pub use timeline::{Cause, Checkpoint, Command, Moment, Moved, Preview, Rewind, RewindOptions, Timeline};
+pub use tree::{FileKind, Files, LeftOut, LeftOutReason, Node};

@@ -1,0 +1,227 @@
+//! The host's end of the link to the guest agent. It outlives the connections that rewinds replace.
+//!
+//! The guest is untrusted: what it sends is bounded here, and nothing waits for it without a deadline.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
+
+use belay_wire::{Input, Marker, Output, StreamId, Task, ToGuest, ToHost, WINDOW, frame};
+use parking_lot::Mutex;
+
+use crate::error::{Context, Result};
+use crate::names::random;
+
+/// A guest that keeps to its window stays well below this, even just after a terminal is rejoined.
+const MAX_QUEUED: usize = 4 * WINDOW;
+const MESSAGE_COST: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Channel(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    link: Option<Link>,
+    /// Counts connections, so that the reader of an old one knows that it is.
+    generation: u64,
+    /// The guest has answered this connection's first marker.
+    is_in_step: bool,
+    routes: HashMap<StreamId, Route>,
+    awaited: Option<(Option<Marker>, SyncSender<ToHost>)>,
+}
+
+struct Link {
+    socket: UnixStream,
+    frames: Sender<Vec<u8>>,
+    /// From a freeze until its thaw. QEMU moves channel data into guest memory even while it is paused,
+    /// which would put that memory out of step with the device state saved beside it.
+    held: Option<Vec<Vec<u8>>>,
+}
+
+struct Route {
+    queue: Sender<Output>,
+    queued: Arc<AtomicUsize>,
+    /// Set for a terminal that is opened again after a rewind.
+    task: Option<Task>,
+}
+
+/// What the guest says on one stream.
+pub(super) struct Outputs {
+    pub(super) id: StreamId,
+    queue: Receiver<Output>,
+    queued: Arc<AtomicUsize>,
+}
+
+impl Iterator for Outputs {
+    type Item = Output;
+
+    fn next(&mut self) -> Option<Output> {
+        let output = self.queue.recv().ok()?;
+        self.queued.fetch_sub(cost(&output), Ordering::Relaxed);
+        Some(output)
+    }
+}
+
+impl Route {
+    /// False if the stream is over.
+    fn deliver(&self, mut output: Output) -> bool {
+        if self.queued.load(Ordering::Relaxed) > MAX_QUEUED {
+            output = Output::Failed("the machine sent more than was asked for".to_owned());
+        }
+        let is_last = output.is_last();
+        self.queued.fetch_add(cost(&output), Ordering::Relaxed);
+        self.queue.send(output).is_ok() && !is_last
+    }
+}
+
+fn cost(output: &Output) -> usize {
+    output.weight().max(MESSAGE_COST)
+}
+
+impl Channel {
+    /// `lost` is called if the other end closes, which means that the machine has ended.
+    pub(super) fn connect(
+        self: &Arc<Self>,
+        socket: UnixStream,
+        lost: impl FnOnce() + Send + 'static,
+    ) -> Result<()> {
+        let (reading, mut writing) =
+            (socket.try_clone().doing("share the channel")?, socket.try_clone().doing("share the channel")?);
+        let (frames, outgoing) = channel::<Vec<u8>>();
+        std::thread::spawn(move || outgoing.iter().try_for_each(|frame| writing.write_all(&frame)));
+        let mut state = self.0.lock();
+        state.generation += 1;
+        state.is_in_step = false;
+        state.link = Some(Link { socket, frames, held: None });
+        let (channel, generation) = (Arc::clone(self), state.generation);
+        std::thread::spawn(move || {
+            let mut messages = frame::Reader::new(reading);
+            while let Ok(Some(message)) = messages.read() {
+                let mut state = channel.0.lock();
+                if state.generation == generation {
+                    state.receive(message);
+                }
+            }
+            let mut state = channel.0.lock();
+            if state.generation == generation {
+                state.link = None;
+                state.awaited = None;
+                state.end_streams("the machine ended", false);
+                drop(state);
+                lost();
+            }
+        });
+        Ok(())
+    }
+
+    /// Ends the streams with `reason`, but for the terminals that follow rewinds if `keep_terminals` is set.
+    pub(super) fn disconnect(&self, reason: &str, keep_terminals: bool) {
+        let mut state = self.0.lock();
+        state.generation += 1;
+        if let Some(link) = state.link.take() {
+            // It is closed already if the machine ended first.
+            let _ = link.socket.shutdown(Shutdown::Both);
+        }
+        state.end_streams(reason, keep_terminals);
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
+        self.0.lock().link.is_some()
+    }
+
+    pub(super) fn send(&self, message: &ToGuest) {
+        self.0.lock().send(message);
+    }
+
+    /// Where the answer with `marker` will arrive. Without a marker, the guest's first word after a boot.
+    pub(super) fn expect(&self, marker: Option<Marker>) -> Receiver<ToHost> {
+        let (sender, answer) = sync_channel(1);
+        self.0.lock().awaited = Some((marker, sender));
+        answer
+    }
+
+    pub(super) fn open(&self, task: Task, follows_rewinds: bool) -> Outputs {
+        let id = StreamId(u64::from_le_bytes(random()));
+        let (sender, queue) = channel();
+        let route =
+            Route { queue: sender, queued: Arc::default(), task: follows_rewinds.then(|| task.clone()) };
+        let outputs = Outputs { id, queue, queued: Arc::clone(&route.queued) };
+        let mut state = self.0.lock();
+        state.routes.insert(id, route);
+        if state.link.is_none() {
+            state.end_streams("the machine ended", false);
+        }
+        state.send(&ToGuest::Open { stream: id, task });
+        outputs
+    }
+
+    pub(super) fn input(&self, stream: StreamId, input: Input) {
+        let mut state = self.0.lock();
+        match (&input, state.routes.get_mut(&stream)) {
+            (Input::HangUp, _) => drop(state.routes.remove(&stream)),
+            (Input::Resize(size), Some(Route { task: Some(Task::Run(program)), .. })) => {
+                program.attachment = belay_wire::Attachment::Terminal(*size);
+            }
+            _ => {}
+        }
+        state.send(&ToGuest::Input { stream, input });
+    }
+
+    /// Joins the terminals that were kept through a rewind, and shows `banner` on them.
+    pub(super) fn rejoin_terminals(&self, banner: &str) {
+        let mut state = self.0.lock();
+        let rejoin = |(&stream, route): (&StreamId, &Route)| {
+            let task = route.task.clone()?;
+            route.deliver(Output::Stderr(format!("\r\n[{banner}]\r\n").into_bytes().into()));
+            Some(ToGuest::Open { stream, task })
+        };
+        let requests: Vec<ToGuest> = state.routes.iter().filter_map(rejoin).collect();
+        requests.iter().for_each(|request| state.send(request));
+    }
+}
+
+impl State {
+    /// A link that has failed is noticed by its reader. A client's messages were frames once, so they fit.
+    fn send(&mut self, message: &ToGuest) {
+        let (Some(link), Ok(frame)) = (&mut self.link, frame::encode(message)) else { return };
+        let released = match (message, &mut link.held) {
+            (ToGuest::Freeze { .. }, held) => held.replace(Vec::new()),
+            (ToGuest::Thaw { .. }, held) => held.take(),
+            (_, Some(held)) => return held.push(frame),
+            (_, None) => None,
+        };
+        let _ = std::iter::once(frame)
+            .chain(released.into_iter().flatten())
+            .try_for_each(|frame| link.frames.send(frame));
+    }
+
+    fn receive(&mut self, message: ToHost) {
+        let marker = match message {
+            // It was in flight when the checkpoint was taken, and was delivered then.
+            ToHost::Output { .. } if !self.is_in_step => return,
+            ToHost::Output { stream, output } => {
+                if self.routes.get(&stream).is_some_and(|route| !route.deliver(output)) {
+                    self.routes.remove(&stream);
+                }
+                return;
+            }
+            ToHost::Booted => None,
+            ToHost::Resumed { marker, .. } | ToHost::Frozen { marker, .. } => Some(marker),
+        };
+        if let Some((_, answer)) = self.awaited.take_if(|(awaited, _)| *awaited == marker) {
+            self.is_in_step |= marker.is_some();
+            // The asker may have given up.
+            let _ = answer.try_send(message);
+        }
+    }
+
+    fn end_streams(&mut self, reason: &str, keep_terminals: bool) {
+        self.routes.retain(|_, route| {
+            (keep_terminals && route.task.is_some()) || route.deliver(Output::Failed(reason.to_owned()))
+        });
+    }
+}

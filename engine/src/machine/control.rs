@@ -1,0 +1,215 @@
+//! A command's side of a machine: starting its supervisor, and asking things of it.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::net::UnixStream;
+
+use belay_tracing::TraceContext;
+use belay_wire::{Process, Task, frame};
+
+use super::protocol::{ALIVE_LOCK, Answer, Envelope, LOG, Launch, Reply, Request, with_address};
+use super::stream::Stream;
+use super::tools;
+use crate::engine::traced;
+use crate::error::{Error, Result};
+use crate::helper::Job;
+use crate::lock::{Access, Lock};
+use crate::report::Silent;
+use crate::sandbox::{Sandbox, SandboxState};
+use crate::store::{Blocks, at};
+use crate::timeline::{Cause, Draft, Move, Outcome};
+
+impl Sandbox {
+    /// Resumes a stopped machine with its processes. With `boot`, boots it from its disk instead.
+    pub fn start(&self, boot: bool) -> Result<()> {
+        self.require_machine()?;
+        let _lock = self.lock()?;
+        if boot && settled_state(self)? == SandboxState::Running {
+            let hint = format!("save it first with `belay sandbox stop {}`", self.name);
+            return Err(Error::usage(format!("{} is running", self.name)).with_hint(hint));
+        }
+        ensure_running(self, boot)
+    }
+
+    /// Saves a machine, and ends its supervisor.
+    pub fn stop(&self) -> Result<()> {
+        self.require_machine()?;
+        let _lock = self.lock()?;
+        match settled_state(self)? {
+            SandboxState::Running => {
+                ask(self, Request::Stop(Draft::new(Cause::Stop, &self.engine.host.actor)))?;
+                await_exit(self)
+            }
+            SandboxState::Crashed => {
+                report_crash(self, "it stays at")?;
+                self.set_running(false)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn set_running(&self, is_running: bool) -> Result<()> {
+        let sql = "UPDATE sandboxes SET is_running = ?, live_disk = NULL WHERE id = ?";
+        self.engine.store.write(|db| Ok(db.execute(sql, (is_running, self.id)).map(drop)?))
+    }
+
+    fn require_machine(&self) -> Result<()> {
+        match self.folder() {
+            Some(_) => {
+                Err(Error::usage(format!("{} is a folder", self.name))
+                    .with_hint("only machines start and stop"))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn state(sandbox: &Sandbox) -> Result<SandboxState> {
+    let should_run = || sandbox.column::<bool>("is_running");
+    Ok(match should_run()? {
+        true if is_alive(sandbox)? => SandboxState::Running,
+        // Looked at again, since it may have stopped cleanly in between.
+        true if should_run()? => SandboxState::Crashed,
+        _ => SandboxState::Stopped,
+    })
+}
+
+/// Waits out a supervisor that is just starting or just ending.
+fn settled_state(sandbox: &Sandbox) -> Result<SandboxState> {
+    while is_alive(sandbox)? {
+        if ask(sandbox, Request::Ping).is_ok() {
+            return Ok(SandboxState::Running);
+        }
+        sandbox.engine.reporter.step("waiting for the machine", 0, None)?;
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    }
+    state(sandbox)
+}
+
+pub(crate) fn recover(sandbox: &Sandbox) -> Result<()> {
+    if settled_state(sandbox)? == SandboxState::Crashed { sandbox.start(false) } else { Ok(()) }
+}
+
+pub(crate) fn checkpoint(sandbox: &Sandbox, draft: &Draft) -> Result<u64> {
+    let _lock = sandbox.lock()?;
+    ensure_running(sandbox, false)?;
+    Ok(saved(ask(sandbox, Request::Checkpoint(draft.clone()))?)?.saved)
+}
+
+pub(crate) fn rewind(sandbox: &Sandbox, wanted: &Move) -> Result<Outcome> {
+    let _lock = sandbox.lock()?;
+    match settled_state(sandbox)? {
+        SandboxState::Running => saved(ask(sandbox, Request::Rewind(wanted.clone()))?),
+        // There is no live state to save, and head may be just what cannot be resumed.
+        state => {
+            if state == SandboxState::Crashed {
+                report_crash(sandbox, "its newest state is")?;
+            }
+            saved(launch(sandbox, Some(wanted.clone()), wanted.options.boot)?)
+        }
+    }
+}
+
+/// The disk and processes as they are. A machine that is not running is as its head, and is not started.
+pub(crate) fn look(sandbox: &Sandbox) -> Result<(Blocks, Option<Vec<Process>>)> {
+    if settled_state(sandbox)? != SandboxState::Running {
+        let head = sandbox.machine_state(sandbox.head_number()?)?;
+        return Ok((head.disk, head.processes(&sandbox.engine.store)?));
+    }
+    match ask(sandbox, Request::Look)? {
+        Reply::Live(disk, processes) => Ok((disk, processes)),
+        _ => Err(lost_contact()),
+    }
+}
+
+pub(crate) fn open(sandbox: &Sandbox, task: Task, follows_rewinds: bool) -> Result<Stream> {
+    let _lock = sandbox.lock()?;
+    ensure_running(sandbox, false)?;
+    Stream::new(connect(sandbox, Request::Open { task, follows_rewinds })?)
+}
+
+/// Ends the machine without saving it. The caller holds the sandbox's lock.
+pub(crate) fn kill(sandbox: &Sandbox) -> Result<()> {
+    // It gives no answer, and may be on its way out already.
+    let _connection = connect(sandbox, Request::Kill);
+    await_exit(sandbox)
+}
+
+/// The caller holds the sandbox's lock.
+pub(super) fn ensure_running(sandbox: &Sandbox, boot: bool) -> Result<()> {
+    match settled_state(sandbox)? {
+        SandboxState::Running => return Ok(()),
+        SandboxState::Crashed => report_crash(sandbox, "it resumes from")?,
+        _ => {}
+    }
+    let span = tracing::info_span!("start", belay.sandbox = %sandbox.name);
+    let started = saved(traced(sandbox.engine.continuing(span), || launch(sandbox, None, boot))?)?;
+    started.warnings.iter().for_each(|warning| sandbox.engine.reporter.notice(warning));
+    Ok(())
+}
+
+pub(super) fn lost_contact() -> Error {
+    Error::machine("the machine's supervisor ended")
+        .with_hint("the next command resumes it from its newest checkpoint")
+}
+
+fn report_crash(sandbox: &Sandbox, then: &str) -> Result<()> {
+    let head = sandbox.checkpoint_at(sandbox.head_number()?)?;
+    let age = jiff::Timestamp::now().duration_since(head.created_at).as_secs().max(1);
+    sandbox.engine.reporter.notice(&format!(
+        "{} ended without being saved; {then} {}, from {:#} ago, and what it did after that is lost",
+        sandbox.name,
+        head.id,
+        jiff::SignedDuration::from_secs(age),
+    ));
+    Ok(())
+}
+
+fn launch(sandbox: &Sandbox, rewind: Option<Move>, boot: bool) -> Result<Reply> {
+    let engine = &sandbox.engine;
+    tools::QEMU.find(engine.host())?;
+    engine.reporter.step("starting the machine", 0, None)?;
+    let log = sandbox.directory().join(LOG);
+    let job =
+        Job::Supervise(Box::new(Launch { sandbox: sandbox.id, rewind, boot, trace: current_trace(sandbox) }));
+    let answer = read_answer(engine.spawn_helper(&job, File::create(&log).map_err(at(&log))?.into())?);
+    if answer.is_err() {
+        await_exit(sandbox)?;
+    }
+    answer
+}
+
+fn ask(sandbox: &Sandbox, request: Request) -> Result<Reply> {
+    read_answer(connect(sandbox, request)?)
+}
+
+fn connect(sandbox: &Sandbox, request: Request) -> Result<UnixStream> {
+    let socket = with_address(sandbox, UnixStream::connect).map_err(|_| lost_contact())?;
+    let envelope = Envelope { request, trace: current_trace(sandbox), limits: sandbox.engine.store.limits() };
+    frame::write(&socket, &envelope).map_err(|_| lost_contact())?;
+    Ok(socket)
+}
+
+fn read_answer(source: impl Read) -> Answer {
+    frame::Reader::new(source).read().ok().flatten().unwrap_or_else(|| Err(lost_contact()))
+}
+
+fn saved(reply: Reply) -> Result<Outcome> {
+    match reply {
+        Reply::Saved(saved, warnings) => Ok(Outcome { saved, left_alone: Vec::new(), warnings }),
+        _ => Err(lost_contact()),
+    }
+}
+
+fn current_trace(sandbox: &Sandbox) -> Option<TraceContext> {
+    TraceContext::of(&tracing::Span::current()).or_else(|| sandbox.engine.host.trace_parent.clone())
+}
+
+fn is_alive(sandbox: &Sandbox) -> Result<bool> {
+    let lock = sandbox.directory().join(ALIVE_LOCK);
+    Ok(lock.exists() && Lock::try_take(&lock, Access::Shared)?.is_none())
+}
+
+fn await_exit(sandbox: &Sandbox) -> Result<()> {
+    Lock::take(&sandbox.directory().join(ALIVE_LOCK), Access::Shared, &Silent).map(drop)
+}

@@ -1,0 +1,138 @@
+//! A machine's block device: a saved tree, and what was written over it since.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::RwLock;
+
+use super::layer::Layer;
+use crate::error::Result;
+use crate::store::{BLOCK, Blocks, Store, Writer};
+
+/// How often, in blocks written, the host's free space is looked at.
+const SPACE_CHECK_BLOCKS: u64 = 4096;
+
+pub(super) struct Disk {
+    store: Arc<Store>,
+    stack: RwLock<Stack>,
+    written: AtomicU64,
+}
+
+/// Later layers hide earlier ones, and only the last is written to.
+#[derive(Clone)]
+pub(super) struct Stack {
+    base: Blocks,
+    layers: Vec<Arc<Layer>>,
+}
+
+impl Disk {
+    pub(super) fn new(store: &Arc<Store>, base: Blocks) -> Result<Self> {
+        Ok(Self {
+            store: Arc::clone(store),
+            stack: RwLock::new(Stack::over(store, base)?),
+            written: 0.into(),
+        })
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.stack.read().base.count * BLOCK as u64
+    }
+
+    /// Grows while the guest writes.
+    pub(super) fn blocks_written(&self) -> u64 {
+        self.written.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn read(&self, first: u64, buffer: &mut [u8]) -> io::Result<()> {
+        let stack = self.stack.read();
+        'blocks: for (index, block) in (first..).zip(buffer.chunks_exact_mut(BLOCK)) {
+            for layer in stack.layers.iter().rev() {
+                if layer.read(index, block)? {
+                    continue 'blocks;
+                }
+            }
+            block.copy_from_slice(&stack.base.read(&self.store, index)?);
+        }
+        Ok(())
+    }
+
+    pub(super) fn write(&self, first: u64, data: &[u8]) -> io::Result<()> {
+        let count = (data.len() / BLOCK) as u64;
+        let before = self.blocks_written();
+        // The count stands still while there is no room, so every later write is checked too.
+        if before / SPACE_CHECK_BLOCKS != (before + count) / SPACE_CHECK_BLOCKS
+            && self.store.free_bytes()? < self.store.limits().min_free_bytes / 2
+        {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        self.written.fetch_add(count, Ordering::Relaxed);
+        self.stack.read().layers.last().map_or(Ok(()), |top| top.write(first..first + count, data))
+    }
+
+    /// The disk as it is now, which later writes do not change.
+    pub(super) fn seal(&self) -> Result<Stack> {
+        let top = Arc::new(Layer::new(&self.store)?);
+        let mut stack = self.stack.write();
+        stack.layers.retain(|layer| layer.len() > 0);
+        let sealed = stack.clone();
+        stack.layers.push(top);
+        Ok(sealed)
+    }
+
+    /// What was last sealed is in the store as `saved`. Until this call, the next seal includes it again.
+    pub(super) fn rebase(&self, saved: Blocks) {
+        let mut stack = self.stack.write();
+        let top = stack.layers.pop();
+        *stack = Stack { base: saved, layers: top.into_iter().collect() };
+    }
+
+    /// Drops all that is not saved, and becomes `base`.
+    pub(super) fn reset(&self, base: Blocks) -> Result<()> {
+        *self.stack.write() = Stack::over(&self.store, base)?;
+        Ok(())
+    }
+}
+
+impl Stack {
+    fn over(store: &Store, base: Blocks) -> Result<Self> {
+        Ok(Self { base, layers: vec![Arc::new(Layer::new(store)?)] })
+    }
+
+    pub(super) fn changed_blocks(&self) -> usize {
+        self.layers.iter().map(|layer| layer.len()).sum()
+    }
+
+    pub(super) fn save(&self, store: &Store, writer: &Writer) -> Result<Blocks> {
+        let mut changes = BTreeMap::new();
+        for layer in &self.layers {
+            changes.extend(layer.save(store, writer)?);
+        }
+        self.base.with(store, writer, &changes.into_iter().collect::<Vec<_>>())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::tests::{save, scratch_store};
+
+    #[test]
+    fn a_seal_that_was_never_saved_is_part_of_the_next() {
+        let (_directory, store) = scratch_store();
+        let disk = Disk::new(&store, Blocks::zeros(100)).unwrap();
+        disk.write(3, &[1; 2 * BLOCK]).unwrap();
+        drop(disk.seal().unwrap());
+        disk.write(4, &[2; BLOCK]).unwrap();
+        let sealed = disk.seal().unwrap();
+        disk.write(3, &[3; BLOCK]).unwrap();
+
+        let saved = save(&store, |writer| sealed.save(&store, writer).unwrap());
+        disk.rebase(saved);
+        assert_eq!([3, 4, 5].map(|index| saved.read(&store, index).unwrap()[0]), [1, 2, 0]);
+        let mut live = [9; 3 * BLOCK];
+        disk.read(3, &mut live).unwrap();
+        assert_eq!([live[0], live[BLOCK], live[2 * BLOCK]], [3, 2, 0]);
+    }
+}

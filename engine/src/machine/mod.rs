@@ -1,0 +1,97 @@
+//! Machine sandboxes: a microVM's disk, memory and processes.
+//!
+//! Each running machine has a [`supervisor`] process, which commands reach through [`control`]. It owns a
+//! [`vm`]: a [`driver`] that runs the guest, the [`disk`] served from the store, and the [`channel`] to the
+//! guest's agent. Readers need none of that: [`ext4`] reads files straight from a checkpoint's blocks.
+
+mod channel;
+mod control;
+mod create;
+mod disk;
+mod driver;
+pub(crate) mod ext4;
+mod image;
+mod layer;
+mod protocol;
+mod qemu;
+mod stream;
+mod supervisor;
+mod tools;
+mod vm;
+
+use belay_wire::Process;
+pub(crate) use control::{checkpoint, kill, look, open, recover, rewind, state};
+pub use create::MachineOptions;
+pub(crate) use protocol::Launch;
+use serde::{Deserialize, Serialize};
+pub(crate) use stream::{Stream, StreamInput};
+pub(crate) use supervisor::supervise;
+pub use tools::{Readiness, Requirement};
+
+use self::driver::Accelerator;
+use self::image::Kernel;
+use crate::engine::Engine;
+use crate::error::Result;
+use crate::sandbox::Spec;
+use crate::store::{Blocks, Hash, Json, Live, Store};
+
+pub(crate) const DRIVER: &str = "qemu";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Hardware {
+    pub memory_bytes: u64,
+    pub cpus: u32,
+    pub disk_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct MachineSpec {
+    pub(crate) hardware: Hardware,
+    /// For booting from a checkpoint's disk.
+    kernel: Kernel,
+}
+
+/// All that a machine's checkpoint holds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct MachineState {
+    pub(crate) disk: Blocks,
+    memory: Blocks,
+    /// The driver's own record of processors and devices.
+    devices: Hash,
+    /// A list of [`Process`], unless the guest did not answer.
+    processes: Option<Hash>,
+    accelerator: Accelerator,
+    /// The program that ran it, with its version.
+    monitor: String,
+}
+
+impl MachineState {
+    pub(crate) fn is_emulated(&self) -> bool {
+        self.accelerator == Accelerator::Emulation
+    }
+
+    pub(crate) fn processes(&self, store: &Store) -> Result<Option<Vec<Process>>> {
+        self.processes.map(|list| store.get_value(list)).transpose()
+    }
+
+    pub(crate) fn mark(&self, store: &Store, live: &mut Live) -> Result<()> {
+        self.processes.into_iter().chain([self.devices]).for_each(|hash| live.keep(hash));
+        self.disk.mark(store, live)?;
+        self.memory.mark(store, live)
+    }
+}
+
+/// Marks what machines need besides their checkpoints.
+pub(crate) fn mark_in_use(engine: &Engine, live: &mut Live) -> Result<()> {
+    let store = &*engine.store;
+    for sandbox in engine.sandboxes()? {
+        if let Spec::Machine(spec) = &*sandbox.spec {
+            spec.kernel.mark(store, live)?;
+            if let Some(Json(disk)) = sandbox.column::<Option<Json<Blocks>>>("live_disk")? {
+                disk.mark(store, live)?;
+            }
+        }
+    }
+    image::mark(store, live)
+}

@@ -1,0 +1,73 @@
+//! What commands say to a machine's supervisor, in the frames of the channel.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+
+use belay_tracing::TraceContext;
+use belay_wire::{Process, Task};
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+use crate::sandbox::{Sandbox, SandboxId};
+use crate::store::{Blocks, Limits};
+use crate::timeline::{Draft, Move};
+
+/// Held by the supervisor for as long as it lives.
+pub(super) const ALIVE_LOCK: &str = "supervisor.lock";
+pub(super) const LOG: &str = "supervisor.log";
+
+/// How a supervisor begins. It answers on its standard output with one [`Answer`].
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Launch {
+    pub(super) sandbox: SandboxId,
+    /// Start from this move's target, and not from head.
+    pub(super) rewind: Option<Move>,
+    pub(super) boot: bool,
+    pub(super) trace: Option<TraceContext>,
+}
+
+/// The first frame on a connection.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Envelope {
+    pub(super) request: Request,
+    pub(super) trace: Option<TraceContext>,
+    /// The caller's, so that changing the settings needs no restart.
+    pub(super) limits: Limits,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Request {
+    Checkpoint(Draft),
+    Rewind(Move),
+    Look,
+    Ping,
+    Stop(Draft),
+    Kill,
+    /// The rest of the connection is the stream.
+    Open {
+        task: Task,
+        follows_rewinds: bool,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Reply {
+    /// The checkpoint that holds the state as it was, and what the user should know.
+    Saved(u64, Vec<String>),
+    Live(Blocks, Option<Vec<Process>>),
+    Pong,
+}
+
+pub(super) type Answer = Result<Reply>;
+
+/// Calls `with` on the address of the supervisor's socket. An address has room for only 107 bytes, so it
+/// goes through a descriptor of the sandbox's directory, which only the store's owner can open.
+pub(super) fn with_address<T>(
+    sandbox: &Sandbox,
+    with: impl FnOnce(PathBuf) -> io::Result<T>,
+) -> io::Result<T> {
+    let directory = File::open(sandbox.directory())?;
+    with(format!("/proc/self/fd/{}/socket", directory.as_raw_fd()).into())
+}

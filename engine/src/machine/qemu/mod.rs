@@ -1,0 +1,151 @@
+//! The `qemu` driver: QEMU's microvm, on KVM or emulated.
+//!
+//! Guest memory is a file that we own and QEMU maps, so a checkpoint reads it directly and asks QEMU only for
+//! device state. A restore starts a new QEMU on that same memory, since the old one's translated code is stale.
+
+mod memory;
+mod nbd;
+mod process;
+mod qmp;
+
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde_json::json;
+
+use self::memory::Memory;
+use self::process::{Console, Process, Start};
+use super::disk::Disk;
+use super::driver::{Accelerator, BootFiles, Driver};
+use super::layer::Layer;
+use super::{Hardware, tools};
+use crate::engine::Host;
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::store::{Hash, Store};
+
+const MAX_DEVICE_STATE: u64 = 64 << 20;
+
+pub(super) struct Qemu {
+    program: PathBuf,
+    hardware: Hardware,
+    disk: Arc<Disk>,
+    memory: Memory,
+    process: Option<Process>,
+    console: Console,
+    version: String,
+}
+
+impl Qemu {
+    pub(super) fn new(host: &Host, hardware: Hardware, disk: Arc<Disk>) -> Result<Self> {
+        Ok(Self {
+            program: tools::QEMU.find(host)?,
+            hardware,
+            disk,
+            memory: Memory::new(hardware.memory_bytes).doing("allocate the machine's memory")?,
+            process: None,
+            console: Console::default(),
+            version: String::new(),
+        })
+    }
+
+    fn start(&mut self, boot: Option<&BootFiles>, accelerator: Accelerator) -> Result<UnixStream> {
+        self.console = Console::default();
+        let start = Start {
+            program: &self.program,
+            hardware: self.hardware,
+            accelerator,
+            memory: self.memory.file(),
+            boot,
+        };
+        let (process, channel) = Process::start(&start, &self.disk, &self.console)
+            .map_err(|error| self.explain("QEMU did not start", &error))?;
+        self.version.clone_from(&process.qmp.version);
+        self.process = Some(process);
+        Ok(channel)
+    }
+
+    fn control<T>(
+        &mut self,
+        action: &str,
+        with: impl FnOnce(&mut qmp::Qmp) -> std::io::Result<T>,
+    ) -> Result<T> {
+        let outcome = self
+            .process
+            .as_mut()
+            .map_or(Err(std::io::ErrorKind::NotConnected.into()), |process| with(&mut process.qmp));
+        outcome.map_err(|error| self.explain(&format!("QEMU could not {action}"), &error))
+    }
+
+    /// QEMU says why on its standard error, and then mostly exits.
+    fn explain(&self, what: &str, error: &std::io::Error) -> Error {
+        let printed = self.console.settled();
+        let why = printed
+            .lines()
+            .find(|line| line.starts_with("qemu"))
+            .map_or_else(|| error.to_string(), str::to_owned);
+        Error::machine(format!("{what}: {why}")).with_hint("`belay doctor` checks what machines need")
+    }
+}
+
+impl Driver for Qemu {
+    fn boot(&mut self, files: &BootFiles, accelerator: Accelerator) -> Result<UnixStream> {
+        self.start(Some(files), accelerator)
+    }
+
+    fn load(&mut self, devices: &[u8], accelerator: Accelerator) -> Result<UnixStream> {
+        let incompatible = |error: Error| Error::new(ErrorKind::Incompatible, error.to_string());
+        if accelerator == Accelerator::Kvm {
+            belay_vmm::probe().map_err(|why| Error::new(ErrorKind::Incompatible, why.to_string()))?;
+        }
+        let channel = self.start(None, accelerator)?;
+        self.control("load the devices", |qmp| {
+            qmp.migrate("migrate-incoming", |mut link| link.write_all(devices))
+        })
+        .map_err(incompatible)?;
+        Ok(channel)
+    }
+
+    fn pause(&mut self) -> Result<()> {
+        self.control("pause", |qmp| qmp.execute("stop", json!({})))
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        self.control("resume", |qmp| qmp.execute("cont", json!({})))
+    }
+
+    fn capture(&mut self, changed: &Layer) -> Result<Vec<u8>> {
+        let mut devices = Vec::new();
+        self.control("save the devices", |qmp| {
+            qmp.migrate("migrate", |link| link.take(MAX_DEVICE_STATE).read_to_end(&mut devices).map(drop))
+        })?;
+        self.memory.scan(changed).doing("copy the machine's memory")?;
+        Ok(devices)
+    }
+
+    fn accept_capture(&mut self) {
+        self.memory.accept_scan();
+    }
+
+    fn halt(&mut self) {
+        self.process = None;
+    }
+
+    fn overwrite(&mut self, store: &Store, pages: &[(u64, Hash)]) -> Result<()> {
+        self.memory.overwrite(store, pages).doing("write the machine's memory")
+    }
+
+    fn clear_memory(&mut self) -> Result<()> {
+        self.memory = Memory::new(self.hardware.memory_bytes).doing("allocate the machine's memory")?;
+        Ok(())
+    }
+
+    fn monitor(&self) -> String {
+        format!("QEMU {}", self.version)
+    }
+
+    fn console(&self) -> String {
+        self.console.settled()
+    }
+}

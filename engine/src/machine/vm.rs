@@ -1,0 +1,239 @@
+//! A live machine, and the order of steps that saves and restores it.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant, SystemTime};
+
+use belay_wire::{Marker, Process, ToGuest, ToHost, WallClock};
+use rusqlite::Connection;
+use tracing::info_span;
+
+use super::channel::Channel;
+use super::disk::{Disk, Stack};
+use super::driver::{Accelerator, BootFiles, Driver};
+use super::layer::Layer;
+use super::qemu::Qemu;
+use super::{Hardware, MachineState};
+use crate::engine::{Engine, traced};
+use crate::error::{Error, Result};
+use crate::names::random;
+use crate::store::{BLOCK, Blocks, Sink, Store, Writer, encode};
+
+const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
+/// How long the guest may be silent while its disk is idle. A long flush gets up to [`MAX_WAIT`].
+const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_WAIT: Duration = Duration::from_secs(180);
+
+pub(super) struct Vm {
+    store: Arc<Store>,
+    driver: Box<dyn Driver>,
+    disk: Arc<Disk>,
+    pub(super) channel: Arc<Channel>,
+    /// What the driver's baseline is in the store.
+    memory: Blocks,
+    accelerator: Accelerator,
+    hostname: String,
+    on_end: Arc<dyn Fn() + Send + Sync>,
+}
+
+/// A paused machine's changes, copied out.
+pub(super) struct Still {
+    pages: Layer,
+    devices: Vec<u8>,
+    disk: Stack,
+    processes: Option<Vec<Process>>,
+    /// The guest did not flush its filesystem.
+    pub(super) is_forced: bool,
+}
+
+impl Vm {
+    /// A halted machine. `on_end` is called if it ever ends by itself.
+    pub(super) fn new(
+        engine: &Engine,
+        hardware: Hardware,
+        hostname: &str,
+        on_end: impl Fn() + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let disk = Arc::new(Disk::new(&engine.store, Blocks::zeros(hardware.disk_bytes / BLOCK as u64))?);
+        Ok(Self {
+            store: Arc::clone(&engine.store),
+            driver: Box::new(Qemu::new(engine.host(), hardware, Arc::clone(&disk))?),
+            disk,
+            channel: Arc::default(),
+            memory: Blocks::zeros(hardware.memory_bytes / BLOCK as u64),
+            accelerator: Accelerator::Emulation,
+            hostname: hostname.to_owned(),
+            on_end: Arc::new(on_end),
+        })
+    }
+
+    pub(super) fn boot(&mut self, files: &BootFiles, disk: Blocks, accelerator: Accelerator) -> Result<()> {
+        traced(info_span!("boot"), || {
+            self.forget_memory()?;
+            self.disk.reset(disk)?;
+            let booted = self.channel.expect(None);
+            let socket = self.driver.boot(files, accelerator)?;
+            self.connect(socket, accelerator)?;
+            if booted.recv_timeout(BOOT_TIMEOUT).is_ok() && self.greet()? {
+                Ok(())
+            } else {
+                Err(self.failure("the machine did not boot"))
+            }
+        })
+    }
+
+    /// Becomes `state`, from halted with memory at the baseline. False if the guest then does not answer.
+    pub(super) fn load(&mut self, state: &MachineState) -> Result<bool> {
+        let devices = self.store.get(state.devices)?;
+        let pages = self.memory.changes_to(&self.store, state.memory)?;
+        traced(info_span!("write memory", belay.pages = pages.len() as i64), || {
+            self.driver.overwrite(&self.store, &pages)
+        })?;
+        self.memory = state.memory;
+        self.disk.reset(state.disk)?;
+        let socket = traced(info_span!("load devices"), || self.driver.load(&devices, state.accelerator))?;
+        self.connect(socket, state.accelerator)?;
+        traced(info_span!("resume"), || self.driver.resume().and_then(|()| self.greet()))
+    }
+
+    /// Ends the machine's streams with `reason`, and stops it.
+    pub(super) fn halt(&mut self, reason: &str, keep_terminals: bool) {
+        self.channel.disconnect(reason, keep_terminals);
+        self.driver.halt();
+    }
+
+    /// For a halted machine whose memory may not be at the baseline.
+    pub(super) fn forget_memory(&mut self) -> Result<()> {
+        self.memory = Blocks::zeros(self.memory.count);
+        self.driver.clear_memory()
+    }
+
+    /// Freezes and pauses the machine, and copies what has changed. The caller resumes or halts it.
+    pub(super) fn still(&mut self) -> Result<Still> {
+        let pages = Layer::new(&self.store)?;
+        let (processes, is_forced) = self.freeze()?;
+        let span = info_span!(
+            "copy",
+            belay.pages = tracing::field::Empty,
+            belay.disk_blocks = tracing::field::Empty
+        );
+        let copied = traced(span.clone(), || {
+            self.driver.pause()?;
+            Ok((self.driver.capture(&pages)?, self.disk.seal()?))
+        });
+        let (devices, disk) = copied.or_else(|error| self.resume().and(Err(error)))?;
+        span.record("belay.pages", pages.len() as i64)
+            .record("belay.disk_blocks", disk.changed_blocks() as i64);
+        Ok(Still { pages, devices, disk, processes, is_forced })
+    }
+
+    pub(super) fn resume(&mut self) -> Result<()> {
+        let resumed = traced(info_span!("thaw"), || self.driver.resume());
+        self.channel.send(&ToGuest::Thaw { now: wall_clock() });
+        resumed
+    }
+
+    /// Stores `still`, and commits it with `record`. After a failure, the next one includes these changes.
+    pub(super) fn save<T>(
+        &mut self,
+        still: Still,
+        writer: Writer,
+        record: impl FnOnce(&Connection, &MachineState, u64) -> Result<T>,
+    ) -> Result<T> {
+        let store = &*self.store;
+        let state = traced(info_span!("compress"), || {
+            Ok(MachineState {
+                memory: self.memory.with(store, &writer, &still.pages.save(store, &writer)?)?,
+                disk: still.disk.save(store, &writer)?,
+                devices: writer.put(&still.devices)?,
+                processes: still.processes.map(|list| writer.put(&encode(&list))).transpose()?,
+                accelerator: self.accelerator,
+                monitor: self.driver.monitor(),
+            })
+        })?;
+        let value = traced(info_span!("sync"), || writer.commit(|db, bytes| record(db, &state, bytes)))?;
+        self.driver.accept_capture();
+        self.memory = state.memory;
+        self.disk.rebase(state.disk);
+        Ok(value)
+    }
+
+    /// Stores the disk alone, without a pause. `record` must keep it from being collected.
+    pub(super) fn save_disk(
+        &mut self,
+        writer: Writer,
+        record: impl FnOnce(&Connection, Blocks) -> Result<()>,
+    ) -> Result<(Blocks, Option<Vec<Process>>)> {
+        let (processes, _) = self.freeze()?;
+        let sealed = self.disk.seal();
+        self.channel.send(&ToGuest::Thaw { now: wall_clock() });
+        let disk = sealed?.save(&self.store, &writer)?;
+        writer.commit(|db, _| record(db, disk))?;
+        self.disk.rebase(disk);
+        Ok((disk, processes))
+    }
+
+    pub(super) fn failure(&self, what: &str) -> Error {
+        let console = self.driver.console();
+        let lines: Vec<&str> = console.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+        let telling = lines
+            .iter()
+            .find(|line| line.starts_with("Error") || line.contains("Kernel panic"))
+            .or(lines.last());
+        let message = telling.map_or_else(|| what.to_owned(), |line| format!("{what}: {line}"));
+        Error::machine(message).with_hint("`belay doctor` checks what machines need")
+    }
+
+    /// Returns the processes, if the guest answered, and whether its filesystem is left unflushed.
+    fn freeze(&self) -> Result<(Option<Vec<Process>>, bool)> {
+        traced(info_span!("freeze"), || {
+            Ok(match self.ask(|marker| ToGuest::Freeze { marker })? {
+                Some(ToHost::Frozen { processes, flushed, .. }) => (Some(processes), !flushed),
+                _ => (None, true),
+            })
+        })
+    }
+
+    fn connect(&mut self, socket: std::os::unix::net::UnixStream, accelerator: Accelerator) -> Result<()> {
+        self.accelerator = accelerator;
+        let on_end = Arc::clone(&self.on_end);
+        self.channel.connect(socket, move || on_end())
+    }
+
+    /// Sets the guest's clock, name and random state, and lets its programs run.
+    fn greet(&self) -> Result<bool> {
+        let hostname = self.hostname.clone();
+        Ok(self
+            .ask(|marker| ToGuest::Resume { marker, now: wall_clock(), seed: random(), hostname })?
+            .is_some())
+    }
+
+    /// `None` if the guest does not answer in time.
+    fn ask(&self, request: impl FnOnce(Marker) -> ToGuest) -> Result<Option<ToHost>> {
+        let marker = Marker(random());
+        let answer: Receiver<ToHost> = self.channel.expect(Some(marker));
+        self.channel.send(&request(marker));
+        let started = Instant::now();
+        while self.channel.is_connected() {
+            let written = self.disk.blocks_written();
+            match answer.recv_timeout(PATIENCE) {
+                Ok(answer) => return Ok(Some(answer)),
+                Err(RecvTimeoutError::Timeout)
+                    if self.disk.blocks_written() > written && started.elapsed() < MAX_WAIT => {}
+                Err(RecvTimeoutError::Timeout) => return Ok(None),
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+        }
+        Err(self.failure("the machine ended"))
+    }
+}
+
+impl Drop for Vm {
+    fn drop(&mut self) {
+        self.halt("the machine was stopped", false);
+    }
+}
+
+fn wall_clock() -> WallClock {
+    WallClock(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64)
+}

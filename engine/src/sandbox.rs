@@ -1,0 +1,304 @@
+//! Sandboxes as named things: finding, describing and removing them.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use belay_tracing::TraceSummary;
+use jiff::Timestamp;
+use rusqlite::{Connection, OptionalExtension};
+use serde::{Deserialize, Serialize};
+
+use crate::engine::Engine;
+use crate::error::{Error, ErrorKind, Result};
+use crate::folder::FolderSpec;
+use crate::lock::{Access, Lock};
+use crate::machine::{self, Hardware, MachineSpec};
+use crate::names::{CheckpointId, SandboxName};
+use crate::path::TreePath;
+use crate::report::Reporter;
+use crate::store::{Json, Live, Time, at, private_directory};
+use crate::timeline::State;
+
+/// Never reused, unlike a name.
+pub(crate) type SandboxId = i64;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Spec {
+    Folder(FolderSpec),
+    Machine(MachineSpec),
+}
+
+/// A named thing with a history.
+#[derive(Clone)]
+pub struct Sandbox {
+    pub(crate) engine: Engine,
+    pub(crate) id: SandboxId,
+    pub(crate) name: SandboxName,
+    pub(crate) spec: Arc<Spec>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SandboxKind {
+    Machine,
+    Folder,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum SandboxState {
+    Running,
+    Stopped,
+    /// A machine that ended without being saved. The next command that uses it resumes it from head.
+    Crashed,
+    /// A folder that is in its place.
+    Ready,
+    /// A folder that was deleted, moved or unmounted.
+    Missing,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct SandboxInfo {
+    pub name: SandboxName,
+    pub kind: SandboxKind,
+    pub state: SandboxState,
+    pub driver: Option<&'static str>,
+    pub head: CheckpointId,
+    pub checkpoints: u64,
+    pub last_saved_at: Timestamp,
+    /// A folder's root.
+    pub path: Option<String>,
+    #[serde(flatten)]
+    pub hardware: Option<Hardware>,
+    /// Whether a machine's processor is emulated.
+    pub emulated: Option<bool>,
+}
+
+impl std::fmt::Display for SandboxKind {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl std::fmt::Display for SandboxState {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl Engine {
+    /// Sorted by name.
+    pub fn sandboxes(&self) -> Result<Vec<Sandbox>> {
+        self.select_sandboxes("ORDER BY name", [])
+    }
+
+    pub fn sandbox(&self, name: &str) -> Result<Sandbox> {
+        if let Some(sandbox) = self.select_sandboxes("WHERE name = ?", [name])?.pop() {
+            return Ok(sandbox);
+        }
+        let names: Vec<String> = self.sandboxes()?.iter().map(|sandbox| sandbox.name.to_string()).collect();
+        let names: Vec<&str> = names.iter().map(String::as_str).collect();
+        let hint = match similar::get_close_matches(name, &names, 1, 0.6).first() {
+            Some(close) => format!("did you mean {close}? `belay sandbox ls` lists them all"),
+            None if names.is_empty() => {
+                "create one with `belay sandbox create NAME`, or try `belay demo`".to_owned()
+            }
+            None => "`belay sandbox ls` lists those there are".to_owned(),
+        };
+        Err(Error::new(ErrorKind::UnknownSandbox, format!("there is no sandbox named {name:?}"))
+            .with_hint(hint))
+    }
+
+    /// The deepest folder sandbox that holds `directory`.
+    pub fn sandbox_holding(&self, directory: &Path) -> Result<Sandbox> {
+        let holders = self
+            .sandboxes()?
+            .into_iter()
+            .filter(|sandbox| sandbox.folder().is_some_and(|root| directory.starts_with(root)));
+        holders.max_by_key(|sandbox| sandbox.folder().map(|root| root.as_os_str().len())).ok_or_else(|| {
+            Error::new(ErrorKind::UnknownSandbox, format!("no sandbox holds {}", directory.display()))
+                .with_hint("name a sandbox, or track this folder with `belay sandbox create NAME --folder .`")
+        })
+    }
+
+    pub(crate) fn sandbox_by_id(&self, id: SandboxId) -> Result<Sandbox> {
+        self.select_sandboxes("WHERE id = ?", [id])?.pop().ok_or_else(removed)
+    }
+
+    fn select_sandboxes(&self, clause: &str, parameters: impl rusqlite::Params) -> Result<Vec<Sandbox>> {
+        let rows: Vec<(SandboxId, String, Json<Spec>)> = self.store.read(|db| {
+            let mut query = db.prepare_cached(&format!("SELECT id, name, spec FROM sandboxes {clause}"))?;
+            Ok(query.query_map(parameters, |row| row.try_into())?.collect::<Result<_, _>>()?)
+        })?;
+        let sandbox = |(id, name, Json(spec)): (_, String, _)| {
+            Ok(Sandbox { engine: self.clone(), id, name: name.parse()?, spec: Arc::new(spec) })
+        };
+        rows.into_iter().map(sandbox).collect()
+    }
+
+    /// Deletes stored data that nothing refers to.
+    fn collect_garbage(&self) -> Result<()> {
+        let store = &*self.store;
+        store.collect(&*self.reporter, |live: &mut Live| {
+            let states: Vec<Json<State>> = store.read(|db| {
+                let mut query = db.prepare("SELECT DISTINCT state FROM checkpoints")?;
+                Ok(query.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
+            })?;
+            states.iter().try_for_each(|Json(state)| state.mark(store, live))?;
+            machine::mark_in_use(self, live)
+        })
+    }
+}
+
+pub(crate) fn check_name_is_free(db: &Connection, name: &SandboxName) -> Result<()> {
+    if db.prepare_cached("SELECT 1 FROM sandboxes WHERE name = ?")?.exists([name.as_str()])? {
+        let hint = format!("choose another name, or remove that one with `belay sandbox rm {name}`");
+        return Err(Error::new(ErrorKind::NameTaken, format!("there is already a sandbox named {name}"))
+            .with_hint(hint));
+    }
+    Ok(())
+}
+
+pub(crate) fn insert_sandbox(db: &Connection, name: &SandboxName, spec: &Spec) -> Result<SandboxId> {
+    check_name_is_free(db, name)?;
+    db.execute("INSERT INTO sandboxes (name, spec) VALUES (?, ?)", (name.as_str(), Json(spec)))?;
+    Ok(db.last_insert_rowid())
+}
+
+pub(crate) fn removed() -> Error {
+    Error::new(ErrorKind::UnknownSandbox, "the sandbox was removed meanwhile")
+        .with_hint("`belay sandbox ls` lists those there are")
+}
+
+impl Sandbox {
+    pub fn name(&self) -> &SandboxName {
+        &self.name
+    }
+
+    pub fn kind(&self) -> SandboxKind {
+        match *self.spec {
+            Spec::Folder(_) => SandboxKind::Folder,
+            Spec::Machine(_) => SandboxKind::Machine,
+        }
+    }
+
+    /// A folder sandbox's root on the host.
+    pub fn folder(&self) -> Option<&Path> {
+        match &*self.spec {
+            Spec::Folder(folder) => Some(folder.root.path()),
+            Spec::Machine(_) => None,
+        }
+    }
+
+    /// Whether this is the same sandbox, and not only one of the same name.
+    pub fn is(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+
+    #[must_use]
+    pub fn with_reporter(&self, reporter: Arc<dyn Reporter>) -> Self {
+        Self { engine: self.engine.with_reporter(reporter), ..self.clone() }
+    }
+
+    pub fn info(&self) -> Result<SandboxInfo> {
+        let (checkpoints, Time(last_saved_at)) = self.engine.store.read(|db| {
+            let sql = "SELECT (SELECT count(*) FROM checkpoints WHERE sandbox = ?1), created_at
+                       FROM checkpoints WHERE sandbox = ?1 ORDER BY number DESC LIMIT 1";
+            db.prepare_cached(sql)?.query_row([self.id], |row| row.try_into()).optional()?.ok_or_else(removed)
+        })?;
+        let head = self.head_number()?;
+        let (state, hardware, emulated) = match &*self.spec {
+            Spec::Folder(folder) => (folder.state(&self.name), None, None),
+            Spec::Machine(spec) => {
+                (machine::state(self)?, Some(spec.hardware), Some(self.machine_state(head)?.is_emulated()))
+            }
+        };
+        Ok(SandboxInfo {
+            name: self.name.clone(),
+            kind: self.kind(),
+            state,
+            driver: hardware.map(|_| machine::DRIVER),
+            head: self.name.checkpoint(head),
+            checkpoints,
+            last_saved_at,
+            path: self.folder().map(|root| root.display().to_string()),
+            hardware,
+            emulated,
+        })
+    }
+
+    /// Reads a path as the user wrote it: from the root, or for a folder also as an absolute host path.
+    pub fn path(&self, text: &Path) -> Result<TreePath> {
+        let (root, relative) = match self.folder() {
+            Some(root) if text.is_absolute() => (TreePath::default(), text.strip_prefix(root).ok()),
+            Some(_) => (TreePath::default(), Some(text)),
+            None => (TreePath::machine_root(), Some(text)),
+        };
+        relative.and_then(|relative| root.resolve(crate::path::path_bytes(relative))).ok_or_else(|| {
+            Error::new(ErrorKind::UnknownPath, format!("{} is outside {}", text.display(), self.name))
+                .with_hint("paths are absolute in a machine, and relative to the root in a folder")
+        })
+    }
+
+    /// Oldest first.
+    pub fn traces(&self) -> Result<Vec<TraceSummary>> {
+        self.engine.traces_of(self.name.as_str())
+    }
+
+    /// Completes a rewind that was killed, or resumes a machine that crashed, and says so.
+    pub fn recover(&self) -> Result<()> {
+        match *self.spec {
+            Spec::Folder(_) => crate::folder::recover(self),
+            Spec::Machine(_) => machine::recover(self),
+        }
+    }
+
+    /// Deletes the sandbox and its history, and frees what only it stored. A host folder is not touched.
+    pub fn remove(&self) -> Result<()> {
+        self.unregister(self.lock()?)?;
+        if let Err(error) = self.engine.collect_garbage() {
+            self.engine
+                .reporter
+                .notice(&format!("{} is removed, but its space was not freed: {error}", self.name));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn unregister(&self, _lock: Lock) -> Result<()> {
+        if self.kind() == SandboxKind::Machine {
+            machine::kill(self)?;
+        }
+        self.engine.store.write(|db| Ok(db.execute("DELETE FROM sandboxes WHERE id = ?", [self.id])?))?;
+        self.engine.with_spans(|spans| spans.forget(self.name.as_str()))?;
+        std::fs::remove_dir_all(self.directory()).map_err(at(&self.directory()))
+    }
+
+    /// Its caches, locks and socket.
+    pub(crate) fn directory(&self) -> PathBuf {
+        self.engine.store.directory().join("sandboxes").join(self.id.to_string())
+    }
+
+    /// Held by whoever moves head, or starts or stops the machine.
+    pub(crate) fn lock(&self) -> Result<Lock> {
+        self.head_number()?;
+        private_directory(&self.directory())?;
+        Lock::take(&self.directory().join("lock"), Access::Exclusive, &*self.engine.reporter)
+    }
+
+    pub(crate) fn save_spec(&self, spec: &Spec) -> Result<()> {
+        self.engine.store.write(|db| {
+            Ok(db.execute("UPDATE sandboxes SET spec = ? WHERE id = ?", (Json(spec), self.id)).map(drop)?)
+        })
+    }
+
+    /// One column of this sandbox's row.
+    pub(crate) fn column<T: rusqlite::types::FromSql>(&self, name: &'static str) -> Result<T> {
+        self.engine.store.read(|db| {
+            let mut query = db.prepare_cached(&format!("SELECT {name} FROM sandboxes WHERE id = ?"))?;
+            query.query_row([self.id], |row| row.get(0)).optional()?.ok_or_else(removed)
+        })
+    }
+}

@@ -1,0 +1,84 @@
+//! The SQLite database that names packs, sandboxes and checkpoints.
+
+use std::path::Path;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
+use rusqlite::{Connection, ToSql, TransactionBehavior};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::lock::{Access, Lock};
+use crate::report::Silent;
+
+const FORMAT: u32 = 1;
+const SCHEMA: &str = include_str!("schema.sql");
+
+pub(super) fn open(store: &Path) -> Result<Connection> {
+    let path = store.join("catalog.db");
+    let failed = |error: rusqlite::Error| Error::store(format_args!("{}: {error}", path.display()));
+    let mut connection = Connection::open(&path).map_err(failed)?;
+    connection.busy_timeout(Duration::from_secs(30))?;
+    let format = |connection: &Connection| {
+        connection.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))
+    };
+    if format(&connection).map_err(failed)? == 0 {
+        // Switching to WAL fails at once, without waiting, if another process is doing the same.
+        let _alone = Lock::take(&store.join("locks/schema"), Access::Exclusive, &Silent)?;
+        if format(&connection)? == 0 {
+            connection.pragma_update(None, "journal_mode", "WAL")?;
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            transaction.execute_batch(SCHEMA)?;
+            transaction.pragma_update(None, "user_version", FORMAT)?;
+            transaction.commit()?;
+        }
+    }
+    let found = format(&connection)?;
+    if found > FORMAT {
+        let message =
+            format!("the store at {} has format {found}, and this belay knows {FORMAT}", store.display());
+        return Err(
+            Error::new(ErrorKind::NewerStore, message).with_hint("upgrade belay; the store was not touched")
+        );
+    }
+    connection.execute_batch("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;")?;
+    Ok(connection)
+}
+
+/// A column that holds JSON.
+pub(crate) struct Json<T>(pub(crate) T);
+
+impl<T: Serialize> ToSql for Json<T> {
+    fn to_sql(&self, column: Assign) -> rusqlite::Result<()> {
+        serde_json::to_string(&self.0)?.into_sql(column)
+    }
+}
+
+impl<T: DeserializeOwned> FromSql for Json<T> {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        serde_json::from_str(value.as_str()?).map(Self).map_err(FromSqlError::other)
+    }
+}
+
+/// A column that holds microseconds since the Unix epoch.
+pub(crate) struct Time(pub(crate) Timestamp);
+
+impl Time {
+    pub(crate) fn now() -> Self {
+        Self(Timestamp::now())
+    }
+}
+
+impl ToSql for Time {
+    fn to_sql(&self, column: Assign) -> rusqlite::Result<()> {
+        self.0.as_microsecond().into_sql(column)
+    }
+}
+
+impl FromSql for Time {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        Timestamp::from_microsecond(value.as_i64()?).map(Self).map_err(FromSqlError::other)
+    }
+}

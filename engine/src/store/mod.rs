@@ -1,0 +1,370 @@
+//! Content-addressed storage: objects in [`pack`]s, named by the [`catalog`].
+//!
+//! A [`Store`] reads objects. A [`Writer`] adds them, and commits them together with the rows that refer to
+//! them. [`Blocks`] and [`Content`] build memory, disks and files out of objects.
+
+mod blocks;
+mod catalog;
+mod content;
+mod hash;
+mod pack;
+mod upkeep;
+mod writer;
+
+use std::fs::DirBuilder;
+use std::io;
+use std::num::NonZeroUsize;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub(crate) use blocks::{BLOCK, Blocks};
+pub(crate) use catalog::{Json, Time};
+pub(crate) use content::{Content, next_data};
+pub(crate) use hash::Hash;
+use lru::LruCache;
+use pack::{Pack, PackId};
+use parking_lot::{Mutex, RwLock};
+use rusqlite::{Connection, TransactionBehavior};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+pub(crate) use upkeep::Live;
+pub(crate) use writer::{Sink, Writer};
+
+use crate::error::{Error, Result, reason};
+
+pub(crate) const SPAN_DATABASE: &str = "spans.db";
+const ABANDONED_AFTER: std::time::Duration = std::time::Duration::from_secs(600);
+const CACHED_FRAME_BYTES: usize = 24 << 20;
+const CACHED_NODES: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
+
+/// How much of its disk the store may take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Limits {
+    pub max_bytes: u64,
+    /// Saving stops before the disk has less than this free.
+    pub min_free_bytes: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { max_bytes: 20 << 30, min_free_bytes: 1 << 30 }
+    }
+}
+
+pub(crate) struct Store {
+    directory: PathBuf,
+    limits: RwLock<Limits>,
+    catalog: Mutex<Connection>,
+    packs: RwLock<Arc<Packs>>,
+    frames: Mutex<FrameCache>,
+    nodes: Mutex<LruCache<Hash, Arc<blocks::Node>>>,
+}
+
+#[derive(Default)]
+struct Packs {
+    /// Largest first, where most objects are.
+    open: Vec<Arc<Pack>>,
+    /// Some pack that the catalog names did not open.
+    is_incomplete: bool,
+}
+
+struct FrameCache {
+    frames: LruCache<(PackId, u32), Arc<Vec<u8>>>,
+    bytes: usize,
+}
+
+/// Reports a failure on one of the store's own files.
+pub(crate) fn at<E: Into<io::Error>>(path: &Path) -> impl Fn(E) -> Error {
+    move |error| Error::store(format_args!("{}: {}", path.display(), reason(&error.into())))
+}
+
+pub(crate) fn private_directory(path: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(at(path))
+}
+
+/// Makes all that belay keeps in `directory` private. One that holds other things keeps its own mode.
+fn furnish(directory: &Path) -> io::Result<()> {
+    rustix::fs::access(directory, rustix::fs::Access::WRITE_OK)?;
+    if std::fs::read_dir(directory)?.next().is_none() {
+        std::fs::set_permissions(directory, std::fs::Permissions::from_mode(0o700))?;
+    }
+    for database in ["catalog.db", SPAN_DATABASE] {
+        std::fs::File::options().append(true).create(true).mode(0o600).open(directory.join(database))?;
+    }
+    let mut folders = DirBuilder::new();
+    ["packs", "locks", "sandboxes"]
+        .into_iter()
+        .try_for_each(|part| folders.recursive(true).mode(0o700).create(directory.join(part)))
+}
+
+impl Store {
+    pub(crate) fn open(directory: &Path, limits: Limits) -> Result<Self> {
+        private_directory(directory)?;
+        let directory = directory.canonicalize().map_err(at(directory))?;
+        if !directory.join("sandboxes").exists() {
+            furnish(&directory).map_err(at(&directory))?;
+        }
+        Ok(Self {
+            catalog: Mutex::new(catalog::open(&directory)?),
+            directory,
+            limits: RwLock::new(limits),
+            packs: RwLock::default(),
+            frames: Mutex::new(FrameCache { frames: LruCache::unbounded(), bytes: 0 }),
+            nodes: Mutex::new(LruCache::sparse(CACHED_NODES)),
+        })
+    }
+
+    pub(crate) fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        *self.limits.read()
+    }
+
+    pub(crate) fn set_limits(&self, limits: Limits) {
+        *self.limits.write() = limits;
+    }
+
+    pub(crate) fn lock_path(&self, name: &str) -> PathBuf {
+        self.directory.join("locks").join(name)
+    }
+
+    /// An unnamed file on the store's disk, gone when it is closed.
+    pub(crate) fn scratch_file(&self) -> Result<std::fs::File> {
+        tempfile::tempfile_in(&self.directory).map_err(at(&self.directory))
+    }
+
+    /// A directory for a few seconds' use. Those that a killed process left are deleted here, a while later.
+    pub(crate) fn scratch_directory(&self) -> Result<tempfile::TempDir> {
+        let parent = self.directory.join("scratch");
+        private_directory(&parent)?;
+        for entry in std::fs::read_dir(&parent).map_err(at(&parent))?.flatten() {
+            let age = entry.metadata().ok().and_then(|found| found.modified().ok()?.elapsed().ok());
+            if age.is_some_and(|age| age > ABANDONED_AFTER) {
+                // Another process may be doing the same.
+                let _ = std::fs::remove_dir_all(entry.path());
+            }
+        }
+        tempfile::tempdir_in(&parent).map_err(at(&parent))
+    }
+
+    /// Runs queries on one consistent view of the catalog. `query` must not call back into the store.
+    pub(crate) fn read<T>(&self, query: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        query(&*self.catalog.lock().transaction()?)
+    }
+
+    /// Makes one durable change to the catalog. `change` must not call back into the store.
+    pub(crate) fn write<T>(&self, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        let mut catalog = self.catalog.lock();
+        let transaction = catalog.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let value = change(&transaction)?;
+        transaction.commit()?;
+        Ok(value)
+    }
+
+    /// Differs after every change to the catalog, whoever made it.
+    pub(crate) fn version(&self) -> Result<u64> {
+        let catalog = self.catalog.lock();
+        let others: u64 = catalog.prepare_cached("PRAGMA data_version")?.query_row([], |row| row.get(0))?;
+        Ok(others + catalog.total_changes())
+    }
+
+    pub(crate) fn bytes(&self) -> Result<u64> {
+        self.read(|db| Ok(db.query_row("SELECT coalesce(sum(bytes), 0) FROM packs", [], |row| row.get(0))?))
+    }
+
+    pub(crate) fn free_bytes(&self) -> Result<u64> {
+        let disk = rustix::fs::statvfs(&self.directory).map_err(at(&self.directory))?;
+        Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+
+    /// An object, checked against its hash.
+    pub(crate) fn get(&self, hash: Hash) -> Result<Vec<u8>> {
+        let known = Arc::clone(&self.packs.read());
+        match self.get_from(&known, hash) {
+            Some(bytes) => Ok(bytes),
+            None => self
+                .get_from(&*self.refresh()?, hash)
+                .ok_or_else(|| Error::damaged(format_args!("object {hash:?} is missing or altered"))),
+        }
+    }
+
+    pub(crate) fn get_value<T: DeserializeOwned>(&self, hash: Hash) -> Result<T> {
+        decode(&self.get(hash)?)
+    }
+
+    fn get_from(&self, packs: &Packs, hash: Hash) -> Option<Vec<u8>> {
+        packs.open.iter().find_map(|pack| {
+            let (frame, object) = pack.find(&hash)?;
+            let plain = self.frame(pack, frame)?;
+            object.within(&plain).filter(|bytes| Hash::of(bytes) == hash).map(<[u8]>::to_vec)
+        })
+    }
+
+    fn frame(&self, pack: &Pack, number: u32) -> Option<Arc<Vec<u8>>> {
+        if let Some(plain) = self.frames.lock().frames.get(&(pack.id, number)) {
+            return Some(Arc::clone(plain));
+        }
+        let plain = Arc::new(pack.frame(number).and_then(|frame| frame.expand()).ok()?);
+        let mut cache = self.frames.lock();
+        if cache.frames.put((pack.id, number), Arc::clone(&plain)).is_none() {
+            cache.bytes += plain.len();
+        }
+        while cache.bytes > CACHED_FRAME_BYTES
+            && let Some((_, evicted)) = cache.frames.pop_lru()
+        {
+            cache.bytes -= evicted.len();
+        }
+        Some(plain)
+    }
+
+    fn pack_directory(&self) -> PathBuf {
+        self.directory.join("packs")
+    }
+
+    fn named_packs(&self) -> Result<Vec<PackId>> {
+        self.read(|db| {
+            let mut query = db.prepare_cached("SELECT id FROM packs ORDER BY bytes DESC, id")?;
+            Ok(query.query_map([], |row| row.get(0).map(PackId))?.collect::<Result<_, _>>()?)
+        })
+    }
+
+    /// Opens the packs that the catalog names now.
+    fn refresh(&self) -> Result<Arc<Packs>> {
+        let mut current = self.packs.write();
+        let directory = self.pack_directory();
+        let mut named = self.named_packs()?;
+        loop {
+            let mut open = Vec::with_capacity(named.len());
+            for &id in &named {
+                let known = current.open.iter().find(|pack| pack.id == id).cloned();
+                match known.map_or_else(|| Pack::open(&directory, id).map(Arc::new), Ok) {
+                    Ok(pack) => open.push(pack),
+                    Err(error)
+                        if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidData) => {}
+                    Err(error) => return Err(at(&id.path(&directory))(error)),
+                }
+            }
+            let is_incomplete = open.len() < named.len();
+            // A merge may have replaced packs since they were listed.
+            if !is_incomplete || std::mem::replace(&mut named, self.named_packs()?) == named {
+                *current = Arc::new(Packs { open, is_incomplete });
+                return Ok(Arc::clone(&current));
+            }
+        }
+    }
+}
+
+pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("stored types have only fields that postcard encodes")
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    postcard::from_bytes(bytes)
+        .map_err(|error| Error::damaged(format_args!("an object does not decode: {error}")))
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+    use crate::error::ErrorKind;
+    use crate::report::Silent;
+
+    pub(crate) fn scratch_store() -> (tempfile::TempDir, Arc<Store>) {
+        let directory = tempfile::tempdir().unwrap();
+        let store = Store::open(directory.path(), Limits { max_bytes: 1 << 30, min_free_bytes: 0 }).unwrap();
+        (directory, Arc::new(store))
+    }
+
+    pub(crate) fn save<T>(store: &Store, write: impl FnOnce(&Writer) -> T) -> T {
+        let writer = Writer::new(store, &Silent).unwrap();
+        let value = write(&writer);
+        writer.commit(|_, _| Ok(())).unwrap();
+        value
+    }
+
+    fn noise(seed: u32, length: usize) -> Vec<u8> {
+        let mut bytes = vec![0; length];
+        blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut bytes);
+        bytes
+    }
+
+    fn pack_files(store: &Store) -> Vec<PathBuf> {
+        std::fs::read_dir(store.pack_directory()).unwrap().map(|entry| entry.unwrap().path()).collect()
+    }
+
+    #[test]
+    fn objects_are_stored_once_and_read_by_another_process() {
+        let (directory, store) = scratch_store();
+        let put_all = |writer: &Writer| {
+            (0..5000).map(|seed| writer.put(&noise(seed, 100)).unwrap()).collect::<Vec<_>>()
+        };
+        let hashes = save(&store, put_all);
+        let bytes = store.bytes().unwrap();
+        save(&store, put_all);
+        assert_eq!(store.bytes().unwrap(), bytes);
+
+        let other = Store::open(directory.path(), Limits::default()).unwrap();
+        for (seed, hash) in (0..).zip(hashes) {
+            assert_eq!(other.get(hash).unwrap(), noise(seed, 100));
+        }
+    }
+
+    #[test]
+    fn a_flipped_bit_is_an_error_until_the_bytes_are_saved_again() {
+        let (_directory, store) = scratch_store();
+        let hash = save(&store, |writer| writer.put(&noise(1, 4096)).unwrap());
+        let path = &pack_files(&store)[0];
+        let mut bytes = std::fs::read(path).unwrap();
+        bytes[2000] ^= 1;
+        std::fs::write(path, bytes).unwrap();
+        assert_eq!(store.get(hash).unwrap_err().kind(), ErrorKind::Damaged);
+
+        save(&store, |writer| writer.put(&noise(1, 4096)).unwrap());
+        assert_eq!(store.get(hash).unwrap(), noise(1, 4096));
+    }
+
+    #[test]
+    fn the_size_limit_refuses_a_write_and_leaves_nothing() {
+        let directory = tempfile::tempdir().unwrap();
+        let store = Store::open(directory.path(), Limits { max_bytes: 1 << 20, min_free_bytes: 0 }).unwrap();
+        let writer = Writer::new(&store, &Silent).unwrap();
+        let refused = (0..100).find_map(|seed| writer.put(&noise(seed, 100_000)).err()).unwrap();
+        assert_eq!(refused.kind(), ErrorKind::StoreFull);
+        drop(writer);
+        assert_eq!(pack_files(&store), [] as [PathBuf; 0]);
+    }
+
+    #[test]
+    fn merging_keeps_every_object_and_collecting_keeps_only_live_ones() {
+        let (_directory, store) = scratch_store();
+        let put =
+            |seed: u32| save(&store, |writer| [0, 1000].map(|n| writer.put(&noise(seed + n, 3000)).unwrap()));
+        let pairs: Vec<[Hash; 2]> = (0..60).map(put).collect();
+        assert!(store.wants_merge().unwrap());
+        store.merge().unwrap();
+        assert_eq!(pack_files(&store).len(), 1);
+        assert!(pairs.as_flattened().iter().all(|&hash| store.get(hash).is_ok()));
+
+        let mark = |live: &mut Live| {
+            pairs.iter().for_each(|pair| live.keep(pair[0]));
+            Ok(())
+        };
+        store.collect(&Silent, mark).unwrap();
+        assert!(pairs.iter().all(|pair| store.get(pair[0]).is_ok() && store.get(pair[1]).is_err()));
+        assert!(store.bytes().unwrap() < 60 * 3200);
+    }
+
+    #[test]
+    fn a_newer_format_is_refused() {
+        let (directory, store) = scratch_store();
+        store.write(|db| Ok(db.pragma_update(None, "user_version", 99)?)).unwrap();
+        assert_eq!(
+            Store::open(directory.path(), Limits::default()).err().unwrap().kind(),
+            ErrorKind::NewerStore
+        );
+    }
+}

@@ -1,0 +1,182 @@
+//! Keeps packs few and free of garbage.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs::{self, File};
+use std::io;
+use std::sync::Arc;
+
+use super::pack::{NewPack, OpenFrame, Pack, PackId, Placed};
+use super::writer::name_pack;
+use super::{Hash, Store, at};
+use crate::error::Result;
+use crate::lock::{Access, Lock};
+use crate::report::{Reporter, Silent};
+
+/// The objects that something refers to.
+#[derive(Default)]
+pub(crate) struct Live {
+    kept: HashSet<Hash>,
+    /// Apart from `kept`, because a saved file may hold the same bytes as a node.
+    entered: HashSet<Hash>,
+}
+
+impl Live {
+    pub(crate) fn keep(&mut self, hash: Hash) {
+        self.kept.insert(hash);
+    }
+
+    /// Keeps an object that names others. True if those are still to be visited.
+    pub(crate) fn enter(&mut self, hash: Hash) -> bool {
+        self.keep(hash);
+        self.entered.insert(hash)
+    }
+}
+
+/// Each lookup of a new object visits every pack.
+const MERGE_AT: usize = 24;
+const MAX_MERGED_BYTES: u64 = 1 << 30;
+/// A larger pack is rewritten only when that frees a twentieth of it.
+const ALWAYS_REWRITE_BYTES: u64 = 64 << 20;
+
+impl Store {
+    /// Deletes packs that a killed process left unnamed.
+    pub(super) fn sweep(&self) -> Result<()> {
+        let directory = self.pack_directory();
+        let named = self.named_packs()?;
+        for entry in fs::read_dir(&directory).map_err(at(&directory))?.flatten() {
+            if let Some(id) = entry.file_name().to_str().and_then(PackId::from_file_name)
+                && !named.contains(&id)
+                && let Ok(file) = File::open(entry.path())
+                && file.try_lock().is_ok()
+                // Its writer may have committed since the first look.
+                && !self.named_packs()?.contains(&id)
+            {
+                remove(&entry.path())?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn wants_merge(&self) -> Result<bool> {
+        Ok(mergeable(&self.refresh()?.open).len() >= MERGE_AT)
+    }
+
+    /// Joins small packs. Safe beside readers and writers, since no object goes away.
+    pub(crate) fn merge(&self) -> Result<()> {
+        let Some(_alone) = Lock::try_take(&self.lock_path("upkeep"), Access::Exclusive)? else {
+            return Ok(());
+        };
+        let _lease = Lock::take(&self.lock_path("objects"), Access::Shared, &Silent)?;
+        let packs = self.refresh()?;
+        let small = mergeable(&packs.open);
+        let needed =
+            small.iter().map(|pack| pack.bytes).sum::<u64>().saturating_add(self.limits().min_free_bytes);
+        if small.len() < MERGE_AT || self.free_bytes()? < needed {
+            return Ok(());
+        }
+        self.repack(small, |_| true)
+    }
+
+    /// Deletes what `mark` does not keep. Writers wait meanwhile.
+    pub(crate) fn collect(
+        &self,
+        reporter: &dyn Reporter,
+        mark: impl FnOnce(&mut Live) -> Result<()>,
+    ) -> Result<()> {
+        let _alone = Lock::take(&self.lock_path("objects"), Access::Exclusive, reporter)?;
+        self.sweep()?;
+        let mut live = Live::default();
+        mark(&mut live)?;
+        let live = live.kept;
+        let live_share = |pack: &Pack| {
+            let (mut kept, mut all) = (0, 0);
+            for (_, object) in pack.objects() {
+                let weight = u64::from(object.length) + 1;
+                all += weight;
+                kept += if live.contains(&object.hash) { weight } else { 0 };
+            }
+            kept as f64 / all.max(1) as f64
+        };
+        let mut packs: Vec<_> =
+            self.refresh()?.open.iter().map(|pack| (live_share(pack), Arc::clone(pack))).collect();
+        packs.retain(|(share, pack)| *share < if pack.bytes <= ALWAYS_REWRITE_BYTES { 1.0 } else { 0.95 });
+        // Wholly dead packs go first and need no room, so this works on a full disk.
+        packs.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let (shares, packs): (Vec<f64>, Vec<Arc<Pack>>) = packs.into_iter().unzip();
+        let (dead, mixed) = packs.split_at(shares.partition_point(|&share| share == 0.0));
+        self.repack(dead, |_| false)?;
+        for (done, pack) in (0..).zip(mixed) {
+            reporter.step("freeing space", done, Some(mixed.len() as u64))?;
+            self.repack(std::slice::from_ref(pack), |hash| live.contains(hash))?;
+        }
+        self.refresh().map(drop)
+    }
+
+    /// Replaces `packs` by one that holds the objects to `keep`.
+    fn repack(&self, packs: &[Arc<Pack>], keep: impl Fn(&Hash) -> bool) -> Result<()> {
+        let directory = self.pack_directory();
+        let mut merged = copy_objects(&directory, packs, keep).map_err(at(&directory))?;
+        self.write(|db| {
+            for pack in packs {
+                db.execute("DELETE FROM packs WHERE id = ?", [pack.id.0])?;
+            }
+            merged.as_mut().map_or(Ok(()), |pack| name_pack(db, pack))
+        })?;
+        packs.iter().try_for_each(|pack| remove(&pack.id.path(&directory)))
+    }
+}
+
+/// The small end of `packs`, up to the last that is at most a quarter of all below it. A byte is then copied
+/// only into a pack several times larger, and so a logarithmic number of times.
+fn mergeable(packs: &[Arc<Pack>]) -> &[Arc<Pack>] {
+    let (mut bytes, mut first) = (0, packs.len());
+    for (index, pack) in packs.iter().enumerate().rev() {
+        if pack.bytes * 4 <= bytes && bytes + pack.bytes <= MAX_MERGED_BYTES {
+            first = index;
+        }
+        bytes += pack.bytes;
+    }
+    &packs[first..]
+}
+
+fn copy_objects(
+    directory: &std::path::Path,
+    packs: &[Arc<Pack>],
+    keep: impl Fn(&Hash) -> bool,
+) -> io::Result<Option<NewPack>> {
+    let mut merged = None;
+    for pack in packs {
+        let mut frames: BTreeMap<u32, Vec<Placed>> = BTreeMap::new();
+        pack.objects().for_each(|(frame, object)| frames.entry(frame).or_default().push(object));
+        for (number, mut objects) in frames {
+            let all = objects.len();
+            objects.retain(|object| keep(&object.hash));
+            if objects.is_empty() {
+                continue;
+            }
+            let mut frame = pack.frame(number)?;
+            if objects.len() < all {
+                let plain = frame.expand()?;
+                let mut smaller = OpenFrame::default();
+                for object in &objects {
+                    smaller.push(object.hash, object.within(&plain).ok_or(io::ErrorKind::InvalidData)?);
+                }
+                (frame, objects) = smaller.close()?;
+            }
+            match &mut merged {
+                Some(merged) => merged,
+                None => merged.insert(NewPack::create(directory)?),
+            }
+            .append(&frame, objects)?;
+        }
+    }
+    merged.as_mut().map(NewPack::seal).transpose()?;
+    Ok(merged)
+}
+
+fn remove(path: &std::path::Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(at(path)(error)),
+        _ => Ok(()),
+    }
+}

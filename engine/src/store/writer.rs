@@ -1,0 +1,162 @@
+//! Adds objects to the store: deduplicated, compressed, and durable before the catalog names them.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use parking_lot::Mutex;
+use rusqlite::Connection;
+
+use super::pack::{NewPack, OpenFrame};
+use super::{Hash, Packs, Store, at};
+use crate::error::{Error, ErrorKind, Result};
+use crate::lock::{Access, Lock};
+use crate::report::Reporter;
+
+/// Neighbours compress better together, and reading one object expands its whole frame.
+const FRAME_BYTES: usize = 64 << 10;
+
+/// Where a scan puts what it reads.
+pub(crate) trait Sink: Sync {
+    /// File contents.
+    fn put(&self, bytes: &[u8]) -> Result<Hash>;
+    /// An object that names other objects.
+    fn put_node(&self, bytes: &[u8]) -> Result<Hash>;
+}
+
+pub(crate) struct Writer<'a> {
+    store: &'a Store,
+    known: Arc<Packs>,
+    seen: Mutex<HashSet<Hash>>,
+    /// One for each thread, so that what was read together is stored together.
+    frames: Vec<Mutex<OpenFrame>>,
+    pack: Mutex<Option<NewPack>>,
+    under_limit: u64,
+    over_floor: u64,
+    /// Keeps garbage collection from deleting an object that this writer found and did not store again.
+    _lease: Lock,
+}
+
+impl<'a> Writer<'a> {
+    pub(crate) fn new(store: &'a Store, reporter: &dyn Reporter) -> Result<Self> {
+        Self::with_limits(store, reporter, store.limits().max_bytes, store.limits().min_free_bytes)
+    }
+
+    /// For the checkpoint before a rewind. It may go a little over, so that a full store can still rewind.
+    pub(crate) fn for_guard(store: &'a Store, reporter: &dyn Reporter) -> Result<Self> {
+        let limit = store.limits().max_bytes;
+        Self::with_limits(
+            store,
+            reporter,
+            limit.saturating_add(limit / 16),
+            store.limits().min_free_bytes / 2,
+        )
+    }
+
+    fn with_limits(store: &'a Store, reporter: &dyn Reporter, limit: u64, floor: u64) -> Result<Self> {
+        let lease = Lock::take(&store.lock_path("objects"), Access::Shared, reporter)?;
+        store.sweep()?;
+        Ok(Self {
+            store,
+            known: store.refresh()?,
+            seen: Mutex::default(),
+            frames: (0..=rayon::current_num_threads()).map(|_| Mutex::default()).collect(),
+            pack: Mutex::default(),
+            under_limit: limit.saturating_sub(store.bytes()?),
+            over_floor: store.free_bytes()?.saturating_sub(floor),
+            _lease: lease,
+        })
+    }
+
+    /// False if a pack is missing, so that having saved something once does not mean it is still there.
+    pub(crate) fn is_store_whole(&self) -> bool {
+        !self.known.is_incomplete
+    }
+
+    /// Makes the objects durable, then names them in one transaction with `record`, which gets their size.
+    pub(crate) fn commit<T>(self, record: impl FnOnce(&Connection, u64) -> Result<T>) -> Result<T> {
+        for frame in &self.frames {
+            self.write_frame(std::mem::take(&mut frame.lock()))?;
+        }
+        let mut pack = self.pack.lock();
+        if let Some(pack) = &mut *pack {
+            pack.seal().map_err(at(self.store.directory()))?;
+        }
+        self.store.write(|db| {
+            let value = record(db, pack.as_ref().map_or(0, NewPack::bytes))?;
+            pack.as_mut().map_or(Ok(()), |pack| name_pack(db, pack))?;
+            Ok(value)
+        })
+    }
+
+    fn write_frame(&self, frame: OpenFrame) -> Result<()> {
+        if frame.is_empty() {
+            return Ok(());
+        }
+        let failed = at(self.store.directory());
+        let (frame, objects) = frame.close().map_err(&failed)?;
+        let mut slot = self.pack.lock();
+        let pack = match &mut *slot {
+            Some(pack) => pack,
+            None => slot.insert(NewPack::create(&self.store.pack_directory()).map_err(&failed)?),
+        };
+        pack.append(&frame, objects).map_err(&failed)?;
+        self.check_room(pack.bytes())
+    }
+
+    fn check_room(&self, bytes: u64) -> Result<()> {
+        let limits = self.store.limits();
+        let (message, setting) = if bytes > self.under_limit {
+            (
+                format!("this would take the store over its limit of {}", ByteSize(limits.max_bytes)),
+                "raise store.max_size",
+            )
+        } else if bytes > self.over_floor {
+            (
+                format!(
+                    "this would leave under {} free on the store's disk",
+                    ByteSize(limits.min_free_bytes)
+                ),
+                "lower store.min_free",
+            )
+        } else {
+            return Ok(());
+        };
+        let hint = format!("make room with `belay sandbox rm`, or {setting} in config.toml");
+        Err(Error::new(ErrorKind::StoreFull, message).with_hint(hint))
+    }
+}
+
+impl Writer<'_> {
+    fn add(&self, bytes: &[u8], is_stored: impl FnOnce(Hash) -> bool) -> Result<Hash> {
+        let hash = Hash::of(bytes);
+        if !self.seen.lock().insert(hash) || is_stored(hash) {
+            return Ok(hash);
+        }
+        let thread = rayon::current_thread_index().map_or(0, |index| index + 1);
+        let mut frame = self.frames[thread % self.frames.len()].lock();
+        frame.push(hash, bytes);
+        if frame.len() >= FRAME_BYTES {
+            self.write_frame(std::mem::take(&mut frame))?;
+        }
+        Ok(hash)
+    }
+}
+
+impl Sink for Writer<'_> {
+    /// With the true bytes at hand, a stored copy counts only if it reads back.
+    fn put(&self, bytes: &[u8]) -> Result<Hash> {
+        self.add(bytes, |hash| self.store.get_from(&self.known, hash).is_some())
+    }
+
+    /// Trusts the index, since every checkpoint of a folder puts all of its listings again.
+    fn put_node(&self, bytes: &[u8]) -> Result<Hash> {
+        self.add(bytes, |hash| self.known.open.iter().any(|pack| pack.find(&hash).is_some()))
+    }
+}
+
+pub(super) fn name_pack(db: &Connection, pack: &mut NewPack) -> Result<()> {
+    db.execute("INSERT INTO packs VALUES (?, ?)", (pack.id.0, pack.bytes()))?;
+    pack.keep();
+    Ok(())
+}

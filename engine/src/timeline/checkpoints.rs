@@ -1,0 +1,259 @@
+use std::time::{Duration, Instant};
+
+use belay_tracing::TraceContext;
+use jiff::Timestamp;
+use rusqlite::{Connection, OptionalExtension, Row, ToSql, params};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::folder::{self, snapshot::Snapshot};
+use crate::machine::{self, MachineState};
+use crate::names::{CheckpointId, SandboxName};
+use crate::sandbox::{Sandbox, SandboxId, Spec, removed};
+use crate::store::{Hash, Json, Live, Store, Time};
+
+const MAX_LABEL_BYTES: usize = 1000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Cause {
+    Create,
+    Manual,
+    Command,
+    /// The guard: the state that a rewind left.
+    Rewind,
+    Stop,
+}
+
+impl std::fmt::Display for Cause {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// An immutable state of a sandbox.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Checkpoint {
+    pub id: CheckpointId,
+    pub sandbox: SandboxName,
+    pub parent: Option<CheckpointId>,
+    pub label: Option<String>,
+    pub cause: Cause,
+    pub actor: String,
+    pub created_at: Timestamp,
+    /// Whether the live state descends from it directly.
+    pub head: bool,
+    pub duration_ms: u64,
+    /// How long programs were frozen.
+    pub pause_ms: u64,
+    /// What it added to the store.
+    pub stored_bytes: u64,
+    pub trace_id: Option<String>,
+    pub span_id: Option<String>,
+    pub warnings: Vec<String>,
+    /// The machine did not answer and was saved as it was, so its files may be behind its memory.
+    pub forced: bool,
+}
+
+/// The roots of all that a checkpoint holds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum State {
+    Folder(Hash),
+    Machine(MachineState),
+}
+
+impl State {
+    pub(crate) fn mark(&self, store: &Store, live: &mut Live) -> Result<()> {
+        match self {
+            Self::Folder(snapshot) => Snapshot::mark(*snapshot, store, live),
+            Self::Machine(machine) => machine.mark(store, live),
+        }
+    }
+}
+
+/// Why a checkpoint is wanted, and by whom.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Draft {
+    pub(crate) label: Option<String>,
+    pub(crate) cause: Cause,
+    pub(crate) actor: String,
+}
+
+impl Draft {
+    pub(crate) fn new(cause: Cause, actor: &str) -> Self {
+        Self { label: None, cause, actor: actor.to_owned() }
+    }
+
+    /// [`insert_checkpoint`] takes this to be the current span.
+    pub(crate) fn span(&self, sandbox: &SandboxName) -> tracing::Span {
+        tracing::info_span!(
+            "checkpoint",
+            belay.sandbox = %sandbox,
+            belay.cause = %self.cause,
+            belay.label = self.label,
+            belay.checkpoint = tracing::field::Empty,
+            belay.stored_bytes = tracing::field::Empty,
+        )
+    }
+}
+
+/// What taking a checkpoint produced.
+pub(crate) struct Capture {
+    pub(crate) state: State,
+    pub(crate) started: Instant,
+    pub(crate) pause: Duration,
+    pub(crate) warnings: Vec<String>,
+    pub(crate) is_forced: bool,
+    /// The one from [`Draft::span`].
+    pub(crate) span: tracing::Span,
+}
+
+/// Adds a child of head, and makes it head.
+pub(crate) fn insert_checkpoint(
+    db: &Connection,
+    sandbox: SandboxId,
+    draft: &Draft,
+    capture: &Capture,
+    stored_bytes: u64,
+) -> Result<u64> {
+    let mut query = db.prepare_cached("SELECT name, head, next_number FROM sandboxes WHERE id = ?")?;
+    let (name, head, number): (String, u64, u64) =
+        query.query_row([sandbox], |row| row.try_into()).optional()?.ok_or_else(removed)?;
+    let trace = TraceContext::of(&capture.span);
+    let elapsed = capture.started.elapsed();
+    db.prepare_cached("INSERT INTO checkpoints VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?
+        .execute(params![
+            sandbox,
+            number,
+            (number > 0).then_some(head),
+            draft.label,
+            Json(draft.cause),
+            draft.actor,
+            Time(Timestamp::try_from(std::time::SystemTime::now() - elapsed).unwrap_or_default()),
+            elapsed.as_millis() as u64,
+            capture.pause.as_millis() as u64,
+            stored_bytes,
+            trace.as_ref().map(TraceContext::trace_id),
+            trace.as_ref().map(TraceContext::span_id),
+            Json(&capture.warnings),
+            capture.is_forced,
+            Json(&capture.state),
+        ])?;
+    db.prepare_cached("UPDATE sandboxes SET head = ?1, next_number = ?1 + 1 WHERE id = ?2")?
+        .execute((number, sandbox))?;
+    capture
+        .span
+        .record(belay_tracing::CHECKPOINT, name.parse::<SandboxName>()?.checkpoint(number).to_string());
+    capture.span.record("belay.stored_bytes", stored_bytes as i64);
+    Ok(number)
+}
+
+impl Sandbox {
+    /// Saves the live state as a new checkpoint.
+    pub fn checkpoint(&self, label: Option<&str>) -> Result<Checkpoint> {
+        let label = label.map(check_label).transpose()?.flatten();
+        self.save(&Draft { label, ..Draft::new(Cause::Manual, &self.engine.host.actor) })
+    }
+
+    pub(crate) fn save(&self, draft: &Draft) -> Result<Checkpoint> {
+        let number = match &*self.spec {
+            Spec::Folder(_) => folder::checkpoint(self, draft),
+            Spec::Machine(_) => machine::checkpoint(self, draft),
+        }?;
+        self.checkpoint_at(number)
+    }
+
+    /// Oldest first.
+    pub fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
+        self.engine.store.read(|db| self.select_checkpoints(db, "ORDER BY number", &[]))
+    }
+
+    pub fn checkpoint_at(&self, number: u64) -> Result<Checkpoint> {
+        self.find_checkpoint("AND number = ?2", &number)?.ok_or_else(|| self.unknown_ref(&number.to_string()))
+    }
+
+    /// Sets a checkpoint's label. Blank text removes it.
+    pub fn label(&self, number: u64, text: &str) -> Result<Checkpoint> {
+        let label = check_label(text)?;
+        let sql = "UPDATE checkpoints SET label = ? WHERE sandbox = ? AND number = ?";
+        self.engine.store.write(|db| Ok(db.execute(sql, (label, self.id, number))?))?;
+        self.checkpoint_at(number)
+    }
+
+    pub(crate) fn head_number(&self) -> Result<u64> {
+        self.column("head")
+    }
+
+    pub(crate) fn state(&self, number: u64) -> Result<State> {
+        let sql = "SELECT state FROM checkpoints WHERE sandbox = ? AND number = ?";
+        let state: Option<Json<State>> = self.engine.store.read(|db| {
+            Ok(db.prepare_cached(sql)?.query_row((self.id, number), |row| row.get(0)).optional()?)
+        })?;
+        state.map(|Json(state)| state).ok_or_else(|| self.unknown_ref(&number.to_string()))
+    }
+
+    pub(crate) fn machine_state(&self, number: u64) -> Result<MachineState> {
+        match self.state(number)? {
+            State::Machine(state) => Ok(state),
+            State::Folder(_) => Err(Error::damaged("a machine has a folder's checkpoint")),
+        }
+    }
+
+    pub(crate) fn folder_state(&self, number: u64) -> Result<Hash> {
+        match self.state(number)? {
+            State::Folder(snapshot) => Ok(snapshot),
+            State::Machine(_) => Err(Error::damaged("a folder has a machine's checkpoint")),
+        }
+    }
+
+    /// The newest checkpoint that meets `condition`, in which `?2` is `value`.
+    pub(super) fn find_checkpoint(&self, condition: &str, value: &dyn ToSql) -> Result<Option<Checkpoint>> {
+        let clause = format!("{condition} ORDER BY number DESC LIMIT 1");
+        Ok(self.engine.store.read(|db| self.select_checkpoints(db, &clause, &[value]))?.pop())
+    }
+
+    pub(super) fn select_checkpoints(
+        &self,
+        db: &Connection,
+        clause: &str,
+        values: &[&dyn ToSql],
+    ) -> Result<Vec<Checkpoint>> {
+        let mut query = db.prepare_cached(&format!(
+            "SELECT number, parent, label, cause, actor, created_at, number = (SELECT head FROM sandboxes WHERE id = ?1),
+                    duration_ms, pause_ms, stored_bytes, trace_id, span_id, warnings, is_forced
+             FROM checkpoints WHERE sandbox = ?1 {clause}"
+        ))?;
+        let read = |row: &Row| {
+            Ok(Checkpoint {
+                id: self.name.checkpoint(row.get(0)?),
+                sandbox: self.name.clone(),
+                parent: row.get::<_, Option<u64>>(1)?.map(|parent| self.name.checkpoint(parent)),
+                label: row.get(2)?,
+                cause: row.get::<_, Json<_>>(3)?.0,
+                actor: row.get(4)?,
+                created_at: row.get::<_, Time>(5)?.0,
+                head: row.get(6)?,
+                duration_ms: row.get(7)?,
+                pause_ms: row.get(8)?,
+                stored_bytes: row.get(9)?,
+                trace_id: row.get(10)?,
+                span_id: row.get(11)?,
+                warnings: row.get::<_, Json<_>>(12)?.0,
+                forced: row.get(13)?,
+            })
+        };
+        let values = [&[&self.id as &dyn ToSql], values].concat();
+        Ok(query.query_map(&*values, read)?.collect::<Result<_, _>>()?)
+    }
+}
+
+fn check_label(text: &str) -> Result<Option<String>> {
+    if text.len() > MAX_LABEL_BYTES {
+        return Err(Error::usage("that label is too long")
+            .with_hint(format!("keep it within {MAX_LABEL_BYTES} bytes")));
+    }
+    Ok((!text.trim().is_empty()).then(|| text.to_owned()))
+}

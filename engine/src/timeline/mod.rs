@@ -1,0 +1,39 @@
+//! The tree of [`Checkpoint`]s, the [`Command`]s between them, and the moves from one to another.
+
+mod checkpoints;
+mod commands;
+mod moves;
+mod preview;
+mod reference;
+
+pub(crate) use checkpoints::{Capture, Draft, State, insert_checkpoint};
+pub use checkpoints::{Cause, Checkpoint};
+pub use commands::Command;
+pub(crate) use moves::{Move, Outcome, record_move};
+pub use moves::{Moved, Rewind, RewindOptions};
+pub use preview::Preview;
+pub use reference::Moment;
+
+use crate::error::Result;
+use crate::sandbox::Sandbox;
+
+/// A sandbox's whole history, each part oldest first.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Timeline {
+    pub checkpoints: Vec<Checkpoint>,
+    pub commands: Vec<Command>,
+    pub rewinds: Vec<Rewind>,
+}
+
+impl Sandbox {
+    pub fn timeline(&self) -> Result<Timeline> {
+        self.engine.store.read(|db| {
+            Ok(Timeline {
+                checkpoints: self.select_checkpoints(db, "ORDER BY number", &[])?,
+                commands: self.select_commands(db, 0)?,
+                rewinds: self.select_rewinds(db)?,
+            })
+        })
+    }
+}

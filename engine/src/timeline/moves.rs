@@ -1,0 +1,185 @@
+//! Rewind and redo: save the live state, then move head.
+
+use std::time::Instant;
+
+use belay_tracing::TraceContext;
+use jiff::Timestamp;
+use rusqlite::{Connection, OptionalExtension, Row, params};
+use serde::{Deserialize, Serialize};
+
+use super::Checkpoint;
+use crate::engine::traced;
+use crate::error::{Error, ErrorKind, Result};
+use crate::names::{CheckpointId, SandboxName};
+use crate::path::TreePath;
+use crate::sandbox::{Sandbox, SandboxId, Spec};
+use crate::store::Time;
+use crate::tree::LeftOut;
+use crate::{folder, machine};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RewindOptions {
+    pub note: Option<String>,
+    /// Leave every `.git` as it is.
+    pub keep_git: bool,
+    /// Give restored files their recorded times, not the current one.
+    pub exact_times: bool,
+    /// Paths to replace without saving them first. For a machine only its root, which means all of it.
+    pub discard: Vec<TreePath>,
+    /// Replace files that host processes have open for writing.
+    pub force: bool,
+    /// Boot a machine from the checkpoint's disk instead of loading its memory.
+    pub boot: bool,
+}
+
+/// The result of a rewind or redo.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Moved {
+    pub sandbox: SandboxName,
+    pub to: CheckpointId,
+    /// The state that was left.
+    pub saved: CheckpointId,
+    pub duration_ms: u64,
+    pub left_alone: Vec<LeftOut>,
+    pub warnings: Vec<String>,
+    pub trace_id: Option<String>,
+}
+
+/// A rewind or redo that happened. Checkpoints are given by number.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Rewind {
+    pub time: Timestamp,
+    pub saved: u64,
+    pub target: u64,
+    pub note: Option<String>,
+}
+
+/// A rewind or redo that is wanted.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Move {
+    pub(crate) target: u64,
+    /// For a redo, the rewind that it takes back.
+    takes_back: Option<i64>,
+    pub(crate) actor: String,
+    pub(crate) options: RewindOptions,
+    trace_id: Option<String>,
+}
+
+pub(crate) struct Outcome {
+    pub(crate) saved: u64,
+    pub(crate) left_alone: Vec<LeftOut>,
+    pub(crate) warnings: Vec<String>,
+}
+
+/// Moves head, once the live state is the target's.
+pub(crate) fn record_move(db: &Connection, sandbox: SandboxId, done: &Move, saved: u64) -> Result<()> {
+    db.execute(
+        "INSERT INTO moves (sandbox, time, actor, saved, target, note, can_redo, trace_id) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        params![sandbox, Time::now(), done.actor, saved, done.target, done.options.note, done.takes_back.is_none(), done.trace_id],
+    )?;
+    db.execute("UPDATE moves SET can_redo = 0 WHERE id = ?", [done.takes_back])?;
+    db.execute("UPDATE sandboxes SET head = ?, pending_move = NULL WHERE id = ?", (done.target, sandbox))?;
+    Ok(())
+}
+
+impl Sandbox {
+    /// Saves the live state, then returns to checkpoint `target`. Later history stays, as a branch.
+    pub fn rewind(&self, target: u64, options: &RewindOptions) -> Result<Moved> {
+        self.travel("rewind", target, None, options)
+    }
+
+    /// Takes back the last rewind that has not been taken back.
+    pub fn redo(&self, options: &RewindOptions) -> Result<Moved> {
+        self.recover()?;
+        let (rewind, saved) = self.last_rewind()?;
+        self.travel("redo", saved, Some(rewind), options)
+    }
+
+    /// Where [`redo`](Self::redo) would go.
+    pub fn redo_target(&self) -> Result<Checkpoint> {
+        self.checkpoint_at(self.last_rewind()?.1)
+    }
+
+    fn last_rewind(&self) -> Result<(i64, u64)> {
+        let sql = "SELECT id, saved FROM moves WHERE sandbox = ? AND can_redo ORDER BY id DESC LIMIT 1";
+        self.engine
+            .store
+            .read(|db| Ok(db.query_row(sql, [self.id], |row| row.try_into()).optional()?))?
+            .ok_or_else(|| {
+                Error::new(ErrorKind::NothingToRedo, format!("{} has no rewind to take back", self.name))
+                    .with_hint(format!(
+                        "`belay rewind {} --to REF` goes to any checkpoint, also a later one",
+                        self.name
+                    ))
+            })
+    }
+
+    fn travel(
+        &self,
+        verb: &str,
+        target: u64,
+        takes_back: Option<i64>,
+        options: &RewindOptions,
+    ) -> Result<Moved> {
+        let started = Instant::now();
+        self.check_options(options)?;
+        let to = self.checkpoint_at(target)?.id;
+        let span = self.engine.continuing(tracing::info_span!(
+            "rewind",
+            otel.name = verb,
+            belay.sandbox = %self.name,
+            belay.checkpoint = %to,
+            belay.note = options.note,
+        ));
+        let trace_id = TraceContext::of(&span).map(|trace| trace.trace_id());
+        let actor = self.engine.host.actor.clone();
+        let wanted = Move { target, takes_back, actor, options: options.clone(), trace_id };
+        let Outcome { saved, left_alone, warnings } = traced(span, || match *self.spec {
+            Spec::Folder(_) => folder::rewind(self, &wanted),
+            Spec::Machine(_) => machine::rewind(self, &wanted),
+        })?;
+        Ok(Moved {
+            sandbox: self.name.clone(),
+            to,
+            saved: self.name.checkpoint(saved),
+            duration_ms: started.elapsed().as_millis() as u64,
+            left_alone,
+            warnings,
+            trace_id: wanted.trace_id,
+        })
+    }
+
+    pub(super) fn check_options(&self, options: &RewindOptions) -> Result<()> {
+        let refuse = |message: &str| {
+            Err(Error::usage(format!("{} is a {}, and {message}", self.name, self.kind()))
+                .with_hint("leave that flag out"))
+        };
+        match *self.spec {
+            Spec::Folder(_) if options.boot => refuse("only a machine can boot"),
+            Spec::Folder(_) if options.discard.iter().any(TreePath::is_root) => {
+                refuse("its root cannot be discarded")
+            }
+            Spec::Machine(_) if options.keep_git || !options.discard.iter().all(TreePath::is_root) => {
+                refuse("its disk rewinds as a whole")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn select_rewinds(&self, db: &Connection) -> Result<Vec<Rewind>> {
+        let mut query =
+            db.prepare_cached("SELECT time, saved, target, note FROM moves WHERE sandbox = ? ORDER BY id")?;
+        let read = |row: &Row| {
+            Ok(Rewind {
+                time: row.get::<_, Time>(0)?.0,
+                saved: row.get(1)?,
+                target: row.get(2)?,
+                note: row.get(3)?,
+            })
+        };
+        Ok(query.query_map([self.id], read)?.collect::<Result<_, _>>()?)
+    }
+}

@@ -1,0 +1,121 @@
+//! What a rewind would do.
+
+use std::collections::{HashMap, HashSet};
+
+use serde::Serialize;
+
+use super::{Checkpoint, Command, Moment, RewindOptions};
+use crate::diff::{Diff, Noise, View};
+use crate::error::Result;
+use crate::folder;
+use crate::names::SandboxName;
+use crate::sandbox::Sandbox;
+use crate::tree::LeftOut;
+
+#[derive(Clone, Serialize)]
+#[non_exhaustive]
+pub struct Preview {
+    pub target: Checkpoint,
+    /// From the target to now: all that is taken back.
+    pub changes: Diff,
+    /// The commands whose effects are taken back.
+    pub undone: Vec<Command>,
+    /// The commands on another branch whose effects return.
+    pub redone: Vec<Command>,
+    /// Commands that a machine was in the middle of at the target. They carry on.
+    pub carried_on: Vec<Command>,
+    /// Whether it takes back file changes that no command made.
+    pub outside_edits: bool,
+    /// Whether it moves a git branch.
+    pub git_commits: bool,
+    /// Sandboxes that share paths with this one.
+    pub overlapping: Vec<SandboxName>,
+    pub left_alone: Vec<LeftOut>,
+    /// For a folder: the only place where anything is taken back.
+    pub only_under: Option<String>,
+}
+
+impl Sandbox {
+    /// Changes nothing.
+    pub fn preview(&self, target: u64, options: &RewindOptions) -> Result<Preview> {
+        self.check_options(options)?;
+        let head = self.head_number()?;
+        let (then, now) = (self.view(Moment::Checkpoint(target))?, self.view(Moment::Now)?);
+        let left_alone = folder::left_alone(&now, &then, options)?;
+        let mut changes = self.compare(&then, &now)?;
+        let kept: HashSet<_> = left_alone.iter().map(|kept| &kept.path).collect();
+        changes.files.retain(|file| !file.path.ancestors().any(|path| kept.contains(&path)));
+
+        let Route { left, entered, fork } = self.route(head, target)?;
+        let commands = self.engine.store.read(|db| self.select_commands(db, fork))?;
+        let ends_in = |branch: &HashMap<u64, u64>, command: &Command| match command.after {
+            Some(after) => after != command.before && branch.contains_key(&after),
+            None => branch.contains_key(&command.before),
+        };
+        let those = |keep: &dyn Fn(&Command) -> bool| {
+            commands.iter().filter(|command| keep(command)).cloned().collect()
+        };
+        let target = self.checkpoint_at(target)?;
+        // One that was not saved after it ran belongs to whatever came next from where it started.
+        let follows_fork =
+            |command: &Command| command.after.is_none() && command.before == fork && entered.is_empty();
+        let undone: Vec<Command> = those(&|command| ends_in(&left, command) || follows_fork(command));
+        let was_running = |command: &Command| {
+            command.started_at < target.created_at
+                && command.ended_at.map_or(command.running, |end| end > target.created_at)
+        };
+        Ok(Preview {
+            redone: those(&|command| ends_in(&entered, command)),
+            carried_on: those(&|command| self.folder().is_none() && was_running(command)),
+            outside_edits: self.has_outside_edits(head, &now, &left, &undone)?,
+            git_commits: changes.files.iter().any(|file| {
+                file.noise == Some(Noise::Git)
+                    && bstr::ByteSlice::contains_str(file.path.as_bytes(), ".git/refs/heads/")
+            }),
+            overlapping: folder::overlapping(self)?.into_iter().map(|other| other.name).collect(),
+            only_under: self.folder().map(|root| root.display().to_string()),
+            target,
+            changes,
+            undone,
+            left_alone,
+        })
+    }
+
+    fn route(&self, mut from: u64, mut to: u64) -> Result<Route> {
+        let (mut left, mut entered) = (HashMap::new(), HashMap::new());
+        // A parent's number is below its child's, so the higher of the two is never the fork.
+        while from != to {
+            let (number, branch) = if from > to { (&mut from, &mut left) } else { (&mut to, &mut entered) };
+            let parent = self.checkpoint_at(*number)?.parent.map_or(0, |parent| parent.number());
+            branch.insert(std::mem::replace(number, parent), parent);
+        }
+        Ok(Route { left, entered, fork: from })
+    }
+
+    fn has_outside_edits(
+        &self,
+        head: u64,
+        now: &View,
+        left: &HashMap<u64, u64>,
+        undone: &[Command],
+    ) -> Result<bool> {
+        let differs = |from: u64, to: &View| -> Result<bool> {
+            let changes = self.changed_files(&self.view(Moment::Checkpoint(from))?, to)?;
+            Ok(changes.iter().any(|file| file.noise.is_none()))
+        };
+        let by_command: HashSet<u64> = undone.iter().filter_map(|command| command.after).collect();
+        for (&child, &parent) in left {
+            if !by_command.contains(&child) && differs(parent, &self.view(Moment::Checkpoint(child))?)? {
+                return Ok(true);
+            }
+        }
+        differs(head, now)
+    }
+}
+
+/// The way from one checkpoint to another. Each branch maps a checkpoint to its parent.
+struct Route {
+    left: HashMap<u64, u64>,
+    entered: HashMap<u64, u64>,
+    fork: u64,
+}

@@ -1,0 +1,236 @@
+//! A read-only view of a sandbox's files at one moment.
+//!
+//! A folder's snapshot and a machine's disk each provide a [`Tree`]. [`Files`] adds paths on top, and diffs,
+//! packages and copies are written once against that.
+
+use std::io::{self, Read};
+use std::sync::Arc;
+
+use bstr::{BStr, BString, ByteSlice};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::folder::snapshot::Body;
+use crate::path::TreePath;
+use crate::store::Hash;
+
+const MAX_LINKS: usize = 40;
+/// Directories nested deeper are named as left out. It bounds the stack and the open descriptors.
+pub(crate) const MAX_DEPTH: usize = 200;
+
+pub(crate) type Chunks<'a> = Box<dyn Iterator<Item = Result<Vec<u8>>> + Send + 'a>;
+
+pub(crate) trait Tree: Send + Sync {
+    fn root(&self) -> Result<Node>;
+    /// Sorted by name.
+    fn list(&self, directory: &Node) -> Result<Vec<(BString, Node)>>;
+    fn child(&self, directory: &Node, name: &BStr) -> Result<Option<Node>>;
+    /// A file's bytes, or a link's target.
+    fn chunks(&self, node: &Node) -> Result<Chunks<'_>>;
+    /// Equal for two files, or two links, of one sandbox if their bytes are.
+    fn content_id(&self, node: &Node) -> Result<Hash>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FileKind {
+    File,
+    Dir,
+    Symlink,
+    Other,
+}
+
+/// Why a path's contents are unknown. A rewind leaves such a path alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum LeftOutReason {
+    Excluded,
+    Cache,
+    Store,
+    OtherFilesystem,
+    Unreadable,
+    Special,
+    TooDeep,
+    /// Given up with `--discard`. The one kind that a rewind does replace.
+    Discarded,
+    /// Git's own data, kept with `--keep-git`.
+    Git,
+    /// Git's own data, shared with linked worktrees.
+    GitWorktrees,
+    /// A directory where the target has a file, kept for what it holds.
+    HoldsUnsaved,
+}
+
+impl std::fmt::Display for LeftOutReason {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(match self {
+            Self::Excluded => "excluded",
+            Self::Cache => "a cache directory",
+            Self::Store => "belay's store",
+            Self::OtherFilesystem => "another filesystem",
+            Self::Unreadable => "unreadable",
+            Self::Special => "a socket or device",
+            Self::TooDeep => "nested too deeply",
+            Self::Discarded => "discarded",
+            Self::Git => "git's own data",
+            Self::GitWorktrees => "git's own data, shared with linked worktrees",
+            Self::HoldsUnsaved => "it holds paths that were not saved",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[non_exhaustive]
+pub struct LeftOut {
+    #[serde(flatten, serialize_with = "TreePath::as_path_field")]
+    pub path: TreePath,
+    pub reason: LeftOutReason,
+}
+
+/// A file, directory or link.
+#[derive(Clone, Debug, Serialize)]
+pub struct Node {
+    pub kind: FileKind,
+    /// Permission bits, with set-id and sticky.
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub size: u64,
+    pub modified: Timestamp,
+    /// Set if nothing else about it is known.
+    pub left_out: Option<LeftOutReason>,
+    /// A digest of its extended attributes.
+    #[serde(skip)]
+    pub(crate) xattrs: Hash,
+    #[serde(skip)]
+    pub(crate) handle: Handle,
+}
+
+/// What the tree that made a node needs to read it.
+#[derive(Clone, Debug)]
+pub(crate) enum Handle {
+    Saved(Box<Body>),
+    Inode(u32),
+}
+
+/// A sandbox's files at a checkpoint, or live.
+#[derive(Clone)]
+pub struct Files {
+    pub(crate) tree: Arc<dyn Tree>,
+    pub(crate) root: TreePath,
+}
+
+impl Files {
+    /// What is at `path`. Links are followed on the way, and at the end too if `follow` is set.
+    pub fn find(&self, path: &TreePath, follow: bool) -> Result<Option<Node>> {
+        let mut pending: Vec<BString> = path.parts().rev().map(BString::from).collect();
+        let mut trail = vec![self.tree.root()?];
+        let mut links = 0;
+        while let Some(name) = pending.pop() {
+            let Some(here) = trail.last().filter(|here| here.kind == FileKind::Dir) else {
+                return Ok(trail.pop().filter(|here| here.left_out.is_some()));
+            };
+            let is_machine = self.root == TreePath::machine_root();
+            match name.as_bytes() {
+                b"." => {}
+                b".." if trail.len() > 1 => drop(trail.pop()),
+                b".." if is_machine => {}
+                b".." => return Ok(None),
+                _ => match self.tree.child(here, name.as_bstr())? {
+                    Some(link) if link.kind == FileKind::Symlink && (follow || !pending.is_empty()) => {
+                        let target = self.link_target(&link)?;
+                        links += 1;
+                        if links > MAX_LINKS || (target.starts_with(b"/") && !is_machine) {
+                            return Ok(None);
+                        }
+                        trail.truncate(if target.starts_with(b"/") { 1 } else { trail.len() });
+                        pending.extend(
+                            target.rsplit_str("/").filter(|part| !part.is_empty()).map(BString::from),
+                        );
+                    }
+                    Some(node) => trail.push(node),
+                    None => return Ok(None),
+                },
+            }
+        }
+        Ok(trail.pop())
+    }
+
+    /// Like [`find`](Self::find), but a path that is absent or was left out is an error.
+    pub fn get(&self, path: &TreePath, follow: bool) -> Result<Node> {
+        let missing = |why: String| Error::new(ErrorKind::UnknownPath, format!("{path} {why}"));
+        match self.find(path, follow)? {
+            Some(Node { left_out: Some(reason), .. }) => Err(missing(format!("is not saved: {reason}"))),
+            Some(node) => Ok(node),
+            None => Err(missing("does not exist there".to_owned())
+                .with_hint("`belay ls NAME DIR --at REF` lists what does")),
+        }
+    }
+
+    /// A directory's entries, sorted by name.
+    pub fn list(&self, directory: &Node) -> Result<Vec<(BString, Node)>> {
+        if directory.kind == FileKind::Dir { self.tree.list(directory) } else { Ok(Vec::new()) }
+    }
+
+    pub fn open(&self, file: &Node) -> Result<impl Read + Send + use<'_>> {
+        Ok(ChunkReader::new(self.tree.chunks(file)?))
+    }
+
+    /// The first `limit` bytes of a file.
+    pub fn read(&self, file: &Node, limit: u64) -> Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(file.size.min(limit) as usize);
+        self.open(file)?.take(limit).read_to_end(&mut bytes).doing("read a saved file")?;
+        Ok(bytes)
+    }
+
+    pub fn link_target(&self, link: &Node) -> Result<BString> {
+        self.read(link, 4096).map(BString::from)
+    }
+
+    /// The first `limit` bytes of the file at `path`, if there is one.
+    pub(crate) fn read_path(&self, path: &TreePath, limit: u64) -> Result<Option<Vec<u8>>> {
+        let file = self.find(path, true)?.filter(|node| node.kind == FileKind::File);
+        file.map(|file| self.read(&file, limit)).transpose()
+    }
+}
+
+pub(crate) struct ChunkReader<I> {
+    chunks: I,
+    current: io::Cursor<Vec<u8>>,
+}
+
+impl<I> ChunkReader<I> {
+    pub(crate) fn new(chunks: I) -> Self {
+        Self { chunks, current: io::Cursor::default() }
+    }
+}
+
+impl<I: Iterator<Item = Result<Vec<u8>>>> Read for ChunkReader<I> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.current.position() == self.current.get_ref().len() as u64 {
+            let Some(chunk) = self.chunks.next() else { return Ok(0) };
+            self.current = io::Cursor::new(chunk?);
+        }
+        self.current.read(buffer)
+    }
+}
+
+/// Pairs up two lists that are sorted by name.
+pub(crate) fn pair_by_name<T>(
+    old: Vec<T>,
+    new: Vec<T>,
+    name: impl Fn(&T) -> &BString,
+) -> impl Iterator<Item = (Option<T>, Option<T>)> {
+    let (mut old, mut new) = (old.into_iter().peekable(), new.into_iter().peekable());
+    std::iter::from_fn(move || {
+        let order = match (old.peek(), new.peek()) {
+            (None, None) => return None,
+            (Some(a), Some(b)) => name(a).cmp(name(b)),
+            (Some(_), None) => std::cmp::Ordering::Less,
+            (None, Some(_)) => std::cmp::Ordering::Greater,
+        };
+        Some((old.next_if(|_| order.is_le()), new.next_if(|_| order.is_ge())))
+    })
+}
