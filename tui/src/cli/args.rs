@@ -1,0 +1,317 @@
+//! The command line. The doc comments here are the help and the reference in the manual.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::config::parse_size;
+
+const AFTER_HELP: &str = "Without a command, belay opens the dashboard.
+
+NAME may be `.`, or be left out where it is the only operand: that means the sandbox that holds the current directory.
+REF is a checkpoint's id, number or label, `@` for head, `@~2`, or a time such as `10m ago` or `14:03`. \
+Commands that only read also take `now`.";
+
+/// Undo for AI coding agents: save, compare and rewind whole machines and folders
+#[derive(Parser)]
+#[command(name = "belay", bin_name = "belay", version, after_help = AFTER_HELP, max_term_width = 110)]
+pub(super) struct Cli {
+    /// Print one JSON value
+    #[arg(long, global = true)]
+    pub(super) json: bool,
+    /// Open the dashboard with every change disabled
+    #[arg(long)]
+    pub(super) readonly: bool,
+    #[command(subcommand)]
+    pub(super) command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Make a real sandbox named demo, with mistakes to undo
+    Demo(Demo),
+    /// Install what machines need, and build the default image
+    Setup {
+        /// Build the image that has this Debian package too
+        #[arg(long = "package", value_name = "DEB")]
+        packages: Vec<String>,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Say what works here, what does not, and the fix
+    Doctor,
+    /// Create, list, stop, start and remove sandboxes
+    #[command(subcommand)]
+    Sandbox(SandboxCommand),
+    /// Run a command between two checkpoints: in the machine, or on the host in the folder
+    Exec(Exec),
+    /// Open a shell in a sandbox. In a machine it survives a rewind
+    Shell(Named),
+    /// Copy a file or directory into or out of a sandbox
+    Cp {
+        /// A host path, or NAME:PATH
+        src: OsString,
+        /// A host path, or NAME:PATH
+        dst: OsString,
+        /// Copy out of this checkpoint
+        #[arg(long, value_name = "REF")]
+        at: Option<String>,
+    },
+    /// Save a sandbox as it is
+    Checkpoint {
+        #[command(subcommand)]
+        command: Option<CheckpointCommand>,
+        #[command(flatten)]
+        sandbox: Named,
+        /// A name to find it by
+        #[arg(long, value_name = "TEXT")]
+        label: Option<String>,
+    },
+    /// Return to a checkpoint. The current state is saved first, and later history stays
+    Rewind {
+        #[command(flatten)]
+        sandbox: Named,
+        /// Where to go [default: the newest manual checkpoint behind head, else number 0]
+        #[arg(long, value_name = "REF")]
+        to: Option<String>,
+        #[command(flatten)]
+        how: Travel,
+    },
+    /// Take back the last rewind
+    Redo {
+        #[command(flatten)]
+        sandbox: Named,
+        #[command(flatten)]
+        how: Travel,
+    },
+    /// Show the files, packages and processes that differ
+    Diff(Diff),
+    /// List a directory, now or at a checkpoint
+    Ls {
+        #[command(flatten)]
+        sandbox: Named,
+        /// A directory or file [default: the root]
+        path: Option<PathBuf>,
+        /// The checkpoint to read
+        #[arg(long, value_name = "REF", default_value = "now")]
+        at: String,
+    },
+    /// Print a file, now or at a checkpoint
+    Cat {
+        /// The sandbox
+        name: String,
+        /// Absolute in a machine, relative in a folder
+        path: PathBuf,
+        /// The checkpoint to read
+        #[arg(long, value_name = "REF", default_value = "now")]
+        at: String,
+    },
+    /// List and show traces
+    #[command(subcommand)]
+    Trace(TraceCommand),
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    #[command(name = belay_engine::HELPER_COMMAND, hide = true)]
+    Helper { job: String },
+}
+
+#[derive(Args)]
+pub(super) struct Named {
+    /// The sandbox
+    #[arg(default_value = ".")]
+    pub(super) name: String,
+}
+
+#[derive(Args, Clone, Copy)]
+pub(super) struct Consent {
+    /// Do not ask
+    #[arg(short, long)]
+    pub(super) yes: bool,
+}
+
+#[derive(Args)]
+pub(super) struct Demo {
+    /// Use a folder, which needs nothing installed
+    #[arg(long)]
+    pub(super) folder: bool,
+    /// Do not open the dashboard afterwards
+    #[arg(long)]
+    pub(super) no_dashboard: bool,
+    #[command(flatten)]
+    pub(super) consent: Consent,
+}
+
+#[derive(Subcommand)]
+pub(super) enum SandboxCommand {
+    /// Create a machine, or track a folder
+    Create(Create),
+    /// List the sandboxes
+    Ls,
+    /// Describe one
+    Show(Named),
+    /// Save a machine and stop it
+    Stop(Named),
+    /// Resume a stopped machine with its processes
+    Start {
+        #[command(flatten)]
+        sandbox: Named,
+        /// Boot from its disk instead: files are kept, processes are not
+        #[arg(long)]
+        boot: bool,
+    },
+    /// Delete a sandbox and its history. A host folder is never deleted
+    Rm {
+        #[command(flatten)]
+        sandbox: Named,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Say where a folder has been moved to
+    Relocate {
+        /// The sandbox
+        name: String,
+        /// Its root now
+        path: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub(super) struct Create {
+    /// Letters, digits, dots, dashes and underscores
+    pub(super) name: String,
+    /// Track this host directory instead of making a machine
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["packages", "memory", "cpus", "disk", "driver"])]
+    pub(super) folder: Option<PathBuf>,
+    /// Leave out what matches, as in .gitignore
+    #[arg(long, value_name = "GLOB", requires = "folder")]
+    pub(super) exclude: Vec<String>,
+    /// Save a matching cache directory all the same
+    #[arg(long, value_name = "GLOB", requires = "folder")]
+    pub(super) include: Vec<String>,
+    /// Add a Debian package to the image
+    #[arg(long = "package", value_name = "DEB")]
+    pub(super) packages: Vec<String>,
+    /// The machine's memory [default: 2G]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub(super) memory: Option<u64>,
+    /// Its processors [default: 2, or 1 under emulation]
+    #[arg(long, value_name = "N")]
+    pub(super) cpus: Option<u32>,
+    /// Its disk, of which only what is used takes space [default: 32G]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub(super) disk: Option<u64>,
+    /// What runs it. QEMU uses KVM where that works
+    #[arg(long)]
+    pub(super) driver: Option<Driver>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum Driver {
+    Auto,
+    Qemu,
+}
+
+#[derive(Args)]
+pub(super) struct Exec {
+    #[command(flatten)]
+    pub(super) sandbox: Named,
+    /// Save neither before nor after
+    #[arg(long)]
+    pub(super) no_checkpoint: bool,
+    /// Leave it running in the background, with no input or output
+    #[arg(long)]
+    pub(super) detach: bool,
+    /// Where to run it [default: /root in a machine, the root of a folder]
+    #[arg(long, value_name = "DIR")]
+    pub(super) workdir: Option<PathBuf>,
+    /// Set a variable, or pass on your own
+    #[arg(long, value_name = "K[=V]")]
+    pub(super) env: Vec<OsString>,
+    /// The program and its arguments
+    #[arg(last = true, required = true, value_name = "CMD")]
+    pub(super) command: Vec<OsString>,
+}
+
+#[derive(Subcommand)]
+pub(super) enum CheckpointCommand {
+    /// List the checkpoints, oldest first
+    Ls(Named),
+    /// Set a checkpoint's label. Empty text removes it
+    Label {
+        /// The sandbox
+        name: String,
+        /// The checkpoint
+        #[arg(value_name = "REF")]
+        reference: String,
+        /// The label
+        text: String,
+    },
+}
+
+#[derive(Args)]
+pub(super) struct Travel {
+    /// Say why, for the timeline
+    #[arg(long, value_name = "TEXT")]
+    pub(super) note: Option<String>,
+    /// Show what would happen, and change nothing
+    #[arg(long)]
+    pub(super) dry_run: bool,
+    /// Leave every .git as it is
+    #[arg(long)]
+    pub(super) keep_git: bool,
+    /// Give restored files their recorded times, not the current one
+    #[arg(long)]
+    pub(super) exact_times: bool,
+    /// Replace this path without saving it first. For a machine only `/`, which means all of it
+    #[arg(long, value_name = "PATH")]
+    pub(super) discard: Vec<PathBuf>,
+    /// Replace files that a host process has open for writing
+    #[arg(long)]
+    pub(super) force: bool,
+    /// Boot a machine from the checkpoint's disk instead of loading its memory
+    #[arg(long)]
+    pub(super) boot: bool,
+    #[command(flatten)]
+    pub(super) consent: Consent,
+}
+
+#[derive(Args)]
+pub(super) struct Diff {
+    #[command(flatten)]
+    pub(super) sandbox: Named,
+    /// A REF [default: where `rewind` would go]
+    pub(super) from: Option<String>,
+    /// A REF
+    #[arg(default_value = "now")]
+    pub(super) to: String,
+    /// Count the lines added and removed in each file
+    #[arg(long, group = "format")]
+    pub(super) stat: bool,
+    /// Print a patch that `git apply` takes
+    #[arg(long, group = "format")]
+    pub(super) patch: bool,
+    /// Show each file's old and new lines side by side
+    #[arg(long, group = "format")]
+    pub(super) side_by_side: bool,
+    /// Include what is folded away: .git internals, caches, and the files of listed packages
+    #[arg(long)]
+    pub(super) all: bool,
+    /// Only these paths
+    #[arg(last = true, value_name = "PATH")]
+    pub(super) paths: Vec<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub(super) enum TraceCommand {
+    /// List a sandbox's traces, oldest first
+    Ls(Named),
+    /// Show one as a waterfall
+    Show {
+        /// Its id, or the start of it
+        trace_id: String,
+    },
+}

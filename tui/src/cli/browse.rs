@@ -1,0 +1,166 @@
+//! `ls`, `cat` and `cp`.
+
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader, IsTerminal, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use belay_engine::{Context, Error, ErrorKind, FileKind, Node, Result, SandboxName, TreePath};
+use belay_themes::Role;
+use bstr::ByteSlice;
+use jiff::tz::TimeZone;
+use serde::Serialize;
+
+use super::Session;
+use crate::view::Row;
+use crate::view::words::size;
+
+const MAX_JSON_BYTES: u64 = 256 << 20;
+const MAX_LINE_BYTES: u64 = 1 << 20;
+
+#[derive(Serialize)]
+struct Listed {
+    #[serde(flatten, serialize_with = "TreePath::as_path_field")]
+    path: TreePath,
+    name: String,
+    #[serde(flatten)]
+    node: Node,
+    target: Option<String>,
+}
+
+pub(super) fn list(session: &Session, name: &str, path: &Path, at: &str) -> Result<()> {
+    let (console, sandbox) = (&session.console, session.open(name)?);
+    let path = sandbox.path(path)?;
+    let files = sandbox.files(session.moment(&sandbox, at)?)?;
+    let entries = match files.find(&path, true)? {
+        Some(directory) if directory.kind == FileKind::Dir => {
+            files.list(&directory)?.into_iter().map(|(name, node)| (path.join(name), node)).collect()
+        }
+        _ => vec![(path.clone(), files.get(&path, false)?)],
+    };
+    let describe = |(path, node): (TreePath, Node)| {
+        let target = (node.kind == FileKind::Symlink).then(|| files.link_target(&node)).transpose()?;
+        Ok(Listed {
+            name: path.name().to_string(),
+            path,
+            node,
+            target: target.map(|target| target.to_string()),
+        })
+    };
+    let entries = entries.into_iter().map(describe).collect::<Result<Vec<_>>>()?;
+    let zone = TimeZone::system();
+    let row = |Listed { name, node, target, .. }: &Listed| {
+        let dim = |text: String| Row::of(text, console.palette[Role::Dim]);
+        if let Some(reason) = node.left_out {
+            return [
+                Row::new(),
+                Row::new(),
+                Row::new(),
+                Row::plain(name).then(dim(format!("  not saved: {reason}"))),
+            ];
+        }
+        let name = match node.kind {
+            FileKind::Dir => Row::of(format!("{name}/"), console.palette[Role::Accent]),
+            _ => Row::plain(name)
+                .then(dim(target.as_ref().map(|target| format!(" → {target}")).unwrap_or_default())),
+        };
+        let size = if node.kind == FileKind::File { size(node.size) } else { String::new() };
+        [
+            dim(format!("{:04o}", node.mode)),
+            Row::plain(format!("{size:>10}")),
+            dim(zone.to_datetime(node.modified).strftime("%F %R").to_string()),
+            name,
+        ]
+    };
+    console.result(&entries, || console.table([""; 4], entries.iter().map(row)));
+    Ok(())
+}
+
+pub(super) fn cat(session: &Session, name: &str, path: &Path, at: &str) -> Result<()> {
+    let (console, sandbox) = (&session.console, session.open(name)?);
+    let path = sandbox.path(path)?;
+    let files = sandbox.files(session.moment(&sandbox, at)?)?;
+    let node = files.get(&path, true)?;
+    if node.kind != FileKind::File {
+        return Err(Error::new(ErrorKind::UnknownPath, format!("{path} is not a file"))
+            .with_hint(format!("`belay ls {}` lists directories", sandbox.name())));
+    }
+    if console.is_json() {
+        if node.size > MAX_JSON_BYTES {
+            return Err(Error::new(ErrorKind::Usage, format!("{path} is too large for JSON"))
+                .with_hint("leave out --json to stream it"));
+        }
+        let bytes = files.read(&node, MAX_JSON_BYTES)?;
+        let mut result =
+            serde_json::json!(Listed { name: path.name().to_string(), path, node, target: None });
+        result["content"] = bytes.to_str().ok().into();
+        if !bytes.is_utf8() {
+            result["content_base64"] = BASE64_STANDARD.encode(bytes).into();
+        }
+        console.result(&result, || ());
+        return Ok(());
+    }
+    let is_terminal = std::io::stdout().is_terminal();
+    let (mut source, mut piece) = (BufReader::new(files.open(&node)?), Vec::new());
+    while console.goes_on()? {
+        piece.clear();
+        let mut bounded = source.by_ref().take(MAX_LINE_BYTES);
+        if if is_terminal { bounded.read_until(b'\n', &mut piece) } else { bounded.read_to_end(&mut piece) }
+            .doing("read the file")?
+            == 0
+        {
+            break;
+        }
+        if is_terminal {
+            console.line(terminal_line(piece.to_str_lossy().trim_end_matches(['\r', '\n'])))
+        } else {
+            console.write(&piece)
+        }
+    }
+    Ok(())
+}
+
+/// A line of a file for a person to read: tabs are blanks, and escape sequences are shown and not obeyed.
+pub(super) fn terminal_line(line: &str) -> Row {
+    Row::plain(line.replace('\t', "    "))
+}
+
+pub(super) fn copy(session: &Session, source: &OsStr, destination: &OsStr, at: Option<&str>) -> Result<()> {
+    let usage = |message: &str| {
+        Error::new(ErrorKind::Usage, message).with_hint("write ./a:b for a host path with a colon")
+    };
+    let (from, to) = match (in_sandbox(source), in_sandbox(destination)) {
+        (Some((name, path)), None) => {
+            let sandbox = session.open(name)?;
+            let (path, moment) = (sandbox.path(path)?, session.moment(&sandbox, at.unwrap_or("now"))?);
+            (
+                format!("{}:{path}", sandbox.name()),
+                sandbox.copy_out(&path, moment, Path::new(destination))?.display().to_string(),
+            )
+        }
+        (None, Some(_)) if at.is_some() => return Err(usage("--at is for copying out of a sandbox")),
+        (None, Some((name, path))) => {
+            let sandbox = session.open(name)?;
+            let copied = sandbox.copy_in(
+                Path::new(source),
+                &sandbox.path(path)?,
+                destination.as_bytes().ends_with(b"/"),
+            )?;
+            (source.display().to_string(), format!("{}:{copied}", sandbox.name()))
+        }
+        _ => return Err(usage("exactly one side must be NAME:PATH")),
+    };
+    let console = &session.console;
+    console.result(&serde_json::json!({"from": from, "to": to}), || {
+        console.say(format!("copied {from} to {to}"))
+    });
+    Ok(())
+}
+
+fn in_sandbox(operand: &OsStr) -> Option<(&str, &Path)> {
+    let (name, path) = operand.as_bytes().split_once_str(":")?;
+    let name = name.to_str().ok().filter(|name| *name == "." || name.parse::<SandboxName>().is_ok())?;
+    Some((name, Path::new(OsStr::from_bytes(path))))
+}

@@ -1,0 +1,63 @@
+use belay_engine::{Checkpoint, Result};
+use belay_themes::Role;
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+
+use super::Session;
+use super::args::CheckpointCommand;
+use crate::view::words::{age, size};
+use crate::view::{Row, preview};
+
+pub(super) fn take(session: &Session, name: &str, label: Option<&str>) -> Result<()> {
+    let console = &session.console;
+    let checkpoint = session.find(name)?.checkpoint(label)?;
+    checkpoint.warnings.iter().for_each(|warning| console.warn(warning));
+    console.result(&checkpoint, || {
+        console.say(preview::saved(&checkpoint));
+        console.aside(format!("rewind with `belay rewind {}`", checkpoint.sandbox));
+    });
+    Ok(())
+}
+
+pub(super) fn run(session: &Session, command: CheckpointCommand) -> Result<()> {
+    let console = &session.console;
+    match command {
+        CheckpointCommand::Ls(named) => {
+            let checkpoints = session.open(&named.name)?.checkpoints()?;
+            let row = |checkpoint: &Checkpoint| {
+                [
+                    Row::of(if checkpoint.head { "@" } else { "" }, console.palette[Role::Accent]),
+                    Row::plain(checkpoint.id.to_string()),
+                    Row::plain(
+                        checkpoint
+                            .parent
+                            .as_ref()
+                            .map(|parent| parent.number().to_string())
+                            .unwrap_or_default(),
+                    ),
+                    Row::plain(format!("{} ago", age(checkpoint.created_at, Timestamp::now()))),
+                    Row::plain(format!(
+                        "{}{}",
+                        checkpoint.cause,
+                        if checkpoint.forced { " (forced)" } else { "" }
+                    )),
+                    Row::plain(&checkpoint.actor),
+                    Row::plain(size(checkpoint.stored_bytes)),
+                    Row::of(checkpoint.label.as_deref().unwrap_or(""), console.palette[Role::Accent]),
+                ]
+            };
+            let headers = ["", "ID", "PARENT", "SAVED", "CAUSE", "ACTOR", "STORED", "LABEL"];
+            console.result(&checkpoints, || console.table(headers, checkpoints.iter().map(row)));
+        }
+        CheckpointCommand::Label { name, reference, text } => {
+            let sandbox = session.open(&name)?;
+            let checkpoint =
+                sandbox.label(sandbox.resolve(&reference, &TimeZone::system())?.id.number(), &text)?;
+            console.result(&checkpoint, || match &checkpoint.label {
+                Some(label) => console.say(format!("{} is labelled \"{label}\"", checkpoint.id)),
+                None => console.say(format!("{} has no label", checkpoint.id)),
+            });
+        }
+    }
+    Ok(())
+}

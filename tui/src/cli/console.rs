@@ -1,0 +1,274 @@
+//! Standard output and error: results, notices, progress and questions.
+
+use std::io::{self, BufWriter, IsTerminal, Stdout, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use belay_engine::{Context, Error, ErrorKind, Progress, Reporter, Result};
+use belay_themes::{Palette, Role, Terminal, Theme};
+use indicatif::{ProgressBar, ProgressStyle};
+use parking_lot::Mutex;
+use ratatui::backend::IntoCrossterm;
+use serde::Serialize;
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use super::args::Consent;
+use crate::environment;
+use crate::view::Row;
+
+/// Quicker work shows no bar.
+const PROGRESS_DELAY: Duration = Duration::from_millis(700);
+const DEFAULT_COLUMNS: usize = 120;
+
+pub(super) struct Console {
+    json: bool,
+    /// The terminal's own colours: unlike the dashboard, these lines lie among the shell's.
+    pub(super) palette: Palette,
+    /// After its first failure, that failure.
+    output: Mutex<io::Result<BufWriter<Stdout>>>,
+    progress: Mutex<Option<(Instant, Option<ProgressBar>)>>,
+    shows_progress: bool,
+    writes_to_terminal: bool,
+    colours: [bool; 2],
+    /// Set by a first signal. While it is set, a signal ends the process.
+    cancelled: Arc<AtomicBool>,
+}
+
+pub(super) fn is_interactive() -> bool {
+    io::stdin().is_terminal() && io::stdout().is_terminal()
+}
+
+impl Console {
+    pub(super) fn new(json: bool) -> Self {
+        Self {
+            json,
+            palette: Theme::default()
+                .palette(Terminal { depth: environment::colour_depth(), background: None }),
+            output: Mutex::new(Ok(BufWriter::new(io::stdout()))),
+            progress: Mutex::default(),
+            writes_to_terminal: io::stdout().is_terminal(),
+            shows_progress: io::stderr().is_terminal() && environment::terminal_type() != "dumb",
+            colours: [io::stdout().is_terminal(), io::stderr().is_terminal()]
+                .map(|is_terminal| is_terminal && !environment::wants_no_colour()),
+            cancelled: Arc::default(),
+        }
+    }
+
+    /// Ctrl-C stops work at the next safe point. A second one does not wait.
+    pub(super) fn cancel_on_signals(&self) -> Result<()> {
+        for signal in [SIGINT, SIGTERM] {
+            signal_hook::flag::register_conditional_default(signal, Arc::clone(&self.cancelled))
+                .and_then(|_| signal_hook::flag::register(signal, Arc::clone(&self.cancelled)))
+                .doing("handle signals")?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn cancel(&self) {
+        self.cancelled.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_json(&self) -> bool {
+        self.json
+    }
+
+    pub(super) fn has_colour(&self) -> bool {
+        self.colours[0]
+    }
+
+    pub(super) fn columns(&self) -> usize {
+        let measured = io::stdout().is_terminal().then(crossterm::terminal::size).and_then(Result::ok);
+        measured
+            .map(|(columns, _)| columns.into())
+            .filter(|&columns| columns > 0)
+            .or_else(environment::columns)
+            .unwrap_or(DEFAULT_COLUMNS)
+    }
+
+    /// Prints `value` under `--json`, and otherwise calls `describe`.
+    pub(super) fn result(&self, value: &impl Serialize, describe: impl FnOnce()) {
+        if !self.json {
+            return describe();
+        }
+        self.with_output(|output| {
+            serde_json::to_writer_pretty(&mut *output, value)
+                .map_err(io::Error::from)
+                .and_then(|()| writeln!(output))
+        });
+    }
+
+    pub(super) fn line(&self, row: Row) {
+        self.write(render(row, self.colours[0]).as_bytes());
+    }
+
+    pub(super) fn say(&self, text: impl AsRef<str>) {
+        self.line(Row::plain(text));
+    }
+
+    /// An indented, dimmed line under a result.
+    pub(super) fn aside(&self, text: impl AsRef<str>) {
+        self.line(Row::plain("  ").and(text, self.palette[Role::Dim]));
+    }
+
+    /// Rows in aligned columns. Empty headers are not printed.
+    pub(super) fn table<const N: usize>(&self, headers: [&str; N], rows: impl IntoIterator<Item = [Row; N]>) {
+        let headers = headers
+            .iter()
+            .any(|header| !header.is_empty())
+            .then(|| headers.map(|header| Row::of(header, self.palette[Role::Dim])));
+        let rows: Vec<[Row; N]> = headers.into_iter().chain(rows).collect();
+        let widths: [usize; N] =
+            std::array::from_fn(|column| rows.iter().map(|row| row[column].width()).max().unwrap_or(0));
+        for row in rows {
+            self.line(Row::join(
+                row.into_iter().zip(widths).map(|(cell, width)| cell.fit(width)),
+                &Row::plain("  "),
+            ));
+        }
+    }
+
+    pub(super) fn write(&self, bytes: &[u8]) {
+        self.with_output(|output| output.write_all(bytes));
+    }
+
+    /// False once nobody reads. An error once the user has cancelled.
+    pub(super) fn goes_on(&self) -> Result<bool> {
+        if self.is_cancelled() {
+            Err(Error::new(ErrorKind::Cancelled, "cancelled"))
+        } else {
+            Ok(self.output.lock().is_ok())
+        }
+    }
+
+    /// A line on standard error.
+    pub(super) fn tell(&self, row: Row) {
+        self.to_stderr(&render(row, self.colours[1]));
+    }
+
+    pub(super) fn warn(&self, text: &str) {
+        self.tell(Row::of("note: ", self.palette[Role::Warning]).text(text));
+    }
+
+    pub(super) fn fail(&self, error: &Error) {
+        let details =
+            serde_json::json!({"kind": error.kind(), "message": error.to_string(), "hint": error.hint()});
+        self.result(&serde_json::json!({ "error": details }), || {
+            self.tell(Row::of("error: ", self.palette[Role::Error]).text(error.to_string()));
+            error
+                .hint()
+                .into_iter()
+                .for_each(|hint| self.tell(Row::of("  hint: ", self.palette[Role::Dim]).text(hint)));
+        });
+    }
+
+    /// Shows `question` and waits for a yes. The answer is typed on its last row.
+    pub(super) fn confirm(
+        &self,
+        consent: Consent,
+        action: &str,
+        question: impl FnOnce() -> Vec<Row>,
+    ) -> Result<()> {
+        let refused = |message: String| Error::new(ErrorKind::NotConfirmed, message);
+        if consent.yes {
+            return Ok(());
+        }
+        if !io::stdin().is_terminal() {
+            return Err(refused(format!("there is no terminal to ask whether to {action}"))
+                .with_hint("pass -y to agree"));
+        }
+        let text: String = question().into_iter().map(|row| render(row, self.colours[1])).collect();
+        self.goes_on()?;
+        self.to_stderr(&format!("{} [y/N] ", text.trim_end()));
+        let mut answer = String::new();
+        // There is nothing to wind down while asking, so let Ctrl-C end the process.
+        self.cancel();
+        let read = io::stdin().read_line(&mut answer);
+        self.cancelled.store(false, Ordering::Relaxed);
+        read.doing("read the answer")?;
+        if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
+            Ok(())
+        } else {
+            Err(refused("nothing was changed".to_owned()))
+        }
+    }
+
+    pub(super) fn clear_progress(&self) {
+        if let Some((_, Some(bar))) = self.progress.lock().take() {
+            bar.finish_and_clear();
+        }
+    }
+
+    /// A reader or a terminal that went away is no failure.
+    pub(super) fn finish(&self) -> Result<()> {
+        self.with_output(Write::flush);
+        match &*self.output.lock() {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe && !self.writes_to_terminal => {
+                Err(Error::new(ErrorKind::Io, format!("cannot write the output: {error}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn with_output(&self, write: impl FnOnce(&mut BufWriter<Stdout>) -> io::Result<()>) {
+        self.clear_progress();
+        let mut output = self.output.lock();
+        if let Ok(Err(error)) = output.as_mut().map(write) {
+            *output = Err(error);
+        }
+    }
+
+    fn to_stderr(&self, text: &str) {
+        self.with_output(Write::flush);
+        // There is nowhere left to report this.
+        let _ = io::stderr().write_all(text.as_bytes());
+    }
+}
+
+impl Reporter for Console {
+    fn notice(&self, text: &str) {
+        self.warn(text);
+    }
+
+    fn progress(&self, progress: Progress<'_>) {
+        let Some(mut slot) = self.progress.try_lock().filter(|_| self.shows_progress) else { return };
+        let (since, bar) = slot.get_or_insert_with(|| (Instant::now(), None));
+        // Work that knows its length is long, or reports again soon.
+        if since.elapsed() < PROGRESS_DELAY && bar.is_none() && progress.total.is_none_or(|total| total < 100)
+        {
+            return;
+        }
+        let bar = bar.get_or_insert_with(ProgressBar::no_length);
+        if bar.message() != progress.activity {
+            let template = match progress.total {
+                Some(_) => "{spinner} {msg} {bar:30} {percent:>3}% {elapsed}",
+                None if progress.done > 0 => "{spinner} {msg} {human_pos} {elapsed}",
+                None => "{spinner} {msg} {elapsed}",
+            };
+            bar.set_style(
+                ProgressStyle::with_template(template)
+                    .expect("the templates are valid")
+                    .progress_chars("━╸─"),
+            );
+            bar.set_message(progress.activity.to_owned());
+            bar.enable_steady_tick(Duration::from_millis(100));
+        }
+        bar.update(|state| {
+            state.set_len(progress.total.unwrap_or(0));
+            state.set_pos(progress.done);
+        });
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.cancelled.load(Ordering::Relaxed)
+    }
+}
+
+/// With a line ending, and without trailing blanks.
+fn render(row: Row, colour: bool) -> String {
+    let styled = |span: &ratatui::text::Span| match span.style {
+        style if style == ratatui::style::Style::new() || !colour => span.content.to_string(),
+        style => style.into_crossterm().apply(&span.content).to_string(),
+    };
+    row.spans().iter().map(styled).collect::<String>().trim_end_matches(' ').to_owned() + "\n"
+}

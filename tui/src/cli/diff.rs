@@ -1,0 +1,169 @@
+use std::io::IsTerminal;
+use std::sync::Arc;
+
+use belay_engine::{ContentDiff, Diff, DiffOptions, FileChange, FileKind, Moment, Result};
+use belay_themes::Role;
+
+use super::console::Console;
+use super::{Session, args, browse};
+use crate::view::changes::{self, Tally};
+use crate::view::document::{Document, Look, Shape};
+use crate::view::words::count;
+use crate::view::{Row, syntax};
+
+const CONTEXT: usize = 3;
+const MAX_BAR: usize = 30;
+/// Later lines are left plain, so that a huge file prints without delay.
+const COLOURED_LINES: usize = 5000;
+
+pub(super) fn run(session: &Session, args: &args::Diff) -> Result<()> {
+    let (console, sandbox) = (&*session.console, session.open(&args.sandbox.name)?);
+    let paths = args.paths.iter().map(|path| sandbox.path(path)).collect::<Result<Vec<_>>>()?;
+    let from = match &args.from {
+        Some(from) => session.moment(&sandbox, from)?,
+        None => Moment::Checkpoint(sandbox.default_target()?.id.number()),
+    };
+    let mut diff = sandbox.diff(from, session.moment(&sandbox, &args.to)?)?;
+    if !paths.is_empty() {
+        diff.limit_to(&paths);
+    }
+    if console.is_json() {
+        console.result(&diff, || ());
+        return Ok(());
+    }
+
+    // A path that was asked for by name is not noise.
+    let shows_all = args.all || !paths.is_empty();
+    let files: Vec<&FileChange> =
+        diff.files.iter().filter(|file| shows_all || file.noise.is_none()).collect();
+    let folded: Vec<String> =
+        changes::noise_counts(&diff).into_iter().map(|(noise, number)| format!("{number} {noise}")).collect();
+    let folded = (!shows_all && !folded.is_empty())
+        .then(|| format!("folded: {}; --all shows them", folded.join(", ")));
+    let left_out = diff.left_out.iter().map(|left| format!("not compared: {} ({})", left.path, left.reason));
+    let notes: Vec<String> = folded.into_iter().chain(left_out).collect();
+    if args.patch {
+        notes.iter().for_each(|note| console.warn(note));
+        return patch(console, &diff, &files);
+    }
+
+    let palette = &console.palette;
+    console.line(
+        Row::of(format!("{} → {}", diff.from, diff.to), palette[Role::Accent])
+            .text(format!(": {}", Tally::of(&diff).in_words())),
+    );
+    match args {
+        args::Diff { stat: true, .. } => stat(console, &diff, &files)?,
+        args::Diff { side_by_side: true, .. } => side_by_side(console, &diff, &files)?,
+        _ => files.iter().for_each(|file| console.line(Row::plain("  ").then(changes::file(file, palette)))),
+    }
+    notes.iter().for_each(|note| console.aside(note));
+    for (title, rows) in
+        [("packages", changes::packages(&diff, palette)), ("processes", changes::processes(&diff, palette))]
+    {
+        if !rows.is_empty() {
+            console.line(Row::of(title, palette[Role::Accent]));
+            rows.into_iter().for_each(|row| console.line(Row::plain("  ").then(row)));
+        }
+    }
+    Ok(())
+}
+
+fn patch(console: &Console, diff: &Diff, files: &[&FileChange]) -> Result<()> {
+    for file in files {
+        if !console.goes_on()? {
+            break;
+        }
+        let patch = diff.patch(file)?;
+        if !std::io::stdout().is_terminal() {
+            console.write(&patch);
+            continue;
+        }
+        for line in String::from_utf8_lossy(&patch).lines() {
+            let role = match line.bytes().next() {
+                Some(b'+') => Role::Added,
+                Some(b'-') => Role::Removed,
+                Some(b' ') => Role::Text,
+                _ => Role::Accent,
+            };
+            console.line(browse::terminal_line(line).on(console.palette[role]));
+        }
+    }
+    Ok(())
+}
+
+fn stat(console: &Console, diff: &Diff, files: &[&FileChange]) -> Result<()> {
+    let palette = &console.palette;
+    let mut counted = Vec::new();
+    for file in files.iter().filter(|file| file.kind != FileKind::Dir) {
+        console.goes_on()?;
+        let content = diff.content(file, DiffOptions::default())?;
+        let lines = content.text.as_ref().map_or([0; 2], |text| [text.added, text.removed]);
+        counted.push((changes::file(file, palette), lines, remarks(&content)));
+    }
+    let most = counted.iter().map(|(_, [added, removed], _)| added + removed).max().unwrap_or(0).max(MAX_BAR);
+    let [added, removed] = [0, 1].map(|side| counted.iter().map(|(_, lines, _)| lines[side]).sum::<usize>());
+    let row = |(name, [added, removed], remarks): (Row, [usize; 2], String)| {
+        let bar = |lines: usize, sign: &str, role| {
+            Row::of(sign.repeat((lines * MAX_BAR).div_ceil(most)), palette[role])
+        };
+        let bar = bar(added, "+", Role::Added).then(bar(removed, "-", Role::Removed));
+        [
+            Row::plain("  ").then(name),
+            changes::line_counts(added, removed, palette),
+            Row::join([bar, Row::of(remarks, palette[Role::Dim])], &Row::plain(" ")),
+        ]
+    };
+    console.table([""; 3], counted.into_iter().map(row));
+    if added + removed > 0 {
+        console.aside(format!("{} added, {removed} removed", count(added, "line")));
+    }
+    Ok(())
+}
+
+fn remarks(content: &ContentDiff) -> String {
+    let details = content
+        .details
+        .iter()
+        .filter(|detail| detail.subject != "renamed")
+        .map(|detail| format!("{}: {}", detail.subject, detail.description));
+    let tables = content
+        .tables
+        .iter()
+        .map(|table| format!("{}: +{} ~{} −{} rows", table.name, table.added, table.changed, table.removed));
+    details.chain(tables).collect::<Vec<_>>().join("; ")
+}
+
+fn side_by_side(console: &Console, diff: &Diff, files: &[&FileChange]) -> Result<()> {
+    let (palette, width) = (&console.palette, console.columns());
+    for file in files {
+        if !console.goes_on()? {
+            break;
+        }
+        let content = Arc::new(diff.content(file, DiffOptions::default())?);
+        let text = content.text.as_ref();
+        let counts =
+            text.map(|text| changes::line_counts(text.added, text.removed, palette)).unwrap_or_default();
+        console.line(Row::of("─".repeat(width), palette[Role::Border]));
+        console.line(changes::file(file, palette).text("  ").then(counts));
+        let colour =
+            |side| syntax::colour(&file.path.name().to_string(), side).take(COLOURED_LINES).collect();
+        let colours = text
+            .filter(|_| console.has_colour())
+            .map(|text| [&text.old, &text.new].map(colour))
+            .unwrap_or_default();
+        let document = Document::new(
+            Arc::clone(&content),
+            &Shape { split: true, context: CONTEXT, unfolded: Default::default() },
+            palette,
+        );
+        let look = Look { width, wrap: true, pan: 0, colours: &colours, needle: None, palette };
+        for item in 0..document.len() {
+            document
+                .rows(item, 0..document.height(item, look), look)
+                .into_iter()
+                .for_each(|row| console.line(row));
+        }
+    }
+    Ok(())
+}

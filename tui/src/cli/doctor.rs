@@ -1,0 +1,147 @@
+//! What works here, what does not, and the fix.
+
+use belay_engine::{Engine, Error, MachineOptions, Result, SandboxState};
+use belay_themes::Role;
+use serde::Serialize;
+
+use super::console::Console;
+use crate::config::Config;
+use crate::environment;
+use crate::view::Row;
+use crate::view::words::size;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    /// belay works, with less.
+    Limited,
+    Failed,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: String,
+    status: Status,
+    detail: String,
+    fix: Option<String>,
+}
+
+impl Check {
+    fn ok(name: &str, detail: String) -> Self {
+        Self { name: name.to_owned(), status: Status::Ok, detail, fix: None }
+    }
+
+    fn limited(name: &str, detail: String, fix: &str) -> Self {
+        Self { status: Status::Limited, fix: Some(fix.to_owned()), ..Self::ok(name, detail) }
+    }
+
+    fn failed(name: &str, error: &Error) -> Self {
+        Self {
+            status: Status::Failed,
+            fix: error.hint().map(str::to_owned),
+            ..Self::ok(name, error.to_string())
+        }
+    }
+}
+
+/// Returns the exit code: 1 if something keeps belay from working at all.
+pub(super) fn run(console: &Console) -> u8 {
+    let mut checks = Vec::new();
+    let config = Config::load().and_then(|config| Ok((config.themes()?, config)));
+    checks.push(match &config {
+        Ok((themes, config)) => {
+            let source = config
+                .path
+                .as_ref()
+                .map_or_else(|| "the defaults".to_owned(), |path| path.display().to_string());
+            Check::ok("settings", format!("{source}, with the theme {}", themes[0].name()))
+        }
+        Err(error) => Check::failed("settings", error),
+    });
+    if let Err(error) = check_host(&config.map(|(_, config)| config).unwrap_or_default(), &mut checks) {
+        checks.push(Check::failed("store", &error));
+    }
+
+    let is_ok = checks.iter().all(|check| check.status != Status::Failed);
+    let rows = checks.iter().flat_map(|check| {
+        let (mark, role) = match check.status {
+            Status::Ok => ("✓", Role::Added),
+            Status::Limited => ("!", Role::Warning),
+            Status::Failed => ("✗", Role::Error),
+        };
+        let fix = check
+            .fix
+            .iter()
+            .map(|fix| [Row::new(), Row::new(), Row::of(format!("fix: {fix}"), console.palette[Role::Dim])]);
+        std::iter::once([
+            Row::of(mark, console.palette[role]),
+            Row::plain(&check.name),
+            Row::plain(&check.detail),
+        ])
+        .chain(fix)
+    });
+    console.result(&serde_json::json!({"ok": is_ok, "checks": checks}), || console.table([""; 3], rows));
+    u8::from(!is_ok)
+}
+
+fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
+    let host = environment::host(config)?;
+    let readiness = host.readiness();
+    checks.extend(readiness.requirements.iter().map(|needed| match &needed.found {
+        Some(path) => Check::ok(needed.package, path.display().to_string()),
+        None => Check::limited(
+            needed.package,
+            format!("not installed; it {}", needed.purpose),
+            "`belay setup`; folders work without it",
+        ),
+    }));
+    checks.push(match readiness.kvm {
+        Ok(()) => Check::ok("kvm", "machines run at native speed".to_owned()),
+        Err(why) => {
+            let fix = "turn on virtualisation, or nested virtualisation in a VM, and join the kvm group";
+            Check::limited("kvm", format!("machines are emulated, several times slower: {why}"), fix)
+        }
+    });
+
+    let engine = Engine::open(host)?;
+    engine.check_writable()?;
+    let (used, free, limits) = (engine.store_bytes()?, engine.free_bytes()?, config.limits);
+    let detail = format!(
+        "{}: {} of {}, and {} free on its disk",
+        engine.host().store.display(),
+        size(used),
+        size(limits.max_bytes),
+        size(free)
+    );
+    checks.push(match used < limits.max_bytes / 10 * 9 && free > limits.min_free_bytes {
+        true => Check::ok("store", detail),
+        false => Check::limited(
+            "store",
+            detail,
+            "make room with `belay sandbox rm`, or change [store] in config.toml",
+        ),
+    });
+    checks.push(match engine.has_image(&MachineOptions::default())? {
+        true => Check::ok("image", "Debian 13 is built".to_owned()),
+        false => Check::limited(
+            "image",
+            "the default one is not built yet".to_owned(),
+            "`belay setup`, or create a machine",
+        ),
+    });
+    for sandbox in engine.sandboxes()? {
+        let (name, state) = (sandbox.name(), sandbox.info()?.state);
+        let fix = match state {
+            SandboxState::Crashed => {
+                format!("`belay sandbox start {name}` resumes it from its newest checkpoint")
+            }
+            SandboxState::Missing => {
+                format!("`belay rewind {name}` if it was deleted, else `belay sandbox relocate {name} PATH`")
+            }
+            _ => continue,
+        };
+        checks.push(Check::limited("sandbox", format!("{name}: {state}"), &fix));
+    }
+    Ok(())
+}

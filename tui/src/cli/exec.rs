@@ -1,0 +1,137 @@
+//! `exec` and `shell`: this process's terminal and signals, passed on to a command.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Seek};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::{Arc, OnceLock};
+
+use belay_engine::{Context, Error, ErrorKind, Exec, Remote, Result, Sandbox, Streams, TerminalSize};
+use bstr::ByteSlice;
+use crossterm::terminal;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH};
+use signal_hook::iterator::Signals;
+
+use super::console::is_interactive;
+use super::{Session, args};
+use crate::environment;
+
+/// Prefers bash, and works where it has been removed.
+const MACHINE_SHELL: [&str; 3] = ["sh", "-c", "command -v bash >/dev/null && exec bash -l; exec sh -l"];
+/// The image has no entry for most terminals, and all of them understand this one.
+const MACHINE_TERMINAL: &str = "xterm-256color";
+
+pub(super) fn exec(session: &Session, args: args::Exec) -> Result<u8> {
+    let mut exec = Exec::new(args.command);
+    exec.env = args.env.iter().filter_map(|setting| variable(setting).transpose()).collect::<Result<_>>()?;
+    (exec.workdir, exec.checkpoint, exec.detach) = (args.workdir, !args.no_checkpoint, args.detach);
+    run(session, &session.find(&args.sandbox.name)?, exec)
+}
+
+pub(super) fn shell(session: &Session, name: &str) -> Result<u8> {
+    let sandbox = session.find(name)?;
+    let mut exec = match sandbox.folder() {
+        Some(_) => Exec::new([std::env::var_os("SHELL")
+            .filter(|shell| !shell.is_empty())
+            .unwrap_or_else(|| "sh".into())]),
+        None => Exec::new(MACHINE_SHELL),
+    };
+    exec.title = Some("belay shell".to_owned());
+    exec.follow_rewinds = true;
+    run(session, &sandbox, exec)
+}
+
+/// `K=V`, or `K` for the caller's own value. `None` if the caller has none.
+fn variable(setting: &OsStr) -> Result<Option<(OsString, OsString)>> {
+    let text = |bytes| OsStr::from_bytes(bytes).to_owned();
+    match setting.as_bytes().split_once_str("=") {
+        Some((b"", _)) => Err(Error::new(ErrorKind::Usage, format!("{setting:?} names no variable"))
+            .with_hint("write --env NAME=VALUE")),
+        Some((name, value)) => Ok(Some((text(name), text(value)))),
+        None => Ok(std::env::var_os(setting).map(|value| (setting.to_owned(), value))),
+    }
+}
+
+fn run(session: &Session, sandbox: &Sandbox, mut exec: Exec) -> Result<u8> {
+    let console = &session.console;
+    let is_machine = sandbox.folder().is_none();
+    if is_machine && is_interactive() && !console.is_json() && !exec.detach && io::stderr().is_terminal() {
+        exec.terminal = Some(terminal_size());
+        let is_dumb = environment::terminal_type() == "dumb";
+        exec.env.insert(0, ("TERM".into(), if is_dumb { "dumb" } else { MACHINE_TERMINAL }.into()));
+    }
+    // Files, not pipes: a child that stays in the background would keep a pipe open.
+    let capture = || tempfile::tempfile_in(&session.engine.host().store);
+    let mut captured = console
+        .is_json()
+        .then(|| Ok::<_, io::Error>([capture()?, capture()?]))
+        .transpose()
+        .doing("capture the output")?;
+    let streams = streams(captured.as_ref()).doing("pass on the standard streams")?;
+
+    let remote = Arc::new(OnceLock::new());
+    forward_signals(session, Arc::clone(&remote), is_machine).doing("handle signals")?;
+    let running = sandbox.exec(&exec, streams)?;
+    console.clear_progress();
+    remote.get_or_init(|| running.remote());
+    let is_raw = exec.terminal.is_some() && terminal::enable_raw_mode().is_ok();
+    // A terminal that is gone has no mode to restore.
+    let finished = running.wait(|| drop(is_raw.then(terminal::disable_raw_mode)))?;
+
+    let mut result = serde_json::json!(finished);
+    for (key, file) in ["stdout", "stderr"].into_iter().zip(captured.iter_mut().flatten()) {
+        let mut bytes = Vec::new();
+        file.rewind().and_then(|()| file.read_to_end(&mut bytes)).doing("read the output")?;
+        result[key] = bytes.to_str_lossy().into();
+    }
+    console.result(&result, || {
+        if let Some(pid) = finished.pid.filter(|_| exec.detach) {
+            console.say(format!("started in {} as pid {pid}", sandbox.name()));
+        }
+    });
+    // A guest can claim any code, and none but 0 may come out as 0.
+    Ok(finished.exit_code.map_or(0, |code| u8::try_from(code).unwrap_or(u8::MAX)))
+}
+
+fn streams(captured: Option<&[File; 2]>) -> io::Result<Streams> {
+    let [output, errors]: [OwnedFd; 2] = match captured {
+        Some([output, errors]) => [output.try_clone()?.into(), errors.try_clone()?.into()],
+        None => [io::stdout().as_fd().try_clone_to_owned()?, io::stderr().as_fd().try_clone_to_owned()?],
+    };
+    Ok(Streams { input: io::stdin().as_fd().try_clone_to_owned()?, output, errors })
+}
+
+/// Until the command has started, a signal cancels it. A third signal ends belay, should the command ignore them.
+fn forward_signals(session: &Session, remote: Arc<OnceLock<Remote>>, is_machine: bool) -> io::Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGQUIT, SIGTERM, SIGHUP, SIGWINCH])?;
+    let console = Arc::clone(&session.console);
+    // A host command in the terminal's foreground gets the keyboard's signals by itself.
+    let hears_keyboard = !is_machine
+        && File::open("/dev/tty")
+            .is_ok_and(|tty| rustix::termios::tcgetpgrp(tty) == Ok(rustix::process::getpgrp()));
+    std::thread::spawn(move || {
+        let mut forwarded = 0;
+        for signal in signals.forever() {
+            match (signal, remote.get()) {
+                (SIGWINCH, remote) => remote.into_iter().for_each(|remote| remote.resize(terminal_size())),
+                (_, None) => console.cancel(),
+                (SIGINT | SIGQUIT, _) if hears_keyboard => {}
+                (_, Some(_)) if forwarded == 2 => {
+                    let _ = terminal::disable_raw_mode();
+                    std::process::exit(128 + signal);
+                }
+                (_, Some(remote)) => {
+                    forwarded += 1;
+                    remote.signal(signal);
+                }
+            }
+        }
+    });
+    Ok(())
+}
+
+fn terminal_size() -> TerminalSize {
+    let (columns, rows) = terminal::size().unwrap_or((80, 24));
+    TerminalSize { rows, columns }
+}

@@ -1,0 +1,193 @@
+//! The command line: [`args`] in, a call to the engine, and [`console`] out.
+
+mod args;
+mod browse;
+mod checkpoint;
+mod console;
+mod demo;
+mod diff;
+mod doctor;
+mod exec;
+#[cfg(test)]
+mod reference;
+mod rewind;
+mod sandbox;
+mod setup;
+mod trace;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use belay_engine::{Engine, Error, ErrorKind, Result, Sandbox};
+use belay_tracing::Recorder;
+use clap::{CommandFactory, Parser};
+use jiff::tz::TimeZone;
+
+use self::args::{Cli, Command};
+use self::console::Console;
+use crate::config::Config;
+use crate::{dashboard, environment};
+
+const USAGE_ERROR: u8 = 2;
+/// As with `env` and `timeout`, so that it is not taken for the command's own code.
+const EXEC_ERROR: u8 = 125;
+
+/// What every command works with.
+struct Session {
+    engine: Engine,
+    console: Arc<Console>,
+    config: Config,
+}
+
+pub(crate) fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return reject(&error),
+    };
+    let console = Arc::new(Console::new(cli.json));
+    let is_exec = matches!(cli.command, Some(Command::Exec(_) | Command::Shell(_)));
+    let code = run(cli, &console).unwrap_or_else(|error| {
+        console.fail(&error);
+        match error.kind() {
+            _ if is_exec => EXEC_ERROR,
+            ErrorKind::Usage => USAGE_ERROR,
+            _ => 1,
+        }
+    });
+    match console.finish() {
+        Ok(()) => code.into(),
+        Err(error) => {
+            console.warn(&error.to_string());
+            code.max(1).into()
+        }
+    }
+}
+
+fn reject(error: &clap::Error) -> ExitCode {
+    let wants_json =
+        std::env::args_os().take_while(|argument| argument != "--").any(|argument| argument == "--json");
+    if !error.use_stderr() || !wants_json {
+        error.exit();
+    }
+    let text = error.to_string();
+    let message = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+    let console = Console::new(true);
+    console.fail(
+        &Error::new(ErrorKind::Usage, message.split_whitespace().collect::<Vec<_>>().join(" "))
+            .with_hint("see `belay --help`"),
+    );
+    // The exit code says it, should nobody be reading.
+    let _ = console.finish();
+    USAGE_ERROR.into()
+}
+
+fn run(cli: Cli, console: &Arc<Console>) -> Result<u8> {
+    match &cli.command {
+        Some(_) if cli.readonly => Err(Error::new(ErrorKind::Usage, "--readonly is for the dashboard")
+            .with_hint("run `belay --readonly` by itself")),
+        Some(Command::Helper { job }) => belay_engine::run_helper(job).map(|()| 0),
+        Some(Command::Doctor) => Ok(doctor::run(console)),
+        Some(Command::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut completed_command(), "belay", &mut script);
+            console.result(&serde_json::json!({ "script": String::from_utf8_lossy(&script) }), || {
+                console.write(&script)
+            });
+            Ok(0)
+        }
+        _ => {
+            let config = Config::load()?;
+            let engine =
+                Engine::open(environment::host(&config)?)?.with_reporter(Arc::<Console>::clone(console));
+            let recorder = Recorder::install(engine.host().span_database());
+            let outcome = Session { engine, console: Arc::clone(console), config }.dispatch(cli);
+            if let (Err(problem), Ok(_)) = (recorder.flush(), &outcome) {
+                console.warn(&format!("spans were not recorded: {problem}"));
+            }
+            outcome
+        }
+    }
+}
+
+/// The generators offer hidden commands too, so they get a command line without them.
+fn completed_command() -> clap::Command {
+    let whole = Cli::command();
+    let shown = whole.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    clap::Command::new("belay")
+        .version(env!("CARGO_PKG_VERSION"))
+        .args(whole.get_arguments())
+        .subcommands(shown)
+}
+
+impl Session {
+    fn dispatch(&self, cli: Cli) -> Result<u8> {
+        let Some(command) = cli.command else {
+            return self
+                .dashboard(dashboard::Start { readonly: cli.readonly, ..Default::default() })
+                .map(|()| 0);
+        };
+        if !matches!(command, Command::Exec(_) | Command::Shell(_)) {
+            self.console.cancel_on_signals()?;
+        }
+        match command {
+            Command::Exec(exec) => return exec::exec(self, exec),
+            Command::Shell(named) => return exec::shell(self, &named.name),
+            Command::Demo(demo) => demo::run(self, &demo),
+            Command::Setup { packages, consent } => setup::run(self, packages, consent),
+            Command::Sandbox(command) => sandbox::run(self, command),
+            Command::Cp { src, dst, at } => browse::copy(self, &src, &dst, at.as_deref()),
+            Command::Checkpoint { command: None, sandbox, label } => {
+                checkpoint::take(self, &sandbox.name, label.as_deref())
+            }
+            Command::Checkpoint { command: Some(command), .. } => checkpoint::run(self, command),
+            Command::Rewind { sandbox, to, how } => rewind::rewind(self, &sandbox.name, to.as_deref(), &how),
+            Command::Redo { sandbox, how } => rewind::redo(self, &sandbox.name, &how),
+            Command::Diff(diff) => diff::run(self, &diff),
+            Command::Ls { sandbox, path, at } => {
+                browse::list(self, &sandbox.name, &path.unwrap_or_default(), &at)
+            }
+            Command::Cat { name, path, at } => browse::cat(self, &name, &path, &at),
+            Command::Trace(command) => trace::run(self, command),
+            Command::Doctor | Command::Completions { .. } | Command::Helper { .. } => {
+                unreachable!("these need no store")
+            }
+        }
+        .map(|()| 0)
+    }
+
+    fn dashboard(&self, start: dashboard::Start) -> Result<()> {
+        if self.console.is_json() || !console::is_interactive() {
+            return Err(Error::new(ErrorKind::Usage, "the dashboard needs a terminal")
+                .with_hint("`belay --help` lists the commands for scripts"));
+        }
+        self.console.clear_progress();
+        dashboard::run(&self.engine, &self.config, start)
+    }
+
+    /// Finds a sandbox, and does nothing to it.
+    fn find(&self, name: &str) -> Result<Sandbox> {
+        match name {
+            "." => self.engine.sandbox_holding(&environment::current_directory()?),
+            name => self.engine.sandbox(name),
+        }
+    }
+
+    /// Finds a sandbox, and completes a rewind of a folder that was killed.
+    fn open(&self, name: &str) -> Result<Sandbox> {
+        let sandbox = self.find(name)?;
+        // What is saved can be read all the same, and a new rewind is the way out.
+        if let Some(Err(error)) = sandbox.folder().map(|_| sandbox.recover()) {
+            self.console.warn(&format!("{error}; {}", error.hint().unwrap_or_default()));
+        }
+        Ok(sandbox)
+    }
+
+    /// Resolves a REF for reading. The live state of a machine that crashed is that of its recovery.
+    fn moment(&self, sandbox: &Sandbox, reference: &str) -> Result<belay_engine::Moment> {
+        let moment = sandbox.resolve_moment(reference, &TimeZone::system())?;
+        if moment == belay_engine::Moment::Now && sandbox.folder().is_none() {
+            sandbox.recover()?;
+        }
+        Ok(moment)
+    }
+}

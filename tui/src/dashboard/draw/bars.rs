@@ -1,0 +1,109 @@
+//! The top line and the bottom line.
+
+use belay_engine::SandboxState;
+use belay_themes::Role;
+use ratatui::layout::Rect;
+
+use super::Canvas;
+use crate::dashboard::keys::Action;
+use crate::dashboard::state::{App, Busy, Dialog, Pane, Question, Tab};
+use crate::view::Row;
+use crate::view::words::{age, place, size};
+
+const SPINNER: [&str; 4] = ["◐", "◓", "◑", "◒"];
+const BAR_COLUMNS: u64 = 24;
+
+pub(super) fn state_role(state: SandboxState) -> Role {
+    match state {
+        SandboxState::Running | SandboxState::Ready => Role::Added,
+        SandboxState::Stopped => Role::Dim,
+        _ => Role::Error,
+    }
+}
+
+pub(super) fn header(canvas: &mut Canvas, area: Rect) {
+    let (app, palette) = (canvas.app, canvas.palette);
+    let mut left = Row::of(" belay ", palette[Role::Badge]);
+    if let Some(info) = app.selected().map(|listed| &listed.info) {
+        let place = Row::plain(place(info)).clip_start(usize::from(area.width) / 3).to_string();
+        left = left
+            .and(format!(" {}  ", info.name), palette[Role::Accent])
+            .and(info.state.to_string(), palette[state_role(info.state)]);
+        left = left
+            .and(format!(" · saved {} ago · {place}", age(info.last_saved_at, app.now)), palette[Role::Dim]);
+    }
+    let right = Row::of(if app.readonly { "read-only  " } else { "" }, palette[Role::Warning]);
+    let right = right.and(format!("store {} ", size(app.store_bytes)), palette[Role::Dim]);
+    canvas.rows(area, [left.between(right, area.width.into())]);
+}
+
+pub(super) fn footer(canvas: &mut Canvas, area: Rect) {
+    let (app, palette, width) = (canvas.app, canvas.palette, usize::from(area.width));
+    let row = match (&app.dialog, &app.notice, &app.busy) {
+        (Some(Dialog::Ask(Question::Search, query)), ..) => {
+            return canvas.input(area, Row::of(" / ", palette[Role::Accent]), query);
+        }
+        (_, Some(notice), _) if notice.is_warning => {
+            Row::of(format!(" ! {}", notice.text), palette[Role::Warning])
+        }
+        (.., Some(busy)) => progress(app, busy).between(hint(app, Action::Back, "cancel").text(" "), width),
+        (_, Some(notice), _) => Row::of(" ✓ ", palette[Role::Added]).text(&notice.text),
+        _ => hints(app, width),
+    };
+    // A long notice is worth covering the panes' lower edge for.
+    let rows = row.clip(width * 4).wrap(width);
+    let height = (rows.len() as u16).min(area.bottom());
+    let area = Rect { y: area.bottom() - height, height, ..area };
+    canvas.blank(area);
+    canvas.rows(area, rows);
+}
+
+fn progress(app: &App, busy: &Busy) -> Row {
+    let spinner = SPINNER[app.now.as_millisecond() as usize / 250 % SPINNER.len()];
+    let row = Row::of(format!(" {spinner} "), app.palette[Role::Accent]).text(format!("{} ", busy.activity));
+    match busy.total.filter(|&total| total > 0) {
+        Some(total) => {
+            let filled = busy.done.min(total) * BAR_COLUMNS / total;
+            row.and("━".repeat(filled as usize), app.palette[Role::Focus])
+                .and("─".repeat((BAR_COLUMNS - filled) as usize), app.palette[Role::Border])
+        }
+        None => {
+            row.and(if busy.done > 0 { busy.done.to_string() } else { String::new() }, app.palette[Role::Dim])
+        }
+    }
+}
+
+fn hint(app: &App, action: Action, text: &str) -> Row {
+    let key = app.setup.keymap.keys(action).into_iter().next().filter(|_| app.allows(action));
+    key.map(|key| Row::of(key, app.palette[Role::Accent]).and(format!(" {text}"), app.palette[Role::Dim]))
+        .unwrap_or_default()
+}
+
+/// Those that suit the pane, for as far as they fit. Help and quit always do.
+fn hints(app: &App, width: usize) -> Row {
+    use Action::{
+        Back, Checkpoint, Copy, CriticalPath, Cross, Mark, Next, NextError, NextTab, Open, Redo, Rewind,
+        Search, Split, Wrap, Zoom, ZoomIn,
+    };
+    let suited: &[Action] = match (app.focus, app.tab) {
+        _ if app.is_first_screen() => &[Open],
+        _ if app.needle.is_some() => &[Next, Back],
+        (Pane::Sandboxes | Pane::Timeline, _) => &[Checkpoint, Rewind, Redo, Mark, NextTab, Open, Search],
+        (_, Tab::Files) => &[Next, Split, Wrap, Zoom, Back, Open, NextTab, Search, Rewind],
+        (_, Tab::Trace) => &[ZoomIn, NextError, CriticalPath, Cross, Copy, NextTab, Back],
+        _ => &[NextTab, Search, Copy, Rewind, Back],
+    };
+    let join = |actions: &[Action]| {
+        Row::join(actions.iter().map(|&action| hint(app, action, action.entry().hint)), &Row::plain("  "))
+    };
+    let search = app
+        .needle
+        .as_ref()
+        .map(|needle| Row::of(format!("/{}", needle.text()), app.palette[Role::Match]).text("  "))
+        .unwrap_or_default();
+    let always = join(&[Action::Help, Action::Quit]).text(" ");
+    let mut fitting = (0..=suited.len())
+        .rev()
+        .map(|count| Row::plain(" ").then(search.clone()).then(join(&suited[..count])));
+    fitting.find(|row| row.width() + always.width() + 2 <= width).unwrap_or_default().between(always, width)
+}

@@ -1,0 +1,175 @@
+//! The pane with the tabs, and the tabs that are lists.
+
+use belay_engine::SandboxKind;
+use belay_themes::Role;
+use ratatui::layout::Rect;
+
+use super::{Canvas, files, position};
+use crate::dashboard::keys::Action;
+use crate::dashboard::layout::Areas;
+use crate::dashboard::state::{App, Pane, Spans, Tab};
+use crate::view::Row;
+use crate::view::waterfall::{self, Trace};
+use crate::view::words::{actor, count, duration};
+
+const TAB_GAP: &str = " │ ";
+
+fn tab_label(app: &App, tab: Tab) -> String {
+    let tally = app.tree().map(|tree| tree.tally).unwrap_or_default();
+    let number = match tab {
+        Tab::Files => tally.files(),
+        Tab::Packages => tally.packages,
+        Tab::Processes => tally.started + tally.exited,
+        Tab::Trace => 0,
+    };
+    if number > 0 { format!("{tab:?} {number}") } else { format!("{tab:?}") }
+}
+
+/// The tab whose label is at `column` of the pane's top border.
+pub(in crate::dashboard) fn tab_at(app: &App, column: u16) -> Option<Tab> {
+    let mut end = 2 + app.setup.keymap.keys(Action::FocusDetail).first().map_or(0, |key| key.len() + 1);
+    Tab::ALL.into_iter().find(|&tab| {
+        end += tab_label(app, tab).len() + TAB_GAP.chars().count();
+        usize::from(column) < end - 1
+    })
+}
+
+pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
+    let (app, palette) = (canvas.app, canvas.palette);
+    let has_focus = matches!(app.focus, Pane::Detail | Pane::Diff);
+    let label = |tab| {
+        Row::of(
+            tab_label(app, tab),
+            if tab == app.tab { palette[Role::Accent].underlined() } else { palette[Role::Dim] },
+        )
+    };
+    let title = canvas
+        .title(Action::FocusDetail, "", has_focus)
+        .then(Row::join(Tab::ALL.map(label), &Row::of(TAB_GAP, palette[Role::Border])));
+    let place = match (app.tab, app.tree(), app.spans()) {
+        (Tab::Files, Some(tree), _) => {
+            position(tree.outline.cursor, tree.outline.shown.len(), areas.tree.height, palette)
+        }
+        (Tab::Trace, _, Some(spans)) => {
+            position(spans.outline.cursor, spans.outline.shown.len(), areas.spans.height, palette)
+        }
+        (Tab::Packages | Tab::Processes, Some(_), _) => {
+            position(app.current.list_cursor, app.current.list.len(), areas.tab.height, palette)
+        }
+        _ => Row::new(),
+    };
+    canvas.pane(areas.detail, title, place, has_focus);
+    let Some((history, entry)) = app.entry() else { return };
+    canvas.rows(areas.heading, [heading(app, areas.heading.width.into())]);
+
+    let is_folder = app.selected().is_some_and(|listed| listed.info.kind == SandboxKind::Folder);
+    match (app.tab, &app.current.changes, &app.current.spans) {
+        (Tab::Trace, _, Some(Ok(spans))) => trace(canvas, areas, spans),
+        (Tab::Trace, _, Some(Err(error))) => canvas.prose(areas.tab, canvas.error_rows(error)),
+        (Tab::Trace, ..) => {}
+        (_, Some((_, Err(error))), _) => canvas.prose(areas.tab, canvas.error_rows(error)),
+        (_, None, _) if app.pair().is_some() => {}
+        (_, None, _) if history.command(entry).is_some() => canvas.remark(
+            areas.tab,
+            "Nothing was saved after this command. Its changes are part of the next row's.",
+        ),
+        (_, None, _) => {
+            canvas.remark(areas.tab, "This is the first checkpoint. Mark it to compare it with a later one.")
+        }
+        (Tab::Files, Some((_, Ok(tree))), _) => files::draw(canvas, areas, tree),
+        (Tab::Processes, ..) if is_folder => {
+            canvas.remark(areas.tab, "A folder holds files only. A machine saves its processes too.")
+        }
+        (Tab::Processes, ..) if app.current.list.is_empty() => {
+            canvas.remark(areas.tab, "No process started or exited.")
+        }
+        (Tab::Packages, ..) if app.current.list.is_empty() => canvas.remark(areas.tab, "No package changed."),
+        _ => {
+            canvas.list(areas.tab, app.current.list_cursor, app.current.list.len(), has_focus, |index, _| {
+                app.current.list[index].clone()
+            })
+        }
+    }
+}
+
+/// What the selected row is in full, and which states are compared.
+fn heading(app: &App, width: usize) -> Row {
+    let palette = &app.palette;
+    let Some((history, entry)) = app.entry() else { return Row::new() };
+    let left = match history.command(entry) {
+        _ if app.pair() != history.pair(entry) => {
+            Row::of(" ◆ compared with the marked row", palette[Role::Renamed])
+        }
+        Some(command) => {
+            let took = command
+                .ended_at
+                .map(|end| format!("  {}", duration(waterfall::milliseconds(command.started_at, end))));
+            let row = Row::of(format!(" {} $ ", actor(&command.actor)), palette[Role::Dim])
+                .and(&command.line, ratatui::style::Style::new().bold());
+            row.and(took.unwrap_or_default(), palette[Role::Dim])
+        }
+        None => {
+            let by = entry
+                .number
+                .and_then(|number| history.checkpoint(number))
+                .map(|checkpoint| format!("  by {}", actor(&checkpoint.actor)));
+            Row::of(format!(" {}", history.title(entry)), ratatui::style::Style::new().bold())
+                .and(by.unwrap_or_default(), palette[Role::Dim])
+        }
+    };
+    // An unchanged folder needs no guard, so a rewind's note may belong to any row.
+    let note = history.note(entry).filter(|note| *note != history.title(entry));
+    let left = left.and(note.map(|note| format!("  {note}")).unwrap_or_default(), palette[Role::Changed]);
+    let right = match (app.tab, app.spans(), app.tree()) {
+        (Tab::Trace, Some(spans), _) => {
+            let zoom = if spans.zoom > 1.0 { format!(" · ×{}", spans.zoom) } else { String::new() };
+            format!(
+                "{}{}{zoom} ",
+                count(spans.trace.nodes.len(), "span"),
+                if app.critical_only { " · critical path" } else { "" }
+            )
+        }
+        (Tab::Trace, ..) => String::new(),
+        _ if app.is_comparing() => "comparing… ".to_owned(),
+        (.., Some(tree)) => format!("{} → {} ", tree.diff.from, tree.diff.to),
+        _ => String::new(),
+    };
+    left.between(Row::of(right, palette[Role::Dim]).clip_start(width / 2), width)
+}
+
+fn trace(canvas: &mut Canvas, areas: &Areas, spans: &Spans) {
+    let (app, palette, outline) = (canvas.app, canvas.palette, &spans.outline);
+    let scale = spans.scale(app.now, areas.spans.width.saturating_sub(2).into());
+    canvas.rows(areas.tab, [Row::plain(" ").then(Trace::ruler(scale, palette))]);
+    canvas.list(areas.spans, outline.cursor, outline.shown.len(), app.focus == Pane::Detail, |row, _| {
+        spans.trace.row(
+            outline.shown[row],
+            outline.is_folded(outline.shown[row]),
+            app.critical_only,
+            scale,
+            palette,
+        )
+    });
+    let Some(span) = spans.selected() else { return };
+    let Rect { width, height, .. } = areas.attributes;
+    let rule = Row::of("─ ", palette[Role::Border])
+        .text(&span.name)
+        .and(format!(" {} ", span.span_id), palette[Role::Dim]);
+    canvas.rows(
+        areas.attributes,
+        [rule.and("─".repeat(width.into()), palette[Role::Border]).split_at(width.into()).0],
+    );
+    // In as many columns as it takes, and as fit.
+    let details = waterfall::details(&spans.trace, span, palette);
+    let per_column = usize::from(height.saturating_sub(1)).max(1);
+    let columns = details.len().div_ceil(per_column).clamp(1, usize::from(width / 30).max(1)) as u16;
+    for (column, rows) in (0..columns).zip(details.chunks(per_column)) {
+        let area = Rect::new(
+            areas.attributes.x + 1 + column * (width / columns),
+            areas.attributes.y + 1,
+            (width / columns).saturating_sub(2),
+            height.saturating_sub(1),
+        );
+        canvas.rows(area, rows.to_vec());
+    }
+}

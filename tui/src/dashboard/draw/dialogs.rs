@@ -1,0 +1,173 @@
+use belay_themes::Role;
+use ratatui::layout::{Constraint, Margin, Rect};
+use tui_input::Input;
+
+use super::Canvas;
+use crate::dashboard::keys::{ACTIONS, Entry};
+use crate::dashboard::layout::Areas;
+use crate::dashboard::state::{App, Dialog, PALETTE_ROWS, Question};
+use crate::view::{Row, preview};
+
+const WIDTH: u16 = 76;
+const HELP_COLUMN: u16 = 68;
+/// A border and a blank on each side.
+const CHROME: u16 = 4;
+
+pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
+    let (app, palette, body) = (canvas.app, canvas.palette, areas.body);
+    match &app.dialog {
+        None | Some(Dialog::Ask(Question::Search, _)) => {}
+        Some(Dialog::Rewind { sandbox, target, preview, note }) => {
+            let mut rows =
+                vec![Row::plain("to ").then(preview::target(target, app.now, palette)), Row::new()];
+            rows.extend(match preview {
+                Some(Ok(preview)) => {
+                    preview::effects(preview, WIDTH.min(body.width).saturating_sub(CHROME).into(), palette)
+                }
+                Some(Err(error)) => vec![Row::of(format!("no preview: {error}"), palette[Role::Warning])],
+                None => vec![Row::of("looking at what would change…", palette[Role::Dim])],
+            });
+            rows.extend([
+                Row::new(),
+                Row::plain("The current state is saved first, so redo takes this back."),
+                Row::new(),
+            ]);
+            // Beside the timeline where there is room, so that the target stays in view.
+            let fits_beside = areas.detail.width > WIDTH + 2 && areas.detail.height == body.height;
+            form(
+                canvas,
+                if fits_beside { areas.detail } else { body },
+                &format!("Rewind {}", sandbox.name()),
+                rows,
+                Some(("note ", note)),
+                "rewind",
+            );
+        }
+        Some(Dialog::Ask(question, input)) => {
+            let (title, prompt, verb) = match question {
+                Question::Relabel(..) => ("Label the checkpoint", "label ", "save"),
+                Question::FolderName => ("Track this folder", "name ", "track"),
+                Question::MachineName => ("Create a machine", "name ", "create"),
+                Question::NewLabel(_) | Question::Search => ("Take a checkpoint", "label ", "save"),
+            };
+            form(canvas, body, title, Vec::new(), Some((prompt, input)), verb);
+        }
+        Some(Dialog::Failure(error)) => {
+            form(canvas, body, "That did not work", canvas.error_rows(error), None, "")
+        }
+        Some(Dialog::Palette(query, cursor)) => {
+            let matches = app.palette_matches(query.value());
+            let area = open(canvas, body, (WIDTH, PALETTE_ROWS + 1), "Actions", "run");
+            canvas.input(area, Row::of(": ", palette[Role::Accent]), query);
+            let list = Rect { y: area.y + 1, height: area.height.saturating_sub(1), ..area };
+            canvas.list(list, *cursor, matches.len(), true, |index, width| {
+                let keys = Row::of(app.setup.keymap.keys(matches[index]).join(" "), palette[Role::Accent]);
+                Row::plain(matches[index].entry().description).between(keys, width)
+            });
+        }
+        Some(Dialog::Help(scrolled)) => {
+            let columns = help(app);
+            let size = (
+                HELP_COLUMN * columns.len() as u16 + CHROME,
+                columns.iter().map(Vec::len).max().unwrap_or(0) as u16,
+            );
+            let area = open(
+                canvas,
+                body,
+                size,
+                if help_overflow(app) > 0 { "Keys (scroll for more)" } else { "Keys" },
+                "",
+            );
+            for (rows, x) in columns.into_iter().zip((area.x..).step_by(HELP_COLUMN.into())) {
+                canvas.rows(
+                    Rect { x, width: HELP_COLUMN, ..area }.intersection(area),
+                    rows.into_iter().skip(*scrolled),
+                );
+            }
+        }
+    }
+}
+
+/// Draws a dialog's frame, `width` wide with room for `rows`, and returns that room.
+fn open(canvas: &mut Canvas, body: Rect, (width, rows): (u16, u16), title: &str, verb: &str) -> Rect {
+    let palette = canvas.palette;
+    let area = body.centered(Constraint::Max(width), Constraint::Max(rows + 2));
+    // What lies behind steps back, and a blank column keeps wide characters off the border.
+    for position in body.intersection(canvas.buffer.area).positions() {
+        let cell = &mut canvas.buffer[position];
+        if Some(cell.fg) != palette[Role::Border].fg {
+            cell.set_style(palette[Role::Dim].remove_modifier(ratatui::style::Modifier::BOLD));
+        }
+    }
+    canvas.blank(area.outer(Margin::new(1, 0)).intersection(body));
+    let key = |key: &str, text: &str| {
+        Row::of(key, palette[Role::Accent]).and(format!(" {text}"), palette[Role::Dim])
+    };
+    let keys = if verb.is_empty() {
+        key("esc", "close")
+    } else {
+        key("enter", verb).text("  ").then(key("esc", "cancel"))
+    };
+    canvas.pane(area, Row::of(title, palette[Role::Accent]), keys, true);
+    area.inner(Margin::new(CHROME / 2, 1))
+}
+
+/// Text, and below it a line to type on, which stays in view however small the screen.
+fn form(
+    canvas: &mut Canvas,
+    body: Rect,
+    title: &str,
+    rows: Vec<Row>,
+    input: Option<(&str, &Input)>,
+    verb: &str,
+) {
+    let columns = WIDTH.min(body.width).saturating_sub(CHROME);
+    let rows: Vec<Row> =
+        rows.into_iter().flat_map(|row| row.clip(2000).wrap(columns.into())).take(200).collect();
+    let typed = u16::from(input.is_some());
+    let area = open(canvas, body, (WIDTH, rows.len() as u16 + typed), title, verb);
+    let text = Rect { height: area.height.saturating_sub(typed), ..area };
+    canvas.rows(text, rows);
+    if let Some((prompt, input)) = input {
+        canvas.input(
+            Rect { y: text.bottom(), height: area.height - text.height, ..area },
+            Row::of(format!("{prompt}› "), canvas.palette[Role::Accent]),
+            input,
+        );
+    }
+}
+
+/// The table of actions in one column, or two where they fit.
+fn help(app: &App) -> Vec<Vec<Row>> {
+    let row = |entry: &Entry| {
+        let keys = app.setup.keymap.keys(entry.action).join(" ");
+        (!keys.is_empty() && app.allows(entry.action))
+            .then(|| Row::of(format!("  {keys:16} "), app.palette[Role::Focus]).text(entry.description))
+    };
+    let groups: Vec<Vec<Row>> = ACTIONS
+        .chunk_by(|a, b| a.group == b.group)
+        .map(|group| {
+            std::iter::once(Row::of(group[0].group, ratatui::style::Style::new().bold()))
+                .chain(group.iter().filter_map(row))
+                .collect::<Vec<_>>()
+        })
+        .filter(|rows| rows.len() > 1)
+        .collect();
+    let first =
+        if app.areas().body.width >= 2 * HELP_COLUMN + CHROME { groups.len() / 2 } else { groups.len() };
+    [&groups[..first], &groups[first..]]
+        .into_iter()
+        .filter(|groups| !groups.is_empty())
+        .map(|groups| groups.join(&Row::new()))
+        .collect()
+}
+
+/// How many rows of the help do not fit.
+pub(in crate::dashboard) fn help_overflow(app: &App) -> usize {
+    help(app)
+        .iter()
+        .map(Vec::len)
+        .max()
+        .unwrap_or(0)
+        .saturating_sub(app.areas().body.height.saturating_sub(2).into())
+}

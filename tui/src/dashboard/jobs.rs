@@ -1,0 +1,189 @@
+//! All of the dashboard's I/O. A [`Query`] reads and an [`Operation`] changes; each answers with events.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use belay_engine::{
+    Checkpoint, Diff, DiffOptions, Engine, FolderOptions, MachineOptions, Moment, Moved, Reporter, Result,
+    RewindOptions, Sandbox, SandboxName,
+};
+
+use super::state::{ContentKey, DiffKey, Event, FileTree, History, Listed, Pair};
+use crate::view::changes::Tally;
+use crate::view::waterfall::Trace;
+use crate::view::{preview, syntax};
+
+const DIFF_TIME_LIMIT: Duration = Duration::from_secs(3);
+/// After this the rest of a file stays without syntax colour.
+const COLOUR_TIME_LIMIT: Duration = Duration::from_secs(8);
+const COLOUR_BATCH: u32 = 300;
+
+pub(super) enum Query {
+    Sandboxes,
+    History(Sandbox),
+    Diff(Sandbox, DiffKey),
+    /// How the live state differs from head, in numbers.
+    Live(Sandbox, Pair),
+    Tallies(Sandbox, Vec<Pair>),
+    Content(Arc<Diff>, ContentKey),
+    Trace(String),
+    Preview(Sandbox, u64),
+}
+
+pub(super) enum Operation {
+    Checkpoint(Sandbox, Option<String>),
+    Label(Sandbox, u64, String),
+    Rewind(Sandbox, Checkpoint, Option<String>),
+    RewindUnlessEdited(Sandbox, Checkpoint),
+    Redo(Sandbox),
+    Start(Sandbox),
+    Stop(Sandbox),
+    Track(SandboxName, PathBuf),
+    CreateMachine(SandboxName),
+}
+
+/// What an operation came to.
+pub(super) enum Done {
+    /// Head has moved, and the selection follows it.
+    Moved(String),
+    Said(String),
+    Created(SandboxName),
+    NeedsPreview(Sandbox, Box<Checkpoint>),
+}
+
+impl Query {
+    pub(super) fn run(self, engine: &Engine, reporter: &Arc<dyn Reporter>, send: &dyn Fn(Event)) {
+        let compare = |sandbox: &Sandbox, pair: Pair| {
+            sandbox.with_reporter(Arc::clone(reporter)).diff(Moment::Checkpoint(pair.from), pair.to)
+        };
+        let started = Instant::now();
+        match self {
+            Self::Sandboxes => {
+                // One that has just been removed has nothing to tell.
+                let describe = |sandbox: Sandbox| Some(Listed { info: sandbox.info().ok()?, sandbox });
+                let listed = engine.sandboxes().map(|all| all.into_iter().filter_map(describe).collect());
+                send(Event::Sandboxes(listed.and_then(|listed| Ok((listed, engine.store_bytes()?)))));
+            }
+            Self::History(sandbox) => {
+                let history =
+                    sandbox.timeline().map(|timeline| Box::new(History::new(timeline, sandbox.kind())));
+                send(Event::History(sandbox, history));
+            }
+            Self::Diff(sandbox, key) => {
+                let diff = compare(&sandbox, key.pair).map(|diff| Box::new(FileTree::new(Arc::new(diff))));
+                send(Event::Diff(key, diff, started.elapsed()));
+            }
+            Self::Live(sandbox, pair) => {
+                let tally = compare(&sandbox, pair).ok().map(|diff| Tally::of(&diff));
+                send(Event::Tally(sandbox, pair, tally, started.elapsed()));
+            }
+            Self::Tallies(sandbox, pairs) => {
+                for pair in pairs.into_iter().take_while(|_| !reporter.is_cancelled()) {
+                    Self::Live(sandbox.clone(), pair).run(engine, reporter, send);
+                }
+            }
+            Self::Content(diff, key) => content(&diff, key, &**reporter, send),
+            Self::Trace(id) => send(Event::Trace(id.clone(), engine.trace(&id).map(Trace::new))),
+            Self::Preview(sandbox, target) => {
+                let preview =
+                    sandbox.with_reporter(Arc::clone(reporter)).preview(target, &RewindOptions::default());
+                send(Event::Preview(target, preview.map(Box::new)));
+            }
+        }
+    }
+}
+
+/// The diff comes first, and its colours follow in batches.
+fn content(diff: &Diff, key: ContentKey, reporter: &dyn Reporter, send: &dyn Fn(Event)) {
+    let file = &diff.files[key.file];
+    let mut options = DiffOptions::default();
+    (options.ignore_whitespace, options.time_limit) = (key.ignore_whitespace, DIFF_TIME_LIMIT);
+    let content = diff.content(file, options).map(Arc::new);
+    send(Event::Content(key.clone(), content.clone()));
+    let Some(text) =
+        content.as_ref().ok().and_then(|content| content.text.as_ref()).filter(|_| !reporter.is_cancelled())
+    else {
+        return;
+    };
+    let (name, deadline) = (file.path.name().to_string(), Instant::now() + COLOUR_TIME_LIMIT);
+    let mut sides = [&text.old, &text.new].map(|side| syntax::colour(&name, side));
+    let goes_on = || !reporter.is_cancelled() && Instant::now() < deadline;
+    loop {
+        let batch = sides.each_mut().map(|lines| {
+            (0..COLOUR_BATCH).map_while(|_| goes_on().then(|| lines.next())?).collect::<Vec<_>>()
+        });
+        if batch.iter().all(Vec::is_empty) {
+            return;
+        }
+        send(Event::Colours(key.clone(), batch));
+    }
+}
+
+impl Operation {
+    pub(super) fn activity(&self) -> &'static str {
+        match self {
+            Self::Checkpoint(..) | Self::Label(..) => "saving",
+            Self::Rewind(..) | Self::RewindUnlessEdited(..) | Self::Redo(_) => "rewinding",
+            Self::Start(_) => "starting",
+            Self::Stop(_) => "stopping",
+            Self::Track(..) | Self::CreateMachine(_) => "creating",
+        }
+    }
+
+    pub(super) fn run(self, engine: &Engine, reporter: &Arc<dyn Reporter>) -> Result<Done> {
+        let reporting = |sandbox: &Sandbox| sandbox.with_reporter(Arc::clone(reporter));
+        let engine = engine.with_reporter(Arc::clone(reporter));
+        let arrived = |moved: Moved| {
+            moved.warnings.iter().for_each(|warning| reporter.notice(warning));
+            let remark =
+                preview::left_alone(&moved.left_alone).map(|text| format!("; {text}")).unwrap_or_default();
+            Done::Moved(preview::moved(&moved, None) + &remark)
+        };
+        let mut options = RewindOptions::default();
+        Ok(match self {
+            Self::Checkpoint(sandbox, label) => {
+                let checkpoint = reporting(&sandbox).checkpoint(label.as_deref())?;
+                Done::Moved(
+                    [preview::saved(&checkpoint)]
+                        .into_iter()
+                        .chain(checkpoint.warnings)
+                        .collect::<Vec<_>>()
+                        .join("; "),
+                )
+            }
+            Self::Label(sandbox, number, text) => {
+                Done::Said(format!("labelled {}", sandbox.label(number, &text)?.id))
+            }
+            Self::Rewind(sandbox, target, note) => {
+                options.note = note;
+                arrived(reporting(&sandbox).rewind(target.id.number(), &options)?)
+            }
+            Self::RewindUnlessEdited(sandbox, target) => {
+                match reporting(&sandbox).preview(target.id.number(), &options) {
+                    Ok(preview) if !preview.outside_edits => {
+                        Self::Rewind(sandbox, target, None).run(&engine, reporter)?
+                    }
+                    Err(error) if reporter.is_cancelled() => return Err(error),
+                    _ => Done::NeedsPreview(sandbox, Box::new(target)),
+                }
+            }
+            Self::Redo(sandbox) => arrived(reporting(&sandbox).redo(&options)?),
+            Self::Start(sandbox) => reporting(&sandbox)
+                .start(false)
+                .map(|()| Done::Said(format!("{} is running", sandbox.name())))?,
+            Self::Stop(sandbox) => reporting(&sandbox)
+                .stop()
+                .map(|()| Done::Moved(format!("{} is saved and stopped", sandbox.name())))?,
+            Self::Track(name, path) => {
+                let first =
+                    engine.create_folder(&name, &path, &FolderOptions::default())?.checkpoint_at(0)?;
+                first.warnings.iter().for_each(|warning| reporter.notice(warning));
+                Done::Created(name)
+            }
+            Self::CreateMachine(name) => {
+                engine.create_machine(&name, &MachineOptions::default()).map(|_| Done::Created(name))?
+            }
+        })
+    }
+}

@@ -1,0 +1,78 @@
+//! Where the panes are. Drawing, paging and the mouse all ask here.
+
+use ratatui::layout::{Constraint, Layout, Margin, Rect};
+
+use super::state::Pane;
+
+/// Narrower than this, the panes stack.
+const SIDE_BY_SIDE_FROM: u16 = 110;
+/// Narrower than this, a diff is unified unless the user says otherwise.
+pub(super) const SPLIT_FROM: u16 = 80;
+const MIN_TREE: u16 = 18;
+
+/// A pane that is hidden is empty.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Areas {
+    pub(super) header: Rect,
+    pub(super) body: Rect,
+    /// These three include their borders.
+    pub(super) sandboxes: Rect,
+    pub(super) timeline: Rect,
+    pub(super) detail: Rect,
+    /// Within `detail`: the line that says what is compared, and all below it.
+    pub(super) heading: Rect,
+    pub(super) tab: Rect,
+    /// `tab` as the Files tab divides it. The file's name is on the row above `diff`.
+    pub(super) tree: Rect,
+    pub(super) diff: Rect,
+    /// `tab` as the Trace tab divides it. The ruler is on the row above `spans`.
+    pub(super) spans: Rect,
+    pub(super) attributes: Rect,
+    pub(super) footer: Rect,
+}
+
+pub(super) fn inside(area: Rect) -> Rect {
+    area.inner(Margin::new(1, 1))
+}
+
+impl Areas {
+    /// `tree` is the width that the tree of files could use.
+    pub(super) fn new(screen: Rect, zoomed: Option<Pane>, sandboxes: usize, tree: u16) -> Self {
+        use Constraint::{Fill, Length};
+        let [header, body, footer] = Layout::vertical([Length(1), Fill(1), Length(1)]).areas(screen);
+        let mut areas = Self { header, body, footer, ..Self::default() };
+        match zoomed {
+            Some(Pane::Sandboxes) => areas.sandboxes = body,
+            Some(Pane::Timeline) => areas.timeline = body,
+            Some(Pane::Detail | Pane::Diff) => areas.detail = body,
+            None if screen.width >= SIDE_BY_SIDE_FROM => {
+                let side;
+                [side, areas.detail] =
+                    Layout::horizontal([Length((screen.width / 10 * 3).clamp(40, 64)), Fill(1)]).areas(body);
+                let listed = sandboxes.clamp(1, usize::from(body.height / 5).max(1)) as u16;
+                [areas.sandboxes, areas.timeline] =
+                    Layout::vertical([Length(listed + 2), Fill(1)]).areas(side);
+            }
+            None => {
+                let top;
+                [top, areas.detail] =
+                    Layout::vertical([Length(body.height / 5 * 2 + 1), Fill(1)]).areas(body);
+                [areas.sandboxes, areas.timeline] =
+                    Layout::horizontal([Length((screen.width / 4).min(24)), Fill(1)]).areas(top);
+            }
+        }
+        [areas.heading, areas.tab] = Layout::vertical([Length(1), Fill(1)]).areas(inside(areas.detail));
+        let tree = if zoomed == Some(Pane::Diff) {
+            0
+        } else {
+            tree.clamp(MIN_TREE, (areas.tab.width / 4).clamp(MIN_TREE, 48))
+        };
+        let file;
+        [areas.tree, _, file] =
+            Layout::horizontal([Length(tree), Length(tree.min(1)), Fill(1)]).areas(areas.tab);
+        [_, areas.diff] = Layout::vertical([Length(1), Fill(1)]).areas(file);
+        [_, areas.spans, areas.attributes] =
+            Layout::vertical([Length(1), Fill(1), Length((areas.tab.height / 3).min(10))]).areas(areas.tab);
+        areas
+    }
+}

@@ -1,0 +1,129 @@
+//! The dashboard.
+//!
+//! An event goes into the [`state`], which answers with effects. [`workers`] run the [`jobs`] among them and
+//! send the results back as events. [`draw`] only reads the state, and runs when it has changed.
+
+mod draw;
+mod jobs;
+mod keys;
+mod layout;
+mod screen;
+mod state;
+#[cfg(test)]
+mod tests;
+mod workers;
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::time::Duration;
+
+use belay_engine::{Context, Engine, Result, SandboxName};
+use jiff::Timestamp;
+pub(crate) use keys::Keymap;
+#[cfg(test)]
+pub(crate) use tests::assert_generated;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::time::{Instant, MissedTickBehavior, timeout_at};
+
+use self::screen::Screen;
+use self::state::{App, Effect, Event, Exit, Setup};
+use self::workers::Workers;
+use crate::config::Config;
+use crate::environment;
+
+/// How long a frame waits for answers that would at once replace it.
+const GRACE: Duration = Duration::from_millis(4);
+/// The same for the first frame, which would otherwise be empty.
+const FIRST_GRACE: Duration = Duration::from_millis(200);
+
+#[derive(Default)]
+pub(crate) struct Start {
+    /// By default the one that holds the current directory, else the one that was saved last.
+    pub(crate) sandbox: Option<SandboxName>,
+    pub(crate) greeting: Option<String>,
+    pub(crate) readonly: bool,
+}
+
+pub(crate) fn run(engine: &Engine, config: &Config, mut start: Start) -> Result<()> {
+    let directory = environment::current_directory().ok();
+    start.sandbox =
+        start.sandbox.or_else(|| Some(engine.sandbox_holding(directory.as_ref()?).ok()?.name().clone()));
+    let setup = Setup {
+        themes: config.themes()?,
+        keymap: config.keymap.clone(),
+        depth: environment::colour_depth(),
+        directory,
+    };
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().doing("start the dashboard")?;
+    let exit = runtime.block_on(show(engine, App::new(setup, start, Timestamp::now()), config.mouse));
+    // Queries only read, and no operation is left by now.
+    runtime.shutdown_background();
+    match exit.doing("draw the dashboard")? {
+        Exit::Quit => Ok(()),
+        // As a new program, so that no thread of this one goes on reading the keys.
+        Exit::Demo => {
+            Err(std::process::Command::new(environment::program()).arg("demo").exec()).doing("start the demo")
+        }
+    }
+}
+
+async fn show(engine: &Engine, mut app: App, mouse: bool) -> io::Result<Exit> {
+    let (sender, mut events) = unbounded_channel();
+    forward_signals_and_time(&sender)?;
+    let mut screen = Screen::enter(mouse)?;
+    screen::listen(&sender);
+    let mut workers = Workers::start(engine, &sender);
+    let size = screen.terminal.size()?;
+    let mut next = Some(Event::Resize(size.width, size.height));
+    loop {
+        let started = Instant::now();
+        while let Some(event) = next {
+            for effect in app.update(event) {
+                match effect {
+                    Effect::Query(query) => workers.query(query),
+                    Effect::Operate(operation) => workers.operate(*operation),
+                    Effect::Cancel => workers.cancel_operation(),
+                    Effect::Copy(text) => Screen::copy(&text)?,
+                    Effect::Suspend => screen.suspend()?,
+                    Effect::Exit(exit) => return Ok(exit),
+                }
+            }
+            let deadline = started + if app.is_starting() { FIRST_GRACE } else { GRACE };
+            next = match events.try_recv() {
+                Err(_) if app.is_waiting() => timeout_at(deadline, events.recv()).await.ok().flatten(),
+                received => received.ok(),
+            };
+        }
+        // A terminal that has closed says so through an event, and an operation may have to finish first.
+        if app.take_dirty() && screen.terminal.draw(|frame| draw::draw(frame, &app)).is_err() {
+            let _ = sender.send(Event::Terminate);
+        }
+        next = events.recv().await;
+    }
+}
+
+fn forward_signals_and_time(events: &UnboundedSender<Event>) -> io::Result<()> {
+    let (mut terminate, mut hang_up, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?, signal(SignalKind::interrupt())?);
+    let mut stop = signal(SignalKind::from_raw(signal_hook::consts::SIGTSTP))?;
+    let mut clock = tokio::time::interval(Duration::from_millis(250));
+    clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let events = events.clone();
+    tokio::spawn(async move {
+        loop {
+            let event = tokio::select! {
+                _ = terminate.recv() => Event::Terminate,
+                _ = hang_up.recv() => Event::Terminate,
+                _ = interrupt.recv() => Event::Terminate,
+                _ = stop.recv() => Event::Suspend,
+                _ = clock.tick() => Event::Tick(Timestamp::now()),
+            };
+            if events.send(event).is_err() {
+                return;
+            }
+        }
+    });
+    Ok(())
+}

@@ -1,0 +1,169 @@
+//! What can lie on top of the panes and take the keys.
+
+use std::path::Path;
+
+use belay_engine::{Checkpoint, Error, Preview, Result, Sandbox};
+use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
+use tui_input::backend::crossterm::EventHandler;
+use tui_input::{Input, InputRequest};
+
+use super::cursor::Cursor;
+use super::{App, Effect};
+use crate::dashboard::jobs::Operation;
+use crate::dashboard::keys::{ACTIONS, Action};
+use crate::view::Needle;
+
+const MAX_PASTE: usize = 1000;
+
+pub(in crate::dashboard) enum Dialog {
+    /// The target is fixed when this opens, so rows that arrive later cannot shift it.
+    Rewind {
+        sandbox: Sandbox,
+        target: Box<Checkpoint>,
+        preview: Option<Result<Box<Preview>>>,
+        note: Input,
+    },
+    Ask(Question, Input),
+    Palette(Input, Cursor),
+    /// With the number of rows scrolled.
+    Help(usize),
+    Failure(Error),
+}
+
+pub(in crate::dashboard) enum Question {
+    Search,
+    NewLabel(Sandbox),
+    Relabel(Sandbox, u64),
+    FolderName,
+    MachineName,
+}
+
+impl Dialog {
+    pub(super) fn rewind(sandbox: Sandbox, target: Checkpoint) -> Self {
+        Self::Rewind { sandbox, target: Box::new(target), preview: None, note: Input::default() }
+    }
+
+    /// Suggests the directory's own name, made fit for a sandbox.
+    pub(super) fn track(directory: &Path) -> Self {
+        let name = directory
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .replace(|c: char| !c.is_ascii_alphanumeric() && !"._".contains(c), "-");
+        Self::Ask(Question::FolderName, name.trim_matches(['-', '.', '_']).into())
+    }
+
+    fn input(&mut self) -> Option<&mut Input> {
+        match self {
+            Self::Rewind { note: input, .. } | Self::Ask(_, input) | Self::Palette(input, _) => Some(input),
+            Self::Help(_) | Self::Failure(_) => None,
+        }
+    }
+
+    /// Pasted text is only ever text. Its line breaks confirm nothing.
+    pub(super) fn paste(&mut self, text: &str) {
+        if let Some(input) = self.input() {
+            for c in text.trim().chars().take(MAX_PASTE) {
+                input.handle(InputRequest::InsertChar(if c.is_control() { ' ' } else { c }));
+            }
+        }
+    }
+}
+
+impl App {
+    /// The actions that the palette offers for `query`, best first.
+    pub(in crate::dashboard) fn palette_matches(&self, query: &str) -> Vec<Action> {
+        let offered: Vec<Action> =
+            ACTIONS.iter().map(|entry| entry.action).filter(|&action| self.allows(action)).collect();
+        let texts: Vec<String> = offered
+            .iter()
+            .map(|action| format!("{} {}", action.entry().description, action.entry().name))
+            .collect();
+        if query.trim().is_empty() {
+            return offered;
+        }
+        let found = frizbee::Matcher::from_query(query, &frizbee::Config::default()).match_list(&texts);
+        found.into_iter().map(|found| offered[found.index as usize]).collect()
+    }
+
+    pub(super) fn key_in_dialog(&mut self, mut dialog: Dialog, key: KeyEvent) {
+        if key.code == KeyCode::Esc
+            || (key.code, key.modifiers) == (KeyCode::Char('c'), KeyModifiers::CONTROL)
+        {
+            return;
+        }
+        let action = self.setup.keymap.action(key.into());
+        match (&mut dialog, key.code) {
+            _ if action == Some(Action::Suspend) && !key.modifiers.is_empty() => {
+                self.effects.push(Effect::Suspend)
+            }
+            (Dialog::Help(scrolled), _) => match action
+                .and_then(|action| self.distance(action, self.areas().body.height))
+            {
+                Some(by) => {
+                    *scrolled =
+                        scrolled.saturating_add_signed(by).min(crate::dashboard::draw::help_overflow(self))
+                }
+                None => return,
+            },
+            (Dialog::Failure(_), _) => return,
+            // Nothing is confirmed that has not been shown.
+            (Dialog::Rewind { preview: None, .. }, KeyCode::Enter) => {}
+            (_, KeyCode::Enter) => return self.confirm(dialog),
+            (Dialog::Palette(query, cursor), KeyCode::Up | KeyCode::Down) => {
+                cursor.step(
+                    if key.code == KeyCode::Up { -1 } else { 1 },
+                    self.palette_matches(query.value()).len(),
+                );
+            }
+            (Dialog::Palette(query, cursor), _) => {
+                *cursor = query
+                    .handle_event(&crossterm::event::Event::Key(key))
+                    .map_or(*cursor, |_| Cursor::default())
+            }
+            (other, _) => {
+                _ = other.input().and_then(|input| input.handle_event(&crossterm::event::Event::Key(key)))
+            }
+        }
+        self.dialog = Some(dialog);
+    }
+
+    fn confirm(&mut self, dialog: Dialog) {
+        let text = |input: &Input| Some(input.value().trim().to_owned()).filter(|text| !text.is_empty());
+        let operation = match dialog {
+            Dialog::Rewind { sandbox, target, note, .. } => {
+                Ok(Operation::Rewind(sandbox, *target, text(&note)))
+            }
+            Dialog::Ask(Question::NewLabel(sandbox), label) => {
+                Ok(Operation::Checkpoint(sandbox, text(&label)))
+            }
+            Dialog::Ask(Question::Relabel(sandbox, number), label) => {
+                Ok(Operation::Label(sandbox, number, text(&label).unwrap_or_default()))
+            }
+            Dialog::Ask(Question::MachineName, name) => {
+                name.value().trim().parse().map(Operation::CreateMachine)
+            }
+            Dialog::Ask(Question::FolderName, name) => name
+                .value()
+                .trim()
+                .parse()
+                .map(|name| Operation::Track(name, self.setup.directory.clone().unwrap_or_default())),
+            Dialog::Ask(Question::Search, query) => {
+                self.needle = Needle::new(query.value());
+                return self.next_match(false);
+            }
+            Dialog::Palette(query, cursor) => {
+                return self
+                    .palette_matches(query.value())
+                    .get(cursor.at)
+                    .into_iter()
+                    .for_each(|&action| self.act(action));
+            }
+            Dialog::Help(_) | Dialog::Failure(_) => return,
+        };
+        match operation {
+            Ok(operation) => self.operate(operation),
+            Err(error) => self.dialog = Some(Dialog::Failure(error)),
+        }
+    }
+}

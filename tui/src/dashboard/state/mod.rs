@@ -1,0 +1,412 @@
+//! What the dashboard knows and shows. An [`Event`] changes the [`App`], which answers with [`Effect`]s.
+
+mod actions;
+mod answers;
+mod cursor;
+mod dialog;
+mod file_tree;
+mod history;
+mod mouse;
+mod movement;
+mod queries;
+mod spans;
+mod viewer;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use belay_engine::{ContentDiff, Preview, Result, Sandbox, SandboxInfo, SandboxName};
+use belay_themes::{Depth, Palette, Rgb, Terminal, Theme};
+use crossterm::event::{KeyEvent, KeyEventKind, MouseEvent};
+pub(super) use cursor::Cursor;
+pub(super) use dialog::{Dialog, Question};
+pub(super) use file_tree::{FileTree, Node};
+pub(super) use history::{Entry, History, Kind, RowId};
+use jiff::Timestamp;
+use queries::Asked;
+pub(super) use queries::{ContentKey, DiffKey, Pair};
+use ratatui::layout::Rect;
+pub(super) use spans::Spans;
+use viewer::{Frame, Viewer};
+
+use super::Start;
+use super::jobs::{Done, Operation, Query};
+use super::keys::{Action, Keymap};
+use super::layout::{Areas, SPLIT_FROM, inside};
+use crate::view::changes::Tally;
+use crate::view::syntax::Colours;
+use crate::view::waterfall::Trace;
+use crate::view::{Needle, Row};
+
+/// What the first screen offers.
+pub(super) const FIRST_STEPS: [Action; 3] = [Action::TrackFolder, Action::CreateMachine, Action::RunDemo];
+pub(super) const PALETTE_ROWS: u16 = 10;
+
+pub(super) enum Event {
+    Key(KeyEvent),
+    Mouse(MouseEvent),
+    Paste(String),
+    Resize(u16, u16),
+    Background(Rgb),
+    Suspend,
+    Terminate,
+    Tick(Timestamp),
+    StoreChanged {
+        timeline: bool,
+        spans: bool,
+    },
+    /// With the size of the store.
+    Sandboxes(Result<(Vec<Listed>, u64)>),
+    History(Sandbox, Result<Box<History>>),
+    /// With how long it took.
+    Diff(DiffKey, Result<Box<FileTree>>, Duration),
+    Tally(Sandbox, Pair, Option<Tally>, Duration),
+    Content(ContentKey, Result<Arc<ContentDiff>>),
+    /// For the next lines.
+    Colours(ContentKey, Colours),
+    Trace(String, Result<Trace>),
+    Preview(u64, Result<Box<Preview>>),
+    Progress(String, u64, Option<u64>),
+    Notice(String),
+    Finished(Result<Done>),
+}
+
+pub(super) enum Effect {
+    Query(Query),
+    Operate(Box<Operation>),
+    Cancel,
+    Copy(String),
+    Suspend,
+    Exit(Exit),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Exit {
+    Quit,
+    Demo,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Pane {
+    Sandboxes,
+    Timeline,
+    /// The tab's list: files, packages, processes or spans.
+    Detail,
+    Diff,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Tab {
+    Files,
+    Packages,
+    Processes,
+    Trace,
+}
+
+impl Tab {
+    pub(super) const ALL: [Self; 4] = [Self::Files, Self::Packages, Self::Processes, Self::Trace];
+}
+
+pub(super) struct Setup {
+    /// The one in use comes first.
+    pub(super) themes: Vec<Theme>,
+    pub(super) keymap: Keymap,
+    pub(super) depth: Depth,
+    pub(super) directory: Option<PathBuf>,
+}
+
+pub(super) struct Listed {
+    pub(super) sandbox: Sandbox,
+    pub(super) info: SandboxInfo,
+}
+
+/// The operation that is running.
+pub(super) struct Busy {
+    pub(super) activity: String,
+    pub(super) done: u64,
+    pub(super) total: Option<u64>,
+    /// The user has asked to leave, and it is being waited for.
+    exit: Option<Exit>,
+}
+
+pub(super) struct Notice {
+    pub(super) text: String,
+    pub(super) is_warning: bool,
+}
+
+/// All that belongs to the selected sandbox.
+#[derive(Default)]
+pub(super) struct Current {
+    pub(super) history: Option<Result<Box<History>>>,
+    pub(super) cursor: Cursor,
+    pub(super) mark: Option<RowId>,
+    /// `None` where the diff failed.
+    pub(super) tallies: HashMap<Pair, Option<Tally>>,
+    /// The last diff that arrived. It stays in view until the next does.
+    pub(super) changes: Option<(DiffKey, Result<Box<FileTree>>)>,
+    /// The rows of the Packages or Processes tab.
+    pub(super) list: Vec<Row>,
+    pub(super) list_cursor: Cursor,
+    pub(super) viewer: Option<(ContentKey, Result<Viewer>)>,
+    pub(super) spans: Option<Result<Spans>>,
+    asked: Asked,
+}
+
+pub(super) struct App {
+    pub(super) setup: Setup,
+    pub(super) readonly: bool,
+    terminal: Terminal,
+    pub(super) palette: Palette,
+    size: Rect,
+    pub(super) now: Timestamp,
+    /// `None` until they have been read.
+    pub(super) sandboxes: Option<Vec<Listed>>,
+    /// On the first screen, this is among [`FIRST_STEPS`].
+    pub(super) sandbox_cursor: Cursor,
+    /// The sandbox to select once it is listed.
+    wanted: Option<SandboxName>,
+    pub(super) store_bytes: u64,
+    pub(super) current: Current,
+    pub(super) focus: Pane,
+    pub(super) tab: Tab,
+    pub(super) is_zoomed: bool,
+    /// `None` lets the width decide.
+    split: Option<bool>,
+    wrap: bool,
+    pub(super) ignore_whitespace: bool,
+    context: usize,
+    pub(super) critical_only: bool,
+    pub(super) needle: Option<Needle>,
+    pub(super) dialog: Option<Dialog>,
+    pub(super) busy: Option<Busy>,
+    /// Shown until the next key.
+    pub(super) notice: Option<Notice>,
+    /// When the list of sandboxes was last asked for.
+    listed_at: Option<Timestamp>,
+    effects: Vec<Effect>,
+    is_dirty: bool,
+}
+
+impl App {
+    pub(super) fn new(setup: Setup, start: Start, now: Timestamp) -> Self {
+        let terminal = Terminal { depth: setup.depth, background: None };
+        Self {
+            palette: setup.themes[0].palette(terminal),
+            setup,
+            readonly: start.readonly,
+            terminal,
+            size: Rect::ZERO,
+            now,
+            sandboxes: None,
+            sandbox_cursor: Cursor::default(),
+            wanted: start.sandbox,
+            store_bytes: 0,
+            current: Current::default(),
+            focus: Pane::Timeline,
+            tab: Tab::Files,
+            is_zoomed: false,
+            split: None,
+            wrap: false,
+            ignore_whitespace: false,
+            context: 3,
+            critical_only: false,
+            needle: None,
+            dialog: None,
+            busy: None,
+            notice: start.greeting.map(|text| Notice { text, is_warning: true }),
+            listed_at: None,
+            effects: Vec::new(),
+            is_dirty: true,
+        }
+    }
+
+    pub(super) fn update(&mut self, event: Event) -> Vec<Effect> {
+        let before = self.sandbox().cloned();
+        let is_tick = matches!(event, Event::Tick(_));
+        match event {
+            Event::Key(key) if key.kind == KeyEventKind::Release => {}
+            Event::Key(key) => {
+                self.notice = None;
+                match self.dialog.take() {
+                    Some(dialog) => self.key_in_dialog(dialog, key),
+                    None => {
+                        self.setup.keymap.action(key.into()).into_iter().for_each(|action| self.act(action))
+                    }
+                }
+            }
+            Event::Mouse(mouse) => self.mouse(mouse),
+            Event::Paste(text) => self.dialog.iter_mut().for_each(|dialog| dialog.paste(&text)),
+            Event::Resize(columns, rows) => self.size = Rect::new(0, 0, columns, rows),
+            Event::Background(colour) => {
+                self.terminal.background = Some(colour);
+                self.restyle();
+            }
+            Event::Suspend => self.effects.push(Effect::Suspend),
+            Event::Terminate => self.exit(Exit::Quit),
+            Event::Tick(now) => {
+                let is_growing =
+                    self.tab == Tab::Trace && self.spans().is_some_and(|spans| spans.trace.is_running);
+                self.is_dirty |= now.as_second() != self.now.as_second() || is_growing || self.busy.is_some();
+                self.now = now;
+            }
+            answer => self.receive(answer),
+        }
+        if !before.zip(self.sandbox()).is_some_and(|(before, after)| before.is(after)) {
+            self.current = Current::default();
+        }
+        if !is_tick {
+            self.is_dirty = true;
+            self.settle();
+        }
+        self.ask();
+        std::mem::take(&mut self.effects)
+    }
+
+    /// Whether the screen is out of date.
+    pub(super) fn take_dirty(&mut self) -> bool {
+        std::mem::take(&mut self.is_dirty)
+    }
+
+    pub(super) fn is_starting(&self) -> bool {
+        self.sandboxes.is_none() || (self.sandbox().is_some() && self.current.history.is_none())
+    }
+
+    pub(super) fn areas(&self) -> Areas {
+        Areas::new(
+            self.size,
+            self.is_zoomed.then_some(self.focus),
+            self.listed().len(),
+            self.tree().map_or(0, |tree| tree.width),
+        )
+    }
+
+    pub(super) fn listed(&self) -> &[Listed] {
+        self.sandboxes.as_deref().unwrap_or_default()
+    }
+
+    pub(super) fn is_first_screen(&self) -> bool {
+        self.sandboxes.as_ref().is_some_and(Vec::is_empty)
+    }
+
+    pub(super) fn selected(&self) -> Option<&Listed> {
+        self.listed().get(self.sandbox_cursor.at)
+    }
+
+    fn sandbox(&self) -> Option<&Sandbox> {
+        self.selected().map(|listed| &listed.sandbox)
+    }
+
+    pub(super) fn history(&self) -> Option<&History> {
+        self.current.history.as_ref()?.as_deref().ok()
+    }
+
+    /// The selected row of the timeline.
+    pub(super) fn entry(&self) -> Option<(&History, &Entry)> {
+        self.history().and_then(|history| Some((history, history.entries.get(self.current.cursor.at)?)))
+    }
+
+    pub(super) fn tree(&self) -> Option<&FileTree> {
+        self.current.changes.as_ref()?.1.as_deref().ok()
+    }
+
+    fn tree_mut(&mut self) -> Option<&mut FileTree> {
+        self.current.changes.as_mut()?.1.as_deref_mut().ok()
+    }
+
+    pub(super) fn spans(&self) -> Option<&Spans> {
+        self.current.spans.as_ref()?.as_ref().ok()
+    }
+
+    fn spans_mut(&mut self) -> Option<&mut Spans> {
+        self.current.spans.as_mut()?.as_mut().ok()
+    }
+
+    /// The diff of the selected file, once it has arrived.
+    pub(super) fn viewer(&self) -> Option<&Result<Viewer>> {
+        let (tree, (key, viewer)) = (self.tree()?, self.current.viewer.as_ref()?);
+        let is_same_file = viewer
+            .as_ref()
+            .is_ok_and(|viewer| tree.file().is_some_and(|file| tree.diff.files[file].path == viewer.path));
+        (Some(key) == self.content_key().as_ref()
+            || (is_same_file && key.diff.pair == self.current.changes.as_ref()?.0.pair))
+            .then_some(viewer)
+    }
+
+    pub(super) fn frame(&self) -> Frame<'_> {
+        Frame {
+            area: self.areas().diff,
+            wrap: self.wrap,
+            needle: self.needle.as_ref(),
+            palette: &self.palette,
+        }
+    }
+
+    fn with_viewer<T>(&mut self, change: impl FnOnce(&mut Viewer, Frame) -> T) -> Option<T> {
+        self.viewer()?;
+        let frame = Frame {
+            area: self.areas().diff,
+            wrap: self.wrap,
+            needle: self.needle.as_ref(),
+            palette: &self.palette,
+        };
+        self.current.viewer.as_mut()?.1.as_mut().ok().map(|viewer| change(viewer, frame))
+    }
+
+    fn is_split(&self) -> bool {
+        self.split.unwrap_or(self.areas().diff.width >= SPLIT_FROM)
+    }
+
+    pub(super) fn allows(&self, action: Action) -> bool {
+        !(self.readonly && action.changes_something())
+    }
+
+    fn say(&mut self, text: impl Into<String>) {
+        self.notice = Some(Notice { text: text.into(), is_warning: false });
+    }
+
+    fn warn(&mut self, text: impl Into<String>) {
+        self.notice = Some(Notice { text: text.into(), is_warning: true });
+    }
+
+    fn restyle(&mut self) {
+        self.palette = self.setup.themes[0].palette(self.terminal);
+        let (split, context) = (self.is_split(), self.context);
+        self.with_viewer(|viewer, frame| viewer.reshape(split, context, true, frame));
+        self.list_tab();
+    }
+
+    fn list_tab(&mut self) {
+        let rows = match self.tab {
+            Tab::Packages => crate::view::changes::packages,
+            Tab::Processes => crate::view::changes::processes,
+            Tab::Files | Tab::Trace => return,
+        };
+        self.current.list = self.tree().map(|tree| rows(&tree.diff, &self.palette)).unwrap_or_default();
+    }
+
+    /// Brings every selection into view.
+    fn settle(&mut self) {
+        if self.focus == Pane::Diff && self.tab != Tab::Files {
+            self.focus = Pane::Detail;
+        }
+        let areas = self.areas();
+        let listed = if self.is_first_screen() { FIRST_STEPS.len() } else { self.listed().len() };
+        self.sandbox_cursor.reveal(inside(areas.sandboxes).height, listed);
+        let rows = self.history().map_or(0, |history| history.entries.len());
+        self.current.cursor.reveal(inside(areas.timeline).height, rows);
+        self.current.list_cursor.reveal(areas.tab.height, self.current.list.len());
+        self.tree_mut()
+            .into_iter()
+            .for_each(|tree| tree.outline.cursor.reveal(areas.tree.height, tree.outline.shown.len()));
+        self.spans_mut()
+            .into_iter()
+            .for_each(|spans| spans.outline.cursor.reveal(areas.spans.height, spans.outline.shown.len()));
+        if let Some(Dialog::Palette(_, cursor)) = &mut self.dialog {
+            cursor.reveal(PALETTE_ROWS, usize::MAX / 2);
+        }
+        let (split, context) = (self.is_split(), self.context);
+        self.with_viewer(|viewer, frame| viewer.reshape(split, context, false, frame));
+    }
+}

@@ -1,0 +1,175 @@
+//! Moving about within a pane: by steps, by folds, by hunks and by search.
+
+use super::cursor::{Outline, round_from};
+use super::{App, Cursor, FIRST_STEPS, Kind, Pane, Tab};
+use crate::dashboard::keys::Action;
+use crate::dashboard::layout::inside;
+
+impl App {
+    /// How many rows an action moves by, if it is one that moves.
+    pub(super) fn distance(&self, action: Action, page: u16) -> Option<isize> {
+        let page = page.saturating_sub(2).max(1) as isize;
+        match action {
+            Action::Down => Some(1),
+            Action::Up => Some(-1),
+            Action::PageDown => Some(page),
+            Action::PageUp => Some(-page),
+            Action::Last => Some(isize::MAX),
+            Action::First => Some(isize::MIN),
+            _ => None,
+        }
+    }
+
+    pub(super) fn page_height(&self) -> u16 {
+        let areas = self.areas();
+        match (self.focus, self.tab) {
+            (Pane::Sandboxes, _) => inside(areas.sandboxes).height,
+            (Pane::Timeline, _) => inside(areas.timeline).height,
+            (_, Tab::Trace) => areas.spans.height,
+            _ => areas.tab.height,
+        }
+    }
+
+    /// The tree of the Files tab or of the Trace tab.
+    pub(super) fn outline(&mut self) -> Option<&mut Outline> {
+        match self.tab {
+            Tab::Files => self.tree_mut().map(|tree| &mut tree.outline),
+            Tab::Trace => self.spans_mut().map(|spans| &mut spans.outline),
+            Tab::Packages | Tab::Processes => None,
+        }
+    }
+
+    pub(super) fn step(&mut self, pane: Pane, by: isize) {
+        match (pane, self.tab) {
+            (Pane::Sandboxes, _) => self
+                .sandbox_cursor
+                .step(by, if self.is_first_screen() { FIRST_STEPS.len() } else { self.listed().len() }),
+            (Pane::Timeline, _) => {
+                let rows = self.history().map_or(0, |history| history.entries.len());
+                self.current.cursor.step(by, rows);
+                if self.entry().is_some_and(|(_, entry)| matches!(entry.kind, Kind::Join(_))) {
+                    self.current.cursor.step(if by < 0 { -1 } else { 1 }, rows);
+                }
+            }
+            (Pane::Diff, _) => drop(self.with_viewer(|viewer, frame| viewer.scroll(by, frame))),
+            (Pane::Detail, Tab::Files | Tab::Trace) => {
+                self.outline().into_iter().for_each(|outline| outline.step(by))
+            }
+            (Pane::Detail, _) => self.current.list_cursor.step(by, self.current.list.len()),
+        }
+    }
+
+    pub(super) fn open(&mut self) {
+        match self.focus {
+            Pane::Sandboxes => self.focus = Pane::Timeline,
+            Pane::Timeline => self.focus = Pane::Detail,
+            Pane::Detail
+                if self.tab == Tab::Files && self.tree().is_some_and(|tree| tree.file().is_some()) =>
+            {
+                self.focus = Pane::Diff
+            }
+            Pane::Detail => {
+                if let Some((outline, node)) =
+                    self.outline().and_then(|outline| outline.selected().map(|node| (outline, node)))
+                {
+                    outline.set_folded(node, !outline.is_folded(node));
+                }
+            }
+            Pane::Diff => drop(self.with_viewer(|viewer, frame| viewer.unfold(None, frame))),
+        }
+    }
+
+    pub(super) fn sideways(&mut self, rightwards: bool) {
+        let now = self.now;
+        match (self.focus, self.tab) {
+            (Pane::Diff, _) => {
+                if self.with_viewer(|viewer, frame| viewer.pan(rightwards, frame)) != Some(true)
+                    && !rightwards
+                {
+                    self.focus = Pane::Detail;
+                }
+            }
+            (Pane::Detail, Tab::Trace) => {
+                self.spans_mut().into_iter().for_each(|spans| spans.pan(rightwards, now))
+            }
+            (Pane::Detail, Tab::Files) if !rightwards => match self
+                .outline()
+                .and_then(|outline| outline.selected().map(|node| (outline, node)))
+            {
+                Some((outline, node)) if outline.has_children(node) && !outline.is_folded(node) => {
+                    outline.set_folded(node, true)
+                }
+                Some((outline, node)) if let Some(parent) = outline.parent(node) => outline.select(parent),
+                _ => self.focus = Pane::Timeline,
+            },
+            (Pane::Detail, Tab::Files) if self.tree().is_some_and(|tree| tree.file().is_none()) => {
+                self.outline().into_iter().for_each(|outline| {
+                    outline.selected().into_iter().for_each(|node| outline.set_folded(node, false))
+                });
+            }
+            _ if rightwards => self.open(),
+            (Pane::Detail, _) => self.focus = Pane::Timeline,
+            _ => self.focus = Pane::Sandboxes,
+        }
+    }
+
+    /// Past a file's last hunk comes the next file.
+    pub(super) fn next_hunk(&mut self, backwards: bool) {
+        if self.tab == Tab::Files
+            && self.with_viewer(|viewer, frame| viewer.next_hunk(backwards, frame)) != Some(true)
+            && self.tree_mut().is_some_and(|tree| !tree.next_file(backwards))
+        {
+            self.say(if backwards { "this is the first change" } else { "this is the last change" });
+        }
+    }
+
+    pub(super) fn next_match(&mut self, backwards: bool) {
+        let Some(needle) = self.needle.clone() else { return };
+        let seek = |cursor: Cursor, length: usize, text: &dyn Fn(usize) -> String| {
+            round_from(cursor.at, length, backwards).find(|&row| needle.is_in(&text(row)))
+        };
+        let is_found = match (self.focus, self.tab) {
+            (Pane::Sandboxes, _) => {
+                let row = seek(self.sandbox_cursor, self.listed().len(), &|row| {
+                    self.listed()[row].info.name.to_string()
+                });
+                row.map(|row| self.sandbox_cursor.at = row).is_some()
+            }
+            (Pane::Timeline, _) => {
+                let row = self.history().and_then(|history| {
+                    seek(self.current.cursor, history.entries.len(), &|row| {
+                        history.title(&history.entries[row])
+                    })
+                });
+                row.map(|row| self.current.cursor.at = row).is_some()
+            }
+            (Pane::Diff, _) => {
+                self.with_viewer(|viewer, frame| viewer.next_match(&needle, backwards, frame)) == Some(true)
+            }
+            (Pane::Detail, Tab::Files) => self.tree_mut().is_some_and(|tree| {
+                let path = |node: usize| {
+                    tree.nodes[node]
+                        .file
+                        .filter(|_| tree.nodes[node].tally.is_none())
+                        .map(|file| tree.diff.files[file].path.to_string())
+                };
+                tree.outline.seek(backwards, |node| path(node).is_some_and(|path| needle.is_in(&path)))
+            }),
+            (Pane::Detail, Tab::Trace) => self.spans_mut().is_some_and(|spans| {
+                spans.seek(backwards, |span| {
+                    needle.is_in(&span.name)
+                        || span.attributes.values().any(|value| needle.is_in(&value.to_string()))
+                })
+            }),
+            (Pane::Detail, _) => {
+                let row = seek(self.current.list_cursor, self.current.list.len(), &|row| {
+                    self.current.list[row].to_string()
+                });
+                row.map(|row| self.current.list_cursor.at = row).is_some()
+            }
+        };
+        if !is_found {
+            self.warn(format!("nothing in this pane has \"{}\"", needle.text()));
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! What the state needs from the store. After each event the needs are worked out afresh, and whatever
+//! differs from what was last asked for is asked for. So no action has to remember what it made stale.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use belay_engine::{Moment, SandboxKind};
+use jiff::Timestamp;
+
+use super::{App, Dialog, Effect, Tab};
+use crate::dashboard::jobs::Query;
+use crate::dashboard::layout::inside;
+
+/// A machine's crash, or a folder's deletion, changes nothing in the store.
+const RELIST_AFTER: Duration = Duration::from_secs(5);
+const MIN_FOLDER_REFRESH: Duration = Duration::from_millis(1500);
+/// A look at the live state waits this many times as long as the last one took, to stay under 1% of a core.
+const REST_FACTOR: u32 = 400;
+/// A look at a machine freezes it for a moment, so it is taken only while the user is looking.
+const MACHINE_REFRESH: Duration = Duration::from_secs(5);
+
+/// Two states to compare.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(in crate::dashboard) struct Pair {
+    pub(in crate::dashboard) from: u64,
+    pub(in crate::dashboard) to: Moment,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(in crate::dashboard) struct DiffKey {
+    sandbox: belay_engine::SandboxName,
+    pub(in crate::dashboard) pair: Pair,
+    /// Which look at the live state this is. 0 for checkpoints, which never change.
+    look: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(in crate::dashboard) struct ContentKey {
+    pub(super) diff: DiffKey,
+    pub(in crate::dashboard) file: usize,
+    pub(in crate::dashboard) ignore_whitespace: bool,
+}
+
+/// What was last asked for, of each kind.
+#[derive(Default)]
+pub(super) struct Asked {
+    pub(super) history: bool,
+    pub(super) diff: Option<DiffKey>,
+    live: Option<(Pair, u64)>,
+    tallies: Option<Vec<Pair>>,
+    content: Option<ContentKey>,
+    pub(super) trace: Option<String>,
+    preview: Option<u64>,
+    look: u64,
+    pub(super) next_look: Option<Timestamp>,
+    /// Select head when the timeline arrives.
+    pub(super) follow_head: bool,
+}
+
+impl Asked {
+    pub(super) fn look_again(&mut self) {
+        self.look += 1;
+        self.next_look = None;
+    }
+}
+
+/// Notes `wanted`, and returns it if it is news.
+fn news<T: Clone + PartialEq>(asked: &mut Option<T>, wanted: Option<T>) -> Option<T> {
+    (std::mem::replace(asked, wanted.clone()) != wanted).then_some(wanted)?
+}
+
+impl App {
+    /// Between the marked row and the selected one, else what the selected one changed.
+    pub(in crate::dashboard) fn pair(&self) -> Option<Pair> {
+        let (history, entry) = self.entry()?;
+        let marked = self
+            .current
+            .mark
+            .and_then(|id| history.position(id))
+            .map(|row| history.moment(&history.entries[row]));
+        match (marked, history.moment(entry)) {
+            (Some(Moment::Checkpoint(a)), Moment::Checkpoint(b)) if a != b => {
+                Some(Pair { from: a.min(b), to: Moment::Checkpoint(a.max(b)) })
+            }
+            (Some(Moment::Checkpoint(from)), Moment::Now) | (Some(Moment::Now), Moment::Checkpoint(from)) => {
+                Some(Pair { from, to: Moment::Now })
+            }
+            _ => history.pair(entry),
+        }
+    }
+
+    pub(super) fn content_key(&self) -> Option<ContentKey> {
+        let (diff, _) = self.current.changes.as_ref()?;
+        Some(ContentKey {
+            diff: diff.clone(),
+            file: self.tree()?.file()?,
+            ignore_whitespace: self.ignore_whitespace,
+        })
+    }
+
+    pub(super) fn trace_id(&self) -> Option<&str> {
+        self.entry().and_then(|(history, entry)| history.span(entry)).map(|(trace, _)| trace)
+    }
+
+    /// Whether the diff in view is of another row than the selected one.
+    pub(in crate::dashboard) fn is_comparing(&self) -> bool {
+        self.pair() != self.current.changes.as_ref().map(|(key, _)| key.pair)
+    }
+
+    /// Whether an answer is on its way that will change the screen.
+    pub(in crate::dashboard) fn is_waiting(&self) -> bool {
+        self.is_starting()
+            || self.is_comparing()
+            || (self.tab == Tab::Files && self.content_key().is_some() && self.viewer().is_none())
+    }
+
+    /// Plans the next look at the live state, after one that took `cost`.
+    pub(super) fn looked(&mut self, cost: Duration) {
+        let is_folder = self.sandbox().is_some_and(|sandbox| sandbox.kind() == SandboxKind::Folder);
+        self.current.asked.next_look = Some(
+            self.now + if is_folder { (cost * REST_FACTOR).max(MIN_FOLDER_REFRESH) } else { MACHINE_REFRESH },
+        );
+    }
+
+    pub(super) fn ask(&mut self) {
+        let mut queries = Vec::new();
+        if self.listed_at.is_none_or(|then| self.now > then + RELIST_AFTER) {
+            self.listed_at = Some(self.now);
+            queries.push(Query::Sandboxes);
+        }
+        self.ask_about_sandbox(&mut queries);
+        self.effects.extend(queries.into_iter().map(Effect::Query));
+    }
+
+    fn ask_about_sandbox(&mut self, queries: &mut Vec<Query>) {
+        let Some(sandbox) = self.sandbox().cloned() else { return };
+        if self.current.asked.next_look.is_some_and(|due| self.now >= due) && self.busy.is_none() {
+            self.current.asked.look_again();
+        }
+        let look = self.current.asked.look;
+        let diff = self.pair().map(|pair| DiffKey {
+            sandbox: sandbox.name().clone(),
+            pair,
+            look: if pair.to == Moment::Now { look } else { 0 },
+        });
+        let live = self.history().map(|history| Pair { from: history.head, to: Moment::Now });
+        let live = live
+            .filter(|&live| sandbox.kind() == SandboxKind::Folder && self.pair() != Some(live))
+            .map(|live| (live, look));
+        let in_view = self.history().map(|history| {
+            let rows = &history.entries
+                [self.current.cursor.window(inside(self.areas().timeline).height, history.entries.len())];
+            let pairs =
+                rows.iter().flat_map(|entry| [history.pair(entry), history.folded_pair(entry)]).flatten();
+            pairs.filter(|pair| pair.to != Moment::Now).collect::<Vec<_>>()
+        });
+        let content = self
+            .content_key()
+            .filter(|_| self.tab == Tab::Files || self.current.asked.content == self.content_key());
+        let files = self.tree().map(|tree| Arc::clone(&tree.diff));
+        let trace = self.trace_id().filter(|_| self.tab == Tab::Trace).map(str::to_owned);
+        let preview = match &self.dialog {
+            Some(Dialog::Rewind { sandbox, target, .. }) => Some((sandbox.clone(), target.id.number())),
+            _ => None,
+        };
+
+        let current = &mut self.current;
+        if diff.is_none() {
+            current.changes = None;
+        }
+        let asked = &mut current.asked;
+        queries
+            .extend((!std::mem::replace(&mut asked.history, true)).then(|| Query::History(sandbox.clone())));
+        queries.extend(news(&mut asked.diff, diff).map(|key| Query::Diff(sandbox.clone(), key)));
+        queries.extend(
+            news(&mut asked.content, content).zip(files).map(|(key, diff)| Query::Content(diff, key)),
+        );
+        queries.extend(news(&mut asked.trace, trace).map(Query::Trace));
+        queries.extend(news(&mut asked.live, live).map(|(pair, _)| Query::Live(sandbox.clone(), pair)));
+        let is_new_preview = news(&mut asked.preview, preview.as_ref().map(|(_, target)| *target)).is_some();
+        queries.extend(
+            preview.filter(|_| is_new_preview).map(|(sandbox, target)| Query::Preview(sandbox, target)),
+        );
+        let mut unknown = news(&mut asked.tallies, in_view).unwrap_or_default();
+        unknown.retain(|pair| !current.tallies.contains_key(pair));
+        queries.extend((!unknown.is_empty()).then(|| Query::Tallies(sandbox, unknown)));
+    }
+}

@@ -1,0 +1,347 @@
+//! Scripts keys against a real folder sandbox, with jobs run in place and time pinned, and looks at the screen.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::path::Path;
+use std::sync::Arc;
+
+use belay_engine::{
+    Engine, Exec, FolderOptions, Host, Progress, Reporter, RewindOptions, Sandbox, SandboxKind, Streams,
+};
+use belay_themes::{Depth, Theme};
+use crossterm::event::KeyCode;
+use jiff::{SignedDuration, Timestamp};
+use ratatui::Terminal;
+use ratatui::backend::TestBackend;
+
+use super::keys::Key;
+use super::state::{App, Effect, Event, History, Setup};
+use super::{Keymap, Start, draw};
+use crate::view::waterfall::Trace;
+use crate::view::waterfall::tests::span;
+
+const NOW: Timestamp = Timestamp::constant(3600, 0);
+const PROJECT: &str = "/home/user/shop";
+
+/// Each view and dialog, and the keys that lead to it. Words in quotes are typed.
+const SCENES: [(&str, &str); 15] = [
+    ("timeline", ""),
+    ("diff", "/ 'sed' enter esc 3 enter"),
+    ("diff_zoomed", "/ 'sed' enter esc 3 enter + w"),
+    ("database", "/ 'migrate' enter esc"),
+    ("compare", "G space g 3 G"),
+    ("packages", "/ 'install' enter esc ]"),
+    ("processes", "] ]"),
+    ("trace", "x e p"),
+    ("rewind", "/ 'green' enter esc r 'too much'"),
+    ("label", "C 'ready'"),
+    ("search", "/ 'rm'"),
+    ("palette", ": 'theme'"),
+    ("help", "?"),
+    ("error", ": 'create a machine' enter 'no good' enter"),
+    ("first_screen", ""),
+];
+
+/// Compares a page of the manual with what it should be. `BELAY_UPDATE_DOCS=1` writes it instead.
+pub(crate) fn assert_generated(name: &str, expected: &str) {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs").join(name);
+    if std::env::var_os("BELAY_UPDATE_DOCS").is_some() {
+        fs::write(&path, expected).unwrap();
+    }
+    assert!(
+        fs::read_to_string(path).unwrap_or_default() == expected,
+        "docs/{name} is out of date; run the tests with BELAY_UPDATE_DOCS=1"
+    );
+}
+
+struct Quiet;
+
+impl Reporter for Quiet {
+    fn notice(&self, _: &str) {}
+    fn progress(&self, _: Progress<'_>) {}
+    fn is_cancelled(&self) -> bool {
+        false
+    }
+}
+
+struct Fixture {
+    directory: tempfile::TempDir,
+    engine: Engine,
+}
+
+impl Fixture {
+    fn empty() -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        fs::create_dir(directory.path().join("shop")).unwrap();
+        Self {
+            engine: Engine::open(Host::new(directory.path().join("store"), "true".into())).unwrap(),
+            directory,
+        }
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        let path = self.directory.path().join("shop").join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+
+    fn track(&self) -> Sandbox {
+        self.engine
+            .create_folder(
+                &"shop".parse().unwrap(),
+                &self.directory.path().join("shop"),
+                &FolderOptions::default(),
+            )
+            .unwrap()
+    }
+
+    /// A history with a branch, an outside edit, packages, a database, a failure and a mistake.
+    fn shop() -> Self {
+        let fixture = Self::empty();
+        let numbered: String = (1..=30).map(|number| format!("LIMIT_{number} = {number}\n")).collect();
+        fixture.write("app/config.py", &format!("DEBUG = False\n{numbered}retry(3)\n"));
+        (1..=3).for_each(|number| fixture.write(&format!("data/order-{number}.txt"), "rope\n"));
+        fixture.write("node_modules/left/package.json", r#"{"name": "left", "version": "1.9.0"}"#);
+        let sql = |statements: &str| {
+            rusqlite::Connection::open(fixture.directory.path().join("shop/shop.db"))
+                .unwrap()
+                .execute_batch(statements)
+                .unwrap()
+        };
+        sql(
+            "CREATE TABLE stock (id INTEGER PRIMARY KEY, name, count); INSERT INTO stock VALUES (1, 'rope', 4), (2, 'chalk', 9);",
+        );
+        let sandbox = fixture.track();
+        let run = |title: &str, script: &str, meanwhile: &dyn Fn()| {
+            let null = || File::options().read(true).write(true).open("/dev/null").unwrap().into();
+            let mut exec = Exec::new(["sh", "-c", script]);
+            exec.title = Some(title.to_owned());
+            sandbox
+                .exec(&exec, Streams { input: null(), output: null(), errors: null() })
+                .unwrap()
+                .wait(meanwhile)
+                .unwrap();
+        };
+        run("npm install left right", "true", &|| {
+            fixture.write("node_modules/left/package.json", r#"{"name": "left", "version": "1.10.0"}"#);
+            fixture.write("node_modules/right/package.json", r#"{"name": "right", "version": "0.1.0"}"#);
+        });
+        let green = sandbox.checkpoint(Some("tests green")).unwrap();
+        run("touch wrong", "touch wrong", &|| ());
+        sandbox.rewind(green.id.number(), &RewindOptions::default()).unwrap();
+        fixture.write("notes.md", "by hand\n");
+        run("sed -i -f fix.sed app/config.py", "sed -i 's/False/True/; /retry/d' app/config.py", &|| ());
+        run("make check", "exit 2", &|| ());
+        run("./migrate", "true", &|| {
+            sql(
+                "UPDATE stock SET count = 0 WHERE id = 1; DELETE FROM stock WHERE id = 2; CREATE INDEX names ON stock (name);",
+            )
+        });
+        run("rm -rf data", "rm -rf data", &|| ());
+        fixture
+    }
+
+    fn open(&self, columns: u16, rows: u16) -> Session<'_> {
+        let setup = Setup {
+            themes: vec![Theme::default()],
+            keymap: Keymap::default(),
+            depth: Depth::TrueColour,
+            directory: Some(PROJECT.into()),
+        };
+        let mut session =
+            Session { fixture: self, app: App::new(setup, Start::default(), NOW), is_machine: false };
+        session.send(Event::Resize(columns, rows));
+        session
+    }
+}
+
+struct Session<'a> {
+    fixture: &'a Fixture,
+    app: App,
+    /// Adds what only a machine has to what the folder gives.
+    is_machine: bool,
+}
+
+impl Session<'_> {
+    fn send(&mut self, event: Event) {
+        let events = std::cell::RefCell::new(VecDeque::from([event]));
+        while let Some(event) = { events.borrow_mut().pop_front() } {
+            let event = self.pinned(event);
+            for effect in self.app.update(event) {
+                if let Effect::Query(query) = effect {
+                    query.run(&self.fixture.engine, &(Arc::new(Quiet) as _), &|event| {
+                        events.borrow_mut().push_back(event)
+                    });
+                }
+            }
+        }
+    }
+
+    /// Replaces what differs from run to run: times, sizes, paths and ids.
+    fn pinned(&self, event: Event) -> Event {
+        match event {
+            Event::Sandboxes(Ok((mut listed, _))) => {
+                for info in listed.iter_mut().map(|listed| &mut listed.info) {
+                    (info.last_saved_at, info.path) =
+                        (NOW - SignedDuration::from_secs(4), Some(PROJECT.to_owned()));
+                    info.kind = if self.is_machine { SandboxKind::Machine } else { info.kind };
+                }
+                Event::Sandboxes(Ok((listed, 412 << 20)))
+            }
+            Event::History(sandbox, Ok(history)) => {
+                let mut timeline = history.timeline;
+                timeline.commands.iter_mut().for_each(|command| {
+                    (command.trace_id, command.span_id) = (Some("0".to_owned()), Some("exec".to_owned()))
+                });
+                let mut times: Vec<&mut Timestamp> =
+                    timeline.checkpoints.iter_mut().map(|checkpoint| &mut checkpoint.created_at).collect();
+                times.extend(
+                    timeline.commands.iter_mut().flat_map(|command| {
+                        [&mut command.started_at].into_iter().chain(&mut command.ended_at)
+                    }),
+                );
+                times.extend(timeline.rewinds.iter_mut().map(|rewind| &mut rewind.time));
+                times.sort_by(|a, b| b.cmp(a));
+                (1..).zip(times).for_each(|(step, time)| *time = NOW - SignedDuration::from_secs(4 * step));
+                Event::History(sandbox, Ok(Box::new(History::new(timeline, SandboxKind::Folder))))
+            }
+            Event::Diff(key, Ok(mut tree), _) => {
+                let processes = r#"[{"change": "exited", "pid": 168, "command": "redis-server *:6379", "ports": [6379], "ports_only": false},
+                                    {"change": "started", "pid": 201, "command": "python3 worker.py", "ports": [], "ports_only": false}]"#;
+                if self.is_machine {
+                    Arc::make_mut(&mut tree.diff).processes = serde_json::from_str(processes).unwrap();
+                }
+                Event::Diff(key, Ok(tree), Default::default())
+            }
+            Event::Trace(id, _) => {
+                let spans = [
+                    ("exec", "", 0, 900),
+                    ("checkpoint", "exec", 0, 80),
+                    ("scan", "checkpoint", 5, 60),
+                    ("make", "exec", 80, 800),
+                    ("log", "exec", 90, 300),
+                ];
+                let mut spans = spans.map(|(name, parent, start, end)| span(name, parent, start, end));
+                (spans[3].status, spans[3].status_message) =
+                    (belay_tracing::Status::Error, Some("exit code 2".to_owned()));
+                spans[3].attributes.insert("process.exit.code".to_owned(), 2.into());
+                Event::Trace(id, Ok(Trace::new(spans.into())))
+            }
+            Event::Preview(target, Ok(mut preview)) => {
+                preview.only_under = Some(PROJECT.to_owned());
+                Event::Preview(target, Ok(preview))
+            }
+            other => other,
+        }
+    }
+
+    fn press(&mut self, script: &str) -> &mut Self {
+        for (index, part) in script.split('\'').enumerate() {
+            match index % 2 {
+                0 => {
+                    part.split_whitespace().for_each(|name| self.send(Event::Key(Key::parse(name).unwrap())))
+                }
+                _ => part.chars().for_each(|c| self.send(Event::Key(KeyCode::Char(c).into()))),
+            }
+        }
+        self
+    }
+
+    fn screen(&mut self, columns: u16, rows: u16) -> String {
+        self.send(Event::Resize(columns, rows));
+        let mut terminal = Terminal::new(TestBackend::new(columns, rows)).unwrap();
+        terminal.draw(|frame| draw::draw(frame, &self.app)).unwrap();
+        let cells = &terminal.backend().buffer().content;
+        cells
+            .chunks(columns.max(1).into())
+            .map(|row| row.iter().map(|cell| cell.symbol()).collect::<String>().trim_end().to_owned() + "\n")
+            .collect()
+    }
+}
+
+fn each_scene(size: (u16, u16), mut look: impl FnMut(&str, &mut Session)) {
+    let (shop, empty) = (Fixture::shop(), Fixture::empty());
+    for (name, keys) in SCENES {
+        let mut session = if name == "first_screen" { &empty } else { &shop }.open(size.0, size.1);
+        if name == "processes" {
+            session.is_machine = true;
+            session.send(Event::StoreChanged { timeline: true, spans: false });
+            session.press("j k");
+        }
+        look(name, session.press(keys));
+    }
+}
+
+#[test]
+fn every_view_and_dialog_looks_as_recorded() {
+    for (columns, rows) in [(80, 24), (160, 48)] {
+        each_scene((columns, rows), |name, session| {
+            insta::with_settings!({ prepend_module_to_snapshot => false, omit_expression => true }, {
+                insta::assert_snapshot!(format!("{name}_{columns}x{rows}"), session.screen(columns, rows));
+            });
+        });
+    }
+}
+
+#[test]
+fn every_view_and_dialog_is_drawn_at_every_small_size() {
+    each_scene((80, 24), |_, session| {
+        for (columns, rows) in
+            (0..=44).chain([79, 109, 110, 111]).flat_map(|columns| (0..=14).map(move |rows| (columns, rows)))
+        {
+            assert_eq!(
+                session.screen(columns, rows).lines().count(),
+                usize::from(if columns == 0 { 0 } else { rows })
+            );
+        }
+    });
+}
+
+#[test]
+fn no_sequence_of_keys_clicks_and_sizes_panics() {
+    let fixture = Fixture::shop();
+    let keys: Vec<String> =
+        super::keys::ACTIONS.iter().flat_map(|entry| Keymap::default().keys(entry.action)).collect();
+    let (mut session, mut state) = (fixture.open(80, 24), 1_u64);
+    let mut next = |bound: u16| {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (state >> 33) as u16 % bound
+    };
+    for _ in 0..6000 {
+        let kind = crossterm::event::MouseEventKind::Down(crossterm::event::MouseButton::Left);
+        match next(12) {
+            0 => session.send(Event::Mouse(crossterm::event::MouseEvent {
+                kind,
+                column: next(130),
+                row: next(30),
+                modifiers: crossterm::event::KeyModifiers::NONE,
+            })),
+            1 => _ = session.press("esc"),
+            _ => _ = session.press(&keys[usize::from(next(keys.len() as u16))]),
+        }
+        let (columns, rows) = (1 + next(170), next(40));
+        assert_eq!(session.screen(columns, rows).lines().count(), usize::from(rows));
+    }
+}
+
+#[test]
+fn rows_beyond_65535_are_reached_without_wrapping_round() {
+    let fixture = Fixture::empty();
+    let sandbox = fixture.track();
+    fixture.write("long.log", &(1..=70_000).map(|number| format!("line {number}\n")).collect::<String>());
+    sandbox.checkpoint(None).unwrap();
+    let mut session = fixture.open(100, 30);
+    assert!(session.press("3 enter G").screen(100, 30).contains("70000 + line 70000"));
+    assert!(session.press("/ 'line 65537' enter").screen(100, 30).contains("65537 + line 65537"));
+}
+
+#[test]
+fn search_opens_the_fold_that_hides_a_match_and_the_diff_keys_reshape_the_view() {
+    let fixture = Fixture::shop();
+    let mut session = fixture.open(180, 48);
+    let mut shows = |keys: &str, text: &str| session.press(keys).screen(180, 48).contains(text);
+    assert!(shows("/ 'sed' enter esc 3 enter", "24 unchanged lines"));
+    assert!(shows("}", "18 unchanged lines") && shows("{ {", "28 unchanged lines"));
+    assert!(shows("s", " 1    − DEBUG = False") && shows("s", "1 − DEBUG = False"));
+    assert!(shows("/ 'limit_15' enter", "LIMIT_15 = 15"));
+}

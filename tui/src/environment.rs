@@ -1,0 +1,76 @@
+//! What belay takes from its process's environment. The engine reads none of this itself.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use belay_engine::{Context, Error, ErrorKind, Host, Result};
+use belay_themes::Depth;
+use belay_tracing::TraceContext;
+use etcetera::BaseStrategy;
+use etcetera::base_strategy::Xdg;
+
+use crate::config::Config;
+
+/// An empty variable counts as unset.
+fn variable(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn text(name: &str) -> Option<String> {
+    variable(name)?.into_string().ok()
+}
+
+/// The settings file, and whether the user named it, in which case it must exist.
+pub(crate) fn config_file() -> Option<(PathBuf, bool)> {
+    let named = variable("BELAY_CONFIG").map(|path| (path.into(), true));
+    named.or_else(|| Some((Xdg::new().ok()?.config_dir().join("belay/config.toml"), false)))
+}
+
+pub(crate) fn host(config: &Config) -> Result<Host> {
+    let store =
+        variable("BELAY_HOME").map(PathBuf::from).or_else(|| Some(Xdg::new().ok()?.data_dir().join("belay")));
+    let store = store.ok_or_else(|| {
+        Error::new(ErrorKind::Store, "there is no home directory for the store").with_hint("set BELAY_HOME")
+    })?;
+    let mut host = Host::new(std::path::absolute(store).doing("find the store")?, program());
+    host.search_path = variable("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
+    host.limits = config.limits;
+    host.trace_parent =
+        text("TRACEPARENT").and_then(|parent| TraceContext::parse(&parent, text("TRACESTATE").as_deref()));
+    Ok(host)
+}
+
+/// This executable, even after an upgrade has replaced its file.
+pub(crate) fn program() -> PathBuf {
+    std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into())
+}
+
+pub(crate) fn current_directory() -> Result<PathBuf> {
+    std::env::current_dir().doing("find the current directory")
+}
+
+pub(crate) fn wants_no_colour() -> bool {
+    variable("NO_COLOR").is_some() || terminal_type() == "dumb"
+}
+
+pub(crate) fn terminal_type() -> String {
+    text("TERM").unwrap_or_default()
+}
+
+pub(crate) fn colour_depth() -> Depth {
+    let terminal = terminal_type();
+    let is_exact = ["direct", "kitty", "alacritty", "ghostty", "foot", "wezterm"]
+        .iter()
+        .any(|name| terminal.contains(name));
+    match text("COLORTERM").as_deref() {
+        Some("truecolor" | "24bit") => Depth::TrueColour,
+        _ if is_exact => Depth::TrueColour,
+        _ if terminal.contains("256") => Depth::Ansi256,
+        _ => Depth::Ansi16,
+    }
+}
+
+/// For output that does not go to a terminal.
+pub(crate) fn columns() -> Option<usize> {
+    text("COLUMNS")?.parse().ok().filter(|columns| (20..=10_000).contains(columns))
+}

@@ -1,0 +1,305 @@
+//! One file's diff as a list of [`Item`]s. Only the items in view are ever turned into rows.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use belay_engine::{ContentDiff, LinePair, TextDiff};
+use belay_themes::{Palette, Role};
+use ratatui::style::Style;
+
+use super::code::{self, Code};
+use super::syntax::Colours;
+use super::words::count;
+use super::{Needle, Row, tables};
+
+const OLD: usize = 0;
+const NEW: usize = 1;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Shape {
+    pub(crate) split: bool,
+    /// Unchanged lines around each change.
+    pub(crate) context: usize,
+    /// The folds that were opened, each by its first unchanged row.
+    pub(crate) unfolded: BTreeSet<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Item {
+    /// A detail or a table's row.
+    Fixed(usize),
+    /// Both sides of a row of the text.
+    Pair(usize),
+    /// One side of it, at full width.
+    Single(usize, usize),
+    /// Unchanged rows that are hidden, and where their run begins.
+    Fold { rows: Range<usize>, run: usize },
+}
+
+pub(crate) struct Document {
+    content: Arc<ContentDiff>,
+    fixed: Vec<Row>,
+    items: Vec<Item>,
+    is_split: bool,
+}
+
+/// How items become rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Look<'a> {
+    pub(crate) width: usize,
+    pub(crate) wrap: bool,
+    /// Columns scrolled off to the left.
+    pub(crate) pan: usize,
+    pub(crate) colours: &'a Colours,
+    pub(crate) needle: Option<&'a Needle>,
+    pub(crate) palette: &'a Palette,
+}
+
+impl Document {
+    pub(crate) fn new(content: Arc<ContentDiff>, shape: &Shape, palette: &Palette) -> Self {
+        let detail = |detail: &belay_engine::Detail| {
+            Row::of(format!("{}: ", detail.subject), palette[Role::Changed]).text(&detail.description)
+        };
+        let fixed: Vec<Row> =
+            content.details.iter().map(detail).chain(tables::rows(&content, palette)).collect();
+        let mut items: Vec<Item> = (0..fixed.len()).map(Item::Fixed).collect();
+        // A file that was added or deleted has nothing to face it.
+        let is_split = shape.split
+            && content
+                .text
+                .as_ref()
+                .is_some_and(|text| text.old.line_count() > 0 && text.new.line_count() > 0);
+        let rows = content.text.as_ref().map_or(&[][..], |text| &text.rows);
+        let mut start = 0;
+        for run in rows.chunk_by(|a, b| a.changed == b.changed) {
+            let range = start..start + run.len();
+            start = range.end;
+            let whole = |row| if is_split { Item::Pair(row) } else { Item::Single(row, NEW) };
+            if run[0].changed && !is_split {
+                for side in [OLD, NEW] {
+                    items.extend(
+                        range
+                            .clone()
+                            .filter(|&row| line_of(rows[row], side).is_some())
+                            .map(|row| Item::Single(row, side)),
+                    );
+                }
+                continue;
+            }
+            let after = if range.start == 0 { 0 } else { shape.context };
+            let before = if range.end == rows.len() { 0 } else { shape.context };
+            if run[0].changed || shape.unfolded.contains(&range.start) || run.len() <= after + before + 1 {
+                items.extend(range.map(whole));
+            } else {
+                let hidden = range.start + after..range.end - before;
+                items.extend((range.start..hidden.start).map(whole));
+                items.push(Item::Fold { rows: hidden.clone(), run: range.start });
+                items.extend((hidden.end..range.end).map(whole));
+            }
+        }
+        Self { content, fixed, items, is_split }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.items.len()
+    }
+
+    /// The row of the text at which an item begins.
+    pub(crate) fn text_row(&self, index: usize) -> Option<usize> {
+        match self.items.get(index)? {
+            Item::Fixed(_) => None,
+            Item::Pair(row) | Item::Single(row, _) => Some(*row),
+            Item::Fold { rows, .. } => Some(rows.start),
+        }
+    }
+
+    /// The first item that shows or hides a row of the text.
+    pub(crate) fn item_of(&self, wanted: usize) -> Option<usize> {
+        self.items.iter().position(|item| match item {
+            Item::Fixed(_) => false,
+            Item::Pair(row) | Item::Single(row, _) => *row == wanted,
+            Item::Fold { rows, .. } => rows.contains(&wanted),
+        })
+    }
+
+    /// For a fold, what to add to [`Shape::unfolded`] to open it.
+    pub(crate) fn fold_at(&self, index: usize) -> Option<usize> {
+        if let Item::Fold { run, .. } = self.items.get(index)? { Some(*run) } else { None }
+    }
+
+    pub(crate) fn starts_hunk(&self, index: usize) -> bool {
+        let is_changed = |index: usize| {
+            self.text_row(index)
+                .zip(self.content.text.as_ref())
+                .is_some_and(|(row, text)| text.rows[row].changed)
+        };
+        is_changed(index) && (index == 0 || !is_changed(index - 1))
+    }
+
+    /// The lines of an item, for searching and copying.
+    pub(crate) fn texts(&self, index: usize) -> Vec<std::borrow::Cow<'_, str>> {
+        match (&self.items[index], &self.content.text) {
+            (Item::Fixed(row), _) => vec![self.fixed[*row].to_string().into()],
+            (Item::Pair(row), Some(text)) => {
+                [NEW, OLD].into_iter().filter_map(|side| text_of(text, *row, side)).map(Into::into).collect()
+            }
+            (Item::Single(row, side), Some(text)) => {
+                text_of(text, *row, *side).into_iter().map(Into::into).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// The first row that a fold hides and that holds `needle`, or the last if `backwards`.
+    pub(crate) fn hidden_match(&self, index: usize, needle: &Needle, backwards: bool) -> Option<usize> {
+        let (Item::Fold { rows, .. }, Some(text)) = (&self.items[index], &self.content.text) else {
+            return None;
+        };
+        let mut matches =
+            rows.clone().filter(|&row| text_of(text, row, NEW).is_some_and(|line| needle.is_in(line)));
+        if backwards { matches.next_back() } else { matches.next() }
+    }
+
+    /// The column of what is worth seeing in an item: a match if there is one, else its first changed word.
+    pub(crate) fn point_of_interest(&self, index: usize, needle: Option<&Needle>) -> usize {
+        let found = |line: &str| Some(code::columns(&line[..needle?.find(line).first()?.start]));
+        let changed = || {
+            let (row, text) = (self.text_row(index)?, self.content.text.as_ref()?);
+            [NEW, OLD].into_iter().find_map(|side| {
+                Some(code::columns(&text_of(text, row, side)?[..text.emphasis(row)[side].first()?.start]))
+            })
+        };
+        self.texts(index).iter().find_map(|line| found(line)).or_else(changed).unwrap_or(0)
+    }
+
+    /// How many columns of a line fit.
+    pub(crate) fn stride(&self, width: usize) -> usize {
+        // One is kept free, for a wide character at the edge or the sign that the line goes on.
+        self.cell_width(width).saturating_sub(self.gutter_width() + 1).max(1)
+    }
+
+    pub(crate) fn height(&self, index: usize, look: Look) -> usize {
+        match self.items[index] {
+            _ if !look.wrap => 1,
+            Item::Fixed(row) => self.fixed[row].clone().wrap(look.width).len(),
+            _ => self
+                .texts(index)
+                .iter()
+                .map(|line| code::columns(line).div_ceil(self.stride(look.width)))
+                .max()
+                .unwrap_or(1)
+                .max(1),
+        }
+    }
+
+    /// Some of an item's rows, each exactly as wide as asked. `part` must lie within its height.
+    pub(crate) fn rows(&self, index: usize, part: Range<usize>, look: Look) -> Vec<Row> {
+        let palette = look.palette;
+        let rows = match (&self.items[index], &self.content.text) {
+            (Item::Fixed(row), _) => {
+                let row = self.fixed[*row].clone().marking(look.needle, palette[Role::Match]);
+                if look.wrap { row.wrap(look.width)[part].to_vec() } else { vec![row.split_at(look.pan).1] }
+            }
+            (Item::Fold { rows, .. }, _) => {
+                let label = format!("··· {} ···", count(rows.len(), "unchanged line"));
+                vec![
+                    Row::plain(" ".repeat(look.width.saturating_sub(label.chars().count()) / 2))
+                        .and(label, palette[Role::Dim]),
+                ]
+            }
+            (Item::Single(row, side), Some(text)) => self.cells(text, *row, *side, part, look),
+            (Item::Pair(row), Some(text)) => {
+                let [old, new] = [OLD, NEW].map(|side| self.cells(text, *row, side, part.clone(), look));
+                old.into_iter()
+                    .zip(new)
+                    .map(|(old, new)| old.and("│", palette[Role::Border]).then(new))
+                    .collect()
+            }
+            _ => Vec::new(),
+        };
+        rows.into_iter().map(|row| row.fit(look.width)).collect()
+    }
+
+    fn digits(&self) -> usize {
+        self.content
+            .text
+            .as_ref()
+            .map_or(1, |text| text.old.line_count().max(text.new.line_count()).max(10).ilog10() as usize + 1)
+    }
+
+    /// Unified rows of a file that has both sides show both numbers.
+    fn has_two_numbers(&self) -> bool {
+        !self.is_split
+            && self
+                .content
+                .text
+                .as_ref()
+                .is_some_and(|text| text.old.line_count() > 0 && text.new.line_count() > 0)
+    }
+
+    fn gutter_width(&self) -> usize {
+        (self.digits() + 1) * (1 + usize::from(self.has_two_numbers())) + 2
+    }
+
+    fn cell_width(&self, width: usize) -> usize {
+        if self.is_split { width.saturating_sub(1) / 2 } else { width }
+    }
+
+    /// One side of a row: its gutter and its code.
+    fn cells(&self, text: &TextDiff, row: usize, side: usize, part: Range<usize>, look: Look) -> Vec<Row> {
+        let (pair, palette, width) = (text.rows[row], look.palette, self.cell_width(look.width));
+        let Some((number, line)) = line_of(pair, side).zip(text_of(text, row, side)) else {
+            return vec![Row::new().fit(width); part.len()];
+        };
+        let (sign, [ink, ground, word]) = match side {
+            _ if !pair.changed => (' ', [palette[Role::Dim], Style::new(), Style::new()]),
+            OLD => ('−', [Role::Removed, Role::RemovedLine, Role::RemovedWord].map(|role| palette[role])),
+            _ => ('+', [Role::Added, Role::AddedLine, Role::AddedWord].map(|role| palette[role])),
+        };
+        // Without a tint behind it, a changed line needs its colour for itself.
+        let is_inked = pair.changed && ground.bg.is_none();
+        let code = Code {
+            text: line,
+            base: if is_inked { ink } else { Style::new() },
+            syntax: look.colours[side].get(number as usize).filter(|_| !is_inked).map_or(&[], |runs| runs),
+            emphasis: (text.emphasis(row)[side], word),
+            matches: &look.needle.map(|needle| needle.find(line)).unwrap_or_default(),
+        };
+
+        let (digits, stride) = (self.digits(), self.stride(look.width));
+        let sides = if self.has_two_numbers() { vec![OLD, NEW] } else { vec![side] };
+        let label = |shown: usize| {
+            line_of(pair, shown)
+                .filter(|_| shown == side || !pair.changed)
+                .map_or_else(String::new, |line| (line + 1).to_string())
+        };
+        let numbers: String = sides.into_iter().map(|shown| format!("{:>digits$} ", label(shown))).collect();
+        let first = if look.wrap { part.start * stride } else { look.pan };
+        let goes_on = !look.wrap && line.len() > first + stride && code::columns(line) > first + stride;
+        let finish = |(code, index): (Row, usize)| {
+            let gutter = match index {
+                0 => format!(
+                    "{numbers}{sign}{}",
+                    if first > 0 && !look.wrap && !line.is_empty() { '‹' } else { ' ' }
+                ),
+                _ => " ".repeat(self.gutter_width()),
+            };
+            let code = if goes_on && code.width() <= stride {
+                code.fit(stride).and("›", palette[Role::Dim])
+            } else {
+                code
+            };
+            Row::of(gutter, ink).then(code).fit(width).on(ground)
+        };
+        code.rows(first, stride, part.len(), palette).into_iter().zip(part).map(finish).collect()
+    }
+}
+
+fn line_of(pair: LinePair, side: usize) -> Option<u32> {
+    [pair.old, pair.new][side]
+}
+
+fn text_of(text: &TextDiff, row: usize, side: usize) -> Option<&str> {
+    line_of(text.rows[row], side).map(|line| [&text.old, &text.new][side].line(line))
+}

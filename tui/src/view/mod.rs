@@ -1,0 +1,15 @@
+//! Results as styled [`Row`]s, for the command line and the dashboard alike. Nothing here does I/O.
+
+pub(crate) mod changes;
+mod code;
+pub(crate) mod document;
+pub(crate) mod preview;
+mod row;
+pub(crate) mod syntax;
+mod tables;
+mod text;
+pub(crate) mod waterfall;
+pub(crate) mod words;
+
+pub(crate) use row::Row;
+pub(crate) use text::{Needle, visible, width};

@@ -1,0 +1,127 @@
+//! What a rewind will do, and what it did, in words.
+
+use belay_engine::{
+    Change, Checkpoint, Command, Diff, FileChange, FileKind, LeftOut, Moved, Preview, ProcessEvent,
+};
+use belay_themes::{Palette, Role};
+use jiff::Timestamp;
+
+use super::Row;
+use super::changes::Tally;
+use super::words::{actor, age, count, duration};
+
+const LISTED: usize = 5;
+
+/// "web-ckpt-1 (before migration, 2m ago)".
+pub(crate) fn target(checkpoint: &Checkpoint, now: Timestamp, palette: &Palette) -> Row {
+    let label = checkpoint.label.as_ref().map(|label| format!("{label}, ")).unwrap_or_default();
+    Row::of(checkpoint.id.to_string(), palette[Role::Accent])
+        .text(format!(" ({label}{} ago)", age(checkpoint.created_at, now)))
+}
+
+/// Each row is at most `columns` wide, or is prose that may be wrapped.
+pub(crate) fn effects(preview: &Preview, columns: usize, palette: &Palette) -> Vec<Row> {
+    let (dim, warning) = (palette[Role::Dim], palette[Role::Warning]);
+    let commands = |commands: &[Command]| {
+        let row = |command: &Command| {
+            Row::of(format!("  {} $ ", actor(&command.actor)), dim).text(&command.line).clip(columns)
+        };
+        let earlier = commands.len().saturating_sub(LISTED);
+        let more = (earlier > 0).then(|| Row::of(format!("  and {earlier} before these"), dim));
+        commands[earlier..].iter().rev().map(row).chain(more).collect::<Vec<_>>()
+    };
+    let changes = Tally::of(&preview.changes).in_words();
+    let mut rows = vec![match preview.undone.len() {
+        0 if preview.changes.files.is_empty() && preview.changes.processes.is_empty() => {
+            Row::plain("no files differ")
+        }
+        0 => Row::plain(format!("changes {changes}")),
+        undone => Row::plain(format!("undoes {}: {changes}", count(undone, "command"))),
+    }];
+    rows.extend(commands(&preview.undone));
+    rows.extend(consequences(&preview.changes, palette).map(|row| row.clip(columns)));
+    if !preview.redone.is_empty() {
+        rows.push(Row::plain(format!("brings back {}", count(preview.redone.len(), "command"))));
+        rows.extend(commands(&preview.redone));
+    }
+    if !preview.carried_on.is_empty() {
+        rows.push(Row::of(
+            format!("{} running then, and carrying on", count(preview.carried_on.len(), "command")),
+            warning,
+        ));
+        rows.extend(commands(&preview.carried_on));
+    }
+    let mut warn = |when: bool, text: String| rows.extend(when.then(|| Row::of(text, warning)));
+    warn(preview.outside_edits, "also undoes outside edits, which no recorded command made".to_owned());
+    warn(preview.git_commits, "also moves git branches: commits made since are undone".to_owned());
+    let others: Vec<&str> = preview.overlapping.iter().map(|name| name.as_str()).collect();
+    warn(
+        !others.is_empty(),
+        format!("shares these files with {}, whose work is in the saved state too", others.join(", ")),
+    );
+    rows.extend(left_alone(&preview.left_alone).map(|text| Row::of(text, dim)));
+    rows.extend(preview.only_under.iter().map(|root| Row::of(format!("files under {root} only"), dim)));
+    rows
+}
+
+/// What comes back and what goes, a row for each. `changes` lead from the target to now.
+fn consequences<'a>(changes: &Diff, palette: &'a Palette) -> impl Iterator<Item = Row> + use<'a> {
+    let mut groups: [Vec<String>; 3] = Default::default();
+    let mut covering: Option<&FileChange> = None;
+    for file in changes.files.iter().filter(|file| file.noise.is_none()) {
+        // A directory that came or went stands for all that it holds.
+        if covering.is_none_or(|outer| outer.change != file.change || !file.path.starts_with(&outer.path)) {
+            covering = matches!(file.change, Change::Added | Change::Removed).then_some(file);
+            let group = [Change::Removed, Change::Added]
+                .iter()
+                .position(|change| *change == file.change)
+                .unwrap_or(2);
+            groups[group].push(format!("{}{}", file.path, if file.kind == FileKind::Dir { "/" } else { "" }));
+        }
+    }
+    for package in &changes.packages {
+        groups[[&package.to, &package.from].iter().position(|version| version.is_none()).unwrap_or(2)]
+            .push(package.name.clone());
+    }
+    for process in changes.processes.iter().filter(|process| !process.ports_only) {
+        let program = process.command.split(' ').next().unwrap_or_default();
+        groups[usize::from(process.change == ProcessEvent::Started)]
+            .push(program.rsplit('/').next().unwrap_or(program).to_owned());
+    }
+    let verbs = [("restores ", Role::Added), ("removes  ", Role::Removed), ("reverts  ", Role::Changed)];
+    let row = |((verb, role), names): ((&str, Role), Vec<String>)| {
+        Row::of(verb, palette[role]).text(names[..names.len().min(20)].join(", "))
+    };
+    verbs.into_iter().zip(groups).filter(|(_, names)| !names.is_empty()).map(row)
+}
+
+pub(crate) fn left_alone(paths: &[LeftOut]) -> Option<String> {
+    listed(paths).map(|paths| format!("left alone: {paths}"))
+}
+
+/// The first few, with their reasons.
+pub(crate) fn listed(paths: &[LeftOut]) -> Option<String> {
+    let named: Vec<String> =
+        paths.iter().take(LISTED).map(|left| format!("{} ({})", left.path, left.reason)).collect();
+    let more =
+        if paths.len() > LISTED { format!(" and {} more", paths.len() - LISTED) } else { String::new() };
+    (!paths.is_empty()).then(|| format!("{}{more}", named.join(", ")))
+}
+
+/// `resumed_from` is the time of the target, if a machine's processes were resumed.
+pub(crate) fn moved(moved: &Moved, resumed_from: Option<Timestamp>) -> String {
+    let resumed =
+        resumed_from.map(|then| format!(", processes resumed from {} ago", age(then, Timestamp::now())));
+    format!(
+        "{} is back at {} ({}){}",
+        moved.sandbox,
+        moved.to,
+        duration(moved.duration_ms as f64),
+        resumed.unwrap_or_default()
+    )
+}
+
+pub(crate) fn saved(checkpoint: &Checkpoint) -> String {
+    let label = checkpoint.label.as_ref().map(|label| format!(" ({label})")).unwrap_or_default();
+    format!("checkpoint {}{label} saved in {}", checkpoint.id, duration(checkpoint.duration_ms as f64))
+}

@@ -1,0 +1,266 @@
+//! A trace as a tree of bars under a ruler.
+
+use std::collections::HashMap;
+
+use belay_themes::{Palette, Role};
+use belay_tracing::{Span, Status};
+use jiff::Timestamp;
+
+use super::Row;
+use super::words::duration;
+
+const EIGHTHS: [&str; 8] = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"];
+const DURATION_COLUMNS: usize = 8;
+const TICK_SPACING: usize = 12;
+
+/// Spans in the order of a walk: each before its children, and siblings by start.
+pub(crate) struct Trace {
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) origin: Timestamp,
+    /// The latest start or end, in milliseconds from the origin.
+    last_known: f64,
+    pub(crate) is_running: bool,
+}
+
+pub(crate) struct Node {
+    pub(crate) span: Span,
+    pub(crate) depth: usize,
+    /// The index after its last descendant.
+    pub(crate) end: usize,
+    /// Had it been quicker, the whole trace would have been.
+    pub(crate) is_critical: bool,
+}
+
+/// The part of a trace's time that is in view, in milliseconds from its origin.
+#[derive(Clone, Copy)]
+pub(crate) struct Scale {
+    pub(crate) start: f64,
+    pub(crate) length: f64,
+    pub(crate) now: Timestamp,
+    pub(crate) width: usize,
+}
+
+impl Scale {
+    /// The columns for names, and for bars.
+    fn columns(self) -> (usize, usize) {
+        let names = (self.width * 3 / 10).clamp(16, 36).min(self.width);
+        (names, self.width.saturating_sub(names + DURATION_COLUMNS + 2))
+    }
+}
+
+impl Trace {
+    /// `spans` are sorted by start. One whose parent is missing becomes a root, as does one in a cycle.
+    pub(crate) fn new(spans: Vec<Span>) -> Self {
+        let index: HashMap<&str, usize> =
+            spans.iter().enumerate().map(|(index, span)| (span.span_id.as_str(), index)).collect();
+        let (mut children, mut roots) = (vec![Vec::new(); spans.len()], Vec::new());
+        for (child, span) in spans.iter().enumerate() {
+            span.parent_span_id
+                .as_deref()
+                .and_then(|parent| index.get(parent))
+                .map_or(&mut roots, |&parent| &mut children[parent])
+                .push(child);
+        }
+        let origin = spans.first().map(|span| span.start).unwrap_or_default();
+        let last = spans.iter().map(|span| span.end.unwrap_or(span.start)).max().unwrap_or(origin);
+        let is_running = spans.iter().any(|span| span.end.is_none());
+        let critical = critical_path(&spans, &roots, &children);
+
+        let mut waiting: Vec<Option<Span>> = spans.into_iter().map(Some).collect();
+        let mut pending: Vec<(usize, usize)> =
+            roots.into_iter().chain(0..waiting.len()).rev().map(|root| (root, 0)).collect();
+        let (mut nodes, mut open): (Vec<Node>, Vec<usize>) = (Vec::new(), Vec::new());
+        while let Some((index, depth)) = pending.pop() {
+            let Some(span) = waiting[index].take() else { continue };
+            let position = nodes.len();
+            open.drain(depth..).for_each(|closed| nodes[closed].end = position);
+            open.push(position);
+            nodes.push(Node { span, depth, end: waiting.len(), is_critical: critical[index] });
+            pending.extend(children[index].iter().rev().map(|&child| (child, depth + 1)));
+        }
+        Self { nodes, origin, last_known: milliseconds(origin, last), is_running }
+    }
+
+    /// Its length in milliseconds, which grows while a span runs.
+    pub(crate) fn length(&self, now: Timestamp) -> f64 {
+        self.last_known.max(if self.is_running { milliseconds(self.origin, now) } else { 0.0 }).max(0.001)
+    }
+
+    /// A span's start and end, in milliseconds from the origin.
+    pub(crate) fn extent(&self, span: &Span, now: Timestamp) -> (f64, f64) {
+        (
+            milliseconds(self.origin, span.start),
+            milliseconds(self.origin, span.end.unwrap_or(now).max(span.start)),
+        )
+    }
+
+    pub(crate) fn ruler(scale: Scale, palette: &Palette) -> Row {
+        let (names, bars) = scale.columns();
+        // A round step: 1, 2 or 5 times a power of ten.
+        let least = scale.length * TICK_SPACING as f64 / bars.max(1) as f64;
+        let power = 10_f64.powf(least.log10().floor());
+        let step = [1.0, 2.0, 5.0]
+            .into_iter()
+            .map(|factor| factor * power)
+            .find(|&step| step >= least)
+            .unwrap_or(10.0 * power);
+        let (unit, suffix) = if scale.start + scale.length >= 2000.0 { (1000.0, "s") } else { (1.0, "ms") };
+        let decimals = (-(step / unit).log10().floor()).max(0.0) as usize;
+        let mut ticks = Row::new();
+        for time in ((scale.start / step).ceil() as u64..).map(|tick| tick as f64 * step).take(bars) {
+            let (column, label) = (
+                ((time - scale.start) / scale.length * bars as f64) as usize,
+                format!("{:.decimals$}{suffix}", time / unit),
+            );
+            if column >= ticks.width() && column.saturating_add(label.len()) < bars {
+                ticks = ticks.fit(column).and("▏", palette[Role::Border]).and(label, palette[Role::Dim]);
+            }
+        }
+        Row::new().fit(names + DURATION_COLUMNS + 2).then(ticks).fit(scale.width)
+    }
+
+    /// With `critical_only`, what is not on the critical path is drawn faintly.
+    pub(crate) fn row(
+        &self,
+        index: usize,
+        is_folded: bool,
+        critical_only: bool,
+        scale: Scale,
+        palette: &Palette,
+    ) -> Row {
+        let Node { span, depth, end, is_critical } = &self.nodes[index];
+        let (names, bars) = scale.columns();
+        let is_faint = critical_only && !is_critical;
+        let role = match span.name.as_str() {
+            _ if span.status == Status::Error => Role::Removed,
+            _ if is_faint => Role::Dim,
+            _ if span.attributes.contains_key("process.executable.name") => Role::Added,
+            "checkpoint" => Role::Focus,
+            "rewind" | "redo" | "restore" => Role::Changed,
+            _ if *depth == 0 => Role::Renamed,
+            _ => Role::Dim,
+        };
+        let fold = match *end > index + 1 {
+            true if is_folded => "▸ ",
+            true => "▾ ",
+            false => "  ",
+        };
+        let name = Row::of(" ".repeat((depth * 2).min(names / 2)) + fold, palette[Role::Dim])
+            .and(if span.status == Status::Error { "✗ " } else { "" }, palette[Role::Error])
+            .and(&span.name, if is_faint { palette[Role::Dim] } else { ratatui::style::Style::new() });
+
+        let (start, stop) = self.extent(span, scale.now);
+        let took = format!("{}{}", duration(stop - start), if span.end.is_none() { "…" } else { "" });
+        let column = |time: f64| (time - scale.start) / scale.length * bars as f64;
+        let bar = if column(stop) < 0.0 {
+            "‹".to_owned()
+        } else if column(start) > bars as f64 {
+            format!("{:>bars$}", "›")
+        } else {
+            let first = (column(start).max(0.0) as usize).min(bars.saturating_sub(1));
+            let eighths = ((column(stop).min(bars as f64) - column(start).max(0.0)) * 8.0).max(1.0) as usize;
+            let body = if is_faint {
+                "░".repeat(eighths.div_ceil(8))
+            } else {
+                "█".repeat(eighths / 8) + EIGHTHS[eighths % 8]
+            };
+            " ".repeat(first) + &body
+        };
+        name.fit(names)
+            .and(format!("{took:>DURATION_COLUMNS$}  "), palette[Role::Dim])
+            .then(Row::of(bar, palette[role]).split_at(bars).0)
+            .fit(scale.width)
+    }
+}
+
+pub(crate) fn milliseconds(from: Timestamp, to: Timestamp) -> f64 {
+    to.duration_since(from).as_secs_f64() * 1000.0
+}
+
+/// From the end backwards: among siblings the one that ended last, then the last that ended before that began.
+fn critical_path(spans: &[Span], roots: &[usize], children: &[Vec<usize>]) -> Vec<bool> {
+    let mut critical = vec![false; spans.len()];
+    let end = |index: usize| spans[index].end.unwrap_or(Timestamp::MAX);
+    let mut pending = vec![roots.to_vec()];
+    while let Some(mut siblings) = pending.pop() {
+        siblings.sort_by_key(|&index| std::cmp::Reverse(end(index)));
+        let mut limit = Timestamp::MAX;
+        for index in siblings {
+            if end(index) <= limit {
+                critical[index] = true;
+                limit = spans[index].start;
+                pending.push(children[index].clone());
+            }
+        }
+    }
+    critical
+}
+
+/// A span's status, attributes and events.
+pub(crate) fn details(trace: &Trace, span: &Span, palette: &Palette) -> Vec<Row> {
+    let pair = |indent: &str, key: &str, value: &serde_json::Value| {
+        Row::of(format!("{indent}{key} "), palette[Role::Dim])
+            .text(value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+    };
+    let mut rows: Vec<Row> =
+        span.status_message.iter().map(|message| Row::of(message, palette[Role::Error])).collect();
+    rows.extend(span.attributes.iter().map(|(key, value)| pair("", key, value)));
+    for event in &span.events {
+        rows.push(
+            Row::of(
+                format!("◆ {} ", duration(milliseconds(trace.origin, event.time))),
+                palette[Role::Changed],
+            )
+            .text(&event.name),
+        );
+        rows.extend(event.attributes.iter().map(|(key, value)| pair("  ", key, value)));
+    }
+    rows
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    pub(crate) fn span(name: &str, parent: &str, start: i64, end: i64) -> Span {
+        Span {
+            trace_id: "4bf92f3577b34da6a3ce929d0e0e4736".to_owned(),
+            span_id: name.to_owned(),
+            parent_span_id: Some(parent.to_owned()),
+            name: name.to_owned(),
+            start: Timestamp::from_millisecond(start).unwrap(),
+            end: Timestamp::from_millisecond(end).ok(),
+            status: Status::Unset,
+            status_message: None,
+            attributes: Default::default(),
+            events: Vec::new(),
+        }
+    }
+
+    #[test]
+    fn orphans_and_cycles_become_roots_and_the_critical_path_skips_what_ran_beside_it() {
+        let spans = [
+            ("root", "gone", 0, 100),
+            ("first", "root", 0, 40),
+            ("beside", "root", 30, 60),
+            ("last", "root", 45, 99),
+            ("x", "y", 50, 51),
+            ("y", "x", 51, 52),
+        ];
+        let trace = Trace::new(spans.map(|(name, parent, start, end)| span(name, parent, start, end)).into());
+        let found: Vec<_> = trace
+            .nodes
+            .iter()
+            .map(|node| (node.span.name.as_str(), node.depth, node.end, node.is_critical))
+            .collect();
+        let expected = [
+            ("root", 0, 4, true),
+            ("first", 1, 2, true),
+            ("beside", 1, 3, false),
+            ("last", 1, 4, true),
+            ("x", 0, 6, false),
+            ("y", 1, 6, false),
+        ];
+        assert_eq!(found, expected);
+    }
+}

@@ -1,0 +1,56 @@
+//! Counts, times and sizes in words.
+
+use jiff::Timestamp;
+
+/// "1 file", "2 processes".
+pub(crate) fn count(number: usize, noun: &str) -> String {
+    let ending = match number {
+        1 => "",
+        _ if noun.ends_with('s') => "es",
+        _ => "s",
+    };
+    format!("{number} {noun}{ending}")
+}
+
+/// "12s", "3m", "5h", "2d".
+pub(crate) fn age(then: Timestamp, now: Timestamp) -> String {
+    match now.duration_since(then).as_secs().max(0) {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m", seconds / 60),
+        seconds @ ..86_400 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+/// "840µs", "84ms", "1.31s", "2m05s".
+pub(crate) fn duration(milliseconds: f64) -> String {
+    match milliseconds {
+        ..=0.0 => "0ms".to_owned(),
+        ..1.0 => format!("{:.0}µs", milliseconds * 1000.0),
+        ..10.0 if milliseconds.fract() != 0.0 => format!("{milliseconds:.1}ms"),
+        ..999.5 => format!("{milliseconds:.0}ms"),
+        ..60_000.0 => format!("{:.2}s", milliseconds / 1000.0),
+        _ => format!("{}m{:02}s", milliseconds as u64 / 60_000, milliseconds as u64 / 1000 % 60),
+    }
+}
+
+/// "412 MiB".
+pub(crate) fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).to_string().replace(".0 ", " ")
+}
+
+/// The actor as a person reads it.
+pub(crate) fn actor(name: &str) -> &str {
+    if name == "human" { "you" } else { name }
+}
+
+/// A folder's path, or what a machine runs on.
+pub(crate) fn place(info: &belay_engine::SandboxInfo) -> String {
+    match info.hardware.zip(info.driver) {
+        Some((hardware, driver)) => {
+            let accelerator = if info.emulated == Some(true) { "emulated" } else { "on kvm" };
+            format!("{driver} {accelerator} · {} cpu · {}", hardware.cpus, size(hardware.memory_bytes))
+        }
+        None => info.path.clone().unwrap_or_default(),
+    }
+}
