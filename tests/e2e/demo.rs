@@ -1,0 +1,45 @@
+use belay_tests::{Outcome, Terminal, World};
+
+use crate::assert_has;
+
+#[test]
+fn the_demo_wrecks_a_real_shop_that_a_rewind_brings_back() {
+    let world = World::with_image().unprivileged();
+    let mut terminal = Terminal::open(&world, &["demo", "-y"], (160, 48));
+    terminal.see(&["The shop has just been wrecked"]).see(&["rm -rf data .env", "−14"]).press("q");
+    assert_eq!(terminal.finish(), Some(0));
+    assert_eq!(world.try_run("exec demo -- curl -s localhost:8000").code, 7);
+    world.run("rewind demo -y");
+    assert_eq!(world.run("exec demo -- curl -s localhost:8000"), "12 orders, 3 open carts\n");
+}
+
+#[test]
+fn without_a_machine_the_demo_says_why_uses_a_folder_and_starts_afresh_each_time() {
+    let world = World::new();
+    world.sh(
+        "mkdir ../bin; for tool in sh sed rm mkdir mktemp cat seq; do ln -s $(command -v $tool) ../bin; done",
+    );
+    let demo = || Outcome::of(world.belay(["demo", "--no-dashboard"]).env("PATH", world.path("bin")));
+    let first = demo();
+    assert_has(
+        &first.stderr,
+        "the demo uses a folder, since there is no machine: machines need qemu-system-x86",
+    );
+    assert_eq!(first.code, 0);
+    let checkpoints = world.json("sandbox show demo")["checkpoints"].clone();
+    world.run("rewind demo -y");
+    assert_has(&world.run("cat demo .env"), "SHOP_SECRET");
+    world.run("checkpoint demo");
+
+    assert_eq!(demo().code, 0);
+    assert_eq!(world.json("sandbox show demo")["checkpoints"], checkpoints);
+    assert_eq!(world.sh("ls ../tmp | wc -l"), "1\n");
+}
+
+#[test]
+fn the_demo_leaves_a_users_own_sandbox_of_that_name() {
+    let world = World::new();
+    world.run("sandbox create demo --folder .");
+    assert_has(&world.try_run("demo --folder -y").stderr, "a sandbox of your own named demo");
+    assert_eq!(world.json("sandbox show demo")["path"], world.project().to_str().unwrap());
+}

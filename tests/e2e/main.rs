@@ -1,0 +1,40 @@
+//! End-to-end tests of the real binary.
+
+mod cli;
+mod dashboard;
+mod demo;
+mod diff;
+mod folder;
+mod folder_faults;
+mod inventory;
+mod machine;
+mod packages;
+mod random_history;
+mod terminal;
+mod traces;
+
+use serde_json::Value;
+
+/// For each element of a JSON array, the given fields joined by blanks.
+fn fields(array: &Value, names: &[&str]) -> Vec<String> {
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    array
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|item| names.iter().map(|name| text(&item[name])).collect::<Vec<_>>().join(" "))
+        .collect()
+}
+
+#[track_caller]
+fn assert_has(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in:\n{text}");
+}
+
+/// The same cases in every run, unless `PROPTEST_RNG_SEED` says otherwise.
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    let given = Config::default();
+    let rng_seed = if given.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { given.rng_seed };
+    Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 200, ..given }
+}

@@ -1,0 +1,168 @@
+//! The dashboard on a pty, over 10,000 checkpoints, a diff of 50,000 files, a file of 100,000 lines and a
+//! trace of 40,000 spans. The peer is tig on a git repository with as many commits.
+
+use std::fmt::Write;
+use std::fs;
+use std::time::{Duration, Instant};
+
+use belay_engine::{Engine, Host};
+use belay_tests::{Terminal, World, eventually};
+use belay_tracing::{Span, SpanStore, Status};
+use jiff::{SignedDuration, Timestamp};
+
+use crate::{median, percentile, time};
+
+const CHECKPOINTS: usize = 10_000;
+const SIZE: (u16, u16) = (160, 48);
+const PRESSES: usize = 300;
+const IDLE: Duration = Duration::from_secs(20);
+const CLOCK_TICKS_PER_SECOND: f64 = 100.0;
+
+pub(crate) fn run() {
+    let world = World::new();
+    fill_store(&world);
+    fill_repository(&world);
+    let open = || Terminal::open(&world, &[], SIZE);
+    let open_tig = || Terminal::run(world.command("tig").current_dir(world.path("peer")), SIZE, true);
+    let first_frame = |open: &dyn Fn() -> Terminal, text: &str| {
+        median(9, |_| {
+            let started = Instant::now();
+            let terminal = open();
+            terminal.see(&[text]);
+            started.elapsed()
+        })
+    };
+    let milliseconds = |time: Duration| format!("{:.1} ms", time.as_secs_f64() * 1000.0);
+    let row = |what: &str, ours: String, theirs: Option<String>| {
+        println!("| {what} | {ours} | {} |", theirs.unwrap_or_default())
+    };
+    println!("| | belay | tig |\n|---|---|---|");
+    row(
+        "first frame",
+        milliseconds(first_frame(&open, "step 9999")),
+        Some(milliseconds(first_frame(&open_tig, "step 9999"))),
+    );
+
+    let tig = open_tig();
+    let peer = (latency(tig.see(&["step 9999"]), "j"), idle_share(&tig), peak_memory(&tig));
+    drop(tig);
+    let terminal = open();
+    row(
+        "key to frame, 99th percentile: timeline",
+        milliseconds(latency(terminal.see(&["step 9999"]), "j")),
+        Some(milliseconds(peer.0)),
+    );
+    terminal.press("@").see(&["Files 50001"]);
+    row(
+        "the same: file of 100,000 lines",
+        milliseconds(latency(terminal.press("3\r").see(&["let line_"]), "j")),
+        None,
+    );
+    row(
+        "the same: tree of 50,000 files",
+        milliseconds(latency(terminal.press("3/file_0\r").see(&["file_0.rs"]), "j")),
+        None,
+    );
+    row(
+        "the same: trace of 40,000 spans",
+        milliseconds(latency(terminal.press("x").see(&["4000", " spans"]), "j")),
+        None,
+    );
+    row("idle, share of a core", format!("{:.2}%", idle_share(&terminal)), Some(format!("{:.2}%", peer.1)));
+    row("peak resident memory", format!("{} MiB", peak_memory(&terminal)), Some(format!("{} MiB", peer.2)));
+}
+
+fn fill_store(world: &World) {
+    let long = |edited: bool| {
+        (0..100_000)
+            .map(|line| format!("let line_{line} = {};\n", if edited && line % 10 == 0 { 1 } else { line }))
+            .collect::<String>()
+    };
+    world.track();
+    let mut host = Host::new(world.store(), world.program().to_owned());
+    host.limits.min_free_bytes = 0;
+    let database = host.span_database();
+    let sandbox = Engine::open(host).unwrap().sandbox("app").unwrap();
+    for step in 1..CHECKPOINTS {
+        fs::write(
+            world.project().join("long.rs"),
+            if step + 1 < CHECKPOINTS { step.to_string() } else { long(false) },
+        )
+        .unwrap();
+        sandbox.checkpoint(Some(&format!("step {step}"))).unwrap();
+    }
+    fs::write(world.project().join("long.rs"), long(true)).unwrap();
+    crate::folder::write_files(world, 50_000, 3);
+    world.sh("sync");
+    let last = world.json("checkpoint app --label large");
+
+    let (trace_id, start) = (last["trace_id"].as_str().unwrap(), Timestamp::now());
+    let span = |number: i64| Span {
+        trace_id: trace_id.to_owned(),
+        span_id: format!("{number:016x}"),
+        parent_span_id: Some(format!("{:016x}", number / 8)),
+        name: format!("GET /items/{number}"),
+        start: start + SignedDuration::from_micros(number * 100),
+        end: Some(start + SignedDuration::from_micros(number * 100 + 40_000_000 / number)),
+        status: Status::Unset,
+        status_message: None,
+        attributes: [("http.response.status_code".to_owned(), 200.into())].into(),
+        events: Vec::new(),
+    };
+    SpanStore::open(&database).unwrap().put(&(1..=40_000).map(span).collect::<Vec<_>>()).unwrap();
+}
+
+fn fill_repository(world: &World) {
+    let mut stream = String::new();
+    for step in 0..CHECKPOINTS {
+        let file = format!("M 644 inline long.rs\ndata <<END\n{step}\nEND");
+        writeln!(stream, "commit refs/heads/main\ncommitter belay <belay@localhost> {step} +0000\ndata <<END\nstep {step}\nEND\n{file}").unwrap();
+    }
+    fs::write(world.path("commits"), stream).unwrap();
+    world.sh(
+        "git init -q -b main ../peer; cd ../peer; git fast-import --quiet < ../commits; git reset -q --hard",
+    );
+}
+
+/// From writing a key until the screen shows something else, at a key repeat of 30 a second.
+fn latency(terminal: &Terminal, key: &str) -> Duration {
+    terminal.settle(Duration::from_millis(150));
+    let press = |_| {
+        std::thread::sleep(Duration::from_millis(33));
+        let before = terminal.last_output();
+        time(|| {
+            eventually(|| terminal.text(), {
+                terminal.press(key);
+                || (terminal.last_output() > before).then_some(())
+            })
+        })
+    };
+    percentile((0..PRESSES).map(press).collect(), 99)
+}
+
+fn idle_share(terminal: &Terminal) -> f64 {
+    let ticks = || {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", terminal.pid())).unwrap();
+        stat.rsplit_once(") ")
+            .unwrap()
+            .1
+            .split(' ')
+            .skip(11)
+            .take(2)
+            .map(|ticks| ticks.parse::<f64>().unwrap())
+            .sum::<f64>()
+    };
+    std::thread::sleep(Duration::from_secs(2));
+    let before = ticks();
+    std::thread::sleep(IDLE);
+    (ticks() - before) / CLOCK_TICKS_PER_SECOND / IDLE.as_secs_f64() * 100.0
+}
+
+fn peak_memory(terminal: &Terminal) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", terminal.pid())).unwrap();
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<u64>().ok())
+        .unwrap()
+        >> 10
+}

@@ -1,0 +1,28 @@
+//! Drives the real `belay` binary, for the end-to-end tests, the benchmarks and the screenshots.
+//!
+//! A [`World`] is a scratch home with its own store. A [`Terminal`] is a real pty with a screen behind it.
+
+mod terminal;
+mod world;
+
+use std::time::{Duration, Instant};
+
+pub use terminal::Terminal;
+pub use world::{Outcome, World, is_alive, processes_under, target_directory};
+
+/// Generous, because it bounds only how long a failure takes to show.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Polls until `found` gives a value. If it never does, panics with `describe`.
+pub fn eventually<T>(describe: impl Fn() -> String, mut found: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(value) = found() {
+            return value;
+        }
+        assert!(started.elapsed() < PATIENCE, "gave up waiting for {}", describe());
+        std::thread::sleep(
+            (started.elapsed() / 20).clamp(Duration::from_micros(200), Duration::from_millis(50)),
+        );
+    }
+}

@@ -1,0 +1,226 @@
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+
+/// `nobody`, for tests that must not run as root.
+const UNPRIVILEGED: u32 = 65_534;
+/// What package clients need to reach their registries from this host.
+const NETWORK_SETTINGS: [&str; 6] =
+    ["http_proxy", "https_proxy", "no_proxy", "SSL_CERT_FILE", "PIP_CERT", "NODE_EXTRA_CA_CERTS"];
+
+/// A scratch home, store and project, and an empty environment to run belay in.
+pub struct World {
+    directory: tempfile::TempDir,
+    program: PathBuf,
+    user: Option<u32>,
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub code: i32,
+    pub bytes: Vec<u8>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// The directory of the cargo profile that this program was built in.
+pub fn target_directory() -> PathBuf {
+    let directory = std::env::current_exe().unwrap().parent().unwrap().to_owned();
+    if directory.ends_with("deps") { directory.parent().unwrap().to_owned() } else { directory }
+}
+
+impl Default for World {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl World {
+    /// Runs `BELAY_BIN` if that is set, and otherwise the belay beside this program.
+    pub fn new() -> Self {
+        let program =
+            std::env::var_os("BELAY_BIN").map_or_else(|| target_directory().join("belay"), PathBuf::from);
+        assert!(program.exists(), "{} is not built; tests/run builds it", program.display());
+        let world = Self {
+            directory: tempfile::Builder::new().prefix("belay").tempdir().unwrap(),
+            program,
+            user: None,
+        };
+        for part in ["project", "tmp"] {
+            fs::create_dir(world.path(part)).unwrap();
+        }
+        world
+    }
+
+    /// With the image that has Redis. It is built once, kept beside the binary, and linked into each store.
+    pub fn with_image() -> Self {
+        let (world, kept) = (Self::new(), target_directory().join("test-image"));
+        let lock = File::create(kept.with_extension("lock")).unwrap();
+        lock.lock().unwrap();
+        let setup =
+            Outcome::of(world.belay(["setup", "-y", "--package", "redis-server"]).env("BELAY_HOME", &kept));
+        assert_eq!(setup.code, 0, "{setup:?}");
+        fs::create_dir_all(world.store().join("packs")).unwrap();
+        fs::copy(kept.join("catalog.db"), world.store().join("catalog.db")).unwrap();
+        for pack in fs::read_dir(kept.join("packs")).unwrap().map(Result::unwrap) {
+            let link = world.store().join("packs").join(pack.file_name());
+            fs::hard_link(pack.path(), &link).or_else(|_| fs::copy(pack.path(), &link).map(drop)).unwrap();
+        }
+        world
+    }
+
+    /// From here on everything runs without root, whoever runs the tests.
+    #[must_use]
+    pub fn unprivileged(mut self) -> Self {
+        if rustix::process::geteuid().is_root() {
+            // The checkout may lie where that user cannot read. A child process copies, because a file that
+            // this one had open for writing could be inherited by another test's child, and not run.
+            assert_eq!(Outcome::of(Command::new("cp").arg(&self.program).arg(self.path("belay"))).code, 0);
+            self.program = self.path("belay");
+            let owner = UNPRIVILEGED.to_string();
+            // The packs are links to the shared image, and need only be readable.
+            let chown =
+                ["!", "-name", "*.pack", "-exec", "chown", "-h", &format!("{owner}:{owner}"), "{}", "+"];
+            assert_eq!(Outcome::of(Command::new("find").arg(self.path("")).args(chown)).code, 0);
+            self.user = Some(UNPRIVILEGED);
+        }
+        self
+    }
+
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    pub fn store(&self) -> PathBuf {
+        self.path("store")
+    }
+
+    /// The directory that commands start in.
+    pub fn project(&self) -> PathBuf {
+        self.path("project")
+    }
+
+    pub fn program(&self) -> &Path {
+        &self.program
+    }
+
+    pub fn environment(&self) -> Vec<(String, String)> {
+        let text = |path: PathBuf| path.into_os_string().into_string().unwrap();
+        let own = [
+            ("HOME", text(self.path(""))),
+            ("BELAY_HOME", text(self.store())),
+            ("BELAY", text(self.program.clone())),
+            ("TMPDIR", text(self.path("tmp"))),
+            ("PATH", "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin".to_owned()),
+            ("TZ", "UTC".to_owned()),
+            ("LANG", "C.UTF-8".to_owned()),
+        ];
+        let network = NETWORK_SETTINGS.into_iter().filter_map(|name| Some((name, std::env::var(name).ok()?)));
+        own.into_iter().chain(network).map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        let directory = if self.project().is_dir() { self.project() } else { self.path("") };
+        command.env_clear().envs(self.environment()).current_dir(directory).stdin(Stdio::null());
+        if let Some(user) = self.user {
+            command.uid(user).gid(user);
+        }
+        command
+    }
+
+    pub fn belay(&self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
+        let mut command = self.command(&self.program);
+        command.args(arguments);
+        command
+    }
+
+    /// Runs belay with `line`, which is split as a shell would split it.
+    pub fn try_run(&self, line: &str) -> Outcome {
+        Outcome::of(self.command("sh").args(["-c", &format!("exec \"$BELAY\" {line}")]))
+    }
+
+    /// Like [`try_run`](Self::try_run), and must succeed. Returns what it printed.
+    pub fn run(&self, line: &str) -> String {
+        self.try_run(line).succeeded(line)
+    }
+
+    pub fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.run(&format!("--json {line}"))).unwrap()
+    }
+
+    /// Runs a bash script in the project. It must succeed.
+    pub fn sh(&self, script: &str) -> String {
+        Outcome::of(self.command("bash").args(["--norc", "-euc", script])).succeeded(script)
+    }
+
+    /// Runs a bash script in a sandbox, without checkpoints. It must succeed.
+    pub fn inside(&self, sandbox: &str, script: &str) -> String {
+        Outcome::of(&mut self.belay(["exec", sandbox, "--no-checkpoint", "--", "bash", "-euc", script]))
+            .succeeded(script)
+            .trim()
+            .to_owned()
+    }
+
+    pub fn configure(&self, text: &str) {
+        let directory = self.path(".config/belay");
+        fs::create_dir_all(&directory).unwrap();
+        File::create(directory.join("config.toml")).unwrap().write_all(text.as_bytes()).unwrap();
+    }
+
+    /// Tracks the project as the sandbox `app`.
+    pub fn track(&self) {
+        self.run("sandbox create app --folder .");
+    }
+}
+
+impl Drop for World {
+    /// Machines outlive commands, so they are ended here, even after a failed test.
+    fn drop(&mut self) {
+        let _ = fs::set_permissions(self.store(), fs::Permissions::from_mode(0o700));
+        let listed: Value =
+            serde_json::from_str(&self.try_run("sandbox ls --json").stdout).unwrap_or_default();
+        for machine in listed.as_array().into_iter().flatten().filter(|sandbox| sandbox["state"] == "running")
+        {
+            self.try_run(&format!("sandbox rm -y {}", machine["name"]));
+        }
+    }
+}
+
+impl Outcome {
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Self {
+            code: output.status.code().unwrap_or(-1),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+            bytes: output.stdout,
+        }
+    }
+
+    #[track_caller]
+    pub fn succeeded(self, what: &str) -> String {
+        assert_eq!(self.code, 0, "{what}\n{}{}", self.stdout, self.stderr);
+        self.stdout
+    }
+}
+
+/// The children of a process, from all of its threads.
+pub fn processes_under(pid: u32) -> Vec<u32> {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let lists: Vec<String> =
+        threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
+    lists.iter().flat_map(|list| list.split_whitespace()).map(|child| child.parse().unwrap()).collect()
+}
+
+/// A process that has ended and not been waited for does not count.
+pub fn is_alive(pid: u32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
