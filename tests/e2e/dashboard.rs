@@ -23,7 +23,7 @@ fn keys_alone_checkpoint_compare_and_rewind_a_machine() {
     terminal.see(&["sh -c", "1pkg"]).press("k").see(&["− retries = 3 ", "│", "+ retries = 30"]);
     terminal.press("]").see(&["+ added", "greeting", "1.2-3"]);
     terminal.press("]").see(&["− exited", ":6379", "redis-server"]);
-    terminal.press("]").see(&["exec sh", "█"]).see(&["freeze"]);
+    terminal.press("]").see(&["exec sh", "▆"]).see(&["freeze"]);
 
     terminal
         .press("/good\r")
@@ -106,7 +106,7 @@ fn mouse_palette_own_keys_and_copy_work() {
     terminal.see(&["f2 checkpoint"]).see(&["+ first"]).click(terminal.locate(&["A b"])).see(&["+ second"]);
     terminal
         .click(terminal.locate(&["Trace"]))
-        .see(&["exec sh", "█"])
+        .see(&["exec sh", "▆"])
         .click(terminal.locate(&["0 created"]))
         .press("y")
         .see(&["copied app-ckpt-0"]);

@@ -20,7 +20,7 @@ fn store_bytes(world: &World) -> u64 {
 
 /// A project whose rewind has thousands of files to write, stopped by SIGSTOP while it stages them.
 fn stalled_rewind(world: &World) -> (Child, crate::inventory::Inventory) {
-    world.sh("mkdir many; (cd many; seq 6000 | split -l 1 -a 4); echo first > notes");
+    world.sh("mkdir many; (cd many; seq 12000 | split -l 1 -a 4); echo first > notes");
     let target = inventory(&world.project(), Times::Without);
     world.track();
     world.sh("rm -r many; echo second > notes");

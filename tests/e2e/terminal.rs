@@ -29,7 +29,7 @@ fn the_terminal_is_restored_after_quit_and_signals() {
         assert!(!terminal.see(&["Timeline"]).is_restored());
         match signal {
             Some(signal) => terminal.signal(signal),
-            None => _ = terminal.press("\x1b").settle(Duration::from_millis(100)).press("q"),
+            None => _ = terminal.press("?").see(&["Keys"]).press("\x1b").see_no("Keys").press("q"),
         }
         assert_eq!(terminal.finish(), Some(0));
         assert!(terminal.is_restored(), "{signal:?}");

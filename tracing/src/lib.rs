@@ -4,11 +4,13 @@
 //! a [`SpanStore`], first when they start and again when they end. A [`TraceContext`] carries a span to
 //! another process. This crate knows sandboxes only as the value of the [`SANDBOX`] attribute.
 
+mod attributes;
 mod context;
 mod recorder;
 mod span;
 mod store;
 
+pub use attributes::Attributes;
 pub use context::{TraceContext, mark_failed};
 pub use recorder::Recorder;
 pub use span::{Span, SpanEvent, Status, TraceSummary};

@@ -1,6 +1,5 @@
 //! From `tracing` spans, through OpenTelemetry, to the span store.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, SystemTime};
@@ -10,10 +9,9 @@ use opentelemetry::trace::{self, SpanId, TracerProvider};
 use opentelemetry::{Context, KeyValue};
 use opentelemetry_sdk::error::{OTelSdkError, OTelSdkResult};
 use opentelemetry_sdk::trace::{Sampler, SdkTracerProvider, SpanData, SpanProcessor};
-use serde_json::Value;
 use tracing_subscriber::layer::SubscriberExt;
 
-use crate::{Span, SpanEvent, SpanStore, Status};
+use crate::{Attributes, Span, SpanEvent, SpanStore, Status};
 
 /// Spans that start and end within this time share one transaction.
 const GATHER: Duration = Duration::from_millis(100);
@@ -144,7 +142,7 @@ fn convert(data: SpanData, ended: bool) -> Span {
     }
 }
 
-fn attributes(pairs: Vec<KeyValue>) -> BTreeMap<String, Value> {
+fn attributes(pairs: Vec<KeyValue>) -> Attributes {
     let value = |value: opentelemetry::Value| match value {
         opentelemetry::Value::Bool(flag) => flag.into(),
         opentelemetry::Value::I64(number) => number.into(),
@@ -181,7 +179,7 @@ mod tests {
         let [running, failed] = &spans[..] else { panic!("{spans:?}") };
         assert_eq!((running.end, running.parent_span_id.clone()), (None, Some(parent.span_id())));
         assert_eq!((failed.status, failed.parent_span_id.clone()), (Status::Error, Some(context.span_id())));
-        assert_eq!(failed.attributes["pages"], 3);
+        assert_eq!(failed.attributes.get("pages"), Some(&3.into()));
 
         drop(outer);
         recorder.flush().unwrap();

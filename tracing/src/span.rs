@@ -1,8 +1,7 @@
-use std::collections::BTreeMap;
-
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+
+use crate::Attributes;
 
 /// A stored span. Ids are lower-case hex.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -17,7 +16,7 @@ pub struct Span {
     pub status: Status,
     /// Why it failed.
     pub status_message: Option<String>,
-    pub attributes: BTreeMap<String, Value>,
+    pub attributes: Attributes,
     pub events: Vec<SpanEvent>,
 }
 
@@ -33,7 +32,7 @@ pub enum Status {
 pub struct SpanEvent {
     pub name: String,
     pub time: Timestamp,
-    pub attributes: BTreeMap<String, Value>,
+    pub attributes: Attributes,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]

@@ -8,6 +8,8 @@ use belay_wire::Process;
 use rustix::fs::{Dir, Mode, OFlags, openat, readlinkat};
 
 const KERNEL_THREAD: u64 = 0x0020_0000;
+const EXITING: u64 = 0x4;
+const KILL_PENDING: u64 = 1 << (libc::SIGKILL - 1);
 const LISTEN: &str = "0A";
 // Together these keep the list within one frame.
 const MAX_COMMAND: u64 = 1024;
@@ -30,7 +32,12 @@ fn describe(proc: &File, pid: u32, listening: &HashMap<String, u16>) -> Option<P
     let stat = read(proc, &format!("{pid}/stat"), 4096)?;
     let (head, tail) = stat.rsplit_once(") ")?;
     let fields: Vec<&str> = tail.split(' ').collect();
-    if fields.first() == Some(&"Z") || fields.get(6)?.parse::<u64>().ok()? & KERNEL_THREAD != 0 {
+    let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
+    // One that has just been killed is gone, even if the kernel has not got round to it.
+    if fields.first() == Some(&"Z")
+        || number(6)? & (KERNEL_THREAD | EXITING) != 0
+        || number(28)? & KILL_PENDING != 0
+    {
         return None;
     }
     let arguments = read(proc, &format!("{pid}/cmdline"), MAX_COMMAND)?.replace('\0', " ");
@@ -47,7 +54,7 @@ fn describe(proc: &File, pid: u32, listening: &HashMap<String, u16>) -> Option<P
         ports.sort_unstable();
         ports.dedup();
     }
-    Some(Process { pid, started: fields.get(19)?.parse().ok()?, command, ports })
+    Some(Process { pid, started: number(19)?, command, ports })
 }
 
 /// Ports by the name that their socket has among a process's descriptors.

@@ -48,7 +48,7 @@ impl Areas {
             None if screen.width >= SIDE_BY_SIDE_FROM => {
                 let side;
                 [side, areas.detail] =
-                    Layout::horizontal([Length((screen.width / 10 * 3).clamp(40, 64)), Fill(1)]).areas(body);
+                    Layout::horizontal([Length((screen.width / 3).clamp(40, 64)), Fill(1)]).areas(body);
                 let listed = sandboxes.clamp(1, usize::from(body.height / 5).max(1)) as u16;
                 [areas.sandboxes, areas.timeline] =
                     Layout::vertical([Length(listed + 2), Fill(1)]).areas(side);

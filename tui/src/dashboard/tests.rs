@@ -224,7 +224,7 @@ impl Session<'_> {
                 let mut spans = spans.map(|(name, parent, start, end)| span(name, parent, start, end));
                 (spans[3].status, spans[3].status_message) =
                     (belay_tracing::Status::Error, Some("exit code 2".to_owned()));
-                spans[3].attributes.insert("process.exit.code".to_owned(), 2.into());
+                spans[3].attributes = [("process.exit.code".to_owned(), 2.into())].into_iter().collect();
                 Event::Trace(id, Ok(Trace::new(spans.into())))
             }
             Event::Preview(target, Ok(mut preview)) => {

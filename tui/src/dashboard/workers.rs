@@ -64,6 +64,16 @@ impl Reporter for Handle {
     }
 }
 
+/// glibc gives each thread a heap of its own and keeps what is freed there. Jobs run on whichever thread is
+/// free, so every large diff would stay resident.
+fn share_memory_between_threads() {
+    #[cfg(target_env = "gnu")]
+    for (setting, value) in [(libc::M_ARENA_MAX, 1), (libc::M_MMAP_THRESHOLD, 256 << 10)] {
+        // SAFETY: it takes two integers, and only tunes the allocator.
+        unsafe { libc::mallopt(setting, value) };
+    }
+}
+
 fn crashed(error: &tokio::task::JoinError) -> Error {
     Error::new(ErrorKind::Io, format!("belay has a bug: {error}"))
         .with_hint("saved checkpoints are not affected")
@@ -72,6 +82,7 @@ fn crashed(error: &tokio::task::JoinError) -> Error {
 impl Workers {
     /// Also begins to watch the store, which other processes write to.
     pub(super) fn start(engine: &Engine, events: &UnboundedSender<Event>) -> Self {
+        share_memory_between_threads();
         let (watched, changes) = (engine.clone(), events.clone());
         let versions = move || (watched.timeline_version().unwrap_or(0), watched.span_version().unwrap_or(0));
         let mut known = versions();

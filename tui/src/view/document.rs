@@ -61,8 +61,13 @@ impl Document {
         let detail = |detail: &belay_engine::Detail| {
             Row::of(format!("{}: ", detail.subject), palette[Role::Changed]).text(&detail.description)
         };
-        let fixed: Vec<Row> =
-            content.details.iter().map(detail).chain(tables::rows(&content, palette)).collect();
+        let fixed: Vec<Row> = content
+            .details
+            .iter()
+            .map(detail)
+            .chain(tables::rows(&content, palette))
+            .map(|row| Row::plain(" ").then(row))
+            .collect();
         let mut items: Vec<Item> = (0..fixed.len()).map(Item::Fixed).collect();
         // A file that was added or deleted has nothing to face it.
         let is_split = shape.split

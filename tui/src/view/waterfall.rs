@@ -9,7 +9,6 @@ use jiff::Timestamp;
 use super::Row;
 use super::words::duration;
 
-const EIGHTHS: [&str; 8] = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"];
 const DURATION_COLUMNS: usize = 8;
 const TICK_SPACING: usize = 12;
 
@@ -69,7 +68,7 @@ impl Trace {
         let mut waiting: Vec<Option<Span>> = spans.into_iter().map(Some).collect();
         let mut pending: Vec<(usize, usize)> =
             roots.into_iter().chain(0..waiting.len()).rev().map(|root| (root, 0)).collect();
-        let (mut nodes, mut open): (Vec<Node>, Vec<usize>) = (Vec::new(), Vec::new());
+        let (mut nodes, mut open): (Vec<Node>, Vec<usize>) = (Vec::with_capacity(waiting.len()), Vec::new());
         while let Some((index, depth)) = pending.pop() {
             let Some(span) = waiting[index].take() else { continue };
             let position = nodes.len();
@@ -134,7 +133,7 @@ impl Trace {
         let role = match span.name.as_str() {
             _ if span.status == Status::Error => Role::Removed,
             _ if is_faint => Role::Dim,
-            _ if span.attributes.contains_key("process.executable.name") => Role::Added,
+            _ if span.attributes.get("process.executable.name").is_some() => Role::Added,
             "checkpoint" => Role::Focus,
             "rewind" | "redo" | "restore" => Role::Changed,
             _ if *depth == 0 => Role::Renamed,
@@ -158,11 +157,10 @@ impl Trace {
             format!("{:>bars$}", "›")
         } else {
             let first = (column(start).max(0.0) as usize).min(bars.saturating_sub(1));
-            let eighths = ((column(stop).min(bars as f64) - column(start).max(0.0)) * 8.0).max(1.0) as usize;
-            let body = if is_faint {
-                "░".repeat(eighths.div_ceil(8))
-            } else {
-                "█".repeat(eighths / 8) + EIGHTHS[eighths % 8]
+            // Lower than a row, so that the bars of neighbouring spans stay apart.
+            let body = match (column(stop).min(bars as f64) - column(start).max(0.0)).round() as usize {
+                0 => "▏".to_owned(),
+                cells => if is_faint { "░" } else { "▆" }.repeat(cells),
             };
             " ".repeat(first) + &body
         };

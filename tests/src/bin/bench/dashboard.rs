@@ -106,7 +106,7 @@ fn fill_store(world: &World) {
         end: Some(start + SignedDuration::from_micros(number * 100 + 40_000_000 / number)),
         status: Status::Unset,
         status_message: None,
-        attributes: [("http.response.status_code".to_owned(), 200.into())].into(),
+        attributes: [("http.response.status_code".to_owned(), 200.into())].into_iter().collect(),
         events: Vec::new(),
     };
     SpanStore::open(&database).unwrap().put(&(1..=40_000).map(span).collect::<Vec<_>>()).unwrap();

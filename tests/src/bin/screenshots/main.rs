@@ -9,7 +9,7 @@ use belay_tests::{Terminal, World};
 
 use crate::picture::{Painter, write_gif};
 
-const SIZE: (u16, u16) = (164, 34);
+const SIZE: (u16, u16) = (170, 34);
 const ANIMATION_SIZE: (u16, u16) = (124, 28);
 const QUIET: Duration = Duration::from_millis(400);
 

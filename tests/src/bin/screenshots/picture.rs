@@ -138,6 +138,7 @@ fn shape(c: char, (width, height): (usize, usize)) -> Option<Box<dyn Fn(usize, u
         '╮' => corner(-1.0, 1.0),
         '╰' => corner(1.0, -1.0),
         '╯' => corner(-1.0, -1.0),
+        '▆' => Some(Box::new(move |_, y| f32::from(y * 4 >= height))),
         '░' => Some(Box::new(|_, _| 0.25)),
         '█'..='▏' => {
             let eighths = 8 - (c as usize - '█' as usize);

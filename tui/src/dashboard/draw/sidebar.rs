@@ -78,11 +78,8 @@ fn row(app: &App, history: &History, entry: &Entry, width: usize) -> Row {
         _ => Row::of(if entry.passing >> lane & 1 == 1 { "│ " } else { "  " }, palette[Role::Dim]),
     });
 
-    // With one actor throughout, the heading of the details names it, and rows keep the room.
-    let is_shared = command
-        .is_some_and(|command| history.checkpoint(0).is_some_and(|first| first.actor != command.actor));
     let lead = match (command, checkpoint) {
-        (Some(command), _) if is_shared => format!("{} ", actor(&command.actor)),
+        (Some(command), _) => format!("{} ", actor(&command.actor)),
         (None, Some(checkpoint)) => format!("{} ", checkpoint.id.number()),
         _ => String::new(),
     };

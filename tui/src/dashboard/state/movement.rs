@@ -158,7 +158,7 @@ impl App {
             (Pane::Detail, Tab::Trace) => self.spans_mut().is_some_and(|spans| {
                 spans.seek(backwards, |span| {
                     needle.is_in(&span.name)
-                        || span.attributes.values().any(|value| needle.is_in(&value.to_string()))
+                        || span.attributes.iter().any(|(_, value)| needle.is_in(&value.to_string()))
                 })
             }),
             (Pane::Detail, _) => {

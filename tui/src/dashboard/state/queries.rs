@@ -152,7 +152,9 @@ impl App {
                 [self.current.cursor.window(inside(self.areas().timeline).height, history.entries.len())];
             let pairs =
                 rows.iter().flat_map(|entry| [history.pair(entry), history.folded_pair(entry)]).flatten();
-            pairs.filter(|pair| pair.to != Moment::Now).collect::<Vec<_>>()
+            // The selected row is counted by its own diff.
+            let selected = self.pair();
+            pairs.filter(|&pair| pair.to != Moment::Now && Some(pair) != selected).collect::<Vec<_>>()
         });
         let content = self
             .content_key()
