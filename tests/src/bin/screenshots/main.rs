@@ -10,7 +10,7 @@ use belay_tests::{Terminal, World};
 use crate::picture::{Painter, write_gif};
 
 const SIZE: (u16, u16) = (170, 34);
-const ANIMATION_SIZE: (u16, u16) = (124, 28);
+const ANIMATION_SIZE: (u16, u16) = (138, 30);
 const QUIET: Duration = Duration::from_millis(400);
 
 fn main() {
@@ -72,16 +72,14 @@ fn animation(world: &World, directory: &Path) {
     let mut film = |keys: &str, expected: &str, delay: u16| {
         frames.push((painter.paint(&terminal.press(keys).see(&[expected]).settle(QUIET).screen()), delay));
     };
-    film("", "exit 7", 150);
-    film("j]]", "redis-server *", 220);
-    film("j[[", "flushall", 40);
-    film("j", "invoices/", 200);
-    film("j", "table products", 220);
-    film("j", "discounts work", 70);
+    film("jjjj", "table products", 240);
+    film("k", "invoices/", 200);
+    film("kk]]", "redis-server *", 200);
+    film("jjjj[[", "No file changed", 70);
     film("r", "undoes", 280);
     film("\r", "is back at", 180);
     world.run("exec demo -- curl -fsS localhost:8000");
-    film("", "Timeline", 30);
+    film("", "you curl", 30);
     film("@]]]", "exec curl", 350);
     write_gif(&frames, &directory.join("undo.gif"));
 }
