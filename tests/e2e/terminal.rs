@@ -70,15 +70,15 @@ fn wide_characters_and_tabs_keep_the_divider_in_its_column_and_leave_no_stale_ce
     ];
     let world = with_edit(&(lines.join(" old\n") + "\n"), &(lines.join(" new\n") + "\n"));
     let terminal = Terminal::open(&world, &[], WIDE);
-    let (_, first) = terminal.locate(&["− 日本語"]);
+    let (left, first) = terminal.locate(&["− 日本語"]);
     for keys in ["", "w", "w3\rl"] {
         let screen = terminal.press(keys).settle(Duration::from_millis(200)).screen();
         let dividers = |row: usize| {
-            (WIDE.0 / 3..WIDE.0)
+            (left as u16..WIDE.0)
                 .filter(|&column| screen.cell(row as u16, column).unwrap().contents() == "│")
                 .collect::<Vec<_>>()
         };
-        assert_eq!(dividers(first).len(), 3);
+        assert_eq!(dividers(first).len(), 2, "the one between the halves, and the pane's border");
         (first..first + 4).for_each(|row| assert_eq!(dividers(row), dividers(first), "{}", terminal.text()));
     }
     let text = terminal.press("]").see(&["No package changed"]).settle(Duration::from_millis(100)).text();
