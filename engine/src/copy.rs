@@ -63,7 +63,7 @@ impl Sandbox {
                     let stream =
                         machine::open(self, Task::Unpack { into: parent.as_bytes().to_vec().into() }, false)?;
                     stream.feed(archive)?;
-                    Ok(stream.finish(&mut io::sink(), &mut io::sink()).map(drop)?)
+                    Ok(stream.finish(&mut io::sink(), &mut io::sink(), &|_| ()).map(drop)?)
                 }
             })
         });
@@ -156,7 +156,7 @@ fn unpack(
     Ok(())
 }
 
-fn header(kind: EntryType, mode: u32, size: u64) -> Header {
+pub(crate) fn header(kind: EntryType, mode: u32, size: u64) -> Header {
     let mut header = Header::new_gnu();
     header.set_entry_type(kind);
     header.set_mode(mode);

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::machine::Proxies;
 use crate::report::{Reporter, Silent};
 use crate::store::{Limits, Store};
 
@@ -28,6 +29,17 @@ pub struct Host {
     pub trace_parent: Option<TraceContext>,
     /// The user has agreed to `sudo` for building an image, should that need root.
     pub may_sudo: bool,
+    /// belay's own settings, which no mount shows.
+    #[serde(skip)]
+    pub settings: Vec<PathBuf>,
+    /// Those of the command that starts a machine serve it until it stops.
+    pub proxies: Proxies,
+    /// PEM files, and directories of them, with the authorities that this host trusts. New machines trust them too.
+    #[serde(skip)]
+    pub certificates: Vec<PathBuf>,
+    /// Docker's `config.json`, for its registry credentials.
+    #[serde(skip)]
+    pub docker_config: Option<PathBuf>,
 }
 
 impl Host {
@@ -40,6 +52,10 @@ impl Host {
             actor: "human".to_owned(),
             trace_parent: None,
             may_sudo: false,
+            settings: Vec::new(),
+            proxies: Proxies::default(),
+            certificates: Vec::new(),
+            docker_config: None,
         }
     }
 
@@ -84,6 +100,14 @@ impl Engine {
     #[must_use]
     pub fn with_reporter(&self, reporter: Arc<dyn Reporter>) -> Self {
         Self { reporter, ..self.clone() }
+    }
+
+    /// The same store, with `change` made to what it knows of the host. The store's place cannot change.
+    #[must_use]
+    pub fn with_host(&self, change: impl FnOnce(&mut Host)) -> Self {
+        let mut host = Host::clone(&self.host);
+        change(&mut host);
+        Self { host: Arc::new(Host { store: self.host.store.clone(), ..host }), ..self.clone() }
     }
 
     pub fn host(&self) -> &Host {

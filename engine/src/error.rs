@@ -25,6 +25,9 @@ pub enum ErrorKind {
     UnknownRef,
     UnknownPath,
     UnknownTrace,
+    UnknownImage,
+    /// An image cannot be fetched, is damaged, or is for another kind of machine.
+    Image,
     NameTaken,
     NothingToRedo,
     /// A program that machines need is not installed.

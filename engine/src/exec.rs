@@ -10,17 +10,17 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 
 use belay_tracing::{TraceContext, mark_failed};
-use belay_wire::{Attachment, Input, Program, Task, TerminalSize};
+use belay_wire::{Attachment, Input, Task, TerminalSize};
 use bstr::ByteSlice;
 use jiff::Timestamp;
 use rustix::process::{Pid, Signal, kill_process};
 use tracing::field::Empty;
 
 use crate::error::{Context, Error, Result};
-use crate::machine::{self, Stream, StreamInput};
+use crate::machine::{self, Account, Stream, StreamInput};
 use crate::names::CheckpointId;
 use crate::sandbox::{Sandbox, Spec};
-use crate::timeline::{Cause, Checkpoint, Draft};
+use crate::timeline::{Cause, Checkpoint, Draft, Moment};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -31,6 +31,8 @@ pub struct Exec {
     /// Added to a machine's defaults, or for a folder to this process's environment.
     pub env: Vec<(OsString, OsString)>,
     pub workdir: Option<PathBuf>,
+    /// In a machine, `USER[:GROUP]` instead of the image's own.
+    pub user: Option<String>,
     /// Whether to save before and after.
     pub checkpoint: bool,
     /// Leave it running, with no input or output.
@@ -48,6 +50,7 @@ impl Exec {
             title: None,
             env: Vec::new(),
             workdir: None,
+            user: None,
             checkpoint: true,
             detach: false,
             terminal: None,
@@ -197,6 +200,9 @@ impl Step {
 impl Sandbox {
     /// Takes a checkpoint, then starts the command: in the machine, or on the host in the folder.
     pub fn exec(&self, exec: &Exec, streams: Streams) -> Result<Running> {
+        if exec.user.is_some() {
+            self.machine_spec()?;
+        }
         let program = exec.argv.first().ok_or_else(|| Error::usage("no command given"))?;
         let name = Path::new(program).file_name().unwrap_or(program).to_string_lossy();
         let line: Vec<String> = exec.argv.iter().map(|argument| quote(argument.as_bytes())).collect();
@@ -222,7 +228,7 @@ impl Sandbox {
             .map(|(key, value)| (key.into(), value.into()))
             .chain(exec.env.clone())
             .collect();
-        let process = step.span.in_scope(|| match &*self.spec {
+        let process = span.in_scope(|| match &*self.spec {
             Spec::Folder(folder) => start_on_host(folder.root.path(), exec, env, streams),
             Spec::Machine(_) => start_in_machine(self, exec, env, streams),
         });
@@ -254,7 +260,9 @@ impl Running {
                     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(255),
                 )
             }),
-            Process::Guest { stream, mut output, mut errors } => stream.finish(&mut output, &mut errors),
+            Process::Guest { stream, mut output, mut errors } => {
+                stream.finish(&mut output, &mut errors, &|text| step.sandbox.engine.reporter.notice(text))
+            }
         };
         ended();
         let (pid, code) = match outcome {
@@ -315,17 +323,18 @@ fn start_in_machine(
     env: Vec<(OsString, OsString)>,
     streams: Streams,
 ) -> Result<Process> {
-    let bytes = |text: OsString| text.into_vec().into();
-    let program = Program {
-        argv: exec.argv.iter().cloned().map(bytes).collect(),
-        env: env.into_iter().map(|(key, value)| (bytes(key), bytes(value))).collect(),
-        workdir: exec.workdir.clone().map(|workdir| bytes(workdir.into())),
-        attachment: match exec.terminal {
-            _ if exec.detach => Attachment::Detached,
-            Some(size) => Attachment::Terminal(size),
-            None => Attachment::Pipes,
-        },
+    let attachment = match exec.terminal {
+        _ if exec.detach => Attachment::Detached,
+        Some(size) => Attachment::Terminal(size),
+        None => Attachment::Pipes,
     };
+    let account =
+        exec.user.as_ref().map(|user| Account::find(&sandbox.files(Moment::Now)?, user)).transpose()?;
+    let mut program =
+        sandbox.machine_spec()?.image.defaults.program(exec.argv.clone(), account.as_ref(), attachment);
+    let bytes = |text: OsString| text.into_vec().into();
+    program.env.extend(env.into_iter().map(|(key, value)| (bytes(key), bytes(value))));
+    program.workdir = exec.workdir.clone().map(|workdir| bytes(workdir.into()));
     let stream = machine::open(sandbox, Task::Run(program), exec.follow_rewinds && exec.terminal.is_some())?;
     if !exec.detach {
         stream.feed(File::from(streams.input))?;

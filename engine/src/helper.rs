@@ -10,7 +10,7 @@ use crate::engine::{Engine, Host};
 use crate::error::{Context, Error, Result};
 use crate::machine::{self, Launch};
 
-/// The first argument of a helper process. The second is for [`run_helper`].
+/// The one argument of a helper process.
 pub const HELPER_COMMAND: &str = "__helper";
 
 #[derive(Serialize, Deserialize)]
@@ -19,10 +19,11 @@ pub(crate) enum Job {
     MergePacks,
 }
 
-/// The whole life of a helper process.
-pub fn run_helper(argument: &str) -> Result<()> {
+/// The whole life of a helper process, given its standard input. Other users can read arguments, and a
+/// proxy's address may hold a password.
+pub fn run_helper(input: impl std::io::Read) -> Result<()> {
     let (job, host): (Job, Host) =
-        serde_json::from_str(argument).map_err(|_| Error::usage("this command is belay's own"))?;
+        serde_json::from_reader(input).map_err(|_| Error::usage("this command is belay's own"))?;
     match job {
         Job::Supervise(launch) => {
             let recorder = Recorder::install(host.span_database());
@@ -39,13 +40,19 @@ impl Engine {
     pub(crate) fn spawn_helper(&self, job: &Job, log: Stdio) -> Result<ChildStdout> {
         let host = Host { trace_parent: None, ..Host::clone(&self.host) };
         let mut command = Command::new(&host.program);
+        let description = serde_json::to_vec(&(job, &host)).doing("describe a helper's job")?;
         command
             .arg(HELPER_COMMAND)
-            .arg(serde_json::to_string(&(job, &host)).doing("describe a helper's job")?);
-        command.env_clear().current_dir("/").stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log);
+            .env_clear()
+            .current_dir("/")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(log);
         // SAFETY: `setsid` is one raw system call, which is safe between fork and exec.
         unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
         let mut child = command.spawn().doing(format_args!("start {}", host.program.display()))?;
+        // A helper that has ended already is noticed by whoever reads its answer.
+        let _ = child.stdin.take().map(|mut input| std::io::Write::write_all(&mut input, &description));
         let output = child.stdout.take().expect("the output is piped");
         std::thread::spawn(move || child.wait());
         Ok(output)

@@ -11,6 +11,7 @@ mod error;
 mod exec;
 mod folder;
 mod foreign_sqlite;
+mod fork;
 mod helper;
 mod lock;
 mod machine;
@@ -33,7 +34,9 @@ pub use error::{Context, Error, ErrorKind, Result};
 pub use exec::{Exec, Finished, Remote, Running, Streams, quote};
 pub use folder::FolderOptions;
 pub use helper::{HELPER_COMMAND, run_helper};
-pub use machine::{Hardware, MachineOptions, Readiness, Requirement};
+pub use machine::{
+    Contact, Hardware, Image, MachineOptions, Mount, Proxies, Publish, Readiness, Requirement, Rule,
+};
 pub use names::{CheckpointId, SandboxName};
 pub use packages::{Ecosystem, PackageChange, PackageEvent};
 pub use path::TreePath;

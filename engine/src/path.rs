@@ -1,7 +1,7 @@
 use std::ffi::OsStr;
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use base64::Engine;
 use bstr::{BStr, BString, ByteSlice};
@@ -24,6 +24,17 @@ impl TreePath {
     pub fn join(&self, name: impl AsRef<[u8]>) -> Self {
         let separator: &[u8] = if self.is_root() { b"" } else { b"/" };
         Self([&self.0, separator, name.as_ref()].concat().into())
+    }
+
+    /// Where `path`, from the root of a directory, lies if that directory is here.
+    pub(crate) fn below(&self, path: &Self) -> Self {
+        if path.is_root() { self.clone() } else { self.join(&path.0) }
+    }
+
+    /// The inverse of [`below`](Self::below).
+    pub(crate) fn strip_prefix(&self, base: &Self) -> Option<Self> {
+        let rest = self.parts().skip(base.parts().count());
+        self.starts_with(base).then(|| rest.fold(Self::default(), |path, name| path.join(name)))
     }
 
     /// Follows `relative` by its text alone. `None` if it climbs above the root.
@@ -109,6 +120,19 @@ pub(crate) fn host_path(bytes: &[u8]) -> &Path {
 
 pub(crate) fn path_bytes(path: &Path) -> &[u8] {
     path.as_os_str().as_bytes()
+}
+
+/// Absolute, and without links as far as it exists.
+pub(crate) fn resolved(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    let real = |top: &Path| {
+        Some(top.canonicalize().ok()?.components().chain(path.strip_prefix(top).ok()?.components()).collect())
+    };
+    path.ancestors().find_map(real).unwrap_or_else(|| path.clone())
+}
+
+pub(crate) fn as_lossy_text<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&path.display())
 }
 
 #[cfg(test)]

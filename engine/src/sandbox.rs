@@ -12,7 +12,7 @@ use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
 use crate::folder::FolderSpec;
 use crate::lock::{Access, Lock};
-use crate::machine::{self, Hardware, MachineSpec};
+use crate::machine::{self, Hardware, MachineSpec, Mount, Publish, Rule};
 use crate::names::{CheckpointId, SandboxName};
 use crate::path::TreePath;
 use crate::report::Reporter;
@@ -26,7 +26,16 @@ pub(crate) type SandboxId = i64;
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Spec {
     Folder(FolderSpec),
-    Machine(MachineSpec),
+    Machine(Box<MachineSpec>),
+}
+
+impl Spec {
+    pub(crate) fn set_folder(&mut self, slot: usize, folder: FolderSpec) {
+        match self {
+            Self::Folder(own) => *own = folder,
+            Self::Machine(machine) => machine.mounts[slot].folder = folder,
+        }
+    }
 }
 
 /// A named thing with a history.
@@ -75,6 +84,11 @@ pub struct SandboxInfo {
     pub hardware: Option<Hardware>,
     /// Whether a machine's processor is emulated.
     pub emulated: Option<bool>,
+    pub image: Option<String>,
+    pub mounts: Vec<Mount>,
+    /// What a machine may and may not reach.
+    pub network: Vec<Rule>,
+    pub published: Vec<Publish>,
 }
 
 impl std::fmt::Display for SandboxKind {
@@ -112,13 +126,14 @@ impl Engine {
             .with_hint(hint))
     }
 
-    /// The deepest folder sandbox that holds `directory`.
+    /// The deepest sandbox that holds `directory`, as a folder or in a mount. Of equals, a folder, then the newest.
     pub fn sandbox_holding(&self, directory: &Path) -> Result<Sandbox> {
-        let holders = self
-            .sandboxes()?
-            .into_iter()
-            .filter(|sandbox| sandbox.folder().is_some_and(|root| directory.starts_with(root)));
-        holders.max_by_key(|sandbox| sandbox.folder().map(|root| root.as_os_str().len())).ok_or_else(|| {
+        let rank = |sandbox: Sandbox| {
+            let root = sandbox.host_paths().into_iter().find(|root| directory.starts_with(root))?;
+            Some(((root.as_os_str().len(), sandbox.folder().is_some(), sandbox.id), sandbox))
+        };
+        let deepest = self.sandboxes()?.into_iter().filter_map(rank).max_by_key(|(rank, _)| *rank);
+        deepest.map(|(_, sandbox)| sandbox).ok_or_else(|| {
             Error::new(ErrorKind::UnknownSandbox, format!("no sandbox holds {}", directory.display()))
                 .with_hint("name a sandbox, or track this folder with `belay sandbox create NAME --folder .`")
         })
@@ -140,7 +155,7 @@ impl Engine {
     }
 
     /// Deletes stored data that nothing refers to.
-    fn collect_garbage(&self) -> Result<()> {
+    pub(crate) fn collect_garbage(&self) -> Result<()> {
         let store = &*self.store;
         store.collect(&*self.reporter, |live: &mut Live| {
             let states: Vec<Json<State>> = store.read(|db| {
@@ -193,6 +208,25 @@ impl Sandbox {
         }
     }
 
+    /// The host directories that it saves.
+    pub(crate) fn host_paths(&self) -> Vec<PathBuf> {
+        self.spec.folders().iter().map(|folder| folder.spec.root.path().to_owned()).collect()
+    }
+
+    /// As the catalog has it now. Its folders and rules may have changed since this handle was made.
+    pub(crate) fn current(&self) -> Result<Self> {
+        self.engine.sandbox_by_id(self.id)
+    }
+
+    pub(crate) fn machine_spec(&self) -> Result<&MachineSpec> {
+        match &*self.spec {
+            Spec::Machine(spec) => Ok(spec),
+            Spec::Folder(_) => {
+                Err(Error::usage(format!("{} is a folder", self.name)).with_hint("this is for machines"))
+            }
+        }
+    }
+
     /// Whether this is the same sandbox, and not only one of the same name.
     pub fn is(&self, other: &Self) -> bool {
         self.id == other.id
@@ -209,7 +243,8 @@ impl Sandbox {
                        FROM checkpoints WHERE sandbox = ?1 ORDER BY number DESC LIMIT 1";
             db.prepare_cached(sql)?.query_row([self.id], |row| row.try_into()).optional()?.ok_or_else(removed)
         })?;
-        let head = self.head_number()?;
+        let (head, current) = (self.head_number()?, self.current()?);
+        let machine = current.machine_spec().ok();
         let (state, hardware, emulated) = match &*self.spec {
             Spec::Folder(folder) => (folder.state(&self.name), None, None),
             Spec::Machine(spec) => {
@@ -227,6 +262,10 @@ impl Sandbox {
             path: self.folder().map(|root| root.display().to_string()),
             hardware,
             emulated,
+            image: machine.map(|spec| spec.image.name.clone()),
+            mounts: machine.iter().flat_map(|spec| &spec.mounts).map(|mount| mount.describe()).collect(),
+            network: machine.map(|spec| spec.policy.rules().to_vec()).unwrap_or_default(),
+            published: machine.map(|spec| spec.published.clone()).unwrap_or_default(),
         })
     }
 
@@ -250,10 +289,8 @@ impl Sandbox {
 
     /// Completes a rewind that was killed, or resumes a machine that crashed, and says so.
     pub fn recover(&self) -> Result<()> {
-        match *self.spec {
-            Spec::Folder(_) => crate::folder::recover(self),
-            Spec::Machine(_) => machine::recover(self),
-        }
+        self.complete_rewind()?;
+        if self.folder().is_none() { machine::recover(self) } else { Ok(()) }
     }
 
     /// Deletes the sandbox and its history, and frees what only it stored. A host folder is not touched.
@@ -273,6 +310,9 @@ impl Sandbox {
         }
         self.engine.store.write(|db| Ok(db.execute("DELETE FROM sandboxes WHERE id = ?", [self.id])?))?;
         self.engine.with_spans(|spans| spans.forget(self.name.as_str()))?;
+        self.private_copies()
+            .iter()
+            .try_for_each(|copies| crate::folder::handles::remove_tree(copies).map_err(at(copies)))?;
         std::fs::remove_dir_all(self.directory()).map_err(at(&self.directory()))
     }
 
@@ -288,8 +328,11 @@ impl Sandbox {
         Lock::take(&self.directory().join("lock"), Access::Exclusive, &*self.engine.reporter)
     }
 
-    pub(crate) fn save_spec(&self, spec: &Spec) -> Result<()> {
+    pub(crate) fn change_spec(&self, change: impl FnOnce(&mut Spec) -> Result<()>) -> Result<()> {
         self.engine.store.write(|db| {
+            let found = db.query_row("SELECT spec FROM sandboxes WHERE id = ?", [self.id], |row| row.get(0));
+            let Json(mut spec) = found.optional()?.ok_or_else(removed)?;
+            change(&mut spec)?;
             Ok(db.execute("UPDATE sandboxes SET spec = ? WHERE id = ?", (Json(spec), self.id)).map(drop)?)
         })
     }

@@ -61,6 +61,12 @@ pub enum LeftOutReason {
     GitWorktrees,
     /// A directory where the target has a file, kept for what it holds.
     HoldsUnsaved,
+    /// belay's own settings, which a mount hides.
+    Settings,
+    /// A mount, kept with `--keep-mounts`.
+    KeptMount,
+    /// The machine cannot have changed it, so a rewind does not either.
+    ReadOnlyMount,
 }
 
 impl std::fmt::Display for LeftOutReason {
@@ -77,6 +83,9 @@ impl std::fmt::Display for LeftOutReason {
             Self::Git => "git's own data",
             Self::GitWorktrees => "git's own data, shared with linked worktrees",
             Self::HoldsUnsaved => "it holds paths that were not saved",
+            Self::Settings => "belay's settings",
+            Self::KeptMount => "a mount that is kept",
+            Self::ReadOnlyMount => "a read-only mount",
         })
     }
 }
@@ -111,8 +120,11 @@ pub struct Node {
 /// What the tree that made a node needs to read it.
 #[derive(Clone, Debug)]
 pub(crate) enum Handle {
-    Saved(Box<Body>),
+    /// In the host directory that has this slot.
+    Saved(usize, Box<Body>),
     Inode(u32),
+    /// A directory on the way to a mount: its path, and the disk's own directory there.
+    AboveMount(Box<(TreePath, Option<Node>)>),
 }
 
 /// A sandbox's files at a checkpoint, or live.

@@ -14,7 +14,7 @@ pub(crate) const BUILD_DEB: &str = r#"mkdir -p /tmp/p/DEBIAN /tmp/p/opt; echo he
     dpkg-deb -Znone --build /tmp/p /tmp/greeting.deb"#;
 
 /// Each line that arrives is passed to Redis on one connection. A second program counts the lines it gets.
-const SERVICES: &str = r#"cd /root; mkfifo to-client from-client to-counter from-counter
+pub(crate) const SERVICES: &str = r#"cd /root; mkfifo to-client from-client to-counter from-counter
     redis-server --daemonize yes --save '' --appendonly no >/dev/null
     until redis-cli ping >/dev/null 2>&1; do sleep 0.1; done; redis-cli mset a 1 b 2
     (exec 3<>/dev/tcp/127.0.0.1/6379 4<>to-client; while read -r line <&4; do echo "$line" >&3; read -r reply <&3; echo "$reply" > from-client; done) &
@@ -22,16 +22,20 @@ const SERVICES: &str = r#"cd /root; mkfifo to-client from-client to-counter from
 
 pub(crate) fn machine() -> World {
     let world = World::with_image().unprivileged();
-    assert_eq!(world.json("sandbox create web --package redis-server")["state"], "running");
+    assert_eq!(world.json("sandbox create web")["state"], "running");
     world
 }
 
+pub(crate) fn ask_in(world: &World, name: &str, service: &str, line: &str) -> String {
+    world.inside(name, &format!("echo '{line}' > to-{service}; cat from-{service}"))
+}
+
 fn ask(world: &World, service: &str, line: &str) -> String {
-    world.inside("web", &format!("echo '{line}' > to-{service}; cat from-{service}"))
+    ask_in(world, "web", service, line)
 }
 
 /// The supervisor and its QEMU, found by the lock that the supervisor of this store holds open.
-fn host_processes(world: &World) -> (u32, u32) {
+pub(crate) fn host_processes(world: &World) -> (u32, u32) {
     let holds_lock = |pid: &u32| {
         let mut open = fs::read_dir(format!("/proc/{pid}/fd"))
             .into_iter()
@@ -273,7 +277,7 @@ fn a_checkpoint_that_does_not_fit_fails_cleanly_and_the_next_misses_nothing() {
     assert_has(&world.try_run("checkpoint web").stderr, "over its limit");
     world.configure("");
     world.run("checkpoint web");
-    world.run("sandbox create other --package redis-server");
+    world.run("sandbox create other");
     world.run("sandbox rm other -y");
     world.inside("web", "rm /root/data /dev/shm/data");
     world.run("sandbox stop web");
@@ -291,7 +295,7 @@ fn a_checkpoint_that_does_not_fit_fails_cleanly_and_the_next_misses_nothing() {
 #[test]
 fn a_machine_may_have_two_processors_and_memory_above_four_gibibytes() {
     let world = World::with_image().unprivileged();
-    world.run("sandbox create web --package redis-server --cpus 2 --memory 5G");
+    world.run("sandbox create web --cpus 2 --memory 5G");
     let sum =
         world.inside("web", "head -c 20000000 /dev/urandom > /dev/shm/data; nproc; md5sum /dev/shm/data");
     assert!(sum.starts_with("2\n"));

@@ -1,17 +1,23 @@
 //! End-to-end tests of the real binary.
 
+mod built_image;
 mod cli;
 mod dashboard;
 mod demo;
 mod diff;
 mod folder;
 mod folder_faults;
+mod forks;
+mod images;
 mod inventory;
 mod machine;
+mod mounts;
+mod network;
 mod packages;
 mod random_history;
 mod terminal;
 mod traces;
+mod workloads;
 
 use serde_json::Value;
 

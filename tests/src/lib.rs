@@ -8,7 +8,7 @@ mod world;
 use std::time::{Duration, Instant};
 
 pub use terminal::Terminal;
-pub use world::{Outcome, World, is_alive, processes_under, target_directory};
+pub use world::{Background, Outcome, World, is_alive, processes_under, started, target_directory};
 
 /// Generous, because it bounds only how long a failure takes to show.
 const PATIENCE: Duration = Duration::from_secs(120);

@@ -1,10 +1,10 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
 
@@ -14,11 +14,23 @@ const UNPRIVILEGED: u32 = 65_534;
 const NETWORK_SETTINGS: [&str; 6] =
     ["http_proxy", "https_proxy", "no_proxy", "SSL_CERT_FILE", "PIP_CERT", "NODE_EXTRA_CA_CERTS"];
 
+const REDIS_IMAGE: &str = "debian-13+redis-server";
+const TOOLS_IMAGE: &str =
+    "debian-13+busybox-static,gcc,libc6-dev,make,npm,postgresql,python3-pip,runc,sqlite3";
+/// Runs in new namespaces. The hosts 192.0.2.x are all here, and the only name server is the one that a test starts.
+const ISOLATE: &str = "ip link set lo up; ip address add 192.0.2.1/24 dev lo
+    echo 'nameserver 127.0.0.1' > resolv.conf; mount --bind resolv.conf /etc/resolv.conf
+    echo 'hosts: files dns' > nsswitch.conf; mount --bind nsswitch.conf /etc/nsswitch.conf
+    echo ready; exec cat";
+
 /// A scratch home, store and project, and an empty environment to run belay in.
 pub struct World {
     directory: tempfile::TempDir,
     program: PathBuf,
     user: Option<u32>,
+    /// Holds the namespaces that commands run in, until its input closes.
+    namespaces: Option<Child>,
+    settings: Vec<(String, String)>,
 }
 
 #[derive(Debug)]
@@ -51,6 +63,11 @@ impl World {
             directory: tempfile::Builder::new().prefix("belay").tempdir().unwrap(),
             program,
             user: None,
+            namespaces: None,
+            settings: NETWORK_SETTINGS
+                .iter()
+                .filter_map(|&name| Some((name.to_owned(), std::env::var(name).ok()?)))
+                .collect(),
         };
         for part in ["project", "tmp"] {
             fs::create_dir(world.path(part)).unwrap();
@@ -58,14 +75,23 @@ impl World {
         world
     }
 
-    /// With the image that has Redis. It is built once, kept beside the binary, and linked into each store.
+    /// With the image that has Redis.
     pub fn with_image() -> Self {
-        let (world, kept) = (Self::new(), target_directory().join("test-image"));
+        Self::having(REDIS_IMAGE, "test-image")
+    }
+
+    /// With the image that has compilers, package managers, PostgreSQL and runc.
+    pub fn with_tools() -> Self {
+        Self::having(TOOLS_IMAGE, "test-image-tools")
+    }
+
+    /// The image is built once, kept in `directory` beside the binary, and linked into each store as its default.
+    fn having(image: &str, directory: &str) -> Self {
+        let (world, kept) = (Self::new(), target_directory().join(directory));
         let lock = File::create(kept.with_extension("lock")).unwrap();
         lock.lock().unwrap();
-        let setup =
-            Outcome::of(world.belay(["setup", "-y", "--package", "redis-server"]).env("BELAY_HOME", &kept));
-        assert_eq!(setup.code, 0, "{setup:?}");
+        Outcome::of(world.belay(["setup", "-y", "--image", image]).env("BELAY_HOME", &kept))
+            .succeeded("setup");
         fs::create_dir_all(world.store().join("packs")).unwrap();
         fs::copy(kept.join("catalog.db"), world.store().join("catalog.db")).unwrap();
         for pack in fs::read_dir(kept.join("packs")).unwrap().map(Result::unwrap) {
@@ -91,6 +117,22 @@ impl World {
             self.user = Some(UNPRIVILEGED);
         }
         self
+    }
+
+    /// From here on everything runs in a network of its own, with no route out.
+    #[must_use]
+    pub fn isolated(mut self) -> Self {
+        let mut holder = self.command("unshare");
+        holder.args(["--map-root-user"].into_iter().filter(|_| !rustix::process::geteuid().is_root()));
+        holder.args(["--net", "--mount", "sh", "-ec", ISOLATE]).current_dir(self.path("tmp"));
+        self.namespaces = Some(started(holder.stdin(Stdio::piped())));
+        self.settings.clear();
+        self
+    }
+
+    /// Sets a variable for all later commands.
+    pub fn set(&mut self, name: &str, value: &str) {
+        self.settings.push((name.to_owned(), value.to_owned()));
     }
 
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
@@ -121,13 +163,23 @@ impl World {
             ("TZ", "UTC".to_owned()),
             ("LANG", "C.UTF-8".to_owned()),
         ];
-        let network = NETWORK_SETTINGS.into_iter().filter_map(|name| Some((name, std::env::var(name).ok()?)));
-        own.into_iter().chain(network).map(|(name, value)| (name.to_owned(), value)).collect()
+        own.into_iter()
+            .map(|(name, value)| (name.to_owned(), value))
+            .chain(self.settings.iter().cloned())
+            .collect()
     }
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new(program);
         let directory = if self.project().is_dir() { self.project() } else { self.path("") };
+        let mut command =
+            Command::new(if self.namespaces.is_some() { "nsenter".as_ref() } else { program.as_ref() });
+        if let Some(holder) = &self.namespaces {
+            let as_user = ["--user", "--preserve-credentials"]
+                .into_iter()
+                .filter(|_| !rustix::process::geteuid().is_root());
+            command.args(as_user).args(["--net", "--mount", "--target", &holder.id().to_string()]);
+            command.arg(format!("--wd={}", directory.display())).arg(program);
+        }
         command.env_clear().envs(self.environment()).current_dir(directory).stdin(Stdio::null());
         if let Some(user) = self.user {
             command.uid(user).gid(user);
@@ -190,6 +242,7 @@ impl Drop for World {
         {
             self.try_run(&format!("sandbox rm -y {}", machine["name"]));
         }
+        let _ = self.namespaces.take().map(|mut holder| holder.wait());
     }
 }
 
@@ -209,6 +262,26 @@ impl Outcome {
     pub fn succeeded(self, what: &str) -> String {
         assert_eq!(self.code, 0, "{what}\n{}{}", self.stdout, self.stderr);
         self.stdout
+    }
+}
+
+/// Starts a program, and waits for it to print `ready`.
+#[track_caller]
+pub fn started(command: &mut Command) -> Child {
+    let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+    let mut line = String::new();
+    BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+    assert_eq!(line, "ready\n", "{command:?}");
+    child
+}
+
+/// A process of a test's, which ends with it.
+pub struct Background(pub Child);
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }
 

@@ -11,6 +11,16 @@ use etcetera::base_strategy::Xdg;
 
 use crate::config::Config;
 
+const CERTIFICATE_VARIABLES: [&str; 5] =
+    ["SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT"];
+/// Where administrators add authorities, on Debian, Fedora, SUSE and Arch.
+const ADDED_CERTIFICATES: [&str; 4] = [
+    "/usr/local/share/ca-certificates",
+    "/etc/pki/ca-trust/source/anchors",
+    "/etc/pki/trust/anchors",
+    "/etc/ca-certificates/trust-source/anchors",
+];
+
 /// An empty variable counts as unset.
 fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
@@ -37,6 +47,20 @@ pub(crate) fn host(config: &Config) -> Result<Host> {
     host.limits = config.limits;
     host.trace_parent =
         text("TRACEPARENT").and_then(|parent| TraceContext::parse(&parent, text("TRACESTATE").as_deref()));
+    // belay's own directory holds themes too. A file that the user named may lie among others.
+    let settings =
+        config_file().map(|(path, is_named)| if is_named { path } else { path.with_file_name("") });
+    host.settings = settings.and_then(|path| std::path::absolute(path).ok()).into_iter().collect();
+    let either = |name: &str| text(name).or_else(|| text(&name.to_uppercase()));
+    host.proxies.http = either("http_proxy").or_else(|| either("all_proxy"));
+    host.proxies.https = either("https_proxy").or_else(|| either("all_proxy"));
+    host.proxies.bypass = either("no_proxy").unwrap_or_default();
+    let named = CERTIFICATE_VARIABLES.into_iter().filter_map(variable);
+    host.certificates = named.chain(ADDED_CERTIFICATES.map(OsString::from)).map(PathBuf::from).collect();
+    let docker = variable("DOCKER_CONFIG")
+        .map(PathBuf::from)
+        .or_else(|| Some(etcetera::home_dir().ok()?.join(".docker")));
+    host.docker_config = docker.map(|directory| directory.join("config.json"));
     Ok(host)
 }
 

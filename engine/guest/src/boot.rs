@@ -1,17 +1,17 @@
 //! From the initramfs to a mounted disk.
 
 use std::ffi::CStr;
-use std::fs::{self, File, OpenOptions};
-use std::io;
-use std::os::unix::fs::symlink;
+use std::fs::{self, File, OpenOptions, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rustix::mount::{MountFlags, mount, mount_move};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
 
-use crate::kernel;
-
-const CGROUP: &str = "/sys/fs/cgroup/programs";
+use crate::modules;
 
 /// Handles opened once, which keep working after a program deletes or unmounts their paths.
 pub(crate) struct System {
@@ -36,17 +36,40 @@ pub(crate) fn start() -> io::Result<System> {
         OpenOptions::new().read(true).write(true).open(PathBuf::from("/dev").join(port.file_name()))
     })?;
     when_present("the disk", || mount_at("/dev/vda", "/disk", "ext4", MountFlags::NOATIME, c""))?;
-    fs::create_dir(CGROUP)?;
-    let control = |name| OpenOptions::new().write(true).open(format!("{CGROUP}/{name}"));
-    let system = System {
+    let (cgroup_members, cgroup_freeze) = make_cgroup()?;
+    fs::write("/proc/sys/kernel/modprobe", modules::PROGRAM)?;
+    // The agent holds a socket for each connection, and programs inherit the limit.
+    setrlimit(Resource::Nofile, Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) })?;
+    Ok(System {
         channel,
         root: File::open("/disk")?,
         proc: File::open("/proc")?,
         random: OpenOptions::new().write(true).open("/dev/urandom")?,
-        cgroup_members: control("cgroup.procs")?,
-        cgroup_freeze: control("cgroup.freeze")?,
-    };
+        cgroup_members,
+        cgroup_freeze,
+    })
+}
 
+/// Returns the files that add a program and that freeze them all.
+///
+/// Programs take their cgroup for the root, so the groups that container runtimes make are frozen with it.
+/// They live one level down, because a group with members cannot pass controllers on.
+fn make_cgroup() -> io::Result<(File, File)> {
+    let control = |path: &str| OpenOptions::new().write(true).open(format!("/sys/fs/cgroup/{path}"));
+    fs::create_dir_all("/sys/fs/cgroup/programs/main")?;
+    for controller in fs::read_to_string("/sys/fs/cgroup/cgroup.controllers")?.split_whitespace() {
+        control("cgroup.subtree_control")?.write_all(format!("+{controller}").as_bytes())?;
+    }
+    let mut outside = control("cgroup.procs")?;
+    let files = (control("programs/main/cgroup.procs")?, control("programs/cgroup.freeze")?);
+    control("programs/cgroup.procs")?.write_all(b"0")?;
+    // SAFETY: a new cgroup namespace changes no descriptor and no memory.
+    unsafe { unshare_unsafe(UnshareFlags::NEWCGROUP) }?;
+    outside.write_all(b"0")?;
+    Ok(files)
+}
+
+pub(crate) fn enter_disk() -> io::Result<()> {
     // Moving the mount, unlike a plain chroot, lets container runtimes pivot their root later.
     std::env::set_current_dir("/disk")?;
     mount_move(".", "/")?;
@@ -56,7 +79,7 @@ pub(crate) fn start() -> io::Result<System> {
         mount_kernel_filesystems()?;
         furnish()?;
     }
-    Ok(system)
+    Ok(())
 }
 
 fn mount_kernel_filesystems() -> io::Result<()> {
@@ -72,13 +95,17 @@ fn furnish() -> io::Result<()> {
     let flags = MountFlags::NOSUID | MountFlags::NODEV;
     mount_at("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"gid=5,mode=620,ptmxmode=666")?;
     mount_at("tmpfs", "/dev/shm", "tmpfs", flags, c"mode=1777")?;
+    mount_at("mqueue", "/dev/mqueue", "mqueue", flags, c"")?;
     mount_at("tmpfs", "/run", "tmpfs", flags, c"mode=755")?;
     mount_at("tmpfs", "/run/lock", "tmpfs", flags, c"mode=1777")?;
     symlink("/proc/self/fd", "/dev/fd")?;
     for (number, name) in ["stdin", "stdout", "stderr"].into_iter().enumerate() {
         symlink(format!("/proc/self/fd/{number}"), format!("/dev/{name}"))?;
     }
-    kernel::raise_loopback()
+    // The kernel makes these for root alone, and udev would open them.
+    ["/dev/fuse", "/dev/net/tun"]
+        .iter()
+        .try_for_each(|path| fs::set_permissions(path, Permissions::from_mode(0o666)))
 }
 
 fn mount_at(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CStr) -> io::Result<()> {

@@ -7,8 +7,12 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
+use belay_wire::User;
 use rustix::io::Errno;
-use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions, setsid, wait, waitid};
+use rustix::process::{Gid, Pid, Uid, WaitId, WaitIdOptions, WaitOptions, setsid, wait, waitid};
+use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
+
+use crate::lock;
 
 pub(crate) struct Children {
     cgroup_members: Arc<File>,
@@ -36,20 +40,24 @@ impl Children {
     }
 
     /// The child leads a new session. With `terminal`, its standard input becomes the controlling terminal.
-    pub(crate) fn spawn(&self, mut command: Command, terminal: bool) -> io::Result<Child> {
+    pub(crate) fn spawn(&self, mut command: Command, user: &User, terminal: bool) -> io::Result<Child> {
         let members = Arc::clone(&self.cgroup_members);
+        let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+        let groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
         let enter = move || {
             rustix::io::write(&members, b"0")?;
             setsid()?;
             if terminal {
                 rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
             }
-            Ok(())
+            set_thread_groups(&groups)?;
+            set_thread_gid(gid)?;
+            Ok(set_thread_uid(uid)?)
         };
         // SAFETY: `enter` makes raw system calls only, so it is safe between fork and exec.
         unsafe { command.pre_exec(enter) };
         let (exit, notify) = io::pipe()?;
-        let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut waiting = lock(&self.waiting);
         let pid = Pid::from_child(&command.spawn()?);
         waiting.insert(pid, notify);
         self.spawned.notify_one();
@@ -59,7 +67,7 @@ impl Children {
     fn reap(&self) {
         loop {
             let peeked = waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
-            let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut waiting = lock(&self.waiting);
             if matches!(peeked, Err(Errno::CHILD)) && waiting.is_empty() {
                 waiting = self.spawned.wait(waiting).unwrap_or_else(PoisonError::into_inner);
             }

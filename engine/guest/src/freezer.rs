@@ -1,24 +1,32 @@
-//! Stills the disk and all programs for a checkpoint.
+//! Stills the disk, the mounts and all programs for a checkpoint.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 
 use belay_wire::{Marker, ToHost};
 
 use crate::link::Link;
+use crate::mounts::Mounts;
 use crate::{kernel, processes, report};
 
 enum Step {
     Freeze(Marker),
-    Thaw,
+    Thaw { is_restored: bool },
 }
 
 /// One thread takes the steps in order, so a freeze that finishes after the host gave up is thawed too.
 pub(crate) struct Freezer(Sender<Step>);
 
 impl Freezer {
-    pub(crate) fn start(root: File, cgroup_freeze: File, proc: File, link: Link) -> Self {
+    pub(crate) fn start(
+        root: File,
+        cgroup_freeze: File,
+        proc: File,
+        link: Link,
+        mounts: Arc<Mounts>,
+    ) -> Self {
         let (sender, steps) = channel();
         std::thread::spawn(move || {
             let mut holds_filesystem = false;
@@ -26,6 +34,7 @@ impl Freezer {
                 match step {
                     Step::Freeze(marker) => {
                         let processes = processes::list(&proc);
+                        mounts.flush();
                         // Programs run on until the flush ends: a frozen one could hold a lock that it needs.
                         let frozen = kernel::freeze_filesystem(&root);
                         holds_filesystem |= frozen.is_ok();
@@ -33,14 +42,19 @@ impl Freezer {
                         let flushed =
                             frozen.err().is_none_or(|error| error.raw_os_error() == Some(libc::EBUSY));
                         report("freeze programs", cgroup_freeze.write_all_at(b"1", 0));
+                        mounts.hold();
                         link.send(&ToHost::Frozen { marker, flushed, processes });
                     }
-                    Step::Thaw => {
+                    Step::Thaw { is_restored } => {
                         if std::mem::take(&mut holds_filesystem) {
                             report("thaw the filesystem", kernel::thaw_filesystem(&root));
                         }
-                        report("thaw programs", cgroup_freeze.write_all_at(b"0", 0));
                         link.release();
+                        mounts.release();
+                        if is_restored {
+                            report("bring the mounts up to date", mounts.settle());
+                        }
+                        report("thaw programs", cgroup_freeze.write_all_at(b"0", 0));
                     }
                 }
             }
@@ -52,8 +66,8 @@ impl Freezer {
         self.push(Step::Freeze(marker));
     }
 
-    pub(crate) fn thaw(&self) {
-        self.push(Step::Thaw);
+    pub(crate) fn thaw(&self, is_restored: bool) {
+        self.push(Step::Thaw { is_restored });
     }
 
     fn push(&self, step: Step) {

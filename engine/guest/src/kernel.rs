@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, SystemTime};
 
 use belay_wire::WallClock;
-use rustix::net::{AddressFamily, SocketType, socket};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::time::{ClockId, Timespec, clock_settime};
 
 const FIFREEZE: libc::Ioctl = 0xc004_5877;
@@ -16,7 +16,7 @@ const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 
 /// # Safety
 /// `argument` must have the layout that `request` reads or writes.
-unsafe fn ioctl<T>(target: impl AsFd, request: libc::Ioctl, argument: &mut T) -> io::Result<()> {
+pub(crate) unsafe fn ioctl<T>(target: impl AsFd, request: libc::Ioctl, argument: &mut T) -> io::Result<()> {
     // SAFETY: the descriptor is borrowed, and the caller vouches for the argument.
     match unsafe { libc::ioctl(target.as_fd().as_raw_fd(), request, std::ptr::from_mut(argument)) } {
         -1 => Err(io::Error::last_os_error()),
@@ -49,14 +49,9 @@ pub(crate) fn reseed(random: &File, seed: &[u8; 32]) -> io::Result<()> {
     unsafe { ioctl(random, RNDRESEEDCRNG, &mut 0) }
 }
 
-pub(crate) fn raise_loopback() -> io::Result<()> {
-    let mut name = [0; libc::IFNAMSIZ];
-    name[..2].copy_from_slice(&b"lo".map(|byte| byte as libc::c_char));
-    let flags = (libc::IFF_UP | libc::IFF_LOOPBACK | libc::IFF_RUNNING) as libc::c_short;
-    let mut request =
-        libc::ifreq { ifr_name: name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: flags } };
-    // SAFETY: SIOCSIFFLAGS reads the name and flags of a `struct ifreq`.
-    unsafe { ioctl(socket(AddressFamily::INET, SocketType::DGRAM, None)?, libc::SIOCSIFFLAGS, &mut request) }
+pub(crate) fn is_readable(file: &File) -> bool {
+    let mut watched = [PollFd::new(file, PollFlags::IN)];
+    poll(&mut watched, Some(&Timespec::default())) == Ok(1) && !watched[0].revents().contains(PollFlags::ERR)
 }
 
 pub(crate) fn set_clock(now: WallClock) -> io::Result<()> {

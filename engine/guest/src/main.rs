@@ -1,20 +1,24 @@
 //! The init and agent of a belay machine.
 //!
 //! [`boot`] mounts the disk. The main thread then reads the channel and hands each request to the
-//! [`freezer`] or to a [`session`]. It never touches the disk, so it answers whatever programs have done.
+//! [`freezer`], a [`session`], the [`mounts`] or the [`network`]. It never touches the disk or a mount, so it
+//! answers whatever programs have done.
 
 mod boot;
 mod children;
 mod freezer;
 mod kernel;
 mod link;
+mod modules;
+mod mounts;
+mod network;
 mod processes;
 mod program;
 mod session;
 mod unpack;
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use belay_wire::{PROTOCOL, ToGuest, ToHost, frame};
@@ -22,17 +26,29 @@ use belay_wire::{PROTOCOL, ToGuest, ToHost, frame};
 use crate::children::Children;
 use crate::freezer::Freezer;
 use crate::link::Link;
+use crate::mounts::Mounts;
+use crate::network::Network;
 use crate::session::Sessions;
 
 fn main() -> io::Result<()> {
-    if std::process::id() != 1 {
-        return Err(io::Error::other("belay-guest only runs as the init of a belay machine"));
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match &arguments[..] {
+        _ if std::process::id() == 1 => serve(),
+        [quiet, _, module] if quiet == "-q" => modules::load(module),
+        _ => Err(io::Error::other("belay-guest only runs as the init of a belay machine")),
     }
+}
+
+fn serve() -> io::Result<()> {
     let system = boot::start()?;
     let link = Link::new(system.channel.try_clone()?);
+    let network = Network::start(link.clone())?;
+    boot::enter_disk()?;
     let children = Children::start(system.cgroup_members);
-    let freezer = Freezer::start(system.root, system.cgroup_freeze, system.proc, link.clone());
-    let sessions = Arc::new(Sessions::new(link.clone(), children));
+    let mounts = Mounts::new(link.clone());
+    let freezer =
+        Freezer::start(system.root, system.cgroup_freeze, system.proc, link.clone(), Arc::clone(&mounts));
+    let sessions = Arc::new(Sessions::new(link.clone(), children, Arc::clone(&mounts)));
     let mut requests = frame::Reader::new(system.channel);
     link.send(&ToHost::Booted);
 
@@ -43,7 +59,7 @@ fn main() -> io::Result<()> {
             continue;
         };
         match request {
-            ToGuest::Resume { marker, now, seed, hostname } => {
+            ToGuest::Resume { marker, now, seed, hostname, mounts: wanted } => {
                 sessions.detach_all();
                 report("set the clock", kernel::set_clock(now));
                 report("reseed", kernel::reseed(&system.random, &seed));
@@ -51,16 +67,25 @@ fn main() -> io::Result<()> {
                     "set the hostname",
                     rustix::system::sethostname(hostname.as_bytes()).map_err(Into::into),
                 );
-                freezer.thaw();
+                // The host drops all that comes before this, so whatever is begun afterwards is heard.
                 link.send(&ToHost::Resumed { marker, protocol: PROTOCOL });
+                network.reset(marker);
+                mounts.resume(wanted);
+                freezer.thaw(true);
             }
             ToGuest::Freeze { marker } => freezer.freeze(marker),
             ToGuest::Thaw { now } => {
                 report("set the clock", kernel::catch_up_clock(now));
-                freezer.thaw();
+                freezer.thaw(false);
             }
             ToGuest::Open { stream, task } => sessions.open(stream, task),
             ToGuest::Input { stream, input } => sessions.input(stream, input),
+            ToGuest::Fuse { mount, reply } => mounts.reply(mount, &reply),
+            ToGuest::Stale { mount, notifications } => {
+                mounts.notify(mount, notifications.into_iter().map(|bytes| bytes.into_vec()));
+            }
+            ToGuest::Accept { connection, port } => network.accept(connection, port),
+            ToGuest::Tcp { connection, segment } => network.receive(connection, segment),
         }
     }
 }
@@ -70,4 +95,8 @@ fn report(action: &str, result: io::Result<()>) {
     if let Err(error) = result {
         eprintln!("belay-guest: could not {action}: {error}");
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

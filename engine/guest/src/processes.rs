@@ -7,6 +7,8 @@ use std::io::{BufRead, BufReader, Read};
 use belay_wire::Process;
 use rustix::fs::{Dir, Mode, OFlags, openat, readlinkat};
 
+use crate::network::LISTENER;
+
 const KERNEL_THREAD: u64 = 0x0020_0000;
 const EXITING: u64 = 0x4;
 const KILL_PENDING: u64 = 1 << (libc::SIGKILL - 1);
@@ -69,6 +71,7 @@ fn listening_ports(proc: &File) -> HashMap<String, u16> {
         .filter_map(|table| open(proc, table))
         // The kernel lists listeners first.
         .flat_map(|table| BufReader::new(table).lines().skip(1).map_while(|line| row(&line.ok()?)))
+        .filter(|(_, port)| *port != LISTENER.port())
         .collect()
 }
 

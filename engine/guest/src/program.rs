@@ -3,26 +3,21 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use belay_wire::{Attachment, CHUNK, Output, Program};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::Uid;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 
 use crate::children::{Child, Children};
+use crate::kernel::is_readable;
 use crate::session::{InputReader, Session};
 
-const HOME: &str = "/root";
-const DEFAULT_ENV: [(&str, &str); 4] = [
-    ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
-    ("HOME", HOME),
-    ("USER", "root"),
-    ("LANG", "C.UTF-8"),
-];
 /// The largest that a program can make a pipe, and so the most that it can leave unread when it exits.
 const PIPE_CAPACITY: usize = 1 << 20;
 
@@ -40,18 +35,19 @@ pub(crate) fn run(
 ) -> io::Result<i32> {
     let mut command = prepare(program)?;
     let name = command.get_program().to_string_lossy().into_owned();
-    let (sink, sources) = attach(&mut command, program.attachment, session)?;
-    let child = match children.spawn(command, matches!(program.attachment, Attachment::Terminal(_))) {
-        Ok(child) => child,
-        Err(error) => {
-            let (code, reason) = match error.kind() {
-                io::ErrorKind::NotFound => (127, "command not found".to_owned()),
-                _ => (126, error.to_string()),
-            };
-            session.send(Output::Stderr(format!("belay: {name}: {reason}\n").into_bytes().into()));
-            return Ok(code);
-        }
-    };
+    let (sink, sources) = attach(&mut command, program, session)?;
+    let child =
+        match children.spawn(command, &program.user, matches!(program.attachment, Attachment::Terminal(_))) {
+            Ok(child) => child,
+            Err(error) => {
+                let (code, reason) = match error.kind() {
+                    io::ErrorKind::NotFound => (127, "command not found".to_owned()),
+                    _ => (126, error.to_string()),
+                };
+                session.send(Output::Stderr(format!("belay: {name}: {reason}\n").into_bytes().into()));
+                return Ok(code);
+            }
+        };
     session.leader.get_or_init(|| child.pid);
     session.send(Output::Started { pid: child.pid.as_raw_pid() as u32 });
     let Some(sink) = sink else { return Ok(0) };
@@ -61,16 +57,17 @@ pub(crate) fn run(
 
 fn prepare(program: &Program) -> io::Result<Command> {
     let (name, arguments) = program.argv.split_first().ok_or_else(|| io::Error::other("no command given"))?;
+    let home = Path::new(OsStr::from_bytes(&program.home));
     let workdir = match &program.workdir {
-        Some(workdir) => Path::new(HOME).join(OsStr::from_bytes(workdir)),
-        None => if Path::new(HOME).is_dir() { HOME } else { "/" }.into(),
+        Some(workdir) => home.join(OsStr::from_bytes(workdir)),
+        None => if home.is_dir() { home } else { Path::new("/") }.into(),
     };
     if !workdir.is_dir() {
         return Err(io::Error::other(format!("{} is not a directory in the machine", workdir.display())));
     }
     let mut command = Command::new(OsStr::from_bytes(name));
     command.args(arguments.iter().map(|argument| OsStr::from_bytes(argument))).current_dir(workdir);
-    command.env_clear().envs(DEFAULT_ENV);
+    command.env_clear();
     command.envs(program.env.iter().map(|(key, value)| (OsStr::from_bytes(key), OsStr::from_bytes(value))));
     Ok(command)
 }
@@ -78,17 +75,20 @@ fn prepare(program: &Program) -> io::Result<Command> {
 /// Connects the command's standard streams, and returns our ends: its input, then its outputs.
 fn attach(
     command: &mut Command,
-    attachment: Attachment,
+    program: &Program,
     session: &Session,
 ) -> io::Result<(Option<Arc<File>>, Vec<Source>)> {
     let shared = |end: OwnedFd| Arc::new(File::from(end));
-    match attachment {
+    // Without this, a program that is not root could not open `/dev/stdout` or its terminal by name.
+    let give = |end: BorrowedFd| rustix::fs::fchown(end, Some(Uid::from_raw(program.user.uid)), None);
+    match program.attachment {
         Attachment::Detached => {
             command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
             Ok((None, Vec::new()))
         }
         Attachment::Pipes => {
             let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
+            [stdin.0.as_fd(), stdout.1.as_fd(), stderr.1.as_fd()].into_iter().try_for_each(give)?;
             command.stdin(stdin.0).stdout(stdout.1).stderr(stderr.1);
             let outputs = [(stdout.0, false), (stderr.0, true)];
             let sources = outputs.map(|(end, is_stderr)| Source { file: shared(end.into()), is_stderr });
@@ -99,6 +99,7 @@ fn attach(
             let master = openpt(flags)?;
             unlockpt(&master)?;
             let slave = ioctl_tiocgptpeer(&master, flags)?;
+            give(slave.as_fd())?;
             command.stdin(slave.try_clone()?).stdout(slave.try_clone()?).stderr(slave);
             let master = session.terminal.get_or_init(|| shared(master));
             session.resize(size);
@@ -144,8 +145,4 @@ fn relay(mut child: Child, mut sources: Vec<Source>, session: &Session) -> io::R
     let mut code = [0];
     child.exit.read_exact(&mut code)?;
     Ok(code[0].into())
-}
-
-fn is_readable(file: &File) -> bool {
-    poll(&mut [PollFd::new(file, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use belay_wire::{Attachment, Input, Output, StreamId, Task, TerminalSize, ToHost, Window};
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -12,11 +12,13 @@ use rustix::termios::{Winsize, tcgetpgrp, tcsetwinsize};
 
 use crate::children::Children;
 use crate::link::Link;
-use crate::{program, unpack};
+use crate::mounts::Mounts;
+use crate::{lock, program, unpack};
 
 pub(crate) struct Sessions {
     link: Link,
     children: Arc<Children>,
+    mounts: Arc<Mounts>,
     open: Mutex<HashMap<StreamId, Arc<Session>>>,
 }
 
@@ -30,8 +32,8 @@ pub(crate) struct Session {
 }
 
 impl Sessions {
-    pub(crate) fn new(link: Link, children: Arc<Children>) -> Self {
-        Self { link, children, open: Mutex::default() }
+    pub(crate) fn new(link: Link, children: Arc<Children>, mounts: Arc<Mounts>) -> Self {
+        Self { link, children, mounts, open: Mutex::default() }
     }
 
     pub(crate) fn open(self: &Arc<Self>, stream: StreamId, task: Task) {
@@ -75,10 +77,11 @@ impl Sessions {
         let input = InputReader { session: Arc::clone(&session), queue, chunk: io::Cursor::default() };
         let (sessions, own) = (Arc::clone(self), Arc::clone(&session));
         let spawned = std::thread::Builder::new().spawn(move || {
-            let outcome = match task {
+            let outcome = sessions.mounts.settle().and_then(|()| match task {
                 Task::Run(program) => program::run(&program, &own, input, &sessions.children),
                 Task::Unpack { into } => unpack::unpack(input, &into).map(|()| 0),
-            };
+                Task::Layer => unpack::apply_layer(input).map(|()| 0),
+            });
             sessions.finish(&own, outcome);
         });
         if let Err(error) = spawned {
@@ -166,8 +169,4 @@ impl Read for InputReader {
         }
         self.chunk.read(buffer)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

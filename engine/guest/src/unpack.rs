@@ -1,27 +1,110 @@
-//! Unpacks a tar archive: a root filesystem, or what `belay cp` sends.
+//! Unpacks a tar archive: a layer of an image, or what `belay cp` sends.
 
+use std::collections::HashSet;
 use std::error::Error;
 use std::ffi::OsStr;
+use std::fs;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 
-pub(crate) fn unpack(mut input: impl Read, into: &[u8]) -> io::Result<()> {
+use rustix::fs::{CWD, FileType, Mode, XattrFlags};
+use tar::{Archive, Entry};
+
+const WHITEOUT: &[u8] = b".wh.";
+/// After the prefix: all that earlier layers have in this directory is gone.
+const OPAQUE: &[u8] = b".wh..opq";
+
+pub(crate) fn unpack(input: impl Read, into: &[u8]) -> io::Result<()> {
     let into = Path::new(OsStr::from_bytes(into));
-    std::fs::create_dir_all(into)?;
-    let mut archive = tar::Archive::new(&mut input);
+    fs::create_dir_all(into)?;
+    each_entry(input, |entry| write(entry, into))
+}
+
+/// Whiteouts hide only what earlier layers brought, wherever they stand in this one.
+pub(crate) fn apply_layer(input: impl Read) -> io::Result<()> {
+    let mut written: HashSet<PathBuf> = HashSet::new();
+    each_entry(input, |entry| {
+        let path = place(entry, Path::new("/"))?;
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(()) };
+        match name.as_bytes().strip_prefix(WHITEOUT) {
+            Some(OPAQUE) => empty(parent, &written),
+            Some(b"" | b"." | b"..") => Ok(()),
+            Some(name) => hide(&parent.join(OsStr::from_bytes(name)), &written),
+            None => {
+                let is_directory = entry.header().entry_type().is_dir();
+                if path.symlink_metadata().is_ok_and(|old| !(old.is_dir() && is_directory)) {
+                    remove(&path)?;
+                }
+                path.ancestors().take_while(|&above| written.insert(above.to_owned())).for_each(drop);
+                write(entry, Path::new("/"))
+            }
+        }
+    })
+}
+
+fn each_entry<R: Read>(input: R, mut visit: impl FnMut(&mut Entry<R>) -> io::Result<()>) -> io::Result<()> {
+    let mut archive = Archive::new(input);
     archive.set_preserve_permissions(true);
     archive.set_preserve_ownerships(true);
-    archive.set_unpack_xattrs(true);
-    for entry in archive.entries()? {
-        let mut entry = entry?;
-        let kind = entry.header().entry_type();
-        // Devices come from the kernel at each boot.
-        if !(kind.is_character_special() || kind.is_block_special() || kind.is_fifo()) {
-            entry.unpack_in(into).map_err(with_cause)?;
+    archive.entries()?.try_for_each(|entry| visit(&mut entry?))?;
+    io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
+}
+
+fn place(entry: &Entry<impl Read>, into: &Path) -> io::Result<PathBuf> {
+    let path = entry.path()?;
+    if path.components().any(|part| part == Component::ParentDir) {
+        return Err(io::Error::other(format!("{} climbs out of the archive", path.display())));
+    }
+    Ok(into
+        .components()
+        .chain(path.components().filter(|part| matches!(part, Component::Normal(_))))
+        .collect())
+}
+
+fn write(entry: &mut Entry<impl Read>, into: &Path) -> io::Result<()> {
+    let (kind, path) = (entry.header().entry_type(), place(entry, into)?);
+    // Devices come from the kernel at each boot.
+    if kind.is_character_special() || kind.is_block_special() {
+        return Ok(());
+    }
+    if kind.is_fifo() {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        return Ok(rustix::fs::mknodat(
+            CWD,
+            &path,
+            FileType::Fifo,
+            Mode::from_raw_mode(entry.header().mode()?),
+            0,
+        )?);
+    }
+    entry.unpack_in(into).map_err(with_cause)?;
+    for extension in entry.pax_extensions()?.into_iter().flatten().flatten() {
+        if let Some(name) = extension.key_bytes().strip_prefix(b"SCHILY.xattr.") {
+            // Archives carry the attributes of other systems, which Linux has no place for.
+            let _ = rustix::fs::lsetxattr(&path, name, extension.value_bytes(), XattrFlags::empty());
         }
     }
-    io::copy(&mut input, &mut io::sink()).map(drop)
+    Ok(())
+}
+
+fn hide(path: &Path, written: &HashSet<PathBuf>) -> io::Result<()> {
+    if written.contains(path) { empty(path, written) } else { remove(path) }
+}
+
+fn empty(directory: &Path, written: &HashSet<PathBuf>) -> io::Result<()> {
+    if !directory.symlink_metadata().is_ok_and(|found| found.is_dir()) {
+        return Ok(());
+    }
+    fs::read_dir(directory)?.try_for_each(|entry| hide(&entry?.path(), written))
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    match path.symlink_metadata() {
+        Ok(found) if found.is_dir() => fs::remove_dir_all(path),
+        Ok(_) => fs::remove_file(path),
+        Err(_) => Ok(()),
+    }
 }
 
 /// The tar crate's errors name the file, and keep the reason in their source.

@@ -28,10 +28,11 @@ pub use text::{LinePair, Side, TextDiff};
 
 use crate::error::Result;
 use crate::folder::{self, FolderView};
+use crate::machine::MachineTree;
 use crate::machine::ext4::{Ext4, Touched};
 use crate::packages::{self, PackageChange};
 use crate::path::TreePath;
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Sandbox, Spec};
 use crate::store::Store;
 use crate::timeline::{Moment, State};
 use crate::tree::{Files, LeftOut};
@@ -74,14 +75,14 @@ pub(crate) struct View {
 enum Backing {
     Folder(Arc<FolderView>),
     /// The processes are unknown if the guest did not answer.
-    Machine(Arc<Ext4>, Option<Vec<Process>>),
+    Machine(Arc<MachineTree>, Option<Vec<Process>>),
 }
 
 impl View {
-    pub(crate) fn folder(&self) -> Option<&FolderView> {
+    pub(crate) fn folder(&self, slot: usize) -> &FolderView {
         match &self.backing {
-            Backing::Folder(folder) => Some(folder),
-            Backing::Machine(..) => None,
+            Backing::Folder(folder) => folder,
+            Backing::Machine(machine, _) => &machine.mounts[slot].1,
         }
     }
 
@@ -90,8 +91,8 @@ impl View {
             Backing::Folder(folder) => {
                 Files { tree: Arc::<FolderView>::clone(folder), root: TreePath::default() }
             }
-            Backing::Machine(disk, _) => {
-                Files { tree: Arc::<Ext4>::clone(disk), root: TreePath::machine_root() }
+            Backing::Machine(machine, _) => {
+                Files { tree: Arc::<MachineTree>::clone(machine), root: TreePath::machine_root() }
             }
         }
     }
@@ -108,21 +109,34 @@ impl Sandbox {
 
     pub(crate) fn view(&self, at: Moment) -> Result<View> {
         let store = &self.engine.store;
-        let machine = |(disk, processes)| {
-            Ext4::open(store, disk).map(|disk| Backing::Machine(Arc::new(disk), processes))
+        let (name, machine) = match (at, &*self.spec) {
+            (Moment::Now, Spec::Folder(_)) => ("now".to_owned(), None),
+            (Moment::Now, Spec::Machine(_)) => ("now".to_owned(), Some(crate::machine::look(self)?)),
+            (Moment::Checkpoint(number), _) => {
+                let machine = match self.state(number)? {
+                    State::Folder(_) => None,
+                    State::Machine(state) => Some((state.disk, state.processes(store)?)),
+                };
+                (self.name.checkpoint(number).to_string(), machine)
+            }
         };
-        let Moment::Checkpoint(number) = at else {
-            let backing = match self.folder() {
-                Some(_) => Backing::Folder(Arc::new(folder::look(self)?)),
-                None => machine(crate::machine::look(self)?)?,
+        let mut folders = Vec::new();
+        for folder in self.current()?.spec.folders() {
+            let view = if let Moment::Checkpoint(number) = at {
+                folder.view(self, number)
+            } else {
+                folder.look(self)
             };
-            return Ok(View { name: "now".to_owned(), backing });
+            folders.push((folder.place, Arc::new(view?)));
+        }
+        let backing = match machine {
+            Some((disk, processes)) => Backing::Machine(
+                Arc::new(MachineTree { disk: Ext4::open(store, disk)?, mounts: folders }),
+                processes,
+            ),
+            None => Backing::Folder(folders.swap_remove(0).1),
         };
-        let backing = match self.state(number)? {
-            State::Folder(snapshot) => Backing::Folder(Arc::new(FolderView::saved(store, snapshot)?)),
-            State::Machine(state) => machine((state.disk, state.processes(store)?))?,
-        };
-        Ok(View { name: self.name.checkpoint(number).to_string(), backing })
+        Ok(View { name, backing })
     }
 
     pub(crate) fn compare(&self, from: &View, to: &View) -> Result<Diff> {
@@ -168,8 +182,13 @@ impl Sandbox {
         let (old, new, reporter) = (from.files(), to.files(), &*self.engine.reporter);
         match (&from.backing, &to.backing) {
             (Backing::Machine(a, _), Backing::Machine(b, _)) => {
-                let touched = Touched::between(a, b, &self.directory().join("disk-index.db"));
-                walk_changes(&old, &new, &|a, b| touched.is_same(a, b), reporter)
+                let touched = Touched::between(&a.disk, &b.disk, &self.directory().join("disk-index.db"));
+                walk_changes(
+                    &old,
+                    &new,
+                    &|a, b| touched.is_same(a, b) || folder::same_subtree(a, b),
+                    reporter,
+                )
             }
             _ => walk_changes(&old, &new, &folder::same_subtree, reporter),
         }

@@ -52,7 +52,7 @@ pub(super) fn kind(stat: &Stat) -> FileType {
 }
 
 /// Sorted.
-pub(super) fn names(directory: impl AsFd) -> io::Result<Vec<BString>> {
+pub(crate) fn names(directory: impl AsFd) -> io::Result<Vec<BString>> {
     let mut names = Vec::new();
     for entry in Dir::read_from(directory)? {
         let name = BString::from(entry?.file_name().to_bytes());
@@ -114,4 +114,10 @@ pub(super) fn remove_all(parent: &OwnedFd, name: &BStr) -> io::Result<()> {
     make_writable(&directory)?;
     names(&directory)?.iter().try_for_each(|child| remove_all(&directory, child.as_bstr()))?;
     Ok(unlinkat(parent, name.as_bytes(), AtFlags::REMOVEDIR)?)
+}
+
+/// [`remove_all`] by path, for a directory of belay's own making.
+pub(crate) fn remove_tree(path: &std::path::Path) -> io::Result<()> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+    remove_all(&File::open(parent)?.into(), name.as_encoded_bytes().as_bstr())
 }

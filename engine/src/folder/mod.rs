@@ -1,8 +1,9 @@
-//! Folder sandboxes: a host directory's files, with no isolation and no set-up.
+//! Host directories: a folder sandbox's root, and a machine's mounts. Each is [`tracked`] in the same way.
 //!
-//! A [`scan`] finds what is there, and [`save`] makes a [`snapshot`] of it. To go back, [`mod@rewind`] makes a
+//! A [`scan`] finds what is there, and [`mod@save`] makes a [`snapshot`] of it. To go back, [`mod@rewind`] makes a
 //! [`plan`] from the live snapshot to the target's, and [`restore`] carries it out.
 
+mod duplicate;
 mod found;
 pub(crate) mod handles;
 mod materialize;
@@ -14,19 +15,24 @@ mod rules;
 mod save;
 mod scan;
 pub(crate) mod snapshot;
+mod tracked;
 mod view;
 mod writers;
 
 use std::path::Path;
 
-pub(crate) use rewind::{left_alone, overlapping, recover, rewind};
+pub(crate) use duplicate::duplicate;
+pub(crate) use rewind::{put_back, rewind};
 use root::Root;
-pub(crate) use save::{checkpoint, look};
+pub(crate) use save::{checkpoint, save};
 use serde::{Deserialize, Serialize};
+pub(crate) use tracked::{Scans, Tracked, name_largest};
 pub(crate) use view::{FolderView, same_subtree};
 
+use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::names::SandboxName;
+use crate::path::{TreePath, path_bytes, resolved};
 use crate::sandbox::{Sandbox, SandboxState, Spec};
 
 /// Patterns are in the syntax of `.gitignore`.
@@ -43,9 +49,39 @@ pub struct FolderOptions {
 pub(crate) struct FolderSpec {
     pub(crate) root: Root,
     options: FolderOptions,
+    /// For a mount: belay's own store and settings, where they lie in it.
+    pub(crate) hidden: Vec<TreePath>,
 }
 
 impl FolderSpec {
+    pub(crate) fn new(engine: &Engine, path: &Path, options: &FolderOptions) -> Result<Self> {
+        let spec = Self { root: Root::new(path)?, options: options.clone(), hidden: Vec::new() };
+        if spec.root.path().starts_with(engine.store.directory()) {
+            return Err(Error::usage(format!("{} is inside belay's store", spec.root.path().display()))
+                .with_hint("track another folder, or move the store with BELAY_HOME"));
+        }
+        spec.filters().map(|_| spec)
+    }
+
+    /// Each is hidden where it is, and where the links that lead to it begin.
+    pub(crate) fn hiding_our_own(self, engine: &Engine) -> Self {
+        let own = engine.host.settings.iter().chain([&engine.host.store]);
+        let spellings = own.flat_map(|path| {
+            path.ancestors().map(move |top| resolved(top).join(path.strip_prefix(top).unwrap_or(path)))
+        });
+        let inside = |path: std::path::PathBuf| {
+            TreePath::default().resolve(path_bytes(path.strip_prefix(self.root.path()).ok()?))
+        };
+        let mut hidden: Vec<TreePath> = spellings.filter_map(inside).collect();
+        hidden.sort();
+        hidden.dedup();
+        Self { hidden, ..self }
+    }
+
+    pub(crate) fn with_root(&self, path: &Path) -> Result<Self> {
+        Ok(Self { root: Root::new(path)?, ..self.clone() })
+    }
+
     pub(crate) fn state(&self, name: &SandboxName) -> SandboxState {
         if self.require_root(name).is_ok() { SandboxState::Ready } else { SandboxState::Missing }
     }
@@ -56,28 +92,46 @@ impl FolderSpec {
 
     fn filters(&self) -> Result<scan::Filters> {
         let FolderOptions { exclude, include } = &self.options;
-        Ok(scan::Filters { exclude: rules::Patterns::new(exclude)?, include: rules::Patterns::new(include)? })
+        let (exclude, include) = (rules::Patterns::new(exclude)?, rules::Patterns::new(include)?);
+        Ok(scan::Filters { exclude, include, hidden: self.hidden.clone() })
     }
 }
 
 impl Sandbox {
-    /// Points a folder sandbox at where its root is now. No file is touched.
+    /// Says where a folder's root, or the mount that has gone missing, is now. No file is touched.
     pub fn relocate(&self, path: &Path) -> Result<Self> {
+        let mut folders = self.current()?.spec.folders();
+        if folders.len() > 1 {
+            folders.retain(|folder| folder.spec.state(&self.name) == SandboxState::Missing);
+        }
+        let Some(Tracked { slot, spec: old, .. }) = folders.first() else {
+            return Err(Error::usage(format!("{} has no mount that is missing", self.name))
+                .with_hint(format!("`belay sandbox show {}` lists its mounts", self.name)));
+        };
+        let mut new = FolderSpec::new(&self.engine, path, &old.options)?;
+        if self.folder().is_none() {
+            new = new.hiding_our_own(&self.engine);
+            // Its supervisor serves the old path. The next command that needs the machine starts it again.
+            self.stop()?;
+        }
         let _lock = self.lock()?;
-        self.set_root(path)
+        self.set_folder(*slot, new)?;
+        self.current()
     }
 
-    fn set_root(&self, path: &Path) -> Result<Self> {
-        let options = self.folder_spec()?.options;
-        let spec =
-            Spec::Folder(FolderSpec { root: Root::new(path, self.engine.store.directory())?, options });
-        self.save_spec(&spec)?;
-        Ok(Self { spec: spec.into(), ..self.clone() })
+    fn set_folder(&self, slot: usize, folder: FolderSpec) -> Result<()> {
+        self.change_spec(|spec| {
+            spec.set_folder(slot, folder);
+            match spec {
+                Spec::Machine(machine) => crate::machine::MountSpec::check(&machine.mounts),
+                Spec::Folder(_) => Ok(()),
+            }
+        })
     }
 
     /// As the catalog has it now: the folder may have been relocated since this handle was made.
     pub(crate) fn folder_spec(&self) -> Result<FolderSpec> {
-        match &*self.engine.sandbox_by_id(self.id)?.spec {
+        match &*self.current()?.spec {
             Spec::Folder(spec) => Ok(spec.clone()),
             Spec::Machine(_) => {
                 Err(Error::usage(format!("{} is a machine", self.name))

@@ -1,215 +1,211 @@
-//! A folder's rewind: guard, check, journal, restore. And its completion after a kill.
+//! Puts a sandbox's host directories back, all or none: check, journal, restore.
 
 use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant};
-
-use serde::{Deserialize, Serialize};
+use std::time::Instant;
 
 use super::materialize::Materializer;
 use super::plan::Plan;
 use super::restore::Restore;
-use super::save::save;
 use super::scan::Scanner;
-use super::snapshot::Snapshot;
+use super::snapshot::{Body, Snapshot};
 use super::view::{FolderView, Unsaved};
-use super::{FolderSpec, writers};
-use crate::diff::View;
+use super::{Tracked, save, writers};
 use crate::engine::traced;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::lock::Lock;
+use crate::path::TreePath;
 use crate::report::Silent;
 use crate::sandbox::Sandbox;
-use crate::store::{Json, Sink, Writer, encode};
+use crate::store::{Sink, Writer, encode};
 use crate::timeline::{
-    Capture, Cause, Draft, Move, Outcome, RewindOptions, State, insert_checkpoint, record_move,
+    Capture, Cause, Draft, Journal, Move, Outcome, RewindOptions, insert_checkpoint, record_move,
 };
-use crate::tree::LeftOut;
+use crate::tree::{LeftOut, LeftOutReason};
 
-/// In the catalog from before a rewind's first write until after its last.
-#[derive(Serialize, Deserialize)]
-struct Journal {
-    wanted: Move,
-    guard: u64,
+/// One directory's way from the guard to the target.
+struct Job {
+    folder: Tracked,
+    live: FolderView,
+    should_exist: bool,
+    plan: Plan,
+    paths: u64,
 }
 
-/// Takes the place of a rewind that was killed, so that one which cannot be completed as it was asked for is no trap.
+/// A folder sandbox's rewind. The caller holds the locks.
 pub(crate) fn rewind(sandbox: &Sandbox, wanted: &Move) -> Result<Outcome> {
-    let _locks = lock_with_overlapping(sandbox)?;
-    let interrupted = journal(sandbox)?;
-    if let Some(Journal { wanted, .. }) = &interrupted {
-        let target = sandbox.name.checkpoint(wanted.target);
-        sandbox
-            .engine
-            .reporter
-            .notice(&format!("a rewind to {target} was interrupted, and this one takes its place"));
-    }
-    carry_out(sandbox, wanted, interrupted.map(|journal| journal.guard))
+    let guard = save(sandbox, &Draft::new(Cause::Rewind, &wanted.actor), &wanted.options.discard)?;
+    let outcome = put_back(sandbox, wanted, guard, || Ok(()))?;
+    sandbox.engine.store.write(|db| record_move(db, sandbox.id, wanted, outcome.saved))?;
+    Ok(outcome)
 }
 
-/// Completes a rewind that was killed.
-pub(crate) fn recover(sandbox: &Sandbox) -> Result<()> {
-    if journal(sandbox)?.is_none() {
-        return Ok(());
-    }
-    let _locks = lock_with_overlapping(sandbox)?;
-    // With the lock ours, a journal that is still there has no living owner.
-    let Some(Journal { mut wanted, guard }) = journal(sandbox)? else { return Ok(()) };
-    // What was given up may have been written again since, and would now be lost without anyone asking.
-    wanted.options.discard.clear();
-    let (name, target) = (&sandbox.name, sandbox.name.checkpoint(wanted.target));
-    let span = tracing::info_span!("recover", belay.sandbox = %name, belay.checkpoint = %target);
-    let outcome = traced(sandbox.engine.continuing(span), || carry_out(sandbox, &wanted, Some(guard)))
-        .map_err(|error| {
-            let advice = error.hint().map(|hint| format!("; {hint}")).unwrap_or_default();
-            let hint = format!("ask for it again with `belay rewind {name} --to {}`{advice}", wanted.target);
-            error
-                .within(format_args!("a rewind to {target} was interrupted, and cannot be completed"))
-                .with_hint(hint)
-        })?;
-    let reporter = &sandbox.engine.reporter;
-    reporter.notice(&format!(
-        "a rewind of {name} to {target} was interrupted, and is now complete; the state before it is {}",
-        name.checkpoint(outcome.saved)
-    ));
-    outcome.warnings.iter().for_each(|warning| reporter.notice(warning));
-    Ok(())
-}
-
-/// The sandbox's lock, with no rewind left half done.
-pub(super) fn lock_settled(sandbox: &Sandbox) -> Result<Lock> {
-    loop {
-        recover(sandbox)?;
-        let lock = sandbox.lock()?;
-        if journal(sandbox)?.is_none() {
-            return Ok(lock);
+impl Tracked {
+    /// `None` if the whole directory is left alone. Adds to `left_alone` what is.
+    pub(crate) fn plan(
+        &self,
+        [live, target]: [&FolderView; 2],
+        options: &RewindOptions,
+        left_alone: &mut Vec<LeftOut>,
+    ) -> Result<Option<Plan>> {
+        let [now, then] = [live, target].map(|view| &view.snapshot.root);
+        let reason = match (&now.body, &then.body) {
+            (Body::LeftOut(reason), _) | (_, Body::LeftOut(reason)) => *reason,
+            _ if self.is_read_only => LeftOutReason::ReadOnlyMount,
+            _ if options.keep_mounts && !self.place.is_root() => LeftOutReason::KeptMount,
+            _ => {
+                let plan = Plan::new(live, target, options)?;
+                let placed = |left: &LeftOut| LeftOut { path: self.place.below(&left.path), ..*left };
+                left_alone.extend(plan.left_alone.iter().map(placed));
+                return Ok(Some(plan));
+            }
+        };
+        if !now.differs_only_in_times(then) || matches!(now.body, Body::LeftOut(_)) {
+            left_alone.push(LeftOut { path: self.place.clone(), reason });
         }
+        Ok(None)
     }
 }
 
-/// The other folder sandboxes that share paths with this one.
-pub(crate) fn overlapping(sandbox: &Sandbox) -> Result<Vec<Sandbox>> {
-    let Some(root) = sandbox.folder() else { return Ok(Vec::new()) };
-    let mut others = sandbox.engine.sandboxes()?;
-    others.retain(|other| {
-        !other.is(sandbox)
-            && other.folder().is_some_and(|path| path.starts_with(root) || root.starts_with(path))
-    });
-    Ok(others)
-}
-
-/// What a rewind from `live` to `target` would not touch. Nothing, unless they are a folder's.
-pub(crate) fn left_alone(live: &View, target: &View, options: &RewindOptions) -> Result<Vec<LeftOut>> {
-    match (live.folder(), target.folder()) {
-        (Some(live), Some(target)) => Ok(Plan::new(live, target, options)?.left_alone),
-        _ => Ok(Vec::new()),
+/// Goes from `guard`, which has just been saved, to the target. The caller then records the move.
+///
+/// `last_step` runs when every file is in its new place, and nothing old is deleted yet. If it fails, they return.
+pub(crate) fn put_back(
+    sandbox: &Sandbox,
+    wanted: &Move,
+    guard: u64,
+    last_step: impl FnOnce() -> Result<()>,
+) -> Result<Outcome> {
+    let store = &sandbox.engine.store;
+    let interrupted = sandbox.journal()?.map(|journal| journal.guard);
+    let mut outcome =
+        Outcome { saved: interrupted.unwrap_or(guard), left_alone: Vec::new(), warnings: Vec::new() };
+    let mut jobs = Vec::new();
+    for folder in sandbox.current()?.spec.folders() {
+        let check =
+            || Job::check(sandbox, folder, [guard, wanted.target], &wanted.options, &mut outcome.left_alone);
+        jobs.extend(traced(tracing::info_span!("check"), check)?);
     }
-}
-
-fn lock_with_overlapping(sandbox: &Sandbox) -> Result<Vec<Lock>> {
-    let mut all = overlapping(sandbox)?;
-    all.push(sandbox.clone());
-    // One order for everyone, so that two rewinds cannot wait for each other.
-    all.sort_by_key(|sandbox| sandbox.id);
-    all.iter().map(Sandbox::lock).collect()
-}
-
-fn journal(sandbox: &Sandbox) -> Result<Option<Journal>> {
-    Ok(sandbox.column::<Option<Json<Journal>>>("pending_move")?.map(|Json(journal)| journal))
-}
-
-fn set_journal(sandbox: &Sandbox, journal: Option<Journal>) -> Result<()> {
-    let sql = "UPDATE sandboxes SET pending_move = ? WHERE id = ?";
-    sandbox.engine.store.write(|db| Ok(db.execute(sql, (journal.map(Json), sandbox.id)).map(drop)?))
-}
-
-/// `interrupted` is the guard of the attempt that was killed, if this completes one.
-fn carry_out(sandbox: &Sandbox, wanted: &Move, interrupted: Option<u64>) -> Result<Outcome> {
-    let (store, options) = (&sandbox.engine.store, &wanted.options);
-    let spec = sandbox.folder_spec()?;
-    let root = spec.root.open(&sandbox.name)?;
-    let target = FolderView::saved(store, sandbox.folder_state(wanted.target)?)?;
-    let draft = Draft::new(Cause::Rewind, &wanted.actor);
-    let guard = save(sandbox, &spec, root.as_ref(), &draft, &options.discard)?;
-    let live = FolderView::saved(store, sandbox.folder_state(guard)?)?;
-
-    let (plan, total) = traced(tracing::info_span!("check"), || {
-        let plan = Plan::new(&live, &target, options)?;
-        if !options.force {
-            check_writers(&plan, &spec)?;
-        }
-        let total = plan.verify(store)?;
-        Ok((plan, total))
-    })?;
-
-    let mut warnings = Vec::new();
-    let mut saved = interrupted.unwrap_or(guard);
+    if jobs.is_empty() {
+        return last_step().map(|()| outcome);
+    }
     if interrupted.is_some_and(|first| first != guard) {
-        warnings.push(format!("what was there when it was completed is {}", sandbox.name.checkpoint(guard)));
+        outcome
+            .warnings
+            .push(format!("what was there when it was completed is {}", sandbox.name.checkpoint(guard)));
     }
-    set_journal(sandbox, Some(Journal { wanted: wanted.clone(), guard: saved }))?;
+    sandbox.set_journal(Some(Journal { wanted: wanted.clone(), guard: outcome.saved }))?;
     // The journal stays if there is still something for the next command to complete.
     let give_up = |error: Error, undone: Result<()>| match undone {
         Ok(()) if interrupted.is_none() => {
-            set_journal(sandbox, None).err().unwrap_or(error.within("nothing was changed"))
+            sandbox.set_journal(None).err().unwrap_or(error.within("nothing was changed"))
         }
         Ok(()) => error,
         Err(second) => {
             second.within(error).with_hint("the next command on this sandbox completes the rewind")
         }
     };
-    let root =
-        root.map_or_else(|| recreate_root(sandbox, &spec), Ok).map_err(|error| give_up(error, Ok(())))?;
-    traced(tracing::info_span!("restore", belay.paths = total as i64), || {
-        let mut restore = Restore::new(Materializer {
-            store,
-            root: &root,
-            plan: &plan,
-            live: &live.snapshot.root,
-            exact_times: options.exact_times,
-            reporter: &*sandbox.engine.reporter,
-            total,
-            done: 0.into(),
-            linked: Default::default(),
-        });
-        let swapped = restore.stage().and_then(|()| restore.swap());
-        match swapped.and_then(|()| save_late_edits(sandbox, &mut restore, &root, &live.snapshot, wanted)) {
+    let roots: Result<Vec<OwnedFd>> = jobs.iter().map(|job| job.open_root(sandbox)).collect();
+    let roots = roots.map_err(|error| give_up(error, Ok(())))?;
+    let paths: u64 = jobs.iter().map(|job| job.paths).sum();
+    traced(tracing::info_span!("restore", belay.paths = paths as i64), || {
+        let begin = |(job, root): (_, _)| Job::restore(job, sandbox, root, &wanted.options);
+        let mut restores: Vec<Restore> = jobs.iter().zip(&roots).map(begin).collect();
+        let swap_in = || {
+            restores.iter_mut().try_for_each(Restore::stage)?;
+            restores.iter_mut().try_for_each(Restore::swap)?;
+            let late = save_late_edits(sandbox, wanted, guard, &jobs, &roots, &mut restores)?;
+            last_step().map(|()| late)
+        };
+        match swap_in() {
             Ok(late) => {
                 if let Some((number, warning)) = late {
-                    saved = interrupted.unwrap_or(number);
-                    warnings.push(warning);
+                    outcome.saved = interrupted.unwrap_or(number);
+                    outcome.warnings.push(warning);
                 }
-                warnings.extend(restore.finish());
+                outcome.warnings.extend(restores.into_iter().flat_map(Restore::finish));
                 Ok(())
             }
             Err(error) => {
-                let unsaved = Unsaved::default();
-                let scanner = Scanner::new(&root, store.directory(), None, &[], &unsaved, &Silent);
-                Err(give_up(error, scanner.and_then(|scanner| restore.roll_back(&scanner))))
+                let roll_back = |(restore, root): (Restore, _)| {
+                    restore.roll_back(&Scanner::new(
+                        root,
+                        store.directory(),
+                        &[],
+                        &Unsaved::default(),
+                        &Silent,
+                    )?)
+                };
+                let undone: Vec<Result<()>> = restores.into_iter().zip(&roots).map(roll_back).collect();
+                Err(give_up(error, undone.into_iter().collect()))
             }
         }
     })?;
-    if !target.snapshot.exists {
+    for job in jobs.iter().filter(|job| !job.should_exist) {
         // It stays if it holds something that was left alone, which is named.
-        let _ = std::fs::remove_dir(spec.root.path());
+        let _ = std::fs::remove_dir(job.folder.spec.root.path());
     }
-    store.write(|db| record_move(db, sandbox.id, wanted, saved))?;
-    Ok(Outcome { saved, left_alone: plan.left_alone, warnings })
+    Ok(outcome)
 }
 
-fn recreate_root(sandbox: &Sandbox, spec: &FolderSpec) -> Result<OwnedFd> {
-    let path = spec.root.path();
-    std::fs::create_dir_all(path).doing(format_args!("create {}", path.display()))?;
-    sandbox.set_root(path)?.folder_spec()?.require_root(&sandbox.name)
+impl Job {
+    fn check(
+        sandbox: &Sandbox,
+        folder: Tracked,
+        [guard, target]: [u64; 2],
+        options: &RewindOptions,
+        left_alone: &mut Vec<LeftOut>,
+    ) -> Result<Option<Self>> {
+        let (live, target) = (folder.view(sandbox, guard)?, folder.view(sandbox, target)?);
+        let Some(plan) = folder.plan([&live, &target], options, left_alone)? else { return Ok(None) };
+        if !options.force {
+            check_writers(&plan, &folder)?;
+        }
+        let paths = plan.verify(&sandbox.engine.store)?;
+        Ok(Some(Self { folder, live, should_exist: target.snapshot.exists, plan, paths }))
+    }
+
+    /// Creates it again if it was deleted.
+    fn open_root(&self, sandbox: &Sandbox) -> Result<OwnedFd> {
+        if let Some(root) = self.folder.spec.root.open(&sandbox.name)? {
+            return Ok(root);
+        }
+        let (path, slot) = (self.folder.spec.root.path(), self.folder.slot);
+        std::fs::create_dir_all(path).doing(format_args!("create {}", path.display()))?;
+        let spec = self.folder.spec.with_root(path)?;
+        sandbox.set_folder(slot, spec.clone())?;
+        spec.require_root(&sandbox.name)
+    }
+
+    fn restore<'a>(
+        &'a self,
+        sandbox: &'a Sandbox,
+        root: &'a OwnedFd,
+        options: &RewindOptions,
+    ) -> Restore<'a> {
+        Restore::new(Materializer {
+            store: &sandbox.engine.store,
+            root,
+            plan: &self.plan,
+            live: &self.live.snapshot.root,
+            exact_times: options.exact_times,
+            reporter: &*sandbox.engine.reporter,
+            total: self.paths,
+            done: 0.into(),
+            linked: Default::default(),
+        })
+    }
 }
 
-fn check_writers(plan: &Plan, spec: &FolderSpec) -> Result<()> {
+fn check_writers(plan: &Plan, folder: &Tracked) -> Result<()> {
     if plan.swaps().all(|swap| swap.old.is_none()) {
         return Ok(());
     }
-    match writers::open_for_writing(spec.root.path()).into_iter().find(|open| plan.replaces(&open.path)) {
+    // What this process has open belongs to its own guest, which is rewound too.
+    let is_affected =
+        |open: &writers::OpenForWriting| open.pid != std::process::id() && plan.replaces(&open.path);
+    match writers::open_for_writing(folder.spec.root.path()).into_iter().find(is_affected) {
         Some(writers::OpenForWriting { path, pid, program }) => Err(Error::new(
             ErrorKind::FileInUse,
-            format!("{program} (pid {pid}) has {path} open for writing"),
+            format!("{program} (pid {pid}) has {} open for writing", folder.place.below(&path)),
         )
         .with_hint("stop it first, or pass --force: it would then go on writing to a copy that is gone")),
         None => Ok(()),
@@ -219,25 +215,35 @@ fn check_writers(plan: &Plan, spec: &FolderSpec) -> Result<()> {
 /// Saves, as a child of the guard, what was written between the guard and the swap.
 fn save_late_edits(
     sandbox: &Sandbox,
-    restore: &mut Restore,
-    root: &OwnedFd,
-    guard: &Snapshot,
     wanted: &Move,
+    guard: u64,
+    jobs: &[Job],
+    roots: &[OwnedFd],
+    restores: &mut [Restore],
 ) -> Result<Option<(u64, String)>> {
     let (started, store) = (Instant::now(), &*sandbox.engine.store);
     // Files are in their new places by now, so this step is not one to cancel.
     let writer = Writer::for_guard(store, &Silent)?;
-    let scanner = Scanner::new(root, store.directory(), None, &wanted.options.discard, &writer, &Silent)?;
-    let late = restore.inspect(&scanner, &writer)?;
-    let Some((first, _)) = late.first() else { return Ok(None) };
-    let root = guard.root.with(store, &writer, 0, &late.iter().collect::<Vec<_>>())?;
-    let state = State::Folder(writer.put_node(&encode(&Snapshot { root, ..guard.clone() }))?);
+    let state = sandbox.state(guard)?;
+    let (mut snapshots, mut paths) = (state.snapshots(), Vec::<TreePath>::new());
+    for ((job, root), restore) in jobs.iter().zip(roots).zip(restores) {
+        let discard = job.folder.own(&wanted.options.discard);
+        let late =
+            restore.inspect(&Scanner::new(root, store.directory(), &discard, &writer, &Silent)?, &writer)?;
+        if !late.is_empty() {
+            let saved = &job.live.snapshot;
+            let root = saved.root.with(store, &writer, 0, &late.iter().collect::<Vec<_>>())?;
+            snapshots[job.folder.slot] = writer.put_node(&encode(&Snapshot { root, ..saved.clone() }))?;
+            paths.extend(late.iter().map(|(path, _)| job.folder.place.below(path)));
+        }
+    }
+    let Some(first) = paths.first() else { return Ok(None) };
     let draft = Draft::new(Cause::Rewind, &wanted.actor);
-    let span = draft.span(&sandbox.name);
-    let capture =
-        Capture { state, started, pause: Duration::ZERO, warnings: Vec::new(), is_forced: false, span };
+    let capture = draft
+        .span(&sandbox.name)
+        .in_scope(|| Capture::new(state.with_snapshots(&snapshots), started, Vec::new()));
     let number = writer.commit(|db, bytes| insert_checkpoint(db, sandbox.id, &draft, &capture, bytes))?;
-    let others = if late.len() > 1 { format!(" and {} more", late.len() - 1) } else { String::new() };
+    let others = if paths.len() > 1 { format!(" and {} more", paths.len() - 1) } else { String::new() };
     Ok(Some((
         number,
         format!("{first}{others} changed during the rewind; {} has that", sandbox.name.checkpoint(number)),

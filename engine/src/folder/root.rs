@@ -25,7 +25,7 @@ pub(crate) struct Root {
 }
 
 impl Root {
-    pub(crate) fn new(path: &Path, store: &Path) -> Result<Self> {
+    pub(crate) fn new(path: &Path) -> Result<Self> {
         let hint = "give the path of a directory that exists";
         let path = path
             .canonicalize()
@@ -33,12 +33,6 @@ impl Root {
             .map_err(|error| error.with_hint(hint))?;
         if !path.is_dir() {
             return Err(Error::usage(format!("{} is not a directory", path.display())).with_hint(hint));
-        }
-        if path.starts_with(store) {
-            let message = format!("{} is inside belay's store", path.display());
-            return Err(
-                Error::usage(message).with_hint("track another folder, or move the store with BELAY_HOME")
-            );
         }
         Ok(Self {
             mount_point: path_bytes(mount_point(&path)).into(),

@@ -1,6 +1,6 @@
 //! A parallel walk that reads only the files whose stamps have changed.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,23 +12,26 @@ use rayon::prelude::*;
 use rustix::fs::{FileType, Stat, fstat, readlinkat};
 use rustix::io::Errno;
 
-use super::found::{Found, FoundFile, Stamp, What};
+use super::found::{Cache, Found, FoundFile, Stamp, What};
 use super::restore::is_spare;
 use super::rules::{CACHE_TAG, IGNORE_FILE, IgnoreChain, Patterns, is_disposable_cache};
-use super::snapshot::FileTime;
-use super::{handles, writers};
+use super::snapshot::{FileTime, Meta, Snapshot};
+use super::{FolderSpec, handles, writers};
+use crate::engine::Engine;
 use crate::error::{Context, Error, Result};
 use crate::path::TreePath;
 use crate::report::Reporter;
-use crate::store::{Content, Sink};
+use crate::store::{Content, Hash, Sink, encode};
 use crate::tree::{LeftOutReason, MAX_DEPTH};
 
 const ATTEMPTS: usize = 3;
+const NAMED_PER_REASON: usize = 5;
 
-/// The sandbox's own patterns. Without them a scan takes everything, whatever `.belayignore` says.
+/// The sandbox's own rules. Without them `.belayignore` is not read either.
 pub(super) struct Filters {
     pub(super) exclude: Patterns,
     pub(super) include: Patterns,
+    pub(super) hidden: Vec<TreePath>,
 }
 
 pub(super) struct Scanner<'a> {
@@ -61,11 +64,78 @@ struct Place<'a> {
     ignore: Option<&'a IgnoreChain<'a>>,
 }
 
+/// One reading of a whole directory.
+pub(super) struct Scan {
+    pub(super) found: Found,
+    pub(super) snapshot: Snapshot,
+    pub(super) hash: Hash,
+    pub(super) notes: Notes,
+}
+
+impl Scan {
+    /// `root` is `None` if the folder was deleted.
+    pub(super) fn run(
+        engine: &Engine,
+        spec: &FolderSpec,
+        root: Option<&OwnedFd>,
+        cache: Option<&Cache>,
+        discard: &[TreePath],
+        sink: &dyn Sink,
+    ) -> Result<Self> {
+        let Some(root) = root else {
+            let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+            let meta = Meta { mode: 0o755, uid, gid, ..Meta::default() };
+            return Self::of(
+                Found { name: "".into(), meta, what: What::Dir(Vec::new()) },
+                false,
+                Notes::default(),
+                sink,
+            );
+        };
+        let plain = Scanner::new(root, engine.store.directory(), discard, sink, &*engine.reporter)?;
+        let scanner = Scanner { filters: Some(spec.filters()?), mapped: writers::mapped_inodes(), ..plain };
+        let place = Place { handle: root, path: &TreePath::default(), depth: 0, ignore: None };
+        let found = scanner
+            .directory(place, BStr::new(""), cache.map(|cache| &cache.root))
+            .doing("read the folder")?;
+        Self::of(found, true, scanner.notes.into_inner(), sink)
+    }
+
+    /// Of a directory that cannot be reached, for the reason in `warning`.
+    pub(super) fn unknown(warning: String, sink: &dyn Sink) -> Result<Self> {
+        let notes = Notes { warnings: vec![warning], read: Vec::new() };
+        Self::of(Found::left_out(BStr::new(""), LeftOutReason::Unreadable), true, notes, sink)
+    }
+
+    fn of(found: Found, exists: bool, notes: Notes, sink: &dyn Sink) -> Result<Self> {
+        let snapshot = found.snapshot(exists, sink)?;
+        Ok(Self { hash: sink.put_node(&encode(&snapshot))?, found, snapshot, notes })
+    }
+
+    /// `place` is where the sandbox has the directory.
+    pub(super) fn warnings(&self, place: &TreePath) -> Vec<String> {
+        let mut by_reason: BTreeMap<LeftOutReason, Vec<String>> = BTreeMap::new();
+        for (path, reason) in &self.snapshot.left_out {
+            by_reason.entry(*reason).or_default().push(place.below(path).to_string());
+        }
+        let left_out = by_reason.into_iter().map(|(reason, paths)| {
+            let named = paths[..paths.len().min(NAMED_PER_REASON)].join(", ");
+            match paths.len().saturating_sub(NAMED_PER_REASON) {
+                0 => format!("left out ({reason}): {named}"),
+                more => format!("left out ({reason}): {named} and {more} more"),
+            }
+        });
+        let own =
+            |warning: &String| if place.is_root() { warning.clone() } else { format!("{place}: {warning}") };
+        left_out.chain(self.notes.warnings.iter().map(own)).collect()
+    }
+}
+
 impl<'a> Scanner<'a> {
+    /// It takes everything, whatever the rules say.
     pub(super) fn new(
         root: &OwnedFd,
         store: &std::path::Path,
-        filters: Option<Filters>,
         discard: &'a [TreePath],
         sink: &'a dyn Sink,
         reporter: &'a dyn Reporter,
@@ -74,20 +144,15 @@ impl<'a> Scanner<'a> {
         Ok(Self {
             sink,
             reporter,
-            filters,
+            filters: None,
             discard,
             device: fstat(root).doing("read the folder")?.st_dev,
             store: (store.st_dev, store.st_ino),
             started: Timestamp::now(),
-            mapped: writers::mapped_inodes(),
+            mapped: HashSet::new(),
             seen: AtomicU64::new(0),
             notes: Mutex::default(),
         })
-    }
-
-    pub(super) fn root(&self, root: &OwnedFd, cached: Option<&Found>) -> Result<Found> {
-        let place = Place { handle: root, path: &TreePath::default(), depth: 0, ignore: None };
-        self.directory(place, BStr::new(""), cached).doing("read the folder")
     }
 
     /// Scans what is now called `name` in `parent`, and belongs at `path`.
@@ -95,10 +160,6 @@ impl<'a> Scanner<'a> {
         let place =
             Place { handle: parent, path, depth: path.parts().count().saturating_sub(1), ignore: None };
         self.entry(place, name, path, None)
-    }
-
-    pub(super) fn finish(self) -> Notes {
-        self.notes.into_inner()
     }
 
     fn directory(&self, place: Place, name: &BStr, cached: Option<&Found>) -> io::Result<Found> {
@@ -217,6 +278,8 @@ impl<'a> Scanner<'a> {
         // Only directories are compared by device: overlayfs gives files the device of their layer.
         let reason = if (stat.st_dev, stat.st_ino) == self.store {
             LeftOutReason::Store
+        } else if self.filters.as_ref().is_some_and(|filters| filters.hidden.contains(path)) {
+            LeftOutReason::Settings
         } else if is_dir && stat.st_dev != self.device {
             LeftOutReason::OtherFilesystem
         } else if is_excluded() && !is_spare(path) {

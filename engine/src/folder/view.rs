@@ -15,12 +15,13 @@ use super::snapshot::{Body, Entry, Snapshot};
 use crate::error::{Context, Result};
 use crate::path::TreePath;
 use crate::store::{Content, Hash, Sink, Store, decode, encode};
-use crate::tree::{Chunks, FileKind, Handle, Node, Tree};
+use crate::tree::{Chunks, FileKind, Files, Handle, Node, Tree};
 
 const CACHED_LISTINGS: std::num::NonZeroUsize = std::num::NonZeroUsize::new(64).unwrap();
 
 pub(crate) struct FolderView {
     store: Arc<Store>,
+    slot: usize,
     pub(crate) snapshot: Snapshot,
     unsaved: Unsaved,
     /// Looking up many paths passes through the same few directories.
@@ -48,17 +49,19 @@ impl Sink for Unsaved {
 }
 
 impl FolderView {
-    pub(crate) fn saved(store: &Arc<Store>, snapshot: Hash) -> Result<Self> {
-        Ok(Self::new(store, store.get_value(snapshot)?, Unsaved::default()))
-    }
-
-    pub(super) fn new(store: &Arc<Store>, snapshot: Snapshot, unsaved: Unsaved) -> Self {
+    pub(super) fn new(store: &Arc<Store>, slot: usize, snapshot: Snapshot, unsaved: Unsaved) -> Self {
         Self {
             store: Arc::clone(store),
+            slot,
             snapshot,
             unsaved,
             listings: Mutex::new(LruCache::new(CACHED_LISTINGS)),
         }
+    }
+
+    /// By itself, with its root at `place`.
+    pub(super) fn into_files(self, place: &TreePath) -> Files {
+        Files { tree: Arc::new(self), root: place.clone() }
     }
 
     /// Empty unless `body` is a directory's.
@@ -89,11 +92,15 @@ impl FolderView {
 
 impl Tree for FolderView {
     fn root(&self) -> Result<Node> {
-        Ok(node(&self.snapshot.root))
+        Ok(node(self.slot, &self.snapshot.root))
     }
 
     fn list(&self, directory: &Node) -> Result<Vec<(BString, Node)>> {
-        Ok(self.entries(body(directory))?.iter().map(|entry| (entry.name.clone(), node(entry))).collect())
+        Ok(self
+            .entries(body(directory))?
+            .iter()
+            .map(|entry| (entry.name.clone(), node(self.slot, entry)))
+            .collect())
     }
 
     fn child(&self, directory: &Node, name: &BStr) -> Result<Option<Node>> {
@@ -101,7 +108,7 @@ impl Tree for FolderView {
         Ok(entries
             .binary_search_by(|entry| BStr::new(&entry.name).cmp(name))
             .ok()
-            .map(|index| node(&entries[index])))
+            .map(|index| node(self.slot, &entries[index])))
     }
 
     fn chunks(&self, node: &Node) -> Result<Chunks<'_>> {
@@ -131,13 +138,13 @@ pub(crate) fn same_subtree(old: &Node, new: &Node) -> bool {
 
 fn body(node: &Node) -> &Body {
     match &node.handle {
-        Handle::Saved(body) => body,
+        Handle::Saved(_, body) => body,
         // A node from another kind of tree holds nothing here.
-        Handle::Inode(_) => &Body::Fifo,
+        _ => &Body::Fifo,
     }
 }
 
-fn node(entry: &Entry) -> Node {
+fn node(slot: usize, entry: &Entry) -> Node {
     let (kind, size, left_out) = match &entry.body {
         Body::File { size, .. } => (FileKind::File, *size, None),
         Body::Dir { .. } => (FileKind::Dir, 0, None),
@@ -155,6 +162,6 @@ fn node(entry: &Entry) -> Node {
         modified: Timestamp::new(meta.mtime.seconds, meta.mtime.nanoseconds as i32).unwrap_or_default(),
         left_out,
         xattrs: if meta.xattrs.is_empty() { Hash::ZERO } else { Hash::of(&encode(&meta.xattrs)) },
-        handle: Handle::Saved(Box::new(entry.body.clone())),
+        handle: Handle::Saved(slot, Box::new(entry.body.clone())),
     }
 }

@@ -18,12 +18,13 @@ use crate::report::Silent;
 use crate::sandbox::{Sandbox, SandboxState};
 use crate::store::{Blocks, at};
 use crate::timeline::{Cause, Draft, Move, Outcome};
+use crate::tree::LeftOut;
 
 impl Sandbox {
     /// Resumes a stopped machine with its processes. With `boot`, boots it from its disk instead.
     pub fn start(&self, boot: bool) -> Result<()> {
-        self.require_machine()?;
-        let _lock = self.lock()?;
+        self.machine_spec()?;
+        let _lock = self.lock_settled()?;
         if boot && settled_state(self)? == SandboxState::Running {
             let hint = format!("save it first with `belay sandbox stop {}`", self.name);
             return Err(Error::usage(format!("{} is running", self.name)).with_hint(hint));
@@ -33,8 +34,8 @@ impl Sandbox {
 
     /// Saves a machine, and ends its supervisor.
     pub fn stop(&self) -> Result<()> {
-        self.require_machine()?;
-        let _lock = self.lock()?;
+        self.machine_spec()?;
+        let _lock = self.lock_settled()?;
         match settled_state(self)? {
             SandboxState::Running => {
                 ask(self, Request::Stop(Draft::new(Cause::Stop, &self.engine.host.actor)))?;
@@ -52,16 +53,6 @@ impl Sandbox {
         let sql = "UPDATE sandboxes SET is_running = ?, live_disk = NULL WHERE id = ?";
         self.engine.store.write(|db| Ok(db.execute(sql, (is_running, self.id)).map(drop)?))
     }
-
-    fn require_machine(&self) -> Result<()> {
-        match self.folder() {
-            Some(_) => {
-                Err(Error::usage(format!("{} is a folder", self.name))
-                    .with_hint("only machines start and stop"))
-            }
-            None => Ok(()),
-        }
-    }
 }
 
 pub(crate) fn state(sandbox: &Sandbox) -> Result<SandboxState> {
@@ -75,7 +66,7 @@ pub(crate) fn state(sandbox: &Sandbox) -> Result<SandboxState> {
 }
 
 /// Waits out a supervisor that is just starting or just ending.
-fn settled_state(sandbox: &Sandbox) -> Result<SandboxState> {
+pub(crate) fn settled_state(sandbox: &Sandbox) -> Result<SandboxState> {
     while is_alive(sandbox)? {
         if ask(sandbox, Request::Ping).is_ok() {
             return Ok(SandboxState::Running);
@@ -87,20 +78,20 @@ fn settled_state(sandbox: &Sandbox) -> Result<SandboxState> {
 }
 
 pub(crate) fn recover(sandbox: &Sandbox) -> Result<()> {
-    if settled_state(sandbox)? == SandboxState::Crashed { sandbox.start(false) } else { Ok(()) }
+    if state(sandbox)? == SandboxState::Crashed { sandbox.start(false) } else { Ok(()) }
 }
 
 pub(crate) fn checkpoint(sandbox: &Sandbox, draft: &Draft) -> Result<u64> {
-    let _lock = sandbox.lock()?;
+    let _lock = sandbox.lock_settled()?;
     ensure_running(sandbox, false)?;
     Ok(saved(ask(sandbox, Request::Checkpoint(draft.clone()))?)?.saved)
 }
 
+/// The caller holds the locks.
 pub(crate) fn rewind(sandbox: &Sandbox, wanted: &Move) -> Result<Outcome> {
-    let _lock = sandbox.lock()?;
     match settled_state(sandbox)? {
         SandboxState::Running => saved(ask(sandbox, Request::Rewind(wanted.clone()))?),
-        // There is no live state to save, and head may be just what cannot be resumed.
+        // Only its mounts can have changed, and head may be just what cannot be resumed.
         state => {
             if state == SandboxState::Crashed {
                 report_crash(sandbox, "its newest state is")?;
@@ -123,9 +114,24 @@ pub(crate) fn look(sandbox: &Sandbox) -> Result<(Blocks, Option<Vec<Process>>)> 
 }
 
 pub(crate) fn open(sandbox: &Sandbox, task: Task, follows_rewinds: bool) -> Result<Stream> {
-    let _lock = sandbox.lock()?;
+    let _lock = sandbox.lock_settled()?;
     ensure_running(sandbox, false)?;
     Stream::new(connect(sandbox, Request::Open { task, follows_rewinds })?)
+}
+
+/// Has a running machine's connections checked against its rules.
+pub(super) fn enforce(sandbox: &Sandbox) -> Result<()> {
+    if settled_state(sandbox)? == SandboxState::Running {
+        ask(sandbox, Request::Enforce).map(drop)
+    } else {
+        Ok(())
+    }
+}
+
+/// Starts a machine that has just been registered, or else removes it again.
+pub(crate) fn start_new(sandbox: &Sandbox) -> Result<()> {
+    let lock = sandbox.lock()?;
+    ensure_running(sandbox, false).or_else(|error| sandbox.unregister(lock).and(Err(error)))
 }
 
 /// Ends the machine without saving it. The caller holds the sandbox's lock.
@@ -136,7 +142,7 @@ pub(crate) fn kill(sandbox: &Sandbox) -> Result<()> {
 }
 
 /// The caller holds the sandbox's lock.
-pub(super) fn ensure_running(sandbox: &Sandbox, boot: bool) -> Result<()> {
+fn ensure_running(sandbox: &Sandbox, boot: bool) -> Result<()> {
     match settled_state(sandbox)? {
         SandboxState::Running => return Ok(()),
         SandboxState::Crashed => report_crash(sandbox, "it resumes from")?,
@@ -196,7 +202,12 @@ fn read_answer(source: impl Read) -> Answer {
 
 fn saved(reply: Reply) -> Result<Outcome> {
     match reply {
-        Reply::Saved(saved, warnings) => Ok(Outcome { saved, left_alone: Vec::new(), warnings }),
+        Reply::Saved(saved) => Ok(Outcome { saved, left_alone: Vec::new(), warnings: Vec::new() }),
+        Reply::Moved(saved, left_alone, warnings) => Ok(Outcome {
+            saved,
+            left_alone: left_alone.into_iter().map(|(path, reason)| LeftOut { path, reason }).collect(),
+            warnings,
+        }),
         _ => Err(lost_contact()),
     }
 }

@@ -1,16 +1,17 @@
 //! A new machine is a fork of a booted template.
 
-use std::time::{Duration, Instant};
-
 use bytesize::ByteSize;
 
 use super::driver::Accelerator;
-use super::{Hardware, MachineSpec, control, image};
+use super::network::Wanted;
+use super::{Hardware, MachineSpec, Mount, MountSpec, Publish, control, image};
 use crate::engine::{Engine, traced};
 use crate::error::{Error, Result};
+use crate::folder::FolderOptions;
 use crate::names::SandboxName;
-use crate::sandbox::{Sandbox, Spec, check_name_is_free, insert_sandbox};
-use crate::timeline::{Capture, Cause, Draft, State, insert_checkpoint};
+use crate::sandbox::{Sandbox, Spec, check_name_is_free};
+use crate::store::Writer;
+use crate::timeline::State;
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
@@ -19,17 +20,35 @@ const MAX_CPUS: u32 = 64;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct MachineOptions {
-    /// Debian packages to add to the default image.
+    /// An OCI reference, or the path of an OCI layout, a `docker save` archive or a root filesystem's tar.
+    pub image: Option<String>,
+    /// Debian packages to add to belay's own image.
     pub packages: Vec<String>,
     pub memory_bytes: u64,
     pub disk_bytes: u64,
     /// By default two, or one under emulation, where more only take turns.
     pub cpus: Option<u32>,
+    pub mounts: Vec<Mount>,
+    /// What checkpoints leave out of the mounts.
+    pub filters: FolderOptions,
+    /// Each as for [`Sandbox::allow`].
+    pub allow: Vec<String>,
+    pub publish: Vec<Publish>,
 }
 
 impl Default for MachineOptions {
     fn default() -> Self {
-        Self { packages: Vec::new(), memory_bytes: 2 * GIB, disk_bytes: 32 * GIB, cpus: None }
+        Self {
+            image: None,
+            packages: Vec::new(),
+            memory_bytes: 2 * GIB,
+            disk_bytes: 32 * GIB,
+            cpus: None,
+            mounts: Vec::new(),
+            filters: FolderOptions::default(),
+            allow: Vec::new(),
+            publish: Vec::new(),
+        }
     }
 }
 
@@ -55,43 +74,46 @@ impl MachineOptions {
 }
 
 impl Engine {
-    /// Builds what [`create_machine`](Self::create_machine) would have to, so that it is quick.
-    pub fn prepare_machine(&self, options: &MachineOptions) -> Result<()> {
+    /// Builds what [`create_machine`](Self::create_machine) would have to, so that it is quick. Returns the image's name.
+    pub fn prepare_machine(&self, options: &MachineOptions) -> Result<String> {
         let accelerator = Accelerator::best();
-        image::template(self, &options.packages, options.hardware(accelerator)?, accelerator).map(drop)
+        Ok(image::template(self, options, options.hardware(accelerator)?, accelerator)?.name)
     }
 
-    pub fn has_image(&self, options: &MachineOptions) -> Result<bool> {
-        image::exists(&self.store, &options.packages)
-    }
-
-    /// Creates a machine and starts it, building its image first if there is none.
+    /// Creates a machine and starts it, getting its image first if that is not in the store.
     pub fn create_machine(&self, name: &SandboxName, options: &MachineOptions) -> Result<Sandbox> {
+        // All that can be wrong with the request is found before anything slow begins.
         self.store.read(|db| check_name_is_free(db, name))?;
         let accelerator = Accelerator::best();
         let hardware = options.hardware(accelerator)?;
-        let (kernel, state) = image::template(self, &options.packages, hardware, accelerator)?;
-        let started = Instant::now();
-        let draft = Draft::new(Cause::Create, &self.host.actor);
-        let span = self.continuing(draft.span(name));
-        traced(span.clone(), || {
-            let capture = Capture {
-                state: State::Machine(state),
-                started,
-                pause: Duration::ZERO,
-                warnings: Vec::new(),
-                is_forced: false,
-                span,
-            };
-            let sandbox = self.sandbox_by_id(self.store.write(|db| {
-                let id = insert_sandbox(db, name, &Spec::Machine(MachineSpec { hardware, kernel }))?;
-                insert_checkpoint(db, id, &draft, &capture, 0).map(|_| id)
-            })?)?;
-            let lock = sandbox.lock()?;
-            match control::ensure_running(&sandbox, false) {
-                Ok(()) => Ok(sandbox),
-                Err(error) => sandbox.unregister(lock).and(Err(error)),
-            }
+        let mounts = MountSpec::all(self, &options.mounts, &options.filters)?;
+        let wanted = options.allow.iter().map(|text| text.parse()).collect::<Result<Vec<Wanted>>>()?;
+        let listeners = options.publish.iter().map(|port| port.listen()).collect::<Result<Vec<_>>>();
+        drop(listeners.map_err(|error| error.with_hint("choose another HOSTPORT"))?);
+
+        let image = image::template(self, options, hardware, accelerator)?;
+        // The image may be removed meanwhile, and an open writer keeps its objects from being collected.
+        let _lease = Writer::new(&self.store, &*self.reporter)?;
+        if !mounts.is_empty() {
+            let files = image::files(self, image.state.disk)?;
+            mounts.iter().try_for_each(|mount| mount.check_place(&files))?;
+        }
+        let state = State::Machine(image.state.clone());
+        let mut spec = MachineSpec {
+            hardware,
+            image,
+            mounts,
+            policy: Default::default(),
+            published: options.publish.clone(),
+            copies: None,
+        };
+        for wanted in wanted {
+            let rules = wanted.rules(self, &spec, true)?;
+            spec.policy.extend(rules);
+        }
+        traced(self.continuing(tracing::info_span!("create", belay.sandbox = %name)), || {
+            let sandbox = self.register(name, &Spec::Machine(Box::new(spec)), &state, None)?;
+            control::start_new(&sandbox).map(|()| sandbox)
         })
     }
 }

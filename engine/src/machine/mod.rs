@@ -1,9 +1,12 @@
 //! Machine sandboxes: a microVM's disk, memory and processes.
 //!
-//! Each running machine has a [`supervisor`] process, which commands reach through [`control`]. It owns a
-//! [`vm`]: a [`driver`] that runs the guest, the [`disk`] served from the store, and the [`channel`] to the
-//! guest's agent. Readers need none of that: [`ext4`] reads files straight from a checkpoint's blocks.
+//! Each running machine has a [`supervisor`] process, which commands reach through [`control`]. It keeps the
+//! [`live`] machine: a [`vm`], its [`mount`]s and its [`network`]. The vm is a [`driver`] that runs the guest, the
+//! [`disk`] served from the store, and the [`channel`] to the guest's agent. Readers need none of that: [`ext4`]
+//! reads files straight from a checkpoint's blocks.
 
+mod account;
+mod certificates;
 mod channel;
 mod control;
 mod create;
@@ -12,6 +15,9 @@ mod driver;
 pub(crate) mod ext4;
 mod image;
 mod layer;
+mod live;
+mod mount;
+mod network;
 mod protocol;
 mod qemu;
 mod stream;
@@ -19,9 +25,14 @@ mod supervisor;
 mod tools;
 mod vm;
 
+pub(crate) use account::Account;
 use belay_wire::Process;
-pub(crate) use control::{checkpoint, kill, look, open, recover, rewind, state};
+pub(crate) use control::{checkpoint, kill, look, open, recover, rewind, settled_state, start_new, state};
 pub use create::MachineOptions;
+pub use image::Image;
+pub use mount::Mount;
+pub(crate) use mount::{MachineTree, MountSpec};
+pub use network::{Contact, Proxies, Publish, Rule};
 pub(crate) use protocol::Launch;
 use serde::{Deserialize, Serialize};
 pub(crate) use stream::{Stream, StreamInput};
@@ -29,7 +40,9 @@ pub(crate) use supervisor::supervise;
 pub use tools::{Readiness, Requirement};
 
 use self::driver::Accelerator;
-use self::image::Kernel;
+use self::image::Template;
+use self::mount::MountState;
+use self::network::Policy;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::sandbox::Spec;
@@ -48,8 +61,13 @@ pub struct Hardware {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct MachineSpec {
     pub(crate) hardware: Hardware,
-    /// For booting from a checkpoint's disk.
-    kernel: Kernel,
+    /// Kept whole, for its kernel and because presets must be read from files that no guest has written.
+    pub(crate) image: Template,
+    pub(crate) mounts: Vec<MountSpec>,
+    pub(crate) policy: Policy,
+    pub(crate) published: Vec<Publish>,
+    /// For a fork: the name of the directory in the store that has its copies of the mounts.
+    pub(crate) copies: Option<String>,
 }
 
 /// All that a machine's checkpoint holds.
@@ -64,11 +82,19 @@ pub(crate) struct MachineState {
     accelerator: Accelerator,
     /// The program that ran it, with its version.
     monitor: String,
+    pub(crate) mounts: Vec<MountState>,
 }
 
 impl MachineState {
     pub(crate) fn is_emulated(&self) -> bool {
         self.accelerator == Accelerator::Emulation
+    }
+
+    pub(crate) fn with_snapshots(&self, snapshots: &[Hash]) -> Self {
+        let nodes = self.mounts.iter().map(|mount| mount.nodes).chain(std::iter::repeat(None));
+        let mounts =
+            snapshots.iter().zip(nodes).map(|(&snapshot, nodes)| MountState { snapshot, nodes }).collect();
+        Self { mounts, ..self.clone() }
     }
 
     pub(crate) fn processes(&self, store: &Store) -> Result<Option<Vec<Process>>> {
@@ -77,6 +103,7 @@ impl MachineState {
 
     pub(crate) fn mark(&self, store: &Store, live: &mut Live) -> Result<()> {
         self.processes.into_iter().chain([self.devices]).for_each(|hash| live.keep(hash));
+        self.mounts.iter().try_for_each(|mount| mount.mark(store, live))?;
         self.disk.mark(store, live)?;
         self.memory.mark(store, live)
     }
@@ -87,7 +114,8 @@ pub(crate) fn mark_in_use(engine: &Engine, live: &mut Live) -> Result<()> {
     let store = &*engine.store;
     for sandbox in engine.sandboxes()? {
         if let Spec::Machine(spec) = &*sandbox.spec {
-            spec.kernel.mark(store, live)?;
+            spec.image.kernel.mark(store, live)?;
+            spec.image.state.mark(store, live)?;
             if let Some(Json(disk)) = sandbox.column::<Option<Json<Blocks>>>("live_disk")? {
                 disk.mark(store, live)?;
             }

@@ -10,13 +10,17 @@ use belay_wire::{Process, Task};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
+use crate::path::TreePath;
 use crate::sandbox::{Sandbox, SandboxId};
 use crate::store::{Blocks, Limits};
-use crate::timeline::{Draft, Move};
+use crate::timeline::{Draft, Move, Outcome};
+use crate::tree::LeftOutReason;
 
 /// Held by the supervisor for as long as it lives.
 pub(super) const ALIVE_LOCK: &str = "supervisor.lock";
 pub(super) const LOG: &str = "supervisor.log";
+/// Keeps an answer within one frame.
+const MAX_NAMED: usize = 10_000;
 
 /// How a supervisor begins. It answers on its standard output with one [`Answer`].
 #[derive(Serialize, Deserialize)]
@@ -43,6 +47,8 @@ pub(super) enum Request {
     Rewind(Move),
     Look,
     Ping,
+    /// The rules of the network have changed.
+    Enforce,
     Stop(Draft),
     Kill,
     /// The rest of the connection is the stream.
@@ -54,10 +60,21 @@ pub(super) enum Request {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Reply {
-    /// The checkpoint that holds the state as it was, and what the user should know.
-    Saved(u64, Vec<String>),
+    Saved(u64),
+    /// An [`Outcome`]. What is left alone is spelled out, because the JSON form of that type is for users.
+    Moved(u64, Vec<(TreePath, LeftOutReason)>, Vec<String>),
     Live(Blocks, Option<Vec<Process>>),
     Pong,
+}
+
+impl From<Outcome> for Reply {
+    fn from(Outcome { saved, left_alone, warnings }: Outcome) -> Self {
+        Self::Moved(
+            saved,
+            left_alone.into_iter().take(MAX_NAMED).map(|left| (left.path, left.reason)).collect(),
+            warnings,
+        )
+    }
 }
 
 pub(super) type Answer = Result<Reply>;

@@ -4,8 +4,9 @@ use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::time::Duration;
 
-use belay_wire::{CHUNK, Input, Output, Window, frame, weight};
+use belay_wire::{CHUNK, Input, Output, Task, Window, frame, weight};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 
@@ -67,6 +68,17 @@ impl Stream {
         })
     }
 
+    /// To a machine that this process runs itself. It fails if the guest is silent for longer than `patience`.
+    pub(super) fn local(channel: &Arc<Channel>, task: Task, patience: Option<Duration>) -> Result<Self> {
+        let connect = || {
+            let (ours, theirs) = UnixStream::pair()?;
+            ours.set_read_timeout(patience)?;
+            relay(channel, channel.open(task, false, None), frame::Reader::new(theirs.try_clone()?), theirs);
+            io::Result::Ok(ours)
+        };
+        Self::new(connect().doing("open a stream")?)
+    }
+
     pub(crate) fn input(&self) -> StreamInput {
         self.input.clone()
     }
@@ -104,6 +116,7 @@ impl Stream {
         mut self,
         output: &mut dyn Write,
         errors: &mut dyn Write,
+        notice: &dyn Fn(&str),
     ) -> Result<(Option<u32>, i32)> {
         let mut pid = None;
         loop {
@@ -116,6 +129,10 @@ impl Stream {
                 }
                 Some(Output::Credit(bytes)) => {
                     self.window.grant(bytes);
+                    continue;
+                }
+                Some(Output::Notice(text)) => {
+                    notice(&text);
                     continue;
                 }
                 Some(Output::Exited(code)) => return Ok((pid, code)),

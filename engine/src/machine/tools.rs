@@ -4,11 +4,15 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use super::{MachineOptions, image};
 use crate::engine::{Engine, Host};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Where administrators' tools are, which users often lack in their path.
 const SYSTEM_DIRECTORIES: [&str; 2] = ["/usr/sbin", "/sbin"];
+
+pub(super) const KERNEL_PACKAGE: &str =
+    "the .deb of Debian 13's cloud kernel, linux-image-VERSION-cloud-amd64";
 
 pub(super) struct Tool {
     /// A program's name, or a file's absolute path.
@@ -63,8 +67,8 @@ pub struct Requirement {
     /// Its package on Debian and Ubuntu.
     pub package: &'static str,
     pub purpose: &'static str,
-    /// Machines run without it, once their image is built.
-    pub only_for_building: bool,
+    /// Only belay's own image needs it.
+    pub only_for_debian: bool,
     pub found: Option<PathBuf>,
 }
 
@@ -78,12 +82,12 @@ pub struct Readiness {
 }
 
 impl Host {
-    pub fn requirements(&self) -> Vec<Requirement> {
+    fn requirements(&self) -> Vec<Requirement> {
         let for_user = (!rustix::process::geteuid().is_root()).then_some(UIDMAP);
         let describe = |tool: Tool| Requirement {
             package: tool.package,
             purpose: tool.purpose,
-            only_for_building: tool.name != QEMU.name,
+            only_for_debian: ![QEMU.name, MKE2FS.name].contains(&tool.name),
             found: tool.find(self).ok(),
         };
         [QEMU, MKE2FS, MMDEBSTRAP, KEYRING].into_iter().chain(for_user).map(describe).collect()
@@ -112,6 +116,17 @@ impl Host {
 }
 
 impl Engine {
+    /// What making a machine of this kind needs, given what the store already has.
+    pub fn requirements(&self, options: &MachineOptions) -> Result<Vec<Requirement>> {
+        let outstanding = image::outstanding(self, options)?;
+        let mut all = self.host.requirements();
+        all.retain(|needed| match needed.only_for_debian {
+            true => outstanding.builds_debian,
+            false => needed.package == QEMU.package || outstanding.formats_disk,
+        });
+        Ok(all)
+    }
+
     /// Differs after QEMU is upgraded, and costs no start of it.
     pub(super) fn qemu_identity(&self) -> Result<String> {
         let program = QEMU.find(self.host())?;

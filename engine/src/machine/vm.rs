@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant, SystemTime};
 
-use belay_wire::{Marker, Process, ToGuest, ToHost, WallClock};
+use belay_wire::{Marker, MountPoint, Process, ToGuest, ToHost, WallClock};
 use rusqlite::Connection;
 use tracing::info_span;
 
@@ -12,6 +12,7 @@ use super::channel::Channel;
 use super::disk::{Disk, Stack};
 use super::driver::{Accelerator, BootFiles, Driver};
 use super::layer::Layer;
+use super::mount::MountState;
 use super::qemu::Qemu;
 use super::{Hardware, MachineState};
 use crate::engine::{Engine, traced};
@@ -33,6 +34,8 @@ pub(super) struct Vm {
     memory: Blocks,
     accelerator: Accelerator,
     hostname: String,
+    /// It was running, and can go on as it was.
+    is_paused: bool,
     on_end: Arc<dyn Fn() + Send + Sync>,
 }
 
@@ -63,10 +66,12 @@ impl Vm {
             memory: Blocks::zeros(hardware.memory_bytes / BLOCK as u64),
             accelerator: Accelerator::Emulation,
             hostname: hostname.to_owned(),
+            is_paused: false,
             on_end: Arc::new(on_end),
         })
     }
 
+    /// No program runs before [`run`](Self::run).
     pub(super) fn boot(&mut self, files: &BootFiles, disk: Blocks, accelerator: Accelerator) -> Result<()> {
         traced(info_span!("boot"), || {
             self.forget_memory()?;
@@ -74,16 +79,12 @@ impl Vm {
             let booted = self.channel.expect(None);
             let socket = self.driver.boot(files, accelerator)?;
             self.connect(socket, accelerator)?;
-            if booted.recv_timeout(BOOT_TIMEOUT).is_ok() && self.greet()? {
-                Ok(())
-            } else {
-                Err(self.failure("the machine did not boot"))
-            }
+            booted.recv_timeout(BOOT_TIMEOUT).map(drop).map_err(|_| self.failure("the machine did not boot"))
         })
     }
 
-    /// Becomes `state`, from halted with memory at the baseline. False if the guest then does not answer.
-    pub(super) fn load(&mut self, state: &MachineState) -> Result<bool> {
+    /// Becomes `state`, from halted with memory at the baseline. It stands still until [`run`](Self::run).
+    pub(super) fn load(&mut self, state: &MachineState) -> Result<()> {
         let devices = self.store.get(state.devices)?;
         let pages = self.memory.changes_to(&self.store, state.memory)?;
         traced(info_span!("write memory", belay.pages = pages.len() as i64), || {
@@ -92,14 +93,34 @@ impl Vm {
         self.memory = state.memory;
         self.disk.reset(state.disk)?;
         let socket = traced(info_span!("load devices"), || self.driver.load(&devices, state.accelerator))?;
-        self.connect(socket, state.accelerator)?;
-        traced(info_span!("resume"), || self.driver.resume().and_then(|()| self.greet()))
+        self.connect(socket, state.accelerator)
+    }
+
+    /// Sets the guest's clock, name, random state and mounts, and lets its programs run. False if it does not answer.
+    pub(super) fn run(&mut self, mounts: Vec<MountPoint>) -> Result<bool> {
+        traced(info_span!("resume"), || {
+            self.driver.resume()?;
+            let (hostname, seed) = (self.hostname.clone(), random());
+            Ok(self
+                .ask(|marker| ToGuest::Resume { marker, now: wall_clock(), seed, hostname, mounts })?
+                .is_some())
+        })
+    }
+
+    pub(super) fn pause(&mut self) -> Result<()> {
+        self.is_paused = true;
+        self.driver.pause()
+    }
+
+    pub(super) fn is_paused(&self) -> bool {
+        self.is_paused
     }
 
     /// Ends the machine's streams with `reason`, and stops it.
     pub(super) fn halt(&mut self, reason: &str, keep_terminals: bool) {
         self.channel.disconnect(reason, keep_terminals);
         self.driver.halt();
+        self.is_paused = false;
     }
 
     /// For a halted machine whose memory may not be at the baseline.
@@ -109,25 +130,28 @@ impl Vm {
     }
 
     /// Freezes and pauses the machine, and copies what has changed. The caller resumes or halts it.
-    pub(super) fn still(&mut self) -> Result<Still> {
+    /// `frozen` is called between the freeze and the pause.
+    pub(super) fn still<T>(&mut self, frozen: impl FnOnce() -> T) -> Result<(Still, T)> {
         let pages = Layer::new(&self.store)?;
         let (processes, is_forced) = self.freeze()?;
+        let held = frozen();
         let span = info_span!(
             "copy",
             belay.pages = tracing::field::Empty,
             belay.disk_blocks = tracing::field::Empty
         );
         let copied = traced(span.clone(), || {
-            self.driver.pause()?;
+            self.pause()?;
             Ok((self.driver.capture(&pages)?, self.disk.seal()?))
         });
         let (devices, disk) = copied.or_else(|error| self.resume().and(Err(error)))?;
         span.record("belay.pages", pages.len() as i64)
             .record("belay.disk_blocks", disk.changed_blocks() as i64);
-        Ok(Still { pages, devices, disk, processes, is_forced })
+        Ok((Still { pages, devices, disk, processes, is_forced }, held))
     }
 
     pub(super) fn resume(&mut self) -> Result<()> {
+        self.is_paused = false;
         let resumed = traced(info_span!("thaw"), || self.driver.resume());
         self.channel.send(&ToGuest::Thaw { now: wall_clock() });
         resumed
@@ -137,6 +161,7 @@ impl Vm {
     pub(super) fn save<T>(
         &mut self,
         still: Still,
+        mounts: Vec<MountState>,
         writer: Writer,
         record: impl FnOnce(&Connection, &MachineState, u64) -> Result<T>,
     ) -> Result<T> {
@@ -149,6 +174,7 @@ impl Vm {
                 processes: still.processes.map(|list| writer.put(&encode(&list))).transpose()?,
                 accelerator: self.accelerator,
                 monitor: self.driver.monitor(),
+                mounts,
             })
         })?;
         let value = traced(info_span!("sync"), || writer.commit(|db, bytes| record(db, &state, bytes)))?;
@@ -198,14 +224,6 @@ impl Vm {
         self.accelerator = accelerator;
         let on_end = Arc::clone(&self.on_end);
         self.channel.connect(socket, move || on_end())
-    }
-
-    /// Sets the guest's clock, name and random state, and lets its programs run.
-    fn greet(&self) -> Result<bool> {
-        let hostname = self.hostname.clone();
-        Ok(self
-            .ask(|marker| ToGuest::Resume { marker, now: wall_clock(), seed: random(), hostname })?
-            .is_some())
     }
 
     /// `None` if the guest does not answer in time.

@@ -15,7 +15,7 @@ CREATE TABLE sandboxes (
     is_running INTEGER NOT NULL DEFAULT 0,
     -- A running machine's disk as it was last looked at. The machine reads from it, so it is kept.
     live_disk TEXT,
-    -- The journal of a folder's rewind, from before its first write until after its last.
+    -- The journal of a rewind of host directories, from before its first write until after its last.
     pending_move TEXT
 );
 
@@ -72,8 +72,37 @@ CREATE TABLE moves (
 );
 CREATE INDEX moves_by_sandbox ON moves (sandbox, id);
 
--- Root filesystems as archives, the disks unpacked from them, and machines booted from those.
-CREATE TABLE artifacts (
-    key TEXT PRIMARY KEY,
+-- What a machine has tried to reach. Attempts that are alike and lie between two checkpoints share a row.
+CREATE TABLE contacts (
+    sandbox INTEGER NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
+    -- The number of the checkpoint that came next.
+    before INTEGER NOT NULL,
+    host TEXT NOT NULL,
+    port INTEGER NOT NULL,
+    -- JSON, which is null if it was allowed.
+    refusal TEXT NOT NULL,
+    count INTEGER NOT NULL,
+    last_at INTEGER NOT NULL,
+    PRIMARY KEY (sandbox, before, host, port, refusal)
+) WITHOUT ROWID;
+
+-- Images, and for each what was made from it: its disks, and the machines booted from those.
+CREATE TABLE images (
+    name TEXT PRIMARY KEY,
+    created_at INTEGER NOT NULL,
+    is_default INTEGER NOT NULL DEFAULT 0,
     value TEXT NOT NULL
 ) WITHOUT ROWID;
+
+CREATE TABLE artifacts (
+    image TEXT NOT NULL REFERENCES images ON DELETE CASCADE,
+    key TEXT NOT NULL,
+    value TEXT NOT NULL,
+    PRIMARY KEY (image, key)
+) WITHOUT ROWID;
+
+-- The kernel for images that bring none. There is one at most.
+CREATE TABLE kernel (
+    is_supplied INTEGER NOT NULL,
+    value TEXT NOT NULL
+);

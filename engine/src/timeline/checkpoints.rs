@@ -66,6 +66,25 @@ pub(crate) enum State {
 }
 
 impl State {
+    /// Of its host directories, by slot.
+    pub(crate) fn snapshots(&self) -> Vec<Hash> {
+        match self {
+            Self::Folder(snapshot) => vec![*snapshot],
+            Self::Machine(machine) => machine.mounts.iter().map(|mount| mount.snapshot).collect(),
+        }
+    }
+
+    pub(crate) fn snapshot(&self, slot: usize) -> Result<Hash> {
+        self.snapshots().get(slot).copied().ok_or_else(|| Error::damaged("a checkpoint lacks a mount"))
+    }
+
+    pub(crate) fn with_snapshots(&self, snapshots: &[Hash]) -> Self {
+        match self {
+            Self::Folder(_) => Self::Folder(snapshots[0]),
+            Self::Machine(machine) => Self::Machine(machine.with_snapshots(snapshots)),
+        }
+    }
+
     pub(crate) fn mark(&self, store: &Store, live: &mut Live) -> Result<()> {
         match self {
             Self::Folder(snapshot) => Snapshot::mark(*snapshot, store, live),
@@ -109,6 +128,20 @@ pub(crate) struct Capture {
     pub(crate) is_forced: bool,
     /// The one from [`Draft::span`].
     pub(crate) span: tracing::Span,
+}
+
+impl Capture {
+    /// Of something that needed no pause, in the current span.
+    pub(crate) fn new(state: State, started: Instant, warnings: Vec<String>) -> Self {
+        Self {
+            state,
+            started,
+            pause: Duration::ZERO,
+            warnings,
+            is_forced: false,
+            span: tracing::Span::current(),
+        }
+    }
 }
 
 /// Adds a child of head, and makes it head.
@@ -199,13 +232,6 @@ impl Sandbox {
         match self.state(number)? {
             State::Machine(state) => Ok(state),
             State::Folder(_) => Err(Error::damaged("a machine has a folder's checkpoint")),
-        }
-    }
-
-    pub(crate) fn folder_state(&self, number: u64) -> Result<Hash> {
-        match self.state(number)? {
-            State::Folder(snapshot) => Ok(snapshot),
-            State::Machine(_) => Err(Error::damaged("a folder has a machine's checkpoint")),
         }
     }
 

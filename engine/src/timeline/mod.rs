@@ -4,6 +4,7 @@ mod checkpoints;
 mod commands;
 mod moves;
 mod preview;
+mod recovery;
 mod reference;
 
 pub(crate) use checkpoints::{Capture, Draft, State, insert_checkpoint};
@@ -12,6 +13,7 @@ pub use commands::Command;
 pub(crate) use moves::{Move, Outcome, record_move};
 pub use moves::{Moved, Rewind, RewindOptions};
 pub use preview::Preview;
+pub(crate) use recovery::Journal;
 pub use reference::Moment;
 
 use crate::error::Result;

@@ -21,11 +21,14 @@ use crate::{folder, machine};
 #[non_exhaustive]
 pub struct RewindOptions {
     pub note: Option<String>,
+    /// Leave a machine's mounts as they are.
+    pub keep_mounts: bool,
     /// Leave every `.git` as it is.
     pub keep_git: bool,
     /// Give restored files their recorded times, not the current one.
     pub exact_times: bool,
-    /// Paths to replace without saving them first. For a machine only its root, which means all of it.
+    /// Paths to replace without saving them first. For a machine those in mounts, or its root, which
+    /// means its disk and memory.
     pub discard: Vec<TreePath>,
     /// Replace files that host processes have open for writing.
     pub force: bool,
@@ -137,9 +140,16 @@ impl Sandbox {
         let trace_id = TraceContext::of(&span).map(|trace| trace.trace_id());
         let actor = self.engine.host.actor.clone();
         let wanted = Move { target, takes_back, actor, options: options.clone(), trace_id };
-        let Outcome { saved, left_alone, warnings } = traced(span, || match *self.spec {
-            Spec::Folder(_) => folder::rewind(self, &wanted),
-            Spec::Machine(_) => machine::rewind(self, &wanted),
+        let Outcome { saved, left_alone, warnings } = traced(span, || {
+            let _locks = self.lock_for_rewind()?;
+            // So one that cannot be completed as it was asked for is no trap.
+            if let Some(interrupted) = self.journal()? {
+                let target = self.name.checkpoint(interrupted.wanted.target);
+                self.engine
+                    .reporter
+                    .notice(&format!("a rewind to {target} was interrupted, and this one takes its place"));
+            }
+            self.carry_out(&wanted)
         })?;
         Ok(Moved {
             sandbox: self.name.clone(),
@@ -152,17 +162,30 @@ impl Sandbox {
         })
     }
 
+    /// The caller holds the locks.
+    pub(super) fn carry_out(&self, wanted: &Move) -> Result<Outcome> {
+        match *self.spec {
+            Spec::Folder(_) => folder::rewind(self, wanted),
+            Spec::Machine(_) => machine::rewind(self, wanted),
+        }
+    }
+
     pub(super) fn check_options(&self, options: &RewindOptions) -> Result<()> {
         let refuse = |message: &str| {
             Err(Error::usage(format!("{} is a {}, and {message}", self.name, self.kind()))
                 .with_hint("leave that flag out"))
         };
+        let is_in_mount = |path: &TreePath| {
+            let parent = path.parent().unwrap_or_default();
+            self.spec.folders().iter().any(|mount| parent.starts_with(&mount.place))
+        };
         match *self.spec {
+            Spec::Folder(_) if options.keep_mounts => refuse("only a machine has mounts"),
             Spec::Folder(_) if options.boot => refuse("only a machine can boot"),
             Spec::Folder(_) if options.discard.iter().any(TreePath::is_root) => {
                 refuse("its root cannot be discarded")
             }
-            Spec::Machine(_) if options.keep_git || !options.discard.iter().all(TreePath::is_root) => {
+            Spec::Machine(_) if !options.discard.iter().all(|path| path.is_root() || is_in_mount(path)) => {
                 refuse("its disk rewinds as a whole")
             }
             _ => Ok(()),

@@ -7,8 +7,9 @@ use serde::Serialize;
 use super::{Checkpoint, Command, Moment, RewindOptions};
 use crate::diff::{Diff, Noise, View};
 use crate::error::Result;
-use crate::folder;
+use crate::machine::Contact;
 use crate::names::SandboxName;
+use crate::path::TreePath;
 use crate::sandbox::Sandbox;
 use crate::tree::LeftOut;
 
@@ -28,6 +29,8 @@ pub struct Preview {
     pub outside_edits: bool,
     /// Whether it moves a git branch.
     pub git_commits: bool,
+    /// The outside hosts that a machine has reached since the target. That cannot be undone.
+    pub contacted: Vec<Contact>,
     /// Sandboxes that share paths with this one.
     pub overlapping: Vec<SandboxName>,
     pub left_alone: Vec<LeftOut>,
@@ -41,10 +44,15 @@ impl Sandbox {
         self.check_options(options)?;
         let head = self.head_number()?;
         let (then, now) = (self.view(Moment::Checkpoint(target))?, self.view(Moment::Now)?);
-        let left_alone = folder::left_alone(&now, &then, options)?;
+        let mut left_alone = Vec::new();
+        for folder in self.spec.folders() {
+            folder.plan([now.folder(folder.slot), then.folder(folder.slot)], options, &mut left_alone)?;
+        }
         let mut changes = self.compare(&then, &now)?;
         let kept: HashSet<_> = left_alone.iter().map(|kept| &kept.path).collect();
-        changes.files.retain(|file| !file.path.ancestors().any(|path| kept.contains(&path)));
+        let is_kept = |path: &TreePath| path.ancestors().any(|path| kept.contains(&path));
+        changes.files.retain(|file| !is_kept(&file.path));
+        changes.packages.retain(|package| !is_kept(&package.location));
 
         let Route { left, entered, fork } = self.route(head, target)?;
         let commands = self.engine.store.read(|db| self.select_commands(db, fork))?;
@@ -67,12 +75,17 @@ impl Sandbox {
         Ok(Preview {
             redone: those(&|command| ends_in(&entered, command)),
             carried_on: those(&|command| self.folder().is_none() && was_running(command)),
-            outside_edits: self.has_outside_edits(head, &now, &left, &undone)?,
+            outside_edits: self.has_outside_edits(head, &now, &left, &undone, &is_kept)?,
             git_commits: changes.files.iter().any(|file| {
                 file.noise == Some(Noise::Git)
                     && bstr::ByteSlice::contains_str(file.path.as_bytes(), ".git/refs/heads/")
             }),
-            overlapping: folder::overlapping(self)?.into_iter().map(|other| other.name).collect(),
+            overlapping: self.overlapping()?.into_iter().map(|other| other.name).collect(),
+            contacted: self
+                .contacts_since(target.id.number())?
+                .into_iter()
+                .filter(|contact| contact.allowed)
+                .collect(),
             only_under: self.folder().map(|root| root.display().to_string()),
             target,
             changes,
@@ -98,10 +111,11 @@ impl Sandbox {
         now: &View,
         left: &HashMap<u64, u64>,
         undone: &[Command],
+        is_kept: &dyn Fn(&TreePath) -> bool,
     ) -> Result<bool> {
         let differs = |from: u64, to: &View| -> Result<bool> {
             let changes = self.changed_files(&self.view(Moment::Checkpoint(from))?, to)?;
-            Ok(changes.iter().any(|file| file.noise.is_none()))
+            Ok(changes.iter().any(|file| file.noise.is_none() && !is_kept(&file.path)))
         };
         let by_command: HashSet<u64> = undone.iter().filter_map(|command| command.after).collect();
         for (&child, &parent) in left {

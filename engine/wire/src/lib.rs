@@ -1,19 +1,30 @@
 //! The messages between belay and the agent inside a machine.
 //!
 //! [`ToGuest`] and [`ToHost`] travel over one byte link, the channel, cut into frames by [`frame`].
-//! Many streams share it, each with its own [`Window`] in both directions.
+//! Many streams and [`tcp`] connections share it, each with its own [`Window`] in both directions.
 //!
 //! Saved machines hold an agent that speaks the protocol of its day, so variants and fields are only
 //! ever appended, and [`PROTOCOL`] says which ones an agent knows.
 
 pub mod frame;
+pub mod tcp;
 mod window;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 pub use window::{CHUNK, WINDOW, Window, weight};
 
+use crate::tcp::{ConnectionId, Segment};
+
 pub const PROTOCOL: u32 = 1;
+
+/// The most FUSE requests that a guest has unanswered.
+pub const MAX_FUSE_REQUESTS: usize = 64;
+/// The most data in one FUSE read or write.
+pub const MAX_FUSE_DATA: u32 = 256 << 10;
+
+/// What the guest's `resolv.conf` names. The agent answers for it.
+pub const NAME_SERVER: std::net::Ipv4Addr = std::net::Ipv4Addr::new(198, 18, 0, 2);
 
 /// Set on the kernel command line while an image is built: the disk is mounted and nothing else.
 pub const BARE_BOOT: &str = "BELAY_BARE";
@@ -38,6 +49,8 @@ pub enum ToGuest {
         now: WallClock,
         seed: [u8; 32],
         hostname: String,
+        /// Those that are not mounted yet are mounted before any program runs.
+        mounts: Vec<MountPoint>,
     },
     Freeze {
         marker: Marker,
@@ -54,6 +67,35 @@ pub enum ToGuest {
         stream: StreamId,
         input: Input,
     },
+    /// The answer to a [`ToHost::Fuse`].
+    Fuse {
+        mount: MountIndex,
+        reply: ByteBuf,
+    },
+    /// FUSE notifications, to be given to the kernel before the next program starts or thaws.
+    Stale {
+        mount: MountIndex,
+        notifications: Vec<ByteBuf>,
+    },
+    /// Someone has connected to a published port.
+    Accept {
+        connection: ConnectionId,
+        port: u16,
+    },
+    Tcp {
+        connection: ConnectionId,
+        segment: Segment,
+    },
+}
+
+/// A place in the list of mounts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct MountIndex(pub usize);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MountPoint {
+    pub path: ByteBuf,
+    pub is_read_only: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,6 +115,21 @@ pub enum ToHost {
         stream: StreamId,
         output: Output,
     },
+    /// A request as the kernel wrote it.
+    Fuse {
+        mount: MountIndex,
+        request: ByteBuf,
+    },
+    /// A program is connecting to `host`, a name or an address.
+    Connect {
+        connection: ConnectionId,
+        host: String,
+        port: u16,
+    },
+    Tcp {
+        connection: ConnectionId,
+        segment: Segment,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -82,14 +139,28 @@ pub enum Task {
     Unpack {
         into: ByteBuf,
     },
+    /// Applies the OCI layer that arrives as input to the root.
+    Layer,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Program {
     pub argv: Vec<ByteBuf>,
     pub env: Vec<(ByteBuf, ByteBuf)>,
+    /// Where it starts. If that is gone, in the root.
+    pub home: ByteBuf,
+    /// Somewhere else to start, which must exist. It may be relative to `home`.
     pub workdir: Option<ByteBuf>,
     pub attachment: Attachment,
+    pub user: User,
+}
+
+/// By default root.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct User {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -129,6 +200,8 @@ pub enum Output {
     /// The shell's convention: 128 plus the number of a fatal signal.
     Exited(i32),
     Failed(String),
+    /// From the host and never from the guest: something that whoever waits for the stream should know.
+    Notice(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

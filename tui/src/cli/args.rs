@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
 use crate::config::parse_size;
 
@@ -36,6 +36,12 @@ pub(super) enum Command {
         /// Build the image that has this Debian package too
         #[arg(long = "package", value_name = "DEB")]
         packages: Vec<String>,
+        /// Get this image instead, and make it the default
+        #[arg(long, conflicts_with = "packages")]
+        image: Option<String>,
+        /// Take the kernel for such images from this Debian package, so that apt is not needed
+        #[arg(long, value_name = "FILE", requires = "image")]
+        kernel: Option<PathBuf>,
         #[command(flatten)]
         consent: Consent,
     },
@@ -44,6 +50,9 @@ pub(super) enum Command {
     /// Create, list, stop, start and remove sandboxes
     #[command(subcommand)]
     Sandbox(SandboxCommand),
+    /// List and remove images
+    #[command(subcommand)]
+    Image(ImageCommand),
     /// Run a command between two checkpoints: in the machine, or on the host in the folder
     Exec(Exec),
     /// Open a shell in a sandbox. In a machine it survives a rewind
@@ -85,6 +94,8 @@ pub(super) enum Command {
         #[command(flatten)]
         how: Travel,
     },
+    /// Make a new sandbox from a checkpoint. A machine's fork has its processes, and copies of its mounts
+    Fork(Fork),
     /// Show the files, packages and processes that differ
     Diff(Diff),
     /// List a directory, now or at a checkpoint
@@ -116,7 +127,7 @@ pub(super) enum Command {
         shell: clap_complete::Shell,
     },
     #[command(name = belay_engine::HELPER_COMMAND, hide = true)]
-    Helper { job: String },
+    Helper,
 }
 
 #[derive(Args)]
@@ -148,7 +159,7 @@ pub(super) struct Demo {
 #[derive(Subcommand)]
 pub(super) enum SandboxCommand {
     /// Create a machine, or track a folder
-    Create(Create),
+    Create(Box<Create>),
     /// List the sandboxes
     Ls,
     /// Describe one
@@ -170,7 +181,11 @@ pub(super) enum SandboxCommand {
         #[command(flatten)]
         consent: Consent,
     },
-    /// Say where a folder has been moved to
+    /// Let a machine reach a host, from now on
+    Allow(Reach),
+    /// Stop a machine from reaching a host, and reset its connections there
+    Deny(Reach),
+    /// Say where a folder or a mount has been moved to
     Relocate {
         /// The sandbox
         name: String,
@@ -180,19 +195,67 @@ pub(super) enum SandboxCommand {
 }
 
 #[derive(Args)]
+pub(super) struct Reach {
+    /// The machine
+    pub(super) name: String,
+    /// A name, *.domain, address, range or `public`, with :PORT or without; or @apt, @pip, @npm or @cargo
+    pub(super) host: String,
+}
+
+#[derive(Subcommand)]
+pub(super) enum ImageCommand {
+    /// List the images in the store
+    Ls,
+    /// Remove one. The machines that were made from it keep working
+    Rm {
+        /// Its name
+        image: String,
+        #[command(flatten)]
+        consent: Consent,
+    },
+}
+
+#[derive(Args)]
+pub(super) struct Fork {
+    /// The sandbox
+    pub(super) name: String,
+    /// The new one's name
+    pub(super) new: String,
+    /// The checkpoint to start from
+    #[arg(long, value_name = "REF", default_value = "now")]
+    pub(super) from: String,
+    /// A new directory for its files [default: beside a folder, and in the store for mounts]
+    #[arg(long, value_name = "PATH")]
+    pub(super) folder: Option<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("files").args(["folder", "mount"])))]
 pub(super) struct Create {
     /// Letters, digits, dots, dashes and underscores
     pub(super) name: String,
     /// Track this host directory instead of making a machine
-    #[arg(long, value_name = "PATH", conflicts_with_all = ["packages", "memory", "cpus", "disk", "driver"])]
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["image", "packages", "memory", "cpus", "disk", "driver", "allow", "publish"])]
     pub(super) folder: Option<PathBuf>,
     /// Leave out what matches, as in .gitignore
-    #[arg(long, value_name = "GLOB", requires = "folder")]
+    #[arg(long, value_name = "GLOB", requires = "files")]
     pub(super) exclude: Vec<String>,
     /// Save a matching cache directory all the same
-    #[arg(long, value_name = "GLOB", requires = "folder")]
+    #[arg(long, value_name = "GLOB", requires = "files")]
     pub(super) include: Vec<String>,
-    /// Add a Debian package to the image
+    /// An OCI reference, an OCI layout, a `docker save` archive or a root filesystem's tar [default: Debian 13]
+    #[arg(long, conflicts_with = "packages")]
+    pub(super) image: Option<String>,
+    /// Share a host directory, which is saved and rewound with the machine
+    #[arg(long, value_name = "HOST:GUEST[:ro]")]
+    pub(super) mount: Vec<OsString>,
+    /// Let it reach a name, *.domain, address, range or `public`; or @apt, @pip, @npm or @cargo
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub(super) allow: Vec<String>,
+    /// Make a port of the machine reachable on the host's loopback
+    #[arg(long, value_name = "HOSTPORT:PORT")]
+    pub(super) publish: Vec<String>,
+    /// Add a Debian package to the default image
     #[arg(long = "package", value_name = "DEB")]
     pub(super) packages: Vec<String>,
     /// The machine's memory [default: 2G]
@@ -225,9 +288,12 @@ pub(super) struct Exec {
     /// Leave it running in the background, with no input or output
     #[arg(long)]
     pub(super) detach: bool,
-    /// Where to run it [default: /root in a machine, the root of a folder]
+    /// Where to run it [default: the image's working directory, or the root of a folder]
     #[arg(long, value_name = "DIR")]
     pub(super) workdir: Option<PathBuf>,
+    /// In a machine, run it as this user [default: the image's own]
+    #[arg(long, value_name = "USER[:GROUP]")]
+    pub(super) user: Option<String>,
     /// Set a variable, or pass on your own
     #[arg(long, value_name = "K[=V]")]
     pub(super) env: Vec<OsString>,
@@ -260,13 +326,16 @@ pub(super) struct Travel {
     /// Show what would happen, and change nothing
     #[arg(long)]
     pub(super) dry_run: bool,
+    /// Leave a machine's mounts as they are
+    #[arg(long)]
+    pub(super) keep_mounts: bool,
     /// Leave every .git as it is
     #[arg(long)]
     pub(super) keep_git: bool,
     /// Give restored files their recorded times, not the current one
     #[arg(long)]
     pub(super) exact_times: bool,
-    /// Replace this path without saving it first. For a machine only `/`, which means all of it
+    /// Replace this path without saving it first. In a machine: a path in a mount, or `/` for disk and memory
     #[arg(long, value_name = "PATH")]
     pub(super) discard: Vec<PathBuf>,
     /// Replace files that a host process has open for writing

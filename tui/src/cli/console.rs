@@ -220,8 +220,10 @@ impl Console {
 
     fn to_stderr(&self, text: &str) {
         self.with_output(Write::flush);
+        // While a machine's program has the terminal, a line feed does not return the cursor.
+        let is_raw = crossterm::terminal::is_raw_mode_enabled().unwrap_or(false);
         // There is nowhere left to report this.
-        let _ = io::stderr().write_all(text.as_bytes());
+        let _ = io::stderr().write_all(text.replace('\n', if is_raw { "\r\n" } else { "\n" }).as_bytes());
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::path::Path;
-use std::sync::Arc;
 
 use belay_engine::{
     Context, Engine, Error, ErrorKind, Exec, FolderOptions, MachineOptions, Result, RewindOptions, Sandbox,
@@ -89,9 +88,7 @@ const IN_FOLDER: &[Step] = &[
 
 pub(super) fn run(session: &Session, args: &args::Demo) -> Result<()> {
     let console = &session.console;
-    let mut host = session.engine.host().clone();
-    NAME.clone_into(&mut host.actor);
-    let engine = Engine::open(host)?.with_reporter(Arc::<_>::clone(console) as _);
+    let engine = session.engine.with_host(|host| NAME.clone_into(&mut host.actor));
     remove_earlier(&engine)?;
 
     let folder =

@@ -1,6 +1,6 @@
 //! What works here, what does not, and the fix.
 
-use belay_engine::{Engine, Error, MachineOptions, Result, SandboxState};
+use belay_engine::{Engine, Error, Result, SandboxState};
 use belay_themes::Role;
 use serde::Serialize;
 
@@ -122,9 +122,9 @@ fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
             "make room with `belay sandbox rm`, or change [store] in config.toml",
         ),
     });
-    checks.push(match engine.has_image(&MachineOptions::default())? {
-        true => Check::ok("image", "Debian 13 is built".to_owned()),
-        false => Check::limited(
+    checks.push(match engine.images()?.into_iter().find(|image| image.default) {
+        Some(image) => Check::ok("image", format!("{} is the default", image.name)),
+        None => Check::limited(
             "image",
             "the default one is not built yet".to_owned(),
             "`belay setup`, or create a machine",

@@ -17,8 +17,8 @@ use super::console::is_interactive;
 use super::{Session, args};
 use crate::environment;
 
-/// Prefers bash, and works where it has been removed.
-const MACHINE_SHELL: [&str; 3] = ["sh", "-c", "command -v bash >/dev/null && exec bash -l; exec sh -l"];
+/// Prefers bash, and works where it has been removed. A login shell would replace the image's `PATH`.
+const MACHINE_SHELL: [&str; 3] = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
 /// The image has no entry for most terminals, and all of them understand this one.
 const MACHINE_TERMINAL: &str = "xterm-256color";
 
@@ -26,6 +26,7 @@ pub(super) fn exec(session: &Session, args: args::Exec) -> Result<u8> {
     let mut exec = Exec::new(args.command);
     exec.env = args.env.iter().filter_map(|setting| variable(setting).transpose()).collect::<Result<_>>()?;
     (exec.workdir, exec.checkpoint, exec.detach) = (args.workdir, !args.no_checkpoint, args.detach);
+    exec.user = args.user;
     run(session, &session.find(&args.sandbox.name)?, exec)
 }
 

@@ -8,6 +8,7 @@ mod demo;
 mod diff;
 mod doctor;
 mod exec;
+mod image;
 #[cfg(test)]
 mod reference;
 mod rewind;
@@ -85,7 +86,7 @@ fn run(cli: Cli, console: &Arc<Console>) -> Result<u8> {
     match &cli.command {
         Some(_) if cli.readonly => Err(Error::new(ErrorKind::Usage, "--readonly is for the dashboard")
             .with_hint("run `belay --readonly` by itself")),
-        Some(Command::Helper { job }) => belay_engine::run_helper(job).map(|()| 0),
+        Some(Command::Helper) => belay_engine::run_helper(std::io::stdin().lock()).map(|()| 0),
         Some(Command::Doctor) => Ok(doctor::run(console)),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
@@ -133,7 +134,11 @@ impl Session {
             Command::Exec(exec) => return exec::exec(self, exec),
             Command::Shell(named) => return exec::shell(self, &named.name),
             Command::Demo(demo) => demo::run(self, &demo),
-            Command::Setup { packages, consent } => setup::run(self, packages, consent),
+            Command::Setup { packages, image, kernel, consent } => {
+                setup::run(self, packages, image, kernel.as_deref(), consent)
+            }
+            Command::Image(command) => image::run(self, command),
+            Command::Fork(fork) => sandbox::fork(self, &fork),
             Command::Sandbox(command) => sandbox::run(self, command),
             Command::Cp { src, dst, at } => browse::copy(self, &src, &dst, at.as_deref()),
             Command::Checkpoint { command: None, sandbox, label } => {
@@ -148,7 +153,7 @@ impl Session {
             }
             Command::Cat { name, path, at } => browse::cat(self, &name, &path, &at),
             Command::Trace(command) => trace::run(self, command),
-            Command::Doctor | Command::Completions { .. } | Command::Helper { .. } => {
+            Command::Doctor | Command::Completions { .. } | Command::Helper => {
                 unreachable!("these need no store")
             }
         }
@@ -172,11 +177,11 @@ impl Session {
         }
     }
 
-    /// Finds a sandbox, and completes a rewind of a folder that was killed.
+    /// Finds a sandbox, and completes a rewind that was killed.
     fn open(&self, name: &str) -> Result<Sandbox> {
         let sandbox = self.find(name)?;
         // What is saved can be read all the same, and a new rewind is the way out.
-        if let Some(Err(error)) = sandbox.folder().map(|_| sandbox.recover()) {
+        if let Err(error) = sandbox.complete_rewind() {
             self.console.warn(&format!("{error}; {}", error.hint().unwrap_or_default()));
         }
         Ok(sandbox)

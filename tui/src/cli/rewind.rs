@@ -41,6 +41,7 @@ fn travel(
     let (console, palette) = (&session.console, &session.console.palette);
     let mut options = RewindOptions::default();
     options.note.clone_from(&how.note);
+    options.keep_mounts = how.keep_mounts;
     options.discard = how.discard.iter().map(|path| sandbox.path(path)).collect::<Result<_>>()?;
     (options.keep_git, options.exact_times, options.force, options.boot) =
         (how.keep_git, how.exact_times, how.force, how.boot);

@@ -1,11 +1,16 @@
-use belay_engine::{FolderOptions, MachineOptions, Result, Sandbox, SandboxInfo, SandboxState};
+use belay_engine::{
+    Contact, FolderOptions, MachineOptions, Mount, Result, Rule, Sandbox, SandboxInfo, SandboxState,
+};
 use belay_themes::Role;
 use jiff::Timestamp;
+use jiff::tz::TimeZone;
 
 use super::Session;
-use super::args::{Create, SandboxCommand};
+use super::args::{Create, Fork, Reach, SandboxCommand};
 use crate::view::Row;
 use crate::view::words::{self, age, count, duration};
+
+const LISTED_CONTACTS: usize = 10;
 
 pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
     let console = &session.console;
@@ -15,9 +20,11 @@ pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
         Ok(())
     };
     match command {
-        SandboxCommand::Create(options) => create(session, options),
+        SandboxCommand::Create(options) => create(session, *options),
         SandboxCommand::Ls => list(session),
-        SandboxCommand::Show(named) => show(session, &session.open(&named.name)?.info()?),
+        SandboxCommand::Show(named) => show(session, &session.open(&named.name)?),
+        SandboxCommand::Allow(reach) => set_rules(session, &reach, Sandbox::allow),
+        SandboxCommand::Deny(reach) => set_rules(session, &reach, Sandbox::deny),
         SandboxCommand::Stop(named) => {
             let sandbox = session.find(&named.name)?;
             sandbox.stop()?;
@@ -30,16 +37,20 @@ pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
         }
         SandboxCommand::Relocate { name, path } => {
             let sandbox = session.find(&name)?.relocate(&path)?;
-            report(&sandbox, &|info| format!("{} tracks {}", info.name, words::place(info)))
+            report(&sandbox, &|info| format!("{} tracks {}", info.name, path.display()))
         }
         SandboxCommand::Rm { sandbox, consent } => {
             let sandbox = session.find(&sandbox.name)?;
             let info = sandbox.info()?;
             console.confirm(consent, &format!("remove {}", info.name), || {
-                let fate = info.path.as_ref().map_or_else(
-                    || "its disk and processes go with it".to_owned(),
-                    |path| format!("{path} stays as it is"),
-                );
+                let fate = match (&info.path, sandbox.private_copies()) {
+                    (Some(path), _) => format!("{path} stays as it is"),
+                    (_, Some(_)) => {
+                        "its disk, its processes and its copies of the mounts go with it".to_owned()
+                    }
+                    _ if info.mounts.is_empty() => "its disk and processes go with it".to_owned(),
+                    _ => "its disk and processes go with it, and the folders that it mounts stay".to_owned(),
+                };
                 let question = format!(
                     "Remove {} and its {}?",
                     info.name,
@@ -61,17 +72,18 @@ pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
 
 fn create(session: &Session, create: Create) -> Result<()> {
     let (console, started, name) = (&session.console, std::time::Instant::now(), create.name.parse()?);
+    let mut filters = FolderOptions::default();
+    (filters.exclude, filters.include) = (create.exclude, create.include);
     let sandbox = match &create.folder {
-        Some(path) => {
-            let mut options = FolderOptions::default();
-            (options.exclude, options.include) = (create.exclude, create.include);
-            session.engine.create_folder(&name, path, &options)?
-        }
+        Some(path) => session.engine.create_folder(&name, path, &filters)?,
         None => {
             let mut options = MachineOptions::default();
             options.memory_bytes = create.memory.unwrap_or(options.memory_bytes);
             options.disk_bytes = create.disk.unwrap_or(options.disk_bytes);
             (options.packages, options.cpus) = (create.packages, create.cpus);
+            (options.image, options.allow, options.filters) = (create.image, create.allow, filters);
+            options.mounts = create.mount.iter().map(|text| Mount::parse(text)).collect::<Result<_>>()?;
+            options.publish = create.publish.iter().map(|text| text.parse()).collect::<Result<_>>()?;
             session.engine.create_machine(&name, &options)?
         }
     };
@@ -80,9 +92,60 @@ fn create(session: &Session, create: Create) -> Result<()> {
     console.result(&info, || {
         let took = duration(started.elapsed().as_millis() as f64);
         console.say(format!("{} {name} ({}) created in {took}", info.kind, words::place(&info)));
+        ties(&info).into_iter().for_each(|(name, text)| console.aside(format!("{name} {text}")));
         console.aside(format!("run something with `belay exec {name} -- CMD`, and watch with `belay`"));
     });
     Ok(())
+}
+
+pub(super) fn fork(session: &Session, fork: &Fork) -> Result<()> {
+    let (console, started, name) = (&session.console, std::time::Instant::now(), fork.new.parse()?);
+    let original = session.open(&fork.name)?;
+    let from = original.resolve_moment(&fork.from, &TimeZone::system())?;
+    let sandbox = original.fork(&name, from, fork.folder.as_deref())?;
+    let (info, origin) = (sandbox.info()?, sandbox.checkpoint_at(0)?.label.unwrap_or_default());
+    console.result(&info, || {
+        let took = duration(started.elapsed().as_millis() as f64);
+        console.say(format!("{} {name} ({}), a {origin}, created in {took}", info.kind, words::place(&info)));
+        ties(&info).into_iter().for_each(|(name, text)| console.aside(format!("{name} {text}")));
+    });
+    Ok(())
+}
+
+fn set_rules(session: &Session, reach: &Reach, set: fn(&Sandbox, &str) -> Result<Vec<Rule>>) -> Result<()> {
+    let sandbox = session.find(&reach.name)?;
+    let (rules, info) = (set(&sandbox, &reach.host)?, sandbox.info()?);
+    let verb = if rules.iter().all(|rule| rule.allowed) { "may" } else { "may not" };
+    session
+        .console
+        .result(&info, || session.console.say(format!("{} {verb} reach {}", info.name, targets(&rules))));
+    Ok(())
+}
+
+fn targets<'a>(rules: impl IntoIterator<Item = &'a Rule>) -> String {
+    rules.into_iter().map(Rule::target).collect::<Vec<_>>().join(", ")
+}
+
+/// What joins a machine to the world, each with a word for it.
+fn ties(info: &SandboxInfo) -> Vec<(&'static str, String)> {
+    let mount = |mount: &Mount| {
+        (
+            "mounts",
+            format!(
+                "{} at {}{}",
+                mount.host.display(),
+                mount.guest,
+                if mount.read_only { ", read-only" } else { "" }
+            ),
+        )
+    };
+    let rules = [("may reach", true), ("may not reach", false)]
+        .map(|(name, allowed)| (name, targets(info.network.iter().filter(|rule| rule.allowed == allowed))));
+    let ports = info
+        .published
+        .iter()
+        .map(|port| ("publishes", format!("port {} on 127.0.0.1:{}", port.port, port.host_port)));
+    info.mounts.iter().map(mount).chain(rules).chain(ports).filter(|(_, text)| !text.is_empty()).collect()
 }
 
 fn list(session: &Session) -> Result<()> {
@@ -111,10 +174,10 @@ fn list(session: &Session) -> Result<()> {
     Ok(())
 }
 
-fn show(session: &Session, info: &SandboxInfo) -> Result<()> {
-    let console = &session.console;
+fn show(session: &Session, sandbox: &Sandbox) -> Result<()> {
+    let (console, info, contacts) = (&session.console, &sandbox.info()?, sandbox.contacts()?);
     note_crash(session, info);
-    let fields = [
+    let mut fields = vec![
         ("name", info.name.to_string()),
         ("kind", info.kind.to_string()),
         ("state", info.state.to_string()),
@@ -129,10 +192,36 @@ fn show(session: &Session, info: &SandboxInfo) -> Result<()> {
             ),
         ),
     ];
-    console.result(info, || {
+    fields.extend(info.image.clone().map(|image| ("image", image)));
+    fields.extend(ties(info));
+    if info.image.is_some() && !info.network.iter().any(|rule| rule.allowed) {
+        fields.push(("network", format!("closed; open it with `belay sandbox allow {} HOST`", info.name)));
+    }
+    let contact = |contact: &Contact| {
+        let when = format!(
+            "{}, the last {} ago",
+            count(contact.count as usize, "time"),
+            age(contact.last_at, Timestamp::now())
+        );
+        let why = contact.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        (
+            if contact.allowed { "reached" } else { "was refused" },
+            format!("{}:{} {when}{why}", contact.host, contact.port),
+        )
+    };
+    fields.extend(contacts.iter().take(LISTED_CONTACTS).map(contact));
+    #[derive(serde::Serialize)]
+    struct Shown<'a> {
+        #[serde(flatten)]
+        info: &'a SandboxInfo,
+        contacts: &'a [Contact],
+    }
+    console.result(&Shown { info, contacts: &contacts }, || {
         console.table(
             [""; 2],
-            fields.map(|(name, value)| [Row::of(name, console.palette[Role::Dim]), Row::plain(value)]),
+            fields
+                .into_iter()
+                .map(|(name, value)| [Row::of(name, console.palette[Role::Dim]), Row::plain(value)]),
         )
     });
     Ok(())

@@ -1,42 +1,58 @@
 //! Installs what machines need, and builds an image.
 
 use std::io::IsTerminal;
+use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::Arc;
 
-use belay_engine::{Context, Engine, Error, ErrorKind, MachineOptions, Result};
+use belay_engine::{Context, Error, ErrorKind, MachineOptions, Requirement, Result};
 
 use super::Session;
 use super::args::Consent;
 use crate::view::Row;
 
-pub(super) fn run(session: &Session, packages: Vec<String>, consent: Consent) -> Result<()> {
-    let mut options = MachineOptions::default();
-    options.packages = packages;
-    let installed = prepare(session, &options, consent)?;
+const WITHOUT_APT: &str = "run `belay setup --image IMAGE --kernel FILE`, where IMAGE is an OCI image and FILE is the .deb \
+    of Debian 13's cloud kernel, linux-image-VERSION-cloud-amd64";
+
+pub(super) fn run(
+    session: &Session,
+    packages: Vec<String>,
+    image: Option<String>,
+    kernel: Option<&Path>,
+    consent: Consent,
+) -> Result<()> {
+    let (engine, mut options) = (&session.engine, MachineOptions::default());
+    (options.packages, options.image) = (packages, image);
+    kernel.map_or(Ok(()), |package| engine.supply_kernel(package))?;
+    let (image, installed) = prepare(session, &options, consent)?;
+    if options.image.is_some() {
+        engine.set_default_image(&engine.image(&image)?)?;
+    }
     let (console, kvm) = (&session.console, session.engine.host().readiness().kvm);
-    console.result(&serde_json::json!({"installed": installed, "emulated": kvm.is_err()}), || {
-        console.say("machines are ready");
-        kvm.iter().for_each(|()| console.aside("they run on KVM"));
-        kvm.as_ref()
-            .err()
-            .into_iter()
-            .for_each(|why| console.aside(format!("they are emulated, which is slower: {why}")));
-        console.aside("create one with `belay sandbox create NAME`");
-    });
+    console.result(
+        &serde_json::json!({"image": image, "installed": installed, "emulated": kvm.is_err()}),
+        || {
+            console.say(format!("machines are ready, with the image {image}"));
+            kvm.iter().for_each(|()| console.aside("they run on KVM"));
+            kvm.as_ref()
+                .err()
+                .into_iter()
+                .for_each(|why| console.aside(format!("they are emulated, which is slower: {why}")));
+            console.aside("create one with `belay sandbox create NAME`");
+        },
+    );
     Ok(())
 }
 
-/// Returns the packages that it installed on the host.
+/// Returns the image's name, and the packages that it installed on the host.
 pub(super) fn prepare(
     session: &Session,
     options: &MachineOptions,
     consent: Consent,
-) -> Result<Vec<&'static str>> {
-    let (console, mut host) = (&session.console, session.engine.host().clone());
-    let has_image = session.engine.has_image(options)?;
-    let mut missing = host.requirements();
-    missing.retain(|needed| needed.found.is_none() && !(has_image && needed.only_for_building));
+) -> Result<(String, Vec<&'static str>)> {
+    let (console, host) = (&session.console, session.engine.host());
+    let mut missing = session.engine.requirements(options)?;
+    let builds_debian = missing.iter().any(|needed| needed.only_for_debian);
+    missing.retain(|needed| needed.found.is_none());
     let packages: Vec<&str> = missing.iter().map(|needed| needed.package).collect();
     let is_root = rustix::process::geteuid().is_root();
     if !missing.is_empty() {
@@ -48,11 +64,9 @@ pub(super) fn prepare(
             .take(if is_root { 1 } else { 2 })
             .find(|program| !on_path(program))
         {
-            return Err(Error::new(
-                ErrorKind::MissingTool,
-                format!("machines need {}, and there is no {absent} to install with", packages.join(", ")),
-            )
-            .with_hint("install them as root; those are their names on Debian and Ubuntu"));
+            let message =
+                format!("machines need {}, and there is no {absent} to install with", packages.join(", "));
+            return Err(Error::new(ErrorKind::MissingTool, message).with_hint(other_ways(&missing)));
         }
         console.confirm(consent, &format!("install {}", packages.join(", ")), || {
             let listed = missing
@@ -85,15 +99,26 @@ pub(super) fn prepare(
             .concat(),
         )?;
     }
-    if !has_image && !host.can_build_images() {
+    let may_sudo = builds_debian && !host.can_build_images();
+    if may_sudo {
         let question = "This user has no user namespace with subordinate ids. Run mmdebstrap through sudo, once, to build the image?";
         console.confirm(consent, "build the image through sudo", || vec![Row::plain(question)])?;
         // Asks for the password now, and not from behind the progress bar.
         as_root(&["true"])?;
-        host.may_sudo = true;
     }
-    Engine::open(host)?.with_reporter(Arc::<_>::clone(console) as _).prepare_machine(options)?;
-    Ok(packages)
+    Ok((session.engine.with_host(|host| host.may_sudo = may_sudo).prepare_machine(options)?, packages))
+}
+
+/// What the user can do by hand.
+fn other_ways(missing: &[Requirement]) -> String {
+    let essential: Vec<&str> =
+        missing.iter().filter(|needed| !needed.only_for_debian).map(|needed| needed.package).collect();
+    let install = format!("install {} as root (Debian's names)", essential.join(" and "));
+    match (essential.is_empty(), essential.len() == missing.len()) {
+        (true, _) => format!("install them as root, or do without them: {WITHOUT_APT}"),
+        (_, true) => install,
+        _ => format!("{install}; to do without the others, {WITHOUT_APT}"),
+    }
 }
 
 fn as_root(words: &[&str]) -> Result<()> {

@@ -37,6 +37,7 @@ pub(super) enum Operation {
     Rewind(Sandbox, Checkpoint, Option<String>),
     RewindUnlessEdited(Sandbox, Checkpoint),
     Redo(Sandbox),
+    Fork(Sandbox, u64, SandboxName),
     Start(Sandbox),
     Stop(Sandbox),
     Track(SandboxName, PathBuf),
@@ -125,6 +126,7 @@ impl Operation {
         match self {
             Self::Checkpoint(..) | Self::Label(..) => "saving",
             Self::Rewind(..) | Self::RewindUnlessEdited(..) | Self::Redo(_) => "rewinding",
+            Self::Fork(..) => "forking",
             Self::Start(_) => "starting",
             Self::Stop(_) => "stopping",
             Self::Track(..) | Self::CreateMachine(_) => "creating",
@@ -169,6 +171,9 @@ impl Operation {
                 }
             }
             Self::Redo(sandbox) => arrived(reporting(&sandbox).redo(&options)?),
+            Self::Fork(sandbox, from, name) => reporting(&sandbox)
+                .fork(&name, Moment::Checkpoint(from), None)
+                .map(|_| Done::Created(name))?,
             Self::Start(sandbox) => reporting(&sandbox)
                 .start(false)
                 .map(|()| Done::Said(format!("{} is running", sandbox.name())))?,

@@ -33,6 +33,7 @@ actions! {
         Rewind "rewind" ["r"] "rewind" "Rewind to the selection, after a preview"
         RewindAtOnce "rewind_at_once" ["R"] "" "Rewind at once, unless that undoes outside edits"
         Redo "redo" ["U"] "redo" "Redo: take back the last rewind"
+        Fork "fork" ["f"] "" "Fork a new sandbox from the selection"
         Label "label" ["L"] "" "Label the selected checkpoint"
         StartOrStop "start_or_stop" ["S"] "" "Start or stop the machine"
         TrackFolder "track_folder" [] "" "Track this folder"

@@ -1,7 +1,7 @@
 //! What a rewind will do, and what it did, in words.
 
 use belay_engine::{
-    Change, Checkpoint, Command, Diff, FileChange, FileKind, LeftOut, Moved, Preview, ProcessEvent,
+    Change, Checkpoint, Command, Contact, Diff, FileChange, FileKind, LeftOut, Moved, Preview, ProcessEvent,
 };
 use belay_themes::{Palette, Role};
 use jiff::Timestamp;
@@ -52,6 +52,7 @@ pub(crate) fn effects(preview: &Preview, columns: usize, palette: &Palette) -> V
         rows.extend(commands(&preview.carried_on));
     }
     let mut warn = |when: bool, text: String| rows.extend(when.then(|| Row::of(text, warning)));
+    warn(!preview.contacted.is_empty(), format!("cannot undo: {}", connections(&preview.contacted)));
     warn(preview.outside_edits, "also undoes outside edits, which no recorded command made".to_owned());
     warn(preview.git_commits, "also moves git branches: commits made since are undone".to_owned());
     let others: Vec<&str> = preview.overlapping.iter().map(|name| name.as_str()).collect();
@@ -62,6 +63,24 @@ pub(crate) fn effects(preview: &Preview, columns: usize, palette: &Palette) -> V
     rows.extend(left_alone(&preview.left_alone).map(|text| Row::of(text, dim)));
     rows.extend(preview.only_under.iter().map(|root| Row::of(format!("files under {root} only"), dim)));
     rows
+}
+
+/// "2 connections to a.example, 1 to b.example".
+fn connections(contacts: &[Contact]) -> String {
+    let mut hosts: Vec<(&str, usize)> = Vec::new();
+    for contact in contacts {
+        match hosts.iter_mut().find(|(host, _)| *host == contact.host) {
+            Some((_, number)) => *number += contact.count as usize,
+            None => hosts.push((&contact.host, contact.count as usize)),
+        }
+    }
+    let named = hosts.iter().take(LISTED).enumerate().map(|(index, (host, number))| match index {
+        0 => format!("{} to {host}", count(*number, "connection")),
+        _ => format!("{number} to {host}"),
+    });
+    let more =
+        (hosts.len() > LISTED).then(|| format!("and others to {}", count(hosts.len() - LISTED, "more host")));
+    named.chain(more).collect::<Vec<_>>().join(", ")
 }
 
 /// What comes back and what goes, a row for each. `changes` lead from the target to now.

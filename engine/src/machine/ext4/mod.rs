@@ -81,7 +81,7 @@ impl Ext4 {
     fn inode_of(&self, node: &Node) -> Result<Inode> {
         match node.handle {
             Handle::Inode(number) => self.inode(number),
-            Handle::Saved(_) => Err(corrupt("this file is from another tree")),
+            _ => Err(corrupt("this file is from another tree")),
         }
     }
 

@@ -14,7 +14,9 @@ use crate::error::{Context, Error, ErrorKind, Result};
 use crate::machine::tools;
 
 const SUITE: &str = "trixie";
-const BASE_PACKAGES: [&str; 7] = ["bash", "coreutils", "procps", "git", "curl", "python3", "ca-certificates"];
+const NAME: &str = "debian-13";
+const BASE_PACKAGES: [&str; 8] =
+    ["bash", "coreutils", "procps", "kmod", "git", "curl", "python3", "ca-certificates"];
 
 /// Runs inside the new root. The kernel is unpacked and not installed, which spares the boot loader's tools.
 /// The host's name and resolver, which mmdebstrap copies in, do not belong in an image.
@@ -24,9 +26,7 @@ kernel=$(apt-cache depends linux-image-cloud-amd64 | sed -n 's/^ *Depends: \(lin
 apt-get -qq download "$kernel"
 dpkg-deb --fsys-tarfile "$kernel"_*.deb | tar -x -C / --keep-directory-symlink ./boot ./usr/lib/modules
 rm "$kernel"_*.deb /etc/hostname /etc/resolv.conf
-echo belay > /etc/hostname
-printf '127.0.0.1 localhost belay\n::1 localhost\n' > /etc/hosts
-: > /etc/resolv.conf"#;
+depmod "$(ls /usr/lib/modules)""#;
 
 /// Nobody reads these in a sandbox, and they are a third of the files. Licences stay.
 const SLIM: &str = "path-exclude=/usr/share/man/*
@@ -58,7 +58,15 @@ pub(super) fn image_name(packages: &[String]) -> Result<String> {
     }
     let extra: BTreeSet<&str> =
         packages.iter().map(String::as_str).filter(|name| !BASE_PACKAGES.contains(name)).collect();
-    Ok(extra.into_iter().fold(format!("debian:{SUITE}"), |name, package| format!("{name},{package}")))
+    Ok(if extra.is_empty() { NAME.to_owned() } else { format!("{NAME}+{}", Vec::from_iter(extra).join(",")) })
+}
+
+/// The inverse of [`image_name`].
+pub(super) fn packages_in(name: &str) -> Option<Vec<String>> {
+    match name.strip_prefix(NAME)? {
+        "" => Some(Vec::new()),
+        more => Some(more.strip_prefix('+')?.split(',').map(str::to_owned).collect()),
+    }
 }
 
 pub(super) fn bootstrap(engine: &Engine, packages: &[String]) -> Result<File> {
@@ -117,7 +125,14 @@ pub(super) fn bootstrap(engine: &Engine, packages: &[String]) -> Result<File> {
 
 fn command(engine: &Engine) -> Result<Command> {
     let host = engine.host();
-    let program = tools::MMDEBSTRAP.find(host)?;
+    let program = tools::MMDEBSTRAP.find(host).map_err(|error| {
+        let other_way = format!(
+            "without it, run `belay setup --image IMAGE --kernel FILE` with an OCI image and {}",
+            tools::KERNEL_PACKAGE
+        );
+        let hint = format!("`belay setup` installs it where there is apt; {other_way}");
+        error.with_hint(hint)
+    })?;
     if host.can_build_images() {
         return Ok(Command::new(program));
     }

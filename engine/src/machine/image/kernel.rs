@@ -1,22 +1,23 @@
 //! The kernel that an image brought, and the initramfs that starts the guest agent on it.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, Write};
+use std::io::{self, Read, Write};
 
 use cpio::newc::{Builder, trailer};
 use liblzma::read::XzDecoder;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
-use super::Blob;
+use super::modules::{self, Modules};
+use super::{Blob, layers};
 use crate::error::{Context, Result};
 use crate::machine::driver::BootFiles;
 use crate::report::Reporter;
 use crate::store::{Live, Sink, Store};
 
 pub(super) const GUEST: &[u8] = include_bytes!(env!("BELAY_GUEST"));
-/// What the agent needs to reach its channel and disk, in the order of loading.
-const MODULES: [&str; 2] = ["virtio_mmio", "virtio_blk"];
+/// What the agent needs for its channel, disk and network, in the order of loading.
+const MODULES: [&str; 3] = ["virtio_mmio", "virtio_blk", "tun"];
 const MAX_UNPACKED: u64 = 512 << 20;
 
 /// A panic leaves the machine standing, so that it can still be saved and rewound. The machine is the
@@ -25,31 +26,40 @@ const COMMAND_LINE: &str = "console=ttyS0 quiet panic=0 reboot=t pci=off mitigat
     cryptomgr.notests thash_entries=2048 transparent_hugepage=never nosoftlockup rcupdate.rcu_expedited=1";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(in crate::machine) struct Kernel {
+pub(crate) struct Kernel {
     vmlinux: Blob,
     modules: Vec<(String, Blob)>,
 }
 
 impl Kernel {
-    pub(super) fn from_archive(mut tar: &File, sink: &dyn Sink, reporter: &dyn Reporter) -> io::Result<Self> {
-        tar.rewind()?;
+    /// From a root filesystem, or from the files of a kernel's package.
+    pub(super) fn from_archive(
+        tar: impl Read,
+        sink: &dyn Sink,
+        reporter: &dyn Reporter,
+    ) -> io::Result<(Self, Modules)> {
         let save = |source: &mut dyn Read| Blob::save(&in_memory(source.take(MAX_UNPACKED))?, sink, reporter);
-        let (mut vmlinux, mut modules) = (None, Vec::new());
-        for entry in tar::Archive::new(BufReader::new(tar)).entries_with_seek()? {
-            let mut entry = entry?;
+        let (mut vmlinux, mut all) = (None, Modules::default());
+        for entry in tar::Archive::new(tar).entries()? {
+            let entry = entry?;
             let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
             if path.starts_with("./boot/vmlinuz-") {
                 let mut compressed = Vec::new();
                 entry.take(MAX_UNPACKED).read_to_end(&mut compressed)?;
                 vmlinux = Some(save(&mut decompress(&compressed)?)?);
-            } else if let Some(order) =
-                MODULES.iter().position(|name| path.ends_with(&format!("/{name}.ko.xz")))
-            {
-                modules
-                    .push((format!("{order}-{}.ko", MODULES[order]), save(&mut XzDecoder::new(&mut entry))?));
+            } else if entry.header().entry_type().is_file() {
+                all.offer(&path, entry.take(MAX_UNPACKED))?;
             }
         }
-        Ok(Self { vmlinux: vmlinux.ok_or_else(|| io::Error::other("it has no /boot/vmlinuz"))?, modules })
+        let vmlinux = vmlinux.ok_or_else(|| io::Error::other("it has no /boot/vmlinuz"))?;
+        let mut modules = Vec::new();
+        for (order, name) in MODULES.into_iter().enumerate() {
+            // One that is missing may be built in.
+            if let Some((_, module)) = all.files.iter().find(|(path, _)| modules::name(path) == name) {
+                modules.push((format!("{order}-{name}.ko"), save(&mut layers::decompress(&module[..])?)?));
+            }
+        }
+        Ok((Self { vmlinux, modules }, all))
     }
 
     /// With `bare`, the guest mounts its disk and nothing on top.

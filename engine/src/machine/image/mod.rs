@@ -1,48 +1,69 @@
-//! From a list of packages to a booted template, in three steps whose results are kept in the store:
-//! a root filesystem archive with its [`Kernel`], a disk that the guest unpacked it onto, and a machine
-//! booted from that disk. Nothing from an image is unpacked on the host.
+//! From an image's name to a booted template, in three steps whose results the [`catalog`] keeps: layers with a
+//! [`Kernel`], a disk that the guest unpacked them onto, and a machine booted from that disk. Nothing from an
+//! image is unpacked on the host.
 
+mod acquire;
+mod catalog;
 mod debian;
 pub(super) mod format;
+mod furnish;
 mod kernel;
+mod layers;
+mod modules;
+mod oci;
+mod origin;
+mod registry;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
 
-use belay_wire::{Task, frame};
+use belay_wire::{Attachment, Input, Task};
+pub use catalog::Image;
+pub(super) use catalog::mark;
 pub(super) use kernel::Kernel;
-use rusqlite::{Connection, OptionalExtension};
 use serde::{Deserialize, Serialize};
 
+use self::catalog::{Artifact, Stored};
+use self::origin::Origin;
+use super::account::Defaults;
+use super::certificates::Authorities;
 use super::driver::Accelerator;
-use super::stream::{Stream, relay};
+use super::ext4::Ext4;
+use super::stream::Stream;
 use super::vm::Vm;
-use super::{Hardware, MachineState};
+use super::{Hardware, MachineOptions, MachineSpec, MachineState};
 use crate::engine::Engine;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, ErrorKind, Result};
 use crate::lock::{Access, Lock};
+use crate::path::TreePath;
 use crate::report::Reporter;
-use crate::store::{Blocks, Content, Hash, Json, Live, Sink, Store, Writer};
-use crate::tree::ChunkReader;
+use crate::store::{Blocks, Content, Hash, Sink, Store, Writer};
+use crate::tree::{ChunkReader, Files};
 
 const TEMPLATE_HOSTNAME: &str = "belay";
 /// Enough to unpack in, whatever the machine will have.
 const UNPACK_MEMORY: u64 = 512 << 20;
+const SCRIPT_TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_ANSWER: usize = 256 << 10;
 
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Artifact {
-    Archive {
-        archive: Blob,
-        kernel: Kernel,
-    },
-    Disk(Blocks),
-    /// `built_with` covers what makes a template stale: the guest agent, QEMU and the accelerator.
-    Template {
-        built_with: Hash,
-        state: MachineState,
-    },
+/// An image, booted: what a machine was made from.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Template {
+    pub(crate) name: String,
+    pub(super) kernel: Kernel,
+    pub(super) state: MachineState,
+    pub(crate) defaults: Defaults,
+}
+
+/// How an image wants programs to start, by the names in its own configuration.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Config {
+    env: Option<Vec<String>>,
+    working_dir: Option<String>,
+    user: Option<String>,
 }
 
 /// A stored file.
@@ -62,71 +83,160 @@ impl Blob {
     }
 }
 
-pub(super) fn exists(store: &Store, packages: &[String]) -> Result<bool> {
-    Ok(find(store, &debian::image_name(packages)?)?.is_some())
+/// What is still to do before a machine of some kind can be made.
+pub(super) struct Outstanding {
+    pub(super) formats_disk: bool,
+    pub(super) builds_debian: bool,
+}
+
+fn bad_image(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Image, message).with_hint("fetch or build the image again")
+}
+
+fn origin(store: &Store, options: &MachineOptions) -> Result<Origin> {
+    match (&options.image, &options.packages[..]) {
+        (Some(text), []) => Origin::parse(text),
+        (None, []) => Origin::parse(&catalog::default_name(store)?),
+        (None, packages) => Ok(Origin::Debian(packages.to_vec())),
+        _ => Err(Error::usage("packages can be added only to belay's own image")
+            .with_hint("install them in the machine")),
+    }
+}
+
+/// A file that was written since it was imported is another image. One that is gone is not missed.
+fn find(store: &Store, origin: &Origin) -> Result<Option<Stored>> {
+    Ok(catalog::image(store, &origin.name()?)?
+        .filter(|image| origin.stamp().is_none_or(|now| Some(now) == image.stamp)))
+}
+
+fn disk_key(bytes: u64) -> String {
+    format!("disk={bytes}")
+}
+
+pub(super) fn outstanding(engine: &Engine, options: &MachineOptions) -> Result<Outstanding> {
+    let origin = origin(&engine.store, options)?;
+    let is_there = find(&engine.store, &origin)?.is_some();
+    let disk = catalog::artifact(&engine.store, &origin.name()?, &disk_key(options.disk_bytes))?;
+    Ok(Outstanding {
+        formats_disk: !is_there || disk.is_none(),
+        builds_debian: !is_there && acquire::needs_debian(engine, &origin)?,
+    })
 }
 
 /// A booted machine of this kind, built first if there is none.
 pub(super) fn template(
     engine: &Engine,
-    packages: &[String],
+    options: &MachineOptions,
     hardware: Hardware,
     accelerator: Accelerator,
-) -> Result<(Kernel, MachineState)> {
+) -> Result<Template> {
     let (store, reporter) = (&*engine.store, &*engine.reporter);
-    let image_key = debian::image_name(packages)?;
-    let disk_key = format!("{image_key} disk={}", hardware.disk_bytes);
+    let origin = origin(store, options)?;
+    let (name, disk_key) = (origin.name()?, disk_key(hardware.disk_bytes));
     let template_key = format!("{disk_key} memory={} cpus={}", hardware.memory_bytes, hardware.cpus);
-    let current = Hash::of(
-        format!("{:?} {} {accelerator:?}", Hash::of(kernel::GUEST), engine.qemu_identity()?).as_bytes(),
-    );
+    let trusted = Authorities::of(engine.host());
+    let parts = (Hash::of(kernel::GUEST), engine.qemu_identity()?, accelerator, trusted.identity());
+    let current = Hash::of(format!("{parts:?}").as_bytes());
     // Building belongs to no sandbox, so its spans would be listed nowhere.
     let _untraced = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
-    let mut building = None;
-    loop {
-        match (find(store, &image_key)?, find(store, &disk_key)?, find(store, &template_key)?) {
-            (Some(Artifact::Archive { kernel, .. }), _, Some(Artifact::Template { built_with, state }))
+    let (mut building, mut is_new) = (None, false);
+    let mut step = || {
+        let image = if is_new { catalog::image(store, &name)? } else { find(store, &origin)? };
+        match (
+            image,
+            catalog::artifact(store, &name, &disk_key)?,
+            catalog::artifact(store, &name, &template_key)?,
+        ) {
+            (Some(Stored { kernel, .. }), _, Some(Artifact::Template { built_with, state, defaults }))
                 if built_with == current =>
             {
-                return Ok((kernel, state));
+                return Ok(Some(Template { name: name.clone(), kernel, state: *state, defaults }));
             }
             // Whoever had the lock may have built it, so look again.
             _ if building.is_none() => {
                 building = Some(Lock::take(&store.lock_path("images"), Access::Exclusive, reporter)?)
             }
-            (Some(Artifact::Archive { kernel, .. }), Some(Artifact::Disk(disk)), _) => {
-                reporter.step("booting", 0, None)?;
-                let mut vm = Vm::new(engine, hardware, TEMPLATE_HOSTNAME, || ())?;
-                vm.boot(&kernel.boot_files(store, false)?, disk, accelerator)?;
-                let still = vm.still()?;
-                vm.save(still, Writer::new(store, reporter)?, |db, state, _| {
-                    keep(db, &template_key, &Artifact::Template { built_with: current, state: state.clone() })
+            (Some(image), Some(Artifact::Disk(disk)), _) => {
+                let (layer, defaults) = furnish::furnish(&files(engine, disk)?, &image.config, &trusted)?;
+                let mut vm = boot(engine, &image.kernel, hardware, disk, accelerator, false)?;
+                apply(&vm, &layer[..], &|_| Ok(())).doing("prepare the image")?;
+                let (still, ()) = vm.still(|| ())?;
+                vm.save(still, Vec::new(), Writer::new(store, reporter)?, |db, state, _| {
+                    let template =
+                        Artifact::Template { built_with: current, state: Box::new(state.clone()), defaults };
+                    catalog::keep_artifact(db, &name, &template_key, &template)
                 })?;
             }
-            (Some(Artifact::Archive { archive, kernel }), ..) => {
-                build_disk(engine, &disk_key, archive, &kernel, hardware, accelerator)?
+            (Some(image), ..) => build_disk(engine, &name, &image, hardware, accelerator)?,
+            _ => {
+                acquire::acquire(engine, &origin)?;
+                is_new = true;
             }
-            _ => build_archive(engine, &image_key, packages)?,
         }
+        Ok(None)
+    };
+    let outcome: Result<Template> = loop {
+        if let Some(outcome) = step().transpose() {
+            break outcome;
+        }
+    };
+    drop(building);
+    // An import that does not boot is of no use to keep.
+    if outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::Cancelled)
+        && is_new
+        && !matches!(origin, Origin::Debian(_))
+    {
+        engine.remove_image(&engine.image(&name)?)?;
     }
+    outcome
 }
 
-fn build_archive(engine: &Engine, key: &str, packages: &[String]) -> Result<()> {
-    super::tools::MKE2FS.find(engine.host())?;
-    let (store, reporter) = (&*engine.store, &*engine.reporter);
-    let tar = debian::bootstrap(engine, packages)?;
-    reporter.step("storing the image", 0, None)?;
-    let writer = Writer::new(store, reporter)?;
-    let kernel = Kernel::from_archive(&tar, &writer, reporter).doing("take the kernel from the image")?;
-    let archive = Blob::save(&tar, &writer, reporter).doing("store the image")?;
-    writer.commit(|db, _| keep(db, key, &Artifact::Archive { archive, kernel }))
+pub(super) fn files(engine: &Engine, disk: Blocks) -> Result<Files> {
+    Ok(Files { tree: Arc::new(Ext4::open(&engine.store, disk)?), root: TreePath::machine_root() })
+}
+
+/// What a shell script prints in a throwaway machine of `machine`'s image, without network. Empty if it has no shell.
+pub(super) fn ask(engine: &Engine, machine: &MachineSpec, script: &str) -> Result<String> {
+    let Template { name, kernel, state, defaults } = &machine.image;
+    let key = format!("answer={:?}", Hash::of(format!("{script}{:?}", state.disk).as_bytes()));
+    if let Some(Artifact::Answer(answer)) = catalog::artifact(&engine.store, name, &key)? {
+        return Ok(answer);
+    }
+    let _untraced = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
+    let mut vm = Vm::new(engine, machine.hardware, TEMPLATE_HOSTNAME, || ())?;
+    if vm.load(state).and_then(|()| vm.run(Vec::new())) != Ok(true) {
+        vm = boot(engine, kernel, machine.hardware, state.disk, Accelerator::best(), false)?;
+    }
+    let program = defaults.program(["sh", "-c", script].map(Into::into).into(), None, Attachment::Pipes);
+    let stream = Stream::local(&vm.channel, Task::Run(program), Some(SCRIPT_TIMEOUT))?;
+    stream.input().send(&Input::End);
+    let mut printed = io::Cursor::new(vec![0; MAX_ANSWER].into_boxed_slice());
+    stream
+        .finish(&mut printed, &mut io::sink(), &|_| ())
+        .map_err(|error| error.within("asking the image"))?;
+    let answer = String::from_utf8_lossy(&printed.get_ref()[..printed.position() as usize]).into_owned();
+    engine.store.write(|db| catalog::keep_artifact(db, name, &key, &Artifact::Answer(answer.clone())))?;
+    Ok(answer)
+}
+
+fn boot(
+    engine: &Engine,
+    kernel: &Kernel,
+    hardware: Hardware,
+    disk: Blocks,
+    accelerator: Accelerator,
+    bare: bool,
+) -> Result<Vm> {
+    engine.reporter.step("booting", 0, None)?;
+    let mut vm = Vm::new(engine, hardware, TEMPLATE_HOSTNAME, || ())?;
+    vm.boot(&kernel.boot_files(&engine.store, bare)?, disk, accelerator)?;
+    if vm.run(Vec::new())? { Ok(vm) } else { Err(vm.failure("the machine did not boot")) }
 }
 
 fn build_disk(
     engine: &Engine,
-    key: &str,
-    archive: Blob,
-    kernel: &Kernel,
+    name: &str,
+    image: &Stored,
     hardware: Hardware,
     accelerator: Accelerator,
 ) -> Result<()> {
@@ -135,63 +245,39 @@ fn build_disk(
     // Nothing names the empty disk, so an open writer keeps it from being collected meanwhile.
     let _lease = Writer::new(store, reporter)?;
     let empty = format::empty_disk(engine, hardware.disk_bytes)?;
-    reporter.step("booting", 0, None)?;
-    let mut vm = Vm::new(
-        engine,
-        Hardware { memory_bytes: UNPACK_MEMORY, cpus: 1, ..hardware },
-        TEMPLATE_HOSTNAME,
-        || (),
-    )?;
-    vm.boot(&kernel.boot_files(store, true)?, empty, accelerator)?;
-    unpack(&vm, archive.open(store)?, archive.size, reporter)
-        .doing("unpack the image")
-        .map_err(|error| error.within("building the disk"))?;
+    let small = Hardware { memory_bytes: UNPACK_MEMORY, cpus: 1, ..hardware };
+    let mut vm = boot(engine, &image.kernel, small, empty, accelerator, true)?;
+    let (mut before, total) = (0, image.layers.iter().map(|layer| layer.size).sum());
+    for layer in &image.layers {
+        let progress = |done| reporter.step("unpacking the image", before + done, Some(total));
+        apply(&vm, layer.open(store)?, &progress)
+            .doing("unpack the image")
+            .map_err(|error| error.within("building the disk"))?;
+        before += layer.size;
+    }
     reporter.step("storing the disk", 0, None)?;
-    vm.save_disk(Writer::new(store, reporter)?, |db, disk| keep(db, key, &Artifact::Disk(disk))).map(drop)
+    let keep = |db: &_, disk| {
+        catalog::keep_artifact(db, name, &disk_key(hardware.disk_bytes), &Artifact::Disk(disk))
+    };
+    vm.save_disk(Writer::new(store, reporter)?, keep).map(drop)
 }
 
-fn unpack(vm: &Vm, mut archive: impl Read + Send, size: u64, reporter: &dyn Reporter) -> io::Result<()> {
-    let (ours, theirs) = UnixStream::pair()?;
-    let outputs = vm.channel.open(Task::Unpack { into: b"/".to_vec().into() }, false);
-    relay(&vm.channel, outputs, frame::Reader::new(theirs.try_clone()?), theirs);
-    let stream = Stream::new(ours)?;
+fn apply(
+    vm: &Vm,
+    mut layer: impl Read + Send,
+    progress: &(dyn Fn(u64) -> Result<()> + Sync),
+) -> io::Result<()> {
+    let stream = Stream::local(&vm.channel, Task::Layer, None)?;
     let send = move |pipe: &mut io::PipeWriter| {
         let mut done = 0;
-        while let copied @ 1.. = io::copy(&mut archive.by_ref().take(1 << 20), pipe)? {
+        while let copied @ 1.. = io::copy(&mut layer.by_ref().take(1 << 20), pipe)? {
             done += copied;
-            reporter.step("unpacking the image", done, Some(size))?;
+            progress(done)?;
         }
         pipe.flush()
     };
     crate::copy::through_pipe(send, |input| {
         stream.feed(input)?;
-        Ok(stream.finish(&mut io::sink(), &mut io::sink()).map(drop)?)
-    })
-}
-
-fn find(store: &Store, key: &str) -> Result<Option<Artifact>> {
-    let query = |db: &Connection| {
-        Ok(db.query_row("SELECT value FROM artifacts WHERE key = ?", [key], |row| row.get(0)).optional()?)
-    };
-    Ok(store.read(query)?.map(|Json(artifact)| artifact))
-}
-
-fn keep(db: &Connection, key: &str, artifact: &Artifact) -> Result<()> {
-    Ok(db.execute("INSERT OR REPLACE INTO artifacts VALUES (?, ?)", (key, Json(artifact))).map(drop)?)
-}
-
-pub(super) fn mark(store: &Store, live: &mut Live) -> Result<()> {
-    let artifacts: Vec<Json<Artifact>> = store.read(|db| {
-        Ok(db
-            .prepare("SELECT value FROM artifacts")?
-            .query_map([], |row| row.get(0))?
-            .collect::<Result<_, _>>()?)
-    })?;
-    artifacts.iter().try_for_each(|Json(artifact)| match artifact {
-        Artifact::Archive { archive, kernel } => {
-            archive.content.mark(store, live).and_then(|()| kernel.mark(store, live))
-        }
-        Artifact::Disk(disk) => disk.mark(store, live),
-        Artifact::Template { state, .. } => state.mark(store, live),
+        Ok(stream.finish(&mut io::sink(), &mut io::sink(), &|_| ()).map(drop)?)
     })
 }

@@ -10,8 +10,7 @@ const RUNS: usize = 9;
 
 pub(crate) fn run() {
     let world = World::with_image();
-    let create =
-        |name: &str| world.json(&format!("sandbox create {name} --package redis-server --memory 1G"));
+    let create = |name: &str| world.json(&format!("sandbox create {name} --memory 1G"));
     let is_emulated = create("web")["emulated"] == true;
     let row = |what: &str, took: Duration| println!("| {what} | {} ms |", took.as_millis());
     println!("| {} | Median of {RUNS} |\n|---|---|", if is_emulated { "Emulated" } else { "On KVM" });

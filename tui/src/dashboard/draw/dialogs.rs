@@ -43,12 +43,26 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
                 "rewind",
             );
         }
+        Some(Dialog::Ask(Question::ForkName(sandbox, from), name)) => {
+            let place = match sandbox.folder() {
+                Some(root) => {
+                    format!("Its files go to {}.", root.with_file_name(name.value().trim()).display())
+                }
+                None => "It has the processes of that moment, and its own copy of each mount.".to_owned(),
+            };
+            let rows = vec![
+                Row::plain("from ").and(from.to_string(), palette[Role::Accent]),
+                Row::plain(place),
+                Row::new(),
+            ];
+            form(canvas, body, &format!("Fork {}", sandbox.name()), rows, Some(("name ", name)), "fork");
+        }
         Some(Dialog::Ask(question, input)) => {
             let (title, prompt, verb) = match question {
                 Question::Relabel(..) => ("Label the checkpoint", "label ", "save"),
                 Question::FolderName => ("Track this folder", "name ", "track"),
                 Question::MachineName => ("Create a machine", "name ", "create"),
-                Question::NewLabel(_) | Question::Search => ("Take a checkpoint", "label ", "save"),
+                _ => ("Take a checkpoint", "label ", "save"),
             };
             form(canvas, body, title, Vec::new(), Some((prompt, input)), verb);
         }

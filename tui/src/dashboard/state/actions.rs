@@ -102,6 +102,10 @@ impl App {
             (Action::RewindAtOnce, Some(sandbox), Some(target)) => {
                 self.operate(Operation::RewindUnlessEdited(sandbox, target))
             }
+            (Action::Fork, Some(sandbox), Some(target)) => {
+                let name = format!("{}-{}", sandbox.name(), target.id.number());
+                self.dialog = ask(Question::ForkName(sandbox, target.id), &name)
+            }
             (Action::Redo, Some(sandbox), _) => self.operate(Operation::Redo(sandbox)),
             (Action::Label, Some(sandbox), _) => {
                 match self.entry().and_then(|(history, entry)| history.checkpoint(entry.number?)) {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use belay_engine::{Checkpoint, Error, Preview, Result, Sandbox};
+use belay_engine::{Checkpoint, CheckpointId, Error, Preview, Result, Sandbox};
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use tui_input::backend::crossterm::EventHandler;
 use tui_input::{Input, InputRequest};
@@ -34,6 +34,7 @@ pub(in crate::dashboard) enum Question {
     Search,
     NewLabel(Sandbox),
     Relabel(Sandbox, u64),
+    ForkName(Sandbox, CheckpointId),
     FolderName,
     MachineName,
 }
@@ -139,6 +140,9 @@ impl App {
             }
             Dialog::Ask(Question::Relabel(sandbox, number), label) => {
                 Ok(Operation::Label(sandbox, number, text(&label).unwrap_or_default()))
+            }
+            Dialog::Ask(Question::ForkName(sandbox, from), name) => {
+                name.value().trim().parse().map(|name| Operation::Fork(sandbox, from.number(), name))
             }
             Dialog::Ask(Question::MachineName, name) => {
                 name.value().trim().parse().map(Operation::CreateMachine)

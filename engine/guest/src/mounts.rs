@@ -1,0 +1,161 @@
+//! Host folders. The kernel's FUSE requests go to the host as they are, and its replies come back.
+
+use std::collections::HashSet;
+use std::ffi::{CString, OsStr};
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use belay_wire::{MAX_FUSE_DATA, MAX_FUSE_REQUESTS, MountIndex, MountPoint, ToHost};
+use rustix::io::Errno;
+use rustix::mount::{MountFlags, mount};
+
+use crate::kernel::is_readable;
+use crate::link::Link;
+use crate::{lock, report};
+
+/// `FORGET`, `INTERRUPT` and `BATCH_FORGET` need no reply, and the host has no use for them.
+const UNANSWERED: [u32; 3] = [2, 36, 42];
+/// A frozen program in the middle of a huge write goes on making requests, and is not waited for.
+const DRAIN: Duration = Duration::from_millis(250);
+
+pub(crate) struct Mounts {
+    link: Link,
+    state: Mutex<State>,
+    changed: Condvar,
+    /// Held while mounting and notifying, which both wait for the host.
+    settling: Mutex<()>,
+}
+
+#[derive(Default)]
+struct State {
+    wanted: Vec<MountPoint>,
+    /// One for each of the first of `wanted`.
+    devices: Vec<Arc<File>>,
+    roots: Vec<Arc<File>>,
+    notifications: Vec<(MountIndex, Vec<u8>)>,
+    /// By the kernel's number for each request.
+    unanswered: HashSet<(MountIndex, u64)>,
+    is_held: bool,
+}
+
+impl Mounts {
+    pub(crate) fn new(link: Link) -> Arc<Self> {
+        Arc::new(Self { link, state: Mutex::default(), changed: Condvar::new(), settling: Mutex::default() })
+    }
+
+    /// Requests are left unanswered only by a checkpoint that was forced, and no answer will come now.
+    pub(crate) fn resume(&self, wanted: Vec<MountPoint>) {
+        let unanswered: Vec<_> = lock(&self.state).unanswered.iter().copied().collect();
+        for (mount, number) in unanswered {
+            let header = [&16_u32.to_le_bytes()[..], &(-libc::EIO).to_le_bytes(), &number.to_le_bytes()];
+            self.reply(mount, &header.concat());
+        }
+        lock(&self.state).wanted = wanted;
+    }
+
+    pub(crate) fn reply(&self, mount: MountIndex, reply: &[u8]) {
+        let device = lock(&self.state).devices.get(mount.0).cloned();
+        // It fails if the program that asked has been killed.
+        let _ = device.map(|device| (&*device).write(reply));
+        lock(&self.state).unanswered.remove(&(mount, number(reply)));
+        self.changed.notify_all();
+    }
+
+    pub(crate) fn notify(&self, mount: MountIndex, notifications: impl Iterator<Item = Vec<u8>>) {
+        lock(&self.state).notifications.extend(notifications.map(|notification| (mount, notification)));
+    }
+
+    /// Mounts what is wanted, and drops from the kernel's caches what the host has called stale.
+    /// Not for the main thread, which must deliver replies meanwhile.
+    pub(crate) fn settle(self: &Arc<Self>) -> io::Result<()> {
+        let _alone = lock(&self.settling);
+        let mut state = lock(&self.state);
+        let (notifications, devices) = (std::mem::take(&mut state.notifications), state.devices.clone());
+        let missing: Vec<MountPoint> = state.wanted.iter().skip(devices.len()).cloned().collect();
+        drop(state);
+        for (mount, notification) in notifications {
+            // It fails if the kernel has forgotten the file by itself.
+            let _ = devices.get(mount.0).map(|device| (&**device).write(&notification));
+        }
+        missing.iter().try_for_each(|point| {
+            let path = Path::new(OsStr::from_bytes(&point.path));
+            self.attach(path, point.is_read_only)
+                .map_err(|error| io::Error::other(format!("cannot mount {}: {error}", path.display())))
+        })
+    }
+
+    /// Writes out pages that were changed through mappings.
+    pub(crate) fn flush(&self) {
+        let roots = lock(&self.state).roots.clone();
+        roots.iter().for_each(|root| report("flush a mount", rustix::fs::syncfs(root).map_err(Into::into)));
+    }
+
+    /// Returns when every request has its reply. Later ones wait in memory until [`release`](Self::release).
+    pub(crate) fn hold(&self) {
+        let deadline = Instant::now() + DRAIN;
+        let mut state = lock(&self.state);
+        while Instant::now() < deadline && state.devices.iter().any(|device| is_readable(device)) {
+            let waited = self.changed.wait_timeout(state, Duration::from_millis(1));
+            state = waited.unwrap_or_else(PoisonError::into_inner).0;
+        }
+        state.is_held = true;
+        drop(self.changed.wait_while(state, |state| !state.unanswered.is_empty()));
+    }
+
+    pub(crate) fn release(&self) {
+        lock(&self.state).is_held = false;
+        self.changed.notify_all();
+    }
+
+    fn attach(self: &Arc<Self>, path: &Path, is_read_only: bool) -> io::Result<()> {
+        fs::create_dir_all(path)?;
+        let device = Arc::new(File::options().read(true).write(true).open("/dev/fuse")?);
+        let options = CString::new(format!(
+            "fd={},rootmode=40000,user_id=0,group_id=0,allow_other,max_read={MAX_FUSE_DATA}",
+            device.as_raw_fd()
+        ))?;
+        let mut flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOATIME;
+        flags.set(MountFlags::RDONLY, is_read_only);
+        mount("belay", path, "fuse.belay", flags, &*options)?;
+        let mut state = lock(&self.state);
+        let (mounts, index) = (Arc::clone(self), MountIndex(state.devices.len()));
+        state.devices.push(Arc::clone(&device));
+        drop(state);
+        std::thread::Builder::new().spawn(move || mounts.forward(index, &device))?;
+        let root = Arc::new(File::open(path)?);
+        lock(&self.state).roots.push(root);
+        Ok(())
+    }
+
+    fn forward(&self, mount: MountIndex, mut device: &File) {
+        let mut buffer = vec![0; MAX_FUSE_DATA as usize + 8192];
+        loop {
+            let request = match device.read(&mut buffer) {
+                Ok(length) => &buffer[..length],
+                Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::INTR | Errno::NOENT)) => {
+                    continue;
+                }
+                // It was unmounted.
+                Err(_) => return,
+            };
+            if UNANSWERED.iter().any(|opcode| request[4..8] == opcode.to_le_bytes()) {
+                continue;
+            }
+            let must_wait = |state: &mut State| state.is_held || state.unanswered.len() >= MAX_FUSE_REQUESTS;
+            let waited = self.changed.wait_while(lock(&self.state), must_wait);
+            let mut state = waited.unwrap_or_else(PoisonError::into_inner);
+            state.unanswered.insert((mount, number(request)));
+            self.link.send(&ToHost::Fuse { mount, request: request.to_vec().into() });
+        }
+    }
+}
+
+/// Requests and replies have it in the same place.
+fn number(message: &[u8]) -> u64 {
+    message.get(8..).and_then(<[u8]>::first_chunk).map_or(0, |bytes| u64::from_le_bytes(*bytes))
+}

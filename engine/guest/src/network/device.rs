@@ -1,0 +1,56 @@
+//! The tunnel device and the loopback, set up as `ip` would.
+
+use std::ffi::CStr;
+use std::fs::{self, File};
+use std::io;
+use std::net::Ipv4Addr;
+
+use libc::{__c_anonymous_ifr_ifru as Value, c_char, c_short};
+use rustix::net::{AddressFamily, SocketType, socket};
+
+use crate::kernel::ioctl;
+
+const NAME: &CStr = c"belay0";
+const NETMASK: Ipv4Addr = Ipv4Addr::new(255, 254, 0, 0);
+/// Each packet passes through the agent, so the fewer the better.
+pub(super) const MTU: usize = 65_520;
+
+pub(super) fn create(own: Ipv4Addr) -> io::Result<File> {
+    let device = File::options().read(true).write(true).open("/dev/net/tun")?;
+    let control = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    let up = Value { ifru_flags: (libc::IFF_UP | libc::IFF_RUNNING) as c_short };
+    let kind = Value { ifru_flags: (libc::IFF_TUN | libc::IFF_NO_PI) as c_short };
+    // SAFETY: the request takes a `struct ifreq` with flags.
+    unsafe { ioctl(&device, libc::TUNSETIFF, &mut request(NAME, kind)) }?;
+    // Programs that see an IPv6 address try that first.
+    fs::write(format!("/proc/sys/net/ipv6/conf/{}/disable_ipv6", NAME.to_string_lossy()), "1")?;
+    for (name, setting, value) in [
+        (c"lo", libc::SIOCSIFFLAGS, up),
+        (NAME, libc::SIOCSIFADDR, Value { ifru_addr: address(own) }),
+        (NAME, libc::SIOCSIFNETMASK, Value { ifru_netmask: address(NETMASK) }),
+        (NAME, libc::SIOCSIFMTU, Value { ifru_mtu: MTU as _ }),
+        (NAME, libc::SIOCSIFFLAGS, up),
+    ] {
+        // SAFETY: each request takes a `struct ifreq` with the field that is set beside it.
+        unsafe { ioctl(&control, setting, &mut request(name, value)) }?;
+    }
+    // SAFETY: it holds only numbers and pointers, for which zero is valid.
+    let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
+    (route.rt_dst, route.rt_genmask) = (address(Ipv4Addr::UNSPECIFIED), address(Ipv4Addr::UNSPECIFIED));
+    (route.rt_gateway, route.rt_flags) = (address(super::PEER), libc::RTF_UP | libc::RTF_GATEWAY);
+    // SAFETY: the request takes a `struct rtentry`, whose device may be null.
+    unsafe { ioctl(&control, libc::SIOCADDRT, &mut route) }?;
+    Ok(device)
+}
+
+fn request(name: &CStr, value: Value) -> libc::ifreq {
+    let letter = |index| name.to_bytes().get(index).map_or(0, |&byte| byte as c_char);
+    libc::ifreq { ifr_name: std::array::from_fn(letter), ifr_ifru: value }
+}
+
+fn address(address: Ipv4Addr) -> libc::sockaddr {
+    // The port comes first.
+    let mut data = [0; 14];
+    data[2..6].copy_from_slice(&address.octets().map(|byte| byte as c_char));
+    libc::sockaddr { sa_family: libc::AF_INET as _, sa_data: data }
+}

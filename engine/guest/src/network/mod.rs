@@ -1,0 +1,150 @@
+//! The machine's only way out. There is no network card: the default route leads to a tunnel device.
+//!
+//! [`names`] gives each name a made-up address, without asking anyone. A connection's first packet is held
+//! while the host is asked for `name:port`. If it agrees, [`flows`] turns the packets round to a listener of
+//! the agent's, so the kernel speaks TCP at both ends.
+
+mod device;
+mod flows;
+mod names;
+mod packets;
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::Receiver;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use belay_wire::tcp::{Connection, ConnectionId, Connections, Segment};
+use belay_wire::{Marker, NAME_SERVER, ToHost};
+
+use self::flows::{Flows, Route};
+use self::names::Names;
+use self::packets::{Packet, Tcp};
+use crate::link::Link;
+use crate::{lock, report};
+
+/// The machine's own address, and a port on it that no program wants.
+pub(crate) const LISTENER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(198, 18, 0, 1), 1);
+/// Where the listener's connections seem to come from.
+const PEER: Ipv4Addr = NAME_SERVER;
+const DNS_PORT: u16 = 53;
+/// The program may have given up while the host connected.
+const HANDSHAKE: Duration = Duration::from_secs(10);
+
+pub(crate) struct Network {
+    link: Link,
+    device: File,
+    connections: Arc<Connections>,
+    flows: Mutex<Flows>,
+    next_id: AtomicU64,
+}
+
+impl Network {
+    pub(crate) fn start(link: Link) -> io::Result<Arc<Self>> {
+        let sender = link.clone();
+        let network = Arc::new(Self {
+            link,
+            device: device::create(*LISTENER.ip())?,
+            connections: Connections::new(move |connection, segment| {
+                sender.send(&ToHost::Tcp { connection, segment })
+            }),
+            flows: Mutex::default(),
+            next_id: AtomicU64::new(0),
+        });
+        let listener = TcpListener::bind(LISTENER)?;
+        let (routing, accepting) = (Arc::clone(&network), Arc::clone(&network));
+        std::thread::spawn(move || routing.route());
+        std::thread::spawn(move || {
+            for (socket, peer) in std::iter::repeat_with(|| listener.accept()).flatten() {
+                lock(&accepting.flows).hand_over(peer, socket);
+            }
+        });
+        Ok(network)
+    }
+
+    /// After a restore the other end of every connection is gone.
+    pub(crate) fn reset(&self, marker: Marker) {
+        self.next_id.store(u128::from_le_bytes(marker.0) as u64, Ordering::Relaxed);
+        self.connections.cut_all();
+    }
+
+    pub(crate) fn receive(&self, connection: ConnectionId, segment: Segment) {
+        self.connections.receive(connection, segment);
+    }
+
+    /// Joins a connection from the host to whatever listens on `port`.
+    pub(crate) fn accept(&self, id: ConnectionId, port: u16) {
+        let Some(connection) = self.connections.add(id, usize::MAX) else { return };
+        let own: [IpAddr; 3] =
+            [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), (*LISTENER.ip()).into()];
+        spawn(move || {
+            if let Ok(socket) = TcpStream::connect(&own.map(|address| SocketAddr::new(address, port))[..]) {
+                connection.confirm();
+                carry(connection, socket);
+            }
+        });
+    }
+
+    fn route(self: Arc<Self>) {
+        let (mut buffer, mut names) = (vec![0; device::MTU], Names::default());
+        while let Ok(length) = (&self.device).read(&mut buffer) {
+            let bytes = &mut buffer[..length];
+            match Packet::read(bytes) {
+                Some(Packet::Tcp(tcp)) => {
+                    let route = lock(&self.flows).route(&tcp);
+                    match route {
+                        Route::Turn(from, to) => self.inject(packets::readdress(bytes, from, to)),
+                        Route::New(port, socket) => {
+                            let (network, first) = (Arc::clone(&self), bytes.to_vec());
+                            let host = names.host_at(*tcp.to.ip());
+                            spawn(move || network.connect(host, &tcp, first, port, &socket));
+                        }
+                        Route::Drop => {}
+                    }
+                }
+                Some(Packet::Udp { from, to, payload }) if to.port() == DNS_PORT => {
+                    if let Some(answer) = names.answer(payload) {
+                        self.inject(&packets::datagram(to, from, &answer));
+                    }
+                }
+                // Only TCP leaves, and a program that tries something else first should hear so at once.
+                Some(Packet::Udp { .. } | Packet::Echo) => self.inject(&packets::prohibited(bytes)),
+                None => {}
+            }
+        }
+    }
+
+    fn connect(&self, host: String, tcp: &Tcp, mut first: Vec<u8>, port: u16, socket: &Receiver<TcpStream>) {
+        let id = ConnectionId(self.next_id.fetch_add(1, Ordering::Relaxed));
+        let connection = self.connections.add(id, usize::MAX);
+        self.link.send(&ToHost::Connect { connection: id, host, port: tcp.to.port() });
+        match connection.filter(Connection::is_confirmed) {
+            Some(connection) => {
+                lock(&self.flows).open(port);
+                self.inject(packets::readdress(&mut first, SocketAddrV4::new(PEER, port), LISTENER));
+                if let Ok(socket) = socket.recv_timeout(HANDSHAKE) {
+                    carry(connection, socket);
+                }
+            }
+            None => self.inject(&packets::refusal(tcp)),
+        }
+        lock(&self.flows).retire(port);
+    }
+
+    fn inject(&self, packet: &[u8]) {
+        // As on any network, a packet may be lost.
+        let _ = (&self.device).write(packet);
+    }
+}
+
+fn carry(connection: Connection, socket: TcpStream) {
+    let Ok(()) = connection.carry(socket, Ok::<_, Infallible>);
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) {
+    report("serve a connection", std::thread::Builder::new().spawn(work).map(drop));
+}

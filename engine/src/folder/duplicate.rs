@@ -1,0 +1,119 @@
+//! Writes a snapshot into a new directory, for a fork.
+
+use std::path::Path;
+
+use bstr::ByteSlice;
+use rustix::fs::CWD;
+
+use super::handles;
+use super::materialize::Materializer;
+use super::plan::Plan;
+use super::snapshot::{Body, Entry};
+use super::view::FolderView;
+use crate::engine::Engine;
+use crate::error::{Context, Result};
+use crate::path::{TreePath, path_bytes};
+use crate::store::Store;
+
+const MAX_GIT_FILE: u64 = 1 << 20;
+
+/// `destination` is an empty directory. Returns what the user should know of the copy.
+pub(crate) fn duplicate(engine: &Engine, source: &FolderView, destination: &Path) -> Result<Vec<String>> {
+    let (store, top) = (&*engine.store, &source.snapshot.root);
+    let action = format!("write to {}", destination.display());
+    let root = handles::open_dir(CWD, path_bytes(destination)).doing(&action)?;
+    let empty = Entry { body: Body::Fifo, ..top.clone() };
+    let mut survey = Survey::default();
+    survey.visit(store, &TreePath::default(), top)?;
+    let writer = Materializer {
+        store,
+        root: &root,
+        plan: &Plan::default(),
+        live: &empty,
+        exact_times: true,
+        reporter: &*engine.reporter,
+        total: survey.paths,
+        done: 0.into(),
+        linked: Default::default(),
+    };
+    for child in top.children(store)? {
+        writer.create(&root, &TreePath::default().join(&child.name), &child)?;
+    }
+    let mut notes = Vec::new();
+    for (path, cure) in survey.pointers {
+        let parent = handles::open_below(&root, &path.parent().unwrap_or_default()).doing(&action)?;
+        handles::remove_all(&parent, path.name()).doing(&action)?;
+        if let Some(text) = &cure {
+            let mut file = handles::create_file(&parent, path.name()).doing(&action)?;
+            std::io::Write::write_all(&mut file, text).doing(&action)?;
+        }
+        let what = if cure.is_some() { "the worktree setting in " } else { "" };
+        notes.push(format!("{what}{path} is not copied: it points into the original repository"));
+    }
+    writer
+        .set_meta(&root, &top.meta)
+        .and_then(|()| writer.sync_one(&root))
+        .and_then(|()| writer.sync_rest())
+        .doing(&action)?;
+    let unsaved = source.snapshot.left_out.iter();
+    notes.extend(
+        unsaved.map(|(path, reason)| format!("{path} is not copied, since it is not saved: {reason}")),
+    );
+    Ok(notes)
+}
+
+#[derive(Default)]
+struct Survey {
+    paths: u64,
+    /// What would let git in the copy change the original, each with what is to take its place.
+    pointers: Vec<(TreePath, Option<Vec<u8>>)>,
+}
+
+impl Survey {
+    fn visit(&mut self, store: &Store, path: &TreePath, directory: &Entry) -> Result<()> {
+        let children = directory.children(store)?;
+        let is_repository =
+            ["HEAD", "objects"].iter().all(|name| children.iter().any(|child| child.name == *name));
+        let leaves = |target: &[u8]| target.starts_with(b"/") || path.resolve(target).is_none();
+        for child in children {
+            self.paths += 1;
+            let own = path.join(&child.name);
+            match (child.name.as_bytes(), &child.body) {
+                (b".git", Body::Symlink(target)) if leaves(target) => self.pointers.push((own, None)),
+                (b".git", Body::File { .. }) => {
+                    // One that stays inside is a submodule's, unless it leads to a worktree's entry.
+                    let text = read(store, &child)?;
+                    let target = text.strip_prefix(b"gitdir:").map(<[u8]>::trim_ascii);
+                    if target.is_some_and(|target| leaves(target) || target.contains_str("/worktrees/")) {
+                        self.pointers.push((own, None));
+                    }
+                }
+                (b"worktrees", Body::Dir { .. }) if is_repository => self.pointers.push((own, None)),
+                (b"config", Body::File { .. }) if is_repository => {
+                    let text = read(store, &child)?;
+                    let points_away = |line: &&[u8]| {
+                        line.split_once_str("=").is_some_and(|(key, value)| {
+                            key.trim_ascii().eq_ignore_ascii_case(b"worktree")
+                                && leaves(value.trim_with(|c| c.is_whitespace() || c == '"'))
+                        })
+                    };
+                    let (dropped, kept): (Vec<&[u8]>, Vec<&[u8]>) =
+                        text.lines_with_terminator().partition(points_away);
+                    self.pointers.extend((!dropped.is_empty()).then(|| (own, Some(kept.concat()))));
+                }
+                _ => self.visit(store, &own, &child)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Empty if it is too large to be one of git's settings.
+fn read(store: &Store, file: &Entry) -> Result<Vec<u8>> {
+    match file.body {
+        Body::File { content, size: size @ ..=MAX_GIT_FILE, .. } => {
+            Ok(content.chunks(store, size)?.collect::<Result<Vec<_>>>()?.concat())
+        }
+        _ => Ok(Vec::new()),
+    }
+}

@@ -1,0 +1,75 @@
+//! The certificate authorities that the host trusts. Only certificates are read, and never a key beside them.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig, parse_pem};
+
+use crate::engine::Host;
+use crate::store::{Hash, encode};
+
+/// Where distributions keep all that they trust.
+pub(super) const BUNDLES: [&str; 4] = [
+    "etc/ssl/certs/ca-certificates.crt",
+    "etc/pki/tls/certs/ca-bundle.crt",
+    "etc/ssl/ca-bundle.pem",
+    "etc/ssl/cert.pem",
+];
+
+/// Each in DER.
+pub(super) struct Authorities(BTreeSet<Vec<u8>>);
+
+impl Authorities {
+    /// A path that cannot be read adds nothing, as for the host's own programs.
+    pub(super) fn of(host: &Host) -> Self {
+        let files = host.certificates.iter().flat_map(|path| match std::fs::read_dir(path) {
+            Ok(entries) => entries.flatten().map(|entry| entry.path()).collect(),
+            Err(_) => vec![path.clone()],
+        });
+        Self::read(files)
+    }
+
+    fn read(files: impl Iterator<Item = PathBuf>) -> Self {
+        let texts = files.filter(|path| path.is_file()).filter_map(|path| std::fs::read(path).ok());
+        Self(texts.flat_map(|text| certificates_in(&text)).collect())
+    }
+
+    pub(super) fn identity(&self) -> Hash {
+        Hash::of(&encode(&self.0))
+    }
+
+    /// In PEM, those that `bundle` does not have.
+    pub(super) fn missing_from(&self, bundle: &[u8]) -> String {
+        let pem = |der: &Vec<u8>| {
+            let lines: Vec<String> = der.chunks(48).map(|line| BASE64_STANDARD.encode(line)).collect();
+            format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"))
+        };
+        self.0.difference(&certificates_in(bundle)).map(pem).collect()
+    }
+}
+
+/// For belay's own requests. On a host that has no list, the built-in one serves.
+pub(super) fn tls_config(host: &Host) -> TlsConfig {
+    let mut all = Authorities::read(BUNDLES.iter().map(|path| PathBuf::from("/").join(path))).0;
+    all.extend(Authorities::of(host).0);
+    let roots: Vec<Certificate> = all.iter().map(|der| Certificate::from_der(der).to_owned()).collect();
+    TlsConfig::builder()
+        .unversioned_rustls_crypto_provider(cryptography())
+        .root_certs(if roots.is_empty() { RootCerts::WebPki } else { RootCerts::new_with_certs(&roots) })
+        .build()
+}
+
+#[expect(deprecated, reason = "the other provider is a C library that takes minutes to build")]
+pub(super) fn cryptography() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}
+
+fn certificates_in(text: &[u8]) -> BTreeSet<Vec<u8>> {
+    let text = crate::diff::decode_text(text).map(|(text, _)| text).unwrap_or_default();
+    let der = |item| {
+        if let PemItem::Certificate(certificate) = item { Some(certificate.der().to_vec()) } else { None }
+    };
+    parse_pem(text.as_bytes()).map_while(Result::ok).filter_map(der).collect()
+}

@@ -1,0 +1,78 @@
+//! What belay adds to any image, as a last layer: name resolution, and the host's certificate authorities.
+
+use std::io;
+
+use belay_wire::NAME_SERVER;
+use tar::EntryType;
+
+use super::Config;
+use super::layers::header;
+use crate::error::{Context, Result};
+use crate::machine::account::{Account, Defaults};
+use crate::machine::certificates::{Authorities, BUNDLES};
+use crate::path::TreePath;
+use crate::tree::Files;
+
+/// `update-ca-certificates` looks here, so they stay when it runs.
+const ADDED: &str = "usr/local/share/ca-certificates/belay-host.crt";
+/// For programs that bring a list of their own.
+const BUNDLE_VARIABLES: [&str; 3] = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT"];
+const MAX_BUNDLE: u64 = 16 << 20;
+
+/// Returns the layer, and how programs start on top of it.
+pub(super) fn furnish(image: &Files, config: &Config, trusted: &Authorities) -> Result<(Vec<u8>, Defaults)> {
+    let place =
+        |path: &str| TreePath::machine_root().resolve(path.as_bytes()).unwrap_or_else(TreePath::machine_root);
+    let account =
+        Account::find(image, config.user.as_deref().filter(|user| !user.is_empty()).unwrap_or("0"))?;
+    let workdir = place(config.working_dir.as_deref().unwrap_or_default());
+    let mut files = vec![
+        ("etc/hosts", b"127.0.0.1 localhost\n::1 localhost ip6-localhost\n".to_vec()),
+        ("etc/resolv.conf", format!("nameserver {NAME_SERVER}\n").into_bytes()),
+    ];
+    let mut env = Vec::new();
+
+    let mut bundles = Vec::new();
+    for path in BUNDLES {
+        bundles.extend(image.read_path(&place(path), MAX_BUNDLE)?.map(|text| (path, text)));
+    }
+    let added = trusted.missing_from(bundles.first().map_or(&[], |(_, text)| text));
+    if !added.is_empty() {
+        env.push(("NODE_EXTRA_CA_CERTS".to_owned(), format!("/{ADDED}")));
+        match bundles.first() {
+            Some((path, _)) => env.extend(BUNDLE_VARIABLES.map(|name| (name.to_owned(), format!("/{path}")))),
+            None => bundles.push((BUNDLES[0], Vec::new())),
+        }
+        files.extend(
+            bundles.into_iter().map(|(path, text)| (path, [&text, &b"\n"[..], added.as_bytes()].concat())),
+        );
+        files.push((ADDED, added.into_bytes()));
+    }
+    let settings = config.env.iter().flatten().filter_map(|setting| setting.split_once('='));
+    env.extend(settings.map(|(name, value)| (name.to_owned(), value.to_owned())));
+
+    let mut directories = Vec::new();
+    for (path, mode, owner) in [(place("tmp"), 0o1777, None), (workdir.clone(), 0o755, Some(&account.user))] {
+        directories.extend(image.find(&path, false)?.is_none().then_some((path, mode, owner)));
+    }
+    let pack = || {
+        let mut layer = tar::Builder::new(Vec::new());
+        for (path, mode, owner) in directories {
+            let mut header = header(EntryType::Directory, mode, 0);
+            header.set_uid(owner.map_or(0, |user| user.uid.into()));
+            header.set_gid(owner.map_or(0, |user| user.gid.into()));
+            layer.append_data(&mut header, path.relative(), io::empty())?;
+        }
+        for (path, data) in files {
+            layer.append_data(&mut header(EntryType::Regular, 0o644, data.len()), path, &data[..])?;
+        }
+        // A link, so that it is right in every fork without a write.
+        layer.append_link(
+            &mut header(EntryType::Symlink, 0o777, 0),
+            "etc/hostname",
+            "/proc/sys/kernel/hostname",
+        )?;
+        layer.into_inner()
+    };
+    Ok((pack().doing("prepare the image")?, Defaults { env, workdir, account }))
+}

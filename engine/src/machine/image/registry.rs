@@ -1,0 +1,191 @@
+//! Reads one repository of an OCI registry, with the credentials that Docker has stored for it.
+
+use std::io::Read;
+use std::time::Duration;
+
+use base64::Engine as _;
+use base64::prelude::BASE64_STANDARD;
+use docker_credential::{CredentialRetrievalError, DockerCredential};
+use oci_spec::distribution::Reference;
+use parking_lot::Mutex;
+use ureq::http::{Response, StatusCode, Uri};
+use ureq::{Agent, Body};
+
+use super::layers::Digest;
+use crate::engine::Host;
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::machine::certificates;
+
+const MANIFESTS: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
+const PATIENCE: Duration = Duration::from_secs(30);
+const MAX_TOKEN: u64 = 1 << 20;
+
+pub(super) struct Registry {
+    host: Host,
+    reference: Reference,
+    /// Up to the repository's name.
+    base: String,
+    authorization: Mutex<Option<String>>,
+}
+
+#[derive(serde::Deserialize)]
+struct Token {
+    token: Option<String>,
+    access_token: Option<String>,
+}
+
+impl Registry {
+    pub(super) fn new(host: &Host, reference: Reference) -> Self {
+        let base = format!("https://{}/v2/{}", reference.resolve_registry(), reference.repository());
+        Self { host: host.clone(), reference, base, authorization: Mutex::default() }
+    }
+
+    /// The manifest that the reference names, and the digest that it must have.
+    pub(super) fn top(&mut self) -> Result<(Box<dyn Read>, Option<Digest>)> {
+        let digest = self
+            .reference
+            .digest()
+            .map(|text| Digest::try_from(text.to_owned()).map_err(Error::usage))
+            .transpose()?;
+        let path =
+            format!("manifests/{}", self.reference.digest().or(self.reference.tag()).unwrap_or("latest"));
+        let is_local = self.base.parse::<Uri>().is_ok_and(|uri| is_loopback(&uri));
+        // As with Docker, a registry on this host need not have TLS.
+        if is_local && self.send(&format!("{}/{path}", self.base), None).is_err() {
+            self.base = self.base.replacen("https", "http", 1);
+        }
+        Ok((self.get(&path)?, digest))
+    }
+
+    pub(super) fn open(&self, digest: &Digest, is_manifest: bool) -> Result<Box<dyn Read>> {
+        self.get(&format!("{}/{}", if is_manifest { "manifests" } else { "blobs" }, digest.as_str()))
+    }
+
+    fn get(&self, path: &str) -> Result<Box<dyn Read>> {
+        let (url, mut authorization) = (format!("{}/{path}", self.base), self.authorization.lock());
+        let mut response = self.send(&url, authorization.as_deref())?;
+        // Also later on, since a token expires.
+        if response.status() == StatusCode::UNAUTHORIZED {
+            let challenge = response.headers().get("www-authenticate").and_then(|value| value.to_str().ok());
+            *authorization = self.authorize(challenge.unwrap_or_default())?;
+            response = self.send(&url, authorization.as_deref())?;
+        }
+        self.accept(response)
+    }
+
+    fn accept(&self, response: Response<Body>) -> Result<Box<dyn Read>> {
+        let registry = self.reference.registry();
+        match response.status() {
+            status if status.is_success() => Ok(Box::new(response.into_body().into_reader())),
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
+                Err(failure(format!("{registry} does not let you read it"))
+                    .with_hint(format!("check its name, and log in with `docker login {registry}`")))
+            }
+            StatusCode::NOT_FOUND => {
+                Err(Error::new(ErrorKind::UnknownImage, format!("{registry} does not have it"))
+                    .with_hint("check its name and tag; a file's path begins with ./ or /"))
+            }
+            status => Err(failure(format!("{registry} answered {status}")).with_hint("try again later")),
+        }
+    }
+
+    fn send(&self, url: &str, authorization: Option<&str>) -> Result<Response<Body>> {
+        let mut request = self.agent(url)?.get(url).header("accept", MANIFESTS);
+        if let Some(value) = authorization {
+            request = request.header("authorization", value);
+        }
+        request.call().map_err(|error| self.unreachable(&error))
+    }
+
+    /// Answers a `WWW-Authenticate` header.
+    fn authorize(&self, challenge: &str) -> Result<Option<String>> {
+        let credential = self.credential()?;
+        let basic = match &credential {
+            Some(DockerCredential::UsernamePassword(user, password)) => {
+                Some(format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}"))))
+            }
+            _ => None,
+        };
+        if !challenge.get(..6).is_some_and(|scheme| scheme.eq_ignore_ascii_case("bearer")) {
+            return Ok(basic);
+        }
+        let parameter = |name: &str| {
+            challenge.split_once(&format!("{name}=\"")).and_then(|(_, rest)| rest.split('"').next())
+        };
+        let realm = parameter("realm").unwrap_or_default();
+        if !realm.parse::<Uri>().is_ok_and(|uri| uri.scheme_str() == Some("https") || is_loopback(&uri)) {
+            return Err(failure(format!("{} asks for credentials without TLS", self.reference.registry())));
+        }
+        let scope = format!("repository:{}:pull", self.reference.repository());
+        let wanted = [("service", parameter("service").unwrap_or_default()), ("scope", &scope)];
+        let agent = self.agent(realm)?;
+        let response = match (&credential, basic) {
+            (Some(DockerCredential::IdentityToken(token)), _) => {
+                let grant =
+                    [("grant_type", "refresh_token"), ("client_id", "belay"), ("refresh_token", token)];
+                agent.post(realm).send_form(wanted.into_iter().chain(grant))
+            }
+            (_, Some(basic)) => agent.get(realm).query_pairs(wanted).header("authorization", basic).call(),
+            _ => agent.get(realm).query_pairs(wanted).call(),
+        };
+        let body = self.accept(response.map_err(|error| self.unreachable(&error))?)?;
+        let granted: Token =
+            serde_json::from_reader(body.take(MAX_TOKEN)).doing("read the registry's token")?;
+        Ok(granted.token.or(granted.access_token).map(|token| format!("Bearer {token}")))
+    }
+
+    fn credential(&self) -> Result<Option<DockerCredential>> {
+        let Some((path, Ok(text))) = self.host.docker_config.as_ref().map(|path| (path, std::fs::read(path)))
+        else {
+            return Ok(None);
+        };
+        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
+        // Docker keeps its default registry under a URL, and all others under their names.
+        let (name, resolved) = (self.reference.registry(), self.reference.resolve_registry());
+        let key = if name == resolved { name.to_owned() } else { format!("https://{resolved}/v1/") };
+        match docker_credential::get_credential_from_reader(text, &key) {
+            Ok(credential) => Ok(Some(credential)),
+            Err(CredentialRetrievalError::ConfigReadError) if !text.trim_ascii().is_empty() => {
+                Err(Error::new(ErrorKind::Config, format!("{} is not valid JSON", path.display()))
+                    .with_hint("repair it, or point DOCKER_CONFIG at another directory"))
+            }
+            // A helper that has nothing fails too, and the image may be public.
+            Err(_) => Ok(None),
+        }
+    }
+
+    fn agent(&self, url: &str) -> Result<Agent> {
+        let uri: Uri = url.parse().map_err(|_| failure(format!("{url:?} is not a URL")))?;
+        let is_plain = uri.scheme_str() == Some("http");
+        let port = uri.port_u16().unwrap_or(if is_plain { 80 } else { 443 });
+        let route =
+            self.host.proxies.route(uri.host().unwrap_or_default(), port, is_plain).doing("use the proxy")?;
+        let proxy = route
+            .map(|proxy| ureq::Proxy::new(&proxy.url))
+            .transpose()
+            .map_err(|error| self.unreachable(&error))?;
+        let config = Agent::config_builder()
+            .http_status_as_error(false)
+            .proxy(proxy)
+            .tls_config(certificates::tls_config(&self.host))
+            .user_agent(concat!("belay/", env!("CARGO_PKG_VERSION")))
+            .timeout_connect(Some(PATIENCE))
+            .timeout_per_read(Some(PATIENCE));
+        Ok(config.build().new_agent())
+    }
+
+    fn unreachable(&self, error: &ureq::Error) -> Error {
+        failure(format!("cannot reach {}: {error}", self.reference.registry()))
+            .with_hint("check the network and https_proxy, or give a `docker save` archive; a file's path begins with ./ or /")
+    }
+}
+
+fn is_loopback(uri: &Uri) -> bool {
+    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
+}
+
+fn failure(message: String) -> Error {
+    Error::new(ErrorKind::Image, message)
+}

@@ -1,0 +1,279 @@
+//! A sandbox's running machine with its mounts and network, and how they are saved and rewound as one.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use belay_tracing::TraceContext;
+use belay_wire::{Process, ToHost};
+
+use super::channel::Channel;
+use super::driver::Accelerator;
+use super::mount::{self, Loaded, MountSpec, MountState};
+use super::network::Gateway;
+use super::vm::Vm;
+use super::{MachineSpec, MachineState};
+use crate::engine::traced;
+use crate::error::{Error, ErrorKind, Result};
+use crate::folder::{self, Scans};
+use crate::path::TreePath;
+use crate::report::Silent;
+use crate::sandbox::Sandbox;
+use crate::store::{Blocks, Json, Writer};
+use crate::timeline::{Capture, Cause, Draft, Move, Outcome, State, insert_checkpoint, record_move};
+
+const UNRESPONSIVE: &str = "the machine does not answer; rewind to an earlier checkpoint";
+const FORCED: &str =
+    "the machine did not flush its disk in time and was saved as it was, so its files may be behind";
+
+/// What becomes of the machine once its changes are copied.
+#[derive(Clone, Copy, PartialEq)]
+enum Then {
+    Resume,
+    StayPaused,
+}
+
+pub(super) struct Live {
+    pub(super) sandbox: Sandbox,
+    spec: MachineSpec,
+    pub(super) vm: Vm,
+    pub(super) mounts: Arc<mount::Server>,
+    pub(super) gateway: Arc<Gateway>,
+    /// The span of the request being served.
+    pub(super) caller: Option<TraceContext>,
+}
+
+impl Live {
+    /// Halted. `on_end` is called if the machine ever ends by itself.
+    pub(super) fn new(sandbox: &Sandbox, on_end: impl Fn() + Send + Sync + 'static) -> Result<Self> {
+        let spec = sandbox.machine_spec()?.clone();
+        let vm = Vm::new(&sandbox.engine, spec.hardware, sandbox.name.as_str(), on_end)?;
+        let owner = &spec.image.defaults.account.user;
+        let mounts = Arc::new(mount::Server::start(&spec.mounts, (owner.uid, owner.gid), &vm.channel));
+        let gateway = Gateway::new(sandbox, &vm.channel);
+        route_requests(&vm.channel, Arc::clone(&mounts), Arc::clone(&gateway));
+        Ok(Self { sandbox: sandbox.clone(), spec, vm, mounts, gateway, caller: None })
+    }
+
+    /// Starts from head, or from the target of `rewind`. Starting alone writes to no mount.
+    pub(super) fn start(&mut self, rewind: Option<&Move>, boot: bool) -> Result<Outcome> {
+        let mut outcome = match rewind {
+            Some(wanted) => self.save_mounts(wanted).and_then(|guard| self.move_to(wanted, guard))?,
+            None => {
+                let saved = self.sandbox.head_number()?;
+                let warnings =
+                    traced(self.under_caller(tracing::info_span!("restore")), || self.enter(saved, boot))?;
+                Outcome { saved, left_alone: Vec::new(), warnings }
+            }
+        };
+        let unpublished = self.spec.published.iter().filter_map(|&port| self.gateway.publish(port).err());
+        outcome
+            .warnings
+            .extend(unpublished.map(|error| format!("{error}; stop and start the machine to try again")));
+        self.sandbox.set_running(true).map(|()| outcome)
+    }
+
+    pub(super) fn checkpoint(&mut self, draft: &Draft) -> Result<u64> {
+        self.save(draft, &[], Then::Resume)
+    }
+
+    pub(super) fn stop(&mut self, draft: &Draft) -> Result<u64> {
+        let number = self.save(draft, &[], Then::StayPaused)?;
+        self.halt("the machine was stopped", false);
+        self.sandbox.set_running(false).map(|()| number)
+    }
+
+    pub(super) fn halt(&mut self, reason: &str, keep_terminals: bool) {
+        self.vm.halt(reason, keep_terminals);
+        self.gateway.reset();
+    }
+
+    pub(super) fn rewind(&mut self, wanted: &Move) -> Result<Outcome> {
+        let (target, options) = (self.sandbox.machine_state(wanted.target)?, &wanted.options);
+        let is_discarded = options.discard.iter().any(TreePath::is_root);
+        let guard = match is_discarded {
+            true => self.vm.pause().and_then(|()| self.save_mounts(wanted)),
+            false => {
+                let draft = Draft::new(Cause::Rewind, &wanted.actor);
+                Ok(self.save(&draft, &options.discard, Then::StayPaused).map_err(offer_discard)?)
+            }
+        };
+        let moved = guard.and_then(|guard| {
+            traced(self.under_caller(tracing::info_span!("check")), || {
+                self.verify(&self.sandbox.machine_state(guard)?, &target, options.boot)
+            })
+            .map_err(|error| error.within("nothing was changed"))?;
+            self.move_to(wanted, guard)
+        });
+        let name = self.sandbox.name.clone();
+        let reached = self.sandbox.head_number()?;
+        match &moved {
+            Ok(_) => {}
+            Err(_) if self.vm.is_paused() => return self.vm.resume().and(moved),
+            Err(_) => {
+                self.halt("a rewind failed", true);
+                self.vm.forget_memory()?;
+                self.enter(reached, false)?;
+            }
+        }
+        self.vm.channel.rejoin_terminals(&format!("belay: {name} is at {}", name.checkpoint(reached)));
+        moved.map_err(|error| error.within("the machine runs on as it was"))
+    }
+
+    /// The disk and the processes as they are.
+    pub(super) fn look(&mut self) -> Result<(Blocks, Option<Vec<Process>>)> {
+        let record = |db: &rusqlite::Connection, disk| {
+            Ok(db
+                .execute("UPDATE sandboxes SET live_disk = ? WHERE id = ?", (Json(disk), self.sandbox.id))
+                .map(drop)?)
+        };
+        // A look comes before each rewind, so it gets the same room. It is no part of any trace.
+        let writer = Writer::for_guard(&self.sandbox.engine.store, &Silent)?;
+        tracing::subscriber::with_default(tracing::subscriber::NoSubscriber::new(), || {
+            self.vm.save_disk(writer, record)
+        })
+    }
+
+    fn under_caller(&self, span: tracing::Span) -> tracing::Span {
+        self.caller.iter().for_each(|caller| caller.adopt(&span));
+        span
+    }
+
+    /// After a failure the machine runs on.
+    fn save(&mut self, draft: &Draft, discard: &[TreePath], then: Then) -> Result<u64> {
+        let started = Instant::now();
+        let span = self.under_caller(draft.span(&self.sandbox.name));
+        let Self { sandbox, vm, mounts, .. } = self;
+        let store = &*sandbox.engine.store;
+        let saved = traced(span.clone(), || {
+            let writer = if then == Then::Resume {
+                Writer::new(store, &Silent)
+            } else {
+                Writer::for_guard(store, &Silent)
+            }?;
+            let frozen = Instant::now();
+            let (still, hold) = vm.still(|| mounts.hold())?;
+            if then == Then::Resume {
+                vm.resume()?;
+            }
+            let (pause, is_forced) = (frozen.elapsed(), still.is_forced);
+            let (captured, scans) = (mounts.capture(&writer)?, Scans::take(sandbox, discard, &writer)?);
+            drop(hold);
+            let state = |(snapshot, nodes)| MountState { snapshot, nodes: Some(nodes) };
+            let states = scans.snapshots().into_iter().zip(captured.nodes()).map(state).collect();
+            let warnings = is_forced.then(|| FORCED.to_owned()).into_iter().chain(scans.warnings()).collect();
+            let number = vm.save(still, states, writer, |db, state, bytes| {
+                let capture = Capture {
+                    state: State::Machine(state.clone()),
+                    started,
+                    pause,
+                    warnings,
+                    is_forced,
+                    span,
+                };
+                insert_checkpoint(db, sandbox.id, draft, &capture, bytes)
+            })?;
+            mounts.accept(&captured);
+            scans.remember(sandbox, number).map(|()| number)
+        });
+        if saved.is_err() && vm.is_paused() {
+            vm.resume()?;
+        }
+        saved.map_err(|error| folder::name_largest(error, sandbox, draft.cause == Cause::Rewind, discard))
+    }
+
+    /// The guard where the machine itself has nothing to save.
+    fn save_mounts(&self, wanted: &Move) -> Result<u64> {
+        let sandbox = Sandbox {
+            engine: self.sandbox.engine.with_host(|host| host.trace_parent.clone_from(&self.caller)),
+            ..self.sandbox.clone()
+        };
+        folder::save(&sandbox, &Draft::new(Cause::Rewind, &wanted.actor), &wanted.options.discard)
+    }
+
+    /// Reads all that the move from `live` to `target` needs of disk and memory.
+    fn verify(&self, live: &MachineState, target: &MachineState, boot: bool) -> Result<()> {
+        let store = &*self.sandbox.engine.store;
+        store.verify_blocks(&live.disk.changes_to(store, target.disk)?)?;
+        if !boot {
+            store.verify_blocks(&live.memory.changes_to(store, target.memory)?)?;
+            store.get(target.devices)?;
+        }
+        Ok(())
+    }
+
+    /// The mounts' old files are deleted only once the machine has loaded, and it runs only after that.
+    fn move_to(&mut self, wanted: &Move, guard: u64) -> Result<Outcome> {
+        let (sandbox, options) = (self.sandbox.clone(), &wanted.options);
+        traced(self.under_caller(tracing::info_span!("restore")), || {
+            let loaded = self.read_mounts(wanted.target, options.boot)?;
+            let hold = self.mounts.hold();
+            let mut outcome = folder::put_back(&sandbox, wanted, guard, || {
+                self.halt("the machine was rewound while this ran", true);
+                if options.discard.iter().any(TreePath::is_root) {
+                    self.vm.forget_memory()?;
+                }
+                self.load(wanted.target, options.boot)
+            })?;
+            drop(hold);
+            outcome.warnings.extend(self.run(loaded, options.boot)?);
+            sandbox.engine.store.write(|db| record_move(db, sandbox.id, wanted, outcome.saved))?;
+            Ok(outcome)
+        })
+    }
+
+    /// Starts the halted machine from a checkpoint. Returns warnings.
+    fn enter(&mut self, number: u64, boot: bool) -> Result<Vec<String>> {
+        let loaded = self.read_mounts(number, boot)?;
+        self.load(number, boot)?;
+        self.run(loaded, boot)
+    }
+
+    fn read_mounts(&self, number: u64, boot: bool) -> Result<Vec<Loaded>> {
+        mount::Server::read(&self.sandbox.engine.store, &self.sandbox.machine_state(number)?.mounts, boot)
+    }
+
+    /// No program runs yet.
+    fn load(&mut self, number: u64, boot: bool) -> Result<()> {
+        let (name, state) = (&self.sandbox.name, self.sandbox.machine_state(number)?);
+        if boot {
+            let files = self.spec.image.kernel.boot_files(&self.sandbox.engine.store, false)?;
+            return self.vm.boot(&files, state.disk, Accelerator::best());
+        }
+        self.vm.load(&state).map_err(|error| match error.kind() {
+            ErrorKind::Incompatible => error
+                .within(format_args!("the memory of {}, saved by {}, does not load here", name.checkpoint(number), state.monitor))
+                .with_hint(format!("`belay rewind {name} --to {number} --boot` boots from its disk: files are kept, processes are not")),
+            _ => error,
+        })
+    }
+
+    fn run(&mut self, mounts: Vec<Loaded>, was_booted: bool) -> Result<Vec<String>> {
+        self.mounts.load(mounts);
+        self.mounts.refresh();
+        let answers = self.vm.run(self.spec.mounts.iter().map(MountSpec::point).collect())?;
+        let booted =
+            format!("{} was booted from its disk, so none of its processes are running", self.sandbox.name);
+        Ok(was_booted
+            .then_some(booted)
+            .into_iter()
+            .chain((!answers).then(|| UNRESPONSIVE.to_owned()))
+            .collect())
+    }
+}
+
+fn route_requests(channel: &Channel, mounts: Arc<mount::Server>, gateway: Arc<Gateway>) {
+    channel.on_request(move |generation, request| match request {
+        ToHost::Fuse { mount, request } => mounts.request(mount, generation, request.into_vec()),
+        ToHost::Connect { connection, host, port } => gateway.connect(connection, &host, port),
+        ToHost::Tcp { connection, segment } => gateway.receive(connection, segment),
+        _ => {}
+    });
+}
+
+fn offer_discard(error: Error) -> Error {
+    let hint = format!(
+        "rewind with `--discard /` to lose all since head unsaved, or {}",
+        error.hint().unwrap_or_default()
+    );
+    if error.kind() == ErrorKind::StoreFull { error.with_hint(hint) } else { error }
+}

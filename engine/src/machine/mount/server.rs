@@ -1,0 +1,154 @@
+//! Serves a running machine's mounts, each on a thread of its own.
+
+use std::sync::Arc;
+use std::sync::mpsc::{SyncSender, sync_channel};
+
+use belay_wire::{MAX_FUSE_REQUESTS, MountIndex, ToGuest};
+use parking_lot::{Condvar, Mutex};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::confined::Confined;
+use super::persist::{Loaded, Saved};
+use super::share::Share;
+use super::{MountSpec, MountState};
+use crate::error::Result;
+use crate::machine::channel::{Channel, Generation};
+use crate::store::{Hash, Sink, Store, encode};
+
+/// Keeps each message well within a frame.
+const NOTIFICATIONS_AT_ONCE: usize = 4096;
+const MAX_DESCRIPTORS: u64 = 1 << 18;
+
+pub(in crate::machine) struct Server {
+    channel: Arc<Channel>,
+    mounts: Vec<(Arc<Served>, SyncSender<Request>)>,
+}
+
+/// With the connection that it came on.
+type Request = (Generation, Vec<u8>);
+
+struct Served {
+    /// With the number of holds on it.
+    share: Mutex<(Share, usize)>,
+    released: Condvar,
+}
+
+/// The guest's requests wait for as long as this lives.
+#[must_use]
+pub(in crate::machine) struct Hold(Vec<Arc<Served>>);
+
+/// The mounts' part of a checkpoint that is not yet committed.
+pub(in crate::machine) struct Captured(Vec<(Hash, Saved)>);
+
+impl Captured {
+    pub(in crate::machine) fn nodes(&self) -> impl Iterator<Item = Hash> {
+        self.0.iter().map(|(hash, _)| *hash)
+    }
+}
+
+impl Server {
+    pub(in crate::machine) fn start(specs: &[MountSpec], owner: (u32, u32), channel: &Arc<Channel>) -> Self {
+        let max_open = raise_descriptor_limit() / 2 / specs.len().max(1);
+        let serve = |(index, spec): (usize, &MountSpec)| {
+            let folder = Confined {
+                root: spec.folder.root.path().to_owned(),
+                is_read_only: spec.is_read_only,
+                hidden: spec.folder.hidden.clone(),
+            };
+            let share = Mutex::new((Share::new(folder, owner, max_open), 0));
+            let served = Arc::new(Served { share, released: Condvar::new() });
+            let (sender, requests) = sync_channel(MAX_FUSE_REQUESTS);
+            let (own, channel) = (Arc::clone(&served), Arc::clone(channel));
+            std::thread::spawn(move || {
+                requests.iter().for_each(|request| own.answer(MountIndex(index), request, &channel))
+            });
+            (served, sender)
+        };
+        Self { channel: Arc::clone(channel), mounts: specs.iter().enumerate().map(serve).collect() }
+    }
+
+    pub(in crate::machine) fn request(&self, mount: MountIndex, generation: Generation, request: Vec<u8>) {
+        // A guest that has more unanswered than it may gets no answer.
+        let _ = self.mounts.get(mount.0).map(|(_, queue)| queue.try_send((generation, request)));
+    }
+
+    /// Waits for the request that is being served.
+    pub(in crate::machine) fn hold(&self) -> Hold {
+        self.each().for_each(|served| served.share.lock().1 += 1);
+        Hold(self.each().cloned().collect())
+    }
+
+    pub(in crate::machine) fn capture(&self, sink: &dyn Sink) -> Result<Captured> {
+        let capture = |served: &Arc<Served>| {
+            let saved = served.share.lock().0.save(sink)?;
+            Ok((sink.put_node(&encode(&saved))?, saved))
+        };
+        self.each().map(capture).collect::<Result<_>>().map(Captured)
+    }
+
+    pub(in crate::machine) fn accept(&self, captured: &Captured) {
+        self.each().zip(&captured.0).for_each(|(served, (_, saved))| served.share.lock().0.accept(saved));
+    }
+
+    /// With `boot`, for a guest that knows nothing of them yet.
+    pub(in crate::machine) fn read(store: &Store, states: &[MountState], boot: bool) -> Result<Vec<Loaded>> {
+        let read = |state: &MountState| {
+            state
+                .nodes
+                .filter(|_| !boot)
+                .map_or_else(|| Ok(Loaded::default()), |hash| Loaded::read(store, hash))
+        };
+        states.iter().map(read).collect()
+    }
+
+    pub(in crate::machine) fn load(&self, loaded: Vec<Loaded>) {
+        self.each().zip(loaded).for_each(|(served, loaded)| served.share.lock().0.load(loaded));
+    }
+
+    /// Has the guest drop what has changed on the host, before it next starts or thaws a program.
+    pub(in crate::machine) fn refresh(&self) {
+        for (index, served) in self.each().enumerate() {
+            let stale = served.share.lock().0.stale();
+            for some in stale.chunks(NOTIFICATIONS_AT_ONCE) {
+                let notifications = some.iter().cloned().map(Into::into).collect();
+                self.channel.send(&ToGuest::Stale { mount: MountIndex(index), notifications });
+            }
+        }
+    }
+
+    fn each(&self) -> impl Iterator<Item = &Arc<Served>> {
+        self.mounts.iter().map(|(served, _)| served)
+    }
+}
+
+impl Served {
+    fn answer(&self, mount: MountIndex, (generation, request): Request, channel: &Channel) {
+        let mut share = self.share.lock();
+        self.released.wait_while(&mut share, |(_, holds)| *holds > 0);
+        // One from before a rewind must not touch the files that were restored.
+        if channel.generation() == generation
+            && let Some(reply) = share.0.serve(&request)
+        {
+            channel.send_in(generation, &ToGuest::Fuse { mount, reply: reply.into() });
+        }
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        for served in &self.0 {
+            served.share.lock().1 -= 1;
+            served.released.notify_all();
+        }
+    }
+}
+
+/// Returns how many this process may have open.
+fn raise_descriptor_limit() -> usize {
+    let limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.unwrap_or(u64::MAX).min(MAX_DESCRIPTORS);
+    match setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit }) {
+        Ok(()) => wanted as usize,
+        Err(_) => limit.current.unwrap_or(wanted) as usize,
+    }
+}

@@ -1,0 +1,225 @@
+//! One mount as a guest knows it: its nodes, its open files, and what its kernel may have cached.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bstr::BStr;
+use rustix::fs::{FileType, Statx};
+use rustix::io::{Errno, Result};
+use serde::{Deserialize, Serialize};
+
+use super::abi::{self, Attr, AttrOut, EntryOut};
+use super::confined::{Confined, stat};
+use super::listing::Listings;
+use super::nodes::{NodeId, Nodes};
+use super::persist::Orphan;
+use crate::path::TreePath;
+
+/// How long the guest may go on using a name or attributes.
+const VALID_SECONDS: u64 = 1;
+/// Longer, because the guest's clock stands still while it is paused.
+const REMEMBERED: Duration = Duration::from_secs(3);
+/// A later write within this time might get the same stamp.
+const SETTLING: Duration = Duration::from_secs(2);
+const BLOCK_SIZE: u32 = 64 << 10;
+
+pub(super) struct Share {
+    pub(super) folder: Confined,
+    /// The user and group that every file seems to have.
+    owner: (u32, u32),
+    pub(super) nodes: Nodes,
+    /// Opened when first needed, so none is after a restore.
+    pub(super) open: HashMap<NodeId, OpenFile>,
+    /// Leaves the supervisor the descriptors that it needs to save the machine.
+    max_open: usize,
+    /// The attributes that the guest was given lately, or has for a file that is open.
+    pub(super) told: HashMap<NodeId, (Instant, Stamp)>,
+    /// The version of each file that the guest's page cache is known to hold.
+    cached: HashMap<NodeId, Stamp>,
+    pub(super) listings: Listings,
+}
+
+pub(super) struct OpenFile {
+    pub(super) file: Arc<File>,
+    pub(super) is_writable: bool,
+    /// For a deleted file: its copy in the store, and the version that this is of.
+    pub(super) saved: Option<(Stamp, Orphan)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) struct Stamp {
+    size: u64,
+    modified: (i64, u32),
+    changed: (i64, u32),
+}
+
+impl Stamp {
+    pub(super) fn of(stat: &Statx) -> Self {
+        let [modified, changed] = [stat.stx_mtime, stat.stx_ctime].map(|time| (time.tv_sec, time.tv_nsec));
+        Self { size: stat.stx_size, modified, changed }
+    }
+
+    pub(super) fn is_settled(self) -> bool {
+        jiff::Timestamp::new(self.changed.0, self.changed.1 as i32)
+            .is_ok_and(|changed| changed < jiff::Timestamp::now() - SETTLING)
+    }
+}
+
+impl Share {
+    pub(super) fn new(folder: Confined, owner: (u32, u32), max_open: usize) -> Self {
+        Self {
+            folder,
+            owner,
+            nodes: Nodes::default(),
+            open: HashMap::new(),
+            max_open,
+            told: HashMap::new(),
+            cached: HashMap::new(),
+            listings: Listings::default(),
+        }
+    }
+
+    /// Takes up with a guest that knows `nodes`.
+    pub(super) fn reset(&mut self, nodes: Nodes) {
+        (self.nodes, self.listings) = (nodes, Listings::default());
+        self.open.clear();
+        self.told.clear();
+        self.cached.clear();
+    }
+
+    /// A handle of the node. `ESTALE` has the guest's kernel look its path up again, and retry.
+    pub(super) fn reach(&mut self, id: NodeId) -> Result<(Arc<File>, Statx)> {
+        match self.open.get(&id) {
+            Some(open) => Ok((Arc::clone(&open.file), stat(&open.file)?)),
+            None => self.reach_by_name(id).map(|(handle, stat)| (Arc::new(handle), stat)),
+        }
+    }
+
+    pub(super) fn reach_by_name(&mut self, id: NodeId) -> Result<(File, Statx)> {
+        for path in self.nodes.paths(id) {
+            match self.folder.find(&path).and_then(|handle| Ok((stat(&handle)?, handle))) {
+                Ok((stat, handle)) if self.nodes.recognise(id, &stat) => return Ok((handle, stat)),
+                Ok(_) | Err(Errno::NOENT) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Err(Errno::STALE)
+    }
+
+    pub(super) fn path(&self, parent: NodeId, name: &BStr) -> Result<TreePath> {
+        Ok(self.nodes.directory(parent).ok_or(Errno::STALE)?.join(name))
+    }
+
+    /// The node, opened. It stays so for as long as the guest has it open.
+    pub(super) fn file(&mut self, id: NodeId, writable: bool) -> Result<Arc<File>> {
+        if let Some(open) = self.open.get(&id).filter(|open| open.is_writable || !writable) {
+            return Ok(Arc::clone(&open.file));
+        }
+        let handle = self.reach(id)?.0;
+        let file = Arc::new(self.folder.reopen(&handle, writable)?);
+        if self.nodes.by_id.get(&id).is_some_and(|node| node.opens > 0) {
+            self.open.insert(id, OpenFile { file: Arc::clone(&file), is_writable: writable, saved: None });
+        }
+        Ok(file)
+    }
+
+    /// Counts one more opening. Returns whether the guest's cached pages are still good.
+    pub(super) fn acquire(&mut self, id: NodeId, writable: bool) -> Result<bool> {
+        if self.open.len() >= self.max_open {
+            return Err(Errno::NFILE);
+        }
+        let node = self
+            .nodes
+            .by_id
+            .get_mut(&id)
+            .filter(|node| node.is(FileType::RegularFile))
+            .ok_or(Errno::STALE)?;
+        node.opens = node.opens.checked_add(1).ok_or(Errno::NFILE)?;
+        let stamp = Stamp::of(&self.file(id, writable).and_then(stat).inspect_err(|_| self.release(id))?);
+        let before = if stamp.is_settled() { self.cached.insert(id, stamp) } else { self.cached.remove(&id) };
+        Ok(before == Some(stamp))
+    }
+
+    pub(super) fn release(&mut self, id: NodeId) {
+        if let Some(node) = self.nodes.by_id.get_mut(&id) {
+            node.opens = node.opens.saturating_sub(1);
+            if node.opens == 0 {
+                self.open.remove(&id);
+                self.nodes.drop_if_unused(id);
+            }
+        }
+    }
+
+    /// Before a name goes: if the guest has that file open, so must we.
+    pub(super) fn hold_on_to(&mut self, parent: NodeId, name: &BStr) {
+        if let Some(id) = self.nodes.child(parent, name).filter(|id| self.nodes.by_id[id].opens > 0) {
+            // If it is gone already, using it gives an error.
+            let _ = self.file(id, false);
+        }
+    }
+
+    pub(super) fn look_up(&mut self, parent: NodeId, name: &BStr) -> Result<EntryOut> {
+        let found = self.folder.find(&self.path(parent, name)?).and_then(stat);
+        if found.is_err_and(|error| error == Errno::NOENT) {
+            self.nodes.unlink(parent, name);
+        }
+        let stat = found?;
+        let id = self.nodes.found(parent, name, &stat);
+        let attr = self.tell(id, &stat);
+        Ok(EntryOut { node: id.0, valid_seconds: [VALID_SECONDS; 2], attr, ..EntryOut::default() })
+    }
+
+    pub(super) fn attributes(&mut self, id: NodeId) -> Result<AttrOut> {
+        let stat = self.reach(id)?.1;
+        Ok(AttrOut { valid_seconds: VALID_SECONDS, unused: 0, attr: self.tell(id, &stat) })
+    }
+
+    /// Notifications for all that the guest may have cached and that has changed since.
+    pub(super) fn stale(&mut self) -> Vec<Vec<u8>> {
+        let mut notifications = Vec::new();
+        for (id, (_, told)) in self.told.clone() {
+            let Some(names) = self.nodes.by_id.get(&id).map(|node| node.names.clone()) else { continue };
+            let now = self.reach(id).ok().map(|(_, stat)| Stamp::of(&stat));
+            if now != Some(told) {
+                notifications.push(abi::invalidation(id.0));
+                notifications.extend(names.iter().map(|(parent, name)| abi::expiry(parent.0, name)));
+                self.told.entry(id).and_modify(|(_, told)| *told = now.unwrap_or(*told));
+            }
+        }
+        self.forget_expired();
+        notifications
+    }
+
+    pub(super) fn forget_expired(&mut self) {
+        let nodes = &self.nodes.by_id;
+        self.told.retain(|id, (when, _)| {
+            nodes.get(id).is_some_and(|node| node.opens > 0 || when.elapsed() < REMEMBERED)
+        });
+        self.cached.retain(|id, _| nodes.contains_key(id));
+    }
+
+    fn tell(&mut self, id: NodeId, stat: &Statx) -> Attr {
+        // Just before the map would grow, so that this costs little for each entry.
+        if self.told.len() == self.told.capacity() {
+            self.forget_expired();
+            self.told.reserve(self.told.len().max(4096));
+        }
+        self.told.insert(id, (Instant::now(), Stamp::of(stat)));
+        let times = [stat.stx_atime, stat.stx_mtime, stat.stx_ctime];
+        Attr {
+            inode: id.0,
+            size: stat.stx_size,
+            blocks: stat.stx_blocks,
+            seconds: times.map(|time| time.tv_sec),
+            nanoseconds: times.map(|time| time.tv_nsec),
+            mode: stat.stx_mode.into(),
+            links: stat.stx_nlink,
+            uid: self.owner.0,
+            gid: self.owner.1,
+            block_size: BLOCK_SIZE,
+            ..Attr::default()
+        }
+    }
+}

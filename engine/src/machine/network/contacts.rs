@@ -1,0 +1,71 @@
+//! The record of what a machine has tried to reach. It is on the host, and a rewind does not change it.
+
+use jiff::Timestamp;
+use rusqlite::Row;
+use serde::Serialize;
+
+use super::policy::Refusal;
+use super::target::{Destination, Host};
+use crate::error::Result;
+use crate::sandbox::Sandbox;
+use crate::store::{Json, Time};
+
+/// Connections that were alike.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Contact {
+    pub host: String,
+    pub port: u16,
+    pub allowed: bool,
+    /// Why they were refused.
+    pub reason: Option<String>,
+    /// What [`Sandbox::allow`] would have to be given.
+    pub remedy: Option<String>,
+    pub count: u64,
+    pub last_at: Timestamp,
+}
+
+impl Sandbox {
+    /// Over the sandbox's whole life, the latest first.
+    pub fn contacts(&self) -> Result<Vec<Contact>> {
+        self.contacts_since(0)
+    }
+
+    /// On any branch, after checkpoint `number` was taken.
+    pub(crate) fn contacts_since(&self, number: u64) -> Result<Vec<Contact>> {
+        let read = |row: &Row| {
+            let (Json::<Host>(host), port, Json::<Option<Refusal>>(refusal), count, Time(last_at)) =
+                row.try_into()?;
+            let destination = Destination { host, port };
+            let remedy = refusal.as_ref().and_then(|refusal| refusal.remedy(&destination));
+            Ok(Contact {
+                host: destination.host.to_string(),
+                port,
+                allowed: refusal.is_none(),
+                reason: refusal.map(|refusal| refusal.to_string()),
+                remedy: remedy.map(|target| target.to_string()),
+                count,
+                last_at,
+            })
+        };
+        self.engine.store.read(|db| {
+            let mut query = db.prepare_cached(
+                "SELECT host, port, refusal, sum(count), max(last_at) FROM contacts WHERE sandbox = ? AND before > ?
+                 GROUP BY host, port, refusal ORDER BY 5 DESC",
+            )?;
+            Ok(query.query_map((self.id, number), read)?.collect::<Result<_, _>>()?)
+        })
+    }
+
+    pub(super) fn record_contact(&self, destination: &Destination, refusal: Option<&Refusal>) -> Result<()> {
+        self.engine.store.write(|db| {
+            let mut insert = db.prepare_cached(
+                "INSERT INTO contacts SELECT id, next_number, ?2, ?3, ?4, 1, ?5 FROM sandboxes WHERE id = ?1
+                 ON CONFLICT DO UPDATE SET count = count + 1, last_at = ?5",
+            )?;
+            Ok(insert
+                .execute((self.id, Json(&destination.host), destination.port, Json(refusal), Time::now()))
+                .map(drop)?)
+        })
+    }
+}

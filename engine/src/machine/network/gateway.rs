@@ -1,0 +1,254 @@
+//! Makes the connections that a running machine asks for and may have, and passes on those to its published ports.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::Arc;
+
+use belay_tracing::mark_failed;
+use belay_wire::ToGuest;
+use belay_wire::tcp::{self, Connection, ConnectionId, Connections, Segment};
+use parking_lot::Mutex;
+use tracing::field::Empty;
+
+use super::inspect::{Claim, Forwarding, Inspector};
+use super::policy::{Policy, Refusal};
+use super::target::{Destination, Host};
+use super::{Publish, proxy};
+use crate::error::{Context, Result, reason};
+use crate::machine::channel::Channel;
+use crate::names::random;
+use crate::sandbox::Sandbox;
+
+/// Each takes two threads, and a window of memory in each direction.
+const MAX_CONNECTIONS: usize = 512;
+const HTTP_PORT: u16 = 80;
+const HTTPS_PORT: u16 = 443;
+
+pub(in crate::machine) struct Gateway {
+    sandbox: Sandbox,
+    channel: Arc<Channel>,
+    connections: Arc<Connections>,
+    /// Where each outgoing connection leads, so that a new rule can end it.
+    outgoing: Mutex<HashMap<ConnectionId, (Destination, Option<IpAddr>)>>,
+}
+
+enum Failure {
+    Refused(Refusal),
+    Unreachable(io::Error),
+}
+
+struct Dialled {
+    socket: TcpStream,
+    /// `None` through a proxy.
+    address: Option<IpAddr>,
+    forwarding: Option<Forwarding>,
+}
+
+impl Publish {
+    pub(in crate::machine) fn listen(self) -> Result<TcpListener> {
+        TcpListener::bind((Ipv4Addr::LOCALHOST, self.host_port))
+            .doing(format_args!("publish port {} on 127.0.0.1:{}", self.port, self.host_port))
+    }
+}
+
+impl Gateway {
+    pub(in crate::machine) fn new(sandbox: &Sandbox, channel: &Arc<Channel>) -> Arc<Self> {
+        let sender = Arc::clone(channel);
+        Arc::new(Self {
+            sandbox: sandbox.clone(),
+            channel: Arc::clone(channel),
+            connections: Connections::new(move |connection, segment| {
+                sender.send(&ToGuest::Tcp { connection, segment })
+            }),
+            outgoing: Mutex::default(),
+        })
+    }
+
+    /// The listener belongs to the host's side, so a rewind does not touch it.
+    pub(in crate::machine) fn publish(self: &Arc<Self>, published: Publish) -> Result<()> {
+        let (listener, gateway) = (published.listen()?, Arc::clone(self));
+        std::thread::spawn(move || {
+            for socket in listener.incoming().flatten() {
+                let gateway = Arc::clone(&gateway);
+                // Without a thread the socket is closed, which tells the client.
+                let _ = std::thread::Builder::new().spawn(move || gateway.pass_in(socket, published.port));
+            }
+        });
+        Ok(())
+    }
+
+    pub(in crate::machine) fn connect(self: &Arc<Self>, id: ConnectionId, host: &str, port: u16) {
+        let (Some(host), Some(connection)) = (Host::parse(host), self.connections.add(id, MAX_CONNECTIONS))
+        else {
+            return self.channel.send(&ToGuest::Tcp { connection: id, segment: Segment::Reset });
+        };
+        let gateway = Arc::clone(self);
+        // Without a thread the connection is dropped, which refuses it.
+        let _ = std::thread::Builder::new().spawn(move || {
+            gateway.pass_out(id, connection, &Destination { host, port });
+            gateway.outgoing.lock().remove(&id);
+        });
+    }
+
+    pub(in crate::machine) fn receive(&self, id: ConnectionId, segment: Segment) {
+        self.connections.receive(id, segment);
+    }
+
+    pub(in crate::machine) fn reset(&self) {
+        self.connections.cut_all();
+    }
+
+    /// Ends the connections that the rules no longer allow.
+    pub(in crate::machine) fn enforce(&self) {
+        let policy = self.policy();
+        for (&id, (destination, address)) in &*self.outgoing.lock() {
+            if !may_go_on(&policy, destination, *address) {
+                self.connections.cut(id);
+            }
+        }
+    }
+
+    /// From the catalog each time, so that a change holds at once. If that cannot be read, nothing is allowed.
+    fn policy(&self) -> Policy {
+        self.sandbox.current().and_then(|now| Ok(now.machine_spec()?.policy.clone())).unwrap_or_default()
+    }
+
+    fn pass_in(&self, socket: TcpStream, port: u16) {
+        let id = ConnectionId(u64::from_le_bytes(random()));
+        let connection =
+            self.channel.await_guest().then(|| self.connections.add(id, MAX_CONNECTIONS)).flatten();
+        let Some(connection) = connection else { return tcp::abort(&socket) };
+        self.channel.send(&ToGuest::Accept { connection: id, port });
+        if connection.is_confirmed() {
+            let Ok(()) = connection.carry(socket, Ok::<_, Infallible>);
+        } else {
+            tcp::abort(&socket);
+        }
+    }
+
+    fn pass_out(&self, id: ConnectionId, connection: Connection, destination: &Destination) {
+        let span = self.span(destination);
+        let Dialled { socket, address, forwarding } = match self.dial(destination) {
+            Ok(dialled) => dialled,
+            Err(Failure::Refused(refusal)) => return self.refuse(&span, destination, &refusal),
+            Err(Failure::Unreachable(error)) => {
+                mark_failed(&span, reason(&error));
+                return self.channel.announce(&format!("cannot reach {destination}: {}", reason(&error)));
+            }
+        };
+        span.record("network.peer.address", address.map(|address| address.to_string()));
+        drop(span);
+        self.outgoing.lock().insert(id, (destination.clone(), address));
+        // A rule may have come while it was being made.
+        if !may_go_on(&self.policy(), destination, address) {
+            return;
+        }
+        connection.confirm();
+        let mut inspector = Inspector::new(forwarding, |claim| self.check_claim(destination, address, claim));
+        // The user hears of it before the program does, which may then end.
+        let refuse = |refusal| self.refuse(&self.span(destination), destination, &refusal);
+        let _ = connection.carry(socket, |data| inspector.pass(data).map_err(refuse));
+    }
+
+    fn dial(&self, destination: &Destination) -> Result<Dialled, Failure> {
+        let (policy, host, port) = (self.policy(), destination.host.to_string(), destination.port);
+        policy.check(destination).map_err(Failure::Refused)?;
+        let resolved = (&*host, port).to_socket_addrs().map(Vec::from_iter);
+        let verdicts = resolved.iter().flatten().map(|to| policy.check_resolved(to.ip(), port).map(|()| *to));
+        let (allowed, refused): (Vec<_>, Vec<_>) = verdicts.partition(Result::is_ok);
+        let proxy = self.sandbox.engine.host.proxies.route(&host, port, port == HTTP_PORT);
+        // A proxy chooses among the addresses by itself.
+        if let Some(Err(refusal)) =
+            refused.into_iter().next().filter(|_| allowed.is_empty() || matches!(proxy, Ok(Some(_))))
+        {
+            return Err(Failure::Refused(refusal));
+        }
+        // What is not recorded does not happen.
+        self.sandbox.record_contact(destination, None).map_err(|error| Failure::Unreachable(error.into()))?;
+
+        let allowed: Vec<SocketAddr> = allowed.into_iter().flatten().collect();
+        let directly = || {
+            let socket = resolved.and_then(|_| proxy::connect(allowed))?;
+            Ok(Dialled { address: Some(socket.peer_addr()?.ip()), socket, forwarding: None })
+        };
+        match proxy {
+            Ok(None) => directly(),
+            Ok(Some(proxy)) if port == HTTP_PORT => proxy.connect().map(|socket| {
+                let authority = destination.to_string().trim_end_matches(":80").to_owned();
+                Dialled {
+                    socket,
+                    address: None,
+                    forwarding: Some(Forwarding { authority, headers: proxy.headers }),
+                }
+            }),
+            Ok(Some(proxy)) => match proxy.tunnel(destination) {
+                Ok(socket) => Ok(Dialled { socket, address: None, forwarding: None }),
+                // Proxies often serve the web alone, and the host's own programs then go round them.
+                Err(error) if port != HTTPS_PORT => directly().map_err(|_| error),
+                Err(error) => Err(error),
+            },
+            Err(error) => Err(error),
+        }
+        .map_err(Failure::Unreachable)
+    }
+
+    fn check_claim(
+        &self,
+        destination: &Destination,
+        address: Option<IpAddr>,
+        claim: Claim,
+    ) -> Result<(), Refusal> {
+        let port = destination.port;
+        match (claim, &destination.host) {
+            (Claim::Host(host), own) if host == *own => Ok(()),
+            (Claim::Host(host), _) => self.policy().check_named(destination, &Destination { host, port }),
+            (Claim::Hidden, Host::Address(_)) => Ok(()),
+            (Claim::Hidden, Host::Name(_)) => {
+                let could_go_by_address = |address| {
+                    self.policy().check(&Destination { host: Host::Address(address), port }).is_ok()
+                };
+                if address.is_some_and(could_go_by_address) { Ok(()) } else { Err(Refusal::Unreadable) }
+            }
+        }
+    }
+
+    /// Under the command that began last, if one is running.
+    fn span(&self, destination: &Destination) -> tracing::Span {
+        let span = tracing::info_span!(
+            "connect",
+            otel.name = format!("connect {destination}"),
+            otel.kind = "client",
+            belay.sandbox = %self.sandbox.name,
+            belay.refusal = Empty,
+            server.address = %destination.host,
+            server.port = i64::from(destination.port),
+            network.transport = "tcp",
+            network.peer.address = Empty,
+        );
+        self.channel.newest_trace().into_iter().for_each(|trace| trace.adopt(&span));
+        span.in_scope(|| ());
+        span
+    }
+
+    fn refuse(&self, span: &tracing::Span, destination: &Destination, refusal: &Refusal) {
+        span.record("belay.refusal", refusal.to_string());
+        mark_failed(span, format_args!("refused: {refusal}"));
+        if let Err(error) = self.sandbox.record_contact(destination, Some(refusal)) {
+            eprintln!("{error}");
+        }
+        let remedy = refusal.remedy(destination).map(|target| {
+            let target = crate::exec::quote(target.to_string().as_bytes());
+            format!("; allow it with `belay sandbox allow {} {target}`", self.sandbox.name)
+        });
+        let why = if *refusal == Refusal::NotAllowed { String::new() } else { format!(": {refusal}") };
+        self.channel
+            .announce(&format!("refused a connection to {destination}{why}{}", remedy.unwrap_or_default()));
+    }
+}
+
+fn may_go_on(policy: &Policy, destination: &Destination, address: Option<IpAddr>) -> bool {
+    policy.check(destination).is_ok()
+        && address.is_none_or(|address| policy.check_resolved(address, destination.port).is_ok())
+}

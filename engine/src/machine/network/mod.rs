@@ -1,0 +1,72 @@
+//! A machine's network, which is closed but for what its [`policy`] allows.
+//!
+//! The guest asks for `name:port`. The [`gateway`] decides, resolves the name and connects, through the host's
+//! [`proxy`] if it has one. It lets [`inspect`] read the names in what is sent, and records [`contacts`].
+
+mod contacts;
+mod gateway;
+mod inspect;
+mod policy;
+mod presets;
+mod proxy;
+mod target;
+
+use std::str::FromStr;
+
+pub use contacts::Contact;
+pub(super) use gateway::Gateway;
+pub(crate) use policy::Policy;
+pub use policy::Rule;
+pub(super) use presets::Wanted;
+pub use proxy::Proxies;
+use serde::{Deserialize, Serialize};
+
+use super::control;
+use crate::error::{Error, Result};
+use crate::sandbox::{Sandbox, Spec};
+
+/// A port of a machine that the host's loopback leads to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Publish {
+    pub host_port: u16,
+    pub port: u16,
+}
+
+impl FromStr for Publish {
+    type Err = Error;
+
+    /// `HOSTPORT:PORT`, or one port for both.
+    fn from_str(text: &str) -> Result<Self> {
+        let (host_port, port) = text.split_once(':').unwrap_or((text, text));
+        match [host_port, port].map(str::parse) {
+            [Ok(host_port @ 1..), Ok(port @ 1..)] => Ok(Self { host_port, port }),
+            _ => Err(Error::usage(format!("{text:?} is not a port to publish"))
+                .with_hint("write HOSTPORT:PORT, as in 8080:80")),
+        }
+    }
+}
+
+impl Sandbox {
+    /// Lets a machine reach a host, a range or a preset such as `@apt`, from now on. Returns the new rules.
+    pub fn allow(&self, what: &str) -> Result<Vec<Rule>> {
+        self.set_rules(what, true)
+    }
+
+    /// The opposite of [`allow`](Self::allow). Connections that it forbids are reset.
+    pub fn deny(&self, what: &str) -> Result<Vec<Rule>> {
+        self.set_rules(what, false)
+    }
+
+    fn set_rules(&self, what: &str, allowed: bool) -> Result<Vec<Rule>> {
+        let machine = self.machine_spec()?;
+        let rules = what.parse::<Wanted>()?.rules(&self.engine, machine, allowed)?;
+        self.change_spec(|spec| {
+            if let Spec::Machine(machine) = spec {
+                machine.policy.extend(rules.iter().cloned());
+            }
+            Ok(())
+        })?;
+        control::enforce(self).map(|()| rules)
+    }
+}

@@ -1,0 +1,91 @@
+//! What keeps a rewind of host directories whole: its locks, its journal, and its completion after a kill.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::Move;
+use crate::engine::traced;
+use crate::error::Result;
+use crate::lock::Lock;
+use crate::sandbox::Sandbox;
+use crate::store::Json;
+
+/// In the catalog from before a rewind's first write until after its last.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Journal {
+    pub(crate) wanted: Move,
+    pub(crate) guard: u64,
+}
+
+impl Sandbox {
+    pub(crate) fn journal(&self) -> Result<Option<Journal>> {
+        Ok(self.column::<Option<Json<Journal>>>("pending_move")?.map(|Json(journal)| journal))
+    }
+
+    pub(crate) fn set_journal(&self, journal: Option<Journal>) -> Result<()> {
+        let sql = "UPDATE sandboxes SET pending_move = ? WHERE id = ?";
+        self.engine.store.write(|db| Ok(db.execute(sql, (journal.map(Json), self.id)).map(drop)?))
+    }
+
+    /// Completes a rewind that was killed, and says so.
+    pub fn complete_rewind(&self) -> Result<()> {
+        if self.journal()?.is_none() {
+            return Ok(());
+        }
+        let _locks = self.lock_for_rewind()?;
+        // With the locks ours, a journal that is still there has no living owner.
+        let Some(Journal { mut wanted, .. }) = self.journal()? else { return Ok(()) };
+        // What was given up may have been written again since, and would now be lost without anyone asking.
+        wanted.options.discard.clear();
+        let (name, target) = (&self.name, self.name.checkpoint(wanted.target));
+        let span = tracing::info_span!("recover", belay.sandbox = %name, belay.checkpoint = %target);
+        let outcome = traced(self.engine.continuing(span), || self.carry_out(&wanted)).map_err(|error| {
+            let advice = error.hint().map(|hint| format!("; {hint}")).unwrap_or_default();
+            let hint = format!("ask for it again with `belay rewind {name} --to {}`{advice}", wanted.target);
+            error
+                .within(format_args!("a rewind to {target} was interrupted, and cannot be completed"))
+                .with_hint(hint)
+        })?;
+        let reporter = &self.engine.reporter;
+        reporter.notice(&format!(
+            "a rewind of {name} to {target} was interrupted, and is now complete; the state before it is {}",
+            name.checkpoint(outcome.saved)
+        ));
+        outcome.warnings.iter().for_each(|warning| reporter.notice(warning));
+        Ok(())
+    }
+
+    /// The sandbox's lock, with no rewind left half done.
+    pub(crate) fn lock_settled(&self) -> Result<Lock> {
+        loop {
+            self.complete_rewind()?;
+            let lock = self.lock()?;
+            if self.journal()?.is_none() {
+                return Ok(lock);
+            }
+        }
+    }
+
+    /// Also waits for a supervisor that is still at work for a command that was killed.
+    pub(super) fn lock_for_rewind(&self) -> Result<Vec<Lock>> {
+        let mut all = self.overlapping()?;
+        all.push(self.clone());
+        // One order for everyone, so that two rewinds cannot wait for each other.
+        all.sort_by_key(|sandbox| sandbox.id);
+        let locks = all.iter().map(Self::lock).collect();
+        if self.folder().is_none() && self.journal()?.is_some() {
+            crate::machine::settled_state(self)?;
+        }
+        locks
+    }
+
+    /// The other sandboxes that share host paths with this one.
+    pub(super) fn overlapping(&self) -> Result<Vec<Self>> {
+        let own = self.host_paths();
+        let shares = |path: &PathBuf| own.iter().any(|root| path.starts_with(root) || root.starts_with(path));
+        let mut others = self.engine.sandboxes()?;
+        others.retain(|other| !other.is(self) && other.host_paths().iter().any(shares));
+        Ok(others)
+    }
+}

@@ -1,0 +1,92 @@
+"""The outside world of an isolated test: a name server, HTTP, HTTPS, an echo server and a proxy.
+
+Each writes what it is asked to `asked.log`. `server.pem` has the key and certificate for HTTPS.
+"""
+
+import base64
+import http.server
+import select
+import socket
+import socketserver
+import ssl
+import threading
+
+ADDRESSES = {"inner.test": "127.0.0.1"}
+OUTSIDE = "192.0.2.10"
+
+
+def note(text):
+    with open("asked.log", "a") as log:
+        print(text, file=log)
+
+
+class Names(socketserver.BaseRequestHandler):
+    def handle(self):
+        query, link = self.request
+        labels, at = [], 12
+        while query[at]:
+            labels.append(query[at + 1 : at + 1 + query[at]].decode())
+            at += 1 + query[at]
+        name = ".".join(labels)
+        note(f"dns {name}")
+        exists = name.endswith(".test") and not name.startswith("proxied.")
+        answers = exists and query[at + 2] == 1
+        record = b"\xc0\x0c\0\x01\0\x01\0\0\0\0\0\x04" + socket.inet_aton(ADDRESSES.get(name, OUTSIDE))
+        head = query[:2] + bytes([0x81, 0x80 if exists else 0x83, 0, 1, 0, answers, 0, 0, 0, 0])
+        link.sendto(head + query[12 : at + 5] + record * answers, self.client_address)
+
+
+class Web(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        note(f"http {self.headers['Host']} {self.path}")
+        self.answer(200, f"hello {self.headers['Host']}\n")
+
+    def answer(self, status, text):
+        self.send_response(status)
+        self.send_header("Content-Length", len(text))
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+class Proxy(Web):
+    def admits(self):
+        note(f"proxy {self.command} {self.path}")
+        is_known = self.headers["Proxy-Authorization"] == "Basic " + base64.b64encode(b"me:p@ss").decode()
+        return is_known or self.answer(407, "")
+
+    def do_GET(self):
+        if self.admits():
+            self.answer(200, f"proxied {self.path}\n")
+
+    def do_CONNECT(self):
+        if self.admits():
+            server = socket.create_connection((OUTSIDE, int(self.path.split(":")[1])))
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            other = {server: self.connection, self.connection: server}
+            while data := (source := select.select(list(other), [], [])[0][0]).recv(65536):
+                other[source].sendall(data)
+            self.close_connection = True
+
+
+class Echo(socketserver.BaseRequestHandler):
+    def handle(self):
+        while data := self.request.recv(65536):
+            self.request.sendall(data)
+
+
+socketserver.BaseServer.handle_error = lambda *_: None
+secure = socketserver.ThreadingTCPServer(("", 443), Web)
+context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+context.load_cert_chain("server.pem")
+context.sni_callback = lambda _link, name, _context: note(f"tls {name}")
+secure.socket = context.wrap_socket(secure.socket, server_side=True, do_handshake_on_connect=False)
+plain = [socketserver.ThreadingTCPServer(("", port), kind) for port, kind in [(80, Web), (7, Echo), (3128, Proxy)]]
+for server in [secure, socketserver.UDPServer(("127.0.0.1", 53), Names), *plain]:
+    threading.Thread(target=server.serve_forever).start()
+note("started")
+print("ready", flush=True)

@@ -1,0 +1,43 @@
+use belay_engine::{Image, Result};
+use jiff::Timestamp;
+
+use super::Session;
+use super::args::ImageCommand;
+use crate::view::Row;
+use crate::view::words::{age, size};
+
+pub(super) fn run(session: &Session, command: ImageCommand) -> Result<()> {
+    let (console, engine) = (&session.console, &session.engine);
+    let ImageCommand::Rm { image, consent } = command else { return list(session) };
+    let image = engine.image(&image)?;
+    console.confirm(consent, &format!("remove {}", image.name), || {
+        let kept = (!image.sandboxes.is_empty())
+            .then(|| format!("  the machines made from it keep working: {}", users(&image)));
+        [format!("Remove the image {}?", image.name)].into_iter().chain(kept).map(Row::plain).collect()
+    })?;
+    let before = engine.store_bytes()?;
+    engine.remove_image(&image)?;
+    let freed = before.saturating_sub(engine.store_bytes()?);
+    console.result(&serde_json::json!({"name": image.name, "removed": true, "freed_bytes": freed}), || {
+        console.say(format!("{} is removed, which freed {}", image.name, size(freed)))
+    });
+    Ok(())
+}
+
+fn list(session: &Session) -> Result<()> {
+    let (console, images) = (&session.console, session.engine.images()?);
+    let row = |image: &Image| {
+        let name = if image.default { format!("{} (default)", image.name) } else { image.name.clone() };
+        [name, size(image.bytes), format!("{} ago", age(image.created_at, Timestamp::now())), users(image)]
+            .map(Row::plain)
+    };
+    console.result(&images, || match images.is_empty() {
+        true => console.say("no images yet; `belay setup` builds the default one"),
+        false => console.table(["IMAGE", "SIZE", "ADDED", "USED BY"], images.iter().map(row)),
+    });
+    Ok(())
+}
+
+fn users(image: &Image) -> String {
+    image.sandboxes.iter().map(|name| name.as_str()).collect::<Vec<_>>().join(", ")
+}
