@@ -1,6 +1,6 @@
 //! A new sandbox from a checkpoint of another.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Error, Result};
@@ -19,6 +19,8 @@ struct Fresh {
     path: PathBuf,
     existed: bool,
     is_kept: bool,
+    /// Against another fork to the same place.
+    _lock: File,
 }
 
 impl Sandbox {
@@ -53,14 +55,15 @@ impl Sandbox {
             machine.copies = (chosen.is_none() && !folders.is_empty()).then_some(copies);
             private_directory(&engine.store.directory().join(COPIES))?;
         }
-        let mut fresh =
-            (!folders.is_empty()).then(|| Fresh::create(chosen.as_ref().unwrap_or(&own))).transpose()?;
+        let mut fresh = (!folders.is_empty())
+            .then(|| self.claim(chosen.as_ref().unwrap_or(&own), chosen.is_some()))
+            .transpose()?;
         for (folder, top) in
             folders.iter().flat_map(|folder| fresh.iter().map(move |top| (folder, &top.path)))
         {
             let path = if folders.len() == 1 { top.clone() } else { top.join(folder.place.relative()) };
             fs::create_dir_all(&path).doing(format_args!("create {}", path.display()))?;
-            let notes = folder::duplicate(engine, &folder.view(self, number)?, &path)?;
+            let notes = folder::duplicate(engine, folder, &folder.view(self, number)?, &path)?;
             notes.iter().for_each(|note| engine.reporter.notice(note));
             spec.set_folder(folder.slot, folder.spec.with_root(&path)?);
         }
@@ -87,6 +90,19 @@ impl Sandbox {
         folder::save(self, &draft, &[])
     }
 
+    /// The directory is checked once it exists and is locked: only then is it sure which one a path means.
+    fn claim(&self, path: &Path, is_users: bool) -> Result<Fresh> {
+        let (existed, action) = (path.exists(), format!("create {}", path.display()));
+        let path = fs::create_dir_all(path).and_then(|()| path.canonicalize()).doing(&action)?;
+        let lock = File::open(&path).doing(&action)?;
+        // Some filesystems have no locks, and the check still holds there but for a race.
+        let _ = lock.lock();
+        if is_users {
+            self.check_destination(&path)?;
+        }
+        Ok(Fresh { path, existed, is_kept: false, _lock: lock })
+    }
+
     fn check_destination(&self, path: &Path) -> Result<()> {
         let refuse = |why: &str| {
             Err(Error::usage(format!("{} {why}", path.display()))
@@ -108,14 +124,6 @@ impl Sandbox {
     pub fn private_copies(&self) -> Option<PathBuf> {
         let Spec::Machine(machine) = &*self.spec else { return None };
         Some(self.engine.store.directory().join(COPIES).join(machine.copies.as_ref()?))
-    }
-}
-
-impl Fresh {
-    fn create(path: &Path) -> Result<Self> {
-        let (existed, action) = (path.exists(), format!("create {}", path.display()));
-        fs::create_dir_all(path).doing(&action)?;
-        Ok(Self { path: path.canonicalize().doing(&action)?, existed, is_kept: false })
     }
 }
 

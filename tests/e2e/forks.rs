@@ -14,6 +14,8 @@ fn a_machines_fork_has_its_processes_and_shares_nothing_that_can_change() {
     world.sh("echo start > log; mkdir locked; touch locked/a; chmod 555 locked");
     world.run("sandbox create web --mount .:/work --allow a.test");
     world.inside("web", SERVICES);
+    let commit = "git -c user.name=belay -c user.email=belay@example.com commit -q --allow-empty -m first";
+    world.inside("web", &format!("cd /work; git init -q; {commit}; git worktree add -q tree"));
     world.inside("web", "mkfifo lines done; (exec 3>>/work/log 4<>lines; while read -r line <&4; do echo $line >&3; echo > done; done) &");
     assert_eq!(ask_in(&world, "web", "counter", ""), "1");
     world.run("checkpoint web --label base");
@@ -34,6 +36,7 @@ fn a_machines_fork_has_its_processes_and_shares_nothing_that_can_change() {
         assert_eq!(world.inside(name, script), format!("start\n{name}\n{name}\n127.0.0.1"));
         assert!(drawn.insert(world.inside(name, "od -An -N16 -x /dev/urandom")));
     }
+    assert_eq!(world.inside("one", "git -C /work/tree log --format=%s"), "first");
     assert_eq!(world.sh("cat log ../second/log"), "start\nlater\nstart\ntwo\n");
 
     world.run("sandbox stop web");
@@ -71,6 +74,7 @@ fn a_folder_forks_into_a_new_directory_and_never_over_an_old_one() {
     assert_eq!(world.json("checkpoint ls new")[0]["label"], "fork of app-ckpt-1");
     for (line, message) in [
         ("fork app taken", "is not an empty directory"),
+        ("fork app x --folder ../absent/../taken", "is not an empty directory"),
         ("fork app x --folder inside", "lies inside the original"),
         ("fork app old --folder ../x", "already a sandbox named old"),
         ("fork app x --from 9", "9"),
@@ -85,7 +89,7 @@ fn a_folder_forks_into_a_new_directory_and_never_over_an_old_one() {
         .press("1j")
         .see(&["fork of app-ckpt-1"])
         .press("f")
-        .see(&["Fork new", "new-0"])
+        .see(&["name › new-0"])
         .press("x\r")
         .see(&["new-0x is ready"]);
     assert_eq!(world.sh("cat ../deep/new-0x/twin"), "b\n");

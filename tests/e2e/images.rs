@@ -36,7 +36,7 @@ fn assert_is_the_layout(world: &World) {
         "/srv/app /home/app a=b /bin\n1000\n1001 50\nnew"
     );
     assert_eq!(
-        sh(world, "", "cd /data; echo $(find . | sort)"),
+        sh(world, "", "test -d /run/app; cd /data; echo $(find . | sort)"),
         ". ./emptied ./emptied/deep ./emptied/deep/new ./file ./file/new ./kept ./replaced\n"
     );
 }

@@ -188,17 +188,17 @@ fn the_guest_stays_inside_its_mounts_and_sees_nothing_of_belay() {
         world.inside("web", "cd /home/all; ls -A . .config; cat /data/data"),
         ".:\n.config\nproject\ntmp\n\n.config:\noutside"
     );
-    for forbidden in [
-        "cat project/leak",
-        "ls store",
-        "mkdir store",
-        "mv .config elsewhere",
-        "mkdir .config/belay",
-        "mknod project/null c 1 3",
-        "cp /bin/sh project/sh && chmod u+s project/sh",
-        "mount -o remount,rw /data && touch /data/new",
+    for (forbidden, error) in [
+        ("cat project/leak", "No such file"),
+        ("ls store", "No such file"),
+        ("mkdir store", "not permitted"),
+        ("mv .config elsewhere", "not permitted"),
+        ("mkdir .config/belay", "not permitted"),
+        ("mknod project/null c 1 3", "not permitted"),
+        ("cp /bin/sh project/sh && chmod u+s project/sh", "not permitted"),
+        ("mount -i -o remount,rw /data && touch /data/new", "touch: cannot touch '/data/new': Read-only"),
     ] {
-        world.inside("web", &format!("cd /home/all; ! ({forbidden})"));
+        assert_has(&world.inside("web", &format!("cd /home/all; ! (LANG=C; {forbidden}) 2>&1")), error);
     }
     assert_eq!(world.sh("ls; stat -c %a sh"), "leak\nsh\n755\n");
 
@@ -212,13 +212,43 @@ fn the_guest_stays_inside_its_mounts_and_sees_nothing_of_belay() {
 }
 
 #[test]
-fn a_mount_that_was_moved_is_unknown_until_it_is_relocated() {
-    let world = mounted("echo notes > notes");
+fn open_files_follow_what_the_host_moves_and_a_moved_mount_is_unknown_until_it_is_relocated() {
+    let world = mounted("mkdir sub; echo notes > notes");
+    world.inside("web", WORKER);
+    tell(&world, "true");
+    world.sh("mv sub renamed");
+    world.run("sandbox stop web");
+    tell(&world, "echo first >&3");
+    world.sh("echo replaced > new; mv new notes");
+    assert_eq!(tell(&world, "cat - <&5"), "notes");
+
     world.sh("cd ..; mv project moved");
     assert_has(&world.json("checkpoint web")["warnings"].to_string(), "belay sandbox relocate web");
+    world.inside("web", "test ! -e /work/renamed/log");
     world.run("sandbox relocate web moved");
     assert_has(&world.try_run("rewind web -y").stderr, "left alone: /work");
-    assert_eq!(world.inside("web", "cat /work/notes"), "notes");
+    tell(&world, "echo second >&3");
+    assert_eq!(world.sh("cat moved/renamed/log"), "first\nsecond\n");
+}
+
+#[test]
+fn a_checkpoint_has_what_was_written_through_a_mapping_and_a_deleted_pipe_works_on() {
+    let world = mounted("");
+    let write = "import mmap, os, time; f = open('/work/mapped', 'w+b'); f.truncate(24 << 20); m = mmap.mmap(f.fileno(), 0)
+m.write(b'x' * (24 << 20)); print(flush=True); time.sleep(999)";
+    world.inside("web", &format!("mkfifo written; python3 -c \"{write}\" > written & read -r < written"));
+    world.run("checkpoint web");
+    assert_eq!(
+        world.sh("\"$BELAY\" cat web /work/mapped --at @ | tr -d -c x | wc -c"),
+        format!("{}\n", 24 << 20)
+    );
+    assert_eq!(
+        world.inside(
+            "web",
+            "cd /work; mkfifo p; exec 3<>p; rm p; echo hi >&3; stat -L -c %F /dev/fd/3; head -n 1 <&3"
+        ),
+        "fifo\nhi"
+    );
 }
 
 #[test]

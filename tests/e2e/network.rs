@@ -181,7 +181,10 @@ fn a_rewind_and_a_denial_reset_outside_connections_and_checkpoints_do_not() {
         eventually(|| "the reader to end".to_owned(), read).stdout
     };
     world.inside("web", block);
+    world.inside("web", "mkfifo lines sent; (exec 3<>/dev/tcp/a.test/7; cat lines >&3; head -n 1 <&3 > sent) >/dev/null 2>&1 &");
     world.run("checkpoint web");
+    assert_eq!(world.inside("web", "echo request > lines; cat sent"), "request");
+    assert_has(&world.run("rewind web --dry-run"), "cannot undo: 1 connection to a.test");
     world.run("rewind web -y");
     assert_has(&reason(), "Connection reset");
     world.inside("web", block);

@@ -30,7 +30,10 @@ fn apt_pip_and_npm_install_through_their_presets_and_a_rewind_takes_it_back() {
     assert_eq!(world.inside("web", "hello"), "Hello, world!");
 
     world.run("rewind web -y");
-    world.inside("web", "! command -v hello; ! ls -d /usr/local/lib/python3*/*/six* ; test ! -e /usr/local/lib/node_modules/is-number");
+    assert_eq!(
+        world.inside("web", "find /usr/bin /usr/local -name hello -o -name 'six*' -o -name is-number"),
+        ""
+    );
     assert_eq!(world.json("diff web")["packages"], serde_json::json!([]));
 }
 
@@ -67,7 +70,7 @@ fn git_npm_a_compiler_and_sqlite_work_in_a_mount_and_the_host_sees_the_same_byte
     );
     assert_eq!(
         fields(&world.json("diff web")["packages"], &["name", "location"]),
-        ["is-number /work/app", "is-odd /work/app"]
+        ["is-number /work/app/node_modules", "is-odd /work/app/node_modules"]
     );
 }
 

@@ -1,10 +1,10 @@
 //! From the initramfs to a mounted disk.
 
 use std::ffi::CStr;
-use std::fs::{self, File, OpenOptions, Permissions};
+use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::PathBuf;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::mount::{MountFlags, mount, mount_move};
@@ -96,7 +96,14 @@ fn furnish() -> io::Result<()> {
     mount_at("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"gid=5,mode=620,ptmxmode=666")?;
     mount_at("tmpfs", "/dev/shm", "tmpfs", flags, c"mode=1777")?;
     mount_at("mqueue", "/dev/mqueue", "mqueue", flags, c"")?;
+    let shipped = directories_below(Path::new("/run"));
     mount_at("tmpfs", "/run", "tmpfs", flags, c"mode=755")?;
+    // A service that does not run as root could not make its own.
+    for (path, found) in shipped {
+        fs::create_dir(&path)?;
+        chown(&path, Some(found.uid()), Some(found.gid()))?;
+        fs::set_permissions(&path, found.permissions())?;
+    }
     mount_at("tmpfs", "/run/lock", "tmpfs", flags, c"mode=1777")?;
     symlink("/proc/self/fd", "/dev/fd")?;
     for (number, name) in ["stdin", "stdout", "stderr"].into_iter().enumerate() {
@@ -106,6 +113,14 @@ fn furnish() -> io::Result<()> {
     ["/dev/fuse", "/dev/net/tun"]
         .iter()
         .try_for_each(|path| fs::set_permissions(path, Permissions::from_mode(0o666)))
+}
+
+/// Each before those in it.
+fn directories_below(top: &Path) -> Vec<(PathBuf, Metadata)> {
+    let entries = fs::read_dir(top).into_iter().flatten().flatten();
+    let own =
+        entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok().filter(Metadata::is_dir)?)));
+    own.flat_map(|(path, found)| [vec![(path.clone(), found)], directories_below(&path)].concat()).collect()
 }
 
 fn mount_at(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CStr) -> io::Result<()> {

@@ -20,8 +20,8 @@ use crate::{lock, report};
 
 /// `FORGET`, `INTERRUPT` and `BATCH_FORGET` need no reply, and the host has no use for them.
 const UNANSWERED: [u32; 3] = [2, 36, 42];
-/// A frozen program in the middle of a huge write goes on making requests, and is not waited for.
-const DRAIN: Duration = Duration::from_millis(250);
+/// For pages that are being written out. A frozen program in the middle of a huge write goes on for longer.
+const DRAIN: Duration = Duration::from_secs(5);
 
 pub(crate) struct Mounts {
     link: Link,
@@ -99,7 +99,14 @@ impl Mounts {
     pub(crate) fn hold(&self) {
         let deadline = Instant::now() + DRAIN;
         let mut state = lock(&self.state);
-        while Instant::now() < deadline && state.devices.iter().any(|device| is_readable(device)) {
+        let mut was_busy = false;
+        while Instant::now() < deadline {
+            let is_busy =
+                !state.unanswered.is_empty() || state.devices.iter().any(|device| is_readable(device));
+            // Twice, since a request that has just been read is in neither place.
+            if !std::mem::replace(&mut was_busy, is_busy) && !is_busy {
+                break;
+            }
             let waited = self.changed.wait_timeout(state, Duration::from_millis(1));
             state = waited.unwrap_or_else(PoisonError::into_inner).0;
         }

@@ -5,11 +5,11 @@ use std::path::Path;
 use bstr::ByteSlice;
 use rustix::fs::CWD;
 
-use super::handles;
 use super::materialize::Materializer;
 use super::plan::Plan;
 use super::snapshot::{Body, Entry};
 use super::view::FolderView;
+use super::{Tracked, handles};
 use crate::engine::Engine;
 use crate::error::{Context, Result};
 use crate::path::{TreePath, path_bytes};
@@ -18,12 +18,20 @@ use crate::store::Store;
 const MAX_GIT_FILE: u64 = 1 << 20;
 
 /// `destination` is an empty directory. Returns what the user should know of the copy.
-pub(crate) fn duplicate(engine: &Engine, source: &FolderView, destination: &Path) -> Result<Vec<String>> {
+pub(crate) fn duplicate(
+    engine: &Engine,
+    folder: &Tracked,
+    source: &FolderView,
+    destination: &Path,
+) -> Result<Vec<String>> {
     let (store, top) = (&*engine.store, &source.snapshot.root);
     let action = format!("write to {}", destination.display());
     let root = handles::open_dir(CWD, path_bytes(destination)).doing(&action)?;
     let empty = Entry { body: Body::Fifo, ..top.clone() };
-    let mut survey = Survey::default();
+    // In a machine, paths into a mount lead to the fork's own copy.
+    let is_host_path =
+        folder.place.is_root() || folder.place.as_bytes() == path_bytes(folder.spec.root.path());
+    let mut survey = Survey { own: (!is_host_path).then(|| folder.place.clone()), ..Survey::default() };
     survey.visit(store, &TreePath::default(), top)?;
     let writer = Materializer {
         store,
@@ -64,6 +72,7 @@ pub(crate) fn duplicate(engine: &Engine, source: &FolderView, destination: &Path
 
 #[derive(Default)]
 struct Survey {
+    own: Option<TreePath>,
     paths: u64,
     /// What would let git in the copy change the original, each with what is to take its place.
     pointers: Vec<(TreePath, Option<Vec<u8>>)>,
@@ -74,21 +83,30 @@ impl Survey {
         let children = directory.children(store)?;
         let is_repository =
             ["HEAD", "objects"].iter().all(|name| children.iter().any(|child| child.name == *name));
-        let leaves = |target: &[u8]| target.starts_with(b"/") || path.resolve(target).is_none();
+        let inside = self.own.clone();
+        let leaves = |target: &[u8]| match TreePath::machine_root().resolve(target).zip(inside.as_ref()) {
+            _ if !target.starts_with(b"/") => path.resolve(target).is_none(),
+            Some((target, inside)) => !target.starts_with(inside),
+            None => true,
+        };
+        let is_worktree_entry = path.parent().is_some_and(|parent| parent.name() == "worktrees");
         for child in children {
             self.paths += 1;
             let own = path.join(&child.name);
             match (child.name.as_bytes(), &child.body) {
                 (b".git", Body::Symlink(target)) if leaves(target) => self.pointers.push((own, None)),
                 (b".git", Body::File { .. }) => {
-                    // One that stays inside is a submodule's, unless it leads to a worktree's entry.
                     let text = read(store, &child)?;
                     let target = text.strip_prefix(b"gitdir:").map(<[u8]>::trim_ascii);
-                    if target.is_some_and(|target| leaves(target) || target.contains_str("/worktrees/")) {
+                    if target.is_some_and(leaves) {
                         self.pointers.push((own, None));
                     }
                 }
-                (b"worktrees", Body::Dir { .. }) if is_repository => self.pointers.push((own, None)),
+                (b"gitdir", Body::File { .. })
+                    if is_worktree_entry && leaves(read(store, &child)?.trim_ascii()) =>
+                {
+                    self.pointers.push((path.clone(), None))
+                }
                 (b"config", Body::File { .. }) if is_repository => {
                     let text = read(store, &child)?;
                     let points_away = |line: &&[u8]| {

@@ -8,7 +8,7 @@ use belay_wire::{Process, ToHost};
 
 use super::channel::Channel;
 use super::driver::Accelerator;
-use super::mount::{self, Loaded, MountSpec, MountState};
+use super::mount::{self, Hold, Loaded, MountSpec, MountState};
 use super::network::Gateway;
 use super::vm::Vm;
 use super::{MachineSpec, MachineState};
@@ -38,6 +38,8 @@ pub(super) struct Live {
     pub(super) vm: Vm,
     pub(super) mounts: Arc<mount::Server>,
     pub(super) gateway: Arc<Gateway>,
+    /// While the machine is paused for a rewind or a stop. A reply would change its memory.
+    hold: Option<Hold>,
     /// The span of the request being served.
     pub(super) caller: Option<TraceContext>,
 }
@@ -51,7 +53,7 @@ impl Live {
         let mounts = Arc::new(mount::Server::start(&spec.mounts, (owner.uid, owner.gid), &vm.channel));
         let gateway = Gateway::new(sandbox, &vm.channel);
         route_requests(&vm.channel, Arc::clone(&mounts), Arc::clone(&gateway));
-        Ok(Self { sandbox: sandbox.clone(), spec, vm, mounts, gateway, caller: None })
+        Ok(Self { sandbox: sandbox.clone(), spec, vm, mounts, gateway, hold: None, caller: None })
     }
 
     /// Starts from head, or from the target of `rewind`. Starting alone writes to no mount.
@@ -85,13 +87,22 @@ impl Live {
     pub(super) fn halt(&mut self, reason: &str, keep_terminals: bool) {
         self.vm.halt(reason, keep_terminals);
         self.gateway.reset();
+        self.hold = None;
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        self.hold = None;
+        self.vm.resume()
     }
 
     pub(super) fn rewind(&mut self, wanted: &Move) -> Result<Outcome> {
         let (target, options) = (self.sandbox.machine_state(wanted.target)?, &wanted.options);
         let is_discarded = options.discard.iter().any(TreePath::is_root);
         let guard = match is_discarded {
-            true => self.vm.pause().and_then(|()| self.save_mounts(wanted)),
+            true => {
+                self.hold = Some(self.mounts.hold());
+                self.vm.pause().and_then(|()| self.save_mounts(wanted))
+            }
             false => {
                 let draft = Draft::new(Cause::Rewind, &wanted.actor);
                 Ok(self.save(&draft, &options.discard, Then::StayPaused).map_err(offer_discard)?)
@@ -108,7 +119,12 @@ impl Live {
         let reached = self.sandbox.head_number()?;
         match &moved {
             Ok(_) => {}
-            Err(_) if self.vm.is_paused() => return self.vm.resume().and(moved),
+            Err(_) if self.vm.is_paused() => return self.resume().and(moved),
+            // The mounts are not the guard's any more, so its programs must not run on them.
+            Err(error) if self.sandbox.journal()?.is_some() => {
+                self.halt("a rewind failed", false);
+                return Err(error.clone().with_hint("the next command on this sandbox completes the rewind"));
+            }
             Err(_) => {
                 self.halt("a rewind failed", true);
                 self.vm.forget_memory()?;
@@ -142,7 +158,7 @@ impl Live {
     fn save(&mut self, draft: &Draft, discard: &[TreePath], then: Then) -> Result<u64> {
         let started = Instant::now();
         let span = self.under_caller(draft.span(&self.sandbox.name));
-        let Self { sandbox, vm, mounts, .. } = self;
+        let Self { sandbox, vm, mounts, gateway, hold: paused, .. } = self;
         let store = &*sandbox.engine.store;
         let saved = traced(span.clone(), || {
             let writer = if then == Then::Resume {
@@ -150,6 +166,7 @@ impl Live {
             } else {
                 Writer::for_guard(store, &Silent)
             }?;
+            gateway.saving(sandbox.column("next_number")?);
             let frozen = Instant::now();
             let (still, hold) = vm.still(|| mounts.hold())?;
             if then == Then::Resume {
@@ -157,7 +174,7 @@ impl Live {
             }
             let (pause, is_forced) = (frozen.elapsed(), still.is_forced);
             let (captured, scans) = (mounts.capture(&writer)?, Scans::take(sandbox, discard, &writer)?);
-            drop(hold);
+            *paused = (then == Then::StayPaused).then_some(hold);
             let state = |(snapshot, nodes)| MountState { snapshot, nodes: Some(nodes) };
             let states = scans.snapshots().into_iter().zip(captured.nodes()).map(state).collect();
             let warnings = is_forced.then(|| FORCED.to_owned()).into_iter().chain(scans.warnings()).collect();
@@ -175,10 +192,12 @@ impl Live {
             mounts.accept(&captured);
             scans.remember(sandbox, number).map(|()| number)
         });
-        if saved.is_err() && vm.is_paused() {
-            vm.resume()?;
+        if saved.is_err() && self.vm.is_paused() {
+            self.resume()?;
         }
-        saved.map_err(|error| folder::name_largest(error, sandbox, draft.cause == Cause::Rewind, discard))
+        saved.map_err(|error| {
+            folder::name_largest(error, &self.sandbox, draft.cause == Cause::Rewind, discard)
+        })
     }
 
     /// The guard where the machine itself has nothing to save.
@@ -206,7 +225,6 @@ impl Live {
         let (sandbox, options) = (self.sandbox.clone(), &wanted.options);
         traced(self.under_caller(tracing::info_span!("restore")), || {
             let loaded = self.read_mounts(wanted.target, options.boot)?;
-            let hold = self.mounts.hold();
             let mut outcome = folder::put_back(&sandbox, wanted, guard, || {
                 self.halt("the machine was rewound while this ran", true);
                 if options.discard.iter().any(TreePath::is_root) {
@@ -214,7 +232,6 @@ impl Live {
                 }
                 self.load(wanted.target, options.boot)
             })?;
-            drop(hold);
             outcome.warnings.extend(self.run(loaded, options.boot)?);
             sandbox.engine.store.write(|db| record_move(db, sandbox.id, wanted, outcome.saved))?;
             Ok(outcome)

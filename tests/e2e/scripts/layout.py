@@ -45,6 +45,7 @@ layers = [
         {"bin/busybox": open("/bin/busybox", "rb").read()}
         | {f"bin/{name}": "busybox" for name in "sh cat id find sort mount mkdir grep touch stat".split()}
         | {"etc/passwd": b"root:x:0:0::/root:/bin/sh\napp:x:1000:1001::/home/app:/bin/sh\n"}
+        | {"run/app": None}
         | {"etc/group": b"app:x:1001:\nstaff:x:50:other,app\n"}
         | {f"data/{name}": b"old" for name in "kept gone emptied/old emptied/deep/old tree/old file replaced/old".split()}
     ),

@@ -32,7 +32,7 @@ impl Names {
         let mut reply = Packet::new_reply(query.id());
         reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
         reply.questions.push(question.clone());
-        if name.ends_with(".arpa") || name.ends_with(".invalid") {
+        if [".in-addr.arpa", ".ip6.arpa", ".invalid"].iter().any(|ending| name.ends_with(ending)) {
             *reply.rcode_mut() = RCODE::NameError;
         } else if question.qtype == QTYPE::TYPE(TYPE::A) {
             let address = RData::A(self.address_of(name).into());

@@ -15,8 +15,8 @@ use crate::machine::tools;
 
 const SUITE: &str = "trixie";
 const NAME: &str = "debian-13";
-const BASE_PACKAGES: [&str; 8] =
-    ["bash", "coreutils", "procps", "kmod", "git", "curl", "python3", "ca-certificates"];
+const BASE_PACKAGES: [&str; 9] =
+    ["bash", "coreutils", "procps", "kmod", "mount", "git", "curl", "python3", "ca-certificates"];
 
 /// Runs inside the new root. The kernel is unpacked and not installed, which spares the boot loader's tools.
 /// The host's name and resolver, which mmdebstrap copies in, do not belong in an image.

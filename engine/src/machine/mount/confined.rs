@@ -52,7 +52,11 @@ impl Confined {
         if self.is_read_only { Err(Errno::ROFS) } else { Ok(()) }
     }
 
-    pub(super) fn is_hidden(&self, path: &TreePath) -> bool {
+    pub(super) fn is_gone(&self) -> bool {
+        self.open(&TreePath::default()).is_err()
+    }
+
+    fn is_hidden(&self, path: &TreePath) -> bool {
         self.hidden.iter().any(|hidden| path.starts_with(hidden))
     }
 

@@ -22,7 +22,7 @@ use belay_wire::MountPoint;
 use bstr::ByteSlice;
 pub(super) use persist::Loaded;
 use serde::{Deserialize, Serialize};
-pub(super) use server::Server;
+pub(super) use server::{Hold, Server};
 pub(crate) use tree::MachineTree;
 
 use crate::engine::Engine;

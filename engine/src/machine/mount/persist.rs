@@ -1,15 +1,17 @@
 //! The part of a checkpoint that lets a guest carry on in a mount: its nodes, and the deleted files it has open.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::fs::{Mode, fchmod};
 use serde::{Deserialize, Serialize};
 
-use super::confined::stat;
-use super::nodes::{Node, NodeId, Nodes};
+use super::confined::{link, stat};
+use super::nodes::{Node, NodeId, Nodes, ROOT};
 use super::share::{OpenFile, Share, Stamp};
 use crate::error::{Context, Result};
 use crate::report::Silent;
@@ -82,7 +84,7 @@ impl Share {
     pub(super) fn save(&mut self, sink: &dyn Sink) -> Result<Saved> {
         let mut orphans = Vec::new();
         for id in self.open.keys().copied().collect::<Vec<_>>() {
-            if self.reach_by_name(id).is_err() {
+            if !self.has_path(id) {
                 for (parent, name) in
                     self.nodes.by_id.get(&id).map(|node| node.names.clone()).unwrap_or_default()
                 {
@@ -101,6 +103,26 @@ impl Share {
         Ok(Saved { last: self.nodes.last, pages: pages.collect::<Result<_>>()?, told, orphans })
     }
 
+    /// Whether an open file can be opened again by name. The host may have moved it, or the whole folder.
+    fn has_path(&mut self, id: NodeId) -> bool {
+        if self.reach_by_name(id).is_ok() {
+            return true;
+        }
+        let file = Arc::clone(&self.open[&id].file);
+        if stat(&file).is_ok_and(|found| found.stx_nlink > 0) && self.folder.is_gone() {
+            return !self.nodes.paths(id).is_empty();
+        }
+        let now = std::fs::read_link(link(&file)).unwrap_or_default();
+        let root = self.folder.root.clone();
+        let walk = |inside: &Path| {
+            let step = |parent, name: &OsStr| {
+                Some(NodeId(self.look_up(parent, name.as_encoded_bytes().into()).ok()?.node))
+            };
+            inside.iter().try_fold(ROOT, step)
+        };
+        now.strip_prefix(root).ok().and_then(walk) == Some(id)
+    }
+
     /// `saved` is in a checkpoint now, so its files need not be read again until they change.
     pub(super) fn accept(&mut self, saved: &Saved) {
         for &(id, stamp, orphan) in saved.orphans.iter().filter(|(_, stamp, _)| stamp.is_settled()) {
@@ -113,6 +135,10 @@ impl Share {
         self.told.extend(loaded.told.into_iter().map(|(id, stamp)| (id, (Instant::now(), stamp))));
         let open = |file| OpenFile { file: Arc::new(file), is_writable: true, saved: None };
         self.open.extend(loaded.orphans.into_iter().map(|(id, file)| (id, open(file))));
+        let in_use: Vec<NodeId> =
+            self.nodes.by_id.iter().filter(|(_, node)| node.opens > 0).map(|(id, _)| *id).collect();
+        // Now, so that they outlive their names. If one is gone already, using it gives an error.
+        in_use.into_iter().for_each(|id| drop(self.file(id, false)));
     }
 }
 

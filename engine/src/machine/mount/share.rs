@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bstr::BStr;
+use lru::LruCache;
 use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
@@ -23,6 +25,7 @@ const VALID_SECONDS: u64 = 1;
 const REMEMBERED: Duration = Duration::from_secs(3);
 /// A later write within this time might get the same stamp.
 const SETTLING: Duration = Duration::from_secs(2);
+const DEPARTED: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const BLOCK_SIZE: u32 = 64 << 10;
 
 pub(super) struct Share {
@@ -30,7 +33,6 @@ pub(super) struct Share {
     /// The user and group that every file seems to have.
     owner: (u32, u32),
     pub(super) nodes: Nodes,
-    /// Opened when first needed, so none is after a restore.
     pub(super) open: HashMap<NodeId, OpenFile>,
     /// Leaves the supervisor the descriptors that it needs to save the machine.
     max_open: usize,
@@ -39,6 +41,8 @@ pub(super) struct Share {
     /// The version of each file that the guest's page cache is known to hold.
     cached: HashMap<NodeId, Stamp>,
     pub(super) listings: Listings,
+    /// The last attributes of pipes and directories that were removed. The guest may have them open, unknown to us.
+    departed: LruCache<NodeId, Attr>,
 }
 
 pub(super) struct OpenFile {
@@ -78,6 +82,7 @@ impl Share {
             told: HashMap::new(),
             cached: HashMap::new(),
             listings: Listings::default(),
+            departed: LruCache::new(DEPARTED),
         }
     }
 
@@ -87,6 +92,7 @@ impl Share {
         self.open.clear();
         self.told.clear();
         self.cached.clear();
+        self.departed.clear();
     }
 
     /// A handle of the node. `ESTALE` has the guest's kernel look its path up again, and retry.
@@ -154,15 +160,23 @@ impl Share {
 
     /// Before a name goes: if the guest has that file open, so must we.
     pub(super) fn hold_on_to(&mut self, parent: NodeId, name: &BStr) {
-        if let Some(id) = self.nodes.child(parent, name).filter(|id| self.nodes.by_id[id].opens > 0) {
-            // If it is gone already, using it gives an error.
+        let Some(id) = self.nodes.child(parent, name) else { return };
+        let node = &self.nodes.by_id[&id];
+        // If it is gone already, using it gives an error.
+        if node.opens > 0 {
             let _ = self.file(id, false);
+        } else if (node.is(FileType::Fifo) || node.is(FileType::Directory))
+            && let Ok(last) = self.attributes(id)
+        {
+            self.departed.put(id, Attr { links: 0, ..last.attr });
         }
     }
 
     pub(super) fn look_up(&mut self, parent: NodeId, name: &BStr) -> Result<EntryOut> {
         let found = self.folder.find(&self.path(parent, name)?).and_then(stat);
-        if found.is_err_and(|error| error == Errno::NOENT) {
+        // A folder that was moved may be followed, and its names then hold again.
+        let is_known = self.nodes.child(parent, name).is_some();
+        if is_known && found.is_err_and(|error| error == Errno::NOENT) && !self.folder.is_gone() {
             self.nodes.unlink(parent, name);
         }
         let stat = found?;
@@ -172,8 +186,11 @@ impl Share {
     }
 
     pub(super) fn attributes(&mut self, id: NodeId) -> Result<AttrOut> {
-        let stat = self.reach(id)?.1;
-        Ok(AttrOut { valid_seconds: VALID_SECONDS, unused: 0, attr: self.tell(id, &stat) })
+        let attr = match self.departed.get(&id).filter(|_| !self.nodes.by_id.contains_key(&id)) {
+            Some(last) => *last,
+            None => self.reach(id).map(|(_, stat)| self.tell(id, &stat))?,
+        };
+        Ok(AttrOut { valid_seconds: VALID_SECONDS, unused: 0, attr })
     }
 
     /// Notifications for all that the guest may have cached and that has changed since.

@@ -50,21 +50,28 @@ impl Sandbox {
         };
         self.engine.store.read(|db| {
             let mut query = db.prepare_cached(
-                "SELECT host, port, refusal, sum(count), max(last_at) FROM contacts WHERE sandbox = ? AND before > ?
+                "SELECT host, port, refusal, max(sum(count), 1), max(last_at) FROM contacts WHERE sandbox = ? AND before > ?
                  GROUP BY host, port, refusal ORDER BY 5 DESC",
             )?;
             Ok(query.query_map((self.id, number), read)?.collect::<Result<_, _>>()?)
         })
     }
 
-    pub(super) fn record_contact(&self, destination: &Destination, refusal: Option<&Refusal>) -> Result<()> {
+    /// It comes after checkpoint `after`, which may be unfinished. Without `is_new`, a connection was used again.
+    pub(super) fn record_contact(
+        &self,
+        destination: &Destination,
+        refusal: Option<&Refusal>,
+        after: u64,
+        is_new: bool,
+    ) -> Result<()> {
         self.engine.store.write(|db| {
             let mut insert = db.prepare_cached(
-                "INSERT INTO contacts SELECT id, next_number, ?2, ?3, ?4, 1, ?5 FROM sandboxes WHERE id = ?1
-                 ON CONFLICT DO UPDATE SET count = count + 1, last_at = ?5",
+                "INSERT INTO contacts SELECT id, max(next_number, ?6 + 1), ?2, ?3, ?4, ?7, ?5 FROM sandboxes WHERE id = ?1
+                 ON CONFLICT DO UPDATE SET count = count + ?7, last_at = ?5",
             )?;
             Ok(insert
-                .execute((self.id, Json(&destination.host), destination.port, Json(refusal), Time::now()))
+                .execute((self.id, Json(&destination.host), destination.port, Json(refusal), Time::now(), after, is_new))
                 .map(drop)?)
         })
     }

@@ -5,11 +5,14 @@ use std::convert::Infallible;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use belay_tracing::mark_failed;
 use belay_wire::ToGuest;
 use belay_wire::tcp::{self, Connection, ConnectionId, Connections, Segment};
 use parking_lot::Mutex;
+use rustix::net::sockopt::{set_socket_keepalive, set_tcp_keepidle};
 use tracing::field::Empty;
 
 use super::inspect::{Claim, Forwarding, Inspector};
@@ -23,6 +26,7 @@ use crate::sandbox::Sandbox;
 
 /// Each takes two threads, and a window of memory in each direction.
 const MAX_CONNECTIONS: usize = 512;
+const KEEPALIVE: Duration = Duration::from_secs(60);
 const HTTP_PORT: u16 = 80;
 const HTTPS_PORT: u16 = 443;
 
@@ -32,6 +36,8 @@ pub(in crate::machine) struct Gateway {
     connections: Arc<Connections>,
     /// Where each outgoing connection leads, so that a new rule can end it.
     outgoing: Mutex<HashMap<ConnectionId, (Destination, Option<IpAddr>)>>,
+    /// The number of the checkpoint that was begun last.
+    checkpoint: AtomicU64,
 }
 
 enum Failure {
@@ -63,6 +69,7 @@ impl Gateway {
                 sender.send(&ToGuest::Tcp { connection, segment })
             }),
             outgoing: Mutex::default(),
+            checkpoint: AtomicU64::new(0),
         })
     }
 
@@ -100,6 +107,11 @@ impl Gateway {
         self.connections.cut_all();
     }
 
+    /// What is sent from now on comes after checkpoint `number`.
+    pub(in crate::machine) fn saving(&self, number: u64) {
+        self.checkpoint.store(number, Ordering::Relaxed);
+    }
+
     /// Ends the connections that the rules no longer allow.
     pub(in crate::machine) fn enforce(&self) {
         let policy = self.policy();
@@ -129,7 +141,7 @@ impl Gateway {
     }
 
     fn pass_out(&self, id: ConnectionId, connection: Connection, destination: &Destination) {
-        let span = self.span(destination);
+        let (span, mut recorded) = (self.span(destination), self.checkpoint.load(Ordering::Relaxed));
         let Dialled { socket, address, forwarding } = match self.dial(destination) {
             Ok(dialled) => dialled,
             Err(Failure::Refused(refusal)) => return self.refuse(&span, destination, &refusal),
@@ -145,11 +157,21 @@ impl Gateway {
         if !may_go_on(&self.policy(), destination, address) {
             return;
         }
+        // A program's own keepalives end in the guest. Without these it works on, and may miss a dead server.
+        let _ = set_socket_keepalive(&socket, true).and_then(|()| set_tcp_keepidle(&socket, KEEPALIVE));
         connection.confirm();
         let mut inspector = Inspector::new(forwarding, |claim| self.check_claim(destination, address, claim));
         // The user hears of it before the program does, which may then end.
         let refuse = |refusal| self.refuse(&self.span(destination), destination, &refusal);
-        let _ = connection.carry(socket, |data| inspector.pass(data).map_err(refuse));
+        let _ = connection.carry(socket, |data| {
+            let data = inspector.pass(data).map_err(refuse)?;
+            // A connection that is kept open can carry what a rewind to a later checkpoint cannot undo.
+            let now = self.checkpoint.load(Ordering::Relaxed);
+            if std::mem::replace(&mut recorded, now) != now {
+                self.record(destination, None, false).map_err(|error| eprintln!("{error}"))?;
+            }
+            Ok::<_, ()>(data)
+        });
     }
 
     fn dial(&self, destination: &Destination) -> Result<Dialled, Failure> {
@@ -166,7 +188,7 @@ impl Gateway {
             return Err(Failure::Refused(refusal));
         }
         // What is not recorded does not happen.
-        self.sandbox.record_contact(destination, None).map_err(|error| Failure::Unreachable(error.into()))?;
+        self.record(destination, None, true).map_err(|error| Failure::Unreachable(error.into()))?;
 
         let allowed: Vec<SocketAddr> = allowed.into_iter().flatten().collect();
         let directly = || {
@@ -232,10 +254,14 @@ impl Gateway {
         span
     }
 
+    fn record(&self, destination: &Destination, refusal: Option<&Refusal>, is_new: bool) -> Result<()> {
+        self.sandbox.record_contact(destination, refusal, self.checkpoint.load(Ordering::Relaxed), is_new)
+    }
+
     fn refuse(&self, span: &tracing::Span, destination: &Destination, refusal: &Refusal) {
         span.record("belay.refusal", refusal.to_string());
         mark_failed(span, format_args!("refused: {refusal}"));
-        if let Err(error) = self.sandbox.record_contact(destination, Some(refusal)) {
+        if let Err(error) = self.record(destination, Some(refusal), true) {
             eprintln!("{error}");
         }
         let remedy = refusal.remedy(destination).map(|target| {

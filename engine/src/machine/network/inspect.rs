@@ -9,7 +9,6 @@ use rustls::server::Acceptor;
 use super::policy::Refusal;
 use super::target::{Host, split_port};
 
-const TLS_HANDSHAKE: u8 = 0x16;
 const MAX_HEAD: usize = 128 << 10;
 const MAX_HEADERS: usize = 256;
 const HTTP2: &[u8] = b"PRI * HTTP/2.0";
@@ -17,7 +16,7 @@ const HTTP2: &[u8] = b"PRI * HTTP/2.0";
 /// What a request says of its host.
 pub(super) enum Claim {
     Host(Host),
-    /// HTTP/2 without TLS, whose names are compressed.
+    /// It cannot be read: it is malformed, or is HTTP/2 without TLS, whose names are compressed.
     Hidden,
 }
 
@@ -56,7 +55,15 @@ impl<F: FnMut(Claim) -> Result<(), Refusal>> Inspector<F> {
         let (mut rest, mut rewritten) = (&data[..], Vec::new());
         while !rest.is_empty() {
             let is_head = matches!(self.state, State::Head);
-            let (taken, later) = rest.split_at(self.step(rest, &mut rewritten)?);
+            let length = match self.step(rest, &mut rewritten) {
+                Err(Refusal::Unreadable) if self.forwarding.is_none() => {
+                    (self.check)(Claim::Hidden)?;
+                    (self.state, self.pending) = (State::Unread, Vec::new());
+                    rest.len()
+                }
+                outcome => outcome?,
+            };
+            let (taken, later) = rest.split_at(length);
             if self.forwarding.is_some() && !is_head {
                 rewritten.extend(taken);
             }
@@ -91,8 +98,7 @@ impl<F: FnMut(Claim) -> Result<(), Refusal>> Inspector<F> {
             }
             State::Head if self.pending.is_empty() && data[0].is_ascii_whitespace() => Ok(1),
             State::Head if self.pending.is_empty() && self.may_switch && !data[0].is_ascii_graphic() => {
-                self.state =
-                    if data[0] == TLS_HANDSHAKE { State::Hello(Box::default()) } else { State::Unread };
+                self.state = if is_tls_record(data) { State::Hello(Box::default()) } else { State::Unread };
                 Ok(0)
             }
             State::Head | State::ChunkSize | State::Trailers => {
@@ -127,10 +133,7 @@ impl<F: FnMut(Claim) -> Result<(), Refusal>> Inspector<F> {
             }
             State::Trailers if text.trim_ascii().is_empty() => self.state = State::Head,
             State::Trailers => {}
-            _ if is_first && self.may_switch && text.starts_with(HTTP2) => {
-                (self.check)(Claim::Hidden)?;
-                self.state = State::Unread;
-            }
+            _ if is_first && text.starts_with(HTTP2) => return Err(Refusal::Unreadable),
             _ if is_first && self.may_switch && !ends_like_http(&text) => self.state = State::Unread,
             _ if text.ends_with(b"\n\r\n") || text.ends_with(b"\n\n") => self.end_head(&text, rewritten)?,
             _ => self.pending = text,
@@ -174,7 +177,12 @@ impl<F: FnMut(Claim) -> Result<(), Refusal>> Inspector<F> {
         };
         match &self.forwarding {
             None => self.may_switch = is_tunnel || !values("upgrade").is_empty(),
-            Some(_) if is_tunnel => return Err(Refusal::Unreadable),
+            // After either, the guest would speak to the proxy itself.
+            Some(_)
+                if is_tunnel || values("upgrade").iter().any(|to| to.eq_ignore_ascii_case(b"websocket")) =>
+            {
+                return Err(Refusal::Unreadable);
+            }
             Some(Forwarding { authority, headers }) => {
                 let (path, version) = (path.strip_prefix('/').unwrap_or(path), request.version.unwrap_or(1));
                 rewritten.extend(
@@ -190,6 +198,11 @@ impl<F: FnMut(Claim) -> Result<(), Refusal>> Inspector<F> {
         let host = authority.to_str().ok().and_then(|text| Host::parse(split_port(text).0));
         (self.check)(Claim::Host(host.ok_or(Refusal::Unreadable)?))
     }
+}
+
+/// Of any kind, since some servers skip others before a hello.
+fn is_tls_record(start: &[u8]) -> bool {
+    matches!(start, [0x14..=0x17] | [0x14..=0x17, 3, ..])
 }
 
 fn begins_like_http(line: &[u8]) -> bool {
@@ -287,6 +300,7 @@ mod tests {
         let good = [hello("a.test"), BAD.into()].concat();
         assert_eq!(sent(|| None, &good), (good.clone(), None));
         assert_eq!(sent(|| None, &hello("b.test")).1, other());
+        assert!(sent(|| None, &[&b"\x15\x03\x03\0\x02\x01\x5a"[..], &hello("b.test")].concat()).1.is_some());
     }
 
     #[test]
@@ -296,6 +310,13 @@ mod tests {
             [&b"SSH-2.0-x\r\n\x16\0"[..], b"hello", b"GET key\r\n", b"\0\0\0\x08\x04\xd2\x16\x2f", upgraded]
         {
             assert_eq!(sent(|| None, data), (data.to_vec(), None));
+        }
+    }
+
+    #[test]
+    fn what_only_resembles_a_request_passes_to_an_allowed_address() {
+        for data in [&b"\x16\x01\0\0 a message of 278 bytes"[..], b"seen \"GET / HTTP/1.1\" 200\n\nmore"] {
+            assert_eq!(Inspector::new(None, |_| Ok(())).pass(data.to_vec()), Ok(data.to_vec()));
         }
     }
 

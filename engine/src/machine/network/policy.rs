@@ -156,7 +156,9 @@ impl fmt::Display for Refusal {
             Self::NotAllowed => formatter.write_str("it is not allowed"),
             Self::Address(address) => write!(formatter, "it resolves to {address}, which is not allowed"),
             Self::OtherHost(host) => write!(formatter, "the request is for {host}, which is not allowed"),
-            Self::Unreadable => formatter.write_str("the request does not show clearly which host it is for"),
+            Self::Unreadable => formatter.write_str(
+                "the request does not show which host it is for, so the address must be allowed too",
+            ),
         }
     }
 }
