@@ -133,6 +133,6 @@ mod tests {
         let printed = "'http://a.test/x/InRelease' a_InRelease 0\nindex = \"sparse+https://me:secret@B.test:8443/i/\"\n\
             https://*.c.test/ file:///srv httpd https://public/";
         let found: Vec<String> = targets_in(printed).iter().map(Target::to_string).collect();
-        assert_eq!(found, ["*.c.test:443", "b.test:8443", "a.test:80", "a.test:443"]);
+        assert_eq!(found, ["*.c.test:443", "b.test:8443", "a.test:443", "a.test:80"]);
     }
 }
