@@ -11,12 +11,14 @@ use rustix::fs::{AtFlags, Mode, fchmod, mkdirat, symlinkat, unlinkat};
 use tar::{Builder, EntryType, Header};
 
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::exec::{Step, quote};
+use crate::exec::quote;
 use crate::folder::handles;
 use crate::machine;
 use crate::path::{TreePath, host_path, path_bytes};
 use crate::report::Reporter;
+use crate::risk::Risk;
 use crate::sandbox::Sandbox;
+use crate::step::{Beginning, Step};
 use crate::timeline::Moment;
 use crate::tree::{FileKind, Files, MAX_DEPTH, Node};
 
@@ -52,7 +54,16 @@ impl Sandbox {
             quote(source.file_name().unwrap_or_default().as_encoded_bytes()),
             quote(path.as_bytes())
         );
-        let step = Step::begin(self, "cp", &line, true)?;
+        let step = Step::begin(
+            self,
+            &Beginning {
+                name: "cp",
+                line: &line,
+                risk: Risk::UNKNOWN,
+                checkpoint: true,
+                waiter: std::process::id(),
+            },
+        )?;
         let pack = |pipe: &mut _| {
             pack_host(&mut Builder::new(pipe), &source, host_path(path.name()), &*self.engine.reporter)
         };

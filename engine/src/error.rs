@@ -29,6 +29,7 @@ pub enum ErrorKind {
     /// An image cannot be fetched, is damaged, or is for another kind of machine.
     Image,
     NameTaken,
+    NothingToUndo,
     NothingToRedo,
     /// A program that machines need is not installed.
     MissingTool,

@@ -12,15 +12,16 @@ use std::process::{Child, Stdio};
 use belay_tracing::{TraceContext, mark_failed};
 use belay_wire::{Attachment, Input, Task, TerminalSize};
 use bstr::ByteSlice;
-use jiff::Timestamp;
 use rustix::process::{Pid, Signal, kill_process};
 use tracing::field::Empty;
 
 use crate::error::{Context, Error, Result};
 use crate::machine::{self, Account, Stream, StreamInput};
 use crate::names::CheckpointId;
+use crate::risk::{Place, Risk, mask};
 use crate::sandbox::{Sandbox, Spec};
-use crate::timeline::{Cause, Checkpoint, Draft, Moment};
+use crate::step::{Beginning, Step};
+use crate::timeline::Moment;
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -126,77 +127,6 @@ impl Remote {
     }
 }
 
-/// A row of the timeline: a checkpoint, something that changes the sandbox, and another checkpoint.
-pub(crate) struct Step {
-    sandbox: Sandbox,
-    command: u64,
-    before: Option<Checkpoint>,
-    pub(crate) span: tracing::Span,
-}
-
-impl Step {
-    pub(crate) fn begin(sandbox: &Sandbox, name: &str, line: &str, checkpoint: bool) -> Result<Self> {
-        let span = sandbox
-            .engine
-            .continuing(tracing::info_span!("exec", otel.name = name, belay.sandbox = %sandbox.name));
-        crate::engine::traced(span.clone(), || {
-            sandbox.recover()?;
-            if sandbox.folder().is_some() {
-                sandbox.folder_spec()?.require_root(&sandbox.name)?;
-            }
-            let known = sandbox.checkpoint_at(sandbox.head_number()?)?;
-            let before = checkpoint.then(|| Self::save(sandbox, &known)).transpose()?;
-            let command =
-                sandbox.begin_command(line, before.as_ref().map(|before| before.id.number()), &span)?;
-            Ok(Self { sandbox: sandbox.clone(), command, before, span: span.clone() })
-        })
-    }
-
-    /// Repeats no warning that `known` already had.
-    fn save(sandbox: &Sandbox, known: &Checkpoint) -> Result<Checkpoint> {
-        let saved = sandbox.save(&Draft::new(Cause::Command, &sandbox.engine.host.actor))?;
-        let new = saved.warnings.iter().filter(|warning| !known.warnings.contains(warning));
-        new.for_each(|warning| sandbox.engine.reporter.notice(warning));
-        Ok(saved)
-    }
-
-    /// What has run has run, so failing to save it is a notice and not the command's failure.
-    pub(crate) fn end(self, exit_code: Option<i32>, save: bool) -> Result<Finished> {
-        let _entered = self.span.enter();
-        let ended = Timestamp::now();
-        let after = self.before.as_ref().filter(|_| save).and_then(|before| {
-            let failed = |error: &Error| {
-                self.sandbox
-                    .engine
-                    .reporter
-                    .notice(&format!("the command's changes are not saved yet: {error}"))
-            };
-            Self::save(&self.sandbox, before).inspect_err(failed).ok()
-        });
-        self.sandbox.end_command(
-            self.command,
-            ended,
-            exit_code,
-            after.as_ref().map(|after| after.id.number()),
-        )?;
-        Ok(Finished {
-            exit_code,
-            pid: None,
-            before: self.before.as_ref().map(|before| before.id.clone()),
-            after: after.map(|after| after.id),
-            trace_id: TraceContext::of(&self.span).map(|trace| trace.trace_id()),
-        })
-    }
-
-    /// Ends a step that belay could not see through.
-    pub(crate) fn abandon(self, error: Error) -> Error {
-        mark_failed(&self.span, &error);
-        // The first error is the one that explains.
-        let _ = self.end(None, false);
-        error
-    }
-}
-
 impl Sandbox {
     /// Takes a checkpoint, then starts the command: in the machine, or on the host in the folder.
     pub fn exec(&self, exec: &Exec, streams: Streams) -> Result<Running> {
@@ -206,12 +136,21 @@ impl Sandbox {
         let program = exec.argv.first().ok_or_else(|| Error::usage("no command given"))?;
         let name = Path::new(program).file_name().unwrap_or(program).to_string_lossy();
         let line: Vec<String> = exec.argv.iter().map(|argument| quote(argument.as_bytes())).collect();
-        let step = Step::begin(
-            self,
-            &format!("exec {name}"),
-            &exec.title.clone().unwrap_or_else(|| line.join(" ")),
-            exec.checkpoint,
-        )?;
+        // Word by word too, since quoting can hide the shape of a credential.
+        let shown = exec.argv.iter().map(|word| {
+            word.to_str().map_or_else(|| quote(word.as_bytes()), |word| quote(mask(word).as_bytes()))
+        });
+        let shown = shown.collect::<Vec<_>>().join(" ");
+        let (line, root) = (line.join(" "), self.folder().unwrap_or(Path::new("/")));
+        let directory = root.join(exec.workdir.as_deref().unwrap_or(Path::new("")));
+        let beginning = Beginning {
+            name: &format!("exec {name}"),
+            line: exec.title.as_deref().unwrap_or(&shown),
+            risk: Risk::of(&line, Place { root, directory: &directory }),
+            checkpoint: exec.checkpoint,
+            waiter: std::process::id(),
+        };
+        let step = Step::begin(self, &beginning)?;
         let span = tracing::info_span!(
             parent: &step.span,
             "program",

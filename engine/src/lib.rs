@@ -14,12 +14,16 @@ mod foreign_sqlite;
 mod fork;
 mod helper;
 mod lock;
+mod log;
 mod machine;
 mod names;
 mod packages;
 mod path;
+mod recorded;
 mod report;
+mod risk;
 mod sandbox;
+mod step;
 mod store;
 mod timeline;
 mod tree;
@@ -34,14 +38,18 @@ pub use error::{Context, Error, ErrorKind, Result};
 pub use exec::{Exec, Finished, Remote, Running, Streams, quote};
 pub use folder::FolderOptions;
 pub use helper::{HELPER_COMMAND, run_helper};
+pub use log::{LogEntry, LogKind, Verdict};
 pub use machine::{
     Contact, Hardware, Image, MachineOptions, Mount, Proxies, Publish, Readiness, Requirement, Rule,
 };
 pub use names::{CheckpointId, SandboxName};
 pub use packages::{Ecosystem, PackageChange, PackageEvent};
 pub use path::TreePath;
+pub use recorded::Typed;
 pub use report::{Progress, Reporter};
 pub use sandbox::{Sandbox, SandboxInfo, SandboxKind, SandboxState};
 pub use store::Limits;
-pub use timeline::{Cause, Checkpoint, Command, Moment, Moved, Preview, Rewind, RewindOptions, Timeline};
+pub use timeline::{
+    Cause, Checkpoint, Command, Moment, Moved, Preview, Rewind, RewindOptions, Timeline, Undo,
+};
 pub use tree::{FileKind, Files, LeftOut, LeftOutReason, Node};

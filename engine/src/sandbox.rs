@@ -180,7 +180,8 @@ pub(crate) fn check_name_is_free(db: &Connection, name: &SandboxName) -> Result<
 pub(crate) fn insert_sandbox(db: &Connection, name: &SandboxName, spec: &Spec) -> Result<SandboxId> {
     check_name_is_free(db, name)?;
     db.execute("INSERT INTO sandboxes (name, spec) VALUES (?, ?)", (name.as_str(), Json(spec)))?;
-    Ok(db.last_insert_rowid())
+    let id = db.last_insert_rowid();
+    crate::log::begin(db, id).map(|()| id)
 }
 
 pub(crate) fn removed() -> Error {
@@ -328,11 +329,14 @@ impl Sandbox {
         Lock::take(&self.directory().join("lock"), Access::Exclusive, &*self.engine.reporter)
     }
 
-    pub(crate) fn change_spec(&self, change: impl FnOnce(&mut Spec) -> Result<()>) -> Result<()> {
+    pub(crate) fn change_spec(
+        &self,
+        change: impl FnOnce(&Connection, &mut Spec) -> Result<()>,
+    ) -> Result<()> {
         self.engine.store.write(|db| {
             let found = db.query_row("SELECT spec FROM sandboxes WHERE id = ?", [self.id], |row| row.get(0));
             let Json(mut spec) = found.optional()?.ok_or_else(removed)?;
-            change(&mut spec)?;
+            change(db, &mut spec)?;
             Ok(db.execute("UPDATE sandboxes SET spec = ? WHERE id = ?", (Json(spec), self.id)).map(drop)?)
         })
     }

@@ -89,7 +89,7 @@ fn readonly_refuses_every_change() {
     world.sh("touch mine");
     let terminal = Terminal::open(&world, &["--readonly"], WIDE);
     terminal.see(&["read-only"]).see(&["0 created"]);
-    for key in ["c", "C", "r", "R", "U", "f", "L", "S"] {
+    for key in ["c", "C", "r", "R", "u", "U", "f", "a", "L", "S"] {
         terminal.press(key).see(&["nothing can be changed"]).press("@").see_no("nothing can be changed");
     }
     assert!(!terminal.press(":").see(&["Actions"]).text().contains("Take a checkpoint"));

@@ -10,6 +10,7 @@ mod folder_faults;
 mod forks;
 mod images;
 mod inventory;
+mod log;
 mod machine;
 mod mounts;
 mod network;
@@ -17,6 +18,7 @@ mod packages;
 mod random_history;
 mod terminal;
 mod traces;
+mod undo;
 mod workloads;
 
 use serde_json::Value;

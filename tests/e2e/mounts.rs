@@ -196,7 +196,10 @@ fn the_guest_stays_inside_its_mounts_and_sees_nothing_of_belay() {
         ("mkdir .config/belay", "not permitted"),
         ("mknod project/null c 1 3", "not permitted"),
         ("cp /bin/sh project/sh && chmod u+s project/sh", "not permitted"),
-        ("mount -i --options-mode ignore -o remount,rw /data && grep -q '/data fuse.belay rw' /proc/mounts && touch /data/new", "touch: cannot touch '/data/new': Read-only"),
+        (
+            "mount -i --options-mode ignore -o remount,rw /data && grep -q '/data fuse.belay rw' /proc/mounts && touch /data/new",
+            "touch: cannot touch '/data/new': Read-only",
+        ),
     ] {
         assert_has(&world.inside("web", &format!("cd /home/all; ! (LANG=C; {forbidden}) 2>&1")), error);
     }

@@ -217,11 +217,22 @@ fn a_published_port_works_after_a_rewind_and_a_restart_and_only_on_the_loopback(
     assert_eq!(ask("INCR n"), ":3\r\n");
     assert_eq!(world.json("fork web copy")["published"], serde_json::json!([]));
 
+    world.run("sandbox rm copy -y");
+
     let mut shell = Terminal::open(&world, &["shell", "web"], (120, 24));
     shell.see(&["root@web"]).press("curl a.test; exit\r");
     assert_eq!(shell.locate(&["note: refused a connection to a.test:80"]).0, 0);
     assert_eq!(shell.locate(&["curl: (7)"]).0, 0);
     assert_eq!(shell.finish(), Some(REFUSED));
+
+    let dashboard = Terminal::open(&world, &[], (160, 48));
+    dashboard
+        .see(&["belay shell"])
+        .press("[3")
+        .see(&["refused a.test:80"])
+        .press("/refused\r\x1b")
+        .see(&["a allow"]);
+    dashboard.press("a").see(&["web may reach a.test:80"]).see(&["rule", "allow a.test:80"]);
 }
 
 #[test]

@@ -36,13 +36,17 @@ pub(crate) fn config_file() -> Option<(PathBuf, bool)> {
     named.or_else(|| Some((Xdg::new().ok()?.config_dir().join("belay/config.toml"), false)))
 }
 
-pub(crate) fn host(config: &Config) -> Result<Host> {
+pub(crate) fn store() -> Result<PathBuf> {
     let store =
         variable("BELAY_HOME").map(PathBuf::from).or_else(|| Some(Xdg::new().ok()?.data_dir().join("belay")));
     let store = store.ok_or_else(|| {
         Error::new(ErrorKind::Store, "there is no home directory for the store").with_hint("set BELAY_HOME")
     })?;
-    let mut host = Host::new(std::path::absolute(store).doing("find the store")?, program());
+    std::path::absolute(store).doing("find the store")
+}
+
+pub(crate) fn host(config: &Config) -> Result<Host> {
+    let mut host = Host::new(store()?, program());
     host.search_path = variable("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
     host.limits = config.limits;
     host.trace_parent =

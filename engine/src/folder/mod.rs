@@ -9,6 +9,7 @@ pub(crate) mod handles;
 mod materialize;
 mod plan;
 mod restore;
+mod revert;
 mod rewind;
 mod root;
 mod rules;
@@ -120,7 +121,7 @@ impl Sandbox {
     }
 
     fn set_folder(&self, slot: usize, folder: FolderSpec) -> Result<()> {
-        self.change_spec(|spec| {
+        self.change_spec(|_, spec| {
             spec.set_folder(slot, folder);
             match spec {
                 Spec::Machine(machine) => crate::machine::MountSpec::check(&machine.mounts),

@@ -9,7 +9,7 @@ use super::restore::Restore;
 use super::scan::Scanner;
 use super::snapshot::{Body, Snapshot};
 use super::view::{FolderView, Unsaved};
-use super::{Tracked, save, writers};
+use super::{Tracked, revert, save, writers};
 use crate::engine::traced;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::path::TreePath;
@@ -17,7 +17,7 @@ use crate::report::Silent;
 use crate::sandbox::Sandbox;
 use crate::store::{Sink, Writer, encode};
 use crate::timeline::{
-    Capture, Cause, Draft, Journal, Move, Outcome, RewindOptions, insert_checkpoint, record_move,
+    Capture, Cause, Draft, Journal, Move, Outcome, RewindOptions, Way, insert_checkpoint, record_move,
 };
 use crate::tree::{LeftOut, LeftOutReason};
 
@@ -33,8 +33,14 @@ struct Job {
 /// A folder sandbox's rewind. The caller holds the locks.
 pub(crate) fn rewind(sandbox: &Sandbox, wanted: &Move) -> Result<Outcome> {
     let guard = save(sandbox, &Draft::new(Cause::Rewind, &wanted.actor), &wanted.options.discard)?;
-    let outcome = put_back(sandbox, wanted, guard, || Ok(()))?;
-    sandbox.engine.store.write(|db| record_move(db, sandbox.id, wanted, outcome.saved))?;
+    let mut wanted = wanted.clone();
+    // Completing it after a kill is again to take back some changes only: those from the target to this guard.
+    if let Way::Undo { only_until: Some(until), .. } = &mut wanted.way {
+        wanted.target = revert::without(sandbox, [wanted.target, *until, guard], &wanted.actor)?;
+        *until = guard;
+    }
+    let outcome = put_back(sandbox, &wanted, guard, || Ok(()))?;
+    sandbox.engine.store.write(|db| record_move(db, sandbox.id, &wanted, outcome.saved))?;
     Ok(outcome)
 }
 

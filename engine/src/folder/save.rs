@@ -38,6 +38,9 @@ impl Engine {
             let id = traced(tracing::info_span!("sync"), || {
                 writer.commit(|db, bytes| {
                     let id = insert_sandbox(db, name, spec)?;
+                    if let Spec::Machine(machine) = spec {
+                        machine.policy.rules().iter().try_for_each(|rule| rule.log(db, id, &draft.actor))?;
+                    }
                     insert_checkpoint(db, id, &draft, &capture, bytes).map(|_| id)
                 })
             })?;
@@ -91,9 +94,10 @@ pub(crate) fn save(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath]) -> Re
 fn can_reuse(engine: &Engine, head: &State, scans: &Scans, cause: Cause) -> bool {
     scans.0.iter().all(|(folder, scan)| match (cause, head.snapshot(folder.slot)) {
         // A rewind and `git status` both change times, and neither is a step worth a row.
-        (Cause::Command, Ok(head)) => engine.store.get_value::<Snapshot>(head).is_ok_and(|head| {
-            head.exists == scan.snapshot.exists && head.root.differs_only_in_times(&scan.snapshot.root)
-        }),
+        (Cause::Command, Ok(head)) => engine
+            .store
+            .get_value::<Snapshot>(head)
+            .is_ok_and(|head| head.differs_only_in_times(&scan.snapshot)),
         (Cause::Rewind, Ok(head)) => head == scan.hash,
         _ => false,
     })

@@ -144,6 +144,10 @@ impl Entry {
 }
 
 impl Snapshot {
+    pub(crate) fn differs_only_in_times(&self, other: &Self) -> bool {
+        self.exists == other.exists && self.root.differs_only_in_times(&other.root)
+    }
+
     pub(crate) fn mark(hash: Hash, store: &Store, live: &mut Live) -> Result<()> {
         if live.enter(hash) { store.get_value::<Self>(hash)?.root.mark(store, live) } else { Ok(()) }
     }

@@ -16,7 +16,11 @@ CREATE TABLE sandboxes (
     -- A running machine's disk as it was last looked at. The machine reads from it, so it is kept.
     live_disk TEXT,
     -- The journal of a rewind of host directories, from before its first write until after its last.
-    pending_move TEXT
+    pending_move TEXT,
+    -- The head of its log, and a keyed hash of that.
+    log_length INTEGER NOT NULL DEFAULT 0,
+    log_hash TEXT NOT NULL DEFAULT '',
+    log_seal TEXT NOT NULL DEFAULT ''
 );
 
 CREATE TABLE checkpoints (
@@ -53,12 +57,15 @@ CREATE TABLE commands (
     after INTEGER,
     trace_id TEXT,
     span_id TEXT,
-    -- The belay process that waits for it.
-    waiter_pid INTEGER NOT NULL
+    -- The process that waits for it: belay, or a shell.
+    waiter_pid INTEGER NOT NULL,
+    -- What its text says that it does.
+    risk TEXT NOT NULL
 );
+CREATE INDEX commands_awaited ON commands (waiter_pid) WHERE ended_at IS NULL;
 CREATE INDEX commands_by_checkpoint ON commands (sandbox, before);
 
--- Rewinds and redos. The rewinds that were not taken back are redo's stack.
+-- Rewinds, undos and redos. Those of the first two kinds that were not taken back are redo's stack.
 CREATE TABLE moves (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     sandbox INTEGER NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
@@ -68,9 +75,20 @@ CREATE TABLE moves (
     target INTEGER NOT NULL,
     note TEXT,
     can_redo INTEGER NOT NULL,
-    trace_id TEXT
+    trace_id TEXT,
+    -- For an undo, the command.
+    undid INTEGER
 );
 CREATE INDEX moves_by_sandbox ON moves (sandbox, id);
+
+CREATE TABLE log (
+    sandbox INTEGER NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
+    seq INTEGER NOT NULL,
+    -- The JSON that was hashed.
+    body TEXT NOT NULL,
+    hash TEXT NOT NULL,
+    PRIMARY KEY (sandbox, seq)
+) WITHOUT ROWID;
 
 -- What a machine has tried to reach. Attempts that are alike and lie between two checkpoints share a row.
 CREATE TABLE contacts (

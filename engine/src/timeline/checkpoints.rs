@@ -4,11 +4,14 @@ use belay_tracing::TraceContext;
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, Row, ToSql, params};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use crate::error::{Error, Result};
 use crate::folder::{self, snapshot::Snapshot};
+use crate::log::{self, Event, LogKind};
 use crate::machine::{self, MachineState};
 use crate::names::{CheckpointId, SandboxName};
+use crate::risk::mask;
 use crate::sandbox::{Sandbox, SandboxId, Spec, removed};
 use crate::store::{Hash, Json, Live, Store, Time};
 
@@ -24,6 +27,8 @@ pub enum Cause {
     /// The guard: the state that a rewind left.
     Rewind,
     Stop,
+    /// A folder without the changes of one command, and with all that came after them.
+    Undo,
 }
 
 impl std::fmt::Display for Cause {
@@ -181,7 +186,13 @@ pub(crate) fn insert_checkpoint(
         .span
         .record(belay_tracing::CHECKPOINT, name.parse::<SandboxName>()?.checkpoint(number).to_string());
     capture.span.record("belay.stored_bytes", stored_bytes as i64);
-    Ok(number)
+    let event = Event::new(
+        LogKind::Checkpoint,
+        &draft.actor,
+        json!({"cause": draft.cause, "label": draft.label.as_deref().map(mask)}),
+    );
+    let trace_id = trace.as_ref().map(TraceContext::trace_id);
+    log::append(db, sandbox, Event { checkpoint: Some(number), trace_id, ..event }).map(|()| number)
 }
 
 impl Sandbox {
@@ -212,7 +223,16 @@ impl Sandbox {
     pub fn label(&self, number: u64, text: &str) -> Result<Checkpoint> {
         let label = check_label(text)?;
         let sql = "UPDATE checkpoints SET label = ? WHERE sandbox = ? AND number = ?";
-        self.engine.store.write(|db| Ok(db.execute(sql, (label, self.id, number))?))?;
+        self.checkpoint_at(number)?;
+        self.engine.store.write(|db| {
+            db.execute(sql, (&label, self.id, number))?;
+            let event = Event::new(
+                LogKind::Label,
+                &self.engine.host.actor,
+                json!({"label": label.as_deref().map(mask)}),
+            );
+            log::append(db, self.id, Event { checkpoint: Some(number), ..event })
+        })?;
         self.checkpoint_at(number)
     }
 

@@ -3,10 +3,15 @@ use jiff::Timestamp;
 use rusqlite::{Connection, Row, params};
 use rustix::process::{Pid, test_kill_process};
 use serde::Serialize;
+use serde_json::json;
 
+use crate::engine::Engine;
 use crate::error::Result;
-use crate::sandbox::Sandbox;
-use crate::store::Time;
+use crate::log::{self, Event, LogKind};
+use crate::risk::{Effect, Reach, Risk, mask};
+use crate::sandbox::{Sandbox, SandboxId, removed};
+use crate::step::Beginning;
+use crate::store::{Json, Time};
 
 /// Something that ran in a sandbox, with the checkpoints around it.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -14,7 +19,7 @@ use crate::store::Time;
 pub struct Command {
     pub id: u64,
     pub actor: String,
-    /// Quoted as for a shell.
+    /// Quoted as for a shell, with credentials masked.
     pub line: String,
     pub started_at: Timestamp,
     pub ended_at: Option<Timestamp>,
@@ -28,16 +33,50 @@ pub struct Command {
     pub after: Option<u64>,
     pub trace_id: Option<String>,
     pub span_id: Option<String>,
+    /// By its text, it deletes or overwrites something.
+    pub destructive: bool,
+    /// By its text, it acts on something that the sandbox does not save.
+    pub irreversible: bool,
+    #[serde(skip)]
+    effect: Effect,
+}
+
+impl Command {
+    pub(super) fn is_read_only(&self) -> bool {
+        self.effect == Effect::ReadOnly
+    }
+}
+
+impl Engine {
+    /// Those that have not ended.
+    pub(crate) fn commands_awaited_by(&self, waiter: u32) -> Result<Vec<(Sandbox, Command)>> {
+        let rows: Vec<(SandboxId, u64)> = self.store.read(|db| {
+            let mut query = db.prepare_cached(
+                "SELECT sandbox, id FROM commands WHERE waiter_pid = ? AND ended_at IS NULL",
+            )?;
+            Ok(query.query_map([waiter], |row| row.try_into())?.collect::<Result<_, _>>()?)
+        })?;
+        let find = |(sandbox, id)| {
+            let sandbox = self.sandbox_by_id(sandbox)?;
+            self.store.read(|db| sandbox.command(db, id)).map(|command| (sandbox, command))
+        };
+        rows.into_iter().map(find).collect()
+    }
 }
 
 impl Sandbox {
     /// `before` is the checkpoint that was taken for it, if one was.
-    pub(crate) fn begin_command(&self, line: &str, before: Option<u64>, span: &tracing::Span) -> Result<u64> {
-        let trace = TraceContext::of(span);
+    pub(crate) fn begin_command(
+        &self,
+        beginning: &Beginning,
+        before: Option<u64>,
+        span: &tracing::Span,
+    ) -> Result<u64> {
+        let (trace, line) = (TraceContext::of(span), mask(beginning.line));
         self.engine.store.write(|db| {
             db.execute(
-                "INSERT INTO commands (sandbox, actor, line, started_at, before, is_saved, trace_id, span_id, waiter_pid)
-                 VALUES (?1, ?2, ?3, ?4, coalesce(?5, (SELECT head FROM sandboxes WHERE id = ?1)), ?5 IS NOT NULL, ?6, ?7, ?8)",
+                "INSERT INTO commands (sandbox, actor, line, started_at, before, is_saved, trace_id, span_id, waiter_pid, risk)
+                 VALUES (?1, ?2, ?3, ?4, coalesce(?5, (SELECT head FROM sandboxes WHERE id = ?1)), ?5 IS NOT NULL, ?6, ?7, ?8, ?9)",
                 params![
                     self.id,
                     self.engine.host.actor,
@@ -46,10 +85,12 @@ impl Sandbox {
                     before,
                     trace.as_ref().map(TraceContext::trace_id),
                     trace.as_ref().map(TraceContext::span_id),
-                    std::process::id(),
+                    beginning.waiter,
+                    Json(beginning.risk),
                 ],
             )?;
-            Ok(db.last_insert_rowid() as u64)
+            let id = db.last_insert_rowid() as u64;
+            self.log_command(db, LogKind::Start, id).map(|()| id)
         })
     }
 
@@ -61,18 +102,49 @@ impl Sandbox {
         after: Option<u64>,
     ) -> Result<()> {
         let sql = "UPDATE commands SET ended_at = ?, exit_code = ?, after = ? WHERE id = ?";
-        self.engine.store.write(|db| Ok(db.execute(sql, (Time(ended), exit_code, after, id)).map(drop)?))
+        self.engine.store.write(|db| match db.execute(sql, (Time(ended), exit_code, after, id))? {
+            // The command has removed its own sandbox.
+            0 => Ok(()),
+            _ => self.log_command(db, LogKind::Command, id),
+        })
+    }
+
+    pub(super) fn command(&self, db: &Connection, id: u64) -> Result<Command> {
+        self.query_commands(db, "id = ?2", id)?.pop().ok_or_else(removed)
     }
 
     /// Those that may have ended at checkpoint `since` or later, oldest first.
     pub(super) fn select_commands(&self, db: &Connection, since: u64) -> Result<Vec<Command>> {
-        let mut query = db.prepare_cached(
-            "SELECT id, actor, line, started_at, ended_at, exit_code, before, is_saved, after, trace_id, span_id, waiter_pid
-             FROM commands WHERE sandbox = ?1 AND (coalesce(after, before) >= ?2 OR ended_at IS NULL) ORDER BY id",
-        )?;
+        self.query_commands(db, "(coalesce(after, before) >= ?2 OR ended_at IS NULL) ORDER BY id", since)
+    }
+
+    fn log_command(&self, db: &Connection, kind: LogKind, id: u64) -> Result<()> {
+        let command = self.command(db, id)?;
+        let details = json!({
+            "after": command.after.map(|number| self.name.checkpoint(number)),
+            "saved": command.saved,
+            "destructive": command.destructive,
+            "irreversible": command.irreversible,
+        });
+        let event = Event {
+            checkpoint: Some(command.before),
+            command: Some(&command.line),
+            exit_code: command.exit_code,
+            trace_id: command.trace_id,
+            ..Event::new(kind, &command.actor, details)
+        };
+        log::append(db, self.id, event)
+    }
+
+    fn query_commands(&self, db: &Connection, condition: &str, value: u64) -> Result<Vec<Command>> {
+        let mut query = db.prepare_cached(&format!(
+            "SELECT id, actor, line, started_at, ended_at, exit_code, before, is_saved, after, trace_id, span_id, waiter_pid, risk
+             FROM commands WHERE sandbox = ?1 AND {condition}"
+        ))?;
+        let saved = if self.folder().is_some() { Reach::Files } else { Reach::System };
         let read = |row: &Row| {
             let ended_at = row.get::<_, Option<Time>>(4)?.map(|time| time.0);
-            let waiter = Pid::from_raw(row.get(11)?);
+            let (waiter, Json(Risk { effect, reach })) = (Pid::from_raw(row.get(11)?), row.get(12)?);
             Ok(Command {
                 id: row.get(0)?,
                 actor: row.get(1)?,
@@ -86,8 +158,11 @@ impl Sandbox {
                 after: row.get(8)?,
                 trace_id: row.get(9)?,
                 span_id: row.get(10)?,
+                destructive: effect == Effect::Destructive,
+                irreversible: reach > saved,
+                effect,
             })
         };
-        Ok(query.query_map((self.id, since), read)?.collect::<Result<_, _>>()?)
+        Ok(query.query_map((self.id, value), read)?.collect::<Result<_, _>>()?)
     }
 }

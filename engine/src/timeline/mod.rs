@@ -6,15 +6,17 @@ mod moves;
 mod preview;
 mod recovery;
 mod reference;
+mod undo;
 
 pub(crate) use checkpoints::{Capture, Draft, State, insert_checkpoint};
 pub use checkpoints::{Cause, Checkpoint};
 pub use commands::Command;
-pub(crate) use moves::{Move, Outcome, record_move};
+pub(crate) use moves::{Move, Outcome, Way, record_move};
 pub use moves::{Moved, Rewind, RewindOptions};
 pub use preview::Preview;
 pub(crate) use recovery::Journal;
 pub use reference::Moment;
+pub use undo::Undo;
 
 use crate::error::Result;
 use crate::sandbox::Sandbox;

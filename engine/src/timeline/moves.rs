@@ -1,4 +1,4 @@
-//! Rewind and redo: save the live state, then move head.
+//! Rewind, undo and redo: save the live state, then move head.
 
 use std::time::Instant;
 
@@ -6,12 +6,15 @@ use belay_tracing::TraceContext;
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::Checkpoint;
 use crate::engine::traced;
 use crate::error::{Error, ErrorKind, Result};
+use crate::log::{self, Event, LogKind};
 use crate::names::{CheckpointId, SandboxName};
 use crate::path::TreePath;
+use crate::risk::mask;
 use crate::sandbox::{Sandbox, SandboxId, Spec};
 use crate::store::Time;
 use crate::tree::LeftOut;
@@ -58,17 +61,31 @@ pub struct Rewind {
     pub saved: u64,
     pub target: u64,
     pub note: Option<String>,
+    /// For an undo, the command's id.
+    pub undid: Option<u64>,
 }
 
 /// A rewind or redo that is wanted.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Move {
     pub(crate) target: u64,
-    /// For a redo, the rewind that it takes back.
-    takes_back: Option<i64>,
+    pub(crate) way: Way,
     pub(crate) actor: String,
     pub(crate) options: RewindOptions,
     trace_id: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum Way {
+    Rewind,
+    /// With `only_until`, only the changes from the target to that checkpoint are taken back.
+    Undo {
+        command: u64,
+        only_until: Option<u64>,
+    },
+    Redo {
+        rewind: i64,
+    },
 }
 
 pub(crate) struct Outcome {
@@ -79,11 +96,26 @@ pub(crate) struct Outcome {
 
 /// Moves head, once the live state is the target's.
 pub(crate) fn record_move(db: &Connection, sandbox: SandboxId, done: &Move, saved: u64) -> Result<()> {
+    let (kind, takes_back, undid) = match done.way {
+        Way::Rewind => (LogKind::Rewind, None, None),
+        Way::Undo { command, .. } => (LogKind::Undo, None, Some(command)),
+        Way::Redo { rewind } => (LogKind::Redo, Some(rewind), None),
+    };
+    let note = done.options.note.as_deref().map(mask);
     db.execute(
-        "INSERT INTO moves (sandbox, time, actor, saved, target, note, can_redo, trace_id) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-        params![sandbox, Time::now(), done.actor, saved, done.target, done.options.note, done.takes_back.is_none(), done.trace_id],
+        "INSERT INTO moves (sandbox, time, actor, saved, target, note, can_redo, trace_id, undid) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        params![sandbox, Time::now(), done.actor, saved, done.target, note, takes_back.is_none(), done.trace_id, undid],
     )?;
-    db.execute("UPDATE moves SET can_redo = 0 WHERE id = ?", [done.takes_back])?;
+    db.execute("UPDATE moves SET can_redo = 0 WHERE id = ?", [takes_back])?;
+    let sql = "SELECT name, (SELECT line FROM commands WHERE id = ?) FROM sandboxes WHERE id = ?";
+    let (name, line): (String, Option<String>) = db.query_row(sql, (undid, sandbox), |row| row.try_into())?;
+    let event = Event::new(
+        kind,
+        &done.actor,
+        json!({"saved": name.parse::<SandboxName>()?.checkpoint(saved), "note": note}),
+    );
+    let (checkpoint, trace_id) = (Some(done.target), done.trace_id.clone());
+    log::append(db, sandbox, Event { checkpoint, command: line.as_deref(), trace_id, ..event })?;
     db.execute("UPDATE sandboxes SET head = ?, pending_move = NULL WHERE id = ?", (done.target, sandbox))?;
     Ok(())
 }
@@ -91,14 +123,14 @@ pub(crate) fn record_move(db: &Connection, sandbox: SandboxId, done: &Move, save
 impl Sandbox {
     /// Saves the live state, then returns to checkpoint `target`. Later history stays, as a branch.
     pub fn rewind(&self, target: u64, options: &RewindOptions) -> Result<Moved> {
-        self.travel("rewind", target, None, options)
+        self.travel(target, Way::Rewind, options)
     }
 
-    /// Takes back the last rewind that has not been taken back.
+    /// Takes back the last rewind or undo that has not been taken back.
     pub fn redo(&self, options: &RewindOptions) -> Result<Moved> {
         self.recover()?;
         let (rewind, saved) = self.last_rewind()?;
-        self.travel("redo", saved, Some(rewind), options)
+        self.travel(saved, Way::Redo { rewind }, options)
     }
 
     /// Where [`redo`](Self::redo) would go.
@@ -120,27 +152,26 @@ impl Sandbox {
             })
     }
 
-    fn travel(
-        &self,
-        verb: &str,
-        target: u64,
-        takes_back: Option<i64>,
-        options: &RewindOptions,
-    ) -> Result<Moved> {
+    pub(super) fn travel(&self, target: u64, way: Way, options: &RewindOptions) -> Result<Moved> {
         let started = Instant::now();
         self.check_options(options)?;
         let to = self.checkpoint_at(target)?.id;
+        let verb = match way {
+            Way::Rewind => "rewind",
+            Way::Undo { .. } => "undo",
+            Way::Redo { .. } => "redo",
+        };
         let span = self.engine.continuing(tracing::info_span!(
             "rewind",
             otel.name = verb,
             belay.sandbox = %self.name,
             belay.checkpoint = %to,
-            belay.note = options.note,
+            belay.note = options.note.as_deref().map(mask),
         ));
         let trace_id = TraceContext::of(&span).map(|trace| trace.trace_id());
         let actor = self.engine.host.actor.clone();
-        let wanted = Move { target, takes_back, actor, options: options.clone(), trace_id };
-        let Outcome { saved, left_alone, warnings } = traced(span, || {
+        let wanted = Move { target, way, actor, options: options.clone(), trace_id };
+        let (Outcome { saved, left_alone, warnings }, reached) = traced(span, || {
             let _locks = self.lock_for_rewind()?;
             // So one that cannot be completed as it was asked for is no trap.
             if let Some(interrupted) = self.journal()? {
@@ -149,11 +180,11 @@ impl Sandbox {
                     .reporter
                     .notice(&format!("a rewind to {target} was interrupted, and this one takes its place"));
             }
-            self.carry_out(&wanted)
+            Ok((self.carry_out(&wanted)?, self.head_number()?))
         })?;
         Ok(Moved {
             sandbox: self.name.clone(),
-            to,
+            to: self.name.checkpoint(reached),
             saved: self.name.checkpoint(saved),
             duration_ms: started.elapsed().as_millis() as u64,
             left_alone,
@@ -193,14 +224,16 @@ impl Sandbox {
     }
 
     pub(super) fn select_rewinds(&self, db: &Connection) -> Result<Vec<Rewind>> {
-        let mut query =
-            db.prepare_cached("SELECT time, saved, target, note FROM moves WHERE sandbox = ? ORDER BY id")?;
+        let mut query = db.prepare_cached(
+            "SELECT time, saved, target, note, undid FROM moves WHERE sandbox = ? ORDER BY id",
+        )?;
         let read = |row: &Row| {
             Ok(Rewind {
                 time: row.get::<_, Time>(0)?.0,
                 saved: row.get(1)?,
                 target: row.get(2)?,
                 note: row.get(3)?,
+                undid: row.get(4)?,
             })
         };
         Ok(query.query_map([self.id], read)?.collect::<Result<_, _>>()?)

@@ -4,14 +4,14 @@ use std::collections::{HashMap, HashSet};
 
 use serde::Serialize;
 
-use super::{Checkpoint, Command, Moment, RewindOptions};
+use super::{Checkpoint, Command, Moment, RewindOptions, Undo};
 use crate::diff::{Diff, Noise, View};
 use crate::error::Result;
 use crate::machine::Contact;
 use crate::names::SandboxName;
 use crate::path::TreePath;
 use crate::sandbox::Sandbox;
-use crate::tree::LeftOut;
+use crate::tree::{FileKind, LeftOut};
 
 #[derive(Clone, Serialize)]
 #[non_exhaustive]
@@ -29,6 +29,8 @@ pub struct Preview {
     pub outside_edits: bool,
     /// Whether it moves a git branch.
     pub git_commits: bool,
+    /// The commands since the target that, by their text, acted beyond the sandbox. That cannot be undone.
+    pub irreversible: Vec<Command>,
     /// The outside hosts that a machine has reached since the target. That cannot be undone.
     pub contacted: Vec<Contact>,
     /// Sandboxes that share paths with this one.
@@ -41,6 +43,16 @@ pub struct Preview {
 impl Sandbox {
     /// Changes nothing.
     pub fn preview(&self, target: u64, options: &RewindOptions) -> Result<Preview> {
+        self.preview_of(target, None, options)
+    }
+
+    /// With `only`, of putting back the paths that this command touched.
+    pub(super) fn preview_of(
+        &self,
+        target: u64,
+        only: Option<&Undo>,
+        options: &RewindOptions,
+    ) -> Result<Preview> {
         self.check_options(options)?;
         let head = self.head_number()?;
         let (then, now) = (self.view(Moment::Checkpoint(target))?, self.view(Moment::Now)?);
@@ -50,7 +62,18 @@ impl Sandbox {
         }
         let mut changes = self.compare(&then, &now)?;
         let kept: HashSet<_> = left_alone.iter().map(|kept| &kept.path).collect();
-        let is_kept = |path: &TreePath| path.ancestors().any(|path| kept.contains(&path));
+        let made = only.map(|undo| self.view(undo.until)).transpose()?;
+        let touched = made.as_ref().map(|made| self.changed_files(&then, made)).transpose()?;
+        let files = || touched.iter().flatten();
+        let above: HashSet<TreePath> = files().flat_map(|file| file.path.ancestors()).collect();
+        // A file that is put back replaces a directory that has taken its name since.
+        let whole: HashSet<&TreePath> =
+            files().filter(|file| file.kind != FileKind::Dir).map(|file| &file.path).collect();
+        let is_touched =
+            |path: &TreePath| above.contains(path) || path.ancestors().any(|path| whole.contains(&path));
+        let is_kept = |path: &TreePath| {
+            path.ancestors().any(|path| kept.contains(&path)) || (only.is_some() && !is_touched(path))
+        };
         changes.files.retain(|file| !is_kept(&file.path));
         changes.packages.retain(|package| !is_kept(&package.location));
 
@@ -67,7 +90,28 @@ impl Sandbox {
         // One that was not saved after it ran belongs to whatever came next from where it started.
         let follows_fork =
             |command: &Command| command.after.is_none() && command.before == fork && entered.is_empty();
-        let undone: Vec<Command> = those(&|command| ends_in(&left, command) || follows_fork(command));
+        // In a folder, one that changed no file may still have reached beyond it.
+        let came_later =
+            |command: &Command| command.started_at > target.created_at || ends_in(&left, command);
+        let (undone, irreversible, outside_edits) = match only.zip(made) {
+            Some((Undo { command, until }, made)) => {
+                let is_mixed = !command.saved || command.after.map(Moment::Checkpoint) != Some(*until);
+                let later = self.changed_files(&made, &now)?;
+                let is_lost = later
+                    .iter()
+                    .any(|file| file.noise.is_none() && file.kind != FileKind::Dir && !is_kept(&file.path));
+                (
+                    vec![command.clone()],
+                    those(&|own| own.irreversible && own.id == command.id),
+                    is_lost || is_mixed,
+                )
+            }
+            None => {
+                let undone: Vec<Command> = those(&|command| ends_in(&left, command) || follows_fork(command));
+                let outside_edits = self.has_outside_edits(head, &now, &left, &undone, &is_kept)?;
+                (undone, those(&|command| command.irreversible && came_later(command)), outside_edits)
+            }
+        };
         let was_running = |command: &Command| {
             command.started_at < target.created_at
                 && command.ended_at.map_or(command.running, |end| end > target.created_at)
@@ -75,7 +119,8 @@ impl Sandbox {
         Ok(Preview {
             redone: those(&|command| ends_in(&entered, command)),
             carried_on: those(&|command| self.folder().is_none() && was_running(command)),
-            outside_edits: self.has_outside_edits(head, &now, &left, &undone, &is_kept)?,
+            outside_edits,
+            irreversible,
             git_commits: changes.files.iter().any(|file| {
                 file.noise == Some(Noise::Git)
                     && bstr::ByteSlice::contains_str(file.path.as_bytes(), ".git/refs/heads/")

@@ -87,7 +87,14 @@ pub(super) enum Command {
         #[command(flatten)]
         how: Travel,
     },
-    /// Take back the last rewind
+    /// Take back the last command that changed something. In a folder, later edits to other files stay
+    Undo {
+        #[command(flatten)]
+        sandbox: Named,
+        #[command(flatten)]
+        how: Travel,
+    },
+    /// Take back the last rewind or undo
     Redo {
         #[command(flatten)]
         sandbox: Named,
@@ -118,6 +125,21 @@ pub(super) enum Command {
         #[arg(long, value_name = "REF", default_value = "now")]
         at: String,
     },
+    /// List what has happened in a sandbox, oldest first
+    Log {
+        #[command(subcommand)]
+        command: Option<LogCommand>,
+        #[command(flatten)]
+        sandbox: Named,
+        /// Only the last N entries
+        #[arg(long, value_name = "N")]
+        last: Option<u64>,
+    },
+    /// Print the script that records a shell's commands in tracked folders, for `eval` in its profile
+    ShellInit {
+        /// The shell
+        shell: Shell,
+    },
     /// List and show traces
     #[command(subcommand)]
     Trace(TraceCommand),
@@ -128,6 +150,8 @@ pub(super) enum Command {
     },
     #[command(name = belay_engine::HELPER_COMMAND, hide = true)]
     Helper,
+    #[command(name = "__record", hide = true)]
+    Record(Record),
 }
 
 #[derive(Args)]
@@ -372,6 +396,35 @@ pub(super) struct Diff {
     /// Only these paths
     #[arg(last = true, value_name = "PATH")]
     pub(super) paths: Vec<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub(super) enum LogCommand {
+    /// Check that no entry was changed, removed or moved
+    Verify {
+        #[command(flatten)]
+        sandbox: Named,
+        /// A head from an earlier check, which the log must still have
+        #[arg(long, value_name = "HASH")]
+        head: Option<String>,
+    },
+    /// Print it as JSON Lines, which can be verified without belay
+    Export(Named),
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum Shell {
+    Bash,
+    Zsh,
+}
+
+#[derive(Args)]
+pub(super) struct Record {
+    pub(super) shell: u32,
+    #[arg(long)]
+    pub(super) guess: bool,
+    #[arg(long)]
+    pub(super) exit: Option<i32>,
 }
 
 #[derive(Subcommand)]

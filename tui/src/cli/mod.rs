@@ -9,6 +9,8 @@ mod diff;
 mod doctor;
 mod exec;
 mod image;
+mod log;
+mod recorder;
 #[cfg(test)]
 mod reference;
 mod rewind;
@@ -88,6 +90,12 @@ fn run(cli: Cli, console: &Arc<Console>) -> Result<u8> {
             .with_hint("run `belay --readonly` by itself")),
         Some(Command::Helper) => belay_engine::run_helper(std::io::stdin().lock()).map(|()| 0),
         Some(Command::Doctor) => Ok(doctor::run(console)),
+        Some(Command::ShellInit { shell }) => {
+            recorder::print_script(console, *shell);
+            Ok(0)
+        }
+        // A shell asks before every command, and that is no reason to make a store.
+        Some(Command::Record(_)) if !environment::store()?.exists() => Ok(0),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut completed_command(), "belay", &mut script);
@@ -146,6 +154,10 @@ impl Session {
             }
             Command::Checkpoint { command: Some(command), .. } => checkpoint::run(self, command),
             Command::Rewind { sandbox, to, how } => rewind::rewind(self, &sandbox.name, to.as_deref(), &how),
+            Command::Undo { sandbox, how } => rewind::undo(self, &sandbox.name, &how),
+            Command::Log { command: None, sandbox, last } => log::list(self, &sandbox.name, last),
+            Command::Log { command: Some(command), .. } => return log::run(self, command),
+            Command::Record(record) => recorder::record(self, &record),
             Command::Redo { sandbox, how } => rewind::redo(self, &sandbox.name, &how),
             Command::Diff(diff) => diff::run(self, &diff),
             Command::Ls { sandbox, path, at } => {
@@ -153,7 +165,7 @@ impl Session {
             }
             Command::Cat { name, path, at } => browse::cat(self, &name, &path, &at),
             Command::Trace(command) => trace::run(self, command),
-            Command::Doctor | Command::Completions { .. } | Command::Helper => {
+            Command::Doctor | Command::Completions { .. } | Command::ShellInit { .. } | Command::Helper => {
                 unreachable!("these need no store")
             }
         }

@@ -1,4 +1,4 @@
-use belay_engine::{Checkpoint, Moved, Preview, Result, RewindOptions, Sandbox};
+use belay_engine::{Checkpoint, Preview, Result, RewindOptions, Sandbox, Undo};
 use belay_themes::Role;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
@@ -7,37 +7,30 @@ use super::Session;
 use super::args::Travel;
 use crate::view::{Row, preview};
 
+enum Goal {
+    Rewind(Checkpoint),
+    Undo(Undo),
+    Redo(Checkpoint),
+}
+
 pub(super) fn rewind(session: &Session, name: &str, to: Option<&str>, how: &Travel) -> Result<()> {
     let sandbox = session.open(name)?;
     let target =
         to.map_or_else(|| sandbox.default_target(), |to| sandbox.resolve(to, &TimeZone::system()))?;
-    let go = |options: &RewindOptions| sandbox.rewind(target.id.number(), options);
-    travel(session, &sandbox, "Rewind", &target, how, go, |_| format!("belay redo {}", sandbox.name()))
+    travel(session, &sandbox, &Goal::Rewind(target), how)
+}
+
+pub(super) fn undo(session: &Session, name: &str, how: &Travel) -> Result<()> {
+    let sandbox = session.open(name)?;
+    travel(session, &sandbox, &Goal::Undo(sandbox.undo_target()?), how)
 }
 
 pub(super) fn redo(session: &Session, name: &str, how: &Travel) -> Result<()> {
     let sandbox = session.open(name)?;
-    let way_back = |moved: &Moved| format!("belay rewind {} --to {}", moved.sandbox, moved.saved.number());
-    travel(
-        session,
-        &sandbox,
-        "Return",
-        &sandbox.redo_target()?,
-        how,
-        |options| sandbox.redo(options),
-        way_back,
-    )
+    travel(session, &sandbox, &Goal::Redo(sandbox.redo_target()?), how)
 }
 
-fn travel(
-    session: &Session,
-    sandbox: &Sandbox,
-    verb: &str,
-    target: &Checkpoint,
-    how: &Travel,
-    go: impl FnOnce(&RewindOptions) -> Result<Moved>,
-    way_back: impl FnOnce(&Moved) -> String,
-) -> Result<()> {
+fn travel(session: &Session, sandbox: &Sandbox, goal: &Goal, how: &Travel) -> Result<()> {
     let (console, palette) = (&session.console, &session.console.palette);
     let mut options = RewindOptions::default();
     options.note.clone_from(&how.note);
@@ -46,10 +39,27 @@ fn travel(
     (options.keep_git, options.exact_times, options.force, options.boot) =
         (how.keep_git, how.exact_times, how.force, how.boot);
 
+    let (name, now) = (sandbox.name(), Timestamp::now());
+    let to = |verb: &str, target: &Checkpoint| {
+        (target.clone(), Row::plain(format!("{verb} {name} to ")).then(preview::target(target, now, palette)))
+    };
+    let (target, heading) = match goal {
+        Goal::Rewind(target) => to("Rewind", target),
+        Goal::Redo(target) => to("Return", target),
+        Goal::Undo(Undo { command, .. }) => {
+            let line = Row::of(&command.line, palette[Role::Accent]).clip(console.columns() / 2);
+            (
+                sandbox.checkpoint_at(command.before)?,
+                Row::plain("Take back ").then(line).text(format!(" in {name}")),
+            )
+        }
+    };
+    let look_ahead = || match goal {
+        Goal::Undo(undo) => sandbox.preview_undo(undo, &options),
+        _ => sandbox.preview(target.id.number(), &options),
+    };
     let describe = |preview: Result<&Preview, &belay_engine::Error>, end: &str| {
-        let heading = Row::plain(format!("{verb} {} to ", sandbox.name()))
-            .then(preview::target(target, Timestamp::now(), palette))
-            .text(end);
+        let heading = heading.clone().text(end);
         // A sandbox too broken to read is just the one that needs a rewind.
         let mut effects = preview.map_or_else(
             |error| vec![Row::of(format!("no preview: {error}"), palette[Role::Warning])],
@@ -67,27 +77,40 @@ fn travel(
             .collect::<Vec<_>>()
     };
     if how.dry_run {
-        let preview = sandbox.preview(target.id.number(), &options)?;
+        let preview = look_ahead()?;
         let result = serde_json::json!({"sandbox": sandbox.name(), "to": target.id, "saved": null, "duration_ms": 0, "preview": preview});
         console.result(&result, || describe(Ok(&preview), ":").into_iter().for_each(|row| console.line(row)));
         return Ok(());
     }
     let action = format!("take {} to {}", sandbox.name(), target.id);
-    console.confirm(how.consent, &action, || {
-        describe(sandbox.preview(target.id.number(), &options).as_ref(), "?")
-    })?;
+    console.confirm(how.consent, &action, || describe(look_ahead().as_ref(), "?"))?;
 
-    let moved = go(&options)?;
+    let moved = match goal {
+        Goal::Rewind(_) => sandbox.rewind(target.id.number(), &options),
+        Goal::Undo(undo) => sandbox.undo(undo, &options),
+        Goal::Redo(_) => sandbox.redo(&options),
+    }?;
     preview::left_alone(&moved.left_alone)
         .iter()
         .chain(&moved.warnings)
         .for_each(|warning| console.warn(warning));
-    console.result(&moved, || {
-        console.say(preview::moved(
-            &moved,
-            (sandbox.folder().is_none() && !how.boot).then_some(target.created_at),
-        ));
-        console.aside(format!("changed your mind? `{}`", way_back(&moved)));
+    let mut result = serde_json::json!(moved);
+    if let Goal::Undo(Undo { command, .. }) = goal {
+        result["command"] = command.line.clone().into();
+    }
+    console.result(&result, || {
+        console.say(match goal {
+            Goal::Undo(undo) => preview::undone(&moved, &undo.command),
+            _ => {
+                preview::moved(&moved, (sandbox.folder().is_none() && !how.boot).then_some(target.created_at))
+            }
+        });
+        console.aside(match goal {
+            Goal::Redo(_) => {
+                format!("changed your mind? `belay rewind {name} --to {}`", moved.saved.number())
+            }
+            _ => format!("changed your mind? `belay redo {name}`"),
+        });
     });
     Ok(())
 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use belay_engine::{
-    Checkpoint, Diff, DiffOptions, Engine, FolderOptions, MachineOptions, Moment, Moved, Reporter, Result,
-    RewindOptions, Sandbox, SandboxName,
+    Checkpoint, Command, Diff, DiffOptions, Engine, FolderOptions, MachineOptions, Moment, Moved, Reporter,
+    Result, RewindOptions, Sandbox, SandboxName, Undo,
 };
 
-use super::state::{ContentKey, DiffKey, Event, FileTree, History, Listed, Pair};
+use super::state::{ContentKey, DiffKey, Event, FileTree, History, Listed, Log, Pair};
 use crate::view::changes::Tally;
 use crate::view::waterfall::Trace;
 use crate::view::{preview, syntax};
@@ -18,6 +18,7 @@ const DIFF_TIME_LIMIT: Duration = Duration::from_secs(3);
 /// After this the rest of a file stays without syntax colour.
 const COLOUR_TIME_LIMIT: Duration = Duration::from_secs(8);
 const COLOUR_BATCH: u32 = 300;
+const LOG_ENTRIES: u64 = 2000;
 
 pub(super) enum Query {
     Sandboxes,
@@ -28,7 +29,9 @@ pub(super) enum Query {
     Tallies(Sandbox, Vec<Pair>),
     Content(Arc<Diff>, ContentKey),
     Trace(String),
-    Preview(Sandbox, u64),
+    /// Of a rewind to a checkpoint, or of the undo of a command that began there.
+    Preview(Sandbox, u64, Option<Box<Undo>>),
+    Log(Sandbox),
 }
 
 pub(super) enum Operation {
@@ -36,7 +39,10 @@ pub(super) enum Operation {
     Label(Sandbox, u64, String),
     Rewind(Sandbox, Checkpoint, Option<String>),
     RewindUnlessEdited(Sandbox, Checkpoint),
+    FindUndo(Sandbox),
+    Undo(Sandbox, Box<Undo>, Option<String>),
     Redo(Sandbox),
+    Allow(Sandbox, String),
     Fork(Sandbox, u64, SandboxName),
     Start(Sandbox),
     Stop(Sandbox),
@@ -50,7 +56,7 @@ pub(super) enum Done {
     Moved(String),
     Said(String),
     Created(SandboxName),
-    NeedsPreview(Sandbox, Box<Checkpoint>),
+    NeedsPreview(Sandbox, Box<Checkpoint>, Option<Box<Undo>>),
 }
 
 impl Query {
@@ -86,10 +92,27 @@ impl Query {
             }
             Self::Content(diff, key) => content(&diff, key, &**reporter, send),
             Self::Trace(id) => send(Event::Trace(id.clone(), engine.trace(&id).map(Trace::new))),
-            Self::Preview(sandbox, target) => {
-                let preview =
-                    sandbox.with_reporter(Arc::clone(reporter)).preview(target, &RewindOptions::default());
+            Self::Preview(sandbox, target, undone) => {
+                let (sandbox, options) =
+                    (sandbox.with_reporter(Arc::clone(reporter)), RewindOptions::default());
+                let preview = undone.map_or_else(
+                    || sandbox.preview(target, &options),
+                    |undo| sandbox.preview_undo(&undo, &options),
+                );
                 send(Event::Preview(target, preview.map(Box::new)));
+            }
+            Self::Log(sandbox) => {
+                let (reading, mut entries) = (sandbox.with_reporter(Arc::clone(reporter)), Vec::new());
+                // An entry that cannot be read ends the list, and the verdict names it.
+                let _ = reading.read_log(LOG_ENTRIES, |entry| {
+                    entries.push(entry);
+                    Ok(())
+                });
+                entries.reverse();
+                send(Event::Log(
+                    sandbox,
+                    reading.verify_log(None).map(|verdict| Box::new(Log { entries, verdict })),
+                ));
             }
         }
     }
@@ -126,6 +149,8 @@ impl Operation {
         match self {
             Self::Checkpoint(..) | Self::Label(..) => "saving",
             Self::Rewind(..) | Self::RewindUnlessEdited(..) | Self::Redo(_) => "rewinding",
+            Self::FindUndo(_) | Self::Undo(..) => "undoing",
+            Self::Allow(..) => "allowing",
             Self::Fork(..) => "forking",
             Self::Start(_) => "starting",
             Self::Stop(_) => "stopping",
@@ -136,11 +161,15 @@ impl Operation {
     pub(super) fn run(self, engine: &Engine, reporter: &Arc<dyn Reporter>) -> Result<Done> {
         let reporting = |sandbox: &Sandbox| sandbox.with_reporter(Arc::clone(reporter));
         let engine = engine.with_reporter(Arc::clone(reporter));
-        let arrived = |moved: Moved| {
+        let arrived = |moved: Moved, undone: Option<&Command>| {
             moved.warnings.iter().for_each(|warning| reporter.notice(warning));
             let remark =
                 preview::left_alone(&moved.left_alone).map(|text| format!("; {text}")).unwrap_or_default();
-            Done::Moved(preview::moved(&moved, None) + &remark)
+            Done::Moved(
+                undone
+                    .map_or_else(|| preview::moved(&moved, None), |command| preview::undone(&moved, command))
+                    + &remark,
+            )
         };
         let mut options = RewindOptions::default();
         Ok(match self {
@@ -159,7 +188,7 @@ impl Operation {
             }
             Self::Rewind(sandbox, target, note) => {
                 options.note = note;
-                arrived(reporting(&sandbox).rewind(target.id.number(), &options)?)
+                arrived(reporting(&sandbox).rewind(target.id.number(), &options)?, None)
             }
             Self::RewindUnlessEdited(sandbox, target) => {
                 match reporting(&sandbox).preview(target.id.number(), &options) {
@@ -167,10 +196,22 @@ impl Operation {
                         Self::Rewind(sandbox, target, None).run(&engine, reporter)?
                     }
                     Err(error) if reporter.is_cancelled() => return Err(error),
-                    _ => Done::NeedsPreview(sandbox, Box::new(target)),
+                    _ => Done::NeedsPreview(sandbox, Box::new(target), None),
                 }
             }
-            Self::Redo(sandbox) => arrived(reporting(&sandbox).redo(&options)?),
+            Self::FindUndo(sandbox) => {
+                let undo = reporting(&sandbox).undo_target()?;
+                let target = Box::new(sandbox.checkpoint_at(undo.command.before)?);
+                Done::NeedsPreview(sandbox, target, Some(Box::new(undo)))
+            }
+            Self::Undo(sandbox, undo, note) => {
+                options.note = note;
+                arrived(reporting(&sandbox).undo(&undo, &options)?, Some(&undo.command))
+            }
+            Self::Redo(sandbox) => arrived(reporting(&sandbox).redo(&options)?, None),
+            Self::Allow(sandbox, host) => {
+                sandbox.allow(&host).map(|_| Done::Said(format!("{} may reach {host}", sandbox.name())))?
+            }
             Self::Fork(sandbox, from, name) => reporting(&sandbox)
                 .fork(&name, Moment::Checkpoint(from), None)
                 .map(|_| Done::Created(name))?,

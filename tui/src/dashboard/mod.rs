@@ -53,6 +53,7 @@ pub(crate) fn run(engine: &Engine, config: &Config, mut start: Start) -> Result<
         themes: config.themes()?,
         keymap: config.keymap.clone(),
         depth: environment::colour_depth(),
+        zone: jiff::tz::TimeZone::system(),
         directory,
     };
     let runtime =

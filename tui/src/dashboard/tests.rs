@@ -14,6 +14,7 @@ use jiff::{SignedDuration, Timestamp};
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 
+use super::jobs::Operation;
 use super::keys::Key;
 use super::state::{App, Effect, Event, History, Setup};
 use super::{Keymap, Start, draw};
@@ -24,7 +25,7 @@ const NOW: Timestamp = Timestamp::constant(3600, 0);
 const PROJECT: &str = "/home/user/shop";
 
 /// Each view and dialog, and the keys that lead to it. Words in quotes are typed.
-const SCENES: [(&str, &str); 15] = [
+const SCENES: [(&str, &str); 18] = [
     ("timeline", ""),
     ("diff", "/ 'sed' enter esc 3 enter"),
     ("diff_zoomed", "/ 'sed' enter esc 3 enter + w"),
@@ -34,6 +35,9 @@ const SCENES: [(&str, &str); 15] = [
     ("processes", "] ]"),
     ("trace", "x e p"),
     ("rewind", "/ 'green' enter esc r 'too much'"),
+    ("undo", "u 'not the data'"),
+    ("fork", "f"),
+    ("log", "[ 3 j"),
     ("label", "C 'ready'"),
     ("search", "/ 'rm'"),
     ("palette", ": 'theme'"),
@@ -146,6 +150,7 @@ impl Fixture {
             themes: vec![Theme::default()],
             keymap: Keymap::default(),
             depth: Depth::TrueColour,
+            zone: jiff::tz::TimeZone::UTC,
             directory: Some(PROJECT.into()),
         };
         let mut session =
@@ -168,10 +173,15 @@ impl Session<'_> {
         while let Some(event) = { events.borrow_mut().pop_front() } {
             let event = self.pinned(event);
             for effect in self.app.update(event) {
-                if let Effect::Query(query) = effect {
-                    query.run(&self.fixture.engine, &(Arc::new(Quiet) as _), &|event| {
-                        events.borrow_mut().push_back(event)
-                    });
+                let (engine, reporter) = (&self.fixture.engine, &(Arc::new(Quiet) as _));
+                let send = |event| events.borrow_mut().push_back(event);
+                match effect {
+                    Effect::Query(query) => query.run(engine, reporter, &send),
+                    // The one operation that changes nothing.
+                    Effect::Operate(operation) if matches!(*operation, Operation::FindUndo(_)) => {
+                        send(Event::Finished(operation.run(engine, reporter)))
+                    }
+                    _ => {}
                 }
             }
         }
@@ -187,6 +197,12 @@ impl Session<'_> {
                     info.kind = if self.is_machine { SandboxKind::Machine } else { info.kind };
                 }
                 Event::Sandboxes(Ok((listed, 412 << 20)))
+            }
+            Event::Log(sandbox, Ok(mut log)) => {
+                log.entries
+                    .iter_mut()
+                    .for_each(|entry| entry.time = NOW + SignedDuration::from_secs(entry.seq as i64));
+                Event::Log(sandbox, Ok(log))
             }
             Event::History(sandbox, Ok(history)) => {
                 let mut timeline = history.timeline;

@@ -51,6 +51,13 @@ pub(crate) fn effects(preview: &Preview, columns: usize, palette: &Palette) -> V
         ));
         rows.extend(commands(&preview.carried_on));
     }
+    if !preview.irreversible.is_empty() {
+        rows.push(Row::of(
+            format!("cannot undo what {} did elsewhere", count(preview.irreversible.len(), "command")),
+            warning,
+        ));
+        rows.extend(commands(&preview.irreversible));
+    }
     let mut warn = |when: bool, text: String| rows.extend(when.then(|| Row::of(text, warning)));
     warn(!preview.contacted.is_empty(), format!("cannot undo: {}", connections(&preview.contacted)));
     warn(preview.outside_edits, "also undoes outside edits, which no recorded command made".to_owned());
@@ -137,6 +144,16 @@ pub(crate) fn moved(moved: &Moved, resumed_from: Option<Timestamp>) -> String {
         moved.to,
         duration(moved.duration_ms as f64),
         resumed.unwrap_or_default()
+    )
+}
+
+pub(crate) fn undone(moved: &Moved, command: &Command) -> String {
+    let line = Row::plain(&command.line).clip(60);
+    format!(
+        "took back `{line}`; {} is at {} ({})",
+        moved.sandbox,
+        moved.to,
+        duration(moved.duration_ms as f64)
     )
 }
 

@@ -3,10 +3,12 @@
 use jiff::Timestamp;
 use rusqlite::Row;
 use serde::Serialize;
+use serde_json::json;
 
 use super::policy::Refusal;
 use super::target::{Destination, Host};
 use crate::error::Result;
+use crate::log::{self, Event, LogKind};
 use crate::sandbox::Sandbox;
 use crate::store::{Json, Time};
 
@@ -68,11 +70,19 @@ impl Sandbox {
         self.engine.store.write(|db| {
             let mut insert = db.prepare_cached(
                 "INSERT INTO contacts SELECT id, max(next_number, ?6 + 1), ?2, ?3, ?4, ?7, ?5 FROM sandboxes WHERE id = ?1
-                 ON CONFLICT DO UPDATE SET count = count + ?7, last_at = ?5",
+                 ON CONFLICT DO UPDATE SET count = count + ?7, last_at = ?5 RETURNING count",
             )?;
-            Ok(insert
-                .execute((self.id, Json(&destination.host), destination.port, Json(refusal), Time::now(), after, is_new))
-                .map(drop)?)
+            let values = (self.id, Json(&destination.host), destination.port, Json(refusal), Time::now(), after, is_new);
+            if insert.query_row(values, |row| row.get::<_, u64>(0))? > 1 || !is_new {
+                return Ok(());
+            }
+            let details = json!({
+                "host": destination.to_string(),
+                "allowed": refusal.is_none(),
+                "reason": refusal.map(ToString::to_string),
+                "remedy": refusal.and_then(|refusal| refusal.remedy(destination)),
+            });
+            log::append(db, self.id, Event::new(LogKind::Network, "belay", details))
         })
     }
 }

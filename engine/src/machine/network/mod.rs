@@ -23,7 +23,8 @@ use serde::{Deserialize, Serialize};
 
 use super::control;
 use crate::error::{Error, Result};
-use crate::sandbox::{Sandbox, Spec};
+use crate::log::{self, Event, LogKind};
+use crate::sandbox::{Sandbox, SandboxId, Spec};
 
 /// A port of a machine that the host's loopback leads to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,6 +48,14 @@ impl FromStr for Publish {
     }
 }
 
+impl Rule {
+    pub(crate) fn log(&self, db: &rusqlite::Connection, sandbox: SandboxId, actor: &str) -> Result<()> {
+        let details =
+            serde_json::json!({"host": self.target, "allowed": self.allowed, "preset": self.preset});
+        log::append(db, sandbox, Event::new(LogKind::Rule, actor, details))
+    }
+}
+
 impl Sandbox {
     /// Lets a machine reach a host, a range or a preset such as `@apt`, from now on. Returns the new rules.
     pub fn allow(&self, what: &str) -> Result<Vec<Rule>> {
@@ -61,11 +70,11 @@ impl Sandbox {
     fn set_rules(&self, what: &str, allowed: bool) -> Result<Vec<Rule>> {
         let machine = self.machine_spec()?;
         let rules = what.parse::<Wanted>()?.rules(&self.engine, machine, allowed)?;
-        self.change_spec(|spec| {
+        self.change_spec(|db, spec| {
             if let Spec::Machine(machine) = spec {
                 machine.policy.extend(rules.iter().cloned());
             }
-            Ok(())
+            rules.iter().try_for_each(|rule| rule.log(db, self.id, &self.engine.host.actor))
         })?;
         control::enforce(self).map(|()| rules)
     }

@@ -60,7 +60,7 @@ fn stills(world: &World, theme: &str, directory: &Path) {
     terminal.press("x").settle(QUIET).press("j");
     shoot("trace", "load devices");
     select(&terminal, "rm -rf");
-    terminal.press("]").settle(QUIET);
+    terminal.press("]]").settle(QUIET);
     select(&terminal, "discounts work");
     terminal.press("r").see(&["undoes"]).press("keep the orders table");
     shoot("rewind", "orders table");

@@ -82,13 +82,16 @@ fn hint(app: &App, action: Action, text: &str) -> Row {
 /// Those that suit the pane, for as far as they fit. Help and quit always do.
 fn hints(app: &App, width: usize) -> Row {
     use Action::{
-        Back, Checkpoint, Copy, CriticalPath, Cross, Mark, Next, NextError, NextTab, Open, Redo, Rewind,
-        Search, Split, Wrap, Zoom, ZoomIn,
+        Allow, Back, Checkpoint, Copy, CriticalPath, Cross, Mark, Next, NextError, NextTab, Open, Redo,
+        Rewind, Search, Split, Undo, Wrap, Zoom, ZoomIn,
     };
     let suited: &[Action] = match (app.focus, app.tab) {
         _ if app.is_first_screen() => &[Open],
         _ if app.needle.is_some() => &[Next, Back],
-        (Pane::Sandboxes | Pane::Timeline, _) => &[Checkpoint, Rewind, Redo, Mark, NextTab, Open, Search],
+        _ if app.remedy().is_some() => &[Allow, NextTab, Search, Back],
+        (Pane::Sandboxes | Pane::Timeline, _) => {
+            &[Checkpoint, Rewind, Undo, Redo, Mark, NextTab, Open, Search]
+        }
         (_, Tab::Files) => &[Next, Split, Wrap, Zoom, Back, Open, NextTab, Search, Rewind],
         (_, Tab::Trace) => &[ZoomIn, NextError, CriticalPath, Cross, Copy, NextTab, Back],
         _ => &[NextTab, Search, Copy, Rewind, Back],

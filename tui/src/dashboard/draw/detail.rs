@@ -8,9 +8,9 @@ use super::{Canvas, files, position};
 use crate::dashboard::keys::Action;
 use crate::dashboard::layout::Areas;
 use crate::dashboard::state::{App, Pane, Spans, Tab};
-use crate::view::Row;
 use crate::view::waterfall::{self, Trace};
 use crate::view::words::{actor, count, duration};
+use crate::view::{Row, log};
 
 const TAB_GAP: &str = " │ ";
 
@@ -20,7 +20,7 @@ fn tab_label(app: &App, tab: Tab) -> String {
         Tab::Files => tally.files(),
         Tab::Packages => tally.packages,
         Tab::Processes => tally.started + tally.exited,
-        Tab::Trace => 0,
+        Tab::Trace | Tab::Log => 0,
     };
     if number > 0 { format!("{tab:?} {number}") } else { format!("{tab:?}") }
 }
@@ -53,12 +53,22 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
         (Tab::Trace, _, Some(spans)) => {
             position(spans.outline.cursor, spans.outline.shown.len(), areas.spans.height, palette)
         }
-        (Tab::Packages | Tab::Processes, Some(_), _) => {
+        (Tab::Packages | Tab::Processes, Some(_), _) | (Tab::Log, ..) => {
             position(app.current.list_cursor, app.current.list.len(), areas.tab.height, palette)
         }
         _ => Row::new(),
     };
     canvas.pane(areas.detail, title, place, has_focus);
+    if app.tab == Tab::Log {
+        return match &app.current.log {
+            Some(Ok(log)) => {
+                canvas.rows(areas.heading, [Row::plain(" ").then(log::verdict(&log.verdict, palette))]);
+                list(canvas, areas, has_focus);
+            }
+            Some(Err(error)) => canvas.prose(areas.tab, canvas.error_rows(error)),
+            None => {}
+        };
+    }
     let Some((history, entry)) = app.entry() else { return };
     canvas.rows(areas.heading, [heading(app, areas.heading.width.into())]);
 
@@ -84,12 +94,15 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
             canvas.remark(areas.tab, "No process started or exited.")
         }
         (Tab::Packages, ..) if app.current.list.is_empty() => canvas.remark(areas.tab, "No package changed."),
-        _ => {
-            canvas.list(areas.tab, app.current.list_cursor, app.current.list.len(), has_focus, |index, _| {
-                app.current.list[index].clone()
-            })
-        }
+        _ => list(canvas, areas, has_focus),
     }
+}
+
+fn list(canvas: &mut Canvas, areas: &Areas, has_focus: bool) {
+    let current = &canvas.app.current;
+    canvas.list(areas.tab, current.list_cursor, current.list.len(), has_focus, |index, _| {
+        current.list[index].clone()
+    });
 }
 
 /// What the selected row is in full, and which states are compared.

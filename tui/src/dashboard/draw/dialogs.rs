@@ -1,3 +1,5 @@
+use std::path::Path;
+
 use belay_themes::Role;
 use ratatui::layout::{Constraint, Margin, Rect};
 use tui_input::Input;
@@ -17,9 +19,18 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
     let (app, palette, body) = (canvas.app, canvas.palette, areas.body);
     match &app.dialog {
         None | Some(Dialog::Ask(Question::Search, _)) => {}
-        Some(Dialog::Rewind { sandbox, target, preview, note }) => {
-            let mut rows =
-                vec![Row::plain("to ").then(preview::target(target, app.now, palette)), Row::new()];
+        Some(Dialog::Rewind { sandbox, target, undone, preview, note }) => {
+            let (title, verb, goal) = match undone {
+                Some(undo) => (
+                    "Undo in",
+                    "undo",
+                    Row::plain("take back ").and(&undo.command.line, palette[Role::Accent]).clip(200),
+                ),
+                None => {
+                    ("Rewind", "rewind", Row::plain("to ").then(preview::target(target, app.now, palette)))
+                }
+            };
+            let mut rows = vec![goal, Row::new()];
             rows.extend(match preview {
                 Some(Ok(preview)) => {
                     preview::effects(preview, WIDTH.min(body.width).saturating_sub(CHROME).into(), palette)
@@ -37,17 +48,23 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
             form(
                 canvas,
                 if fits_beside { areas.detail } else { body },
-                &format!("Rewind {}", sandbox.name()),
+                &format!("{title} {}", sandbox.name()),
                 rows,
                 Some(("note ", note)),
-                "rewind",
+                verb,
             );
         }
         Some(Dialog::Ask(Question::ForkName(sandbox, from), name)) => {
-            let place = match sandbox.folder() {
-                Some(root) => {
-                    format!("Its files go to {}.", root.with_file_name(name.value().trim()).display())
-                }
+            let place = match app
+                .listed()
+                .iter()
+                .find(|listed| listed.sandbox.is(sandbox))
+                .and_then(|listed| listed.info.path.as_ref())
+            {
+                Some(root) => format!(
+                    "Its files go to {}.",
+                    Path::new(root).with_file_name(name.value().trim()).display()
+                ),
                 None => "It has the processes of that moment, and its own copy of each mount.".to_owned(),
             };
             let rows = vec![

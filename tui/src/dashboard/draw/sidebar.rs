@@ -55,7 +55,8 @@ fn row(app: &App, history: &History, entry: &Entry, width: usize) -> Row {
         (history.command(entry), entry.number.and_then(|number| history.checkpoint(number)));
     let tally = history.pair(entry).and_then(|pair| *app.current.tallies.get(&pair)?);
     let has_failed = command.is_some_and(|command| command.exit_code.is_some_and(|code| code != 0));
-    let is_destructive = command.is_some() && tally.is_some_and(|tally| tally.is_destructive());
+    let is_destructive = command
+        .is_some_and(|command| command.destructive || tally.is_some_and(|tally| tally.is_destructive()));
     let is_manual =
         checkpoint.is_some_and(|checkpoint| checkpoint.cause == Cause::Manual || checkpoint.label.is_some());
     let is_unsaved = command.is_some_and(|command| !command.running && command.after.is_none());

@@ -97,7 +97,7 @@ impl App {
                 self.dialog = ask(Question::NewLabel(sandbox), "")
             }
             (Action::Rewind, Some(sandbox), Some(target)) => {
-                self.dialog = Some(Dialog::rewind(sandbox, target))
+                self.dialog = Some(Dialog::rewind(sandbox, target, None))
             }
             (Action::RewindAtOnce, Some(sandbox), Some(target)) => {
                 self.operate(Operation::RewindUnlessEdited(sandbox, target))
@@ -106,6 +106,11 @@ impl App {
                 let name = format!("{}-{}", sandbox.name(), target.id.number());
                 self.dialog = ask(Question::ForkName(sandbox, target.id), &name)
             }
+            (Action::Undo, Some(sandbox), _) => self.operate(Operation::FindUndo(sandbox)),
+            (Action::Allow, Some(sandbox), _) => match self.remedy().map(str::to_owned) {
+                Some(host) => self.operate(Operation::Allow(sandbox, host)),
+                None => self.warn("select a refused host in the Log tab first"),
+            },
             (Action::Redo, Some(sandbox), _) => self.operate(Operation::Redo(sandbox)),
             (Action::Label, Some(sandbox), _) => {
                 match self.entry().and_then(|(history, entry)| history.checkpoint(entry.number?)) {

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use belay_engine::{ContentDiff, Error, ErrorKind, Moment, Result};
 
 use super::viewer::Viewer;
-use super::{App, Busy, ContentKey, Dialog, DiffKey, Effect, Event, FileTree, History, Listed, Pair, Spans};
+use super::{
+    App, Busy, ContentKey, Dialog, DiffKey, Effect, Event, FileTree, History, Listed, Log, Pair, Spans, Tab,
+};
 use crate::dashboard::jobs::Done;
 use crate::view::changes::Tally;
 use crate::view::document::Shape;
@@ -65,6 +67,7 @@ impl App {
                     *preview = Some(answer);
                 }
             }
+            Event::Log(sandbox, log) if is_current(self, &sandbox) => self.replace_log(log),
             Event::Progress(activity, done, total) => {
                 self.busy = self.busy.take().map(|busy| Busy { activity, done, total, ..busy })
             }
@@ -81,7 +84,22 @@ impl App {
 
     fn reload(&mut self) {
         self.listed_at = None;
-        self.current.asked.history = false;
+        (self.current.asked.history, self.current.asked.log) = (false, false);
+    }
+
+    /// The selection stays on its entry, unless it is on the newest and that needs no answer.
+    fn replace_log(&mut self, log: Result<Box<Log>>) {
+        let at = self.current.list_cursor.at;
+        let selected =
+            self.log().and_then(|log| log.entries.get(at)).filter(|_| at > 0 || self.remedy().is_some());
+        let selected = selected.map(|entry| entry.seq);
+        self.current.log = Some(log);
+        if self.tab == Tab::Log {
+            let row =
+                self.log().and_then(|log| log.entries.iter().position(|entry| Some(entry.seq) == selected));
+            self.current.list_cursor.at = row.unwrap_or(0);
+            self.list_tab();
+        }
     }
 
     fn relist(&mut self, listed: Vec<Listed>) {
@@ -144,7 +162,7 @@ impl App {
         }
         self.count(key.pair, tree.as_ref().ok().map(|tree| tree.tally));
         self.current.changes = Some((key, tree));
-        self.current.list_cursor.at *= usize::from(is_refresh);
+        self.current.list_cursor.at *= usize::from(is_refresh || self.tab == Tab::Log);
         self.list_tab();
     }
 
@@ -172,8 +190,8 @@ impl App {
             }
             Ok(Done::Said(text)) => text,
             Ok(Done::Created(name)) => format!("{} is ready", self.wanted.insert(name)),
-            Ok(Done::NeedsPreview(sandbox, target)) => {
-                return self.dialog = Some(Dialog::rewind(sandbox, *target));
+            Ok(Done::NeedsPreview(sandbox, target, undone)) => {
+                return self.dialog = Some(Dialog::rewind(sandbox, *target, undone));
             }
             Err(error) if error.kind() == ErrorKind::Cancelled => error.to_string(),
             Err(error) => return self.dialog = Some(Dialog::Failure(error)),

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use belay_engine::{Checkpoint, CheckpointId, Error, Preview, Result, Sandbox};
+use belay_engine::{Checkpoint, CheckpointId, Error, Preview, Result, Sandbox, Undo};
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use tui_input::backend::crossterm::EventHandler;
 use tui_input::{Input, InputRequest};
@@ -20,6 +20,8 @@ pub(in crate::dashboard) enum Dialog {
     Rewind {
         sandbox: Sandbox,
         target: Box<Checkpoint>,
+        /// For an undo.
+        undone: Option<Box<Undo>>,
         preview: Option<Result<Box<Preview>>>,
         note: Input,
     },
@@ -40,8 +42,8 @@ pub(in crate::dashboard) enum Question {
 }
 
 impl Dialog {
-    pub(super) fn rewind(sandbox: Sandbox, target: Checkpoint) -> Self {
-        Self::Rewind { sandbox, target: Box::new(target), preview: None, note: Input::default() }
+    pub(super) fn rewind(sandbox: Sandbox, target: Checkpoint, undone: Option<Box<Undo>>) -> Self {
+        Self::Rewind { sandbox, target: Box::new(target), undone, preview: None, note: Input::default() }
     }
 
     /// Suggests the directory's own name, made fit for a sandbox.
@@ -132,6 +134,9 @@ impl App {
     fn confirm(&mut self, dialog: Dialog) {
         let text = |input: &Input| Some(input.value().trim().to_owned()).filter(|text| !text.is_empty());
         let operation = match dialog {
+            Dialog::Rewind { sandbox, undone: Some(undo), note, .. } => {
+                Ok(Operation::Undo(sandbox, undo, text(&note)))
+            }
             Dialog::Rewind { sandbox, target, note, .. } => {
                 Ok(Operation::Rewind(sandbox, *target, text(&note)))
             }

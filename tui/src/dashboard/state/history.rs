@@ -222,6 +222,7 @@ impl History {
             (_, _, Some(checkpoint)) => match checkpoint.cause {
                 Cause::Create => "created".to_owned(),
                 Cause::Command => "before a command".to_owned(),
+                Cause::Undo => "after an undo".to_owned(),
                 Cause::Stop => "stopped".to_owned(),
                 Cause::Rewind => self.note(entry).unwrap_or_else(|| "saved before rewind".to_owned()),
                 _ => "checkpoint".to_owned(),

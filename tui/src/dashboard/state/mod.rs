@@ -17,7 +17,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use belay_engine::{ContentDiff, Preview, Result, Sandbox, SandboxInfo, SandboxName};
+use belay_engine::{ContentDiff, LogEntry, Preview, Result, Sandbox, SandboxInfo, SandboxName, Verdict};
 use belay_themes::{Depth, Palette, Rgb, Terminal, Theme};
 use crossterm::event::{KeyEvent, KeyEventKind, MouseEvent};
 pub(super) use cursor::Cursor;
@@ -25,6 +25,7 @@ pub(super) use dialog::{Dialog, Question};
 pub(super) use file_tree::{FileTree, Node};
 pub(super) use history::{Entry, History, Kind, RowId};
 use jiff::Timestamp;
+use jiff::tz::TimeZone;
 use queries::Asked;
 pub(super) use queries::{ContentKey, DiffKey, Pair};
 use ratatui::layout::Rect;
@@ -68,6 +69,7 @@ pub(super) enum Event {
     Colours(ContentKey, Colours),
     Trace(String, Result<Trace>),
     Preview(u64, Result<Box<Preview>>),
+    Log(Sandbox, Result<Box<Log>>),
     Progress(String, u64, Option<u64>),
     Notice(String),
     Finished(Result<Done>),
@@ -92,7 +94,7 @@ pub(super) enum Exit {
 pub(super) enum Pane {
     Sandboxes,
     Timeline,
-    /// The tab's list: files, packages, processes or spans.
+    /// The tab's list: files, packages, processes, spans or entries.
     Detail,
     Diff,
 }
@@ -103,10 +105,11 @@ pub(super) enum Tab {
     Packages,
     Processes,
     Trace,
+    Log,
 }
 
 impl Tab {
-    pub(super) const ALL: [Self; 4] = [Self::Files, Self::Packages, Self::Processes, Self::Trace];
+    pub(super) const ALL: [Self; 5] = [Self::Files, Self::Packages, Self::Processes, Self::Trace, Self::Log];
 }
 
 pub(super) struct Setup {
@@ -114,12 +117,19 @@ pub(super) struct Setup {
     pub(super) themes: Vec<Theme>,
     pub(super) keymap: Keymap,
     pub(super) depth: Depth,
+    pub(super) zone: TimeZone,
     pub(super) directory: Option<PathBuf>,
 }
 
 pub(super) struct Listed {
     pub(super) sandbox: Sandbox,
     pub(super) info: SandboxInfo,
+}
+
+pub(super) struct Log {
+    /// The last ones, newest first.
+    pub(super) entries: Vec<LogEntry>,
+    pub(super) verdict: Verdict,
 }
 
 /// The operation that is running.
@@ -146,11 +156,12 @@ pub(super) struct Current {
     pub(super) tallies: HashMap<Pair, Option<Tally>>,
     /// The last diff that arrived. It stays in view until the next does.
     pub(super) changes: Option<(DiffKey, Result<Box<FileTree>>)>,
-    /// The rows of the Packages or Processes tab.
+    /// The rows of the Packages, Processes or Log tab.
     pub(super) list: Vec<Row>,
     pub(super) list_cursor: Cursor,
     pub(super) viewer: Option<(ContentKey, Result<Viewer>)>,
     pub(super) spans: Option<Result<Spans>>,
+    pub(super) log: Option<Result<Box<Log>>>,
     asked: Asked,
 }
 
@@ -315,6 +326,19 @@ impl App {
         self.current.changes.as_mut()?.1.as_deref_mut().ok()
     }
 
+    fn log(&self) -> Option<&Log> {
+        self.current.log.as_ref()?.as_deref().ok()
+    }
+
+    /// What to allow so that the selected entry of the log would not be refused.
+    pub(super) fn remedy(&self) -> Option<&str> {
+        self.log()
+            .filter(|_| self.tab == Tab::Log)?
+            .entries
+            .get(self.current.list_cursor.at)?
+            .detail("remedy")
+    }
+
     pub(super) fn spans(&self) -> Option<&Spans> {
         self.current.spans.as_ref()?.as_ref().ok()
     }
@@ -381,6 +405,10 @@ impl App {
         let rows = match self.tab {
             Tab::Packages => crate::view::changes::packages,
             Tab::Processes => crate::view::changes::processes,
+            Tab::Log => {
+                let row = |entry| crate::view::log::row(entry, &self.setup.zone, &self.palette);
+                return self.current.list = self.log().iter().flat_map(|log| &log.entries).map(row).collect();
+            }
             Tab::Files | Tab::Trace => return,
         };
         self.current.list = self.tree().map(|tree| rows(&tree.diff, &self.palette)).unwrap_or_default();

@@ -35,7 +35,7 @@ impl App {
         match self.tab {
             Tab::Files => self.tree_mut().map(|tree| &mut tree.outline),
             Tab::Trace => self.spans_mut().map(|spans| &mut spans.outline),
-            Tab::Packages | Tab::Processes => None,
+            Tab::Packages | Tab::Processes | Tab::Log => None,
         }
     }
 

@@ -45,6 +45,7 @@ pub(in crate::dashboard) struct ContentKey {
 #[derive(Default)]
 pub(super) struct Asked {
     pub(super) history: bool,
+    pub(super) log: bool,
     pub(super) diff: Option<DiffKey>,
     live: Option<(Pair, u64)>,
     tallies: Option<Vec<Pair>>,
@@ -162,7 +163,9 @@ impl App {
         let files = self.tree().map(|tree| Arc::clone(&tree.diff));
         let trace = self.trace_id().filter(|_| self.tab == Tab::Trace).map(str::to_owned);
         let preview = match &self.dialog {
-            Some(Dialog::Rewind { sandbox, target, .. }) => Some((sandbox.clone(), target.id.number())),
+            Some(Dialog::Rewind { sandbox, target, undone, .. }) => {
+                Some((sandbox.clone(), target.id.number(), undone.clone()))
+            }
             _ => None,
         };
 
@@ -173,15 +176,20 @@ impl App {
         let asked = &mut current.asked;
         queries
             .extend((!std::mem::replace(&mut asked.history, true)).then(|| Query::History(sandbox.clone())));
+        let wants_log = self.tab == Tab::Log && !std::mem::replace(&mut asked.log, true);
+        queries.extend(wants_log.then(|| Query::Log(sandbox.clone())));
         queries.extend(news(&mut asked.diff, diff).map(|key| Query::Diff(sandbox.clone(), key)));
         queries.extend(
             news(&mut asked.content, content).zip(files).map(|(key, diff)| Query::Content(diff, key)),
         );
         queries.extend(news(&mut asked.trace, trace).map(Query::Trace));
         queries.extend(news(&mut asked.live, live).map(|(pair, _)| Query::Live(sandbox.clone(), pair)));
-        let is_new_preview = news(&mut asked.preview, preview.as_ref().map(|(_, target)| *target)).is_some();
+        let is_new_preview =
+            news(&mut asked.preview, preview.as_ref().map(|(_, target, _)| *target)).is_some();
         queries.extend(
-            preview.filter(|_| is_new_preview).map(|(sandbox, target)| Query::Preview(sandbox, target)),
+            preview
+                .filter(|_| is_new_preview)
+                .map(|(sandbox, target, undone)| Query::Preview(sandbox, target, undone)),
         );
         let mut unknown = news(&mut asked.tallies, in_view).unwrap_or_default();
         unknown.retain(|pair| !current.tallies.contains_key(pair));

@@ -1,0 +1,229 @@
+//! Appends to a sandbox's chain of hashes, and checks it.
+//!
+//! The hashes show an entry that was changed, removed or moved. Anyone can compute them, so they do not show
+//! a tail that was cut off or written anew. For that the head is sealed, with a key that is not in the catalog.
+
+use std::io::Write;
+use std::path::Path;
+
+use jiff::Timestamp;
+use rusqlite::{Connection, OptionalExtension};
+use serde::Serialize;
+use sha2::{Digest, Sha256};
+
+use super::{Event, LogEntry};
+use crate::error::{Error, Result};
+use crate::names::{SandboxName, random};
+use crate::sandbox::{Sandbox, SandboxId, removed};
+use crate::store::at;
+
+const KEY_FILE: &str = "log.key";
+/// The `prev_hash` of the first entry.
+const START: &str = "0000000000000000000000000000000000000000000000000000000000000000";
+/// Entries that are read at a time, so that no reader holds the catalog for long.
+const PAGE: u64 = 2000;
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Verdict {
+    pub ok: bool,
+    pub entries: u64,
+    /// The hash of the last entry. Kept elsewhere, it vouches for all up to there.
+    pub head: String,
+    /// The `seq` from which the log cannot be trusted, where that can be told.
+    pub first_bad: Option<u64>,
+    pub problem: Option<String>,
+}
+
+pub(super) struct Row {
+    pub(super) seq: u64,
+    pub(super) body: String,
+    pub(super) hash: String,
+}
+
+struct Head {
+    name: SandboxName,
+    length: u64,
+    hash: String,
+    seal: String,
+}
+
+impl Head {
+    fn read(db: &Connection, sandbox: SandboxId) -> Result<Self> {
+        let mut query =
+            db.prepare_cached("SELECT name, log_length, log_hash, log_seal FROM sandboxes WHERE id = ?")?;
+        let (name, length, hash, seal): (String, _, _, _) =
+            query.query_row([sandbox], |row| row.try_into()).optional()?.ok_or_else(removed)?;
+        Ok(Self { name: name.parse()?, length, hash, seal })
+    }
+
+    fn write(&self, db: &Connection, sandbox: SandboxId) -> Result<()> {
+        let mut update = db
+            .prepare_cached("UPDATE sandboxes SET log_length = ?, log_hash = ?, log_seal = ? WHERE id = ?")?;
+        Ok(update.execute((self.length, &self.hash, &self.seal, sandbox)).map(drop)?)
+    }
+
+    fn due_seal(&self, key: &[u8; 32], sandbox: SandboxId) -> String {
+        blake3::keyed_hash(key, format!("{sandbox} {} {}", self.length, self.hash).as_bytes()).to_string()
+    }
+}
+
+/// Gives a new sandbox its empty log.
+pub(crate) fn begin(db: &Connection, sandbox: SandboxId) -> Result<()> {
+    let head = Head { hash: START.to_owned(), ..Head::read(db, sandbox)? };
+    Head { seal: head.due_seal(&key(db)?, sandbox), ..head }.write(db, sandbox)
+}
+
+/// It follows the head and not the last row, and mends no broken seal: going on must not cover up damage.
+pub(crate) fn append(db: &Connection, sandbox: SandboxId, event: Event) -> Result<()> {
+    let (mut head, key) = (Head::read(db, sandbox)?, key(db)?);
+    let is_sealed = head.seal == head.due_seal(&key, sandbox);
+    let details = event.details.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+    let last: Option<u64> = db
+        .prepare_cached("SELECT max(seq) FROM log WHERE sandbox = ?")?
+        .query_row([sandbox], |row| row.get(0))?;
+    head.length = head.length.max(last.unwrap_or(0)) + 1;
+    let entry = LogEntry {
+        actor: event.actor.to_owned(),
+        checkpoint: event.checkpoint.map(|number| head.name.checkpoint(number).to_string()),
+        command: event.command.map(str::to_owned),
+        details: details.map(|(name, value)| (name.clone(), value.clone())).collect(),
+        exit_code: event.exit_code,
+        hash: String::new(),
+        kind: event.kind,
+        prev_hash: head.hash,
+        sandbox: head.name.to_string(),
+        seq: head.length,
+        time: Timestamp::now(),
+        trace_id: event.trace_id,
+    };
+    let body = serde_json::to_string(&entry).map_err(Error::store)?;
+    head.hash = hash(&body);
+    if is_sealed {
+        head.seal = head.due_seal(&key, sandbox);
+    }
+    db.prepare_cached("INSERT INTO log VALUES (?, ?, ?, ?)")?.execute((
+        sandbox,
+        head.length,
+        body,
+        &head.hash,
+    ))?;
+    head.write(db, sandbox)
+}
+
+/// Those after entry `after`, in order.
+pub(super) fn rows(
+    sandbox: &Sandbox,
+    mut after: u64,
+    mut visit: impl FnMut(&Row) -> Result<()>,
+) -> Result<()> {
+    loop {
+        let page: Vec<Row> = sandbox.engine.store.read(|db| {
+            let mut query = db.prepare_cached(
+                "SELECT seq, body, hash FROM log WHERE sandbox = ? AND seq > ? ORDER BY seq LIMIT ?",
+            )?;
+            // Whatever a row has been made to hold is a wrong entry, and not a failure to read.
+            let text = |row: &rusqlite::Row, index| row.get(index).unwrap_or_default();
+            let read =
+                |row: &rusqlite::Row| Ok(Row { seq: row.get(0)?, body: text(row, 1), hash: text(row, 2) });
+            Ok(query.query_map((sandbox.id, after, PAGE), read)?.collect::<Result<_, _>>()?)
+        })?;
+        page.iter().try_for_each(&mut visit)?;
+        sandbox.engine.reporter.go_on()?;
+        match page.last() {
+            Some(last) => after = last.seq,
+            None => return Ok(()),
+        }
+    }
+}
+
+impl Sandbox {
+    /// `known` is a head from an earlier day, which the log must still have.
+    pub fn verify_log(&self, known: Option<&str>) -> Result<Verdict> {
+        let known = known.map(|hash| hash.trim().to_ascii_lowercase());
+        if known.as_ref().is_some_and(|hash| hash.len() != START.len() || hex::decode(hash).is_err()) {
+            return Err(Error::usage("a head is 64 hexadecimal digits")
+                .with_hint("`belay log verify NAME` prints it"));
+        }
+        // Entries that are added meanwhile lie beyond this head, and are left for the next time.
+        let (head, key, last) = self.engine.store.read(|db| {
+            let sql = "SELECT coalesce(max(seq), 0) FROM log WHERE sandbox = ?";
+            Ok((
+                Head::read(db, self.id)?,
+                key(db)?,
+                db.query_row(sql, [self.id], |row| row.get::<_, u64>(0))?,
+            ))
+        })?;
+        let (mut entries, mut previous, mut has_known) = (0, START.to_owned(), known.is_none());
+        let mut bad: Option<(u64, &str)> = None;
+        rows(self, 0, |row| {
+            if row.seq <= last {
+                entries += 1;
+                bad = bad.or_else(|| fault(row, entries, &previous).map(|fault| (entries, fault)));
+                has_known |= bad.is_none() && known.as_ref() == Some(&row.hash);
+                previous.clone_from(&row.hash);
+            }
+            Ok(())
+        })?;
+        let bad = bad.or(match entries.cmp(&head.length) {
+            std::cmp::Ordering::Less => Some((entries + 1, "is missing: the end was cut off")),
+            std::cmp::Ordering::Greater => Some((head.length + 1, "was not written by belay")),
+            std::cmp::Ordering::Equal => None,
+        });
+        let problem = match bad {
+            Some((seq, fault)) => Some(format!("entry {seq} {fault}")),
+            None if head.hash != previous || head.seal != head.due_seal(&key, self.id) => Some(format!(
+                "its head is not the sealed one: the end was cut off or written anew, or {KEY_FILE} was lost"
+            )),
+            None => (!has_known).then(|| "no entry has the head that was given".to_owned()),
+        };
+        Ok(Verdict {
+            ok: problem.is_none(),
+            entries,
+            head: previous,
+            first_bad: bad.map(|(seq, _)| seq),
+            problem,
+        })
+    }
+}
+
+fn fault(row: &Row, seq: u64, previous: &str) -> Option<&'static str> {
+    match serde_json::from_str::<LogEntry>(&row.body) {
+        _ if row.seq != seq => Some("is missing"),
+        Ok(_) if hash(&row.body) != row.hash => Some("was changed"),
+        Ok(entry) if entry.seq != seq => Some("is out of its place"),
+        Ok(entry) if entry.prev_hash != previous => Some("does not follow the one before it"),
+        Ok(_) => None,
+        Err(_) => Some("was changed"),
+    }
+}
+
+fn hash(body: &str) -> String {
+    hex::encode(Sha256::digest(body))
+}
+
+/// It lies beside the catalog, and is made when first needed.
+fn key(db: &Connection) -> Result<[u8; 32]> {
+    // The catalog's own path is not always text.
+    let name: Vec<u8> =
+        db.query_row("SELECT CAST(file AS BLOB) FROM pragma_database_list WHERE name = 'main'", [], |row| {
+            row.get(0)
+        })?;
+    let path = crate::path::host_path(&name).with_file_name(KEY_FILE);
+    if !path.exists() {
+        create_key(&path).map_err(at(&path))?;
+    }
+    Ok(*blake3::hash(&std::fs::read(&path).map_err(at(&path))?).as_bytes())
+}
+
+/// Whole and durable before it has its name, and the first of several makers wins.
+fn create_key(path: &Path) -> std::io::Result<()> {
+    let directory = path.parent().unwrap_or(path);
+    let mut staged = tempfile::NamedTempFile::new_in(directory)?;
+    staged.write_all(&random::<32>())?;
+    staged.as_file().sync_all()?;
+    match staged.persist_noclobber(path) {
+        Err(failure) if failure.error.kind() != std::io::ErrorKind::AlreadyExists => Err(failure.error),
+        _ => std::fs::File::open(directory)?.sync_all(),
+    }
+}

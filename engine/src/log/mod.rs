@@ -1,0 +1,100 @@
+//! The record of what happened in a sandbox. It only grows, and a rewind does not change it.
+//!
+//! Each [`LogEntry`] holds the hash of the one before, and the [`chain`] ends in a head that is sealed with a
+//! key. An entry is written in the transaction that makes its event true, so a kill loses both or neither.
+
+mod chain;
+
+use std::collections::BTreeMap;
+
+pub use chain::Verdict;
+pub(crate) use chain::{append, begin};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::sandbox::Sandbox;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum LogKind {
+    Checkpoint,
+    Label,
+    /// A command is about to run.
+    Start,
+    /// A command has ended.
+    Command,
+    Rewind,
+    Undo,
+    Redo,
+    /// A machine was allowed or refused a host, for the first time since the last checkpoint.
+    Network,
+    Rule,
+}
+
+/// The fields are in alphabetical order, so that its JSON is canonical. That JSON, without `hash`, is what is hashed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LogEntry {
+    pub actor: String,
+    /// The one that was made or gone to, or that a command started from.
+    pub checkpoint: Option<String>,
+    pub command: Option<String>,
+    /// Text, whole numbers and truth values only.
+    pub details: BTreeMap<String, Value>,
+    pub exit_code: Option<i32>,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub hash: String,
+    pub kind: LogKind,
+    pub prev_hash: String,
+    pub sandbox: String,
+    pub seq: u64,
+    pub time: Timestamp,
+    pub trace_id: Option<String>,
+}
+
+/// What is known of an entry before it has its place.
+pub(crate) struct Event<'a> {
+    pub(crate) kind: LogKind,
+    pub(crate) actor: &'a str,
+    pub(crate) checkpoint: Option<u64>,
+    pub(crate) command: Option<&'a str>,
+    pub(crate) exit_code: Option<i32>,
+    pub(crate) trace_id: Option<String>,
+    /// An object. What is null in it is left out.
+    pub(crate) details: Value,
+}
+
+impl<'a> Event<'a> {
+    pub(crate) fn new(kind: LogKind, actor: &'a str, details: Value) -> Self {
+        Self { kind, actor, checkpoint: None, command: None, exit_code: None, trace_id: None, details }
+    }
+}
+
+impl std::fmt::Display for LogKind {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl LogEntry {
+    pub fn detail(&self, name: &str) -> Option<&str> {
+        self.details.get(name)?.as_str()
+    }
+}
+
+impl Sandbox {
+    /// Calls `visit` on the last `limit` entries, oldest first. They are not verified.
+    pub fn read_log(&self, limit: u64, mut visit: impl FnMut(LogEntry) -> Result<()>) -> Result<()> {
+        let first = self.column::<u64>("log_length")?.saturating_sub(limit);
+        chain::rows(self, first, |row| {
+            let unreadable = |_| {
+                Error::new(ErrorKind::Damaged, format!("entry {} of the log cannot be read", row.seq))
+                    .with_hint(format!("`belay log verify {}` checks the others", self.name))
+            };
+            visit(LogEntry { hash: row.hash.clone(), ..serde_json::from_str(&row.body).map_err(unreadable)? })
+        })
+    }
+}

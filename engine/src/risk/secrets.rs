@@ -1,0 +1,44 @@
+//! Masks what looks like a credential, before a text is stored anywhere.
+
+use std::sync::LazyLock;
+
+use regex_lite::{Captures, Regex};
+
+const MASK: &str = "***";
+const NAME: &str = r"[\w.-]*(?:token|secret|passw(?:or)?d|passphrase|_pass|_pwd|api[_-]?key|access[_-]?key|private[_-]?key|credentials?)(?:[_-]?(?:key|id|value|base))*";
+/// One word of a shell, or one JSON string. A variable or a substitution only names a secret, and a quote with a
+/// blank behind it ends a word.
+const VALUE: &str = r#"(?:'\\''[^']*'\\''|\\?"[^"$\s][^"]*"|'[^'\s][^']*'|[^\s"'$;&|<>=-][^\s"';&|]*)"#;
+const BARE: &str = r#"[^\s"'$][^\s"']*"#;
+
+/// In each, the secret is what lies between the first group and the second, if there is one.
+static PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
+    [
+        r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)(?s:.*?)(?:-----END [A-Z ]*-----|$)".to_owned(),
+        r#"(://[^/\s:@]*:)[^/\s"'$][^/\s"']*(@)"#.to_owned(),
+        format!(r"(?i)(authorization:\s*(?:basic|token)\s+|\bbearer\s+|\b\w+-[\w-]*(?:key|token):\s*){BARE}"),
+        format!(r#"(?i)(authorization:\s*){BARE}(["']|$)"#),
+        r#"(?i)(cookie:\s*)[^\s"'$][^"'\n]*"#.to_owned(),
+        format!(r#"(?i)(\b{NAME}(?:=|\\?"\s*:\s*)|--{NAME}\s+|secret_access_key\s+|\b(?:password|identified by)\s+\B){VALUE}"#),
+        format!(r"(\b[A-Z0-9_]+_KEY=|\b(?:sshpass\b[^|;&]*?\s-p\s*|(?:mysql|mysqldump|mariadb)\b[^|;&]*?\s-p|redis-cli\b[^|;&]*?\s-a\s+|login\b[^|;&]*?\s-p\s+)){VALUE}"),
+        format!(r#"(\bcurl\b[^|;&]*?\s(?:-u|--user)[ =]?["']?[^\s:"']*:){BARE}"#),
+        r"()\b(?:(?:sk-|[sr]k_live_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|hf_|AIza)[\w-]{20,}|npm_[A-Za-z0-9]{36}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)".to_owned(),
+    ]
+    .iter()
+    .map(|pattern| Regex::new(pattern).expect("the patterns are valid"))
+    .collect()
+});
+
+pub(crate) fn mask(text: &str) -> String {
+    let replace = |found: &Captures| {
+        let (before, rest) = (&found[1], &found[0][found[1].len()..]);
+        let is_port_pair = rest
+            .split_once(':')
+            .is_some_and(|ports| [ports.0, ports.1].iter().all(|port| port.parse::<u16>().is_ok()));
+        match before.starts_with("--no-") || is_port_pair {
+            true => found[0].to_owned(),
+            false => format!("{before}{MASK}{}", found.get(2).map_or("", |after| after.as_str())),
+        }
+    };
+    PATTERNS.iter().fold(text.to_owned(), |text, pattern| pattern.replace_all(&text, replace).into_owned())
+}

@@ -1,0 +1,207 @@
+use proptest::prelude::*;
+
+use super::Effect::{Destructive, ReadOnly, Unknown};
+use super::Reach::{Files, System, World};
+use super::*;
+
+fn risk(line: &str) -> Risk {
+    Risk::of(line, Place { root: Path::new("/app"), directory: Path::new("/app/src") })
+}
+
+/// One command on each line, in which `⏎` stands for a line break.
+#[track_caller]
+fn check(effect: Effect, reach: Reach, lines: &str) {
+    let lines = lines.lines().map(|line| line.trim().replace('⏎', "\n"));
+    let wrong: Vec<_> =
+        lines.map(|line| (risk(&line), line)).filter(|(found, _)| *found != Risk { effect, reach }).collect();
+    assert!(wrong.is_empty(), "{wrong:#?}");
+}
+
+#[test]
+fn what_destroys_is_found_however_it_is_wrapped() {
+    check(
+        Destructive,
+        Files,
+        r#"rm -rf build
+        /bin/rm ../data --recursive
+        rm *.db
+        \rm -fR "a b"
+        sudo -u app env A=1 timeout -s KILL 5 nice rm -r a
+        bash -euc 'cd ..; sh -c "rm -rf a"'
+        sh -c $'echo a\nrm -rf b'
+        eval rm -rf a
+        ls | xargs -n 1 -I{} rm -r {}
+        find . -name '*.log' -delete
+        find . -exec rm {} \;
+        echo "$(rm -rf a)"
+        echo `rm -rf a`
+        echo ${A:-$(rm -rf a)}
+        A=$(rm -rf a) true
+        diff <(rm -rf a) b
+        [[ -n $(rm -rf a) ]]
+        cat <<END⏎$(rm -rf a)⏎END
+        bash <<'END'⏎rm -rf a⏎END
+        echo 'rm -rf a' | sh
+        if true; then for a in b; do case c in c) rm -rf a;; esac; done; fi
+        wipe() { rm -rf a; }
+        rm -rf a; echo 'unclosed
+        echo > config.py
+        cat a >& b
+        { echo a; } &> notes
+        echo a | tee notes
+        git -C .. reset --hard HEAD~1
+        git clean -fdx
+        git checkout -- .
+        sqlite3 app.db 'DROP TABLE users'
+        echo 'delete from users;' | sqlite3 app.db
+        truncate -s 0 log"#,
+    );
+    check(
+        Destructive,
+        System,
+        "rm -rf ../../other
+        rm -rf ~/notes
+        rm -rf \"$HOME/notes\"
+        cd /etc && rm -rf a
+        dd if=/dev/zero of=/dev/sda
+        echo a > /dev/sda
+        sudo mkfs.ext4 /dev/sdb1
+        psql -c 'truncate orders'
+        psql -h localhost <<END⏎drop   table a;⏎END
+        redis-cli FLUSHALL
+        docker system prune",
+    );
+    check(
+        Destructive,
+        World,
+        "git push --force
+        git push origin +main
+        git push origin :old
+        psql -h db.example -c 'drop database a'
+        kubectl delete pod a
+        aws ec2 terminate-instances
+        curl -X DELETE https://a.example/1
+        ssh -p 22 a.example rm -rf /srv",
+    );
+}
+
+#[test]
+fn what_only_reads_or_only_mentions_harm_is_not_marked() {
+    check(
+        ReadOnly,
+        Files,
+        r#"ls -la /etc | grep -v rm | sort | head
+        echo rm -rf / # rm -rf /
+        echo '$(rm -rf a)' "a > b"
+        cat <<'END'⏎$(rm -rf a)⏎END
+        grep -r 'DROP TABLE' . 2>/dev/null >&2
+        git status && git -c a=b log --oneline; git branch -a
+        git push --dry-run
+        sed -n 1,20p a
+        find . -name a -exec cat {} +
+        cd /; command -v rm
+        belay undo -y"#,
+    );
+    check(
+        Unknown,
+        Files,
+        "make test
+        rm notes
+        ./ls
+        ./bin/test
+        ./scripts/watch
+        bash deploy.sh -c test
+        sudo -i
+        echo a >> log
+        git commit -m 'rm -rf everything'
+        git checkout -b topic
+        (cd /tmp; ls); touch a
+        cp /etc/hosts .
+        sed -i s/a/b/ a
+        sqlite3 app.db 'delete from users where id = 1'
+        curl -fsS https://a.example
+        kubectl get pods",
+    );
+    check(
+        Unknown,
+        System,
+        "sudo apt-get install jq\nkill 12\ncp a /etc/a\ncurl -d a=1 localhost:8000\nnpm i -g a",
+    );
+    check(
+        Unknown,
+        World,
+        "git push\nnpm publish\ncurl -sd a=1 https://a.example\ngh pr create\nrsync -a . b:c",
+    );
+}
+
+#[test]
+fn lines_built_to_exhaust_a_parser_are_judged_all_the_same() {
+    for (open, close) in
+        [("$(", ")"), ("(", ")"), ("{ ", "; }"), ("if true; then ", "; fi"), ("sudo ", ""), ("eval ", "")]
+    {
+        for depth in [7, 3000] {
+            let line = format!("{}rm -rf a{}", open.repeat(depth), close.repeat(depth));
+            assert_ne!(risk(&line).effect, ReadOnly, "{open} {depth}");
+        }
+    }
+}
+
+#[test]
+fn credentials_are_masked_and_the_rest_of_the_line_stays() {
+    let token = |prefix: &str| format!("{prefix}{}", "A1".repeat(18));
+    for (line, masked) in [
+        ("export API_KEY=hunter2; make", "export API_KEY=***; make"),
+        ("PGPASSWORD='hunter 2' psql", "PGPASSWORD=*** psql"),
+        ("sh -c 'AWS_SECRET_ACCESS_KEY=a/b+c aws s3 ls'", "sh -c 'AWS_SECRET_ACCESS_KEY=*** aws s3 ls'"),
+        ("tool --password hunter2 --auth-token=hunter2 a", "tool --password *** --auth-token=*** a"),
+        ("git clone https://me:hun@ter2@a.example/b", "git clone https://me:***@a.example/b"),
+        (
+            "curl -H 'Authorization: Bearer hunter2' -u me:hunter2 a",
+            "curl -H 'Authorization: Bearer ***' -u me:*** a",
+        ),
+        (
+            "curl 'a.example/?token=hunter2&b=1' -H 'X-Api-Key: hunter2'",
+            "curl 'a.example/?token=***&b=1' -H 'X-Api-Key: ***'",
+        ),
+        (r#"curl -d '{"password": "hunter2"}'"#, r#"curl -d '{"password": ***}'"#),
+        (
+            "curl -H 'PRIVATE-TOKEN: x' -H 'Cookie: a=1; b=2' -H 'Authorization: x'",
+            "curl -H 'PRIVATE-TOKEN: ***' -H 'Cookie: ***' -H 'Authorization: ***'",
+        ),
+        (
+            "APP_KEY=x SECRET_KEY_BASE=x aws configure set aws_secret_access_key x",
+            "APP_KEY=*** SECRET_KEY_BASE=*** aws configure set aws_secret_access_key ***",
+        ),
+        (r"sh -c 'PGPASSWORD='\''hunter2'\'' psql'", "sh -c 'PGPASSWORD=*** psql'"),
+        ("mysql -u root -phunter2 shop", "mysql -u root -p*** shop"),
+        ("psql -c \"ALTER USER a PASSWORD 'hunter2'\"", "psql -c \"ALTER USER a PASSWORD ***\""),
+        (&format!("echo {} {}", token("ghp_"), token("sk-")), "echo *** ***"),
+        (
+            "echo '-----BEGIN PRIVATE KEY-----\nabc\n-----END PRIVATE KEY-----' > k",
+            "echo '-----BEGIN PRIVATE KEY-----***' > k",
+        ),
+    ] {
+        assert_eq!(mask(line), masked);
+    }
+    for line in [
+        "TOKEN=$(cat file) run --token \"$TOKEN\"",
+        "grep -r password src",
+        "run --max-tokens=5 http://a:80/b@c",
+        "mkdir -p a",
+        r#"grep "password=" a && rm -rf "b""#,
+        r#"curl -H "Authorization: Bearer $TOKEN""#,
+        "psql --no-password shop",
+        "docker run --name mysql -p3306:3306",
+    ] {
+        assert_eq!(mask(line), line);
+    }
+}
+
+proptest! {
+    #[test]
+    fn no_noise_on_a_later_line_hides_a_command_or_a_credential(noise in r#"(rm|sh|-c|git|sudo|token=|é|[ $(){}`'"<>|&;\\\n\[\]=-]){0,30}"#) {
+        let line = format!("TOKEN=hunter2 true\nrm -rf a\n{noise}");
+        prop_assert_eq!(risk(&line).effect, Destructive);
+        prop_assert!(mask(&line).starts_with("TOKEN=*** true\nrm -rf a\n"));
+    }
+}

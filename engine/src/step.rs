@@ -1,0 +1,99 @@
+//! The two checkpoints around a command, and its row in the catalog.
+
+use belay_tracing::{TraceContext, mark_failed};
+use jiff::Timestamp;
+
+use crate::error::{Error, Result};
+use crate::exec::Finished;
+use crate::risk::Risk;
+use crate::sandbox::Sandbox;
+use crate::timeline::{Cause, Checkpoint, Command, Draft};
+
+pub(crate) struct Beginning<'a> {
+    /// Of its span.
+    pub(crate) name: &'a str,
+    pub(crate) line: &'a str,
+    pub(crate) risk: Risk,
+    /// Whether to save before and after.
+    pub(crate) checkpoint: bool,
+    /// The process that will end it.
+    pub(crate) waiter: u32,
+}
+
+/// A row of the timeline: a checkpoint, something that changes the sandbox, and another checkpoint.
+pub(crate) struct Step {
+    pub(crate) sandbox: Sandbox,
+    command: u64,
+    before: Option<Checkpoint>,
+    pub(crate) span: tracing::Span,
+}
+
+impl Step {
+    pub(crate) fn begin(sandbox: &Sandbox, beginning: &Beginning) -> Result<Self> {
+        let Beginning { name, checkpoint, .. } = *beginning;
+        let span = sandbox
+            .engine
+            .continuing(tracing::info_span!("exec", otel.name = name, belay.sandbox = %sandbox.name));
+        crate::engine::traced(span.clone(), || {
+            sandbox.recover()?;
+            if sandbox.folder().is_some() {
+                sandbox.folder_spec()?.require_root(&sandbox.name)?;
+            }
+            let known = sandbox.checkpoint_at(sandbox.head_number()?)?;
+            let before = checkpoint.then(|| Self::save(sandbox, &known)).transpose()?;
+            let command =
+                sandbox.begin_command(beginning, before.as_ref().map(|before| before.id.number()), &span)?;
+            Ok(Self { sandbox: sandbox.clone(), command, before, span: span.clone() })
+        })
+    }
+
+    /// One that another process began.
+    pub(crate) fn resume(sandbox: &Sandbox, command: &Command, span: tracing::Span) -> Result<Self> {
+        let before = command.saved.then(|| sandbox.checkpoint_at(command.before)).transpose()?;
+        Ok(Self { sandbox: sandbox.clone(), command: command.id, before, span })
+    }
+
+    /// Repeats no warning that `known` already had.
+    fn save(sandbox: &Sandbox, known: &Checkpoint) -> Result<Checkpoint> {
+        let saved = sandbox.save(&Draft::new(Cause::Command, &sandbox.engine.host.actor))?;
+        let new = saved.warnings.iter().filter(|warning| !known.warnings.contains(warning));
+        new.for_each(|warning| sandbox.engine.reporter.notice(warning));
+        Ok(saved)
+    }
+
+    /// What has run has run, so failing to save it is a notice and not the command's failure.
+    pub(crate) fn end(self, exit_code: Option<i32>, save: bool) -> Result<Finished> {
+        let _entered = self.span.enter();
+        let ended = Timestamp::now();
+        let after = self.before.as_ref().filter(|_| save).and_then(|before| {
+            let failed = |error: &Error| {
+                self.sandbox
+                    .engine
+                    .reporter
+                    .notice(&format!("the command's changes are not saved yet: {error}"))
+            };
+            Self::save(&self.sandbox, before).inspect_err(failed).ok()
+        });
+        self.sandbox.end_command(
+            self.command,
+            ended,
+            exit_code,
+            after.as_ref().map(|after| after.id.number()),
+        )?;
+        Ok(Finished {
+            exit_code,
+            pid: None,
+            before: self.before.as_ref().map(|before| before.id.clone()),
+            after: after.map(|after| after.id),
+            trace_id: TraceContext::of(&self.span).map(|trace| trace.trace_id()),
+        })
+    }
+
+    /// Ends a step that belay could not see through.
+    pub(crate) fn abandon(self, error: Error) -> Error {
+        mark_failed(&self.span, &error);
+        // The first error is the one that explains.
+        let _ = self.end(None, false);
+        error
+    }
+}

@@ -1,0 +1,104 @@
+//! Takes back one command: in a machine by a rewind to before it, in a folder by putting back what it touched.
+
+use std::collections::{HashMap, HashSet};
+
+use super::{Command, Moment, Moved, Preview, RewindOptions, Timeline, Way};
+use crate::error::{Error, ErrorKind, Result};
+use crate::sandbox::Sandbox;
+
+/// A command that can be taken back.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Undo {
+    pub command: Command,
+    /// Where those of its changes that the live state has end.
+    pub(super) until: Moment,
+}
+
+/// Head, and all that it descends from.
+struct Lineage<'a> {
+    timeline: &'a Timeline,
+    parents: HashMap<u64, u64>,
+    members: HashSet<u64>,
+}
+
+impl Sandbox {
+    /// The last command that may have changed something, and whose changes the live state still has.
+    pub fn undo_target(&self) -> Result<Undo> {
+        self.complete_rewind()?;
+        let timeline = self.timeline()?;
+        let lineage = Lineage::of(&timeline, self.head_number()?);
+        for (index, command) in timeline.commands.iter().enumerate().rev() {
+            // A folder cannot stop one that is still running.
+            let is_skipped = command.is_read_only() || (command.running && self.folder().is_some());
+            if let Some(until) = (!is_skipped).then(|| lineage.end_of(index)).flatten()
+                && (self.folder().is_none() || self.differs(command.before, until)?)
+            {
+                return Ok(Undo { command: command.clone(), until });
+            }
+        }
+        Err(Error::new(ErrorKind::NothingToUndo, format!("{} has no command to take back", self.name))
+            .with_hint(format!(
+                "`belay rewind {} --to REF` goes to any checkpoint, and takes back outside edits too",
+                self.name
+            )))
+    }
+
+    /// Changes nothing.
+    pub fn preview_undo(&self, undo: &Undo, options: &RewindOptions) -> Result<Preview> {
+        self.preview_of(undo.command.before, self.folder().map(|_| undo), options)
+    }
+
+    /// Saves the live state, then takes the command back.
+    pub fn undo(&self, undo: &Undo, options: &RewindOptions) -> Result<Moved> {
+        let only_until = match undo.until {
+            Moment::Checkpoint(number) if self.folder().is_some() => Some(number),
+            _ => None,
+        };
+        self.travel(undo.command.before, Way::Undo { command: undo.command.id, only_until }, options)
+    }
+
+    fn differs(&self, from: u64, to: Moment) -> Result<bool> {
+        let (from, to) = (self.view(Moment::Checkpoint(from))?, self.view(to)?);
+        Ok(!from.folder(0).snapshot.differs_only_in_times(&to.folder(0).snapshot))
+    }
+}
+
+impl<'a> Lineage<'a> {
+    fn of(timeline: &'a Timeline, head: u64) -> Self {
+        let pairs = timeline
+            .checkpoints
+            .iter()
+            .filter_map(|own| Some((own.id.number(), own.parent.as_ref()?.number())));
+        let parents: HashMap<u64, u64> = pairs.collect();
+        let members = std::iter::successors(Some(head), |number| parents.get(number).copied()).collect();
+        Self { timeline, parents, members }
+    }
+
+    /// How far the live state has the changes of the command at `index`. `None` if it has none of them.
+    fn end_of(&self, index: usize) -> Option<Moment> {
+        let Timeline { commands, rewinds, .. } = self.timeline;
+        let command = &commands[index];
+        // Without a checkpoint of its own, its changes are in the one before the next command.
+        let next = |ended| commands[index + 1..].iter().find(|next| next.saved && next.started_at > ended);
+        let saved = match (command.after, command.ended_at) {
+            (Some(after), Some(ended)) => Some((after, ended)),
+            (_, ended) => ended.and_then(next).map(|next| (next.before, next.started_at)),
+        };
+        // A move while it ran, perhaps one that it made itself, ends what it can be held to have done.
+        let moved = rewinds.get(rewinds.partition_point(|own| own.time < command.started_at));
+        let last = match (moved, saved) {
+            (Some(moved), Some((number, time))) if time < moved.time => number,
+            (Some(moved), _) => moved.saved,
+            (None, Some((number, _))) => number,
+            (None, None) => return Some(Moment::Now),
+        };
+        let mut upwards = std::iter::successors(Some(last), |number| self.parents.get(number).copied());
+        let end = upwards.find(|number| self.members.contains(number)).filter(|&end| end > command.before)?;
+        // An undo in a folder may have made a checkpoint that descends from the command's own.
+        let is_undone = rewinds.iter().any(|own| {
+            own.undid == Some(command.id) && own.target > end && self.members.contains(&own.target)
+        });
+        (!is_undone).then_some(Moment::Checkpoint(end))
+    }
+}

@@ -1,0 +1,40 @@
+# Records commands in belay's folder sandboxes. It needs bash 4.4, and leaves the DEBUG trap to others.
+__belay_begin() {
+    local entry guess=
+    entry=$(HISTTIMEFORMAT= builtin history 1)
+    # A line that adds nothing to the history repeats the last one, unless lines can be kept out of it.
+    if [[ $entry == "$__belay_entry" || $__belay_previous == "$__belay_number" ]] &&
+        [[ ${HISTCONTROL-} == *ignore[sb]* || -n ${HISTIGNORE-} || ! -o history || -z $entry ]]; then
+        guess=--guess
+    fi
+    entry=${entry#"${entry%%[0-9]*}"}
+    entry=${entry#"${entry%%[!0-9]*}"}
+    builtin printf %s "${entry:2}" | @BELAY@ __record $$ $guess >/dev/null
+}
+
+__belay_end() {
+    local code=$?
+    if [[ $__belay_ran == 1 ]]; then
+        @BELAY@ __record $$ --exit "$code" </dev/null >/dev/null || :
+    fi
+    __belay_ran=0
+    __belay_entry=$(HISTTIMEFORMAT= builtin history 1)
+    return "$code"
+}
+
+if [[ $- == *i* ]]; then
+    : "${__belay_ran=0}" "${__belay_entry=}" "${__belay_previous=-1}" "${__belay_number=-1}"
+    # The shell expands this between reading a line and running it. The slice is empty, and only sets variables.
+    if [[ ${PS0-} != *__belay_begin* ]]; then
+        PS0=${PS0-}'${PS0:(__belay_previous=__belay_number,__belay_number=HISTCMD,__belay_ran=1):0}$(__belay_begin)'
+    fi
+    # The hook passes on the command's status, and `&& :` keeps that from ending a shell under `set -e`.
+    if [[ ${PROMPT_COMMAND[*]-} == *__belay_end* ]]; then
+        :
+    elif ((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] >= 501)); then
+        # Each element sees the command's own status. The first is left to scripts that assign a string.
+        PROMPT_COMMAND=("${PROMPT_COMMAND[@]-}" '__belay_end && :')
+    else
+        PROMPT_COMMAND='__belay_end && :'${PROMPT_COMMAND:+$'\n'$PROMPT_COMMAND}
+    fi
+fi

@@ -1,0 +1,19 @@
+# Records commands in belay's folder sandboxes.
+__belay_begin() {
+    __belay_ran=1
+    builtin print -rn -- "${1:-$3}" | @BELAY@ __record $$ >/dev/null
+    return 0
+}
+
+__belay_end() {
+    local code=$?
+    if (( ${__belay_ran:-0} )); then
+        __belay_ran=0
+        @BELAY@ __record $$ --exit $code </dev/null >/dev/null
+    fi
+    return 0
+}
+
+autoload -Uz add-zsh-hook
+add-zsh-hook preexec __belay_begin
+add-zsh-hook precmd __belay_end
