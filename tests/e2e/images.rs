@@ -100,6 +100,22 @@ fn an_image_from_a_registry_boots_with_dockers_credentials_and_a_bad_one_leaves_
 }
 
 #[test]
+fn a_registry_with_tls_tokens_platforms_and_redirects_is_read_with_a_credential_helper() {
+    let (mut world, _servers) = crate::network::outside();
+    layout(&world, "../tmp/layout", "amd64");
+    let create = "sandbox create web --image a.test/team/app";
+    assert_has(&world.try_run(create).stderr, "cannot reach a.test");
+    world.set("SSL_CERT_FILE", world.path("tmp/authority.pem").to_str().unwrap());
+    assert_has(&world.try_run(create).stderr, "docker login a.test");
+
+    world.sh(r#"mkdir ~/.docker; printf '\xef\xbb\xbf{"credsStore": "test"}\r\n' > ~/.docker/config.json
+        printf '#!/bin/sh\ngrep -qx a.test && echo %q' '{"Username": "me", "Secret": "p@ss"}' > docker-credential-test; chmod +x docker-*"#);
+    world.set("PATH", &format!("{}:/usr/bin:/bin", world.project().display()));
+    assert_eq!(world.json(create)["image"], "a.test/team/app:latest");
+    assert_is_the_layout(&world);
+}
+
+#[test]
 fn layouts_archives_and_root_filesystems_are_told_apart_and_checked() {
     let world = World::with_image();
     let layer = layout(&world, "layout", "amd64");

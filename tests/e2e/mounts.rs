@@ -228,6 +228,7 @@ fn open_files_follow_what_the_host_moves_and_a_moved_mount_is_unknown_until_it_i
     world.sh("cd ..; mv project moved");
     assert_has(&world.json("checkpoint web")["warnings"].to_string(), "belay sandbox relocate web");
     world.inside("web", "test ! -e /work/renamed/log");
+    assert_has(&world.try_run("fork web copy").stderr, "does not have /work");
     world.run("sandbox relocate web moved");
     assert_has(&world.try_run("rewind web -y").stderr, "left alone: /work");
     tell(&world, "echo second >&3");

@@ -12,7 +12,7 @@ const CERTIFICATES: &str = "cd ../tmp; key='-newkey ec -pkeyopt ec_paramgen_curv
         -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:a.test,DNS:b.test,DNS:proxied.test";
 
 /// The servers of `scripts/servers.py` are at every `.test` name.
-fn outside() -> (World, Background) {
+pub(crate) fn outside() -> (World, Background) {
     let world = World::with_image().isolated();
     world.sh(CERTIFICATES);
     let script = format!("import os; os.chdir('../tmp')\n{}", include_str!("scripts/servers.py"));

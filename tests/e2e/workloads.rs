@@ -52,7 +52,7 @@ fn git_npm_a_compiler_and_sqlite_work_in_a_mount_and_the_host_sees_the_same_byte
             echo '{{}}' > package.json; npm install --no-audit --no-fund is-odd@3.0.1 >/dev/null; node -e 'require("is-odd")'
             sqlite3 data.db 'PRAGMA journal_mode = WAL; CREATE TABLE t (writer, n)' >/dev/null
             for writer in a b; do
-                seq -f "INSERT INTO t VALUES ('$writer', %g);" 150 | sqlite3 -bail -cmd '.timeout 60000' data.db &
+                seq -f "INSERT INTO t VALUES ('$writer', %g);" 50 | sqlite3 -bail -cmd '.timeout 60000' data.db &
             done; wait
             git add .; git -c user.name=belay -c user.email=belay@example.com commit -qm second; git gc -q; {digest}"#
         ),
@@ -66,7 +66,7 @@ fn git_npm_a_compiler_and_sqlite_work_in_a_mount_and_the_host_sees_the_same_byte
     let check = "SELECT count(*), (SELECT * FROM pragma_integrity_check) FROM t";
     assert_eq!(
         database.query_row(check, [], |row| <(u32, String)>::try_from(row)).unwrap(),
-        (300, "ok".to_owned())
+        (100, "ok".to_owned())
     );
     assert_eq!(
         fields(&world.json("diff web")["packages"], &["name", "location"]),

@@ -11,7 +11,7 @@ use super::snapshot::{Body, Entry};
 use super::view::FolderView;
 use super::{Tracked, handles};
 use crate::engine::Engine;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, ErrorKind, Result};
 use crate::path::{TreePath, path_bytes};
 use crate::store::Store;
 
@@ -25,6 +25,11 @@ pub(crate) fn duplicate(
     destination: &Path,
 ) -> Result<Vec<String>> {
     let (store, top) = (&*engine.store, &source.snapshot.root);
+    if !top.is_dir() {
+        let message =
+            format!("that checkpoint does not have {}, which was moved or unmounted then", folder.place);
+        return Err(Error::new(ErrorKind::FolderGone, message).with_hint("choose another with --from"));
+    }
     let action = format!("write to {}", destination.display());
     let root = handles::open_dir(CWD, path_bytes(destination)).doing(&action)?;
     let empty = Entry { body: Body::Fifo, ..top.clone() };

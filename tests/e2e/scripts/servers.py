@@ -1,10 +1,11 @@
-"""The outside world of an isolated test: a name server, HTTP, HTTPS, an echo server and a proxy.
+"""The outside world of an isolated test: a name server, HTTP, HTTPS, a registry, an echo server and a proxy.
 
 Each writes what it is asked to `asked.log`. `server.pem` has the key and certificate for HTTPS.
 """
 
 import base64
 import http.server
+import json
 import select
 import socket
 import socketserver
@@ -13,6 +14,7 @@ import threading
 
 ADDRESSES = {"inner.test": "127.0.0.1"}
 OUTSIDE = "192.0.2.10"
+CREDENTIALS = "Basic " + base64.b64encode(b"me:p@ss").decode()
 
 
 def note(text):
@@ -43,20 +45,45 @@ class Web(http.server.BaseHTTPRequestHandler):
         note(f"http {self.headers['Host']} {self.path}")
         self.answer(200, f"hello {self.headers['Host']}\n")
 
-    def answer(self, status, text):
+    def answer(self, status, body, **headers):
+        body = body.encode() if isinstance(body, str) else body
         self.send_response(status)
-        self.send_header("Content-Length", len(text))
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(text.encode())
+        self.wfile.write(body)
 
     def log_message(self, *_):
         pass
 
 
+class Registry(Web):
+    """Serves the OCI layout in `layout` as the large registries do: for a token, by platform, and from another host."""
+
+    def do_GET(self):
+        given, name = self.headers["Authorization"], self.path.rsplit("/", 1)[1]
+        if self.path.startswith("/token?"):
+            is_known = given == CREDENTIALS and "scope=repository%3Ateam%2Fapp%3Apull" in self.path
+            self.answer(200 if is_known else 401, json.dumps({"token": "granted"}))
+        elif self.path.startswith("/stored/"):
+            self.answer(400 if given else 200, open("layout/blobs/" + name.replace(":", "/"), "rb").read())
+        elif not self.path.startswith("/v2/"):
+            super().do_GET()
+        elif given != "Bearer granted":
+            self.answer(401, "", **{"WWW-Authenticate": 'Bearer realm="https://b.test/token",service="a.test"'})
+        elif name == "latest":
+            own = json.load(open("layout/index.json"))["manifests"][0]
+            entries = [own | {"digest": "sha256:" + "0" * 64}, own]
+            platforms = [{"platform": {"os": "linux", "architecture": kind}} for kind in ["arm64", "amd64"]]
+            self.answer(200, json.dumps({"manifests": [a | b for a, b in zip(entries, platforms)]}))
+        else:
+            self.answer(307, "", Location=f"https://b.test/stored/{name}")
+
+
 class Proxy(Web):
     def admits(self):
         note(f"proxy {self.command} {self.path}")
-        is_known = self.headers["Proxy-Authorization"] == "Basic " + base64.b64encode(b"me:p@ss").decode()
+        is_known = self.headers["Proxy-Authorization"] == CREDENTIALS
         return is_known or self.answer(407, "")
 
     def do_GET(self):
@@ -80,7 +107,7 @@ class Echo(socketserver.BaseRequestHandler):
 
 
 socketserver.BaseServer.handle_error = lambda *_: None
-secure = socketserver.ThreadingTCPServer(("", 443), Web)
+secure = socketserver.ThreadingTCPServer(("", 443), Registry)
 context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 context.load_cert_chain("server.pem")
 context.sni_callback = lambda _link, name, _context: note(f"tls {name}")

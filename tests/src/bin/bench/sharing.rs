@@ -99,18 +99,24 @@ pub(crate) fn run() {
     }
 }
 
-/// All that is in the store's directory counts, the copies of the mount too.
+/// A fork's copy of a mount is made of plain files, so it costs what the mount does.
 fn forks(world: &World) {
     world.inside("web", "redis-server --daemonize yes --save '' --enable-debug-command yes; until redis-cli debug populate 100000 key 1000; do sleep 1; done");
     world.run("checkpoint web");
-    let size = || world.sh("du -sb ../store | cut -f 1").trim().parse::<f64>().unwrap() / f64::from(1 << 20);
-    let before = size();
-    let times = (0..FORKS)
-        .map(|index| crate::time(|| world.run(&format!("fork web fork{index} --from @"))))
-        .collect();
-    let added = size() - before;
-    println!("| {FORKS} forks | |\n|---|---|\n| `fork`, median | {} ms |", percentile(times, 50).as_millis());
-    println!("| added to a store of {before:.0} MiB | {added:.1} MiB, {:.1}% |", 100.0 * added / before);
+    let size = |flags: &str| {
+        world.sh(&format!("du -sb {flags} ../store | cut -f 1")).trim().parse::<f64>().unwrap()
+            / f64::from(1 << 20)
+    };
+    let before = size("");
+    let fork = |index| crate::time(|| world.run(&format!("fork web fork{index} --from @")));
+    let took = percentile((0..FORKS).map(fork).collect(), 50);
+    println!("| {FORKS} forks | |\n|---|---|\n| `fork`, median | {} ms |", took.as_millis());
+    for (what, after) in
+        [("history and caches", size("--exclude mounts")), ("with the copies of the mount", size(""))]
+    {
+        let added = after - before;
+        println!("| added to {before:.0} MiB: {what} | {added:.1} MiB, {:.1}% |", 100.0 * added / before);
+    }
     (0..FORKS).for_each(|index| drop(world.run(&format!("sandbox rm fork{index} -y"))));
 }
 
