@@ -63,7 +63,7 @@ impl Sandbox {
         {
             let path = if folders.len() == 1 { top.clone() } else { top.join(folder.place.relative()) };
             fs::create_dir_all(&path).doing(format_args!("create {}", path.display()))?;
-            let notes = folder::duplicate(engine, folder, &folder.view(self, number)?, &path)?;
+            let notes = folder::duplicate(engine, folder, &folder.view(&engine.store, &state)?, &path)?;
             notes.iter().for_each(|note| engine.reporter.notice(note));
             spec.set_folder(folder.slot, folder.spec.with_root(&path)?);
         }

@@ -7,7 +7,7 @@ use belay_tracing::TraceContext;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::risk::{Effect, Place, Risk};
-use crate::sandbox::Sandbox;
+use crate::sandbox::deepest_holding;
 use crate::step::{Beginning, Step};
 
 /// A line that a shell is about to run.
@@ -33,12 +33,8 @@ impl Engine {
     pub fn begin_typed(&self, typed: &Typed) -> Result<()> {
         // Between lines that were pasted together, bash shows no prompt.
         self.end_typed(typed.shell, None)?;
-        let depth = |sandbox: Sandbox| {
-            let root = sandbox.folder().filter(|root| typed.directory.starts_with(root))?;
-            Some(((root.as_os_str().len(), sandbox.id), sandbox))
-        };
-        let deepest = self.sandboxes()?.into_iter().filter_map(depth).max_by_key(|(depth, _)| *depth);
-        let Some((_, sandbox)) = deepest else { return Ok(()) };
+        let folders = self.sandboxes()?.into_iter().filter(|sandbox| sandbox.folder().is_some());
+        let Some(sandbox) = deepest_holding(folders, typed.directory) else { return Ok(()) };
         let root = sandbox.folder().unwrap_or(typed.directory);
         let (mut line, mut risk) =
             (typed.line.to_owned(), Risk::of(typed.line, Place { root, directory: typed.directory }));

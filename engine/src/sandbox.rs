@@ -128,12 +128,7 @@ impl Engine {
 
     /// The deepest sandbox that holds `directory`, as a folder or in a mount. Of equals, a folder, then the newest.
     pub fn sandbox_holding(&self, directory: &Path) -> Result<Sandbox> {
-        let rank = |sandbox: Sandbox| {
-            let root = sandbox.host_paths().into_iter().find(|root| directory.starts_with(root))?;
-            Some(((root.as_os_str().len(), sandbox.folder().is_some(), sandbox.id), sandbox))
-        };
-        let deepest = self.sandboxes()?.into_iter().filter_map(rank).max_by_key(|(rank, _)| *rank);
-        deepest.map(|(_, sandbox)| sandbox).ok_or_else(|| {
+        deepest_holding(self.sandboxes()?, directory).ok_or_else(|| {
             Error::new(ErrorKind::UnknownSandbox, format!("no sandbox holds {}", directory.display()))
                 .with_hint("name a sandbox, or track this folder with `belay sandbox create NAME --folder .`")
         })
@@ -166,6 +161,14 @@ impl Engine {
             machine::mark_in_use(self, live)
         })
     }
+}
+
+pub(crate) fn deepest_holding(among: impl IntoIterator<Item = Sandbox>, directory: &Path) -> Option<Sandbox> {
+    let rank = |sandbox: Sandbox| {
+        let root = sandbox.host_paths().into_iter().find(|root| directory.starts_with(root))?;
+        Some(((root.as_os_str().len(), sandbox.folder().is_some(), sandbox.id), sandbox))
+    };
+    among.into_iter().filter_map(rank).max_by_key(|(rank, _)| *rank).map(|(_, sandbox)| sandbox)
 }
 
 pub(crate) fn check_name_is_free(db: &Connection, name: &SandboxName) -> Result<()> {

@@ -32,7 +32,7 @@ use crate::machine::MachineTree;
 use crate::machine::ext4::{Ext4, Touched};
 use crate::packages::{self, PackageChange};
 use crate::path::TreePath;
-use crate::sandbox::{Sandbox, Spec};
+use crate::sandbox::Sandbox;
 use crate::store::Store;
 use crate::timeline::{Moment, State};
 use crate::tree::{Files, LeftOut};
@@ -109,26 +109,28 @@ impl Sandbox {
 
     pub(crate) fn view(&self, at: Moment) -> Result<View> {
         let store = &self.engine.store;
-        let (name, machine) = match (at, &*self.spec) {
-            (Moment::Now, Spec::Folder(_)) => ("now".to_owned(), None),
-            (Moment::Now, Spec::Machine(_)) => ("now".to_owned(), Some(crate::machine::look(self)?)),
-            (Moment::Checkpoint(number), _) => {
-                let machine = match self.state(number)? {
+        let mut folders = Vec::new();
+        let (name, machine) = match at {
+            Moment::Now => {
+                let machine = self.folder().is_none().then(|| crate::machine::look(self)).transpose()?;
+                for folder in self.current()?.spec.folders() {
+                    folders.push((folder.place.clone(), Arc::new(folder.look(self)?)));
+                }
+                ("now".to_owned(), machine)
+            }
+            Moment::Checkpoint(number) => {
+                let state = self.state(number)?;
+                // Where a directory is on the host may have changed, and where the sandbox has it may not.
+                for folder in self.spec.folders() {
+                    folders.push((folder.place.clone(), Arc::new(folder.view(store, &state)?)));
+                }
+                let machine = match state {
                     State::Folder(_) => None,
                     State::Machine(state) => Some((state.disk, state.processes(store)?)),
                 };
                 (self.name.checkpoint(number).to_string(), machine)
             }
         };
-        let mut folders = Vec::new();
-        for folder in self.current()?.spec.folders() {
-            let view = if let Moment::Checkpoint(number) = at {
-                folder.view(self, number)
-            } else {
-                folder.look(self)
-            };
-            folders.push((folder.place, Arc::new(view?)));
-        }
         let backing = match machine {
             Some((disk, processes)) => Backing::Machine(
                 Arc::new(MachineTree { disk: Ext4::open(store, disk)?, mounts: folders }),

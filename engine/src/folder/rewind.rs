@@ -160,7 +160,8 @@ impl Job {
         options: &RewindOptions,
         left_alone: &mut Vec<LeftOut>,
     ) -> Result<Option<Self>> {
-        let (live, target) = (folder.view(sandbox, guard)?, folder.view(sandbox, target)?);
+        let view = |number| folder.view(&sandbox.engine.store, &sandbox.state(number)?);
+        let (live, target) = (view(guard)?, view(target)?);
         let Some(plan) = folder.plan([&live, &target], options, left_alone)? else { return Ok(None) };
         if !options.force {
             check_writers(&plan, &folder)?;

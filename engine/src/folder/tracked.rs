@@ -2,6 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::FolderSpec;
 use super::found::Cache;
@@ -12,7 +13,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::names::SandboxName;
 use crate::path::TreePath;
 use crate::sandbox::{Sandbox, Spec};
-use crate::store::{Hash, Sink, Writer};
+use crate::store::{Hash, Sink, Store, Writer};
+use crate::timeline::State;
 
 pub(crate) struct Tracked {
     /// Its place among the snapshots of each checkpoint.
@@ -57,9 +59,8 @@ impl Tracked {
         Ok(FolderView::new(&sandbox.engine.store, self.slot, scan.snapshot, unsaved))
     }
 
-    pub(crate) fn view(&self, sandbox: &Sandbox, number: u64) -> Result<FolderView> {
-        let store = &sandbox.engine.store;
-        let snapshot = store.get_value(sandbox.state(number)?.snapshot(self.slot)?)?;
+    pub(crate) fn view(&self, store: &Arc<Store>, state: &State) -> Result<FolderView> {
+        let snapshot = store.get_value(state.snapshot(self.slot)?)?;
         Ok(FolderView::new(store, self.slot, snapshot, Unsaved::default()))
     }
 
@@ -154,7 +155,7 @@ impl Scans {
 /// Adds to a "store full" error which new paths in host directories are filling it.
 pub(crate) fn name_largest(error: Error, sandbox: &Sandbox, is_rewind: bool, discard: &[TreePath]) -> Error {
     let changes = |folder: &Tracked| {
-        let head = folder.view(sandbox, sandbox.head_number()?)?;
+        let head = folder.view(&sandbox.engine.store, &sandbox.state(sandbox.head_number()?)?)?;
         let files = [head, folder.look(sandbox)?].map(|view| view.into_files(&folder.place));
         crate::diff::walk_changes(&files[0], &files[1], &super::same_subtree, &*sandbox.engine.reporter)
     };
