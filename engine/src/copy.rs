@@ -54,16 +54,7 @@ impl Sandbox {
             quote(source.file_name().unwrap_or_default().as_encoded_bytes()),
             quote(path.as_bytes())
         );
-        let step = Step::begin(
-            self,
-            &Beginning {
-                name: "cp",
-                line: &line,
-                risk: Risk::UNKNOWN,
-                checkpoint: true,
-                waiter: std::process::id(),
-            },
-        )?;
+        let step = Step::begin(self, &Beginning::new("cp", &line, Risk::UNKNOWN))?;
         let pack = |pipe: &mut _| {
             pack_host(&mut Builder::new(pipe), &source, host_path(path.name()), &*self.engine.reporter)
         };

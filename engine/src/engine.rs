@@ -114,6 +114,11 @@ impl Engine {
         &self.host
     }
 
+    /// Whether its reporter wants the work stopped.
+    pub fn is_cancelled(&self) -> bool {
+        self.reporter.is_cancelled()
+    }
+
     pub fn store_bytes(&self) -> Result<u64> {
         self.store.bytes()
     }

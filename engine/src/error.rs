@@ -25,6 +25,7 @@ pub enum ErrorKind {
     UnknownRef,
     UnknownPath,
     UnknownTrace,
+    UnknownRun,
     UnknownImage,
     /// An image cannot be fetched, is damaged, or is for another kind of machine.
     Image,

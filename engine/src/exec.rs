@@ -7,10 +7,10 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
+use std::process::{Child, ExitStatus, Stdio};
 
 use belay_tracing::{TraceContext, mark_failed};
-use belay_wire::{Attachment, Input, Task, TerminalSize};
+use belay_wire::{Attachment, Input, Program, Task, TerminalSize};
 use bstr::ByteSlice;
 use rustix::process::{Pid, Signal, kill_process};
 use tracing::field::Empty;
@@ -136,21 +136,12 @@ impl Sandbox {
         let program = exec.argv.first().ok_or_else(|| Error::usage("no command given"))?;
         let name = Path::new(program).file_name().unwrap_or(program).to_string_lossy();
         let line: Vec<String> = exec.argv.iter().map(|argument| quote(argument.as_bytes())).collect();
-        // Word by word too, since quoting can hide the shape of a credential.
-        let shown = exec.argv.iter().map(|word| {
-            word.to_str().map_or_else(|| quote(word.as_bytes()), |word| quote(mask(word).as_bytes()))
-        });
-        let shown = shown.collect::<Vec<_>>().join(" ");
+        let shown = shown_line(&exec.argv);
         let (line, root) = (line.join(" "), self.folder().unwrap_or(Path::new("/")));
         let directory = root.join(exec.workdir.as_deref().unwrap_or(Path::new("")));
-        let beginning = Beginning {
-            name: &format!("exec {name}"),
-            line: exec.title.as_deref().unwrap_or(&shown),
-            risk: Risk::of(&line, Place { root, directory: &directory }),
-            checkpoint: exec.checkpoint,
-            waiter: std::process::id(),
-        };
-        let step = Step::begin(self, &beginning)?;
+        let (title, risk) = (format!("exec {name}"), Risk::of(&line, Place { root, directory: &directory }));
+        let beginning = Beginning::new(&title, exec.title.as_deref().unwrap_or(&shown), risk);
+        let step = Step::begin(self, &Beginning { checkpoint: exec.checkpoint, ..beginning })?;
         let span = tracing::info_span!(
             parent: &step.span,
             "program",
@@ -193,12 +184,9 @@ impl Running {
         let outcome = match process {
             Process::Refused(code) => Ok((None, code)),
             Process::Host(child) if is_detached => Ok((Some(child.id()), 0)),
-            Process::Host(mut child) => child.wait().doing("wait for the command").map(|status| {
-                (
-                    Some(child.id()),
-                    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(255),
-                )
-            }),
+            Process::Host(mut child) => {
+                child.wait().doing("wait for the command").map(|status| (Some(child.id()), exit_code(status)))
+            }
             Process::Guest { stream, mut output, mut errors } => {
                 stream.finish(&mut output, &mut errors, &|text| step.sandbox.engine.reporter.notice(text))
             }
@@ -220,6 +208,19 @@ impl Running {
         drop(span);
         Ok(Finished { pid, ..step.end(exit_code, true)? })
     }
+}
+
+/// Masked word by word, since quoting can hide the shape of a credential.
+pub(crate) fn shown_line(argv: &[OsString]) -> String {
+    let show = |word: &OsString| {
+        word.to_str().map_or_else(|| quote(word.as_bytes()), |word| quote(mask(word).as_bytes()))
+    };
+    argv.iter().map(show).collect::<Vec<_>>().join(" ")
+}
+
+/// The shell's convention: 128 plus the number of a fatal signal.
+pub(crate) fn exit_code(status: ExitStatus) -> i32 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(255)
 }
 
 fn start_on_host(
@@ -267,6 +268,20 @@ fn start_in_machine(
         Some(size) => Attachment::Terminal(size),
         None => Attachment::Pipes,
     };
+    let program = program_in_machine(sandbox, exec, env, attachment)?;
+    let stream = machine::open(sandbox, Task::Run(program), exec.follow_rewinds && exec.terminal.is_some())?;
+    if !exec.detach {
+        stream.feed(File::from(streams.input))?;
+    }
+    Ok(Process::Guest { stream, output: streams.output.into(), errors: streams.errors.into() })
+}
+
+pub(crate) fn program_in_machine(
+    sandbox: &Sandbox,
+    exec: &Exec,
+    env: Vec<(OsString, OsString)>,
+    attachment: Attachment,
+) -> Result<Program> {
     let account =
         exec.user.as_ref().map(|user| Account::find(&sandbox.files(Moment::Now)?, user)).transpose()?;
     let mut program =
@@ -274,11 +289,7 @@ fn start_in_machine(
     let bytes = |text: OsString| text.into_vec().into();
     program.env.extend(env.into_iter().map(|(key, value)| (bytes(key), bytes(value))));
     program.workdir = exec.workdir.clone().map(|workdir| bytes(workdir.into()));
-    let stream = machine::open(sandbox, Task::Run(program), exec.follow_rewinds && exec.terminal.is_some())?;
-    if !exec.detach {
-        stream.feed(File::from(streams.input))?;
-    }
-    Ok(Process::Guest { stream, output: streams.output.into(), errors: streams.errors.into() })
+    Ok(program)
 }
 
 /// One word for a shell, which stays one word and prints no control character.

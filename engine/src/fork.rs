@@ -42,7 +42,7 @@ impl Sandbox {
         chosen.iter().try_for_each(|path| self.check_destination(path))?;
         let number = match from {
             Moment::Checkpoint(number) => number,
-            Moment::Now => self.save_as_it_is()?,
+            Moment::Now => self.save_as_it_is(&Draft::new(Cause::Command, &engine.host.actor))?.id.number(),
         };
         // The original may be removed meanwhile, and an open writer keeps its objects from being collected.
         let _lease = Writer::new(&engine.store, &*engine.reporter)?;
@@ -78,16 +78,6 @@ impl Sandbox {
         }
         fresh.iter_mut().for_each(|fresh| fresh.is_kept = true);
         Ok(fork)
-    }
-
-    /// A machine that is stopped stays so.
-    fn save_as_it_is(&self) -> Result<u64> {
-        let draft = Draft::new(Cause::Command, &self.engine.host.actor);
-        if self.folder().is_none() && machine::settled_state(self)? == crate::SandboxState::Running {
-            return machine::checkpoint(self, &draft);
-        }
-        let _lock = self.lock_settled()?;
-        folder::save(self, &draft, &[])
     }
 
     /// The directory is checked once it exists and is locked: only then is it sure which one a path means.

@@ -1,14 +1,16 @@
 //! Work that outlives the command that began it runs in another process of the same program.
 
 use std::os::unix::process::CommandExt;
-use std::process::{ChildStdout, Command, Stdio};
+use std::process::{ChildStdin, ChildStdout, Command, Stdio};
 
 use belay_tracing::Recorder;
+use belay_wire::inside::{Answer, Request};
 use serde::{Deserialize, Serialize};
 
 use crate::engine::{Engine, Host};
 use crate::error::{Context, Error, Result};
-use crate::machine::{self, Launch};
+use crate::machine::{self, Inside, Launch};
+use crate::sandbox::SandboxId;
 
 /// The one argument of a helper process.
 pub const HELPER_COMMAND: &str = "__helper";
@@ -17,14 +19,24 @@ pub const HELPER_COMMAND: &str = "__helper";
 pub(crate) enum Job {
     Supervise(Box<Launch>),
     MergePacks,
+    /// One request from a program in a machine.
+    Answer(SandboxId, Request),
+    KeepTerminals(SandboxId),
 }
 
-/// The whole life of a helper process, given its standard input. Other users can read arguments, and a
-/// proxy's address may hold a password.
-pub fn run_helper(input: impl std::io::Read) -> Result<()> {
-    let (job, host): (Job, Host) =
-        serde_json::from_reader(input).map_err(|_| Error::usage("this command is belay's own"))?;
+/// The whole life of a helper process. Its job comes on standard input, since other users can read arguments,
+/// and a proxy's address may hold a password. `answer` serves `belay` as programs in a machine run it.
+pub fn run_helper(answer: impl FnOnce(Inside) -> Answer) -> Result<()> {
+    // The input stays open for as long as an answer is wanted.
+    let mut input = serde_json::Deserializer::from_reader(std::io::stdin().lock());
+    let (job, host) =
+        <(Job, Host)>::deserialize(&mut input).map_err(|_| Error::usage("this command is belay's own"))?;
     match job {
+        Job::Answer(sandbox, request) => {
+            let recorder = Recorder::install(host.span_database());
+            machine::answer(&Engine::open(host)?, sandbox, request, &recorder, answer)
+        }
+        Job::KeepTerminals(sandbox) => crate::terminal::keep(&Engine::open(host)?.sandbox_by_id(sandbox)?),
         Job::Supervise(launch) => {
             let recorder = Recorder::install(host.span_database());
             machine::supervise(&Engine::open(host)?, *launch, &recorder)
@@ -37,8 +49,8 @@ pub fn run_helper(input: impl std::io::Read) -> Result<()> {
 
 impl Engine {
     /// The helper gets a session of its own, so closing the terminal does not end it.
-    pub(crate) fn spawn_helper(&self, job: &Job, log: Stdio) -> Result<ChildStdout> {
-        let host = Host { trace_parent: None, ..Host::clone(&self.host) };
+    pub(crate) fn spawn_helper(&self, job: &Job, log: Stdio) -> Result<(ChildStdin, ChildStdout)> {
+        let host = Host { trace_parent: None, limits: self.store.limits(), ..Host::clone(&self.host) };
         let mut command = Command::new(&host.program);
         let description = serde_json::to_vec(&(job, &host)).doing("describe a helper's job")?;
         command
@@ -51,11 +63,11 @@ impl Engine {
         // SAFETY: `setsid` is one raw system call, which is safe between fork and exec.
         unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
         let mut child = command.spawn().doing(format_args!("start {}", host.program.display()))?;
+        let (mut input, output) = child.stdin.take().zip(child.stdout.take()).expect("both are piped");
         // A helper that has ended already is noticed by whoever reads its answer.
-        let _ = child.stdin.take().map(|mut input| std::io::Write::write_all(&mut input, &description));
-        let output = child.stdout.take().expect("the output is piped");
+        let _ = std::io::Write::write_all(&mut input, &description);
         std::thread::spawn(move || child.wait());
-        Ok(output)
+        Ok((input, output))
     }
 
     /// Merging only saves time, so a checkpoint does not fail for want of it.

@@ -4,6 +4,7 @@
 //! engine knows no terminal, environment variable or home folder: a [`Host`] brings what it needs, and a
 //! [`Reporter`] takes what it has to say.
 
+mod agents;
 mod copy;
 mod diff;
 mod engine;
@@ -25,10 +26,17 @@ mod risk;
 mod sandbox;
 mod step;
 mod store;
+mod terminal;
 mod timeline;
 mod tree;
 
+pub use agents::{
+    Agent, Caller, HookAnswer, HookEvent, Installed, PROJECT_MOUNT, Profile, Run, RunStep, SANDBOX_VARIABLE,
+};
 pub use belay_wire::TerminalSize;
+pub use belay_wire::inside::{
+    Answer, BASHRC as MACHINE_BASHRC, PROGRAM as MACHINE_PROGRAM, RestoreCause, Restored,
+};
 pub use diff::{
     Change, ContentDiff, Detail, Diff, DiffOptions, FileChange, LinePair, Noise, ProcessChange, ProcessEvent,
     RowChange, SchemaChange, Side, TableDiff, TextDiff, Unread,
@@ -40,7 +48,7 @@ pub use folder::FolderOptions;
 pub use helper::{HELPER_COMMAND, run_helper};
 pub use log::{LogEntry, LogKind, Verdict};
 pub use machine::{
-    Contact, Hardware, Image, MachineOptions, Mount, Proxies, Publish, Readiness, Requirement, Rule,
+    Contact, Hardware, Image, Inside, MachineOptions, Mount, Proxies, Publish, Readiness, Requirement, Rule,
 };
 pub use names::{CheckpointId, SandboxName};
 pub use packages::{Ecosystem, PackageChange, PackageEvent};
@@ -49,7 +57,8 @@ pub use recorded::Typed;
 pub use report::{Progress, Reporter};
 pub use sandbox::{Sandbox, SandboxInfo, SandboxKind, SandboxState};
 pub use store::Limits;
+pub use terminal::{Shown, TerminalInput, TerminalView};
 pub use timeline::{
     Cause, Checkpoint, Command, Moment, Moved, Preview, Rewind, RewindOptions, Timeline, Undo,
 };
-pub use tree::{FileKind, Files, LeftOut, LeftOutReason, Node};
+pub use tree::{Census, FileKind, Files, LeftOut, LeftOutReason, Node};

@@ -40,6 +40,19 @@ impl SandboxName {
     pub fn checkpoint(&self, number: u64) -> CheckpointId {
         CheckpointId { sandbox: self.clone(), number }
     }
+
+    pub(crate) fn run(&self, number: u64) -> String {
+        format!("{self}-run-{number}")
+    }
+
+    /// The directory's own name, made fit for a sandbox.
+    pub fn suggest(directory: &std::path::Path) -> Self {
+        let own = directory.file_name().unwrap_or_default().to_string_lossy();
+        let plain = own.replace(|c: char| !c.is_ascii_alphanumeric() && !"._".contains(c), "-");
+        // Leaves room for an ending that tells two apart.
+        let short: String = plain.trim_matches(['-', '.', '_']).chars().take(50).collect();
+        short.parse().unwrap_or_else(|_| Self("project".into()))
+    }
 }
 
 impl fmt::Display for SandboxName {
@@ -62,6 +75,10 @@ pub struct CheckpointId {
 }
 
 impl CheckpointId {
+    pub(crate) fn sandbox(&self) -> &SandboxName {
+        &self.sandbox
+    }
+
     pub fn number(&self) -> u64 {
         self.number
     }

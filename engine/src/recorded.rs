@@ -2,12 +2,11 @@
 
 use std::path::Path;
 
-use belay_tracing::TraceContext;
-
+use crate::agents::{Call, Outcome, Session};
 use crate::engine::Engine;
 use crate::error::Result;
-use crate::risk::{Effect, Place, Risk};
-use crate::sandbox::deepest_holding;
+use crate::risk::{Place, Risk};
+use crate::sandbox::{Sandbox, deepest_holding};
 use crate::step::{Beginning, Step};
 
 /// A line that a shell is about to run.
@@ -26,6 +25,18 @@ impl<'a> Typed<'a> {
     pub fn new(line: &'a str, directory: &'a Path, shell: u32) -> Self {
         Self { line, directory, shell, is_guess: false }
     }
+
+    /// What to record. `None` for belay's own commands.
+    fn judge(&self, root: &Path) -> Option<(String, Risk)> {
+        if self.is_guess {
+            return Some((
+                format!("{}  # or a line that the shell keeps out of its history", self.line),
+                Risk::UNKNOWN,
+            ));
+        }
+        let risk = Risk::of(self.line, Place { root, directory: self.directory });
+        (!risk.is_belay(self.line)).then(|| (self.line.to_owned(), risk))
+    }
 }
 
 impl Engine {
@@ -36,20 +47,8 @@ impl Engine {
         let folders = self.sandboxes()?.into_iter().filter(|sandbox| sandbox.folder().is_some());
         let Some(sandbox) = deepest_holding(folders, typed.directory) else { return Ok(()) };
         let root = sandbox.folder().unwrap_or(typed.directory);
-        let (mut line, mut risk) =
-            (typed.line.to_owned(), Risk::of(typed.line, Place { root, directory: typed.directory }));
-        // belay records its own work, and may move head meanwhile.
-        if risk.effect == Effect::ReadOnly
-            && !typed.is_guess
-            && line.split_whitespace().any(|word| word.rsplit('/').next() == Some("belay"))
-        {
-            return Ok(());
-        }
-        if typed.is_guess {
-            line += "  # or a line that the shell keeps out of its history";
-            risk = Risk::UNKNOWN;
-        }
-        let beginning = Beginning { name: "shell", line: &line, risk, checkpoint: true, waiter: typed.shell };
+        let Some((line, risk)) = typed.judge(root) else { return Ok(()) };
+        let beginning = Beginning { waiter: typed.shell, ..Beginning::new("shell", &line, risk) };
         // The shell runs it in any case, so it is on the record even if it cannot be saved.
         Step::begin(&sandbox, &beginning)
             .or_else(|error| {
@@ -62,12 +61,29 @@ impl Engine {
     pub fn end_typed(&self, shell: u32, exit_code: Option<i32>) -> Result<()> {
         for (sandbox, command) in self.commands_awaited_by(shell)? {
             let span = tracing::info_span!("shell ended", belay.sandbox = %sandbox.name);
-            let parent = command.trace_id.as_ref().zip(command.span_id.as_ref());
-            let parent =
-                parent.and_then(|(trace, span)| TraceContext::parse(&format!("00-{trace}-{span}-01"), None));
-            parent.into_iter().for_each(|parent| parent.adopt(&span));
+            command.trace().into_iter().for_each(|parent| parent.adopt(&span));
             Step::resume(&sandbox, &command, span)?.end(exit_code, true)?;
         }
         Ok(())
+    }
+}
+
+/// The same for a shell that runs in this machine.
+impl Sandbox {
+    pub fn begin_typed_inside(&self, typed: &Typed) -> Result<()> {
+        self.end_typed_inside(typed.shell, None)?;
+        // No prompt follows these, so they would seem to run for ever.
+        let is_last = matches!(typed.line.split_whitespace().next(), Some("exit" | "logout"));
+        let Some((line, risk)) = typed.judge(Path::new("/")).filter(|_| !is_last) else { return Ok(()) };
+        let session = Session::inside(self, &typed.shell.to_string())?;
+        let (call, span) = (Call { key: "", line: &line, risk }, session.span("shell")?);
+        let saved = span.in_scope(|| Session::save(self));
+        session.begin(&call, saved.as_ref().ok().copied(), &span).and(saved).map(drop)
+    }
+
+    pub fn end_typed_inside(&self, shell: u32, exit_code: Option<i32>) -> Result<()> {
+        let (session, outcome) =
+            (Session::inside(self, &shell.to_string())?, Outcome { exit_code, output: String::new() });
+        session.awaited("")?.map_or(Ok(()), |command| session.end(&command, &outcome, || Session::save(self)))
     }
 }

@@ -130,8 +130,18 @@ impl Engine {
     pub fn sandbox_holding(&self, directory: &Path) -> Result<Sandbox> {
         deepest_holding(self.sandboxes()?, directory).ok_or_else(|| {
             Error::new(ErrorKind::UnknownSandbox, format!("no sandbox holds {}", directory.display()))
-                .with_hint("name a sandbox, or track this folder with `belay sandbox create NAME --folder .`")
+                .with_hint("name a sandbox, or track this folder with `belay init`")
         })
+    }
+
+    /// A free name for a sandbox of `directory`, with `ending` behind the directory's own.
+    pub fn name_for(&self, directory: &Path, ending: &str) -> Result<SandboxName> {
+        let (taken, own) = (self.sandboxes()?, format!("{}{ending}", SandboxName::suggest(directory)));
+        let mut names = std::iter::once(own.clone()).chain((2..).map(|number| format!("{own}-{number}")));
+        names
+            .find(|name| taken.iter().all(|sandbox| sandbox.name.as_str() != name))
+            .unwrap_or_default()
+            .parse()
     }
 
     pub(crate) fn sandbox_by_id(&self, id: SandboxId) -> Result<Sandbox> {
@@ -212,6 +222,15 @@ impl Sandbox {
         }
     }
 
+    /// Where its programs find a directory of the host, if they can.
+    pub fn place_of(&self, directory: &Path) -> Option<PathBuf> {
+        self.spec.folders().iter().find_map(|folder| {
+            let below = directory.strip_prefix(folder.spec.root.path()).ok()?;
+            let root = self.folder().unwrap_or(crate::path::host_path(folder.place.as_bytes()));
+            Some(root.join(below).components().collect())
+        })
+    }
+
     /// The host directories that it saves.
     pub(crate) fn host_paths(&self) -> Vec<PathBuf> {
         self.spec.folders().iter().map(|folder| folder.spec.root.path().to_owned()).collect()
@@ -239,6 +258,16 @@ impl Sandbox {
     #[must_use]
     pub fn with_reporter(&self, reporter: Arc<dyn Reporter>) -> Self {
         Self { engine: self.engine.with_reporter(reporter), ..self.clone() }
+    }
+
+    /// The same sandbox, with what is done through it recorded as `actor`'s.
+    #[must_use]
+    pub fn acting_as(&self, actor: &str) -> Self {
+        Self { engine: self.engine.with_host(|host| actor.clone_into(&mut host.actor)), ..self.clone() }
+    }
+
+    pub fn engine(&self) -> &Engine {
+        &self.engine
     }
 
     pub fn info(&self) -> Result<SandboxInfo> {

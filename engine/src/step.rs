@@ -3,6 +3,7 @@
 use belay_tracing::{TraceContext, mark_failed};
 use jiff::Timestamp;
 
+use crate::agents::SessionId;
 use crate::error::{Error, Result};
 use crate::exec::Finished;
 use crate::risk::Risk;
@@ -18,6 +19,14 @@ pub(crate) struct Beginning<'a> {
     pub(crate) checkpoint: bool,
     /// The process that will end it.
     pub(crate) waiter: u32,
+    pub(crate) session: Option<SessionId>,
+}
+
+impl<'a> Beginning<'a> {
+    /// With checkpoints, and ended by this process.
+    pub(crate) fn new(name: &'a str, line: &'a str, risk: Risk) -> Self {
+        Self { name, line, risk, checkpoint: true, waiter: std::process::id(), session: None }
+    }
 }
 
 /// A row of the timeline: a checkpoint, something that changes the sandbox, and another checkpoint.
@@ -41,8 +50,9 @@ impl Step {
             }
             let known = sandbox.checkpoint_at(sandbox.head_number()?)?;
             let before = checkpoint.then(|| Self::save(sandbox, &known)).transpose()?;
+            let number = before.as_ref().map(|before| before.id.number());
             let command =
-                sandbox.begin_command(beginning, before.as_ref().map(|before| before.id.number()), &span)?;
+                sandbox.engine.store.write(|db| sandbox.begin_command(db, beginning, number, &span))?;
             Ok(Self { sandbox: sandbox.clone(), command, before, span: span.clone() })
         })
     }
@@ -53,9 +63,17 @@ impl Step {
         Ok(Self { sandbox: sandbox.clone(), command: command.id, before, span })
     }
 
-    /// Repeats no warning that `known` already had.
     fn save(sandbox: &Sandbox, known: &Checkpoint) -> Result<Checkpoint> {
-        let saved = sandbox.save(&Draft::new(Cause::Command, &sandbox.engine.host.actor))?;
+        Self::save_with(sandbox, known, Sandbox::save)
+    }
+
+    /// Repeats no warning that `known` already had.
+    pub(crate) fn save_with(
+        sandbox: &Sandbox,
+        known: &Checkpoint,
+        save: fn(&Sandbox, &Draft) -> Result<Checkpoint>,
+    ) -> Result<Checkpoint> {
+        let saved = save(sandbox, &Draft::new(Cause::Command, &sandbox.engine.host.actor))?;
         let new = saved.warnings.iter().filter(|warning| !known.warnings.contains(warning));
         new.for_each(|warning| sandbox.engine.reporter.notice(warning));
         Ok(saved)
@@ -74,12 +92,8 @@ impl Step {
             };
             Self::save(&self.sandbox, before).inspect_err(failed).ok()
         });
-        self.sandbox.end_command(
-            self.command,
-            ended,
-            exit_code,
-            after.as_ref().map(|after| after.id.number()),
-        )?;
+        let (sandbox, number) = (&self.sandbox, after.as_ref().map(|after| after.id.number()));
+        sandbox.engine.store.write(|db| sandbox.end_command(db, self.command, ended, exit_code, number))?;
         Ok(Finished {
             exit_code,
             pid: None,

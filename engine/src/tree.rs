@@ -67,12 +67,15 @@ pub enum LeftOutReason {
     KeptMount,
     /// The machine cannot have changed it, so a rewind does not either.
     ReadOnlyMount,
+    /// An agent's settings, which would lose belay's hooks.
+    Hooks,
 }
 
 impl std::fmt::Display for LeftOutReason {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.pad(match self {
             Self::Excluded => "excluded",
+            Self::Hooks => "it has belay's hooks",
             Self::Cache => "a cache directory",
             Self::Store => "belay's store",
             Self::OtherFilesystem => "another filesystem",
@@ -134,6 +137,15 @@ pub struct Files {
     pub(crate) root: TreePath,
 }
 
+/// How much a tree holds.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Census {
+    pub files: u64,
+    pub bytes: u64,
+    pub left_out: Vec<LeftOut>,
+}
+
 impl Files {
     /// What is at `path`. Links are followed on the way, and at the end too if `follow` is set.
     pub fn find(&self, path: &TreePath, follow: bool) -> Result<Option<Node>> {
@@ -184,6 +196,21 @@ impl Files {
     /// A directory's entries, sorted by name.
     pub fn list(&self, directory: &Node) -> Result<Vec<(BString, Node)>> {
         if directory.kind == FileKind::Dir { self.tree.list(directory) } else { Ok(Vec::new()) }
+    }
+
+    pub fn census(&self) -> Result<Census> {
+        let (mut census, mut pending) = (Census::default(), vec![(self.root.clone(), self.tree.root()?)]);
+        while let Some((path, node)) = pending.pop() {
+            match (node.left_out, node.kind) {
+                (Some(reason), _) => census.left_out.push(LeftOut { path, reason }),
+                (_, FileKind::Dir) if path.parts().count() > MAX_DEPTH => {}
+                (_, FileKind::Dir) => pending.extend(
+                    self.list(&node)?.into_iter().rev().map(|(name, child)| (path.join(name), child)),
+                ),
+                _ => (census.files, census.bytes) = (census.files + 1, census.bytes + node.size),
+            }
+        }
+        Ok(census)
     }
 
     pub fn open(&self, file: &Node) -> Result<impl Read + Send + use<'_>> {

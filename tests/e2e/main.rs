@@ -1,5 +1,6 @@
 //! End-to-end tests of the real binary.
 
+mod agent_run;
 mod built_image;
 mod cli;
 mod dashboard;
@@ -8,15 +9,20 @@ mod diff;
 mod folder;
 mod folder_faults;
 mod forks;
+mod hook_settings;
+mod hooks;
 mod images;
 mod inventory;
 mod log;
 mod machine;
+mod mcp;
 mod mounts;
 mod network;
 mod packages;
 mod random_history;
+mod real_agents;
 mod terminal;
+mod terminal_pane;
 mod traces;
 mod undo;
 mod workloads;

@@ -1,6 +1,6 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Seek, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -13,6 +13,11 @@ const UNPRIVILEGED: u32 = 65_534;
 /// What package clients need to reach their registries from this host.
 const NETWORK_SETTINGS: [&str; 6] =
     ["http_proxy", "https_proxy", "no_proxy", "SSL_CERT_FILE", "PIP_CERT", "NODE_EXTRA_CA_CERTS"];
+
+const SEARCH_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
+const AGENT_PACKAGES: &str =
+    "@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 @google/gemini-cli@0.72.0
+    @modelcontextprotocol/sdk@1.32.3 @modelcontextprotocol/client@2.6.0";
 
 const REDIS_IMAGE: &str = "debian-13+redis-server";
 const TOOLS_IMAGE: &str =
@@ -101,6 +106,25 @@ impl World {
         world
     }
 
+    /// With Claude Code, Codex and Gemini CLI on its `PATH`, and the MCP SDK in its `node_modules`.
+    #[must_use]
+    pub fn with_agents(mut self) -> Self {
+        let kept = target_directory().join("test-agents");
+        let (lock, done) = (File::create(kept.with_extension("lock")).unwrap(), kept.join("installed"));
+        lock.lock().unwrap();
+        if fs::read_to_string(&done).ok().as_deref() != Some(AGENT_PACKAGES) {
+            let mut npm = self.command("npm");
+            npm.args(["install", "--no-audit", "--no-fund", "--prefix"])
+                .arg(&kept)
+                .args(AGENT_PACKAGES.split_whitespace());
+            Outcome::of(&mut npm).succeeded("npm install");
+            fs::write(done, AGENT_PACKAGES).unwrap();
+        }
+        std::os::unix::fs::symlink(kept.join("node_modules"), self.path("node_modules")).unwrap();
+        self.set("PATH", &format!("{}:{SEARCH_PATH}", self.path("node_modules/.bin").display()));
+        self
+    }
+
     /// From here on everything runs without root, whoever runs the tests.
     #[must_use]
     pub fn unprivileged(mut self) -> Self {
@@ -126,7 +150,7 @@ impl World {
         holder.args(["--map-root-user"].into_iter().filter(|_| !rustix::process::geteuid().is_root()));
         holder.args(["--net", "--mount", "sh", "-ec", ISOLATE]).current_dir(self.path("tmp"));
         self.namespaces = Some(started(holder.stdin(Stdio::piped())));
-        self.settings.clear();
+        self.settings.retain(|(name, _)| !NETWORK_SETTINGS.contains(&name.as_str()));
         self
     }
 
@@ -159,7 +183,7 @@ impl World {
             ("BELAY_HOME", text(self.store())),
             ("BELAY", text(self.program.clone())),
             ("TMPDIR", text(self.path("tmp"))),
-            ("PATH", "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin".to_owned()),
+            ("PATH", SEARCH_PATH.to_owned()),
             ("TZ", "UTC".to_owned()),
             ("LANG", "C.UTF-8".to_owned()),
         ];
@@ -220,10 +244,25 @@ impl World {
             .to_owned()
     }
 
+    /// Runs belay as [`try_run`](Self::try_run) does, with `input` on its standard input.
+    pub fn feed(&self, line: &str, input: impl AsRef<[u8]>) -> Outcome {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(input.as_ref()).and_then(|()| file.rewind()).unwrap();
+        Outcome::of(self.command("sh").args(["-c", &format!("exec \"$BELAY\" {line}")]).stdin(file))
+    }
+
+    /// Writes a file below the scratch home.
+    pub fn write(&self, name: &str, text: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), text).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
+    }
+
     pub fn configure(&self, text: &str) {
-        let directory = self.path(".config/belay");
-        fs::create_dir_all(&directory).unwrap();
-        File::create(directory.join("config.toml")).unwrap().write_all(text.as_bytes()).unwrap();
+        self.write(".config/belay/config.toml", text);
     }
 
     /// Tracks the project as the sandbox `app`.

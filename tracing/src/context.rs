@@ -39,6 +39,11 @@ impl TraceContext {
         Some(Self { trace_id, span_id: span_id as u64, flags: flags as u8 & KNOWN_FLAGS, state })
     }
 
+    /// Of a span whose ids were stored.
+    pub fn with_ids(trace_id: &str, span_id: &str) -> Option<Self> {
+        Self::parse(&format!("00-{trace_id}-{span_id}-01"), None)
+    }
+
     /// `None` when no [`Recorder`](crate::Recorder) is installed.
     pub fn of(span: &tracing::Span) -> Option<Self> {
         let context = span.context();

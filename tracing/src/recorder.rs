@@ -49,7 +49,9 @@ impl Recorder {
             .with_threads(false)
             .with_target(false)
             .with_tracked_inactivity(false);
-        (recorder, tracing_subscriber::registry().with(layer))
+        // Libraries trace their own work too, and what they quote of it is not masked.
+        let own = tracing_subscriber::filter::filter_fn(|span| span.target().starts_with("belay"));
+        (recorder, tracing_subscriber::registry().with(own).with(layer))
     }
 
     /// Waits until every span so far is stored, and reports the first write that failed since the last call.

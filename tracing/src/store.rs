@@ -9,7 +9,7 @@ use rusqlite::{Connection, Row, TransactionBehavior, params};
 use rustix::process::{Pid, test_kill_process};
 use serde_json::Value;
 
-use crate::{SANDBOX, Span, Status, TraceSummary};
+use crate::{SANDBOX, Span, Status, TraceContext, TraceSummary};
 
 const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS spans (
@@ -46,6 +46,12 @@ impl SpanStore {
         connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")?;
         connection.execute_batch(SCHEMA)?;
         Ok(Self(connection))
+    }
+
+    /// Moves the end of a span that another process began, and that had to be ended with that process.
+    pub fn prolong(&mut self, span: &TraceContext, end: Timestamp) -> Result<(), Error> {
+        let sql = "UPDATE spans SET end_ns = ? WHERE trace_id = ? AND span_id = ?";
+        Ok(self.0.execute(sql, (end.as_nanosecond() as i64, span.trace_id(), span.span_id())).map(drop)?)
     }
 
     /// Adds spans, or replaces earlier versions of them.

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use belay_engine::{Context, Error, ErrorKind, Host, Result};
+use belay_engine::{Context, Error, ErrorKind, Host, Profile, Result};
 use belay_themes::Depth;
 use belay_tracing::TraceContext;
 use etcetera::BaseStrategy;
@@ -101,4 +101,21 @@ pub(crate) fn colour_depth() -> Depth {
 /// For output that does not go to a terminal.
 pub(crate) fn columns() -> Option<usize> {
     text("COLUMNS")?.parse().ok().filter(|columns| (20..=10_000).contains(columns))
+}
+
+pub(crate) fn profile() -> Result<Profile> {
+    let mut profile = Profile::default();
+    profile.home = etcetera::home_dir()
+        .map_err(|_| Error::new(ErrorKind::Config, "there is no home directory").with_hint("set HOME"))?;
+    profile.variables = std::env::vars_os().collect();
+    Ok(profile)
+}
+
+/// The sandbox that started the agent that runs this process.
+pub(crate) fn launching_sandbox() -> Option<String> {
+    text(belay_engine::SANDBOX_VARIABLE)
+}
+
+pub(crate) fn login_shell() -> OsString {
+    variable("SHELL").unwrap_or_else(|| "sh".into())
 }

@@ -1,11 +1,14 @@
 //! belay: undo for AI coding agents.
 //!
-//! The [`cli`] and the [`dashboard`] both call the engine, and both show its results through [`view`].
+//! The [`cli`], the [`dashboard`] and the [`mcp`] server all call the engine. The first two show its results
+//! through [`view`].
 
 mod cli;
 mod config;
 mod dashboard;
 mod environment;
+mod mcp;
+mod shell;
 mod view;
 
 fn main() -> std::process::ExitCode {

@@ -7,7 +7,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use rustix::mount::{MountFlags, mount, mount_move};
+use belay_wire::inside::{AGENTS, BASHRC, PROGRAM};
+use rustix::mount::{MountFlags, mount, mount_move, mount_remount};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
@@ -105,6 +106,7 @@ fn furnish() -> io::Result<()> {
         fs::set_permissions(&path, found.permissions())?;
     }
     mount_at("tmpfs", "/run/lock", "tmpfs", flags, c"mode=1777")?;
+    offer_client()?;
     symlink("/proc/self/fd", "/dev/fd")?;
     for (number, name) in ["stdin", "stdout", "stderr"].into_iter().enumerate() {
         symlink(format!("/proc/self/fd/{number}"), format!("/dev/{name}"))?;
@@ -113,6 +115,16 @@ fn furnish() -> io::Result<()> {
     ["/dev/fuse", "/dev/net/tun"]
         .iter()
         .try_for_each(|path| fs::set_permissions(path, Permissions::from_mode(0o666)))
+}
+
+/// Read-only, since a hook whose program has been deleted saves nothing.
+fn offer_client() -> io::Result<()> {
+    let directory = PROGRAM.trim_end_matches("/belay");
+    fs::create_dir_all(AGENTS)?;
+    mount_at("tmpfs", directory, "tmpfs", MountFlags::NODEV, c"mode=755")?;
+    fs::copy("/proc/self/exe", PROGRAM)?;
+    fs::write(BASHRC, format!("[ -r ~/.bashrc ] && . ~/.bashrc\neval \"$({PROGRAM} shell-init bash)\"\n"))?;
+    Ok(mount_remount(directory, MountFlags::RDONLY | MountFlags::NODEV, "")?)
 }
 
 /// Each before those in it.

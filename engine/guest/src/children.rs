@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, PipeReader, PipeWriter, Write};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -25,6 +25,13 @@ pub(crate) struct Child {
     pub(crate) pid: Pid,
     /// Yields one byte, the exit code. A pipe, so that it can be polled beside the child's output.
     pub(crate) exit: PipeReader,
+}
+
+impl Child {
+    pub(crate) fn wait(mut self) -> io::Result<i32> {
+        let mut code = [0];
+        self.exit.read_exact(&mut code).map(|()| code[0].into())
+    }
 }
 
 impl Children {

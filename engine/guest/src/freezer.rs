@@ -5,15 +5,18 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 
+use belay_wire::inside::Login;
 use belay_wire::{Marker, ToHost};
 
 use crate::link::Link;
 use crate::mounts::Mounts;
-use crate::{kernel, processes, report};
+use crate::{kernel, logins, processes, report};
 
 enum Step {
-    Freeze(Marker),
-    Thaw { is_restored: bool },
+    /// With the logins to report.
+    Freeze(Marker, Vec<String>),
+    /// After a restore, with the newest logins.
+    Thaw(Option<Vec<Login>>),
 }
 
 /// One thread takes the steps in order, so a freeze that finishes after the host gave up is thawed too.
@@ -32,7 +35,7 @@ impl Freezer {
             let mut holds_filesystem = false;
             for step in steps {
                 match step {
-                    Step::Freeze(marker) => {
+                    Step::Freeze(marker, wanted) => {
                         let processes = processes::list(&proc);
                         mounts.flush();
                         // Programs run on until the flush ends: a frozen one could hold a lock that it needs.
@@ -43,15 +46,17 @@ impl Freezer {
                             frozen.err().is_none_or(|error| error.raw_os_error() == Some(libc::EBUSY));
                         report("freeze programs", cgroup_freeze.write_all_at(b"1", 0));
                         mounts.hold();
-                        link.send(&ToHost::Frozen { marker, flushed, processes });
+                        let logins = logins::read(wanted);
+                        link.send(&ToHost::Frozen { marker, flushed, processes, logins });
                     }
-                    Step::Thaw { is_restored } => {
+                    Step::Thaw(restored) => {
                         if std::mem::take(&mut holds_filesystem) {
                             report("thaw the filesystem", kernel::thaw_filesystem(&root));
                         }
                         link.release();
                         mounts.release();
-                        if is_restored {
+                        if let Some(newest) = restored {
+                            newest.iter().for_each(|login| report("keep a login", logins::write(login)));
                             report("bring the mounts up to date", mounts.settle());
                         }
                         report("thaw programs", cgroup_freeze.write_all_at(b"0", 0));
@@ -62,12 +67,12 @@ impl Freezer {
         Self(sender)
     }
 
-    pub(crate) fn freeze(&self, marker: Marker) {
-        self.push(Step::Freeze(marker));
+    pub(crate) fn freeze(&self, marker: Marker, logins: Vec<String>) {
+        self.push(Step::Freeze(marker, logins));
     }
 
-    pub(crate) fn thaw(&self, is_restored: bool) {
-        self.push(Step::Thaw { is_restored });
+    pub(crate) fn thaw(&self, restored: Option<Vec<Login>>) {
+        self.push(Step::Thaw(restored));
     }
 
     fn push(&self, step: Step) {

@@ -3,21 +3,27 @@
 //! [`boot`] mounts the disk. The main thread then reads the channel and hands each request to the
 //! [`freezer`], a [`session`], the [`mounts`] or the [`network`]. It never touches the disk or a mount, so it
 //! answers whatever programs have done.
+//!
+//! Programs run the same executable as `belay`. That is the [`client`], whose [`requests`] go to the host.
 
 mod boot;
 mod children;
+mod client;
 mod freezer;
 mod kernel;
 mod link;
+mod logins;
 mod modules;
 mod mounts;
 mod network;
 mod processes;
 mod program;
+mod requests;
 mod session;
 mod unpack;
 
 use std::io;
+use std::process::ExitCode;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -28,15 +34,21 @@ use crate::freezer::Freezer;
 use crate::link::Link;
 use crate::mounts::Mounts;
 use crate::network::Network;
+use crate::requests::Requests;
 use crate::session::Sessions;
 
-fn main() -> io::Result<()> {
-    let arguments: Vec<String> = std::env::args().skip(1).collect();
+fn main() -> io::Result<ExitCode> {
+    let arguments: Vec<String> =
+        std::env::args_os().skip(1).map(|word| word.to_string_lossy().into()).collect();
     match &arguments[..] {
-        _ if std::process::id() == 1 => serve(),
+        // A container's first process is number 1 too.
+        _ if std::process::id() == 1 && std::env::args_os().next().is_some_and(|own| own == "/init") => {
+            serve()
+        }
         [quiet, _, module] if quiet == "-q" => modules::load(module),
-        _ => Err(io::Error::other("belay-guest only runs as the init of a belay machine")),
+        _ => return Ok(client::run(arguments)),
     }
+    .map(|()| ExitCode::SUCCESS)
 }
 
 fn serve() -> io::Result<()> {
@@ -49,17 +61,18 @@ fn serve() -> io::Result<()> {
     let freezer =
         Freezer::start(system.root, system.cgroup_freeze, system.proc, link.clone(), Arc::clone(&mounts));
     let sessions = Arc::new(Sessions::new(link.clone(), children, Arc::clone(&mounts)));
-    let mut requests = frame::Reader::new(system.channel);
+    let requests = Requests::start(link.clone())?;
+    let mut messages = frame::Reader::new(system.channel);
     link.send(&ToHost::Booted);
 
     loop {
-        let Some(request) = requests.read()? else {
+        let Some(message) = messages.read()? else {
             // The port reads as empty while the host's end is closed.
             std::thread::sleep(Duration::from_millis(5));
             continue;
         };
-        match request {
-            ToGuest::Resume { marker, now, seed, hostname, mounts: wanted } => {
+        match message {
+            ToGuest::Resume { marker, now, seed, hostname, mounts: wanted, restored, logins } => {
                 sessions.detach_all();
                 report("set the clock", kernel::set_clock(now));
                 report("reseed", kernel::reseed(&system.random, &seed));
@@ -68,15 +81,16 @@ fn serve() -> io::Result<()> {
                     rustix::system::sethostname(hostname.as_bytes()).map_err(Into::into),
                 );
                 // The host drops all that comes before this, so whatever is begun afterwards is heard.
-                link.send(&ToHost::Resumed { marker, protocol: PROTOCOL });
+                requests
+                    .complete_all(&restored, || link.send(&ToHost::Resumed { marker, protocol: PROTOCOL }));
                 network.reset(marker);
                 mounts.resume(wanted);
-                freezer.thaw(true);
+                freezer.thaw(Some(logins));
             }
-            ToGuest::Freeze { marker } => freezer.freeze(marker),
+            ToGuest::Freeze { marker, logins } => freezer.freeze(marker, logins),
             ToGuest::Thaw { now } => {
                 report("set the clock", kernel::catch_up_clock(now));
-                freezer.thaw(false);
+                freezer.thaw(None);
             }
             ToGuest::Open { stream, task } => sessions.open(stream, task),
             ToGuest::Input { stream, input } => sessions.input(stream, input),
@@ -86,6 +100,7 @@ fn serve() -> io::Result<()> {
             }
             ToGuest::Accept { connection, port } => network.accept(connection, port),
             ToGuest::Tcp { connection, segment } => network.receive(connection, segment),
+            ToGuest::Answer { id, answer } => requests.answer(id, answer),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 
 use belay_wire::Process;
+use belay_wire::inside::PROGRAM;
 use rustix::fs::{Dir, Mode, OFlags, openat, readlinkat};
 
 use crate::network::LISTENER;
@@ -22,15 +23,39 @@ pub(crate) fn list(proc: &File) -> Vec<Process> {
     // Reading the list of kernel threads costs less than opening each of them.
     let kernel_threads = read(proc, "2/task/2/children", u64::MAX).unwrap_or_default();
     let kernel_threads: Vec<&str> = kernel_threads.split(' ').collect();
-    names(proc, ".")
+    let all: Vec<(Process, u32)> = names(proc, ".")
         .filter(|name| !kernel_threads.contains(&name.as_str()))
         .filter_map(|name| name.parse().ok().filter(|&pid| pid != 1))
         .filter_map(|pid| describe(proc, pid, &listening))
         .take(MAX_PROCESSES)
-        .collect()
+        .collect();
+    let hooks = hooks(&all);
+    all.into_iter().map(|(process, _)| process).filter(|process| !hooks.contains(&process.pid)).collect()
 }
 
-fn describe(proc: &File, pid: u32, listening: &HashMap<String, u16>) -> Option<Process> {
+/// Those that only wait for this very checkpoint, with the shells that were started or forked to run them.
+fn hooks(all: &[(Process, u32)]) -> Vec<u32> {
+    let find = |pid: u32| all.iter().find(|(process, _)| process.pid == pid);
+    let mut hooks = Vec::new();
+    for (process, parent) in all {
+        let call = process.command.strip_prefix(PROGRAM).or(process.command.strip_prefix("belay"));
+        if !call.is_some_and(|call| {
+            [" hook ", " __record ", " checkpoint"].iter().any(|own| call.starts_with(own))
+        }) {
+            continue;
+        }
+        let is_wrapper = |(shell, above): &&(Process, u32)| {
+            shell.command.contains(&format!("c {}", process.command))
+                || find(*above).is_some_and(|(above, _)| above.command == shell.command)
+        };
+        hooks.push(process.pid);
+        hooks.extend(find(*parent).filter(is_wrapper).map(|(shell, _)| shell.pid));
+    }
+    hooks
+}
+
+/// With its parent's id.
+fn describe(proc: &File, pid: u32, listening: &HashMap<String, u16>) -> Option<(Process, u32)> {
     let stat = read(proc, &format!("{pid}/stat"), 4096)?;
     let (head, tail) = stat.rsplit_once(") ")?;
     let fields: Vec<&str> = tail.split(' ').collect();
@@ -56,7 +81,7 @@ fn describe(proc: &File, pid: u32, listening: &HashMap<String, u16>) -> Option<P
         ports.sort_unstable();
         ports.dedup();
     }
-    Some(Process { pid, started: number(19)?, command, ports })
+    Some((Process { pid, started: number(19)?, command, ports }, number(1)? as u32))
 }
 
 /// Ports by the name that their socket has among a process's descriptors.

@@ -9,10 +9,10 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
+use belay_wire::terminal::{self, Terminals};
 use belay_wire::{Attachment, CHUNK, Output, Program};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::Uid;
-use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 
 use crate::children::{Child, Children};
 use crate::kernel::is_readable;
@@ -55,6 +55,26 @@ pub(crate) fn run(
     relay(child, sources, session)
 }
 
+/// Leaves it running on a kept terminal.
+pub(crate) fn keep(
+    name: &str,
+    program: &Program,
+    terminals: &Terminals,
+    children: &Children,
+) -> io::Result<()> {
+    let Attachment::Terminal(size) = program.attachment else {
+        return Err(io::ErrorKind::InvalidInput.into());
+    };
+    terminals.keep(name, size, |slave| {
+        let mut command = prepare(program)?;
+        let action = format!("cannot start {}", command.get_program().display());
+        connect(&mut command, program, slave)?;
+        let child = children.spawn(command, &program.user, true);
+        let child = child.map_err(|error| io::Error::other(format!("{action}: {}", error.kind())))?;
+        Ok(move || child.wait().unwrap_or(255))
+    })
+}
+
 fn prepare(program: &Program) -> io::Result<Command> {
     let (name, arguments) = program.argv.split_first().ok_or_else(|| io::Error::other("no command given"))?;
     let home = Path::new(OsStr::from_bytes(&program.home));
@@ -79,8 +99,6 @@ fn attach(
     session: &Session,
 ) -> io::Result<(Option<Arc<File>>, Vec<Source>)> {
     let shared = |end: OwnedFd| Arc::new(File::from(end));
-    // Without this, a program that is not root could not open `/dev/stdout` or its terminal by name.
-    let give = |end: BorrowedFd| rustix::fs::fchown(end, Some(Uid::from_raw(program.user.uid)), None);
     match program.attachment {
         Attachment::Detached => {
             command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
@@ -88,27 +106,35 @@ fn attach(
         }
         Attachment::Pipes => {
             let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
-            [stdin.0.as_fd(), stdout.1.as_fd(), stderr.1.as_fd()].into_iter().try_for_each(give)?;
+            [stdin.0.as_fd(), stdout.1.as_fd(), stderr.1.as_fd()]
+                .into_iter()
+                .try_for_each(|end| give(program, end))?;
             command.stdin(stdin.0).stdout(stdout.1).stderr(stderr.1);
             let outputs = [(stdout.0, false), (stderr.0, true)];
             let sources = outputs.map(|(end, is_stderr)| Source { file: shared(end.into()), is_stderr });
             Ok((Some(shared(stdin.1.into())), sources.into()))
         }
         Attachment::Terminal(size) => {
-            let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-            let master = openpt(flags)?;
-            unlockpt(&master)?;
-            let slave = ioctl_tiocgptpeer(&master, flags)?;
-            give(slave.as_fd())?;
-            command.stdin(slave.try_clone()?).stdout(slave.try_clone()?).stderr(slave);
-            let master = session.terminal.get_or_init(|| shared(master));
-            session.resize(size);
+            let (master, slave) = terminal::open(size)?;
+            connect(command, program, slave)?;
+            let master = session.terminal.get_or_init(|| Arc::new(master));
             Ok((Some(Arc::clone(master)), vec![Source { file: Arc::clone(master), is_stderr: false }]))
         }
     }
 }
 
-fn relay(mut child: Child, mut sources: Vec<Source>, session: &Session) -> io::Result<i32> {
+fn connect(command: &mut Command, program: &Program, terminal: OwnedFd) -> io::Result<()> {
+    give(program, terminal.as_fd())?;
+    command.stdin(terminal.try_clone()?).stdout(terminal.try_clone()?).stderr(terminal);
+    Ok(())
+}
+
+/// Without this, a program that is not root could not open `/dev/stdout` or its terminal by name.
+fn give(program: &Program, end: BorrowedFd) -> io::Result<()> {
+    Ok(rustix::fs::fchown(end, Some(Uid::from_raw(program.user.uid)), None)?)
+}
+
+fn relay(child: Child, mut sources: Vec<Source>, session: &Session) -> io::Result<i32> {
     let mut buffer = vec![0; CHUNK];
     let mut forward = |source: &Source| {
         let length = (&*source.file).read(&mut buffer).unwrap_or(0);
@@ -142,7 +168,5 @@ fn relay(mut child: Child, mut sources: Vec<Source>, session: &Session) -> io::R
             std::thread::Builder::new().spawn(move || io::copy(&mut &*source.file, &mut io::sink()))?;
         }
     }
-    let mut code = [0];
-    child.exit.read_exact(&mut code)?;
-    Ok(code[0].into())
+    child.wait()
 }

@@ -6,9 +6,10 @@ use std::io::{self, Read};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use belay_wire::terminal::{Terminals, View};
 use belay_wire::{Attachment, Input, Output, StreamId, Task, TerminalSize, ToHost, Window};
 use rustix::process::{Pid, Signal, kill_process_group};
-use rustix::termios::{Winsize, tcgetpgrp, tcsetwinsize};
+use rustix::termios::tcgetpgrp;
 
 use crate::children::Children;
 use crate::link::Link;
@@ -19,6 +20,7 @@ pub(crate) struct Sessions {
     link: Link,
     children: Arc<Children>,
     mounts: Arc<Mounts>,
+    terminals: Arc<Terminals>,
     open: Mutex<HashMap<StreamId, Arc<Session>>>,
 }
 
@@ -29,11 +31,12 @@ pub(crate) struct Session {
     input: Mutex<Option<Sender<Vec<u8>>>>,
     pub(crate) leader: OnceLock<Pid>,
     pub(crate) terminal: OnceLock<Arc<File>>,
+    view: Option<View>,
 }
 
 impl Sessions {
     pub(crate) fn new(link: Link, children: Arc<Children>, mounts: Arc<Mounts>) -> Self {
-        Self { link, children, mounts, open: Mutex::default() }
+        Self { link, children, mounts, terminals: Arc::default(), open: Mutex::default() }
     }
 
     pub(crate) fn open(self: &Arc<Self>, stream: StreamId, task: Task) {
@@ -57,6 +60,7 @@ impl Sessions {
     pub(crate) fn detach_all(&self) {
         for session in lock(&self.open).values() {
             session.window.close();
+            session.view.iter().for_each(|view| view.receive(Input::HangUp));
             if session.terminal.get().is_none() {
                 session.end_input();
             }
@@ -65,6 +69,10 @@ impl Sessions {
 
     fn start(self: &Arc<Self>, id: StreamId, task: Task) {
         let (sender, queue) = channel();
+        let view = match &task {
+            Task::View { name, size } => self.terminals.view(name.as_deref(), *size),
+            _ => None,
+        };
         let session = Arc::new(Session {
             id,
             link: self.link.clone(),
@@ -72,27 +80,42 @@ impl Sessions {
             input: Mutex::new(Some(sender)),
             leader: OnceLock::new(),
             terminal: OnceLock::new(),
+            view,
         });
         lock(&self.open).insert(id, Arc::clone(&session));
         let input = InputReader { session: Arc::clone(&session), queue, chunk: io::Cursor::default() };
         let (sessions, own) = (Arc::clone(self), Arc::clone(&session));
         let spawned = std::thread::Builder::new().spawn(move || {
-            let outcome = sessions.mounts.settle().and_then(|()| match task {
-                Task::Run(program) => program::run(&program, &own, input, &sessions.children),
-                Task::Unpack { into } => unpack::unpack(input, &into).map(|()| 0),
-                Task::Layer => unpack::apply_layer(input).map(|()| 0),
-            });
-            sessions.finish(&own, outcome);
+            let last = match task {
+                Task::View { .. } => {
+                    let code = own.view.as_ref().and_then(|view| view.show(|output| own.send(output)));
+                    Ok(code.map_or(Output::NoTerminal, Output::Exited))
+                }
+                task => sessions.perform(task, &own, input).map(Output::Exited),
+            };
+            sessions.finish(&own, last);
         });
         if let Err(error) = spawned {
             self.finish(&session, Err(error));
         }
     }
 
-    fn finish(&self, session: &Session, outcome: io::Result<i32>) {
+    fn perform(&self, task: Task, session: &Session, input: InputReader) -> io::Result<i32> {
+        self.mounts.settle()?;
+        match task {
+            Task::Run(program) => return program::run(&program, session, input, &self.children),
+            Task::Unpack { into } => unpack::unpack(input, &into),
+            Task::Layer => unpack::apply_layer(input),
+            Task::Keep { name, program } => program::keep(&name, &program, &self.terminals, &self.children),
+            Task::View { .. } => Ok(()),
+        }
+        .map(|()| 0)
+    }
+
+    fn finish(&self, session: &Session, last: io::Result<Output>) {
         lock(&self.open).remove(&session.id);
         session.end_input();
-        session.send(outcome.map_or_else(|error| Output::Failed(error.to_string()), Output::Exited));
+        session.send(last.unwrap_or_else(|error| Output::Failed(error.to_string())));
     }
 }
 
@@ -104,21 +127,18 @@ impl Session {
         }
     }
 
-    pub(crate) fn resize(&self, size: TerminalSize) {
-        if let Some(terminal) = self.terminal.get() {
-            // A terminal whose programs have all gone has no size to set.
-            let _ = tcsetwinsize(
-                terminal,
-                Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 },
-            );
-        }
+    fn resize(&self, size: TerminalSize) {
+        self.terminal.get().into_iter().for_each(|terminal| size.apply(terminal));
     }
 
     fn receive(&self, input: Input) {
+        self.view.iter().for_each(|view| view.receive(input.clone()));
         match input {
+            Input::Data(_) if self.view.is_some() => {}
             // The queue is gone once the program has closed its input.
             Input::Data(data) => drop(lock(&self.input).as_ref().map(|queue| queue.send(data.into_vec()))),
             Input::End => self.end_input(),
+            Input::Scroll(_) => {}
             Input::Credit(bytes) => self.window.grant(bytes),
             Input::Resize(size) => self.resize(size),
             Input::Signal(number) => Signal::from_named_raw(number).into_iter().for_each(|s| self.signal(s)),

@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::snapshot::{Body, Entry, Meta};
 use super::view::FolderView;
+use crate::agents;
 use crate::error::Result;
 use crate::path::TreePath;
 use crate::store::Store;
@@ -108,7 +109,8 @@ impl Planner<'_> {
             if is_unknown_now || is_unknown_then || is_same {
                 continue;
             }
-            if let Some(reason) = self.keeps_git(&name, old.as_ref())? {
+            let hooks = self.keeps_hooks(&path, old.as_ref(), new.as_ref())?.then_some(LeftOutReason::Hooks);
+            if let Some(reason) = self.keeps_git(&name, old.as_ref())?.or(hooks) {
                 self.plan.left_alone.push(LeftOut { path, reason });
                 continue;
             }
@@ -119,7 +121,7 @@ impl Planner<'_> {
                 (Some(old), Some(new)) if old.body == new.body && matches!(new.body, Body::File { .. }) => {
                     self.plan.directories[index].adjustments.push(new);
                 }
-                (Some(old), new) if self.holds_what_must_stay(&old)? => {
+                (Some(old), new) if self.holds_what_must_stay(&path, &old)? => {
                     if new.is_some() {
                         self.plan
                             .left_alone
@@ -143,16 +145,29 @@ impl Planner<'_> {
         if self.options.exact_times { old == *new } else { old.differs_only_in_times(new) }
     }
 
-    fn holds_what_must_stay(&self, entry: &Entry) -> Result<bool> {
+    fn holds_what_must_stay(&self, path: &TreePath, entry: &Entry) -> Result<bool> {
         for child in self.live.entries(&entry.body)?.iter() {
+            let path = path.join(&child.name);
             if is_unknown(child)
+                || self.keeps_hooks(&path, Some(child), None)?
                 || self.keeps_git(&child.name, Some(child))?.is_some()
-                || self.holds_what_must_stay(child)?
+                || self.holds_what_must_stay(&path, child)?
             {
                 return Ok(true);
             }
         }
         Ok(false)
+    }
+
+    /// Without its hooks an agent would go on unsaved, and nobody would be told.
+    fn keeps_hooks(&self, path: &TreePath, live: Option<&Entry>, target: Option<&Entry>) -> Result<bool> {
+        let has_hooks = |view: &FolderView, entry: Option<&Entry>| match entry {
+            Some(entry @ Entry { body: Body::File { size: ..=agents::MAX_SETTINGS, .. }, .. }) => {
+                view.read(entry).map(|text| agents::has_hooks(&text))
+            }
+            _ => Ok(false),
+        };
+        Ok(agents::is_settings(path) && has_hooks(self.live, live)? && !has_hooks(self.target, target)?)
     }
 
     /// Linked worktrees share one repository, so rewinding it would take commits from the others.

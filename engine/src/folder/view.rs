@@ -76,6 +76,11 @@ impl FolderView {
         Ok(entries)
     }
 
+    /// All of a small file.
+    pub(super) fn read(&self, file: &Entry) -> Result<Vec<u8>> {
+        Ok(self.chunks(&node(self.slot, file))?.collect::<Result<Vec<_>>>()?.concat())
+    }
+
     fn read_live(root: &OwnedFd, path: &TreePath, size: u64) -> Result<Chunks<'static>> {
         let action = format!("read {path}");
         let parent = handles::open_below(root, &path.parent().unwrap_or_default()).doing(&action)?;

@@ -32,6 +32,12 @@ pub enum LogKind {
     /// A machine was allowed or refused a host, for the first time since the last checkpoint.
     Network,
     Rule,
+    /// An agent's run begins.
+    Prompt,
+    /// It has ended.
+    Message,
+    /// An agent's command was kept from running.
+    Denied,
 }
 
 /// The fields are in alphabetical order, so that its JSON is canonical. That JSON, without `hash`, is what is hashed.

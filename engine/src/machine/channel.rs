@@ -30,7 +30,7 @@ const MAX_NOTICES: usize = 20;
 const REWIND_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Counts connections, so that what belongs to an old one can be told.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Generation(u64);
 
 type Handler = Box<dyn Fn(Generation, ToHost) + Send + Sync>;
@@ -309,7 +309,9 @@ impl State {
                 }
                 return None;
             }
-            ToHost::Fuse { .. } | ToHost::Connect { .. } | ToHost::Tcp { .. } => return Some(message),
+            ToHost::Fuse { .. } | ToHost::Connect { .. } | ToHost::Tcp { .. } | ToHost::Request { .. } => {
+                return Some(message);
+            }
         };
         if let Some((_, answer)) = self.awaited.take_if(|(awaited, _)| *awaited == marker) {
             self.is_in_step |= marker.is_some();

@@ -84,6 +84,11 @@ pub(crate) fn recover(sandbox: &Sandbox) -> Result<()> {
 pub(crate) fn checkpoint(sandbox: &Sandbox, draft: &Draft) -> Result<u64> {
     let _lock = sandbox.lock_settled()?;
     ensure_running(sandbox, false)?;
+    checkpoint_running(sandbox, draft)
+}
+
+/// The caller holds the sandbox's lock.
+pub(crate) fn checkpoint_running(sandbox: &Sandbox, draft: &Draft) -> Result<u64> {
     Ok(saved(ask(sandbox, Request::Checkpoint(draft.clone()))?)?.saved)
 }
 
@@ -117,6 +122,13 @@ pub(crate) fn open(sandbox: &Sandbox, task: Task, follows_rewinds: bool) -> Resu
     let _lock = sandbox.lock_settled()?;
     ensure_running(sandbox, false)?;
     Stream::new(connect(sandbox, Request::Open { task, follows_rewinds })?)
+}
+
+/// Waits out a checkpoint or a rewind, and starts nothing.
+pub(crate) fn open_if_running(sandbox: &Sandbox, task: Task) -> Result<Option<Stream>> {
+    let _lock = sandbox.lock_settled()?;
+    let open = || Stream::new(connect(sandbox, Request::Open { task, follows_rewinds: false })?);
+    (settled_state(sandbox)? == SandboxState::Running).then(open).transpose()
 }
 
 /// Has a running machine's connections checked against its rules.
@@ -178,7 +190,7 @@ fn launch(sandbox: &Sandbox, rewind: Option<Move>, boot: bool) -> Result<Reply> 
     let log = sandbox.directory().join(LOG);
     let job =
         Job::Supervise(Box::new(Launch { sandbox: sandbox.id, rewind, boot, trace: current_trace(sandbox) }));
-    let answer = read_answer(engine.spawn_helper(&job, File::create(&log).map_err(at(&log))?.into())?);
+    let answer = read_answer(engine.spawn_helper(&job, File::create(&log).map_err(at(&log))?.into())?.1);
     if answer.is_err() {
         await_exit(sandbox)?;
     }

@@ -4,14 +4,18 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use belay_tracing::TraceContext;
+use belay_wire::inside::{RestoreCause, Restored};
 use belay_wire::{Process, ToHost};
 
 use super::channel::Channel;
 use super::driver::Accelerator;
+use super::inside::Requests;
+use super::logins::Logins;
 use super::mount::{self, Hold, Loaded, MountSpec, MountState};
 use super::network::Gateway;
 use super::vm::Vm;
 use super::{MachineSpec, MachineState};
+use crate::agents;
 use crate::engine::traced;
 use crate::error::{Error, ErrorKind, Result};
 use crate::folder::{self, Scans};
@@ -38,6 +42,7 @@ pub(super) struct Live {
     pub(super) vm: Vm,
     pub(super) mounts: Arc<mount::Server>,
     pub(super) gateway: Arc<Gateway>,
+    requests: Arc<Requests>,
     /// While the machine is paused for a rewind or a stop. A reply would change its memory.
     hold: Option<Hold>,
     /// The span of the request being served.
@@ -48,12 +53,13 @@ impl Live {
     /// Halted. `on_end` is called if the machine ever ends by itself.
     pub(super) fn new(sandbox: &Sandbox, on_end: impl Fn() + Send + Sync + 'static) -> Result<Self> {
         let spec = sandbox.machine_spec()?.clone();
-        let vm = Vm::new(&sandbox.engine, spec.hardware, sandbox.name.as_str(), on_end)?;
-        let owner = &spec.image.defaults.account.user;
-        let mounts = Arc::new(mount::Server::start(&spec.mounts, (owner.uid, owner.gid), &vm.channel));
+        let mut vm = Vm::new(&sandbox.engine, spec.hardware, sandbox.name.as_str(), on_end)?;
+        vm.logins = Logins::of(sandbox);
+        let mounts = Arc::new(mount::Server::start(&spec.mounts, spec.owner(), &vm.channel));
         let gateway = Gateway::new(sandbox, &vm.channel);
-        route_requests(&vm.channel, Arc::clone(&mounts), Arc::clone(&gateway));
-        Ok(Self { sandbox: sandbox.clone(), spec, vm, mounts, gateway, hold: None, caller: None })
+        let requests = Requests::new(sandbox, &vm.channel);
+        route_requests(&vm.channel, Arc::clone(&mounts), Arc::clone(&gateway), Arc::clone(&requests));
+        Ok(Self { sandbox: sandbox.clone(), spec, vm, mounts, gateway, requests, hold: None, caller: None })
     }
 
     /// Starts from head, or from the target of `rewind`. Starting alone writes to no mount.
@@ -62,8 +68,15 @@ impl Live {
             Some(wanted) => self.save_mounts(wanted).and_then(|guard| self.move_to(wanted, guard))?,
             None => {
                 let saved = self.sandbox.head_number()?;
-                let warnings =
-                    traced(self.under_caller(tracing::info_span!("restore")), || self.enter(saved, boot))?;
+                let cause = match self.sandbox.checkpoint_at(saved)?.cause {
+                    Cause::Stop => RestoreCause::Start,
+                    Cause::Create => RestoreCause::Fork,
+                    _ => RestoreCause::Recovery,
+                };
+                let restored = agents::restored(cause, &self.sandbox.name.checkpoint(saved));
+                let warnings = traced(self.under_caller(tracing::info_span!("restore")), || {
+                    self.enter(saved, boot, restored)
+                })?;
                 Outcome { saved, left_alone: Vec::new(), warnings }
             }
         };
@@ -86,6 +99,7 @@ impl Live {
 
     pub(super) fn halt(&mut self, reason: &str, keep_terminals: bool) {
         self.vm.halt(reason, keep_terminals);
+        self.requests.cancel_all();
         self.gateway.reset();
         self.hold = None;
     }
@@ -128,7 +142,7 @@ impl Live {
             Err(_) => {
                 self.halt("a rewind failed", true);
                 self.vm.forget_memory()?;
-                self.enter(reached, false)?;
+                self.enter(reached, false, Restored::default())?;
             }
         }
         self.vm.channel.rejoin_terminals(&format!("belay: {name} is at {}", name.checkpoint(reached)));
@@ -232,17 +246,17 @@ impl Live {
                 }
                 self.load(wanted.target, options.boot)
             })?;
-            outcome.warnings.extend(self.run(loaded, options.boot)?);
+            outcome.warnings.extend(self.run(loaded, options.boot, wanted.restored())?);
             sandbox.engine.store.write(|db| record_move(db, sandbox.id, wanted, outcome.saved))?;
             Ok(outcome)
         })
     }
 
     /// Starts the halted machine from a checkpoint. Returns warnings.
-    fn enter(&mut self, number: u64, boot: bool) -> Result<Vec<String>> {
+    fn enter(&mut self, number: u64, boot: bool, restored: Restored) -> Result<Vec<String>> {
         let loaded = self.read_mounts(number, boot)?;
         self.load(number, boot)?;
-        self.run(loaded, boot)
+        self.run(loaded, boot, restored)
     }
 
     fn read_mounts(&self, number: u64, boot: bool) -> Result<Vec<Loaded>> {
@@ -264,10 +278,10 @@ impl Live {
         })
     }
 
-    fn run(&mut self, mounts: Vec<Loaded>, was_booted: bool) -> Result<Vec<String>> {
+    fn run(&mut self, mounts: Vec<Loaded>, was_booted: bool, restored: Restored) -> Result<Vec<String>> {
         self.mounts.load(mounts);
         self.mounts.refresh();
-        let answers = self.vm.run(self.spec.mounts.iter().map(MountSpec::point).collect())?;
+        let answers = self.vm.run(self.spec.mounts.iter().map(MountSpec::point).collect(), restored)?;
         let booted =
             format!("{} was booted from its disk, so none of its processes are running", self.sandbox.name);
         Ok(was_booted
@@ -278,11 +292,17 @@ impl Live {
     }
 }
 
-fn route_requests(channel: &Channel, mounts: Arc<mount::Server>, gateway: Arc<Gateway>) {
+fn route_requests(
+    channel: &Channel,
+    mounts: Arc<mount::Server>,
+    gateway: Arc<Gateway>,
+    requests: Arc<Requests>,
+) {
     channel.on_request(move |generation, request| match request {
         ToHost::Fuse { mount, request } => mounts.request(mount, generation, request.into_vec()),
         ToHost::Connect { connection, host, port } => gateway.connect(connection, &host, port),
         ToHost::Tcp { connection, segment } => gateway.receive(connection, segment),
+        ToHost::Request { id, request } => requests.serve(generation, id, request),
         _ => {}
     });
 }

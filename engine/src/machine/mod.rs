@@ -1,7 +1,8 @@
 //! Machine sandboxes: a microVM's disk, memory and processes.
 //!
 //! Each running machine has a [`supervisor`] process, which commands reach through [`control`]. It keeps the
-//! [`live`] machine: a [`vm`], its [`mount`]s and its [`network`]. The vm is a [`driver`] that runs the guest, the
+//! [`live`] machine: a [`vm`], its [`mount`]s, its [`network`] and the requests from [`inside`].
+//! The vm is a [`driver`] that runs the guest, the
 //! [`disk`] served from the store, and the [`channel`] to the guest's agent. Readers need none of that: [`ext4`]
 //! reads files straight from a checkpoint's blocks.
 
@@ -14,8 +15,10 @@ mod disk;
 mod driver;
 pub(crate) mod ext4;
 mod image;
+mod inside;
 mod layer;
 mod live;
+mod logins;
 mod mount;
 mod network;
 mod protocol;
@@ -27,13 +30,19 @@ mod vm;
 
 pub(crate) use account::Account;
 use belay_wire::Process;
-pub(crate) use control::{checkpoint, kill, look, open, recover, rewind, settled_state, start_new, state};
+pub(crate) use control::{
+    checkpoint, checkpoint_running, kill, look, open, open_if_running, recover, rewind, settled_state,
+    start_new, state,
+};
 pub use create::MachineOptions;
 pub use image::Image;
+pub use inside::Inside;
+pub(crate) use inside::answer;
+pub(crate) use logins::Logins;
 pub use mount::Mount;
 pub(crate) use mount::{MachineTree, MountSpec};
 pub use network::{Contact, Proxies, Publish, Rule};
-pub(crate) use protocol::Launch;
+pub(crate) use protocol::{Launch, with_address};
 use serde::{Deserialize, Serialize};
 pub(crate) use stream::{Stream, StreamInput};
 pub(crate) use supervisor::supervise;
@@ -68,6 +77,14 @@ pub(crate) struct MachineSpec {
     pub(crate) published: Vec<Publish>,
     /// For a fork: the name of the directory in the store that has its copies of the mounts.
     pub(crate) copies: Option<String>,
+}
+
+impl MachineSpec {
+    /// The user and group that its programs run as.
+    pub(crate) fn owner(&self) -> (u32, u32) {
+        let user = &self.image.defaults.account.user;
+        (user.uid, user.gid)
+    }
 }
 
 /// All that a machine's checkpoint holds.

@@ -79,9 +79,10 @@ impl From<Outcome> for Reply {
 
 pub(super) type Answer = Result<Reply>;
 
-/// Calls `with` on the address of the supervisor's socket. An address has room for only 107 bytes, so it
+/// Calls `with` on the address of the supervisor's socket, or for a folder that of its terminals.
+/// An address has room for only 107 bytes, so it
 /// goes through a descriptor of the sandbox's directory, which only the store's owner can open.
-pub(super) fn with_address<T>(
+pub(crate) fn with_address<T>(
     sandbox: &Sandbox,
     with: impl FnOnce(PathBuf) -> io::Result<T>,
 ) -> io::Result<T> {

@@ -56,10 +56,14 @@ impl StreamInput {
     pub(crate) fn send(&self, input: &Input) {
         let _ = frame::write(&*self.0.lock(), input);
     }
+
+    pub(crate) fn close(&self) {
+        let _ = self.0.lock().shutdown(std::net::Shutdown::Both);
+    }
 }
 
 impl Stream {
-    pub(super) fn new(socket: UnixStream) -> Result<Self> {
+    pub(crate) fn new(socket: UnixStream) -> Result<Self> {
         Ok(Self {
             outputs: frame::Reader::new(socket.try_clone().doing("share a socket")?),
             input: StreamInput(Arc::new(Mutex::new(socket))),
@@ -111,6 +115,11 @@ impl Stream {
         Ok(())
     }
 
+    /// `None` once the other end has gone.
+    pub(crate) fn next(&mut self) -> Option<Output> {
+        self.outputs.read().ok().flatten()
+    }
+
     /// Copies output until the task ends. Returns its pid, if it was a program that started, and its exit code.
     pub(crate) fn finish(
         mut self,
@@ -120,7 +129,7 @@ impl Stream {
     ) -> Result<(Option<u32>, i32)> {
         let mut pid = None;
         loop {
-            let written = match self.outputs.read().ok().flatten() {
+            let written = match self.next() {
                 Some(Output::Stdout(data)) => output.write_all(&data),
                 Some(Output::Stderr(data)) => errors.write_all(&data),
                 Some(Output::Started { pid: started }) => {
@@ -135,6 +144,7 @@ impl Stream {
                     notice(&text);
                     continue;
                 }
+                Some(Output::Screen { .. } | Output::NoTerminal) => continue,
                 Some(Output::Exited(code)) => return Ok((pid, code)),
                 Some(Output::Failed(reason)) => return Err(Error::machine(reason)),
                 None => return Err(super::control::lost_contact()),
@@ -150,6 +160,6 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         self.window.close();
-        let _ = self.input.0.lock().shutdown(std::net::Shutdown::Both);
+        self.input.close();
     }
 }

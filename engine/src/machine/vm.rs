@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant, SystemTime};
 
+use belay_wire::inside::Restored;
 use belay_wire::{Marker, MountPoint, Process, ToGuest, ToHost, WallClock};
 use rusqlite::Connection;
 use tracing::info_span;
@@ -12,6 +13,7 @@ use super::channel::Channel;
 use super::disk::{Disk, Stack};
 use super::driver::{Accelerator, BootFiles, Driver};
 use super::layer::Layer;
+use super::logins::Logins;
 use super::mount::MountState;
 use super::qemu::Qemu;
 use super::{Hardware, MachineState};
@@ -34,6 +36,7 @@ pub(super) struct Vm {
     memory: Blocks,
     accelerator: Accelerator,
     hostname: String,
+    pub(super) logins: Logins,
     /// It was running, and can go on as it was.
     is_paused: bool,
     on_end: Arc<dyn Fn() + Send + Sync>,
@@ -66,6 +69,7 @@ impl Vm {
             memory: Blocks::zeros(hardware.memory_bytes / BLOCK as u64),
             accelerator: Accelerator::Emulation,
             hostname: hostname.to_owned(),
+            logins: Logins::default(),
             is_paused: false,
             on_end: Arc::new(on_end),
         })
@@ -97,12 +101,20 @@ impl Vm {
     }
 
     /// Sets the guest's clock, name, random state and mounts, and lets its programs run. False if it does not answer.
-    pub(super) fn run(&mut self, mounts: Vec<MountPoint>) -> Result<bool> {
+    pub(super) fn run(&mut self, mounts: Vec<MountPoint>, restored: Restored) -> Result<bool> {
         traced(info_span!("resume"), || {
             self.driver.resume()?;
-            let (hostname, seed) = (self.hostname.clone(), random());
+            let (hostname, seed, logins) = (self.hostname.clone(), random(), self.logins.newest().to_vec());
             Ok(self
-                .ask(|marker| ToGuest::Resume { marker, now: wall_clock(), seed, hostname, mounts })?
+                .ask(|marker| ToGuest::Resume {
+                    marker,
+                    now: wall_clock(),
+                    seed,
+                    hostname,
+                    mounts,
+                    restored,
+                    logins,
+                })?
                 .is_some())
         })
     }
@@ -211,10 +223,13 @@ impl Vm {
     }
 
     /// Returns the processes, if the guest answered, and whether its filesystem is left unflushed.
-    fn freeze(&self) -> Result<(Option<Vec<Process>>, bool)> {
+    fn freeze(&mut self) -> Result<(Option<Vec<Process>>, bool)> {
         traced(info_span!("freeze"), || {
-            Ok(match self.ask(|marker| ToGuest::Freeze { marker })? {
-                Some(ToHost::Frozen { processes, flushed, .. }) => (Some(processes), !flushed),
+            Ok(match self.ask(|marker| ToGuest::Freeze { marker, logins: Logins::paths() })? {
+                Some(ToHost::Frozen { processes, flushed, logins, .. }) => {
+                    self.logins.update(logins);
+                    (Some(processes), !flushed)
+                }
                 _ => (None, true),
             })
         })

@@ -50,10 +50,23 @@ pub(crate) struct Place<'a> {
 
 impl Risk {
     pub(crate) const UNKNOWN: Self = Self { effect: Effect::Unknown, reach: Reach::Files };
-    const NONE: Self = Self { effect: Effect::ReadOnly, reach: Reach::Files };
+    pub(crate) const NONE: Self = Self { effect: Effect::ReadOnly, reach: Reach::Files };
 
     pub(crate) fn of(line: &str, place: Place) -> Self {
         shell::Walk::new(place).line(line)
+    }
+
+    /// Whether the line that has this risk only runs belay, which records its own work and may move head.
+    pub(crate) fn is_belay(self, line: &str) -> bool {
+        self.effect == Effect::ReadOnly
+            && line.split_whitespace().any(|word| word.rsplit('/').next() == Some("belay"))
+    }
+
+    /// Of a tool that changes these files.
+    pub(crate) fn of_editing(paths: &[String], deletes: bool, place: Place) -> Self {
+        let reach = paths.iter().map(|path| place.reach(&place.follow(place.directory, path)));
+        let effect = if deletes { Effect::Destructive } else { Effect::Unknown };
+        Self { effect, reach: reach.max().unwrap_or(Reach::Files) }
     }
 
     #[must_use]

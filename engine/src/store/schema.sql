@@ -57,13 +57,63 @@ CREATE TABLE commands (
     after INTEGER,
     trace_id TEXT,
     span_id TEXT,
-    -- The process that waits for it: belay, or a shell.
+    -- The process that waits for it: belay, a shell or an agent. For one inside a machine, the supervisor.
     waiter_pid INTEGER NOT NULL,
     -- What its text says that it does.
-    risk TEXT NOT NULL
+    risk TEXT NOT NULL,
+    session INTEGER,
+    run INTEGER
 );
 CREATE INDEX commands_awaited ON commands (waiter_pid) WHERE ended_at IS NULL;
 CREATE INDEX commands_by_checkpoint ON commands (sandbox, before);
+CREATE INDEX commands_by_run ON commands (sandbox, run) WHERE run IS NOT NULL;
+
+-- An agent's conversation, or a shell inside a machine. Of those on the host with one key, the newest counts.
+CREATE TABLE sessions (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    -- Null once it has been told that it is outside every sandbox.
+    sandbox INTEGER REFERENCES sandboxes ON DELETE CASCADE,
+    actor TEXT NOT NULL,
+    key TEXT NOT NULL,
+    -- It runs in the machine, and is rewound with it.
+    is_inside INTEGER NOT NULL,
+    -- The run that its next command belongs to.
+    run INTEGER
+);
+CREATE INDEX sessions_by_key ON sessions (key);
+
+CREATE TABLE runs (
+    sandbox INTEGER NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
+    number INTEGER NOT NULL,
+    session INTEGER NOT NULL,
+    actor TEXT NOT NULL,
+    prompt TEXT NOT NULL,
+    started_at INTEGER NOT NULL,
+    ended_at INTEGER,
+    last_message TEXT,
+    trace_id TEXT,
+    span_id TEXT,
+    PRIMARY KEY (sandbox, number)
+);
+
+-- What a session's command has beyond any other.
+CREATE TABLE calls (
+    command INTEGER PRIMARY KEY REFERENCES commands ON DELETE CASCADE,
+    session INTEGER NOT NULL,
+    -- What pairs its end with its beginning.
+    key TEXT NOT NULL,
+    -- The end of what it printed. Null until its end is reported, which may be never.
+    output TEXT
+);
+CREATE INDEX calls_unanswered ON calls (session) WHERE output IS NULL;
+
+-- What a session has yet to be told about a move.
+CREATE TABLE notices (
+    session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,
+    move INTEGER NOT NULL,
+    text TEXT NOT NULL,
+    PRIMARY KEY (session, move)
+) WITHOUT ROWID;
 
 -- Rewinds, undos and redos. Those of the first two kinds that were not taken back are redo's stack.
 CREATE TABLE moves (

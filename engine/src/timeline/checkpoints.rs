@@ -12,7 +12,7 @@ use crate::log::{self, Event, LogKind};
 use crate::machine::{self, MachineState};
 use crate::names::{CheckpointId, SandboxName};
 use crate::risk::mask;
-use crate::sandbox::{Sandbox, SandboxId, Spec, removed};
+use crate::sandbox::{Sandbox, SandboxId, SandboxState, Spec, removed};
 use crate::store::{Hash, Json, Live, Store, Time};
 
 const MAX_LABEL_BYTES: usize = 1000;
@@ -208,6 +208,18 @@ impl Sandbox {
             Spec::Machine(_) => machine::checkpoint(self, draft),
         }?;
         self.checkpoint_at(number)
+    }
+
+    /// Like [`save`](Self::save), but a machine that is not running stays so.
+    pub(crate) fn save_as_it_is(&self, draft: &Draft) -> Result<Checkpoint> {
+        let _lock = self.lock_settled()?;
+        let is_running = self.folder().is_none() && machine::settled_state(self)? == SandboxState::Running;
+        let number = if is_running {
+            machine::checkpoint_running(self, draft)
+        } else {
+            folder::save(self, draft, &[])
+        };
+        self.checkpoint_at(number?)
     }
 
     /// Oldest first.

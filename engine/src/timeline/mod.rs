@@ -6,6 +6,7 @@ mod moves;
 mod preview;
 mod recovery;
 mod reference;
+mod route;
 mod undo;
 
 pub(crate) use checkpoints::{Capture, Draft, State, insert_checkpoint};
@@ -18,6 +19,7 @@ pub(crate) use recovery::Journal;
 pub use reference::Moment;
 pub use undo::Undo;
 
+use crate::agents::Run;
 use crate::error::Result;
 use crate::sandbox::Sandbox;
 
@@ -28,6 +30,7 @@ pub struct Timeline {
     pub checkpoints: Vec<Checkpoint>,
     pub commands: Vec<Command>,
     pub rewinds: Vec<Rewind>,
+    pub runs: Vec<Run>,
 }
 
 impl Sandbox {
@@ -37,6 +40,7 @@ impl Sandbox {
                 checkpoints: self.select_checkpoints(db, "ORDER BY number", &[])?,
                 commands: self.select_commands(db, 0)?,
                 rewinds: self.select_rewinds(db)?,
+                runs: self.select_runs(db)?,
             })
         })
     }

@@ -3,12 +3,14 @@
 use std::time::Instant;
 
 use belay_tracing::TraceContext;
+use belay_wire::inside::{RestoreCause, Restored};
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::Checkpoint;
+use super::{Checkpoint, Command};
+use crate::agents::Notice;
 use crate::engine::traced;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::{self, Event, LogKind};
@@ -73,6 +75,16 @@ pub(crate) struct Move {
     pub(crate) actor: String,
     pub(crate) options: RewindOptions,
     trace_id: Option<String>,
+    notice: Notice,
+}
+
+impl Move {
+    /// What completes the requests that the target's programs are waiting on.
+    pub(crate) fn restored(&self) -> Restored {
+        let cause =
+            if matches!(self.way, Way::Redo { .. }) { RestoreCause::Redo } else { RestoreCause::Rewind };
+        Restored { cause, text: self.notice.text.clone() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -106,6 +118,7 @@ pub(crate) fn record_move(db: &Connection, sandbox: SandboxId, done: &Move, save
         "INSERT INTO moves (sandbox, time, actor, saved, target, note, can_redo, trace_id, undid) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
         params![sandbox, Time::now(), done.actor, saved, done.target, note, takes_back.is_none(), done.trace_id, undid],
     )?;
+    done.notice.record(db, sandbox, db.last_insert_rowid(), takes_back, saved)?;
     db.execute("UPDATE moves SET can_redo = 0 WHERE id = ?", [takes_back])?;
     let sql = "SELECT name, (SELECT line FROM commands WHERE id = ?) FROM sandboxes WHERE id = ?";
     let (name, line): (String, Option<String>) = db.query_row(sql, (undid, sandbox), |row| row.try_into())?;
@@ -169,8 +182,6 @@ impl Sandbox {
             belay.note = options.note.as_deref().map(mask),
         ));
         let trace_id = TraceContext::of(&span).map(|trace| trace.trace_id());
-        let actor = self.engine.host.actor.clone();
-        let wanted = Move { target, way, actor, options: options.clone(), trace_id };
         let (Outcome { saved, left_alone, warnings }, reached) = traced(span, || {
             let _locks = self.lock_for_rewind()?;
             // So one that cannot be completed as it was asked for is no trap.
@@ -180,6 +191,9 @@ impl Sandbox {
                     .reporter
                     .notice(&format!("a rewind to {target} was interrupted, and this one takes its place"));
             }
+            let (actor, notice) = (self.engine.host.actor.clone(), self.notice_of(&to, way, options)?);
+            let wanted =
+                Move { target, way, actor, options: options.clone(), trace_id: trace_id.clone(), notice };
             Ok((self.carry_out(&wanted)?, self.head_number()?))
         })?;
         Ok(Moved {
@@ -189,8 +203,22 @@ impl Sandbox {
             duration_ms: started.elapsed().as_millis() as u64,
             left_alone,
             warnings,
-            trace_id: wanted.trace_id,
+            trace_id,
         })
+    }
+
+    /// The caller holds the locks.
+    fn notice_of(&self, to: &CheckpointId, way: Way, options: &RewindOptions) -> Result<Notice> {
+        let route = self.route(self.head_number()?, to.number())?;
+        let is_undone = |command: &&Command| match way {
+            Way::Undo { command: id, .. } => {
+                command.id == id || (self.folder().is_none() && route.undoes(command))
+            }
+            _ => route.undoes(command),
+        };
+        let undone: Vec<&Command> = route.commands.iter().filter(is_undone).collect();
+        let redone: Vec<&Command> = route.commands.iter().filter(|command| route.redoes(command)).collect();
+        Ok(Notice::new(&self.engine.host.actor, to, &undone, &redone, options.note.as_deref()))
     }
 
     /// The caller holds the locks.

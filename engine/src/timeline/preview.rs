@@ -77,22 +77,13 @@ impl Sandbox {
         changes.files.retain(|file| !is_kept(&file.path));
         changes.packages.retain(|package| !is_kept(&package.location));
 
-        let Route { left, entered, fork } = self.route(head, target)?;
-        let commands = self.engine.store.read(|db| self.select_commands(db, fork))?;
-        let ends_in = |branch: &HashMap<u64, u64>, command: &Command| match command.after {
-            Some(after) => after != command.before && branch.contains_key(&after),
-            None => branch.contains_key(&command.before),
-        };
+        let route = self.route(head, target)?;
         let those = |keep: &dyn Fn(&Command) -> bool| {
-            commands.iter().filter(|command| keep(command)).cloned().collect()
+            route.commands.iter().filter(|command| keep(command)).cloned().collect()
         };
         let target = self.checkpoint_at(target)?;
-        // One that was not saved after it ran belongs to whatever came next from where it started.
-        let follows_fork =
-            |command: &Command| command.after.is_none() && command.before == fork && entered.is_empty();
         // In a folder, one that changed no file may still have reached beyond it.
-        let came_later =
-            |command: &Command| command.started_at > target.created_at || ends_in(&left, command);
+        let came_later = |command: &Command| command.started_at > target.created_at || route.leaves(command);
         let (undone, irreversible, outside_edits) = match only.zip(made) {
             Some((Undo { command, until }, made)) => {
                 let is_mixed = !command.saved || command.after.map(Moment::Checkpoint) != Some(*until);
@@ -107,8 +98,8 @@ impl Sandbox {
                 )
             }
             None => {
-                let undone: Vec<Command> = those(&|command| ends_in(&left, command) || follows_fork(command));
-                let outside_edits = self.has_outside_edits(head, &now, &left, &undone, &is_kept)?;
+                let undone: Vec<Command> = those(&|command| route.undoes(command));
+                let outside_edits = self.has_outside_edits(head, &now, &route.left, &undone, &is_kept)?;
                 (undone, those(&|command| command.irreversible && came_later(command)), outside_edits)
             }
         };
@@ -117,7 +108,7 @@ impl Sandbox {
                 && command.ended_at.map_or(command.running, |end| end > target.created_at)
         };
         Ok(Preview {
-            redone: those(&|command| ends_in(&entered, command)),
+            redone: those(&|command| route.redoes(command)),
             carried_on: those(&|command| self.folder().is_none() && was_running(command)),
             outside_edits,
             irreversible,
@@ -137,17 +128,6 @@ impl Sandbox {
             undone,
             left_alone,
         })
-    }
-
-    fn route(&self, mut from: u64, mut to: u64) -> Result<Route> {
-        let (mut left, mut entered) = (HashMap::new(), HashMap::new());
-        // A parent's number is below its child's, so the higher of the two is never the fork.
-        while from != to {
-            let (number, branch) = if from > to { (&mut from, &mut left) } else { (&mut to, &mut entered) };
-            let parent = self.checkpoint_at(*number)?.parent.map_or(0, |parent| parent.number());
-            branch.insert(std::mem::replace(number, parent), parent);
-        }
-        Ok(Route { left, entered, fork: from })
     }
 
     fn has_outside_edits(
@@ -170,11 +150,4 @@ impl Sandbox {
         }
         differs(head, now)
     }
-}
-
-/// The way from one checkpoint to another. Each branch maps a checkpoint to its parent.
-struct Route {
-    left: HashMap<u64, u64>,
-    entered: HashMap<u64, u64>,
-    fork: u64,
 }

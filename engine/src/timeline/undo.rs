@@ -26,14 +26,26 @@ impl Sandbox {
     /// The last command that may have changed something, and whose changes the live state still has.
     pub fn undo_target(&self) -> Result<Undo> {
         self.complete_rewind()?;
-        let timeline = self.timeline()?;
+        let (timeline, is_folder) = (self.timeline()?, self.folder().is_some());
         let lineage = Lineage::of(&timeline, self.head_number()?);
         for (index, command) in timeline.commands.iter().enumerate().rev() {
-            // A folder cannot stop one that is still running.
-            let is_skipped = command.is_read_only() || (command.running && self.folder().is_some());
-            if let Some(until) = (!is_skipped).then(|| lineage.end_of(index)).flatten()
-                && (self.folder().is_none() || self.differs(command.before, until)?)
+            // One that holds others, as a shell does, is its parts.
+            let is_whole = || timeline.commands[index + 1..].iter().any(|part| is_part(part, command));
+            if command.is_read_only() || (is_folder && is_whole()) {
+                continue;
+            }
+            // A folder cannot stop one that is running. An agent's may only seem to, having been interrupted.
+            let (is_running, line) = (command.running && is_folder, &command.line);
+            if is_running && command.session.is_none() {
+                self.engine.reporter.notice(&format!("`{line}` is still running, and is left as it is"));
+            } else if let Some(until) = lineage.end_of(index)
+                && (!is_folder || self.differs(command.before, until)?)
             {
+                if is_running {
+                    self.engine
+                        .reporter
+                        .notice(&format!("`{line}` has reported no end; an undo does not stop it"));
+                }
                 return Ok(Undo { command: command.clone(), until });
             }
         }
@@ -62,6 +74,14 @@ impl Sandbox {
         let (from, to) = (self.view(Moment::Checkpoint(from))?, self.view(to)?);
         Ok(!from.folder(0).snapshot.differs_only_in_times(&to.folder(0).snapshot))
     }
+}
+
+/// A command hands its trace to what it starts.
+fn is_part(part: &Command, whole: &Command) -> bool {
+    whole.session.is_none()
+        && whole.trace_id.is_some()
+        && part.trace_id == whole.trace_id
+        && whole.ended_at.map_or(whole.running, |end| part.started_at < end)
 }
 
 impl<'a> Lineage<'a> {

@@ -7,13 +7,16 @@
 //! ever appended, and [`PROTOCOL`] says which ones an agent knows.
 
 pub mod frame;
+pub mod inside;
 pub mod tcp;
+pub mod terminal;
 mod window;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 pub use window::{CHUNK, WINDOW, Window, weight};
 
+use crate::inside::{Answer, Login, Request, RequestId, Restored};
 use crate::tcp::{ConnectionId, Segment};
 
 pub const PROTOCOL: u32 = 1;
@@ -51,9 +54,15 @@ pub enum ToGuest {
         hostname: String,
         /// Those that are not mounted yet are mounted before any program runs.
         mounts: Vec<MountPoint>,
+        /// What completes the requests that are pending.
+        restored: Restored,
+        /// These replace older copies before any program runs.
+        logins: Vec<Login>,
     },
     Freeze {
         marker: Marker,
+        /// The files to report, below [`inside::AGENTS`].
+        logins: Vec<String>,
     },
     Thaw {
         now: WallClock,
@@ -86,6 +95,10 @@ pub enum ToGuest {
         connection: ConnectionId,
         segment: Segment,
     },
+    Answer {
+        id: RequestId,
+        answer: Answer,
+    },
 }
 
 /// A place in the list of mounts.
@@ -110,6 +123,7 @@ pub enum ToHost {
         marker: Marker,
         flushed: bool,
         processes: Vec<Process>,
+        logins: Vec<Login>,
     },
     Output {
         stream: StreamId,
@@ -130,6 +144,10 @@ pub enum ToHost {
         connection: ConnectionId,
         segment: Segment,
     },
+    Request {
+        id: RequestId,
+        request: Request,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -141,6 +159,16 @@ pub enum Task {
     },
     /// Applies the OCI layer that arrives as input to the root.
     Layer,
+    /// Starts a program on a [`terminal`] that outlives the stream, unless one of this name is running.
+    Keep {
+        name: String,
+        program: Program,
+    },
+    /// Shows the kept terminal of this name, else the one that was shown last. It ends as its program does.
+    View {
+        name: Option<String>,
+        size: TerminalSize,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -186,6 +214,8 @@ pub enum Input {
     Signal(i32),
     /// The reader went away.
     HangUp,
+    /// Moves a view this many rows back into the scrollback.
+    Scroll(i32),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -202,6 +232,13 @@ pub enum Output {
     Failed(String),
     /// From the host and never from the guest: something that whoever waits for the stream should know.
     Notice(String),
+    /// From here on a view's output draws on a screen of this size. A new size begins with an empty screen.
+    Screen {
+        size: TerminalSize,
+        scrolled: u32,
+    },
+    /// There is no such terminal to view.
+    NoTerminal,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -224,6 +261,6 @@ impl Output {
     }
 
     pub fn is_last(&self) -> bool {
-        matches!(self, Self::Exited(_) | Self::Failed(_))
+        matches!(self, Self::Exited(_) | Self::Failed(_) | Self::NoTerminal)
     }
 }

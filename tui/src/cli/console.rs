@@ -177,20 +177,24 @@ impl Console {
             return Err(refused(format!("there is no terminal to ask whether to {action}"))
                 .with_hint("pass -y to agree"));
         }
-        let text: String = question().into_iter().map(|row| render(row, self.colours[1])).collect();
+        if self.ask(question(), false)? { Ok(()) } else { Err(refused("nothing was changed".to_owned())) }
+    }
+
+    /// A question of yes or no. An empty line is `default`.
+    pub(super) fn ask(&self, question: Vec<Row>, default: bool) -> Result<bool> {
+        let text: String = question.into_iter().map(|row| render(row, self.colours[1])).collect();
         self.goes_on()?;
-        self.to_stderr(&format!("{} [y/N] ", text.trim_end()));
+        self.to_stderr(&format!("{} {} ", text.trim_end(), if default { "[Y/n]" } else { "[y/N]" }));
         let mut answer = String::new();
         // There is nothing to wind down while asking, so let Ctrl-C end the process.
         self.cancel();
         let read = io::stdin().read_line(&mut answer);
         self.cancelled.store(false, Ordering::Relaxed);
-        read.doing("read the answer")?;
-        if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
-            Ok(())
-        } else {
-            Err(refused("nothing was changed".to_owned()))
-        }
+        let is_answered = read.doing("read the answer")? > 0;
+        Ok(match answer.trim().to_lowercase().as_str() {
+            "" => default && is_answered,
+            answer => matches!(answer, "y" | "yes"),
+        })
     }
 
     pub(super) fn clear_progress(&self) {

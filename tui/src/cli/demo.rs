@@ -137,7 +137,7 @@ pub(super) fn run(session: &Session, args: &args::Demo) -> Result<()> {
     session.dashboard(dashboard::Start {
         sandbox: Some(sandbox.name().clone()),
         greeting: Some(greeting),
-        readonly: false,
+        ..Default::default()
     })
 }
 

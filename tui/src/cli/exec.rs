@@ -15,16 +15,11 @@ use signal_hook::iterator::Signals;
 
 use super::console::is_interactive;
 use super::{Session, args};
-use crate::environment;
-
-/// Prefers bash, and works where it has been removed. A login shell would replace the image's `PATH`.
-const MACHINE_SHELL: [&str; 3] = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
-/// The image has no entry for most terminals, and all of them understand this one.
-const MACHINE_TERMINAL: &str = "xterm-256color";
+use crate::{environment, shell};
 
 pub(super) fn exec(session: &Session, args: args::Exec) -> Result<u8> {
     let mut exec = Exec::new(args.command);
-    exec.env = args.env.iter().filter_map(|setting| variable(setting).transpose()).collect::<Result<_>>()?;
+    exec.env = variables(&args.env)?;
     (exec.workdir, exec.checkpoint, exec.detach) = (args.workdir, !args.no_checkpoint, args.detach);
     exec.user = args.user;
     run(session, &session.find(&args.sandbox.name)?, exec)
@@ -32,15 +27,13 @@ pub(super) fn exec(session: &Session, args: args::Exec) -> Result<u8> {
 
 pub(super) fn shell(session: &Session, name: &str) -> Result<u8> {
     let sandbox = session.find(name)?;
-    let mut exec = match sandbox.folder() {
-        Some(_) => Exec::new([std::env::var_os("SHELL")
-            .filter(|shell| !shell.is_empty())
-            .unwrap_or_else(|| "sh".into())]),
-        None => Exec::new(MACHINE_SHELL),
-    };
-    exec.title = Some("belay shell".to_owned());
+    let mut exec = shell::command(&sandbox, &session.engine.host().store)?;
     exec.follow_rewinds = true;
     run(session, &sandbox, exec)
+}
+
+pub(super) fn variables(settings: &[OsString]) -> Result<Vec<(OsString, OsString)>> {
+    settings.iter().filter_map(|setting| variable(setting).transpose()).collect()
 }
 
 /// `K=V`, or `K` for the caller's own value. `None` if the caller has none.
@@ -54,13 +47,13 @@ fn variable(setting: &OsStr) -> Result<Option<(OsString, OsString)>> {
     }
 }
 
-fn run(session: &Session, sandbox: &Sandbox, mut exec: Exec) -> Result<u8> {
+pub(super) fn run(session: &Session, sandbox: &Sandbox, mut exec: Exec) -> Result<u8> {
     let console = &session.console;
     let is_machine = sandbox.folder().is_none();
     if is_machine && is_interactive() && !console.is_json() && !exec.detach && io::stderr().is_terminal() {
         exec.terminal = Some(terminal_size());
         let is_dumb = environment::terminal_type() == "dumb";
-        exec.env.insert(0, ("TERM".into(), if is_dumb { "dumb" } else { MACHINE_TERMINAL }.into()));
+        exec.env.insert(0, ("TERM".into(), if is_dumb { "dumb" } else { shell::TERMINAL_TYPE }.into()));
     }
     // Files, not pipes: a child that stays in the background would keep a pipe open.
     let capture = || tempfile::tempfile_in(&session.engine.host().store);
@@ -132,7 +125,7 @@ fn forward_signals(session: &Session, remote: Arc<OnceLock<Remote>>, is_machine:
     Ok(())
 }
 
-fn terminal_size() -> TerminalSize {
+pub(super) fn terminal_size() -> TerminalSize {
     let (columns, rows) = terminal::size().unwrap_or((80, 24));
     TerminalSize { rows, columns }
 }

@@ -1,5 +1,6 @@
 //! The command line: [`args`] in, a call to the engine, and [`console`] out.
 
+mod agent;
 mod args;
 mod browse;
 mod checkpoint;
@@ -8,12 +9,16 @@ mod demo;
 mod diff;
 mod doctor;
 mod exec;
+mod hook;
 mod image;
+mod inside;
+mod install;
 mod log;
 mod recorder;
 #[cfg(test)]
 mod reference;
 mod rewind;
+mod run;
 mod sandbox;
 mod setup;
 mod trace;
@@ -26,10 +31,10 @@ use belay_tracing::Recorder;
 use clap::{CommandFactory, Parser};
 use jiff::tz::TimeZone;
 
-use self::args::{Cli, Command};
+use self::args::{AgentCommand, Cli, Command, Hook, McpCommand, Serve};
 use self::console::Console;
 use crate::config::Config;
-use crate::{dashboard, environment};
+use crate::{dashboard, environment, mcp};
 
 const USAGE_ERROR: u8 = 2;
 /// As with `env` and `timeout`, so that it is not taken for the command's own code.
@@ -44,8 +49,11 @@ struct Session {
 
 pub(crate) fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
+        Ok(Cli {
+            command: Some(Command::Hook(Hook { command: None, agent: Some(agent), wait })), ..
+        }) => return hook::run(agent, wait),
         Ok(cli) => cli,
-        Err(error) => return reject(&error),
+        Err(error) => return hook::despite(&error).unwrap_or_else(|| reject(&error)),
     };
     let console = Arc::new(Console::new(cli.json));
     let is_exec = matches!(cli.command, Some(Command::Exec(_) | Command::Shell(_)));
@@ -88,7 +96,10 @@ fn run(cli: Cli, console: &Arc<Console>) -> Result<u8> {
     match &cli.command {
         Some(_) if cli.readonly => Err(Error::new(ErrorKind::Usage, "--readonly is for the dashboard")
             .with_hint("run `belay --readonly` by itself")),
-        Some(Command::Helper) => belay_engine::run_helper(std::io::stdin().lock()).map(|()| 0),
+        Some(Command::Helper) => belay_engine::run_helper(inside::answer).map(|()| 0),
+        Some(Command::Hook(Hook { command: Some(command), .. })) => {
+            install::hooks(console, command).map(|()| 0)
+        }
         Some(Command::Doctor) => Ok(doctor::run(console)),
         Some(Command::ShellInit { shell }) => {
             recorder::print_script(console, *shell);
@@ -128,6 +139,12 @@ fn completed_command() -> clap::Command {
         .subcommands(shown)
 }
 
+impl Serve {
+    fn settings(self) -> mcp::Settings {
+        mcp::Settings { readonly: self.readonly, allow_host_exec: self.allow_host_exec, actor: self.actor }
+    }
+}
+
 impl Session {
     fn dispatch(&self, cli: Cli) -> Result<u8> {
         let Some(command) = cli.command else {
@@ -135,12 +152,19 @@ impl Session {
                 .dashboard(dashboard::Start { readonly: cli.readonly, ..Default::default() })
                 .map(|()| 0);
         };
-        if !matches!(command, Command::Exec(_) | Command::Shell(_)) {
+        if !matches!(command, Command::Exec(_) | Command::Shell(_) | Command::Agent(_) | Command::Mcp(_)) {
             self.console.cancel_on_signals()?;
         }
         match command {
             Command::Exec(exec) => return exec::exec(self, exec),
             Command::Shell(named) => return exec::shell(self, &named.name),
+            Command::Agent(AgentCommand::Run(run)) => return agent::run(self, &run),
+            Command::Init(consent) => install::init(self, consent),
+            Command::Run(command) => run::run(self, command),
+            Command::Mcp(McpCommand::Serve(serve)) => {
+                let only = serve.sandbox.as_deref().map(|name| self.find(name)).transpose()?;
+                mcp::serve(&self.engine, only, serve.settings())
+            }
             Command::Demo(demo) => demo::run(self, &demo),
             Command::Setup { packages, image, kernel, consent } => {
                 setup::run(self, packages, image, kernel.as_deref(), consent)
@@ -165,7 +189,11 @@ impl Session {
             }
             Command::Cat { name, path, at } => browse::cat(self, &name, &path, &at),
             Command::Trace(command) => trace::run(self, command),
-            Command::Doctor | Command::Completions { .. } | Command::ShellInit { .. } | Command::Helper => {
+            Command::Doctor
+            | Command::Completions { .. }
+            | Command::ShellInit { .. }
+            | Command::Hook(_)
+            | Command::Helper => {
                 unreachable!("these need no store")
             }
         }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 use super::Session;
-use super::args::{Create, Fork, Reach, SandboxCommand};
+use super::args::{Create, Filters, Fork, Machine, Reach, SandboxCommand};
 use crate::view::Row;
 use crate::view::words::{self, age, count, duration};
 
@@ -70,22 +70,33 @@ pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
     }
 }
 
+impl Filters {
+    pub(super) fn options(&self) -> FolderOptions {
+        let mut options = FolderOptions::default();
+        (options.exclude, options.include) = (self.exclude.clone(), self.include.clone());
+        options
+    }
+}
+
+impl Machine {
+    pub(super) fn options(&self, filters: &Filters) -> Result<MachineOptions> {
+        let mut options = MachineOptions::default();
+        options.memory_bytes = self.memory.unwrap_or(options.memory_bytes);
+        options.disk_bytes = self.disk.unwrap_or(options.disk_bytes);
+        (options.packages, options.cpus) = (self.packages.clone(), self.cpus);
+        (options.image, options.allow, options.filters) =
+            (self.image.clone(), self.allow.clone(), filters.options());
+        options.mounts = self.mount.iter().map(|text| Mount::parse(text)).collect::<Result<_>>()?;
+        options.publish = self.publish.iter().map(|text| text.parse()).collect::<Result<_>>()?;
+        Ok(options)
+    }
+}
+
 fn create(session: &Session, create: Create) -> Result<()> {
     let (console, started, name) = (&session.console, std::time::Instant::now(), create.name.parse()?);
-    let mut filters = FolderOptions::default();
-    (filters.exclude, filters.include) = (create.exclude, create.include);
     let sandbox = match &create.folder {
-        Some(path) => session.engine.create_folder(&name, path, &filters)?,
-        None => {
-            let mut options = MachineOptions::default();
-            options.memory_bytes = create.memory.unwrap_or(options.memory_bytes);
-            options.disk_bytes = create.disk.unwrap_or(options.disk_bytes);
-            (options.packages, options.cpus) = (create.packages, create.cpus);
-            (options.image, options.allow, options.filters) = (create.image, create.allow, filters);
-            options.mounts = create.mount.iter().map(|text| Mount::parse(text)).collect::<Result<_>>()?;
-            options.publish = create.publish.iter().map(|text| text.parse()).collect::<Result<_>>()?;
-            session.engine.create_machine(&name, &options)?
-        }
+        Some(path) => session.engine.create_folder(&name, path, &create.filters.options())?,
+        None => session.engine.create_machine(&name, &create.machine.options(&create.filters)?)?,
     };
     sandbox.checkpoint_at(0)?.warnings.iter().for_each(|warning| console.warn(warning));
     let info = sandbox.info()?;

@@ -34,6 +34,7 @@ actions! {
         RewindAtOnce "rewind_at_once" ["R"] "" "Rewind at once, unless that undoes outside edits"
         Undo "undo" ["u"] "undo" "Undo the last command, after a preview"
         Redo "redo" ["U"] "redo" "Redo: take back the last rewind or undo"
+        Terminal "terminal" ["t"] "terminal" "Go to the agent's terminal, or to a shell"
         Fork "fork" ["f"] "" "Fork a new sandbox from the selection"
         Label "label" ["L"] "" "Label the selected checkpoint"
         StartOrStop "start_or_stop" ["S"] "" "Start or stop the machine"
@@ -45,8 +46,8 @@ actions! {
     "Move" {
         Down "down" ["j" "down"] "" "Down"
         Up "up" ["k" "up"] "" "Up"
-        Left "left" ["h" "left"] "" "Left: pan, or fold a directory"
-        Right "right" ["l" "right"] "pan" "Right: pan, or open a directory"
+        Left "left" ["h" "left"] "" "Left: pan, or fold a directory or a run"
+        Right "right" ["l" "right"] "pan" "Right: pan, or open a directory or a run"
         PageDown "page_down" ["pagedown" "ctrl-d"] "" "A page down"
         PageUp "page_up" ["pageup" "ctrl-u"] "" "A page up"
         First "first" ["g" "home"] "" "To the top"
@@ -63,6 +64,13 @@ actions! {
         NextTab "next_tab" ["]"] "next tab" "Next tab"
         PreviousTab "previous_tab" ["["] "" "Previous tab"
         Zoom "zoom" ["+"] "zoom" "Give the pane the whole screen"
+    }
+    "In the terminal" {
+        TerminalCheckpoint "terminal_checkpoint" ["f2"] "checkpoint" "Take a checkpoint"
+        TerminalUndo "terminal_undo" ["f3"] "undo" "Undo the last command, after a preview"
+        ScrollBack "scroll_back" ["alt-pageup"] "scroll" "Scroll back"
+        ScrollForward "scroll_forward" ["alt-pagedown"] "" "Scroll forward"
+        LeaveTerminal "leave_terminal" ["ctrl-]"] "dashboard" "Return. The program keeps running"
     }
     "Timeline" {
         Mark "mark" ["space"] "compare" "Mark a row, to compare it with the cursor"
@@ -102,7 +110,12 @@ impl Action {
 
     /// Whether `--readonly` disables it.
     pub(super) fn changes_something(self) -> bool {
-        self.entry().group == ACTIONS[0].group
+        self.entry().group == ACTIONS[0].group || self.is_for_terminal()
+    }
+
+    /// The terminal's keys are a set of their own.
+    pub(super) fn is_for_terminal(self) -> bool {
+        self.entry().group == Self::LeaveTerminal.entry().group
     }
 }
 
@@ -116,6 +129,10 @@ impl From<KeyEvent> for Key {
         let unshifted = event.modifiers - KeyModifiers::SHIFT;
         match event.code {
             KeyCode::Char(c) if shifted => Self(KeyCode::Char(c.to_ascii_uppercase()), unshifted),
+            // A terminal sends the same byte for both.
+            KeyCode::Char('5') if event.modifiers == KeyModifiers::CONTROL => {
+                Self(KeyCode::Char(']'), event.modifiers)
+            }
             KeyCode::Tab | KeyCode::BackTab if shifted => Self(KeyCode::BackTab, unshifted),
             code => Self(code, event.modifiers),
         }
@@ -185,7 +202,7 @@ impl Keymap {
                 let key = Key::from(
                     Key::parse(text).ok_or_else(|| setting.error(format!("{text:?} is not a key"), hint))?,
                 );
-                match keymap.action(key) {
+                match keymap.find(key, action.is_for_terminal()) {
                     Some(other) if other != action => {
                         let other = other.entry().name;
                         return Err(setting.error(
@@ -200,8 +217,20 @@ impl Keymap {
         Ok(keymap)
     }
 
+    /// Outside the terminal, its keys work too unless they mean something else.
     pub(super) fn action(&self, key: Key) -> Option<Action> {
-        self.0.iter().find(|(bound, _)| *bound == key).map(|(_, action)| *action)
+        self.find(key, false).or_else(|| self.in_terminal(key))
+    }
+
+    pub(super) fn in_terminal(&self, key: Key) -> Option<Action> {
+        self.find(key, true)
+    }
+
+    fn find(&self, key: Key, in_terminal: bool) -> Option<Action> {
+        self.0
+            .iter()
+            .find(|(bound, action)| *bound == key && action.is_for_terminal() == in_terminal)
+            .map(|(_, action)| *action)
     }
 
     pub(super) fn keys(&self, action: Action) -> Vec<String> {

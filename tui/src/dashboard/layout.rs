@@ -28,6 +28,8 @@ pub(super) struct Areas {
     /// `tab` as the Trace tab divides it. The ruler is on the row above `spans`.
     pub(super) spans: Rect,
     pub(super) attributes: Rect,
+    /// All of `detail` within its border.
+    pub(super) terminal: Rect,
     pub(super) footer: Rect,
 }
 
@@ -37,14 +39,17 @@ pub(super) fn inside(area: Rect) -> Rect {
 
 impl Areas {
     /// `tree` is the width that the tree of files could use.
-    pub(super) fn new(screen: Rect, zoomed: Option<Pane>, sandboxes: usize, tree: u16) -> Self {
+    pub(super) fn new(screen: Rect, focus: Pane, is_zoomed: bool, sandboxes: usize, tree: u16) -> Self {
         use Constraint::{Fill, Length};
         let [header, body, footer] = Layout::vertical([Length(1), Fill(1), Length(1)]).areas(screen);
         let mut areas = Self { header, body, footer, ..Self::default() };
+        // Half of a narrow screen is no use to a terminal.
+        let zoomed =
+            (is_zoomed || (focus == Pane::Terminal && screen.width < SIDE_BY_SIDE_FROM)).then_some(focus);
         match zoomed {
             Some(Pane::Sandboxes) => areas.sandboxes = body,
             Some(Pane::Timeline) => areas.timeline = body,
-            Some(Pane::Detail | Pane::Diff) => areas.detail = body,
+            Some(Pane::Detail | Pane::Diff | Pane::Terminal) => areas.detail = body,
             None if screen.width >= SIDE_BY_SIDE_FROM => {
                 let side;
                 [side, areas.detail] =
@@ -61,6 +66,7 @@ impl Areas {
                     Layout::horizontal([Length((screen.width / 4).min(24)), Fill(1)]).areas(top);
             }
         }
+        areas.terminal = inside(areas.detail);
         [areas.heading, areas.tab] = Layout::vertical([Length(1), Fill(1)]).areas(inside(areas.detail));
         let tree = if zoomed == Some(Pane::Diff) {
             0

@@ -1,12 +1,14 @@
 //! The dashboard.
 //!
 //! An event goes into the [`state`], which answers with effects. [`workers`] run the [`jobs`] among them and
-//! send the results back as events. [`draw`] only reads the state, and runs when it has changed.
+//! send the results back as events. [`draw`] only reads the state, and runs when it has changed. The
+//! terminal pane has a [`link`] of its own.
 
 mod draw;
 mod jobs;
 mod keys;
 mod layout;
+mod link;
 mod screen;
 mod state;
 #[cfg(test)]
@@ -17,7 +19,7 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::time::Duration;
 
-use belay_engine::{Context, Engine, Result, SandboxName};
+use belay_engine::{Context, Engine, Result, SandboxName, TerminalSize};
 use jiff::Timestamp;
 pub(crate) use keys::Keymap;
 #[cfg(test)]
@@ -43,6 +45,14 @@ pub(crate) struct Start {
     pub(crate) sandbox: Option<SandboxName>,
     pub(crate) greeting: Option<String>,
     pub(crate) readonly: bool,
+    /// Begin in the sandbox's terminal of this name.
+    pub(crate) terminal: Option<String>,
+}
+
+/// That of the terminal pane, on a screen of this size.
+pub(crate) fn terminal_size(screen: TerminalSize) -> TerminalSize {
+    let screen = ratatui::layout::Rect::new(0, 0, screen.columns, screen.rows);
+    state::size_of(layout::Areas::new(screen, state::Pane::Terminal, false, 1, 0).terminal)
 }
 
 pub(crate) fn run(engine: &Engine, config: &Config, mut start: Start) -> Result<()> {
@@ -86,6 +96,7 @@ async fn show(engine: &Engine, mut app: App, mouse: bool) -> io::Result<Exit> {
                     Effect::Query(query) => workers.query(query),
                     Effect::Operate(operation) => workers.operate(*operation),
                     Effect::Cancel => workers.cancel_operation(),
+                    Effect::Terminal(order) => workers.order(order),
                     Effect::Copy(text) => Screen::copy(&text)?,
                     Effect::Suspend => screen.suspend()?,
                     Effect::Exit(exit) => return Ok(exit),

@@ -6,7 +6,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use belay_engine::{
-    Engine, Exec, FolderOptions, Host, Progress, Reporter, RewindOptions, Sandbox, SandboxKind, Streams,
+    Agent, Caller, Engine, Exec, FolderOptions, HookEvent, Host, Progress, Reporter, RewindOptions, Sandbox,
+    SandboxKind, Streams,
 };
 use belay_themes::{Depth, Theme};
 use crossterm::event::KeyCode;
@@ -360,4 +361,39 @@ fn search_opens_the_fold_that_hides_a_match_and_the_diff_keys_reshape_the_view()
     assert!(shows("}", "18 unchanged lines") && shows("{ {", "28 unchanged lines"));
     assert!(shows("s", " 1    − DEBUG = False") && shows("s", "1 − DEBUG = False"));
     assert!(shows("/ 'limit_15' enter", "LIMIT_15 = 15"));
+}
+
+#[test]
+fn a_run_shows_all_that_it_changed_and_stays_folded_under_its_prompt() {
+    let fixture = Fixture::empty();
+    let (sandbox, directory) = (fixture.track(), fixture.directory.path().join("shop"));
+    let hook = |name: &str, text: &str| {
+        let event = serde_json::json!({
+            "session_id": "s", "hook_event_name": name, "prompt": text, "last_assistant_message": text,
+            "tool_name": "Write", "tool_input": {"file_path": text},
+        });
+        let event = HookEvent::parse(Agent::Claude, event.to_string().as_bytes(), &directory);
+        let deadline = std::time::Instant::now() + std::time::Duration::from_secs(600);
+        fixture.engine.hook(&event, &Caller::Host { pid: std::process::id(), launched_in: None }, deadline);
+    };
+    let write = |name: &str| {
+        hook("PreToolUse", name);
+        fixture.write(name, "text\n");
+        hook("PostToolUse", name);
+    };
+    hook("UserPromptSubmit", "add\nfiles");
+    ["one", "two", "wrong"].into_iter().for_each(write);
+    sandbox.undo(&sandbox.undo_target().unwrap(), &RewindOptions::default()).unwrap();
+    hook("PreToolUse", "denied");
+    write("three");
+    hook("Stop", "There are three.");
+
+    let mut session = fixture.open(140, 20);
+    let open = session.press("g j").screen(140, 20);
+    assert!(open.contains("shop-run-1 add files  → There are three.") && open.contains("Files 3"), "{open}");
+    session.press("enter").send(Event::StoreChanged { timeline: true, spans: false });
+    let folded = session.screen(140, 20);
+    assert!(folded.contains("▸   claude add files") && !folded.contains("Write t"), "{folded}");
+    assert_eq!(session.press("l").screen(140, 20), open);
+    assert!(session.press("r").screen(140, 20).contains("to shop-ckpt-0"));
 }

@@ -12,6 +12,7 @@ use tokio::sync::Semaphore;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::jobs::{Operation, Query};
+use super::link::{Link, Order};
 use super::state::Event;
 
 /// One job may still be winding down while its successor starts.
@@ -24,6 +25,7 @@ pub(super) struct Workers {
     events: UnboundedSender<Event>,
     queries: HashMap<Discriminant<Query>, (Arc<Semaphore>, Arc<Handle>)>,
     operation: Option<Arc<Handle>>,
+    terminal: Option<Link>,
 }
 
 /// A job's line to the dashboard.
@@ -95,7 +97,13 @@ impl Workers {
                 (timeline || spans).then(|| changes.send(Event::StoreChanged { timeline, spans }).ok());
             }
         });
-        Self { engine: engine.clone(), events: events.clone(), queries: HashMap::new(), operation: None }
+        Self {
+            engine: engine.clone(),
+            events: events.clone(),
+            queries: HashMap::new(),
+            operation: None,
+            terminal: None,
+        }
     }
 
     fn handle(&self, shown: Option<Mutex<Instant>>) -> Arc<Handle> {
@@ -137,6 +145,17 @@ impl Workers {
             let outcome = tokio::task::spawn_blocking(move || operation.run(&engine, &reporter)).await;
             handle.send(Event::Finished(outcome.unwrap_or_else(|error| Err(crashed(&error)))));
         });
+    }
+
+    pub(super) fn order(&mut self, order: Order) {
+        match (order, &self.terminal) {
+            (Order::Attach { sandbox, name, size, picture }, _) => {
+                let sandbox = sandbox.with_reporter(self.handle(None));
+                self.terminal = Some(Link::open(sandbox, name, size, picture, self.events.clone()));
+            }
+            (Order::Detach, _) | (_, None) => self.terminal = None,
+            (order, Some(link)) => link.send(order),
+        }
     }
 
     pub(super) fn cancel_operation(&self) {

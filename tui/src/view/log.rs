@@ -5,7 +5,7 @@ use belay_themes::{Palette, Role};
 use jiff::tz::TimeZone;
 
 use super::Row;
-use super::words::actor;
+use super::words::{actor, one_line};
 
 pub(crate) fn row(entry: &LogEntry, zone: &TimeZone, palette: &Palette) -> Row {
     let text = |name| entry.detail(name).unwrap_or_default();
@@ -33,6 +33,13 @@ pub(crate) fn row(entry: &LogEntry, zone: &TimeZone, palette: &Palette) -> Row {
             });
             vec![Row::plain(format!("$ {line}")), status.unwrap_or_default()]
         }
+        LogKind::Prompt | LogKind::Message => {
+            vec![Row::of(text("run"), palette[Role::Accent]), Row::plain(one_line(text("text")))]
+        }
+        LogKind::Denied => vec![
+            Row::of(format!("$ {line}"), palette[Role::Warning]),
+            Row::of(text("reason"), palette[Role::Dim]),
+        ],
         LogKind::Network if is("allowed") => vec![Row::plain(format!("reached {}", text("host")))],
         LogKind::Network => {
             vec![

@@ -54,3 +54,18 @@ pub(crate) fn place(info: &belay_engine::SandboxInfo) -> String {
         None => info.path.clone().unwrap_or_default(),
     }
 }
+
+/// With each run of white space as one blank.
+pub(crate) fn one_line(text: &str) -> String {
+    text.split_whitespace().take(500).collect::<Vec<_>>().join(" ")
+}
+
+/// What became of a command, unless it simply succeeded.
+pub(crate) fn result(command: &belay_engine::Command) -> Option<String> {
+    match command.exit_code {
+        _ if command.running => Some("running".to_owned()),
+        Some(code) if code != 0 => Some(format!("exit {code}")),
+        _ if command.unanswered && command.saved => Some("no result".to_owned()),
+        _ => command.after.is_none().then(|| "unsaved".to_owned()),
+    }
+}

@@ -103,6 +103,11 @@ impl Engine {
         self.collect_garbage()
     }
 
+    /// Whether the user has made an image the default.
+    pub fn has_chosen_image(&self) -> Result<bool> {
+        self.store.read(|db| Ok(db.prepare("SELECT 1 FROM images WHERE is_default")?.exists([])?))
+    }
+
     /// Machines get this image from now on, unless they name another.
     pub fn set_default_image(&self, image: &Image) -> Result<()> {
         self.store.write(|db| {

@@ -1,4 +1,4 @@
-//! What belay adds to any image, as a last layer: name resolution, and the host's certificate authorities.
+//! What belay adds to any image, as a last layer: name resolution, the host's certificate authorities, and `belay`.
 
 use std::io;
 
@@ -17,6 +17,7 @@ use crate::tree::Files;
 const ADDED: &str = "usr/local/share/ca-certificates/belay-host.crt";
 /// For programs that bring a list of their own.
 const BUNDLE_VARIABLES: [&str; 3] = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT"];
+const CLIENT: &str = "usr/local/bin/belay";
 const MAX_BUNDLE: u64 = 16 << 20;
 
 /// Returns the layer, and how programs start on top of it.
@@ -55,6 +56,7 @@ pub(super) fn furnish(image: &Files, config: &Config, trusted: &Authorities) -> 
     for (path, mode, owner) in [(place("tmp"), 0o1777, None), (workdir.clone(), 0o755, Some(&account.user))] {
         directories.extend(image.find(&path, false)?.is_none().then_some((path, mode, owner)));
     }
+    let has_belay = image.find(&place(CLIENT), false)?.is_some();
     let pack = || {
         let mut layer = tar::Builder::new(Vec::new());
         for (path, mode, owner) in directories {
@@ -72,6 +74,13 @@ pub(super) fn furnish(image: &Files, config: &Config, trusted: &Authorities) -> 
             "etc/hostname",
             "/proc/sys/kernel/hostname",
         )?;
+        if !has_belay {
+            layer.append_link(
+                &mut header(EntryType::Symlink, 0o777, 0),
+                CLIENT,
+                belay_wire::inside::PROGRAM,
+            )?;
+        }
         layer.into_inner()
     };
     Ok((pack().doing("prepare the image")?, Defaults { env, workdir, account }))

@@ -204,7 +204,7 @@ pub(super) fn ask(engine: &Engine, machine: &MachineSpec, script: &str) -> Resul
     }
     let _untraced = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
     let mut vm = Vm::new(engine, machine.hardware, TEMPLATE_HOSTNAME, || ())?;
-    if vm.load(state).and_then(|()| vm.run(Vec::new())) != Ok(true) {
+    if vm.load(state).and_then(|()| vm.run(Vec::new(), Default::default())) != Ok(true) {
         vm = boot(engine, kernel, machine.hardware, state.disk, Accelerator::best(), false)?;
     }
     let program = defaults.program(["sh", "-c", script].map(Into::into).into(), None, Attachment::Pipes);
@@ -230,7 +230,7 @@ fn boot(
     engine.reporter.step("booting", 0, None)?;
     let mut vm = Vm::new(engine, hardware, TEMPLATE_HOSTNAME, || ())?;
     vm.boot(&kernel.boot_files(&engine.store, bare)?, disk, accelerator)?;
-    if vm.run(Vec::new())? { Ok(vm) } else { Err(vm.failure("the machine did not boot")) }
+    if vm.run(Vec::new(), Default::default())? { Ok(vm) } else { Err(vm.failure("the machine did not boot")) }
 }
 
 fn build_disk(

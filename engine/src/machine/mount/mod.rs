@@ -16,7 +16,7 @@ mod tests;
 mod tree;
 
 use std::ffi::OsStr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use belay_wire::MountPoint;
 use bstr::ByteSlice;
@@ -48,6 +48,15 @@ pub struct Mount {
 }
 
 impl Mount {
+    /// Where an agent finds its project.
+    pub fn of_project(host: &Path) -> Self {
+        Self {
+            host: host.to_owned(),
+            guest: TreePath::machine_root().join(&crate::PROJECT_MOUNT[1..]),
+            read_only: false,
+        }
+    }
+
     /// Reads `HOST:GUEST`, with `:ro` or `:rw` behind it or not.
     pub fn parse(text: &OsStr) -> Result<Self> {
         let bytes = text.as_encoded_bytes();

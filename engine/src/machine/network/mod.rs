@@ -67,6 +67,22 @@ impl Sandbox {
         self.set_rules(what, false)
     }
 
+    /// Allows `what` for the time of `work`, and then puts back the rules as they were.
+    pub(crate) fn allowing<T>(&self, what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let before = self.current()?.machine_spec()?.policy.clone();
+        let mut added = self.allow(what)?;
+        added.retain(|rule| !before.rules().contains(rule));
+        let outcome = work();
+        self.change_spec(|db, spec| {
+            if let Spec::Machine(machine) = spec {
+                machine.policy.withdraw(&added, &before);
+            }
+            let withdrawn = added.iter().map(|rule| Rule { allowed: false, ..rule.clone() });
+            withdrawn.into_iter().try_for_each(|rule| rule.log(db, self.id, &self.engine.host.actor))
+        })?;
+        control::enforce(self).and(outcome)
+    }
+
     fn set_rules(&self, what: &str, allowed: bool) -> Result<Vec<Rule>> {
         let machine = self.machine_spec()?;
         let rules = what.parse::<Wanted>()?.rules(&self.engine, machine, allowed)?;

@@ -110,6 +110,17 @@ impl Policy {
     }
 }
 
+impl Policy {
+    /// Takes `added` out again, and puts back what they replaced in `before`.
+    pub(super) fn withdraw(&mut self, added: &[Rule], before: &Self) {
+        self.0.retain(|rule| !added.contains(rule));
+        let was_replaced = |old: &&Rule| added.iter().any(|rule| rule.target.hosts == old.target.hosts);
+        let replaced: Vec<Rule> =
+            before.0.iter().filter(was_replaced).filter(|old| !self.0.contains(old)).cloned().collect();
+        self.0.extend(replaced);
+    }
+}
+
 impl Extend<Rule> for Policy {
     /// A denial replaces all that it covers. A permission leaves narrower denials of other hosts standing.
     fn extend<T: IntoIterator<Item = Rule>>(&mut self, rules: T) {

@@ -1,9 +1,10 @@
 //! The benchmarks. Each prints a Markdown table, and measures its peer in the same run.
 //!
-//! Arguments choose among `machine`, `sharing`, `folder` and `dashboard`. Without any, all run.
+//! Arguments choose among `machine`, `sharing`, `folder`, `hook` and `dashboard`. Without any, all run.
 
 mod dashboard;
 mod folder;
+mod hook;
 mod machine;
 mod sharing;
 
@@ -11,15 +12,16 @@ use std::time::{Duration, Instant};
 
 fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).collect();
-    let all: [(&str, fn()); 4] = [
+    let all: [(&str, fn()); 5] = [
         ("machine", machine::run),
         ("sharing", sharing::run),
         ("folder", folder::run),
+        ("hook", hook::run),
         ("dashboard", dashboard::run),
     ];
     assert!(
         wanted.iter().all(|name| all.iter().any(|(known, _)| known == name)),
-        "choose among machine, sharing, folder and dashboard"
+        "choose among machine, sharing, folder, hook and dashboard"
     );
     for (name, run) in
         all.into_iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name))

@@ -1,4 +1,4 @@
-# Records commands in belay's folder sandboxes. It needs bash 4.4, and leaves the DEBUG trap to others.
+# Records commands in belay's sandboxes. It needs bash 4.4, and leaves the DEBUG trap to others.
 __belay_begin() {
     local entry guess=
     entry=$(HISTTIMEFORMAT= builtin history 1)
@@ -10,6 +10,8 @@ __belay_begin() {
     entry=${entry#"${entry%%[0-9]*}"}
     entry=${entry#"${entry%%[!0-9]*}"}
     builtin printf %s "${entry:2}" | @BELAY@ __record $$ $guess >/dev/null
+    # A machine was rewound to this moment. As after Ctrl-C, the shell drops the line.
+    if (($? == 3)); then builtin kill -INT $$ $BASHPID; fi
 }
 
 __belay_end() {

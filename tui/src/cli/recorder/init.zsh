@@ -1,7 +1,9 @@
-# Records commands in belay's folder sandboxes.
+# Records commands in belay's sandboxes.
 __belay_begin() {
     __belay_ran=1
     builtin print -rn -- "${1:-$3}" | @BELAY@ __record $$ >/dev/null
+    # A machine was rewound to this moment. As after Ctrl-C, the shell drops the line.
+    if (( $? == 3 )); then builtin kill -INT $$; fi
     return 0
 }
 

@@ -1,8 +1,9 @@
 //! Records what a person types in a shell: the script for its profile, and the command that this calls.
 
 use std::io::Read;
+use std::path::Path;
 
-use belay_engine::{Context, Result, Typed, quote};
+use belay_engine::{Answer, Context, Inside, RestoreCause, Result, Typed, quote};
 
 use super::Session;
 use super::args::{Record, Shell};
@@ -10,14 +11,20 @@ use super::console::Console;
 use crate::environment;
 
 const MAX_LINE: u64 = 1 << 20;
+/// The scripts know this code.
+const DO_NOT_RUN: u8 = 3;
 
-pub(super) fn print_script(console: &Console, shell: Shell) {
+/// It calls belay by its path, so that recording goes on when a command changes `PATH`.
+pub(super) fn script(shell: Shell, program: &Path) -> String {
     let template = match shell {
         Shell::Bash => include_str!("init.bash"),
         Shell::Zsh => include_str!("init.zsh"),
     };
-    // By its path, so that recording goes on when a command changes `PATH`.
-    let script = template.replace("@BELAY@", &quote(environment::program().as_os_str().as_encoded_bytes()));
+    template.replace("@BELAY@", &quote(program.as_os_str().as_encoded_bytes()))
+}
+
+pub(super) fn print_script(console: &Console, shell: Shell) {
+    let script = script(shell, &environment::program());
     console.result(&serde_json::json!({ "script": script }), || console.write(script.as_bytes()));
 }
 
@@ -30,8 +37,34 @@ pub(super) fn record(session: &Session, record: &Record) -> Result<()> {
     std::io::stdin().take(MAX_LINE).read_to_end(&mut line).doing("read the command")?;
     // A directory that has been deleted is in no sandbox.
     let Ok(directory) = environment::current_directory() else { return Ok(()) };
-    let line = String::from_utf8_lossy(&line);
-    let mut typed = Typed::new(line.trim(), &directory, record.shell);
+    begin(record, &line, &directory, |typed| session.engine.begin_typed(typed))
+}
+
+pub(super) fn record_inside(inside: &Inside, record: &Record) -> Result<Answer> {
+    match (inside.restored.as_ref().filter(|restored| restored.cause != RestoreCause::Start), record.exit) {
+        (Some(_), Some(_)) => Ok(()),
+        (Some(_), None) => {
+            let errors =
+                "belay: the machine is back at the moment before this command, which does not run again\n"
+                    .to_owned();
+            return Ok(Answer { errors, code: DO_NOT_RUN, ..Answer::default() });
+        }
+        (None, Some(_)) => inside.sandbox.end_typed_inside(record.shell, record.exit),
+        (None, None) => {
+            begin(record, &inside.input, &inside.directory, |typed| inside.sandbox.begin_typed_inside(typed))
+        }
+    }
+    .map(|()| Answer::default())
+}
+
+fn begin(
+    record: &Record,
+    line: &[u8],
+    directory: &Path,
+    begin: impl FnOnce(&Typed) -> Result<()>,
+) -> Result<()> {
+    let line = String::from_utf8_lossy(line);
+    let mut typed = Typed::new(line.trim(), directory, record.shell);
     typed.is_guess = record.guess;
-    session.engine.begin_typed(&typed).map_err(|error| error.within("this command runs unsaved"))
+    begin(&typed).map_err(|error| error.within("this command runs unsaved"))
 }

@@ -46,6 +46,7 @@ pub(super) fn footer(canvas: &mut Canvas, area: Rect) {
         (_, Some(notice), _) if notice.is_warning => {
             Row::of(format!(" ! {}", notice.text), palette[Role::Warning])
         }
+        (.., Some(busy)) if app.attached.is_some() && !app.is_undoing() => progress(app, busy),
         (.., Some(busy)) => progress(app, busy).between(hint(app, Action::Back, "cancel").text(" "), width),
         (_, Some(notice), _) => Row::of(" ✓ ", palette[Role::Added]).text(&notice.text),
         _ => hints(app, width),
@@ -79,18 +80,20 @@ fn hint(app: &App, action: Action, text: &str) -> Row {
         .unwrap_or_default()
 }
 
-/// Those that suit the pane, for as far as they fit. Help and quit always do.
+/// Those that suit the pane, for as far as they fit. The ways out always do.
 fn hints(app: &App, width: usize) -> Row {
     use Action::{
         Allow, Back, Checkpoint, Copy, CriticalPath, Cross, Mark, Next, NextError, NextTab, Open, Redo,
-        Rewind, Search, Split, Undo, Wrap, Zoom, ZoomIn,
+        Rewind, ScrollBack, Search, Split, Terminal, TerminalCheckpoint, TerminalUndo, Undo, Wrap, Zoom,
+        ZoomIn,
     };
     let suited: &[Action] = match (app.focus, app.tab) {
         _ if app.is_first_screen() => &[Open],
+        (Pane::Terminal, _) => &[TerminalCheckpoint, TerminalUndo, ScrollBack],
         _ if app.needle.is_some() => &[Next, Back],
         _ if app.remedy().is_some() => &[Allow, NextTab, Search, Back],
         (Pane::Sandboxes | Pane::Timeline, _) => {
-            &[Checkpoint, Rewind, Undo, Redo, Mark, NextTab, Open, Search]
+            &[Checkpoint, Rewind, Undo, Redo, Mark, Terminal, NextTab, Open, Search]
         }
         (_, Tab::Files) => &[Next, Split, Wrap, Zoom, Back, Open, NextTab, Search, Rewind],
         (_, Tab::Trace) => &[ZoomIn, NextError, CriticalPath, Cross, Copy, NextTab, Back],
@@ -104,7 +107,9 @@ fn hints(app: &App, width: usize) -> Row {
         .as_ref()
         .map(|needle| Row::of(format!("/{}", needle.text()), app.palette[Role::Match]).text("  "))
         .unwrap_or_default();
-    let always = join(&[Action::Help, Action::Quit]).text(" ");
+    let always =
+        join(if app.attached.is_some() { &[Action::LeaveTerminal] } else { &[Action::Help, Action::Quit] })
+            .text(" ");
     let mut fitting = (0..=suited.len())
         .rev()
         .map(|count| Row::plain(" ").then(search.clone()).then(join(&suited[..count])));

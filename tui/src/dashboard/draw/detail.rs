@@ -9,7 +9,7 @@ use crate::dashboard::keys::Action;
 use crate::dashboard::layout::Areas;
 use crate::dashboard::state::{App, Pane, Spans, Tab};
 use crate::view::waterfall::{self, Trace};
-use crate::view::words::{actor, count, duration};
+use crate::view::words::{actor, count, duration, one_line};
 use crate::view::{Row, log};
 
 const TAB_GAP: &str = " │ ";
@@ -120,6 +120,13 @@ fn heading(app: &App, width: usize) -> Row {
             let row = Row::of(format!(" {} $ ", actor(&command.actor)), palette[Role::Dim])
                 .and(&command.line, ratatui::style::Style::new().bold());
             row.and(took.unwrap_or_default(), palette[Role::Dim])
+        }
+        None if let Some(run) = history.run(entry) => {
+            let said =
+                run.last_message.as_ref().map(|text| format!("  → {}", one_line(text))).unwrap_or_default();
+            let row = Row::of(format!(" {} ", run.id), palette[Role::Dim]);
+            row.then(Row::of(history.title(entry), ratatui::style::Style::new().bold()).clip(width / 3))
+                .text(said)
         }
         None => {
             let by = entry

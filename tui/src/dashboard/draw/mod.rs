@@ -5,6 +5,7 @@ mod detail;
 mod dialogs;
 mod files;
 mod sidebar;
+mod terminal;
 mod welcome;
 
 use belay_engine::Error;
@@ -28,7 +29,10 @@ pub(super) fn draw(frame: &mut Frame, app: &App) {
     } else {
         sidebar::sandboxes(&mut canvas, areas.sandboxes);
         sidebar::timeline(&mut canvas, areas.timeline);
-        detail::draw(&mut canvas, &areas);
+        match &app.attached {
+            Some(attached) => terminal::draw(&mut canvas, &areas, attached),
+            None => detail::draw(&mut canvas, &areas),
+        }
     }
     bars::header(&mut canvas, areas.header);
     bars::footer(&mut canvas, areas.footer);

@@ -10,7 +10,7 @@ use crate::dashboard::keys::Action;
 use crate::dashboard::layout::inside;
 use crate::dashboard::state::{App, Entry, History, Kind, Pane};
 use crate::view::Row;
-use crate::view::words::{actor, age};
+use crate::view::words::{actor, age, result};
 
 /// Lanes further right share the last column.
 const MAX_LANES: usize = 5;
@@ -59,11 +59,16 @@ fn row(app: &App, history: &History, entry: &Entry, width: usize) -> Row {
         .is_some_and(|command| command.destructive || tally.is_some_and(|tally| tally.is_destructive()));
     let is_manual =
         checkpoint.is_some_and(|checkpoint| checkpoint.cause == Cause::Manual || checkpoint.label.is_some());
-    let is_unsaved = command.is_some_and(|command| !command.running && command.after.is_none());
+    let is_unsaved =
+        command.is_some_and(|command| !command.running && (command.after.is_none() || command.unanswered));
+    let run = history.run(entry);
+    let is_folded = run.is_some_and(|run| history.folded.contains(&run.number));
     let (glyph, role) = match entry.kind {
         Kind::Join(into) => return join(entry, into, history.lanes, palette),
         _ if app.current.mark.is_some() && app.current.mark == history.id(entry) => ("◆", Role::Renamed),
         Kind::Now => ("◌", Role::Focus),
+        Kind::Run { .. } if is_folded => ("▸", Role::Renamed),
+        Kind::Run { .. } => ("▾", Role::Renamed),
         _ if entry.number == Some(history.head) => ("@", Role::Accent),
         Kind::Outside => ("~", Role::Changed),
         _ if command.is_some_and(|command| command.running) => ("▶", Role::Added),
@@ -82,27 +87,39 @@ fn row(app: &App, history: &History, entry: &Entry, width: usize) -> Row {
     let lead = match (command, checkpoint) {
         (Some(command), _) => format!("{} ", actor(&command.actor)),
         (None, Some(checkpoint)) => format!("{} ", checkpoint.id.number()),
+        _ if let Some(run) = run => format!("{} ", run.actor),
         _ => String::new(),
     };
     let style = match entry.kind {
         Kind::Command(_) if is_destructive => palette[Role::Removed],
+        Kind::Run { .. } => palette[Role::Renamed],
         Kind::Checkpoint if is_manual => palette[Role::Accent],
         Kind::Checkpoint | Kind::Outside => palette[Role::Dim],
         _ => ratatui::style::Style::new(),
     };
     let status = match command {
-        Some(command) if command.running => Row::of("running", palette[Role::Added]),
-        Some(command) if has_failed => {
-            Row::of(format!("exit {}", command.exit_code.unwrap_or_default()), palette[Role::Error])
+        Some(command) if let Some(result) = result(command) => Row::of(
+            result,
+            palette[if command.running {
+                Role::Added
+            } else if has_failed {
+                Role::Error
+            } else {
+                Role::Warning
+            }],
+        ),
+        _ if is_folded && history.steps(entry).any(|step| step.destructive) => {
+            Row::of("!", palette[Role::Error])
         }
-        _ if is_unsaved => Row::of("unsaved", palette[Role::Warning]),
         _ if checkpoint.is_some_and(|checkpoint| checkpoint.forced) => {
             Row::of("forced", palette[Role::Warning])
         }
         _ => Row::new(),
     };
-    let time =
-        command.map(|command| command.started_at).or(checkpoint.map(|checkpoint| checkpoint.created_at));
+    let time = command
+        .map(|command| command.started_at)
+        .or(checkpoint.map(|checkpoint| checkpoint.created_at))
+        .or(run.map(|run| run.started_at));
     let age = Row::of(
         format!("{:>3}", time.map(|time| age(time, app.now)).unwrap_or_default()),
         palette[Role::Dim],

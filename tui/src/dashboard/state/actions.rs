@@ -92,7 +92,14 @@ impl App {
             (Action::TrackFolder, ..) => self.dialog = self.setup.directory.as_deref().map(Dialog::track),
             (Action::CreateMachine, ..) => self.dialog = ask(Question::MachineName, ""),
             (Action::RunDemo, ..) => self.exit(Exit::Demo),
-            (Action::Checkpoint, Some(sandbox), _) => self.operate(Operation::Checkpoint(sandbox, None)),
+            (Action::Terminal, ..) => self.attach(None),
+            (Action::LeaveTerminal, ..) => self.leave_terminal(),
+            (Action::ScrollBack | Action::ScrollForward, ..) => {
+                self.scroll_terminal(action == Action::ScrollBack)
+            }
+            (Action::Checkpoint | Action::TerminalCheckpoint, Some(sandbox), _) => {
+                self.operate(Operation::Checkpoint(sandbox, None))
+            }
             (Action::CheckpointLabelled, Some(sandbox), _) => {
                 self.dialog = ask(Question::NewLabel(sandbox), "")
             }
@@ -106,7 +113,9 @@ impl App {
                 let name = format!("{}-{}", sandbox.name(), target.id.number());
                 self.dialog = ask(Question::ForkName(sandbox, target.id), &name)
             }
-            (Action::Undo, Some(sandbox), _) => self.operate(Operation::FindUndo(sandbox)),
+            (Action::Undo | Action::TerminalUndo, Some(sandbox), _) => {
+                self.operate(Operation::FindUndo(sandbox))
+            }
             (Action::Allow, Some(sandbox), _) => match self.remedy().map(str::to_owned) {
                 Some(host) => self.operate(Operation::Allow(sandbox, host)),
                 None => self.warn("select a refused host in the Log tab first"),
@@ -137,8 +146,14 @@ impl App {
         if let Some(busy) = &self.busy {
             return self.warn(format!("still {}; try again when that is done", busy.activity));
         }
-        self.busy =
-            Some(Busy { activity: operation.activity().to_owned(), done: 0, total: None, exit: None });
+        let is_undo = matches!(operation, Operation::FindUndo(_) | Operation::Undo(..));
+        self.busy = Some(Busy {
+            activity: operation.activity().to_owned(),
+            done: 0,
+            total: None,
+            exit: None,
+            is_undo,
+        });
         self.effects.push(Effect::Operate(Box::new(operation)));
     }
 
@@ -157,7 +172,7 @@ impl App {
             match self.focus {
                 Pane::Diff => self.focus = Pane::Detail,
                 Pane::Detail | Pane::Sandboxes => self.focus = Pane::Timeline,
-                Pane::Timeline => self.current.mark = None,
+                Pane::Timeline | Pane::Terminal => self.current.mark = None,
             }
         }
     }
@@ -213,6 +228,7 @@ impl App {
             (Pane::Sandboxes, _) => self.selected().map(|listed| listed.info.name.to_string()),
             (Pane::Timeline, _) => self.entry().and_then(|(history, entry)| match history.command(entry) {
                 Some(command) => Some(command.line.clone()),
+                None if let Some(run) = history.run(entry) => Some(run.id.clone()),
                 None => Some(history.checkpoint(entry.number?)?.id.to_string()),
             }),
             (_, Tab::Files) => self.tree().and_then(|tree| {

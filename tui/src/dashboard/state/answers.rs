@@ -113,10 +113,13 @@ impl App {
         self.sandboxes = Some(listed);
     }
 
-    fn replace_history(&mut self, history: Result<Box<History>>) {
+    fn replace_history(&mut self, mut history: Result<Box<History>>) {
         // A look at a machine writes to the catalog too, and must not set off the next look.
         if self.history().zip(history.as_ref().ok()).is_none_or(|(old, new)| old.timeline != new.timeline) {
             let selected = self.entry().and_then(|(history, entry)| history.id(entry));
+            if let (Some(old), Ok(new)) = (self.history(), &mut history) {
+                new.fold(old.folded.clone());
+            }
             self.current.history = Some(history);
             self.current.asked.look_again();
             self.current.tallies.retain(|pair, _| pair.to != Moment::Now);

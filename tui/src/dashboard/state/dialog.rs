@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use belay_engine::{Checkpoint, CheckpointId, Error, Preview, Result, Sandbox, Undo};
+use belay_engine::{Checkpoint, CheckpointId, Error, Preview, Result, Sandbox, SandboxName, Undo};
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use tui_input::backend::crossterm::EventHandler;
 use tui_input::{Input, InputRequest};
@@ -46,14 +46,8 @@ impl Dialog {
         Self::Rewind { sandbox, target: Box::new(target), undone, preview: None, note: Input::default() }
     }
 
-    /// Suggests the directory's own name, made fit for a sandbox.
     pub(super) fn track(directory: &Path) -> Self {
-        let name = directory
-            .file_name()
-            .unwrap_or_default()
-            .to_string_lossy()
-            .replace(|c: char| !c.is_ascii_alphanumeric() && !"._".contains(c), "-");
-        Self::Ask(Question::FolderName, name.trim_matches(['-', '.', '_']).into())
+        Self::Ask(Question::FolderName, SandboxName::suggest(directory).as_str().into())
     }
 
     fn input(&mut self) -> Option<&mut Input> {
@@ -76,8 +70,11 @@ impl Dialog {
 impl App {
     /// The actions that the palette offers for `query`, best first.
     pub(in crate::dashboard) fn palette_matches(&self, query: &str) -> Vec<Action> {
-        let offered: Vec<Action> =
-            ACTIONS.iter().map(|entry| entry.action).filter(|&action| self.allows(action)).collect();
+        let offered: Vec<Action> = ACTIONS
+            .iter()
+            .map(|entry| entry.action)
+            .filter(|&action| self.allows(action) && !action.is_for_terminal())
+            .collect();
         let texts: Vec<String> = offered
             .iter()
             .map(|action| format!("{} {}", action.entry().description, action.entry().name))

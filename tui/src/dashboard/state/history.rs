@@ -2,9 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use belay_engine::{Cause, Checkpoint, Command, Moment, SandboxKind, Timeline};
+use belay_engine::{Cause, Checkpoint, Command, Moment, Run, SandboxKind, Timeline};
 
 use super::Pair;
+use crate::view::words::one_line;
 
 /// Holds a selection while rows come and go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -12,6 +13,7 @@ pub(in crate::dashboard) enum RowId {
     Now,
     Checkpoint(u64),
     Command(u64),
+    Run(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,6 +24,12 @@ pub(in crate::dashboard) enum Kind {
     Outside,
     /// An index into the timeline's commands.
     Command(usize),
+    /// An agent's prompt, above its newest step. Each is an index: into the runs, and of its steps.
+    Run {
+        run: usize,
+        first: usize,
+        last: usize,
+    },
     /// The end of a branch, where its lane joins the one given. It cannot be selected.
     Join(usize),
 }
@@ -41,6 +49,8 @@ pub(in crate::dashboard) struct History {
     pub(in crate::dashboard) entries: Vec<Entry>,
     pub(in crate::dashboard) lanes: usize,
     pub(in crate::dashboard) head: u64,
+    /// The runs whose steps are hidden.
+    pub(in crate::dashboard) folded: HashSet<u64>,
     kind: SandboxKind,
     /// A machine is saved before every command. Of those checkpoints, the ones known to hold outside edits.
     edited: HashSet<u64>,
@@ -92,6 +102,7 @@ impl History {
             head,
             kind,
             edited: HashSet::new(),
+            folded: HashSet::new(),
         };
         history.lay_out();
         history
@@ -104,6 +115,24 @@ impl History {
         if self.edited.len() > known {
             self.lay_out();
         }
+    }
+
+    pub(super) fn fold(&mut self, runs: HashSet<u64>) {
+        if self.folded != runs {
+            self.folded = runs;
+            self.lay_out();
+        }
+    }
+
+    pub(in crate::dashboard) fn run(&self, entry: &Entry) -> Option<&Run> {
+        if let Kind::Run { run, .. } = entry.kind { self.timeline.runs.get(run) } else { None }
+    }
+
+    /// Those of a run's row, oldest first.
+    pub(in crate::dashboard) fn steps(&self, entry: &Entry) -> impl Iterator<Item = &Command> + Clone {
+        let range = if let Kind::Run { first, last, .. } = entry.kind { first..last + 1 } else { 0..0 };
+        let number = self.run(entry).map(|run| run.number);
+        self.timeline.commands[range].iter().filter(move |command| command.run == number)
     }
 
     pub(in crate::dashboard) fn checkpoint(&self, number: u64) -> Option<&Checkpoint> {
@@ -122,6 +151,7 @@ impl History {
         match entry.kind {
             Kind::Now => Some(RowId::Now),
             Kind::Command(_) => self.command(entry).map(|command| RowId::Command(command.id)),
+            Kind::Run { .. } => self.run(entry).map(|run| RowId::Run(run.number)),
             _ => entry.number.map(RowId::Checkpoint),
         }
     }
@@ -141,12 +171,19 @@ impl History {
                 .iter()
                 .rposition(|entry| self.command(entry).is_some_and(|command| command.before == number))
         })
+        .or_else(|| {
+            self.entries.iter().position(|entry| self.steps(entry).any(|step| step.after == Some(number)))
+        })
     }
 
     /// What a row changed.
     pub(in crate::dashboard) fn pair(&self, entry: &Entry) -> Option<Pair> {
         match (entry.kind, self.command(entry)) {
             (Kind::Now, _) => Some(Pair { from: self.head, to: Moment::Now }),
+            (Kind::Run { first, last, .. }, _) => {
+                let (first, last) = (&self.timeline.commands[first], &self.timeline.commands[last]);
+                Some(Pair { from: first.before, to: Moment::Checkpoint(last.after.unwrap_or(last.before)) })
+            }
             (_, Some(command)) if command.running => Some(Pair { from: command.before, to: Moment::Now }),
             (_, Some(command)) => Some(Pair { from: command.before, to: Moment::Checkpoint(command.after?) }),
             _ => self.step_to(entry.number?),
@@ -196,7 +233,7 @@ impl History {
 
     /// A row's trace and its span there.
     pub(super) fn span(&self, entry: &Entry) -> Option<(&str, &str)> {
-        let (trace, span) = match self.command(entry) {
+        let (trace, span) = match self.command(entry).or_else(|| self.steps(entry).next()) {
             Some(command) => (&command.trace_id, &command.span_id),
             None => self
                 .checkpoint(entry.number.unwrap_or(self.head))
@@ -217,7 +254,8 @@ impl History {
         match (entry.kind, self.command(entry), checkpoint) {
             (Kind::Now, ..) => "now".to_owned(),
             (Kind::Outside, ..) => "outside edits".to_owned(),
-            (_, Some(command), _) => command.line.clone(),
+            (Kind::Run { run, .. }, ..) => one_line(&self.timeline.runs[run].prompt),
+            (_, Some(command), _) => one_line(&command.line),
             (_, _, Some(Checkpoint { label: Some(label), .. })) => label.clone(),
             (_, _, Some(checkpoint)) => match checkpoint.cause {
                 Cause::Create => "created".to_owned(),
@@ -295,17 +333,35 @@ impl History {
         graph
     }
 
+    /// The row of each run that has steps, by its number.
+    fn headings(&self) -> HashMap<u64, Kind> {
+        let mut headings = HashMap::new();
+        for (index, command) in self.timeline.commands.iter().enumerate() {
+            let Some(number) = command.run else { continue };
+            let Ok(run) = self.timeline.runs.binary_search_by_key(&number, |run| run.number) else {
+                continue;
+            };
+            if let Kind::Run { last, .. } =
+                headings.entry(number).or_insert(Kind::Run { run, first: index, last: index })
+            {
+                *last = index;
+            }
+        }
+        headings
+    }
+
     fn lay_out(&mut self) {
         // For each lane, the row that it runs down to.
         let mut lanes: Vec<Option<usize>> = Vec::new();
         self.entries.clear();
+        let mut headings = self.headings();
         for (row, (kind, number, parent)) in self.graph().rows.into_iter().enumerate().rev() {
             let lane = [Some(row), None]
                 .into_iter()
                 .find_map(|wanted| lanes.iter().position(|&awaited| awaited == wanted))
                 .unwrap_or(lanes.len());
             lanes.resize(lanes.len().max(lane + 1), None);
-            lanes[lane] = None;
+            let begins_lane = lanes[lane].take().is_none();
             let passing = |lanes: &[Option<usize>]| {
                 lanes
                     .iter()
@@ -314,7 +370,14 @@ impl History {
                     .map(|(lane, awaited)| u64::from(awaited.is_some()) << lane)
                     .sum()
             };
-            self.entries.push(Entry { kind, number, lane, passing: passing(&lanes) });
+            let entry = Entry { kind, number, lane, passing: passing(&lanes) };
+            let run = self.command(&entry).and_then(|command| command.run);
+            let heading = run.and_then(|run| headings.remove(&run));
+            // A branch must keep a row to begin with.
+            let is_hidden =
+                run.is_some_and(|run| self.folded.contains(&run)) && (heading.is_some() || !begins_lane);
+            self.entries.extend(heading.map(|kind| Entry { kind, number: None, ..entry }));
+            self.entries.extend((!is_hidden).then_some(entry));
             // Two lanes that run to the same row become the left one of the two.
             match lanes.iter().position(|&awaited| awaited.is_some() && awaited == parent) {
                 Some(other) => {

@@ -10,6 +10,7 @@ mod mouse;
 mod movement;
 mod queries;
 mod spans;
+mod terminal;
 mod viewer;
 
 use std::collections::HashMap;
@@ -30,12 +31,14 @@ use queries::Asked;
 pub(super) use queries::{ContentKey, DiffKey, Pair};
 use ratatui::layout::Rect;
 pub(super) use spans::Spans;
+pub(super) use terminal::{Attached, size_of};
 use viewer::{Frame, Viewer};
 
 use super::Start;
 use super::jobs::{Done, Operation, Query};
 use super::keys::{Action, Keymap};
 use super::layout::{Areas, SPLIT_FROM, inside};
+use super::link::Order;
 use crate::view::changes::Tally;
 use crate::view::syntax::Colours;
 use crate::view::waterfall::Trace;
@@ -72,6 +75,7 @@ pub(super) enum Event {
     Log(Sandbox, Result<Box<Log>>),
     Progress(String, u64, Option<u64>),
     Notice(String),
+    TerminalChanged,
     Finished(Result<Done>),
 }
 
@@ -79,6 +83,7 @@ pub(super) enum Effect {
     Query(Query),
     Operate(Box<Operation>),
     Cancel,
+    Terminal(Order),
     Copy(String),
     Suspend,
     Exit(Exit),
@@ -97,6 +102,8 @@ pub(super) enum Pane {
     /// The tab's list: files, packages, processes, spans or entries.
     Detail,
     Diff,
+    /// It takes the place of the tabs.
+    Terminal,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -139,6 +146,7 @@ pub(super) struct Busy {
     pub(super) total: Option<u64>,
     /// The user has asked to leave, and it is being waited for.
     exit: Option<Exit>,
+    is_undo: bool,
 }
 
 pub(super) struct Notice {
@@ -178,6 +186,9 @@ pub(super) struct App {
     pub(super) sandbox_cursor: Cursor,
     /// The sandbox to select once it is listed.
     wanted: Option<SandboxName>,
+    /// The terminal to go to then.
+    wanted_terminal: Option<String>,
+    pub(super) attached: Option<Attached>,
     pub(super) store_bytes: u64,
     pub(super) current: Current,
     pub(super) focus: Pane,
@@ -213,6 +224,8 @@ impl App {
             sandboxes: None,
             sandbox_cursor: Cursor::default(),
             wanted: start.sandbox,
+            wanted_terminal: start.terminal,
+            attached: None,
             store_bytes: 0,
             current: Current::default(),
             focus: Pane::Timeline,
@@ -242,12 +255,17 @@ impl App {
                 self.notice = None;
                 match self.dialog.take() {
                     Some(dialog) => self.key_in_dialog(dialog, key),
+                    None if self.attached.is_some() => self.key_in_terminal(key),
                     None => {
                         self.setup.keymap.action(key.into()).into_iter().for_each(|action| self.act(action))
                     }
                 }
             }
             Event::Mouse(mouse) => self.mouse(mouse),
+            Event::TerminalChanged => self.terminal_changed(),
+            Event::Paste(text) if self.dialog.is_none() && self.attached.is_some() => {
+                self.paste_in_terminal(&text)
+            }
             Event::Paste(text) => self.dialog.iter_mut().for_each(|dialog| dialog.paste(&text)),
             Event::Resize(columns, rows) => self.size = Rect::new(0, 0, columns, rows),
             Event::Background(colour) => {
@@ -266,6 +284,11 @@ impl App {
         }
         if !before.zip(self.sandbox()).is_some_and(|(before, after)| before.is(after)) {
             self.current = Current::default();
+            self.leave_terminal();
+            self.wanted_terminal
+                .take_if(|_| self.sandboxes.is_some())
+                .into_iter()
+                .for_each(|name| self.attach(Some(name)));
         }
         if !is_tick {
             self.is_dirty = true;
@@ -287,7 +310,8 @@ impl App {
     pub(super) fn areas(&self) -> Areas {
         Areas::new(
             self.size,
-            self.is_zoomed.then_some(self.focus),
+            self.focus,
+            self.is_zoomed,
             self.listed().len(),
             self.tree().map_or(0, |tree| tree.width),
         )
@@ -416,6 +440,7 @@ impl App {
 
     /// Brings every selection into view.
     fn settle(&mut self) {
+        self.settle_terminal();
         if self.focus == Pane::Diff && self.tab != Tab::Files {
             self.focus = Pane::Detail;
         }

@@ -12,6 +12,12 @@ impl App {
             return;
         }
         let (areas, position) = (self.areas(), Position::new(event.column, event.row));
+        if self.attached.is_some() && areas.detail.contains(position) {
+            if areas.terminal.contains(position) {
+                self.mouse_in_terminal(event, areas.terminal.as_position());
+            }
+            return;
+        }
         let list = match self.tab {
             Tab::Files => areas.tree,
             Tab::Trace => areas.spans,
@@ -53,6 +59,7 @@ impl App {
                 self.current.cursor.click(row, rows);
                 self.step(pane, 0);
             }
+            Pane::Terminal => {}
             Pane::Diff => drop(self.with_viewer(|viewer, frame| viewer.unfold(Some(row), frame))),
             Pane::Detail => match self.outline() {
                 Some(outline) => {

@@ -51,6 +51,7 @@ impl App {
                     self.current.cursor.step(if by < 0 { -1 } else { 1 }, rows);
                 }
             }
+            (Pane::Terminal, _) => {}
             (Pane::Diff, _) => drop(self.with_viewer(|viewer, frame| viewer.scroll(by, frame))),
             (Pane::Detail, Tab::Files | Tab::Trace) => {
                 self.outline().into_iter().for_each(|outline| outline.step(by))
@@ -62,7 +63,9 @@ impl App {
     pub(super) fn open(&mut self) {
         match self.focus {
             Pane::Sandboxes => self.focus = Pane::Timeline,
+            Pane::Timeline if let Some(is_folded) = self.is_run_folded() => self.fold_run(!is_folded),
             Pane::Timeline => self.focus = Pane::Detail,
+            Pane::Terminal => {}
             Pane::Detail
                 if self.tab == Tab::Files && self.tree().is_some_and(|tree| tree.file().is_some()) =>
             {
@@ -107,9 +110,25 @@ impl App {
                     outline.selected().into_iter().for_each(|node| outline.set_folded(node, false))
                 });
             }
+            (Pane::Timeline, _) if self.is_run_folded() == Some(rightwards) => self.fold_run(!rightwards),
+            (Pane::Timeline, _) if rightwards => self.focus = Pane::Detail,
             _ if rightwards => self.open(),
             (Pane::Detail, _) => self.focus = Pane::Timeline,
             _ => self.focus = Pane::Sandboxes,
+        }
+    }
+
+    /// `None` unless a run is selected.
+    fn is_run_folded(&self) -> Option<bool> {
+        self.entry().and_then(|(history, entry)| Some(history.folded.contains(&history.run(entry)?.number)))
+    }
+
+    /// Only rows below the selection come and go.
+    fn fold_run(&mut self, is_folded: bool) {
+        let number = self.entry().and_then(|(history, entry)| Some(history.run(entry)?.number));
+        if let (Some(number), Some(Ok(history))) = (number, &mut self.current.history) {
+            let others = history.folded.iter().copied().filter(|&other| other != number);
+            history.fold(others.chain(is_folded.then_some(number)).collect());
         }
     }
 
@@ -143,6 +162,7 @@ impl App {
                 });
                 row.map(|row| self.current.cursor.at = row).is_some()
             }
+            (Pane::Terminal, _) => false,
             (Pane::Diff, _) => {
                 self.with_viewer(|viewer, frame| viewer.next_match(&needle, backwards, frame)) == Some(true)
             }

@@ -73,7 +73,7 @@ fn news<T: Clone + PartialEq>(asked: &mut Option<T>, wanted: Option<T>) -> Optio
 impl App {
     /// Between the marked row and the selected one, else what the selected one changed.
     pub(in crate::dashboard) fn pair(&self) -> Option<Pair> {
-        let (history, entry) = self.entry()?;
+        let (history, entry) = self.entry().filter(|_| self.attached.is_none())?;
         let marked = self
             .current
             .mark

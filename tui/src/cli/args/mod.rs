@@ -1,10 +1,13 @@
 //! The command line. The doc comments here are the help and the reference in the manual.
 
+mod agents;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
+pub(super) use self::agents::{AgentCommand, AgentRun, Hook, HookCommand, McpCommand, RunCommand, Serve};
 use crate::config::parse_size;
 
 const AFTER_HELP: &str = "Without a command, belay opens the dashboard.
@@ -12,6 +15,9 @@ const AFTER_HELP: &str = "Without a command, belay opens the dashboard.
 NAME may be `.`, or be left out where it is the only operand: that means the sandbox that holds the current directory.
 REF is a checkpoint's id, number or label, `@` for head, `@~2`, or a time such as `10m ago` or `14:03`. \
 Commands that only read also take `now`.";
+
+const MACHINE_FLAGS: [&str; 9] =
+    ["image", "mount", "packages", "memory", "cpus", "disk", "driver", "allow", "publish"];
 
 /// Undo for AI coding agents: save, compare and rewind whole machines and folders
 #[derive(Parser)]
@@ -47,6 +53,11 @@ pub(super) enum Command {
     },
     /// Say what works here, what does not, and the fix
     Doctor,
+    /// Track this folder, and hook the coding agents that are installed
+    Init(Consent),
+    /// Start a coding agent in a sandbox
+    #[command(subcommand)]
+    Agent(AgentCommand),
     /// Create, list, stop, start and remove sandboxes
     #[command(subcommand)]
     Sandbox(SandboxCommand),
@@ -135,6 +146,14 @@ pub(super) enum Command {
         #[arg(long, value_name = "N")]
         last: Option<u64>,
     },
+    /// List and show agents' runs
+    #[command(subcommand)]
+    Run(RunCommand),
+    /// Save and record an agent's step. The agent calls this, with its event on standard input
+    Hook(Hook),
+    /// Offer belay's tools to an agent
+    #[command(subcommand)]
+    Mcp(McpCommand),
     /// Print the script that records a shell's commands in tracked folders, for `eval` in its profile
     ShellInit {
         /// The shell
@@ -255,18 +274,31 @@ pub(super) struct Fork {
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("files").args(["folder", "mount"])))]
+#[command(group(ArgGroup::new("patterns").args(["exclude", "include"]).multiple(true).requires("files")))]
 pub(super) struct Create {
     /// Letters, digits, dots, dashes and underscores
     pub(super) name: String,
     /// Track this host directory instead of making a machine
-    #[arg(long, value_name = "PATH", conflicts_with_all = ["image", "packages", "memory", "cpus", "disk", "driver", "allow", "publish"])]
+    #[arg(long, value_name = "PATH", conflicts_with_all = MACHINE_FLAGS)]
     pub(super) folder: Option<PathBuf>,
+    #[command(flatten)]
+    pub(super) filters: Filters,
+    #[command(flatten)]
+    pub(super) machine: Machine,
+}
+
+#[derive(Args)]
+pub(super) struct Filters {
     /// Leave out what matches, as in .gitignore
-    #[arg(long, value_name = "GLOB", requires = "files")]
+    #[arg(long, value_name = "GLOB")]
     pub(super) exclude: Vec<String>,
     /// Save a matching cache directory all the same
-    #[arg(long, value_name = "GLOB", requires = "files")]
+    #[arg(long, value_name = "GLOB")]
     pub(super) include: Vec<String>,
+}
+
+#[derive(Args, Default, PartialEq)]
+pub(super) struct Machine {
     /// An OCI reference, an OCI layout, a `docker save` archive or a root filesystem's tar [default: Debian 13]
     #[arg(long, conflicts_with = "packages")]
     pub(super) image: Option<String>,
@@ -296,7 +328,7 @@ pub(super) struct Create {
     pub(super) driver: Option<Driver>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(super) enum Driver {
     Auto,
     Qemu,

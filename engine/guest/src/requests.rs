@@ -1,0 +1,68 @@
+//! Passes programs' requests to the host. None is ever sent again: a restore completes all that are pending.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+
+use belay_wire::inside::{Answer, MAX_REQUESTS, Request, RequestId, Restored};
+use belay_wire::{ToHost, frame};
+
+use crate::link::Link;
+use crate::{lock, report};
+
+/// What a client reads back.
+pub(crate) type Completion = Result<Answer, Restored>;
+
+pub(crate) struct Requests {
+    link: Link,
+    pending: Mutex<HashMap<RequestId, Sender<Completion>>>,
+    has_room: Condvar,
+}
+
+/// It has no path, so no command can delete it.
+pub(crate) fn address() -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name("belay")
+}
+
+impl Requests {
+    pub(crate) fn start(link: Link) -> io::Result<Arc<Self>> {
+        let listener = UnixListener::bind_addr(&address()?)?;
+        let requests = Arc::new(Self { link, pending: Mutex::default(), has_room: Condvar::new() });
+        let own = Arc::clone(&requests);
+        std::thread::spawn(move || {
+            for (id, client) in (0..).map(RequestId).zip(listener.incoming().flatten()) {
+                let requests = Arc::clone(&own);
+                let spawned = std::thread::Builder::new().spawn(move || requests.serve(id, &client));
+                report("serve a request", spawned.map(drop));
+            }
+        });
+        Ok(requests)
+    }
+
+    fn serve(&self, id: RequestId, client: &UnixStream) -> Option<()> {
+        let request: Request = frame::Reader::new(client).read().ok()??;
+        let (sender, completion) = channel();
+        let waited = self.has_room.wait_while(lock(&self.pending), |pending| pending.len() >= MAX_REQUESTS);
+        let mut pending = waited.unwrap_or_else(PoisonError::into_inner);
+        pending.insert(id, sender);
+        self.link.send(&ToHost::Request { id, request });
+        drop(pending);
+        frame::write(client, &completion.recv().ok()?).ok()
+    }
+
+    pub(crate) fn answer(&self, id: RequestId, answer: Answer) {
+        lock(&self.pending).remove(&id).and_then(|client| client.send(Ok(answer)).ok());
+        self.has_room.notify_one();
+    }
+
+    /// The host hears only what is sent after `rejoin`, so no request may come between that and the completion.
+    pub(crate) fn complete_all(&self, restored: &Restored, rejoin: impl FnOnce()) {
+        let mut pending = lock(&self.pending);
+        pending.drain().for_each(|(_, client)| drop(client.send(Err(restored.clone()))));
+        rejoin();
+        self.has_room.notify_all();
+    }
+}

@@ -1,0 +1,70 @@
+//! What a hook writes back. It never says yes: that would skip a question that the agent has for its user.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use serde_json::json;
+
+use super::event::Kind;
+use super::{Agent, HookEvent};
+use crate::risk::{Effect, Place};
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum HookAnswer {
+    Pass,
+    /// The agent goes on, and its user is shown this.
+    Warn(String),
+    /// The tool is not run, and the model is told this.
+    Deny(String),
+}
+
+impl HookEvent {
+    /// The answer when no checkpoint can be taken.
+    pub fn unsaved(&self, reason: impl Display) -> HookAnswer {
+        let anywhere = Place { root: Path::new("/"), directory: Path::new("/") };
+        match &self.kind {
+            Kind::Before(tool) if tool.judge(anywhere).1.effect == Effect::Destructive => {
+                HookAnswer::Deny(format!(
+                    "belay did not run this call. It is destructive and could not be undone, because no checkpoint can be \
+                 taken: {reason}. Tell the user, and do not try another way."
+                ))
+            }
+            _ if self.is_before_tool() => HookAnswer::Warn(format!("this step runs unsaved: {reason}")),
+            Kind::Other => HookAnswer::Pass,
+            _ => HookAnswer::Warn(format!("this step is not saved yet: {reason}")),
+        }
+    }
+
+    /// What to print, with exit code 0.
+    pub fn reply(&self, answer: &HookAnswer) -> String {
+        let reply = match (self.agent, answer) {
+            (Agent::Cursor, HookAnswer::Deny(reason)) => {
+                json!({"permission": "deny", "user_message": reason, "agent_message": reason})
+            }
+            // Cursor has no other way to say nothing, and takes silence for a refusal.
+            (Agent::Cursor, _) => {
+                let mut reply = match self.kind {
+                    Kind::Before(_) | Kind::Unreadable { .. } => json!({"permission": "allow"}),
+                    Kind::Prompt(_) => json!({"continue": true}),
+                    _ => json!({}),
+                };
+                if let HookAnswer::Warn(text) = answer {
+                    reply["user_message"] = format!("belay: {text}").into();
+                }
+                reply
+            }
+            (Agent::Gemini, HookAnswer::Deny(reason)) => json!({"decision": "deny", "reason": reason}),
+            (_, HookAnswer::Deny(reason)) => json!({"hookSpecificOutput": {
+                "hookEventName": "PreToolUse",
+                "permissionDecision": "deny",
+                "permissionDecisionReason": reason,
+            }}),
+            (_, HookAnswer::Warn(text)) => json!({"systemMessage": format!("belay: {text}")}),
+            // With nothing on standard output, Gemini CLI would read standard error.
+            (Agent::Gemini, HookAnswer::Pass) => json!({}),
+            (_, HookAnswer::Pass) => return String::new(),
+        };
+        format!("{reply}\n")
+    }
+}

@@ -1,0 +1,278 @@
+//! What an agent writes to its hook. Agents change monthly, so every field may be missing or of another type.
+
+use std::borrow::Cow;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::{Agent, Outcome, head};
+use crate::exec::quote;
+use crate::risk::{Place, Risk};
+
+const BEFORE_TOOL: [&str; 4] = ["PreToolUse", "preToolUse", "BeforeTool", "beforeShellExecution"];
+const MAX_KEY: usize = 200;
+/// Tools that only read, or that only talk.
+const READERS: [&str; 15] = [
+    "Read",
+    "Grep",
+    "Glob",
+    "LS",
+    "WebFetch",
+    "WebSearch",
+    "TodoWrite",
+    "update_plan",
+    "view_image",
+    "read_file",
+    "read_many_files",
+    "list_directory",
+    "glob",
+    "grep_search",
+    "web_fetch",
+];
+
+/// One call of a hook, in terms that hold for every agent.
+#[derive(Clone, Debug)]
+pub struct HookEvent {
+    pub(super) agent: Agent,
+    pub(super) session: String,
+    /// The agent's directory first, then any others that it works in.
+    pub(super) directories: Vec<PathBuf>,
+    pub(super) kind: Kind,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Kind {
+    Start,
+    Prompt(String),
+    Before(Tool),
+    After(Tool, Outcome),
+    /// The agent has had its say. There may be several before it stops.
+    Message(String),
+    Stop(Option<String>),
+    End,
+    /// It is cut short, or is no JSON.
+    Unreadable {
+        is_before: bool,
+    },
+    Other,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Tool {
+    pub(super) name: String,
+    /// What pairs its two events.
+    pub(super) key: String,
+    pub(super) action: Action,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Action {
+    Shell {
+        line: String,
+        directory: PathBuf,
+    },
+    Edit {
+        verb: &'static str,
+        paths: Vec<String>,
+        deletes: bool,
+    },
+    /// It may change anything.
+    Unknown,
+    /// It changes nothing, or is one of belay's own.
+    Harmless,
+}
+
+impl HookEvent {
+    /// `directory` is the hook's own, which counts if the event names none.
+    pub fn parse(agent: Agent, input: &[u8], directory: &Path) -> Self {
+        let input = String::from_utf8_lossy(input);
+        let parsed = serde_json::from_str(&without_lone_surrogates(input.trim_start_matches('\u{feff}')));
+        let Some(event) = parsed.ok().filter(Value::is_object) else {
+            let is_before = BEFORE_TOOL.iter().any(|name| input.contains(&format!("\"{name}\"")));
+            return Self {
+                agent,
+                session: String::new(),
+                directories: vec![directory.to_owned()],
+                kind: Kind::Unreadable { is_before },
+            };
+        };
+        let roots = event["workspace_roots"].as_array().into_iter().flatten();
+        let named = std::iter::once(&event["cwd"]).chain(roots).filter_map(Value::as_str).map(PathBuf::from);
+        let mut directories: Vec<PathBuf> = named.filter(|path| path.is_absolute()).collect();
+        directories.extend(directories.is_empty().then(|| directory.to_owned()));
+        Self {
+            // Cursor runs Claude Code's hooks too.
+            agent: if event["cursor_version"].is_string() { Agent::Cursor } else { agent },
+            session: head(text(&event, &["conversation_id", "session_id"]).unwrap_or_default(), MAX_KEY),
+            directories,
+            kind: Kind::of(&event),
+        }
+    }
+
+    pub(super) fn is_before_tool(&self) -> bool {
+        matches!(self.kind, Kind::Before(_) | Kind::Unreadable { is_before: true })
+    }
+}
+
+impl Kind {
+    fn of(event: &Value) -> Self {
+        let owned = |names| text(event, names).map(str::to_owned);
+        match text(event, &["hook_event_name"]).unwrap_or_default() {
+            name if BEFORE_TOOL.contains(&name) => Self::Before(Tool::of(event)),
+            "PostToolUse"
+            | "PostToolUseFailure"
+            | "postToolUse"
+            | "postToolUseFailure"
+            | "AfterTool"
+            | "afterShellExecution" => Self::After(Tool::of(event), outcome(event)),
+            "SessionStart" | "sessionStart" => Self::Start,
+            "UserPromptSubmit" | "beforeSubmitPrompt" | "BeforeAgent" => {
+                Self::Prompt(owned(&["prompt"]).unwrap_or_default())
+            }
+            "afterAgentResponse" => owned(&["text"]).map_or(Self::Other, Self::Message),
+            "Stop" | "StopFailure" | "stop" | "AfterAgent" => {
+                Self::Stop(owned(&["last_assistant_message", "prompt_response"]))
+            }
+            "SessionEnd" | "sessionEnd" => Self::End,
+            _ => Self::Other,
+        }
+    }
+}
+
+impl Tool {
+    fn of(event: &Value) -> Self {
+        // Cursor's shell events are their own input.
+        let (name, input) =
+            text(event, &["tool_name"]).map_or(("Shell", event), |name| (name, &event["tool_input"]));
+        let words = input["command"].as_array().map(|words| {
+            words
+                .iter()
+                .filter_map(Value::as_str)
+                .map(|word| quote(word.as_bytes()))
+                .collect::<Vec<_>>()
+                .join(" ")
+        });
+        let command = words.or_else(|| Some(text(input, &["command", "cmd"])?.to_owned()));
+        let paths = text(input, &["file_path", "notebook_path", "path", "target_file"]).map(str::to_owned);
+        let edit =
+            |verb| Action::Edit { verb, paths: paths.iter().cloned().collect(), deletes: verb == "Delete" };
+        let action = match (name, &command) {
+            ("Bash" | "PowerShell" | "Shell" | "run_shell_command", Some(line)) => Action::Shell {
+                line: line.trim().to_owned(),
+                directory: text(input, &["working_directory", "dir_path", "workdir"])
+                    .unwrap_or_default()
+                    .into(),
+            },
+            ("apply_patch", Some(patch)) => Action::of_patch(patch),
+            ("Write" | "write_file", _) => edit("Write"),
+            ("Edit" | "MultiEdit" | "NotebookEdit" | "replace", _) => edit("Edit"),
+            ("Delete", _) => edit("Delete"),
+            _ if READERS.contains(&name) || is_belays(name) => Action::Harmless,
+            _ => Action::Unknown,
+        };
+        // Without an id, only what both events surely have alike.
+        let key = text(event, &["tool_use_id"]).map_or_else(
+            || blake3::hash(format!("{name} {command:?} {paths:?}").as_bytes()).to_hex().to_string(),
+            |id| head(id, MAX_KEY),
+        );
+        Self { name: head(name, MAX_KEY), key, action }
+    }
+
+    /// How the timeline shows it, and what it is likely to do.
+    pub(super) fn judge(&self, place: Place) -> (String, Risk) {
+        match &self.action {
+            Action::Shell { line, directory } => {
+                (line.clone(), Risk::of(line, Place { directory: &place.directory.join(directory), ..place }))
+            }
+            Action::Edit { verb, paths, deletes } => {
+                let short = |path: &String| {
+                    let path = Path::new(path);
+                    format!(
+                        " {}",
+                        quote(
+                            path.strip_prefix(place.directory).unwrap_or(path).as_os_str().as_encoded_bytes()
+                        )
+                    )
+                };
+                (
+                    format!("{verb}{}", paths.iter().map(short).collect::<String>()),
+                    Risk::of_editing(paths, *deletes, place),
+                )
+            }
+            Action::Unknown | Action::Harmless => (self.name.clone(), Risk::UNKNOWN),
+        }
+    }
+}
+
+impl Action {
+    fn of_patch(patch: &str) -> Self {
+        let files = patch.lines().filter_map(|line| line.strip_prefix("*** ")?.split_once(": "));
+        let (kinds, paths): (Vec<&str>, _) = files.map(|(kind, path)| (kind, path.trim().to_owned())).unzip();
+        let are_all = |wanted| !kinds.is_empty() && kinds.iter().all(|kind| *kind == wanted);
+        let verb = if are_all("Add File") {
+            "Write"
+        } else if are_all("Delete File") {
+            "Delete"
+        } else {
+            "Edit"
+        };
+        Self::Edit { verb, paths, deletes: kinds.contains(&"Delete File") }
+    }
+}
+
+fn is_belays(tool: &str) -> bool {
+    ["mcp__belay__", "mcp_belay_", "MCP:"]
+        .iter()
+        .any(|server| tool.strip_prefix(server).is_some_and(|own| own.starts_with("sandbox_")))
+}
+
+/// The first of these fields that holds text.
+fn text<'a>(object: &'a Value, names: &[&str]) -> Option<&'a str> {
+    names.iter().find_map(|name| object[name].as_str().filter(|text| !text.is_empty()))
+}
+
+fn outcome(event: &Value) -> Outcome {
+    let response = &event["tool_response"];
+    let joined = |object: &Value| {
+        ["output", "stdout", "stderr"]
+            .iter()
+            .filter_map(|name| text(object, &[name]))
+            .collect::<Vec<_>>()
+            .join("\n")
+    };
+    let code_in = |line: Option<&str>, prefix| line?.strip_prefix(prefix)?.trim().parse().ok();
+    let (exit_code, output) = if let Some(error) = text(event, &["error", "error_message"]) {
+        (code_in(error.lines().next(), "Exit code ").or(Some(1)), error.to_owned())
+    } else if let Some(content) = response["llmContent"].as_str() {
+        // The command's own output comes first, and may hold such a line too.
+        let code = content.lines().rev().take(4).find_map(|line| code_in(Some(line), "Exit Code: "));
+        (code.or(Some(response["error"].is_object().into())), content.to_owned())
+    } else if let Some(wrapped) = event["tool_output"].as_str() {
+        let inner: Value = serde_json::from_str(wrapped).unwrap_or_default();
+        (inner["exitCode"].as_i64().map_or(Some(0), |code| code.try_into().ok()), joined(&inner))
+    } else if let Some(output) = response.as_str().or(event["output"].as_str()) {
+        (None, output.to_owned())
+    } else {
+        ((response["interrupted"] != true).then_some(0), joined(response))
+    };
+    Outcome { exit_code, output }
+}
+
+/// JavaScript writes half of a pair where it has cut a text, and serde refuses that.
+fn without_lone_surrogates(json: &str) -> Cow<'_, str> {
+    let unit = |at: usize| u16::from_str_radix(json.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
+    let (mut mended, mut from) = (Cow::Borrowed(json), 0);
+    while let Some(at) =
+        json.as_bytes().get(from..).and_then(|rest| memchr::memchr(b'\\', rest)).map(|at| from + at)
+    {
+        from = match (unit(at), unit(at + 6)) {
+            (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => at + 12,
+            (Some(0xd800..0xe000), _) => {
+                mended.to_mut().replace_range(at..at + 6, "\\ufffd");
+                at + 6
+            }
+            _ => at + 2,
+        };
+    }
+    mended
+}

@@ -1,0 +1,229 @@
+//! What belay does for each event of an agent.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use belay_wire::inside::{RestoreCause, Restored};
+use parking_lot::Mutex;
+
+use super::event::{Action, Kind, Tool};
+use super::session::Binding;
+use super::{Call, HookAnswer, HookEvent, Session, notice};
+use crate::engine::Engine;
+use crate::error::{Error, ErrorKind, Result};
+use crate::report::{Progress, Reporter};
+use crate::risk::{Place, Reach};
+use crate::sandbox::{Sandbox, deepest_holding};
+
+/// Where the agent runs.
+#[non_exhaustive]
+pub enum Caller {
+    Host {
+        /// The agent's process.
+        pid: u32,
+        /// The name of the sandbox that started it.
+        launched_in: Option<String>,
+    },
+    Inside {
+        sandbox: Sandbox,
+        restored: Option<Restored>,
+    },
+}
+
+/// Gives up at a deadline, and gathers what the agent's user should be shown.
+struct Patience {
+    inner: Arc<dyn Reporter>,
+    deadline: Instant,
+    notices: Mutex<Vec<String>>,
+}
+
+impl Reporter for Patience {
+    fn notice(&self, text: &str) {
+        self.notices.lock().push(text.to_owned());
+    }
+
+    fn progress(&self, _: Progress<'_>) {}
+
+    fn is_cancelled(&self) -> bool {
+        Instant::now() > self.deadline || self.inner.is_cancelled()
+    }
+}
+
+impl Engine {
+    /// Saves and records what the event calls for. A checkpoint that is not taken by `deadline` counts as failed.
+    pub fn hook(&self, event: &HookEvent, caller: &Caller, deadline: Instant) -> HookAnswer {
+        if matches!(event.kind, Kind::Other) {
+            return HookAnswer::Pass;
+        }
+        let patience =
+            Arc::new(Patience { inner: Arc::clone(&self.reporter), deadline, notices: Mutex::default() });
+        let engine = self.with_host(|host| event.agent.name().clone_into(&mut host.actor));
+        let handle = |session: Session| Hook { event, session, patience: Arc::clone(&patience) }.handle();
+        let answer = match caller {
+            Caller::Host { pid, launched_in } => engine
+                .bind(event, *pid, launched_in.as_deref())
+                .and_then(|bound| bound.map_or_else(Ok, handle)),
+            Caller::Inside { sandbox, restored } => {
+                let session = Session::inside(&Sandbox { engine, ..sandbox.clone() }, &event.session);
+                match restored.as_ref().filter(|restored| restored.cause != RestoreCause::Start) {
+                    Some(restored) if event.is_before_tool() => {
+                        let denial = notice::denial(&restored.text);
+                        // The call is denied whether or not that can be written down.
+                        let _ =
+                            session.and_then(|session| session.deny(&event.line(&session.sandbox), &denial));
+                        Ok(HookAnswer::Deny(denial))
+                    }
+                    // It was recorded the first time.
+                    Some(_) => Ok(HookAnswer::Pass),
+                    None => session.and_then(handle),
+                }
+            }
+        };
+        let notices = patience.notices.lock().join("; ");
+        match answer {
+            Ok(HookAnswer::Pass) if !notices.is_empty() => HookAnswer::Warn(notices),
+            Ok(answer) => answer,
+            Err(error) => event.unsaved(explain(&error)),
+        }
+    }
+
+    /// The event's session, or the answer if it is in no sandbox.
+    fn bind(
+        &self,
+        event: &HookEvent,
+        pid: u32,
+        launched_in: Option<&str>,
+    ) -> Result<Result<Session, HookAnswer>> {
+        let known = Binding::find(self, &event.session)?;
+        // A conversation may be resumed elsewhere, and one without an id may be any.
+        let is_settled =
+            !matches!(event.kind, Kind::Start) && !event.session.is_empty() && launched_in.is_none();
+        let sandbox = match known.and_then(|known| known.sandbox).filter(|_| is_settled) {
+            Some(id) => Some(self.sandbox_by_id(id)?),
+            None => {
+                let all = self.sandboxes()?;
+                let launcher = all.iter().find(|sandbox| Some(sandbox.name.as_str()) == launched_in).cloned();
+                launcher.or_else(|| {
+                    event
+                        .directories
+                        .iter()
+                        .find_map(|directory| deepest_holding(all.clone(), &real(directory)))
+                })
+            }
+        };
+        let id = sandbox.as_ref().map(|sandbox| sandbox.id);
+        let (binding, is_new) = match known.filter(|known| known.sandbox == id) {
+            Some(known) => (known, false),
+            None => Binding::make(self, &event.session, id)?,
+        };
+        Ok(sandbox.map(|sandbox| Session::on_host(sandbox, binding.id, pid)).ok_or_else(|| match is_new {
+            true => HookAnswer::Warn(format!(
+                "{} is in no sandbox, so nothing is saved here; `belay init` tracks a folder",
+                event.directories[0].display()
+            )),
+            false => HookAnswer::Pass,
+        }))
+    }
+}
+
+impl HookEvent {
+    fn line(&self, sandbox: &Sandbox) -> String {
+        match &self.kind {
+            Kind::Before(tool) => {
+                tool.judge(Place {
+                    root: sandbox.folder().unwrap_or(Path::new("/")),
+                    directory: &self.directories[0],
+                })
+                .0
+            }
+            _ => String::new(),
+        }
+    }
+}
+
+struct Hook<'a> {
+    event: &'a HookEvent,
+    session: Session,
+    patience: Arc<Patience>,
+}
+
+impl Hook<'_> {
+    fn handle(self) -> Result<HookAnswer> {
+        let session = &self.session;
+        match &self.event.kind {
+            Kind::Before(tool) => return self.before(tool),
+            Kind::After(Tool { action: Action::Harmless, .. }, _) | Kind::Start | Kind::Other => Ok(()),
+            Kind::After(tool, outcome) => match session.awaited(&tool.key)? {
+                Some(command) => session.end(&command, outcome, || self.save()),
+                None => self.save().map(drop),
+            },
+            Kind::Unreadable { .. } => self.save().map(|_| {
+                self.patience.notice("an event could not be read, so its step is saved and not named")
+            }),
+            Kind::Prompt(prompt) => session.begin_run(prompt, &self.event.session),
+            Kind::Message(text) => session.end_run(Some(text)),
+            Kind::Stop(text) => session.end_run(text.as_deref()),
+            Kind::End => session.leave(),
+        }
+        .map(|()| HookAnswer::Pass)
+    }
+
+    fn before(&self, tool: &Tool) -> Result<HookAnswer> {
+        let session = &self.session;
+        let directory = &self.event.directories[0];
+        let directory = if session.is_inside { directory.clone() } else { real(directory) };
+        let roots = session.sandbox.host_paths();
+        let root = roots.iter().find(|root| directory.starts_with(root)).or(roots.first());
+        let root = root.filter(|_| !session.is_inside).map_or(Path::new("/"), PathBuf::as_path);
+        let (line, mut risk) = tool.judge(Place { root, directory: &directory });
+        // A machine saves its own system, and this agent's is the host.
+        if risk.reach == Reach::System && !session.is_inside && session.sandbox.folder().is_none() {
+            risk.reach = Reach::World;
+        }
+        if matches!(tool.action, Action::Harmless) {
+            return Ok(session.pass(&line)?.map_or(HookAnswer::Pass, HookAnswer::Deny));
+        }
+        let span = session.span(&format!("execute_tool {}", tool.name))?;
+        span.record("gen_ai.operation.name", "execute_tool")
+            .record("gen_ai.tool.name", &tool.name)
+            .record("gen_ai.tool.call.id", &tool.key);
+        // This waits out a rewind, so only then is it known whether there was one.
+        let saved = span.in_scope(|| self.save());
+        let answer =
+            saved.as_ref().map_or_else(|error| self.event.unsaved(explain(error)), |_| HookAnswer::Pass);
+        let denial = match &answer {
+            HookAnswer::Deny(reason) => session.deny(&line, reason).map(|()| None),
+            _ if risk.is_belay(&line) => session.pass(&line),
+            _ => session.begin(
+                &Call { key: &tool.key, line: &line, risk },
+                saved.as_ref().ok().copied(),
+                &span,
+            ),
+        };
+        match denial {
+            Ok(Some(denial)) => Ok(HookAnswer::Deny(denial)),
+            Err(error) if saved.is_ok() => {
+                Ok(HookAnswer::Warn(format!("this step is saved, and not recorded: {error}")))
+            }
+            _ => Ok(answer),
+        }
+    }
+
+    fn save(&self) -> Result<u64> {
+        Session::save(&self.session.sandbox.with_reporter(Arc::<Patience>::clone(&self.patience)))
+    }
+}
+
+/// Sandboxes know their roots without links.
+fn real(directory: &Path) -> PathBuf {
+    directory.canonicalize().unwrap_or_else(|_| directory.to_owned())
+}
+
+fn explain(error: &Error) -> String {
+    match (error.kind(), error.hint()) {
+        (ErrorKind::Cancelled, _) => "the sandbox was busy or too slow to save in time".to_owned(),
+        (_, Some(hint)) => format!("{error} ({hint})"),
+        (_, None) => error.to_string(),
+    }
+}

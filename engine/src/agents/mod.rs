@@ -1,0 +1,32 @@
+//! Coding agents, which tell belay of each step through a [`hook`].
+//!
+//! [`known`] has the facts about each agent, [`event`] and [`answer`] its protocol, and [`settings`] the files that
+//! name its hooks. A [`session`] is one conversation, made of [`runs`], and a [`notice`] tells it of a rewind.
+//! [`launch`] makes an agent ready to start in a sandbox.
+
+mod answer;
+mod event;
+mod hook;
+mod known;
+mod launch;
+mod notice;
+mod runs;
+mod session;
+mod settings;
+
+pub use answer::HookAnswer;
+pub use event::HookEvent;
+pub use hook::Caller;
+pub use known::{Agent, Profile};
+pub use launch::{PROJECT_MOUNT, SANDBOX_VARIABLE};
+pub(crate) use notice::{Notice, restored};
+pub use runs::{Run, RunStep};
+pub(crate) use session::{Call, Outcome, Session, SessionId};
+pub use settings::Installed;
+pub(crate) use settings::{MAX_SETTINGS, has_hooks, is_settings};
+
+/// The first `limit` bytes or so, marked if there were more.
+fn head(text: &str, limit: usize) -> String {
+    let end = text.floor_char_boundary(limit);
+    format!("{}{}", &text[..end], if end < text.len() { "…" } else { "" })
+}

@@ -1,0 +1,139 @@
+//! What agents are told about a rewind. Untold, one outside would build on work that is gone, and one inside
+//! would repeat the very command that was taken back.
+
+use std::collections::BTreeSet;
+
+use belay_wire::inside::{RestoreCause, Restored};
+use rusqlite::Connection;
+use serde::{Deserialize, Serialize};
+
+use super::{SessionId, head};
+use crate::error::Result;
+use crate::names::CheckpointId;
+use crate::risk::mask;
+use crate::sandbox::{Sandbox, SandboxId};
+use crate::store::Time;
+use crate::timeline::Command;
+
+const LISTED_COMMANDS: usize = 10;
+const MAX_LINE: usize = 200;
+const MAX_NOTE: usize = 2000;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Notice {
+    pub(crate) text: String,
+    actor: String,
+    target: u64,
+    /// Those whose commands the move takes back or brings back.
+    sessions: BTreeSet<SessionId>,
+}
+
+impl Notice {
+    pub(crate) fn new(
+        actor: &str,
+        to: &CheckpointId,
+        undone: &[&Command],
+        redone: &[&Command],
+        note: Option<&str>,
+    ) -> Self {
+        let who = if actor == "human" { "The user" } else { actor };
+        let mut text = format!("{who} rewound the sandbox to {to}.");
+        for (heading, commands) in [("Undone", undone), ("Brought back", redone)] {
+            let lines: Vec<&str> = commands
+                .iter()
+                .filter(|command| !command.is_read_only())
+                .map(|command| &*command.line)
+                .collect();
+            let (earlier, last) = lines.split_at(lines.len().saturating_sub(LISTED_COMMANDS));
+            let mut listed: Vec<String> =
+                last.iter().map(|line| format!("`{}`", head(line, MAX_LINE))).collect();
+            listed.extend((!earlier.is_empty()).then(|| format!("and {} before those", earlier.len())));
+            text.extend((!listed.is_empty()).then(|| format!(" {heading}: {}.", listed.join(", "))));
+        }
+        let note = note.map(str::trim).filter(|note| !note.is_empty());
+        text.extend(note.map(|note| format!(" The note with it: \"{}\".", head(&mask(note), MAX_NOTE))));
+        let sessions = undone.iter().chain(redone).filter_map(|command| command.session).collect();
+        Self { text, actor: actor.to_owned(), target: to.number(), sessions }
+    }
+
+    /// Part of the transaction that records move `id`, which left checkpoint `saved`.
+    pub(crate) fn record(
+        &self,
+        db: &Connection,
+        sandbox: SandboxId,
+        id: i64,
+        takes_back: Option<i64>,
+        saved: u64,
+    ) -> Result<()> {
+        self.rewind_sessions_inside(db, sandbox, saved)?;
+        for session in &self.sessions {
+            // One that never heard of the rewind need not hear that it is taken back.
+            if db.execute("DELETE FROM notices WHERE session = ? AND move = ?", (session, takes_back))? == 0 {
+                // One outside knows what it did itself, and a redo gives one inside its memory back. People see the dashboard.
+                let sql = "INSERT INTO notices SELECT id, ?, ? FROM sessions
+                           WHERE id = ? AND actor != 'human' AND iif(is_inside, ? IS NULL, actor != ?)";
+                db.execute(sql, (id, &self.text, session, takes_back, &self.actor))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Their memory is the target's now: its run is theirs again, and what they had begun since has ended.
+    fn rewind_sessions_inside(&self, db: &Connection, sandbox: SandboxId, saved: u64) -> Result<()> {
+        const INSIDE: &str = "(SELECT id FROM sessions WHERE sandbox = ?1 AND is_inside)";
+        db.execute(&format!("DELETE FROM notices WHERE session IN {INSIDE}"), [sandbox])?;
+        db.execute(
+            &format!("UPDATE commands SET ended_at = ?2, after = iif(is_saved, ?3, NULL) WHERE ended_at IS NULL AND session IN {INSIDE}"),
+            (sandbox, Time::now(), saved),
+        )?;
+        db.execute(
+            "UPDATE sessions SET run = coalesce(
+                 (SELECT max(run) FROM commands WHERE sandbox = ?1 AND before = ?2 AND session = sessions.id),
+                 (SELECT max(number) FROM runs WHERE sandbox = ?1 AND session = sessions.id
+                  AND started_at <= (SELECT created_at FROM checkpoints WHERE sandbox = ?1 AND number = ?2)))
+             WHERE sandbox = ?1 AND is_inside",
+            (sandbox, self.target),
+        )?;
+        Ok(())
+    }
+}
+
+impl Sandbox {
+    /// The acting agent in this machine has learned of the last rewind from a call that it completed.
+    pub fn mark_told(&self) -> Result<()> {
+        let sql = "DELETE FROM notices WHERE session IN (SELECT id FROM sessions WHERE sandbox = ? AND actor = ? AND is_inside)";
+        self.engine.store.write(|db| Ok(db.execute(sql, (self.id, &self.engine.host.actor)).map(drop)?))
+    }
+}
+
+/// All that the session has yet to be told, which then counts as told.
+pub(super) fn take(db: &Connection, session: SessionId) -> Result<Option<String>> {
+    let mut query = db.prepare("SELECT text FROM notices WHERE session = ? ORDER BY move")?;
+    let texts: Vec<String> = query.query_map([session], |row| row.get(0))?.collect::<Result<_, _>>()?;
+    if texts.is_empty() {
+        return Ok(None);
+    }
+    db.execute("DELETE FROM notices WHERE session = ?", [session])?;
+    Ok(Some(texts[texts.len().saturating_sub(LISTED_COMMANDS)..].join(" ")))
+}
+
+pub(super) fn denial(notice: &str) -> String {
+    format!(
+        "belay did not run this call. {notice} Look at the current state before you go on, and do not repeat what was \
+         undone unless the user asks for it."
+    )
+}
+
+/// For a machine that resumes from `from` without a move.
+pub(crate) fn restored(cause: RestoreCause, from: &CheckpointId) -> Restored {
+    let text = match cause {
+        RestoreCause::Fork => {
+            format!("This machine is {}, a new fork of the one that you were working in.", from.sandbox())
+        }
+        RestoreCause::Recovery => format!(
+            "This machine crashed, and was resumed from {from}. Its mounted folders may already have this call's changes."
+        ),
+        _ => format!("This machine was stopped, and was resumed from {from}."),
+    };
+    Restored { cause, text }
+}

@@ -1,0 +1,301 @@
+//! belay's entries in an agent's settings. All else in such a file stays as it is, comments and layout too.
+
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use bstr::ByteSlice;
+use jsonc_parser::cst::{CstInputValue, CstNode, CstObject, CstRootNode};
+use jsonc_parser::{ParseOptions, json};
+use serde::Serialize;
+
+use super::Agent;
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::exec::quote;
+use crate::path::TreePath;
+
+pub(crate) const MAX_SETTINGS: u64 = 4 << 20;
+/// In seconds. An agent runs the command when its hook times out, so the hook gives up a little earlier.
+const TIMEOUT: u32 = 300;
+const WAIT: u32 = TIMEOUT - 10;
+/// Codex allows no more for the end of a session.
+const PARTING_TIMEOUT: u32 = 3;
+const CLAUDE_LOCAL: &str = "settings.local.json";
+const CURSOR_SERVERS: &str = "mcp.json";
+const SERVERS: &str = "mcpServers";
+
+/// A settings file that was looked at.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Installed {
+    pub agent: Agent,
+    #[serde(serialize_with = "lossy")]
+    pub path: PathBuf,
+    pub changed: bool,
+}
+
+fn lossy<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&path.display())
+}
+
+impl Agent {
+    /// The file in its `directory` that names hooks.
+    pub fn hooks_file(self, directory: &Path) -> PathBuf {
+        directory.join(self.facts().hooks_file)
+    }
+
+    /// Has the agent call `program` for each event. `directory` is its own, for a user or for a project.
+    pub fn install_hooks(self, directory: &Path, program: &Path) -> Result<Installed> {
+        self.edit(&self.hooks_file(directory), |root| self.add_hooks(root, program))
+    }
+
+    /// Takes out all that belay has added. The first is the file that [`install_hooks`](Self::install_hooks) changes.
+    pub fn remove_hooks(self, directory: &Path) -> Result<Vec<Installed>> {
+        let other = match self {
+            Self::Claude => Some(CLAUDE_LOCAL),
+            Self::Cursor => Some(CURSOR_SERVERS),
+            _ => None,
+        };
+        let remove = |root: &CstObject| {
+            self.drop_hooks(root);
+            let servers = root.object_value(SERVERS);
+            if let Some(own) = servers.as_ref().and_then(|servers| servers.get("belay")) {
+                own.remove();
+                drop_if_empty(root, SERVERS);
+            }
+            Some(())
+        };
+        std::iter::once(self.facts().hooks_file)
+            .chain(other)
+            .map(|file| self.edit(&directory.join(file), remove))
+            .collect()
+    }
+
+    /// For the agents that take no MCP server on their command line.
+    pub(super) fn install_server(self, directory: &Path, program: &Path) -> Result<Installed> {
+        let file = if self == Self::Cursor { CURSOR_SERVERS } else { self.facts().hooks_file };
+        self.edit(&directory.join(file), |root| self.add_server(root, program))
+    }
+
+    /// A machine's system settings, with belay's entries.
+    pub(super) fn wire(self, settings: &[u8], program: &Path) -> Result<Vec<u8>> {
+        let add = |root: &CstObject| {
+            self.add_hooks(root, program)?;
+            if self == Self::Gemini { self.add_server(root, program) } else { Some(()) }
+        };
+        rewrite(settings, add)
+            .map_err(|problem| unusable(&Path::new("/").join(self.facts().system_hooks), &problem))
+    }
+
+    /// Each with the tools that it is for, if it is about tools.
+    fn events(self) -> Vec<(&'static str, Option<&'static str>)> {
+        let (tools, about_tools, others): (_, &[_], &[_]) = match self {
+            Self::Claude => (
+                "^(Bash|PowerShell|Edit|MultiEdit|Write|NotebookEdit|mcp__.*)$",
+                &["PreToolUse", "PostToolUse", "PostToolUseFailure"],
+                &["SessionStart", "UserPromptSubmit", "Stop", "SessionEnd"],
+            ),
+            Self::Codex => (
+                "^(Bash|apply_patch|mcp__.*)$",
+                &["PreToolUse", "PostToolUse"],
+                &["SessionStart", "UserPromptSubmit", "Stop", "SessionEnd"],
+            ),
+            Self::Cursor => (
+                "Shell|Write|Delete|MCP",
+                &["preToolUse", "postToolUse", "postToolUseFailure"],
+                &["beforeSubmitPrompt", "afterAgentResponse", "stop", "sessionEnd"],
+            ),
+            Self::Gemini => (
+                "^(run_shell_command|write_file|replace|mcp_.*)$",
+                &["BeforeTool", "AfterTool"],
+                &["SessionStart", "BeforeAgent", "AfterAgent", "SessionEnd"],
+            ),
+        };
+        about_tools
+            .iter()
+            .map(|&event| (event, Some(tools)))
+            .chain(others.iter().map(|&event| (event, None)))
+            .collect()
+    }
+
+    fn entry(self, event: &str, tools: Option<&str>, program: &Path) -> CstInputValue {
+        // A program that is gone or was killed must block nothing.
+        let otherwise = if self == Self::Cursor { r#"echo '{"permission":"allow"}'"# } else { "true" };
+        let program = quote(program.as_os_str().as_encoded_bytes());
+        let command = format!("{program} hook {} --wait {WAIT} || {otherwise}", self.name());
+        let seconds = if event == "SessionEnd" { PARTING_TIMEOUT } else { TIMEOUT };
+        let milliseconds = seconds * 1000;
+        let fields: Vec<(&str, CstInputValue)> = match self {
+            Self::Cursor => vec![("command", command.into()), ("timeout", seconds.into())],
+            Self::Gemini => vec![(
+                "hooks",
+                json!([{"name": "belay", "type": "command", "command": command, "timeout": milliseconds}]),
+            )],
+            _ => vec![("hooks", json!([{"type": "command", "command": command, "timeout": seconds}]))],
+        };
+        let matcher = tools.map(|tools| ("matcher", tools.into()));
+        CstInputValue::Object(
+            matcher.into_iter().chain(fields).map(|(name, value)| (name.to_owned(), value)).collect(),
+        )
+    }
+
+    /// `None` if the settings have another shape than the agent's.
+    fn add_hooks(self, root: &CstObject, program: &Path) -> Option<()> {
+        if self == Self::Cursor && root.get("version").is_none() {
+            root.append("version", 1.into());
+        }
+        let hooks = root.object_value_or_create("hooks")?;
+        for (event, tools) in self.events() {
+            let entries = hooks.array_value_or_create(event)?;
+            let earlier = entries.elements();
+            let added = entries.append(self.entry(event, tools, program));
+            // Codex asks anew about a hook that has moved, so one that is right stays where it is.
+            let same = earlier.iter().position(|entry| entry.to_serde_value() == added.to_serde_value());
+            same.into_iter().for_each(|_| added.clone().remove());
+            earlier
+                .into_iter()
+                .enumerate()
+                .filter(|(place, _)| Some(*place) != same)
+                .for_each(|(_, entry)| _ = self.drop_own(entry));
+            entries.ensure_multiline();
+        }
+        Some(())
+    }
+
+    fn drop_hooks(self, root: &CstObject) {
+        let mut has_dropped = false;
+        for event in root.object_value("hooks").map(|hooks| hooks.properties()).unwrap_or_default() {
+            let Some(entries) = event.array_value() else { continue };
+            if entries.elements().into_iter().filter(|entry| self.drop_own(entry.clone())).count() > 0 {
+                has_dropped = true;
+                entries.elements().is_empty().then(|| event.remove());
+            }
+        }
+        has_dropped.then(|| drop_if_empty(root, "hooks"));
+    }
+
+    /// Says whether the entry had a hook of belay's. A group may hold the user's own beside it.
+    fn drop_own(self, entry: CstNode) -> bool {
+        let is_own = |handler: &CstNode| {
+            handler.to_serde_value().is_some_and(|handler| {
+                handler["command"].as_str().is_some_and(|line| self.is_hook(line.as_bytes()))
+            })
+        };
+        let group = entry.as_object().and_then(|group| group.array_value("hooks"));
+        let handlers = group.map_or_else(|| vec![entry.clone()], |group| group.elements());
+        let (own, others): (Vec<_>, Vec<_>) = handlers.into_iter().partition(is_own);
+        let has_own = !own.is_empty();
+        if has_own && others.is_empty() {
+            entry.remove()
+        } else {
+            own.into_iter().for_each(CstNode::remove)
+        }
+        has_own
+    }
+
+    fn is_hook(self, text: &[u8]) -> bool {
+        text.find_iter(&format!(" hook {}", self.name())).any(|at| {
+            text[..at]
+                .rsplit(|byte| b"/ ".contains(byte))
+                .next()
+                .is_some_and(|program| program.contains_str("belay"))
+        })
+    }
+
+    fn add_server(self, root: &CstObject, program: &Path) -> Option<()> {
+        let (servers, program, actor) =
+            (root.object_value_or_create(SERVERS)?, program.display().to_string(), self.name());
+        let server = json!({"command": (program.as_str()), "args": ["mcp", "serve", "--actor", actor]});
+        match servers.get("belay") {
+            Some(own) if own.to_serde_value().is_some_and(|own| own["command"] == program) => {}
+            Some(own) => own.set_value(server),
+            None => _ = servers.append("belay", server),
+        }
+        Some(())
+    }
+
+    fn edit(self, path: &Path, change: impl FnOnce(&CstObject) -> Option<()>) -> Result<Installed> {
+        // Settings are often links into a repository of such files.
+        let file = path
+            .canonicalize()
+            .or_else(|_| path.read_link().map(|target| path.with_file_name("").join(target)));
+        let file = file.unwrap_or_else(|_| path.to_owned());
+        let old = match std::fs::read(&file) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            read => read.doing(format_args!("read {}", path.display()))?,
+        };
+        let new = rewrite(&old, change).map_err(|problem| unusable(path, &problem))?;
+        let changed = new != old && !(is_blank(&new) && is_blank(&old));
+        if changed && is_blank(&new) && !path.is_symlink() {
+            std::fs::remove_file(&file).doing(format_args!("remove {}", path.display()))?;
+        } else if changed {
+            replace(&file, &new).doing(format_args!("write {}", path.display()))?;
+        }
+        Ok(Installed { agent: self, path: path.to_owned(), changed })
+    }
+}
+
+pub(super) fn rewrite(
+    settings: &[u8],
+    change: impl FnOnce(&CstObject) -> Option<()>,
+) -> Result<Vec<u8>, String> {
+    let whole = std::str::from_utf8(settings).map_err(|_| "it is not UTF-8")?;
+    let text = whole.trim_start_matches('\u{feff}');
+    let options = ParseOptions {
+        allow_loose_object_property_names: false,
+        allow_missing_commas: false,
+        allow_single_quoted_strings: false,
+        ..ParseOptions::default()
+    };
+    let root = CstRootNode::parse(text, &options).map_err(|error| error.to_string())?;
+    root.object_value_or_create()
+        .as_ref()
+        .and_then(change)
+        .ok_or("its JSON does not have the shape of settings")?;
+    Ok(format!("{}{root}", &whole[..whole.len() - text.len()]).into_bytes())
+}
+
+fn drop_if_empty(root: &CstObject, name: &str) {
+    let is_empty = root.object_value(name).is_some_and(|object| object.properties().is_empty());
+    root.get(name).filter(|_| is_empty).into_iter().for_each(|property| property.remove());
+}
+
+/// It says nothing that its absence does not.
+fn is_blank(settings: &[u8]) -> bool {
+    let bare: Vec<u8> = settings.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).collect();
+    matches!(&bare[..], b"" | b"{}" | br#"{"version":1}"#)
+}
+
+/// An agent may read it at any moment.
+fn replace(file: &Path, content: &[u8]) -> io::Result<()> {
+    let directory = file.with_file_name("");
+    std::fs::create_dir_all(&directory)?;
+    let mut staged =
+        tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o644)).tempfile_in(directory)?;
+    if let Ok(old) = file.metadata() {
+        rustix::fs::access(file, rustix::fs::Access::WRITE_OK)?;
+        staged.as_file().set_permissions(old.permissions())?;
+    }
+    staged.write_all(content)?;
+    staged.as_file().sync_all()?;
+    Ok(staged.persist(file).map(drop)?)
+}
+
+fn unusable(path: &Path, problem: &str) -> Error {
+    Error::new(ErrorKind::Config, format!("cannot change {}: {problem}", path.display()))
+        .with_hint("it was left as it is; mend it and try again")
+}
+
+pub(crate) fn has_hooks(settings: &[u8]) -> bool {
+    Agent::ALL.iter().any(|agent| agent.is_hook(settings))
+}
+
+/// Whether an agent may read hooks from it.
+pub(crate) fn is_settings(path: &TreePath) -> bool {
+    let is_in = |agent: &Agent| {
+        path.parent().is_some_and(|parent| parent.name().strip_prefix(b".") == Some(agent.name().as_bytes()))
+    };
+    Agent::ALL.iter().any(|agent| {
+        [agent.facts().hooks_file, CLAUDE_LOCAL].iter().any(|name| path.name() == *name) && is_in(agent)
+    })
+}

@@ -1,0 +1,115 @@
+//! Requests from programs in a machine. Each is served by a helper process, which is a client of the supervisor
+//! like any command, and which knows no other sandbox.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::process::{ChildStdin, Stdio};
+use std::sync::Arc;
+
+use belay_tracing::Recorder;
+use belay_wire::inside::{Answer, MAX_REQUESTS, Request, RequestId, Restored};
+use belay_wire::{ToGuest, frame};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::channel::{Channel, Generation};
+use crate::engine::Engine;
+use crate::error::{Context, Result};
+use crate::helper::Job;
+use crate::report::{Progress, Reporter};
+use crate::sandbox::{Sandbox, SandboxId};
+
+/// A `belay` command that a program in a machine has run. All but `sandbox` comes from the guest.
+#[non_exhaustive]
+pub struct Inside {
+    /// Work on it is cancelled once the machine has been rewound or stopped.
+    pub sandbox: Sandbox,
+    pub arguments: Vec<String>,
+    pub directory: PathBuf,
+    pub input: Vec<u8>,
+    /// Set if the program was saved while it waited, and has been restored. What it asked must not be done again.
+    pub restored: Option<Restored>,
+}
+
+/// The supervisor's side.
+pub(super) struct Requests {
+    sandbox: Sandbox,
+    channel: Arc<Channel>,
+    /// The input of each helper at work. Closing it cancels the helper.
+    wanted: Mutex<HashMap<(Generation, RequestId), Option<ChildStdin>>>,
+}
+
+impl Requests {
+    pub(super) fn new(sandbox: &Sandbox, channel: &Arc<Channel>) -> Arc<Self> {
+        Arc::new(Self { sandbox: sandbox.clone(), channel: Arc::clone(channel), wanted: Mutex::default() })
+    }
+
+    pub(super) fn serve(self: &Arc<Self>, generation: Generation, id: RequestId, request: Request) {
+        let (key, mut wanted) = ((generation, id), self.wanted.lock());
+        // A guest that keeps to the protocol does none of this.
+        if wanted.len() >= MAX_REQUESTS
+            || wanted.contains_key(&key)
+            || generation != self.channel.generation()
+        {
+            return;
+        }
+        wanted.insert(key, None);
+        let own = Arc::clone(self);
+        std::thread::spawn(move || {
+            let job = Job::Answer(own.sandbox.id, request);
+            let answer = own.sandbox.engine.spawn_helper(&job, Stdio::inherit()).map(|(input, output)| {
+                own.wanted.lock().entry(key).and_modify(|slot| *slot = Some(input));
+                frame::Reader::new(output).read().ok().flatten()
+            });
+            own.wanted.lock().remove(&key);
+            let answer = answer.transpose().map_or_else(
+                || Answer::failure("the host did not answer"),
+                |answer| answer.unwrap_or_else(Answer::failure),
+            );
+            own.channel.send_in(generation, &ToGuest::Answer { id, answer });
+        });
+    }
+
+    /// The programs that asked are gone, so nothing more may be done or recorded for them.
+    pub(super) fn cancel_all(&self) {
+        self.wanted.lock().clear();
+    }
+}
+
+/// The helper's side.
+pub(crate) fn answer(
+    engine: &Engine,
+    sandbox: SandboxId,
+    request: Request,
+    recorder: &Recorder,
+    serve: impl FnOnce(Inside) -> Answer,
+) -> Result<()> {
+    let answer = serve(Inside {
+        sandbox: engine.with_reporter(Arc::new(WhileWanted)).sandbox_by_id(sandbox)?,
+        arguments: request.arguments,
+        directory: crate::path::host_path(&request.directory).to_owned(),
+        input: request.input.into_vec(),
+        restored: request.restored,
+    });
+    let frame = frame::encode(&answer).or_else(|error| frame::encode(&Answer::failure(error)));
+    let mut output = std::io::stdout().lock();
+    let sent = frame.and_then(|frame| std::io::Write::write_all(&mut output, &frame));
+    let sent = sent.and_then(|()| std::io::Write::flush(&mut output));
+    if let Err(problem) = recorder.flush() {
+        eprintln!("{problem}");
+    }
+    sent.doing("answer the machine")
+}
+
+struct WhileWanted;
+
+impl Reporter for WhileWanted {
+    fn notice(&self, _: &str) {}
+
+    fn progress(&self, _: Progress<'_>) {}
+
+    fn is_cancelled(&self) -> bool {
+        poll(&mut [PollFd::new(&rustix::stdio::stdin(), PollFlags::empty())], Some(&Timespec::default()))
+            == Ok(1)
+    }
+}

@@ -1,0 +1,53 @@
+//! The way from one checkpoint to another, and the commands along it.
+
+use std::collections::HashMap;
+
+use super::Command;
+use crate::error::Result;
+use crate::sandbox::Sandbox;
+
+/// Each branch maps a checkpoint to its parent.
+pub(super) struct Route {
+    pub(super) left: HashMap<u64, u64>,
+    entered: HashMap<u64, u64>,
+    fork: u64,
+    /// All that may lie on either branch, oldest first.
+    pub(super) commands: Vec<Command>,
+}
+
+impl Sandbox {
+    pub(super) fn route(&self, mut from: u64, mut to: u64) -> Result<Route> {
+        let (mut left, mut entered) = (HashMap::new(), HashMap::new());
+        // A parent's number is below its child's, so the higher of the two is never the fork.
+        while from != to {
+            let (number, branch) = if from > to { (&mut from, &mut left) } else { (&mut to, &mut entered) };
+            let parent = self.checkpoint_at(*number)?.parent.map_or(0, |parent| parent.number());
+            branch.insert(std::mem::replace(number, parent), parent);
+        }
+        let commands = self.engine.store.read(|db| self.select_commands(db, from))?;
+        Ok(Route { left, entered, fork: from, commands })
+    }
+}
+
+impl Route {
+    pub(super) fn leaves(&self, command: &Command) -> bool {
+        ends_in(&self.left, command)
+    }
+
+    /// One that was not saved after it ran belongs to whatever came next from where it started.
+    pub(super) fn undoes(&self, command: &Command) -> bool {
+        self.leaves(command)
+            || (command.after.is_none() && command.before == self.fork && self.entered.is_empty())
+    }
+
+    pub(super) fn redoes(&self, command: &Command) -> bool {
+        ends_in(&self.entered, command)
+    }
+}
+
+fn ends_in(branch: &HashMap<u64, u64>, command: &Command) -> bool {
+    match command.after {
+        Some(after) => after != command.before && branch.contains_key(&after),
+        None => branch.contains_key(&command.before),
+    }
+}

@@ -1,0 +1,280 @@
+//! Terminals that outlive whoever looks at them, as in tmux.
+//!
+//! A terminal's screen is kept beside its program: in a machine by the guest agent, so that it is part of every
+//! checkpoint. A [`View`] sends only how that screen differs from what it last sent, so a slow or absent
+//! viewer never holds the program up.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::num::NonZeroU16;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{SyncSender, channel, sync_channel};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::termios::{Winsize, tcsetwinsize};
+
+use crate::{CHUNK, Input, Output, TerminalSize};
+
+const SCROLLBACK: usize = 2000;
+const MAX_SIZE: TerminalSize = TerminalSize { rows: 300, columns: 1000 };
+const FRAME_INTERVAL: Duration = Duration::from_millis(12);
+/// How long a program's last output is waited for, if its children keep the terminal open.
+const DRAIN: Duration = Duration::from_millis(200);
+/// Input beyond this many messages is dropped, as by a terminal whose program does not read.
+const MAX_UNREAD: usize = 4096;
+
+impl TerminalSize {
+    /// Rows and columns, within what a screen can have.
+    pub fn bounded(self) -> (NonZeroU16, NonZeroU16) {
+        let within = |length: u16, most| NonZeroU16::MIN.saturating_add(length.clamp(2, most) - 1);
+        (within(self.rows, MAX_SIZE.rows), within(self.columns, MAX_SIZE.columns))
+    }
+
+    /// A terminal whose programs have all gone has no size to set.
+    pub fn apply(self, terminal: impl AsFd) {
+        let _ = tcsetwinsize(
+            terminal,
+            Winsize { ws_row: self.rows, ws_col: self.columns, ws_xpixel: 0, ws_ypixel: 0 },
+        );
+    }
+}
+
+/// A new pseudo-terminal: our end, and the program's.
+pub fn open(size: TerminalSize) -> io::Result<(File, OwnedFd)> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let master = openpt(flags)?;
+    unlockpt(&master)?;
+    let slave = ioctl_tiocgptpeer(&master, flags)?;
+    size.apply(&master);
+    Ok((master.into(), slave))
+}
+
+/// The one that was started or shown last comes last. One that has ended stays until a view has shown that.
+#[derive(Default)]
+pub struct Terminals(Mutex<Vec<Arc<Terminal>>>);
+
+struct Terminal {
+    name: String,
+    master: Arc<File>,
+    /// A thread writes it, since a program that does not read would block the writer.
+    input: SyncSender<Vec<u8>>,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    parser: vt100::Parser<Questions>,
+    /// Counts changes.
+    version: u64,
+    exit_code: Option<i32>,
+}
+
+/// Answers what programs ask of their terminal.
+struct Questions(SyncSender<Vec<u8>>);
+
+impl vt100::Callbacks for Questions {
+    fn unhandled_csi(
+        &mut self,
+        screen: &mut vt100::Screen,
+        lead: Option<u8>,
+        _: Option<u8>,
+        parameters: &[&[u16]],
+        last: char,
+    ) {
+        let (row, column) = screen.cursor_position();
+        let answer = match (lead, parameters, last) {
+            (None, [[6]], 'n') => format!("\x1b[{};{}R", row + 1, (column + 1).min(screen.size().1.get())),
+            (None, [[5]], 'n') => "\x1b[0n".to_owned(),
+            (None, [] | [[0]], 'c') => "\x1b[?62;22c".to_owned(),
+            (Some(b'>'), [] | [[0]], 'c') => "\x1b[>1;10;0c".to_owned(),
+            _ => return,
+        };
+        let _ = self.0.try_send(answer.into_bytes());
+    }
+}
+
+impl Terminals {
+    /// Does nothing if a terminal of this name is running. `start` is given the program's end of a new terminal,
+    /// and returns what waits for the program's exit code.
+    pub fn keep<W: FnOnce() -> i32 + Send + 'static>(
+        &self,
+        name: &str,
+        size: TerminalSize,
+        start: impl FnOnce(OwnedFd) -> io::Result<W>,
+    ) -> io::Result<()> {
+        if lock(&self.0).iter().any(|kept| kept.name == name && kept.is_running()) {
+            return Ok(());
+        }
+        let (master, slave) = open(size)?;
+        let wait = start(slave)?;
+        let ((input, unread), (rows, columns)) = (sync_channel::<Vec<u8>>(MAX_UNREAD), size.bounded());
+        let parser = vt100::Parser::new_with_callbacks(rows, columns, SCROLLBACK, Questions(input.clone()));
+        let terminal = Arc::new(Terminal {
+            name: name.to_owned(),
+            master: Arc::new(master),
+            input,
+            state: Mutex::new(State { parser, version: 0, exit_code: None }),
+            changed: Condvar::new(),
+        });
+        let (master, reader, waiter) =
+            (Arc::clone(&terminal.master), Arc::clone(&terminal), Arc::clone(&terminal));
+        let (reading, drained) = channel::<()>();
+        let thread = std::thread::Builder::new;
+        thread().spawn(move || unread.into_iter().try_for_each(|bytes| (&*master).write_all(&bytes)))?;
+        thread().spawn(move || {
+            let (_reading, mut buffer) = (reading, vec![0; CHUNK]);
+            loop {
+                match (&*reader.master).read(&mut buffer) {
+                    Ok(length @ 1..) => reader.change(|state| state.parser.process(&buffer[..length])),
+                    Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                    _ => return,
+                }
+            }
+        })?;
+        thread().spawn(move || {
+            let code = wait();
+            let _ = drained.recv_timeout(DRAIN);
+            waiter.change(|state| state.exit_code = Some(code));
+        })?;
+        let mut all = lock(&self.0);
+        all.retain(|kept| kept.name != name || kept.is_running());
+        all.push(terminal);
+        Ok(())
+    }
+
+    pub fn view(self: &Arc<Self>, name: Option<&str>, size: TerminalSize) -> Option<View> {
+        let mut all = lock(&self.0);
+        let place = all.iter().rposition(|kept| name.is_none_or(|name| kept.name == name))?;
+        let terminal = all.remove(place);
+        all.push(Arc::clone(&terminal));
+        drop(all);
+        terminal.resize(size);
+        terminal.scroll(i32::MIN);
+        Some(View { terminals: Arc::clone(self), terminal, is_closed: AtomicBool::new(false) })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        lock(&self.0).is_empty()
+    }
+
+    pub fn any_running(&self) -> bool {
+        lock(&self.0).iter().any(|kept| kept.is_running())
+    }
+}
+
+impl Terminal {
+    fn is_running(&self) -> bool {
+        lock(&self.state).exit_code.is_none()
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        let mut state = lock(&self.state);
+        change(&mut state);
+        state.version += 1;
+        self.changed.notify_all();
+    }
+
+    /// A full-screen program has no scrollback, and gets arrow keys instead.
+    fn scroll_or_press(&self, rows: i32) {
+        let state = lock(&self.state);
+        let (is_full_screen, lead) = (
+            state.parser.screen().alternate_screen(),
+            if state.parser.screen().application_cursor() { 'O' } else { '[' },
+        );
+        drop(state);
+        if !is_full_screen {
+            return self.scroll(rows);
+        }
+        let key = format!("\x1b{lead}{}", if rows > 0 { 'A' } else { 'B' });
+        let _ = self
+            .input
+            .try_send(key.repeat(rows.unsigned_abs().min(MAX_SIZE.rows.into()) as usize).into_bytes());
+    }
+
+    /// The parser keeps the same rows in view while more arrive.
+    fn scroll(&self, rows: i32) {
+        let mut state = lock(&self.state);
+        let screen = state.parser.screen_mut();
+        let before = screen.scrollback();
+        screen.set_scrollback(before.saturating_add_signed(rows as isize));
+        if screen.scrollback() != before {
+            drop(state);
+            self.change(|_| ());
+        }
+    }
+
+    fn resize(&self, size: TerminalSize) {
+        let (rows, columns) = size.bounded();
+        self.change(|state| {
+            state.parser.set_size(rows, columns);
+            TerminalSize { rows: rows.get(), columns: columns.get() }.apply(&self.master);
+        });
+    }
+}
+
+/// One viewer's look at a terminal.
+pub struct View {
+    terminals: Arc<Terminals>,
+    terminal: Arc<Terminal>,
+    is_closed: AtomicBool,
+}
+
+impl View {
+    /// Never waits for the program.
+    pub fn receive(&self, input: Input) {
+        let terminal = &self.terminal;
+        match input {
+            Input::Data(data) => {
+                let _ = terminal.input.try_send(data.into_vec());
+                terminal.scroll(i32::MIN);
+            }
+            Input::Scroll(rows) => terminal.scroll_or_press(rows),
+            Input::Resize(size) => terminal.resize(size),
+            Input::HangUp => terminal.change(|_| self.is_closed.store(true, Ordering::Relaxed)),
+            _ => {}
+        }
+    }
+
+    /// Sends the screen as it changes. Returns the program's exit code, or `None` if the viewer left first.
+    pub fn show(&self, mut send: impl FnMut(Output)) -> Option<i32> {
+        let (mut seen, mut shape) = (None, None);
+        // What the viewer has.
+        let mut copy = vt100::Parser::default();
+        loop {
+            let is_known = |state: &mut State| seen == Some(state.version);
+            let waited = self.terminal.changed.wait_while(lock(&self.terminal.state), is_known);
+            let state = waited.unwrap_or_else(PoisonError::into_inner);
+            if self.is_closed.load(Ordering::Relaxed) {
+                return None;
+            }
+            let (exit_code, screen) = (state.exit_code, state.parser.screen());
+            seen = Some(state.version);
+            let (rows, columns) = screen.size();
+            if copy.screen().size() != (rows, columns) {
+                copy = vt100::Parser::new(rows, columns, 0);
+            }
+            let changes = screen.state_diff(copy.screen());
+            let size = TerminalSize { rows: rows.get(), columns: columns.get() };
+            let now = Output::Screen { size, scrolled: screen.scrollback() as u32 };
+            drop(state);
+
+            if shape.replace(now.clone()).as_ref() != Some(&now) {
+                send(now);
+            }
+            changes.as_bytes().chunks(CHUNK).for_each(|piece| send(Output::Stdout(piece.to_vec().into())));
+            if exit_code.is_some() {
+                lock(&self.terminals.0).retain(|kept| !Arc::ptr_eq(kept, &self.terminal));
+                return exit_code;
+            }
+            copy.process(changes.as_bytes());
+            std::thread::sleep(FRAME_INTERVAL);
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,114 @@
+//! `belay mcp serve` on the host. `agent_run` has it inside a machine.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::Stdio;
+
+use belay_tests::{Background, World};
+use serde_json::{Value, json};
+
+use crate::{assert_has, fields};
+
+#[test]
+fn the_official_clients_list_checkpoint_damage_diff_and_rewind() {
+    for revision in ["handshake", "stateless"] {
+        let world = World::new().with_agents();
+        world.sh("mkdir data; echo kept > data/a; echo mine > notes");
+        world.track();
+        world.write("client.mjs", include_str!("scripts/mcp_client.mjs"));
+        assert_eq!(
+            world.sh(&format!("timeout 200 node ../client.mjs {revision}")).replace("sandbox_", ""),
+            "checkpoint checkpoint_list rewind diff exec read_file fork list\n"
+        );
+    }
+}
+
+struct Client(Background);
+
+impl Client {
+    fn start(world: &World, flags: &[&str]) -> Self {
+        let mut server = world.belay(["mcp", "serve"].iter().chain(flags));
+        Self(Background(server.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()))
+    }
+
+    fn ask(&mut self, method: &str, mut params: Value) -> Value {
+        params["_meta"] = json!({
+            "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+            "io.modelcontextprotocol/clientCapabilities": {},
+            "io.modelcontextprotocol/clientInfo": {"name": "Human", "version": "1"},
+            "traceparent": "00-a1b2c3d4e5f60718293a4b5c6d7e8f90-1122334455667788-01",
+        });
+        self.send(&json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).to_string())
+    }
+
+    fn send(&mut self, line: &str) -> Value {
+        let (server, mut reply) = (&mut self.0.0, String::new());
+        writeln!(server.stdin.as_mut().unwrap(), "{line}").unwrap();
+        BufReader::new(server.stdout.as_mut().unwrap()).read_line(&mut reply).unwrap();
+        serde_json::from_str(&reply).unwrap()
+    }
+
+    fn call(&mut self, tool: &str, arguments: Value) -> Result<Value, String> {
+        let result = &self
+            .ask("tools/call", json!({"name": format!("sandbox_{tool}"), "arguments": arguments}))["result"];
+        match result["isError"] == true {
+            true => Err(result["content"][0]["text"].as_str().unwrap().to_owned()),
+            false => Ok(result["structuredContent"].clone()),
+        }
+    }
+}
+
+#[test]
+fn a_server_reaches_only_what_it_was_given_and_refuses_wrong_arguments() {
+    let world = World::new();
+    world.sh("mkdir ../other; echo private > ../other/secret; ln -s ../other/secret link");
+    world.track();
+    world.run("sandbox create other --folder ../other");
+    world.sh("touch later");
+    let mut client = Client::start(&world, &[]);
+    for (tool, arguments, problem) in [
+        ("read_file", json!({"sandbox": "other", "path": "secret"}), "reaches no sandbox"),
+        ("read_file", json!({"path": "../other/secret"}), "outside"),
+        ("read_file", json!({"path": "link"}), "does not exist"),
+        ("read_file", json!({}), "path is missing"),
+        ("exec", json!({"command": "touch ran"}), "--allow-host-exec"),
+        ("rewind", json!({"dryrun": true}), "no argument \"dryrun\""),
+        ("rewind", json!({"dry_run": "true"}), "must be of type boolean"),
+        ("rewind", json!({"to": 99}), "99"),
+    ] {
+        assert_has(&client.call(tool, arguments).unwrap_err(), problem);
+    }
+    assert_eq!(world.sh("ls"), "later\nlink\n");
+    assert_eq!(client.ask("tools/call", json!({"name": "other"}))["error"]["code"], -32602);
+    let saved = client.call("checkpoint", json!({})).unwrap();
+    assert_eq!([&saved["actor"], &saved["trace_id"]], ["mcp", "a1b2c3d4e5f60718293a4b5c6d7e8f90"]);
+
+    let mut client = Client::start(&world, &["--sandbox", "other", "--readonly"]);
+    let tools = fields(&client.ask("tools/list", json!({}))["result"]["tools"], &["name"]);
+    assert_eq!(tools, ["sandbox_checkpoint_list", "sandbox_diff", "sandbox_read_file", "sandbox_list"]);
+    assert_eq!(client.ask("tools/call", json!({"name": "sandbox_rewind"}))["error"]["code"], -32602);
+    assert_eq!(client.call("read_file", json!({"path": "secret"})).unwrap()["content"], "private\n");
+    assert!(client.call("diff", json!({"sandbox": "app"})).is_err());
+    drop(client.0.0.stdin.take());
+    assert!(client.0.0.wait().unwrap().success());
+}
+
+#[test]
+fn results_are_cut_to_what_a_model_can_read_and_say_so() {
+    let world = World::new();
+    world.track();
+    let mut client = Client::start(&world, &["--allow-host-exec"]);
+    let ran = client
+        .call("exec", json!({"command": "touch $(seq 400); yes aé | head -c 100001 | tail -c +2 | tee text"}))
+        .unwrap();
+    assert_has(ran["stdout"].as_str().unwrap(), "earlier bytes are left out");
+    assert_eq!(client.call("diff", json!({})).unwrap()["more_files"], 101);
+    let (mut read, mut offset) = (String::new(), json!(0));
+    while !offset.is_null() {
+        let piece = client.call("read_file", json!({"path": "text", "offset": offset})).unwrap();
+        read += piece["content"].as_str().unwrap();
+        offset = piece["next_offset"].clone();
+    }
+    assert_eq!(read, world.read("project/text"));
+    let killed = client.call("exec", json!({"command": "exec sleep 600", "timeout_seconds": 0})).unwrap();
+    assert_eq!(fields(&json!([killed]), &["timed_out", "exit_code"]), ["true 137"]);
+}

@@ -1,0 +1,211 @@
+//! The line to a sandbox's terminal. One thread reads and one writes, so a paused machine never holds the dashboard up.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Sender, channel};
+use std::time::Duration;
+
+use belay_engine::{Result, Sandbox, Shown, TerminalInput, TerminalSize};
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::state::Event;
+use crate::shell;
+
+const RETRY: Duration = Duration::from_millis(100);
+
+pub(super) enum Order {
+    /// To the terminal of this name, else to the last one, else to a new shell.
+    Attach {
+        sandbox: Sandbox,
+        name: Option<String>,
+        size: TerminalSize,
+        picture: Arc<Picture>,
+    },
+    Write(Vec<u8>),
+    Resize(TerminalSize),
+    Scroll(i32),
+    Detach,
+}
+
+/// What the reader makes and the dashboard draws. They share it, so that a flood of output piles up nowhere.
+#[derive(Default)]
+pub(super) struct Picture {
+    pub(super) seen: Mutex<Seen>,
+    /// An event is on its way that says it has changed.
+    pub(super) is_announced: AtomicBool,
+}
+
+#[derive(Default)]
+pub(super) struct Seen {
+    pub(super) parser: vt100::Parser,
+    /// How far back in the scrollback it is.
+    pub(super) scrolled: u32,
+    pub(super) status: Status,
+}
+
+#[derive(Default, PartialEq)]
+pub(super) enum Status {
+    #[default]
+    Connecting,
+    Live,
+    /// With why.
+    Over(String),
+}
+
+pub(super) struct Link {
+    orders: Sender<Order>,
+    line: Arc<Line>,
+}
+
+/// What the two threads share.
+struct Line {
+    state: Mutex<LineState>,
+    changed: Condvar,
+}
+
+struct LineState {
+    input: Option<TerminalInput>,
+    size: TerminalSize,
+    is_closed: bool,
+}
+
+impl Link {
+    pub(super) fn open(
+        sandbox: Sandbox,
+        name: Option<String>,
+        size: TerminalSize,
+        picture: Arc<Picture>,
+        events: UnboundedSender<Event>,
+    ) -> Self {
+        let (orders, pending) = channel();
+        let line = Arc::new(Line {
+            state: Mutex::new(LineState { input: None, size, is_closed: false }),
+            changed: Condvar::new(),
+        });
+        let (written, reader) =
+            (Arc::clone(&line), Reader { sandbox, name, line: Arc::clone(&line), picture, events });
+        std::thread::spawn(move || {
+            for order in pending {
+                let Some(input) = written.input() else { break };
+                match order {
+                    Order::Write(bytes) => input.write(&bytes),
+                    Order::Resize(size) => input.resize(size),
+                    Order::Scroll(rows) => input.scroll(rows),
+                    Order::Attach { .. } | Order::Detach => {}
+                }
+            }
+            written.close();
+        });
+        std::thread::spawn(move || {
+            let why = reader.follow().unwrap_or_else(|error| error.to_string());
+            reader.line.close();
+            reader.change(|seen| seen.status = Status::Over(why));
+        });
+        Self { orders, line }
+    }
+
+    /// What was sent before the link is dropped still arrives.
+    pub(super) fn send(&self, order: Order) {
+        if let Order::Resize(size) = order {
+            self.line.state.lock().size = size;
+        }
+        let _ = self.orders.send(order);
+    }
+}
+
+impl Line {
+    /// Waits until there is a terminal. `None` if there will be none.
+    fn input(&self) -> Option<TerminalInput> {
+        let mut state = self.state.lock();
+        self.changed.wait_while(&mut state, |state| state.input.is_none() && !state.is_closed);
+        state.input.clone()
+    }
+
+    /// Says whether it is still wanted.
+    fn connect(&self, input: Option<TerminalInput>) -> bool {
+        let mut state = self.state.lock();
+        state.input = input;
+        self.changed.notify_all();
+        !state.is_closed
+    }
+
+    fn close(&self) {
+        let mut state = self.state.lock();
+        let input = state.input.take();
+        state.is_closed = true;
+        self.changed.notify_all();
+        drop(state);
+        input.iter().for_each(TerminalInput::close);
+    }
+}
+
+struct Reader {
+    sandbox: Sandbox,
+    name: Option<String>,
+    line: Arc<Line>,
+    picture: Arc<Picture>,
+    events: UnboundedSender<Event>,
+}
+
+impl Reader {
+    /// Stays with the terminal through rewinds. Returns why it is over.
+    fn follow(&self) -> Result<String> {
+        let (mut may_start, sandbox) = (self.name.is_none(), &self.sandbox);
+        if may_start && sandbox.folder().is_none() {
+            sandbox.start(false)?;
+        }
+        loop {
+            let size = self.line.state.lock().size;
+            let Some(mut view) = sandbox.view_terminal(self.name.as_deref(), size)? else {
+                if std::mem::take(&mut may_start) {
+                    self.start_shell(size)?;
+                    continue;
+                }
+                return Ok(format!("{} has stopped", sandbox.name()));
+            };
+            let mut is_first = true;
+            loop {
+                match view.receive() {
+                    Shown::Screen { size, scrolled } => {
+                        if is_first && !self.line.connect(Some(view.input())) {
+                            return Ok(String::new());
+                        }
+                        self.change(|seen| {
+                            let (rows, columns) = size.bounded();
+                            if is_first || seen.parser.screen().size() != (rows, columns) {
+                                seen.parser = vt100::Parser::new(rows, columns, 0);
+                            }
+                            (seen.scrolled, seen.status) = (scrolled, Status::Live);
+                        });
+                        (is_first, may_start) = (false, false);
+                    }
+                    Shown::Drawing(bytes) => self.change(|seen| seen.parser.process(&bytes)),
+                    Shown::Notice(text) => drop(self.events.send(Event::Notice(text))),
+                    Shown::Ended(code) => return Ok(format!("it has ended with code {code}")),
+                    Shown::Absent if std::mem::take(&mut may_start) => break self.start_shell(size)?,
+                    Shown::Absent => return Ok("this checkpoint is from before it started".to_owned()),
+                    _ => {
+                        if !self.line.connect(None) {
+                            return Ok(String::new());
+                        }
+                        self.change(|seen| seen.status = Status::Connecting);
+                        break std::thread::sleep(RETRY);
+                    }
+                }
+            }
+        }
+    }
+
+    fn start_shell(&self, size: TerminalSize) -> Result<()> {
+        let exec = shell::command(&self.sandbox, &self.sandbox.engine().host().store)?;
+        self.sandbox.start_terminal("shell", &shell::on_kept_terminal(&self.sandbox, exec), size)
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Seen)) {
+        change(&mut self.picture.seen.lock());
+        if !self.picture.is_announced.swap(true, Ordering::SeqCst) {
+            let _ = self.events.send(Event::TerminalChanged);
+        }
+    }
+}

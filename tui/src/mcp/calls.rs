@@ -1,0 +1,210 @@
+//! What each tool does. Results have the fields of `--json`, cut to what a model can read.
+
+use std::io::{self, Read};
+use std::path::Path;
+
+use base64::Engine as _;
+use belay_engine::{
+    Context, Diff, Engine, Error, ErrorKind, FileKind, Moment, RestoreCause, Restored, Result, RewindOptions,
+    Sandbox,
+};
+use jiff::tz::TimeZone;
+use rmcp::model::JsonObject;
+use serde_json::{Value, json};
+
+use super::tools::{Arguments, Job, Tool};
+use super::{Reach, Settings, exec};
+
+const LISTED_CHECKPOINTS: u64 = 50;
+const MAX_CHANGES: usize = 300;
+const MAX_TEXT: usize = 48 << 10;
+
+pub(super) struct Call<'a> {
+    /// It acts as the client, and reports to it.
+    pub(super) engine: Engine,
+    pub(super) reach: &'a Reach,
+    pub(super) settings: &'a Settings,
+}
+
+impl Call<'_> {
+    pub(super) fn run(&self, tool: &Tool, arguments: JsonObject) -> Result<Value> {
+        let given = &tool.check(arguments)?;
+        let sandbox = || self.sandbox(given.text("sandbox"));
+        if let Reach::Inside(_, Some(restored)) = self.reach
+            && !tool.is_read_only()
+        {
+            return completed(&sandbox()?, tool.job, restored);
+        }
+        match tool.job {
+            Job::List => Ok(
+                json!({"sandboxes": self.reachable()?.iter().map(Sandbox::info).collect::<Result<Vec<_>>>()?}),
+            ),
+            Job::Checkpoint => {
+                Ok(with(json!(sandbox()?.checkpoint(given.text("label"))?), json!({"rewound": false})))
+            }
+            Job::CheckpointList => {
+                let all = sandbox()?.checkpoints()?;
+                let first =
+                    all.len().saturating_sub(given.number("limit").unwrap_or(LISTED_CHECKPOINTS) as usize);
+                Ok(json!({"checkpoints": all[first..], "total": all.len()}))
+            }
+            Job::Rewind => rewind(&sandbox()?, given),
+            Job::Diff => diff(&sandbox()?, given),
+            Job::ReadFile => read_file(&sandbox()?, given),
+            Job::Fork => {
+                let (sandbox, name) = (sandbox()?, given.text("name").unwrap_or_default().parse()?);
+                Ok(json!(sandbox.fork(&name, moment(&sandbox, given.text("from"))?, None)?.info()?))
+            }
+            Job::Exec => match sandbox()? {
+                sandbox if sandbox.folder().is_some() && !self.settings.allow_host_exec => Err(Error::new(
+                    ErrorKind::Usage,
+                    format!("{} is a folder, so the command would run on the host", sandbox.name()),
+                )
+                .with_hint("use your own shell tool; the user can start this server with --allow-host-exec")),
+                sandbox => exec::run(&sandbox, given),
+            },
+        }
+    }
+
+    fn reachable(&self) -> Result<Vec<Sandbox>> {
+        let mut all = self.engine.sandboxes()?;
+        match self.reach {
+            Reach::Only(only) | Reach::Inside(only, _) => all.retain(|sandbox| sandbox.is(only)),
+            Reach::From(directory) => {
+                let roots = all.iter().filter_map(Sandbox::folder);
+                let holding = roots
+                    .filter(|root| directory.as_ref().is_some_and(|directory| directory.starts_with(root)));
+                let deepest = holding.max_by_key(|root| root.as_os_str().len()).map(Path::to_owned);
+                all.retain(|sandbox| sandbox.folder().is_none_or(|root| Some(root) == deepest.as_deref()));
+            }
+        }
+        Ok(all)
+    }
+
+    fn sandbox(&self, name: Option<&str>) -> Result<Sandbox> {
+        let all = self.reachable()?;
+        let found = match (name.filter(|name| *name != "."), self.reach) {
+            (Some(name), _) => all.iter().find(|sandbox| sandbox.name().as_str() == name),
+            (None, Reach::From(_)) => all.iter().find(|sandbox| sandbox.folder().is_some()),
+            (None, _) => all.first(),
+        };
+        let sandbox = found.cloned().ok_or_else(|| {
+            let message = name.map_or("no sandbox is named".to_owned(), |name| {
+                format!("this server reaches no sandbox named {name:?}")
+            });
+            Error::new(ErrorKind::UnknownSandbox, message)
+                .with_hint("sandbox_list lists those that it reaches")
+        })?;
+        // A new rewind is the way out of one that cannot be completed.
+        let _ = sandbox.complete_rewind();
+        Ok(sandbox)
+    }
+}
+
+/// The answer to a call that was waiting when its machine was saved.
+fn completed(sandbox: &Sandbox, job: Job, restored: &Restored) -> Result<Value> {
+    sandbox.mark_told()?;
+    if job != Job::Checkpoint {
+        return Err(Error::new(
+            ErrorKind::Cancelled,
+            format!("This call was not repeated. {}", restored.text),
+        ));
+    }
+    let head = sandbox.checkpoint_at(sandbox.info()?.head.number())?;
+    Ok(with(
+        json!(head),
+        json!({"rewound": restored.cause != RestoreCause::Start, "restored_by": restored.cause, "message": restored.text}),
+    ))
+}
+
+fn with(mut object: Value, more: Value) -> Value {
+    more.as_object().into_iter().flatten().for_each(|(key, value)| object[key] = value.clone());
+    object
+}
+
+fn moment(sandbox: &Sandbox, reference: Option<&str>) -> Result<Moment> {
+    sandbox.resolve_moment(reference.unwrap_or("now"), &TimeZone::system())
+}
+
+fn rewind(sandbox: &Sandbox, given: &Arguments) -> Result<Value> {
+    let target = given
+        .text("to")
+        .map_or_else(|| sandbox.default_target(), |to| sandbox.resolve(to, &TimeZone::system()))?;
+    let mut options = RewindOptions::default();
+    options.note = given.text("note").map(str::to_owned);
+    if !given.flag("dry_run") {
+        return Ok(json!(sandbox.rewind(target.id.number(), &options)?));
+    }
+    let mut preview = sandbox.preview(target.id.number(), &options)?;
+    let changes = shortened(&mut preview.changes);
+    let preview = with(json!(preview), json!({"changes": changes}));
+    Ok(
+        json!({"sandbox": sandbox.name(), "to": target.id, "saved": null, "duration_ms": 0, "preview": preview}),
+    )
+}
+
+fn diff(sandbox: &Sandbox, given: &Arguments) -> Result<Value> {
+    let from = match given.text("from") {
+        None => Moment::Checkpoint(sandbox.default_target()?.id.number()),
+        from => moment(sandbox, from)?,
+    };
+    let mut diff = sandbox.diff(from, moment(sandbox, given.text("to"))?)?;
+    let result = shortened(&mut diff);
+    if !given.flag("patch") {
+        return Ok(result);
+    }
+    let (mut patch, mut omitted) = (Vec::new(), Vec::new());
+    for file in diff.files.iter().filter(|file| file.noise.is_none()) {
+        let is_small =
+            [&file.old, &file.new].into_iter().flatten().all(|node| node.size < 64 * MAX_TEXT as u64);
+        match is_small
+            .then(|| diff.patch(file))
+            .transpose()?
+            .filter(|own| patch.len() + own.len() <= MAX_TEXT)
+        {
+            Some(own) => patch.extend(own),
+            None => omitted.push(file.path.to_string()),
+        }
+    }
+    Ok(with(result, json!({"patch": String::from_utf8_lossy(&patch), "not_in_patch": omitted})))
+}
+
+/// Where there are too many files, noise goes first.
+fn shortened(diff: &mut Diff) -> Value {
+    let counts = [diff.files.len(), diff.packages.len()];
+    if diff.files.len() > MAX_CHANGES {
+        diff.files.retain(|file| file.noise.is_none());
+    }
+    diff.files.truncate(MAX_CHANGES);
+    diff.packages.truncate(MAX_CHANGES);
+    with(
+        json!(diff),
+        json!({"more_files": counts[0] - diff.files.len(), "more_packages": counts[1] - diff.packages.len()}),
+    )
+}
+
+fn read_file(sandbox: &Sandbox, given: &Arguments) -> Result<Value> {
+    let path = sandbox.path(Path::new(given.text("path").unwrap_or_default()))?;
+    let files = sandbox.files(moment(sandbox, given.text("at"))?)?;
+    let node = files.get(&path, true)?;
+    if node.kind != FileKind::File {
+        return Err(Error::new(ErrorKind::UnknownPath, format!("{path} is not a file")));
+    }
+    let (offset, mut file, mut bytes) = (given.number("offset").unwrap_or(0), files.open(&node)?, Vec::new());
+    io::copy(&mut file.by_ref().take(offset), &mut io::sink())
+        .and_then(|_| file.take(MAX_TEXT as u64).read_to_end(&mut bytes))
+        .doing(format_args!("read {path}"))?;
+    // A piece may end within a character.
+    if let Some(cut) = std::str::from_utf8(&bytes)
+        .err()
+        .filter(|error| error.error_len().is_none() && bytes.len() == MAX_TEXT)
+    {
+        bytes.truncate(cut.valid_up_to());
+    }
+    let next = Some(offset + bytes.len() as u64).filter(|&next| next < node.size);
+    let content = match String::from_utf8(bytes) {
+        Ok(text) => json!({"content": text}),
+        Err(error) => json!({"content_base64": base64::prelude::BASE64_STANDARD.encode(error.as_bytes())}),
+    };
+    Ok(with(content, json!({"path": path.to_string(), "size": node.size, "next_offset": next})))
+}
