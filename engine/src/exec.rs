@@ -12,7 +12,7 @@ use std::process::{Child, ExitStatus, Stdio};
 use belay_tracing::{TraceContext, mark_failed};
 use belay_wire::{Attachment, Input, Program, Task, TerminalSize};
 use bstr::ByteSlice;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, getpgid, kill_process, kill_process_group};
 use tracing::field::Empty;
 
 use crate::error::{Context, Error, Result};
@@ -40,8 +40,10 @@ pub struct Exec {
     pub detach: bool,
     /// In a machine, give it a terminal of this size.
     pub terminal: Option<TerminalSize>,
-    /// Stay with that terminal through a rewind, and start the command again if the target is from before it.
+    /// Stay with it through a rewind. If the target is from before it, one on a terminal starts again.
     pub follow_rewinds: bool,
+    /// In a folder, let signals reach its children too. The keyboard's then reach none.
+    pub own_group: bool,
 }
 
 impl Exec {
@@ -56,6 +58,7 @@ impl Exec {
             detach: false,
             terminal: None,
             follow_rewinds: false,
+            own_group: false,
         }
     }
 }
@@ -113,7 +116,11 @@ impl Remote {
         match &self.0 {
             Target::Host(pid) => {
                 if let Some((pid, signal)) = pid.zip(Signal::from_named_raw(number)) {
-                    let _ = kill_process(pid, signal);
+                    let _ = if getpgid(Some(pid)) == Ok(pid) {
+                        kill_process_group(pid, signal)
+                    } else {
+                        kill_process(pid, signal)
+                    };
                 }
             }
             Target::Guest(input) => input.send(&Input::Signal(number)),
@@ -238,8 +245,11 @@ fn start_on_host(
     let mut errors = File::from(streams.errors);
     let mut command = std::process::Command::new(&exec.argv[0]);
     command.args(&exec.argv[1..]).env("PWD", &workdir).current_dir(workdir).envs(env);
+    if exec.detach || exec.own_group {
+        command.process_group(0);
+    }
     if exec.detach {
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
     } else {
         command
             .stdin(streams.input)
@@ -269,7 +279,7 @@ fn start_in_machine(
         None => Attachment::Pipes,
     };
     let program = program_in_machine(sandbox, exec, env, attachment)?;
-    let stream = machine::open(sandbox, Task::Run(program), exec.follow_rewinds && exec.terminal.is_some())?;
+    let stream = machine::open(sandbox, Task::Run(program), exec.follow_rewinds && !exec.detach)?;
     if !exec.detach {
         stream.feed(File::from(streams.input))?;
     }

@@ -134,6 +134,27 @@ impl Engine {
         })
     }
 
+    /// A sandbox that shares `sandbox`'s directories, and in which a command has changed something more recently.
+    pub fn busier_than(&self, sandbox: &Sandbox) -> Result<Option<Sandbox>> {
+        let last = |sandbox: &Sandbox| {
+            Ok::<_, Error>(
+                sandbox
+                    .timeline()?
+                    .commands
+                    .iter()
+                    .rfind(|command| !command.is_read_only())
+                    .map(|command| command.started_at),
+            )
+        };
+        let roots = sandbox.host_paths();
+        for other in self.sandboxes()?.into_iter().filter(|other| !other.is(sandbox)) {
+            if other.host_paths().iter().any(|root| roots.contains(root)) && last(&other)? > last(sandbox)? {
+                return Ok(Some(other));
+            }
+        }
+        Ok(None)
+    }
+
     /// A free name for a sandbox of `directory`, with `ending` behind the directory's own.
     pub fn name_for(&self, directory: &Path, ending: &str) -> Result<SandboxName> {
         let (taken, own) = (self.sandboxes()?, format!("{}{ending}", SandboxName::suggest(directory)));

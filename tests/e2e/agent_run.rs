@@ -76,7 +76,7 @@ fn an_agent_inside_can_rewind_itself_and_reaches_no_other_sandbox() {
     let (world, terminal, life) = start();
     world.run("sandbox create other --folder .");
     terminal.press("sandbox_checkpoint {\"label\": \"safe\"}\r").see(&["turn 1", r#""rewound":false"#]);
-    terminal.press("sandbox_exec {\"command\": \"rm -r /work/data\"}\r").see(&["turn 2", r#""exit_code":0"#]);
+    terminal.press("sandbox_exec {\"command\": \"rm -r data\"}\r").see(&["turn 2", r#""exit_code":0"#]);
     terminal.press("sandbox_diff {\"sandbox\": \"other\"}\r").see(&["turn 3", "reaches no sandbox"]);
     terminal
         .press("belay sandbox ls; belay checkpoint other\r")
@@ -113,6 +113,33 @@ fn a_line_in_a_machines_shell_is_recorded_and_does_not_run_again_after_its_undo(
     world.run("undo web -y");
     terminal.see(&["does not run again"]).press("\recho $kept $(ls)\r").see(&["yes a"]);
     assert_eq!(terminal.text().matches("gone 1").count(), 1);
+}
+
+#[test]
+fn an_agent_that_streams_from_a_machine_is_heard_through_an_undo() {
+    let world = World::with_image();
+    world.sh("touch kept");
+    world.track();
+    let event = |name: &str| {
+        format!(
+            r#"echo '{{"hook_event_name": "{name}", "tool_name": "Bash", "tool_input": {{"command": "rm kept"}}}}' | belay hook claude"#
+        )
+    };
+    let script = format!(
+        "{} | grep deny && exit 7; rm kept; {}; echo ready; sleep 600",
+        event("PreToolUse"),
+        event("PostToolUse")
+    );
+    let agent = belay_tests::started(
+        world
+            .belay(["agent", "run", "--machine", "--", "sh", "-c", &script])
+            .stderr(std::process::Stdio::null()),
+    );
+    assert_has(&world.try_run("undo -y").stderr, "`belay undo project-agent`");
+    world.run("undo project-agent -y --note 'it is needed'");
+    let ended = agent.wait_with_output().unwrap();
+    assert_has(&String::from_utf8_lossy(&ended.stdout), "it is needed");
+    assert_eq!((ended.status.code(), world.sh("ls")), (Some(7), "kept\n".to_owned()));
 }
 
 #[test]

@@ -92,11 +92,13 @@ fn a_hook_whose_program_has_moved_blocks_nothing_and_is_replaced() {
 fn a_rewind_to_before_the_hooks_were_installed_keeps_them() {
     let world = World::new();
     world.write("project/.claude/settings.json", USERS);
+    world.write("project/dotfiles/gemini-settings.json", "{}");
     world.track();
-    world.sh("touch later");
+    world.sh("touch later; mkdir ../.gemini; ln -s ../project/dotfiles/gemini-settings.json ../.gemini/settings.json");
+    world.run("hook install gemini");
     FILES.iter().for_each(|(agent, _)| _ = world.run(&format!("hook install {agent} --project .")));
     assert_has(&world.try_run("rewind -y").stderr, "it has belay's hooks");
-    assert_eq!(world.sh("ls; grep -rl 'belay.* hook' . | wc -l"), "4\n");
+    assert_eq!(world.sh("ls; grep -rl 'belay.* hook' . | wc -l"), "dotfiles\n5\n");
 }
 
 #[test]
@@ -113,8 +115,19 @@ fn init_asks_then_tracks_the_folder_says_what_it_holds_and_hooks_the_agents_that
     terminal
         .see(&["project tracks", "2 files, 3.8 KiB"])
         .see(&["left out", "target", "cache"])
-        .see(&["Gemini CLI now calls"]);
+        .see(&["Gemini CLI now has"]);
     let again: Value = serde_json::from_str(&run(&["init", "-y", "--json"]).stdout).unwrap();
     assert_eq!(again["name"], "project");
     assert_eq!(fields(&again["hooks"], &["agent", "changed"]), ["gemini false"]);
+}
+
+#[test]
+fn settings_that_switch_hooks_off_are_pointed_out() {
+    let world = World::new();
+    world.write(".claude/settings.json", r#"{"disableAllHooks": true}"#);
+    world.write(".gemini/settings.json", r#"{"hooksConfig": {"enabled": false}}"#);
+    world.write(".codex/config.toml", "[features]\nhooks = false");
+    for agent in ["claude", "gemini", "codex"] {
+        assert_has(&world.run(&format!("hook install {agent}")), "runs no hooks");
+    }
 }

@@ -92,7 +92,10 @@ fn what_real_agents_sent_is_read_as_a_run() {
                 format!("{rm} data {code} false")
             ]
         );
-        let spans = fields(&world.json(&format!("trace show {}", run["trace_id"])), &["name"]);
+        let trace = world.json(&format!("trace show {}", run["trace_id"]));
+        let (spans, ends) = (fields(&trace, &["name"]), fields(&trace, &["end"]));
+        let ends: Vec<jiff::Timestamp> = ends.iter().map(|end| end.parse().unwrap()).collect();
+        assert_eq!(ends.first(), ends.iter().max());
         assert_eq!(spans[0], format!("invoke_agent {agent}"));
         assert_eq!(spans.iter().filter(|name| name.starts_with("execute_tool")).count(), 5, "{spans:?}");
     }
@@ -222,9 +225,16 @@ fn a_session_stays_with_the_sandbox_that_launched_it_or_that_first_held_its_dire
     ] {
         assert_eq!(at(&world, session, directory, command), Value::Null);
     }
+    let compacted = json!({"session_id": "1", "hook_event_name": "SessionStart", "source": "compact", "cwd": world.path("project/inner")});
+    hook(&world, "claude", &compacted);
+    at(&world, "1", "project/inner", "after compaction");
+    at(&world, "2", "project", "after leaving");
     world.set("BELAY_SANDBOX", "app");
     at(&world, "3", "project/inner", "e");
-    assert_eq!(logged(&world, "app", "start", &["command"]), ["a", "b", "c", "e"]);
+    assert_eq!(
+        logged(&world, "app", "start", &["command"]),
+        ["a", "b", "c", "after compaction", "after leaving", "e"]
+    );
     assert_eq!(logged(&world, "inner", "start", &["command"]), ["d"]);
 }
 
@@ -312,4 +322,106 @@ fn hooks_of_many_sessions_at_once_are_all_recorded() {
     });
     assert_eq!(logged(&world, "app", "command", &["command"]).len(), 20);
     assert_eq!(world.json("log verify")["ok"], true);
+}
+
+#[test]
+fn write_ahead_logs_stay_small_when_only_hooks_use_the_store() {
+    let world = World::new();
+    world.track();
+    (0..40).for_each(|_| step(&world, "claude", "true"));
+    for log in ["catalog.db-wal", "spans.db-wal"] {
+        assert!(world.store().join(log).metadata().unwrap().len() < 700_000, "{log}");
+    }
+}
+
+#[test]
+fn edits_after_a_refusal_that_the_agent_does_not_report_stay_the_users() {
+    for next in [None, Some("SessionEnd"), Some("UserPromptSubmit")] {
+        let world = World::new();
+        world.sh("mkdir data; touch data/a notes");
+        world.track();
+        step(&world, "claude", "touch made");
+        hook(&world, "claude", &shell("claude", true, "rm -rf data"));
+        world.sh("echo mine > notes; touch thesis");
+        next.map(|name| hook(&world, "claude", &json!({"session_id": "s", "hook_event_name": name})));
+        assert_eq!(world.json("undo -y")["command"], "touch made");
+        assert_eq!(world.sh("ls; cat notes"), "data\nnotes\nthesis\nmine\n");
+    }
+}
+
+#[test]
+fn a_command_that_is_approved_after_an_undo_can_be_undone() {
+    let world = World::new();
+    world.sh("touch kept");
+    world.track();
+    ["touch one", "touch two"].into_iter().for_each(|command| step(&world, "claude", command));
+    hook(&world, "claude", &shell("claude", true, "rm kept"));
+    world.run("undo -y");
+    world.sh("rm kept");
+    hook(&world, "claude", &shell("claude", false, "rm kept"));
+    assert_eq!(world.json("undo -y")["command"], "rm kept");
+    assert_eq!(world.sh("ls"), "kept\none\n");
+}
+
+#[test]
+fn calls_that_ran_side_by_side_are_undone_together_and_each_listener_hears_of_both_once() {
+    let world = World::new();
+    world.track();
+    let commands = ["touch one", "touch two"];
+    commands.iter().for_each(|command| _ = hook(&world, "claude", &shell("claude", true, command)));
+    for command in commands {
+        world.sh(command);
+        hook(&world, "claude", &shell("claude", false, command));
+    }
+    assert_has(&world.run("undo --dry-run"), "undoes 2 commands");
+    assert_has(&world.try_run("undo -y").stderr, "`touch one` ran at the same time");
+    for listener in [json!("helper"), Value::Null] {
+        let mut event = shell("claude", true, "ls");
+        event["agent_id"] = listener;
+        assert_has(&denial("claude", &hook(&world, "claude", &event)).unwrap(), "`touch one`, `touch two`");
+        assert_eq!(hook(&world, "claude", &event), Value::Null);
+    }
+
+    step(&world, "claude", "touch three");
+    world.run("undo -y");
+    hook(
+        &world,
+        "claude",
+        &json!({"session_id": "s", "hook_event_name": "PostToolUse", "tool_name": "mcp__belay__sandbox_rewind"}),
+    );
+    step(&world, "claude", "ls");
+}
+
+#[test]
+fn a_store_that_cannot_be_used_blocks_nothing_outside_its_sandboxes() {
+    let world = World::new();
+    let removal = |directory: &str| {
+        let mut event = shell("claude", true, "rm -rf build");
+        event["cwd"] = json!(world.path(directory));
+        reply(world.feed("hook claude --wait 0", event.to_string()))
+    };
+    world.write("store/catalog.db", "not a database, and long enough to be looked at");
+    assert_eq!(removal("project"), Value::Null);
+    world.sh("rm -r ../store");
+    world.track();
+    let catalog = rusqlite::Connection::open(world.store().join("catalog.db")).unwrap();
+    catalog.execute_batch("BEGIN IMMEDIATE").unwrap();
+    assert_eq!(removal("tmp"), Value::Null);
+    assert!(denial("claude", &removal("project")).is_some());
+}
+
+#[test]
+fn every_kind_of_change_between_two_quiet_hooks_is_saved() {
+    let world = World::new();
+    world.sh("mkdir d e; touch d/a b c; ln -s b link; sleep 0.1");
+    world.track();
+    for change in ["chmod 700 d", "mv d f", "rm c", "ln -sf f link", "mkdir g", "rmdir e", "mkfifo pipe"] {
+        world.sh("echo $RANDOM > b; sleep 0.1");
+        step(&world, "claude", "true");
+        let head = world.json("sandbox show")["head"].clone();
+        step(&world, "claude", "touch f-or-d; rm f-or-d");
+        assert_eq!(world.json("sandbox show")["head"], head);
+        step(&world, "claude", change);
+        assert_ne!(world.json("sandbox show")["head"], head, "{change}");
+    }
 }

@@ -109,6 +109,12 @@ fn results_are_cut_to_what_a_model_can_read_and_say_so() {
         offset = piece["next_offset"].clone();
     }
     assert_eq!(read, world.read("project/text"));
-    let killed = client.call("exec", json!({"command": "exec sleep 600", "timeout_seconds": 0})).unwrap();
+    let killed =
+        client.call("exec", json!({"command": "sleep 600 & echo $!; wait", "timeout_seconds": 2})).unwrap();
     assert_eq!(fields(&json!([killed]), &["timed_out", "exit_code"]), ["true 137"]);
+    let child = killed["stdout"].as_str().unwrap().trim().parse().unwrap();
+    belay_tests::eventually(
+        || "its child to end".to_owned(),
+        || (!belay_tests::is_alive(child)).then_some(()),
+    );
 }

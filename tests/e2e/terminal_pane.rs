@@ -57,7 +57,12 @@ fn a_shell_in_the_pane_is_recorded_undone_with_one_key_and_outlives_the_dashboar
 fn colour_scrollback_full_screen_programs_keys_paste_and_resizing_work() {
     let world = world("/bin/bash");
     world.write("full.py", FULL_SCREEN);
+    world.configure("theme = 'light'");
     let terminal = open(&world, (100, 24));
+    terminal
+        .see(&["ready>"])
+        .press("printf '\\e]11;?\\a'; read -rsd '\\' answer; echo \"${answer:5:18}\"\r")
+        .see(&["rgb:fbfb/fafa/f7f7"]);
     terminal
         .see(&["ready>"])
         .press("seq -f 'row %g.' 100; printf '\\e]52;c;eA==\\a\\e[1;38;5;208m%s\\e[m 日本|\\n' OR{,}ANGE\r");
@@ -75,6 +80,14 @@ fn colour_scrollback_full_screen_programs_keys_paste_and_resizing_work() {
     terminal.see(&["size 106 by 26"]).press("q").see(&["row 100."]);
     terminal.press("sleep 600\r").see(&["sleep 600"]).settle(std::time::Duration::from_millis(500));
     terminal.press("\x03exit\r").see(&["it has ended"]);
+}
+
+#[test]
+fn a_program_that_cannot_start_is_named_in_the_pane() {
+    let world = world("/bin/bash");
+    let terminal =
+        Terminal::open(&world, &["agent", "run", "--folder", ".", "--", "no-such-agent"], (120, 24));
+    terminal.see(&["cannot start no-such-agent"]).press("\r").see(&["Files"]);
 }
 
 #[test]

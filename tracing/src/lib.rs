@@ -6,12 +6,14 @@
 
 mod attributes;
 mod context;
+mod database;
 mod recorder;
 mod span;
 mod store;
 
 pub use attributes::Attributes;
 pub use context::{TraceContext, mark_failed};
+pub use database::open_database;
 pub use recorder::Recorder;
 pub use span::{Span, SpanEvent, Status, TraceSummary};
 pub use store::{Error, SpanStore};
@@ -20,3 +22,5 @@ pub use store::{Error, SpanStore};
 pub const SANDBOX: &str = "belay.sandbox";
 /// The id of the checkpoint that a span made or went to.
 pub const CHECKPOINT: &str = "belay.checkpoint";
+/// Marks a span whose parent and grandparent had to end with an earlier process. They now end with it.
+const PROLONGS: &str = "belay.prolongs";

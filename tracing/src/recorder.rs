@@ -91,6 +91,10 @@ fn write_spans(database: &std::path::Path, jobs: &Receiver<Job>) {
     let mut store = None;
     let mut failure = None;
     while let Ok(first) = jobs.recv() {
+        // While the work that is traced goes on. A failure is reported below.
+        if matches!(first, Job::Write(_)) {
+            store = store.or_else(|| SpanStore::open(database).ok());
+        }
         let deadline = std::time::Instant::now() + GATHER;
         let later = std::iter::from_fn(|| {
             jobs.recv_timeout(deadline.checked_duration_since(std::time::Instant::now())?).ok()

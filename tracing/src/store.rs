@@ -9,7 +9,7 @@ use rusqlite::{Connection, Row, TransactionBehavior, params};
 use rustix::process::{Pid, test_kill_process};
 use serde_json::Value;
 
-use crate::{SANDBOX, Span, Status, TraceContext, TraceSummary};
+use crate::{PROLONGS, SANDBOX, Span, Status, TraceSummary, open_database};
 
 const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS spans (
@@ -32,6 +32,10 @@ const SCHEMA: &str = "
         PRIMARY KEY (sandbox, trace_id)
     ) WITHOUT ROWID;";
 
+const PROLONG: &str = "
+    UPDATE spans SET end_ns = max(end_ns, ?1) WHERE trace_id = ?2
+    AND span_id IN (?3, (SELECT parent_span_id FROM spans WHERE trace_id = ?2 AND span_id = ?3))";
+
 #[derive(Debug, thiserror::Error)]
 #[error("the span database failed: {0}")]
 pub struct Error(#[from] rusqlite::Error);
@@ -41,17 +45,11 @@ pub struct SpanStore(Connection);
 
 impl SpanStore {
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let connection = Connection::open(path)?;
+        let connection = open_database(path)?;
         connection.busy_timeout(Duration::from_secs(10))?;
         connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")?;
         connection.execute_batch(SCHEMA)?;
         Ok(Self(connection))
-    }
-
-    /// Moves the end of a span that another process began, and that had to be ended with that process.
-    pub fn prolong(&mut self, span: &TraceContext, end: Timestamp) -> Result<(), Error> {
-        let sql = "UPDATE spans SET end_ns = ? WHERE trace_id = ? AND span_id = ?";
-        Ok(self.0.execute(sql, (end.as_nanosecond() as i64, span.trace_id(), span.span_id())).map(drop)?)
     }
 
     /// Adds spans, or replaces earlier versions of them.
@@ -73,6 +71,10 @@ impl SpanStore {
                     serde_json::json!(span.events).to_string(),
                     std::process::id(),
                 ])?;
+            if let Some(end) = span.end.filter(|_| span.attributes.get(PROLONGS).is_some()) {
+                transaction
+                    .execute(PROLONG, (end.as_nanosecond() as i64, &span.trace_id, &span.parent_span_id))?;
+            }
             if let Some(Value::String(sandbox)) = span.attributes.get(SANDBOX) {
                 let mut link =
                     transaction.prepare_cached("INSERT OR IGNORE INTO sandbox_traces VALUES (?, ?)")?;

@@ -59,13 +59,14 @@ pub(crate) fn run(
 pub(crate) fn keep(
     name: &str,
     program: &Program,
+    background: Option<[u8; 3]>,
     terminals: &Terminals,
     children: &Children,
 ) -> io::Result<()> {
     let Attachment::Terminal(size) = program.attachment else {
         return Err(io::ErrorKind::InvalidInput.into());
     };
-    terminals.keep(name, size, |slave| {
+    terminals.keep(name, size, background, |slave| {
         let mut command = prepare(program)?;
         let action = format!("cannot start {}", command.get_program().display());
         connect(&mut command, program, slave)?;

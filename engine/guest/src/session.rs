@@ -106,8 +106,11 @@ impl Sessions {
             Task::Run(program) => return program::run(&program, session, input, &self.children),
             Task::Unpack { into } => unpack::unpack(input, &into),
             Task::Layer => unpack::apply_layer(input),
-            Task::Keep { name, program } => program::keep(&name, &program, &self.terminals, &self.children),
+            Task::Keep { name, program, background } => {
+                program::keep(&name, &program, background, &self.terminals, &self.children)
+            }
             Task::View { .. } => Ok(()),
+            Task::Rejoin => Err(io::Error::other("the machine was rewound to before this started")),
         }
         .map(|()| 0)
     }

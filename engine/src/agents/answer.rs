@@ -17,28 +17,38 @@ pub enum HookAnswer {
     Warn(String),
     /// The tool is not run, and the model is told this.
     Deny(String),
+    /// No checkpoint could be taken. It is one of the two above.
+    Unsaved {
+        text: String,
+        is_denied: bool,
+    },
 }
 
 impl HookEvent {
     /// The answer when no checkpoint can be taken.
     pub fn unsaved(&self, reason: impl Display) -> HookAnswer {
         let anywhere = Place { root: Path::new("/"), directory: Path::new("/") };
-        match &self.kind {
-            Kind::Before(tool) if tool.judge(anywhere).1.effect == Effect::Destructive => {
-                HookAnswer::Deny(format!(
-                    "belay did not run this call. It is destructive and could not be undone, because no checkpoint can be \
+        let is_denied =
+            matches!(&self.kind, Kind::Before(tool) if tool.judge(anywhere).1.effect == Effect::Destructive);
+        let text = match self.kind {
+            Kind::Other => return HookAnswer::Pass,
+            _ if is_denied => format!(
+                "belay did not run this call. It is destructive and could not be undone, because no checkpoint can be \
                  taken: {reason}. Tell the user, and do not try another way."
-                ))
-            }
-            _ if self.is_before_tool() => HookAnswer::Warn(format!("this step runs unsaved: {reason}")),
-            Kind::Other => HookAnswer::Pass,
-            _ => HookAnswer::Warn(format!("this step is not saved yet: {reason}")),
-        }
+            ),
+            _ if self.is_before_tool() => format!("this step runs unsaved: {reason}"),
+            _ => format!("this step is not saved yet: {reason}"),
+        };
+        HookAnswer::Unsaved { text, is_denied }
     }
 
     /// What to print, with exit code 0.
     pub fn reply(&self, answer: &HookAnswer) -> String {
         let reply = match (self.agent, answer) {
+            (_, HookAnswer::Unsaved { text, is_denied }) => {
+                return self
+                    .reply(&if *is_denied { HookAnswer::Deny } else { HookAnswer::Warn }(text.clone()));
+            }
             (Agent::Cursor, HookAnswer::Deny(reason)) => {
                 json!({"permission": "deny", "user_message": reason, "agent_message": reason})
             }

@@ -35,6 +35,7 @@ const READERS: [&str; 15] = [
 pub struct HookEvent {
     pub(super) agent: Agent,
     pub(super) session: String,
+    pub(super) subagent: Option<String>,
     /// The agent's directory first, then any others that it works in.
     pub(super) directories: Vec<PathBuf>,
     pub(super) kind: Kind,
@@ -92,6 +93,7 @@ impl HookEvent {
             return Self {
                 agent,
                 session: String::new(),
+                subagent: None,
                 directories: vec![directory.to_owned()],
                 kind: Kind::Unreadable { is_before },
             };
@@ -104,6 +106,7 @@ impl HookEvent {
             // Cursor runs Claude Code's hooks too.
             agent: if event["cursor_version"].is_string() { Agent::Cursor } else { agent },
             session: head(text(&event, &["conversation_id", "session_id"]).unwrap_or_default(), MAX_KEY),
+            subagent: text(&event, &["agent_id"]).map(|id| head(id, MAX_KEY)),
             directories,
             kind: Kind::of(&event),
         }
@@ -125,6 +128,7 @@ impl Kind {
             | "postToolUseFailure"
             | "AfterTool"
             | "afterShellExecution" => Self::After(Tool::of(event), outcome(event)),
+            "SessionStart" if event["source"] == "compact" => Self::Other,
             "SessionStart" | "sessionStart" => Self::Start,
             "UserPromptSubmit" | "beforeSubmitPrompt" | "BeforeAgent" => {
                 Self::Prompt(owned(&["prompt"]).unwrap_or_default())
@@ -176,6 +180,10 @@ impl Tool {
             |id| head(id, MAX_KEY),
         );
         Self { name: head(name, MAX_KEY), key, action }
+    }
+
+    pub(super) fn is_rewind(&self) -> bool {
+        is_belays(&self.name) && self.name.ends_with("sandbox_rewind")
     }
 
     /// How the timeline shows it, and what it is likely to do.

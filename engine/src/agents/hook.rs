@@ -7,14 +7,14 @@ use std::time::Instant;
 use belay_wire::inside::{RestoreCause, Restored};
 use parking_lot::Mutex;
 
+use super::binding::{Bound, real};
 use super::event::{Action, Kind, Tool};
-use super::session::Binding;
 use super::{Call, HookAnswer, HookEvent, Session, notice};
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
 use crate::report::{Progress, Reporter};
 use crate::risk::{Place, Reach};
-use crate::sandbox::{Sandbox, deepest_holding};
+use crate::sandbox::Sandbox;
 
 /// Where the agent runs.
 #[non_exhaustive]
@@ -59,11 +59,21 @@ impl Engine {
         let patience =
             Arc::new(Patience { inner: Arc::clone(&self.reporter), deadline, notices: Mutex::default() });
         let engine = self.with_host(|host| event.agent.name().clone_into(&mut host.actor));
-        let handle = |session: Session| Hook { event, session, patience: Arc::clone(&patience) }.handle();
+        let handle = |mut session: Session| {
+            session.subagent.clone_from(&event.subagent);
+            Hook { event, session, patience: Arc::clone(&patience) }.handle()
+        };
         let answer = match caller {
-            Caller::Host { pid, launched_in } => engine
-                .bind(event, *pid, launched_in.as_deref())
-                .and_then(|bound| bound.map_or_else(Ok, handle)),
+            Caller::Host { pid, launched_in } => {
+                engine.bind(event, *pid, launched_in.as_deref()).and_then(|bound| match bound {
+                    Bound::To(session) => handle(session),
+                    Bound::Nowhere { is_news: false } => Ok(HookAnswer::Pass),
+                    Bound::Nowhere { is_news: true } => Ok(HookAnswer::Warn(format!(
+                        "{} is in no sandbox, so nothing is saved here; `belay init` tracks a folder",
+                        event.directories[0].display()
+                    ))),
+                })
+            }
             Caller::Inside { sandbox, restored } => {
                 let session = Session::inside(&Sandbox { engine, ..sandbox.clone() }, &event.session);
                 match restored.as_ref().filter(|restored| restored.cause != RestoreCause::Start) {
@@ -86,44 +96,6 @@ impl Engine {
             Ok(answer) => answer,
             Err(error) => event.unsaved(explain(&error)),
         }
-    }
-
-    /// The event's session, or the answer if it is in no sandbox.
-    fn bind(
-        &self,
-        event: &HookEvent,
-        pid: u32,
-        launched_in: Option<&str>,
-    ) -> Result<Result<Session, HookAnswer>> {
-        let known = Binding::find(self, &event.session)?;
-        // A conversation may be resumed elsewhere, and one without an id may be any.
-        let is_settled =
-            !matches!(event.kind, Kind::Start) && !event.session.is_empty() && launched_in.is_none();
-        let sandbox = match known.and_then(|known| known.sandbox).filter(|_| is_settled) {
-            Some(id) => Some(self.sandbox_by_id(id)?),
-            None => {
-                let all = self.sandboxes()?;
-                let launcher = all.iter().find(|sandbox| Some(sandbox.name.as_str()) == launched_in).cloned();
-                launcher.or_else(|| {
-                    event
-                        .directories
-                        .iter()
-                        .find_map(|directory| deepest_holding(all.clone(), &real(directory)))
-                })
-            }
-        };
-        let id = sandbox.as_ref().map(|sandbox| sandbox.id);
-        let (binding, is_new) = match known.filter(|known| known.sandbox == id) {
-            Some(known) => (known, false),
-            None => Binding::make(self, &event.session, id)?,
-        };
-        Ok(sandbox.map(|sandbox| Session::on_host(sandbox, binding.id, pid)).ok_or_else(|| match is_new {
-            true => HookAnswer::Warn(format!(
-                "{} is in no sandbox, so nothing is saved here; `belay init` tracks a folder",
-                event.directories[0].display()
-            )),
-            false => HookAnswer::Pass,
-        }))
     }
 }
 
@@ -153,6 +125,7 @@ impl Hook<'_> {
         let session = &self.session;
         match &self.event.kind {
             Kind::Before(tool) => return self.before(tool),
+            Kind::After(tool, _) if tool.is_rewind() && !session.is_inside => session.forget_notices(),
             Kind::After(Tool { action: Action::Harmless, .. }, _) | Kind::Start | Kind::Other => Ok(()),
             Kind::After(tool, outcome) => match session.awaited(&tool.key)? {
                 Some(command) => session.end(&command, outcome, || self.save()),
@@ -161,10 +134,12 @@ impl Hook<'_> {
             Kind::Unreadable { .. } => self.save().map(|_| {
                 self.patience.notice("an event could not be read, so its step is saved and not named")
             }),
-            Kind::Prompt(prompt) => session.begin_run(prompt, &self.event.session),
-            Kind::Message(text) => session.end_run(Some(text)),
-            Kind::Stop(text) => session.end_run(text.as_deref()),
-            Kind::End => session.leave(),
+            Kind::Prompt(prompt) => {
+                session.interrupt(|| self.save()).and(session.begin_run(prompt, &self.event.session))
+            }
+            Kind::Message(text) | Kind::Stop(Some(text)) => session.end_run(Some(text)),
+            Kind::Stop(None) => session.interrupt(|| self.save()).and(session.end_run(None)),
+            Kind::End => session.interrupt(|| self.save()).and(session.leave()),
         }
         .map(|()| HookAnswer::Pass)
     }
@@ -193,7 +168,7 @@ impl Hook<'_> {
         let answer =
             saved.as_ref().map_or_else(|error| self.event.unsaved(explain(error)), |_| HookAnswer::Pass);
         let denial = match &answer {
-            HookAnswer::Deny(reason) => session.deny(&line, reason).map(|()| None),
+            HookAnswer::Unsaved { text, is_denied: true } => session.deny(&line, text).map(|()| None),
             _ if risk.is_belay(&line) => session.pass(&line),
             _ => session.begin(
                 &Call { key: &tool.key, line: &line, risk },
@@ -213,11 +188,6 @@ impl Hook<'_> {
     fn save(&self) -> Result<u64> {
         Session::save(&self.session.sandbox.with_reporter(Arc::<Patience>::clone(&self.patience)))
     }
-}
-
-/// Sandboxes know their roots without links.
-fn real(directory: &Path) -> PathBuf {
-    directory.canonicalize().unwrap_or_else(|_| directory.to_owned())
 }
 
 fn explain(error: &Error) -> String {

@@ -122,6 +122,18 @@ const GEMINI: Facts = Facts {
 const WRAPPERS: [&str; 4] = ["env", "npx", "bunx", "pnpx"];
 
 impl Profile {
+    /// With those of `words` that set a variable, as for `env`.
+    pub(super) fn with_assignments(&self, words: &[OsString]) -> Self {
+        let mut profile = self.clone();
+        profile.variables.extend(
+            words
+                .iter()
+                .filter_map(|word| word.to_str()?.split_once('='))
+                .map(|(name, value)| (name.into(), value.into())),
+        );
+        profile
+    }
+
     /// An empty variable counts as unset.
     pub(super) fn variable(&self, name: &str) -> Option<&OsStr> {
         self.variables.get(OsStr::new(name)).map(OsString::as_os_str).filter(|value| !value.is_empty())
@@ -171,7 +183,7 @@ impl Agent {
                 || version.is_some_and(|rest| rest.is_empty() || rest.starts_with('@'))
         };
         let reach = if is_one_of(argv.first()?, &WRAPPERS) { argv.len() } else { 1 };
-        (0..reach).find_map(|place| {
+        (0..reach).filter(|&place| !argv[place].as_encoded_bytes().contains(&b'=')).find_map(|place| {
             Some((*Self::ALL.iter().find(|agent| names(&argv[place], agent.facts()))?, place))
         })
     }
@@ -224,7 +236,7 @@ mod tests {
             ("claude -p codex", Some((Agent::Claude, 0))),
             ("/opt/bin/codex exec", Some((Agent::Codex, 0))),
             ("npx -y @google/gemini-cli@0.72.0 -p x", Some((Agent::Gemini, 2))),
-            ("env A=1 cursor-agent", Some((Agent::Cursor, 2))),
+            ("env A=/b/claude cursor-agent", Some((Agent::Cursor, 2))),
             ("npx @openai/codex-other", None),
             ("python3 claude", None),
         ] {

@@ -1,15 +1,17 @@
 //! Coding agents, which tell belay of each step through a [`hook`].
 //!
 //! [`known`] has the facts about each agent, [`event`] and [`answer`] its protocol, and [`settings`] the files that
-//! name its hooks. A [`session`] is one conversation, made of [`runs`], and a [`notice`] tells it of a rewind.
-//! [`launch`] makes an agent ready to start in a sandbox.
+//! name its hooks. A [`session`] is one conversation, with a [`binding`] to a sandbox. It is made of [`runs`], and a
+//! [`notice`] tells it of a rewind. [`launch`] makes an agent ready to start, with [`provision`] in a machine.
 
 mod answer;
+mod binding;
 mod event;
 mod hook;
 mod known;
 mod launch;
 mod notice;
+mod provision;
 mod runs;
 mod session;
 mod settings;

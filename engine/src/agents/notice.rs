@@ -22,7 +22,6 @@ const MAX_NOTE: usize = 2000;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Notice {
     pub(crate) text: String,
-    actor: String,
     target: u64,
     /// Those whose commands the move takes back or brings back.
     sessions: BTreeSet<SessionId>,
@@ -53,7 +52,7 @@ impl Notice {
         let note = note.map(str::trim).filter(|note| !note.is_empty());
         text.extend(note.map(|note| format!(" The note with it: \"{}\".", head(&mask(note), MAX_NOTE))));
         let sessions = undone.iter().chain(redone).filter_map(|command| command.session).collect();
-        Self { text, actor: actor.to_owned(), target: to.number(), sessions }
+        Self { text, target: to.number(), sessions }
     }
 
     /// Part of the transaction that records move `id`, which left checkpoint `saved`.
@@ -69,10 +68,10 @@ impl Notice {
         for session in &self.sessions {
             // One that never heard of the rewind need not hear that it is taken back.
             if db.execute("DELETE FROM notices WHERE session = ? AND move = ?", (session, takes_back))? == 0 {
-                // One outside knows what it did itself, and a redo gives one inside its memory back. People see the dashboard.
-                let sql = "INSERT INTO notices SELECT id, ?, ? FROM sessions
-                           WHERE id = ? AND actor != 'human' AND iif(is_inside, ? IS NULL, actor != ?)";
-                db.execute(sql, (id, &self.text, session, takes_back, &self.actor))?;
+                // A redo gives one inside its memory back. People see the dashboard.
+                let sql = "INSERT INTO notices (session, move, text) SELECT id, ?, ? FROM sessions
+                           WHERE id = ? AND actor != 'human' AND (NOT is_inside OR ? IS NULL)";
+                db.execute(sql, (id, &self.text, session, takes_back))?;
             }
         }
         Ok(())
@@ -106,14 +105,21 @@ impl Sandbox {
     }
 }
 
-/// All that the session has yet to be told, which then counts as told.
-pub(super) fn take(db: &Connection, session: SessionId) -> Result<Option<String>> {
-    let mut query = db.prepare("SELECT text FROM notices WHERE session = ? ORDER BY move")?;
-    let texts: Vec<String> = query.query_map([session], |row| row.get(0))?.collect::<Result<_, _>>()?;
+/// All that the agent or one of its subagents has yet to be told, which then counts as told.
+pub(super) fn take(db: &Connection, session: SessionId, subagent: Option<&str>) -> Result<Option<String>> {
+    const UNTOLD: &str = "session = ?1 AND (?2 IS NULL OR NOT instr(told, ?2))";
+    let mut query = db.prepare(&format!("SELECT text FROM notices WHERE {UNTOLD} ORDER BY move"))?;
+    let texts: Vec<String> =
+        query.query_map((session, subagent), |row| row.get(0))?.collect::<Result<_, _>>()?;
     if texts.is_empty() {
         return Ok(None);
     }
-    db.execute("DELETE FROM notices WHERE session = ?", [session])?;
+    let change = if subagent.is_some() {
+        "UPDATE notices SET told = told || ' ' || ?2"
+    } else {
+        "DELETE FROM notices"
+    };
+    db.execute(&format!("{change} WHERE {UNTOLD}"), (session, subagent))?;
     Ok(Some(texts[texts.len().saturating_sub(LISTED_COMMANDS)..].join(" ")))
 }
 

@@ -6,7 +6,6 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::Serialize;
 use serde_json::json;
 
-use super::session::Silence;
 use super::{Session, head};
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
@@ -110,7 +109,7 @@ impl Session {
             if db.prepare(&sql)?.exists((self.id, &prompt))? {
                 return Ok(());
             }
-            self.interrupt(db)?;
+            self.close_run(db)?;
             let sql = "SELECT coalesce(max(number), 0) + 1 FROM runs WHERE sandbox = ?";
             let number: u64 = db.query_row(sql, [sandbox.id], |row| row.get(0))?;
             let trace = TraceContext::of(&sandbox.engine.continuing(tracing::info_span!(
@@ -136,7 +135,7 @@ impl Session {
     pub(super) fn end_run(&self, message: Option<&str>) -> Result<()> {
         let (sandbox, message) = (&self.sandbox, message.map(kept));
         self.write(|db| {
-            self.stop_waiting(db, if message.is_some() { Silence::WentOn } else { Silence::Interrupted })?;
+            self.stop_waiting(db)?;
             let sql = format!(
                 "UPDATE runs SET ended_at = ?2, last_message = coalesce(?3, last_message)
                  WHERE {CURRENT} AND (ended_at IS NULL OR ?3 IS NOT NULL AND last_message IS NOT ?3) RETURNING number, trace_id"
@@ -147,13 +146,15 @@ impl Session {
                 log::append(db, sandbox.id, Event { trace_id, ..Event::new(LogKind::Message, &sandbox.engine.host.actor, details) })
             })
         })?;
-        self.prolong(self.run_trace()?);
+        self.run_trace()?
+            .into_iter()
+            .for_each(|run| run.adopt(&tracing::info_span!("stop", belay.prolongs = true)));
         Ok(())
     }
 
     /// The agent has ended.
     pub(super) fn leave(&self) -> Result<()> {
-        self.write(|db| self.interrupt(db))
+        self.write(|db| self.close_run(db))
     }
 
     /// An agent that is sent back to work, or is rewound, has not had its last word.
@@ -176,8 +177,8 @@ impl Session {
         Ok(ids.and_then(|(trace, span)| TraceContext::with_ids(&trace, &span)))
     }
 
-    fn interrupt(&self, db: &Connection) -> Result<()> {
-        self.stop_waiting(db, Silence::Interrupted)?;
+    fn close_run(&self, db: &Connection) -> Result<()> {
+        self.stop_waiting(db)?;
         let sql = format!("UPDATE runs SET ended_at = ?2 WHERE {CURRENT} AND ended_at IS NULL");
         Ok(db.execute(&sql, (self.id, Time::now())).map(drop)?)
     }

@@ -1,25 +1,28 @@
 //! A conversation's commands. Each process that records one lives for a single event, so the catalog has all state.
 
-use belay_tracing::{TraceContext, mark_failed};
+use belay_tracing::mark_failed;
 use jiff::Timestamp;
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::{Connection, OptionalExtension};
 use serde_json::json;
 use tracing::field::Empty;
 
 use super::{head, notice};
-use crate::engine::Engine;
 use crate::error::Result;
 use crate::log::{self, Event, LogKind};
 use crate::risk::{Risk, mask};
-use crate::sandbox::{Sandbox, SandboxId};
+use crate::sandbox::Sandbox;
 use crate::step::{Beginning, Step};
 use crate::store::Time;
-use crate::timeline::Command;
+use crate::timeline::{Command, Moment};
 
 const MAX_LINE: usize = 64 << 10;
 const MAX_OUTPUT: usize = 2 << 10;
 /// Read beyond what is kept, so that a credential that lies across the cut is still recognised.
 const MASK_MARGIN: usize = 4 << 10;
+
+/// The commands that still seem to run, given the session as `?1`.
+const OPEN: &str =
+    "ended_at IS NULL AND id IN (SELECT command FROM calls WHERE session = ?1 AND output IS NULL)";
 
 pub(crate) type SessionId = i64;
 
@@ -29,6 +32,8 @@ pub(crate) struct Session {
     pub(super) is_inside: bool,
     /// Its commands count as running while this process does.
     waiter: u32,
+    /// The one that acts, if not the agent itself.
+    pub(super) subagent: Option<String>,
 }
 
 pub(crate) struct Call<'a> {
@@ -44,53 +49,9 @@ pub(crate) struct Outcome {
     pub(crate) output: String,
 }
 
-/// Why the ends of a session's open commands are no longer waited for. One that comes all the same is recorded.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Silence {
-    /// The agent has gone on, so they were refused or are in the background. No change is held against them.
-    WentOn,
-    /// They may have run in part.
-    Interrupted,
-}
-
-/// The sandbox of a session on the host.
-#[derive(Clone, Copy)]
-pub(super) struct Binding {
-    pub(super) id: SessionId,
-    pub(super) sandbox: Option<SandboxId>,
-}
-
-impl Binding {
-    pub(super) fn find(engine: &Engine, key: &str) -> Result<Option<Self>> {
-        engine.store.read(|db| Self::select(db, &engine.host.actor, key))
-    }
-
-    /// Says whether it is new: two hooks may be called for one event.
-    pub(super) fn make(engine: &Engine, key: &str, sandbox: Option<SandboxId>) -> Result<(Self, bool)> {
-        engine.store.write(|db| {
-            if let Some(known) =
-                Self::select(db, &engine.host.actor, key)?.filter(|known| known.sandbox == sandbox)
-            {
-                return Ok((known, false));
-            }
-            let sql = "INSERT INTO sessions (sandbox, actor, key, is_inside) VALUES (?, ?, ?, 0)";
-            db.execute(sql, (sandbox, &engine.host.actor, key))?;
-            Ok((Self { id: db.last_insert_rowid(), sandbox }, true))
-        })
-    }
-
-    fn select(db: &Connection, actor: &str, key: &str) -> Result<Option<Self>> {
-        let sql =
-            "SELECT id, sandbox FROM sessions WHERE key = ? AND actor = ? AND NOT is_inside ORDER BY id DESC";
-        Ok(db
-            .query_row(sql, (key, actor), |row| Ok(Self { id: row.get(0)?, sandbox: row.get(1)? }))
-            .optional()?)
-    }
-}
-
 impl Session {
     pub(super) fn on_host(sandbox: Sandbox, id: SessionId, waiter: u32) -> Self {
-        Self { sandbox, id, is_inside: false, waiter }
+        Self { sandbox, id, is_inside: false, waiter, subagent: None }
     }
 
     /// For a helper process, whose parent is the machine's supervisor.
@@ -107,6 +68,7 @@ impl Session {
             sandbox: sandbox.clone(),
             id,
             is_inside: true,
+            subagent: None,
             waiter: std::os::unix::process::parent_id(),
         })
     }
@@ -154,7 +116,7 @@ impl Session {
             if db.prepare(sql)?.exists((self.id, call.key, before))? {
                 return Ok(None);
             }
-            self.stop_waiting(db, Silence::WentOn)?;
+            self.stop_waiting(db)?;
             let line = head(call.line, MAX_LINE);
             let beginning = Beginning { waiter: self.waiter, session: Some(self.id), ..Beginning::new("", &line, call.risk) };
             let command = self.sandbox.begin_command(db, &beginning, before, span)?;
@@ -165,6 +127,7 @@ impl Session {
 
     /// The newest call with this key whose end has not been reported.
     pub(crate) fn awaited(&self, key: &str) -> Result<Option<Command>> {
+        self.follow_moves()?;
         self.sandbox.engine.store.read(|db| {
             let sql = "SELECT max(command) FROM calls WHERE session = ? AND key = ? AND output IS NULL";
             let id: Option<u64> = db.query_row(sql, (self.id, key), |row| row.get(0))?;
@@ -179,7 +142,7 @@ impl Session {
         outcome: &Outcome,
         save: impl FnOnce() -> Result<u64>,
     ) -> Result<()> {
-        let span = tracing::info_span!("result", belay.sandbox = %self.sandbox.name, process.exit.code = outcome.exit_code);
+        let span = tracing::info_span!("result", belay.prolongs = true, belay.sandbox = %self.sandbox.name, process.exit.code = outcome.exit_code);
         command.trace().into_iter().for_each(|parent| parent.adopt(&span));
         if let Some(code) = outcome.exit_code.filter(|&code| code != 0) {
             mark_failed(&span, format_args!("exit code {code}"));
@@ -198,8 +161,6 @@ impl Session {
                 _ => self.sandbox.end_command(db, command.id, ended, outcome.exit_code, after),
             }
         })?;
-        drop(span);
-        self.prolong(command.trace().into_iter().chain(self.run_trace()?));
         saved.map(drop)
     }
 
@@ -207,7 +168,7 @@ impl Session {
     pub(super) fn deny(&self, line: &str, reason: &str) -> Result<()> {
         self.write(|db| {
             if self.is_inside {
-                notice::take(db, self.id)?;
+                notice::take(db, self.id, self.subagent.as_deref())?;
             }
             self.log_denial(db, line, reason)
         })
@@ -215,11 +176,11 @@ impl Session {
 
     /// For a call that gets no row. Returns the denial, if it must be denied.
     pub(super) fn pass(&self, line: &str) -> Result<Option<String>> {
-        self.write(|db| self.stop_waiting(db, Silence::WentOn).and_then(|()| self.take_denial(db, line)))
+        self.write(|db| self.stop_waiting(db).and_then(|()| self.take_denial(db, line)))
     }
 
     fn take_denial(&self, db: &Connection, line: &str) -> Result<Option<String>> {
-        let denial = notice::take(db, self.id)?.map(|text| notice::denial(&text));
+        let denial = notice::take(db, self.id, self.subagent.as_deref())?.map(|text| notice::denial(&text));
         denial.iter().try_for_each(|denial| self.log_denial(db, line, denial)).map(|()| denial)
     }
 
@@ -228,21 +189,49 @@ impl Session {
         log::append(db, self.sandbox.id, Event { command: Some(&mask(&head(line, MAX_LINE))), ..event })
     }
 
-    pub(super) fn stop_waiting(&self, db: &Connection, silence: Silence) -> Result<()> {
-        let sql = "UPDATE commands SET ended_at = ?, after = iif(? AND is_saved, before, NULL)
-                   WHERE ended_at IS NULL AND id IN (SELECT command FROM calls WHERE session = ? AND output IS NULL)";
-        Ok(db.execute(sql, params![Time::now(), silence == Silence::WentOn, self.id]).map(drop)?)
+    /// The agent has gone on, so its open calls were refused or are in the background. No change is held against
+    /// them, unless their ends are reported after all.
+    pub(super) fn stop_waiting(&self, db: &Connection) -> Result<()> {
+        let sql =
+            format!("UPDATE commands SET ended_at = ?2, after = iif(is_saved, before, NULL) WHERE {OPEN}");
+        Ok(db.execute(&sql, (self.id, Time::now())).map(drop)?)
+    }
+
+    /// The user has cut in, so its open calls may have run in part. They end here, and later edits are not theirs.
+    pub(super) fn interrupt(&self, save: impl Fn() -> Result<u64>) -> Result<()> {
+        self.follow_moves()?;
+        let open: Vec<Command> = self.sandbox.engine.store.read(|db| {
+            let mut query = db.prepare(&format!("SELECT id FROM commands WHERE is_saved AND {OPEN}"))?;
+            query.query_map([self.id], |row| row.get(0))?.map(|id| self.sandbox.command(db, id?)).collect()
+        })?;
+        for command in open {
+            let after = save()?;
+            if self.sandbox.may_have_run(&command, Moment::Checkpoint(after))? {
+                let sql = "UPDATE commands SET ended_at = ?, after = ? WHERE id = ? AND ended_at IS NULL";
+                self.write(|db| Ok(db.execute(sql, (Time::now(), after, command.id))?))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A call that waited for approval during a rewind has run from where that led.
+    fn follow_moves(&self) -> Result<()> {
+        const LATER: &str = "FROM moves WHERE sandbox = commands.sandbox AND time > started_at";
+        let sql = format!(
+            "UPDATE commands SET (before, started_at) = (SELECT target, time + 1 {LATER} ORDER BY id DESC)
+             WHERE {OPEN} AND EXISTS (SELECT 1 {LATER})"
+        );
+        // One in the machine has gone back with it.
+        if self.is_inside { Ok(()) } else { self.write(|db| Ok(db.execute(&sql, [self.id]).map(drop)?)) }
+    }
+
+    /// It has moved the sandbox itself, and needs no telling.
+    pub(super) fn forget_notices(&self) -> Result<()> {
+        self.write(|db| notice::take(db, self.id, self.subagent.as_deref()).map(drop))
     }
 
     /// Nothing is recorded for a program that a rewind has ended meanwhile.
     pub(super) fn write<T>(&self, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
         self.sandbox.engine.store.write(|db| self.sandbox.engine.reporter.go_on().and_then(|()| change(db)))
-    }
-
-    /// A span that is too short harms nobody, so a failure is not reported.
-    pub(super) fn prolong(&self, spans: impl IntoIterator<Item = TraceContext>) {
-        for span in spans {
-            let _ = self.sandbox.engine.with_spans(|store| store.prolong(&span, Timestamp::now()));
-        }
     }
 }

@@ -32,6 +32,8 @@ pub struct Installed {
     #[serde(serialize_with = "lossy")]
     pub path: PathBuf,
     pub changed: bool,
+    /// What its user must do before the agent calls the hooks.
+    pub warning: Option<String>,
 }
 
 fn lossy<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
@@ -46,7 +48,32 @@ impl Agent {
 
     /// Has the agent call `program` for each event. `directory` is its own, for a user or for a project.
     pub fn install_hooks(self, directory: &Path, program: &Path) -> Result<Installed> {
-        self.edit(&self.hooks_file(directory), |root| self.add_hooks(root, program))
+        let mut settings = None;
+        let file = self.edit(&self.hooks_file(directory), |root| {
+            settings = root.to_serde_value();
+            self.add_hooks(root, program)
+        })?;
+        let switch = self.off_switch(directory, &settings.unwrap_or_default());
+        let warning = switch.map(|switch| {
+            format!("{self} runs no hooks, and nothing is saved, while its settings have {switch}")
+        });
+        Ok(Installed { warning, ..file })
+    }
+
+    fn off_switch(self, directory: &Path, settings: &serde_json::Value) -> Option<&'static str> {
+        let in_codex = || {
+            let config: toml::Table =
+                toml::from_slice(&std::fs::read(directory.join(self.facts().preferences?)).ok()?).ok()?;
+            config.get("features")?.get("hooks")?.as_bool()
+        };
+        match self {
+            Self::Claude if settings["disableAllHooks"] == true => Some("disableAllHooks"),
+            Self::Gemini if settings["hooksConfig"]["enabled"] == false => {
+                Some("hooksConfig.enabled set to false")
+            }
+            Self::Codex if in_codex() == Some(false) => Some("features.hooks set to false"),
+            _ => None,
+        }
     }
 
     /// Takes out all that belay has added. The first is the file that [`install_hooks`](Self::install_hooks) changes.
@@ -231,7 +258,7 @@ impl Agent {
         } else if changed {
             replace(&file, &new).doing(format_args!("write {}", path.display()))?;
         }
-        Ok(Installed { agent: self, path: path.to_owned(), changed })
+        Ok(Installed { agent: self, path: path.to_owned(), changed, warning: None })
     }
 }
 
@@ -290,12 +317,8 @@ pub(crate) fn has_hooks(settings: &[u8]) -> bool {
     Agent::ALL.iter().any(|agent| agent.is_hook(settings))
 }
 
-/// Whether an agent may read hooks from it.
+/// Whether an agent may read hooks from it, also through a link.
 pub(crate) fn is_settings(path: &TreePath) -> bool {
-    let is_in = |agent: &Agent| {
-        path.parent().is_some_and(|parent| parent.name().strip_prefix(b".") == Some(agent.name().as_bytes()))
-    };
-    Agent::ALL.iter().any(|agent| {
-        [agent.facts().hooks_file, CLAUDE_LOCAL].iter().any(|name| path.name() == *name) && is_in(agent)
-    })
+    let name = path.name();
+    name.ends_with(b".json") && (name.contains_str("settings") || name.contains_str("hooks"))
 }

@@ -31,7 +31,7 @@ pub(super) enum What {
     LeftOut(LeftOutReason),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct FoundFile {
     pub(super) size: u64,
     pub(super) content: Content,
@@ -79,6 +79,18 @@ impl Found {
     pub(super) fn child(&self, name: &BStr) -> Option<&Self> {
         let children = self.children();
         children.binary_search_by(|child| BStr::new(&child.name).cmp(name)).ok().map(|index| &children[index])
+    }
+
+    /// Whether nothing differs but the times of directories and links.
+    pub(super) fn is_like(&self, other: &Self) -> bool {
+        let is_same = match (&self.what, &other.what) {
+            (What::Dir(a), What::Dir(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.is_like(b)),
+            (What::File(a), What::File(b)) => a == b,
+            (What::Symlink(a), What::Symlink(b)) => a == b,
+            (What::LeftOut(a), What::LeftOut(b)) => a == b,
+            (a, b) => matches!((a, b), (What::Fifo, What::Fifo)),
+        };
+        is_same && self.name == other.name && self.meta.timeless() == other.meta.timeless()
     }
 
     /// Visits everything below this directory, which is at `path`, with the path of its parent.
@@ -139,6 +151,9 @@ pub(super) struct Cache {
     /// A checkpoint that holds every content named here, and that checkpoint's snapshot.
     pub(super) vouched_by: (u64, Hash),
     pub(super) root: Found,
+    /// That snapshot is head's, and may be used again if only the times of directories have changed.
+    #[serde(skip)]
+    pub(super) may_stand: bool,
 }
 
 impl Cache {

@@ -2,11 +2,12 @@
 
 use std::fs::File;
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 
 use bstr::{BStr, BString, ByteSlice};
 use rustix::fs::{
-    AtFlags, Dir, FileType, Mode, OFlags, Stat, fchmod, fgetxattr, flistxattr, flistxattr_query, fstat,
+    AtFlags, FileType, Mode, OFlags, RawDir, Stat, fchmod, fgetxattr, flistxattr, flistxattr_query, fstat,
     openat, statat, unlinkat,
 };
 use rustix::io::Errno;
@@ -52,9 +53,16 @@ pub(super) fn kind(stat: &Stat) -> FileType {
 }
 
 /// Sorted.
+// Its buffer must not become part of each level of a recursive caller.
+#[inline(never)]
 pub(crate) fn names(directory: impl AsFd) -> io::Result<Vec<BString>> {
     let mut names = Vec::new();
-    for entry in Dir::read_from(directory)? {
+    let mut buffer = [MaybeUninit::uninit(); 8 << 10];
+    // A handle may be listed twice, but never by two threads at once.
+    rustix::fs::seek(&directory, rustix::fs::SeekFrom::Start(0))?;
+    let mut entries = RawDir::new(directory, &mut buffer);
+    // One that has been deleted is empty.
+    while let Some(entry) = entries.next().filter(|entry| !matches!(entry, Err(Errno::NOENT))) {
         let name = BString::from(entry?.file_name().to_bytes());
         if name != "." && name != ".." {
             names.push(name);

@@ -72,9 +72,10 @@ pub(crate) fn save(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath]) -> Re
             Cause::Rewind => Writer::for_guard(&engine.store, &*engine.reporter),
             _ => Writer::new(&engine.store, &*engine.reporter),
         }?;
-        let scans = Scans::take(sandbox, discard, &writer)?;
         let head = sandbox.head_number()?;
         let state = sandbox.state(head)?;
+        let scans =
+            Scans::take(sandbox, discard, (draft.cause == Cause::Command).then_some(&state), &writer)?;
         let number = if writer.is_store_whole() && can_reuse(engine, &state, &scans, draft.cause) {
             tracing::Span::current()
                 .record(belay_tracing::CHECKPOINT, sandbox.name.checkpoint(head).to_string());

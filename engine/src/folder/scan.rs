@@ -98,7 +98,14 @@ impl Scan {
         let found = scanner
             .directory(place, BStr::new(""), cache.map(|cache| &cache.root))
             .doing("read the folder")?;
-        Self::of(found, true, scanner.notes.into_inner(), sink)
+        let notes = scanner.notes.into_inner();
+        // Most hooks find nothing new, and need no snapshot made to tell.
+        match cache.filter(|cache| cache.may_stand && notes.read.is_empty() && cache.root.is_like(&found)) {
+            Some(Cache { vouched_by: (_, hash), .. }) => {
+                Ok(Self { found, snapshot: engine.store.get_value(*hash)?, hash: *hash, notes })
+            }
+            None => Self::of(found, true, notes, sink),
+        }
     }
 
     /// Of a directory that cannot be reached, for the reason in `warning`.

@@ -101,8 +101,21 @@ impl Tracked {
 pub(crate) struct Scans(pub(super) Vec<(Tracked, Scan)>);
 
 impl Scans {
-    pub(crate) fn take(sandbox: &Sandbox, discard: &[TreePath], writer: &Writer) -> Result<Self> {
-        let cache = |folder: &Tracked| folder.read_cache(sandbox).filter(|_| writer.is_store_whole());
+    /// With `reusable`, a directory that differs from that state only in times may be given as it is there.
+    pub(crate) fn take(
+        sandbox: &Sandbox,
+        discard: &[TreePath],
+        reusable: Option<&State>,
+        writer: &Writer,
+    ) -> Result<Self> {
+        let cache = |folder: &Tracked| {
+            let cache = folder.read_cache(sandbox).filter(|_| writer.is_store_whole())?;
+            Some(Cache {
+                may_stand: reusable
+                    .is_some_and(|state| state.snapshot(folder.slot) == Ok(cache.vouched_by.1)),
+                ..cache
+            })
+        };
         Self::run(&sandbox.engine, &sandbox.name, &sandbox.current()?.spec, cache, discard, writer)
     }
 
@@ -146,7 +159,8 @@ impl Scans {
         for (folder, scan) in self.0.into_iter().filter(|(_, scan)| !scan.notes.read.is_empty()) {
             let vouched_by = (number, sandbox.state(number)?.snapshot(folder.slot)?);
             // The checkpoint is saved. Without a cache the next one is only slower.
-            let _ = Cache { vouched_by, root: scan.found }.write(&folder.cache_file(sandbox));
+            let _ =
+                Cache { vouched_by, root: scan.found, may_stand: false }.write(&folder.cache_file(sandbox));
         }
         Ok(())
     }

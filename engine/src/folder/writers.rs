@@ -50,12 +50,18 @@ pub(super) fn open_for_writing(root: &Path) -> Vec<OpenForWriting> {
     pids().into_par_iter().flat_map_iter(of_process).collect()
 }
 
+/// Without the kernel's threads, which on an idle host are most of them.
 fn pids() -> Vec<u32> {
-    fs::read_dir("/proc")
+    let is_kernel = fs::read("/proc/2/stat")
+        .is_ok_and(|stat| stat.starts_with(b"2 (kthreadd) ") && stat.split_str(" ").nth(3) == Some(b"0"));
+    let threads =
+        is_kernel.then(|| fs::read_to_string("/proc/2/task/2/children").ok()).flatten().unwrap_or_default();
+    let threads: HashSet<u32> = threads.split(' ').filter_map(|pid| pid.parse().ok()).collect();
+    let all = fs::read_dir("/proc")
         .into_iter()
         .flatten()
-        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-        .collect()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    all.filter(|pid| !threads.contains(pid)).collect()
 }
 
 fn writable_mappings(pid: u32) -> Vec<(u64, PathBuf)> {

@@ -13,7 +13,9 @@ use std::time::{Duration, Instant};
 
 use belay_tracing::TraceContext;
 use belay_wire::tcp::Segment;
-use belay_wire::{Input, Marker, Output, StreamId, Task, ToGuest, ToHost, WINDOW, frame};
+use belay_wire::{
+    Attachment, Input, Marker, Output, Program, StreamId, Task, ToGuest, ToHost, WINDOW, frame,
+};
 use parking_lot::Mutex;
 
 use crate::error::{Context, Result};
@@ -238,7 +240,10 @@ impl Channel {
         let route = Route {
             queue: sender,
             queued: Arc::default(),
-            task: follows_rewinds.then(|| task.clone()),
+            task: follows_rewinds.then(|| match &task {
+                Task::Run(Program { attachment: Attachment::Terminal(_), .. }) => task.clone(),
+                _ => Task::Rejoin,
+            }),
             trace: trace.map(|trace| (Instant::now(), trace)),
             noticed: HashSet::new(),
         };
@@ -257,7 +262,7 @@ impl Channel {
         match (&input, state.routes.get_mut(&stream)) {
             (Input::HangUp, _) => drop(state.routes.remove(&stream)),
             (Input::Resize(size), Some(Route { task: Some(Task::Run(program)), .. })) => {
-                program.attachment = belay_wire::Attachment::Terminal(*size);
+                program.attachment = Attachment::Terminal(*size);
             }
             _ => {}
         }

@@ -10,24 +10,33 @@ const NAME: &str = r"[\w.-]*(?:token|secret|passw(?:or)?d|passphrase|_pass|_pwd|
 /// blank behind it ends a word.
 const VALUE: &str = r#"(?:'\\''[^']*'\\''|\\?"[^"$\s][^"]*"|'[^'\s][^']*'|[^\s"'$;&|<>=-][^\s"';&|]*)"#;
 const BARE: &str = r#"[^\s"'$][^\s"']*"#;
+const NAMED: &str = "token secret pass _pwd key credential identified";
 
-/// In each, the secret is what lies between the first group and the second, if there is one.
-static PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
-    [
-        r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)(?s:.*?)(?:-----END [A-Z ]*-----|$)".to_owned(),
-        r#"(://[^/\s:@]*:)[^/\s"'$][^/\s"']*(@)"#.to_owned(),
-        format!(r"(?i)(authorization:\s*(?:basic|token)\s+|\bbearer\s+|\b\w+-[\w-]*(?:key|token):\s*){BARE}"),
-        format!(r#"(?i)(authorization:\s*){BARE}(["']|$)"#),
-        r#"(?i)(cookie:\s*)[^\s"'$][^"'\n]*"#.to_owned(),
-        format!(r#"(?i)(\b{NAME}(?:=|\\?"\s*:\s*)|--{NAME}\s+|secret_access_key\s+|\b(?:password|identified by)\s+\B){VALUE}"#),
-        format!(r"(\b[A-Z0-9_]+_KEY=|\b(?:sshpass\b[^|;&]*?\s-p\s*|(?:mysql|mysqldump|mariadb)\b[^|;&]*?\s-p|redis-cli\b[^|;&]*?\s-a\s+|login\b[^|;&]*?\s-p\s+)){VALUE}"),
-        format!(r#"(\bcurl\b[^|;&]*?\s(?:-u|--user)[ =]?["']?[^\s:"']*:){BARE}"#),
-        r"()\b(?:(?:sk-|[sr]k_live_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|hf_|AIza)[\w-]{20,}|npm_[A-Za-z0-9]{36}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)".to_owned(),
-    ]
-    .iter()
-    .map(|pattern| Regex::new(pattern).expect("the patterns are valid"))
-    .collect()
-});
+/// The secret is what lies between the first group and the second, if there is one.
+struct Pattern {
+    /// Words in lower case, of which every match has one. Compiling all patterns would take much of a hook's time.
+    cues: &'static str,
+    regex: LazyLock<Regex>,
+}
+
+macro_rules! patterns {
+    ($($cues:expr => $source:literal,)*) => {
+        [$(Pattern { cues: $cues, regex: LazyLock::new(|| Regex::new(&format!($source)).expect("the patterns are valid")) }),*]
+    };
+}
+
+static PATTERNS: [Pattern; 10] = patterns! {
+    "-----begin" => r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)(?s:.*?)(?:-----END [A-Z ]*-----|$)",
+    "://" => r#"(://[^/\s:@]*:)[^/\s"'$][^/\s"']*(@)"#,
+    "authorization: bearer key: token:" => r"(?i)(authorization:\s*(?:basic|token)\s+|\bbearer\s+|\b\w+-[\w-]*(?:key|token):\s*){BARE}",
+    "authorization:" => r#"(?i)(authorization:\s*){BARE}(["']|$)"#,
+    "cookie:" => r#"(?i)(cookie:\s*)[^\s"'$][^"'\n]*"#,
+    NAMED => r#"(?i)(\b{NAME}(?:=|\\?"\s*:\s*)|--{NAME}\s+|secret_access_key\s+|\b(?:password|identified by)\s+\B){VALUE}"#,
+    NAMED => r"(?im)(^[ \t-]*{NAME}(?::[ \t]+|[ \t]+=[ \t]*)){VALUE}",
+    "_key= sshpass mysql mariadb redis-cli login" => r"(\b[A-Z0-9_]+_KEY=|\b(?:sshpass\b[^|;&]*?\s-p\s*|(?:mysql|mysqldump|mariadb)\b[^|;&]*?\s-p|redis-cli\b[^|;&]*?\s-a\s+|login\b[^|;&]*?\s-p\s+)){VALUE}",
+    "curl" => r#"(\bcurl\b[^|;&]*?\s(?:-u|--user)[ =]?["']?[^\s:"']*:){BARE}"#,
+    "sk- k_live_ ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ glpat- xox hf_ aiza npm_ akia asia eyj" => r"()\b(?:(?:sk-|[sr]k_live_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|hf_|AIza)[\w-]{{20,}}|npm_[A-Za-z0-9]{{36}}|A[KS]IA[A-Z0-9]{{16}}|eyJ[\w-]{{8,}}\.[\w-]{{8,}}\.[\w-]*)",
+};
 
 pub(crate) fn mask(text: &str) -> String {
     let replace = |found: &Captures| {
@@ -40,5 +49,7 @@ pub(crate) fn mask(text: &str) -> String {
             false => format!("{before}{MASK}{}", found.get(2).map_or("", |after| after.as_str())),
         }
     };
-    PATTERNS.iter().fold(text.to_owned(), |text, pattern| pattern.replace_all(&text, replace).into_owned())
+    let lower = text.to_ascii_lowercase();
+    let cued = PATTERNS.iter().filter(|pattern| pattern.cues.split(' ').any(|cue| lower.contains(cue)));
+    cued.fold(text.to_owned(), |text, pattern| pattern.regex.replace_all(&text, replace).into_owned())
 }

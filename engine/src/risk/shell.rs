@@ -15,6 +15,7 @@ use super::{Effect, Place, Reach, Risk};
 const MAX_BYTES: usize = 32 << 10;
 const MAX_BRACKETS: usize = 8;
 const MAX_KEYWORDS: usize = 100;
+const MAX_CASES: usize = 6;
 /// Of lines within lines.
 const MAX_DEPTH: usize = 8;
 const HARMLESS_TARGETS: [&str; 5] = ["/dev/null", "/dev/stdout", "/dev/stderr", "/dev/tty", "/dev/fd/"];
@@ -261,8 +262,10 @@ fn is_tame(line: &str) -> bool {
         };
         Some(*depth)
     });
-    let keywords = line
-        .split_whitespace()
-        .filter(|word| ["if", "while", "until", "for", "case", "coproc", "!"].contains(word));
-    line.len() <= MAX_BYTES && depths.max().unwrap_or(0) <= MAX_BRACKETS && keywords.count() <= MAX_KEYWORDS
+    let words = line.split(|c: char| c.is_whitespace() || ";&|(){}`".contains(c));
+    let count = |keywords: &[&str]| words.clone().filter(|word| keywords.contains(word)).count();
+    line.len() <= MAX_BYTES
+        && depths.max().unwrap_or(0) <= MAX_BRACKETS
+        && count(&["if", "while", "until", "for", "select", "coproc", "!"]) <= MAX_KEYWORDS
+        && count(&["case"]) <= MAX_CASES
 }

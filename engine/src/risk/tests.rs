@@ -147,6 +147,16 @@ fn lines_built_to_exhaust_a_parser_are_judged_all_the_same() {
 }
 
 #[test]
+fn nested_cases_are_judged_without_the_parser() {
+    for opening in ["case a in a) ", "case a in a)"] {
+        assert_eq!(
+            risk(&format!("{}rm -rf x{}", opening.repeat(60), " ; esac".repeat(60))).effect,
+            Destructive
+        );
+    }
+}
+
+#[test]
 fn credentials_are_masked_and_the_rest_of_the_line_stays() {
     let token = |prefix: &str| format!("{prefix}{}", "A1".repeat(18));
     for (line, masked) in [
@@ -173,6 +183,10 @@ fn credentials_are_masked_and_the_rest_of_the_line_stays() {
             "APP_KEY=*** SECRET_KEY_BASE=*** aws configure set aws_secret_access_key ***",
         ),
         (r"sh -c 'PGPASSWORD='\''hunter2'\'' psql'", "sh -c 'PGPASSWORD=*** psql'"),
+        (
+            "[a]\naws_secret_access_key = x\n  oauth_token: x\n- API_KEY = \"x\"",
+            "[a]\naws_secret_access_key = ***\n  oauth_token: ***\n- API_KEY = ***",
+        ),
         ("mysql -u root -phunter2 shop", "mysql -u root -p*** shop"),
         ("psql -c \"ALTER USER a PASSWORD 'hunter2'\"", "psql -c \"ALTER USER a PASSWORD ***\""),
         (&format!("echo {} {}", token("ghp_"), token("sk-")), "echo *** ***"),

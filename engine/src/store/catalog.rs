@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
-use rusqlite::{Connection, ToSql, TransactionBehavior};
+use rusqlite::{Connection, OpenFlags, ToSql, TransactionBehavior};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -19,7 +19,7 @@ const SCHEMA: &str = include_str!("schema.sql");
 pub(super) fn open(store: &Path) -> Result<Connection> {
     let path = store.join("catalog.db");
     let failed = |error: rusqlite::Error| Error::store(format_args!("{}: {error}", path.display()));
-    let mut connection = Connection::open(&path).map_err(failed)?;
+    let mut connection = belay_tracing::open_database(&path).map_err(failed)?;
     connection.busy_timeout(Duration::from_secs(30))?;
     let format = |connection: &Connection| {
         connection.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))
@@ -45,6 +45,17 @@ pub(super) fn open(store: &Path) -> Result<Connection> {
     }
     connection.execute_batch("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;")?;
     Ok(connection)
+}
+
+/// For reading, without a lock or any write. What was committed last may be missing.
+pub(crate) fn peek(store: &Path) -> rusqlite::Result<Connection> {
+    let path = store.join("catalog.db");
+    let path =
+        percent_encoding::percent_encode(crate::path::path_bytes(&path), percent_encoding::NON_ALPHANUMERIC);
+    Connection::open_with_flags(
+        format!("file:{path}?immutable=1"),
+        OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI,
+    )
 }
 
 /// A column that holds JSON.

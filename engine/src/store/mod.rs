@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub(crate) use blocks::{BLOCK, Blocks};
-pub(crate) use catalog::{Json, Time};
+pub(crate) use catalog::{Json, Time, peek};
 pub(crate) use content::{Content, next_data};
 pub(crate) use hash::Hash;
 use lru::LruCache;

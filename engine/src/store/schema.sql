@@ -112,6 +112,8 @@ CREATE TABLE notices (
     session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,
     move INTEGER NOT NULL,
     text TEXT NOT NULL,
+    -- The subagents that have heard it.
+    told TEXT NOT NULL DEFAULT '',
     PRIMARY KEY (session, move)
 ) WITHOUT ROWID;
 

@@ -89,9 +89,9 @@ fn serve(terminals: &Arc<Terminals>, client: &UnixStream) -> Option<()> {
     // A viewer that has gone is noticed by the thread that reads its input.
     let send = |output: Output| drop(frame::write(client, &output));
     match inputs.read().ok()?? {
-        Task::Keep { name, program } => {
+        Task::Keep { name, program, background } => {
             let Attachment::Terminal(size) = program.attachment else { return None };
-            let kept = terminals.keep(&name, size, |terminal| start(&program, terminal));
+            let kept = terminals.keep(&name, size, background, |terminal| start(&program, terminal));
             send(kept.map_or_else(|error| Output::Failed(error.to_string()), |()| Output::Exited(0)));
         }
         Task::View { name, size } => match terminals.view(name.as_deref(), size) {

@@ -43,12 +43,18 @@ pub enum Shown {
 impl Sandbox {
     /// Starts a program on a kept terminal called `name`, unless one of that name is running. Nothing is saved
     /// for it. In a folder its whole environment is that of `exec`.
-    pub fn start_terminal(&self, name: &str, exec: &Exec, size: TerminalSize) -> Result<()> {
+    pub fn start_terminal(
+        &self,
+        name: &str,
+        exec: &Exec,
+        size: TerminalSize,
+        background: Option<[u8; 3]>,
+    ) -> Result<()> {
         let (name, attachment) = (name.to_owned(), Attachment::Terminal(size));
         let stream = match self.folder() {
             None => {
                 let program = program_in_machine(self, exec, exec.env.clone(), attachment)?;
-                machine::open(self, Task::Keep { name, program }, false)?
+                machine::open(self, Task::Keep { name, program, background }, false)?
             }
             Some(root) => {
                 let bytes = |text: std::ffi::OsString| text.into_vec().into();
@@ -60,7 +66,7 @@ impl Sandbox {
                     attachment,
                     user: Default::default(),
                 };
-                keeper::start_and_open(self, &Task::Keep { name, program })?
+                keeper::start_and_open(self, &Task::Keep { name, program, background })?
             }
         };
         let started = stream.finish(&mut io::sink(), &mut io::sink(), &|_| ());

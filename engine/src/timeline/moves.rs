@@ -136,14 +136,14 @@ pub(crate) fn record_move(db: &Connection, sandbox: SandboxId, done: &Move, save
 impl Sandbox {
     /// Saves the live state, then returns to checkpoint `target`. Later history stays, as a branch.
     pub fn rewind(&self, target: u64, options: &RewindOptions) -> Result<Moved> {
-        self.travel(target, Way::Rewind, options)
+        self.travel(target, Way::Rewind, &[], options)
     }
 
     /// Takes back the last rewind or undo that has not been taken back.
     pub fn redo(&self, options: &RewindOptions) -> Result<Moved> {
         self.recover()?;
         let (rewind, saved) = self.last_rewind()?;
-        self.travel(saved, Way::Redo { rewind }, options)
+        self.travel(saved, Way::Redo { rewind }, &[], options)
     }
 
     /// Where [`redo`](Self::redo) would go.
@@ -165,7 +165,14 @@ impl Sandbox {
             })
     }
 
-    pub(super) fn travel(&self, target: u64, way: Way, options: &RewindOptions) -> Result<Moved> {
+    /// `along` is as in [`Undo`](super::Undo).
+    pub(super) fn travel(
+        &self,
+        target: u64,
+        way: Way,
+        along: &[Command],
+        options: &RewindOptions,
+    ) -> Result<Moved> {
         let started = Instant::now();
         self.check_options(options)?;
         let to = self.checkpoint_at(target)?.id;
@@ -191,7 +198,7 @@ impl Sandbox {
                     .reporter
                     .notice(&format!("a rewind to {target} was interrupted, and this one takes its place"));
             }
-            let (actor, notice) = (self.engine.host.actor.clone(), self.notice_of(&to, way, options)?);
+            let (actor, notice) = (self.engine.host.actor.clone(), self.notice_of(&to, way, along, options)?);
             let wanted =
                 Move { target, way, actor, options: options.clone(), trace_id: trace_id.clone(), notice };
             Ok((self.carry_out(&wanted)?, self.head_number()?))
@@ -208,7 +215,13 @@ impl Sandbox {
     }
 
     /// The caller holds the locks.
-    fn notice_of(&self, to: &CheckpointId, way: Way, options: &RewindOptions) -> Result<Notice> {
+    fn notice_of(
+        &self,
+        to: &CheckpointId,
+        way: Way,
+        along: &[Command],
+        options: &RewindOptions,
+    ) -> Result<Notice> {
         let route = self.route(self.head_number()?, to.number())?;
         let is_undone = |command: &&Command| match way {
             Way::Undo { command: id, .. } => {
@@ -216,7 +229,7 @@ impl Sandbox {
             }
             _ => route.undoes(command),
         };
-        let undone: Vec<&Command> = route.commands.iter().filter(is_undone).collect();
+        let undone: Vec<&Command> = along.iter().chain(route.commands.iter().filter(is_undone)).collect();
         let redone: Vec<&Command> = route.commands.iter().filter(|command| route.redoes(command)).collect();
         Ok(Notice::new(&self.engine.host.actor, to, &undone, &redone, options.note.as_deref()))
     }

@@ -85,14 +85,16 @@ impl Sandbox {
         // In a folder, one that changed no file may still have reached beyond it.
         let came_later = |command: &Command| command.started_at > target.created_at || route.leaves(command);
         let (undone, irreversible, outside_edits) = match only.zip(made) {
-            Some((Undo { command, until }, made)) => {
-                let is_mixed = !command.saved || command.after.map(Moment::Checkpoint) != Some(*until);
+            Some((Undo { command, until, along }, made)) => {
+                let is_mixed = !command.saved
+                    || command.unanswered
+                    || command.after.map(Moment::Checkpoint) != Some(*until);
                 let later = self.changed_files(&made, &now)?;
                 let is_lost = later
                     .iter()
                     .any(|file| file.noise.is_none() && file.kind != FileKind::Dir && !is_kept(&file.path));
                 (
-                    vec![command.clone()],
+                    along.iter().chain([command]).cloned().collect(),
                     those(&|own| own.irreversible && own.id == command.id),
                     is_lost || is_mixed,
                 )

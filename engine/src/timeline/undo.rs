@@ -13,6 +13,8 @@ pub struct Undo {
     pub command: Command,
     /// Where those of its changes that the live state has end.
     pub(super) until: Moment,
+    /// Those that ran at the same time and ended first. Their changes cannot be told from its own.
+    pub(super) along: Vec<Command>,
 }
 
 /// Head, and all that it descends from.
@@ -29,9 +31,11 @@ impl Sandbox {
         let (timeline, is_folder) = (self.timeline()?, self.folder().is_some());
         let lineage = Lineage::of(&timeline, self.head_number()?);
         for (index, command) in timeline.commands.iter().enumerate().rev() {
-            // One that holds others, as a shell does, is its parts.
-            let is_whole = || timeline.commands[index + 1..].iter().any(|part| is_part(part, command));
-            if command.is_read_only() || (is_folder && is_whole()) {
+            // A hooked agent is its calls, and what changed between them was not its doing. So is a shell that runs.
+            let stands_for =
+                |part: &Command| is_part(part, command) && (part.session.is_some() || command.running);
+            if command.is_read_only() || (is_folder && timeline.commands[index + 1..].iter().any(stands_for))
+            {
                 continue;
             }
             // A folder cannot stop one that is running. An agent's may only seem to, having been interrupted.
@@ -41,12 +45,23 @@ impl Sandbox {
             } else if let Some(until) = lineage.end_of(index)
                 && (!is_folder || self.differs(command.before, until)?)
             {
+                let is_unreported = command.session.is_some()
+                    && command.after.is_none()
+                    && (command.running || command.unanswered);
+                if is_unreported && !self.may_have_run(command, until)? {
+                    self.engine.reporter.notice(&format!(
+                        "`{line}` has reported no end and seems not to have run; `belay rewind {} --to {}` goes to before it",
+                        self.name, command.before
+                    ));
+                    continue;
+                }
                 if is_running {
                     self.engine
                         .reporter
                         .notice(&format!("`{line}` has reported no end; an undo does not stop it"));
                 }
-                return Ok(Undo { command: command.clone(), until });
+                let along = if is_folder { lineage.within(command, until) } else { Vec::new() };
+                return Ok(Undo { command: command.clone(), until, along });
             }
         }
         Err(Error::new(ErrorKind::NothingToUndo, format!("{} has no command to take back", self.name))
@@ -67,7 +82,37 @@ impl Sandbox {
             Moment::Checkpoint(number) if self.folder().is_some() => Some(number),
             _ => None,
         };
-        self.travel(undo.command.before, Way::Undo { command: undo.command.id, only_until }, options)
+        let moved = self.travel(
+            undo.command.before,
+            Way::Undo { command: undo.command.id, only_until },
+            &undo.along,
+            options,
+        )?;
+        for other in &undo.along {
+            self.engine
+                .reporter
+                .notice(&format!("`{}` ran at the same time, and is taken back too", other.line));
+        }
+        Ok(moved)
+    }
+
+    /// For a command whose end was not reported: whether the changes up to `until` look like its own, and not like
+    /// edits made after it was refused. They do if it names one, or is destructive and something is gone.
+    pub(crate) fn may_have_run(&self, command: &Command, until: Moment) -> Result<bool> {
+        if self.folder().is_none() {
+            return Ok(true);
+        }
+        let words: HashSet<&[u8]> = command
+            .line
+            .split(|c: char| c.is_whitespace() || "/'\"<>=;&|()".contains(c))
+            .map(str::as_bytes)
+            .collect();
+        let changed =
+            self.changed_files(&self.view(Moment::Checkpoint(command.before))?, &self.view(until)?)?;
+        Ok(changed.iter().any(|file| {
+            (command.destructive && file.new.is_none())
+                || file.path.parts().any(|part| words.contains(&**part))
+        }))
     }
 
     fn differs(&self, from: u64, to: Moment) -> Result<bool> {
@@ -93,6 +138,20 @@ impl<'a> Lineage<'a> {
         let parents: HashMap<u64, u64> = pairs.collect();
         let members = std::iter::successors(Some(head), |number| parents.get(number).copied()).collect();
         Self { timeline, parents, members }
+    }
+
+    /// The other commands whose changes lie between the start of `command` and `until`.
+    fn within(&self, command: &Command, until: Moment) -> Vec<Command> {
+        let last = if let Moment::Checkpoint(number) = until { number } else { u64::MAX };
+        let is_within =
+            |after: u64| self.members.contains(&after) && (command.before + 1..=last).contains(&after);
+        let is_other =
+            |other: &&Command| other.id != command.id && !other.is_read_only() && !is_part(command, other);
+        let others = self.timeline.commands.iter().filter(is_other);
+        others
+            .filter(|other| other.after.is_some_and(|after| after != other.before && is_within(after)))
+            .cloned()
+            .collect()
     }
 
     /// How far the live state has the changes of the command at `index`. `None` if it has none of them.

@@ -163,12 +163,16 @@ pub enum Task {
     Keep {
         name: String,
         program: Program,
+        /// What the program is told of the colour behind its text.
+        background: Option<[u8; 3]>,
     },
     /// Shows the kept terminal of this name, else the one that was shown last. It ends as its program does.
     View {
         name: Option<String>,
         size: TerminalSize,
     },
+    /// Goes on with the output of this stream after a rewind, and starts nothing.
+    Rejoin,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -73,7 +73,10 @@ struct State {
 }
 
 /// Answers what programs ask of their terminal.
-struct Questions(SyncSender<Vec<u8>>);
+struct Questions {
+    answers: SyncSender<Vec<u8>>,
+    background: Option<[u8; 3]>,
+}
 
 impl vt100::Callbacks for Questions {
     fn unhandled_csi(
@@ -92,7 +95,19 @@ impl vt100::Callbacks for Questions {
             (Some(b'>'), [] | [[0]], 'c') => "\x1b[>1;10;0c".to_owned(),
             _ => return,
         };
-        let _ = self.0.try_send(answer.into_bytes());
+        let _ = self.answers.try_send(answer.into_bytes());
+    }
+
+    /// Programs choose a light or a dark theme by these.
+    fn unhandled_osc(&mut self, _: &mut vt100::Screen, parameters: &[&[u8]]) {
+        let (number, [red, green, blue]) = match (parameters, self.background) {
+            ([b"10", b"?"], Some([_, green, _])) => (10, [if green < 128 { 0xe0 } else { 0x20 }; 3]),
+            ([b"11", b"?"], Some(background)) => (11, background),
+            _ => return,
+        };
+        let answer =
+            format!("\x1b]{number};rgb:{red:02x}{red:02x}/{green:02x}{green:02x}/{blue:02x}{blue:02x}\x1b\\");
+        let _ = self.answers.try_send(answer.into_bytes());
     }
 }
 
@@ -103,6 +118,7 @@ impl Terminals {
         &self,
         name: &str,
         size: TerminalSize,
+        background: Option<[u8; 3]>,
         start: impl FnOnce(OwnedFd) -> io::Result<W>,
     ) -> io::Result<()> {
         if lock(&self.0).iter().any(|kept| kept.name == name && kept.is_running()) {
@@ -111,7 +127,12 @@ impl Terminals {
         let (master, slave) = open(size)?;
         let wait = start(slave)?;
         let ((input, unread), (rows, columns)) = (sync_channel::<Vec<u8>>(MAX_UNREAD), size.bounded());
-        let parser = vt100::Parser::new_with_callbacks(rows, columns, SCROLLBACK, Questions(input.clone()));
+        let parser = vt100::Parser::new_with_callbacks(
+            rows,
+            columns,
+            SCROLLBACK,
+            Questions { answers: input.clone(), background },
+        );
         let terminal = Arc::new(Terminal {
             name: name.to_owned(),
             master: Arc::new(master),

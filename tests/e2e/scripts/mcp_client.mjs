@@ -40,5 +40,6 @@ assert.equal(fs.readFileSync("data/a", "utf8") + fs.readFileSync("notes", "utf8"
 assert.equal((await call("checkpoint_list", { sandbox })).checkpoints.length, 3);
 assert.deepEqual((await call("list", {})).sandboxes.map((own) => own.name), ["app"]);
 assert.equal((await call("fork", { sandbox, name: "trial", from: "2" })).name, "trial");
+assert.equal((await call("read_file", { sandbox: "trial", path: "notes" })).content, "broken\n");
 console.log((await client.listTools()).tools.map((tool) => tool.name).join(" "));
 await client.close();

@@ -2,8 +2,8 @@
 
 usage: model.py PORT STEPS.json HEARD.jsonl
 
-A step is {"write": [PATH, TEXT]} or {"run": COMMAND}. The next one is chosen by counting the tool results in the
-request, so the server has no state that a rewind could leave behind. Each tool result goes to HEARD.jsonl.
+A step is {"write": [PATH, TEXT]}, {"run": COMMAND}, or for OpenAI {"say": TEXT}. The next one is chosen by counting
+those in the request, so the server has no state that a rewind could leave behind. Tool results go to HEARD.jsonl.
 """
 import json
 import sys
@@ -13,15 +13,16 @@ PORT, STEPS, HEARD = int(sys.argv[1]), json.load(open(sys.argv[2])), sys.argv[3]
 LAST_WORDS = "All done."
 
 
-def next_step(results):
+def next_step(results, said=0):
     with open(HEARD, "a") as heard:
         heard.writelines(json.dumps(result) + "\n" for result in results[-1:])
-    return STEPS[len(results)] if len(results) < len(STEPS) else {}
+    return next(iter(STEPS[len(results) + said :]), {})
 
 
 def responses(request):
     results = [item["output"] for item in request["input"] if item.get("type", "").endswith("call_output")]
-    step, call = next_step(results), f"call_{len(results)}"
+    said = sum(item.get("role") == "assistant" for item in request["input"])
+    step, call = next_step(results, said), f"call_{len(results) + said}"
     if "write" in step:
         path, text = step["write"]
         lines = "".join(f"+{line}\n" for line in text.splitlines())
@@ -31,7 +32,8 @@ def responses(request):
         arguments = json.dumps({"cmd": step["run"], "login": False})
         item = {"type": "function_call", "call_id": call, "name": "exec_command", "arguments": arguments}
     else:
-        item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": LAST_WORDS}]}
+        content = [{"type": "output_text", "text": step.get("say", LAST_WORDS)}]
+        item = {"type": "message", "role": "assistant", "content": content}
     return [
         {"type": "response.created", "response": {"id": call}},
         {"type": "response.output_item.done", "item": item},

@@ -10,7 +10,7 @@ use super::console::is_interactive;
 use super::{Session, exec, setup};
 use crate::view::Row;
 use crate::view::words::place;
-use crate::{dashboard, environment, shell};
+use crate::{dashboard, environment};
 
 const PRESETS: [&str; 4] = ["@apt", "@pip", "@npm", "@cargo"];
 
@@ -29,7 +29,7 @@ pub(super) fn run(session: &Session, args: &AgentRun) -> Result<u8> {
     let others: Vec<_> =
         env.into_iter().filter(|(name, _)| exec.env.iter().all(|(own, _)| own != name)).collect();
     exec.env.extend(others);
-    exec.workdir = workdir(&sandbox, &project)?;
+    (exec.workdir, exec.follow_rewinds) = (workdir(&sandbox, &project)?, true);
     let runs = sandbox.runs()?;
     let unheard =
         agent.filter(|agent| sandbox.folder().is_some() && runs.iter().all(|run| run.actor != agent.name()));
@@ -38,16 +38,11 @@ pub(super) fn run(session: &Session, args: &AgentRun) -> Result<u8> {
         approval.into_iter().for_each(|step| console.warn(step));
         return exec::run(session, &sandbox, exec);
     }
-    let (title, name) = (exec.title.clone().unwrap_or_default(), sandbox.name());
-    sandbox.start_terminal(
-        &title,
-        &shell::on_kept_terminal(&sandbox, exec),
-        dashboard::terminal_size(exec::terminal_size()),
-    )?;
+    let name = sandbox.name();
     session.dashboard(dashboard::Start {
         sandbox: Some(name.clone()),
         greeting: approval.map(str::to_owned),
-        terminal: Some(title),
+        agent: Some(exec),
         ..Default::default()
     })?;
     console.aside(format!("an agent that has not ended goes on in {name}; `belay` and then t shows it"));

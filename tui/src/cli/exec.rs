@@ -125,7 +125,7 @@ fn forward_signals(session: &Session, remote: Arc<OnceLock<Remote>>, is_machine:
     Ok(())
 }
 
-pub(super) fn terminal_size() -> TerminalSize {
+fn terminal_size() -> TerminalSize {
     let (columns, rows) = terminal::size().unwrap_or((80, 24));
     TerminalSize { rows, columns }
 }

@@ -31,11 +31,18 @@ pub(super) fn run(agent: Agent, wait: u16) -> ExitCode {
         .and_then(|_| std::io::copy(&mut std::io::stdin(), &mut std::io::sink()));
     let event =
         HookEvent::parse(agent, &input, &environment::current_directory().unwrap_or_else(|_| "/".into()));
-    let reply = in_time(event, deadline, move |event| {
-        on_host(event, deadline).unwrap_or_else(|error| event.unsaved(error))
-    });
+    let work = move |event: &HookEvent| on_host(event, deadline).unwrap_or_else(|error| event.unsaved(error));
+    let mut answer = in_time(&event, deadline, work);
+    let is_outside = || {
+        environment::launching_sandbox().is_none()
+            && environment::store().map_or(true, |store| event.is_outside(&store))
+    };
+    // Where belay saves nothing, its trouble is not the agent's.
+    if matches!(answer, HookAnswer::Unsaved { .. }) && is_outside() {
+        answer = HookAnswer::Pass;
+    }
     // An agent that has stopped listening needs no answer.
-    let _ = std::io::stdout().write_all(reply.as_bytes());
+    let _ = std::io::stdout().write_all(event.reply(&answer).as_bytes());
     ExitCode::SUCCESS
 }
 
@@ -61,10 +68,18 @@ pub(super) fn answer_inside(inside: Inside, agent: Agent, wait: u16) -> Answer {
     let (event, engine) =
         (HookEvent::parse(agent, &inside.input, &inside.directory), inside.sandbox.engine().clone());
     let caller = Caller::Inside { sandbox: inside.sandbox, restored: inside.restored };
-    super::inside::printing(in_time(event, deadline, move |event| engine.hook(event, &caller, deadline)))
+    super::inside::printing(
+        event.reply(&in_time(&event, deadline, move |event| engine.hook(event, &caller, deadline))),
+    )
 }
 
 fn on_host(event: &HookEvent, deadline: Instant) -> Result<HookAnswer> {
+    // glibc would grow each thread's heap a page at a time, with a system call for each.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes two integers, and only tunes the allocator.
+    unsafe {
+        libc::mallopt(libc::M_TOP_PAD, 16 << 20)
+    };
     // A typo in the keys is no reason to stop saving.
     let engine = Engine::open(environment::host(&Config::load().unwrap_or_default())?)?;
     let recorder = Recorder::install(engine.host().span_database());
@@ -75,24 +90,26 @@ fn on_host(event: &HookEvent, deadline: Instant) -> Result<HookAnswer> {
     );
     // Spans are not worth troubling the agent's user for.
     let _ = recorder.flush();
+    // Closing the catalog would sync it three times more.
+    std::mem::forget(engine);
     Ok(answer)
 }
 
-/// Returns the reply. Work that is late is left behind, to end with the process.
+/// Work that is late is left behind, to end with the process.
 fn in_time(
-    event: HookEvent,
+    event: &HookEvent,
     deadline: Instant,
     work: impl FnOnce(&HookEvent) -> HookAnswer + Send + 'static,
-) -> String {
+) -> HookAnswer {
     let ((sender, answer), own) = (channel(), event.clone());
     let _ = std::thread::Builder::new().stack_size(8 << 20).spawn(move || sender.send(work(&own)));
-    event.reply(&match answer.recv_timeout((deadline + GRACE).saturating_duration_since(Instant::now())) {
+    match answer.recv_timeout((deadline + GRACE).saturating_duration_since(Instant::now())) {
         Ok(answer) => answer,
         Err(RecvTimeoutError::Timeout) => event.unsaved("the checkpoint took too long"),
         Err(RecvTimeoutError::Disconnected) => {
             HookAnswer::Warn("the hook has a bug, and this step may be unsaved".to_owned())
         }
-    })
+    }
 }
 
 /// The parent, unless that is only the shell that was started for this hook.
@@ -119,17 +136,17 @@ mod tests {
 
     #[test]
     fn a_panic_blocks_nothing() {
-        let reply = in_time(removal(), Instant::now() + Duration::from_secs(600), |_| panic!("on purpose"));
-        assert!(reply.contains("systemMessage") && !reply.contains("deny"), "{reply}");
+        let answer = in_time(&removal(), Instant::now() + Duration::from_secs(600), |_| panic!("on purpose"));
+        assert!(matches!(answer, HookAnswer::Warn(_)), "{answer:?}");
     }
 
     #[test]
     fn work_that_never_ends_denies_a_destructive_command() {
-        let reply = in_time(removal(), Instant::now() - GRACE, |_| {
+        let answer = in_time(&removal(), Instant::now() - GRACE, |_| {
             loop {
                 std::thread::park()
             }
         });
-        assert!(reply.contains(r#""permissionDecision":"deny""#), "{reply}");
+        assert!(matches!(answer, HookAnswer::Unsaved { is_denied: true, .. }), "{answer:?}");
     }
 }

@@ -41,14 +41,12 @@ pub(super) fn hooks(console: &Console, command: &HookCommand) -> Result<()> {
 fn describe(console: &Console, file: &Installed) {
     let (agent, path) = (file.agent, file.path.display());
     console.say(format!(
-        "{agent} {} belay before each step ({path})",
-        if file.changed { "now calls" } else { "already calls" }
+        "{agent} {} belay's hooks, in {path}",
+        if file.changed { "now has" } else { "already has" }
     ));
-    agent
-        .approval()
-        .filter(|_| file.changed)
-        .into_iter()
-        .for_each(|step| console.line(Row::plain("  ").and(step, console.palette[Role::Warning])));
+    for step in file.warning.as_deref().into_iter().chain(agent.approval().filter(|_| file.changed)) {
+        console.line(Row::plain("  ").and(step, console.palette[Role::Warning]));
+    }
 }
 
 pub(super) fn init(session: &Session, consent: Consent) -> Result<()> {

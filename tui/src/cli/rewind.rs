@@ -1,4 +1,4 @@
-use belay_engine::{Checkpoint, Preview, Result, RewindOptions, Sandbox, Undo};
+use belay_engine::{Checkpoint, Error, ErrorKind, Preview, Result, RewindOptions, Sandbox, Undo};
 use belay_themes::Role;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
@@ -22,6 +22,16 @@ pub(super) fn rewind(session: &Session, name: &str, to: Option<&str>, how: &Trav
 
 pub(super) fn undo(session: &Session, name: &str, how: &Travel) -> Result<()> {
     let sandbox = session.open(name)?;
+    if name == "."
+        && let Some(other) = session.engine.busier_than(&sandbox)?
+    {
+        let (own, other) = (sandbox.name(), other.name());
+        return Err(Error::new(
+            ErrorKind::Usage,
+            format!("{own} and {other} both have this folder, and the last command ran in {other}"),
+        )
+        .with_hint(format!("name one, as in `belay undo {other}`")));
+    }
     travel(session, &sandbox, &Goal::Undo(sandbox.undo_target()?), how)
 }
 
@@ -58,7 +68,7 @@ fn travel(session: &Session, sandbox: &Sandbox, goal: &Goal, how: &Travel) -> Re
         Goal::Undo(undo) => sandbox.preview_undo(undo, &options),
         _ => sandbox.preview(target.id.number(), &options),
     };
-    let describe = |preview: Result<&Preview, &belay_engine::Error>, end: &str| {
+    let describe = |preview: Result<&Preview, &Error>, end: &str| {
         let heading = heading.clone().text(end);
         // A sandbox too broken to read is just the one that needs a rewind.
         let mut effects = preview.map_or_else(

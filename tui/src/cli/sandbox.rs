@@ -44,7 +44,9 @@ pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
             let info = sandbox.info()?;
             console.confirm(consent, &format!("remove {}", info.name), || {
                 let fate = match (&info.path, sandbox.private_copies()) {
-                    (Some(path), _) => format!("{path} stays as it is"),
+                    (Some(path), _) => {
+                        format!("{path} stays as it is, and an agent or shell in its terminal ends")
+                    }
                     (_, Some(_)) => {
                         "its disk, its processes and its copies of the mounts go with it".to_owned()
                     }

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
 
-use belay_engine::{Result, Sandbox, Shown, TerminalInput, TerminalSize};
+use belay_engine::{Exec, Result, Sandbox, Shown, TerminalInput, TerminalSize};
+use belay_themes::Rgb;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -15,17 +16,20 @@ use crate::shell;
 const RETRY: Duration = Duration::from_millis(100);
 
 pub(super) enum Order {
-    /// To the terminal of this name, else to the last one, else to a new shell.
-    Attach {
-        sandbox: Sandbox,
-        name: Option<String>,
-        size: TerminalSize,
-        picture: Arc<Picture>,
-    },
+    Attach(Box<Wanted>),
     Write(Vec<u8>),
     Resize(TerminalSize),
     Scroll(i32),
     Detach,
+}
+
+pub(super) struct Wanted {
+    pub(super) sandbox: Sandbox,
+    /// Its title names its terminal. Without one, the last terminal is shown, else a new shell.
+    pub(super) agent: Option<Exec>,
+    pub(super) size: TerminalSize,
+    pub(super) background: Option<Rgb>,
+    pub(super) picture: Arc<Picture>,
 }
 
 /// What the reader makes and the dashboard draws. They share it, so that a flood of output piles up nowhere.
@@ -71,20 +75,13 @@ struct LineState {
 }
 
 impl Link {
-    pub(super) fn open(
-        sandbox: Sandbox,
-        name: Option<String>,
-        size: TerminalSize,
-        picture: Arc<Picture>,
-        events: UnboundedSender<Event>,
-    ) -> Self {
+    pub(super) fn open(wanted: Wanted, events: UnboundedSender<Event>) -> Self {
         let (orders, pending) = channel();
         let line = Arc::new(Line {
-            state: Mutex::new(LineState { input: None, size, is_closed: false }),
+            state: Mutex::new(LineState { input: None, size: wanted.size, is_closed: false }),
             changed: Condvar::new(),
         });
-        let (written, reader) =
-            (Arc::clone(&line), Reader { sandbox, name, line: Arc::clone(&line), picture, events });
+        let (written, reader) = (Arc::clone(&line), Reader { wanted, line: Arc::clone(&line), events });
         std::thread::spawn(move || {
             for order in pending {
                 let Some(input) = written.input() else { break };
@@ -92,7 +89,7 @@ impl Link {
                     Order::Write(bytes) => input.write(&bytes),
                     Order::Resize(size) => input.resize(size),
                     Order::Scroll(rows) => input.scroll(rows),
-                    Order::Attach { .. } | Order::Detach => {}
+                    Order::Attach(_) | Order::Detach => {}
                 }
             }
             written.close();
@@ -141,25 +138,28 @@ impl Line {
 }
 
 struct Reader {
-    sandbox: Sandbox,
-    name: Option<String>,
+    wanted: Wanted,
     line: Arc<Line>,
-    picture: Arc<Picture>,
     events: UnboundedSender<Event>,
 }
 
 impl Reader {
     /// Stays with the terminal through rewinds. Returns why it is over.
     fn follow(&self) -> Result<String> {
-        let (mut may_start, sandbox) = (self.name.is_none(), &self.sandbox);
-        if may_start && sandbox.folder().is_none() {
-            sandbox.start(false)?;
+        let Wanted { sandbox, agent, .. } = &self.wanted;
+        let (mut may_start, name) =
+            (agent.is_none(), agent.as_ref().and_then(|agent| agent.title.as_deref()));
+        match agent {
+            Some(agent) => self.start(agent.clone())?,
+            None if sandbox.folder().is_none() => sandbox.start(false)?,
+            None => {}
         }
+        let start_shell = || self.start(shell::command(sandbox, &sandbox.engine().host().store)?);
         loop {
             let size = self.line.state.lock().size;
-            let Some(mut view) = sandbox.view_terminal(self.name.as_deref(), size)? else {
+            let Some(mut view) = sandbox.view_terminal(name, size)? else {
                 if std::mem::take(&mut may_start) {
-                    self.start_shell(size)?;
+                    start_shell()?;
                     continue;
                 }
                 return Ok(format!("{} has stopped", sandbox.name()));
@@ -183,7 +183,7 @@ impl Reader {
                     Shown::Drawing(bytes) => self.change(|seen| seen.parser.process(&bytes)),
                     Shown::Notice(text) => drop(self.events.send(Event::Notice(text))),
                     Shown::Ended(code) => return Ok(format!("it has ended with code {code}")),
-                    Shown::Absent if std::mem::take(&mut may_start) => break self.start_shell(size)?,
+                    Shown::Absent if std::mem::take(&mut may_start) => break start_shell()?,
                     Shown::Absent => return Ok("this checkpoint is from before it started".to_owned()),
                     _ => {
                         if !self.line.connect(None) {
@@ -197,14 +197,15 @@ impl Reader {
         }
     }
 
-    fn start_shell(&self, size: TerminalSize) -> Result<()> {
-        let exec = shell::command(&self.sandbox, &self.sandbox.engine().host().store)?;
-        self.sandbox.start_terminal("shell", &shell::on_kept_terminal(&self.sandbox, exec), size)
+    fn start(&self, exec: Exec) -> Result<()> {
+        let (Wanted { sandbox, size, background, .. }, name) =
+            (&self.wanted, exec.title.clone().unwrap_or_default());
+        sandbox.start_terminal(&name, &shell::on_kept_terminal(sandbox, exec), *size, *background)
     }
 
     fn change(&self, change: impl FnOnce(&mut Seen)) {
-        change(&mut self.picture.seen.lock());
-        if !self.picture.is_announced.swap(true, Ordering::SeqCst) {
+        change(&mut self.wanted.picture.seen.lock());
+        if !self.wanted.picture.is_announced.swap(true, Ordering::SeqCst) {
             let _ = self.events.send(Event::TerminalChanged);
         }
     }

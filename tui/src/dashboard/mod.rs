@@ -19,7 +19,7 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::time::Duration;
 
-use belay_engine::{Context, Engine, Result, SandboxName, TerminalSize};
+use belay_engine::{Context, Engine, Exec, Result, SandboxName};
 use jiff::Timestamp;
 pub(crate) use keys::Keymap;
 #[cfg(test)]
@@ -45,14 +45,8 @@ pub(crate) struct Start {
     pub(crate) sandbox: Option<SandboxName>,
     pub(crate) greeting: Option<String>,
     pub(crate) readonly: bool,
-    /// Begin in the sandbox's terminal of this name.
-    pub(crate) terminal: Option<String>,
-}
-
-/// That of the terminal pane, on a screen of this size.
-pub(crate) fn terminal_size(screen: TerminalSize) -> TerminalSize {
-    let screen = ratatui::layout::Rect::new(0, 0, screen.columns, screen.rows);
-    state::size_of(layout::Areas::new(screen, state::Pane::Terminal, false, 1, 0).terminal)
+    /// To start in the terminal pane, unless it is running there.
+    pub(crate) agent: Option<Exec>,
 }
 
 pub(crate) fn run(engine: &Engine, config: &Config, mut start: Start) -> Result<()> {
@@ -65,6 +59,7 @@ pub(crate) fn run(engine: &Engine, config: &Config, mut start: Start) -> Result<
         depth: environment::colour_depth(),
         zone: jiff::tz::TimeZone::system(),
         directory,
+        home: etcetera::home_dir().ok(),
     };
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().doing("start the dashboard")?;

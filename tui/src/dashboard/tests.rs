@@ -153,6 +153,7 @@ impl Fixture {
             depth: Depth::TrueColour,
             zone: jiff::tz::TimeZone::UTC,
             directory: Some(PROJECT.into()),
+            home: None,
         };
         let mut session =
             Session { fixture: self, app: App::new(setup, Start::default(), NOW), is_machine: false };

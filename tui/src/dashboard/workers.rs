@@ -149,9 +149,9 @@ impl Workers {
 
     pub(super) fn order(&mut self, order: Order) {
         match (order, &self.terminal) {
-            (Order::Attach { sandbox, name, size, picture }, _) => {
-                let sandbox = sandbox.with_reporter(self.handle(None));
-                self.terminal = Some(Link::open(sandbox, name, size, picture, self.events.clone()));
+            (Order::Attach(mut wanted), _) => {
+                wanted.sandbox = wanted.sandbox.with_reporter(self.handle(None));
+                self.terminal = Some(Link::open(*wanted, self.events.clone()));
             }
             (Order::Detach, _) | (_, None) => self.terminal = None,
             (order, Some(link)) => link.send(order),

@@ -30,7 +30,7 @@ impl Call<'_> {
     pub(super) fn run(&self, tool: &Tool, arguments: JsonObject) -> Result<Value> {
         let given = &tool.check(arguments)?;
         let sandbox = || self.sandbox(given.text("sandbox"));
-        if let Reach::Inside(_, Some(restored)) = self.reach
+        if let Reach::Inside { restored: Some(restored), .. } = self.reach
             && !tool.is_read_only()
         {
             return completed(&sandbox()?, tool.job, restored);
@@ -53,7 +53,11 @@ impl Call<'_> {
             Job::ReadFile => read_file(&sandbox()?, given),
             Job::Fork => {
                 let (sandbox, name) = (sandbox()?, given.text("name").unwrap_or_default().parse()?);
-                Ok(json!(sandbox.fork(&name, moment(&sandbox, given.text("from"))?, None)?.info()?))
+                let fork = sandbox.fork(&name, moment(&sandbox, given.text("from"))?, None)?;
+                if let Reach::From { forks, .. } = self.reach {
+                    forks.lock().push(fork.clone());
+                }
+                Ok(json!(fork.info()?))
             }
             Job::Exec => match sandbox()? {
                 sandbox if sandbox.folder().is_some() && !self.settings.allow_host_exec => Err(Error::new(
@@ -61,7 +65,10 @@ impl Call<'_> {
                     format!("{} is a folder, so the command would run on the host", sandbox.name()),
                 )
                 .with_hint("use your own shell tool; the user can start this server with --allow-host-exec")),
-                sandbox => exec::run(&sandbox, given),
+                sandbox if let Reach::Inside { directory, .. } = self.reach => {
+                    exec::run(&sandbox, given, directory)
+                }
+                sandbox => exec::run(&sandbox, given, Path::new("")),
             },
         }
     }
@@ -69,13 +76,16 @@ impl Call<'_> {
     fn reachable(&self) -> Result<Vec<Sandbox>> {
         let mut all = self.engine.sandboxes()?;
         match self.reach {
-            Reach::Only(only) | Reach::Inside(only, _) => all.retain(|sandbox| sandbox.is(only)),
-            Reach::From(directory) => {
+            Reach::Only(only) | Reach::Inside { sandbox: only, .. } => all.retain(|sandbox| sandbox.is(only)),
+            Reach::From { directory, forks } => {
                 let roots = all.iter().filter_map(Sandbox::folder);
                 let holding = roots
                     .filter(|root| directory.as_ref().is_some_and(|directory| directory.starts_with(root)));
                 let deepest = holding.max_by_key(|root| root.as_os_str().len()).map(Path::to_owned);
-                all.retain(|sandbox| sandbox.folder().is_none_or(|root| Some(root) == deepest.as_deref()));
+                all.retain(|sandbox| {
+                    sandbox.folder().is_none_or(|root| Some(root) == deepest.as_deref())
+                        || forks.lock().iter().any(|fork| fork.is(sandbox))
+                });
             }
         }
         Ok(all)
@@ -85,7 +95,9 @@ impl Call<'_> {
         let all = self.reachable()?;
         let found = match (name.filter(|name| *name != "."), self.reach) {
             (Some(name), _) => all.iter().find(|sandbox| sandbox.name().as_str() == name),
-            (None, Reach::From(_)) => all.iter().find(|sandbox| sandbox.folder().is_some()),
+            (None, Reach::From { directory, .. }) => all.iter().find(|sandbox| {
+                sandbox.folder().zip(directory.as_ref()).is_some_and(|(root, own)| own.starts_with(root))
+            }),
             (None, _) => all.first(),
         };
         let sandbox = found.cloned().ok_or_else(|| {

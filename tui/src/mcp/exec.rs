@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
@@ -20,10 +21,13 @@ const KEPT_BYTES: usize = 24 << 10;
 const DRAIN: Duration = Duration::from_millis(200);
 const POLL: Duration = Duration::from_millis(100);
 
-pub(super) fn run(sandbox: &Sandbox, given: &Arguments) -> Result<Value> {
+/// `directory` is where it runs unless it is told otherwise.
+pub(super) fn run(sandbox: &Sandbox, given: &Arguments, directory: &Path) -> Result<Value> {
     let line = given.text("command").unwrap_or_default();
     let mut exec = Exec::new(["sh", "-c", line]);
-    (exec.title, exec.workdir) = (Some(line.to_owned()), given.text("workdir").map(Into::into));
+    (exec.title, exec.own_group) = (Some(line.to_owned()), true);
+    exec.workdir =
+        Some(directory.join(given.text("workdir").unwrap_or_default())).filter(|path| path != Path::new(""));
     let open = || io::Result::Ok((File::open("/dev/null")?, Tail::start()?, Tail::start()?));
     let (input, (stdout, output), (stderr, errors)) = open().doing("capture the output")?;
     let running = sandbox.exec(&exec, Streams { input: input.into(), output, errors })?;

@@ -37,11 +37,18 @@ pub(crate) struct Settings {
 
 /// The sandboxes that a client may name.
 enum Reach {
-    /// All machines, and the folder that holds this directory.
-    From(Option<PathBuf>),
+    /// All machines, the folder that holds this directory, and the forks that the client has made.
+    From {
+        directory: Option<PathBuf>,
+        forks: Mutex<Vec<Sandbox>>,
+    },
     Only(Sandbox),
-    /// The client runs in it. With why its call was completed by a restore, if it was.
-    Inside(Sandbox, Option<Restored>),
+    /// The client runs in it. `restored` is set if a restore has completed its call.
+    Inside {
+        sandbox: Sandbox,
+        directory: PathBuf,
+        restored: Option<Restored>,
+    },
 }
 
 #[derive(Clone)]
@@ -49,7 +56,10 @@ struct Server(Arc<(Engine, Reach, Settings)>);
 
 /// Until standard input closes.
 pub(crate) fn serve(engine: &Engine, only: Option<Sandbox>, settings: Settings) -> Result<()> {
-    let reach = only.map_or_else(|| Reach::From(environment::current_directory().ok()), Reach::Only);
+    let reach = only.map_or_else(
+        || Reach::From { directory: environment::current_directory().ok(), forks: Mutex::default() },
+        Reach::Only,
+    );
     let server = Server(Arc::new((engine.clone(), reach, settings)));
     run(async {
         match server.serve(rmcp::transport::stdio()).await {
@@ -76,7 +86,7 @@ pub(crate) fn answer_inside(inside: Inside, settings: Settings) -> Result<String
     };
     let server = Server(Arc::new((
         inside.sandbox.engine().clone(),
-        Reach::Inside(inside.sandbox, inside.restored),
+        Reach::Inside { sandbox: inside.sandbox, directory: inside.directory, restored: inside.restored },
         settings,
     )));
     run(async {
@@ -97,7 +107,7 @@ fn run<T>(work: impl Future<Output = T>) -> Result<T> {
 impl Server {
     fn offers(&self, tool: &Tool) -> bool {
         let (_, reach, settings) = &*self.0;
-        let leaves_machine = tool.makes_sandbox() && matches!(reach, Reach::Inside(..));
+        let leaves_machine = tool.makes_sandbox() && matches!(reach, Reach::Inside { .. });
         (tool.is_read_only() || !settings.readonly) && !leaves_machine
     }
 
@@ -124,7 +134,7 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        let has_choice = matches!(self.0.1, Reach::From(_));
+        let has_choice = matches!(self.0.1, Reach::From { .. });
         Ok(ListToolsResult::with_all_items(
             TOOLS.iter().filter(|tool| self.offers(tool)).map(|tool| tool.describe(has_choice)).collect(),
         ))

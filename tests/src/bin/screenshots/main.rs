@@ -1,5 +1,6 @@
 //! Makes the pictures in `screenshots/`: it runs the demo, and presses keys in the real dashboard.
 
+mod agent;
 mod picture;
 
 use std::path::Path;
@@ -21,6 +22,7 @@ fn main() {
     assert_eq!(world.json("demo -y")["kind"], "machine");
     for theme in ["dark", "light"] {
         stills(&world, theme, &directory);
+        agent::still(theme, &directory);
     }
     animation(&world, &directory);
 }

@@ -1,5 +1,7 @@
 //! The top line and the bottom line.
 
+use std::path::Path;
+
 use belay_engine::SandboxState;
 use belay_themes::Role;
 use ratatui::layout::Rect;
@@ -25,7 +27,15 @@ pub(super) fn header(canvas: &mut Canvas, area: Rect) {
     let (app, palette) = (canvas.app, canvas.palette);
     let mut left = Row::of(" belay ", palette[Role::Badge]);
     if let Some(info) = app.selected().map(|listed| &listed.info) {
-        let place = Row::plain(place(info)).clip_start(usize::from(area.width) / 3).to_string();
+        let below_home = info
+            .path
+            .as_ref()
+            .zip(app.setup.home.as_ref())
+            .and_then(|(path, home)| Path::new(path).strip_prefix(home).ok());
+        let place =
+            Row::plain(below_home.map_or_else(|| place(info), |path| format!("~/{}", path.display())))
+                .clip_start(usize::from(area.width) / 3)
+                .to_string();
         left = left
             .and(format!(" {}  ", info.name), palette[Role::Accent])
             .and(info.state.to_string(), palette[state_role(info.state)]);

@@ -106,6 +106,8 @@ impl App {
                 }
                 None => return,
             },
+            // What is typed for a dialog that did not open must not reach the terminal's program.
+            (Dialog::Failure(_), code) if self.attached.is_some() && code != KeyCode::Enter => {}
             (Dialog::Failure(_), _) => return,
             // Nothing is confirmed that has not been shown.
             (Dialog::Rewind { preview: None, .. }, KeyCode::Enter) => {}

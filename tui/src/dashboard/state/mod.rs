@@ -18,7 +18,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use belay_engine::{ContentDiff, LogEntry, Preview, Result, Sandbox, SandboxInfo, SandboxName, Verdict};
+use belay_engine::{
+    ContentDiff, Exec, LogEntry, Preview, Result, Sandbox, SandboxInfo, SandboxName, Verdict,
+};
 use belay_themes::{Depth, Palette, Rgb, Terminal, Theme};
 use crossterm::event::{KeyEvent, KeyEventKind, MouseEvent};
 pub(super) use cursor::Cursor;
@@ -31,7 +33,7 @@ use queries::Asked;
 pub(super) use queries::{ContentKey, DiffKey, Pair};
 use ratatui::layout::Rect;
 pub(super) use spans::Spans;
-pub(super) use terminal::{Attached, size_of};
+pub(super) use terminal::Attached;
 use viewer::{Frame, Viewer};
 
 use super::Start;
@@ -126,6 +128,7 @@ pub(super) struct Setup {
     pub(super) depth: Depth,
     pub(super) zone: TimeZone,
     pub(super) directory: Option<PathBuf>,
+    pub(super) home: Option<PathBuf>,
 }
 
 pub(super) struct Listed {
@@ -186,8 +189,8 @@ pub(super) struct App {
     pub(super) sandbox_cursor: Cursor,
     /// The sandbox to select once it is listed.
     wanted: Option<SandboxName>,
-    /// The terminal to go to then.
-    wanted_terminal: Option<String>,
+    /// The agent to show then.
+    wanted_agent: Option<Exec>,
     pub(super) attached: Option<Attached>,
     pub(super) store_bytes: u64,
     pub(super) current: Current,
@@ -224,7 +227,7 @@ impl App {
             sandboxes: None,
             sandbox_cursor: Cursor::default(),
             wanted: start.sandbox,
-            wanted_terminal: start.terminal,
+            wanted_agent: start.agent,
             attached: None,
             store_bytes: 0,
             current: Current::default(),
@@ -285,10 +288,10 @@ impl App {
         if !before.zip(self.sandbox()).is_some_and(|(before, after)| before.is(after)) {
             self.current = Current::default();
             self.leave_terminal();
-            self.wanted_terminal
+            self.wanted_agent
                 .take_if(|_| self.sandboxes.is_some())
                 .into_iter()
-                .for_each(|name| self.attach(Some(name)));
+                .for_each(|agent| self.attach(Some(agent)));
         }
         if !is_tick {
             self.is_dirty = true;

@@ -3,16 +3,18 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use belay_engine::TerminalSize;
+use belay_engine::{Exec, TerminalSize};
+use belay_themes::Role;
 use crossterm::event::{KeyCode, KeyEvent, MouseEvent, MouseEventKind};
 use ratatui::layout::{Position, Rect};
+use ratatui::style::Color;
 use terminput::Encoding;
 use terminput_crossterm::to_terminput;
 use vt100::{MouseProtocolEncoding, MouseProtocolMode};
 
 use super::{App, Effect, Pane};
 use crate::dashboard::keys::Action;
-use crate::dashboard::link::{Order, Picture, Status};
+use crate::dashboard::link::{Order, Picture, Status, Wanted};
 
 const WHEEL_ROWS: i32 = 3;
 
@@ -22,16 +24,27 @@ pub(in crate::dashboard) struct Attached {
     size: TerminalSize,
 }
 
-pub(in crate::dashboard) fn size_of(area: Rect) -> TerminalSize {
+fn size_of(area: Rect) -> TerminalSize {
     TerminalSize { rows: area.height, columns: area.width }
 }
 
 impl App {
-    pub(super) fn attach(&mut self, name: Option<String>) {
+    pub(super) fn attach(&mut self, agent: Option<Exec>) {
         let Some(sandbox) = self.sandbox().cloned() else { return };
         self.focus = Pane::Terminal;
         let (size, picture) = (size_of(self.areas().terminal), Arc::<Picture>::default());
-        self.order(Order::Attach { sandbox, name: name.clone(), size, picture: Arc::clone(&picture) });
+        let background = match self.palette[Role::Text].bg {
+            Some(Color::Rgb(red, green, blue)) => Some([red, green, blue]),
+            _ => self.terminal.background,
+        };
+        let name = agent.as_ref().and_then(|agent| agent.title.clone());
+        self.order(Order::Attach(Box::new(Wanted {
+            sandbox,
+            agent,
+            size,
+            background,
+            picture: Arc::clone(&picture),
+        })));
         self.attached = Some(Attached { name, picture, size });
     }
 

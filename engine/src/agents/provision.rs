@@ -1,0 +1,299 @@
+//! Gives a machine what an agent needs: its program, hosts, hooks, logins and preferences.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use belay_wire::inside::{AGENTS, MAX_LOGIN, PROGRAM};
+use belay_wire::{Attachment, Task};
+use bstr::ByteSlice;
+use tar::EntryType;
+use ureq::http::Uri;
+
+use super::{Agent, MAX_SETTINGS, Profile, settings};
+use crate::copy::{header, through_pipe};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::exec::{Exec, Streams, program_in_machine};
+use crate::machine::{self, Logins};
+use crate::path::TreePath;
+use crate::risk::Risk;
+use crate::sandbox::Sandbox;
+use crate::step::{Beginning, Step};
+use crate::timeline::Moment;
+
+/// Preferences that name programs or paths of the host, or that switch hooks off.
+const HOST_ONLY: [&str; 9] = [
+    "hooks",
+    "hooksConfig",
+    "disableAllHooks",
+    "mcpServers",
+    "mcp_servers",
+    "statusLine",
+    "apiKeyHelper",
+    "notify",
+    "projects",
+];
+
+/// A file for a machine, by its path from the root.
+struct Delivery {
+    path: String,
+    content: Vec<u8>,
+    modified: Option<u64>,
+}
+
+impl Sandbox {
+    /// Returns the variables to start it with. `program` is installed if the machine lacks it.
+    pub(super) fn provision(
+        &self,
+        agent: Agent,
+        program: Option<&OsString>,
+        profile: &Profile,
+    ) -> Result<Vec<(OsString, OsString)>> {
+        program.map_or(Ok(()), |program| self.install(agent, program))?;
+        self.allow_hosts(agent, profile)?;
+        let mut files = self.hook_files(&[agent])?;
+        files.extend(self.private_files(agent, profile)?);
+        self.deliver(&format!("belay sets up {agent}"), &files).map(|()| variables(agent, profile))
+    }
+
+    pub(super) fn provision_hooks(&self) -> Result<()> {
+        self.deliver("belay sets up its hooks", &self.hook_files(Agent::ALL)?)
+    }
+
+    /// What a shell script prints in the machine. Nothing is saved or recorded for it.
+    fn ask(&self, script: &str, arguments: &[OsString]) -> Result<Vec<u8>> {
+        let exec = Exec::new(["sh", "-c", script, "sh"].map(OsString::from).iter().chain(arguments));
+        let program = program_in_machine(self, &exec, Vec::new(), Attachment::Pipes)?;
+        // A guest could print without end.
+        let mut printed = io::Cursor::new([0; 4096]);
+        machine::open(self, Task::Run(program), false)?.finish(&mut printed, &mut io::sink(), &|_| ())?;
+        Ok(printed.get_ref()[..printed.position() as usize].to_vec())
+    }
+
+    fn install(&self, agent: Agent, program: &OsString) -> Result<()> {
+        let has = |program: &OsString| {
+            Ok::<_, Error>(!self.ask("command -v \"$1\"", std::slice::from_ref(program))?.is_empty())
+        };
+        if has(program)? || program.as_bytes().contains(&b'/') {
+            return Ok(());
+        }
+        let missing = |why: &str| {
+            Error::new(
+                ErrorKind::MissingTool,
+                format!("{} has no {}, and {why}", self.name, program.display()),
+            )
+            .with_hint(format!(
+                "install it with `belay shell {}`, or start from an --image that has it",
+                self.name
+            ))
+        };
+        let package = agent.facts().package.ok_or_else(|| missing("belay knows no package of it"))?;
+        if !has(&"npm".into())? {
+            return Err(missing("no npm to install it with"));
+        }
+        self.engine.reporter.step(&format!("installing {agent}"), 0, None)?;
+        let mut exec = Exec::new([
+            "npm",
+            "install",
+            "--global",
+            "--no-audit",
+            "--no-fund",
+            "--no-update-notifier",
+            package,
+        ]);
+        exec.user = Some("root".to_owned());
+        let mut output = self.engine.store.scratch_file()?;
+        let streams = || {
+            Ok::<_, io::Error>(Streams {
+                input: File::open("/dev/null")?.into(),
+                output: output.try_clone()?.into(),
+                errors: output.try_clone()?.into(),
+            })
+        };
+        let streams = streams().doing("capture npm's output")?;
+        if self.allowing("@npm", || self.exec(&exec, streams)?.wait(|| ()))?.exit_code == Some(0) {
+            return Ok(());
+        }
+        let mut printed = Vec::new();
+        let _ = io::Seek::rewind(&mut output)
+            .and_then(|()| io::Read::read_to_end(&mut io::Read::take(output, 1 << 20), &mut printed));
+        let reason =
+            printed.lines().find(|line| line.contains_str("error")).unwrap_or_default().to_str_lossy();
+        Err(missing(&format!("`npm install --global {package}` failed: {reason}")))
+    }
+
+    /// A host that has a rule keeps it, so one that the user has denied stays so.
+    fn allow_hosts(&self, agent: Agent, profile: &Profile) -> Result<()> {
+        let urls = agent.facts().variables.iter().filter(|name| name.ends_with("_URL"));
+        let urls = urls.filter_map(|name| profile.variable(name)?.to_str()?.parse::<Uri>().ok());
+        let named = urls.filter_map(|url| {
+            let default = if url.scheme_str() == Some("http") { 80 } else { 443 };
+            Some((in_machine(url.host()?).to_owned(), url.port_u16().unwrap_or(default)))
+        });
+        let rules = self.info()?.network;
+        for (host, port) in agent.facts().hosts.iter().map(|&host| (host.to_owned(), 443)).chain(named) {
+            let target = format!("{host}:{port}");
+            if !rules.iter().any(|rule| rule.target() == target || rule.target() == host) {
+                self.allow(&target)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Those that are not as they should be.
+    fn hook_files(&self, agents: &[Agent]) -> Result<Vec<Delivery>> {
+        let (files, mut wanted) = (self.files(Moment::Now)?, Vec::new());
+        for agent in agents {
+            let path = agent.facts().system_hooks;
+            let old =
+                files.read_path(&TreePath::machine_root().join(path), MAX_SETTINGS)?.unwrap_or_default();
+            let content = agent.wire(&old, Path::new(PROGRAM))?;
+            wanted.extend((content != old).then(|| Delivery {
+                path: path.to_owned(),
+                content,
+                modified: None,
+            }));
+        }
+        Ok(wanted)
+    }
+
+    /// The user's logins where they are newer than the machine's, and preferences where it has none.
+    fn private_files(&self, agent: Agent, profile: &Profile) -> Result<Vec<Delivery>> {
+        let (directory, logins, mut wanted) = (agent.user_directory(profile), Logins::of(self), Vec::new());
+        let listed = self.ask(
+            "cd \"$1\" && echo . && ls -A",
+            &[format!("{AGENTS}/{}", agent.path_in_machine("")).into()],
+        )?;
+        let has = |name: &str| listed.lines().any(|line| line == name.as_bytes());
+        let place = |name: &str| format!("{}/{}", &AGENTS[1..], agent.path_in_machine(name));
+        for name in agent.facts().logins {
+            let kept = logins.newest().iter().find(|login| login.path == agent.path_in_machine(name));
+            let users = read(&directory.join(name), MAX_LOGIN as u64);
+            let newest = match (users, kept) {
+                (Some((_, modified)), Some(kept)) if modified <= kept.modified => None,
+                (users, _) => users,
+            };
+            let kept = kept.filter(|_| !has(name)).map(|kept| (kept.content.to_vec(), kept.modified));
+            wanted.extend(newest.or(kept).map(|(content, modified)| Delivery {
+                path: place(name),
+                content,
+                modified: Some(modified),
+            }));
+        }
+        if !has(".") {
+            let mut add = |name: &str, content: Vec<u8>| {
+                wanted.push(Delivery { path: place(name), content, modified: None })
+            };
+            if let Some(name) = agent.facts().preferences {
+                let users = read(&directory.join(name), MAX_SETTINGS)
+                    .and_then(|(content, _)| portable(name, &content));
+                add(
+                    name,
+                    users
+                        .unwrap_or_else(|| if name.ends_with(".json") { b"{}\n".into() } else { Vec::new() }),
+                );
+            }
+            // Otherwise it asks to sign in, although it has a login.
+            if agent == Agent::Claude && directory.join(agent.facts().logins[0]).exists() {
+                add(".claude.json", br#"{"hasCompletedOnboarding":true}"#.into());
+            }
+        }
+        Ok(wanted)
+    }
+
+    fn deliver(&self, title: &str, files: &[Delivery]) -> Result<()> {
+        if files.is_empty() {
+            return Ok(());
+        }
+        let owner = self.machine_spec()?.owner();
+        let pack = |pipe: &mut _| {
+            let mut archive = tar::Builder::new(pipe);
+            let mut add = |path: &Path, kind, content: &[u8], modified: Option<u64>| {
+                let is_private = path.starts_with(&AGENTS[1..]);
+                let mode = if kind == EntryType::Directory {
+                    0o700
+                } else if is_private {
+                    0o600
+                } else {
+                    0o644
+                };
+                let (mut header, (uid, gid)) =
+                    (header(kind, mode, content.len() as u64), if is_private { owner } else { (0, 0) });
+                header.set_uid(uid.into());
+                header.set_gid(gid.into());
+                modified.into_iter().for_each(|seconds| header.set_mtime(seconds));
+                archive.append_data(&mut header, path, content)
+            };
+            for Delivery { path, content, modified } in files {
+                let is_below =
+                    |above: &&Path| above.parent().is_some_and(|parent| parent.starts_with(&AGENTS[1..]));
+                let directories: Vec<&Path> =
+                    Path::new(path).ancestors().skip(1).take_while(is_below).collect();
+                directories
+                    .iter()
+                    .rev()
+                    .try_for_each(|directory| add(directory, EntryType::Directory, &[], None))?;
+                add(Path::new(path), EntryType::Regular, content, *modified)?;
+            }
+            archive.finish()
+        };
+        let step = Step::begin(self, &Beginning::new("set up", title, Risk::NONE))?;
+        let sent = step.span.in_scope(|| {
+            through_pipe(pack, |archive| {
+                let stream = machine::open(self, Task::Unpack { into: b"/".to_vec().into() }, false)?;
+                stream.feed(archive)?;
+                Ok(stream.finish(&mut io::sink(), &mut io::sink(), &|_| ()).map(drop)?)
+            })
+        });
+        match sent.doing("set up the agent") {
+            Ok(()) => step.end(Some(0), true).map(drop),
+            Err(error) => Err(step.abandon(error)),
+        }
+    }
+}
+
+/// The host's loopback has another name in a machine.
+fn in_machine(host: &str) -> &str {
+    if matches!(host, "localhost" | "127.0.0.1") { "host.internal" } else { host }
+}
+
+fn variables(agent: Agent, profile: &Profile) -> Vec<(OsString, OsString)> {
+    let pass = |name: &&str| {
+        let value = profile.variable(name)?;
+        let url = value.to_str().filter(|_| name.ends_with("_URL"));
+        let moved = url.and_then(|url| {
+            url.parse::<Uri>().ok()?.host().map(|host| url.replacen(host, in_machine(host), 1))
+        });
+        Some((OsString::from(name), moved.map_or_else(|| value.to_owned(), Into::into)))
+    };
+    let mut all: Vec<_> = agent.facts().variables.iter().filter_map(pass).collect();
+    let home = Some(agent.facts().moved_by.0).filter(|name| !name.is_empty());
+    all.extend(home.map(|name| (name.into(), format!("{AGENTS}/{}", agent.name()).into())));
+    // Claude Code refuses root its unattended mode without this.
+    all.extend((agent == Agent::Claude).then(|| ("IS_SANDBOX".into(), "1".into())));
+    all
+}
+
+/// A small file, and when it was written.
+fn read(path: &Path, limit: u64) -> Option<(Vec<u8>, u64)> {
+    let found = path.metadata().ok().filter(|found| found.is_file() && found.len() <= limit)?;
+    Some((std::fs::read(path).ok()?, found.mtime() as u64))
+}
+
+/// Preferences without what only works on the host.
+fn portable(name: &str, content: &[u8]) -> Option<Vec<u8>> {
+    if name.ends_with(".toml") {
+        let mut table: toml::Table = toml::from_slice(content).ok()?;
+        table.retain(|key, _| !HOST_ONLY.contains(&key));
+        table.get_mut("features").and_then(|features| features.as_table_mut()?.remove("hooks"));
+        return Some(table.to_string().into_bytes());
+    }
+    let strip = |root: &jsonc_parser::cst::CstObject| {
+        HOST_ONLY.iter().filter_map(|key| root.get(key)).for_each(|property| property.remove());
+        Some(())
+    };
+    settings::rewrite(content, strip).ok()
+}
