@@ -67,8 +67,10 @@ fn one_key_takes_back_a_machine_and_its_mount_and_the_same_agent_is_told_why() {
 
     terminal.press(F2).see(&["saved in"]).press("\x1d").see(&["Files"]).press("q");
     assert_eq!(terminal.finish(), Some(0));
+    world.write(".claude/settings.json", r#"{"model": "other"}"#);
     let again = Terminal::open(&world, &["agent", "run", "--", "./claude"], WIDE);
-    again.see(&["turn 4 ran"]).press("true\r").see(&[&format!("{life} turn 5 ran")]);
+    again.see(&["turn 4 ran"]).press(&format!("cat {LOGIN} $CLAUDE_CONFIG_DIR/settings.json\r"));
+    again.see(&[r#"second-token{"model": "other"}"#]).see(&[&format!("{life} turn 5 ran")]);
 }
 
 #[test]

@@ -24,6 +24,8 @@ use crate::sandbox::Sandbox;
 use crate::step::{Beginning, Step};
 use crate::timeline::Moment;
 
+/// The time of a file that any other should replace.
+const LONG_AGO: u64 = 1;
 /// Preferences that name programs or paths of the host, or that switch hooks off.
 const HOST_ONLY: [&str; 9] = [
     "hooks",
@@ -160,48 +162,44 @@ impl Sandbox {
         Ok(wanted)
     }
 
-    /// The user's logins where they are newer than the machine's, and preferences where it has none.
+    /// Logins and preferences, where the machine has none or older ones.
     fn private_files(&self, agent: Agent, profile: &Profile) -> Result<Vec<Delivery>> {
-        let (directory, logins, mut wanted) = (agent.user_directory(profile), Logins::of(self), Vec::new());
-        let listed = self.ask(
-            "cd \"$1\" && echo . && ls -A",
-            &[format!("{AGENTS}/{}", agent.path_in_machine("")).into()],
-        )?;
-        let has = |name: &str| listed.lines().any(|line| line == name.as_bytes());
-        let place = |name: &str| format!("{}/{}", &AGENTS[1..], agent.path_in_machine(name));
-        for name in agent.facts().logins {
+        let (directory, logins) = (agent.user_directory(profile), Logins::of(self));
+        let newest = |&name: &&'static str| {
             let kept = logins.newest().iter().find(|login| login.path == agent.path_in_machine(name));
-            let users = read(&directory.join(name), MAX_LOGIN as u64);
-            let newest = match (users, kept) {
-                (Some((_, modified)), Some(kept)) if modified <= kept.modified => None,
-                (users, _) => users,
-            };
-            let kept = kept.filter(|_| !has(name)).map(|kept| (kept.content.to_vec(), kept.modified));
-            wanted.extend(newest.or(kept).map(|(content, modified)| Delivery {
-                path: place(name),
-                content,
-                modified: Some(modified),
-            }));
+            let copies = [
+                read(&directory.join(name), MAX_LOGIN as u64),
+                kept.map(|kept| (kept.content.to_vec(), kept.modified)),
+            ];
+            Some((name, copies.into_iter().flatten().max_by_key(|(_, modified)| *modified)?))
+        };
+        let mut files: Vec<_> = agent.facts().logins.iter().filter_map(newest).collect();
+        // Otherwise it asks to sign in, although it has credentials.
+        let has_variable = agent.facts().variables.iter().any(|name| profile.variable(name).is_some());
+        if agent == Agent::Claude && (has_variable || !files.is_empty()) {
+            files.push((".claude.json", (br#"{"hasCompletedOnboarding":true}"#.into(), LONG_AGO)));
         }
-        if !has(".") {
-            let mut add = |name: &str, content: Vec<u8>| {
-                wanted.push(Delivery { path: place(name), content, modified: None })
-            };
-            if let Some(name) = agent.facts().preferences {
-                let users = read(&directory.join(name), MAX_SETTINGS)
-                    .and_then(|(content, _)| portable(name, &content));
-                add(
-                    name,
-                    users
-                        .unwrap_or_else(|| if name.ends_with(".json") { b"{}\n".into() } else { Vec::new() }),
-                );
-            }
-            // Otherwise it asks to sign in, although it has a login.
-            if agent == Agent::Claude && directory.join(agent.facts().logins[0]).exists() {
-                add(".claude.json", br#"{"hasCompletedOnboarding":true}"#.into());
-            }
+        if let Some(name) = agent.facts().preferences {
+            let users = read(&directory.join(name), MAX_SETTINGS)
+                .and_then(|(content, modified)| Some((portable(name, &content)?, modified)));
+            // Even an empty one gives the agent its directory.
+            files.push((
+                name,
+                users.unwrap_or((if name.ends_with(".json") { "{}" } else { "" }.into(), LONG_AGO)),
+            ));
         }
-        Ok(wanted)
+
+        let place = |name: &str| format!("{AGENTS}/{}", agent.path_in_machine(name));
+        let paths: Vec<OsString> = files.iter().map(|(name, _)| place(name).into()).collect();
+        let times = self.ask("for file; do stat -c %Y \"$file\" || echo; done", &paths)?;
+        let mut times = times.lines().map(|line| line.to_str().ok()?.parse::<u64>().ok());
+        files.retain(|(_, (_, modified))| times.next().flatten() < Some(*modified));
+        let delivery = |(name, (content, modified))| Delivery {
+            path: place(name)[1..].to_owned(),
+            content,
+            modified: Some(modified),
+        };
+        Ok(files.into_iter().map(delivery).collect())
     }
 
     fn deliver(&self, title: &str, files: &[Delivery]) -> Result<()> {
