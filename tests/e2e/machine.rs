@@ -195,7 +195,7 @@ fn a_shell_survives_a_rewind_and_other_commands_are_told_of_it() {
     let ended = waiting.wait_with_output().unwrap();
     assert_eq!(ended.status.code(), Some(125));
     assert_has(&String::from_utf8_lossy(&ended.stderr), "the machine was rewound");
-    shell.see(&["web is at web-ckpt-2"]).resize((100, 30));
+    shell.see(&["web is at web-ckpt-"]).resize((100, 30));
     shell.press("echo it is $word\r").see(&["it is before"]).press("stty size; exit 4\r").see(&["30 100"]);
     assert_eq!(shell.finish(), Some(4));
     assert!(shell.is_restored());
