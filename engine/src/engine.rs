@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::machine::Proxies;
+use crate::machine::{DriverKind, Proxies};
 use crate::report::{Reporter, Silent};
 use crate::store::{Limits, Store};
 
@@ -23,6 +23,8 @@ pub struct Host {
     /// Where to look for QEMU and the image tools, in the form of `PATH`.
     pub search_path: OsString,
     pub limits: Limits,
+    /// For a new machine that names none.
+    pub driver: DriverKind,
     /// Who is acting: `human`, or an agent's name.
     pub actor: String,
     /// The span under which this process's spans go.
@@ -49,6 +51,7 @@ impl Host {
             program,
             search_path: OsString::new(),
             limits: Limits::default(),
+            driver: DriverKind::Qemu,
             actor: "human".to_owned(),
             trace_parent: None,
             may_sudo: false,

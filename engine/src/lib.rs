@@ -48,7 +48,8 @@ pub use folder::FolderOptions;
 pub use helper::{HELPER_COMMAND, run_helper};
 pub use log::{LogEntry, LogKind, Verdict};
 pub use machine::{
-    Contact, Hardware, Image, Inside, MachineOptions, Mount, Proxies, Publish, Readiness, Requirement, Rule,
+    Contact, DriverKind, Hardware, Image, Inside, MachineOptions, Mount, Proxies, Publish, Readiness,
+    Requirement, Rule,
 };
 pub use names::{CheckpointId, SandboxName};
 pub use packages::{Ecosystem, PackageChange, PackageEvent};

@@ -12,7 +12,7 @@ use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
 use crate::folder::FolderSpec;
 use crate::lock::{Access, Lock};
-use crate::machine::{self, Hardware, MachineSpec, Mount, Publish, Rule};
+use crate::machine::{self, Hardware, MachineSpec, MachineState, Mount, Publish, Rule};
 use crate::names::{CheckpointId, SandboxName};
 use crate::path::TreePath;
 use crate::report::Reporter;
@@ -299,23 +299,21 @@ impl Sandbox {
         })?;
         let (head, current) = (self.head_number()?, self.current()?);
         let machine = current.machine_spec().ok();
-        let (state, hardware, emulated) = match &*self.spec {
-            Spec::Folder(folder) => (folder.state(&self.name), None, None),
-            Spec::Machine(spec) => {
-                (machine::state(self)?, Some(spec.hardware), Some(self.machine_state(head)?.is_emulated()))
-            }
+        let (state, saved) = match &*self.spec {
+            Spec::Folder(folder) => (folder.state(&self.name), None),
+            Spec::Machine(_) => (machine::state(self)?, Some(self.machine_state(head)?)),
         };
         Ok(SandboxInfo {
             name: self.name.clone(),
             kind: self.kind(),
             state,
-            driver: hardware.map(|_| machine::DRIVER),
+            driver: saved.as_ref().map(MachineState::driver),
             head: self.name.checkpoint(head),
             checkpoints,
             last_saved_at,
             path: self.folder().map(|root| root.display().to_string()),
-            hardware,
-            emulated,
+            hardware: machine.map(|spec| spec.hardware),
+            emulated: saved.as_ref().map(MachineState::is_emulated),
             image: machine.map(|spec| spec.image.name.clone()),
             mounts: machine.iter().flat_map(|spec| &spec.mounts).map(|mount| mount.describe()).collect(),
             network: machine.map(|spec| spec.policy.rules().to_vec()).unwrap_or_default(),

@@ -34,8 +34,8 @@ fn ask(world: &World, service: &str, line: &str) -> String {
     ask_in(world, "web", service, line)
 }
 
-/// The supervisor and its QEMU, found by the lock that the supervisor of this store holds open.
-pub(crate) fn host_processes(world: &World) -> (u32, u32) {
+/// The supervisor, found by the lock that it holds open in this store, and its QEMU if it has one.
+pub(crate) fn host_processes(world: &World) -> (u32, Option<u32>) {
     let holds_lock = |pid: &u32| {
         let mut open = fs::read_dir(format!("/proc/{pid}/fd"))
             .into_iter()
@@ -52,7 +52,9 @@ pub(crate) fn host_processes(world: &World) -> (u32, u32) {
     let is_qemu = |pid: &u32| {
         fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name.starts_with("qemu"))
     };
-    (supervisor, processes_under(supervisor).into_iter().find(is_qemu).unwrap())
+    let qemu = processes_under(supervisor).into_iter().find(is_qemu);
+    assert_eq!(qemu.is_some(), world.json("sandbox show web")["driver"] == "qemu");
+    (supervisor, qemu)
 }
 
 #[test]
@@ -112,7 +114,7 @@ fn a_machine_resumes_after_a_stop_and_after_its_supervisor_is_killed() {
     world.inside("web", "echo saved > /root/note");
     let (supervisor, qemu) = host_processes(&world);
     assert_eq!(world.json("sandbox stop web")["state"], "stopped");
-    assert!(!is_alive(qemu));
+    assert!(!qemu.is_some_and(is_alive));
     eventually(|| "the supervisor to end".to_owned(), || (!is_alive(supervisor)).then_some(()));
 
     assert_eq!(world.run("cat web /root/note"), "saved\n");
@@ -130,7 +132,10 @@ fn a_machine_resumes_after_a_stop_and_after_its_supervisor_is_killed() {
         &world.try_run("exec web -- true").stderr,
         "web ended without being saved; it resumes from web-ckpt-2",
     );
-    eventually(|| "QEMU to end with its supervisor".to_owned(), || (!is_alive(qemu)).then_some(()));
+    eventually(
+        || "QEMU to end with its supervisor".to_owned(),
+        || (!qemu.is_some_and(is_alive)).then_some(()),
+    );
     assert_eq!(ask(&world, "counter", ""), "3");
 
     world.run("sandbox stop web");

@@ -71,6 +71,7 @@ impl World {
             namespaces: None,
             settings: NETWORK_SETTINGS
                 .iter()
+                .chain(&["BELAY_DRIVER"])
                 .filter_map(|&name| Some((name.to_owned(), std::env::var(name).ok()?)))
                 .collect(),
         };

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use belay_engine::{Context, Error, ErrorKind, Host, Profile, Result};
+use belay_engine::{Context, DriverKind, Error, ErrorKind, Host, Profile, Result};
 use belay_themes::Depth;
 use belay_tracing::TraceContext;
 use etcetera::BaseStrategy;
@@ -49,6 +49,15 @@ pub(crate) fn host(config: &Config) -> Result<Host> {
     let mut host = Host::new(store()?, program());
     host.search_path = variable("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
     host.limits = config.limits;
+    host.driver = match text("BELAY_DRIVER").map(|name| name.to_lowercase()).as_deref() {
+        None | Some("auto") => host.driver,
+        Some("kvm") => DriverKind::Kvm,
+        Some("qemu") => DriverKind::Qemu,
+        Some(other) => {
+            return Err(Error::new(ErrorKind::Config, format!("BELAY_DRIVER is {other:?}"))
+                .with_hint("set it to auto, kvm or qemu"));
+        }
+    };
     host.trace_parent =
         text("TRACEPARENT").and_then(|parent| TraceContext::parse(&parent, text("TRACESTATE").as_deref()));
     // belay's own directory holds themes too. A file that the user named may lie among others.

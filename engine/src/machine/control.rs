@@ -9,7 +9,6 @@ use belay_wire::{Process, Task, frame};
 
 use super::protocol::{ALIVE_LOCK, Answer, Envelope, LOG, Launch, Reply, Request, with_address};
 use super::stream::Stream;
-use super::tools;
 use crate::engine::traced;
 use crate::error::{Error, Result};
 use crate::helper::Job;
@@ -185,7 +184,6 @@ fn report_crash(sandbox: &Sandbox, then: &str) -> Result<()> {
 
 fn launch(sandbox: &Sandbox, rewind: Option<Move>, boot: bool) -> Result<Reply> {
     let engine = &sandbox.engine;
-    tools::QEMU.find(engine.host())?;
     engine.reporter.step("starting the machine", 0, None)?;
     let log = sandbox.directory().join(LOG);
     let job =

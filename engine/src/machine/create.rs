@@ -2,7 +2,7 @@
 
 use bytesize::ByteSize;
 
-use super::driver::Accelerator;
+use super::driver::{Accelerator, DriverKind};
 use super::network::Wanted;
 use super::{Hardware, MachineSpec, Mount, MountSpec, Publish, control, image};
 use crate::engine::{Engine, traced};
@@ -28,6 +28,8 @@ pub struct MachineOptions {
     pub disk_bytes: u64,
     /// By default two, or one under emulation, where more only take turns.
     pub cpus: Option<u32>,
+    /// By default the host's.
+    pub driver: Option<DriverKind>,
     pub mounts: Vec<Mount>,
     /// What checkpoints leave out of the mounts.
     pub filters: FolderOptions,
@@ -44,6 +46,7 @@ impl Default for MachineOptions {
             memory_bytes: 2 * GIB,
             disk_bytes: 32 * GIB,
             cpus: None,
+            driver: None,
             mounts: Vec::new(),
             filters: FolderOptions::default(),
             allow: Vec::new(),
@@ -60,7 +63,7 @@ impl MachineOptions {
                 format!("give from {} to {}, with a unit such as M or G", ByteSize(least), ByteSize(most)),
             )),
         };
-        let cpus = self.cpus.unwrap_or(if accelerator == Accelerator::Kvm { 2 } else { 1 });
+        let cpus = self.cpus.unwrap_or(if accelerator == Accelerator::Emulation { 1 } else { 2 });
         if !(1..=MAX_CPUS).contains(&cpus) {
             return Err(Error::usage(format!("a machine cannot have {cpus} CPUs"))
                 .with_hint(format!("give from 1 to {MAX_CPUS}")));
@@ -74,9 +77,13 @@ impl MachineOptions {
 }
 
 impl Engine {
+    pub(super) fn driver_for(&self, options: &MachineOptions) -> DriverKind {
+        options.driver.unwrap_or(self.host.driver)
+    }
+
     /// Builds what [`create_machine`](Self::create_machine) would have to, so that it is quick. Returns the image's name.
     pub fn prepare_machine(&self, options: &MachineOptions) -> Result<String> {
-        let accelerator = Accelerator::best();
+        let accelerator = Accelerator::choose(self.driver_for(options))?;
         Ok(image::template(self, options, options.hardware(accelerator)?, accelerator)?.name)
     }
 
@@ -84,7 +91,7 @@ impl Engine {
     pub fn create_machine(&self, name: &SandboxName, options: &MachineOptions) -> Result<Sandbox> {
         // All that can be wrong with the request is found before anything slow begins.
         self.store.read(|db| check_name_is_free(db, name))?;
-        let accelerator = Accelerator::best();
+        let accelerator = Accelerator::choose(self.driver_for(options))?;
         let hardware = options.hardware(accelerator)?;
         let mounts = MountSpec::all(self, &options.mounts, &options.filters)?;
         let wanted = options.allow.iter().map(|text| text.parse()).collect::<Result<Vec<Wanted>>>()?;

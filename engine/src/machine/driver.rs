@@ -6,19 +6,62 @@ use std::os::unix::net::UnixStream;
 use serde::{Deserialize, Serialize};
 
 use super::layer::Layer;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::store::{Hash, Store};
 
+/// What runs a machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum DriverKind {
+    /// belay's own monitor.
+    Kvm,
+    /// QEMU, on KVM where that works.
+    Qemu,
+}
+
+/// Memory that one of these has saved loads under no other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Accelerator {
+    /// belay's monitor, on KVM.
+    Own,
+    /// QEMU, on KVM.
     Kvm,
     Emulation,
 }
 
+impl DriverKind {
+    pub(super) fn name(self) -> &'static str {
+        if self == Self::Kvm { "kvm" } else { "qemu" }
+    }
+}
+
 impl Accelerator {
-    pub(super) fn best() -> Self {
-        if belay_vmm::probe().is_ok() { Self::Kvm } else { Self::Emulation }
+    /// For a new machine.
+    pub(super) fn choose(driver: DriverKind) -> Result<Self> {
+        match (driver, belay_vmm::probe()) {
+            (DriverKind::Kvm, Ok(())) => Ok(Self::Own),
+            (DriverKind::Kvm, Err(why)) => {
+                Err(Error::machine(format!("the kvm driver does not work here: {why}"))
+                    .with_hint("use `--driver qemu`"))
+            }
+            (DriverKind::Qemu, probed) => Ok(if probed.is_ok() { Self::Kvm } else { Self::Emulation }),
+        }
+    }
+
+    /// For booting a disk that this one ran, on whatever host it is now.
+    pub(super) fn successor(self) -> Self {
+        Self::choose(self.driver()).unwrap_or(Self::Emulation)
+    }
+
+    pub(super) fn driver(self) -> DriverKind {
+        if self == Self::Own { DriverKind::Kvm } else { DriverKind::Qemu }
+    }
+
+    /// Whether this host has it.
+    pub(super) fn check(self) -> Result<()> {
+        let probed = if self == Self::Emulation { Ok(()) } else { belay_vmm::probe() };
+        probed.map_err(|why| Error::new(ErrorKind::Incompatible, why.to_string()))
     }
 }
 

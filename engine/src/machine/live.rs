@@ -8,7 +8,6 @@ use belay_wire::inside::{RestoreCause, Restored};
 use belay_wire::{Process, ToHost};
 
 use super::channel::Channel;
-use super::driver::Accelerator;
 use super::inside::Requests;
 use super::logins::Logins;
 use super::mount::{self, Hold, Loaded, MountSpec, MountState};
@@ -53,7 +52,13 @@ impl Live {
     /// Halted. `on_end` is called if the machine ever ends by itself.
     pub(super) fn new(sandbox: &Sandbox, on_end: impl Fn() + Send + Sync + 'static) -> Result<Self> {
         let spec = sandbox.machine_spec()?.clone();
-        let mut vm = Vm::new(&sandbox.engine, spec.hardware, sandbox.name.as_str(), on_end)?;
+        let mut vm = Vm::new(
+            &sandbox.engine,
+            spec.hardware,
+            spec.image.state.accelerator,
+            sandbox.name.as_str(),
+            on_end,
+        )?;
         vm.logins = Logins::of(sandbox);
         let mounts = Arc::new(mount::Server::start(&spec.mounts, spec.owner(), &vm.channel));
         let gateway = Gateway::new(sandbox, &vm.channel);
@@ -268,7 +273,7 @@ impl Live {
         let (name, state) = (&self.sandbox.name, self.sandbox.machine_state(number)?);
         if boot {
             let files = self.spec.image.kernel.boot_files(&self.sandbox.engine.store, false)?;
-            return self.vm.boot(&files, state.disk, Accelerator::best());
+            return self.vm.boot(&files, state.disk, self.spec.image.state.accelerator.successor());
         }
         self.vm.load(&state).map_err(|error| match error.kind() {
             ErrorKind::Incompatible => error

@@ -16,6 +16,7 @@ mod driver;
 pub(crate) mod ext4;
 mod image;
 mod inside;
+mod kvm;
 mod layer;
 mod live;
 mod logins;
@@ -49,6 +50,7 @@ pub(crate) use supervisor::supervise;
 pub use tools::{Readiness, Requirement};
 
 use self::driver::Accelerator;
+pub use self::driver::DriverKind;
 use self::image::Template;
 use self::mount::MountState;
 use self::network::Policy;
@@ -56,8 +58,6 @@ use crate::engine::Engine;
 use crate::error::Result;
 use crate::sandbox::Spec;
 use crate::store::{Blocks, Hash, Json, Live, Store};
-
-pub(crate) const DRIVER: &str = "qemu";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -103,6 +103,10 @@ pub(crate) struct MachineState {
 }
 
 impl MachineState {
+    pub(crate) fn driver(&self) -> &'static str {
+        self.accelerator.driver().name()
+    }
+
     pub(crate) fn is_emulated(&self) -> bool {
         self.accelerator == Accelerator::Emulation
     }

@@ -4,7 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use super::{MachineOptions, image};
+use super::{DriverKind, MachineOptions, image};
 use crate::engine::{Engine, Host};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -122,7 +122,8 @@ impl Engine {
         let mut all = self.host.requirements();
         all.retain(|needed| match needed.only_for_debian {
             true => outstanding.builds_debian,
-            false => needed.package == QEMU.package || outstanding.formats_disk,
+            false if needed.package == QEMU.package => self.driver_for(options) == DriverKind::Qemu,
+            false => outstanding.formats_disk,
         });
         Ok(all)
     }

@@ -11,7 +11,8 @@ use tracing::info_span;
 
 use super::channel::Channel;
 use super::disk::{Disk, Stack};
-use super::driver::{Accelerator, BootFiles, Driver};
+use super::driver::{Accelerator, BootFiles, Driver, DriverKind};
+use super::kvm::Kvm;
 use super::layer::Layer;
 use super::logins::Logins;
 use super::mount::MountState;
@@ -20,7 +21,7 @@ use super::{Hardware, MachineState};
 use crate::engine::{Engine, traced};
 use crate::error::{Error, Result};
 use crate::names::random;
-use crate::store::{BLOCK, Blocks, Sink, Store, Writer, encode};
+use crate::store::{BLOCK, Blocks, Sink, Writer, encode};
 
 const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
 /// How long the guest may be silent while its disk is idle. A long flush gets up to [`MAX_WAIT`].
@@ -28,7 +29,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_WAIT: Duration = Duration::from_secs(180);
 
 pub(super) struct Vm {
-    store: Arc<Store>,
+    engine: Engine,
+    hardware: Hardware,
     driver: Box<dyn Driver>,
     disk: Arc<Disk>,
     pub(super) channel: Arc<Channel>,
@@ -57,17 +59,19 @@ impl Vm {
     pub(super) fn new(
         engine: &Engine,
         hardware: Hardware,
+        accelerator: Accelerator,
         hostname: &str,
         on_end: impl Fn() + Send + Sync + 'static,
     ) -> Result<Self> {
         let disk = Arc::new(Disk::new(&engine.store, Blocks::zeros(hardware.disk_bytes / BLOCK as u64))?);
         Ok(Self {
-            store: Arc::clone(&engine.store),
-            driver: Box::new(Qemu::new(engine.host(), hardware, Arc::clone(&disk))?),
+            engine: engine.clone(),
+            hardware,
+            driver: driver(engine, hardware, accelerator, &disk)?,
             disk,
             channel: Arc::default(),
             memory: Blocks::zeros(hardware.memory_bytes / BLOCK as u64),
-            accelerator: Accelerator::Emulation,
+            accelerator,
             hostname: hostname.to_owned(),
             logins: Logins::default(),
             is_paused: false,
@@ -78,26 +82,28 @@ impl Vm {
     /// No program runs before [`run`](Self::run).
     pub(super) fn boot(&mut self, files: &BootFiles, disk: Blocks, accelerator: Accelerator) -> Result<()> {
         traced(info_span!("boot"), || {
+            self.switch_to(accelerator)?;
             self.forget_memory()?;
             self.disk.reset(disk)?;
             let booted = self.channel.expect(None);
             let socket = self.driver.boot(files, accelerator)?;
-            self.connect(socket, accelerator)?;
+            self.connect(socket)?;
             booted.recv_timeout(BOOT_TIMEOUT).map(drop).map_err(|_| self.failure("the machine did not boot"))
         })
     }
 
     /// Becomes `state`, from halted with memory at the baseline. It stands still until [`run`](Self::run).
     pub(super) fn load(&mut self, state: &MachineState) -> Result<()> {
-        let devices = self.store.get(state.devices)?;
-        let pages = self.memory.changes_to(&self.store, state.memory)?;
+        self.switch_to(state.accelerator)?;
+        let devices = self.engine.store.get(state.devices)?;
+        let pages = self.memory.changes_to(&self.engine.store, state.memory)?;
         traced(info_span!("write memory", belay.pages = pages.len() as i64), || {
-            self.driver.overwrite(&self.store, &pages)
+            self.driver.overwrite(&self.engine.store, &pages)
         })?;
         self.memory = state.memory;
         self.disk.reset(state.disk)?;
         let socket = traced(info_span!("load devices"), || self.driver.load(&devices, state.accelerator))?;
-        self.connect(socket, state.accelerator)
+        self.connect(socket)
     }
 
     /// Sets the guest's clock, name, random state and mounts, and lets its programs run. False if it does not answer.
@@ -144,7 +150,7 @@ impl Vm {
     /// Freezes and pauses the machine, and copies what has changed. The caller resumes or halts it.
     /// `frozen` is called between the freeze and the pause.
     pub(super) fn still<T>(&mut self, frozen: impl FnOnce() -> T) -> Result<(Still, T)> {
-        let pages = Layer::new(&self.store)?;
+        let pages = Layer::new(&self.engine.store)?;
         let (processes, is_forced) = self.freeze()?;
         let held = frozen();
         let span = info_span!(
@@ -177,7 +183,7 @@ impl Vm {
         writer: Writer,
         record: impl FnOnce(&Connection, &MachineState, u64) -> Result<T>,
     ) -> Result<T> {
-        let store = &*self.store;
+        let store = &*self.engine.store;
         let state = traced(info_span!("compress"), || {
             Ok(MachineState {
                 memory: self.memory.with(store, &writer, &still.pages.save(store, &writer)?)?,
@@ -205,7 +211,7 @@ impl Vm {
         let (processes, _) = self.freeze()?;
         let sealed = self.disk.seal();
         self.channel.send(&ToGuest::Thaw { now: wall_clock() });
-        let disk = sealed?.save(&self.store, &writer)?;
+        let disk = sealed?.save(&self.engine.store, &writer)?;
         writer.commit(|db, _| record(db, disk))?;
         self.disk.rebase(disk);
         Ok((disk, processes))
@@ -235,8 +241,17 @@ impl Vm {
         })
     }
 
-    fn connect(&mut self, socket: std::os::unix::net::UnixStream, accelerator: Accelerator) -> Result<()> {
+    /// For a halted machine. Another driver begins with empty memory.
+    fn switch_to(&mut self, accelerator: Accelerator) -> Result<()> {
+        if accelerator.driver() != self.accelerator.driver() {
+            self.driver = driver(&self.engine, self.hardware, accelerator, &self.disk)?;
+            self.memory = Blocks::zeros(self.memory.count);
+        }
         self.accelerator = accelerator;
+        Ok(())
+    }
+
+    fn connect(&mut self, socket: std::os::unix::net::UnixStream) -> Result<()> {
         let on_end = Arc::clone(&self.on_end);
         self.channel.connect(socket, move || on_end())
     }
@@ -265,6 +280,18 @@ impl Drop for Vm {
     fn drop(&mut self) {
         self.halt("the machine was stopped", false);
     }
+}
+
+fn driver(
+    engine: &Engine,
+    hardware: Hardware,
+    accelerator: Accelerator,
+    disk: &Arc<Disk>,
+) -> Result<Box<dyn Driver>> {
+    Ok(match accelerator.driver() {
+        DriverKind::Kvm => Box::new(Kvm::new(hardware, Arc::clone(disk))?),
+        DriverKind::Qemu => Box::new(Qemu::new(engine.host(), hardware, Arc::clone(disk))?),
+    })
 }
 
 fn wall_clock() -> WallClock {

@@ -1,5 +1,48 @@
-//! belay's use of KVM. It knows nothing of the store.
+//! belay's own monitor, on KVM. It knows nothing of the store.
+//!
+//! A [`Monitor`] is a [`Memory`] with processors, a serial port and two [`virtio`] devices: a [`Disk`], and the
+//! console port that carries the channel. It can pause, say which pages were written, and take on an earlier
+//! state in place. The threads that handle what the guest controls run under [`seccomp`].
 
+mod acpi;
+mod boot;
+mod bus;
+mod cpuid;
+mod gate;
+mod layout;
+mod memory;
+mod monitor;
 mod probe;
+mod processor;
+mod seccomp;
+mod serial;
+mod virtio;
 
+pub use boot::Boot;
+pub use memory::{Memory, PAGE};
+pub use monitor::{Monitor, Saved};
 pub use probe::{Unusable, probe};
+pub use virtio::{BLOCK, Disk};
+
+type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("cannot {action}: {reason}")]
+    Failed { action: &'static str, reason: String },
+    /// A saved state does not fit this host.
+    #[error("{0}")]
+    Incompatible(String),
+}
+
+trait Context<T> {
+    /// `action` completes "cannot ...".
+    fn doing(self, action: &'static str) -> Result<T>;
+}
+
+impl<T, E: std::fmt::Display> Context<T> for Result<T, E> {
+    fn doing(self, action: &'static str) -> Result<T> {
+        self.map_err(|error| Error::Failed { action, reason: error.to_string() })
+    }
+}

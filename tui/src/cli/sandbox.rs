@@ -1,12 +1,13 @@
 use belay_engine::{
-    Contact, FolderOptions, MachineOptions, Mount, Result, Rule, Sandbox, SandboxInfo, SandboxState,
+    Contact, DriverKind, FolderOptions, MachineOptions, Mount, Result, Rule, Sandbox, SandboxInfo,
+    SandboxState,
 };
 use belay_themes::Role;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 use super::Session;
-use super::args::{Create, Filters, Fork, Machine, Reach, SandboxCommand};
+use super::args::{Create, Driver, Filters, Fork, Machine, Reach, SandboxCommand};
 use crate::view::Row;
 use crate::view::words::{self, age, count, duration};
 
@@ -88,6 +89,11 @@ impl Machine {
         (options.packages, options.cpus) = (self.packages.clone(), self.cpus);
         (options.image, options.allow, options.filters) =
             (self.image.clone(), self.allow.clone(), filters.options());
+        options.driver = match self.driver {
+            Some(Driver::Kvm) => Some(DriverKind::Kvm),
+            Some(Driver::Qemu) => Some(DriverKind::Qemu),
+            Some(Driver::Auto) | None => None,
+        };
         options.mounts = self.mount.iter().map(|text| Mount::parse(text)).collect::<Result<_>>()?;
         options.publish = self.publish.iter().map(|text| text.parse()).collect::<Result<_>>()?;
         Ok(options)

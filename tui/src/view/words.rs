@@ -48,8 +48,12 @@ pub(crate) fn actor(name: &str) -> &str {
 pub(crate) fn place(info: &belay_engine::SandboxInfo) -> String {
     match info.hardware.zip(info.driver) {
         Some((hardware, driver)) => {
-            let accelerator = if info.emulated == Some(true) { "emulated" } else { "on kvm" };
-            format!("{driver} {accelerator} · {} cpu · {}", hardware.cpus, size(hardware.memory_bytes))
+            let accelerator = match (driver, info.emulated) {
+                ("kvm", _) => "",
+                (_, Some(true)) => " emulated",
+                _ => " on kvm",
+            };
+            format!("{driver}{accelerator} · {} cpu · {}", hardware.cpus, size(hardware.memory_bytes))
         }
         None => info.path.clone().unwrap_or_default(),
     }

@@ -29,7 +29,7 @@ use self::catalog::{Artifact, Stored};
 use self::origin::Origin;
 use super::account::Defaults;
 use super::certificates::Authorities;
-use super::driver::Accelerator;
+use super::driver::{Accelerator, DriverKind};
 use super::ext4::Ext4;
 use super::stream::Stream;
 use super::vm::Vm;
@@ -133,9 +133,11 @@ pub(super) fn template(
     let (store, reporter) = (&*engine.store, &*engine.reporter);
     let origin = origin(store, options)?;
     let (name, disk_key) = (origin.name()?, disk_key(hardware.disk_bytes));
-    let template_key = format!("{disk_key} memory={} cpus={}", hardware.memory_bytes, hardware.cpus);
+    let (Hardware { memory_bytes, cpus, .. }, driver) = (hardware, accelerator.driver());
+    let template_key = format!("{disk_key} memory={memory_bytes} cpus={cpus} driver={}", driver.name());
+    let qemu = (driver == DriverKind::Qemu).then(|| engine.qemu_identity()).transpose()?;
     let trusted = Authorities::of(engine.host());
-    let parts = (Hash::of(kernel::GUEST), engine.qemu_identity()?, accelerator, trusted.identity());
+    let parts = (Hash::of(kernel::GUEST), qemu, accelerator, trusted.identity());
     let current = Hash::of(format!("{parts:?}").as_bytes());
     // Building belongs to no sandbox, so its spans would be listed nowhere.
     let _untraced = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
@@ -203,9 +205,9 @@ pub(super) fn ask(engine: &Engine, machine: &MachineSpec, script: &str) -> Resul
         return Ok(answer);
     }
     let _untraced = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
-    let mut vm = Vm::new(engine, machine.hardware, TEMPLATE_HOSTNAME, || ())?;
+    let mut vm = Vm::new(engine, machine.hardware, state.accelerator, TEMPLATE_HOSTNAME, || ())?;
     if vm.load(state).and_then(|()| vm.run(Vec::new(), Default::default())) != Ok(true) {
-        vm = boot(engine, kernel, machine.hardware, state.disk, Accelerator::best(), false)?;
+        vm = boot(engine, kernel, machine.hardware, state.disk, state.accelerator.successor(), false)?;
     }
     let program = defaults.program(["sh", "-c", script].map(Into::into).into(), None, Attachment::Pipes);
     let stream = Stream::local(&vm.channel, Task::Run(program), Some(SCRIPT_TIMEOUT))?;
@@ -228,7 +230,7 @@ fn boot(
     bare: bool,
 ) -> Result<Vm> {
     engine.reporter.step("booting", 0, None)?;
-    let mut vm = Vm::new(engine, hardware, TEMPLATE_HOSTNAME, || ())?;
+    let mut vm = Vm::new(engine, hardware, accelerator, TEMPLATE_HOSTNAME, || ())?;
     vm.boot(&kernel.boot_files(&engine.store, bare)?, disk, accelerator)?;
     if vm.run(Vec::new(), Default::default())? { Ok(vm) } else { Err(vm.failure("the machine did not boot")) }
 }

@@ -96,9 +96,7 @@ impl Driver for Qemu {
 
     fn load(&mut self, devices: &[u8], accelerator: Accelerator) -> Result<UnixStream> {
         let incompatible = |error: Error| Error::new(ErrorKind::Incompatible, error.to_string());
-        if accelerator == Accelerator::Kvm {
-            belay_vmm::probe().map_err(|why| Error::new(ErrorKind::Incompatible, why.to_string()))?;
-        }
+        accelerator.check()?;
         let channel = self.start(None, accelerator)?;
         self.control("load the devices", |qmp| {
             qmp.migrate("migrate-incoming", |mut link| link.write_all(devices))

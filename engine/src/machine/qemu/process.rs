@@ -83,7 +83,7 @@ fn command(start: &Start, [control, block, channel]: [&UnixStream; 3]) -> Comman
     };
     let Hardware { memory_bytes, cpus, .. } = start.hardware;
     let (accelerator, cpu) = match start.accelerator {
-        Accelerator::Kvm => ("kvm", "host"),
+        Accelerator::Kvm | Accelerator::Own => ("kvm", "host"),
         // With a thread for each CPU, the guest kernel panics while it patches its own code.
         Accelerator::Emulation => ("tcg,thread=single", EMULATED_CPU),
     };

@@ -323,7 +323,7 @@ pub(super) struct Machine {
     /// Its disk, of which only what is used takes space [default: 32G]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub(super) disk: Option<u64>,
-    /// What runs it. QEMU uses KVM where that works
+    /// What runs it: belay's own monitor, or QEMU, which uses KVM where that works. `auto` is BELAY_DRIVER, else QEMU
     #[arg(long)]
     pub(super) driver: Option<Driver>,
 }
@@ -331,6 +331,7 @@ pub(super) struct Machine {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(super) enum Driver {
     Auto,
+    Kvm,
     Qemu,
 }
 

@@ -1,0 +1,150 @@
+//! The `kvm` driver: belay's own monitor. It is told which pages were written, and rewinds in place.
+
+use std::collections::BTreeSet;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use belay_vmm::{Boot, Memory, Monitor, PAGE, Saved};
+use rayon::prelude::*;
+
+use super::Hardware;
+use super::disk::Disk;
+use super::driver::{Accelerator, BootFiles, Driver};
+use super::layer::Layer;
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::store::{BLOCK, Hash, Store};
+
+const _: () = assert!(PAGE == BLOCK && belay_vmm::BLOCK == BLOCK);
+/// The pages that one thread takes at a time.
+const BATCH: usize = 256;
+
+pub(super) struct Kvm {
+    hardware: Hardware,
+    disk: Arc<Disk>,
+    memory: Memory,
+    /// It stays, paused, while the machine is halted.
+    monitor: Option<Monitor>,
+    /// Pages that were written before the last capture, until that is accepted.
+    unsaved: BTreeSet<u64>,
+}
+
+impl Kvm {
+    pub(super) fn new(hardware: Hardware, disk: Arc<Disk>) -> Result<Self> {
+        Ok(Self {
+            hardware,
+            disk,
+            memory: Memory::new(hardware.memory_bytes)?,
+            monitor: None,
+            unsaved: BTreeSet::new(),
+        })
+    }
+
+    fn running(&self) -> Result<&Monitor> {
+        self.monitor.as_ref().ok_or_else(|| Error::machine("the machine is not running"))
+    }
+}
+
+impl Driver for Kvm {
+    fn boot(&mut self, files: &BootFiles, _: Accelerator) -> Result<UnixStream> {
+        let boot =
+            Boot { kernel: &files.kernel, initramfs: &files.initramfs, command_line: &files.command_line };
+        let monitor = self.monitor.insert(Monitor::boot(
+            &self.memory,
+            self.hardware.cpus as u8,
+            Arc::<Disk>::clone(&self.disk),
+            boot,
+        )?);
+        let channel = monitor.connect()?;
+        monitor.resume();
+        Ok(channel)
+    }
+
+    fn load(&mut self, devices: &[u8], accelerator: Accelerator) -> Result<UnixStream> {
+        if self.monitor.is_none() {
+            accelerator.check()?;
+        }
+        let monitor = Monitor::load(
+            self.monitor.take(),
+            &self.memory,
+            Arc::<Disk>::clone(&self.disk),
+            &Saved::decode(devices)?,
+        )?;
+        Ok(self.monitor.insert(monitor).connect()?)
+    }
+
+    fn pause(&mut self) -> Result<()> {
+        self.running().map(Monitor::pause)
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        self.running().map(Monitor::resume)
+    }
+
+    fn capture(&mut self, changed: &Layer) -> Result<Vec<u8>> {
+        let (devices, mut written) = (self.running()?.save()?.encode()?, Vec::new());
+        // The log is cleared as it is read, so even after a failure what it gave must be kept.
+        let taken = self.running()?.take_written(|index| written.push(index));
+        self.unsaved.extend(written);
+        taken?;
+        let copy = |batch: &[u64]| {
+            let mut data = vec![0; batch.len() * PAGE];
+            batch
+                .iter()
+                .zip(data.chunks_exact_mut(PAGE))
+                .try_for_each(|(&index, page)| self.memory.read(index, page))?;
+            changed.write(batch.iter().copied(), &data).doing("copy the machine's memory")
+        };
+        Vec::from_iter(self.unsaved.iter().copied()).par_chunks(BATCH).try_for_each(copy).map(|()| devices)
+    }
+
+    fn accept_capture(&mut self) {
+        self.unsaved.clear();
+    }
+
+    fn halt(&mut self) {
+        self.monitor.iter().for_each(Monitor::pause);
+    }
+
+    fn overwrite(&mut self, store: &Store, pages: &[(u64, Hash)]) -> Result<()> {
+        pages
+            .par_iter()
+            .with_min_len(BATCH)
+            .try_for_each(|&(index, hash)| Ok(self.memory.overwrite(index, &store.block(hash)?)?))
+    }
+
+    fn clear_memory(&mut self) -> Result<()> {
+        *self = Self::new(self.hardware, Arc::clone(&self.disk))?;
+        Ok(())
+    }
+
+    fn monitor(&self) -> String {
+        format!("belay {}", env!("CARGO_PKG_VERSION"))
+    }
+
+    fn console(&self) -> String {
+        self.monitor.as_ref().map(Monitor::console).unwrap_or_default()
+    }
+}
+
+impl belay_vmm::Disk for Disk {
+    fn bytes(&self) -> u64 {
+        self.bytes()
+    }
+
+    fn read(&self, first: u64, buffer: &mut [u8]) -> std::io::Result<()> {
+        self.read(first, buffer)
+    }
+
+    fn write(&self, first: u64, data: &[u8]) -> std::io::Result<()> {
+        self.write(first, data)
+    }
+}
+
+impl From<belay_vmm::Error> for Error {
+    fn from(error: belay_vmm::Error) -> Self {
+        match error {
+            belay_vmm::Error::Incompatible(why) => Self::new(ErrorKind::Incompatible, why),
+            other => Self::machine(other.to_string()).with_hint("`belay doctor` checks what machines need"),
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! Virtio devices at fixed addresses. Processors reach their registers, and a thread for each serves its queues.
+
+mod block;
+mod console;
+mod registers;
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+pub(crate) use block::Block;
+pub use block::{BLOCK, Disk};
+pub(crate) use console::Console;
+use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use serde::{Deserialize, Serialize};
+use virtio_queue::{DescriptorChain, Queue, QueueState, QueueT};
+
+use self::registers::Registers;
+use crate::bus::Line;
+use crate::gate::Gate;
+use crate::memory::{Memory, Regions};
+use crate::{Context, Result, seccomp};
+
+const QUEUE_SIZE: u16 = 256;
+const NOTIFY: u32 = 0x50;
+
+pub(crate) trait Device: Send + 'static {
+    const KIND: u32;
+    const QUEUES: usize;
+    /// Its own, apart from those of the transport.
+    const FEATURES: u64;
+
+    fn configuration(&self) -> Vec<u8>;
+    /// Does all that can be done without waiting for the host. Returns a socket whose input it is ready for.
+    fn serve(&mut self, queues: &mut Queues) -> Option<Arc<UnixStream>>;
+    /// What it has to remember beyond its queues. Empty after a reset.
+    fn pending(&mut self) -> Option<&mut Vec<Vec<u8>>> {
+        None
+    }
+}
+
+/// A device's queues, while it is served.
+pub(crate) struct Queues<'a> {
+    all: &'a mut [Queue],
+    memory: &'a Regions,
+    gate: &'a Gate,
+    has_finished_any: bool,
+}
+
+impl<'a> Queues<'a> {
+    /// Gives each waiting request to `handle`, which says how many bytes it wrote. `None` leaves that request and
+    /// the rest waiting, and is what makes this return true.
+    fn drain(
+        &mut self,
+        index: usize,
+        mut handle: impl FnMut(DescriptorChain<&'a Regions>, &'a Regions) -> Option<usize>,
+    ) -> bool {
+        let queue = &mut self.all[index];
+        // A guest that never stops asking must not hold up a pause.
+        while queue.ready()
+            && self.gate.is_open()
+            && let Some(request) = queue.pop_descriptor_chain(self.memory)
+        {
+            let head = request.head_index();
+            let Some(written) = handle(request, self.memory) else {
+                queue.set_next_avail(queue.next_avail().wrapping_sub(1));
+                return true;
+            };
+            // A guest that has misplaced its ring gets no answer.
+            self.has_finished_any |= queue.add_used(self.memory, head, written as u32).is_ok();
+        }
+        false
+    }
+}
+
+pub(crate) struct Mmio<D> {
+    state: Mutex<(Registers, Vec<Queue>, D)>,
+    wake: Arc<OwnedFd>,
+    memory: Memory,
+    line: Line,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SavedDevice {
+    registers: Registers,
+    queues: Vec<SavedQueue>,
+    pending: Vec<Vec<u8>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedQueue(#[serde(with = "QueueFields")] QueueState);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "QueueState")]
+struct QueueFields {
+    max_size: u16,
+    next_avail: u16,
+    next_used: u16,
+    event_idx_enabled: bool,
+    size: u16,
+    ready: bool,
+    desc_table: u64,
+    avail_ring: u64,
+    used_ring: u64,
+}
+
+/// A device's thread. Dropping it ends the machine.
+pub(crate) struct Worker {
+    wake: Arc<OwnedFd>,
+    gate: Arc<Gate>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl<D: Device> Mmio<D> {
+    pub(crate) fn new(device: D, memory: &Memory, line: Line) -> Result<Arc<Self>> {
+        let queues = (0..D::QUEUES)
+            .map(|_| Queue::new(QUEUE_SIZE))
+            .collect::<Result<_, _>>()
+            .doing("create a queue")?;
+        let wake =
+            Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).doing("create an event")?);
+        Ok(Arc::new(Self {
+            state: Mutex::new((Registers::default(), queues, device)),
+            wake,
+            memory: memory.clone(),
+            line,
+        }))
+    }
+
+    pub(crate) fn start(self: &Arc<Self>, name: &str, gate: &Arc<Gate>) -> Result<Worker> {
+        let (own, own_gate) = (Arc::clone(self), Arc::clone(gate));
+        let thread = seccomp::spawn(name.to_owned(), move || {
+            while own_gate.pass() {
+                let input = own.serve(&own_gate);
+                let mut awaited = vec![PollFd::new(&own.wake, PollFlags::IN)];
+                awaited.extend(input.as_ref().map(|socket| PollFd::new(socket, PollFlags::IN)));
+                // Whatever ends the wait, the queues are looked at.
+                let _ = poll(&mut awaited, None).and_then(|_| rustix::io::read(&own.wake, &mut [0; 8]));
+            }
+        })?;
+        Ok(Worker { wake: Arc::clone(&self.wake), gate: Arc::clone(gate), thread: Some(thread) })
+    }
+
+    fn serve(&self, gate: &Gate) -> Option<Arc<UnixStream>> {
+        let (registers, all, device) = &mut *self.state.lock();
+        let mut queues = Queues { all, memory: &self.memory.0, gate, has_finished_any: false };
+        let input = device.serve(&mut queues);
+        if queues.has_finished_any {
+            registers.note_used();
+            self.line.pulse();
+        }
+        input
+    }
+
+    /// Waits for the work that it is doing.
+    pub(crate) fn with_device(&self, change: impl FnOnce(&mut D)) {
+        change(&mut self.state.lock().2);
+    }
+
+    pub(crate) fn read(&self, offset: u32, data: &mut [u8]) {
+        let (registers, queues, device) = &*self.state.lock();
+        registers.read(device, queues, offset, data);
+    }
+
+    pub(crate) fn write(&self, offset: u32, value: u32) {
+        if offset != NOTIFY {
+            let (registers, queues, device) = &mut *self.state.lock();
+            return registers.write(device, queues, offset, value);
+        }
+        wake(&self.wake);
+    }
+
+    pub(crate) fn save(&self) -> SavedDevice {
+        let (registers, queues, device) = &mut *self.state.lock();
+        SavedDevice {
+            registers: registers.clone(),
+            queues: queues.iter().map(|queue| SavedQueue(queue.state())).collect(),
+            pending: device.pending().cloned().unwrap_or_default(),
+        }
+    }
+
+    pub(crate) fn restore(&self, saved: &SavedDevice) -> Result<()> {
+        let (registers, queues, device) = &mut *self.state.lock();
+        for (queue, SavedQueue(saved)) in queues.iter_mut().zip(&saved.queues) {
+            *queue = Queue::try_from(*saved).doing("restore a queue")?;
+        }
+        registers.clone_from(&saved.registers);
+        device.pending().into_iter().for_each(|pending| pending.clone_from(&saved.pending));
+        Ok(())
+    }
+}
+
+impl Worker {
+    pub(crate) fn wake(&self) {
+        wake(&self.wake);
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.gate.end();
+        self.wake();
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn wake(event: &OwnedFd) {
+    // It fails only if it is set already.
+    let _ = rustix::io::write(event, &1_u64.to_ne_bytes());
+}
