@@ -63,12 +63,10 @@ impl Boot<'_> {
             memmap_entries: map.len() as u32,
             ..Default::default()
         };
+        let initramfs = hvm_modlist_entry { paddr: place, size, ..Default::default() };
         let pieces: [(u64, &[u8]); 5] = [
             (START_INFO, start.as_slice()),
-            (
-                MODULE_LIST,
-                &hvm_modlist_entry { paddr: place, size, ..Default::default() }.as_slice().to_vec(),
-            ),
+            (MODULE_LIST, initramfs.as_slice()),
             (MEMORY_MAP, &map.iter().flat_map(ByteValued::as_slice).copied().collect::<Vec<u8>>()),
             (COMMAND_LINE, &[self.command_line.as_bytes(), b"\0"].concat()),
             (ACPI, &acpi::tables(processors)),
