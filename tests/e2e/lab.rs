@@ -9,7 +9,8 @@ use belay_tests::{Outcome, World};
 
 use crate::assert_has;
 
-const TESTS: &str = "machine::a_wrecked_machine machine_random::";
+/// Each test takes a minute or more in the lab, so by default only the one that checks the most runs there.
+const TESTS: &str = "machine_random::";
 /// Hashing is quicker without the wide instructions, which are emulated badly.
 const WITH_NESTING: &str = r#"#!/bin/bash
 PATH=${PATH#*:} exec qemu-system-x86_64 "${@/svm=off/svm=on,avx=off,avx2=off}"
@@ -45,12 +46,13 @@ fn machine_tests_pass_under_the_kvm_driver() {
     assert!(!report.contains(" 0 passed"), "{report}");
 }
 
-/// It gets belay, this program and the image, laid out as they are here.
+/// It gets belay, this program and the image, laid out as they are here. The packs are copies, since tar takes
+/// another test's new link to one for a change.
 fn build_lab(world: &mut World, own: &std::path::Path) {
     world.write("tmp/bin/qemu-system-x86_64", WITH_NESTING);
     world.sh(&format!(
         "cd ../tmp; chmod +x bin/*; mkdir -p opt/deps opt/test-image usr/sbin; cp /sbin/e2fsck.static usr/sbin
-         strip -o opt/belay \"$BELAY\"; strip -o opt/deps/e2e {own:?}; cp -rl ../store/packs opt/test-image; cp ../store/catalog.db opt/test-image"
+         strip -o opt/belay \"$BELAY\"; strip -o opt/deps/e2e {own:?}; cp -r ../store/packs opt/test-image; cp ../store/catalog.db opt/test-image"
     ));
     let path = world.environment().into_iter().rfind(|(name, _)| name == "PATH").unwrap().1;
     world.set("PATH", &format!("{}:{path}", world.path("tmp/bin").display()));
