@@ -23,8 +23,8 @@ pub struct Host {
     /// Where to look for QEMU and the image tools, in the form of `PATH`.
     pub search_path: OsString,
     pub limits: Limits,
-    /// For a new machine that names none.
-    pub driver: DriverKind,
+    /// For a new machine that names none. By default `kvm` where that works, and otherwise `qemu`.
+    pub driver: Option<DriverKind>,
     /// Who is acting: `human`, or an agent's name.
     pub actor: String,
     /// The span under which this process's spans go.
@@ -51,7 +51,7 @@ impl Host {
             program,
             search_path: OsString::new(),
             limits: Limits::default(),
-            driver: DriverKind::Qemu,
+            driver: None,
             actor: "human".to_owned(),
             trace_parent: None,
             may_sudo: false,

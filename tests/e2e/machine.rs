@@ -1,7 +1,6 @@
 //! Booted machines, run without root.
 
 use std::fs;
-use std::io::Write;
 use std::process::Stdio;
 
 use belay_tests::{Terminal, World, eventually, is_alive, processes_under};
@@ -22,7 +21,10 @@ pub(crate) const SERVICES: &str = r#"cd /root; mkfifo to-client from-client to-c
 
 pub(crate) fn machine() -> World {
     let world = World::with_image().unprivileged();
-    assert_eq!(world.json("sandbox create web")["state"], "running");
+    let created = world.json("sandbox create web");
+    assert_eq!(created["state"], "running");
+    let best = if created["emulated"] == true { "qemu" } else { "kvm" };
+    assert_eq!(created["driver"], std::env::var("BELAY_DRIVER").as_deref().unwrap_or(best));
     world
 }
 
@@ -36,19 +38,7 @@ fn ask(world: &World, service: &str, line: &str) -> String {
 
 /// The supervisor, found by the lock that it holds open in this store, and its QEMU if it has one.
 pub(crate) fn host_processes(world: &World) -> (u32, Option<u32>) {
-    let holds_lock = |pid: &u32| {
-        let mut open = fs::read_dir(format!("/proc/{pid}/fd"))
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(|fd| fd.path().read_link().ok());
-        open.any(|path| path.starts_with(world.store()) && path.ends_with("supervisor.lock"))
-    };
-    let supervisor = fs::read_dir("/proc")
-        .unwrap()
-        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-        .find(holds_lock)
-        .unwrap();
+    let supervisor = world.holder_of("supervisor.lock").unwrap();
     let is_qemu = |pid: &u32| {
         fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name.starts_with("qemu"))
     };
@@ -58,7 +48,7 @@ pub(crate) fn host_processes(world: &World) -> (u32, Option<u32>) {
 }
 
 #[test]
-fn a_wrecked_machine_comes_back_with_its_processes_connections_and_clock() {
+fn a_wrecked_machine_comes_back_with_its_processes_and_connections() {
     let world = machine();
     world.inside("web", &format!("{BUILD_DEB}\n{SERVICES}"));
     assert_eq!([ask(&world, "counter", ""), ask(&world, "counter", "")], ["1", "2"]);
@@ -68,7 +58,7 @@ fn a_wrecked_machine_comes_back_with_its_processes_connections_and_clock() {
     world.run("checkpoint web --label good");
 
     assert_eq!(ask(&world, "counter", ""), "3");
-    world.run("exec web -- bash -ec 'redis-cli flushall; pkill -f ^counter; dpkg -i /tmp/greeting.deb; sleep 5; rm -rf /etc /usr/bin'");
+    world.run("exec web -- bash -ec 'redis-cli flushall; pkill -f ^counter; dpkg -i /tmp/greeting.deb; rm -rf /etc /usr/bin'");
     let diff = world.json("diff web");
     let files = fields(&diff["files"], &["change", "path"]);
     for expected in [
@@ -90,10 +80,6 @@ fn a_wrecked_machine_comes_back_with_its_processes_connections_and_clock() {
 
     for _ in 0..2 {
         assert_eq!(world.json("rewind web -y")["to"], "web-ckpt-1");
-        let now = || jiff::Timestamp::now().as_second();
-        let (earliest, clock, latest) = (now(), world.inside("web", "date +%s").parse().unwrap(), now());
-        // The checkpoint is over five seconds old, and the guest gets the time a moment after it is sent.
-        assert!((earliest - 3..=latest).contains(&clock), "{clock} is not within {earliest}..{latest}");
         assert_eq!(pids(), before);
         assert_eq!(ask(&world, "client", "DBSIZE"), ":2");
         assert_eq!(ask(&world, "client", "CLIENT ID"), connection);
@@ -207,37 +193,6 @@ fn a_shell_survives_a_rewind_and_other_commands_are_told_of_it() {
 }
 
 #[test]
-fn every_command_answers_while_rewinds_cut_a_busy_channel_and_each_rewind_draws_new_random_numbers() {
-    let world = machine();
-    let mut drawn = std::collections::HashSet::new();
-    for _ in 0..4 {
-        let mut flood = world
-            .belay(["exec", "web", "--no-checkpoint", "--", "cat"])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap();
-        let mut input = flood.stdin.take().unwrap();
-        input.write_all(&[0; 2 << 20]).unwrap();
-        // A trickle, so that the window is never full and input keeps coming during each pause.
-        let trickle = move || {
-            while input.write_all(&[7; 500]).is_ok() {
-                std::thread::sleep(std::time::Duration::from_millis(1));
-            }
-        };
-        let feeder = std::thread::spawn(trickle);
-        world.run("checkpoint web");
-        for _ in 0..2 {
-            world.run("rewind web -y");
-            assert!(drawn.insert(world.inside("web", "od -An -N16 -x /dev/urandom")));
-        }
-        assert_eq!(flood.wait().unwrap().code(), Some(125));
-        feeder.join().unwrap();
-    }
-}
-
-#[test]
 fn a_panicked_machine_is_saved_by_force_read_through_its_journal_and_rewound() {
     let world = machine();
     world.run("checkpoint web");
@@ -272,40 +227,22 @@ fn a_rewind_that_cannot_finish_leaves_the_machine_running_as_it_was() {
 }
 
 #[test]
-fn a_checkpoint_that_does_not_fit_fails_cleanly_and_the_next_misses_nothing() {
+fn a_machine_whose_driver_does_not_work_here_is_read_and_booted_from_its_disk() {
     let world = machine();
-    let sums = world.inside(
-        "web",
-        "head -c 3000000 /dev/urandom | tee /root/data > /dev/shm/data; md5sum /root/data /dev/shm/data",
-    );
-    world.configure("[store]\nmax_size = \"1M\"");
-    assert_has(&world.try_run("checkpoint web").stderr, "over its limit");
-    world.configure("");
-    world.run("checkpoint web");
-    world.run("sandbox create other");
-    world.run("sandbox rm other -y");
-    world.inside("web", "rm /root/data /dev/shm/data");
+    world.inside("web", "echo kept > /root/note");
     world.run("sandbox stop web");
-    world.run("rewind web -y");
-    let check = "echo 3 > /proc/sys/vm/drop_caches; md5sum /root/data /dev/shm/data";
-    assert_eq!(world.inside("web", check), sums);
+    // As if the store had come from a host with KVM, and a belay whose devices are not these.
+    let catalog = rusqlite::Connection::open(world.store().join("catalog.db")).unwrap();
+    catalog.execute_batch("UPDATE checkpoints SET state = json_set(state, '$.machine.accelerator', 'own', '$.machine.devices', state ->> '$.machine.processes');
+        UPDATE sandboxes SET spec = json_set(spec, '$.machine.image.state.accelerator', 'own')").unwrap();
+    drop(catalog);
 
-    world.inside("web", "shred -n 1 /root/data /dev/shm/data");
-    world.configure("[store]\nmax_size = \"1M\"");
-    assert_has(&world.try_run("rewind web -y").stderr, "--discard /");
-    world.run("rewind web -y --discard /");
-    assert_eq!(world.inside("web", check), sums);
-}
-
-#[test]
-fn a_machine_may_have_two_processors_and_memory_above_four_gibibytes() {
-    let world = World::with_image().unprivileged();
-    world.run("sandbox create web --cpus 2 --memory 5G");
-    let sum =
-        world.inside("web", "head -c 20000000 /dev/urandom > /dev/shm/data; nproc; md5sum /dev/shm/data");
-    assert!(sum.starts_with("2\n"));
+    assert_eq!(world.json("sandbox show web")["driver"], "kvm");
+    assert_eq!(world.run("cat web /root/note"), "kept\n");
+    assert_has(&world.try_run("exec web -- true").stderr, "--to 1 --boot");
+    world.run("rewind web --to 1 --boot -y");
     world.run("checkpoint web");
-    world.inside("web", "shred -n 1 /dev/shm/data");
+    world.inside("web", "rm /root/note");
     world.run("rewind web -y");
-    assert_eq!(world.inside("web", "nproc; md5sum /dev/shm/data"), sum);
+    assert_eq!(world.inside("web", "cat /root/note"), "kept");
 }

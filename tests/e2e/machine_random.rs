@@ -10,7 +10,6 @@ done"#;
 
 #[test]
 fn a_guest_with_two_processors_finds_no_mismatch_and_a_clean_filesystem() {
-    let rounds: usize = std::env::var("BELAY_ROUNDS").map_or(6, |rounds| rounds.parse().unwrap());
     let world = World::with_image().unprivileged();
     world.run("sandbox create web --cpus 2");
     world.write("project/churn.py", include_str!("scripts/churn.py"));
@@ -26,7 +25,7 @@ fn a_guest_with_two_processors_finds_no_mismatch_and_a_clean_filesystem() {
         (state >> 33) as usize % bound
     };
     let mut saved = Vec::new();
-    for round in 0..rounds {
+    for round in 0..crate::rounds(6) {
         match below(if round < 2 { 1 } else { 5 }) {
             0 | 1 => saved.push(world.json("checkpoint web")["id"].clone()),
             kind => {

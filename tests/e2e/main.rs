@@ -16,6 +16,7 @@ mod inventory;
 mod lab;
 mod log;
 mod machine;
+mod machine_faults;
 mod machine_random;
 mod mcp;
 mod mounts;
@@ -53,4 +54,9 @@ fn seeded(cases: u32) -> proptest::test_runner::Config {
     let given = Config::default();
     let rng_seed = if given.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { given.rng_seed };
     Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 200, ..given }
+}
+
+/// How often a test repeats itself: `few` times, unless `BELAY_ROUNDS` asks for a soak.
+fn rounds(few: usize) -> usize {
+    std::env::var("BELAY_ROUNDS").map_or(few, |rounds| rounds.parse().unwrap())
 }

@@ -2,11 +2,13 @@
 //!
 //! A [`World`] is a scratch home with its own store. A [`Terminal`] is a real pty with a screen behind it.
 
+mod lab;
 mod terminal;
 mod world;
 
 use std::time::{Duration, Instant};
 
+pub use lab::KvmHost;
 pub use terminal::Terminal;
 pub use world::{Background, Outcome, World, is_alive, processes_under, started, target_directory};
 

@@ -160,6 +160,26 @@ impl World {
         self.settings.push((name.to_owned(), value.to_owned()));
     }
 
+    /// From here on belay starts `script` in place of QEMU.
+    pub fn wrap_qemu(&mut self, script: &str) {
+        self.write("tmp/bin/qemu-system-x86_64", script);
+        self.sh("chmod +x ../tmp/bin/*");
+        self.set("PATH", &format!("{}:{SEARCH_PATH}", self.path("tmp/bin").display()));
+    }
+
+    /// The process that holds a file of this name open in the store.
+    pub fn holder_of(&self, name: &str) -> Option<u32> {
+        let holds = |pid: &u32| {
+            let open = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+            open.filter_map(|fd| fd.path().read_link().ok())
+                .any(|path| path.starts_with(self.store()) && path.ends_with(name))
+        };
+        fs::read_dir("/proc")
+            .unwrap()
+            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+            .find(holds)
+    }
+
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
         self.directory.path().join(name)
     }

@@ -50,9 +50,9 @@ pub(crate) fn host(config: &Config) -> Result<Host> {
     host.search_path = variable("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
     host.limits = config.limits;
     host.driver = match text("BELAY_DRIVER").map(|name| name.to_lowercase()).as_deref() {
-        None | Some("auto") => host.driver,
-        Some("kvm") => DriverKind::Kvm,
-        Some("qemu") => DriverKind::Qemu,
+        None | Some("auto") => None,
+        Some("kvm") => Some(DriverKind::Kvm),
+        Some("qemu") => Some(DriverKind::Qemu),
         Some(other) => {
             return Err(Error::new(ErrorKind::Config, format!("BELAY_DRIVER is {other:?}"))
                 .with_hint("set it to auto, kvm or qemu"));

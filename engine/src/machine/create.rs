@@ -26,7 +26,7 @@ pub struct MachineOptions {
     pub packages: Vec<String>,
     pub memory_bytes: u64,
     pub disk_bytes: u64,
-    /// By default two, or one under emulation, where more only take turns.
+    /// By default two, or one where more would only take turns: under emulation, and on a host that has one.
     pub cpus: Option<u32>,
     /// By default the host's.
     pub driver: Option<DriverKind>,
@@ -63,7 +63,9 @@ impl MachineOptions {
                 format!("give from {} to {}, with a unit such as M or G", ByteSize(least), ByteSize(most)),
             )),
         };
-        let cpus = self.cpus.unwrap_or(if accelerator == Accelerator::Emulation { 1 } else { 2 });
+        let is_parallel = accelerator != Accelerator::Emulation
+            && std::thread::available_parallelism().is_ok_and(|count| count.get() > 1);
+        let cpus = self.cpus.unwrap_or(if is_parallel { 2 } else { 1 });
         if !(1..=MAX_CPUS).contains(&cpus) {
             return Err(Error::usage(format!("a machine cannot have {cpus} CPUs"))
                 .with_hint(format!("give from 1 to {MAX_CPUS}")));
@@ -77,13 +79,13 @@ impl MachineOptions {
 }
 
 impl Engine {
-    pub(super) fn driver_for(&self, options: &MachineOptions) -> DriverKind {
-        options.driver.unwrap_or(self.host.driver)
+    pub(super) fn accelerator_for(&self, options: &MachineOptions) -> Result<Accelerator> {
+        Accelerator::choose(options.driver.or(self.host.driver))
     }
 
     /// Builds what [`create_machine`](Self::create_machine) would have to, so that it is quick. Returns the image's name.
     pub fn prepare_machine(&self, options: &MachineOptions) -> Result<String> {
-        let accelerator = Accelerator::choose(self.driver_for(options))?;
+        let accelerator = self.accelerator_for(options)?;
         Ok(image::template(self, options, options.hardware(accelerator)?, accelerator)?.name)
     }
 
@@ -91,7 +93,7 @@ impl Engine {
     pub fn create_machine(&self, name: &SandboxName, options: &MachineOptions) -> Result<Sandbox> {
         // All that can be wrong with the request is found before anything slow begins.
         self.store.read(|db| check_name_is_free(db, name))?;
-        let accelerator = Accelerator::choose(self.driver_for(options))?;
+        let accelerator = self.accelerator_for(options)?;
         let hardware = options.hardware(accelerator)?;
         let mounts = MountSpec::all(self, &options.mounts, &options.filters)?;
         let wanted = options.allow.iter().map(|text| text.parse()).collect::<Result<Vec<Wanted>>>()?;

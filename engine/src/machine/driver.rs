@@ -37,21 +37,22 @@ impl DriverKind {
 }
 
 impl Accelerator {
-    /// For a new machine.
-    pub(super) fn choose(driver: DriverKind) -> Result<Self> {
+    /// For a new machine. Without a wish for a driver, the best that works here.
+    pub(super) fn choose(driver: Option<DriverKind>) -> Result<Self> {
         match (driver, belay_vmm::probe()) {
-            (DriverKind::Kvm, Ok(())) => Ok(Self::Own),
-            (DriverKind::Kvm, Err(why)) => {
+            (Some(DriverKind::Qemu), Ok(())) => Ok(Self::Kvm),
+            (_, Ok(())) => Ok(Self::Own),
+            (Some(DriverKind::Kvm), Err(why)) => {
                 Err(Error::machine(format!("the kvm driver does not work here: {why}"))
                     .with_hint("use `--driver qemu`"))
             }
-            (DriverKind::Qemu, probed) => Ok(if probed.is_ok() { Self::Kvm } else { Self::Emulation }),
+            (_, Err(_)) => Ok(Self::Emulation),
         }
     }
 
     /// For booting a disk that this one ran, on whatever host it is now.
     pub(super) fn successor(self) -> Self {
-        Self::choose(self.driver()).unwrap_or(Self::Emulation)
+        Self::choose(Some(self.driver())).unwrap_or(Self::Emulation)
     }
 
     pub(super) fn driver(self) -> DriverKind {

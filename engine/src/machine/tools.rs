@@ -4,6 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use super::driver::Accelerator;
 use super::{DriverKind, MachineOptions, image};
 use crate::engine::{Engine, Host};
 use crate::error::{Error, ErrorKind, Result};
@@ -79,10 +80,12 @@ pub struct Readiness {
     pub requirements: Vec<Requirement>,
     /// Why machines are emulated, if they are.
     pub kvm: Result<(), String>,
+    /// What runs a new machine that names no driver.
+    pub driver: DriverKind,
 }
 
 impl Host {
-    fn requirements(&self) -> Vec<Requirement> {
+    fn requirements(&self, driver: DriverKind) -> Vec<Requirement> {
         let for_user = (!rustix::process::geteuid().is_root()).then_some(UIDMAP);
         let describe = |tool: Tool| Requirement {
             package: tool.package,
@@ -90,13 +93,16 @@ impl Host {
             only_for_debian: ![QEMU.name, MKE2FS.name].contains(&tool.name),
             found: tool.find(self).ok(),
         };
-        [QEMU, MKE2FS, MMDEBSTRAP, KEYRING].into_iter().chain(for_user).map(describe).collect()
+        let monitor = (driver == DriverKind::Qemu).then_some(QEMU);
+        monitor.into_iter().chain([MKE2FS, MMDEBSTRAP, KEYRING]).chain(for_user).map(describe).collect()
     }
 
     pub fn readiness(&self) -> Readiness {
+        let driver = Accelerator::choose(self.driver).map_or(DriverKind::Kvm, Accelerator::driver);
         Readiness {
-            requirements: self.requirements(),
+            requirements: self.requirements(driver),
             kvm: belay_vmm::probe().map_err(|why| why.to_string()),
+            driver,
         }
     }
 
@@ -119,11 +125,10 @@ impl Engine {
     /// What making a machine of this kind needs, given what the store already has.
     pub fn requirements(&self, options: &MachineOptions) -> Result<Vec<Requirement>> {
         let outstanding = image::outstanding(self, options)?;
-        let mut all = self.host.requirements();
+        let mut all = self.host.requirements(self.accelerator_for(options)?.driver());
         all.retain(|needed| match needed.only_for_debian {
             true => outstanding.builds_debian,
-            false if needed.package == QEMU.package => self.driver_for(options) == DriverKind::Qemu,
-            false => outstanding.formats_disk,
+            false => needed.package == QEMU.package || outstanding.formats_disk,
         });
         Ok(all)
     }

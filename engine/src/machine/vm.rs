@@ -184,9 +184,13 @@ impl Vm {
         record: impl FnOnce(&Connection, &MachineState, u64) -> Result<T>,
     ) -> Result<T> {
         let store = &*self.engine.store;
-        let state = traced(info_span!("compress"), || {
+        let span = info_span!("compress", belay.changed_pages = tracing::field::Empty);
+        let state = traced(span.clone(), || {
+            let mut pages = still.pages.save(store, &writer)?;
+            pages.retain(|&(index, hash)| self.memory.leaf(store, index) != Ok(hash));
+            span.record("belay.changed_pages", pages.len() as i64);
             Ok(MachineState {
-                memory: self.memory.with(store, &writer, &still.pages.save(store, &writer)?)?,
+                memory: self.memory.with(store, &writer, &pages)?,
                 disk: still.disk.save(store, &writer)?,
                 devices: writer.put(&still.devices)?,
                 processes: still.processes.map(|list| writer.put(&encode(&list))).transpose()?,

@@ -1,6 +1,6 @@
 //! What works here, what does not, and the fix.
 
-use belay_engine::{Engine, Error, Result, SandboxState};
+use belay_engine::{DriverKind, Engine, Error, Result, SandboxState};
 use belay_themes::Role;
 use serde::Serialize;
 
@@ -96,12 +96,22 @@ fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
             "`belay setup`; folders work without it",
         ),
     }));
-    checks.push(match readiness.kvm {
-        Ok(()) => Check::ok("kvm", "machines run at native speed".to_owned()),
-        Err(why) => {
-            let fix = "turn on virtualisation, or nested virtualisation in a VM, and join the kvm group";
-            Check::limited("kvm", format!("machines are emulated, several times slower: {why}"), fix)
+    let fix = "turn on virtualisation, or nested virtualisation in a VM, and join the kvm group";
+    checks.push(match (readiness.kvm, readiness.driver) {
+        (Ok(()), DriverKind::Kvm) => {
+            Check::ok("kvm", "it runs a test program, so machines get the kvm driver".to_owned())
         }
+        (Ok(()), _) => Check::ok("kvm", "it works, and BELAY_DRIVER asks for the qemu driver".to_owned()),
+        (Err(why), DriverKind::Kvm) => Check::limited(
+            "kvm",
+            format!("BELAY_DRIVER asks for the kvm driver, so no machine can be made: {why}"),
+            &format!("unset it, or {fix}"),
+        ),
+        (Err(why), _) => Check::limited(
+            "kvm",
+            format!("machines get the qemu driver and are emulated, several times slower: {why}"),
+            fix,
+        ),
     });
 
     let engine = Engine::open(host)?;

@@ -317,13 +317,13 @@ pub(super) struct Machine {
     /// The machine's memory [default: 2G]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub(super) memory: Option<u64>,
-    /// Its processors [default: 2, or 1 under emulation]
+    /// Its processors [default: 2, or 1 under emulation and on a host with one]
     #[arg(long, value_name = "N")]
     pub(super) cpus: Option<u32>,
     /// Its disk, of which only what is used takes space [default: 32G]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub(super) disk: Option<u64>,
-    /// What runs it: belay's own monitor, or QEMU, which uses KVM where that works. `auto` is BELAY_DRIVER, else QEMU
+    /// What runs it: belay's own monitor, or QEMU. `auto` is BELAY_DRIVER, else the first where KVM works
     #[arg(long)]
     pub(super) driver: Option<Driver>,
 }
