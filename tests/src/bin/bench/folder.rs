@@ -1,15 +1,16 @@
-//! 20,000 small text files, beside a shadow git repository as editors' agents keep one.
+//! The Linux source tree, beside a shadow git repository as editors' agents keep one, and restic.
 
 use std::fs;
+use std::time::Duration;
 
 use belay_tests::World;
 
-use crate::{compare, median, time};
+use crate::{median, time};
 
-const FILES: usize = 20_000;
 const RUNS: usize = 9;
 const GIT: &str =
     "git --git-dir=../shadow --work-tree=. -c user.name=belay -c user.email=belay@localhost -c gc.auto=0";
+const RESTIC: &str = "RESTIC_PASSWORD=bench restic -q --repo ../restic";
 
 pub(crate) fn write_files(world: &World, count: usize, lines: usize) {
     for number in 0..count {
@@ -22,24 +23,59 @@ pub(crate) fn write_files(world: &World, count: usize, lines: usize) {
     }
 }
 
-pub(crate) fn run() {
-    let world = World::new();
-    write_files(&world, FILES, 200);
-    // Neither trusts the times of files that were written just now.
-    world.sh(&format!("{GIT} init -q; sync; sleep 2"));
-    println!("| {FILES} files | belay | shadow git | Ratio |\n|---|---|---|---|");
-    let commit = format!("{GIT} add -A; {GIT} commit -qm step");
-    compare("first checkpoint", time(|| world.track()), time(|| world.sh(&commit)));
-    let after_edit = |script: &str| {
-        median(RUNS, |_| {
-            world.sh("echo $RANDOM >> src/3/3/file_3075.rs");
-            time(|| world.sh(script))
+fn row(what: &str, unit: &str, ours: u128, git: Option<u128>, restic: Option<u128>) {
+    let peer = |theirs: Option<u128>| {
+        theirs.map_or_else(String::new, |theirs| {
+            format!("{theirs} {unit} ({:.3})", ours as f64 / theirs as f64)
         })
     };
-    compare("checkpoint of one changed file", after_edit("\"$BELAY\" checkpoint"), after_edit(&commit));
-    compare(
-        "rewind of one changed file",
-        after_edit("\"$BELAY\" rewind -y"),
-        after_edit(&format!("{GIT} reset -q --hard; {GIT} clean -qfd")),
+    println!("| {what} | {ours} {unit} | {} | {} |", peer(git), peer(restic));
+}
+
+pub(crate) fn run() {
+    let world = World::new();
+    // Debian's ignore file would hide the whole tree from git. None trusts the times of files that were just written.
+    world.sh(&format!(
+        "tar -x --strip-components 1 -f $(ls /usr/src/linux-source-*.tar.xz | tail -n 1); rm .gitignore
+         {GIT} init -q; {RESTIC} init; sync; sleep 2"
+    ));
+    let files = world.sh("find . -type f | wc -l");
+    println!("| {} files | belay | shadow git | restic |\n|---|---|---|---|", files.trim());
+    let (commit, backup) = (format!("{GIT} add -A; {GIT} commit -qm step"), format!("{RESTIC} backup ."));
+    let belay = |line: &str| format!("/usr/bin/time -ao ../tmp/resident -f %M \"$BELAY\" {line}");
+    let once = |script: &str| {
+        world.sh("sync");
+        time(|| world.sh(script)).as_millis()
+    };
+    row(
+        "first checkpoint",
+        "ms",
+        once(&belay("sandbox create app --folder .")),
+        Some(once(&commit)),
+        Some(once(&backup)),
     );
+    let space = |name: &str| world.sh(&format!("du -sm ../{name} | cut -f 1")).trim().parse().unwrap();
+    row("space", "MiB", space("store"), Some(space("shadow")), Some(space("restic")));
+
+    world.sh("sync");
+    let after_edit = |script: &str, runs| -> u128 {
+        let edit = |_| -> Duration {
+            world.sh("echo $RANDOM >> kernel/sched/core.c");
+            time(|| world.sh(script))
+        };
+        median(runs, edit).as_millis()
+    };
+    let (saving, resetting) =
+        (after_edit(&commit, RUNS), after_edit(&format!("{GIT} reset -q --hard; {GIT} clean -qfd"), RUNS));
+    row(
+        "checkpoint of one changed file",
+        "ms",
+        after_edit(&belay("checkpoint"), RUNS),
+        Some(saving),
+        Some(after_edit(&backup, 3)),
+    );
+    row("rewind of one changed file", "ms", after_edit(&belay("rewind -y"), RUNS), Some(resetting), None);
+    let resident =
+        world.read("tmp/resident").lines().map(|line| line.parse::<u128>().unwrap()).max().unwrap();
+    row("peak resident memory", "MiB", resident >> 10, None, None);
 }

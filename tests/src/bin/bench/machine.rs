@@ -1,51 +1,205 @@
-//! A machine with Redis holding 100 MB, and one small command between checkpoints.
+//! A 1 GiB machine with Redis holding 100 MB, under each driver, beside QEMU's `savevm` and `loadvm`.
 
 use std::time::Duration;
 
-use belay_tests::World;
+use belay_tests::{KvmHost, Outcome, World};
+use serde::{Deserialize, Serialize};
 
-use crate::{median, percentile, time};
+use crate::savevm::Savevm;
+use crate::{median, time};
 
-const RUNS: usize = 9;
+/// The argument with which this program measures one driver, and prints its [`Figures`].
+pub(crate) const ONE_DRIVER: &str = "--one-driver";
+/// What is written to a file between checkpoints, and how often that is measured.
+const CHANGES: [(&str, usize, usize); 3] =
+    [("a line", 10, 9), ("4 MiB", 4 << 20, 3), ("32 MiB", 32 << 20, 3)];
+const KEYS: usize = 100_000;
 
-pub(crate) fn run() {
-    let world = World::with_image();
-    let create = |name: &str| world.json(&format!("sandbox create {name} --memory 1G"));
-    let is_emulated = create("web")["emulated"] == true;
-    let row = |what: &str, took: Duration| println!("| {what} | {} ms |", took.as_millis());
-    println!("| {} | Median of {RUNS} |\n|---|---|", if is_emulated { "Emulated" } else { "On KVM" });
-    let creation = median(RUNS, |_| {
-        let took = time(|| create("other"));
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Cost {
+    pub(crate) save: Duration,
+    pub(crate) pause: Duration,
+    pub(crate) rewind: Duration,
+    pub(crate) bytes: u64,
+    /// For the checkpoint and for the rewind: the pages that were copied, and those that had changed.
+    pages: [[u64; 2]; 2],
+}
+
+#[derive(Serialize, Deserialize)]
+struct Figures {
+    is_emulated: bool,
+    create: Duration,
+    costs: Vec<Cost>,
+    supervisor_mebibytes: u64,
+    /// The first of the costs, with four times as much in Redis.
+    crowded: Cost,
+}
+
+/// Saves and restores the machine `web`.
+pub(crate) trait Subject {
+    fn world(&self) -> &World;
+    fn save(&mut self, cost: &mut Cost);
+    fn go_back(&mut self, cost: &mut Cost);
+}
+
+impl Subject for World {
+    fn world(&self) -> &World {
+        self
+    }
+
+    fn save(&mut self, cost: &mut Cost) {
+        let mut printed = String::new();
+        cost.save = time(|| printed = self.run("--json checkpoint web"));
+        let saved: serde_json::Value = printed.parse().unwrap();
+        cost.pause = Duration::from_millis(saved["pause_ms"].as_u64().unwrap());
+        cost.bytes = saved["stored_bytes"].as_u64().unwrap();
+        cost.pages[0] = pages_in_last_trace(self);
+    }
+
+    fn go_back(&mut self, cost: &mut Cost) {
+        cost.rewind = time(|| self.run("rewind web -y")) + answer(self);
+        cost.pages[1] = pages_in_last_trace(self);
+    }
+}
+
+/// Of the newest checkpoint, with the rewind that it may be the guard of.
+fn pages_in_last_trace(world: &World) -> [u64; 2] {
+    let saved = world.json("checkpoint ls web");
+    let spans = world.json(&format!("trace show {}", saved.as_array().unwrap().last().unwrap()["trace_id"]));
+    let count = |name: &str, key: &str| -> u64 {
+        let named = spans.as_array().unwrap().iter().filter(|span| span["name"] == name);
+        named.map(|span| span["attributes"][key].as_u64().unwrap()).sum()
+    };
+    let written = count("write memory", "belay.pages");
+    [count("copy", "belay.pages") + written, count("compress", "belay.changed_pages") + written]
+}
+
+pub(crate) fn answer(world: &World) -> Duration {
+    time(|| world.run("exec web --no-checkpoint -- true"))
+}
+
+fn fill_redis(subject: &mut impl Subject, keys: usize) {
+    subject.world().inside(
+        "web",
+        &format!(
+            "pgrep redis || redis-server --daemonize yes --save '' --enable-debug-command yes
+             until redis-cli debug populate {keys} key 1000; do sleep 1; done"
+        ),
+    );
+    subject.save(&mut Cost::default());
+}
+
+/// Each figure is a median by itself.
+fn measure(subject: &mut impl Subject, (_, bytes, runs): (&str, usize, usize)) -> Cost {
+    let change = format!("head -c {bytes} /dev/urandom > /root/note");
+    let mut costs = vec![Cost::default(); runs];
+    // The first checkpoint after a rewind also has what that changed.
+    subject.world().inside("web", &change);
+    subject.save(&mut Cost::default());
+    for step in [Subject::save, Subject::go_back] {
+        for cost in &mut costs {
+            subject.world().inside("web", &change);
+            step(subject, cost);
+        }
+    }
+    Cost {
+        save: median(runs, |run| costs[run].save),
+        pause: median(runs, |run| costs[run].pause),
+        rewind: median(runs, |run| costs[run].rewind),
+        bytes: median(runs, |run| costs[run].bytes),
+        pages: [0, 1].map(|step| median(runs, |run| costs[run].pages[step])),
+    }
+}
+
+/// Resident, in all of its mappings but the guest's memory.
+fn supervisor_mebibytes(world: &World) -> u64 {
+    let maps =
+        std::fs::read_to_string(format!("/proc/{}/smaps", world.holder_of("supervisor.lock").unwrap()))
+            .unwrap();
+    let values = |key| {
+        maps.lines()
+            .filter_map(move |line| line.strip_prefix(key)?.trim_end_matches("kB").trim().parse::<u64>().ok())
+    };
+    values("Size:")
+        .zip(values("Rss:"))
+        .filter(|(size, _)| *size < 1 << 20)
+        .map(|(_, resident)| resident)
+        .sum::<u64>()
+        >> 10
+}
+
+fn figures(mut world: World) -> Figures {
+    let is_emulated = world.json("sandbox create web --memory 1G")["emulated"] == true;
+    let create = median(3, |_| {
+        let took = time(|| world.run("sandbox create other --memory 1G"));
         world.run("sandbox rm other -y");
         took
     });
-    row("`sandbox create`", creation);
+    fill_redis(&mut world, KEYS);
+    let costs = CHANGES.map(|change| measure(&mut world, change)).into();
+    let supervisor_mebibytes = supervisor_mebibytes(&world);
+    fill_redis(&mut world, 4 * KEYS);
+    Figures { is_emulated, create, costs, supervisor_mebibytes, crowded: measure(&mut world, CHANGES[0]) }
+}
 
-    world.inside("web", "redis-server --daemonize yes --save '' --enable-debug-command yes; until redis-cli debug populate 100000 key 1000; do sleep 1; done");
-    world.run("checkpoint web");
-    let change = |run: usize| world.inside("web", &format!("echo {run} > /root/note"));
-    let mut saved = Vec::new();
-    let checkpoint = |run| {
-        change(run);
-        time(|| saved.push(world.json("checkpoint web")))
-    };
-    row("`checkpoint`", median(RUNS, checkpoint));
-    let mut values = |field: &str| {
-        saved.sort_by_key(|checkpoint| checkpoint[field].as_u64());
-        saved[RUNS / 2][field].as_u64().unwrap()
-    };
-    row("of that, programs frozen", Duration::from_millis(values("pause_ms")));
-    println!("| stored for each checkpoint | {} KiB |", values("stored_bytes") >> 10);
-    let rewind = |run| {
-        change(run);
-        let rewound = time(|| world.run("rewind web -y"));
-        (rewound, rewound + time(|| world.run("exec web --no-checkpoint -- true")))
-    };
-    let (rewinds, answers) = (0..RUNS).map(rewind).unzip();
-    row("`rewind`", percentile(rewinds, 50));
-    row("`rewind`, until a command has answered", percentile(answers, 50));
-    row(
-        "`diff` of two checkpoints",
-        median(RUNS, |run| time(|| world.run(&format!("diff web {} {}", run + 1, run + 2)))),
+pub(crate) fn print_one_driver() {
+    println!("{}", serde_json::to_string(&figures(World::with_image())).unwrap());
+}
+
+pub(crate) fn run() {
+    let mut peer = Savevm::start();
+    fill_redis(&mut peer, KEYS);
+    let theirs = CHANGES.map(|change| measure(&mut peer, change));
+    drop(peer);
+    let mut world = World::with_image();
+    world.set("BELAY_DRIVER", "qemu");
+    let qemu = figures(world);
+    let accelerator = if qemu.is_emulated { "emulated" } else { "on KVM" };
+    println!(
+        "| Changed | | Until durable | Pause | Rewind, until an answer | Stored |\n|---|---|---|---|---|---|"
     );
+    for ((amount, ..), cost) in CHANGES.iter().zip(theirs) {
+        let [save, pause, rewind] = [cost.save, cost.pause, cost.rewind].map(|took| took.as_millis());
+        println!(
+            "| {amount} | `savevm`, {accelerator} | {save} ms | {pause} ms | {rewind} ms | {} MiB |",
+            cost.bytes >> 20
+        );
+    }
+    print_costs(&format!("`qemu`, {accelerator}"), &qemu, &theirs);
+
+    let host = KvmHost::find();
+    let kvm =
+        serde_json::from_str(&Outcome::of(host.own_program().arg(ONE_DRIVER)).succeeded(ONE_DRIVER)).unwrap();
+    print_costs(if host.is_lab { "`kvm`, in the lab" } else { "`kvm`" }, &kvm, &theirs);
+    print_details([&qemu, &kvm]);
+}
+
+fn print_costs(driver: &str, figures: &Figures, theirs: &[Cost]) {
+    for (((amount, ..), ours), theirs) in CHANGES.iter().zip(&figures.costs).zip(theirs) {
+        let times = [(ours.save, theirs.save), (ours.pause, theirs.pause), (ours.rewind, theirs.rewind)]
+            .map(|(ours, theirs)| format!("{} ms ({:.2})", ours.as_millis(), ours.div_duration_f64(theirs)));
+        let share = ours.bytes as f64 / theirs.bytes as f64;
+        println!("| {amount} | {driver} | {} | {} KiB ({share:.4}) |", times.join(" | "), ours.bytes >> 10);
+    }
+}
+
+fn print_details(drivers: [&Figures; 2]) {
+    println!("\n| | `qemu` | `kvm` |\n|---|---|---|");
+    let row = |what: &str, cell: &dyn Fn(&Figures) -> String| {
+        println!("| {what} | {} |", drivers.map(cell).join(" | "))
+    };
+    let pages = |[copied, changed]: [u64; 2]| {
+        format!("{copied} of {changed} ({:.2})", copied as f64 / changed as f64)
+    };
+    row("`sandbox create`", &|figures| format!("{} ms", figures.create.as_millis()));
+    for (index, (amount, ..)) in CHANGES.iter().enumerate() {
+        row(&format!("pages copied of those changed: checkpoint, {amount}"), &|figures| {
+            pages(figures.costs[index].pages[0])
+        });
+        row(&format!("the same: rewind, {amount}"), &|figures| pages(figures.costs[index].pages[1]));
+    }
+    row("the same: checkpoint, a line, with 400 MB in Redis", &|figures| pages(figures.crowded.pages[0]));
+    row("the supervisor, beyond the guest's memory", &|figures| {
+        format!("{} MiB", figures.supervisor_mebibytes)
+    });
 }

@@ -1,30 +1,35 @@
 //! The benchmarks. Each prints a Markdown table, and measures its peer in the same run.
 //!
-//! Arguments choose among `machine`, `sharing`, `folder`, `hook` and `dashboard`. Without any, all run.
+//! Arguments choose among [`ALL`]. Without any, all run.
 
 mod dashboard;
 mod folder;
+mod growth;
 mod hook;
 mod machine;
+mod savevm;
 mod sharing;
 
 use std::time::{Duration, Instant};
 
+const ALL: [(&str, fn()); 6] = [
+    ("machine", machine::run),
+    ("growth", growth::run),
+    ("sharing", sharing::run),
+    ("folder", folder::run),
+    ("hook", hook::run),
+    ("dashboard", dashboard::run),
+];
+
 fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).collect();
-    let all: [(&str, fn()); 5] = [
-        ("machine", machine::run),
-        ("sharing", sharing::run),
-        ("folder", folder::run),
-        ("hook", hook::run),
-        ("dashboard", dashboard::run),
-    ];
-    assert!(
-        wanted.iter().all(|name| all.iter().any(|(known, _)| known == name)),
-        "choose among machine, sharing, folder, hook and dashboard"
-    );
+    if wanted == [machine::ONE_DRIVER] {
+        return machine::print_one_driver();
+    }
+    let names = ALL.map(|(name, _)| name);
+    assert!(wanted.iter().all(|name| names.contains(&name.as_str())), "choose among {}", names.join(", "));
     for (name, run) in
-        all.into_iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name))
+        ALL.into_iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name))
     {
         println!("\n## {name}\n");
         run();
@@ -37,21 +42,11 @@ fn time<T>(work: impl FnOnce() -> T) -> Duration {
     started.elapsed()
 }
 
-fn percentile(mut samples: Vec<Duration>, percent: usize) -> Duration {
+fn percentile<T: Copy + Ord>(mut samples: Vec<T>, percent: usize) -> T {
     samples.sort();
     samples[(samples.len() * percent / 100).min(samples.len() - 1)]
 }
 
-fn median(runs: usize, sample: impl FnMut(usize) -> Duration) -> Duration {
+fn median<T: Copy + Ord>(runs: usize, sample: impl FnMut(usize) -> T) -> T {
     percentile((0..runs).map(sample).collect(), 50)
-}
-
-/// A table's row: belay's time, the peer's, and the ratio.
-fn compare(what: &str, ours: Duration, theirs: Duration) {
-    println!(
-        "| {what} | {} ms | {} ms | {:.2} |",
-        ours.as_millis(),
-        theirs.as_millis(),
-        ours.as_secs_f64() / theirs.as_secs_f64()
-    );
 }
