@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use belay_wire::inside::{AGENTS, BASHRC, PROGRAM};
+use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount, mount_move, mount_remount};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
@@ -140,12 +141,16 @@ fn mount_at(source: &str, target: &str, kind: &str, flags: MountFlags, options: 
     Ok(mount(source, target, kind, flags, options)?)
 }
 
-/// Devices appear a moment after their modules load.
+/// Devices appear a moment after their modules load, and their files a moment before they can be opened.
 fn when_present<T>(what: &str, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     let deadline = Instant::now() + Duration::from_secs(30);
+    let is_early = |error: &io::Error| {
+        error.kind() == io::ErrorKind::NotFound
+            || Errno::from_io_error(error).is_some_and(|code| [Errno::NXIO, Errno::NODEV].contains(&code))
+    };
     loop {
         match attempt() {
-            Err(error) if error.kind() == io::ErrorKind::NotFound && Instant::now() < deadline => {
+            Err(error) if is_early(&error) && Instant::now() < deadline => {
                 std::thread::sleep(Duration::from_millis(2));
             }
             result => return result.map_err(|error| io::Error::other(format!("{what}: {error}"))),

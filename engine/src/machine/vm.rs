@@ -23,6 +23,7 @@ use crate::error::{Error, Result};
 use crate::names::random;
 use crate::store::{BLOCK, Blocks, Sink, Writer, encode};
 
+const PANIC: &str = "Kernel panic";
 const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
 /// How long the guest may be silent while its disk is idle. A long flush gets up to [`MAX_WAIT`].
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -88,7 +89,15 @@ impl Vm {
             let booted = self.channel.expect(None);
             let socket = self.driver.boot(files, accelerator)?;
             self.connect(socket)?;
-            booted.recv_timeout(BOOT_TIMEOUT).map(drop).map_err(|_| self.failure("the machine did not boot"))
+            let deadline = Instant::now() + BOOT_TIMEOUT;
+            loop {
+                match booted.recv_timeout(Duration::from_secs(1)) {
+                    Ok(_) => return Ok(()),
+                    Err(RecvTimeoutError::Timeout)
+                        if Instant::now() < deadline && !self.driver.console().contains(PANIC) => {}
+                    Err(_) => return Err(self.failure("the machine did not boot")),
+                }
+            }
         })
     }
 
@@ -224,10 +233,8 @@ impl Vm {
     pub(super) fn failure(&self, what: &str) -> Error {
         let console = self.driver.console();
         let lines: Vec<&str> = console.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
-        let telling = lines
-            .iter()
-            .find(|line| line.starts_with("Error") || line.contains("Kernel panic"))
-            .or(lines.last());
+        let telling =
+            lines.iter().find(|line| line.starts_with("Error") || line.contains(PANIC)).or(lines.last());
         let message = telling.map_or_else(|| what.to_owned(), |line| format!("{what}: {line}"));
         Error::machine(message).with_hint("`belay doctor` checks what machines need")
     }
