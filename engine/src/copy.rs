@@ -89,8 +89,9 @@ impl Sandbox {
             return Err(Error::new(ErrorKind::UnknownPath, format!("cannot copy to {}", path.display())));
         };
         let reporter = &*self.engine.reporter;
-        let pack =
-            |pipe: &mut _| pack_tree(&mut Builder::new(pipe), &files, &node, Path::new(name), reporter);
+        let pack = |pipe: &mut _| {
+            pack_tree(&mut Builder::new(pipe), &files, &node, Path::new(name), Owners::Dropped, reporter)
+        };
         through_pipe(pack, |archive| unpack(archive, parent, &TreePath::default(), |_| Ok(())))
             .doing(format_args!("copy {source}"))?;
         Ok(path)
@@ -188,36 +189,53 @@ fn pack_host(
         builder.append_link(&mut header(EntryType::Symlink, mode, 0), name, source.read_link()?)?;
     } else if metadata.is_file() {
         let file = File::open(source).doing(format_args!("read {}", source.display()))?;
-        append_file(builder, name, mode, metadata.len(), file)?;
+        append_file(builder, name, header(EntryType::Regular, mode, metadata.len()), file)?;
     } else {
         reporter.notice(&format!("{} is not copied: it is a socket, pipe or device", source.display()));
     }
     Ok(())
 }
 
-fn pack_tree(
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Owners {
+    Kept,
+    Dropped,
+}
+
+pub(crate) fn pack_tree(
     builder: &mut Builder<impl Write>,
     files: &Files,
     node: &Node,
     name: &Path,
+    owners: Owners,
     reporter: &dyn Reporter,
 ) -> io::Result<()> {
     reporter.step("copying", 0, None)?;
+    let header = |kind, size| {
+        let mut header = header(kind, node.mode, size);
+        if owners == Owners::Kept {
+            header.set_uid(node.uid.into());
+            header.set_gid(node.gid.into());
+        }
+        header
+    };
     match node.kind {
         FileKind::Dir if name.components().count() <= MAX_DEPTH => {
-            builder.append_data(&mut header(EntryType::Directory, node.mode, 0), name, io::empty())?;
+            builder.append_data(&mut header(EntryType::Directory, 0), name, io::empty())?;
             for (child_name, child) in files.list(node)? {
-                pack_tree(builder, files, &child, &name.join(host_path(&child_name)), reporter)?;
+                pack_tree(builder, files, &child, &name.join(host_path(&child_name)), owners, reporter)?;
             }
         }
         FileKind::Symlink => {
             builder.append_link(
-                &mut header(EntryType::Symlink, node.mode, 0),
+                &mut header(EntryType::Symlink, 0),
                 name,
                 host_path(&files.link_target(node)?),
             )?;
         }
-        FileKind::File => append_file(builder, name, node.mode, node.size, files.open(node)?)?,
+        FileKind::File => {
+            append_file(builder, name, header(EntryType::Regular, node.size), files.open(node)?)?
+        }
         FileKind::Dir => reporter.notice(&format!("{} is not copied: nested too deeply", name.display())),
         FileKind::Other => {
             let why = node
@@ -229,16 +247,15 @@ fn pack_tree(
     Ok(())
 }
 
-/// The header has promised `size` bytes, so a file that shrinks meanwhile must not pass for whole.
+/// The header has promised a size, so a file that shrinks meanwhile must not pass for whole.
 fn append_file(
     builder: &mut Builder<impl Write>,
     name: &Path,
-    mode: u32,
-    size: u64,
+    mut header: Header,
     file: impl Read,
 ) -> io::Result<()> {
-    let mut data = file.take(size);
-    builder.append_data(&mut header(EntryType::Regular, mode, size), name, &mut data)?;
+    let mut data = file.take(header.size()?);
+    builder.append_data(&mut header, name, &mut data)?;
     match data.limit() {
         0 => Ok(()),
         _ => Err(io::Error::other(format!("{} shrank while it was read", name.display()))),

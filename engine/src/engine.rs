@@ -94,10 +94,25 @@ pub struct Engine {
 
 impl Engine {
     /// Creates the store if there is none.
-    pub fn open(mut host: Host) -> Result<Self> {
-        let store = Arc::new(Store::open(&host.store, host.limits)?);
+    pub fn open(host: Host) -> Result<Self> {
+        let mut store = Store::open(&host.store, host.limits)?;
+        store.impose_limits();
+        Ok(Self::with_store(host, store))
+    }
+
+    /// For a helper, whose idea of the limits may be out of date.
+    pub(crate) fn join(host: Host) -> Result<Self> {
+        Store::open(&host.store, host.limits).map(|store| Self::with_store(host, store))
+    }
+
+    fn with_store(mut host: Host, store: Store) -> Self {
         host.store = store.directory().to_owned();
-        Ok(Self { store, host: Arc::new(host), reporter: Arc::new(Silent), spans: Arc::default() })
+        Self {
+            store: Arc::new(store),
+            host: Arc::new(host),
+            reporter: Arc::new(Silent),
+            spans: Arc::default(),
+        }
     }
 
     #[must_use]

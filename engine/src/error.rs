@@ -44,6 +44,10 @@ pub enum ErrorKind {
     FolderGone,
     /// A host process is writing to a file that would be replaced.
     FileInUse,
+    /// A checkpoint that cannot be removed.
+    InUse,
+    /// A file to import is damaged, or is not what belay exports.
+    Archive,
     Machine,
     /// Saved memory does not load on this host.
     Incompatible,
@@ -93,6 +97,10 @@ impl Error {
     pub(crate) fn store(cause: impl Display) -> Self {
         Self::new(ErrorKind::Store, format!("cannot use the store: {cause}"))
             .with_hint("check its permissions and free space, or point BELAY_HOME at a writable directory")
+    }
+
+    pub(crate) fn archive(why: impl Display) -> Self {
+        Self::new(ErrorKind::Archive, why.to_string()).with_hint("copy the file again, or export it anew")
     }
 
     pub(crate) fn cancelled() -> Self {

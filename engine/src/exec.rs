@@ -317,6 +317,12 @@ pub fn quote(word: &[u8]) -> String {
     }
 }
 
+pub(crate) fn quote_all(paths: &[crate::TreePath]) -> String {
+    let word =
+        |path: &crate::TreePath| quote(if path.as_bytes().is_empty() { b"." } else { path.as_bytes() });
+    paths.iter().map(word).collect::<Vec<_>>().join(" ")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

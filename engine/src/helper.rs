@@ -19,6 +19,8 @@ pub const HELPER_COMMAND: &str = "__helper";
 pub(crate) enum Job {
     Supervise(Box<Launch>),
     MergePacks,
+    Thin,
+    Watch(SandboxId),
     /// One request from a program in a machine.
     Answer(SandboxId, Request),
     KeepTerminals(SandboxId),
@@ -34,23 +36,25 @@ pub fn run_helper(answer: impl FnOnce(Inside) -> Answer) -> Result<()> {
     match job {
         Job::Answer(sandbox, request) => {
             let recorder = Recorder::install(host.span_database());
-            machine::answer(&Engine::open(host)?, sandbox, request, &recorder, answer)
+            machine::answer(&Engine::join(host)?, sandbox, request, &recorder, answer)
         }
-        Job::KeepTerminals(sandbox) => crate::terminal::keep(&Engine::open(host)?.sandbox_by_id(sandbox)?),
+        Job::KeepTerminals(sandbox) => crate::terminal::keep(&Engine::join(host)?.sandbox_by_id(sandbox)?),
         Job::Supervise(launch) => {
             let recorder = Recorder::install(host.span_database());
-            machine::supervise(&Engine::open(host)?, *launch, &recorder)
+            machine::supervise(&Engine::join(host)?, *launch, &recorder)
         }
         // The store may have been deleted since, and opening would create it again.
-        Job::MergePacks if host.store.exists() => Engine::open(host)?.store.merge(),
-        Job::MergePacks => Ok(()),
+        _ if !host.store.exists() => Ok(()),
+        Job::MergePacks => Engine::join(host)?.store.merge(),
+        Job::Thin => Engine::join(host)?.thin(),
+        Job::Watch(sandbox) => crate::watch::folder(&Engine::join(host)?.sandbox_by_id(sandbox)?),
     }
 }
 
 impl Engine {
     /// The helper gets a session of its own, so closing the terminal does not end it.
     pub(crate) fn spawn_helper(&self, job: &Job, log: Stdio) -> Result<(ChildStdin, ChildStdout)> {
-        let host = Host { trace_parent: None, limits: self.store.limits(), ..Host::clone(&self.host) };
+        let host = Host { trace_parent: None, ..Host::clone(&self.host) };
         let mut command = Command::new(&host.program);
         let description = serde_json::to_vec(&(job, &host)).doing("describe a helper's job")?;
         command
@@ -70,10 +74,13 @@ impl Engine {
         Ok((input, output))
     }
 
-    /// Merging only saves time, so a checkpoint does not fail for want of it.
-    pub(crate) fn merge_packs_when_due(&self) {
-        if self.store.wants_merge() == Ok(true) {
-            let _ = self.spawn_helper(&Job::MergePacks, Stdio::null());
+    /// Merging saves time and thinning saves space, so a checkpoint does not fail for want of either.
+    pub(crate) fn tidy_when_due(&self) {
+        for (job, is_due) in [(Job::MergePacks, self.store.wants_merge()), (Job::Thin, self.claim_thinning())]
+        {
+            if is_due == Ok(true) {
+                let _ = self.spawn_helper(&job, Stdio::null());
+            }
         }
     }
 }

@@ -5,6 +5,8 @@
 //! [`Reporter`] takes what it has to say.
 
 mod agents;
+mod archive;
+mod copies;
 mod copy;
 mod diff;
 mod engine;
@@ -13,26 +15,31 @@ mod exec;
 mod folder;
 mod foreign_sqlite;
 mod fork;
+mod garbage;
 mod helper;
 mod lock;
 mod log;
 mod machine;
 mod names;
 mod packages;
+mod past;
 mod path;
 mod recorded;
 mod report;
 mod risk;
 mod sandbox;
+mod socket;
 mod step;
 mod store;
 mod terminal;
 mod timeline;
 mod tree;
+mod watch;
 
 pub use agents::{
     Agent, Caller, HookAnswer, HookEvent, Installed, PROJECT_MOUNT, Profile, Run, RunStep, SANDBOX_VARIABLE,
 };
+pub use archive::Exported;
 pub use belay_wire::TerminalSize;
 pub use belay_wire::inside::{
     Answer, BASHRC as MACHINE_BASHRC, PROGRAM as MACHINE_PROGRAM, RestoreCause, Restored,
@@ -44,7 +51,7 @@ pub use diff::{
 pub use engine::{Engine, Host};
 pub use error::{Context, Error, ErrorKind, Result};
 pub use exec::{Exec, Finished, Remote, Running, Streams, quote};
-pub use folder::FolderOptions;
+pub use folder::{FolderOptions, Forgotten};
 pub use helper::{HELPER_COMMAND, run_helper};
 pub use log::{LogEntry, LogKind, Verdict};
 pub use machine::{
@@ -53,6 +60,7 @@ pub use machine::{
 };
 pub use names::{CheckpointId, SandboxName};
 pub use packages::{Ecosystem, PackageChange, PackageEvent};
+pub use past::{Deleted, Hit, Query, Scope, Version};
 pub use path::TreePath;
 pub use recorded::Typed;
 pub use report::{Progress, Reporter};
@@ -60,6 +68,8 @@ pub use sandbox::{Sandbox, SandboxInfo, SandboxKind, SandboxState};
 pub use store::Limits;
 pub use terminal::{Shown, TerminalInput, TerminalView};
 pub use timeline::{
-    Cause, Checkpoint, Command, Moment, Moved, Preview, Rewind, RewindOptions, Timeline, Undo,
+    Cause, Checkpoint, Command, Moment, Moved, Preview, Pruning, Retention, Rewind, RewindOptions, Timeline,
+    Undo,
 };
 pub use tree::{Census, FileKind, Files, LeftOut, LeftOutReason, Node};
+pub use watch::{Watched, Watching};

@@ -46,6 +46,11 @@ impl TreePath {
         })
     }
 
+    /// For one that was read from an import, which need not be as this type promises.
+    pub(crate) fn is_clean_below(&self, root: &Self) -> bool {
+        root.resolve(&self.0).as_ref() == Some(self) && !self.0.contains(&0)
+    }
+
     pub fn is_root(&self) -> bool {
         self.0.is_empty() || self.0 == "/"
     }

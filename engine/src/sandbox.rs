@@ -16,8 +16,9 @@ use crate::machine::{self, Hardware, MachineSpec, MachineState, Mount, Publish, 
 use crate::names::{CheckpointId, SandboxName};
 use crate::path::TreePath;
 use crate::report::Reporter;
-use crate::store::{Json, Live, Time, at, private_directory};
-use crate::timeline::State;
+use crate::store::{Json, Rewrite, Time, at, private_directory};
+use crate::timeline::Retention;
+use crate::watch::Watched;
 
 /// Never reused, unlike a name.
 pub(crate) type SandboxId = i64;
@@ -89,6 +90,10 @@ pub struct SandboxInfo {
     /// What a machine may and may not reach.
     pub network: Vec<Rule>,
     pub published: Vec<Publish>,
+    pub watched: Watched,
+    /// Why watching is slow, or is not being done.
+    pub watch_problem: Option<String>,
+    pub retention: Retention,
 }
 
 impl std::fmt::Display for SandboxKind {
@@ -178,19 +183,6 @@ impl Engine {
             Ok(Sandbox { engine: self.clone(), id, name: name.parse()?, spec: Arc::new(spec) })
         };
         rows.into_iter().map(sandbox).collect()
-    }
-
-    /// Deletes stored data that nothing refers to.
-    pub(crate) fn collect_garbage(&self) -> Result<()> {
-        let store = &*self.store;
-        store.collect(&*self.reporter, |live: &mut Live| {
-            let states: Vec<Json<State>> = store.read(|db| {
-                let mut query = db.prepare("SELECT DISTINCT state FROM checkpoints")?;
-                Ok(query.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
-            })?;
-            states.iter().try_for_each(|Json(state)| state.mark(store, live))?;
-            machine::mark_in_use(self, live)
-        })
     }
 }
 
@@ -303,7 +295,11 @@ impl Sandbox {
             Spec::Folder(folder) => (folder.state(&self.name), None),
             Spec::Machine(_) => (machine::state(self)?, Some(self.machine_state(head)?)),
         };
+        let (watched, watch_problem) = self.watch_state(state)?;
         Ok(SandboxInfo {
+            watched,
+            watch_problem,
+            retention: self.retention()?,
             name: self.name.clone(),
             kind: self.kind(),
             state,
@@ -348,7 +344,7 @@ impl Sandbox {
     /// Deletes the sandbox and its history, and frees what only it stored. A host folder is not touched.
     pub fn remove(&self) -> Result<()> {
         self.unregister(self.lock()?)?;
-        if let Err(error) = self.engine.collect_garbage() {
+        if let Err(error) = self.engine.collect_garbage(Rewrite::WhereWorthwhile) {
             self.engine
                 .reporter
                 .notice(&format!("{} is removed, but its space was not freed: {error}", self.name));

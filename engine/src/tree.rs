@@ -69,12 +69,15 @@ pub enum LeftOutReason {
     ReadOnlyMount,
     /// An agent's settings, which would lose belay's hooks.
     Hooks,
+    /// Erased with `belay forget`.
+    Forgotten,
 }
 
 impl std::fmt::Display for LeftOutReason {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.pad(match self {
             Self::Excluded => "excluded",
+            Self::Forgotten => "forgotten",
             Self::Hooks => "it has belay's hooks",
             Self::Cache => "a cache directory",
             Self::Store => "belay's store",
@@ -118,6 +121,13 @@ pub struct Node {
     pub(crate) xattrs: Hash,
     #[serde(skip)]
     pub(crate) handle: Handle,
+}
+
+impl Node {
+    /// Times do not count.
+    pub(crate) fn differs_in_metadata(&self, other: &Self) -> bool {
+        (self.mode, self.uid, self.gid, self.xattrs) != (other.mode, other.uid, other.gid, other.xattrs)
+    }
 }
 
 /// What the tree that made a node needs to read it.
@@ -198,18 +208,38 @@ impl Files {
         if directory.kind == FileKind::Dir { self.tree.list(directory) } else { Ok(Vec::new()) }
     }
 
-    pub fn census(&self) -> Result<Census> {
-        let (mut census, mut pending) = (Census::default(), vec![(self.root.clone(), self.tree.root()?)]);
+    /// Visits what is at `top` and below it, in the order of names. `visit` says whether to enter a directory.
+    pub(crate) fn walk(
+        &self,
+        top: &TreePath,
+        visit: &mut dyn FnMut(&TreePath, &Node) -> Result<bool>,
+    ) -> Result<()> {
+        let mut pending = Vec::from_iter(self.find(top, false)?.map(|node| (top.clone(), node)));
+        // A guest's disk can hold a directory twice, or inside itself.
+        let mut entered = std::collections::HashSet::new();
         while let Some((path, node)) = pending.pop() {
-            match (node.left_out, node.kind) {
-                (Some(reason), _) => census.left_out.push(LeftOut { path, reason }),
-                (_, FileKind::Dir) if path.parts().count() > MAX_DEPTH => {}
-                (_, FileKind::Dir) => pending.extend(
+            if visit(&path, &node)?
+                && node.kind == FileKind::Dir
+                && !matches!(node.handle, Handle::Inode(number) if !entered.insert(number))
+            {
+                pending.extend(
                     self.list(&node)?.into_iter().rev().map(|(name, child)| (path.join(name), child)),
-                ),
-                _ => (census.files, census.bytes) = (census.files + 1, census.bytes + node.size),
+                );
             }
         }
+        Ok(())
+    }
+
+    pub fn census(&self) -> Result<Census> {
+        let mut census = Census::default();
+        self.walk(&self.root, &mut |path, node| {
+            match (node.left_out, node.kind) {
+                (Some(reason), _) => census.left_out.push(LeftOut { path: path.clone(), reason }),
+                (_, FileKind::Dir) => {}
+                _ => (census.files, census.bytes) = (census.files + 1, census.bytes + node.size),
+            }
+            Ok(true)
+        })?;
         Ok(census)
     }
 

@@ -92,7 +92,13 @@ fn an_agent_inside_can_rewind_itself_and_reaches_no_other_sandbox() {
     world.run("checkpoint project-agent");
     terminal.press("touch later\r").see(&["turn 3 ran"]);
     world.run("rewind project-agent -y --note 'not yet'");
-    terminal.see_no("turn 3").press("touch later\r").see(&["turn 3 denied", "not yet"]);
+    // A denial for another reason does not count as telling it.
+    world.configure("[store]\nmax_size = \"1M\"");
+    assert_has(&world.try_run("checkpoint project-agent").stderr, "over its limit");
+    terminal.see_no("turn 3").press("rm -r data\r").see(&["turn 3 denied", "over its limit"]);
+    world.configure("");
+    world.run("checkpoint project-agent");
+    terminal.press("touch later\r").see(&["turn 4 denied", "not yet"]);
     assert_eq!(world.sh("ls"), "claude\ndata\n");
 }
 

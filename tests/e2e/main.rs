@@ -1,6 +1,7 @@
 //! End-to-end tests of the real binary.
 
 mod agent_run;
+mod archive;
 mod built_image;
 mod cli;
 mod dashboard;
@@ -22,12 +23,16 @@ mod mcp;
 mod mounts;
 mod network;
 mod packages;
+mod past;
 mod random_history;
 mod real_agents;
+mod restore;
+mod retention;
 mod terminal;
 mod terminal_pane;
 mod traces;
 mod undo;
+mod watch;
 mod workloads;
 
 use serde_json::Value;
@@ -59,4 +64,18 @@ fn seeded(cases: u32) -> proptest::test_runner::Config {
 /// How often a test repeats itself: `few` times, unless `BELAY_ROUNDS` asks for a soak.
 fn rounds(few: usize) -> usize {
     std::env::var("BELAY_ROUNDS").map_or(few, |rounds| rounds.parse().unwrap())
+}
+
+/// The numbers of a sandbox's checkpoints, oldest first.
+fn numbers(world: &belay_tests::World, sandbox: &str) -> Vec<u64> {
+    let ids = fields(&world.json(&format!("checkpoint ls {sandbox}")), &["id"]);
+    ids.iter().map(|id| id.rsplit('-').next().unwrap().parse().unwrap()).collect()
+}
+
+/// The command must fail, and say `why`.
+#[track_caller]
+fn assert_refused(world: &belay_tests::World, line: &str, why: &str) {
+    let outcome = world.try_run(line);
+    assert_ne!(outcome.code, 0, "{line}");
+    assert_has(&outcome.stderr, why);
 }

@@ -96,12 +96,13 @@ proptest! {
     #![proptest_config(crate::seeded(60))]
 
     #[test]
-    fn every_saved_state_comes_back_exactly(tree in prop::collection::vec(edit(), 0..15), steps in prop::collection::vec(step(), 1..40)) {
+    fn every_saved_state_comes_back_exactly(tree in prop::collection::vec(edit(), 0..15), steps in prop::collection::vec(step(), 1..40), is_watched: bool) {
         let world = World::new();
         let root = world.project();
         let look = || [Times::With, Times::Without].map(|times| inventory(&root, times));
         tree.iter().for_each(|(name, edit)| drop(apply(&root, name, edit)));
         world.track();
+        is_watched.then(|| world.run("watch --detach"));
         let mut seen = HashMap::from([("app-ckpt-0".to_owned(), look())]);
         let (mut ids, mut redoable) = (vec!["app-ckpt-0".to_owned()], Vec::new());
         let id = |value: &serde_json::Value| value.as_str().unwrap().to_owned();

@@ -293,14 +293,17 @@ impl World {
 }
 
 impl Drop for World {
-    /// Machines outlive commands, so they are ended here, even after a failed test.
+    /// Machines and watchers outlive commands, so they are ended here, even after a failed test.
     fn drop(&mut self) {
         let _ = fs::set_permissions(self.store(), fs::Permissions::from_mode(0o700));
         let listed: Value =
             serde_json::from_str(&self.try_run("sandbox ls --json").stdout).unwrap_or_default();
-        for machine in listed.as_array().into_iter().flatten().filter(|sandbox| sandbox["state"] == "running")
-        {
-            self.try_run(&format!("sandbox rm -y {}", machine["name"]));
+        for sandbox in listed.as_array().into_iter().flatten() {
+            if sandbox["state"] == "running" {
+                self.try_run(&format!("sandbox rm -y {}", sandbox["name"]));
+            } else if sandbox["watched"] == "everything" {
+                self.try_run(&format!("watch --stop {}", sandbox["name"]));
+            }
         }
         let _ = self.namespaces.take().map(|mut holder| holder.wait());
     }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use crate::Attributes;
 
 /// A stored span. Ids are lower-case hex.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Span {
     pub trace_id: String,
     pub span_id: String,
@@ -20,7 +20,7 @@ pub struct Span {
     pub events: Vec<SpanEvent>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     Unset,

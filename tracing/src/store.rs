@@ -1,5 +1,6 @@
 //! Spans in an SQLite database of their own, so that recording one never waits for a checkpoint's sync.
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use rusqlite::{Connection, Row, TransactionBehavior, params};
 use rustix::process::{Pid, test_kill_process};
 use serde_json::Value;
 
-use crate::{PROLONGS, SANDBOX, Span, Status, TraceSummary, open_database};
+use crate::{CHECKPOINT, PROLONGS, SANDBOX, Span, Status, TraceSummary, open_database};
 
 const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS spans (
@@ -82,6 +83,46 @@ impl SpanStore {
             }
         }
         Ok(transaction.commit()?)
+    }
+
+    /// Adds spans from another store, whose sandbox `old` is `new` here. A trace that was here before stays as it is.
+    ///
+    /// `fresh` gathers the ids of the others, from one call to the next.
+    pub fn adopt(
+        &mut self,
+        spans: Vec<Span>,
+        [old, new]: [&str; 2],
+        fresh: &mut HashSet<String>,
+    ) -> Result<(), Error> {
+        let mut kept = Vec::new();
+        for span in spans {
+            if !fresh.contains(&span.trace_id) {
+                self.0
+                    .execute("INSERT OR IGNORE INTO sandbox_traces VALUES (?, ?)", [new, &span.trace_id])?;
+                if self
+                    .0
+                    .prepare_cached("SELECT 1 FROM spans WHERE trace_id = ?")?
+                    .exists([&span.trace_id])?
+                {
+                    continue;
+                }
+                fresh.insert(span.trace_id.clone());
+            }
+            let rename = |(name, value): (&str, &Value)| {
+                let value = match (name, value.as_str().and_then(|text| text.strip_prefix(old))) {
+                    (SANDBOX, _) => new.into(),
+                    (CHECKPOINT, Some(rest)) => format!("{new}{rest}").into(),
+                    _ => value.clone(),
+                };
+                (name.to_owned(), value)
+            };
+            kept.push(Span {
+                attributes: span.attributes.iter().map(rename).collect(),
+                end: span.end.or(Some(span.start)),
+                ..span
+            });
+        }
+        self.put(&kept)
     }
 
     /// A sandbox's traces, oldest first.

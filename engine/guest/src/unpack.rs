@@ -1,4 +1,4 @@
-//! Unpacks a tar archive: a layer of an image, or what `belay cp` sends.
+//! Unpacks a tar archive: a layer of an image, or what `belay cp` or `belay restore` sends.
 
 use std::collections::HashSet;
 use std::error::Error;
@@ -8,7 +8,8 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use rustix::fs::{CWD, FileType, Mode, XattrFlags};
+use belay_wire::{REPLACEMENT, REPLACEMENT_IS_WHOLE};
+use rustix::fs::{CWD, FileType, Mode, RenameFlags, XattrFlags};
 use tar::{Archive, Entry};
 
 const WHITEOUT: &[u8] = b".wh.";
@@ -19,6 +20,21 @@ pub(crate) fn unpack(input: impl Read, into: &[u8]) -> io::Result<()> {
     let into = Path::new(OsStr::from_bytes(into));
     fs::create_dir_all(into)?;
     each_entry(input, |entry| write(entry, into))
+}
+
+/// Unpacks beside `path` first, so that a failure leaves it as it was.
+pub(crate) fn replace(input: impl Read, path: &[u8]) -> io::Result<()> {
+    let path = Path::new(OsStr::from_bytes(path));
+    let spare = path.with_file_name(".belay-restore");
+    let swap = || {
+        unpack(input, spare.as_os_str().as_bytes())?;
+        fs::remove_file(spare.join(REPLACEMENT_IS_WHOLE))?;
+        let flags =
+            if path.symlink_metadata().is_ok() { RenameFlags::EXCHANGE } else { RenameFlags::empty() };
+        Ok(rustix::fs::renameat_with(CWD, spare.join(REPLACEMENT), CWD, path, flags)?)
+    };
+    remove(&spare)?;
+    swap().and(remove(&spare))
 }
 
 /// Whiteouts hide only what earlier layers brought, wherever they stand in this one.

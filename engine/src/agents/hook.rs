@@ -80,8 +80,9 @@ impl Engine {
                     Some(restored) if event.is_before_tool() => {
                         let denial = notice::denial(&restored.text);
                         // The call is denied whether or not that can be written down.
-                        let _ =
-                            session.and_then(|session| session.deny(&event.line(&session.sandbox), &denial));
+                        let _ = session.and_then(|session| {
+                            session.forget_notices().and(session.deny(&event.line(&session.sandbox), &denial))
+                        });
                         Ok(HookAnswer::Deny(denial))
                     }
                     // It was recorded the first time.

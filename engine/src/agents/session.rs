@@ -164,14 +164,9 @@ impl Session {
         saved.map(drop)
     }
 
-    /// Records that a call was denied. The agent has then heard all that it was to be told.
+    /// Records that a call was denied.
     pub(super) fn deny(&self, line: &str, reason: &str) -> Result<()> {
-        self.write(|db| {
-            if self.is_inside {
-                notice::take(db, self.id, self.subagent.as_deref())?;
-            }
-            self.log_denial(db, line, reason)
-        })
+        self.write(|db| self.log_denial(db, line, reason))
     }
 
     /// For a call that gets no row. Returns the denial, if it must be denied.
@@ -198,14 +193,17 @@ impl Session {
     }
 
     /// The user has cut in, so its open calls may have run in part. They end here, and later edits are not theirs.
-    pub(super) fn interrupt(&self, save: impl Fn() -> Result<u64>) -> Result<()> {
+    pub(super) fn interrupt(&self, save: impl FnOnce() -> Result<u64>) -> Result<()> {
         self.follow_moves()?;
         let open: Vec<Command> = self.sandbox.engine.store.read(|db| {
             let mut query = db.prepare(&format!("SELECT id FROM commands WHERE is_saved AND {OPEN}"))?;
             query.query_map([self.id], |row| row.get(0))?.map(|id| self.sandbox.command(db, id?)).collect()
         })?;
+        if open.is_empty() {
+            return Ok(());
+        }
+        let after = save()?;
         for command in open {
-            let after = save()?;
             if self.sandbox.may_have_run(&command, Moment::Checkpoint(after))? {
                 let sql = "UPDATE commands SET ended_at = ?, after = ? WHERE id = ? AND ended_at IS NULL";
                 self.write(|db| Ok(db.execute(sql, (Time::now(), after, command.id))?))?;
@@ -225,7 +223,7 @@ impl Session {
         if self.is_inside { Ok(()) } else { self.write(|db| Ok(db.execute(&sql, [self.id]).map(drop)?)) }
     }
 
-    /// It has moved the sandbox itself, and needs no telling.
+    /// It knows of the last move, and needs no telling.
     pub(super) fn forget_notices(&self) -> Result<()> {
         self.write(|db| notice::take(db, self.id, self.subagent.as_deref()).map(drop))
     }

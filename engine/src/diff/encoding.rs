@@ -25,7 +25,7 @@ impl Encoding {
 }
 
 /// Judges by a file's start alone.
-pub(super) fn is_binary(start: &[u8]) -> bool {
+pub(crate) fn is_binary(start: &[u8]) -> bool {
     let start = &start[..start.len().min(SNIFFED)];
     match start {
         [0xff, 0xfe, rest @ ..] | [0xfe, 0xff, rest @ ..] => rest.as_chunks().0.contains(&[0, 0]),

@@ -95,8 +95,7 @@ pub(crate) fn walk_changes(
                 let differs = a.kind != FileKind::Dir
                     && !is_same
                     && (a.size != b.size || old.tree.content_id(a)? != new.tree.content_id(b)?);
-                let metadata = ((a.mode, a.uid, a.gid, a.xattrs) != (b.mode, b.uid, b.gid, b.xattrs))
-                    .then_some(Change::Metadata);
+                let metadata = a.differs_in_metadata(b).then_some(Change::Metadata);
                 (a.kind, if differs { Some(Change::Modified) } else { metadata }, !is_same)
             }
             (Some(gone), None) => (gone.kind, Some(Change::Removed), true),

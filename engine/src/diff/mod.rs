@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use belay_wire::Process;
 pub use content::{ContentDiff, Detail, DiffOptions};
-pub(crate) use encoding::decode_text;
+pub(crate) use encoding::{decode_text, is_binary};
 pub(crate) use files::walk_changes;
 pub use files::{Change, FileChange};
 pub use noise::Noise;
@@ -86,7 +86,7 @@ impl View {
         }
     }
 
-    fn files(&self) -> Files {
+    pub(crate) fn files(&self) -> Files {
         match &self.backing {
             Backing::Folder(folder) => {
                 Files { tree: Arc::<FolderView>::clone(folder), root: TreePath::default() }
@@ -180,7 +180,13 @@ impl Sandbox {
         Ok(self.walk(from, to)?.files)
     }
 
-    fn walk(&self, from: &View, to: &View) -> Result<files::Changes> {
+    /// Like [`changed_files`](Self::changed_files), with renames.
+    pub(crate) fn changed_and_renamed(&self, from: &View, to: &View) -> Result<Vec<FileChange>> {
+        let mut files = self.changed_files(from, to)?;
+        renames::detect(&mut files, &from.files(), &to.files()).map(|()| files)
+    }
+
+    pub(crate) fn walk(&self, from: &View, to: &View) -> Result<files::Changes> {
         let (old, new, reporter) = (from.files(), to.files(), &*self.engine.reporter);
         match (&from.backing, &to.backing) {
             (Backing::Machine(a, _), Backing::Machine(b, _)) => {

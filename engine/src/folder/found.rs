@@ -1,7 +1,6 @@
-//! A folder as a scan saw it. It becomes a [`Snapshot`], and is kept as the cache for the next scan.
+//! A folder as a scan saw it. It becomes a [`Snapshot`], and is kept in the [`cache`](super::cache).
 
 use std::collections::HashMap;
-use std::path::Path;
 
 use bstr::{BStr, BString};
 use rayon::prelude::*;
@@ -11,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::snapshot::{Body, Entry, FileTime, Meta, Snapshot};
 use crate::error::Result;
 use crate::path::TreePath;
-use crate::store::{Content, Hash, Sink, decode, encode};
+use crate::store::{Content, Sink, Store};
 use crate::tree::LeftOutReason;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -24,11 +23,22 @@ pub(super) struct Found {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum What {
     File(FoundFile),
-    /// Sorted by name.
-    Dir(Vec<Found>),
+    Dir(FoundDir),
     Symlink(BString),
     Fifo,
     LeftOut(LeftOutReason),
+    /// Not looked at, since a watcher knows it to be as it was.
+    Kept(Body),
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(super) struct FoundDir {
+    /// Sorted by name.
+    pub(super) children: Vec<Found>,
+    /// Set if an equal stamp will mean equal names.
+    pub(super) stamp: Option<Stamp>,
+    /// As a snapshot has it. Never set above a hard link, whose entry depends on other directories.
+    pub(super) body: Option<Body>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -71,26 +81,51 @@ impl Found {
 
     pub(super) fn children(&self) -> &[Self] {
         match &self.what {
-            What::Dir(children) => children,
+            What::Dir(directory) => &directory.children,
             _ => &[],
         }
     }
 
-    pub(super) fn child(&self, name: &BStr) -> Option<&Self> {
-        let children = self.children();
-        children.binary_search_by(|child| BStr::new(&child.name).cmp(name)).ok().map(|index| &children[index])
-    }
-
-    /// Whether nothing differs but the times of directories and links.
+    /// Whether both are known to make the same entry.
     pub(super) fn is_like(&self, other: &Self) -> bool {
         let is_same = match (&self.what, &other.what) {
-            (What::Dir(a), What::Dir(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.is_like(b)),
-            (What::File(a), What::File(b)) => a == b,
+            (What::Dir(a), What::Dir(b)) => a.body == b.body,
+            (What::File(a), What::File(b)) => (a.content, a.size) == (b.content, b.size),
             (What::Symlink(a), What::Symlink(b)) => a == b,
             (What::LeftOut(a), What::LeftOut(b)) => a == b,
             (a, b) => matches!((a, b), (What::Fifo, What::Fifo)),
         };
-        is_same && self.name == other.name && self.meta.timeless() == other.meta.timeless()
+        is_same && self.stands_alone() && self.name == other.name && self.meta == other.meta
+    }
+
+    /// Whether its entry is known without regard to the rest of the folder.
+    fn stands_alone(&self) -> bool {
+        match &self.what {
+            What::File(file) => !file.has_other_names,
+            What::Dir(directory) => directory.body.is_some(),
+            _ => true,
+        }
+    }
+
+    /// Forgets all that `saved` does not hold.
+    pub(super) fn keep_within(&mut self, saved: Option<&Entry>, store: &Store) -> Result<()> {
+        let body = saved.map(|saved| &saved.body);
+        match &mut self.what {
+            What::File(file) => {
+                file.is_settled &=
+                    matches!(body, Some(Body::File { content, .. }) if *content == file.content)
+            }
+            What::Dir(directory) if body.is_none() || directory.body.as_ref() != body => {
+                directory.body = None;
+                let entries = saved.map_or(Ok(Vec::new()), |saved| saved.children(store))?;
+                for child in &mut directory.children {
+                    let place = entries.binary_search_by(|entry| entry.name.cmp(&child.name));
+                    child.keep_within(place.ok().map(|index| &entries[index]), store)?;
+                }
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
     /// Visits everything below this directory, which is at `path`, with the path of its parent.
@@ -103,7 +138,7 @@ impl Found {
         }
     }
 
-    pub(super) fn snapshot(&self, exists: bool, sink: &dyn Sink) -> Result<Snapshot> {
+    pub(super) fn snapshot(&mut self, exists: bool, sink: &dyn Sink) -> Result<Snapshot> {
         let mut left_out = Vec::new();
         let (mut firsts, mut links) = (Links::new(), Links::new());
         self.walk(&TreePath::default(), &mut |parent, found| match &found.what {
@@ -121,58 +156,29 @@ impl Found {
     }
 
     /// As an entry by itself, without its hard links.
-    pub(super) fn entry(&self, sink: &dyn Sink) -> Result<Entry> {
+    pub(super) fn entry(&mut self, sink: &dyn Sink) -> Result<Entry> {
         self.encode(&Links::new(), sink)
     }
 
-    fn encode(&self, links: &Links, sink: &dyn Sink) -> Result<Entry> {
-        let body = match &self.what {
+    fn encode(&mut self, links: &Links, sink: &dyn Sink) -> Result<Entry> {
+        let body = match &mut self.what {
             What::File(file) => {
                 let link =
                     file.has_other_names.then(|| links.get(&(file.stamp.inode, file.content))).flatten();
                 Body::File { size: file.size, content: file.content, link: link.cloned() }
             }
-            What::Dir(children) => {
+            What::Dir(FoundDir { body: Some(body), .. }) | What::Kept(body) => body.clone(),
+            What::Dir(directory) => {
                 let entries: Result<Vec<Entry>> =
-                    children.par_iter().map(|child| child.encode(links, sink)).collect();
-                Body::directory(&entries?, sink)?
+                    directory.children.par_iter_mut().map(|child| child.encode(links, sink)).collect();
+                let body = Body::directory(&entries?, sink)?;
+                directory.body = directory.children.iter().all(Self::stands_alone).then(|| body.clone());
+                body
             }
             What::Symlink(target) => Body::Symlink(target.clone()),
             What::Fifo => Body::Fifo,
             What::LeftOut(reason) => Body::LeftOut(*reason),
         };
         Ok(Entry { name: self.name.clone(), meta: self.meta.clone(), body })
-    }
-}
-
-/// The last saved scan. Losing it costs only time, so it is checked on reading and never synced.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Cache {
-    /// A checkpoint that holds every content named here, and that checkpoint's snapshot.
-    pub(super) vouched_by: (u64, Hash),
-    pub(super) root: Found,
-    /// That snapshot is head's, and may be used again if only the times of directories have changed.
-    #[serde(skip)]
-    pub(super) may_stand: bool,
-}
-
-impl Cache {
-    pub(super) fn read(path: &Path) -> Option<Self> {
-        let bytes = std::fs::read(path).ok()?;
-        let (checksum, body) = bytes.split_first_chunk()?;
-        (Self::checksum(body) == *checksum).then(|| decode(body).ok()).flatten()
-    }
-
-    pub(super) fn write(&self, path: &Path) -> std::io::Result<()> {
-        let body = encode(self);
-        let staged = path.with_extension("new");
-        std::fs::write(&staged, [&Self::checksum(&body)[..], &body].concat())?;
-        // Renaming over a file makes ext4 flush it first, and that is not needed here.
-        let _ = std::fs::remove_file(path);
-        std::fs::rename(staged, path)
-    }
-
-    fn checksum(body: &[u8]) -> [u8; 16] {
-        twox_hash::XxHash3_128::oneshot(body).to_le_bytes()
     }
 }

@@ -1,10 +1,14 @@
 //! Host directories: a folder sandbox's root, and a machine's mounts. Each is [`tracked`] in the same way.
 //!
-//! A [`scan`] finds what is there, and [`mod@save`] makes a [`snapshot`] of it. To go back, [`mod@rewind`] makes a
+//! A [`scan`] finds what is there, and [`mod@save`] makes a [`snapshot`] of it. The [`cache`] spares it
+//! most reading, and in a [`watched`] directory most looking. To go back, [`mod@rewind`] makes a
 //! [`plan`] from the live snapshot to the target's, and [`restore`] carries it out.
 
+mod cache;
 mod duplicate;
+mod forget;
 mod found;
+mod graft;
 pub(crate) mod handles;
 mod materialize;
 mod plan;
@@ -13,22 +17,29 @@ mod revert;
 mod rewind;
 mod root;
 mod rules;
+mod sanitize;
 mod save;
 mod scan;
 pub(crate) mod snapshot;
 mod tracked;
 mod view;
+mod watched;
 mod writers;
 
 use std::path::Path;
 
+pub(crate) use cache::mend_caches;
 pub(crate) use duplicate::duplicate;
+pub use forget::Forgotten;
+pub(crate) use graft::graft;
 pub(crate) use rewind::{put_back, rewind};
 use root::Root;
+pub(crate) use sanitize::Sanitizer;
 pub(crate) use save::{checkpoint, save};
 use serde::{Deserialize, Serialize};
-pub(crate) use tracked::{Scans, Tracked, name_largest};
+pub(crate) use tracked::{Scans, Tracked, differs_from_head, name_largest};
 pub(crate) use view::{FolderView, same_subtree};
+pub(crate) use watched::Base;
 
 use crate::engine::Engine;
 use crate::error::{Error, Result};
@@ -77,6 +88,12 @@ impl FolderSpec {
         hidden.sort();
         hidden.dedup();
         Self { hidden, ..self }
+    }
+
+    /// For one from an import, which is yet to be given a root.
+    pub(crate) fn confine(&mut self) -> Result<()> {
+        self.hidden.clear();
+        self.filters().map(drop)
     }
 
     pub(crate) fn with_root(&self, path: &Path) -> Result<Self> {

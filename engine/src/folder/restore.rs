@@ -15,7 +15,7 @@ use rayon::prelude::*;
 use rustix::fs::{AtFlags, Mode, RenameFlags, fchmod, renameat, renameat_with, unlinkat};
 use rustix::io::Errno;
 
-use super::found::{Found, What};
+use super::found::{Found, FoundDir, What};
 use super::handles;
 use super::materialize::Materializer;
 use super::plan::{DirectoryPlan, Swap};
@@ -97,7 +97,8 @@ impl<'a> Restore<'a> {
             let handle = open(&self.writer, directory)?;
             for (index, Swap { name, old, .. }) in directory.swaps.iter().enumerate() {
                 let path = directory.path.join(name);
-                let Some(found) = scanner.one(&handle, spare(&self.token, index).as_bstr(), &path)? else {
+                let Some(mut found) = scanner.one(&handle, spare(&self.token, index).as_bstr(), &path)?
+                else {
                     continue;
                 };
                 if !old
@@ -243,7 +244,7 @@ fn matches_saved(found: &Found, saved: &Entry, store: &Store, with_meta: bool) -
         (What::File(file), Body::File { content, .. }) => file.content == *content,
         (What::Symlink(a), Body::Symlink(b)) => a == b,
         (What::Fifo, Body::Fifo) | (What::LeftOut(_), Body::LeftOut(_)) => true,
-        (What::Dir(children), Body::Dir { .. }) => {
+        (What::Dir(FoundDir { children, .. }), Body::Dir { .. }) => {
             let saved = saved.children(store)?;
             children.iter().try_fold(true, |all, child| {
                 match saved.binary_search_by(|entry| entry.name.cmp(&child.name)) {
@@ -264,7 +265,7 @@ fn delete(parent: &OwnedFd, found: &Found) -> io::Result<()> {
         What::LeftOut(reason) if *reason != LeftOutReason::Discarded => {
             Err(io::Error::other(format!("{name} is {reason}")))
         }
-        What::Dir(children) => {
+        What::Dir(FoundDir { children, .. }) => {
             let directory = handles::open_dir(parent, name)?;
             handles::make_writable(&directory)?;
             children.par_iter().map(|child| delete(&directory, child)).reduce(|| Ok(()), Result::and)?;

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::path::TreePath;
 use crate::sandbox::Sandbox;
 use crate::store::{Sink, Store, Writer, encode};
-use crate::timeline::{Capture, Cause, Draft, State, insert_checkpoint};
+use crate::timeline::{Cause, Draft, State, insert_target};
 
 /// One path before the command, after it, and now.
 type Versions = [Option<Entry>; 3];
@@ -28,15 +28,8 @@ pub(super) fn without(sandbox: &Sandbox, [before, after, guard]: [u64; 3], actor
     let roots = [&old, &made, &live].map(|snapshot| Some(snapshot.root.clone()));
     let root = revert(store, &writer, roots, false)?.unwrap_or_else(|| live.root.clone());
     let reverted = Snapshot { root, exists: old.exists || live.exists, ..live };
-    let draft = Draft::new(Cause::Undo, actor);
     let state = State::Folder(writer.put_node(&encode(&reverted))?);
-    let capture = draft.span(&sandbox.name).in_scope(|| Capture::new(state, started, Vec::new()));
-    writer.commit(|db, bytes| {
-        let number = insert_checkpoint(db, sandbox.id, &draft, &capture, bytes)?;
-        // It becomes head only once the files are as it has them.
-        db.execute("UPDATE sandboxes SET head = ? WHERE id = ?", (guard, sandbox.id))?;
-        Ok(number)
-    })
+    insert_target(sandbox, writer, &Draft::new(Cause::Undo, actor), state, started)
 }
 
 fn revert(store: &Store, sink: &dyn Sink, versions: Versions, is_in_git: bool) -> Result<Option<Entry>> {

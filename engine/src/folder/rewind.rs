@@ -132,13 +132,7 @@ pub(crate) fn put_back(
             }
             Err(error) => {
                 let roll_back = |(restore, root): (Restore, _)| {
-                    restore.roll_back(&Scanner::new(
-                        root,
-                        store.directory(),
-                        &[],
-                        &Unsaved::default(),
-                        &Silent,
-                    )?)
+                    restore.roll_back(&Scanner::new(root, store, &[], &Unsaved::default(), &Silent)?)
                 };
                 let undone: Vec<Result<()>> = restores.into_iter().zip(&roots).map(roll_back).collect();
                 Err(give_up(error, undone.into_iter().collect()))
@@ -209,7 +203,7 @@ fn check_writers(plan: &Plan, folder: &Tracked) -> Result<()> {
     // What this process has open belongs to its own guest, which is rewound too.
     let is_affected =
         |open: &writers::OpenForWriting| open.pid != std::process::id() && plan.replaces(&open.path);
-    match writers::open_for_writing(folder.spec.root.path()).into_iter().find(is_affected) {
+    match writers::survey(folder.spec.root.path()).open.into_iter().find(is_affected) {
         Some(writers::OpenForWriting { path, pid, program }) => Err(Error::new(
             ErrorKind::FileInUse,
             format!("{program} (pid {pid}) has {} open for writing", folder.place.below(&path)),
@@ -235,8 +229,7 @@ fn save_late_edits(
     let (mut snapshots, mut paths) = (state.snapshots(), Vec::<TreePath>::new());
     for ((job, root), restore) in jobs.iter().zip(roots).zip(restores) {
         let discard = job.folder.own(&wanted.options.discard);
-        let late =
-            restore.inspect(&Scanner::new(root, store.directory(), &discard, &writer, &Silent)?, &writer)?;
+        let late = restore.inspect(&Scanner::new(root, store, &discard, &writer, &Silent)?, &writer)?;
         if !late.is_empty() {
             let saved = &job.live.snapshot;
             let root = saved.root.with(store, &writer, 0, &late.iter().collect::<Vec<_>>())?;

@@ -82,6 +82,11 @@ impl IgnoreChain<'_> {
     }
 }
 
+/// Whether a file of this name has a say in what is left out.
+pub(super) fn is_rule_file(name: &[u8]) -> bool {
+    [IGNORE_FILE, CACHE_TAG].iter().chain(&PYTHON_MARKERS).any(|known| known.as_bytes() == name)
+}
+
 /// Virtual environments carry the tag too, but what is installed in them is worth undoing.
 pub(super) fn is_disposable_cache(directory: BorrowedFd) -> bool {
     read_start(directory, CACHE_TAG, CACHE_SIGNATURE.len() as u64)

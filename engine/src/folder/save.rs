@@ -46,7 +46,7 @@ impl Engine {
             })?;
             let sandbox = self.sandbox_by_id(id)?;
             private_directory(&sandbox.directory())?;
-            scans.remember(&sandbox, 0)?;
+            scans.remember(&sandbox, 0);
             Ok(sandbox)
         })
     }
@@ -74,28 +74,37 @@ pub(crate) fn save(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath]) -> Re
         }?;
         let head = sandbox.head_number()?;
         let state = sandbox.state(head)?;
-        let scans =
-            Scans::take(sandbox, discard, (draft.cause == Cause::Command).then_some(&state), &writer)?;
+        let scans = Scans::take(sandbox, discard, &writer)?;
         let number = if writer.is_store_whole() && can_reuse(engine, &state, &scans, draft.cause) {
             tracing::Span::current()
                 .record(belay_tracing::CHECKPOINT, sandbox.name.checkpoint(head).to_string());
+            if scans.has_new_bases(sandbox)? {
+                // Otherwise the next scan looks at the same paths again.
+                let _ = writer.commit(|db, _| scans.record_bases(db, sandbox.id));
+            }
             head
         } else {
             let capture = Capture::new(state.with_snapshots(&scans.snapshots()), started, scans.warnings());
-            let record = |db: &_, bytes| insert_checkpoint(db, sandbox.id, draft, &capture, bytes);
+            let record = |db: &_, bytes| {
+                scans.record_bases(db, sandbox.id)?;
+                insert_checkpoint(db, sandbox.id, draft, &capture, bytes)
+            };
             traced(tracing::info_span!("sync"), || writer.commit(record))?
         };
-        scans.remember(sandbox, number).map(|()| number)
+        scans.remember(sandbox, number);
+        Ok(number)
     };
     let saved = traced(engine.continuing(draft.span(&sandbox.name)), attempt);
-    engine.merge_packs_when_due();
+    engine.tidy_when_due();
+    // `sandbox show` says so if it stays away.
+    let _ = sandbox.revive_watcher();
     saved.map_err(|error| name_largest(error, sandbox, draft.cause == Cause::Rewind, discard))
 }
 
 fn can_reuse(engine: &Engine, head: &State, scans: &Scans, cause: Cause) -> bool {
     scans.0.iter().all(|(folder, scan)| match (cause, head.snapshot(folder.slot)) {
         // A rewind and `git status` both change times, and neither is a step worth a row.
-        (Cause::Command, Ok(head)) => engine
+        (Cause::Command | Cause::Watch, Ok(head)) => engine
             .store
             .get_value::<Snapshot>(head)
             .is_ok_and(|head| head.differs_only_in_times(&scan.snapshot)),

@@ -5,23 +5,23 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use bstr::{BStr, BString, ByteSlice};
+use bstr::{BStr, ByteSlice};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 use rustix::fs::{FileType, Stat, fstat, readlinkat};
 use rustix::io::Errno;
 
-use super::found::{Cache, Found, FoundFile, Stamp, What};
+use super::found::{Found, FoundDir, FoundFile, Stamp, What};
 use super::restore::is_spare;
 use super::rules::{CACHE_TAG, IGNORE_FILE, IgnoreChain, Patterns, is_disposable_cache};
-use super::snapshot::{FileTime, Meta, Snapshot};
-use super::{FolderSpec, handles, writers};
-use crate::engine::Engine;
+use super::snapshot::{Entry, FileTime, Meta, Snapshot};
+use super::watched::{Base, Dirty};
+use super::{FolderSpec, handles};
 use crate::error::{Context, Error, Result};
 use crate::path::TreePath;
 use crate::report::Reporter;
-use crate::store::{Content, Hash, Sink, encode};
+use crate::store::{Content, Hash, Sink, Store, encode};
 use crate::tree::{LeftOutReason, MAX_DEPTH};
 
 const ATTEMPTS: usize = 3;
@@ -40,8 +40,9 @@ pub(super) struct Scanner<'a> {
     filters: Option<Filters>,
     discard: &'a [TreePath],
     device: u64,
+    store: &'a Store,
     /// The device and inode of the store's directory.
-    store: (u64, u64),
+    store_identity: (u64, u64),
     mapped: HashSet<u64>,
     started: Timestamp,
     seen: AtomicU64,
@@ -53,6 +54,49 @@ pub(super) struct Notes {
     pub(super) warnings: Vec<String>,
     /// The files that had to be read, with their contents.
     pub(super) read: Vec<(Content, TreePath)>,
+    pub(super) bytes_read: u64,
+    /// How many paths were looked at.
+    pub(super) seen: u64,
+}
+
+/// What a path is known to have been.
+#[derive(Clone, Copy)]
+pub(super) enum Known<'a> {
+    /// From an earlier walk, if anything.
+    Cached(Option<&'a Found>),
+    /// A directory that is as it was, apart from the dirty paths.
+    Patch(&'a Entry, &'a Dirty),
+}
+
+/// A name in a directory being scanned.
+enum Member<'a> {
+    Look(&'a BStr, Known<'a>),
+    Keep(&'a Entry),
+}
+
+impl<'a> Member<'a> {
+    /// Sorted by name.
+    fn of_patch(saved: &'a [Entry], dirty: &'a Dirty) -> Vec<Self> {
+        let look = |(name, dirty): (&'a bstr::BString, &'a Dirty)| {
+            let entry = saved.binary_search_by(|entry| entry.name.cmp(name)).ok().map(|at| &saved[at]);
+            let directory = entry.filter(|entry| entry.is_dir() && !dirty.is_deep);
+            Self::Look(
+                name.as_bstr(),
+                directory.map_or(Known::Cached(dirty.seen.as_ref()), |entry| Known::Patch(entry, dirty)),
+            )
+        };
+        let kept = saved.iter().filter(|entry| !dirty.children.contains_key(&entry.name)).map(Self::Keep);
+        let mut members: Vec<Self> = kept.chain(dirty.children.iter().map(look)).collect();
+        members.sort_by_key(Self::name);
+        members
+    }
+
+    fn name(&self) -> &'a BStr {
+        match self {
+            Self::Look(name, _) => name,
+            Self::Keep(entry) => entry.name.as_bstr(),
+        }
+    }
 }
 
 /// A directory being scanned.
@@ -70,53 +114,39 @@ pub(super) struct Scan {
     pub(super) snapshot: Snapshot,
     pub(super) hash: Hash,
     pub(super) notes: Notes,
+    /// Every path was looked at.
+    pub(super) is_walk: bool,
+    pub(super) base: Option<Base>,
 }
 
 impl Scan {
-    /// `root` is `None` if the folder was deleted.
-    pub(super) fn run(
-        engine: &Engine,
-        spec: &FolderSpec,
-        root: Option<&OwnedFd>,
-        cache: Option<&Cache>,
-        discard: &[TreePath],
-        sink: &dyn Sink,
-    ) -> Result<Self> {
-        let Some(root) = root else {
-            let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-            let meta = Meta { mode: 0o755, uid, gid, ..Meta::default() };
-            return Self::of(
-                Found { name: "".into(), meta, what: What::Dir(Vec::new()) },
-                false,
-                Notes::default(),
-                sink,
-            );
-        };
-        let plain = Scanner::new(root, engine.store.directory(), discard, sink, &*engine.reporter)?;
-        let scanner = Scanner { filters: Some(spec.filters()?), mapped: writers::mapped_inodes(), ..plain };
-        let place = Place { handle: root, path: &TreePath::default(), depth: 0, ignore: None };
-        let found = scanner
-            .directory(place, BStr::new(""), cache.map(|cache| &cache.root))
-            .doing("read the folder")?;
-        let notes = scanner.notes.into_inner();
-        // Most hooks find nothing new, and need no snapshot made to tell.
-        match cache.filter(|cache| cache.may_stand && notes.read.is_empty() && cache.root.is_like(&found)) {
-            Some(Cache { vouched_by: (_, hash), .. }) => {
-                Ok(Self { found, snapshot: engine.store.get_value(*hash)?, hash: *hash, notes })
-            }
-            None => Self::of(found, true, notes, sink),
-        }
+    pub(super) fn of_deleted(sink: &dyn Sink) -> Result<Self> {
+        let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let meta = Meta { mode: 0o755, uid, gid, ..Meta::default() };
+        Self::of(
+            Found { name: "".into(), meta, what: What::Dir(FoundDir::default()) },
+            false,
+            Notes::default(),
+            sink,
+        )
     }
 
     /// Of a directory that cannot be reached, for the reason in `warning`.
     pub(super) fn unknown(warning: String, sink: &dyn Sink) -> Result<Self> {
-        let notes = Notes { warnings: vec![warning], read: Vec::new() };
+        let notes = Notes { warnings: vec![warning], ..Notes::default() };
         Self::of(Found::left_out(BStr::new(""), LeftOutReason::Unreadable), true, notes, sink)
     }
 
-    fn of(found: Found, exists: bool, notes: Notes, sink: &dyn Sink) -> Result<Self> {
+    fn of(mut found: Found, exists: bool, notes: Notes, sink: &dyn Sink) -> Result<Self> {
         let snapshot = found.snapshot(exists, sink)?;
-        Ok(Self { hash: sink.put_node(&encode(&snapshot))?, found, snapshot, notes })
+        Ok(Self {
+            hash: sink.put_node(&encode(&snapshot))?,
+            found,
+            snapshot,
+            notes,
+            is_walk: true,
+            base: None,
+        })
     }
 
     /// `place` is where the sandbox has the directory.
@@ -142,19 +172,20 @@ impl<'a> Scanner<'a> {
     /// It takes everything, whatever the rules say.
     pub(super) fn new(
         root: &OwnedFd,
-        store: &std::path::Path,
+        store: &'a Store,
         discard: &'a [TreePath],
         sink: &'a dyn Sink,
         reporter: &'a dyn Reporter,
     ) -> Result<Self> {
-        let store = rustix::fs::stat(store).map_err(crate::store::at(store))?;
+        let own = rustix::fs::stat(store.directory()).map_err(crate::store::at(store.directory()))?;
         Ok(Self {
             sink,
             reporter,
             filters: None,
             discard,
             device: fstat(root).doing("read the folder")?.st_dev,
-            store: (store.st_dev, store.st_ino),
+            store,
+            store_identity: (own.st_dev, own.st_ino),
             started: Timestamp::now(),
             mapped: HashSet::new(),
             seen: AtomicU64::new(0),
@@ -162,17 +193,52 @@ impl<'a> Scanner<'a> {
         })
     }
 
+    /// It follows a folder's rules, and distrusts the stamps of the `mapped` inodes.
+    pub(super) fn with_rules(self, spec: &FolderSpec, mapped: HashSet<u64>) -> Result<Self> {
+        Ok(Self { filters: Some(spec.filters()?), mapped, ..self })
+    }
+
+    pub(super) fn run(self, root: &OwnedFd, known: Known) -> Result<Scan> {
+        let place = Place { handle: root, path: &TreePath::default(), depth: 0, ignore: None };
+        let found = self.directory(place, BStr::new(""), known).doing("read the folder")?;
+        let notes = Notes { seen: self.seen.into_inner(), ..self.notes.into_inner() };
+        Ok(Scan { is_walk: matches!(known, Known::Cached(_)), ..Scan::of(found, true, notes, self.sink)? })
+    }
+
     /// Scans what is now called `name` in `parent`, and belongs at `path`.
     pub(super) fn one(&self, parent: &OwnedFd, name: &BStr, path: &TreePath) -> Result<Option<Found>> {
         let place =
             Place { handle: parent, path, depth: path.parts().count().saturating_sub(1), ignore: None };
-        self.entry(place, name, path, None)
+        self.entry(place, name, path, Known::Cached(None))
     }
 
-    fn directory(&self, place: Place, name: &BStr, cached: Option<&Found>) -> io::Result<Found> {
+    fn directory(&self, place: Place, name: &BStr, known: Known) -> io::Result<Found> {
         let stat = fstat(place.handle)?;
-        let names = handles::names(place.handle)?;
-        let has = |name: &str| names.binary_search(&BString::from(name)).is_ok();
+        let stamp = Stamp::of(&stat);
+        let cached = if let Known::Cached(Some(Found { what: What::Dir(cached), .. })) = known {
+            Some(cached)
+        } else {
+            None
+        };
+        let earlier = cached.map_or(&[][..], |cached| &cached.children);
+        let (listed, saved);
+        let members: Vec<Member> = match known {
+            Known::Patch(entry, dirty) => {
+                saved = entry.children(self.store)?;
+                Member::of_patch(&saved, dirty)
+            }
+            _ if cached.is_some_and(|cached| cached.stamp == Some(stamp)) => earlier
+                .iter()
+                .map(|child| Member::Look(child.name.as_bstr(), Known::Cached(Some(child))))
+                .collect(),
+            _ => {
+                listed = handles::names(place.handle)?;
+                let find =
+                    |name| earlier.binary_search_by(|child| child.name.cmp(name)).ok().map(|at| &earlier[at]);
+                listed.iter().map(|name| Member::Look(name.as_bstr(), Known::Cached(find(name)))).collect()
+            }
+        };
+        let has = |name: &str| members.binary_search_by_key(&BStr::new(name), Member::name).is_ok();
         let mut own_patterns = None;
         if let Some(filters) = &self.filters {
             let is_included =
@@ -194,32 +260,37 @@ impl<'a> Scanner<'a> {
         let own_chain = own_patterns.as_ref().map(|patterns| IgnoreChain { patterns, outer: place.ignore });
         let place = Place { ignore: own_chain.as_ref().or(place.ignore), ..place };
 
-        let seen = self.seen.fetch_add(names.len() as u64, Ordering::Relaxed);
-        self.reporter.step("scanning files", seen, None)?;
-        let scan = |name: &BString| {
-            self.entry(
-                place,
-                name.as_bstr(),
-                &place.path.join(name),
-                cached.and_then(|dir| dir.child(name.as_bstr())),
-            )
+        let looked_at = members.iter().filter(|member| matches!(member, Member::Look(..))).count();
+        self.reporter.step(
+            "scanning files",
+            self.seen.fetch_add(looked_at as u64, Ordering::Relaxed),
+            None,
+        )?;
+        let scan = |member: &Member| match *member {
+            Member::Look(name, known) => self.entry(place, name, &place.path.join(name), known).transpose(),
+            Member::Keep(Entry { name, meta, body }) => {
+                Some(Ok(Found { name: name.clone(), meta: meta.clone(), what: What::Kept(body.clone()) }))
+            }
         };
-        let children: Result<Vec<Found>> =
-            names.par_iter().filter_map(|name| scan(name).transpose()).collect();
+        let children: Vec<Found> = match looked_at {
+            0 | 1 => members.iter().filter_map(scan).collect::<Result<_>>(),
+            _ => members.par_iter().filter_map(scan).collect(),
+        }?;
+        let is_same =
+            children.len() == earlier.len() && children.iter().zip(earlier).all(|(a, b)| a.is_like(b));
+        let directory = FoundDir {
+            stamp: self.is_settled(stamp).then_some(stamp),
+            body: cached.filter(|_| is_same).and_then(|cached| cached.body.clone()),
+            children,
+        };
         let meta = handles::meta(&stat, handles::user_xattrs(place.handle)?);
-        Ok(Found { name: name.into(), meta, what: What::Dir(children?) })
+        Ok(Found { name: name.into(), meta, what: What::Dir(directory) })
     }
 
     /// `None` if it has vanished.
-    fn entry(
-        &self,
-        parent: Place,
-        name: &BStr,
-        path: &TreePath,
-        cached: Option<&Found>,
-    ) -> Result<Option<Found>> {
+    fn entry(&self, parent: Place, name: &BStr, path: &TreePath, known: Known) -> Result<Option<Found>> {
         for _ in 0..ATTEMPTS {
-            let error = match self.try_entry(parent, name, path, cached).map_err(io::Error::downcast::<Error>)
+            let error = match self.try_entry(parent, name, path, known).map_err(io::Error::downcast::<Error>)
             {
                 Ok(found) => return Ok(Some(found)),
                 Err(Ok(ours)) => return Err(ours),
@@ -240,13 +311,7 @@ impl<'a> Scanner<'a> {
         Ok(Some(Found::left_out(name, LeftOutReason::Unreadable)))
     }
 
-    fn try_entry(
-        &self,
-        parent: Place,
-        name: &BStr,
-        path: &TreePath,
-        cached: Option<&Found>,
-    ) -> io::Result<Found> {
+    fn try_entry(&self, parent: Place, name: &BStr, path: &TreePath, known: Known) -> io::Result<Found> {
         let stat = handles::stat(parent.handle, name)?;
         if let Some(reason) = self.reason_to_leave_out(parent, path, &stat) {
             return Ok(Found::left_out(name, reason));
@@ -255,10 +320,10 @@ impl<'a> Scanner<'a> {
         match handles::kind(&stat) {
             FileType::Directory => {
                 let handle = &handles::open_dir(parent.handle, name)?;
-                self.directory(Place { handle, path, depth: parent.depth + 1, ..parent }, name, cached)
+                self.directory(Place { handle, path, depth: parent.depth + 1, ..parent }, name, known)
             }
-            FileType::RegularFile => match cached {
-                Some(Found { what: What::File(file), meta, .. })
+            FileType::RegularFile => match known {
+                Known::Cached(Some(Found { what: What::File(file), meta, .. }))
                     if file.is_settled
                         && file.stamp == Stamp::of(&stat)
                         && !self.mapped.contains(&stat.st_ino) =>
@@ -283,7 +348,7 @@ impl<'a> Scanner<'a> {
                 || parent.ignore.is_some_and(|chain| chain.excludes(path, is_dir))
         };
         // Only directories are compared by device: overlayfs gives files the device of their layer.
-        let reason = if (stat.st_dev, stat.st_ino) == self.store {
+        let reason = if (stat.st_dev, stat.st_ino) == self.store_identity {
             LeftOutReason::Store
         } else if self.filters.as_ref().is_some_and(|filters| filters.hidden.contains(path)) {
             LeftOutReason::Settings
@@ -323,13 +388,13 @@ impl<'a> Scanner<'a> {
             let meta = handles::meta(&stat, handles::user_xattrs(&file)?);
             let mut notes = self.notes.lock();
             notes.read.push((content, path.clone()));
+            notes.bytes_read += size;
             if !held_still {
                 notes
                     .warnings
                     .push(format!("{path} kept changing while it was read, so its copy may be mixed"));
             }
-            let is_recent = self.is_recent(stamp.mtime) || self.is_recent(stamp.ctime);
-            let is_settled = held_still && !is_recent && !self.mapped.contains(&stamp.inode);
+            let is_settled = held_still && self.is_settled(stamp) && !self.mapped.contains(&stamp.inode);
             let what = What::File(FoundFile {
                 size,
                 content,
@@ -339,6 +404,10 @@ impl<'a> Scanner<'a> {
             });
             return Ok(Found { name: name.into(), meta, what });
         }
+    }
+
+    fn is_settled(&self, stamp: Stamp) -> bool {
+        !self.is_recent(stamp.mtime) && !self.is_recent(stamp.ctime)
     }
 
     /// Whether a later write could still be given this same time.

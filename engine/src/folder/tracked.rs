@@ -1,20 +1,27 @@
 //! A host directory that a sandbox saves: a folder sandbox's root, or one of a machine's mounts.
 
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::FolderSpec;
-use super::found::Cache;
-use super::scan::Scan;
+use rusqlite::Connection;
+use tracing::field::Empty;
+
+use super::cache::Cache;
+use super::scan::{Known, Scan, Scanner};
 use super::view::{FolderView, Unsaved};
+use super::watched::{Base, Watched};
+use super::{FolderSpec, writers};
 use crate::engine::{Engine, traced};
 use crate::error::{Error, ErrorKind, Result};
 use crate::names::SandboxName;
 use crate::path::TreePath;
-use crate::sandbox::{Sandbox, Spec};
+use crate::sandbox::{Sandbox, SandboxId, Spec};
 use crate::store::{Hash, Sink, Store, Writer};
 use crate::timeline::State;
+
+/// What reading a file again on each of the next few scans costs, in paths written to the cache.
+const PATHS_PER_READ: u64 = 2000;
+const BYTES_PER_PATH: u64 = 64;
 
 pub(crate) struct Tracked {
     /// Its place among the snapshots of each checkpoint.
@@ -53,8 +60,7 @@ impl Tracked {
     /// As it is. Nothing is written to the store.
     pub(crate) fn look(&self, sandbox: &Sandbox) -> Result<FolderView> {
         let mut unsaved = Unsaved::default();
-        let cache = self.read_cache(sandbox);
-        let (scan, root) = self.scan(&sandbox.engine, &sandbox.name, cache.as_ref(), &[], &unsaved)?;
+        let (scan, root) = self.scan(&sandbox.engine, &sandbox.name, Some(sandbox), &[], &unsaved)?;
         (unsaved.files, unsaved.root) = (scan.notes.read.into_iter().collect(), root);
         Ok(FolderView::new(&sandbox.engine.store, self.slot, scan.snapshot, unsaved))
     }
@@ -65,18 +71,19 @@ impl Tracked {
     }
 
     /// A machine must be saved even if a mount was moved or unmounted, so that mount counts as unknown.
+    ///
+    /// `past` is the sandbox, if its earlier scans can be relied on.
     fn scan(
         &self,
         engine: &Engine,
         name: &SandboxName,
-        cache: Option<&Cache>,
+        past: Option<&Sandbox>,
         discard: &[TreePath],
         sink: &dyn Sink,
     ) -> Result<(Scan, Option<OwnedFd>)> {
         match self.spec.root.open(name) {
-            Ok(root) => {
-                Ok((Scan::run(engine, &self.spec, root.as_ref(), cache, &self.own(discard), sink)?, root))
-            }
+            Ok(Some(root)) => Ok((self.read(engine, &root, past, &self.own(discard), sink)?, Some(root))),
+            Ok(None) => Ok((Scan::of_deleted(sink)?, None)),
             Err(error) if !self.place.is_root() => {
                 let warning =
                     error.hint().map_or_else(|| error.to_string(), |hint| format!("{error}; {hint}"));
@@ -86,14 +93,31 @@ impl Tracked {
         }
     }
 
-    fn read_cache(&self, sandbox: &Sandbox) -> Option<Cache> {
-        let cache = Cache::read(&self.cache_file(sandbox))?;
-        let (number, snapshot) = cache.vouched_by;
-        (sandbox.state(number).and_then(|state| state.snapshot(self.slot)) == Ok(snapshot)).then_some(cache)
-    }
-
-    fn cache_file(&self, sandbox: &Sandbox) -> PathBuf {
-        sandbox.directory().join(format!("stat-cache-{}", self.slot))
+    fn read(
+        &self,
+        engine: &Engine,
+        root: &OwnedFd,
+        past: Option<&Sandbox>,
+        discard: &[TreePath],
+        sink: &dyn Sink,
+    ) -> Result<Scan> {
+        let scanner = |mapped| {
+            Scanner::new(root, &engine.store, discard, sink, &*engine.reporter)?
+                .with_rules(&self.spec, mapped)
+        };
+        let walk = || {
+            let cache = past.and_then(|sandbox| Cache::read(sandbox, self.slot));
+            scanner(writers::mapped_inodes())?
+                .run(root, Known::Cached(cache.as_ref().map(|cache| &cache.root)))
+        };
+        let Some(watched) =
+            past.filter(|_| discard.is_empty()).and_then(|sandbox| Watched::ask(sandbox, self, root))
+        else {
+            return walk();
+        };
+        let mut scan =
+            watched.patch(&engine.store, scanner(watched.mapped.clone())?, root)?.map_or_else(walk, Ok)?;
+        watched.conclude(&mut scan, sink).map(|()| scan)
     }
 }
 
@@ -101,48 +125,53 @@ impl Tracked {
 pub(crate) struct Scans(pub(super) Vec<(Tracked, Scan)>);
 
 impl Scans {
-    /// With `reusable`, a directory that differs from that state only in times may be given as it is there.
-    pub(crate) fn take(
-        sandbox: &Sandbox,
-        discard: &[TreePath],
-        reusable: Option<&State>,
-        writer: &Writer,
-    ) -> Result<Self> {
-        let cache = |folder: &Tracked| {
-            let cache = folder.read_cache(sandbox).filter(|_| writer.is_store_whole())?;
-            Some(Cache {
-                may_stand: reusable
-                    .is_some_and(|state| state.snapshot(folder.slot) == Ok(cache.vouched_by.1)),
-                ..cache
-            })
-        };
-        Self::run(&sandbox.engine, &sandbox.name, &sandbox.current()?.spec, cache, discard, writer)
+    pub(crate) fn take(sandbox: &Sandbox, discard: &[TreePath], writer: &Writer) -> Result<Self> {
+        let past = writer.is_store_whole().then_some(sandbox);
+        Self::run(&sandbox.engine, &sandbox.name, &sandbox.current()?.spec, past, discard, writer)
     }
 
     /// For a sandbox that does not exist yet.
     pub(crate) fn first(engine: &Engine, name: &SandboxName, spec: &Spec, writer: &Writer) -> Result<Self> {
-        Self::run(engine, name, spec, |_| None, &[], writer)
+        Self::run(engine, name, spec, None, &[], writer)
     }
 
     fn run(
         engine: &Engine,
         name: &SandboxName,
         spec: &Spec,
-        cache: impl Fn(&Tracked) -> Option<Cache>,
+        past: Option<&Sandbox>,
         discard: &[TreePath],
         writer: &Writer,
     ) -> Result<Self> {
         let scan = |folder: Tracked| {
             let place = (!folder.place.is_root()).then(|| folder.place.to_string());
-            let phase =
-                tracing::info_span!("scan", belay.mount = place, belay.files_read = tracing::field::Empty);
-            let (scan, _) = traced(phase.clone(), || {
-                folder.scan(engine, name, cache(&folder).as_ref(), discard, writer)
-            })?;
-            phase.record("belay.files_read", scan.notes.read.len() as i64);
+            let phase = tracing::info_span!(
+                "scan",
+                belay.mount = place,
+                belay.paths = Empty,
+                belay.files_read = Empty
+            );
+            let (scan, _) = traced(phase.clone(), || folder.scan(engine, name, past, discard, writer))?;
+            phase
+                .record("belay.paths", scan.notes.seen as i64)
+                .record("belay.files_read", scan.notes.read.len() as i64);
             Ok((folder, scan))
         };
         spec.folders().into_iter().map(scan).collect::<Result<_>>().map(Self)
+    }
+
+    /// Whether a watcher has told of writes since the last scan that was recorded.
+    pub(super) fn has_new_bases(&self, sandbox: &Sandbox) -> Result<bool> {
+        Ok(self.0.iter().any(|(_, scan)| scan.base.is_some()) && Base::all(sandbox)? != self.bases())
+    }
+
+    /// Part of the transaction that commits the scans' writer.
+    pub(crate) fn record_bases(&self, db: &Connection, sandbox: SandboxId) -> Result<()> {
+        Base::set_all(db, sandbox, &self.bases())
+    }
+
+    fn bases(&self) -> Vec<Option<Base>> {
+        self.0.iter().map(|(_, scan)| scan.base).collect()
     }
 
     pub(crate) fn snapshots(&self) -> Vec<Hash> {
@@ -153,17 +182,33 @@ impl Scans {
         self.0.iter().flat_map(|(folder, scan)| scan.warnings(&folder.place)).collect()
     }
 
-    /// Checkpoint `number` holds all that was found.
-    pub(crate) fn remember(self, sandbox: &Sandbox, number: u64) -> Result<()> {
-        // Entries of deleted files may stay in a cache: they are looked up by names that exist.
-        for (folder, scan) in self.0.into_iter().filter(|(_, scan)| !scan.notes.read.is_empty()) {
-            let vouched_by = (number, sandbox.state(number)?.snapshot(folder.slot)?);
-            // The checkpoint is saved. Without a cache the next one is only slower.
-            let _ =
-                Cache { vouched_by, root: scan.found, may_stand: false }.write(&folder.cache_file(sandbox));
+    /// Checkpoint `number` holds all the contents that were found.
+    pub(crate) fn remember(self, sandbox: &Sandbox, number: u64) {
+        for (folder, Scan { found, notes, is_walk, .. }) in self.0 {
+            // In a large folder, reading a few files again is quicker than writing the whole cache.
+            if is_walk
+                && notes.read.len() as u64 * PATHS_PER_READ + notes.bytes_read / BYTES_PER_PATH > notes.seen
+            {
+                // The checkpoint is saved. Without a cache the next one is only slower.
+                let _ = Cache::write(sandbox, folder.slot, found, number);
+            }
         }
-        Ok(())
     }
+}
+
+/// Whether a host directory differs from head in more than times.
+pub(crate) fn differs_from_head(sandbox: &Sandbox) -> Result<bool> {
+    let head = sandbox.state(sandbox.head_number()?)?;
+    for folder in sandbox.current()?.spec.folders() {
+        if !folder
+            .view(&sandbox.engine.store, &head)?
+            .snapshot
+            .differs_only_in_times(&folder.look(sandbox)?.snapshot)
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// Adds to a "store full" error which new paths in host directories are filling it.

@@ -26,8 +26,15 @@ pub(super) fn mapped_inodes() -> HashSet<u64> {
         .collect()
 }
 
-/// Files under `root` whose writers would not notice them being replaced. Appending to a log is let be.
-pub(super) fn open_for_writing(root: &Path) -> Vec<OpenForWriting> {
+pub(super) struct Writers {
+    /// Files whose writers would not notice them being replaced. Appending to a log is let be.
+    pub(super) open: Vec<OpenForWriting>,
+    /// As from [`mapped_inodes`].
+    pub(super) mapped: HashSet<u64>,
+}
+
+/// Of the files under `root`.
+pub(super) fn survey(root: &Path) -> Writers {
     let of_process = |pid: u32| {
         let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
         let written = descriptors.filter_map(|fd| {
@@ -38,16 +45,18 @@ pub(super) fn open_for_writing(root: &Path) -> Vec<OpenForWriting> {
             (flags.intersects(OFlags::WRONLY | OFlags::RDWR) && !flags.contains(OFlags::APPEND))
                 .then_some(target)
         });
-        let paths = written.chain(writable_mappings(pid).into_iter().map(|(_, path)| path));
+        let (inodes, mapped): (Vec<u64>, Vec<PathBuf>) = writable_mappings(pid).into_iter().unzip();
+        let paths = written.chain(mapped);
         let found = paths.filter_map(|path| {
             let path = TreePath::default().resolve(path_bytes(path.strip_prefix(root).ok()?))?;
             let program =
                 fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default().trim().to_owned();
             Some(OpenForWriting { path, pid, program })
         });
-        found.collect::<Vec<_>>()
+        (found.collect::<Vec<_>>(), inodes)
     };
-    pids().into_par_iter().flat_map_iter(of_process).collect()
+    let (open, mapped): (Vec<_>, Vec<_>) = pids().into_par_iter().map(of_process).unzip();
+    Writers { open: open.into_iter().flatten().collect(), mapped: mapped.into_iter().flatten().collect() }
 }
 
 /// Without the kernel's threads, which on an idle host are most of them.

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{Event, LogEntry};
@@ -72,6 +72,29 @@ impl Head {
 pub(crate) fn begin(db: &Connection, sandbox: SandboxId) -> Result<()> {
     let head = Head { hash: START.to_owned(), ..Head::read(db, sandbox)? };
     Head { seal: head.due_seal(&key(db)?, sandbox), ..head }.write(db, sandbox)
+}
+
+/// A log's head on its way to another store, whose key is not this one.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Carried {
+    length: u32,
+    hash: String,
+    was_sealed: bool,
+}
+
+impl Carried {
+    pub(crate) fn read(db: &Connection, sandbox: SandboxId) -> Result<Self> {
+        let head = Head::read(db, sandbox)?;
+        let was_sealed = head.seal == head.due_seal(&key(db)?, sandbox);
+        Ok(Self { length: head.length.try_into().map_err(Error::store)?, hash: head.hash, was_sealed })
+    }
+
+    /// A seal that was broken stays so.
+    pub(crate) fn write(&self, db: &Connection, sandbox: SandboxId) -> Result<()> {
+        let head = Head { length: self.length.into(), hash: self.hash.clone(), ..Head::read(db, sandbox)? };
+        let seal = if self.was_sealed { head.due_seal(&key(db)?, sandbox) } else { String::new() };
+        Head { seal, ..head }.write(db, sandbox)
+    }
 }
 
 /// It follows the head and not the last row, and mends no broken seal: going on must not cover up damage.

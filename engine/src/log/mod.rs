@@ -8,7 +8,7 @@ mod chain;
 use std::collections::BTreeMap;
 
 pub use chain::Verdict;
-pub(crate) use chain::{append, begin};
+pub(crate) use chain::{Carried, append, begin};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -38,6 +38,14 @@ pub enum LogKind {
     Message,
     /// An agent's command was kept from running.
     Denied,
+    Restore,
+    /// Checkpoints were removed.
+    Prune,
+    /// Paths were erased from every checkpoint.
+    Forget,
+    Retention,
+    /// The entries before it came from an archive.
+    Import,
 }
 
 /// The fields are in alphabetical order, so that its JSON is canonical. That JSON, without `hash`, is what is hashed.

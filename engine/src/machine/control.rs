@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use belay_tracing::TraceContext;
 use belay_wire::{Process, Task, frame};
 
-use super::protocol::{ALIVE_LOCK, Answer, Envelope, LOG, Launch, Reply, Request, with_address};
+use super::protocol::{ALIVE_LOCK, Answer, Envelope, LOG, Launch, Reply, Request};
 use super::stream::Stream;
 use crate::engine::traced;
 use crate::error::{Error, Result};
@@ -15,6 +15,7 @@ use crate::helper::Job;
 use crate::lock::{Access, Lock};
 use crate::report::Silent;
 use crate::sandbox::{Sandbox, SandboxState};
+use crate::socket::Socket;
 use crate::store::{Blocks, at};
 use crate::timeline::{Cause, Draft, Move, Outcome};
 use crate::tree::LeftOut;
@@ -120,13 +121,18 @@ pub(crate) fn look(sandbox: &Sandbox) -> Result<(Blocks, Option<Vec<Process>>)> 
 pub(crate) fn open(sandbox: &Sandbox, task: Task, follows_rewinds: bool) -> Result<Stream> {
     let _lock = sandbox.lock_settled()?;
     ensure_running(sandbox, false)?;
+    open_running(sandbox, task, follows_rewinds)
+}
+
+/// The caller holds the sandbox's lock.
+pub(super) fn open_running(sandbox: &Sandbox, task: Task, follows_rewinds: bool) -> Result<Stream> {
     Stream::new(connect(sandbox, Request::Open { task, follows_rewinds })?)
 }
 
 /// Waits out a checkpoint or a rewind, and starts nothing.
 pub(crate) fn open_if_running(sandbox: &Sandbox, task: Task) -> Result<Option<Stream>> {
     let _lock = sandbox.lock_settled()?;
-    let open = || Stream::new(connect(sandbox, Request::Open { task, follows_rewinds: false })?);
+    let open = || open_running(sandbox, task, false);
     (settled_state(sandbox)? == SandboxState::Running).then(open).transpose()
 }
 
@@ -153,7 +159,7 @@ pub(crate) fn kill(sandbox: &Sandbox) -> Result<()> {
 }
 
 /// The caller holds the sandbox's lock.
-fn ensure_running(sandbox: &Sandbox, boot: bool) -> Result<()> {
+pub(crate) fn ensure_running(sandbox: &Sandbox, boot: bool) -> Result<()> {
     match settled_state(sandbox)? {
         SandboxState::Running => return Ok(()),
         SandboxState::Crashed => report_crash(sandbox, "it resumes from")?,
@@ -200,8 +206,8 @@ fn ask(sandbox: &Sandbox, request: Request) -> Result<Reply> {
 }
 
 fn connect(sandbox: &Sandbox, request: Request) -> Result<UnixStream> {
-    let socket = with_address(sandbox, UnixStream::connect).map_err(|_| lost_contact())?;
-    let envelope = Envelope { request, trace: current_trace(sandbox), limits: sandbox.engine.store.limits() };
+    let socket = Socket::Main.connect(sandbox).map_err(|_| lost_contact())?;
+    let envelope = Envelope { request, trace: current_trace(sandbox) };
     frame::write(&socket, &envelope).map_err(|_| lost_contact())?;
     Ok(socket)
 }

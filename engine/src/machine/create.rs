@@ -10,7 +10,6 @@ use crate::error::{Error, Result};
 use crate::folder::FolderOptions;
 use crate::names::SandboxName;
 use crate::sandbox::{Sandbox, Spec, check_name_is_free};
-use crate::store::Writer;
 use crate::timeline::State;
 
 const MIB: u64 = 1 << 20;
@@ -56,7 +55,7 @@ impl Default for MachineOptions {
 }
 
 impl MachineOptions {
-    fn hardware(&self, accelerator: Accelerator) -> Result<Hardware> {
+    pub(super) fn hardware(&self, accelerator: Accelerator) -> Result<Hardware> {
         let size = |what: &str, bytes: u64, least: u64, most: u64| match bytes {
             bytes if (least..=most).contains(&bytes) => Ok(bytes.next_multiple_of(2 * MIB)),
             _ => Err(Error::usage(format!("a machine cannot have {} of {what}", ByteSize(bytes))).with_hint(
@@ -101,8 +100,8 @@ impl Engine {
         drop(listeners.map_err(|error| error.with_hint("choose another HOSTPORT"))?);
 
         let image = image::template(self, options, hardware, accelerator)?;
-        // The image may be removed meanwhile, and an open writer keeps its objects from being collected.
-        let _lease = Writer::new(&self.store, &*self.reporter)?;
+        // The image may be removed meanwhile.
+        let _lease = self.store.lease(&*self.reporter)?;
         if !mounts.is_empty() {
             let files = image::files(self, image.state.disk)?;
             mounts.iter().try_for_each(|mount| mount.check_place(&files))?;

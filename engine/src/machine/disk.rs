@@ -18,6 +18,7 @@ pub(super) struct Disk {
     store: Arc<Store>,
     stack: RwLock<Stack>,
     written: AtomicU64,
+    unsaved: AtomicU64,
 }
 
 /// Later layers hide earlier ones, and only the last is written to.
@@ -33,6 +34,7 @@ impl Disk {
             store: Arc::clone(store),
             stack: RwLock::new(Stack::over(store, base)?),
             written: 0.into(),
+            unsaved: 0.into(),
         })
     }
 
@@ -43,6 +45,16 @@ impl Disk {
     /// Grows while the guest writes.
     pub(super) fn blocks_written(&self) -> u64 {
         self.written.load(Ordering::Relaxed)
+    }
+
+    /// Those since the last checkpoint or rewind. The superblock does not count, since every thaw writes it.
+    pub(super) fn unsaved_writes(&self) -> u64 {
+        self.unsaved.load(Ordering::Relaxed)
+    }
+
+    /// The machine is paused, and a checkpoint has all that it wrote.
+    pub(super) fn count_as_saved(&self) {
+        self.unsaved.store(0, Ordering::Relaxed);
     }
 
     pub(super) fn read(&self, first: u64, buffer: &mut [u8]) -> io::Result<()> {
@@ -68,6 +80,7 @@ impl Disk {
             return Err(io::ErrorKind::StorageFull.into());
         }
         self.written.fetch_add(count, Ordering::Relaxed);
+        self.unsaved.fetch_add(u64::from(first + count > 1), Ordering::Relaxed);
         self.stack.read().layers.last().map_or(Ok(()), |top| top.write(first..first + count, data))
     }
 
@@ -91,6 +104,7 @@ impl Disk {
     /// Drops all that is not saved, and becomes `base`.
     pub(super) fn reset(&self, base: Blocks) -> Result<()> {
         *self.stack.write() = Stack::over(&self.store, base)?;
+        self.count_as_saved();
         Ok(())
     }
 }

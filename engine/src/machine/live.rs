@@ -192,7 +192,7 @@ impl Live {
                 vm.resume()?;
             }
             let (pause, is_forced) = (frozen.elapsed(), still.is_forced);
-            let (captured, scans) = (mounts.capture(&writer)?, Scans::take(sandbox, discard, None, &writer)?);
+            let (captured, scans) = (mounts.capture(&writer)?, Scans::take(sandbox, discard, &writer)?);
             *paused = (then == Then::StayPaused).then_some(hold);
             let state = |(snapshot, nodes)| MountState { snapshot, nodes: Some(nodes) };
             let states = scans.snapshots().into_iter().zip(captured.nodes()).map(state).collect();
@@ -206,10 +206,12 @@ impl Live {
                     is_forced,
                     span,
                 };
+                scans.record_bases(db, sandbox.id)?;
                 insert_checkpoint(db, sandbox.id, draft, &capture, bytes)
             })?;
             mounts.accept(&captured);
-            scans.remember(sandbox, number).map(|()| number)
+            scans.remember(sandbox, number);
+            Ok(number)
         });
         if saved.is_err() && self.vm.is_paused() {
             self.resume()?;
@@ -232,7 +234,7 @@ impl Live {
     fn verify(&self, live: &MachineState, target: &MachineState, boot: bool) -> Result<()> {
         let store = &*self.sandbox.engine.store;
         store.verify_blocks(&live.disk.changes_to(store, target.disk)?)?;
-        if !boot {
+        if !boot && target.has_memory() {
             store.verify_blocks(&live.memory.changes_to(store, target.memory)?)?;
             store.get(target.devices)?;
         }
@@ -243,15 +245,16 @@ impl Live {
     fn move_to(&mut self, wanted: &Move, guard: u64) -> Result<Outcome> {
         let (sandbox, options) = (self.sandbox.clone(), &wanted.options);
         traced(self.under_caller(tracing::info_span!("restore")), || {
-            let loaded = self.read_mounts(wanted.target, options.boot)?;
+            let boot = options.boot || !sandbox.machine_state(wanted.target)?.has_memory();
+            let loaded = self.read_mounts(wanted.target, boot)?;
             let mut outcome = folder::put_back(&sandbox, wanted, guard, || {
                 self.halt("the machine was rewound while this ran", true);
                 if options.discard.iter().any(TreePath::is_root) {
                     self.vm.forget_memory()?;
                 }
-                self.load(wanted.target, options.boot)
+                self.load(wanted.target, boot)
             })?;
-            outcome.warnings.extend(self.run(loaded, options.boot, wanted.restored())?);
+            outcome.warnings.extend(self.run(loaded, boot, wanted.restored())?);
             sandbox.engine.store.write(|db| record_move(db, sandbox.id, wanted, outcome.saved))?;
             Ok(outcome)
         })
@@ -259,6 +262,7 @@ impl Live {
 
     /// Starts the halted machine from a checkpoint. Returns warnings.
     fn enter(&mut self, number: u64, boot: bool, restored: Restored) -> Result<Vec<String>> {
+        let boot = boot || !self.sandbox.machine_state(number)?.has_memory();
         let loaded = self.read_mounts(number, boot)?;
         self.load(number, boot)?;
         self.run(loaded, boot, restored)

@@ -22,8 +22,10 @@ mod live;
 mod logins;
 mod mount;
 mod network;
+mod portable;
 mod protocol;
 mod qemu;
+mod replace;
 mod stream;
 mod supervisor;
 mod tools;
@@ -32,18 +34,20 @@ mod vm;
 pub(crate) use account::Account;
 use belay_wire::Process;
 pub(crate) use control::{
-    checkpoint, checkpoint_running, kill, look, open, open_if_running, recover, rewind, settled_state,
-    start_new, state,
+    checkpoint, checkpoint_running, ensure_running, kill, look, open, open_if_running, recover, rewind,
+    settled_state, start_new, state,
 };
 pub use create::MachineOptions;
 pub use image::Image;
+pub(crate) use image::mark as mark_images;
 pub use inside::Inside;
 pub(crate) use inside::answer;
 pub(crate) use logins::Logins;
 pub use mount::Mount;
 pub(crate) use mount::{MachineTree, MountSpec};
 pub use network::{Contact, Proxies, Publish, Rule};
-pub(crate) use protocol::{Launch, with_address};
+pub(crate) use protocol::Launch;
+pub(crate) use replace::replace;
 use serde::{Deserialize, Serialize};
 pub(crate) use stream::{Stream, StreamInput};
 pub(crate) use supervisor::supervise;
@@ -54,10 +58,8 @@ pub use self::driver::DriverKind;
 use self::image::Template;
 use self::mount::MountState;
 use self::network::Policy;
-use crate::engine::Engine;
 use crate::error::Result;
-use crate::sandbox::Spec;
-use crate::store::{Blocks, Hash, Json, Live, Store};
+use crate::store::{Blocks, Hash, Live, Store};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -75,7 +77,7 @@ pub(crate) struct MachineSpec {
     pub(crate) mounts: Vec<MountSpec>,
     pub(crate) policy: Policy,
     pub(crate) published: Vec<Publish>,
-    /// For a fork: the name of the directory in the store that has its copies of the mounts.
+    /// For a fork or an import: the name of the directory in the store that has its copies of the mounts.
     pub(crate) copies: Option<String>,
 }
 
@@ -85,6 +87,11 @@ impl MachineSpec {
         let user = &self.image.defaults.account.user;
         (user.uid, user.gid)
     }
+
+    pub(crate) fn mark(&self, store: &Store, live: &mut Live) -> Result<()> {
+        self.image.kernel.mark(store, live)?;
+        self.image.state.mark(store, live)
+    }
 }
 
 /// All that a machine's checkpoint holds.
@@ -92,7 +99,7 @@ impl MachineSpec {
 pub(crate) struct MachineState {
     pub(crate) disk: Blocks,
     memory: Blocks,
-    /// The driver's own record of processors and devices.
+    /// The driver's own record of processors and devices. Zero if it was exported without memory.
     devices: Hash,
     /// A list of [`Process`], unless the guest did not answer.
     processes: Option<Hash>,
@@ -128,19 +135,4 @@ impl MachineState {
         self.disk.mark(store, live)?;
         self.memory.mark(store, live)
     }
-}
-
-/// Marks what machines need besides their checkpoints.
-pub(crate) fn mark_in_use(engine: &Engine, live: &mut Live) -> Result<()> {
-    let store = &*engine.store;
-    for sandbox in engine.sandboxes()? {
-        if let Spec::Machine(spec) = &*sandbox.spec {
-            spec.image.kernel.mark(store, live)?;
-            spec.image.state.mark(store, live)?;
-            if let Some(Json(disk)) = sandbox.column::<Option<Json<Blocks>>>("live_disk")? {
-                disk.mark(store, live)?;
-            }
-        }
-    }
-    image::mark(store, live)
 }

@@ -1,18 +1,13 @@
 //! What commands say to a machine's supervisor, in the frames of the channel.
 
-use std::fs::File;
-use std::io;
-use std::os::fd::AsRawFd;
-use std::path::PathBuf;
-
 use belay_tracing::TraceContext;
 use belay_wire::{Process, Task};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::path::TreePath;
-use crate::sandbox::{Sandbox, SandboxId};
-use crate::store::{Blocks, Limits};
+use crate::sandbox::SandboxId;
+use crate::store::Blocks;
 use crate::timeline::{Draft, Move, Outcome};
 use crate::tree::LeftOutReason;
 
@@ -37,8 +32,6 @@ pub(crate) struct Launch {
 pub(super) struct Envelope {
     pub(super) request: Request,
     pub(super) trace: Option<TraceContext>,
-    /// The caller's, so that changing the settings needs no restart.
-    pub(super) limits: Limits,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -78,14 +71,3 @@ impl From<Outcome> for Reply {
 }
 
 pub(super) type Answer = Result<Reply>;
-
-/// Calls `with` on the address of the supervisor's socket, or for a folder that of its terminals.
-/// An address has room for only 107 bytes, so it
-/// goes through a descriptor of the sandbox's directory, which only the store's owner can open.
-pub(crate) fn with_address<T>(
-    sandbox: &Sandbox,
-    with: impl FnOnce(PathBuf) -> io::Result<T>,
-) -> io::Result<T> {
-    let directory = File::open(sandbox.directory())?;
-    with(format!("/proc/self/fd/{}/socket", directory.as_raw_fd()).into())
-}

@@ -1,6 +1,7 @@
 //! The process that keeps one machine running, and serves requests for it one at a time.
 
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -10,13 +11,14 @@ use belay_wire::frame;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::live::Live;
-use super::protocol::{ALIVE_LOCK, Answer, Envelope, Launch, Reply, Request, with_address};
+use super::protocol::{ALIVE_LOCK, Answer, Envelope, Launch, Reply, Request};
 use super::stream;
 use crate::engine::Engine;
 use crate::error::{Context, Result};
 use crate::lock::{Access, Lock};
 use crate::report::Silent;
 use crate::sandbox::Sandbox;
+use crate::socket::Socket;
 use crate::timeline::{Cause, Draft};
 
 /// How soon a supervisor notices that its store was deleted.
@@ -42,13 +44,14 @@ pub(crate) fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) ->
     };
     let (mut live, reply) = start(&sandbox, launch, sender)
         .inspect_err(|error| answer(&mut std::io::stdout(), &Err(error.clone())))?;
+    let disk = Arc::clone(&live.vm.disk);
+    crate::watch::beside_machine(&sandbox, move || disk.unsaved_writes());
     answer(&mut std::io::stdout(), &Ok(reply));
 
     let mut relays: Vec<JoinHandle<()>> = Vec::new();
     while live.vm.channel.is_connected() && sandbox.directory().exists() {
         match events.recv_timeout(IDLE_CHECK) {
             Ok(Event::Request(envelope, inputs, mut client)) => {
-                engine.store.set_limits(envelope.limits);
                 live.caller = envelope.trace;
                 match envelope.request {
                     Request::Checkpoint(draft) => {
@@ -76,7 +79,7 @@ pub(crate) fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) ->
                         continue;
                     }
                 }
-                engine.merge_packs_when_due();
+                engine.tidy_when_due();
             }
             Ok(Event::Terminate) => {
                 live.caller = None;
@@ -109,11 +112,7 @@ fn start(sandbox: &Sandbox, launch: Launch, events: Sender<Event>) -> Result<(Li
 }
 
 fn listen(sandbox: &Sandbox, events: Sender<Event>) -> std::io::Result<()> {
-    let listener = with_address(sandbox, |address| {
-        // One that is there was left by a supervisor that is gone.
-        let _ = std::fs::remove_file(&address);
-        UnixListener::bind(address)
-    })?;
+    let listener = Socket::Main.listen(sandbox)?;
     let mut signals = signal_hook::iterator::Signals::new([SIGTERM, SIGINT])?;
     let on_signal = events.clone();
     std::thread::spawn(move || signals.forever().try_for_each(|_| on_signal.send(Event::Terminate).ok()));

@@ -19,7 +19,7 @@ use super::mount::MountState;
 use super::qemu::Qemu;
 use super::{Hardware, MachineState};
 use crate::engine::{Engine, traced};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::names::random;
 use crate::store::{BLOCK, Blocks, Sink, Writer, encode};
 
@@ -33,7 +33,7 @@ pub(super) struct Vm {
     engine: Engine,
     hardware: Hardware,
     driver: Box<dyn Driver>,
-    disk: Arc<Disk>,
+    pub(super) disk: Arc<Disk>,
     pub(super) channel: Arc<Channel>,
     /// What the driver's baseline is in the store.
     memory: Blocks,
@@ -103,6 +103,9 @@ impl Vm {
 
     /// Becomes `state`, from halted with memory at the baseline. It stands still until [`run`](Self::run).
     pub(super) fn load(&mut self, state: &MachineState) -> Result<()> {
+        if !state.has_memory() {
+            return Err(Error::new(ErrorKind::Incompatible, "it was exported without memory"));
+        }
         self.switch_to(state.accelerator)?;
         let devices = self.engine.store.get(state.devices)?;
         let pages = self.memory.changes_to(&self.engine.store, state.memory)?;
@@ -169,6 +172,7 @@ impl Vm {
         );
         let copied = traced(span.clone(), || {
             self.pause()?;
+            self.disk.count_as_saved();
             Ok((self.driver.capture(&pages)?, self.disk.seal()?))
         });
         let (devices, disk) = copied.or_else(|error| self.resume().and(Err(error)))?;

@@ -7,6 +7,8 @@ mod blocks;
 mod catalog;
 mod content;
 mod hash;
+mod limits;
+mod live;
 mod pack;
 mod upkeep;
 mod writer;
@@ -22,13 +24,16 @@ pub(crate) use blocks::{BLOCK, Blocks};
 pub(crate) use catalog::{Json, Time, peek};
 pub(crate) use content::{Content, next_data};
 pub(crate) use hash::Hash;
+pub use limits::Limits;
+pub(crate) use live::Live;
 use lru::LruCache;
+pub(crate) use pack::MAX_FRAME as MAX_OBJECT;
 use pack::{Pack, PackId};
 use parking_lot::{Mutex, RwLock};
 use rusqlite::{Connection, TransactionBehavior};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-pub(crate) use upkeep::Live;
+pub(crate) use upkeep::Rewrite;
 pub(crate) use writer::{Sink, Writer};
 
 use crate::error::{Error, Result, reason};
@@ -38,24 +43,10 @@ const ABANDONED_AFTER: std::time::Duration = std::time::Duration::from_secs(600)
 const CACHED_FRAME_BYTES: usize = 24 << 20;
 const CACHED_NODES: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
 
-/// How much of its disk the store may take.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Limits {
-    pub max_bytes: u64,
-    /// Saving stops before the disk has less than this free.
-    pub min_free_bytes: u64,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self { max_bytes: 20 << 30, min_free_bytes: 1 << 30 }
-    }
-}
-
 pub(crate) struct Store {
     directory: PathBuf,
-    limits: RwLock<Limits>,
+    own_limits: Limits,
+    shares_limits: bool,
     catalog: Mutex<Connection>,
     packs: RwLock<Arc<Packs>>,
     frames: Mutex<FrameCache>,
@@ -109,7 +100,8 @@ impl Store {
         Ok(Self {
             catalog: Mutex::new(catalog::open(&directory)?),
             directory,
-            limits: RwLock::new(limits),
+            own_limits: limits,
+            shares_limits: true,
             packs: RwLock::default(),
             frames: Mutex::new(FrameCache { frames: LruCache::unbounded(), bytes: 0 }),
             nodes: Mutex::new(LruCache::sparse(CACHED_NODES)),
@@ -118,14 +110,6 @@ impl Store {
 
     pub(crate) fn directory(&self) -> &Path {
         &self.directory
-    }
-
-    pub(crate) fn limits(&self) -> Limits {
-        *self.limits.read()
-    }
-
-    pub(crate) fn set_limits(&self, limits: Limits) {
-        *self.limits.write() = limits;
     }
 
     pub(crate) fn lock_path(&self, name: &str) -> PathBuf {
@@ -230,6 +214,12 @@ impl Store {
             let mut query = db.prepare_cached("SELECT id FROM packs ORDER BY bytes DESC, id")?;
             Ok(query.query_map([], |row| row.get(0).map(PackId))?.collect::<Result<_, _>>()?)
         })
+    }
+
+    /// Closes the packs that were deleted, whose space returns only then.
+    pub(crate) fn release_packs(&self) -> Result<()> {
+        let is_unused = self.packs.read().open.is_empty();
+        if is_unused { Ok(()) } else { self.refresh().map(drop) }
     }
 
     /// Opens the packs that the catalog names now.
@@ -353,7 +343,7 @@ pub(crate) mod tests {
             pairs.iter().for_each(|pair| live.keep(pair[0]));
             Ok(())
         };
-        store.collect(&Silent, mark).unwrap();
+        store.collect(&Silent, Rewrite::WhereWorthwhile, mark).unwrap();
         assert!(pairs.iter().all(|pair| store.get(pair[0]).is_ok() && store.get(pair[1]).is_err()));
         assert!(store.bytes().unwrap() < 60 * 3200);
     }

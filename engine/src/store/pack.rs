@@ -26,7 +26,7 @@ const FOOTER: u64 = 24;
 const TABLE_ROW: usize = 16;
 const INDEX_ROW: usize = 44;
 /// Above any directory listing or list of pieces. It bounds what a damaged table can make us allocate.
-const MAX_FRAME: usize = 1 << 30;
+pub(crate) const MAX_FRAME: usize = 1 << 30;
 
 thread_local! {
     static COMPRESSOR: RefCell<Compressor<'static>> = RefCell::new(Compressor::new(1).unwrap_or_default());
@@ -145,9 +145,19 @@ impl Pack {
         self.index().iter().map(read_row)
     }
 
+    /// An object's part of the bytes of its frame, with its row of the index.
+    pub(super) fn stored_share(&self, frame: u32, object: &Placed) -> u64 {
+        let length =
+            |at| self.table_row(frame).map_or(0, |row| u64::from(u32::from_le_bytes(field(row, at))));
+        u64::from(object.length) * length(8) / length(12).max(1) + INDEX_ROW as u64
+    }
+
+    fn table_row(&self, frame: u32) -> Option<&[u8; TABLE_ROW]> {
+        self.tables[..self.frames * TABLE_ROW].as_chunks().0.get(frame as usize)
+    }
+
     pub(super) fn frame(&self, number: u32) -> io::Result<Frame> {
-        let table = self.tables[..self.frames * TABLE_ROW].as_chunks::<TABLE_ROW>().0;
-        let row = table.get(number as usize).ok_or(io::ErrorKind::InvalidData)?;
+        let row = self.table_row(number).ok_or(io::ErrorKind::InvalidData)?;
         let mut stored = vec![0; u64::from(u32::from_le_bytes(field(row, 8))).min(self.bytes) as usize];
         self.file.read_exact_at(&mut stored, u64::from_le_bytes(field(row, 0)))?;
         Ok(Frame { stored, plain_length: u32::from_le_bytes(field(row, 12)) })

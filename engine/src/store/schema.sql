@@ -17,6 +17,12 @@ CREATE TABLE sandboxes (
     live_disk TEXT,
     -- The journal of a rewind of host directories, from before its first write until after its last.
     pending_move TEXT,
+    -- Whether `belay watch` was turned on or off. Null leaves a machine's mounts watched, and nothing else.
+    is_watched INTEGER,
+    -- For each host directory, its last scan under a watcher. The next one starts from that, so it is kept.
+    watch_bases TEXT NOT NULL DEFAULT '[]',
+    -- Null for the default.
+    retention TEXT,
     -- The head of its log, and a keyed hash of that.
     log_length INTEGER NOT NULL DEFAULT 0,
     log_hash TEXT NOT NULL DEFAULT '',
@@ -117,7 +123,7 @@ CREATE TABLE notices (
     PRIMARY KEY (session, move)
 ) WITHOUT ROWID;
 
--- Rewinds, undos and redos. Those of the first two kinds that were not taken back are redo's stack.
+-- Rewinds, undos, restores and redos. Those of the first three kinds that were not taken back are redo's stack.
 CREATE TABLE moves (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     sandbox INTEGER NOT NULL REFERENCES sandboxes ON DELETE CASCADE,

@@ -1,35 +1,22 @@
 //! Keeps packs few and free of garbage.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::sync::Arc;
 
 use super::pack::{NewPack, OpenFrame, Pack, PackId, Placed};
 use super::writer::name_pack;
-use super::{Hash, Store, at};
+use super::{Hash, Live, Store, at};
 use crate::error::Result;
 use crate::lock::{Access, Lock};
 use crate::report::{Reporter, Silent};
 
-/// The objects that something refers to.
-#[derive(Default)]
-pub(crate) struct Live {
-    kept: HashSet<Hash>,
-    /// Apart from `kept`, because a saved file may hold the same bytes as a node.
-    entered: HashSet<Hash>,
-}
-
-impl Live {
-    pub(crate) fn keep(&mut self, hash: Hash) {
-        self.kept.insert(hash);
-    }
-
-    /// Keeps an object that names others. True if those are still to be visited.
-    pub(crate) fn enter(&mut self, hash: Hash) -> bool {
-        self.keep(hash);
-        self.entered.insert(hash)
-    }
+/// Which packs lose their garbage.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Rewrite {
+    WhereWorthwhile,
+    All,
 }
 
 /// Each lookup of a new object visits every pack.
@@ -39,6 +26,11 @@ const MAX_MERGED_BYTES: u64 = 1 << 30;
 const ALWAYS_REWRITE_BYTES: u64 = 64 << 20;
 
 impl Store {
+    /// No object is collected while this is held.
+    pub(crate) fn lease(&self, reporter: &dyn Reporter) -> Result<Lock> {
+        Lock::take(&self.lock_path("objects"), Access::Shared, reporter)
+    }
+
     /// Deletes packs that a killed process left unnamed.
     pub(super) fn sweep(&self) -> Result<()> {
         let directory = self.pack_directory();
@@ -66,7 +58,7 @@ impl Store {
         let Some(_alone) = Lock::try_take(&self.lock_path("upkeep"), Access::Exclusive)? else {
             return Ok(());
         };
-        let _lease = Lock::take(&self.lock_path("objects"), Access::Shared, &Silent)?;
+        let _lease = self.lease(&Silent)?;
         let packs = self.refresh()?;
         let small = mergeable(&packs.open);
         let needed =
@@ -81,25 +73,26 @@ impl Store {
     pub(crate) fn collect(
         &self,
         reporter: &dyn Reporter,
+        rewrite: Rewrite,
         mark: impl FnOnce(&mut Live) -> Result<()>,
     ) -> Result<()> {
         let _alone = Lock::take(&self.lock_path("objects"), Access::Exclusive, reporter)?;
         self.sweep()?;
         let mut live = Live::default();
         mark(&mut live)?;
-        let live = live.kept;
         let live_share = |pack: &Pack| {
             let (mut kept, mut all) = (0, 0);
             for (_, object) in pack.objects() {
                 let weight = u64::from(object.length) + 1;
                 all += weight;
-                kept += if live.contains(&object.hash) { weight } else { 0 };
+                kept += if live.has(&object.hash) { weight } else { 0 };
             }
             kept as f64 / all.max(1) as f64
         };
         let mut packs: Vec<_> =
             self.refresh()?.open.iter().map(|pack| (live_share(pack), Arc::clone(pack))).collect();
-        packs.retain(|(share, pack)| *share < if pack.bytes <= ALWAYS_REWRITE_BYTES { 1.0 } else { 0.95 });
+        let is_strict = |pack: &Pack| rewrite == Rewrite::All || pack.bytes <= ALWAYS_REWRITE_BYTES;
+        packs.retain(|(share, pack)| *share < if is_strict(pack) { 1.0 } else { 0.95 });
         // Wholly dead packs go first and need no room, so this works on a full disk.
         packs.sort_by(|a, b| a.0.total_cmp(&b.0));
         let (shares, packs): (Vec<f64>, Vec<Arc<Pack>>) = packs.into_iter().unzip();
@@ -107,7 +100,7 @@ impl Store {
         self.repack(dead, |_| false)?;
         for (done, pack) in (0..).zip(mixed) {
             reporter.step("freeing space", done, Some(mixed.len() as u64))?;
-            self.repack(std::slice::from_ref(pack), |hash| live.contains(hash))?;
+            self.repack(std::slice::from_ref(pack), |hash| live.has(hash))?;
         }
         self.refresh().map(drop)
     }

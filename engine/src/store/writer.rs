@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 use rusqlite::Connection;
 
 use super::pack::{NewPack, OpenFrame};
-use super::{Hash, Packs, Store, at};
+use super::{Hash, Limits, Packs, Store, at};
 use crate::error::{Error, ErrorKind, Result};
-use crate::lock::{Access, Lock};
+use crate::lock::Lock;
 use crate::report::Reporter;
 
 /// Neighbours compress better together, and reading one object expands its whole frame.
@@ -39,22 +39,23 @@ pub(crate) struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     pub(crate) fn new(store: &'a Store, reporter: &dyn Reporter) -> Result<Self> {
-        Self::with_limits(store, reporter, store.limits().max_bytes, store.limits().min_free_bytes)
+        Self::with_limits(store, reporter, store.limits())
     }
 
     /// For the checkpoint before a rewind. It may go a little over, so that a full store can still rewind.
     pub(crate) fn for_guard(store: &'a Store, reporter: &dyn Reporter) -> Result<Self> {
-        let limit = store.limits().max_bytes;
-        Self::with_limits(
-            store,
-            reporter,
-            limit.saturating_add(limit / 16),
-            store.limits().min_free_bytes / 2,
-        )
+        let Limits { max_bytes, min_free_bytes } = store.limits();
+        let max_bytes = max_bytes.saturating_add(max_bytes / 16);
+        Self::with_limits(store, reporter, Limits { max_bytes, min_free_bytes: min_free_bytes / 2 })
     }
 
-    fn with_limits(store: &'a Store, reporter: &dyn Reporter, limit: u64, floor: u64) -> Result<Self> {
-        let lease = Lock::take(&store.lock_path("objects"), Access::Shared, reporter)?;
+    /// For the few bytes that it takes to make room.
+    pub(crate) fn unlimited(store: &'a Store, reporter: &dyn Reporter) -> Result<Self> {
+        Self::with_limits(store, reporter, Limits { max_bytes: u64::MAX, min_free_bytes: 0 })
+    }
+
+    fn with_limits(store: &'a Store, reporter: &dyn Reporter, limits: Limits) -> Result<Self> {
+        let lease = store.lease(reporter)?;
         store.sweep()?;
         Ok(Self {
             store,
@@ -62,8 +63,8 @@ impl<'a> Writer<'a> {
             seen: Mutex::default(),
             frames: (0..=rayon::current_num_threads()).map(|_| Mutex::default()).collect(),
             pack: Mutex::default(),
-            under_limit: limit.saturating_sub(store.bytes()?),
-            over_floor: store.free_bytes()?.saturating_sub(floor),
+            under_limit: limits.max_bytes.saturating_sub(store.bytes()?),
+            over_floor: store.free_bytes()?.saturating_sub(limits.min_free_bytes),
             _lease: lease,
         })
     }
@@ -105,24 +106,28 @@ impl<'a> Writer<'a> {
     }
 
     fn check_room(&self, bytes: u64) -> Result<()> {
-        let limits = self.store.limits();
         let (message, setting) = if bytes > self.under_limit {
             (
-                format!("this would take the store over its limit of {}", ByteSize(limits.max_bytes)),
+                format!(
+                    "this would take the store over its limit of {}",
+                    ByteSize(self.store.limits().max_bytes)
+                ),
                 "raise store.max_size",
             )
         } else if bytes > self.over_floor {
             (
                 format!(
                     "this would leave under {} free on the store's disk",
-                    ByteSize(limits.min_free_bytes)
+                    ByteSize(self.store.limits().min_free_bytes)
                 ),
                 "lower store.min_free",
             )
         } else {
             return Ok(());
         };
-        let hint = format!("make room with `belay sandbox rm`, or {setting} in config.toml");
+        let hint = format!(
+            "make room with `belay prune`, `belay forget` or `belay sandbox rm`, or {setting} in config.toml"
+        );
         Err(Error::new(ErrorKind::StoreFull, message).with_hint(hint))
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -18,8 +18,9 @@ use crate::error::{Context, Result};
 use crate::exec::exit_code;
 use crate::helper::Job;
 use crate::lock::{Access, Lock};
-use crate::machine::{Stream, with_address};
+use crate::machine::Stream;
 use crate::sandbox::Sandbox;
+use crate::socket::Socket;
 
 const IDLE_CHECK: Duration = Duration::from_millis(500);
 /// How long the last screen of a program that has ended waits for someone to look.
@@ -27,17 +28,17 @@ const LAST_LOOK: Duration = Duration::from_secs(24 * 3600);
 
 /// `None` if there is no keeper.
 pub(super) fn open(sandbox: &Sandbox, task: &Task) -> Result<Option<Stream>> {
-    let socket = with_address(sandbox, UnixStream::connect)
-        .and_then(|socket| frame::write(&socket, task).map(|()| socket));
+    let socket =
+        Socket::Main.connect(sandbox).and_then(|socket| frame::write(&socket, task).map(|()| socket));
     socket.ok().map(Stream::new).transpose()
 }
 
 pub(super) fn start_and_open(sandbox: &Sandbox, task: &Task) -> Result<Stream> {
     let _lock = door(sandbox)?;
-    let socket = with_address(sandbox, UnixStream::connect).or_else(|_| {
+    let socket = Socket::Main.connect(sandbox).or_else(|_| {
         let (_, mut ready) = sandbox.engine.spawn_helper(&Job::KeepTerminals(sandbox.id), Stdio::null())?;
         ready.read_exact(&mut [0])?;
-        with_address(sandbox, UnixStream::connect)
+        Socket::Main.connect(sandbox)
     });
     let send = |mut socket: UnixStream| {
         frame::write(&socket, task)?;
@@ -53,12 +54,8 @@ fn door(sandbox: &Sandbox) -> Result<Lock> {
 }
 
 pub(crate) fn keep(sandbox: &Sandbox) -> Result<()> {
-    let listener = with_address(sandbox, |address| {
-        // One that is there was left by a keeper that is gone.
-        let _ = std::fs::remove_file(&address);
-        UnixListener::bind(address)
-    });
-    let (listener, terminals) = (listener.doing("listen for viewers")?, Arc::<Terminals>::default());
+    let (listener, terminals) =
+        (Socket::Main.listen(sandbox).doing("listen for viewers")?, Arc::<Terminals>::default());
     let served = Arc::clone(&terminals);
     std::thread::spawn(move || {
         for client in listener.incoming().flatten() {

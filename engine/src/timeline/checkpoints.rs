@@ -13,7 +13,7 @@ use crate::machine::{self, MachineState};
 use crate::names::{CheckpointId, SandboxName};
 use crate::risk::mask;
 use crate::sandbox::{Sandbox, SandboxId, SandboxState, Spec, removed};
-use crate::store::{Hash, Json, Live, Store, Time};
+use crate::store::{Hash, Json, Live, Store, Time, Writer};
 
 const MAX_LABEL_BYTES: usize = 1000;
 
@@ -29,6 +29,10 @@ pub enum Cause {
     Stop,
     /// A folder without the changes of one command, and with all that came after them.
     Undo,
+    /// It followed a burst of writes.
+    Watch,
+    /// The live state with some paths put back.
+    Restore,
 }
 
 impl std::fmt::Display for Cause {
@@ -195,6 +199,23 @@ pub(crate) fn insert_checkpoint(
     log::append(db, sandbox, Event { checkpoint: Some(number), trace_id, ..event }).map(|()| number)
 }
 
+/// Adds a child of head that was never live. It becomes head only once the files are as it has them.
+pub(crate) fn insert_target(
+    sandbox: &Sandbox,
+    writer: Writer,
+    draft: &Draft,
+    state: State,
+    started: Instant,
+) -> Result<u64> {
+    let head = sandbox.head_number()?;
+    let capture = draft.span(&sandbox.name).in_scope(|| Capture::new(state, started, Vec::new()));
+    writer.commit(|db, bytes| {
+        let number = insert_checkpoint(db, sandbox.id, draft, &capture, bytes)?;
+        db.execute("UPDATE sandboxes SET head = ? WHERE id = ?", (head, sandbox.id))?;
+        Ok(number)
+    })
+}
+
 impl Sandbox {
     /// Saves the live state as a new checkpoint.
     pub fn checkpoint(&self, label: Option<&str>) -> Result<Checkpoint> {
@@ -225,6 +246,13 @@ impl Sandbox {
     /// Oldest first.
     pub fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
         self.engine.store.read(|db| self.select_checkpoints(db, "ORDER BY number", &[]))
+    }
+
+    /// Those numbered `first` or higher, oldest first.
+    pub(crate) fn checkpoints_from(&self, first: u64) -> Result<Vec<Checkpoint>> {
+        self.engine
+            .store
+            .read(|db| self.select_checkpoints(db, "AND number >= ?2 ORDER BY number", &[&first]))
     }
 
     pub fn checkpoint_at(&self, number: u64) -> Result<Checkpoint> {
@@ -258,6 +286,16 @@ impl Sandbox {
             Ok(db.prepare_cached(sql)?.query_row((self.id, number), |row| row.get(0)).optional()?)
         })?;
         state.map(|Json(state)| state).ok_or_else(|| self.unknown_ref(&number.to_string()))
+    }
+
+    /// Each checkpoint's number and state, oldest first.
+    pub(crate) fn states(&self) -> Result<Vec<(u64, State)>> {
+        self.engine.store.read(|db| {
+            let mut query =
+                db.prepare_cached("SELECT number, state FROM checkpoints WHERE sandbox = ? ORDER BY number")?;
+            let read = |row: &Row| Ok((row.get(0)?, row.get::<_, Json<State>>(1)?.0));
+            Ok(query.query_map([self.id], read)?.collect::<Result<_, _>>()?)
+        })
     }
 
     pub(crate) fn machine_state(&self, number: u64) -> Result<MachineState> {

@@ -4,19 +4,24 @@ mod checkpoints;
 mod commands;
 mod moves;
 mod preview;
+mod prune;
 mod recovery;
 mod reference;
+mod restore;
+mod retention;
 mod route;
 mod undo;
 
-pub(crate) use checkpoints::{Capture, Draft, State, insert_checkpoint};
+pub(crate) use checkpoints::{Capture, Draft, State, insert_checkpoint, insert_target};
 pub use checkpoints::{Cause, Checkpoint};
 pub use commands::Command;
 pub(crate) use moves::{Move, Outcome, Way, record_move};
 pub use moves::{Moved, Rewind, RewindOptions};
 pub use preview::Preview;
+pub use prune::Pruning;
 pub(crate) use recovery::Journal;
 pub use reference::Moment;
+pub use retention::Retention;
 pub use undo::Undo;
 
 use crate::agents::Run;
@@ -35,13 +40,15 @@ pub struct Timeline {
 
 impl Sandbox {
     pub fn timeline(&self) -> Result<Timeline> {
-        self.engine.store.read(|db| {
-            Ok(Timeline {
-                checkpoints: self.select_checkpoints(db, "ORDER BY number", &[])?,
-                commands: self.select_commands(db, 0)?,
-                rewinds: self.select_rewinds(db)?,
-                runs: self.select_runs(db)?,
-            })
+        self.engine.store.read(|db| self.select_timeline(db))
+    }
+
+    pub(crate) fn select_timeline(&self, db: &rusqlite::Connection) -> Result<Timeline> {
+        Ok(Timeline {
+            checkpoints: self.select_checkpoints(db, "ORDER BY number", &[])?,
+            commands: self.select_commands(db, 0)?,
+            rewinds: self.select_rewinds(db)?,
+            runs: self.select_runs(db)?,
         })
     }
 }

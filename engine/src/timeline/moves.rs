@@ -41,7 +41,7 @@ pub struct RewindOptions {
     pub boot: bool,
 }
 
-/// The result of a rewind or redo.
+/// The result of a rewind, undo, restore or redo.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Moved {
@@ -74,8 +74,8 @@ pub(crate) struct Move {
     pub(crate) way: Way,
     pub(crate) actor: String,
     pub(crate) options: RewindOptions,
-    trace_id: Option<String>,
-    notice: Notice,
+    pub(super) trace_id: Option<String>,
+    pub(super) notice: Notice,
 }
 
 impl Move {
@@ -87,7 +87,7 @@ impl Move {
     }
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Way {
     Rewind,
     /// With `only_until`, only the changes from the target to that checkpoint are taken back.
@@ -97,6 +97,11 @@ pub(crate) enum Way {
     },
     Redo {
         rewind: i64,
+    },
+    /// Only these paths go back, to how checkpoint `from` has them.
+    Restore {
+        paths: Vec<TreePath>,
+        from: u64,
     },
 }
 
@@ -112,21 +117,27 @@ pub(crate) fn record_move(db: &Connection, sandbox: SandboxId, done: &Move, save
         Way::Rewind => (LogKind::Rewind, None, None),
         Way::Undo { command, .. } => (LogKind::Undo, None, Some(command)),
         Way::Redo { rewind } => (LogKind::Redo, Some(rewind), None),
+        Way::Restore { .. } => (LogKind::Restore, None, None),
     };
     let note = done.options.note.as_deref().map(mask);
     db.execute(
         "INSERT INTO moves (sandbox, time, actor, saved, target, note, can_redo, trace_id, undid) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
         params![sandbox, Time::now(), done.actor, saved, done.target, note, takes_back.is_none(), done.trace_id, undid],
     )?;
-    done.notice.record(db, sandbox, db.last_insert_rowid(), takes_back, saved)?;
+    // A restore takes back no command, and nobody's memory.
+    if kind != LogKind::Restore {
+        done.notice.record(db, sandbox, db.last_insert_rowid(), takes_back, saved)?;
+    }
     db.execute("UPDATE moves SET can_redo = 0 WHERE id = ?", [takes_back])?;
     let sql = "SELECT name, (SELECT line FROM commands WHERE id = ?) FROM sandboxes WHERE id = ?";
     let (name, line): (String, Option<String>) = db.query_row(sql, (undid, sandbox), |row| row.try_into())?;
-    let event = Event::new(
-        kind,
-        &done.actor,
-        json!({"saved": name.parse::<SandboxName>()?.checkpoint(saved), "note": note}),
-    );
+    let name: SandboxName = name.parse()?;
+    let mut details = json!({"saved": name.checkpoint(saved), "note": note});
+    if let Way::Restore { paths, from } = &done.way {
+        (details["paths"], details["from"]) =
+            (json!(crate::exec::quote_all(paths)), json!(name.checkpoint(*from)));
+    }
+    let event = Event::new(kind, &done.actor, details);
     let (checkpoint, trace_id) = (Some(done.target), done.trace_id.clone());
     log::append(db, sandbox, Event { checkpoint, command: line.as_deref(), trace_id, ..event })?;
     db.execute("UPDATE sandboxes SET head = ?, pending_move = NULL WHERE id = ?", (done.target, sandbox))?;
@@ -180,6 +191,7 @@ impl Sandbox {
             Way::Rewind => "rewind",
             Way::Undo { .. } => "undo",
             Way::Redo { .. } => "redo",
+            Way::Restore { .. } => "restore",
         };
         let span = self.engine.continuing(tracing::info_span!(
             "rewind",
@@ -198,7 +210,8 @@ impl Sandbox {
                     .reporter
                     .notice(&format!("a rewind to {target} was interrupted, and this one takes its place"));
             }
-            let (actor, notice) = (self.engine.host.actor.clone(), self.notice_of(&to, way, along, options)?);
+            let (actor, notice) =
+                (self.engine.host.actor.clone(), self.notice_of(&to, &way, along, options)?);
             let wanted =
                 Move { target, way, actor, options: options.clone(), trace_id: trace_id.clone(), notice };
             Ok((self.carry_out(&wanted)?, self.head_number()?))
@@ -218,12 +231,12 @@ impl Sandbox {
     fn notice_of(
         &self,
         to: &CheckpointId,
-        way: Way,
+        way: &Way,
         along: &[Command],
         options: &RewindOptions,
     ) -> Result<Notice> {
         let route = self.route(self.head_number()?, to.number())?;
-        let is_undone = |command: &&Command| match way {
+        let is_undone = |command: &&Command| match *way {
             Way::Undo { command: id, .. } => {
                 command.id == id || (self.folder().is_none() && route.undoes(command))
             }
@@ -236,9 +249,10 @@ impl Sandbox {
 
     /// The caller holds the locks.
     pub(super) fn carry_out(&self, wanted: &Move) -> Result<Outcome> {
-        match *self.spec {
-            Spec::Folder(_) => folder::rewind(self, wanted),
-            Spec::Machine(_) => machine::rewind(self, wanted),
+        match (&wanted.way, &*self.spec) {
+            (Way::Restore { paths, from }, _) => self.restore_paths(wanted, paths, *from),
+            (_, Spec::Folder(_)) => folder::rewind(self, wanted),
+            (_, Spec::Machine(_)) => machine::rewind(self, wanted),
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde::Serialize;
 
-use super::{Checkpoint, Command, Moment, RewindOptions, Undo};
+use super::{Cause, Checkpoint, Command, Moment, RewindOptions, Undo};
 use crate::diff::{Diff, Noise, View};
 use crate::error::Result;
 use crate::machine::Contact;
@@ -144,7 +144,18 @@ impl Sandbox {
             let changes = self.changed_files(&self.view(Moment::Checkpoint(from))?, to)?;
             Ok(changes.iter().any(|file| file.noise.is_none() && !is_kept(&file.path)))
         };
-        let by_command: HashSet<u64> = undone.iter().filter_map(|command| command.after).collect();
+        let mut by_command = HashSet::new();
+        for command in undone {
+            // A watcher may have saved its changes in parts.
+            let mut part = command.after;
+            while let Some(number) = part {
+                by_command.insert(number);
+                part = left.get(&number).copied().filter(|&parent| {
+                    parent > command.before
+                        && self.checkpoint_at(parent).is_ok_and(|own| own.cause == Cause::Watch)
+                });
+            }
+        }
         for (&child, &parent) in left {
             if !by_command.contains(&child) && differs(parent, &self.view(Moment::Checkpoint(child))?)? {
                 return Ok(true);

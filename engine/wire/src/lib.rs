@@ -173,7 +173,15 @@ pub enum Task {
     },
     /// Goes on with the output of this stream after a rewind, and starts nothing.
     Rejoin,
+    /// Exchanges `path` for the [`REPLACEMENT`] in the tar archive that arrives as input.
+    Replace {
+        path: ByteBuf,
+    },
 }
+
+pub const REPLACEMENT: &str = "new";
+/// The last entry, without which the archive was cut short and nothing is replaced.
+pub const REPLACEMENT_IS_WHOLE: &str = "whole";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Program {

@@ -7,7 +7,10 @@ use std::path::Path;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use belay_engine::{Context, Error, ErrorKind, FileKind, Node, Result, SandboxName, TreePath};
+use belay_engine::{
+    CheckpointId, Context, Deleted, Error, ErrorKind, FileKind, Files, Moment, Node, Result, SandboxName,
+    TreePath,
+};
 use belay_themes::Role;
 use bstr::ByteSlice;
 use jiff::tz::TimeZone;
@@ -28,30 +31,41 @@ struct Listed {
     #[serde(flatten)]
     node: Node,
     target: Option<String>,
+    deleted: bool,
+    /// For a deleted one, the newest checkpoint that has it.
+    last_in: Option<CheckpointId>,
 }
 
-pub(super) fn list(session: &Session, name: &str, path: &Path, at: &str) -> Result<()> {
+pub(super) fn list(session: &Session, name: &str, path: &Path, at: &str, with_deleted: bool) -> Result<()> {
     let (console, sandbox) = (&session.console, session.open(name)?);
-    let path = sandbox.path(path)?;
-    let files = sandbox.files(session.moment(&sandbox, at)?)?;
-    let entries = match files.find(&path, true)? {
+    let (path, moment) = (sandbox.path(path)?, session.moment(&sandbox, at)?);
+    let files = sandbox.files(moment)?;
+    let describe = |files: &Files, path: TreePath, node: Node, last_in: Option<CheckpointId>| {
+        let target = (node.kind == FileKind::Symlink).then(|| files.link_target(&node)).transpose()?;
+        let (name, target) = (path.name().to_string(), target.map(|target| target.to_string()));
+        Ok(Listed { name, path, node, target, deleted: last_in.is_some(), last_in })
+    };
+    let mut deleted = if with_deleted { sandbox.deleted(&path, moment)? } else { Vec::new() };
+    let present = match files.find(&path, true)? {
         Some(directory) if directory.kind == FileKind::Dir => {
             files.list(&directory)?.into_iter().map(|(name, node)| (path.join(name), node)).collect()
         }
-        _ => vec![(path.clone(), files.get(&path, false)?)],
+        _ => {
+            if with_deleted && deleted.is_empty() {
+                deleted = sandbox.deleted(&path.parent().unwrap_or_default(), moment)?;
+                deleted.retain(|gone| gone.path == path);
+            }
+            if deleted.is_empty() { vec![(path.clone(), files.get(&path, false)?)] } else { Vec::new() }
+        }
     };
-    let describe = |(path, node): (TreePath, Node)| {
-        let target = (node.kind == FileKind::Symlink).then(|| files.link_target(&node)).transpose()?;
-        Ok(Listed {
-            name: path.name().to_string(),
-            path,
-            node,
-            target: target.map(|target| target.to_string()),
-        })
+    let gone = |Deleted { path, node, last_in, .. }| {
+        describe(&sandbox.files(Moment::Checkpoint(last_in.number()))?, path, node, Some(last_in))
     };
-    let entries = entries.into_iter().map(describe).collect::<Result<Vec<_>>>()?;
+    let present = present.into_iter().map(|(path, node)| describe(&files, path, node, None));
+    let mut entries = present.chain(deleted.into_iter().map(gone)).collect::<Result<Vec<_>>>()?;
+    entries.sort_by(|a, b| a.path.cmp(&b.path));
     let zone = TimeZone::system();
-    let row = |Listed { name, node, target, .. }: &Listed| {
+    let row = |Listed { name, node, target, last_in, .. }: &Listed| {
         let dim = |text: String| Row::of(text, console.palette[Role::Dim]);
         if let Some(reason) = node.left_out {
             return [
@@ -71,7 +85,10 @@ pub(super) fn list(session: &Session, name: &str, path: &Path, at: &str) -> Resu
             dim(format!("{:04o}", node.mode)),
             Row::plain(format!("{size:>10}")),
             dim(zone.to_datetime(node.modified).strftime("%F %R").to_string()),
-            name,
+            name.and(
+                last_in.as_ref().map(|id| format!("  deleted; last in {id}")).unwrap_or_default(),
+                console.palette[Role::Removed],
+            ),
         ]
     };
     console.result(&entries, || console.table([""; 4], entries.iter().map(row)));
@@ -93,8 +110,14 @@ pub(super) fn cat(session: &Session, name: &str, path: &Path, at: &str) -> Resul
                 .with_hint("leave out --json to stream it"));
         }
         let bytes = files.read(&node, MAX_JSON_BYTES)?;
-        let mut result =
-            serde_json::json!(Listed { name: path.name().to_string(), path, node, target: None });
+        let mut result = serde_json::json!(Listed {
+            name: path.name().to_string(),
+            path,
+            node,
+            target: None,
+            deleted: false,
+            last_in: None
+        });
         result["content"] = bytes.to_str().ok().into();
         if !bytes.is_utf8() {
             result["content_base64"] = BASE64_STANDARD.encode(bytes).into();

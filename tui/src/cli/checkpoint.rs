@@ -49,6 +49,9 @@ pub(super) fn run(session: &Session, command: CheckpointCommand) -> Result<()> {
             let headers = ["", "ID", "PARENT", "SAVED", "CAUSE", "ACTOR", "STORED", "LABEL"];
             console.result(&checkpoints, || console.table(headers, checkpoints.iter().map(row)));
         }
+        CheckpointCommand::Rm { name, reference, consent } => {
+            super::retention::remove(session, &name, &reference, consent)?
+        }
         CheckpointCommand::Label { name, reference, text } => {
             let sandbox = session.open(&name)?;
             let checkpoint =

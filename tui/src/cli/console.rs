@@ -132,6 +132,10 @@ impl Console {
         self.with_output(|output| output.write_all(bytes));
     }
 
+    pub(super) fn flush(&self) {
+        self.with_output(Write::flush);
+    }
+
     /// False once nobody reads. An error once the user has cancelled.
     pub(super) fn goes_on(&self) -> Result<bool> {
         if self.is_cancelled() {
@@ -205,7 +209,7 @@ impl Console {
 
     /// A reader or a terminal that went away is no failure.
     pub(super) fn finish(&self) -> Result<()> {
-        self.with_output(Write::flush);
+        self.flush();
         match &*self.output.lock() {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe && !self.writes_to_terminal => {
                 Err(Error::new(ErrorKind::Io, format!("cannot write the output: {error}")))
@@ -223,7 +227,7 @@ impl Console {
     }
 
     fn to_stderr(&self, text: &str) {
-        self.with_output(Write::flush);
+        self.flush();
         // While a machine's program has the terminal, a line feed does not return the cursor.
         let is_raw = crossterm::terminal::is_raw_mode_enabled().unwrap_or(false);
         // There is nowhere left to report this.

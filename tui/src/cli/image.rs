@@ -15,9 +15,7 @@ pub(super) fn run(session: &Session, command: ImageCommand) -> Result<()> {
             .then(|| format!("  the machines made from it keep working: {}", users(&image)));
         [format!("Remove the image {}?", image.name)].into_iter().chain(kept).map(Row::plain).collect()
     })?;
-    let before = engine.store_bytes()?;
-    engine.remove_image(&image)?;
-    let freed = before.saturating_sub(engine.store_bytes()?);
+    let ((), freed) = session.freeing(|| engine.remove_image(&image))?;
     console.result(&serde_json::json!({"name": image.name, "removed": true, "freed_bytes": freed}), || {
         console.say(format!("{} is removed, which freed {}", image.name, size(freed)))
     });

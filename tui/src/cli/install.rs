@@ -65,7 +65,7 @@ pub(super) fn init(session: &Session, consent: Consent) -> Result<()> {
             ))
         };
         let store = Row::plain(format!(
-            "  saves all of it, also what git ignores, in {}",
+            "  saves all of it after every change, also what git ignores, in {}",
             engine.host().store.display()
         ));
         [Row::plain(format!("Track {} as {name}?", directory.display()))]
@@ -79,6 +79,7 @@ pub(super) fn init(session: &Session, consent: Consent) -> Result<()> {
         Some(sandbox) => sandbox,
         None => engine.create_folder(&name, &directory, &FolderOptions::default())?,
     };
+    sandbox.watch().unwrap_or_else(|error| console.warn(&format!("{name} is not watched: {error}")));
     let info = sandbox.info()?;
     let census = sandbox.files(belay_engine::Moment::Checkpoint(info.head.number()))?.census()?;
     let install =

@@ -1,6 +1,7 @@
 //! The command line: [`args`] in, a call to the engine, and [`console`] out.
 
 mod agent;
+mod archive;
 mod args;
 mod browse;
 mod checkpoint;
@@ -14,14 +15,18 @@ mod image;
 mod inside;
 mod install;
 mod log;
+mod past;
 mod recorder;
 #[cfg(test)]
 mod reference;
+mod restore;
+mod retention;
 mod rewind;
 mod run;
 mod sandbox;
 mod setup;
 mod trace;
+mod watch;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -145,6 +150,10 @@ impl Serve {
     }
 }
 
+fn paths_in(sandbox: &Sandbox, texts: &[std::path::PathBuf]) -> Result<Vec<belay_engine::TreePath>> {
+    texts.iter().map(|text| sandbox.path(text)).collect()
+}
+
 impl Session {
     fn dispatch(&self, cli: Cli) -> Result<u8> {
         let Some(command) = cli.command else {
@@ -184,9 +193,17 @@ impl Session {
             Command::Record(record) => recorder::record(self, &record),
             Command::Redo { sandbox, how } => rewind::redo(self, &sandbox.name, &how),
             Command::Diff(diff) => diff::run(self, &diff),
-            Command::Ls { sandbox, path, at } => {
-                browse::list(self, &sandbox.name, &path.unwrap_or_default(), &at)
+            Command::Ls { sandbox, path, at, deleted } => {
+                browse::list(self, &sandbox.name, &path.unwrap_or_default(), &at, deleted)
             }
+            Command::History { name, path } => past::history(self, &name, &path),
+            Command::Search(search) => past::search(self, &search),
+            Command::Restore(restore) => restore::run(self, &restore),
+            Command::Watch(watch) => watch::run(self, &watch),
+            Command::Prune(prune) => retention::prune(self, &prune),
+            Command::Forget { what, consent } => retention::forget(self, &what, consent),
+            Command::Export(export) => archive::export(self, &export),
+            Command::Import(import) => archive::import(self, &import),
             Command::Cat { name, path, at } => browse::cat(self, &name, &path, &at),
             Command::Trace(command) => trace::run(self, command),
             Command::Doctor
@@ -225,6 +242,12 @@ impl Session {
             self.console.warn(&format!("{error}; {}", error.hint().unwrap_or_default()));
         }
         Ok(sandbox)
+    }
+
+    /// Runs `work`, and says by how many bytes the store shrank meanwhile.
+    fn freeing<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(T, u64)> {
+        let (before, value) = (self.engine.store_bytes()?, work()?);
+        Ok((value, before.saturating_sub(self.engine.store_bytes()?)))
     }
 
     /// Resolves a REF for reading. The live state of a machine that crashed is that of its recovery.

@@ -1,6 +1,6 @@
 use belay_engine::{
     Contact, DriverKind, FolderOptions, MachineOptions, Mount, Result, Rule, Sandbox, SandboxInfo,
-    SandboxState,
+    SandboxState, Watched,
 };
 use belay_themes::Role;
 use jiff::Timestamp;
@@ -23,6 +23,7 @@ pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
     match command {
         SandboxCommand::Create(options) => create(session, *options),
         SandboxCommand::Ls => list(session),
+        SandboxCommand::Retain(wanted) => super::retention::retain(session, &wanted),
         SandboxCommand::Show(named) => show(session, &session.open(&named.name)?),
         SandboxCommand::Allow(reach) => set_rules(session, &reach, Sandbox::allow),
         SandboxCommand::Deny(reach) => set_rules(session, &reach, Sandbox::deny),
@@ -61,9 +62,7 @@ pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
                 );
                 vec![Row::plain(question), Row::plain(format!("  {fate}; this cannot be undone"))]
             })?;
-            let before = session.engine.store_bytes()?;
-            sandbox.remove()?;
-            let freed = before.saturating_sub(session.engine.store_bytes()?);
+            let ((), freed) = session.freeing(|| sandbox.remove())?;
             let result = serde_json::json!({"name": info.name, "removed": true, "freed_bytes": freed});
             console.result(&result, || {
                 console.say(format!("{} is removed, which freed {}", info.name, words::size(freed)))
@@ -146,7 +145,7 @@ fn targets<'a>(rules: impl IntoIterator<Item = &'a Rule>) -> String {
 }
 
 /// What joins a machine to the world, each with a word for it.
-fn ties(info: &SandboxInfo) -> Vec<(&'static str, String)> {
+pub(super) fn ties(info: &SandboxInfo) -> Vec<(&'static str, String)> {
     let mount = |mount: &Mount| {
         (
             "mounts",
@@ -211,6 +210,21 @@ fn show(session: &Session, sandbox: &Sandbox) -> Result<()> {
             ),
         ),
     ];
+    // A damaged sandbox, this one or another, does not keep the rest from being shown.
+    let own_bytes =
+        sandbox.own_bytes().inspect_err(|error| console.warn(&format!("its space is unknown: {error}"))).ok();
+    fields
+        .extend(own_bytes.map(|bytes| ("space", format!("{} that nothing else needs", words::size(bytes)))));
+    fields.push(("keeps", words::retention(info.retention)));
+    let watched = match info.watched {
+        Watched::Nothing => "no",
+        Watched::Mounts => "its mounts",
+        _ => "yes",
+    };
+    fields.push((
+        "watched",
+        [watched].into_iter().chain(info.watch_problem.as_deref()).collect::<Vec<_>>().join("; "),
+    ));
     fields.extend(info.image.clone().map(|image| ("image", image)));
     fields.extend(ties(info));
     if info.image.is_some() && !info.network.iter().any(|rule| rule.allowed) {
@@ -234,8 +248,9 @@ fn show(session: &Session, sandbox: &Sandbox) -> Result<()> {
         #[serde(flatten)]
         info: &'a SandboxInfo,
         contacts: &'a [Contact],
+        own_bytes: Option<u64>,
     }
-    console.result(&Shown { info, contacts: &contacts }, || {
+    console.result(&Shown { info, contacts: &contacts, own_bytes }, || {
         console.table(
             [""; 2],
             fields

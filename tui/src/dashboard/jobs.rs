@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use belay_engine::{
-    Checkpoint, Command, Diff, DiffOptions, Engine, FolderOptions, MachineOptions, Moment, Moved, Reporter,
-    Result, RewindOptions, Sandbox, SandboxName, Undo,
+    Checkpoint, CheckpointId, Diff, DiffOptions, Engine, FolderOptions, MachineOptions, Moment, Moved,
+    Reporter, Result, RewindOptions, Sandbox, SandboxName, TreePath, Undo,
 };
 
 use super::state::{ContentKey, DiffKey, Event, FileTree, History, Listed, Log, Pair};
@@ -32,6 +32,9 @@ pub(super) enum Query {
     /// Of a rewind to a checkpoint, or of the undo of a command that began there.
     Preview(Sandbox, u64, Option<Box<Undo>>),
     Log(Sandbox),
+    Versions(Sandbox, TreePath),
+    /// Of a restore from a checkpoint.
+    RestorePreview(Sandbox, TreePath, u64),
 }
 
 pub(super) enum Operation {
@@ -42,6 +45,7 @@ pub(super) enum Operation {
     FindUndo(Sandbox),
     Undo(Sandbox, Box<Undo>, Option<String>),
     Redo(Sandbox),
+    Restore(Sandbox, TreePath, CheckpointId),
     Allow(Sandbox, String),
     Fork(Sandbox, u64, SandboxName),
     Start(Sandbox),
@@ -101,6 +105,16 @@ impl Query {
                 );
                 send(Event::Preview(target, preview.map(Box::new)));
             }
+            Self::Versions(sandbox, path) => {
+                let versions = sandbox.with_reporter(Arc::clone(reporter)).versions(&path);
+                send(Event::Versions(path, versions));
+            }
+            Self::RestorePreview(sandbox, path, from) => {
+                let changes = sandbox
+                    .with_reporter(Arc::clone(reporter))
+                    .preview_restore(std::slice::from_ref(&path), from);
+                send(Event::RestorePreview(path, from, changes));
+            }
             Self::Log(sandbox) => {
                 let (reading, mut entries) = (sandbox.with_reporter(Arc::clone(reporter)), Vec::new());
                 // An entry that cannot be read ends the list, and the verdict names it.
@@ -150,6 +164,7 @@ impl Operation {
             Self::Checkpoint(..) | Self::Label(..) => "saving",
             Self::Rewind(..) | Self::RewindUnlessEdited(..) | Self::Redo(_) => "rewinding",
             Self::FindUndo(_) | Self::Undo(..) => "undoing",
+            Self::Restore(..) => "restoring",
             Self::Allow(..) => "allowing",
             Self::Fork(..) => "forking",
             Self::Start(_) => "starting",
@@ -161,16 +176,13 @@ impl Operation {
     pub(super) fn run(self, engine: &Engine, reporter: &Arc<dyn Reporter>) -> Result<Done> {
         let reporting = |sandbox: &Sandbox| sandbox.with_reporter(Arc::clone(reporter));
         let engine = engine.with_reporter(Arc::clone(reporter));
-        let arrived = |moved: Moved, undone: Option<&Command>| {
+        let arrived = |moved: Moved, describe: &dyn Fn(&Moved) -> String| {
             moved.warnings.iter().for_each(|warning| reporter.notice(warning));
             let remark =
                 preview::left_alone(&moved.left_alone).map(|text| format!("; {text}")).unwrap_or_default();
-            Done::Moved(
-                undone
-                    .map_or_else(|| preview::moved(&moved, None), |command| preview::undone(&moved, command))
-                    + &remark,
-            )
+            Done::Moved(describe(&moved) + &remark)
         };
+        let went_back = |moved: &Moved| preview::moved(moved, None);
         let mut options = RewindOptions::default();
         Ok(match self {
             Self::Checkpoint(sandbox, label) => {
@@ -188,7 +200,7 @@ impl Operation {
             }
             Self::Rewind(sandbox, target, note) => {
                 options.note = note;
-                arrived(reporting(&sandbox).rewind(target.id.number(), &options)?, None)
+                arrived(reporting(&sandbox).rewind(target.id.number(), &options)?, &went_back)
             }
             Self::RewindUnlessEdited(sandbox, target) => {
                 match reporting(&sandbox).preview(target.id.number(), &options) {
@@ -206,9 +218,16 @@ impl Operation {
             }
             Self::Undo(sandbox, undo, note) => {
                 options.note = note;
-                arrived(reporting(&sandbox).undo(&undo, &options)?, Some(&undo.command))
+                arrived(reporting(&sandbox).undo(&undo, &options)?, &|moved| {
+                    preview::undone(moved, &undo.command)
+                })
             }
-            Self::Redo(sandbox) => arrived(reporting(&sandbox).redo(&options)?, None),
+            Self::Redo(sandbox) => arrived(reporting(&sandbox).redo(&options)?, &went_back),
+            Self::Restore(sandbox, path, from) => {
+                let moved =
+                    reporting(&sandbox).restore(std::slice::from_ref(&path), from.number(), &options)?;
+                arrived(moved, &|moved| preview::restored(moved, std::slice::from_ref(&path), &from))
+            }
             Self::Allow(sandbox, host) => {
                 sandbox.allow(&host).map(|_| Done::Said(format!("{} may reach {host}", sandbox.name())))?
             }

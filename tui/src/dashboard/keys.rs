@@ -33,7 +33,8 @@ actions! {
         Rewind "rewind" ["r"] "rewind" "Rewind to the selection, after a preview"
         RewindAtOnce "rewind_at_once" ["R"] "" "Rewind at once, unless that undoes outside edits"
         Undo "undo" ["u"] "undo" "Undo the last command, after a preview"
-        Redo "redo" ["U"] "redo" "Redo: take back the last rewind or undo"
+        Redo "redo" ["U"] "redo" "Redo: take back the last rewind, undo or restore"
+        Restore "restore" ["o"] "restore" "Restore the selected file, and nothing else"
         Terminal "terminal" ["t"] "terminal" "Go to the agent's terminal, or to a shell"
         Fork "fork" ["f"] "" "Fork a new sandbox from the selection"
         Label "label" ["L"] "" "Label the selected checkpoint"
@@ -80,6 +81,7 @@ actions! {
     "Diff" {
         Next "next" ["n"] "next" "Next hunk or match"
         Previous "previous" ["N"] "" "Previous hunk or match"
+        Versions "history" ["H"] "history" "History of the selected file"
         Split "split" ["s"] "split" "Side by side, or unified"
         Wrap "wrap" ["w"] "wrap" "Wrap long lines"
         Whitespace "whitespace" ["W"] "" "Ignore white space"

@@ -26,7 +26,7 @@ const NOW: Timestamp = Timestamp::constant(3600, 0);
 const PROJECT: &str = "/home/user/shop";
 
 /// Each view and dialog, and the keys that lead to it. Words in quotes are typed.
-const SCENES: [(&str, &str); 18] = [
+const SCENES: [(&str, &str); 20] = [
     ("timeline", ""),
     ("diff", "/ 'sed' enter esc 3 enter"),
     ("diff_zoomed", "/ 'sed' enter esc 3 enter + w"),
@@ -37,6 +37,8 @@ const SCENES: [(&str, &str); 18] = [
     ("trace", "x e p"),
     ("rewind", "/ 'green' enter esc r 'too much'"),
     ("undo", "u 'not the data'"),
+    ("restore", "/ 'sed' enter esc o"),
+    ("history", "/ 'sed' enter esc H"),
     ("fork", "f"),
     ("log", "[ 3 j"),
     ("label", "C 'ready'"),
@@ -248,6 +250,12 @@ impl Session<'_> {
             Event::Preview(target, Ok(mut preview)) => {
                 preview.only_under = Some(PROJECT.to_owned());
                 Event::Preview(target, Ok(preview))
+            }
+            Event::Versions(path, Ok(mut versions)) => {
+                versions.iter_mut().for_each(|one| {
+                    one.time = NOW + SignedDuration::from_secs(one.checkpoint.number() as i64)
+                });
+                Event::Versions(path, Ok(versions))
             }
             other => other,
         }

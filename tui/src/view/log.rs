@@ -50,6 +50,15 @@ pub(crate) fn row(entry: &LogEntry, zone: &TimeZone, palette: &Palette) -> Row {
         LogKind::Rule => {
             vec![Row::plain(format!("{} {}", if is("allowed") { "allow" } else { "deny" }, text("host")))]
         }
+        LogKind::Restore => vec![Row::plain(format!("{} from {}", text("paths"), text("from")))],
+        LogKind::Prune => vec![Row::plain(format!("removed {}", text("removed")))],
+        LogKind::Forget => vec![Row::of(format!("erased {}", text("paths")), palette[Role::Warning])],
+        LogKind::Import => {
+            vec![Row::plain(format!("of {}", text("from"))), Row::of(text("checksum"), palette[Role::Dim])]
+        }
+        LogKind::Retention => {
+            entry.details.iter().map(|(name, value)| Row::plain(format!("{name} {value}"))).collect()
+        }
         _ => vec![
             Row::plain(format!("to {checkpoint}")),
             remark(!line.is_empty(), &format!("$ {line}"), Role::Dim),

@@ -9,6 +9,7 @@ mod row;
 pub(crate) mod syntax;
 mod tables;
 mod text;
+pub(crate) mod versions;
 pub(crate) mod waterfall;
 pub(crate) mod words;
 

@@ -1,7 +1,8 @@
 //! What a rewind will do, and what it did, in words.
 
 use belay_engine::{
-    Change, Checkpoint, Command, Contact, Diff, FileChange, FileKind, LeftOut, Moved, Preview, ProcessEvent,
+    Change, Checkpoint, CheckpointId, Command, Contact, Diff, FileChange, FileKind, LeftOut, Moved, Preview,
+    ProcessEvent, TreePath,
 };
 use belay_themes::{Palette, Role};
 use jiff::Timestamp;
@@ -39,7 +40,7 @@ pub(crate) fn effects(preview: &Preview, columns: usize, palette: &Palette) -> V
         undone => Row::plain(format!("undoes {}: {changes}", count(undone, "command"))),
     }];
     rows.extend(commands(&preview.undone));
-    rows.extend(consequences(&preview.changes, palette).map(|row| row.clip(columns)));
+    rows.extend(consequences(groups(&preview.changes), palette).map(|row| row.clip(columns)));
     if !preview.redone.is_empty() {
         rows.push(Row::plain(format!("brings back {}", count(preview.redone.len(), "command"))));
         rows.extend(commands(&preview.redone));
@@ -90,11 +91,34 @@ fn connections(contacts: &[Contact]) -> String {
     named.chain(more).collect::<Vec<_>>().join(", ")
 }
 
-/// What comes back and what goes, a row for each. `changes` lead from the target to now.
-fn consequences<'a>(changes: &Diff, palette: &'a Palette) -> impl Iterator<Item = Row> + use<'a> {
-    let mut groups: [Vec<String>; 3] = Default::default();
+/// What a restore does. `changes` lead from its source to now.
+pub(crate) fn restoring(changes: &[FileChange], columns: usize, palette: &Palette) -> Vec<Row> {
+    let rows = consequences(file_groups(changes.iter()), palette).map(|row| row.clip(columns));
+    rows.chain([Row::plain(if changes.is_empty() { "nothing differs" } else { "all else stays as it is" })])
+        .collect()
+}
+
+pub(crate) fn restored(moved: &Moved, restored: &[TreePath], from: &CheckpointId) -> String {
+    format!("restored {} from {from} ({})", paths(restored), duration(moved.duration_ms as f64))
+}
+
+/// The first few.
+pub(crate) fn paths(paths: &[TreePath]) -> String {
+    first_few(paths.iter().map(ToString::to_string))
+}
+
+fn first_few(all: impl ExactSizeIterator<Item = String>) -> String {
+    let more = if all.len() > LISTED { format!(" and {} more", all.len() - LISTED) } else { String::new() };
+    all.take(LISTED).collect::<Vec<_>>().join(", ") + &more
+}
+
+/// The names of what comes back, what goes, and what changes.
+type Groups = [Vec<String>; 3];
+
+fn file_groups<'a>(files: impl Iterator<Item = &'a FileChange>) -> Groups {
+    let mut groups = Groups::default();
     let mut covering: Option<&FileChange> = None;
-    for file in changes.files.iter().filter(|file| file.noise.is_none()) {
+    for file in files {
         // A directory that came or went stands for all that it holds.
         if covering.is_none_or(|outer| outer.change != file.change || !file.path.starts_with(&outer.path)) {
             covering = matches!(file.change, Change::Added | Change::Removed).then_some(file);
@@ -105,6 +129,12 @@ fn consequences<'a>(changes: &Diff, palette: &'a Palette) -> impl Iterator<Item 
             groups[group].push(format!("{}{}", file.path, if file.kind == FileKind::Dir { "/" } else { "" }));
         }
     }
+    groups
+}
+
+/// `changes` lead from the target to now.
+fn groups(changes: &Diff) -> Groups {
+    let mut groups = file_groups(changes.files.iter().filter(|file| file.noise.is_none()));
     for package in &changes.packages {
         groups[[&package.to, &package.from].iter().position(|version| version.is_none()).unwrap_or(2)]
             .push(package.name.clone());
@@ -114,6 +144,10 @@ fn consequences<'a>(changes: &Diff, palette: &'a Palette) -> impl Iterator<Item 
         groups[usize::from(process.change == ProcessEvent::Started)]
             .push(program.rsplit('/').next().unwrap_or(program).to_owned());
     }
+    groups
+}
+
+fn consequences(groups: Groups, palette: &Palette) -> impl Iterator<Item = Row> {
     let verbs = [("restores ", Role::Added), ("removes  ", Role::Removed), ("reverts  ", Role::Changed)];
     let row = |((verb, role), names): ((&str, Role), Vec<String>)| {
         Row::of(verb, palette[role]).text(names[..names.len().min(20)].join(", "))
@@ -127,11 +161,8 @@ pub(crate) fn left_alone(paths: &[LeftOut]) -> Option<String> {
 
 /// The first few, with their reasons.
 pub(crate) fn listed(paths: &[LeftOut]) -> Option<String> {
-    let named: Vec<String> =
-        paths.iter().take(LISTED).map(|left| format!("{} ({})", left.path, left.reason)).collect();
-    let more =
-        if paths.len() > LISTED { format!(" and {} more", paths.len() - LISTED) } else { String::new() };
-    (!paths.is_empty()).then(|| format!("{}{more}", named.join(", ")))
+    (!paths.is_empty())
+        .then(|| first_few(paths.iter().map(|left| format!("{} ({})", left.path, left.reason))))
 }
 
 /// `resumed_from` is the time of the target, if a machine's processes were resumed.

@@ -73,3 +73,10 @@ pub(crate) fn result(command: &belay_engine::Command) -> Option<String> {
         _ => command.after.is_none().then(|| "unsaved".to_owned()),
     }
 }
+
+/// The schedule, without what it protects.
+pub(crate) fn retention(own: belay_engine::Retention) -> String {
+    let [hours, hourly, daily] = [(own.all_hours, "hour"), (own.hourly_days, "day"), (own.daily_days, "day")]
+        .map(|(n, unit)| count(n as usize, unit));
+    format!("all for {hours}, hourly for {hourly}, daily for {daily}, and the last {}", own.last)
+}

@@ -100,7 +100,7 @@ impl Engine {
                 [],
             )?)
         })?;
-        self.collect_garbage()
+        self.collect_garbage(crate::store::Rewrite::WhereWorthwhile)
     }
 
     /// Whether the user has made an image the default.
@@ -172,7 +172,7 @@ pub(super) fn keep_kernel(db: &Connection, spare: &SpareKernel, is_supplied: boo
     Ok(db.execute("INSERT INTO kernel VALUES (?, ?)", (is_supplied, Json(spare))).map(drop)?)
 }
 
-pub(in crate::machine) fn mark(store: &Store, live: &mut Live) -> Result<()> {
+pub(crate) fn mark(store: &Store, live: &mut Live) -> Result<()> {
     for image in select::<Stored>(store, "SELECT value FROM images", [])? {
         image.layers.iter().try_for_each(|layer| layer.content.mark(store, live))?;
         image.kernel.mark(store, live)?;

@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use belay_wire::{Attachment, Input, Task};
 pub use catalog::Image;
-pub(super) use catalog::mark;
+pub(crate) use catalog::mark;
 pub(super) use kernel::Kernel;
 use serde::{Deserialize, Serialize};
 
@@ -244,8 +244,8 @@ fn build_disk(
 ) -> Result<()> {
     let (store, reporter) = (&*engine.store, &*engine.reporter);
     reporter.step("formatting the disk", 0, None)?;
-    // Nothing names the empty disk, so an open writer keeps it from being collected meanwhile.
-    let _lease = Writer::new(store, reporter)?;
+    // Nothing names the empty disk.
+    let _lease = store.lease(reporter)?;
     let empty = format::empty_disk(engine, hardware.disk_bytes)?;
     let small = Hardware { memory_bytes: UNPACK_MEMORY, cpus: 1, ..hardware };
     let mut vm = boot(engine, &image.kernel, small, empty, accelerator, true)?;

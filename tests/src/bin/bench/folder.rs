@@ -75,6 +75,9 @@ pub(crate) fn run() {
         Some(after_edit(&backup, 3)),
     );
     row("rewind of one changed file", "ms", after_edit(&belay("rewind -y"), RUNS), Some(resetting), None);
+    world.run("watch --detach");
+    row("the same checkpoint, watched", "ms", after_edit("\"$BELAY\" checkpoint", RUNS), Some(saving), None);
+    row("the same rewind, watched", "ms", after_edit("\"$BELAY\" rewind -y", RUNS), Some(resetting), None);
     let resident =
         world.read("tmp/resident").lines().map(|line| line.parse::<u128>().unwrap()).max().unwrap();
     row("peak resident memory", "MiB", resident >> 10, None, None);

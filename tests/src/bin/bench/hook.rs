@@ -13,6 +13,20 @@ use crate::{percentile, time};
 const FILES: usize = 5000;
 const RUNS: usize = 200;
 
+fn sample(command: &mut Command) -> Duration {
+    time(|| Outcome::of(command).succeeded("a sample"))
+}
+
+/// Times the hook for an event of this name, in call number `id`.
+pub(crate) fn hook(world: &World, name: &str, id: usize) -> Duration {
+    let event = json!({
+        "session_id": "s", "hook_event_name": name, "prompt": "make the tests pass", "tool_name": "Bash", "tool_use_id": id.to_string(),
+        "tool_input": {"command": "cargo test 2>&1 | tail -n 20"}, "tool_response": {"stdout": "test a_case ... ok\n".repeat(20)},
+    });
+    world.write("event.json", event.to_string());
+    sample(world.belay(["hook", "claude"]).stdin(File::open(world.path("event.json")).unwrap()))
+}
+
 pub(crate) fn run() {
     let world = World::new();
     write_files(&world, FILES, 40);
@@ -20,19 +34,14 @@ pub(crate) fn run() {
     world.sh("git init -q; git add -A; git -c user.name=belay -c user.email=belay@localhost commit -qm all; git gc -q");
     world.sh("sync; sleep 2; git status; sleep 2");
     world.track();
-    let sample = |command: &mut Command| time(|| Outcome::of(command).succeeded("a sample"));
-    let hook = |name: &str, id: usize| {
-        let event = json!({
-            "session_id": "s", "hook_event_name": name, "prompt": "make the tests pass", "tool_name": "Bash", "tool_use_id": id.to_string(),
-            "tool_input": {"command": "cargo test 2>&1 | tail -n 20"}, "tool_response": {"stdout": "test a_case ... ok\n".repeat(20)},
-        });
-        world.write("event.json", event.to_string());
-        sample(world.belay(["hook", "claude"]).stdin(File::open(world.path("event.json")).unwrap()))
-    };
-    hook("UserPromptSubmit", 0);
+    hook(&world, "UserPromptSubmit", 0);
     let samples: Vec<[Duration; 3]> = (0..RUNS)
         .map(|id| {
-            [sample(world.command("git").arg("status")), hook("PreToolUse", id), hook("PostToolUse", id)]
+            [
+                sample(world.command("git").arg("status")),
+                hook(&world, "PreToolUse", id),
+                hook(&world, "PostToolUse", id),
+            ]
         })
         .collect();
     assert_eq!(world.json("run show app-run-1")["steps"].as_array().unwrap().len(), RUNS);

@@ -9,15 +9,17 @@ mod hook;
 mod machine;
 mod savevm;
 mod sharing;
+mod watch;
 
 use std::time::{Duration, Instant};
 
-const ALL: [(&str, fn()); 6] = [
+const ALL: [(&str, fn()); 7] = [
     ("machine", machine::run),
     ("growth", growth::run),
     ("sharing", sharing::run),
     ("folder", folder::run),
     ("hook", hook::run),
+    ("watch", watch::run),
     ("dashboard", dashboard::run),
 ];
 

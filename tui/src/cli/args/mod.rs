@@ -1,6 +1,7 @@
 //! The command line. The doc comments here are the help and the reference in the manual.
 
 mod agents;
+mod history;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -8,6 +9,7 @@ use std::path::PathBuf;
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
 pub(super) use self::agents::{AgentCommand, AgentRun, Hook, HookCommand, McpCommand, RunCommand, Serve};
+pub(super) use self::history::{Export, Import, Paths, Prune, Restore, Retain, Search, Watch};
 use crate::config::parse_size;
 
 const AFTER_HELP: &str = "Without a command, belay opens the dashboard.
@@ -53,7 +55,7 @@ pub(super) enum Command {
     },
     /// Say what works here, what does not, and the fix
     Doctor,
-    /// Track this folder, and hook the coding agents that are installed
+    /// Track this folder, watch it, and hook the coding agents that are installed
     Init(Consent),
     /// Start a coding agent in a sandbox
     #[command(subcommand)]
@@ -105,7 +107,7 @@ pub(super) enum Command {
         #[command(flatten)]
         how: Travel,
     },
-    /// Take back the last rewind or undo
+    /// Take back the last rewind, undo or restore
     Redo {
         #[command(flatten)]
         sandbox: Named,
@@ -125,6 +127,9 @@ pub(super) enum Command {
         /// The checkpoint to read
         #[arg(long, value_name = "REF", default_value = "now")]
         at: String,
+        /// Also list what older checkpoints have there
+        #[arg(long)]
+        deleted: bool,
     },
     /// Print a file, now or at a checkpoint
     Cat {
@@ -136,6 +141,32 @@ pub(super) enum Command {
         #[arg(long, value_name = "REF", default_value = "now")]
         at: String,
     },
+    /// List the versions of a path, each with the command that made it
+    History {
+        /// The sandbox
+        name: String,
+        /// Absolute in a machine, relative in a folder
+        path: PathBuf,
+    },
+    /// Find lines in files: now, at a checkpoint, or in all of history
+    Search(Search),
+    /// Put files or directories back, and leave all else alone. The current state is saved first
+    Restore(Restore),
+    /// Take a checkpoint after each burst of writes
+    Watch(Watch),
+    /// Remove the checkpoints that retention does not keep, without waiting for that to happen by itself
+    Prune(Prune),
+    /// Erase files from the whole history of a folder or a mount
+    Forget {
+        #[command(flatten)]
+        what: Paths,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Write a sandbox, with its history, log and spans, to one file
+    Export(Export),
+    /// Make a sandbox of such a file. It gets its own copy of each folder, and no network
+    Import(Import),
     /// List what has happened in a sandbox, oldest first
     Log {
         #[command(subcommand)]
@@ -228,6 +259,8 @@ pub(super) enum SandboxCommand {
     Allow(Reach),
     /// Stop a machine from reaching a host, and reset its connections there
     Deny(Reach),
+    /// Show or change how long its checkpoints are kept
+    Retain(Retain),
     /// Say where a folder or a mount has been moved to
     Relocate {
         /// The sandbox
@@ -372,6 +405,16 @@ pub(super) enum CheckpointCommand {
         reference: String,
         /// The label
         text: String,
+    },
+    /// Remove one, and free what only it stored
+    Rm {
+        /// The sandbox
+        name: String,
+        /// The checkpoint
+        #[arg(value_name = "REF")]
+        reference: String,
+        #[command(flatten)]
+        consent: Consent,
     },
 }
 

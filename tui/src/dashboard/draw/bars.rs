@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use belay_engine::SandboxState;
+use belay_engine::{SandboxState, Watched};
 use belay_themes::Role;
 use ratatui::layout::Rect;
 
@@ -39,7 +39,13 @@ pub(super) fn header(canvas: &mut Canvas, area: Rect) {
         left = left
             .and(format!(" {}  ", info.name), palette[Role::Accent])
             .and(info.state.to_string(), palette[state_role(info.state)]);
+        let watched = match (&info.watch_problem, info.watched) {
+            (Some(problem), _) => Row::of(format!(" · {problem}"), palette[Role::Warning]),
+            (_, Watched::Everything) => Row::of(" · watched", palette[Role::Dim]),
+            _ => Row::new(),
+        };
         left = left
+            .then(watched)
             .and(format!(" · saved {} ago · {place}", age(info.last_saved_at, app.now)), palette[Role::Dim]);
     }
     let right = Row::of(if app.readonly { "read-only  " } else { "" }, palette[Role::Warning]);
@@ -94,8 +100,8 @@ fn hint(app: &App, action: Action, text: &str) -> Row {
 fn hints(app: &App, width: usize) -> Row {
     use Action::{
         Allow, Back, Checkpoint, Copy, CriticalPath, Cross, Mark, Next, NextError, NextTab, Open, Redo,
-        Rewind, ScrollBack, Search, Split, Terminal, TerminalCheckpoint, TerminalUndo, Undo, Wrap, Zoom,
-        ZoomIn,
+        Restore, Rewind, ScrollBack, Search, Split, Terminal, TerminalCheckpoint, TerminalUndo, Undo,
+        Versions, Wrap, Zoom, ZoomIn,
     };
     let suited: &[Action] = match (app.focus, app.tab) {
         _ if app.is_first_screen() => &[Open],
@@ -105,7 +111,7 @@ fn hints(app: &App, width: usize) -> Row {
         (Pane::Sandboxes | Pane::Timeline, _) => {
             &[Checkpoint, Rewind, Undo, Redo, Mark, Terminal, NextTab, Open, Search]
         }
-        (_, Tab::Files) => &[Next, Split, Wrap, Zoom, Back, Open, NextTab, Search, Rewind],
+        (_, Tab::Files) => &[Next, Restore, Versions, Split, Wrap, Zoom, Back, Open, NextTab, Search, Rewind],
         (_, Tab::Trace) => &[ZoomIn, NextError, CriticalPath, Cross, Copy, NextTab, Back],
         _ => &[NextTab, Search, Copy, Rewind, Back],
     };

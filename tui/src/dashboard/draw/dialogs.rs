@@ -1,19 +1,22 @@
 use std::path::Path;
 
+use belay_engine::Result;
 use belay_themes::Role;
 use ratatui::layout::{Constraint, Margin, Rect};
 use tui_input::Input;
 
 use super::Canvas;
-use crate::dashboard::keys::{ACTIONS, Entry};
+use crate::dashboard::keys::{ACTIONS, Action, Entry};
 use crate::dashboard::layout::Areas;
-use crate::dashboard::state::{App, Dialog, PALETTE_ROWS, Question};
+use crate::dashboard::state::{App, Dialog, PALETTE_ROWS, Question, Versions};
 use crate::view::{Row, preview};
 
 const WIDTH: u16 = 76;
 const HELP_COLUMN: u16 = 68;
 /// A border and a blank on each side.
 const CHROME: u16 = 4;
+const HISTORY_WIDTH: u16 = 110;
+const SAVED_FIRST: &str = "The current state is saved first, so redo takes this back.";
 
 pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
     let (app, palette, body) = (canvas.app, canvas.palette, areas.body);
@@ -31,18 +34,11 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
                 }
             };
             let mut rows = vec![goal, Row::new()];
-            rows.extend(match preview {
-                Some(Ok(preview)) => {
-                    preview::effects(preview, WIDTH.min(body.width).saturating_sub(CHROME).into(), palette)
-                }
-                Some(Err(error)) => vec![Row::of(format!("no preview: {error}"), palette[Role::Warning])],
-                None => vec![Row::of("looking at what would change…", palette[Role::Dim])],
-            });
-            rows.extend([
-                Row::new(),
-                Row::plain("The current state is saved first, so redo takes this back."),
-                Row::new(),
-            ]);
+            let columns = WIDTH.min(body.width).saturating_sub(CHROME).into();
+            rows.extend(awaited(canvas, preview.as_ref(), |preview| {
+                preview::effects(preview, columns, palette)
+            }));
+            rows.extend([Row::new(), Row::plain(SAVED_FIRST), Row::new()]);
             // Beside the timeline where there is room, so that the target stays in view.
             let fits_beside = areas.detail.width > WIDTH + 2 && areas.detail.height == body.height;
             form(
@@ -54,6 +50,17 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
                 verb,
             );
         }
+        Some(Dialog::Restore(restoring)) => {
+            let from = Row::plain("as it was at ").then(preview::target(&restoring.from, app.now, palette));
+            let mut rows = vec![Row::of(restoring.path.to_string(), palette[Role::Accent]), from, Row::new()];
+            let columns = WIDTH.min(body.width).saturating_sub(CHROME).into();
+            rows.extend(awaited(canvas, restoring.changes.as_ref(), |changes| {
+                preview::restoring(changes, columns, palette)
+            }));
+            rows.extend([Row::new(), Row::plain(SAVED_FIRST)]);
+            form(canvas, body, &format!("Restore in {}", restoring.sandbox.name()), rows, None, "restore");
+        }
+        Some(Dialog::Versions(versions)) => history(canvas, body, versions),
         Some(Dialog::Ask(Question::ForkName(sandbox, from), name)) => {
             let place = match app
                 .listed()
@@ -117,6 +124,52 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
             }
         }
     }
+}
+
+fn awaited<T>(canvas: &Canvas, preview: Option<&Result<T>>, rows: impl FnOnce(&T) -> Vec<Row>) -> Vec<Row> {
+    match preview {
+        Some(Ok(preview)) => rows(preview),
+        Some(Err(error)) => vec![Row::of(format!("no preview: {error}"), canvas.palette[Role::Warning])],
+        None => vec![Row::of("looking at what would change…", canvas.palette[Role::Dim])],
+    }
+}
+
+fn history(canvas: &mut Canvas, body: Rect, versions: &Versions) {
+    let (app, palette, title) = (canvas.app, canvas.palette, format!("History of {}", versions.path));
+    let all = match &versions.found {
+        Some(Ok(all)) => all,
+        Some(Err(error)) => return form(canvas, body, &title, canvas.error_rows(error), None, ""),
+        None => {
+            return form(
+                canvas,
+                body,
+                &title,
+                vec![Row::of("reading checkpoints…", palette[Role::Dim])],
+                None,
+                "",
+            );
+        }
+    };
+    let height = versions.height(body);
+    let area = open(
+        canvas,
+        body,
+        (HISTORY_WIDTH, height + 2 * u16::from(app.allows(Action::Restore))),
+        &title,
+        "show",
+    );
+    let list = Rect { height: height.min(area.height), ..area };
+    canvas.list(list, versions.cursor, all.len(), true, |index, width| {
+        let [time, change, size, maker] = crate::view::versions::cells(&all[index], &app.setup.zone, palette);
+        let (number, change_width) =
+            (Row::plain(format!("{:>4}", all[index].checkpoint.number())), change.width().max(8));
+        // To the second.
+        let time = Row::of(&time.to_string()[..19], palette[Role::Dim]);
+        Row::join([number, time, size, change.fit(change_width), maker], &Row::plain("  ")).clip(width)
+    });
+    let hint = Row::of(app.setup.keymap.keys(Action::Restore).join(" "), palette[Role::Accent]);
+    let below = Rect { y: list.bottom(), height: area.height - list.height, ..area };
+    canvas.rows(below, [Row::new(), hint.and(" restores the selected version", palette[Role::Dim])]);
 }
 
 /// Draws a dialog's frame, `width` wide with room for `rows`, and returns that room.

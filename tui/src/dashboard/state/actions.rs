@@ -50,6 +50,7 @@ impl App {
                 self.next_match(action == Action::Previous)
             }
             Action::Next | Action::Previous => self.next_hunk(action == Action::Previous),
+            Action::Versions => self.show_versions(),
             Action::Split => self.split = Some(!self.is_split()),
             Action::Wrap => self.wrap ^= true,
             Action::Whitespace => self.ignore_whitespace ^= true,
@@ -92,6 +93,7 @@ impl App {
             (Action::TrackFolder, ..) => self.dialog = self.setup.directory.as_deref().map(Dialog::track),
             (Action::CreateMachine, ..) => self.dialog = ask(Question::MachineName, ""),
             (Action::RunDemo, ..) => self.exit(Exit::Demo),
+            (Action::Restore, ..) => self.restore_selected(),
             (Action::Terminal, ..) => self.attach(None),
             (Action::LeaveTerminal, ..) => self.leave_terminal(),
             (Action::ScrollBack | Action::ScrollForward, ..) => {

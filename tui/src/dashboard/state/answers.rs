@@ -67,6 +67,20 @@ impl App {
                     *preview = Some(answer);
                 }
             }
+            Event::Versions(path, found) => {
+                if let Some(Dialog::Versions(versions)) = &mut self.dialog
+                    && versions.path == path
+                {
+                    versions.found = Some(found.map(|oldest_first| oldest_first.into_iter().rev().collect()));
+                }
+            }
+            Event::RestorePreview(path, from, changes) => {
+                if let Some(Dialog::Restore(restoring)) = &mut self.dialog
+                    && (&restoring.path, restoring.from.id.number()) == (&path, from)
+                {
+                    restoring.changes = Some(changes);
+                }
+            }
             Event::Log(sandbox, log) if is_current(self, &sandbox) => self.replace_log(log),
             Event::Progress(activity, done, total) => {
                 self.busy = self.busy.take().map(|busy| Busy { activity, done, total, ..busy })

@@ -8,7 +8,7 @@ use tui_input::backend::crossterm::EventHandler;
 use tui_input::{Input, InputRequest};
 
 use super::cursor::Cursor;
-use super::{App, Effect};
+use super::{App, Effect, Restoring, Versions};
 use crate::dashboard::jobs::Operation;
 use crate::dashboard::keys::{ACTIONS, Action};
 use crate::view::Needle;
@@ -25,6 +25,8 @@ pub(in crate::dashboard) enum Dialog {
         preview: Option<Result<Box<Preview>>>,
         note: Input,
     },
+    Restore(Box<Restoring>),
+    Versions(Versions),
     Ask(Question, Input),
     Palette(Input, Cursor),
     /// With the number of rows scrolled.
@@ -53,7 +55,7 @@ impl Dialog {
     fn input(&mut self) -> Option<&mut Input> {
         match self {
             Self::Rewind { note: input, .. } | Self::Ask(_, input) | Self::Palette(input, _) => Some(input),
-            Self::Help(_) | Self::Failure(_) => None,
+            Self::Help(_) | Self::Failure(_) | Self::Restore(_) | Self::Versions(_) => None,
         }
     }
 
@@ -93,6 +95,9 @@ impl App {
             return;
         }
         let action = self.setup.keymap.action(key.into());
+        if let Dialog::Versions(versions) = dialog {
+            return self.act_on_versions(versions, action);
+        }
         match (&mut dialog, key.code) {
             _ if action == Some(Action::Suspend) && !key.modifiers.is_empty() => {
                 self.effects.push(Effect::Suspend)
@@ -111,6 +116,7 @@ impl App {
             (Dialog::Failure(_), _) => return,
             // Nothing is confirmed that has not been shown.
             (Dialog::Rewind { preview: None, .. }, KeyCode::Enter) => {}
+            (Dialog::Restore(restoring), KeyCode::Enter) if restoring.changes.is_none() => {}
             (_, KeyCode::Enter) => return self.confirm(dialog),
             (Dialog::Palette(query, cursor), KeyCode::Up | KeyCode::Down) => {
                 cursor.step(
@@ -167,7 +173,10 @@ impl App {
                     .into_iter()
                     .for_each(|&action| self.act(action));
             }
-            Dialog::Help(_) | Dialog::Failure(_) => return,
+            Dialog::Restore(restoring) => {
+                Ok(Operation::Restore(restoring.sandbox, restoring.path, restoring.from.id))
+            }
+            Dialog::Help(_) | Dialog::Failure(_) | Dialog::Versions(_) => return,
         };
         match operation {
             Ok(operation) => self.operate(operation),

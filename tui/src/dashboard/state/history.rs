@@ -172,7 +172,13 @@ impl History {
                 .rposition(|entry| self.command(entry).is_some_and(|command| command.before == number))
         })
         .or_else(|| {
-            self.entries.iter().position(|entry| self.steps(entry).any(|step| step.after == Some(number)))
+            let has = |command: &Command| {
+                command.after == Some(number) || self.parts(command).any(|part| part == number)
+            };
+            self.entries
+                .iter()
+                .position(|entry| self.command(entry).is_some_and(has))
+                .or_else(|| self.entries.iter().position(|entry| self.steps(entry).any(has)))
         })
     }
 
@@ -261,12 +267,24 @@ impl History {
                 Cause::Create => "created".to_owned(),
                 Cause::Command => "before a command".to_owned(),
                 Cause::Undo => "after an undo".to_owned(),
+                Cause::Restore => "after a restore".to_owned(),
+                Cause::Watch => "written".to_owned(),
                 Cause::Stop => "stopped".to_owned(),
                 Cause::Rewind => self.note(entry).unwrap_or_else(|| "saved before rewind".to_owned()),
                 _ => "checkpoint".to_owned(),
             },
             _ => String::new(),
         }
+    }
+
+    /// The checkpoints in which a watcher saved some of a command's changes, before its end.
+    fn parts<'a>(&'a self, command: &'a Command) -> impl Iterator<Item = u64> + 'a {
+        let parent = |number: &u64| Some(self.checkpoint(*number)?.parent.as_ref()?.number());
+        std::iter::successors(command.after.as_ref().and_then(parent), parent).take_while(|&number| {
+            number > command.before
+                && !self.saved_before.contains(&number)
+                && self.checkpoint(number).is_some_and(|own| own.cause == Cause::Watch)
+        })
     }
 
     fn graph(&self) -> Graph {
@@ -278,6 +296,7 @@ impl History {
             .filter_map(|(index, command)| Some((made(command)?, index)))
             .collect();
         let revisited: HashSet<u64> = rewinds.iter().map(|rewind| rewind.target).chain([self.head]).collect();
+        let parts: HashSet<u64> = commands.iter().flat_map(|command| self.parts(command)).collect();
         let is_own_row =
             |index: usize, command: &Command| made(command).is_none_or(|after| makers[&after] != index);
         let (running, idle): (Vec<_>, Vec<_>) = commands
@@ -308,7 +327,8 @@ impl History {
             catch_up(&mut graph, checkpoint.created_at);
             let number = checkpoint.id.number();
             let mut row = checkpoint.parent.as_ref().and_then(|parent| graph.after(parent.number()));
-            let is_automatic = checkpoint.cause == Cause::Command && checkpoint.label.is_none();
+            let is_automatic =
+                matches!(checkpoint.cause, Cause::Command | Cause::Watch) && checkpoint.label.is_none();
             let maker = makers.get(&number);
             if let Some(&index) = maker {
                 row = Some(graph.push(Kind::Command(index), is_automatic.then_some(number), row));
@@ -318,6 +338,11 @@ impl History {
             let kind = match maker {
                 _ if !is_automatic => Some(Kind::Checkpoint),
                 Some(_) => None,
+                None if parts.contains(&number) => revisited.contains(&number).then_some(Kind::Checkpoint),
+                None if checkpoint.cause == Cause::Watch => {
+                    let is_during = running.iter().any(|(_, command)| command.before < number);
+                    Some(if is_during { Kind::Checkpoint } else { Kind::Outside })
+                }
                 None if self.kind == SandboxKind::Folder || self.edited.contains(&number) => {
                     Some(Kind::Outside)
                 }

@@ -11,6 +11,7 @@ mod movement;
 mod queries;
 mod spans;
 mod terminal;
+mod versions;
 mod viewer;
 
 use std::collections::HashMap;
@@ -19,7 +20,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use belay_engine::{
-    ContentDiff, Exec, LogEntry, Preview, Result, Sandbox, SandboxInfo, SandboxName, Verdict,
+    ContentDiff, Exec, FileChange, LogEntry, Preview, Result, Sandbox, SandboxInfo, SandboxName, TreePath,
+    Verdict, Version,
 };
 use belay_themes::{Depth, Palette, Rgb, Terminal, Theme};
 use crossterm::event::{KeyEvent, KeyEventKind, MouseEvent};
@@ -34,6 +36,7 @@ pub(super) use queries::{ContentKey, DiffKey, Pair};
 use ratatui::layout::Rect;
 pub(super) use spans::Spans;
 pub(super) use terminal::Attached;
+pub(super) use versions::{Restoring, Versions};
 use viewer::{Frame, Viewer};
 
 use super::Start;
@@ -75,6 +78,8 @@ pub(super) enum Event {
     Trace(String, Result<Trace>),
     Preview(u64, Result<Box<Preview>>),
     Log(Sandbox, Result<Box<Log>>),
+    Versions(TreePath, Result<Vec<Version>>),
+    RestorePreview(TreePath, u64, Result<Vec<FileChange>>),
     Progress(String, u64, Option<u64>),
     Notice(String),
     TerminalChanged,
@@ -459,8 +464,12 @@ impl App {
         self.spans_mut()
             .into_iter()
             .for_each(|spans| spans.outline.cursor.reveal(areas.spans.height, spans.outline.shown.len()));
-        if let Some(Dialog::Palette(_, cursor)) = &mut self.dialog {
-            cursor.reveal(PALETTE_ROWS, usize::MAX / 2);
+        match &mut self.dialog {
+            Some(Dialog::Palette(_, cursor)) => cursor.reveal(PALETTE_ROWS, usize::MAX / 2),
+            Some(Dialog::Versions(versions)) => {
+                versions.cursor.reveal(versions.height(areas.body), versions.all().len())
+            }
+            _ => {}
         }
         let (split, context) = (self.is_split(), self.context);
         self.with_viewer(|viewer, frame| viewer.reshape(split, context, false, frame));

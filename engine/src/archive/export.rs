@@ -1,0 +1,114 @@
+//! Writes an archive.
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::format::{Encoder, Kind};
+use super::{Header, tables};
+use crate::error::{Context, Error, Result};
+use crate::log::Carried;
+use crate::names::CheckpointId;
+use crate::sandbox::{Sandbox, Spec};
+use crate::store::Live;
+use crate::timeline::{Cause, Draft, State};
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Exported {
+    pub head: CheckpointId,
+    pub checkpoints: usize,
+    pub bytes: u64,
+    /// BLAKE3 of all but the file's last 32 bytes, which hold it.
+    pub checksum: String,
+    /// Whether it has a machine's memory.
+    pub memory: bool,
+}
+
+impl Sandbox {
+    /// Saves the live state, and writes that with all history to a new file that only its owner can read.
+    pub fn export(&self, path: &Path, with_memory: bool) -> Result<Exported> {
+        let (engine, store, action) =
+            (&self.engine, &*self.engine.store, format!("write {}", path.display()));
+        if path.symlink_metadata().is_ok() {
+            return Err(
+                Error::usage(format!("{} exists", path.display())).with_hint("give the name of a new file")
+            );
+        }
+        let absolute = std::path::absolute(path).doing(&action)?;
+        let directory = absolute.parent().unwrap_or(&absolute);
+        rustix::fs::access(directory, rustix::fs::Access::WRITE_OK).doing(&action)?;
+        // Its spans would be written too late to be exported.
+        let _untraced = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
+        if let Err(error) = self.save_as_it_is(&Draft::new(Cause::Command, &engine.host.actor)) {
+            engine.reporter.go_on()?;
+            // A sandbox that is broken, or a store that is full, is a reason to export.
+            engine.reporter.notice(&format!("what came after head is not exported: {error}"));
+        }
+
+        let _lease = store.lease(&*engine.reporter)?;
+        let staged =
+            tempfile::Builder::new().prefix(".belay-export-").tempfile_in(directory).doing(&action)?;
+        let mut archive = Encoder::new(staged.as_file())?;
+        let (header, states) = self.export_rows(&mut archive, with_memory)?;
+        for trace in self.traces()? {
+            let spans = engine.with_spans(|spans| spans.trace(&trace.trace_id))?;
+            spans.iter().try_for_each(|span| archive.json(Kind::Span, span))?;
+        }
+        let mut live = Live::default();
+        states.iter().try_for_each(|state| state.mark(store, &mut live))?;
+        if let Spec::Machine(machine) = &header.spec {
+            machine.mark(store, &mut live)?;
+        }
+        let objects = store.in_stored_order(&live)?;
+        for (done, hash) in (0..).zip(&objects) {
+            engine.reporter.step("exporting", done, Some(objects.len() as u64))?;
+            archive.bytes(Kind::Object, &store.get(*hash)?)?;
+        }
+        let checksum = archive.finish()?.to_string();
+        staged.as_file().sync_all().doing(&action)?;
+        let file = staged.persist_noclobber(path).doing(&action)?;
+        std::fs::File::open(directory).and_then(|directory| directory.sync_all()).doing(&action)?;
+        Ok(Exported {
+            head: self.name.checkpoint(header.head),
+            checkpoints: states.len(),
+            bytes: file.metadata().doing(&action)?.len(),
+            checksum,
+            memory: with_memory && self.folder().is_none(),
+        })
+    }
+
+    /// All from one view of the catalog.
+    fn export_rows(&self, archive: &mut Encoder, with_memory: bool) -> Result<(Header, Vec<State>)> {
+        let (mut spec, retention) = (Spec::clone(&self.current()?.spec), self.retention()?);
+        if let (Spec::Machine(machine), false) = (&mut spec, with_memory) {
+            machine.drop_memory();
+        }
+        self.engine.store.read(|db| {
+            let sql = "SELECT head, next_number FROM sandboxes WHERE id = ?";
+            let (head, next_number) = db.query_row(sql, [self.id], |row| row.try_into())?;
+            let header = Header {
+                name: self.name.to_string(),
+                spec,
+                head,
+                next_number,
+                retention,
+                log: Carried::read(db, self.id)?,
+            };
+            archive.json(Kind::Header, &header)?;
+            let mut states = Vec::new();
+            tables::read_all(db, self.id, |mut row| {
+                if let Some((_, text)) = row.state() {
+                    let mut state = serde_json::from_str(text).map_err(Error::damaged)?;
+                    if let (State::Machine(machine), false) = (&mut state, with_memory) {
+                        machine.drop_memory();
+                    }
+                    *text = serde_json::to_string(&state).map_err(Error::store)?;
+                    states.push(state);
+                }
+                self.engine.reporter.go_on().and_then(|()| archive.json(Kind::Row, &row))
+            })?;
+            Ok((header, states))
+        })
+    }
+}

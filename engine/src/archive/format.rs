@@ -1,0 +1,159 @@
+//! The bytes of an archive.
+//!
+//! ```text
+//! magic     "belay archive 1\n"
+//! records   one zstd stream of: kind u8, length u32 little-endian, that many bytes
+//! checksum  BLAKE3 of all before it
+//! ```
+
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Context, Error, ErrorKind, Result, reason};
+use crate::report::Reporter;
+use crate::store::MAX_OBJECT;
+
+const FAMILY: &[u8] = b"belay archive ";
+const MAGIC: &[u8; 16] = b"belay archive 1\n";
+const CHECKSUM: u64 = 32;
+const MAX_TEXT: usize = 32 << 20;
+const PIECE: u64 = 8 << 20;
+
+/// In the order in which they come. All but objects are JSON.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(super) enum Kind {
+    Header = 1,
+    Row,
+    Span,
+    Object,
+}
+
+pub(super) struct Encoder<'a>(zstd::Encoder<'static, Hashing<'a>>);
+
+struct Hashing<'a>(BufWriter<&'a File>, blake3::Hasher);
+
+impl Write for Hashing<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.1.update(bytes);
+        self.0.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+const WRITING: &str = "write the archive";
+
+impl<'a> Encoder<'a> {
+    pub(super) fn new(file: &'a File) -> Result<Self> {
+        let mut output = Hashing(BufWriter::with_capacity(256 << 10, file), blake3::Hasher::new());
+        output.write_all(MAGIC).and_then(|()| zstd::Encoder::new(output, 1)).map(Self).doing(WRITING)
+    }
+
+    pub(super) fn bytes(&mut self, kind: Kind, bytes: &[u8]) -> Result<()> {
+        [&[kind as u8][..], &(bytes.len() as u32).to_le_bytes(), bytes]
+            .into_iter()
+            .try_for_each(|part| self.0.write_all(part))
+            .doing(WRITING)
+    }
+
+    pub(super) fn json(&mut self, kind: Kind, value: &impl Serialize) -> Result<()> {
+        self.bytes(kind, &serde_json::to_vec(value).doing(WRITING)?)
+    }
+
+    /// Returns the checksum.
+    pub(super) fn finish(self) -> Result<blake3::Hash> {
+        let Hashing(mut output, hasher) = self.0.finish().doing(WRITING)?;
+        output.write_all(hasher.finalize().as_bytes()).and_then(|()| output.flush()).doing(WRITING)?;
+        Ok(hasher.finalize())
+    }
+}
+
+/// Reads all of `file`, and returns its checksum.
+pub(super) fn verify(mut file: &File, reporter: &dyn Reporter) -> Result<blake3::Hash> {
+    let (mut magic, mut sum) = ([0; MAGIC.len()], [0; CHECKSUM as usize]);
+    match file.read_exact(&mut magic) {
+        Ok(()) if magic == *MAGIC => {}
+        Ok(()) if magic.starts_with(FAMILY) => {
+            return Err(
+                Error::new(ErrorKind::NewerStore, "a newer belay wrote it").with_hint("upgrade belay")
+            );
+        }
+        _ => {
+            return Err(
+                Error::archive("it is not one of belay's archives").with_hint("`belay export` makes one")
+            );
+        }
+    }
+    let total = file.metadata().map_err(unreadable)?.len().saturating_sub(CHECKSUM + MAGIC.len() as u64);
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(&magic);
+    for done in (0..total).step_by(PIECE as usize) {
+        reporter.step("checking the archive", done, Some(total))?;
+        hasher.update_reader(file.take(PIECE.min(total - done))).map_err(unreadable)?;
+    }
+    let is_whole = file.read_exact(&mut sum).is_ok() && hasher.finalize() == sum;
+    if is_whole {
+        Ok(hasher.finalize())
+    } else {
+        Err(Error::archive("its checksum is wrong: it was cut short or changed"))
+    }
+}
+
+pub(super) struct Decoder<'a> {
+    input: zstd::Decoder<'static, BufReader<&'a File>>,
+    last: Kind,
+    /// How many more bytes its records may have.
+    budget: u64,
+}
+
+pub(super) struct Record {
+    pub(super) kind: Kind,
+    pub(super) bytes: Vec<u8>,
+}
+
+impl Record {
+    pub(super) fn json<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_slice(&self.bytes)
+            .map_err(|error| Error::archive(format_args!("a record does not decode: {error}")))
+    }
+}
+
+impl<'a> Decoder<'a> {
+    /// From the first record. All but objects may have `budget` bytes in all.
+    pub(super) fn new(mut file: &'a File, budget: u64) -> Result<Self> {
+        let input = file.seek(io::SeekFrom::Start(MAGIC.len() as u64)).and_then(|_| zstd::Decoder::new(file));
+        Ok(Self { input: input.map_err(unreadable)?.single_frame(), last: Kind::Header, budget })
+    }
+
+    pub(super) fn next(&mut self) -> Result<Option<Record>> {
+        let (mut code, mut length) = ([0], [0; 4]);
+        if self.input.read(&mut code).map_err(unreadable)? == 0 {
+            return Ok(None);
+        }
+        self.input.read_exact(&mut length).map_err(unreadable)?;
+        let kind = [Kind::Header, Kind::Row, Kind::Span, Kind::Object]
+            .into_iter()
+            .find(|kind| [*kind as u8] == code);
+        self.last = kind
+            .filter(|kind| *kind >= self.last)
+            .ok_or_else(|| Error::archive("a record is out of place"))?;
+        let length = u64::from(u32::from_le_bytes(length));
+        let (most, cost) = if self.last == Kind::Object { (MAX_OBJECT, 0) } else { (MAX_TEXT, length) };
+        let left = self.budget.checked_sub(cost).filter(|_| length <= most as u64);
+        self.budget = left.ok_or_else(|| Error::archive("its records are too large for this store"))?;
+        let mut bytes = Vec::with_capacity(length.min(PIECE) as usize);
+        match self.input.by_ref().take(length).read_to_end(&mut bytes).map_err(unreadable)? as u64 == length {
+            true => Ok(Some(Record { kind: self.last, bytes })),
+            false => Err(Error::archive("a record is cut short")),
+        }
+    }
+}
+
+fn unreadable(error: io::Error) -> Error {
+    Error::archive(format_args!("it cannot be read: {}", reason(&error)))
+}

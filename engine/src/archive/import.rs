@@ -1,0 +1,261 @@
+//! Reads an archive, and believes none of it.
+//!
+//! Objects are named by what they hold, so none can pass for another. Snapshots are built anew, and every reference
+//! must lead to what the archive brought.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+
+use belay_tracing::Span;
+use bytesize::ByteSize;
+use rusqlite::Connection;
+use serde_json::json;
+
+use super::Header;
+use super::format::{self, Decoder, Kind};
+use super::tables::{Inserter, Row};
+use crate::copies::Copies;
+use crate::engine::Engine;
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::folder::Sanitizer;
+use crate::log::{self, Event, LogKind};
+use crate::names::SandboxName;
+use crate::sandbox::{Sandbox, Spec, check_name_is_free, insert_sandbox};
+use crate::store::{Json, Live, Rewrite, Sink, Writer, private_directory};
+use crate::timeline::{State, Timeline};
+
+const MAX_CHECKPOINTS: usize = 1_000_000;
+const SPAN_BATCH: usize = 1000;
+
+type States = HashMap<u64, State>;
+
+struct Import<'a> {
+    engine: &'a Engine,
+    file: &'a File,
+    header: Header,
+    name: SandboxName,
+    checksum: blake3::Hash,
+}
+
+impl Engine {
+    /// Makes a sandbox of an archive, by default under the name that it had. A machine is left stopped, with no network.
+    ///
+    /// The files go to `directory`, which must be new or empty. By default a folder's go to one of its name in
+    /// `beside`, and a machine's mounts are kept in the store.
+    pub fn import(
+        &self,
+        archive: &Path,
+        name: Option<SandboxName>,
+        directory: Option<&Path>,
+        beside: &Path,
+    ) -> Result<Sandbox> {
+        let action = format!("import {}", archive.display());
+        if !archive.metadata().doing(&action)?.is_file() {
+            return Err(Error::usage(format!("{} is not a file", archive.display()))
+                .with_hint("give what `belay export` wrote"));
+        }
+        let file = File::open(archive).doing(&action)?;
+        let run = || {
+            let checksum = format::verify(&file, &*self.reporter)?;
+            let first = self.records(&file)?.next()?.filter(|record| record.kind == Kind::Header);
+            let mut header: Header = first.ok_or_else(|| Error::archive("it has no header"))?.json()?;
+            let name = name.map_or_else(|| header.name.parse(), Ok)?;
+            let is_free = self.store.read(|db| check_name_is_free(db, &name));
+            is_free.map_err(|error| error.with_hint("give another with --name"))?;
+            let own = matches!(header.spec, Spec::Folder(_)).then(|| beside.join(name.as_str()));
+            confine(&mut header.spec)?;
+            let copies = Copies::plan(self, &header.spec, directory.map(Path::to_owned).or(own), Vec::new())?;
+            Import { engine: self, file: &file, header, name, checksum }.run(copies).inspect_err(|_| {
+                // The next collection frees it otherwise.
+                let _ = self
+                    .with_reporter(Arc::new(crate::report::Silent))
+                    .collect_garbage(Rewrite::WhereWorthwhile);
+            })
+        };
+        run()
+            .map_err(|error| match error.kind() {
+                ErrorKind::Damaged => Error::archive("it has saved data that is not whole"),
+                _ => error,
+            })
+            .map_err(|error| error.within(format_args!("cannot {action}")))
+    }
+
+    fn records<'a>(&self, file: &'a File) -> Result<Decoder<'a>> {
+        Decoder::new(file, self.store.limits().max_bytes.min(self.room()?))
+    }
+
+    fn room(&self) -> Result<u64> {
+        Ok(self.store.free_bytes()?.saturating_sub(self.store.limits().min_free_bytes))
+    }
+}
+
+fn confine(spec: &mut Spec) -> Result<()> {
+    if let Spec::Machine(machine) = spec {
+        machine.confine()?;
+    }
+    for mut folder in spec.folders() {
+        folder.spec.confine()?;
+        spec.set_folder(folder.slot, folder.spec);
+    }
+    Ok(())
+}
+
+impl Import<'_> {
+    fn run(mut self, mut copies: Copies) -> Result<Sandbox> {
+        let (engine, store) = (self.engine, &*self.engine.store);
+        let _lease = store.lease(&*engine.reporter)?;
+        let states = self.store_objects()?;
+        let head = states.get(&self.header.head).ok_or_else(|| Error::archive("it lacks its own head"))?;
+        copies.make(&self.name, &mut self.header.spec, head)?;
+
+        let mut records = engine.records(self.file)?;
+        let (sandbox, mut next) = store.write(|db| self.insert_rows(db, &mut records, &states))?;
+        copies.keep();
+        private_directory(&sandbox.directory())?;
+        let mut add_spans = || {
+            let (mut batch, mut fresh) = (Vec::new(), HashSet::new());
+            loop {
+                let record = next.take().map_or_else(|| records.next(), |record| Ok(Some(record)))?;
+                let span = record
+                    .filter(|record| record.kind == Kind::Span)
+                    .map(|record| record.json::<Span>())
+                    .transpose()?;
+                let is_last = span.is_none();
+                batch.extend(span);
+                if is_last || batch.len() >= SPAN_BATCH {
+                    let names = [self.header.name.as_str(), self.name.as_str()];
+                    engine.with_spans(|spans| spans.adopt(std::mem::take(&mut batch), names, &mut fresh))?;
+                }
+                if is_last {
+                    return Ok::<_, Error>(());
+                }
+            }
+        };
+        add_spans()
+            .unwrap_or_else(|error| engine.reporter.notice(&format!("some spans are not imported: {error}")));
+        Ok(sandbox)
+    }
+
+    /// Returns the checkpoints' states, made sound.
+    fn store_objects(&self) -> Result<States> {
+        let (store, reporter) = (&*self.engine.store, &*self.engine.reporter);
+        let (mut records, mut states, mut brought) =
+            (self.engine.records(self.file)?, States::new(), HashSet::new());
+        let writer = Writer::new(store, reporter)?;
+        while let Some(record) = records.next()? {
+            reporter.step("importing", brought.len() as u64, None)?;
+            if record.kind == Kind::Object {
+                brought.insert(writer.put(&record.bytes)?);
+            } else if record.kind == Kind::Row
+                && let Some((number, text)) = record.json::<Row>()?.state()
+            {
+                let state = serde_json::from_str(text)
+                    .ok()
+                    .filter(|state| self.fits(state) && states.len() < MAX_CHECKPOINTS);
+                states.insert(
+                    number,
+                    state.ok_or_else(|| Error::archive("it has a checkpoint that cannot be"))?,
+                );
+            }
+        }
+        writer.commit(|_, _| Ok(()))?;
+
+        let writer = Writer::new(store, reporter)?;
+        let mut sanitizer = Sanitizer::new(store, &writer, reporter, &mut brought);
+        for (number, state) in &mut states {
+            let sound = state.snapshots().into_iter().map(|hash| sanitizer.snapshot(hash));
+            let (snapshots, sizes): (Vec<_>, Vec<u64>) = sound.collect::<Result<_>>()?;
+            *state = state.with_snapshots(&snapshots);
+            let bytes = sizes.into_iter().fold(0, u64::saturating_add);
+            if *number == self.header.head && bytes > self.engine.room()? {
+                let message =
+                    format!("its files take {}, and the store's disk has no room for that", ByteSize(bytes));
+                return Err(
+                    Error::new(ErrorKind::StoreFull, message).with_hint("make room, or lower store.min_free")
+                );
+            }
+        }
+        if sanitizer.has_cleared_bits {
+            reporter.notice("imported files have lost their set-user-id and set-group-id bits");
+        }
+        writer.commit(|_, _| Ok(()))?;
+
+        let mut live = Live::default();
+        states.values().try_for_each(|state| state.mark(store, &mut live))?;
+        if let Spec::Machine(machine) = &self.header.spec {
+            machine.mark(store, &mut live)?;
+        }
+        if live.is_within(&brought) {
+            Ok(states)
+        } else {
+            Err(Error::archive("it has a reference to data that it lacks"))
+        }
+    }
+
+    fn fits(&self, state: &State) -> bool {
+        match (&self.header.spec, state) {
+            (Spec::Machine(spec), State::Machine(state)) => spec.fits(state),
+            (spec, state) => matches!((spec, state), (Spec::Folder(_), State::Folder(_))),
+        }
+    }
+
+    /// Also returns the record that follows the rows.
+    fn insert_rows(
+        &self,
+        db: &Connection,
+        records: &mut Decoder,
+        states: &States,
+    ) -> Result<(Sandbox, Option<format::Record>)> {
+        let Header { spec, head, next_number, retention, log, .. } = &self.header;
+        let id = insert_sandbox(db, &self.name, spec)?;
+        let mut inserter = Inserter::new(db, id);
+        records.next()?;
+        let next = loop {
+            self.engine.reporter.go_on()?;
+            let mut row: Row = match records.next()? {
+                Some(record) if record.kind == Kind::Row => record.json()?,
+                next => break next,
+            };
+            if let Some((number, text)) = row.state() {
+                let state =
+                    states.get(&number).ok_or_else(|| Error::archive("it changed while it was read"))?;
+                *text = json!(state).to_string();
+            }
+            inserter.insert(row)?;
+        };
+        let sql = "UPDATE sandboxes SET head = ?, next_number = ?, retention = ? WHERE id = ?";
+        db.execute(sql, (head, next_number, Json(retention), id))?;
+        log.write(db, id)?;
+        let sandbox = Sandbox {
+            engine: self.engine.clone(),
+            id,
+            name: self.name.clone(),
+            spec: Arc::new(spec.clone()),
+        };
+        if !sandbox.select_timeline(db).is_ok_and(|timeline| is_connected(&timeline, (*next_number).into())) {
+            return Err(Error::archive("its timeline is not one tree"));
+        }
+        let details = json!({"from": self.header.name, "checksum": self.checksum.to_string()});
+        let event = Event::new(LogKind::Import, &self.engine.host.actor, details);
+        log::append(db, id, Event { checkpoint: Some(*head), ..event })?;
+        Ok((sandbox, next))
+    }
+}
+
+fn is_connected(timeline: &Timeline, next_number: u64) -> bool {
+    let mut known = HashSet::new();
+    let is_tree = timeline.checkpoints.iter().all(|checkpoint| {
+        let number = checkpoint.id.number();
+        let is_rooted =
+            checkpoint.parent.as_ref().map_or(number == 0, |parent| known.contains(&parent.number()));
+        is_rooted && number < next_number && known.insert(number)
+    });
+    let commands =
+        timeline.commands.iter().flat_map(|command| command.after.into_iter().chain([command.before]));
+    let rewinds = timeline.rewinds.iter().flat_map(|rewind| [rewind.saved, rewind.target]);
+    is_tree
+        && timeline.checkpoints.iter().any(|one| one.head)
+        && commands.chain(rewinds).all(|number| known.contains(&number))
+}

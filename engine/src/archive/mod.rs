@@ -1,0 +1,25 @@
+//! One sandbox as one file: its history, log and spans.
+//!
+//! The [`format`] is a checksummed stream of records: a [`Header`], the rows of its [`tables`], spans, and objects.
+
+mod export;
+mod format;
+mod import;
+mod tables;
+
+pub use export::Exported;
+use serde::{Deserialize, Serialize};
+
+use crate::log::Carried;
+use crate::sandbox::Spec;
+use crate::timeline::Retention;
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    name: String,
+    spec: Spec,
+    head: u64,
+    next_number: u32,
+    retention: Retention,
+    log: Carried,
+}

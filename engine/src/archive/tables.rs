@@ -1,0 +1,196 @@
+//! A sandbox's rows of the catalog, on their way out of one store and into another.
+
+use std::collections::HashMap;
+
+use rusqlite::types::{Value, ValueRef};
+use rusqlite::{Connection, params_from_iter};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::sandbox::SandboxId;
+
+/// The cells are in the order of the table's columns in [`TABLES`].
+#[derive(Serialize, Deserialize)]
+pub(super) struct Row {
+    table: String,
+    cells: Vec<Cell>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Cell {
+    Null,
+    Number(i64),
+    Text(String),
+}
+
+#[derive(Clone, Copy)]
+enum Column {
+    Text,
+    Count,
+    Signed,
+    /// The row's own number, which is the store's to give.
+    Id,
+    /// One of those, of this table.
+    IdIn(&'static str),
+}
+use Column::{Count, Id, IdIn, Signed, Text};
+
+struct Table {
+    name: &'static str,
+    columns: &'static [(&'static str, Column)],
+    /// Which rows are sandbox `?1`'s, and their order.
+    rows: &'static str,
+    /// Further columns, and what an import gives them.
+    given: (&'static str, &'static str),
+}
+
+const OWN: (&str, &str) = (", sandbox", ", ?");
+/// What a row refers to comes before it. An imported session has a key that no agent sends, and a command no waiter.
+#[rustfmt::skip]
+const TABLES: [Table; 8] = [
+    Table { name: CHECKPOINTS, rows: "sandbox = ?1 ORDER BY number", given: OWN, columns: &[
+        ("number", Count), ("state", Text), ("parent", Count), ("label", Text), ("cause", Text), ("actor", Text),
+        ("created_at", Count), ("duration_ms", Count), ("pause_ms", Count), ("stored_bytes", Count), ("trace_id", Text),
+        ("span_id", Text), ("warnings", Text), ("is_forced", Count),
+    ] },
+    Table { name: "sessions", rows: "sandbox = ?1 ORDER BY id", given: (", key, sandbox", ", hex(randomblob(16)), ?"), columns: &[
+        ("id", Id), ("actor", Text), ("is_inside", Count), ("run", Count),
+    ] },
+    Table { name: "runs", rows: "sandbox = ?1 ORDER BY number", given: OWN, columns: &[
+        ("number", Count), ("session", IdIn("sessions")), ("actor", Text), ("prompt", Text), ("started_at", Count),
+        ("ended_at", Count), ("last_message", Text), ("trace_id", Text), ("span_id", Text),
+    ] },
+    Table { name: "commands", rows: "sandbox = ?1 ORDER BY id", given: (", waiter_pid, sandbox", ", 0, ?"), columns: &[
+        ("id", Id), ("actor", Text), ("line", Text), ("started_at", Count), ("ended_at", Count), ("exit_code", Signed),
+        ("before", Count), ("is_saved", Count), ("after", Count), ("trace_id", Text), ("span_id", Text), ("risk", Text),
+        ("session", IdIn("sessions")), ("run", Count),
+    ] },
+    Table { name: "calls", rows: "command IN (SELECT id FROM commands WHERE sandbox = ?1)", given: ("", ""), columns: &[
+        ("command", IdIn("commands")), ("session", IdIn("sessions")), ("key", Text), ("output", Text),
+    ] },
+    Table { name: "moves", rows: "sandbox = ?1 ORDER BY id", given: OWN, columns: &[
+        ("time", Count), ("actor", Text), ("saved", Count), ("target", Count), ("note", Text), ("can_redo", Count),
+        ("trace_id", Text), ("undid", IdIn("commands")),
+    ] },
+    Table { name: "contacts", rows: "sandbox = ?1", given: OWN, columns: &[
+        ("before", Count), ("host", Text), ("port", Count), ("refusal", Text), ("count", Count), ("last_at", Count),
+    ] },
+    Table { name: "log", rows: "sandbox = ?1 ORDER BY seq", given: OWN, columns: &[("seq", Count), ("body", Text), ("hash", Text)] },
+];
+const CHECKPOINTS: &str = "checkpoints";
+/// Leaves room to add many of them up, and is past any time in microseconds.
+const MAX_COUNT: i64 = 1 << 53;
+
+impl Row {
+    /// For a checkpoint: its number, and its state as JSON.
+    pub(super) fn state(&mut self) -> Option<(u64, &mut String)> {
+        match &mut self.cells[..] {
+            [Cell::Number(number), Cell::Text(state), ..] if self.table == CHECKPOINTS => {
+                Some((*number as u64, state))
+            }
+            _ => None,
+        }
+    }
+}
+
+pub(super) fn read_all(
+    db: &Connection,
+    sandbox: SandboxId,
+    mut visit: impl FnMut(Row) -> Result<()>,
+) -> Result<()> {
+    for table in &TABLES {
+        let names: Vec<&str> = table.columns.iter().map(|(name, _)| *name).collect();
+        let mut query =
+            db.prepare(&format!("SELECT {} FROM {} WHERE {}", names.join(", "), table.name, table.rows))?;
+        let mut rows = query.query([sandbox])?;
+        while let Some(row) = rows.next()? {
+            let cell = |index| match row.get_ref(index) {
+                Ok(ValueRef::Integer(number)) => Cell::Number(number),
+                Ok(ValueRef::Text(text) | ValueRef::Blob(text)) => {
+                    Cell::Text(String::from_utf8_lossy(text).into_owned())
+                }
+                _ => Cell::Null,
+            };
+            visit(Row { table: table.name.to_owned(), cells: (0..names.len()).map(cell).collect() })?;
+        }
+    }
+    Ok(())
+}
+
+/// Adds untrusted rows to one sandbox.
+pub(super) struct Inserter<'a> {
+    db: &'a Connection,
+    sandbox: SandboxId,
+    ids: HashMap<(&'static str, i64), i64>,
+}
+
+impl<'a> Inserter<'a> {
+    pub(super) fn new(db: &'a Connection, sandbox: SandboxId) -> Self {
+        Self { db, sandbox, ids: HashMap::new() }
+    }
+
+    pub(super) fn insert(&mut self, row: Row) -> Result<()> {
+        let wrong = || Error::archive(format_args!("it has a row of {:?} that cannot be", row.table));
+        let table = TABLES
+            .iter()
+            .find(|table| table.name == row.table && table.columns.len() == row.cells.len())
+            .ok_or_else(wrong)?;
+        let (mut values, mut own_id) = (Vec::new(), None);
+        for (cell, (_, column)) in row.cells.iter().zip(table.columns) {
+            values.push(match (cell, *column) {
+                (Cell::Null, _) => Value::Null,
+                (Cell::Text(text), Text) => Value::Text(text.clone()),
+                (&Cell::Number(number @ 0..MAX_COUNT), Count) | (&Cell::Number(number), Signed) => {
+                    Value::Integer(number)
+                }
+                (&Cell::Number(id), Id) => {
+                    own_id = Some(id);
+                    Value::Null
+                }
+                // An undone command may have been pruned since.
+                (&Cell::Number(id), IdIn(other)) => self.ids.get(&(other, id)).copied().into(),
+                _ => return Err(wrong()),
+            });
+        }
+        let (Table { name, columns, given: (more, supplied), .. }, places) =
+            (table, vec!["?"; values.len()].join(", "));
+        values.extend(supplied.contains('?').then_some(Value::Integer(self.sandbox)));
+        let names: Vec<&str> = columns.iter().map(|(name, _)| *name).collect();
+        let sql = format!("INSERT INTO {name} ({}{more}) VALUES ({places}{supplied})", names.join(", "));
+        self.db.prepare_cached(&sql)?.execute(params_from_iter(values)).map_err(|error| {
+            if error.sqlite_error_code() == Some(rusqlite::ErrorCode::ConstraintViolation) {
+                wrong()
+            } else {
+                error.into()
+            }
+        })?;
+        self.ids.extend(own_id.map(|id| ((*name, id), self.db.last_insert_rowid())));
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_column_is_left_behind() {
+        let (_directory, store) = crate::store::tests::scratch_store();
+        for table in &TABLES {
+            let mut listed: Vec<&str> = table
+                .columns
+                .iter()
+                .map(|(name, _)| *name)
+                .chain(table.given.0.split(", ").skip(1))
+                .collect();
+            // Only their order matters.
+            listed.extend((table.name == "moves").then_some("id"));
+            listed.sort_unstable();
+            let sql = "SELECT group_concat(name, ' ' ORDER BY name) FROM pragma_table_info(?)";
+            let present: String =
+                store.read(|db| Ok(db.query_row(sql, [table.name], |row| row.get(0))?)).unwrap();
+            assert_eq!(listed.join(" "), present);
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! The new host directories that a fork or an import gets.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use crate::engine::Engine;
+use crate::error::{Context, Error, Result};
+use crate::folder::{self, handles};
+use crate::names::{SandboxName, random};
+use crate::sandbox::{Sandbox, Spec};
+use crate::store::private_directory;
+use crate::timeline::State;
+
+/// Below the store: the copies of mounts that go with their sandbox.
+const PRIVATE: &str = "mounts";
+
+/// Unless they are kept, they are deleted again.
+pub(crate) struct Copies<'a> {
+    engine: &'a Engine,
+    /// Where the user wants them, if not in the store.
+    chosen: Option<PathBuf>,
+    /// What they must stay out of, besides the store.
+    originals: Vec<PathBuf>,
+    made: Option<Claimed>,
+}
+
+struct Claimed {
+    path: PathBuf,
+    existed: bool,
+    /// Against other copies to the same place.
+    _lock: File,
+}
+
+impl<'a> Copies<'a> {
+    /// Finds what is wrong with the place before anything slow begins.
+    pub(crate) fn plan(
+        engine: &'a Engine,
+        spec: &Spec,
+        chosen: Option<PathBuf>,
+        originals: Vec<PathBuf>,
+    ) -> Result<Self> {
+        if spec.folders().is_empty() && chosen.is_some() {
+            return Err(Error::usage("that machine has no mounts to copy").with_hint("leave --folder out"));
+        }
+        let copies = Self { engine, chosen, originals, made: None };
+        copies.chosen.iter().try_for_each(|path| copies.check(path)).map(|()| copies)
+    }
+
+    /// Writes the host directories of `state`, and makes them those of `spec`.
+    pub(crate) fn make(&mut self, name: &SandboxName, spec: &mut Spec, state: &State) -> Result<()> {
+        let (engine, folders) = (self.engine, spec.folders());
+        if folders.is_empty() {
+            return Ok(());
+        }
+        let (private, own) =
+            (engine.store.directory().join(PRIVATE), format!("{name}-{}", hex::encode(random::<4>())));
+        private_directory(&private)?;
+        let top = self.claim(self.chosen.clone().unwrap_or_else(|| private.join(&own)))?;
+        if let Spec::Machine(machine) = spec {
+            machine.copies = self.chosen.is_none().then_some(own);
+        }
+        for folder in &folders {
+            let path = if folders.len() == 1 { top.clone() } else { top.join(folder.place.relative()) };
+            fs::create_dir_all(&path).doing(format_args!("create {}", path.display()))?;
+            let notes = folder::duplicate(engine, folder, &folder.view(&engine.store, state)?, &path)?;
+            notes.iter().for_each(|note| engine.reporter.notice(note));
+            spec.set_folder(folder.slot, folder.spec.with_root(&path)?);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn keep(mut self) {
+        self.made = None;
+    }
+
+    /// The directory is checked once it exists and is locked: only then is it sure which one a path means.
+    fn claim(&mut self, path: PathBuf) -> Result<PathBuf> {
+        let (existed, action) = (path.exists(), format!("create {}", path.display()));
+        let path = fs::create_dir_all(&path).and_then(|()| path.canonicalize()).doing(&action)?;
+        let lock = File::open(&path).doing(&action)?;
+        // Some filesystems have no locks, and the check still holds there but for a race.
+        let _ = lock.lock();
+        if self.chosen.is_some() {
+            self.check(&path)?;
+        }
+        self.made = Some(Claimed { path: path.clone(), existed, _lock: lock });
+        Ok(path)
+    }
+
+    fn check(&self, path: &Path) -> Result<()> {
+        let refuse = |why: &str| {
+            Err(Error::usage(format!("{} {why}", path.display()))
+                .with_hint("give a new directory with --folder"))
+        };
+        let (real, store) = (crate::path::resolved(path), self.engine.store.directory());
+        match fs::read_dir(path).map(|mut entries| entries.next().is_none()) {
+            _ if real.starts_with(store) => refuse("lies inside belay's store"),
+            _ if self.originals.iter().any(|root| real.starts_with(root)) => {
+                refuse("lies inside the original")
+            }
+            Ok(true) => Ok(()),
+            _ if path.symlink_metadata().is_ok() => refuse("exists, and is not an empty directory"),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Copies<'_> {
+    fn drop(&mut self) {
+        // The failure that led here is the one to report.
+        if let Some(made) = &self.made
+            && handles::remove_tree(&made.path).is_ok()
+            && made.existed
+        {
+            let _ = fs::create_dir(&made.path);
+        }
+    }
+}
+
+impl Sandbox {
+    /// The directory of its private copies of its mounts, which goes when it does.
+    pub fn private_copies(&self) -> Option<PathBuf> {
+        let Spec::Machine(machine) = &*self.spec else { return None };
+        Some(self.engine.store.directory().join(PRIVATE).join(machine.copies.as_ref()?))
+    }
+}

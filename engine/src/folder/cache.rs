@@ -1,0 +1,72 @@
+//! An earlier walk of a directory, which spares the next from reading what has the same stamp.
+//!
+//! Losing it costs only time, so it is checked on reading and never synced.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::found::Found;
+use super::snapshot::Snapshot;
+use crate::error::Result;
+use crate::sandbox::Sandbox;
+use crate::store::{Hash, decode, encode};
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Cache {
+    /// A checkpoint that holds every object named here, and that checkpoint's snapshot.
+    vouched_by: (u64, Hash),
+    pub(super) root: Found,
+}
+
+impl Cache {
+    pub(super) fn read(sandbox: &Sandbox, slot: usize) -> Option<Self> {
+        Self::read_any(sandbox, slot).filter(|cache| cache.is_vouched_for(sandbox, slot))
+    }
+
+    /// Keeps as much of `root` as checkpoint `number` holds.
+    pub(super) fn write(sandbox: &Sandbox, slot: usize, mut root: Found, number: u64) -> Result<()> {
+        let (store, snapshot) = (&*sandbox.engine.store, sandbox.state(number)?.snapshot(slot)?);
+        root.keep_within(Some(&store.get_value::<Snapshot>(snapshot)?.root), store)?;
+        let (body, path) = (encode(&Self { vouched_by: (number, snapshot), root }), file(sandbox, slot));
+        let staged = path.with_extension("new");
+        let replace = || {
+            std::fs::write(&staged, [&checksum(&body)[..], &body].concat())?;
+            // Renaming over a file makes ext4 flush it first, and that is not needed here.
+            let _ = std::fs::remove_file(&path);
+            std::fs::rename(&staged, &path)
+        };
+        replace().map_err(crate::store::at(&path))
+    }
+
+    fn read_any(sandbox: &Sandbox, slot: usize) -> Option<Self> {
+        let bytes = std::fs::read(file(sandbox, slot)).ok()?;
+        let (sum, body) = bytes.split_first_chunk()?;
+        (checksum(body) == *sum).then(|| decode(body).ok()).flatten()
+    }
+
+    fn is_vouched_for(&self, sandbox: &Sandbox, slot: usize) -> bool {
+        let (number, snapshot) = self.vouched_by;
+        sandbox.state(number).and_then(|state| state.snapshot(slot)) == Ok(snapshot)
+    }
+}
+
+/// Has head vouch for the caches whose checkpoints were removed or rewritten. The caller holds the sandbox's lock.
+pub(crate) fn mend_caches(sandbox: &Sandbox) {
+    for slot in 0..sandbox.spec.folders().len() {
+        if let Some(cache) =
+            Cache::read_any(sandbox, slot).filter(|cache| !cache.is_vouched_for(sandbox, slot))
+        {
+            // As it stands, it is ignored.
+            let _ = sandbox.head_number().and_then(|head| Cache::write(sandbox, slot, cache.root, head));
+        }
+    }
+}
+
+fn file(sandbox: &Sandbox, slot: usize) -> PathBuf {
+    sandbox.directory().join(format!("stat-cache-{slot}"))
+}
+
+fn checksum(body: &[u8]) -> [u8; 16] {
+    twox_hash::XxHash3_128::oneshot(body).to_le_bytes()
+}

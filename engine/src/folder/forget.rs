@@ -1,0 +1,200 @@
+//! Erases paths from every checkpoint of a folder or a mount.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::snapshot::{Body, Entry, Meta, Snapshot};
+use super::{Base, mend_caches};
+use crate::error::{Error, ErrorKind, Result};
+use crate::exec::quote_all;
+use crate::log::{self, Event, LogKind};
+use crate::path::TreePath;
+use crate::sandbox::Sandbox;
+use crate::store::{Hash, Json, Rewrite, Sink, Store, Writer, encode};
+use crate::timeline::State;
+use crate::tree::LeftOutReason;
+
+const MAX_NAMED: usize = 10;
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Forgotten {
+    /// How many checkpoints had one of the paths.
+    pub checkpoints: usize,
+    /// Where the same bytes still are, or will be again.
+    pub warnings: Vec<String>,
+}
+
+/// The checkpoints that have some paths.
+#[derive(Default)]
+struct Occurrences {
+    states: Vec<(u64, State)>,
+    /// By slot and snapshot, with paths from its root.
+    entries: HashMap<(usize, Hash), Vec<(TreePath, Entry)>>,
+}
+
+impl Sandbox {
+    /// How many checkpoints [`forget`](Self::forget) would change.
+    pub fn checkpoints_with(&self, paths: &[TreePath]) -> Result<usize> {
+        self.occurrences(paths).map(|found| found.states.len())
+    }
+
+    /// The paths become unknown in those checkpoints, so a rewind to one leaves them alone. The live files stay.
+    pub fn forget(&self, paths: &[TreePath]) -> Result<Forgotten> {
+        let (store, lock) = (&*self.engine.store, self.lock_settled()?);
+        let writer = Writer::unlimited(store, &*self.engine.reporter)?;
+        let Occurrences { states, entries } = self.occurrences(paths)?;
+        let (mut rewritten, mut erased) = (HashMap::new(), Files::default());
+        for ((slot, hash), found) in &entries {
+            found.iter().try_for_each(|(path, entry)| erased.add(store, path, entry))?;
+            rewritten.insert((*slot, *hash), without(store, &writer, *hash, found)?);
+        }
+        writer.commit(|db, _| {
+            for (number, state) in &states {
+                let snapshots = state.snapshots().into_iter().enumerate();
+                let snapshots: Vec<Hash> =
+                    snapshots.map(|old| rewritten.get(&old).copied().unwrap_or(old.1)).collect();
+                let sql = "UPDATE checkpoints SET state = ? WHERE sandbox = ? AND number = ?";
+                db.prepare_cached(sql)?.execute((Json(state.with_snapshots(&snapshots)), self.id, number))?;
+            }
+            Base::clear_all(db, self.id)?;
+            let details = json!({"paths": quote_all(paths), "count": states.len()});
+            log::append(db, self.id, Event::new(LogKind::Forget, &self.engine.host.actor, details))
+        })?;
+        mend_caches(self);
+        // A watcher that is kept waiting cannot save the same bytes again before they are looked for.
+        let collected = self.engine.collect_garbage(Rewrite::All).map_err(|error| {
+            error.within("no checkpoint has it now, but the packs still may").with_hint("run `belay prune`")
+        });
+        let warnings = collected.and_then(|()| self.remains(paths, erased))?;
+        drop(lock);
+        Ok(Forgotten { checkpoints: states.len(), warnings })
+    }
+
+    fn occurrences(&self, paths: &[TreePath]) -> Result<Occurrences> {
+        let (store, folders) = (&*self.engine.store, self.spec.folders());
+        for path in paths {
+            if !folders.iter().any(|folder| path.starts_with(&folder.place) && *path != folder.place) {
+                return Err(Error::usage(format!("{path} does not lie inside a folder or a mount"))
+                    .with_hint("`belay checkpoint rm` and `belay sandbox rm` remove whole states"));
+            }
+        }
+        // What lies below another of them goes with that.
+        let is_top = |path: &&TreePath| !paths.iter().any(|other| other != *path && path.starts_with(other));
+        let tops = Vec::from_iter(paths.iter().filter(is_top).cloned().collect::<BTreeSet<_>>());
+        let (mut found, mut unseen) = (Occurrences::default(), BTreeSet::from_iter(&tops));
+        for (number, state) in self.states()? {
+            self.engine.reporter.step("reading checkpoints", number, None)?;
+            let mut has_any = false;
+            for folder in &folders {
+                let hash = state.snapshot(folder.slot)?;
+                let root = store.get_value::<Snapshot>(hash)?.root;
+                let mut own = Vec::new();
+                for path in folder.own(&tops) {
+                    let entry = root
+                        .descendant(store, &path)?
+                        .filter(|entry| !matches!(entry.body, Body::LeftOut(_)));
+                    own.extend(
+                        entry
+                            .inspect(|_| _ = unseen.remove(&folder.place.below(&path)))
+                            .map(|entry| (path, entry)),
+                    );
+                }
+                has_any |= !own.is_empty();
+                found.entries.extend((!own.is_empty()).then_some(((folder.slot, hash), own)));
+            }
+            found.states.extend(has_any.then_some((number, state)));
+        }
+        match unseen.first() {
+            Some(path) => {
+                Err(Error::new(ErrorKind::UnknownPath, format!("no checkpoint of {} has {path}", self.name))
+                    .with_hint(format!(
+                        "`belay search {} PATTERN --all` finds a file by its text",
+                        self.name
+                    )))
+            }
+            None => Ok(found),
+        }
+    }
+
+    fn remains(&self, paths: &[TreePath], mut erased: Files) -> Result<Vec<String>> {
+        let store = &*self.engine.store;
+        let mut warnings = Vec::new();
+        for folder in self.current()?.spec.folders() {
+            let is_live =
+                |path: &TreePath| folder.spec.root.path().join(path.relative()).symlink_metadata().is_ok();
+            warnings.extend(folder.own(paths).into_iter().filter(is_live).map(|path| {
+                format!(
+                    "{} is still there, and is saved again unless a .belayignore names it",
+                    folder.place.below(&path)
+                )
+            }));
+        }
+        erased.by_content.retain(|content, _| store.get(*content).is_ok());
+        let mut copies = BTreeSet::new();
+        for sandbox in self.engine.sandboxes()?.iter().filter(|_| !erased.by_content.is_empty()) {
+            let mut kept = Files::default();
+            for (_, state) in sandbox.states()? {
+                for folder in sandbox.spec.folders() {
+                    kept.add(
+                        store,
+                        &folder.place,
+                        &store.get_value::<Snapshot>(state.snapshot(folder.slot)?)?.root,
+                    )?;
+                }
+            }
+            let same = erased.by_content.keys().filter_map(|content| kept.by_content.get(content));
+            copies.extend(same.map(|path| format!("{}:{path}", sandbox.name)));
+        }
+        if !erased.by_content.is_empty() {
+            let named: Vec<String> = copies.into_iter().take(MAX_NAMED).collect();
+            let place = if named.is_empty() {
+                "for a machine".to_owned()
+            } else {
+                format!("as {}", named.join(", "))
+            };
+            warnings.push(format!("the store keeps the same bytes {place}"));
+        }
+        if self.folder().is_none() {
+            warnings.push("whatever the machine has read may still be in its saved memory".to_owned());
+        }
+        Ok(warnings)
+    }
+}
+
+/// The distinct contents in some trees, each with one of its paths. Empty files hold nothing to erase.
+#[derive(Default)]
+struct Files {
+    by_content: HashMap<Hash, TreePath>,
+    listings: HashSet<Hash>,
+}
+
+impl Files {
+    fn add(&mut self, store: &Store, path: &TreePath, entry: &Entry) -> Result<()> {
+        match entry.body {
+            Body::File { content, size: 1.., .. } => {
+                drop(self.by_content.insert(content.hash(), path.clone()))
+            }
+            Body::Dir { listing, .. } if self.listings.insert(listing) => entry
+                .children(store)?
+                .iter()
+                .try_for_each(|child| self.add(store, &path.join(&child.name), child))?,
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+fn without(store: &Store, sink: &dyn Sink, hash: Hash, found: &[(TreePath, Entry)]) -> Result<Hash> {
+    let (mut snapshot, reason) = (store.get_value::<Snapshot>(hash)?, LeftOutReason::Forgotten);
+    let gap = |(path, entry): &(TreePath, Entry)| {
+        (path.clone(), Entry { name: entry.name.clone(), meta: Meta::default(), body: Body::LeftOut(reason) })
+    };
+    let gaps: Vec<_> = found.iter().map(gap).collect();
+    snapshot.root = snapshot.root.with(store, sink, 0, &gaps.iter().collect::<Vec<_>>())?;
+    snapshot.left_out.retain(|(path, _)| !found.iter().any(|(top, _)| path.starts_with(top)));
+    snapshot.left_out.extend(found.iter().map(|(path, _)| (path.clone(), reason)));
+    sink.put_node(&encode(&snapshot))
+}

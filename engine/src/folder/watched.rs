@@ -1,0 +1,149 @@
+//! Scans that look only at what a watcher reports, and at the few files whose writes it cannot see.
+
+use std::collections::{BTreeMap, HashSet};
+use std::os::fd::OwnedFd;
+
+use bstr::BString;
+use rusqlite::Connection;
+use serde::{Deserialize, Serialize};
+
+use super::found::{Found, What};
+use super::rules::is_rule_file;
+use super::scan::{Known, Scan, Scanner};
+use super::snapshot::Snapshot;
+use super::{Tracked, writers};
+use crate::error::Result;
+use crate::path::TreePath;
+use crate::sandbox::{Sandbox, SandboxId};
+use crate::store::{Hash, Json, Live, Sink, Store, encode};
+use crate::watch::{Clock, Depth, Line, Report};
+
+/// A directory's last scan under a watcher.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Base {
+    /// It has every write up to here.
+    pub(crate) clock: Clock,
+    pub(crate) snapshot: Hash,
+    /// Names a list of [`Doubtful`].
+    doubtful: Hash,
+}
+
+/// A file that can be written without an event here: it has other names, or may be mapped.
+type Doubtful = (TreePath, Found);
+
+impl Base {
+    /// By slot. It may be shorter.
+    pub(crate) fn all(sandbox: &Sandbox) -> Result<Vec<Option<Self>>> {
+        sandbox.column("watch_bases").map(|Json(bases)| bases)
+    }
+
+    pub(super) fn set_all(db: &Connection, sandbox: SandboxId, bases: &[Option<Self>]) -> Result<()> {
+        let mut update = db.prepare_cached("UPDATE sandboxes SET watch_bases = ? WHERE id = ?")?;
+        Ok(update.execute((Json(bases), sandbox)).map(drop)?)
+    }
+
+    pub(crate) fn clear_all(db: &Connection, sandbox: SandboxId) -> Result<()> {
+        Self::set_all(db, sandbox, &[])
+    }
+
+    pub(crate) fn mark(&self, store: &Store, live: &mut Live) -> Result<()> {
+        live.keep(self.doubtful);
+        Snapshot::mark(self.snapshot, store, live)
+    }
+}
+
+/// The paths to look at, as a tree.
+#[derive(Default)]
+pub(super) struct Dirty {
+    pub(super) children: BTreeMap<BString, Self>,
+    /// Nothing is known of what lies below.
+    pub(super) is_deep: bool,
+    /// A doubtful file as it was.
+    pub(super) seen: Option<Found>,
+}
+
+impl Dirty {
+    fn at(&mut self, path: &TreePath) -> &mut Self {
+        path.parts().fold(self, |here, name| here.children.entry(name.into()).or_default())
+    }
+}
+
+/// What a watcher has told one scan.
+pub(super) struct Watched {
+    base: Option<Base>,
+    report: Report,
+    open: HashSet<TreePath>,
+    pub(super) mapped: HashSet<u64>,
+}
+
+impl Watched {
+    /// `None` if no watcher answers.
+    pub(super) fn ask(sandbox: &Sandbox, folder: &Tracked, root: &OwnedFd) -> Option<Self> {
+        let line = Line::open(sandbox)?;
+        let base = Base::all(sandbox).ok()?.get(folder.slot).copied().flatten();
+        // In this order, a file is either still open or reported as closed.
+        let writers::Writers { open, mapped } = writers::survey(folder.spec.root.path());
+        let report = line.ask(folder.slot, root, base.map(|base| base.clock))?;
+        Some(Self { base, report, open: open.into_iter().map(|open| open.path).collect(), mapped })
+    }
+
+    /// `None` if it takes a walk of everything.
+    pub(super) fn patch(&self, store: &Store, scanner: Scanner, root: &OwnedFd) -> Result<Option<Scan>> {
+        let Some((base, changes)) = self.base.zip(self.report.changes.as_ref()) else { return Ok(None) };
+        let read =
+            (store.get_value::<Snapshot>(base.snapshot), store.get_value::<Vec<Doubtful>>(base.doubtful));
+        let (Ok(snapshot), Ok(doubtful)) = read else { return Ok(None) };
+        if changes.iter().any(|(path, _)| is_rule_file(path.name())) {
+            return Ok(None);
+        }
+        let mut dirty = Dirty::default();
+        changes.iter().for_each(|(path, depth)| dirty.at(path).is_deep |= *depth == Depth::AllBelow);
+        self.open
+            .iter()
+            .chain(snapshot.left_out.iter().map(|(path, _)| path))
+            .for_each(|path| _ = dirty.at(path));
+        let linked: HashSet<u64> = doubtful.iter().filter_map(|(_, found)| linked_inode(found)).collect();
+        doubtful.into_iter().for_each(|(path, found)| dirty.at(&path).seen = Some(found));
+        if dirty.is_deep {
+            return Ok(None);
+        }
+
+        let scan = scanner.run(root, Known::Patch(&snapshot.root, &dirty))?;
+        // Making a link raises no event for the name that the file already had.
+        let mut has_new_link = false;
+        scan.found.walk(&TreePath::default(), &mut |_, found| {
+            has_new_link |= linked_inode(found).is_some_and(|inode| !linked.contains(&inode))
+        });
+        Ok((!has_new_link).then_some(scan))
+    }
+
+    /// Makes `scan` one that the next can start from.
+    pub(super) fn conclude(self, scan: &mut Scan, sink: &dyn Sink) -> Result<()> {
+        let mut doubtful = Vec::new();
+        let names: HashSet<_> = self.open.iter().map(TreePath::name).collect();
+        scan.found.walk(&TreePath::default(), &mut |parent, found| {
+            let is_open = || {
+                names.contains(&bstr::BStr::new(&found.name)) && self.open.contains(&parent.join(&found.name))
+            };
+            if matches!(&found.what, What::File(file) if file.has_other_names || is_open()) {
+                doubtful.push((parent.join(&found.name), found));
+            }
+        });
+        scan.base = Some(Base {
+            clock: self.report.now,
+            snapshot: scan.hash,
+            doubtful: sink.put_node(&encode(&doubtful))?,
+        });
+        scan.notes
+            .warnings
+            .extend(self.report.problem.map(|why| format!("everything was walked, since {why}")));
+        Ok(())
+    }
+}
+
+fn linked_inode(found: &Found) -> Option<u64> {
+    match &found.what {
+        What::File(file) if file.has_other_names => Some(file.stamp.inode),
+        _ => None,
+    }
+}

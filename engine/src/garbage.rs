@@ -1,0 +1,49 @@
+//! What sandboxes and images keep in the store, and the deleting of all else.
+
+use crate::engine::Engine;
+use crate::error::{ErrorKind, Result};
+use crate::folder::Base;
+use crate::machine;
+use crate::sandbox::{Sandbox, Spec};
+use crate::store::{Blocks, Json, Live, Rewrite};
+
+impl Engine {
+    pub(crate) fn collect_garbage(&self, rewrite: Rewrite) -> Result<()> {
+        self.store.collect(&*self.reporter, rewrite, |live| self.mark_all_but(None, live))
+    }
+
+    fn mark_all_but(&self, omitted: Option<&Sandbox>, live: &mut Live) -> Result<()> {
+        for sandbox in self.sandboxes()?.iter().filter(|one| omitted.is_none_or(|omitted| !omitted.is(one))) {
+            match sandbox.mark(live) {
+                Err(error) if error.kind() == ErrorKind::UnknownSandbox => {}
+                marked => marked?,
+            }
+        }
+        machine::mark_images(&self.store, live)
+    }
+}
+
+impl Sandbox {
+    /// The space that removing it would free. It reads the trees of every sandbox.
+    pub fn own_bytes(&self) -> Result<u64> {
+        let (store, mut live) = (&*self.engine.store, Live::default());
+        let _lease = store.lease(&*self.engine.reporter)?;
+        self.engine.mark_all_but(Some(self), &mut live)?;
+        let others = store.bytes_of(&live)?;
+        self.mark(&mut live)?;
+        Ok(store.bytes_of(&live)?.saturating_sub(others))
+    }
+
+    fn mark(&self, live: &mut Live) -> Result<()> {
+        let store = &*self.engine.store;
+        for (_, state) in self.states()? {
+            self.engine.reporter.step("finding what is in use", 0, None)?;
+            state.mark(store, live)?;
+        }
+        Base::all(self)?.iter().flatten().try_for_each(|base| base.mark(store, live))?;
+        if let Some(Json(disk)) = self.column::<Option<Json<Blocks>>>("live_disk")? {
+            disk.mark(store, live)?;
+        }
+        if let Spec::Machine(spec) = &*self.spec { spec.mark(store, live) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,52 @@
+//! What an export leaves out of a machine, and what an import does not believe.
+
+use super::{MachineOptions, MachineSpec, MachineState, MountSpec, MountState};
+use crate::error::{Error, Result};
+use crate::store::{BLOCK, Blocks, Hash};
+
+impl MachineState {
+    /// Without, it can only be booted.
+    pub(super) fn has_memory(&self) -> bool {
+        self.devices != Hash::ZERO
+    }
+
+    pub(crate) fn drop_memory(&mut self) {
+        (self.memory, self.devices) = (Blocks::zeros(self.memory.count), Hash::ZERO);
+        self.mounts.iter_mut().for_each(|mount| *mount = MountState { nodes: None, ..*mount });
+    }
+}
+
+impl MachineSpec {
+    pub(crate) fn drop_memory(&mut self) {
+        self.image.state.drop_memory();
+    }
+
+    /// Takes from an imported machine all that joins it to the world. Its mounts are yet to be given new roots.
+    pub(crate) fn confine(&mut self) -> Result<()> {
+        (self.policy, self.published, self.copies) = Default::default();
+        let asked = MachineOptions {
+            memory_bytes: self.hardware.memory_bytes,
+            disk_bytes: self.hardware.disk_bytes,
+            cpus: Some(self.hardware.cpus),
+            ..MachineOptions::default()
+        };
+        let is_sound = asked.hardware(self.image.state.accelerator)? == self.hardware
+            && self.has_size_of(&self.image.state)
+            && self.image.state.mounts.is_empty()
+            && self.mounts.iter().all(|mount| mount.guest.is_clean_below(&crate::TreePath::machine_root()));
+        if is_sound {
+            MountSpec::check(&self.mounts)
+        } else {
+            Err(Error::archive("its machine cannot exist"))
+        }
+    }
+
+    pub(crate) fn fits(&self, state: &MachineState) -> bool {
+        self.has_size_of(state) && state.mounts.len() == self.mounts.len()
+    }
+
+    fn has_size_of(&self, state: &MachineState) -> bool {
+        [state.memory.count, state.disk.count]
+            == [self.hardware.memory_bytes, self.hardware.disk_bytes].map(|bytes| bytes / BLOCK as u64)
+    }
+}

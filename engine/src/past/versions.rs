@@ -1,0 +1,200 @@
+//! The versions of one path, and who made each.
+
+use std::collections::HashSet;
+
+use jiff::Timestamp;
+use serde::{Serialize, Serializer, ser::SerializeMap};
+
+use crate::diff::{Change, View};
+use crate::error::{Error, ErrorKind, Result};
+use crate::folder::same_subtree;
+use crate::names::CheckpointId;
+use crate::path::TreePath;
+use crate::sandbox::Sandbox;
+use crate::timeline::{Cause, Checkpoint, Command, Moment, Timeline};
+use crate::tree::{FileKind, Node};
+
+/// One change to a path.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Version {
+    /// The first checkpoint that has the change.
+    pub checkpoint: CheckpointId,
+    pub time: Timestamp,
+    pub change: Change,
+    /// What it was called then.
+    #[serde(flatten, serialize_with = "TreePath::as_path_field")]
+    pub path: TreePath,
+    #[serde(flatten, serialize_with = "as_old_path_field")]
+    pub old_path: Option<TreePath>,
+    pub kind: FileKind,
+    /// `None` once it is removed.
+    pub size: Option<u64>,
+    pub cause: Cause,
+    pub actor: String,
+    /// `None` for an outside edit, or if thinning has joined its change with others.
+    pub command: Option<String>,
+}
+
+fn as_old_path_field<S: Serializer>(path: &Option<TreePath>, serializer: S) -> Result<S::Ok, S::Error> {
+    let mut map = serializer.serialize_map(None)?;
+    match path {
+        Some(path) => path.write_json("old_path", &mut map),
+        None => map.serialize_entry("old_path", &()),
+    }?;
+    map.end()
+}
+
+impl Sandbox {
+    /// On every branch, oldest first. Where the file came by a rename, those under its earlier name are included.
+    pub fn versions(&self, path: &TreePath) -> Result<Vec<Version>> {
+        let timeline = self.timeline()?;
+        let (mut names, mut versions) = (vec![path.clone()], Vec::new());
+        // The ancestors of the last rename that was followed. What began elsewhere does not end the older name.
+        let mut lineage = HashSet::new();
+        let mut last: Option<(u64, View)> = None;
+        for (done, checkpoint) in (0..).zip(timeline.checkpoints.iter().rev()) {
+            self.engine.reporter.step(
+                "reading checkpoints",
+                done,
+                Some(timeline.checkpoints.len() as u64),
+            )?;
+            let (number, parent) =
+                (checkpoint.id.number(), checkpoint.parent.as_ref().map(CheckpointId::number));
+            let view = |number| self.view(Moment::Checkpoint(number));
+            let new = last
+                .take()
+                .filter(|(known, _)| *known == number)
+                .map_or_else(|| view(number), |(_, view)| Ok(view))?;
+            let old = parent.map(view).transpose()?;
+            lineage.extend(parent.filter(|_| lineage.contains(&number)));
+            let first = versions.len();
+            for name in names.clone() {
+                let Some(version) = self.version(&timeline, checkpoint, &name, old.as_ref(), &new)? else {
+                    continue;
+                };
+                if version.path == name && matches!(version.change, Change::Added | Change::Renamed) {
+                    names.retain(|other| other == path || *other != name || !lineage.contains(&number));
+                    if let Some(earlier) = version.old_path.clone().filter(|earlier| !names.contains(earlier))
+                    {
+                        names.push(earlier);
+                        lineage.extend(parent);
+                    }
+                }
+                // A rename between two names that are both followed is found twice.
+                if !versions[first..].iter().any(|known: &Version| known.path == version.path) {
+                    versions.push(version);
+                }
+            }
+            last = parent.zip(old);
+        }
+        if versions.is_empty() {
+            self.files(Moment::Checkpoint(self.head_number()?))?.get(path, false).map_err(
+                |error| match error.hint() {
+                    Some(_) => Error::new(
+                        ErrorKind::UnknownPath,
+                        format!("no checkpoint of {} has {path}", self.name),
+                    )
+                    .with_hint(format!(
+                        "`belay ls {} DIR --deleted` lists what a directory has held",
+                        self.name
+                    )),
+                    None => error,
+                },
+            )?;
+        }
+        versions.reverse();
+        Ok(versions)
+    }
+
+    fn version(
+        &self,
+        timeline: &Timeline,
+        checkpoint: &Checkpoint,
+        path: &TreePath,
+        old: Option<&View>,
+        new: &View,
+    ) -> Result<Option<Version>> {
+        let find = |view: &View| view.files().find(path, false);
+        let (before, after) = (old.map(find).transpose()?.flatten(), find(new)?);
+        // Of what was left out nothing is known: it may have been there, or not.
+        let is_known = |node: &Node| node.left_out.is_none();
+        if !after.iter().all(is_known) {
+            return Ok(None);
+        }
+        let (mut change, node) = match (old.zip(before.filter(is_known)), after) {
+            (None, None) => return Ok(None),
+            (None, Some(made)) => (Change::Added, made),
+            (Some((_, gone)), None) => (Change::Removed, gone),
+            (Some((old, was)), Some(is)) => match self.change(path, (old, &was), (new, &is))? {
+                Some(change) => (change, is),
+                None => return Ok(None),
+            },
+        };
+        let (mut path, mut old_path) = (path.clone(), None);
+        if let Some(old) =
+            old.filter(|_| matches!(change, Change::Added | Change::Removed) && node.kind == FileKind::File)
+        {
+            let is_it = |file: &crate::FileChange| {
+                file.change == Change::Renamed && [&file.path, file.source()].contains(&&path)
+            };
+            if let Some(rename) = self.changed_and_renamed(old, new)?.into_iter().find(is_it) {
+                (change, path, old_path) = (Change::Renamed, rename.path, rename.old_path);
+            }
+        }
+        let maker = maker(timeline, checkpoint);
+        let is_own = matches!(checkpoint.cause, Cause::Undo | Cause::Restore | Cause::Create);
+        Ok(Some(Version {
+            checkpoint: checkpoint.id.clone(),
+            time: checkpoint.created_at,
+            change,
+            path,
+            old_path,
+            kind: node.kind,
+            size: (change != Change::Removed).then_some(node.size),
+            cause: checkpoint.cause,
+            actor: maker
+                .map_or(if is_own { &checkpoint.actor } else { "human" }, |command| &command.actor)
+                .to_owned(),
+            command: maker.map(|command| command.line.clone()),
+        }))
+    }
+
+    /// A directory is modified if anything below it has changed.
+    fn change(
+        &self,
+        path: &TreePath,
+        (old, was): (&View, &Node),
+        (new, is): (&View, &Node),
+    ) -> Result<Option<Change>> {
+        let is_modified = match is.kind {
+            kind if kind != was.kind => true,
+            FileKind::Dir if same_subtree(was, is) => false,
+            FileKind::Dir => self
+                .changed_files(old, new)?
+                .iter()
+                .any(|file| file.path != *path && file.path.starts_with(path)),
+            _ => {
+                was.size != is.size || old.files().tree.content_id(was)? != new.files().tree.content_id(is)?
+            }
+        };
+        Ok(if is_modified {
+            Some(Change::Modified)
+        } else {
+            was.differs_in_metadata(is).then_some(Change::Metadata)
+        })
+    }
+}
+
+/// The command whose changes a checkpoint holds. Of several that ran then, the last to start.
+fn maker<'a>(timeline: &'a Timeline, checkpoint: &Checkpoint) -> Option<&'a Command> {
+    let (number, time) = (checkpoint.id.number(), checkpoint.created_at);
+    let spans = |command: &&Command| match command.after {
+        Some(after) => number <= after,
+        None => command.ended_at.map_or(command.running, |end| time < end),
+    };
+    let may_be =
+        |command: &&Command| command.before < number && command.started_at < time && !command.is_read_only();
+    let is_belays = matches!(checkpoint.cause, Cause::Undo | Cause::Restore);
+    timeline.commands.iter().rev().filter(may_be).find(spans).filter(|_| !is_belays)
+}

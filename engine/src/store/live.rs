@@ -1,0 +1,59 @@
+//! Sets of objects, gathered by following references.
+
+use std::collections::HashSet;
+
+use super::{Hash, Store};
+use crate::error::Result;
+
+/// The objects that something refers to.
+#[derive(Default)]
+pub(crate) struct Live {
+    kept: HashSet<Hash>,
+    /// Apart from `kept`, because a saved file may hold the same bytes as a node.
+    entered: HashSet<Hash>,
+}
+
+impl Live {
+    pub(crate) fn keep(&mut self, hash: Hash) {
+        if hash != Hash::ZERO {
+            self.kept.insert(hash);
+        }
+    }
+
+    /// Keeps an object that names others. True if those are still to be visited.
+    pub(crate) fn enter(&mut self, hash: Hash) -> bool {
+        self.keep(hash);
+        self.entered.insert(hash)
+    }
+
+    pub(crate) fn has(&self, hash: &Hash) -> bool {
+        self.kept.contains(hash)
+    }
+
+    pub(crate) fn is_within(&self, others: &HashSet<Hash>) -> bool {
+        self.kept.is_subset(others)
+    }
+}
+
+impl Store {
+    /// The space that they take. Objects are compressed together, so each counts with its share of its frame.
+    pub(crate) fn bytes_of(&self, live: &Live) -> Result<u64> {
+        let packs = self.refresh()?;
+        let shares = packs.open.iter().flat_map(|pack| {
+            let kept = pack.objects().filter(|(_, object)| live.has(&object.hash));
+            kept.map(|(frame, object)| pack.stored_share(frame, &object))
+        });
+        Ok(shares.sum())
+    }
+
+    /// In the order that is quickest to read.
+    pub(crate) fn in_stored_order(&self, live: &Live) -> Result<Vec<Hash>> {
+        let (packs, mut hashes) = (self.refresh()?, Vec::from_iter(live.kept.iter().copied()));
+        hashes.sort_by_cached_key(|hash| {
+            packs.open.iter().enumerate().find_map(|(index, pack)| {
+                pack.find(hash).map(|(frame, object)| (index, frame, object.offset))
+            })
+        });
+        Ok(hashes)
+    }
+}

@@ -1,0 +1,246 @@
+//! Removes checkpoints, and keeps the rest one tree.
+
+use std::collections::{HashMap, HashSet};
+
+use jiff::{SignedDuration, Timestamp};
+use rusqlite::Connection;
+use serde::Serialize;
+use serde_json::json;
+
+use super::retention::Fate;
+use super::{Checkpoint, Retention, Timeline, Way};
+use crate::engine::Engine;
+use crate::error::{Error, ErrorKind, Result};
+use crate::lock::{Access, Lock};
+use crate::log::{self, Event, LogKind};
+use crate::sandbox::Sandbox;
+use crate::store::Rewrite;
+
+const THIN_EVERY: SignedDuration = SignedDuration::from_hours(1);
+const THIN_WHEN_CROWDED_EVERY: SignedDuration = SignedDuration::from_secs(10);
+/// In tenths of the store's limit: where it counts as crowded, and how far thinning then goes.
+const CROWDED: u64 = 9;
+const ROOMY: u64 = 8;
+
+/// What retention would remove from one sandbox.
+#[derive(Clone, Serialize)]
+#[non_exhaustive]
+pub struct Pruning {
+    #[serde(skip)]
+    pub sandbox: Sandbox,
+    /// Oldest first.
+    pub removed: Vec<Checkpoint>,
+    /// How many of those go only because the store is nearly full.
+    pub for_room: usize,
+    pub kept: usize,
+}
+
+impl Engine {
+    /// One for each sandbox. Changes nothing.
+    pub fn plan_pruning(&self) -> Result<Vec<Pruning>> {
+        let (mut plans, mut spare) = (Vec::new(), Vec::new());
+        for sandbox in self.sandboxes()? {
+            let judged = match sandbox.judged() {
+                Err(error) if error.kind() == ErrorKind::UnknownSandbox => continue,
+                judged => judged?,
+            };
+            let mut plan = Pruning { sandbox, removed: Vec::new(), for_room: 0, kept: judged.len() };
+            for (checkpoint, fate) in judged {
+                match fate {
+                    Fate::Expired => plan.removed.push(checkpoint),
+                    Fate::Scheduled => spare.push((plans.len(), checkpoint)),
+                    Fate::Protected => {}
+                }
+            }
+            plans.push(plan);
+        }
+        // What a checkpoint added is only an estimate of what its removal frees.
+        let expired: u64 = plans.iter().flat_map(|plan| &plan.removed).map(|one| one.stored_bytes).sum();
+        let (bytes, tenth) =
+            (self.store.bytes()?.saturating_sub(expired), self.store.limits().max_bytes / 10);
+        let mut excess = if bytes > CROWDED * tenth { bytes - ROOMY * tenth } else { 0 };
+        spare.sort_by_key(|(_, checkpoint)| checkpoint.created_at);
+        for (index, checkpoint) in spare {
+            if excess > 0 {
+                excess = excess.saturating_sub(checkpoint.stored_bytes);
+                plans[index].removed.push(checkpoint);
+                plans[index].for_room += 1;
+            }
+        }
+        for plan in &mut plans {
+            plan.removed.sort_by_key(|checkpoint| checkpoint.id.number());
+            plan.kept -= plan.removed.len();
+        }
+        Ok(plans)
+    }
+
+    /// Carries out `plans` and frees the space. What has gained protection since stays, and leaves its plan.
+    pub fn prune(&self, plans: &mut [Pruning]) -> Result<()> {
+        self.remove_planned(plans)?;
+        self.collect_garbage(Rewrite::All)
+    }
+
+    fn remove_planned(&self, plans: &mut [Pruning]) -> Result<()> {
+        for plan in plans.iter_mut().filter(|plan| !plan.removed.is_empty()) {
+            let _lock = plan.sandbox.lock()?;
+            let judged = plan.sandbox.judged()?;
+            let unprotected = judged.iter().filter(|(_, fate)| *fate != Fate::Protected);
+            let unprotected: HashSet<_> = unprotected.map(|(checkpoint, _)| &checkpoint.id).collect();
+            plan.removed.retain(|checkpoint| unprotected.contains(&checkpoint.id));
+            plan.kept = judged.len() - plan.removed.len();
+            plan.sandbox.remove_checkpoints(&plan.removed.iter().map(|one| one.id.number()).collect())?;
+        }
+        Ok(())
+    }
+
+    /// Prunes until there is nothing more to.
+    pub(crate) fn thin(&self) -> Result<()> {
+        let Some(_alone) = Lock::try_take(&self.store.lock_path("thinning"), Access::Exclusive)? else {
+            return Ok(());
+        };
+        let engine = self.with_host(|host| "belay".clone_into(&mut host.actor));
+        loop {
+            let mut plans = engine.plan_pruning()?;
+            if plans.iter().all(|plan| plan.removed.is_empty()) {
+                return Ok(());
+            }
+            engine.remove_planned(&mut plans)?;
+            engine.collect_garbage(Rewrite::WhereWorthwhile)?;
+        }
+    }
+
+    /// True for one caller at each interval, if there may be anything to thin.
+    pub(crate) fn claim_thinning(&self) -> Result<bool> {
+        let (marker, now) = (self.store.lock_path("thinned"), Timestamp::now());
+        let last = std::fs::read_to_string(&marker).ok().and_then(|text| text.parse::<Timestamp>().ok());
+        let since = last.map_or(SignedDuration::MAX, |last| now.duration_since(last).abs());
+        let is_crowded =
+            || Ok::<_, Error>(self.store.bytes()? > self.store.limits().max_bytes / 10 * CROWDED);
+        if since < THIN_WHEN_CROWDED_EVERY || (since < THIN_EVERY && !is_crowded()?) {
+            return Ok(false);
+        }
+        // On a full disk it is claimed each time, and the lock keeps that to one.
+        let _ = std::fs::write(&marker, now.to_string());
+        let sql = "SELECT 1 FROM sandboxes WHERE next_number > coalesce(retention ->> 'last', ?)";
+        self.store.read(|db| Ok(db.prepare(sql)?.exists([Retention::default().last])?))
+    }
+}
+
+impl Sandbox {
+    /// Fails unless [`remove_checkpoint`](Self::remove_checkpoint) can remove it.
+    pub fn check_removable(&self, number: u64) -> Result<()> {
+        let checkpoint = self.checkpoint_at(number)?;
+        let (why, hint) = match number {
+            0 => ("is where its history begins", "`belay forget` erases files from it"),
+            _ if checkpoint.head => ("is head", "take another checkpoint, or rewind, first"),
+            _ if self.in_use(&self.timeline()?)?.contains(&number) => {
+                ("is in use by a command or a rewind", "try again when that has ended")
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::InUse, format!("{} {why}", checkpoint.id)).with_hint(hint))
+    }
+
+    /// Its children become its parent's, and what only it stored is freed.
+    pub fn remove_checkpoint(&self, number: u64) -> Result<()> {
+        let lock = self.lock()?;
+        self.check_removable(number)?;
+        self.remove_checkpoints(&HashSet::from([number]))?;
+        drop(lock);
+        self.engine.collect_garbage(Rewrite::WhereWorthwhile)
+    }
+
+    /// For a target that a failed move has made, which was never live. The caller holds the lock.
+    pub(super) fn drop_unreached(&self, target: u64) -> Result<()> {
+        if self.journal()?.is_some() { Ok(()) } else { self.remove_checkpoints(&HashSet::from([target])) }
+    }
+
+    fn judged(&self) -> Result<Vec<(Checkpoint, Fate)>> {
+        let timeline = self.timeline()?;
+        let fates = self.retention()?.judge(&timeline, &self.in_use(&timeline)?, Timestamp::now());
+        Ok(timeline.checkpoints.into_iter().zip(fates).collect())
+    }
+
+    fn in_use(&self, timeline: &Timeline) -> Result<HashSet<u64>> {
+        let running =
+            timeline.commands.iter().filter(|command| command.running).map(|command| command.before);
+        let mut numbers: HashSet<u64> = running.chain([0, self.head_number()?]).collect();
+        if let Some(journal) = self.journal()? {
+            numbers.extend([journal.guard, journal.wanted.target]);
+            if let Way::Undo { only_until: Some(other), .. } | Way::Restore { from: other, .. } =
+                journal.wanted.way
+            {
+                numbers.insert(other);
+            }
+        }
+        Ok(numbers)
+    }
+
+    /// The caller holds the sandbox's lock.
+    fn remove_checkpoints(&self, numbers: &HashSet<u64>) -> Result<()> {
+        if numbers.is_empty() {
+            return Ok(());
+        }
+        self.engine.store.write(|db| {
+            self.unlink(db, numbers)?;
+            let details = json!({"removed": ranges(numbers), "count": numbers.len()});
+            log::append(db, self.id, Event::new(LogKind::Prune, &self.engine.host.actor, details))
+        })?;
+        crate::folder::mend_caches(self);
+        Ok(())
+    }
+
+    fn unlink(&self, db: &Connection, numbers: &HashSet<u64>) -> Result<()> {
+        let run = |sql: &str, values: &[&dyn rusqlite::ToSql]| {
+            db.prepare_cached(sql)?.execute(&*[&[&self.id as &dyn rusqlite::ToSql], values].concat())
+        };
+        // For each that goes, its nearest ancestor that stays. A parent's number is below its child's.
+        let mut heirs: HashMap<u64, u64> = HashMap::new();
+        for checkpoint in self.select_checkpoints(db, "AND number > 0 ORDER BY number", &[])? {
+            let (number, parent) =
+                (checkpoint.id.number(), checkpoint.parent.map_or(0, |parent| parent.number()));
+            let heir = heirs.get(&parent).copied();
+            if numbers.contains(&number) {
+                heirs.insert(number, heir.unwrap_or(parent));
+                run("DELETE FROM checkpoints WHERE sandbox = ? AND number = ?", &[&number])?;
+                // Without its start a command can be neither shown nor undone. The log still has it.
+                run("DELETE FROM commands WHERE sandbox = ? AND before = ?", &[&number])?;
+            } else if let Some(heir) = heir {
+                run(
+                    "UPDATE checkpoints SET parent = ?3 WHERE sandbox = ?1 AND number = ?2",
+                    &[&number, &heir],
+                )?;
+            }
+        }
+        let is_gone = |column| format!("{column} NOT IN (SELECT number FROM checkpoints WHERE sandbox = ?1)");
+        run(&format!("UPDATE commands SET after = NULL WHERE sandbox = ?1 AND {}", is_gone("after")), &[])?;
+        // Moves still tell which branch was live at a time.
+        let sql = format!(
+            "SELECT id, saved, target FROM moves WHERE sandbox = ?1 AND ({} OR {})",
+            is_gone("saved"),
+            is_gone("target")
+        );
+        let moves: Vec<(i64, u64, u64)> =
+            db.prepare(&sql)?.query_map([self.id], |row| row.try_into())?.collect::<Result<_, _>>()?;
+        for (id, saved, target) in moves {
+            let [from, to] = [saved, target].map(|number| heirs.get(&number).copied().unwrap_or(number));
+            run(
+                "UPDATE moves SET saved = ?3, target = ?4, can_redo = can_redo AND saved = ?3, note = iif(saved = ?3, note, NULL)
+                 WHERE sandbox = ?1 AND id = ?2",
+                &[&id, &from, &to],
+            )?;
+        }
+        Ok(())
+    }
+}
+
+/// "3-7, 9".
+fn ranges(numbers: &HashSet<u64>) -> String {
+    let mut sorted = Vec::from_iter(numbers.iter().copied());
+    sorted.sort_unstable();
+    let range = |run: &[u64]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    sorted.chunk_by(|a, b| a + 1 == *b).map(range).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,149 @@
+//! Which checkpoints are worth keeping as they age.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{Cause, Timeline};
+use crate::error::Result;
+use crate::log::{self, Event, LogKind};
+use crate::sandbox::Sandbox;
+use crate::store::Json;
+
+const HOUR: i64 = 3600;
+const DAY: i64 = 24 * HOUR;
+
+/// Ages count only the days, in UTC, on which a sandbox has a checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Retention {
+    /// Every checkpoint is kept this long.
+    pub all_hours: u32,
+    /// The last of each hour.
+    pub hourly_days: u32,
+    /// The last of each day.
+    pub daily_days: u32,
+    /// This many are kept however old they are, and however full the store is.
+    pub last: u32,
+    /// For guards, and the checkpoints before destructive commands.
+    pub guard_days: u32,
+    /// For the steps of agents' runs.
+    pub run_days: u32,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { all_hours: 24, hourly_days: 7, daily_days: 30, last: 100, guard_days: 30, run_days: 7 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fate {
+    Protected,
+    /// Kept while the store has room.
+    Scheduled,
+    Expired,
+}
+
+impl Retention {
+    /// One for each of the timeline's checkpoints.
+    pub(super) fn judge(&self, timeline: &Timeline, in_use: &HashSet<u64>, now: Timestamp) -> Vec<Fate> {
+        let times: Vec<i64> = timeline.checkpoints.iter().map(|one| one.created_at.as_second()).collect();
+        let age = ages(&times, now.as_second());
+        let last_of = |period: i64| -> HashSet<usize> {
+            let by_period: HashMap<i64, usize> =
+                times.iter().map(|time| time.div_euclid(period)).zip(0..).collect();
+            by_period.into_values().collect()
+        };
+        let (hourly, daily) = (last_of(HOUR), last_of(DAY));
+        let commands = timeline.commands.iter();
+        let before_harm =
+            commands.clone().filter(|command| command.destructive).map(|command| command.before);
+        // Where nothing had changed, an older checkpoint served as the guard.
+        let guards: HashSet<u64> =
+            timeline.rewinds.iter().map(|rewind| rewind.saved).chain(before_harm).collect();
+        let steps = commands.filter(|command| command.run.is_some());
+        let steps: HashSet<u64> =
+            steps.flat_map(|step| step.after.into_iter().chain([step.before])).collect();
+        let relied_on = relied_on(timeline);
+
+        let judge = |(index, checkpoint): (usize, &super::Checkpoint)| {
+            let number = checkpoint.id.number();
+            let is_within = |time: i64, count: u32, unit: i64| age(time) < i64::from(count) * unit;
+            let (made, used) = (times[index], times[index].max(relied_on.get(&number).copied().unwrap_or(0)));
+            let is_guard = checkpoint.cause == Cause::Rewind || guards.contains(&number);
+            if checkpoint.label.is_some()
+                || in_use.contains(&number)
+                || times.len() - index <= self.last as usize
+                || (is_guard && is_within(used, self.guard_days, DAY))
+                || (steps.contains(&number) && is_within(used, self.run_days, DAY))
+            {
+                Fate::Protected
+            } else if is_within(made, self.all_hours, HOUR)
+                || (hourly.contains(&index) && is_within(made, self.hourly_days, DAY))
+                || (daily.contains(&index) && is_within(made, self.daily_days, DAY))
+            {
+                Fate::Scheduled
+            } else {
+                Fate::Expired
+            }
+        };
+        timeline.checkpoints.iter().enumerate().map(judge).collect()
+    }
+}
+
+/// When each checkpoint last stood for the live state, before a command or a rewind. That may be long after it was taken.
+fn relied_on(timeline: &Timeline) -> HashMap<u64, i64> {
+    let commands = timeline.commands.iter().map(|command| (command.started_at.as_second(), command.before));
+    let rewinds = timeline.rewinds.iter().map(|rewind| (rewind.time.as_second(), rewind.saved));
+    commands
+        .chain(rewinds)
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .map(|(time, number)| (number, time))
+        .collect()
+}
+
+/// Gives the seconds from a time to `now` that fall on the days of `times`.
+fn ages(times: &[i64], now: i64) -> impl Fn(i64) -> i64 + use<> {
+    let days = Vec::from_iter(times.iter().map(|time| time.div_euclid(DAY)).collect::<BTreeSet<_>>());
+    let active = move |time: i64| match days.binary_search(&time.div_euclid(DAY)) {
+        Ok(earlier) => earlier as i64 * DAY + time.rem_euclid(DAY),
+        Err(earlier) => earlier as i64 * DAY,
+    };
+    move |time| (active(now) - active(time)).max(0)
+}
+
+impl Sandbox {
+    pub fn retention(&self) -> Result<Retention> {
+        Ok(self.column::<Option<Json<Retention>>>("retention")?.map(|Json(own)| own).unwrap_or_default())
+    }
+
+    /// Nothing is removed before the next thinning.
+    pub fn set_retention(&self, retention: Retention) -> Result<()> {
+        self.engine.store.write(|db| {
+            db.execute("UPDATE sandboxes SET retention = ? WHERE id = ?", (Json(retention), self.id))?;
+            log::append(
+                db,
+                self.id,
+                Event::new(LogKind::Retention, &self.engine.host.actor, json!(retention)),
+            )
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn days_without_a_checkpoint_add_nothing_to_an_age() {
+        let (friday, monday) = (100 * DAY + 17 * HOUR, 103 * DAY + 9 * HOUR);
+        assert_eq!(ages(&[friday, monday], monday + HOUR)(friday), 17 * HOUR);
+        assert_eq!(ages(&[friday], monday + 400 * DAY)(friday), 7 * HOUR);
+        assert_eq!(ages(&[friday, monday], friday)(monday), 0);
+    }
+}

@@ -1,0 +1,147 @@
+//! Decides when a watcher takes a checkpoint.
+
+use std::time::{Duration, Instant};
+
+use super::ledger::Clock;
+use super::service::Service;
+use super::{PROBLEM_FILE, Watched};
+use crate::error::Result;
+use crate::sandbox::{Sandbox, removed};
+use crate::timeline::{Cause, Draft};
+use crate::{folder, machine};
+
+const GLANCE: Duration = Duration::from_millis(100);
+const LOOK: Duration = Duration::from_millis(500);
+/// Saving takes no more than about one part in this of the time, when writing never stops or nothing reports it.
+const REST_FACTOR: u32 = 10;
+const AFTER_FAILURE: Duration = Duration::from_secs(10);
+
+/// A checkpoint comes when writing has paused for `quiet`, or has gone on for `longest`.
+struct Pace {
+    quiet: Duration,
+    longest: Duration,
+}
+
+const FOLDER: Pace = Pace { quiet: Duration::from_millis(300), longest: Duration::from_secs(5) };
+/// Each one freezes its programs for a moment.
+const MACHINE: Pace = Pace { quiet: Duration::from_secs(2), longest: Duration::from_secs(30) };
+
+pub(super) struct Saver<F> {
+    sandbox: Sandbox,
+    service: Service,
+    disk_writes: F,
+    /// What the ledgers and the disk showed at the last glance.
+    seen: (Vec<Clock>, u64),
+    /// The first and the last write that are yet to be saved.
+    burst: Option<(Instant, Instant)>,
+    /// When the last attempt ended, and how long to rest after it.
+    last: (Instant, Duration),
+    failure: Option<String>,
+    told: Option<String>,
+}
+
+impl<F: Fn() -> u64> Saver<F> {
+    pub(super) fn new(sandbox: &Sandbox, service: Service, disk_writes: F) -> Self {
+        tell(sandbox, None);
+        let (seen, last) = (Default::default(), (Instant::now(), Duration::ZERO));
+        Self {
+            sandbox: sandbox.acting_as("human"),
+            service,
+            disk_writes,
+            seen,
+            burst: None,
+            last,
+            failure: None,
+            told: None,
+        }
+    }
+
+    /// Fails once the sandbox is gone.
+    pub(super) fn run_while(&mut self, goes_on: impl Fn(Watched) -> bool) -> Result<()> {
+        let pace = if self.sandbox.folder().is_some() { FOLDER } else { MACHINE };
+        loop {
+            if !self.sandbox.directory().exists() {
+                return Err(removed());
+            }
+            match self.look() {
+                Ok((wanted, _)) if !goes_on(wanted) => return Ok(()),
+                Ok((wanted, is_blind)) => self.save_when_due(&pace, wanted, is_blind),
+                Err(error) => {
+                    self.sandbox.current()?;
+                    self.failure = Some(error.to_string());
+                    std::thread::sleep(LOOK);
+                }
+            }
+        }
+    }
+
+    /// What is to be watched, and whether some of it cannot be.
+    fn look(&mut self) -> Result<(Watched, bool)> {
+        self.sandbox.engine.store.release_packs()?;
+        let inability = self.service.with_directories(|all| all.iter().find_map(|one| one.inability.clone()));
+        let blind = inability
+            .as_ref()
+            .ok()
+            .and_then(Option::as_ref)
+            .map(|why| format!("everything is walked, since {why}"));
+        let problem = self.failure.as_ref().map(|why| format!("writes are not being saved: {why}")).or(blind);
+        if problem != self.told {
+            tell(&self.sandbox, problem.as_deref());
+            self.told = problem;
+        }
+        match self.sandbox.wanted_watch()? {
+            Watched::Nothing => Ok((Watched::Nothing, false)),
+            wanted => Ok((wanted, inability?.is_some())),
+        }
+    }
+
+    /// Returns after [`LOOK`].
+    fn save_when_due(&mut self, pace: &Pace, wanted: Watched, is_blind: bool) {
+        let started = Instant::now();
+        while started.elapsed() < LOOK {
+            std::thread::sleep(GLANCE);
+            let (now, (ended, rest)) = (Instant::now(), self.last);
+            let seen =
+                (self.service.clocks(), if wanted == Watched::Everything { (self.disk_writes)() } else { 0 });
+            if std::mem::replace(&mut self.seen, seen) != self.seen {
+                self.burst = Some((self.burst.map_or(now, |(first, _)| first), now));
+            }
+            let longest = pace.longest.max(rest);
+            let is_due = match self.burst {
+                _ if is_blind || self.failure.is_some() => now - ended >= longest,
+                Some((first, last)) => now - last >= pace.quiet || now - first >= longest,
+                None => false,
+            };
+            if is_due && wanted != Watched::Nothing {
+                self.failure = self.save().err().map(|error| error.to_string());
+                let rest = if self.failure.is_some() { AFTER_FAILURE } else { now.elapsed() * REST_FACTOR };
+                (self.burst, self.last) = (None, (Instant::now(), rest));
+            }
+        }
+    }
+
+    fn save(&self) -> Result<()> {
+        let (sandbox, draft) = (&self.sandbox, Draft::new(Cause::Watch, &self.sandbox.engine.host.actor));
+        let _lock = sandbox.lock()?;
+        let wanted = sandbox.wanted_watch()?;
+        // A rewind that was killed is for a command to complete, which can say so.
+        if wanted == Watched::Nothing || sandbox.journal()?.is_some() {
+            return Ok(());
+        }
+        let may_differ = self.service.with_directories(|all| all.iter().any(|one| one.is_unsaved()))?;
+        let is_written = wanted == Watched::Everything && (self.disk_writes)() > 0;
+        match sandbox.folder() {
+            Some(_) if may_differ => folder::save(sandbox, &draft, &[]).map(drop),
+            None if is_written || (may_differ && folder::differs_from_head(sandbox)?) => {
+                machine::checkpoint_running(sandbox, &draft).map(drop)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Leaves word for `sandbox show` and the dashboard. On a full disk even that may fail.
+pub(super) fn tell(sandbox: &Sandbox, problem: Option<&str>) {
+    let path = sandbox.directory().join(PROBLEM_FILE);
+    let _ = problem.map_or_else(|| std::fs::remove_file(&path), |text| std::fs::write(&path, text));
+}

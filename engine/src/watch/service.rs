@@ -1,0 +1,259 @@
+//! Keeps a sandbox's trees and ledgers current, and answers the scans that ask what has changed.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{Read, Seek, Write};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bstr::ByteSlice;
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde::{Deserialize, Serialize};
+
+use super::ledger::{Clock, Ledger, Report};
+use super::tree::{Broken, Identity, Tree, identity};
+use crate::error::{Context, Result};
+use crate::folder::{Base, snapshot::Snapshot};
+use crate::path::{TreePath, path_bytes};
+use crate::sandbox::Sandbox;
+use crate::socket::Socket;
+use crate::store::{Hash, decode, encode};
+
+/// How long either end waits for the other. A scan then walks everything.
+const PATIENCE: Duration = Duration::from_secs(3);
+const TICK: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+const RETRY_AFTER: Duration = Duration::from_secs(60);
+/// A walk of everything finds the few writes that inotify cannot see.
+const WALK_AFTER: Duration = Duration::from_secs(3600);
+const OVERFLOW: &str = "more was written at once than inotify's queue holds";
+
+#[derive(Serialize, Deserialize)]
+struct Question {
+    slot: usize,
+    root: Identity,
+    since: Option<Clock>,
+}
+
+/// A scan's connection to the watcher.
+pub(crate) struct Line(UnixStream);
+
+impl Line {
+    pub(crate) fn open(sandbox: &Sandbox) -> Option<Self> {
+        let socket = Socket::Watcher.connect(sandbox).ok()?;
+        socket.set_read_timeout(Some(PATIENCE)).ok().map(|()| Self(socket))
+    }
+
+    /// The answer has every write that was complete before this call.
+    pub(crate) fn ask(mut self, slot: usize, root: &OwnedFd, since: Option<Clock>) -> Option<Report> {
+        let (root, mut answer) = (rustix::fs::fstat(root).ok()?, Vec::new());
+        self.0.write_all(&encode(&Question { slot, root: (root.st_dev, root.st_ino), since })).ok()?;
+        self.0.shutdown(Shutdown::Write).and_then(|()| self.0.read_to_end(&mut answer)).ok()?;
+        decode(&answer).ok()
+    }
+}
+
+/// One host directory.
+pub(super) struct Directory {
+    root: PathBuf,
+    /// `None` while the root is missing, or it cannot be watched.
+    tree: Option<Tree>,
+    ledger: Ledger,
+    /// Why it cannot be watched.
+    pub(super) inability: Option<String>,
+    built: Instant,
+    /// The snapshot whose left-out paths are skipped, and those.
+    followed: (Hash, HashSet<TreePath>),
+    saved: Option<Clock>,
+    /// The lines of the mount table that concern it.
+    mounts: Vec<u8>,
+}
+
+impl Directory {
+    /// Whether it may have writes that the last scan lacks. A missing root has none.
+    pub(super) fn is_unsaved(&self) -> bool {
+        self.inability.is_some() || (self.tree.is_some() && self.saved != Some(self.ledger.now()))
+    }
+
+    fn rebuild(&mut self, problem: Option<String>) {
+        self.tree = None;
+        (self.tree, self.inability) = match Tree::new(&self.root, self.followed.1.clone()) {
+            Ok(tree) => (Some(tree), None),
+            Err(Broken::Unable(why)) => (None, Some(why)),
+            Err(_) => (None, None),
+        };
+        self.built = Instant::now();
+        self.ledger.lose_track(problem);
+    }
+
+    fn with_tree(&mut self, work: impl FnOnce(&mut Tree, &mut Ledger) -> Result<(), Broken>) {
+        match self.tree.as_mut().map(|tree| work(tree, &mut self.ledger)) {
+            Some(Err(Broken::RootChanged)) => self.rebuild(None),
+            Some(Err(Broken::Overflow)) => self.rebuild(Some(OVERFLOW.to_owned())),
+            Some(Err(Broken::Unable(why))) => (self.tree, self.inability) = (None, Some(why)),
+            _ => {}
+        }
+    }
+
+    /// Takes in what the catalog says of it, and what has happened to it.
+    fn catch_up(&mut self, sandbox: &Sandbox, root: PathBuf, base: Option<Base>, head: Hash) -> Result<()> {
+        let snapshot = base.map_or(head, |base| base.snapshot);
+        let mut skips_other_paths = false;
+        if snapshot != self.followed.0 {
+            let left_out = sandbox.engine.store.get_value::<Snapshot>(snapshot)?.left_out;
+            let skipped: HashSet<_> =
+                left_out.into_iter().map(|(path, _)| path).filter(|path| !path.is_root()).collect();
+            skips_other_paths = skipped != self.followed.1;
+            self.with_tree(|tree, ledger| tree.skip(&skipped, ledger));
+            self.followed = (snapshot, skipped);
+        }
+        let is_stale = match &self.tree {
+            Some(tree) => identity(&root) != Some(tree.identity) || self.built.elapsed() > WALK_AFTER,
+            None if self.inability.is_some() => skips_other_paths || self.built.elapsed() > RETRY_AFTER,
+            None => identity(&root).is_some(),
+        };
+        if std::mem::replace(&mut self.root, root) != self.root || is_stale {
+            self.rebuild(None);
+        }
+        self.saved = base.map(|base| base.clock);
+        self.saved.into_iter().for_each(|saved| self.ledger.forget_until(saved));
+        self.with_tree(|tree, ledger| tree.drain(ledger).and_then(|()| tree.retry(ledger)));
+        Ok(())
+    }
+
+    /// Mounting raises no event, and hides the directories that are watched.
+    fn check_mounts(&mut self, table: &[u8]) {
+        let concerns = |line: &&[u8]| {
+            // The table escapes some characters, so only what comes before the first of those is compared.
+            let point = line.fields().nth(4).unwrap_or_default();
+            let (point, root) = (point.split_str("\\").next().unwrap_or_default(), path_bytes(&self.root));
+            point.starts_with(root) || root.starts_with(point)
+        };
+        let mounts = table.lines_with_terminator().filter(concerns).collect::<Vec<_>>().concat();
+        let before = std::mem::replace(&mut self.mounts, mounts);
+        if !before.is_empty() && before != self.mounts {
+            self.rebuild(None);
+        }
+    }
+
+    fn answer(&mut self, question: &Question) -> Report {
+        if self.tree.as_ref().is_none_or(|tree| tree.identity != question.root) {
+            self.ledger.lose_track(self.inability.clone());
+            let report = self.ledger.since(None);
+            // Nor can the next scan rely on the time in between.
+            self.ledger.lose_track(None);
+            return report;
+        }
+        self.ledger.since(question.since)
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Service(Arc<Mutex<Watches>>);
+
+struct Watches {
+    sandbox: Sandbox,
+    directories: Vec<Directory>,
+    mount_table: File,
+}
+
+impl Service {
+    pub(super) fn start(sandbox: &Sandbox) -> Result<Self> {
+        let directory = |folder: &crate::folder::Tracked| Directory {
+            root: folder.spec.root.path().to_owned(),
+            tree: None,
+            ledger: Ledger::new(),
+            inability: None,
+            built: Instant::now(),
+            followed: Default::default(),
+            saved: None,
+            mounts: Vec::new(),
+        };
+        let directories: Vec<_> = sandbox.spec.folders().iter().map(directory).collect();
+        let mount_table = File::open("/proc/self/mountinfo").doing("read the table of mounts")?;
+        let listener = (!directories.is_empty()).then(|| Socket::Watcher.listen(sandbox));
+        let service =
+            Self(Arc::new(Mutex::new(Watches { sandbox: sandbox.clone(), directories, mount_table })));
+        if let Some(listener) = listener.transpose().doing("listen on the watcher's socket")? {
+            let (answering, draining) = (service.clone(), service.clone());
+            std::thread::spawn(move || answering.answer_all(&listener));
+            std::thread::spawn(move || draining.drain_forever());
+        }
+        Ok(service)
+    }
+
+    /// `look` gets them up to date.
+    pub(super) fn with_directories<T>(&self, look: impl FnOnce(&mut [Directory]) -> T) -> Result<T> {
+        let mut watches = self.0.lock();
+        watches.catch_up().map(|()| look(&mut watches.directories))
+    }
+
+    /// Cheaper than [`with_directories`](Self::with_directories), and blind to what other scans have saved.
+    pub(super) fn clocks(&self) -> Vec<Clock> {
+        self.0.lock().directories.iter().map(|directory| directory.ledger.now()).collect()
+    }
+
+    /// A thread for each, since a scan that is stopped must not hold up the next.
+    fn answer_all(&self, listener: &UnixListener) {
+        for mut client in listener.incoming().flatten() {
+            let service = self.clone();
+            std::thread::spawn(move || {
+                let mut bytes = Vec::new();
+                client.read_to_end(&mut bytes).ok()?;
+                let question: Question = decode(&bytes).ok()?;
+                let report =
+                    service.with_directories(|all| Some(all.get_mut(question.slot)?.answer(&question)));
+                client.write_all(&encode(&report.ok()??)).ok()
+            });
+        }
+    }
+
+    fn drain_forever(&self) {
+        loop {
+            let queues: Vec<Arc<OwnedFd>> = {
+                let directories = &mut self.0.lock().directories;
+                directories.iter_mut().for_each(|directory| directory.with_tree(Tree::drain));
+                directories
+                    .iter()
+                    .filter_map(|directory| Some(Arc::clone(&directory.tree.as_ref()?.events)))
+                    .collect()
+            };
+            let mut ready: Vec<_> = queues.iter().map(|queue| PollFd::new(queue, PollFlags::IN)).collect();
+            // After a failure the next turn does what this one would have.
+            let _ = poll(&mut ready, Some(&TICK));
+            // Events that are alike merge while they wait.
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+}
+
+impl Watches {
+    fn catch_up(&mut self) -> Result<()> {
+        if self.directories.is_empty() {
+            return Ok(());
+        }
+        let sandbox = self.sandbox.current()?;
+        let (bases, head) = (Base::all(&sandbox)?, sandbox.state(sandbox.head_number()?)?);
+        let mut changed = [PollFd::new(&self.mount_table, PollFlags::PRI)];
+        let is_new =
+            self.directories[0].mounts.is_empty() || poll(&mut changed, Some(&Timespec::default())) != Ok(0);
+        if is_new {
+            let mut table = Vec::new();
+            self.mount_table
+                .rewind()
+                .and_then(|()| self.mount_table.read_to_end(&mut table))
+                .doing("read the table of mounts")?;
+            self.directories.iter_mut().for_each(|directory| directory.check_mounts(&table));
+        }
+        for (directory, folder) in self.directories.iter_mut().zip(sandbox.spec.folders()) {
+            let (root, base) =
+                (folder.spec.root.path().to_owned(), bases.get(folder.slot).copied().flatten());
+            directory.catch_up(&sandbox, root, base, head.snapshot(folder.slot)?)?;
+        }
+        Ok(())
+    }
+}

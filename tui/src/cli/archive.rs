@@ -1,0 +1,48 @@
+//! `export` and `import`.
+
+use belay_engine::Result;
+use serde_json::json;
+
+use super::Session;
+use super::args::{Export, Import};
+use super::sandbox::ties;
+use crate::environment;
+use crate::view::words::{self, count, size};
+
+pub(super) fn export(session: &Session, export: &Export) -> Result<()> {
+    let (console, sandbox) = (&session.console, session.open(&export.name)?);
+    let exported = sandbox.export(&export.file, !export.no_memory)?;
+    console.warn(match exported.memory {
+        true => "saved memory can hold credentials, as can any file that was ever there; --no-memory leaves memory out",
+        false => "it has every saved version of every file, also deleted ones, with any credentials in them",
+    });
+    let (mut result, file) = (json!(exported), export.file.display());
+    (result["sandbox"], result["file"]) = (json!(sandbox.name()), json!(file.to_string()));
+    console.result(&result, || {
+        let history = count(exported.checkpoints, "checkpoint");
+        console.say(format!("{file} has {} with {history}, in {}", sandbox.name(), size(exported.bytes)))
+    });
+    Ok(())
+}
+
+pub(super) fn import(session: &Session, import: &Import) -> Result<()> {
+    let (console, name) = (&session.console, import.name.as_deref().map(str::parse).transpose()?);
+    let sandbox = session.engine.import(
+        &import.file,
+        name,
+        import.folder.as_deref(),
+        &environment::current_directory()?,
+    )?;
+    let (info, name) = (sandbox.info()?, sandbox.name());
+    console.result(&info, || {
+        let history = count(info.checkpoints as usize, "checkpoint");
+        console.say(format!("{} {name} ({}) imported with {history}", info.kind, words::place(&info)));
+        ties(&info).into_iter().for_each(|(name, text)| console.aside(format!("{name} {text}")));
+        if sandbox.folder().is_none() {
+            console.aside(format!(
+                "it has no network and no published ports; `belay sandbox start {name}` resumes it"
+            ));
+        }
+    });
+    Ok(())
+}

@@ -1,0 +1,65 @@
+//! `history` and `search`.
+
+use std::path::Path;
+
+use belay_engine::{Error, ErrorKind, Hit, Query, Result, Scope, Version};
+use belay_themes::Role;
+use jiff::tz::TimeZone;
+
+use super::args::Search;
+use super::browse::terminal_line;
+use super::{Session, paths_in};
+use crate::view::words::count;
+use crate::view::{Row, versions};
+
+pub(super) fn history(session: &Session, name: &str, path: &Path) -> Result<()> {
+    let (console, sandbox, zone) = (&session.console, session.open(name)?, TimeZone::system());
+    let all = sandbox.versions(&sandbox.path(path)?)?;
+    let row = |version: &Version| {
+        let [time, change, size, maker] = versions::cells(version, &zone, &console.palette);
+        [Row::plain(version.checkpoint.to_string()), time, change, size, maker.clip(200)]
+    };
+    console.result(&all, || {
+        console.table(["CHECKPOINT", "SAVED", "CHANGE", "     SIZE", "BY"], all.iter().map(row))
+    });
+    Ok(())
+}
+
+pub(super) fn search(session: &Session, search: &Search) -> Result<()> {
+    let (console, palette, sandbox) =
+        (&session.console, &session.console.palette, session.open(&search.name)?);
+    let mut query = Query::default();
+    (query.pattern, query.ignore_case) = (search.pattern.clone(), search.ignore_case);
+    query.paths = paths_in(&sandbox, &search.paths)?;
+    let scope = if search.all { Scope::All } else { Scope::At(session.moment(&sandbox, &search.at)?) };
+    let row = |hit: &Hit| {
+        let when = hit.checkpoint.as_ref().map_or_else(|| "now".to_owned(), ToString::to_string);
+        let place = Row::of(if search.all { format!("{when}:") } else { String::new() }, palette[Role::Dim])
+            .and(hit.path.to_string(), palette[Role::Accent]);
+        let Some(line) = hit.line else { return place.and(": binary, and matches", palette[Role::Dim]) };
+        place
+            .and(format!(":{line}:"), palette[Role::Dim])
+            .then(terminal_line(&hit.text[..hit.matched.start]))
+            .and(hit.text[hit.matched.clone()].replace('\t', "    "), palette[Role::Changed])
+            .then(terminal_line(&hit.text[hit.matched.end..]))
+    };
+    let (mut hits, mut has_any) = (Vec::new(), false);
+    let searched = sandbox.search(&query, scope, |hit| {
+        has_any = true;
+        if console.is_json() {
+            hits.push(hit)
+        } else {
+            console.line(row(&hit))
+        }
+        if console.goes_on()? { Ok(()) } else { Err(Error::new(ErrorKind::Cancelled, "nobody reads")) }
+    });
+    match searched {
+        Err(_) if console.goes_on() == Ok(false) => {}
+        Ok(contents) if !has_any => {
+            console.warn(&format!("no match in {}", count(contents, "distinct file")))
+        }
+        searched => drop(searched?),
+    }
+    console.result(&hits, || ());
+    Ok(())
+}

@@ -1,0 +1,33 @@
+//! The versions of a path, a row each.
+
+use belay_engine::{Cause, Change, FileKind, Version};
+use belay_themes::{Palette, Role};
+use jiff::SignedDuration;
+use jiff::tz::TimeZone;
+
+use super::Row;
+use super::words::{actor, one_line, size};
+
+/// When, what became of it, its size, and by whom. The time can be given back as a REF.
+pub(crate) fn cells(version: &Version, zone: &TimeZone, palette: &Palette) -> [Row; 4] {
+    let change = match (version.change, &version.old_path) {
+        (_, Some(old)) => Row::of(format!("{old} → {}", version.path), palette[Role::Renamed]),
+        (Change::Added, _) => Row::of("added", palette[Role::Added]),
+        (Change::Removed, _) => Row::of("removed", palette[Role::Removed]),
+        (Change::Metadata, _) => Row::of("mode or owner", palette[Role::Changed]),
+        _ => Row::of("modified", palette[Role::Changed]),
+    };
+    let dim = |text: &str| Row::of(text, palette[Role::Dim]);
+    let maker = match (&version.command, version.cause) {
+        (Some(line), _) => dim(&format!("{} $ ", actor(&version.actor))).text(one_line(line)),
+        (_, Cause::Create) => dim("there from the start"),
+        (_, Cause::Undo) => dim(&format!("an undo by {}", actor(&version.actor))),
+        (_, Cause::Restore) => dim(&format!("a restore by {}", actor(&version.actor))),
+        _ => dim("outside edit"),
+    };
+    let bytes = version.size.filter(|_| version.kind == FileKind::File).map(size).unwrap_or_default();
+    // Rounded up, so that it is not before its own checkpoint.
+    let time =
+        zone.to_datetime(version.time + SignedDuration::from_micros(999)).strftime("%F %T%.3f").to_string();
+    [dim(&time), change, Row::plain(format!("{bytes:>9}")), maker]
+}
