@@ -159,12 +159,17 @@ pub struct Census {
 impl Files {
     /// What is at `path`. Links are followed on the way, and at the end too if `follow` is set.
     pub fn find(&self, path: &TreePath, follow: bool) -> Result<Option<Node>> {
+        Ok(self.locate(path, follow)?.map(|(_, node)| node))
+    }
+
+    /// Like [`find`](Self::find), with the path that leads there through no link.
+    pub(crate) fn locate(&self, path: &TreePath, follow: bool) -> Result<Option<(TreePath, Node)>> {
         let mut pending: Vec<BString> = path.parts().rev().map(BString::from).collect();
-        let mut trail = vec![self.tree.root()?];
+        let mut trail = vec![(self.root.clone(), self.tree.root()?)];
         let mut links = 0;
         while let Some(name) = pending.pop() {
-            let Some(here) = trail.last().filter(|here| here.kind == FileKind::Dir) else {
-                return Ok(trail.pop().filter(|here| here.left_out.is_some()));
+            let Some((place, here)) = trail.last().filter(|(_, here)| here.kind == FileKind::Dir) else {
+                return Ok(trail.pop().filter(|(_, here)| here.left_out.is_some()));
             };
             let is_machine = self.root == TreePath::machine_root();
             match name.as_bytes() {
@@ -184,7 +189,7 @@ impl Files {
                             target.rsplit_str("/").filter(|part| !part.is_empty()).map(BString::from),
                         );
                     }
-                    Some(node) => trail.push(node),
+                    Some(node) => trail.push((place.join(&name), node)),
                     None => return Ok(None),
                 },
             }

@@ -169,4 +169,5 @@ fn a_running_machine_resumes_in_an_empty_store_with_private_mounts_and_no_networ
     world.run(&format!("export web {:?} --no-memory", other.path("disk.belay")));
     other.run("import ../disk.belay --name disk");
     assert_eq!(other.inside("disk", "cat /work/note; test -p to-client; ! pgrep redis"), "shared");
+    assert_eq!(other.json("rewind disk -y --to 0")["resumed"], false);
 }

@@ -255,6 +255,6 @@ fn a_preset_is_read_from_the_image_and_never_from_what_the_machine_has_written()
             .all(|rule| rule == "@apt false")
     );
 
-    world.sh("mkdir few; ln -s \"$(command -v qemu-system-x86_64)\" few/");
+    world.sh("mkdir few; command -v qemu-system-x86_64 | xargs -r ln -st few");
     assert_has(&world.sh("! PATH=$PWD/few \"$BELAY\" sandbox allow web @npm 2>&1"), "--package npm");
 }

@@ -10,7 +10,7 @@ use crate::{assert_has, assert_refused, fields, numbers};
 fn only_the_paths_go_back_and_redo_takes_that_back() {
     let world = World::new();
     world
-        .sh("mkdir -p d/e gone/deep; echo 1 | tee a b d/e/f gone/deep/g gone/h; chmod 700 gone; chmod 600 a");
+        .sh("mkdir -p d/e gone/deep; echo 1 | tee a b d/e/f gone/deep/g gone/h; chmod 700 gone; chmod 600 a; ln -s d link");
     world.track();
     let directory = inventory(&world.project().join("d"), Times::Without);
     world.run("exec -- sh -c 'echo 2 | tee a b d/new; chmod 644 a; rm -r gone d/e'");
@@ -33,6 +33,8 @@ fn only_the_paths_go_back_and_redo_takes_that_back() {
     world.run("redo -y");
     assert_eq!(inventory(&world.project(), Times::Without), before);
 
+    assert_has(&world.run("restore app link/e/f --from 0 --dry-run"), "restores d/e/f");
+    assert_refused(&world, "restore app a --from '1h ago'", "history, which begins at");
     world.sh("cd ..; rm -r project");
     world.run("restore app b --from 0 -y");
     assert_eq!(world.sh("ls; cat b"), "b\n1\n");
@@ -41,7 +43,7 @@ fn only_the_paths_go_back_and_redo_takes_that_back() {
 #[test]
 fn what_could_not_be_taken_back_is_refused() {
     let world = World::new();
-    world.sh("mkdir d e; echo 1 | tee a d/b e/c open; ln -s d link");
+    world.sh("mkdir e; echo 1 | tee a e/c open");
     world.track();
     world.sh("echo a > .belayignore; echo 2 | tee a open; rm -r e; touch e");
     world.run("checkpoint");
@@ -49,7 +51,6 @@ fn what_could_not_be_taken_back_is_refused() {
     for (path, why) in [
         ("a", "is not saved now"),
         ("new", "does not exist"),
-        ("link/b", "is a link"),
         ("e/c", "not a directory now"),
         ("../x", "outside"),
     ] {
@@ -66,19 +67,41 @@ fn what_could_not_be_taken_back_is_refused() {
 fn a_running_machine_gets_paths_back_on_its_disk_and_in_a_mount() {
     let world = World::with_image().unprivileged();
     world.run("sandbox create web --mount .:/work");
-    world.inside("web", "mkdir -p /srv/d; cd /srv/d; echo secret > a; chown 7:8 a; chmod 640 a; ln -s a b; echo 1 | tee /work/m /work/n /root/x");
+    let before = "mkdir -p /srv/d/cache /srv/own/deep; cd /srv/d; echo secret > a; chown 7:8 a ../own; chmod 640 a; chmod 700 ../own
+        ln -s a b; ln -s /work /srv/w; echo 1 | tee same ../own/deep/f ../own/g /work/m /work/n /root/x";
+    world.inside("web", before);
     world.run("checkpoint web --label good");
-    world.inside("web", "rm -r /srv/d/a /work/m; touch /srv/d/new; echo 2 | tee /work/n /root/x; sleep 999 & echo $! > /root/pid");
-    for path in ["/", "/proc/1"] {
-        assert_ne!(world.try_run(&format!("restore web {path} --from good -y")).code, 0);
-    }
-    world.run("restore web /srv/d /work/m --from good -y");
-    let look = "kill -0 $(</root/pid); cd /srv; ls -A . d | xargs; stat -c '%u:%g %a' d/a; cat d/b /work/m /work/n /root/x";
-    assert_eq!(world.inside("web", look), ".: d d: a b\n7:8 640\nsecret\n1\n2\n2");
+    let damage = "cd /srv/d; rm -r a b ../own /work/m; mkdir -p 'b/c d'; chmod 700 .; echo 2 | tee /work/n /root/x
+        for place in cache 'b/c d'; do mount -t tmpfs none \"$place\"; echo kept > \"$place/p\"; done; sleep 999 < same & echo $! > /root/pid";
+    world.inside("web", damage);
+    assert_refused(&world, "restore web / --from good -y", "other filesystems");
+    assert_refused(&world, "restore web /srv/d --from good -y", "mounted at /srv/d/b/c d");
+    assert_eq!(world.inside("web", "cd /srv/d; test ! -e a; cat b/*/p; umount b/*"), "kept");
+
+    world.run("restore web /srv/d /srv/own/deep/f /srv/w/m --from good -y");
+    let look =
+        "cd /srv; readlink /proc/$(</root/pid)/{cwd,fd/0}; ls d own | xargs; stat -c '%u:%g %a' d d/a own
+        cat d/b d/cache/p /work/m /work/n /root/x; test ! -e /.belay-restore";
+    assert_eq!(
+        world.inside("web", look).lines().collect::<Vec<_>>(),
+        [
+            "/srv/d",
+            "/srv/d/same",
+            "d: a b cache same own: deep",
+            "0:0 755",
+            "7:8 640",
+            "7:8 700",
+            "secret",
+            "kept",
+            "1",
+            "2",
+            "2"
+        ]
+    );
     assert_eq!(fields(&world.json("history web /srv/d/a"), &["change"]), ["added", "removed", "added"]);
     assert_eq!(fields(&world.json("search web ^secret$ --all /srv /work"), &["path"]), ["/srv/d/a"]);
     world.run("redo web -y");
-    assert_eq!(world.inside("web", "ls /srv/d /work | xargs"), "/srv/d: b new /work: n");
+    assert_eq!(world.inside("web", "ls /srv/d /work | xargs"), "/srv/d: b cache same /work: n");
 }
 
 #[test]

@@ -182,10 +182,31 @@ fn a_removed_checkpoint_frees_its_space_and_leaves_a_timeline_that_works() {
 }
 
 #[test]
+fn a_command_that_has_lost_an_end_is_neither_undone_with_other_edits_nor_taken_for_one() {
+    let world = World::new();
+    world.track();
+    world.run("exec -- touch first");
+    world.sh("touch mine");
+    world.run("exec -- touch second");
+    world.sh("seq 9000 > thesis");
+    world.run("checkpoint");
+    world.sh("echo 1 > last");
+    world.run("checkpoint");
+    // Its reader does not read, so it is still at its first hits when a later checkpoint goes.
+    let script = r#""$BELAY" search app '^[0-9]' --all | { read -r; "$BELAY" checkpoint; "$BELAY" checkpoint rm app 5 -y & sleep 1; tail -n 1; wait; }"#;
+    assert_has(&world.sh(script), "app-ckpt-5:last:1:1");
+
+    world.run("checkpoint rm app 3 -y");
+    assert_eq!(fields(&world.json("history app second"), &["actor", "command"]), ["null null"]);
+    assert_eq!(world.json("undo -y")["command"], "touch first");
+    assert_eq!(world.sh("ls"), "last\nmine\nsecond\nthesis\n");
+}
+
+#[test]
 fn a_forgotten_file_is_in_no_pack_and_a_rewind_leaves_its_place_alone() {
     let world = World::new();
     // Random bytes are stored as they are, so a search of the packs would find them.
-    world.sh("mkdir keys; head -c 400000 /dev/urandom > keys/secret; cp keys/secret ../secret; echo kept > note; echo also | tee x y");
+    world.sh("mkdir keys; head -c 400000 /dev/urandom > keys/secret; cp keys/secret ../secret; echo kept > note; seq 200000 | tee x > y; echo longer >> y");
     world.track();
     world.run("watch --detach");
     world.run("exec -- sh -c 'echo more >> keys/secret; echo changed > note'");

@@ -120,14 +120,18 @@ fn a_checkpoint_looks_only_at_what_changed_and_misses_nothing() {
 #[test]
 fn what_is_left_out_raises_no_checkpoint_and_is_watched_once_it_is_not() {
     let world = World::new().unprivileged();
-    world.sh("mkdir -p build/sub locked/sub; echo 1 | tee build/sub/a locked/sub/a; echo build > .belayignore; chmod 0 locked");
+    world.sh("mkdir -p build/sub locked/sub; echo 1 | tee build/sub/a locked/sub/a; printf 'build\\n*.log\\nout/' > .belayignore; mkdir out; chmod 0 locked");
     world.track();
     world.run("watch --detach");
-    world.sh("echo 2 > build/sub/a; echo 1 > note");
+    world.sh("echo 2 > build/sub/a; touch new.log; sleep 1.5; echo 1 > note");
     saved(&world, "app", "note", Some("1"));
     assert_eq!(numbers(&world, "app"), [0, 1]);
 
-    world.sh(": > .belayignore; chmod 700 locked");
+    world.sh("rmdir out; echo 1 > out");
+    saved(&world, "app", "out", Some("1"));
+    world.sh("chmod 700 locked");
+    saved(&world, "app", "locked/sub/a", Some("1"));
+    world.sh(": > .belayignore");
     checked(&world);
     for (path, text) in [("build/sub/a", "3"), ("locked/sub/a", "4"), ("build/sub/a", "5")] {
         world.sh(&format!("echo {text} > {path}"));

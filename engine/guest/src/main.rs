@@ -18,6 +18,7 @@ mod mounts;
 mod network;
 mod processes;
 mod program;
+mod replace;
 mod requests;
 mod session;
 mod unpack;

@@ -106,7 +106,7 @@ impl Sessions {
             Task::Run(program) => return program::run(&program, session, input, &self.children),
             Task::Unpack { into } => unpack::unpack(input, &into),
             Task::Layer => unpack::apply_layer(input),
-            Task::Replace { path } => unpack::replace(input, &path),
+            Task::Replace(steps) => crate::replace::replace(input, &steps),
             Task::Keep { name, program, background } => {
                 program::keep(&name, &program, background, &self.terminals, &self.children)
             }

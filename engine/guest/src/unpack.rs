@@ -8,8 +8,7 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use belay_wire::{REPLACEMENT, REPLACEMENT_IS_WHOLE};
-use rustix::fs::{CWD, FileType, Mode, RenameFlags, XattrFlags};
+use rustix::fs::{CWD, FileType, Mode, XattrFlags};
 use tar::{Archive, Entry};
 
 const WHITEOUT: &[u8] = b".wh.";
@@ -20,21 +19,6 @@ pub(crate) fn unpack(input: impl Read, into: &[u8]) -> io::Result<()> {
     let into = Path::new(OsStr::from_bytes(into));
     fs::create_dir_all(into)?;
     each_entry(input, |entry| write(entry, into))
-}
-
-/// Unpacks beside `path` first, so that a failure leaves it as it was.
-pub(crate) fn replace(input: impl Read, path: &[u8]) -> io::Result<()> {
-    let path = Path::new(OsStr::from_bytes(path));
-    let spare = path.with_file_name(".belay-restore");
-    let swap = || {
-        unpack(input, spare.as_os_str().as_bytes())?;
-        fs::remove_file(spare.join(REPLACEMENT_IS_WHOLE))?;
-        let flags =
-            if path.symlink_metadata().is_ok() { RenameFlags::EXCHANGE } else { RenameFlags::empty() };
-        Ok(rustix::fs::renameat_with(CWD, spare.join(REPLACEMENT), CWD, path, flags)?)
-    };
-    remove(&spare)?;
-    swap().and(remove(&spare))
 }
 
 /// Whiteouts hide only what earlier layers brought, wherever they stand in this one.
@@ -115,7 +99,7 @@ fn empty(directory: &Path, written: &HashSet<PathBuf>) -> io::Result<()> {
     fs::read_dir(directory)?.try_for_each(|entry| hide(&entry?.path(), written))
 }
 
-fn remove(path: &Path) -> io::Result<()> {
+pub(crate) fn remove(path: &Path) -> io::Result<()> {
     match path.symlink_metadata() {
         Ok(found) if found.is_dir() => fs::remove_dir_all(path),
         Ok(_) => fs::remove_file(path),

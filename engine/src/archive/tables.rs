@@ -52,7 +52,7 @@ const TABLES: [Table; 8] = [
     Table { name: CHECKPOINTS, rows: "sandbox = ?1 ORDER BY number", given: OWN, columns: &[
         ("number", Count), ("state", Text), ("parent", Count), ("label", Text), ("cause", Text), ("actor", Text),
         ("created_at", Count), ("duration_ms", Count), ("pause_ms", Count), ("stored_bytes", Count), ("trace_id", Text),
-        ("span_id", Text), ("warnings", Text), ("is_forced", Count),
+        ("span_id", Text), ("warnings", Text), ("is_forced", Count), ("joined", Count),
     ] },
     Table { name: "sessions", rows: "sandbox = ?1 ORDER BY id", given: (", key, sandbox", ", hex(randomblob(16)), ?"), columns: &[
         ("id", Id), ("actor", Text), ("is_inside", Count), ("run", Count),

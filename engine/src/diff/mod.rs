@@ -27,13 +27,13 @@ pub use sqlite::{RowChange, SchemaChange, TableDiff};
 pub use text::{LinePair, Side, TextDiff};
 
 use crate::error::Result;
-use crate::folder::{self, FolderView};
+use crate::folder::{self, FolderView, Tracked};
 use crate::machine::MachineTree;
 use crate::machine::ext4::{Ext4, Touched};
 use crate::packages::{self, PackageChange};
 use crate::path::TreePath;
 use crate::sandbox::Sandbox;
-use crate::store::Store;
+use crate::store::{Blocks, Store};
 use crate::timeline::{Moment, State};
 use crate::tree::{Files, LeftOut};
 
@@ -108,32 +108,36 @@ impl Sandbox {
     }
 
     pub(crate) fn view(&self, at: Moment) -> Result<View> {
+        if let Moment::Checkpoint(number) = at {
+            return self.view_of(number, &self.state(number)?);
+        }
+        let machine = self.folder().is_none().then(|| crate::machine::look(self)).transpose()?;
+        let look = |folder: Tracked| Ok((folder.place.clone(), Arc::new(folder.look(self)?)));
+        let folders = self.current()?.spec.folders().into_iter().map(look).collect::<Result<_>>()?;
+        self.assemble("now".to_owned(), machine, folders)
+    }
+
+    pub(crate) fn view_of(&self, number: u64, state: &State) -> Result<View> {
         let store = &self.engine.store;
-        let mut folders = Vec::new();
-        let (name, machine) = match at {
-            Moment::Now => {
-                let machine = self.folder().is_none().then(|| crate::machine::look(self)).transpose()?;
-                for folder in self.current()?.spec.folders() {
-                    folders.push((folder.place.clone(), Arc::new(folder.look(self)?)));
-                }
-                ("now".to_owned(), machine)
-            }
-            Moment::Checkpoint(number) => {
-                let state = self.state(number)?;
-                // Where a directory is on the host may have changed, and where the sandbox has it may not.
-                for folder in self.spec.folders() {
-                    folders.push((folder.place.clone(), Arc::new(folder.view(store, &state)?)));
-                }
-                let machine = match state {
-                    State::Folder(_) => None,
-                    State::Machine(state) => Some((state.disk, state.processes(store)?)),
-                };
-                (self.name.checkpoint(number).to_string(), machine)
-            }
+        // Where a directory is on the host may have changed, and where the sandbox has it may not.
+        let view = |folder: Tracked| Ok((folder.place.clone(), Arc::new(folder.view(store, state)?)));
+        let folders = self.spec.folders().into_iter().map(view).collect::<Result<_>>()?;
+        let machine = match state {
+            State::Folder(_) => None,
+            State::Machine(state) => Some((state.disk, state.processes(store)?)),
         };
+        self.assemble(self.name.checkpoint(number).to_string(), machine, folders)
+    }
+
+    fn assemble(
+        &self,
+        name: String,
+        machine: Option<(Blocks, Option<Vec<Process>>)>,
+        mut folders: Vec<(TreePath, Arc<FolderView>)>,
+    ) -> Result<View> {
         let backing = match machine {
             Some((disk, processes)) => Backing::Machine(
-                Arc::new(MachineTree { disk: Ext4::open(store, disk)?, mounts: folders }),
+                Arc::new(MachineTree { disk: Ext4::open(&self.engine.store, disk)?, mounts: folders }),
                 processes,
             ),
             None => Backing::Folder(folders.swap_remove(0).1),

@@ -64,12 +64,12 @@ impl Sandbox {
             log::append(db, self.id, Event::new(LogKind::Forget, &self.engine.host.actor, details))
         })?;
         mend_caches(self);
-        // A watcher that is kept waiting cannot save the same bytes again before they are looked for.
-        let collected = self.engine.collect_garbage(Rewrite::All).map_err(|error| {
-            error.within("no checkpoint has it now, but the packs still may").with_hint("run `belay prune`")
-        });
-        let warnings = collected.and_then(|()| self.remains(paths, erased))?;
+        // Collecting may have to wait long, and hooks must not wait with it.
         drop(lock);
+        self.engine.collect_garbage(Rewrite::All).map_err(|error| {
+            error.within("no checkpoint has it now, but the packs still may").with_hint("run `belay prune`")
+        })?;
+        let warnings = self.remains(paths, erased)?;
         Ok(Forgotten { checkpoints: states.len(), warnings })
     }
 
@@ -132,9 +132,9 @@ impl Sandbox {
                 )
             }));
         }
-        erased.by_content.retain(|content, _| store.get(*content).is_ok());
+        erased.by_piece.retain(|content, _| store.get(*content).is_ok());
         let mut copies = BTreeSet::new();
-        for sandbox in self.engine.sandboxes()?.iter().filter(|_| !erased.by_content.is_empty()) {
+        for sandbox in self.engine.sandboxes()?.iter().filter(|_| !erased.by_piece.is_empty()) {
             let mut kept = Files::default();
             for (_, state) in sandbox.states()? {
                 for folder in sandbox.spec.folders() {
@@ -145,17 +145,17 @@ impl Sandbox {
                     )?;
                 }
             }
-            let same = erased.by_content.keys().filter_map(|content| kept.by_content.get(content));
+            let same = erased.by_piece.keys().filter_map(|content| kept.by_piece.get(content));
             copies.extend(same.map(|path| format!("{}:{path}", sandbox.name)));
         }
-        if !erased.by_content.is_empty() {
+        if !erased.by_piece.is_empty() {
             let named: Vec<String> = copies.into_iter().take(MAX_NAMED).collect();
             let place = if named.is_empty() {
                 "for a machine".to_owned()
             } else {
                 format!("as {}", named.join(", "))
             };
-            warnings.push(format!("the store keeps the same bytes {place}"));
+            warnings.push(format!("the store keeps some or all of the same bytes {place}"));
         }
         if self.folder().is_none() {
             warnings.push("whatever the machine has read may still be in its saved memory".to_owned());
@@ -164,20 +164,22 @@ impl Sandbox {
     }
 }
 
-/// The distinct contents in some trees, each with one of its paths. Empty files hold nothing to erase.
+/// The distinct pieces of the files in some trees, each with one of its paths. Empty files hold nothing to erase.
 #[derive(Default)]
 struct Files {
-    by_content: HashMap<Hash, TreePath>,
-    listings: HashSet<Hash>,
+    by_piece: HashMap<Hash, TreePath>,
+    visited: HashSet<Hash>,
 }
 
 impl Files {
     fn add(&mut self, store: &Store, path: &TreePath, entry: &Entry) -> Result<()> {
         match entry.body {
-            Body::File { content, size: 1.., .. } => {
-                drop(self.by_content.insert(content.hash(), path.clone()))
+            Body::File { content, size: size @ 1.., .. } if self.visited.insert(content.hash()) => {
+                let pieces =
+                    content.pieces(store, size)?.into_iter().filter(|piece| piece.hash != Hash::ZERO);
+                self.by_piece.extend(pieces.map(|piece| (piece.hash, path.clone())))
             }
-            Body::Dir { listing, .. } if self.listings.insert(listing) => entry
+            Body::Dir { listing, .. } if self.visited.insert(listing) => entry
                 .children(store)?
                 .iter()
                 .try_for_each(|child| self.add(store, &path.join(&child.name), child))?,

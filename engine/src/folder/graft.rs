@@ -79,9 +79,6 @@ impl Grafter<'_> {
         if paths.contains(&here) {
             return Ok(source.clone());
         }
-        if !source.is_dir() {
-            return refuse("is a link in that checkpoint".to_owned(), "give the path that it leads to");
-        }
         if live.is_some_and(|live| !live.is_dir()) {
             return refuse("is not a directory now".to_owned(), "move it away, or restore it as a whole");
         }

@@ -75,7 +75,16 @@ pub(crate) fn save(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath]) -> Re
         let head = sandbox.head_number()?;
         let state = sandbox.state(head)?;
         let scans = Scans::take(sandbox, discard, &writer)?;
-        let number = if writer.is_store_whole() && can_reuse(engine, &state, &scans, draft.cause) {
+        let is_reusable = writer.is_store_whole() && can_reuse(engine, &state, &scans, draft.cause);
+        let new_checkpoint = |writer: Writer| {
+            let capture = Capture::new(state.with_snapshots(&scans.snapshots()), started, scans.warnings());
+            let record = |db: &_, bytes| {
+                scans.record_bases(db, sandbox.id)?;
+                insert_checkpoint(db, sandbox.id, draft, &capture, bytes)
+            };
+            traced(tracing::info_span!("sync"), || writer.commit(record))
+        };
+        let number = if is_reusable {
             tracing::Span::current()
                 .record(belay_tracing::CHECKPOINT, sandbox.name.checkpoint(head).to_string());
             if scans.has_new_bases(sandbox)? {
@@ -83,13 +92,21 @@ pub(crate) fn save(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath]) -> Re
                 let _ = writer.commit(|db, _| scans.record_bases(db, sandbox.id));
             }
             head
+        } else if draft.cause == Cause::Watch
+            && writer.is_store_whole()
+            && scans.0.iter().all(|(_, scan)| scan.is_idle())
+        {
+            // An excluded file that comes or goes is no version. To compare, the listings must be in the store.
+            let _lease = engine.store.lease(&*engine.reporter)?;
+            writer.commit(|db, _| scans.record_bases(db, sandbox.id))?;
+            let [old, new] =
+                [&state, &state.with_snapshots(&scans.snapshots())].map(|state| sandbox.view_of(head, state));
+            match sandbox.changed_files(&old?, &new?)?.is_empty() {
+                true => head,
+                false => new_checkpoint(Writer::new(&engine.store, &*engine.reporter)?)?,
+            }
         } else {
-            let capture = Capture::new(state.with_snapshots(&scans.snapshots()), started, scans.warnings());
-            let record = |db: &_, bytes| {
-                scans.record_bases(db, sandbox.id)?;
-                insert_checkpoint(db, sandbox.id, draft, &capture, bytes)
-            };
-            traced(tracing::info_span!("sync"), || writer.commit(record))?
+            new_checkpoint(writer)?
         };
         scans.remember(sandbox, number);
         Ok(number)

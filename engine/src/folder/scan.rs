@@ -149,6 +149,11 @@ impl Scan {
         })
     }
 
+    /// It read no file, and may have found no more than a change in what is left out.
+    pub(super) fn is_idle(&self) -> bool {
+        self.notes.read.is_empty() && !self.snapshot.left_out.is_empty()
+    }
+
     /// `place` is where the sandbox has the directory.
     pub(super) fn warnings(&self, place: &TreePath) -> Vec<String> {
         let mut by_reason: BTreeMap<LeftOutReason, Vec<String>> = BTreeMap::new();

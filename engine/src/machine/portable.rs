@@ -6,7 +6,7 @@ use crate::store::{BLOCK, Blocks, Hash};
 
 impl MachineState {
     /// Without, it can only be booted.
-    pub(super) fn has_memory(&self) -> bool {
+    pub(crate) fn has_memory(&self) -> bool {
         self.devices != Hash::ZERO
     }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use bstr::BString;
 
+use super::Past;
 use crate::error::Result;
 use crate::folder::same_subtree;
 use crate::names::CheckpointId;
@@ -24,13 +25,17 @@ pub struct Deleted {
 impl Sandbox {
     /// What an older checkpoint, on any branch, has in `directory`, and `at` lacks. Sorted by name.
     pub fn deleted(&self, directory: &TreePath, at: Moment) -> Result<Vec<Deleted>> {
-        let mut present = HashSet::new();
+        let (past, mut present) = (Past::of(self)?, HashSet::new());
         let (mut found, mut previous) = (BTreeMap::<BString, Deleted>::new(), None::<Node>);
         let is_older = |number: &u64| !matches!(at, Moment::Checkpoint(last) if *number >= last);
-        let older = self.checkpoints()?.into_iter().rev().map(|one| one.id.number()).filter(is_older);
+        let older = past.timeline.checkpoints.iter().rev().map(|one| one.id.number()).filter(is_older);
         for (done, moment) in (0..).zip([at].into_iter().chain(older.map(Moment::Checkpoint))) {
             self.engine.reporter.step("reading checkpoints", done, None)?;
-            let files = self.files(moment)?;
+            let files = match moment {
+                Moment::Checkpoint(number) if moment != at => past.view(number),
+                _ => self.view(at),
+            }?
+            .files();
             let Some(node) = files.find(directory, true)? else { continue };
             if previous.replace(node.clone()).is_some_and(|previous| same_subtree(&previous, &node)) {
                 continue;

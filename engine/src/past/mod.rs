@@ -7,3 +7,38 @@ mod versions;
 pub use deleted::Deleted;
 pub use search::{Hit, Query, Scope};
 pub use versions::Version;
+
+use std::collections::HashMap;
+
+use crate::diff::View;
+use crate::error::{Error, Result};
+use crate::lock::Lock;
+use crate::sandbox::Sandbox;
+use crate::timeline::{State, Timeline};
+
+/// History as it was at one moment. It stays readable whatever is thinned meanwhile.
+struct Past<'a> {
+    sandbox: &'a Sandbox,
+    timeline: Timeline,
+    states: HashMap<u64, State>,
+    _lease: Lock,
+}
+
+impl<'a> Past<'a> {
+    fn of(sandbox: &'a Sandbox) -> Result<Self> {
+        let lease = sandbox.engine.store.lease(&*sandbox.engine.reporter)?;
+        let (timeline, states) =
+            sandbox.engine.store.read(|db| Ok((sandbox.select_timeline(db)?, sandbox.select_states(db)?)))?;
+        Ok(Self { sandbox, timeline, states: states.into_iter().collect(), _lease: lease })
+    }
+
+    fn head(&self) -> u64 {
+        self.timeline.checkpoints.iter().find(|one| one.head).map_or(0, |head| head.id.number())
+    }
+
+    fn view(&self, number: u64) -> Result<View> {
+        let state =
+            self.states.get(&number).ok_or_else(|| Error::damaged("a checkpoint lacks its parent"))?;
+        self.sandbox.view_of(number, state)
+    }
+}

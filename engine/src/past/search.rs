@@ -10,7 +10,8 @@ use regex_automata::meta::Regex;
 use regex_automata::util::syntax;
 use serde::Serialize;
 
-use crate::diff::{decode_text, is_binary};
+use super::Past;
+use crate::diff::{View, decode_text, is_binary};
 use crate::error::{Context, Error, Result};
 use crate::names::CheckpointId;
 use crate::path::TreePath;
@@ -105,22 +106,20 @@ impl Sandbox {
             visit: &mut visit,
         };
         match scope {
-            Scope::At(moment) => search.step(None, moment)?,
+            Scope::At(moment) => search.step(None, &self.view(moment)?, moment)?,
             Scope::All => {
-                for checkpoint in self.checkpoints()? {
-                    search.step(
-                        checkpoint.parent.map(|parent| parent.number()),
-                        Moment::Checkpoint(checkpoint.id.number()),
-                    )?;
+                let past = Past::of(self)?;
+                for checkpoint in &past.timeline.checkpoints {
+                    let (number, parent) =
+                        (checkpoint.id.number(), checkpoint.parent.as_ref().map(|id| past.view(id.number())));
+                    search.step(parent.transpose()?, &past.view(number)?, Moment::Checkpoint(number))?;
                 }
-                match self
-                    .folder()
-                    .and(self.folder_spec().and_then(|spec| spec.require_root(&self.name)).err())
-                {
-                    Some(error) => {
-                        self.engine.reporter.notice(&format!("only checkpoints are searched: {error}"))
+                match self.view(Moment::Now) {
+                    Ok(now) => search.step(Some(past.view(past.head())?), &now, Moment::Now)?,
+                    Err(error) => {
+                        self.engine.reporter.go_on()?;
+                        self.engine.reporter.notice(&format!("only checkpoints are searched: {error}"));
                     }
-                    None => search.step(Some(self.head_number()?), Moment::Now)?,
                 }
             }
         }
@@ -129,15 +128,17 @@ impl Sandbox {
 }
 
 impl Search<'_> {
-    /// Searches what `moment` has beyond checkpoint `since`.
-    fn step(&mut self, since: Option<u64>, moment: Moment) -> Result<()> {
-        let (sandbox, view) = (self.sandbox, self.sandbox.view(moment)?);
-        let (files, paths) = (view.files(), &self.query.paths);
+    /// Searches what `view`, which is of `moment`, has beyond `since`.
+    fn step(&mut self, since: Option<View>, view: &View, moment: Moment) -> Result<()> {
+        let (sandbox, files) = (self.sandbox, view.files());
+        let real =
+            |path: &TreePath| Ok(files.locate(path, true)?.map_or_else(|| path.clone(), |(real, _)| real));
+        let paths = self.query.paths.iter().map(real).collect::<Result<Vec<_>>>()?;
         let is_wanted = |path: &TreePath| paths.is_empty() || paths.iter().any(|top| path.starts_with(top));
         let mut candidates = Vec::new();
         let mut tops = vec![files.root.clone()];
         if let Some(since) = since {
-            let changes = sandbox.walk(&sandbox.view(Moment::Checkpoint(since))?, &view)?;
+            let changes = sandbox.walk(&since, view)?;
             candidates.extend(changes.files.into_iter().filter_map(|file| Some((file.path, file.new?))));
             // What was unknown there may be known here.
             tops = changes.left_out.into_iter().map(|left| left.path).collect();

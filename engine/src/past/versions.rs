@@ -5,13 +5,14 @@ use std::collections::HashSet;
 use jiff::Timestamp;
 use serde::{Serialize, Serializer, ser::SerializeMap};
 
+use super::Past;
 use crate::diff::{Change, View};
 use crate::error::{Error, ErrorKind, Result};
 use crate::folder::same_subtree;
 use crate::names::CheckpointId;
 use crate::path::TreePath;
 use crate::sandbox::Sandbox;
-use crate::timeline::{Cause, Checkpoint, Command, Moment, Timeline};
+use crate::timeline::{Cause, Checkpoint, Command, Timeline};
 use crate::tree::{FileKind, Node};
 
 /// One change to a path.
@@ -31,8 +32,9 @@ pub struct Version {
     /// `None` once it is removed.
     pub size: Option<u64>,
     pub cause: Cause,
-    pub actor: String,
-    /// `None` for an outside edit, or if thinning has joined its change with others.
+    /// `None` if thinning has joined its change with others.
+    pub actor: Option<String>,
+    /// `None` for an outside edit too.
     pub command: Option<String>,
 }
 
@@ -48,7 +50,8 @@ fn as_old_path_field<S: Serializer>(path: &Option<TreePath>, serializer: S) -> R
 impl Sandbox {
     /// On every branch, oldest first. Where the file came by a rename, those under its earlier name are included.
     pub fn versions(&self, path: &TreePath) -> Result<Vec<Version>> {
-        let timeline = self.timeline()?;
+        let past = Past::of(self)?;
+        let timeline = &past.timeline;
         let (mut names, mut versions) = (vec![path.clone()], Vec::new());
         // The ancestors of the last rename that was followed. What began elsewhere does not end the older name.
         let mut lineage = HashSet::new();
@@ -61,7 +64,7 @@ impl Sandbox {
             )?;
             let (number, parent) =
                 (checkpoint.id.number(), checkpoint.parent.as_ref().map(CheckpointId::number));
-            let view = |number| self.view(Moment::Checkpoint(number));
+            let view = |number| past.view(number);
             let new = last
                 .take()
                 .filter(|(known, _)| *known == number)
@@ -70,7 +73,7 @@ impl Sandbox {
             lineage.extend(parent.filter(|_| lineage.contains(&number)));
             let first = versions.len();
             for name in names.clone() {
-                let Some(version) = self.version(&timeline, checkpoint, &name, old.as_ref(), &new)? else {
+                let Some(version) = self.version(timeline, checkpoint, &name, old.as_ref(), &new)? else {
                     continue;
                 };
                 if version.path == name && matches!(version.change, Change::Added | Change::Renamed) {
@@ -89,19 +92,16 @@ impl Sandbox {
             last = parent.zip(old);
         }
         if versions.is_empty() {
-            self.files(Moment::Checkpoint(self.head_number()?))?.get(path, false).map_err(
-                |error| match error.hint() {
-                    Some(_) => Error::new(
-                        ErrorKind::UnknownPath,
-                        format!("no checkpoint of {} has {path}", self.name),
-                    )
-                    .with_hint(format!(
-                        "`belay ls {} DIR --deleted` lists what a directory has held",
-                        self.name
-                    )),
-                    None => error,
-                },
-            )?;
+            past.view(past.head())?.files().get(path, false).map_err(|error| match error.hint() {
+                Some(_) => {
+                    Error::new(ErrorKind::UnknownPath, format!("no checkpoint of {} has {path}", self.name))
+                        .with_hint(format!(
+                            "`belay ls {} DIR --deleted` lists what a directory has held",
+                            self.name
+                        ))
+                }
+                None => error,
+            })?;
         }
         versions.reverse();
         Ok(versions)
@@ -143,7 +143,12 @@ impl Sandbox {
             }
         }
         let maker = maker(timeline, checkpoint);
-        let is_own = matches!(checkpoint.cause, Cause::Undo | Cause::Restore | Cause::Create);
+        let actor = match (maker, checkpoint.cause) {
+            (Some(command), _) => Some(command.actor.clone()),
+            _ if checkpoint.joined > 0 => None,
+            (_, Cause::Undo | Cause::Restore | Cause::Create) => Some(checkpoint.actor.clone()),
+            _ => Some("human".to_owned()),
+        };
         Ok(Some(Version {
             checkpoint: checkpoint.id.clone(),
             time: checkpoint.created_at,
@@ -153,9 +158,7 @@ impl Sandbox {
             kind: node.kind,
             size: (change != Change::Removed).then_some(node.size),
             cause: checkpoint.cause,
-            actor: maker
-                .map_or(if is_own { &checkpoint.actor } else { "human" }, |command| &command.actor)
-                .to_owned(),
+            actor,
             command: maker.map(|command| command.line.clone()),
         }))
     }

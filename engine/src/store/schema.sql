@@ -45,6 +45,8 @@ CREATE TABLE checkpoints (
     warnings TEXT NOT NULL,
     is_forced INTEGER NOT NULL,
     state TEXT NOT NULL,
+    -- How many that lay between its parent and it were removed.
+    joined INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (sandbox, number)
 ) WITHOUT ROWID;
 CREATE INDEX checkpoints_by_label ON checkpoints (sandbox, label) WHERE label IS NOT NULL;

@@ -64,6 +64,8 @@ pub struct Checkpoint {
     pub warnings: Vec<String>,
     /// The machine did not answer and was saved as it was, so its files may be behind its memory.
     pub forced: bool,
+    /// How many that lay between its parent and it were removed. Their changes show as its own.
+    pub joined: u64,
 }
 
 /// The roots of all that a checkpoint holds.
@@ -166,7 +168,7 @@ pub(crate) fn insert_checkpoint(
         query.query_row([sandbox], |row| row.try_into()).optional()?.ok_or_else(removed)?;
     let trace = TraceContext::of(&capture.span);
     let elapsed = capture.started.elapsed();
-    db.prepare_cached("INSERT INTO checkpoints VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?
+    db.prepare_cached("INSERT INTO checkpoints VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)")?
         .execute(params![
             sandbox,
             number,
@@ -290,12 +292,14 @@ impl Sandbox {
 
     /// Each checkpoint's number and state, oldest first.
     pub(crate) fn states(&self) -> Result<Vec<(u64, State)>> {
-        self.engine.store.read(|db| {
-            let mut query =
-                db.prepare_cached("SELECT number, state FROM checkpoints WHERE sandbox = ? ORDER BY number")?;
-            let read = |row: &Row| Ok((row.get(0)?, row.get::<_, Json<State>>(1)?.0));
-            Ok(query.query_map([self.id], read)?.collect::<Result<_, _>>()?)
-        })
+        self.engine.store.read(|db| self.select_states(db))
+    }
+
+    pub(crate) fn select_states(&self, db: &Connection) -> Result<Vec<(u64, State)>> {
+        let mut query =
+            db.prepare_cached("SELECT number, state FROM checkpoints WHERE sandbox = ? ORDER BY number")?;
+        let read = |row: &Row| Ok((row.get(0)?, row.get::<_, Json<State>>(1)?.0));
+        Ok(query.query_map([self.id], read)?.collect::<Result<_, _>>()?)
     }
 
     pub(crate) fn machine_state(&self, number: u64) -> Result<MachineState> {
@@ -319,7 +323,7 @@ impl Sandbox {
     ) -> Result<Vec<Checkpoint>> {
         let mut query = db.prepare_cached(&format!(
             "SELECT number, parent, label, cause, actor, created_at, number = (SELECT head FROM sandboxes WHERE id = ?1),
-                    duration_ms, pause_ms, stored_bytes, trace_id, span_id, warnings, is_forced
+                    duration_ms, pause_ms, stored_bytes, trace_id, span_id, warnings, is_forced, joined
              FROM checkpoints WHERE sandbox = ?1 {clause}"
         ))?;
         let read = |row: &Row| {
@@ -339,6 +343,7 @@ impl Sandbox {
                 span_id: row.get(11)?,
                 warnings: row.get::<_, Json<_>>(12)?.0,
                 forced: row.get(13)?,
+                joined: row.get(14)?,
             })
         };
         let values = [&[&self.id as &dyn ToSql], values].concat();

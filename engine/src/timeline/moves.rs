@@ -9,7 +9,7 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Checkpoint, Command};
+use super::{Checkpoint, Command, State};
 use crate::agents::Notice;
 use crate::engine::traced;
 use crate::error::{Error, ErrorKind, Result};
@@ -50,6 +50,8 @@ pub struct Moved {
     /// The state that was left.
     pub saved: CheckpointId,
     pub duration_ms: u64,
+    /// Whether a machine's processes are those of the target now.
+    pub resumed: bool,
     pub left_alone: Vec<LeftOut>,
     pub warnings: Vec<String>,
     pub trace_id: Option<String>,
@@ -193,6 +195,8 @@ impl Sandbox {
             Way::Redo { .. } => "redo",
             Way::Restore { .. } => "restore",
         };
+        let has_memory = matches!(self.state(target)?, State::Machine(state) if state.has_memory());
+        let resumed = has_memory && !options.boot && !matches!(way, Way::Restore { .. });
         let span = self.engine.continuing(tracing::info_span!(
             "rewind",
             otel.name = verb,
@@ -221,6 +225,7 @@ impl Sandbox {
             to: self.name.checkpoint(reached),
             saved: self.name.checkpoint(saved),
             duration_ms: started.elapsed().as_millis() as u64,
+            resumed,
             left_alone,
             warnings,
             trace_id,

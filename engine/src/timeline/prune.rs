@@ -194,26 +194,33 @@ impl Sandbox {
         let run = |sql: &str, values: &[&dyn rusqlite::ToSql]| {
             db.prepare_cached(sql)?.execute(&*[&[&self.id as &dyn rusqlite::ToSql], values].concat())
         };
-        // For each that goes, its nearest ancestor that stays. A parent's number is below its child's.
-        let mut heirs: HashMap<u64, u64> = HashMap::new();
+        // For each that goes: its nearest ancestor that stays, and how many go from there to here.
+        let (mut heirs, mut bereaved) = (HashMap::<u64, (u64, u64)>::new(), HashSet::new());
+        // A parent's number is below its child's.
         for checkpoint in self.select_checkpoints(db, "AND number > 0 ORDER BY number", &[])? {
             let (number, parent) =
                 (checkpoint.id.number(), checkpoint.parent.map_or(0, |parent| parent.number()));
-            let heir = heirs.get(&parent).copied();
+            let (heir, between) = heirs.get(&parent).copied().unwrap_or((parent, 0));
+            let joined = checkpoint.joined.saturating_add(between);
             if numbers.contains(&number) {
-                heirs.insert(number, heir.unwrap_or(parent));
+                heirs.insert(number, (heir, joined + 1));
+                bereaved.insert(parent);
                 run("DELETE FROM checkpoints WHERE sandbox = ? AND number = ?", &[&number])?;
-                // Without its start a command can be neither shown nor undone. The log still has it.
-                run("DELETE FROM commands WHERE sandbox = ? AND before = ?", &[&number])?;
-            } else if let Some(heir) = heir {
-                run(
-                    "UPDATE checkpoints SET parent = ?3 WHERE sandbox = ?1 AND number = ?2",
-                    &[&number, &heir],
-                )?;
+            } else if between > 0 {
+                let sql =
+                    "UPDATE checkpoints SET parent = ?3, joined = ?4 WHERE sandbox = ?1 AND number = ?2";
+                run(sql, &[&number, &heir, &joined])?;
+            }
+        }
+        // Without both its ends, a command's changes cannot be told from others. The log still has it.
+        for command in self.select_commands(db, 0)?.iter().filter(|command| !command.running) {
+            let has_lost_end =
+                command.after.map_or(bereaved.contains(&command.before), |after| numbers.contains(&after));
+            if has_lost_end || numbers.contains(&command.before) {
+                run("DELETE FROM commands WHERE sandbox = ? AND id = ?", &[&command.id])?;
             }
         }
         let is_gone = |column| format!("{column} NOT IN (SELECT number FROM checkpoints WHERE sandbox = ?1)");
-        run(&format!("UPDATE commands SET after = NULL WHERE sandbox = ?1 AND {}", is_gone("after")), &[])?;
         // Moves still tell which branch was live at a time.
         let sql = format!(
             "SELECT id, saved, target FROM moves WHERE sandbox = ?1 AND ({} OR {})",
@@ -223,7 +230,8 @@ impl Sandbox {
         let moves: Vec<(i64, u64, u64)> =
             db.prepare(&sql)?.query_map([self.id], |row| row.try_into())?.collect::<Result<_, _>>()?;
         for (id, saved, target) in moves {
-            let [from, to] = [saved, target].map(|number| heirs.get(&number).copied().unwrap_or(number));
+            let [from, to] =
+                [saved, target].map(|number| heirs.get(&number).map_or(number, |(heir, _)| *heir));
             run(
                 "UPDATE moves SET saved = ?3, target = ?4, can_redo = can_redo AND saved = ?3, note = iif(saved = ?3, note, NULL)
                  WHERE sandbox = ?1 AND id = ?2",

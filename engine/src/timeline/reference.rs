@@ -36,7 +36,17 @@ impl Sandbox {
         };
         let found = match (steps, parse_time(text, Timestamp::now(), zone)) {
             (Some(steps), _) => self.lineage(self.head_number()?).nth(steps as usize).transpose()?,
-            (None, Some(time)) => self.head_at(time)?.map(|number| self.checkpoint_at(number)).transpose()?,
+            (None, Some(time)) => {
+                let first = zone.to_datetime(self.checkpoint_at(0)?.created_at).strftime("%F %T");
+                let too_early = || {
+                    Error::new(
+                        ErrorKind::UnknownRef,
+                        format!("{text:?} is before {}'s history, which begins at {first}", self.name),
+                    )
+                    .with_hint("give a later time, or 0 for its first checkpoint")
+                };
+                Some(self.checkpoint_at(self.head_at(time)?.ok_or_else(too_early)?)?)
+            }
             (None, None) => None,
         };
         found.ok_or_else(|| self.unknown_ref(text))

@@ -11,7 +11,7 @@ use crate::sandbox::Sandbox;
 impl Sandbox {
     /// What differs at `paths`, from checkpoint `from` to now. Changes nothing.
     pub fn preview_restore(&self, paths: &[TreePath], from: u64) -> Result<Vec<FileChange>> {
-        self.check_restore(paths, from)?;
+        let paths = self.real_paths(paths, from)?;
         let mut changes =
             self.changed_files(&self.view(Moment::Checkpoint(from))?, &self.view(Moment::Now)?)?;
         changes.retain(|change| paths.iter().any(|path| change.path.starts_with(path)));
@@ -20,14 +20,15 @@ impl Sandbox {
 
     /// Saves the live state, then makes each of `paths` as checkpoint `from` has it. [`redo`](Self::redo) takes that back.
     pub fn restore(&self, paths: &[TreePath], from: u64, options: &RewindOptions) -> Result<Moved> {
-        self.check_restore(paths, from)?;
+        let paths = self.real_paths(paths, from)?;
         self.complete_rewind()?;
-        self.travel(from, Way::Restore { paths: paths.to_vec(), from }, &[], options)
+        self.travel(from, Way::Restore { paths, from }, &[], options)
     }
 
-    fn check_restore(&self, paths: &[TreePath], from: u64) -> Result<()> {
+    /// Where `paths` lead in that checkpoint, if they can be restored.
+    fn real_paths(&self, paths: &[TreePath], from: u64) -> Result<Vec<TreePath>> {
         let (source, folders) = (self.files(Moment::Checkpoint(from))?, self.spec.folders());
-        for path in paths {
+        let real = |path: &TreePath| {
             source.get(path, false).map_err(|error| {
                 error.within(self.name.checkpoint(from)).with_hint(format!(
                     "`belay history {} {}` lists its versions",
@@ -35,21 +36,22 @@ impl Sandbox {
                     crate::exec::quote(path.to_string().as_bytes())
                 ))
             })?;
+            let path = source.locate(path, false)?.map_or_else(|| path.clone(), |(real, _)| real);
             let refuse = |why: &str, hint: &str| Err(Error::usage(format!("{path} {why}")).with_hint(hint));
-            match holder(&folders, path) {
+            match holder(&folders, &path) {
                 Some(mount) if mount.is_read_only => {
-                    return refuse("is in a read-only mount", "`belay cp --at REF` copies it anywhere");
+                    refuse("is in a read-only mount", "`belay cp --at REF` copies it anywhere")
                 }
-                None if path.is_root() || folders.iter().any(|mount| mount.place.starts_with(path)) => {
-                    return refuse(
+                None if path.is_root() || folders.iter().any(|mount| mount.place.starts_with(&path)) => {
+                    refuse(
                         "has other filesystems below it",
                         "give the paths inside it, or use `belay rewind`",
-                    );
+                    )
                 }
-                _ => {}
+                _ => Ok(path),
             }
-        }
-        Ok(())
+        };
+        paths.iter().map(real).collect()
     }
 
     /// The guest writes its disk, and host directories go back as in any rewind. The caller holds the locks.
@@ -70,12 +72,13 @@ impl Sandbox {
         let mut outcome = Outcome { saved: guard, left_alone: Vec::new(), warnings: Vec::new() };
         let way_back = |error: Error| match on_disk.is_empty() {
             true => error,
-            false => error
-                .with_hint(format!("`belay rewind {} --to {guard}` takes back what was restored", self.name)),
+            false => error.with_hint(format!(
+                "`belay rewind {} --to {guard}` returns to before the attempt",
+                self.name
+            )),
         };
         if !on_disk.is_empty() {
-            let source = self.files(Moment::Checkpoint(from))?;
-            on_disk.iter().try_for_each(|path| machine::replace(self, &source, path)).map_err(way_back)?;
+            machine::replace(self, [from, guard], &on_disk).map_err(way_back)?;
             done.target = save(Cause::Restore).map_err(way_back)?;
         }
         if !on_host.is_empty() {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Cause, Timeline};
+use super::{Cause, Checkpoint, Command, Timeline};
 use crate::error::Result;
 use crate::log::{self, Event, LogKind};
 use crate::sandbox::Sandbox;
@@ -28,7 +28,7 @@ pub struct Retention {
     pub daily_days: u32,
     /// This many are kept however old they are, and however full the store is.
     pub last: u32,
-    /// For guards, and the checkpoints before destructive commands.
+    /// For guards, and the checkpoints around destructive commands.
     pub guard_days: u32,
     /// For the steps of agents' runs.
     pub run_days: u32,
@@ -59,18 +59,22 @@ impl Retention {
             by_period.into_values().collect()
         };
         let (hourly, daily) = (last_of(HOUR), last_of(DAY));
-        let commands = timeline.commands.iter();
-        let before_harm =
-            commands.clone().filter(|command| command.destructive).map(|command| command.before);
+        // An undo needs both ends of a command.
+        let around = |is_wanted: fn(&Command) -> bool| {
+            let commands = timeline.commands.iter().filter(move |command| is_wanted(command));
+            commands.flat_map(|command| command.after.into_iter().chain([command.before]))
+        };
         // Where nothing had changed, an older checkpoint served as the guard.
-        let guards: HashSet<u64> =
-            timeline.rewinds.iter().map(|rewind| rewind.saved).chain(before_harm).collect();
-        let steps = commands.filter(|command| command.run.is_some());
-        let steps: HashSet<u64> =
-            steps.flat_map(|step| step.after.into_iter().chain([step.before])).collect();
+        let guards: HashSet<u64> = timeline
+            .rewinds
+            .iter()
+            .map(|rewind| rewind.saved)
+            .chain(around(|command| command.destructive))
+            .collect();
+        let steps: HashSet<u64> = around(|command| command.run.is_some()).collect();
         let relied_on = relied_on(timeline);
 
-        let judge = |(index, checkpoint): (usize, &super::Checkpoint)| {
+        let judge = |(index, checkpoint): (usize, &Checkpoint)| {
             let number = checkpoint.id.number();
             let is_within = |time: i64, count: u32, unit: i64| age(time) < i64::from(count) * unit;
             let (made, used) = (times[index], times[index].max(relied_on.get(&number).copied().unwrap_or(0)));

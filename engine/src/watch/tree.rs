@@ -136,10 +136,12 @@ impl Tree {
             return Ok(());
         };
         let path = directory.join(name.to_bytes());
-        if self.skipped.contains(&path) {
+        let is_skipped = self.skipped.contains(&path);
+        // Anything but a write may end the reason for which it was left out.
+        if is_skipped && !kind.intersects(ARRIVED | LEFT | ReadFlags::ATTRIB) {
             return Ok(());
         }
-        if !kind.contains(ReadFlags::ISDIR) || !kind.intersects(ARRIVED | LEFT) {
+        if is_skipped || !kind.contains(ReadFlags::ISDIR) || !kind.intersects(ARRIVED | LEFT) {
             ledger.note(path, Depth::Itself);
             return Ok(());
         }

@@ -8,6 +8,7 @@
 
 pub mod frame;
 pub mod inside;
+pub mod replace;
 pub mod tcp;
 pub mod terminal;
 mod window;
@@ -173,15 +174,9 @@ pub enum Task {
     },
     /// Goes on with the output of this stream after a rewind, and starts nothing.
     Rejoin,
-    /// Exchanges `path` for the [`REPLACEMENT`] in the tar archive that arrives as input.
-    Replace {
-        path: ByteBuf,
-    },
+    /// Carries out the steps, with the tar archive that arrives as input.
+    Replace(Vec<replace::Step>),
 }
-
-pub const REPLACEMENT: &str = "new";
-/// The last entry, without which the archive was cut short and nothing is replaced.
-pub const REPLACEMENT_IS_WHOLE: &str = "whole";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Program {

@@ -14,9 +14,10 @@ use crate::view::{Row, versions};
 
 pub(super) fn history(session: &Session, name: &str, path: &Path) -> Result<()> {
     let (console, sandbox, zone) = (&session.console, session.open(name)?, TimeZone::system());
-    let all = sandbox.versions(&sandbox.path(path)?)?;
+    let path = sandbox.path(path)?;
+    let all = sandbox.versions(&path)?;
     let row = |version: &Version| {
-        let [time, change, size, maker] = versions::cells(version, &zone, &console.palette);
+        let [time, change, size, maker] = versions::cells(version, &path, &zone, &console.palette);
         [Row::plain(version.checkpoint.to_string()), time, change, size, maker.clip(200)]
     };
     console.result(&all, || {

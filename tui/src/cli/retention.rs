@@ -74,7 +74,7 @@ pub(super) fn remove(session: &Session, name: &str, reference: &str, consent: Co
             Row::plain("Remove ").then(preview::target(&checkpoint, Timestamp::now(), &console.palette));
         vec![
             question.text("?"),
-            Row::plain("  the commands that began there leave the timeline, and stay in the log"),
+            Row::plain("  the commands that began or ended there leave the timeline, and stay in the log"),
             Row::plain(FOR_GOOD),
         ]
     })?;
@@ -134,7 +134,7 @@ pub(super) fn retain(session: &Session, wanted: &Retain) -> Result<()> {
         let (guards, runs) =
             (count(retention.guard_days as usize, "day"), count(retention.run_days as usize, "day"));
         console.aside(format!(
-            "states before rewinds and destructive commands for {guards}, and agents' steps for {runs}"
+            "states before rewinds and around destructive commands for {guards}, and agents' steps for {runs}"
         ));
         if retention != before {
             let hint = format!("  `belay prune {name} --dry-run` shows what the next thinning removes");

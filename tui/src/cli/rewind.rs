@@ -111,9 +111,7 @@ fn travel(session: &Session, sandbox: &Sandbox, goal: &Goal, how: &Travel) -> Re
     console.result(&result, || {
         console.say(match goal {
             Goal::Undo(undo) => preview::undone(&moved, &undo.command),
-            _ => {
-                preview::moved(&moved, (sandbox.folder().is_none() && !how.boot).then_some(target.created_at))
-            }
+            _ => preview::moved(&moved, moved.resumed.then_some(target.created_at)),
         });
         console.aside(match goal {
             Goal::Redo(_) => {

@@ -1,6 +1,6 @@
 //! The versions of a path, a row each.
 
-use belay_engine::{Cause, Change, FileKind, Version};
+use belay_engine::{Cause, Change, FileKind, TreePath, Version};
 use belay_themes::{Palette, Role};
 use jiff::SignedDuration;
 use jiff::tz::TimeZone;
@@ -9,7 +9,7 @@ use super::Row;
 use super::words::{actor, one_line, size};
 
 /// When, what became of it, its size, and by whom. The time can be given back as a REF.
-pub(crate) fn cells(version: &Version, zone: &TimeZone, palette: &Palette) -> [Row; 4] {
+pub(crate) fn cells(version: &Version, asked: &TreePath, zone: &TimeZone, palette: &Palette) -> [Row; 4] {
     let change = match (version.change, &version.old_path) {
         (_, Some(old)) => Row::of(format!("{old} → {}", version.path), palette[Role::Renamed]),
         (Change::Added, _) => Row::of("added", palette[Role::Added]),
@@ -18,13 +18,17 @@ pub(crate) fn cells(version: &Version, zone: &TimeZone, palette: &Palette) -> [R
         _ => Row::of("modified", palette[Role::Changed]),
     };
     let dim = |text: &str| Row::of(text, palette[Role::Dim]);
-    let maker = match (&version.command, version.cause) {
-        (Some(line), _) => dim(&format!("{} $ ", actor(&version.actor))).text(one_line(line)),
-        (_, Cause::Create) => dim("there from the start"),
-        (_, Cause::Undo) => dim(&format!("an undo by {}", actor(&version.actor))),
-        (_, Cause::Restore) => dim(&format!("a restore by {}", actor(&version.actor))),
+    let maker = match (version.actor.as_deref().map(actor), &version.command, version.cause) {
+        (None, ..) => dim("a step that was thinned out; see the log"),
+        (Some(who), Some(line), _) => dim(&format!("{who} $ ")).text(one_line(line)),
+        (.., Cause::Create) => dim("there from the start"),
+        (Some(who), _, Cause::Undo) => dim(&format!("an undo by {who}")),
+        (Some(who), _, Cause::Restore) => dim(&format!("a restore by {who}")),
         _ => dim("outside edit"),
     };
+    let is_elsewhere = version.old_path.is_none() && version.path != *asked;
+    let change =
+        change.then(dim(&if is_elsewhere { format!(" as {}", version.path) } else { String::new() }));
     let bytes = version.size.filter(|_| version.kind == FileKind::File).map(size).unwrap_or_default();
     // Rounded up, so that it is not before its own checkpoint.
     let time =

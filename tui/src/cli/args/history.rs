@@ -94,7 +94,7 @@ pub(in crate::cli) struct Retain {
     /// Keep this many of the newest in any case [at first: 100]
     #[arg(long, value_name = "N")]
     pub(in crate::cli) last: Option<u32>,
-    /// Keep the states before rewinds and destructive commands this long [at first: 30]
+    /// Keep the states before rewinds and around destructive commands this long [at first: 30]
     #[arg(long, value_name = "N")]
     pub(in crate::cli) guard_days: Option<u32>,
     /// Keep the steps of agents' runs this long [at first: 7]

@@ -160,7 +160,8 @@ fn history(canvas: &mut Canvas, body: Rect, versions: &Versions) {
     );
     let list = Rect { height: height.min(area.height), ..area };
     canvas.list(list, versions.cursor, all.len(), true, |index, width| {
-        let [time, change, size, maker] = crate::view::versions::cells(&all[index], &app.setup.zone, palette);
+        let [time, change, size, maker] =
+            crate::view::versions::cells(&all[index], &versions.path, &app.setup.zone, palette);
         let (number, change_width) =
             (Row::plain(format!("{:>4}", all[index].checkpoint.number())), change.width().max(8));
         // To the second.

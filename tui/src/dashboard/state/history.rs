@@ -264,6 +264,9 @@ impl History {
             (_, Some(command), _) => one_line(&command.line),
             (_, _, Some(Checkpoint { label: Some(label), .. })) => label.clone(),
             (_, _, Some(checkpoint)) => match checkpoint.cause {
+                Cause::Command | Cause::Watch if checkpoint.joined > 0 => {
+                    format!("{} steps in one", checkpoint.joined + 1)
+                }
                 Cause::Create => "created".to_owned(),
                 Cause::Command => "before a command".to_owned(),
                 Cause::Undo => "after an undo".to_owned(),
@@ -338,6 +341,7 @@ impl History {
             let kind = match maker {
                 _ if !is_automatic => Some(Kind::Checkpoint),
                 Some(_) => None,
+                None if checkpoint.joined > 0 && !parts.contains(&number) => Some(Kind::Checkpoint),
                 None if parts.contains(&number) => revisited.contains(&number).then_some(Kind::Checkpoint),
                 None if checkpoint.cause == Cause::Watch => {
                     let is_during = running.iter().any(|(_, command)| command.before < number);
