@@ -12,8 +12,9 @@ fn main() {
         println!("cargo::rerun-if-changed={input}");
     }
     // The outer cargo holds the lock on its own target directory. The explicit target keeps the static flag
-    // away from procedural macros.
-    let directory = variable("OUT_DIR").join("guest");
+    // away from procedural macros. A check and a build each have an output directory, and can share this one.
+    let output = variable("OUT_DIR");
+    let directory = output.ancestors().nth(2).unwrap_or(&output).join("belay-static-guest");
     let status = Command::new(variable("CARGO"))
         .args(["build", "--quiet", "--package", "belay-guest", "--profile", "guest", "--target", TARGET])
         .arg("--target-dir")

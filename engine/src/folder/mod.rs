@@ -1,6 +1,6 @@
 //! Host directories: a folder sandbox's root, and a machine's mounts. Each is [`tracked`] in the same way.
 //!
-//! A [`scan`] finds what is there, and [`mod@save`] makes a [`snapshot`] of it. The [`cache`] spares it
+//! The [`scanner`] finds what is there, and [`mod@save`] makes a [`snapshot`] of it. The [`cache`] spares it
 //! most reading, and in a [`watched`] directory most looking. To go back, [`mod@rewind`] makes a
 //! [`plan`] from the live snapshot to the target's, and [`restore`] carries it out.
 
@@ -20,6 +20,7 @@ mod rules;
 mod sanitize;
 mod save;
 mod scan;
+mod scanner;
 pub(crate) mod snapshot;
 mod tracked;
 mod view;
@@ -108,10 +109,10 @@ impl FolderSpec {
         self.root.open(name)?.ok_or_else(|| self.root.deleted(name))
     }
 
-    fn filters(&self) -> Result<scan::Filters> {
+    fn filters(&self) -> Result<scanner::Filters> {
         let FolderOptions { exclude, include } = &self.options;
         let (exclude, include) = (rules::Patterns::new(exclude)?, rules::Patterns::new(include)?);
-        Ok(scan::Filters { exclude, include, hidden: self.hidden.clone() })
+        Ok(scanner::Filters { exclude, include, hidden: self.hidden.clone() })
     }
 }
 

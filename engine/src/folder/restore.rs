@@ -19,7 +19,7 @@ use super::found::{Found, FoundDir, What};
 use super::handles;
 use super::materialize::Materializer;
 use super::plan::{DirectoryPlan, Swap};
-use super::scan::Scanner;
+use super::scanner::Scanner;
 use super::snapshot::{Body, Entry};
 use crate::error::{Context, Result, reason};
 use crate::path::TreePath;

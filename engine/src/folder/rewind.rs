@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::materialize::Materializer;
 use super::plan::Plan;
 use super::restore::Restore;
-use super::scan::Scanner;
+use super::scanner::Scanner;
 use super::snapshot::{Body, Snapshot};
 use super::view::{FolderView, Unsaved};
 use super::{Tracked, revert, save, writers};

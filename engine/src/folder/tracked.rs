@@ -7,7 +7,8 @@ use rusqlite::Connection;
 use tracing::field::Empty;
 
 use super::cache::Cache;
-use super::scan::{Known, Scan, Scanner};
+use super::scan::Scan;
+use super::scanner::{Known, Scanner};
 use super::view::{FolderView, Unsaved};
 use super::watched::{Base, Watched};
 use super::{FolderSpec, writers};

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::found::{Found, What};
 use super::rules::is_rule_file;
-use super::scan::{Known, Scan, Scanner};
+use super::scan::Scan;
+use super::scanner::{Known, Scanner};
 use super::snapshot::Snapshot;
 use super::{Tracked, writers};
 use crate::error::Result;

@@ -55,6 +55,9 @@ fn stills(world: &World, theme: &str, directory: &Path) {
     select(&terminal, "discounts.sed");
     terminal.press("3j\r");
     shoot("diff", "def discount");
+    terminal.press("H");
+    shoot("history", "restores the selected version");
+    terminal.press("\x1b").settle(QUIET);
     select(&terminal, "coupons");
     terminal.press("]3j");
     shoot("packages", "downgraded");

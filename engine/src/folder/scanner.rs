@@ -1,0 +1,350 @@
+//! A parallel walk that reads only the files whose stamps have changed.
+
+use std::collections::HashSet;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bstr::{BStr, ByteSlice};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use rayon::prelude::*;
+use rustix::fs::{FileType, Stat, fstat, readlinkat};
+use rustix::io::Errno;
+
+use super::found::{Found, FoundDir, FoundFile, Stamp, What};
+use super::restore::is_spare;
+use super::rules::{CACHE_TAG, IGNORE_FILE, IgnoreChain, Patterns, is_disposable_cache};
+use super::scan::{Notes, Scan};
+use super::snapshot::{Entry, FileTime};
+use super::watched::Dirty;
+use super::{FolderSpec, handles};
+use crate::error::{Context, Error, Result};
+use crate::path::TreePath;
+use crate::report::Reporter;
+use crate::store::{Content, Sink, Store};
+use crate::tree::{LeftOutReason, MAX_DEPTH};
+
+const ATTEMPTS: usize = 3;
+
+/// The sandbox's own rules. Without them `.belayignore` is not read either.
+pub(super) struct Filters {
+    pub(super) exclude: Patterns,
+    pub(super) include: Patterns,
+    pub(super) hidden: Vec<TreePath>,
+}
+
+pub(super) struct Scanner<'a> {
+    sink: &'a dyn Sink,
+    reporter: &'a dyn Reporter,
+    filters: Option<Filters>,
+    discard: &'a [TreePath],
+    device: u64,
+    store: &'a Store,
+    /// The device and inode of the store's directory.
+    store_identity: (u64, u64),
+    mapped: HashSet<u64>,
+    started: Timestamp,
+    seen: AtomicU64,
+    notes: Mutex<Notes>,
+}
+
+/// What a path is known to have been.
+#[derive(Clone, Copy)]
+pub(super) enum Known<'a> {
+    /// From an earlier walk, if anything.
+    Cached(Option<&'a Found>),
+    /// A directory that is as it was, apart from the dirty paths.
+    Patch(&'a Entry, &'a Dirty),
+}
+
+/// A name in a directory being scanned.
+enum Member<'a> {
+    Look(&'a BStr, Known<'a>),
+    Keep(&'a Entry),
+}
+
+impl<'a> Member<'a> {
+    /// Sorted by name.
+    fn of_patch(saved: &'a [Entry], dirty: &'a Dirty) -> Vec<Self> {
+        let look = |(name, dirty): (&'a bstr::BString, &'a Dirty)| {
+            let entry = saved.binary_search_by(|entry| entry.name.cmp(name)).ok().map(|at| &saved[at]);
+            let directory = entry.filter(|entry| entry.is_dir() && !dirty.is_deep);
+            Self::Look(
+                name.as_bstr(),
+                directory.map_or(Known::Cached(dirty.seen.as_ref()), |entry| Known::Patch(entry, dirty)),
+            )
+        };
+        let kept = saved.iter().filter(|entry| !dirty.children.contains_key(&entry.name)).map(Self::Keep);
+        let mut members: Vec<Self> = kept.chain(dirty.children.iter().map(look)).collect();
+        members.sort_by_key(Self::name);
+        members
+    }
+
+    fn name(&self) -> &'a BStr {
+        match self {
+            Self::Look(name, _) => name,
+            Self::Keep(entry) => entry.name.as_bstr(),
+        }
+    }
+}
+
+/// A directory being scanned.
+#[derive(Clone, Copy)]
+struct Place<'a> {
+    handle: &'a OwnedFd,
+    path: &'a TreePath,
+    depth: usize,
+    ignore: Option<&'a IgnoreChain<'a>>,
+}
+
+impl<'a> Scanner<'a> {
+    /// It takes everything, whatever the rules say.
+    pub(super) fn new(
+        root: &OwnedFd,
+        store: &'a Store,
+        discard: &'a [TreePath],
+        sink: &'a dyn Sink,
+        reporter: &'a dyn Reporter,
+    ) -> Result<Self> {
+        let own = rustix::fs::stat(store.directory()).map_err(crate::store::at(store.directory()))?;
+        Ok(Self {
+            sink,
+            reporter,
+            filters: None,
+            discard,
+            device: fstat(root).doing("read the folder")?.st_dev,
+            store,
+            store_identity: (own.st_dev, own.st_ino),
+            started: Timestamp::now(),
+            mapped: HashSet::new(),
+            seen: AtomicU64::new(0),
+            notes: Mutex::default(),
+        })
+    }
+
+    /// It follows a folder's rules, and distrusts the stamps of the `mapped` inodes.
+    pub(super) fn with_rules(self, spec: &FolderSpec, mapped: HashSet<u64>) -> Result<Self> {
+        Ok(Self { filters: Some(spec.filters()?), mapped, ..self })
+    }
+
+    pub(super) fn run(self, root: &OwnedFd, known: Known) -> Result<Scan> {
+        let place = Place { handle: root, path: &TreePath::default(), depth: 0, ignore: None };
+        let found = self.directory(place, BStr::new(""), known).doing("read the folder")?;
+        let notes = Notes { seen: self.seen.into_inner(), ..self.notes.into_inner() };
+        Ok(Scan { is_walk: matches!(known, Known::Cached(_)), ..Scan::of(found, true, notes, self.sink)? })
+    }
+
+    /// Scans what is now called `name` in `parent`, and belongs at `path`.
+    pub(super) fn one(&self, parent: &OwnedFd, name: &BStr, path: &TreePath) -> Result<Option<Found>> {
+        let place =
+            Place { handle: parent, path, depth: path.parts().count().saturating_sub(1), ignore: None };
+        self.entry(place, name, path, Known::Cached(None))
+    }
+
+    fn directory(&self, place: Place, name: &BStr, known: Known) -> io::Result<Found> {
+        let stat = fstat(place.handle)?;
+        let stamp = Stamp::of(&stat);
+        let cached = if let Known::Cached(Some(Found { what: What::Dir(cached), .. })) = known {
+            Some(cached)
+        } else {
+            None
+        };
+        let earlier = cached.map_or(&[][..], |cached| &cached.children);
+        let (listed, saved);
+        let members: Vec<Member> = match known {
+            Known::Patch(entry, dirty) => {
+                saved = entry.children(self.store)?;
+                Member::of_patch(&saved, dirty)
+            }
+            _ if cached.is_some_and(|cached| cached.stamp == Some(stamp)) => earlier
+                .iter()
+                .map(|child| Member::Look(child.name.as_bstr(), Known::Cached(Some(child))))
+                .collect(),
+            _ => {
+                listed = handles::names(place.handle)?;
+                let find =
+                    |name| earlier.binary_search_by(|child| child.name.cmp(name)).ok().map(|at| &earlier[at]);
+                listed.iter().map(|name| Member::Look(name.as_bstr(), Known::Cached(find(name)))).collect()
+            }
+        };
+        let has = |name: &str| members.binary_search_by_key(&BStr::new(name), Member::name).is_ok();
+        let mut own_patterns = None;
+        if let Some(filters) = &self.filters {
+            let is_included =
+                || place.path.ancestors().any(|path| filters.include.names(&path, true) == Some(true));
+            if place.depth > 0
+                && has(CACHE_TAG)
+                && is_disposable_cache(place.handle.as_fd())
+                && !is_included()
+                && !is_spare(place.path)
+            {
+                return Ok(Found::left_out(name, LeftOutReason::Cache));
+            }
+            if has(IGNORE_FILE) {
+                let (patterns, problems) = Patterns::read(place.handle.as_fd(), place.path);
+                self.notes.lock().warnings.extend(problems);
+                own_patterns = Some(patterns);
+            }
+        }
+        let own_chain = own_patterns.as_ref().map(|patterns| IgnoreChain { patterns, outer: place.ignore });
+        let place = Place { ignore: own_chain.as_ref().or(place.ignore), ..place };
+
+        let looked_at = members.iter().filter(|member| matches!(member, Member::Look(..))).count();
+        self.reporter.step(
+            "scanning files",
+            self.seen.fetch_add(looked_at as u64, Ordering::Relaxed),
+            None,
+        )?;
+        let scan = |member: &Member| match *member {
+            Member::Look(name, known) => self.entry(place, name, &place.path.join(name), known).transpose(),
+            Member::Keep(Entry { name, meta, body }) => {
+                Some(Ok(Found { name: name.clone(), meta: meta.clone(), what: What::Kept(body.clone()) }))
+            }
+        };
+        let children: Vec<Found> = match looked_at {
+            0 | 1 => members.iter().filter_map(scan).collect::<Result<_>>(),
+            _ => members.par_iter().filter_map(scan).collect(),
+        }?;
+        let is_same =
+            children.len() == earlier.len() && children.iter().zip(earlier).all(|(a, b)| a.is_like(b));
+        let directory = FoundDir {
+            stamp: self.is_settled(stamp).then_some(stamp),
+            body: cached.filter(|_| is_same).and_then(|cached| cached.body.clone()),
+            children,
+        };
+        let meta = handles::meta(&stat, handles::user_xattrs(place.handle)?);
+        Ok(Found { name: name.into(), meta, what: What::Dir(directory) })
+    }
+
+    /// `None` if it has vanished.
+    fn entry(&self, parent: Place, name: &BStr, path: &TreePath, known: Known) -> Result<Option<Found>> {
+        for _ in 0..ATTEMPTS {
+            let error = match self.try_entry(parent, name, path, known).map_err(io::Error::downcast::<Error>)
+            {
+                Ok(found) => return Ok(Some(found)),
+                Err(Ok(ours)) => return Err(ours),
+                Err(Err(error)) => error,
+            };
+            match Errno::from_io_error(&error) {
+                Some(Errno::NOENT) => return Ok(None),
+                // It was replaced by something of another kind while it was looked at.
+                Some(
+                    Errno::LOOP | Errno::NOTDIR | Errno::ISDIR | Errno::INVAL | Errno::NXIO | Errno::RANGE,
+                ) => {}
+                Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {
+                    return Err(error).doing(format_args!("read {path}"));
+                }
+                _ => break,
+            }
+        }
+        Ok(Some(Found::left_out(name, LeftOutReason::Unreadable)))
+    }
+
+    fn try_entry(&self, parent: Place, name: &BStr, path: &TreePath, known: Known) -> io::Result<Found> {
+        let stat = handles::stat(parent.handle, name)?;
+        if let Some(reason) = self.reason_to_leave_out(parent, path, &stat) {
+            return Ok(Found::left_out(name, reason));
+        }
+        let plain = |what| Found { name: name.into(), meta: handles::meta(&stat, Vec::new()), what };
+        match handles::kind(&stat) {
+            FileType::Directory => {
+                let handle = &handles::open_dir(parent.handle, name)?;
+                self.directory(Place { handle, path, depth: parent.depth + 1, ..parent }, name, known)
+            }
+            FileType::RegularFile => match known {
+                Known::Cached(Some(Found { what: What::File(file), meta, .. }))
+                    if file.is_settled
+                        && file.stamp == Stamp::of(&stat)
+                        && !self.mapped.contains(&stat.st_ino) =>
+                {
+                    let file = FoundFile { has_other_names: stat.st_nlink > 1, ..file.clone() };
+                    Ok(Found { meta: handles::meta(&stat, meta.xattrs.clone()), ..plain(What::File(file)) })
+                }
+                _ => self.read_file(parent.handle, name, path),
+            },
+            FileType::Symlink => Ok(plain(What::Symlink(
+                readlinkat(parent.handle, name.as_bytes(), Vec::new())?.into_bytes().into(),
+            ))),
+            FileType::Fifo => Ok(plain(What::Fifo)),
+            _ => Ok(Found::left_out(name, LeftOutReason::Special)),
+        }
+    }
+
+    fn reason_to_leave_out(&self, parent: Place, path: &TreePath, stat: &Stat) -> Option<LeftOutReason> {
+        let is_dir = handles::kind(stat) == FileType::Directory;
+        let is_excluded = || {
+            self.filters.as_ref().is_some_and(|filters| filters.exclude.names(path, is_dir) == Some(true))
+                || parent.ignore.is_some_and(|chain| chain.excludes(path, is_dir))
+        };
+        // Only directories are compared by device: overlayfs gives files the device of their layer.
+        let reason = if (stat.st_dev, stat.st_ino) == self.store_identity {
+            LeftOutReason::Store
+        } else if self.filters.as_ref().is_some_and(|filters| filters.hidden.contains(path)) {
+            LeftOutReason::Settings
+        } else if is_dir && stat.st_dev != self.device {
+            LeftOutReason::OtherFilesystem
+        } else if is_excluded() && !is_spare(path) {
+            LeftOutReason::Excluded
+        } else if handles::kind(stat) == FileType::RegularFile
+            && self.discard.iter().any(|base| path.starts_with(base))
+        {
+            // Directories are walked all the same, since what is unknown inside them must stay.
+            LeftOutReason::Discarded
+        } else if is_dir && parent.depth >= MAX_DEPTH {
+            LeftOutReason::TooDeep
+        } else {
+            return None;
+        };
+        Some(reason)
+    }
+
+    fn read_file(&self, parent: &OwnedFd, name: &BStr, path: &TreePath) -> io::Result<Found> {
+        self.reporter.go_on()?;
+        let file = handles::open_file(parent, name)?;
+        let mut attempts_left = ATTEMPTS;
+        loop {
+            let stat = fstat(&file)?;
+            if handles::kind(&stat) != FileType::RegularFile {
+                return Err(Errno::INVAL.into());
+            }
+            let (content, size) = Content::save(&file, &file.metadata()?, self.sink, self.reporter)?;
+            let stamp = Stamp::of(&stat);
+            let held_still = stamp == Stamp::of(&fstat(&file)?);
+            attempts_left -= 1;
+            if !held_still && attempts_left > 0 {
+                continue;
+            }
+            let meta = handles::meta(&stat, handles::user_xattrs(&file)?);
+            let mut notes = self.notes.lock();
+            notes.read.push((content, path.clone()));
+            notes.bytes_read += size;
+            if !held_still {
+                notes
+                    .warnings
+                    .push(format!("{path} kept changing while it was read, so its copy may be mixed"));
+            }
+            let is_settled = held_still && self.is_settled(stamp) && !self.mapped.contains(&stamp.inode);
+            let what = What::File(FoundFile {
+                size,
+                content,
+                stamp,
+                is_settled,
+                has_other_names: stat.st_nlink > 1,
+            });
+            return Ok(Found { name: name.into(), meta, what });
+        }
+    }
+
+    fn is_settled(&self, stamp: Stamp) -> bool {
+        !self.is_recent(stamp.mtime) && !self.is_recent(stamp.ctime)
+    }
+
+    /// Whether a later write could still be given this same time.
+    fn is_recent(&self, time: FileTime) -> bool {
+        // Whole seconds suggest a coarse filesystem. Otherwise the step is one timer tick.
+        let step_ms = if time.nanoseconds == 0 { 2500 } else { 30 };
+        let ms = time.seconds.saturating_mul(1000).saturating_add(i64::from(time.nanoseconds / 1_000_000));
+        (self.started.as_millisecond() - step_ms..=Timestamp::now().as_millisecond() + step_ms).contains(&ms)
+    }
+}
