@@ -31,6 +31,17 @@ impl Lock {
         }
     }
 
+    /// Exclusively, for a lock that others take for a moment only to see whether it is held.
+    pub(crate) fn claim(path: &Path) -> Result<Option<Self>> {
+        for _ in 0..20 {
+            if let Some(lock) = Self::try_take(path, Access::Exclusive)? {
+                return Ok(Some(lock));
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Ok(None)
+    }
+
     /// Waits, in a way that the user can see and cancel.
     pub(crate) fn take(path: &Path, access: Access, reporter: &dyn Reporter) -> Result<Self> {
         let started = Instant::now();

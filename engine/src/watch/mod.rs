@@ -11,7 +11,6 @@ mod tree;
 
 use std::io::{Read, Write};
 use std::process::Stdio;
-use std::time::Duration;
 
 pub(crate) use ledger::{Clock, Depth, Report};
 use serde::Serialize;
@@ -31,7 +30,7 @@ use crate::timeline::{Cause, Checkpoint, Draft};
 const ALIVE_LOCK: &str = "watcher.lock";
 /// Held while a watcher is started, and by one that is ending, so that none is taken for running while it ends.
 const DOOR_LOCK: &str = "watcher-door.lock";
-/// Shared by those who want a watcher for as long as they live.
+/// Held by one of those who want a watcher for as long as they live.
 const WANTED_LOCK: &str = "watcher-wanted.lock";
 const PROBLEM_FILE: &str = "watcher-problem";
 
@@ -51,12 +50,16 @@ pub struct Watching {
     sandbox: Sandbox,
     /// The first number that has not been told of.
     next: u64,
-    _wanted: Lock,
+    /// `None` while another has it.
+    wanted: Option<Lock>,
 }
 
 impl Watching {
     /// The checkpoints that the watcher has taken since the last call.
     pub fn news(&mut self) -> Result<Vec<Checkpoint>> {
+        if self.wanted.is_none() {
+            self.wanted = Lock::try_take(&self.sandbox.directory().join(WANTED_LOCK), Access::Exclusive)?;
+        }
         self.sandbox.revive_watcher()?;
         let mut news = self.sandbox.checkpoints_from(self.next)?;
         self.next = news.last().map_or(self.next, |last| last.id.number() + 1);
@@ -79,8 +82,8 @@ impl Sandbox {
     /// Like [`watch`](Self::watch), for a while.
     pub fn watch_meanwhile(&self) -> Result<Watching> {
         let next = self.column("next_number")?;
-        let wanted = self.start_watcher(|| self.watch_lock(WANTED_LOCK, Access::Shared))?;
-        Ok(Watching { sandbox: self.clone(), next, _wanted: wanted })
+        let wanted = self.start_watcher(|| Lock::claim(&self.directory().join(WANTED_LOCK)))?;
+        Ok(Watching { sandbox: self.clone(), next, wanted })
     }
 
     /// Takes back [`watch`](Self::watch), and the watching of a machine's mounts.
@@ -150,7 +153,7 @@ impl Sandbox {
 
     fn wanted_watch(&self) -> Result<Watched> {
         let path = self.directory().join(WANTED_LOCK);
-        let is_followed = path.exists() && Lock::try_take(&path, Access::Exclusive)?.is_none();
+        let is_followed = path.exists() && Lock::try_take(&path, Access::Shared)?.is_none();
         Ok(match self.column("is_watched")? {
             _ if is_followed => Watched::Everything,
             Some(true) => Watched::Everything,
@@ -171,15 +174,7 @@ impl Sandbox {
 
 /// The life of a folder's watcher.
 pub(crate) fn folder(sandbox: &Sandbox) -> Result<()> {
-    let path = sandbox.directory().join(ALIVE_LOCK);
-    // Whoever waits for the last watcher's end holds it for a moment.
-    let alive = (0..20).find_map(|_| {
-        Lock::try_take(&path, Access::Exclusive).transpose().or_else(|| {
-            std::thread::sleep(Duration::from_millis(5));
-            None
-        })
-    });
-    let Some(alive) = alive.transpose()? else { return Ok(()) };
+    let Some(alive) = Lock::claim(&sandbox.directory().join(ALIVE_LOCK))? else { return Ok(()) };
     let mut saver = Saver::new(sandbox, Service::start(sandbox)?, || 0);
     // Whoever revives a watcher does not listen.
     let _ = std::io::stdout().write_all(b"\n");
