@@ -29,6 +29,11 @@ impl Socket {
         })
     }
 
+    /// For a listener that is about to end. Its locks may be released before its socket is closed.
+    pub(crate) fn withdraw(self, sandbox: &Sandbox) -> io::Result<()> {
+        self.with_address(sandbox, |address| std::fs::remove_file(address))
+    }
+
     /// An address has room for only 107 bytes, so it goes through a descriptor of the sandbox's directory, which only
     /// the store's owner can open.
     fn with_address<T>(self, sandbox: &Sandbox, with: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {

@@ -192,6 +192,8 @@ fn a_watcher_lives_as_long_as_it_is_wanted_and_tells_what_it_cannot_save() {
     assert_eq!(world.json("init -y")["watched"], "everything");
     // As after a reboot.
     ends(signal_watcher(&world, Signal::KILL));
+    // Its socket outlives its first thread by a moment.
+    eventually(|| "no watcher".to_owned(), || (state() == "nothing").then_some(()));
     assert_has(&world.run("sandbox show"), "the next checkpoint starts it again");
     world.sh("\"$BELAY\" checkpoint; echo 1 > note");
     saved(&world, "project", "note", Some("1"));

@@ -182,7 +182,8 @@ pub(crate) fn folder(sandbox: &Sandbox) -> Result<()> {
         saver.run_while(|wanted| wanted == Watched::Everything)?;
         let door = Lock::take(&sandbox.directory().join(DOOR_LOCK), Access::Exclusive, &Silent)?;
         if sandbox.wanted_watch()? != Watched::Everything {
-            // Both are released when the process has ended, and its socket with it.
+            Socket::Watcher.withdraw(sandbox).doing("close the watcher's socket")?;
+            // Both are released when the process has ended.
             std::mem::forget((door, alive));
             return sandbox.engine.store.write(|db| crate::folder::Base::clear_all(db, sandbox.id));
         }
