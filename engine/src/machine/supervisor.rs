@@ -80,6 +80,7 @@ pub(crate) fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) ->
                     }
                 }
                 engine.tidy_when_due();
+                return_freed_memory();
             }
             Ok(Event::Terminate) => {
                 live.caller = None;
@@ -101,6 +102,15 @@ pub(crate) fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) ->
     // The lock says that the published ports are free, and they are only once the process has ended.
     std::mem::forget(alive);
     Ok(())
+}
+
+/// glibc keeps what each thread has freed, so the largest checkpoint so far would stay resident.
+fn return_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes an integer, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }
 
 fn start(sandbox: &Sandbox, launch: Launch, events: Sender<Event>) -> Result<(Live, Reply)> {
