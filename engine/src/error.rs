@@ -51,6 +51,10 @@ pub enum ErrorKind {
     Machine,
     /// Saved memory does not load on this host.
     Incompatible,
+    /// A check does not tell the two ends of a bisection apart.
+    Check,
+    /// A task cannot be run as it is declared.
+    Task,
     /// A question had to be asked, and was not answered with yes.
     NotConfirmed,
     Cancelled,

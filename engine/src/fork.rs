@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::machine;
 use crate::names::SandboxName;
 use crate::sandbox::{Sandbox, Spec, check_name_is_free};
-use crate::timeline::{Cause, Draft, Moment};
+use crate::timeline::Moment;
 
 impl Sandbox {
     /// Makes sandbox `name` from `from`. A machine's fork runs, with its processes and with copies of its mounts.
@@ -15,6 +15,16 @@ impl Sandbox {
     /// The files go to `directory`, which must be new or empty. By default a folder's go beside it, and a
     /// machine's are kept in the store and removed with the fork.
     pub fn fork(&self, name: &SandboxName, from: Moment, directory: Option<&Path>) -> Result<Self> {
+        self.fork_lent(name, from, directory, None)
+    }
+
+    pub(crate) fn fork_lent(
+        &self,
+        name: &SandboxName,
+        from: Moment,
+        directory: Option<&Path>,
+        loan: Option<machine::Loan>,
+    ) -> Result<Self> {
         let (engine, mut spec) = (&self.engine, Spec::clone(&self.current()?.spec));
         engine.store.read(|db| check_name_is_free(db, name))?;
         let beside = self.folder().map(|root| root.with_file_name(name.as_str()));
@@ -22,13 +32,14 @@ impl Sandbox {
             Copies::plan(engine, &spec, directory.map(Path::to_owned).or(beside), self.host_paths())?;
         let number = match from {
             Moment::Checkpoint(number) => number,
-            Moment::Now => self.save_as_it_is(&Draft::new(Cause::Command, &engine.host.actor))?.id.number(),
+            Moment::Now => self.save_changes()?.id.number(),
         };
         // The original may be removed meanwhile.
         let _lease = engine.store.lease(&*engine.reporter)?;
         let state = self.state(number)?;
         if let Spec::Machine(machine) = &mut spec {
             machine.published.clear();
+            machine.loan = loan;
         }
         copies.make(name, &mut spec, &state)?;
         let fork = engine.register(

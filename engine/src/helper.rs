@@ -3,8 +3,9 @@
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, ChildStdout, Command, Stdio};
 
-use belay_tracing::Recorder;
+use belay_tracing::{Collector, Recorder};
 use belay_wire::inside::{Answer, Request};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::{Engine, Host};
@@ -24,6 +25,11 @@ pub(crate) enum Job {
     /// One request from a program in a machine.
     Answer(SandboxId, Request),
     KeepTerminals(SandboxId),
+    /// Of the spans that end from this time on.
+    Export(Collector, Timestamp),
+    /// Of the run with this number.
+    Review(SandboxId, u64),
+    RemoveAbandoned,
 }
 
 /// The whole life of a helper process. Its job comes on standard input, since other users can read arguments,
@@ -33,6 +39,7 @@ pub fn run_helper(answer: impl FnOnce(Inside) -> Answer) -> Result<()> {
     let mut input = serde_json::Deserializer::from_reader(std::io::stdin().lock());
     let (job, host) =
         <(Job, Host)>::deserialize(&mut input).map_err(|_| Error::usage("this command is belay's own"))?;
+    drop(input);
     match job {
         Job::Answer(sandbox, request) => {
             let recorder = Recorder::install(host.span_database());
@@ -46,6 +53,9 @@ pub fn run_helper(answer: impl FnOnce(Inside) -> Answer) -> Result<()> {
         // The store may have been deleted since, and opening would create it again.
         _ if !host.store.exists() => Ok(()),
         Job::MergePacks => Engine::join(host)?.store.merge(),
+        Job::Export(collector, since) => Engine::join(host)?.export(&collector, since),
+        Job::Review(sandbox, run) => Engine::join(host)?.sandbox_by_id(sandbox)?.review_ended(run),
+        Job::RemoveAbandoned => Engine::join(host)?.remove_abandoned(),
         Job::Thin => Engine::join(host)?.thin(),
         Job::Watch(sandbox) => crate::watch::folder(&Engine::join(host)?.sandbox_by_id(sandbox)?),
     }

@@ -6,11 +6,14 @@
 
 mod agents;
 mod archive;
+mod capture;
+mod check;
 mod copies;
 mod copy;
 mod diff;
 mod engine;
 mod error;
+mod eval;
 mod exec;
 mod folder;
 mod foreign_sqlite;
@@ -26,11 +29,13 @@ mod past;
 mod path;
 mod recorded;
 mod report;
+mod review;
 mod risk;
 mod sandbox;
 mod socket;
 mod step;
 mod store;
+mod telemetry;
 mod terminal;
 mod timeline;
 mod tree;
@@ -44,12 +49,15 @@ pub use belay_wire::TerminalSize;
 pub use belay_wire::inside::{
     Answer, BASHRC as MACHINE_BASHRC, PROGRAM as MACHINE_PROGRAM, RestoreCause, Restored,
 };
+pub use capture::Printed;
+pub use check::{Bisection, Check, Health, Probe};
 pub use diff::{
     Change, ContentDiff, Detail, Diff, DiffOptions, FileChange, LinePair, Noise, ProcessChange, ProcessEvent,
     RowChange, SchemaChange, Side, TableDiff, TextDiff, Unread,
 };
 pub use engine::{Engine, Host};
 pub use error::{Context, Error, ErrorKind, Result};
+pub use eval::{Contestant, Evaluation, Task, Trial, TrialOutcome};
 pub use exec::{Exec, Finished, Remote, Running, Streams, quote};
 pub use folder::{FolderOptions, Forgotten};
 pub use helper::{HELPER_COMMAND, run_helper};
@@ -64,12 +72,17 @@ pub use past::{Deleted, Hit, Query, Scope, Version};
 pub use path::TreePath;
 pub use recorded::Typed;
 pub use report::{Progress, Reporter};
+pub use review::{
+    Decision, Evidence, FileReport, Finding, FindingKind, FindingStatus, Rejection, Report, Review,
+    ReviewOptions, RewindReport, StepReport, Verification,
+};
 pub use sandbox::{Sandbox, SandboxInfo, SandboxKind, SandboxState};
 pub use store::Limits;
+pub use telemetry::LiveExport;
 pub use terminal::{Shown, TerminalInput, TerminalView};
 pub use timeline::{
     Cause, Checkpoint, Command, Moment, Moved, Preview, Pruning, Retention, Rewind, RewindOptions, Timeline,
-    Undo,
+    Undo, parse_time,
 };
 pub use tree::{Census, FileKind, Files, LeftOut, LeftOutReason, Node};
 pub use watch::{Watched, Watching};

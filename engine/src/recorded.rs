@@ -76,7 +76,7 @@ impl Sandbox {
         let is_last = matches!(typed.line.split_whitespace().next(), Some("exit" | "logout"));
         let Some((line, risk)) = typed.judge(Path::new("/")).filter(|_| !is_last) else { return Ok(()) };
         let session = Session::inside(self, &typed.shell.to_string())?;
-        let (call, span) = (Call { key: "", line: &line, risk }, session.span("shell")?);
+        let (call, span) = (Call { key: "", line: &line, risk }, session.span("shell", &line)?);
         let saved = span.in_scope(|| Session::save(self));
         session.begin(&call, saved.as_ref().ok().copied(), &span).and(saved).map(drop)
     }

@@ -27,6 +27,19 @@ impl Reporter for Silent {
     }
 }
 
+/// Passes on all but notices.
+pub(crate) struct Muted(pub(crate) std::sync::Arc<dyn Reporter>);
+
+impl Reporter for Muted {
+    fn notice(&self, _: &str) {}
+    fn progress(&self, progress: Progress<'_>) {
+        self.0.progress(progress);
+    }
+    fn is_cancelled(&self) -> bool {
+        self.0.is_cancelled()
+    }
+}
+
 impl dyn Reporter + '_ {
     /// Reports progress, and fails if the user has cancelled.
     pub(crate) fn step(&self, activity: &str, done: u64, total: Option<u64>) -> Result<()> {

@@ -54,11 +54,8 @@ fn a_folder_arrives_with_its_history_log_and_spans() {
     world.run("exec -- touch abandoned");
     world.run("undo -y --note no");
     world.run("sandbox retain --last 7");
-    for name in ["UserPromptSubmit", "PreToolUse", "PostToolUse"] {
-        let event = json!({"session_id": "s", "hook_event_name": name, "prompt": "tidy", "tool_name": "Bash", "tool_input": {"command": "rm link"}});
-        world.feed("hook claude", event.to_string()).succeeded(name);
-        (name == "PreToolUse").then(|| world.sh("rm link"));
-    }
+    world.work("tidy", &["rm link"], "All tests pass.");
+    world.run("run accept app-run-1");
     world.sh("echo unsaved > late");
     let (file, head) = (other.path("app.belay"), world.json("log verify")["head"].clone());
     assert_has(&world.try_run(&format!("export app {file:?}")).stderr, "credentials");

@@ -2,12 +2,14 @@
 //!
 //! A [`World`] is a scratch home with its own store. A [`Terminal`] is a real pty with a screen behind it.
 
+mod agent;
 mod lab;
 mod terminal;
 mod world;
 
 use std::time::{Duration, Instant};
 
+pub use agent::{AGENT, script};
 pub use lab::KvmHost;
 pub use terminal::Terminal;
 pub use world::{Background, Outcome, World, is_alive, processes_under, started, target_directory};

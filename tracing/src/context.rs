@@ -59,16 +59,24 @@ impl TraceContext {
 
     /// Makes `span`, which must not have been entered yet, a child of this one.
     pub fn adopt(&self, span: &tracing::Span) {
+        // This fails only where spans are not recorded at all.
+        let _ = span.set_parent(Context::new().with_remote_span_context(self.remote()));
+    }
+
+    /// Has `span`, in another trace, point to this one.
+    pub fn link_from(&self, span: &tracing::Span) {
+        span.add_link(self.remote());
+    }
+
+    fn remote(&self) -> SpanContext {
         let members = self.state.split(',').filter_map(|member| member.split_once('='));
-        let parent = SpanContext::new(
+        SpanContext::new(
             TraceId::from_bytes(self.trace_id.to_be_bytes()),
             SpanId::from_bytes(self.span_id.to_be_bytes()),
             TraceFlags::new(self.flags),
             true,
             TraceState::from_key_value(members).unwrap_or_default(),
-        );
-        // This fails only where spans are not recorded at all.
-        let _ = span.set_parent(Context::new().with_remote_span_context(parent));
+        )
     }
 
     pub fn trace_id(&self) -> String {

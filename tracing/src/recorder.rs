@@ -1,5 +1,6 @@
 //! From `tracing` spans, through OpenTelemetry, to the span store.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, SystemTime};
@@ -11,7 +12,7 @@ use opentelemetry_sdk::error::{OTelSdkError, OTelSdkResult};
 use opentelemetry_sdk::trace::{Sampler, SdkTracerProvider, SpanData, SpanProcessor};
 use tracing_subscriber::layer::SubscriberExt;
 
-use crate::{Attributes, Span, SpanEvent, SpanStore, Status};
+use crate::{Attributes, SANDBOX, Span, SpanEvent, SpanKind, SpanLink, SpanStore, Status};
 
 /// Spans that start and end within this time share one transaction.
 const GATHER: Duration = Duration::from_millis(100);
@@ -19,7 +20,10 @@ const GATHER: Duration = Duration::from_millis(100);
 enum Job {
     Write(Box<Span>),
     Flush(Sender<Result<(), String>>),
+    Observe(Observer),
 }
+
+type Observer = Box<dyn FnMut(&str) + Send>;
 
 /// Records this process's spans, on a thread of its own.
 #[derive(Clone, Debug)]
@@ -52,6 +56,11 @@ impl Recorder {
         // Libraries trace their own work too, and what they quote of it is not masked.
         let own = tracing_subscriber::filter::filter_fn(|span| span.target().starts_with("belay"));
         (recorder, tracing_subscriber::registry().with(own).with(layer))
+    }
+
+    /// From now on `observer` is told of each sandbox that a span names, once, on the recorder's thread.
+    pub fn observe(&self, observer: impl FnMut(&str) + Send + 'static) {
+        let _ = self.0.send(Job::Observe(Box::new(observer)));
     }
 
     /// Waits until every span so far is stored, and reports the first write that failed since the last call.
@@ -90,6 +99,7 @@ impl SpanProcessor for Recorder {
 fn write_spans(database: &std::path::Path, jobs: &Receiver<Job>) {
     let mut store = None;
     let mut failure = None;
+    let (mut observer, mut named) = (None::<Observer>, HashSet::new());
     while let Ok(first) = jobs.recv() {
         // While the work that is traced goes on. A failure is reported below.
         if matches!(first, Job::Write(_)) {
@@ -104,6 +114,7 @@ fn write_spans(database: &std::path::Path, jobs: &Receiver<Job>) {
         for job in std::iter::once(first).chain(later) {
             match job {
                 Job::Write(span) => batch.push(*span),
+                Job::Observe(new) => observer = Some(new),
                 Job::Flush(reply) => {
                     flush = Some(reply);
                     break;
@@ -115,6 +126,10 @@ fn write_spans(database: &std::path::Path, jobs: &Receiver<Job>) {
             if let Err(error) = opened.and_then(|opened| store.insert(opened).put(&batch)) {
                 failure.get_or_insert(error.to_string());
             }
+        }
+        if let Some(observer) = &mut observer {
+            let sandboxes = batch.iter().filter_map(|span| span.attributes.get(SANDBOX)?.as_str());
+            sandboxes.filter(|&name| named.insert(name.to_owned())).for_each(observer);
         }
         if let Some(reply) = flush {
             let _ = reply.send(failure.take().map_or(Ok(()), Err));
@@ -134,6 +149,11 @@ fn convert(data: SpanData, ended: bool) -> Span {
         time: time(event.timestamp),
         attributes: attributes(event.attributes),
     };
+    let link = |link: trace::Link| SpanLink {
+        trace_id: link.span_context.trace_id().to_string(),
+        span_id: link.span_context.span_id().to_string(),
+        attributes: attributes(link.attributes),
+    };
     Span {
         trace_id: data.span_context.trace_id().to_string(),
         span_id: data.span_context.span_id().to_string(),
@@ -145,6 +165,14 @@ fn convert(data: SpanData, ended: bool) -> Span {
         status_message,
         attributes: attributes(data.attributes),
         events: data.events.into_iter().map(event).collect(),
+        kind: match data.span_kind {
+            trace::SpanKind::Server => SpanKind::Server,
+            trace::SpanKind::Client => SpanKind::Client,
+            _ => SpanKind::Internal,
+        },
+        links: data.links.into_iter().map(link).collect(),
+        trace_state: Some(data.span_context.trace_state().header()).filter(|state| !state.is_empty()),
+        origin: None,
     }
 }
 

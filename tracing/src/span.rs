@@ -1,10 +1,12 @@
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::Attributes;
 
 /// A stored span. Ids are lower-case hex.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Span {
     pub trace_id: String,
     pub span_id: String,
@@ -18,11 +20,70 @@ pub struct Span {
     pub status_message: Option<String>,
     pub attributes: Attributes,
     pub events: Vec<SpanEvent>,
+    pub kind: SpanKind,
+    pub links: Vec<SpanLink>,
+    /// W3C `tracestate`.
+    pub trace_state: Option<String>,
+    /// `None` for belay's own.
+    pub origin: Option<Arc<Origin>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The program that sent a span.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Origin {
+    pub resource: Attributes,
+    /// The library that made it.
+    pub scope: String,
+    pub scope_version: String,
+}
+
+impl Span {
+    /// `None` for belay's own.
+    pub fn service(&self) -> Option<&str> {
+        let name = self.origin.as_ref()?.resource.get("service.name");
+        Some(name.and_then(serde_json::Value::as_str).unwrap_or("unknown_service"))
+    }
+}
+
+/// With OTLP's numbers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SpanKind {
+    #[default]
+    Internal = 1,
+    Server,
+    Client,
+    Producer,
+    Consumer,
+}
+
+impl SpanKind {
+    pub(crate) fn numbered(number: i32) -> Self {
+        let others = [Self::Server, Self::Client, Self::Producer, Self::Consumer];
+        others.into_iter().find(|kind| *kind as i32 == number).unwrap_or_default()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SpanLink {
+    pub trace_id: String,
+    pub span_id: String,
+    pub attributes: Attributes,
+}
+
+impl Status {
+    pub(crate) fn numbered(number: i32) -> Self {
+        [Self::Ok, Self::Error].into_iter().find(|status| *status as i32 == number).unwrap_or_default()
+    }
+}
+
+/// With OTLP's numbers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
+    #[default]
     Unset,
     Ok,
     Error,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use belay_engine::{Context, DriverKind, Error, ErrorKind, Host, Profile, Result};
 use belay_themes::Depth;
-use belay_tracing::TraceContext;
+use belay_tracing::{Collector, Protocol, TraceContext};
 use etcetera::BaseStrategy;
 use etcetera::base_strategy::Xdg;
 
@@ -75,6 +75,16 @@ pub(crate) fn host(config: &Config) -> Result<Host> {
         .or_else(|| Some(etcetera::home_dir().ok()?.join(".docker")));
     host.docker_config = docker.map(|directory| directory.join("config.json"));
     Ok(host)
+}
+
+/// The one that OpenTelemetry's variables name, unless `endpoint` takes its place.
+pub(crate) fn collector(endpoint: Option<&str>, protocol: Option<Protocol>) -> Result<Option<Collector>> {
+    let is_off = text("OTEL_SDK_DISABLED").is_some_and(|flag| flag.eq_ignore_ascii_case("true"))
+        || text("OTEL_TRACES_EXPORTER").is_some_and(|names| !names.contains("otlp"));
+    if is_off && endpoint.is_none() {
+        return Ok(None);
+    }
+    Collector::configured(text, endpoint, protocol).map_err(|problem| Error::new(ErrorKind::Config, problem))
 }
 
 /// This executable, even after an upgrade has replaced its file.

@@ -8,6 +8,7 @@ mod config;
 mod dashboard;
 mod environment;
 mod mcp;
+mod report;
 mod shell;
 mod view;
 

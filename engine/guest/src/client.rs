@@ -35,8 +35,9 @@ pub(crate) fn run(arguments: Vec<String>) -> ExitCode {
 fn ask(arguments: &[String], mut input: Vec<u8>) -> u8 {
     input.truncate(MAX_INPUT);
     let directory = std::env::current_dir().unwrap_or_default().into_os_string().into_vec().into();
+    let trace = ["TRACEPARENT", "TRACESTATE"].map(|name| std::env::var(name).ok());
     let mut request =
-        Request { arguments: arguments.to_vec(), directory, input: input.into(), restored: None };
+        Request { arguments: arguments.to_vec(), directory, input: input.into(), restored: None, trace };
     let answer = loop {
         match exchange(&request) {
             Ok(Ok(answer)) => break answer,

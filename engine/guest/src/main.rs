@@ -6,6 +6,7 @@
 //!
 //! Programs run the same executable as `belay`. That is the [`client`], whose [`requests`] go to the host.
 
+mod agents;
 mod boot;
 mod children;
 mod client;
@@ -59,10 +60,10 @@ fn serve() -> io::Result<()> {
     boot::enter_disk()?;
     let children = Children::start(system.cgroup_members);
     let mounts = Mounts::new(link.clone());
+    let requests = Requests::start(link.clone(), system.proc.try_clone()?)?;
     let freezer =
         Freezer::start(system.root, system.cgroup_freeze, system.proc, link.clone(), Arc::clone(&mounts));
     let sessions = Arc::new(Sessions::new(link.clone(), children, Arc::clone(&mounts)));
-    let requests = Requests::start(link.clone())?;
     let mut messages = frame::Reader::new(system.channel);
     link.send(&ToHost::Booted);
 

@@ -104,7 +104,7 @@ fn open(proc: &File, path: &str) -> Option<File> {
     openat(proc, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok().map(File::from)
 }
 
-fn read(proc: &File, path: &str, limit: u64) -> Option<String> {
+pub(crate) fn read(proc: &File, path: &str, limit: u64) -> Option<String> {
     let mut bytes = Vec::with_capacity(1024);
     open(proc, path)?.take(limit).read_to_end(&mut bytes).ok()?;
     Some(String::from_utf8_lossy(&bytes).into_owned())

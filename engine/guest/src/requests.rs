@@ -1,15 +1,17 @@
 //! Passes programs' requests to the host. None is ever sent again: a restore completes all that are pending.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use belay_wire::inside::{Answer, MAX_REQUESTS, Request, RequestId, Restored};
+use belay_wire::inside::{Answer, MAX_REQUESTS, Request, RequestId, RestoreCause, Restored};
 use belay_wire::{ToHost, frame};
 
+use crate::agents::Agents;
 use crate::link::Link;
 use crate::{lock, report};
 
@@ -20,6 +22,8 @@ pub(crate) struct Requests {
     link: Link,
     pending: Mutex<HashMap<RequestId, Sender<Completion>>>,
     has_room: Condvar,
+    agents: Agents,
+    proc: File,
 }
 
 /// It has no path, so no command can delete it.
@@ -28,9 +32,15 @@ pub(crate) fn address() -> io::Result<SocketAddr> {
 }
 
 impl Requests {
-    pub(crate) fn start(link: Link) -> io::Result<Arc<Self>> {
+    pub(crate) fn start(link: Link, proc: File) -> io::Result<Arc<Self>> {
         let listener = UnixListener::bind_addr(&address()?)?;
-        let requests = Arc::new(Self { link, pending: Mutex::default(), has_room: Condvar::new() });
+        let requests = Arc::new(Self {
+            link,
+            pending: Mutex::default(),
+            has_room: Condvar::new(),
+            agents: Agents::default(),
+            proc,
+        });
         let own = Arc::clone(&requests);
         std::thread::spawn(move || {
             for (id, client) in (0..).map(RequestId).zip(listener.incoming().flatten()) {
@@ -44,6 +54,9 @@ impl Requests {
 
     fn serve(&self, id: RequestId, client: &UnixStream) -> Option<()> {
         let request: Request = frame::Reader::new(client).read().ok()??;
+        if request.arguments.first().is_some_and(|command| command == "hook" || command == "mcp") {
+            self.agents.note(&self.proc, rustix::net::sockopt::socket_peercred(client).ok()?.pid);
+        }
         let (sender, completion) = channel();
         let waited = self.has_room.wait_while(lock(&self.pending), |pending| pending.len() >= MAX_REQUESTS);
         let mut pending = waited.unwrap_or_else(PoisonError::into_inner);
@@ -60,6 +73,9 @@ impl Requests {
 
     /// The host hears only what is sent after `rejoin`, so no request may come between that and the completion.
     pub(crate) fn complete_all(&self, restored: &Restored, rejoin: impl FnOnce()) {
+        if restored.cause == RestoreCause::Check {
+            self.agents.stop(&self.proc);
+        }
         let mut pending = lock(&self.pending);
         pending.drain().for_each(|(_, client)| drop(client.send(Err(restored.clone()))));
         rejoin();

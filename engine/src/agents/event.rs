@@ -11,6 +11,7 @@ use crate::risk::{Place, Risk};
 
 const BEFORE_TOOL: [&str; 4] = ["PreToolUse", "preToolUse", "BeforeTool", "beforeShellExecution"];
 const MAX_KEY: usize = 200;
+const MAX_PATH: usize = 4096;
 /// Tools that only read, or that only talk.
 const READERS: [&str; 15] = [
     "Read",
@@ -36,6 +37,7 @@ pub struct HookEvent {
     pub(super) agent: Agent,
     pub(super) session: String,
     pub(super) subagent: Option<String>,
+    pub(super) transcript: Option<String>,
     /// The agent's directory first, then any others that it works in.
     pub(super) directories: Vec<PathBuf>,
     pub(super) kind: Kind,
@@ -94,6 +96,7 @@ impl HookEvent {
                 agent,
                 session: String::new(),
                 subagent: None,
+                transcript: None,
                 directories: vec![directory.to_owned()],
                 kind: Kind::Unreadable { is_before },
             };
@@ -107,6 +110,9 @@ impl HookEvent {
             agent: if event["cursor_version"].is_string() { Agent::Cursor } else { agent },
             session: head(text(&event, &["conversation_id", "session_id"]).unwrap_or_default(), MAX_KEY),
             subagent: text(&event, &["agent_id"]).map(|id| head(id, MAX_KEY)),
+            transcript: text(&event, &["transcript_path"])
+                .filter(|path| path.starts_with('/'))
+                .map(|path| head(path, MAX_PATH)),
             directories,
             kind: Kind::of(&event),
         }
@@ -267,7 +273,7 @@ fn outcome(event: &Value) -> Outcome {
 }
 
 /// JavaScript writes half of a pair where it has cut a text, and serde refuses that.
-fn without_lone_surrogates(json: &str) -> Cow<'_, str> {
+pub(crate) fn without_lone_surrogates(json: &str) -> Cow<'_, str> {
     let unit = |at: usize| u16::from_str_radix(json.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
     let (mut mended, mut from) = (Cow::Borrowed(json), 0);
     while let Some(at) =

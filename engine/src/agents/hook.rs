@@ -136,7 +136,7 @@ impl Hook<'_> {
                 self.patience.notice("an event could not be read, so its step is saved and not named")
             }),
             Kind::Prompt(prompt) => {
-                session.interrupt(|| self.save()).and(session.begin_run(prompt, &self.event.session))
+                session.interrupt(|| self.save()).and(session.begin_run(prompt, self.event))
             }
             Kind::Message(text) | Kind::Stop(Some(text)) => session.end_run(Some(text)),
             Kind::Stop(None) => session.interrupt(|| self.save()).and(session.end_run(None)),
@@ -157,13 +157,19 @@ impl Hook<'_> {
         if risk.reach == Reach::System && !session.is_inside && session.sandbox.folder().is_none() {
             risk.reach = Reach::World;
         }
+        let span = || {
+            let span = session.span(&format!("execute_tool {}", tool.name), &line)?;
+            span.record("gen_ai.operation.name", "execute_tool")
+                .record("gen_ai.tool.name", &tool.name)
+                .record("gen_ai.tool.call.id", &tool.key);
+            Ok::<_, Error>(span)
+        };
         if matches!(tool.action, Action::Harmless) {
+            // Outside a run it would be a trace of its own, with nothing in it.
+            let _span = session.run_trace()?.map(|_| span()).transpose()?;
             return Ok(session.pass(&line)?.map_or(HookAnswer::Pass, HookAnswer::Deny));
         }
-        let span = session.span(&format!("execute_tool {}", tool.name))?;
-        span.record("gen_ai.operation.name", "execute_tool")
-            .record("gen_ai.tool.name", &tool.name)
-            .record("gen_ai.tool.call.id", &tool.key);
+        let span = span()?;
         // This waits out a rewind, so only then is it known whether there was one.
         let saved = span.in_scope(|| self.save());
         let answer =

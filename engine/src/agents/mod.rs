@@ -15,9 +15,11 @@ mod provision;
 mod runs;
 mod session;
 mod settings;
+mod trace;
 
 pub use answer::HookAnswer;
 pub use event::HookEvent;
+pub(crate) use event::without_lone_surrogates;
 pub use hook::Caller;
 pub use known::{Agent, Profile};
 pub use launch::{PROJECT_MOUNT, SANDBOX_VARIABLE};
@@ -27,8 +29,13 @@ pub(crate) use session::{Call, Outcome, Session, SessionId};
 pub use settings::Installed;
 pub(crate) use settings::{MAX_SETTINGS, has_hooks, is_settings};
 
+/// Short and masked. It is masked before the last cut, which could hide the shape of a credential.
+pub(crate) fn excerpt(text: &str) -> String {
+    head(&crate::risk::mask(&head(text.trim(), 4 << 10)), 300)
+}
+
 /// The first `limit` bytes or so, marked if there were more.
-fn head(text: &str, limit: usize) -> String {
+pub(crate) fn head(text: &str, limit: usize) -> String {
     let end = text.floor_char_boundary(limit);
     format!("{}{}", &text[..end], if end < text.len() { "…" } else { "" })
 }

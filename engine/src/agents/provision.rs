@@ -1,11 +1,11 @@
 //! Gives a machine what an agent needs: its program, hosts, hooks, logins and preferences.
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::Duration;
 
 use belay_wire::inside::{AGENTS, MAX_LOGIN, PROGRAM};
 use belay_wire::{Attachment, Task};
@@ -16,7 +16,7 @@ use ureq::http::Uri;
 use super::{Agent, MAX_SETTINGS, Profile, settings};
 use crate::copy::{header, through_pipe};
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::exec::{Exec, Streams, program_in_machine};
+use crate::exec::{Exec, program_in_machine};
 use crate::machine::{self, Logins};
 use crate::path::TreePath;
 use crate::risk::Risk;
@@ -107,23 +107,12 @@ impl Sandbox {
             package,
         ]);
         exec.user = Some("root".to_owned());
-        let mut output = self.engine.store.scratch_file()?;
-        let streams = || {
-            Ok::<_, io::Error>(Streams {
-                input: File::open("/dev/null")?.into(),
-                output: output.try_clone()?.into(),
-                errors: output.try_clone()?.into(),
-            })
-        };
-        let streams = streams().doing("capture npm's output")?;
-        if self.allowing("@npm", || self.exec(&exec, streams)?.wait(|| ()))?.exit_code == Some(0) {
+        let (finished, printed) = self.allowing("@npm", || self.capture(&exec, &[], Duration::MAX))?;
+        if finished.exit_code == Some(0) {
             return Ok(());
         }
-        let mut printed = Vec::new();
-        let _ = io::Seek::rewind(&mut output)
-            .and_then(|()| io::Read::read_to_end(&mut io::Read::take(output, 1 << 20), &mut printed));
-        let reason =
-            printed.lines().find(|line| line.contains_str("error")).unwrap_or_default().to_str_lossy();
+        self.engine.reporter.go_on()?;
+        let reason = printed.stderr.lines().find(|line| line.contains("error")).unwrap_or_default();
         Err(missing(&format!("`npm install --global {package}` failed: {reason}")))
     }
 

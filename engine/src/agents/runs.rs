@@ -1,19 +1,23 @@
 //! Runs: an agent's work on one prompt, up to its last message.
 
+use std::process::Stdio;
+
 use belay_tracing::TraceContext;
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Session, head};
+use super::{HookEvent, Session, excerpt, head};
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
+use crate::helper::Job;
 use crate::log::{self, Event, LogKind};
 use crate::names::SandboxName;
+use crate::review::Decision;
 use crate::risk::mask;
 use crate::sandbox::Sandbox;
-use crate::store::Time;
+use crate::store::{Json, Time};
 use crate::timeline::Command;
 
 const MAX_TEXT: usize = 16 << 10;
@@ -32,6 +36,10 @@ pub struct Run {
     pub ended_at: Option<Timestamp>,
     pub last_message: Option<String>,
     pub trace_id: Option<String>,
+    pub span_id: Option<String>,
+    pub decision: Option<Decision>,
+    pub decided_at: Option<Timestamp>,
+    pub decided_by: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -41,6 +49,9 @@ pub struct RunStep {
     pub command: Command,
     /// The end of what it printed, with credentials masked. `None` if its end was never reported.
     pub output: Option<String>,
+    /// The agent's own id for it.
+    #[serde(skip)]
+    pub(crate) call: String,
 }
 
 impl Engine {
@@ -65,9 +76,10 @@ impl Sandbox {
     /// Oldest first.
     pub fn steps(&self, run: &Run) -> Result<Vec<RunStep>> {
         self.engine.store.read(|db| {
-            let mut query = db.prepare("SELECT output FROM calls WHERE command = ?")?;
+            let mut query = db.prepare("SELECT output, key FROM calls WHERE command = ?")?;
             let step = |command: Command| {
-                Ok(RunStep { output: query.query_row([command.id], |row| row.get(0))?, command })
+                let (output, call) = query.query_row([command.id], |row| row.try_into())?;
+                Ok(RunStep { command, output, call })
             };
             self.commands_of_run(db, run.number)?.into_iter().map(step).collect()
         })
@@ -75,7 +87,8 @@ impl Sandbox {
 
     pub(crate) fn select_runs(&self, db: &Connection) -> Result<Vec<Run>> {
         let mut query = db.prepare_cached(
-            "SELECT number, actor, prompt, started_at, ended_at, last_message, trace_id FROM runs WHERE sandbox = ? ORDER BY number",
+            "SELECT number, actor, prompt, started_at, ended_at, last_message, trace_id, span_id, decision, decided_at, decided_by
+             FROM runs WHERE sandbox = ? ORDER BY number",
         )?;
         let read = |row: &Row| {
             Ok(Run {
@@ -88,6 +101,10 @@ impl Sandbox {
                 ended_at: row.get::<_, Option<Time>>(4)?.map(|time| time.0),
                 last_message: row.get(5)?,
                 trace_id: row.get(6)?,
+                span_id: row.get(7)?,
+                decision: row.get::<_, Option<Json<_>>>(8)?.map(|Json(decision)| decision),
+                decided_at: row.get::<_, Option<Time>>(9)?.map(|time| time.0),
+                decided_by: row.get(10)?,
             })
         };
         Ok(query.query_map([self.id], read)?.collect::<Result<_, _>>()?)
@@ -98,8 +115,9 @@ impl Sandbox {
 const CURRENT: &str = "(sandbox, number) = (SELECT sandbox, run FROM sessions WHERE id = ?1)";
 
 impl Session {
-    pub(super) fn begin_run(&self, prompt: &str, conversation: &str) -> Result<()> {
+    pub(super) fn begin_run(&self, prompt: &str, event: &HookEvent) -> Result<()> {
         let (sandbox, actor, prompt) = (&self.sandbox, &self.sandbox.engine.host.actor, kept(prompt));
+        let mut closed = None;
         self.write(|db| {
             let sql = format!(
                 "SELECT 1 FROM runs WHERE {CURRENT} AND prompt = ?2 AND ended_at IS NULL
@@ -109,78 +127,115 @@ impl Session {
             if db.prepare(&sql)?.exists((self.id, &prompt))? {
                 return Ok(());
             }
-            self.close_run(db)?;
+            closed = self.close_run(db)?;
             let sql = "SELECT coalesce(max(number), 0) + 1 FROM runs WHERE sandbox = ?";
             let number: u64 = db.query_row(sql, [sandbox.id], |row| row.get(0))?;
-            let trace = TraceContext::of(&sandbox.engine.continuing(tracing::info_span!(
+            let span = tracing::info_span!(
                 "run",
                 otel.name = format!("invoke_agent {actor}"),
                 belay.sandbox = %sandbox.name,
                 belay.run = sandbox.name.run(number),
+                belay.prompt = excerpt(&prompt),
+                belay.provisional = true,
                 gen_ai.operation.name = "invoke_agent",
                 gen_ai.agent.name = actor,
-                gen_ai.conversation.id = conversation,
-            )));
-            let (trace_id, span_id) = trace.map(|trace| (trace.trace_id(), trace.span_id())).unzip();
+                gen_ai.conversation.id = event.session,
+            );
+            let outer = sandbox.engine.host.trace_parent.as_ref();
+            outer.map_or(Ok(()), |outer| super::trace::place_run(db, outer, &span))?;
+            let (trace_id, span_id) = TraceContext::of(&span).map(|trace| (trace.trace_id(), trace.span_id())).unzip();
+            // A guest must not have the host read a file.
+            let transcript = event.transcript.as_ref().filter(|_| !self.is_inside);
             db.execute(
-                "INSERT INTO runs (sandbox, number, session, actor, prompt, started_at, trace_id, span_id) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-                params![sandbox.id, number, self.id, actor, prompt, Time::now(), trace_id, span_id],
+                "INSERT INTO runs (sandbox, number, session, actor, prompt, started_at, trace_id, span_id, outer_trace_id, transcript)
+                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                params![sandbox.id, number, self.id, actor, prompt, Time::now(), trace_id, span_id, outer.map(TraceContext::trace_id), transcript],
             )?;
             db.execute("UPDATE sessions SET run = ? WHERE id = ?", (number, self.id))?;
             let event = Event::new(LogKind::Prompt, actor, json!({"run": sandbox.name.run(number), "text": prompt}));
             log::append(db, sandbox.id, Event { trace_id, ..event })
-        })
+        })?;
+        self.wind_up(closed);
+        Ok(())
     }
 
     pub(super) fn end_run(&self, message: Option<&str>) -> Result<()> {
         let (sandbox, message) = (&self.sandbox, message.map(kept));
-        self.write(|db| {
+        let ended = self.write(|db| {
             self.stop_waiting(db)?;
             let sql = format!(
-                "UPDATE runs SET ended_at = ?2, last_message = coalesce(?3, last_message)
-                 WHERE {CURRENT} AND (ended_at IS NULL OR ?3 IS NOT NULL AND last_message IS NOT ?3) RETURNING number, trace_id"
+                "UPDATE runs SET ended_at = ?2, last_message = coalesce(?3, last_message), review = NULL
+                 WHERE {CURRENT} AND (ended_at IS NULL OR ?3 IS NOT NULL AND last_message IS NOT ?3) {}",
+                Ended::RETURNING
             );
-            let ended = db.query_row(&sql, (self.id, Time::now(), &message), |row| row.try_into()).optional()?;
-            ended.map_or(Ok(()), |(number, trace_id)| {
-                let details = json!({"run": sandbox.name.run(number), "text": message});
-                log::append(db, sandbox.id, Event { trace_id, ..Event::new(LogKind::Message, &sandbox.engine.host.actor, details) })
-            })
+            let ended = db.query_row(&sql, (self.id, Time::now(), &message), Ended::read).optional()?;
+            if let Some(Ended { number, trace }) = &ended {
+                let details = json!({"run": sandbox.name.run(*number), "text": message});
+                let event = Event::new(LogKind::Message, &sandbox.engine.host.actor, details);
+                log::append(
+                    db,
+                    sandbox.id,
+                    Event { trace_id: trace.as_ref().map(TraceContext::trace_id), ..event },
+                )?;
+            }
+            Ok(ended)
         })?;
-        self.run_trace()?
-            .into_iter()
-            .for_each(|run| run.adopt(&tracing::info_span!("stop", belay.prolongs = true)));
+        self.wind_up(ended);
         Ok(())
     }
 
     /// The agent has ended.
     pub(super) fn leave(&self) -> Result<()> {
-        self.write(|db| self.close_run(db))
+        self.write(|db| self.close_run(db)).map(|closed| self.wind_up(closed))
+    }
+
+    /// Ends its span, and has it reviewed. Should that fail, whoever asks for its findings does it.
+    fn wind_up(&self, ended: Option<Ended>) {
+        let Some(Ended { number, trace }) = ended else { return };
+        let stop = || tracing::info_span!("stop", belay.prolongs = true, belay.sandbox = %self.sandbox.name);
+        trace.into_iter().for_each(|run| run.adopt(&stop()));
+        let _ = self.sandbox.engine.spawn_helper(&Job::Review(self.sandbox.id, number), Stdio::null());
     }
 
     /// An agent that is sent back to work, or is rewound, has not had its last word.
     pub(super) fn reopen_run(&self, db: &Connection) -> Result<()> {
         Ok(db
             .execute(
-                &format!("UPDATE runs SET ended_at = NULL WHERE {CURRENT} AND ended_at IS NOT NULL"),
+                &format!(
+                    "UPDATE runs SET ended_at = NULL, review = NULL WHERE {CURRENT} AND ended_at IS NOT NULL"
+                ),
                 [self.id],
             )
             .map(drop)?)
     }
 
     pub(super) fn run_trace(&self) -> Result<Option<TraceContext>> {
-        let sql = format!("SELECT trace_id, span_id FROM runs WHERE {CURRENT} AND trace_id IS NOT NULL");
-        let ids: Option<(String, String)> = self
-            .sandbox
-            .engine
-            .store
-            .read(|db| Ok(db.query_row(&sql, [self.id], |row| row.try_into()).optional()?))?;
-        Ok(ids.and_then(|(trace, span)| TraceContext::with_ids(&trace, &span)))
+        let sql = format!("SELECT trace_id, span_id FROM runs WHERE {CURRENT}");
+        self.sandbox.engine.store.read(|db| {
+            Ok(db.query_row(&sql, [self.id], |row| super::trace::read(row, 0)).optional()?.flatten())
+        })
     }
 
-    fn close_run(&self, db: &Connection) -> Result<()> {
+    fn close_run(&self, db: &Connection) -> Result<Option<Ended>> {
         self.stop_waiting(db)?;
-        let sql = format!("UPDATE runs SET ended_at = ?2 WHERE {CURRENT} AND ended_at IS NULL");
-        Ok(db.execute(&sql, (self.id, Time::now())).map(drop)?)
+        let sql = format!(
+            "UPDATE runs SET ended_at = ?2 WHERE {CURRENT} AND ended_at IS NULL {}",
+            Ended::RETURNING
+        );
+        Ok(db.query_row(&sql, (self.id, Time::now()), Ended::read).optional()?)
+    }
+}
+
+struct Ended {
+    number: u64,
+    trace: Option<TraceContext>,
+}
+
+impl Ended {
+    const RETURNING: &str = "RETURNING number, trace_id, span_id";
+
+    fn read(row: &Row) -> rusqlite::Result<Self> {
+        Ok(Self { number: row.get(0)?, trace: super::trace::read(row, 1)? })
     }
 }
 

@@ -6,7 +6,7 @@ use rusqlite::{Connection, OptionalExtension};
 use serde_json::json;
 use tracing::field::Empty;
 
-use super::{head, notice};
+use super::{excerpt, head, notice};
 use crate::error::Result;
 use crate::log::{self, Event, LogKind};
 use crate::risk::{Risk, mask};
@@ -74,11 +74,13 @@ impl Session {
     }
 
     /// For a command, under the current run's.
-    pub(crate) fn span(&self, name: &str) -> Result<tracing::Span> {
+    pub(crate) fn span(&self, name: &str, line: &str) -> Result<tracing::Span> {
         let span = tracing::info_span!(
             "call",
             otel.name = name,
             belay.sandbox = %self.sandbox.name,
+            belay.command = excerpt(line),
+            belay.provisional = true,
             gen_ai.operation.name = Empty,
             gen_ai.tool.name = Empty,
             gen_ai.tool.call.id = Empty,

@@ -83,11 +83,7 @@ impl Engine {
     }
 
     fn records<'a>(&self, file: &'a File) -> Result<Decoder<'a>> {
-        Decoder::new(file, self.store.limits().max_bytes.min(self.room()?))
-    }
-
-    fn room(&self) -> Result<u64> {
-        Ok(self.store.free_bytes()?.saturating_sub(self.store.limits().min_free_bytes))
+        Decoder::new(file, self.store.limits().max_bytes.min(self.store.room()?))
     }
 }
 
@@ -169,7 +165,7 @@ impl Import<'_> {
             let (snapshots, sizes): (Vec<_>, Vec<u64>) = sound.collect::<Result<_>>()?;
             *state = state.with_snapshots(&snapshots);
             let bytes = sizes.into_iter().fold(0, u64::saturating_add);
-            if *number == self.header.head && bytes > self.engine.room()? {
+            if *number == self.header.head && bytes > self.engine.store.room()? {
                 let message =
                     format!("its files take {}, and the store's disk has no room for that", ByteSize(bytes));
                 return Err(

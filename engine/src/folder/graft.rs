@@ -32,12 +32,13 @@ pub(crate) fn graft(
         let old: Snapshot = store.get_value(then.snapshot(folder.slot)?)?;
         let mut new: Snapshot = store.get_value(snapshots[folder.slot])?;
         let grafter = Grafter { store, sink: &writer, folder: &folder };
-        new.root = grafter.entry(
+        let root = grafter.entry(
             &TreePath::default(),
-            &old.root,
+            Some(&old.root),
             Some(&new.root),
             &own.iter().collect::<Vec<_>>(),
         )?;
+        new.root = root.unwrap_or(new.root);
         new.left_out
             .extend(old.left_out.into_iter().filter(|(path, _)| own.iter().any(|top| path.starts_with(top))));
         snapshots[folder.slot] = writer.put_node(&encode(&Snapshot { exists: true, ..new }))?;
@@ -62,10 +63,10 @@ impl Grafter<'_> {
     fn entry(
         &self,
         here: &TreePath,
-        source: &Entry,
+        source: Option<&Entry>,
         live: Option<&Entry>,
         paths: &[&TreePath],
-    ) -> Result<Entry> {
+    ) -> Result<Option<Entry>> {
         let shown = self.folder.place.below(here);
         let refuse = |why: String, hint: &str| {
             Err(Error::new(ErrorKind::UnknownPath, format!("{shown} {why}")).with_hint(hint))
@@ -77,7 +78,7 @@ impl Grafter<'_> {
             );
         }
         if paths.contains(&here) {
-            return Ok(source.clone());
+            return Ok(source.cloned());
         }
         if live.is_some_and(|live| !live.is_dir()) {
             return refuse("is not a directory now".to_owned(), "move it away, or restore it as a whole");
@@ -86,16 +87,19 @@ impl Grafter<'_> {
             let children = directory.map_or(Ok(Vec::new()), |directory| directory.children(self.store))?;
             Ok(children.into_iter().map(|child| (child.name.clone(), child)).collect())
         };
-        let (old, mut new) = (by_name(Some(source))?, by_name(live)?);
-        for (name, child) in &old {
-            let path = here.join(name);
-            let below: Vec<&TreePath> =
-                paths.iter().copied().filter(|wanted| wanted.starts_with(&path)).collect();
-            if !below.is_empty() {
-                new.insert(name.clone(), self.entry(&path, child, new.get(name), &below)?);
-            }
+        let (old, mut new) = (by_name(source)?, by_name(live)?);
+        let mut below: BTreeMap<BString, Vec<&TreePath>> = BTreeMap::new();
+        for &path in paths {
+            let name = path.parts().nth(here.parts().count()).unwrap_or_default();
+            below.entry(name.into()).or_default().push(path);
         }
-        let body = Body::directory(&new.into_values().collect::<Vec<_>>(), self.sink)?;
-        Ok(Entry { body, ..live.unwrap_or(source).clone() })
+        for (name, paths) in below {
+            let child = self.entry(&here.join(&name), old.get(&name), new.remove(&name).as_ref(), &paths)?;
+            new.extend(child.map(|child| (name, child)));
+        }
+        let children: Vec<Entry> = new.into_values().collect();
+        live.or(source)
+            .map(|own| Ok(Entry { body: Body::directory(&children, self.sink)?, ..own.clone() }))
+            .transpose()
     }
 }

@@ -46,6 +46,8 @@ pub enum LogKind {
     Retention,
     /// The entries before it came from an archive.
     Import,
+    /// A run was accepted or rejected.
+    Decision,
 }
 
 /// The fields are in alphabetical order, so that its JSON is canonical. That JSON, without `hash`, is what is hashed.

@@ -80,7 +80,13 @@ impl Defaults {
         attachment: Attachment,
     ) -> Program {
         let Account { user, name, home } = account.unwrap_or(&self.account);
-        let basic = [("PATH", SEARCH_PATH), ("LANG", "C.UTF-8"), ("HOME", home), ("USER", name)];
+        let basic = [
+            ("PATH", SEARCH_PATH),
+            ("LANG", "C.UTF-8"),
+            ("HOME", home),
+            ("USER", name),
+            super::network::OTLP_VARIABLE,
+        ];
         let env = basic.into_iter().chain(self.env.iter().map(|(name, value)| (&**name, &**value)));
         let bytes = |text: &str| text.as_bytes().to_vec().into();
         Program {

@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 
 use super::driver::{Accelerator, DriverKind};
 use super::network::Wanted;
-use super::{Hardware, MachineSpec, Mount, MountSpec, Publish, control, image};
+use super::{Hardware, Loan, MachineSpec, Mount, MountSpec, Publish, control, image};
 use crate::engine::{Engine, traced};
 use crate::error::{Error, Result};
 use crate::folder::FolderOptions;
@@ -90,6 +90,15 @@ impl Engine {
 
     /// Creates a machine and starts it, getting its image first if that is not in the store.
     pub fn create_machine(&self, name: &SandboxName, options: &MachineOptions) -> Result<Sandbox> {
+        self.create_lent(name, options, None)
+    }
+
+    pub(super) fn create_lent(
+        &self,
+        name: &SandboxName,
+        options: &MachineOptions,
+        loan: Option<Loan>,
+    ) -> Result<Sandbox> {
         // All that can be wrong with the request is found before anything slow begins.
         self.store.read(|db| check_name_is_free(db, name))?;
         let accelerator = self.accelerator_for(options)?;
@@ -114,6 +123,7 @@ impl Engine {
             policy: Default::default(),
             published: options.publish.clone(),
             copies: None,
+            loan,
         };
         for wanted in wanted {
             let rules = wanted.rules(self, &spec, true)?;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::{ChildStdin, Stdio};
 use std::sync::Arc;
 
-use belay_tracing::Recorder;
+use belay_tracing::{Recorder, TraceContext};
 use belay_wire::inside::{Answer, MAX_REQUESTS, Request, RequestId, Restored};
 use belay_wire::{ToGuest, frame};
 use parking_lot::Mutex;
@@ -84,6 +84,9 @@ pub(crate) fn answer(
     recorder: &Recorder,
     serve: impl FnOnce(Inside) -> Answer,
 ) -> Result<()> {
+    let [parent, state] = &request.trace;
+    let parent = parent.as_ref().and_then(|parent| TraceContext::parse(parent, state.as_deref()));
+    let engine = engine.with_host(|host| host.trace_parent = parent);
     let answer = serve(Inside {
         sandbox: engine.with_reporter(Arc::new(WhileWanted)).sandbox_by_id(sandbox)?,
         arguments: request.arguments,

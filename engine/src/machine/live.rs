@@ -74,6 +74,9 @@ impl Live {
             None => {
                 let saved = self.sandbox.head_number()?;
                 let cause = match self.sandbox.checkpoint_at(saved)?.cause {
+                    _ if self.spec.loan.as_ref().is_some_and(|loan| loan.freezes_agents) => {
+                        RestoreCause::Check
+                    }
                     Cause::Stop => RestoreCause::Start,
                     Cause::Create => RestoreCause::Fork,
                     _ => RestoreCause::Recovery,

@@ -28,6 +28,7 @@ mod qemu;
 mod replace;
 mod stream;
 mod supervisor;
+mod throwaway;
 mod tools;
 mod vm;
 
@@ -45,19 +46,20 @@ pub(crate) use inside::answer;
 pub(crate) use logins::Logins;
 pub use mount::Mount;
 pub(crate) use mount::{MachineTree, MountSpec};
+pub(crate) use network::Policy;
 pub use network::{Contact, Proxies, Publish, Rule};
 pub(crate) use protocol::Launch;
 pub(crate) use replace::replace;
 use serde::{Deserialize, Serialize};
 pub(crate) use stream::{Stream, StreamInput};
 pub(crate) use supervisor::supervise;
+pub(crate) use throwaway::{Loan, Throwaway};
 pub use tools::{Readiness, Requirement};
 
 use self::driver::Accelerator;
 pub use self::driver::DriverKind;
 use self::image::Template;
 use self::mount::MountState;
-use self::network::Policy;
 use crate::error::Result;
 use crate::store::{Blocks, Hash, Live, Store};
 
@@ -79,9 +81,14 @@ pub(crate) struct MachineSpec {
     pub(crate) published: Vec<Publish>,
     /// For a fork or an import: the name of the directory in the store that has its copies of the mounts.
     pub(crate) copies: Option<String>,
+    pub(crate) loan: Option<Loan>,
 }
 
 impl MachineSpec {
+    pub(crate) fn policy_in_force(&self) -> &Policy {
+        self.loan.as_ref().map_or(&self.policy, |loan| &loan.policy)
+    }
+
     /// The user and group that its programs run as.
     pub(crate) fn owner(&self) -> (u32, u32) {
         let user = &self.image.defaults.account.user;

@@ -23,7 +23,7 @@ impl MachineSpec {
 
     /// Takes from an imported machine all that joins it to the world. Its mounts are yet to be given new roots.
     pub(crate) fn confine(&mut self) -> Result<()> {
-        (self.policy, self.published, self.copies) = Default::default();
+        (self.policy, self.published, self.copies, self.loan) = Default::default();
         let asked = MachineOptions {
             memory_bytes: self.hardware.memory_bytes,
             disk_bytes: self.hardware.disk_bytes,

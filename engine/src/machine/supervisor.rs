@@ -1,6 +1,7 @@
 //! The process that keeps one machine running, and serves requests for it one at a time.
 
 use std::os::unix::net::UnixStream;
+use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
@@ -15,6 +16,7 @@ use super::protocol::{ALIVE_LOCK, Answer, Envelope, Launch, Reply, Request};
 use super::stream;
 use crate::engine::Engine;
 use crate::error::{Context, Result};
+use crate::helper::Job;
 use crate::lock::{Access, Lock};
 use crate::report::Silent;
 use crate::sandbox::Sandbox;
@@ -45,7 +47,9 @@ pub(crate) fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) ->
     let (mut live, reply) = start(&sandbox, launch, sender)
         .inspect_err(|error| answer(&mut std::io::stdout(), &Err(error.clone())))?;
     let disk = Arc::clone(&live.vm.disk);
-    crate::watch::beside_machine(&sandbox, move || disk.unsaved_writes());
+    if sandbox.loan().is_none() {
+        crate::watch::beside_machine(&sandbox, move || disk.unsaved_writes());
+    }
     answer(&mut std::io::stdout(), &Ok(reply));
 
     let mut relays: Vec<JoinHandle<()>> = Vec::new();
@@ -90,6 +94,9 @@ pub(crate) fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) ->
                 );
             }
             Ok(Event::MachineEnded) => eprintln!("{}", live.vm.failure("the machine ended")),
+            Err(RecvTimeoutError::Timeout) if sandbox.is_abandoned() => {
+                engine.spawn_helper(&Job::RemoveAbandoned, Stdio::null())?;
+            }
             Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => {}
         }
     }

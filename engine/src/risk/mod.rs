@@ -11,7 +11,7 @@ mod tests;
 
 use std::path::{Component, Path, PathBuf};
 
-pub(crate) use secrets::mask;
+pub(crate) use secrets::{mask, mask_lines, mask_named};
 use serde::{Deserialize, Serialize};
 
 /// Both parts are ordered, and a line has the worst of its programs'.
@@ -46,6 +46,26 @@ pub(crate) enum Reach {
 pub(crate) struct Place<'a> {
     pub(crate) root: &'a Path,
     pub(crate) directory: &'a Path,
+}
+
+/// What a line is made of.
+#[derive(Debug, Default)]
+pub(crate) struct Outline {
+    /// The words of each program. One that another runs, as with `sudo`, follows that one.
+    pub(crate) programs: Vec<Vec<String>>,
+    /// The paths that it changes, as they are written.
+    pub(crate) touched: Vec<String>,
+    pub(crate) has_pipe: bool,
+    /// It goes on after a failure, as with `;` or `||`.
+    pub(crate) ignores_status: bool,
+    pub(crate) is_read_only: bool,
+}
+
+impl Outline {
+    pub(crate) fn of(line: &str) -> Self {
+        let mut walk = shell::Walk::new(Place { root: Path::new("/"), directory: Path::new("/") });
+        Self { is_read_only: walk.line(line).effect == Effect::ReadOnly, ..walk.outline }
+    }
 }
 
 impl Risk {

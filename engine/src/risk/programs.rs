@@ -84,6 +84,7 @@ impl Walk<'_> {
     /// `input` is what the line shows of its standard input.
     pub(super) fn program(&mut self, words: &[String], input: &str) {
         let Some((name, arguments)) = words.split_first() else { return };
+        self.outline.programs.push(words.to_vec());
         // A script in the project is not the system's program of that name.
         let (directory, name) =
             name.rsplit_once('/').map_or((None, &**name), |(directory, name)| (Some(directory), name));

@@ -11,6 +11,8 @@ const NAME: &str = r"[\w.-]*(?:token|secret|passw(?:or)?d|passphrase|_pass|_pwd|
 const VALUE: &str = r#"(?:'\\''[^']*'\\''|\\?"[^"$\s][^"]*"|'[^'\s][^']*'|[^\s"'$;&|<>=-][^\s"';&|]*)"#;
 const BARE: &str = r#"[^\s"'$][^\s"']*"#;
 const NAMED: &str = "token secret pass _pwd key credential identified";
+const SECRET_FILES: &str =
+    ".netrc .pgpass .npmrc .pypirc .git-credentials credentials .credentials.json auth.json";
 
 /// The secret is what lies between the first group and the second, if there is one.
 struct Pattern {
@@ -52,4 +54,45 @@ pub(crate) fn mask(text: &str) -> String {
     let lower = text.to_ascii_lowercase();
     let cued = PATTERNS.iter().filter(|pattern| pattern.cues.split(' ').any(|cue| lower.contains(cue)));
     cued.fold(text.to_owned(), |text, pattern| pattern.regex.replace_all(&text, replace).into_owned())
+}
+
+/// For a value whose name may say that it is a credential.
+pub(crate) fn mask_named(name: &str, value: &str) -> String {
+    let name = name.to_ascii_lowercase();
+    let is_secret = name.ends_with("authorization")
+        || name.ends_with("cookie")
+        || mask(&format!("{name}=value")).ends_with(MASK);
+    if is_secret { MASK.to_owned() } else { mask(value) }
+}
+
+/// Gives each line of a file by its number, masked. In a file that is for credentials, every value is one.
+pub(crate) fn mask_lines<'a>(
+    file_name: &[u8],
+    lines: impl Iterator<Item = &'a str>,
+) -> impl Fn(usize) -> String {
+    let name = String::from_utf8_lossy(file_name);
+    let is_example = [".example", ".sample", ".template"].iter().any(|ending| name.ends_with(ending));
+    let is_secret = !is_example
+        && (name.starts_with(".env")
+            || name.ends_with(".env")
+            || SECRET_FILES.split(' ').any(|own| own == name));
+    let mut is_in_key = false;
+    let mark = |line: &'a str| {
+        is_in_key &= !line.contains("-----END");
+        let was_in_key = is_in_key;
+        is_in_key |=
+            line.contains("-----BEGIN") && line.contains("PRIVATE KEY") && !line.contains("-----END");
+        (line, was_in_key)
+    };
+    let marked: Vec<(&str, bool)> = lines.map(mark).collect();
+    move |number| match marked[number] {
+        (_, true) => MASK.to_owned(),
+        (line, _) if !is_secret || line.trim().is_empty() || line.starts_with(['#', '[']) => mask(line),
+        (line, _) => format!(
+            "{}{MASK}",
+            line.split_once('=')
+                .filter(|(name, _)| name.len() < 64)
+                .map_or("", |(name, _)| &line[..=name.len()])
+        ),
+    }
 }

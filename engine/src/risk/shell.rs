@@ -9,7 +9,7 @@ use brush_parser::ast::{
 use brush_parser::word::{self, WordPiece, WordPieceWithSource};
 use brush_parser::{Parser, ParserOptions};
 
-use super::{Effect, Place, Reach, Risk};
+use super::{Effect, Outline, Place, Reach, Risk};
 
 /// The parser recurses and backtracks, so beyond these a line is only cut into words.
 const MAX_BYTES: usize = 32 << 10;
@@ -26,11 +26,18 @@ pub(super) struct Walk<'a> {
     directory: PathBuf,
     depth: usize,
     risk: Risk,
+    pub(super) outline: Outline,
 }
 
 impl<'a> Walk<'a> {
     pub(super) fn new(place: Place<'a>) -> Self {
-        Self { place, directory: place.directory.to_owned(), depth: 0, risk: Risk::NONE }
+        Self {
+            place,
+            directory: place.directory.to_owned(),
+            depth: 0,
+            risk: Risk::NONE,
+            outline: Outline::default(),
+        }
     }
 
     /// Returns the risk of all that has been walked.
@@ -39,7 +46,10 @@ impl<'a> Walk<'a> {
         let parse = || Parser::new(line.as_bytes(), &ParserOptions::default()).parse_program().ok();
         match is_tame(line).then(parse).flatten() {
             _ if self.depth > MAX_DEPTH => self.note(Effect::Unknown, Reach::Files),
-            Some(program) => program.complete_commands.iter().for_each(|list| self.list(list)),
+            Some(program) => {
+                self.outline.ignores_status |= program.complete_commands.len() > 1;
+                program.complete_commands.iter().for_each(|list| self.list(list));
+            }
             None => {
                 self.note(Effect::Unknown, Reach::Files);
                 for part in line.split([';', '|', '&', '\n', '(', ')', '`', '{', '}']) {
@@ -60,6 +70,7 @@ impl<'a> Walk<'a> {
     pub(super) fn touch(&mut self, effect: Effect, path: &str) {
         if !HARMLESS_TARGETS.iter().any(|target| path.starts_with(target)) {
             self.note(effect, self.place.reach(&self.place.follow(&self.directory, path)));
+            self.outline.touched.push(path.to_owned());
         }
     }
 
@@ -79,7 +90,12 @@ impl<'a> Walk<'a> {
     }
 
     fn list(&mut self, list: &CompoundList) {
+        let has_fallback = |item: &ast::CompoundListItem| {
+            item.0.additional.iter().any(|next| matches!(next, ast::AndOr::Or(_)))
+        };
+        self.outline.ignores_status |= list.0.len() > 1 || list.0.iter().any(has_fallback);
         for (_, pipeline) in list.0.iter().flat_map(|item| item.0.iter()) {
+            self.outline.has_pipe |= pipeline.seq.len() > 1;
             // What one prints is often in its own words, as with `echo`.
             pipeline.seq.iter().fold(String::new(), |piped, command| self.command(command, piped));
         }

@@ -160,6 +160,11 @@ impl Store {
         self.read(|db| Ok(db.query_row("SELECT coalesce(sum(bytes), 0) FROM packs", [], |row| row.get(0))?))
     }
 
+    /// What may be written before the disk is down to its floor.
+    pub(crate) fn room(&self) -> Result<u64> {
+        Ok(self.free_bytes()?.saturating_sub(self.limits().min_free_bytes))
+    }
+
     pub(crate) fn free_bytes(&self) -> Result<u64> {
         let disk = rustix::fs::statvfs(&self.directory).map_err(at(&self.directory))?;
         Ok(disk.f_bavail.saturating_mul(disk.f_frsize))

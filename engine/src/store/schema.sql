@@ -101,6 +101,15 @@ CREATE TABLE runs (
     last_message TEXT,
     trace_id TEXT,
     span_id TEXT,
+    -- The trace that its agent was started in.
+    outer_trace_id TEXT,
+    -- The path of the agent's own record, if that is on the host.
+    transcript TEXT,
+    -- What the review found. Null until it has ended and been looked at.
+    review TEXT,
+    decision TEXT,
+    decided_at INTEGER,
+    decided_by TEXT,
     PRIMARY KEY (sandbox, number)
 );
 

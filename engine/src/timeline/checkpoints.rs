@@ -225,6 +225,11 @@ impl Sandbox {
         self.save(&Draft { label, ..Draft::new(Cause::Manual, &self.engine.host.actor) })
     }
 
+    /// Like an automatic checkpoint: head serves if nothing has changed, and a stopped machine stays so.
+    pub fn save_changes(&self) -> Result<Checkpoint> {
+        self.save_as_it_is(&Draft::new(Cause::Command, &self.engine.host.actor))
+    }
+
     pub(crate) fn save(&self, draft: &Draft) -> Result<Checkpoint> {
         let number = match &*self.spec {
             Spec::Folder(_) => folder::checkpoint(self, draft),

@@ -44,6 +44,9 @@ pub struct Command {
     pub unanswered: bool,
     #[serde(skip)]
     pub(crate) session: Option<SessionId>,
+    /// The trace that its run's agent was started in.
+    #[serde(skip)]
+    pub(crate) outer_trace_id: Option<String>,
     #[serde(skip)]
     effect: Effect,
 }
@@ -51,6 +54,14 @@ pub struct Command {
 impl Command {
     pub(crate) fn is_read_only(&self) -> bool {
         self.effect == Effect::ReadOnly
+    }
+
+    /// A command hands its trace to what it starts.
+    pub(crate) fn is_part_of(&self, whole: &Self) -> bool {
+        whole.session.is_none()
+            && whole.trace_id.is_some()
+            && (self.trace_id == whole.trace_id || self.outer_trace_id == whole.trace_id)
+            && whole.ended_at.map_or(whole.running, |end| self.started_at < end)
     }
 
     pub(crate) fn trace(&self) -> Option<TraceContext> {
@@ -158,7 +169,8 @@ impl Sandbox {
     fn query_commands(&self, db: &Connection, condition: &str, value: u64) -> Result<Vec<Command>> {
         let mut query = db.prepare_cached(&format!(
             "SELECT id, actor, line, started_at, ended_at, exit_code, before, is_saved, after, trace_id, span_id, waiter_pid, risk, session, run,
-                    session IS NOT NULL AND (SELECT output IS NULL FROM calls WHERE command = id)
+                    session IS NOT NULL AND (SELECT output IS NULL FROM calls WHERE command = id),
+                    (SELECT outer_trace_id FROM runs WHERE (runs.sandbox, number) = (commands.sandbox, commands.run))
              FROM commands WHERE sandbox = ?1 AND {condition}"
         ))?;
         let saved = if self.folder().is_some() { Reach::Files } else { Reach::System };
@@ -184,6 +196,7 @@ impl Sandbox {
                 session: row.get(13)?,
                 run: row.get(14)?,
                 unanswered: !running && row.get(15)?,
+                outer_trace_id: row.get(16)?,
                 effect,
             })
         };

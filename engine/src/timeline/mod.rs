@@ -20,7 +20,7 @@ pub use moves::{Moved, Rewind, RewindOptions};
 pub use preview::Preview;
 pub use prune::Pruning;
 pub(crate) use recovery::Journal;
-pub use reference::Moment;
+pub use reference::{Moment, parse_time};
 pub use retention::Retention;
 pub use undo::Undo;
 
@@ -36,6 +36,43 @@ pub struct Timeline {
     pub commands: Vec<Command>,
     pub rewinds: Vec<Rewind>,
     pub runs: Vec<Run>,
+}
+
+impl Timeline {
+    pub(crate) fn checkpoint(&self, number: u64) -> Option<&Checkpoint> {
+        let index = self.checkpoints.binary_search_by_key(&number, |checkpoint| checkpoint.id.number());
+        Some(&self.checkpoints[index.ok()?])
+    }
+
+    /// That checkpoint, its parent, and so on.
+    pub(crate) fn ancestry(&self, number: u64) -> impl Iterator<Item = u64> {
+        std::iter::successors(Some(number), |&number| {
+            Some(self.checkpoint(number)?.parent.as_ref()?.number())
+        })
+    }
+
+    /// The commands whose changes first show in one of these checkpoints. One that only started the others is left out.
+    pub(crate) fn commands_into(&self, numbers: &[u64]) -> Vec<&Command> {
+        let is_into = |command: &&Command| {
+            numbers.iter().filter_map(|&number| self.checkpoint(number)).any(|checkpoint| {
+                let number = checkpoint.id.number();
+                match command.after {
+                    Some(after) => {
+                        command.before < number
+                            && number <= after
+                            && self.ancestry(after).any(|own| own == number)
+                    }
+                    None => {
+                        checkpoint.parent.as_ref().is_some_and(|parent| parent.number() == command.before)
+                    }
+                }
+            })
+        };
+        let has_parts = |whole: &Command| {
+            self.commands.iter().any(|part| part.session.is_some() && part.is_part_of(whole))
+        };
+        self.commands.iter().filter(is_into).filter(|command| !has_parts(command)).collect()
+    }
 }
 
 impl Sandbox {

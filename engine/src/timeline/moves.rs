@@ -197,7 +197,7 @@ impl Sandbox {
         };
         let has_memory = matches!(self.state(target)?, State::Machine(state) if state.has_memory());
         let resumed = has_memory && !options.boot && !matches!(way, Way::Restore { .. });
-        let span = self.engine.continuing(tracing::info_span!(
+        let span = self.join_trace(tracing::info_span!(
             "rewind",
             otel.name = verb,
             belay.sandbox = %self.name,

@@ -4,7 +4,6 @@ use std::collections::{HashMap, HashSet};
 
 use jiff::{SignedDuration, Timestamp};
 use rusqlite::Connection;
-use serde::Serialize;
 use serde_json::json;
 
 use super::retention::Fate;
@@ -23,10 +22,9 @@ const CROWDED: u64 = 9;
 const ROOMY: u64 = 8;
 
 /// What retention would remove from one sandbox.
-#[derive(Clone, Serialize)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct Pruning {
-    #[serde(skip)]
     pub sandbox: Sandbox,
     /// Oldest first.
     pub removed: Vec<Checkpoint>,

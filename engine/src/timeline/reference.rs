@@ -105,7 +105,7 @@ fn parse_number(text: &str) -> Option<u64> {
         .map(|number| number as u64)
 }
 
-fn parse_time(text: &str, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
+pub fn parse_time(text: &str, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
     let text = text.trim();
     let local = |time: civil::DateTime| zone.to_timestamp(time).ok();
     if text.ends_with("ago") {

@@ -20,7 +20,16 @@ impl Sandbox {
 
     /// Saves the live state, then makes each of `paths` as checkpoint `from` has it. [`redo`](Self::redo) takes that back.
     pub fn restore(&self, paths: &[TreePath], from: u64, options: &RewindOptions) -> Result<Moved> {
-        let paths = self.real_paths(paths, from)?;
+        self.restore_exactly(self.real_paths(paths, from)?, from, options)
+    }
+
+    /// The paths lead through no link. One that `from` lacks is removed.
+    pub(crate) fn restore_exactly(
+        &self,
+        paths: Vec<TreePath>,
+        from: u64,
+        options: &RewindOptions,
+    ) -> Result<Moved> {
         self.complete_rewind()?;
         self.travel(from, Way::Restore { paths, from }, &[], options)
     }

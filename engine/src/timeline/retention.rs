@@ -30,7 +30,7 @@ pub struct Retention {
     pub last: u32,
     /// For guards, and the checkpoints around destructive commands.
     pub guard_days: u32,
-    /// For the steps of agents' runs.
+    /// For the steps of runs that are neither accepted nor rejected.
     pub run_days: u32,
 }
 
@@ -60,18 +60,20 @@ impl Retention {
         };
         let (hourly, daily) = (last_of(HOUR), last_of(DAY));
         // An undo needs both ends of a command.
-        let around = |is_wanted: fn(&Command) -> bool| {
-            let commands = timeline.commands.iter().filter(move |command| is_wanted(command));
-            commands.flat_map(|command| command.after.into_iter().chain([command.before]))
+        let around = |is_wanted: &dyn Fn(&Command) -> bool| -> HashSet<u64> {
+            let commands = timeline.commands.iter().filter(|command| is_wanted(command));
+            commands.flat_map(|command| command.after.into_iter().chain([command.before])).collect()
         };
         // Where nothing had changed, an older checkpoint served as the guard.
         let guards: HashSet<u64> = timeline
             .rewinds
             .iter()
             .map(|rewind| rewind.saved)
-            .chain(around(|command| command.destructive))
+            .chain(around(&|command| command.destructive))
             .collect();
-        let steps: HashSet<u64> = around(|command| command.run.is_some()).collect();
+        let undecided: HashSet<u64> =
+            timeline.runs.iter().filter(|run| run.decision.is_none()).map(|run| run.number).collect();
+        let steps = around(&|command| command.run.is_some_and(|run| undecided.contains(&run)));
         let relied_on = relied_on(timeline);
 
         let judge = |(index, checkpoint): (usize, &Checkpoint)| {

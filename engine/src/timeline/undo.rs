@@ -33,7 +33,7 @@ impl Sandbox {
         for (index, command) in timeline.commands.iter().enumerate().rev() {
             // A hooked agent is its calls, and what changed between them was not its doing. So is a shell that runs.
             let stands_for =
-                |part: &Command| is_part(part, command) && (part.session.is_some() || command.running);
+                |part: &Command| part.is_part_of(command) && (part.session.is_some() || command.running);
             if command.is_read_only() || (is_folder && timeline.commands[index + 1..].iter().any(stands_for))
             {
                 continue;
@@ -121,14 +121,6 @@ impl Sandbox {
     }
 }
 
-/// A command hands its trace to what it starts.
-fn is_part(part: &Command, whole: &Command) -> bool {
-    whole.session.is_none()
-        && whole.trace_id.is_some()
-        && part.trace_id == whole.trace_id
-        && whole.ended_at.map_or(whole.running, |end| part.started_at < end)
-}
-
 impl<'a> Lineage<'a> {
     fn of(timeline: &'a Timeline, head: u64) -> Self {
         let pairs = timeline
@@ -146,7 +138,7 @@ impl<'a> Lineage<'a> {
         let is_within =
             |after: u64| self.members.contains(&after) && (command.before + 1..=last).contains(&after);
         let is_other =
-            |other: &&Command| other.id != command.id && !other.is_read_only() && !is_part(command, other);
+            |other: &&Command| other.id != command.id && !other.is_read_only() && !command.is_part_of(other);
         let others = self.timeline.commands.iter().filter(is_other);
         others
             .filter(|other| other.after.is_some_and(|after| after != other.before && is_within(after)))

@@ -23,6 +23,8 @@ pub struct Request {
     pub input: ByteBuf,
     /// Set if a restore has completed this request. The host then says so in the asker's own format.
     pub restored: Option<Restored>,
+    /// The asker's `TRACEPARENT` and `TRACESTATE`.
+    pub trace: [Option<String>; 2],
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -51,6 +53,8 @@ pub enum RestoreCause {
     Redo,
     Fork,
     Recovery,
+    /// A fork in which a check runs. Its agents stay frozen.
+    Check,
 }
 
 /// A file of credentials. Tokens are replaced as they are used, so an older copy may be worthless.

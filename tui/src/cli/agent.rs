@@ -49,7 +49,8 @@ pub(super) fn run(session: &Session, args: &AgentRun) -> Result<u8> {
     Ok(0)
 }
 
-fn workdir(sandbox: &Sandbox, project: &Path) -> Result<Option<PathBuf>> {
+/// Where the sandbox has that directory, or else its project.
+pub(super) fn workdir(sandbox: &Sandbox, project: &Path) -> Result<Option<PathBuf>> {
     let has_project =
         sandbox.info()?.mounts.iter().any(|mount| mount.guest.as_bytes() == PROJECT_MOUNT.as_bytes());
     Ok(sandbox.place_of(project).or(has_project.then(|| PROJECT_MOUNT.into())))

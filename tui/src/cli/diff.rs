@@ -18,7 +18,7 @@ const COLOURED_LINES: usize = 5000;
 
 pub(super) fn run(session: &Session, args: &args::Diff) -> Result<()> {
     let (console, sandbox) = (&*session.console, session.open(&args.sandbox.name)?);
-    let paths = args.paths.iter().map(|path| sandbox.path(path)).collect::<Result<Vec<_>>>()?;
+    let paths = super::paths_in(&sandbox, &args.paths)?;
     let from = match &args.from {
         Some(from) => session.moment(&sandbox, from)?,
         None => Moment::Checkpoint(sandbox.default_target()?.id.number()),

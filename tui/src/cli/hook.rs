@@ -83,6 +83,8 @@ fn on_host(event: &HookEvent, deadline: Instant) -> Result<HookAnswer> {
     // A typo in the keys is no reason to stop saving.
     let engine = Engine::open(environment::host(&Config::load().unwrap_or_default())?)?;
     let recorder = Recorder::install(engine.host().span_database());
+    // Other commands say what is wrong with the variables.
+    let _ = super::trace::export_live(&engine, &recorder);
     let answer = engine.hook(
         event,
         &Caller::Host { pid: agent_process(), launched_in: environment::launching_sandbox() },

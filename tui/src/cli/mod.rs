@@ -3,12 +3,14 @@
 mod agent;
 mod archive;
 mod args;
+mod bisect;
 mod browse;
 mod checkpoint;
 mod console;
 mod demo;
 mod diff;
 mod doctor;
+mod eval;
 mod exec;
 mod hook;
 mod image;
@@ -21,6 +23,7 @@ mod recorder;
 mod reference;
 mod restore;
 mod retention;
+mod review;
 mod rewind;
 mod run;
 mod sandbox;
@@ -28,10 +31,12 @@ mod setup;
 mod trace;
 mod watch;
 
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use belay_engine::{Engine, Error, ErrorKind, Result, Sandbox};
+use belay_engine::{Context, Engine, Error, ErrorKind, Result, Sandbox};
 use belay_tracing::Recorder;
 use clap::{CommandFactory, Parser};
 use jiff::tz::TimeZone;
@@ -125,6 +130,9 @@ fn run(cli: Cli, console: &Arc<Console>) -> Result<u8> {
             let engine =
                 Engine::open(environment::host(&config)?)?.with_reporter(Arc::<Console>::clone(console));
             let recorder = Recorder::install(engine.host().span_database());
+            if let Err(problem) = trace::export_live(&engine, &recorder) {
+                console.warn(&format!("spans are not exported: {problem}"));
+            }
             let outcome = Session { engine, console: Arc::clone(console), config }.dispatch(cli);
             if let (Err(problem), Ok(_)) = (recorder.flush(), &outcome) {
                 console.warn(&format!("spans were not recorded: {problem}"));
@@ -154,6 +162,16 @@ fn paths_in(sandbox: &Sandbox, texts: &[std::path::PathBuf]) -> Result<Vec<belay
     texts.iter().map(|text| sandbox.path(text)).collect()
 }
 
+fn time(text: Option<&str>) -> Result<Option<jiff::Timestamp>> {
+    let parse = |text| {
+        belay_engine::parse_time(text, jiff::Timestamp::now(), &TimeZone::system()).ok_or_else(|| {
+            Error::new(ErrorKind::Usage, format!("{text:?} is not a time"))
+                .with_hint("write `2h ago`, `14:03` or `2026-12-25 14:03`")
+        })
+    };
+    text.map(parse).transpose()
+}
+
 impl Session {
     fn dispatch(&self, cli: Cli) -> Result<u8> {
         let Some(command) = cli.command else {
@@ -170,6 +188,9 @@ impl Session {
             Command::Agent(AgentCommand::Run(run)) => return agent::run(self, &run),
             Command::Init(consent) => install::init(self, consent),
             Command::Run(command) => run::run(self, command),
+            Command::Review(review) => review::run(self, &review),
+            Command::Bisect(bisect) => bisect::run(self, &bisect),
+            Command::Eval(eval) => eval::run(self, &eval),
             Command::Mcp(McpCommand::Serve(serve)) => {
                 let only = serve.sandbox.as_deref().map(|name| self.find(name)).transpose()?;
                 mcp::serve(&self.engine, only, serve.settings())
@@ -242,6 +263,16 @@ impl Session {
             self.console.warn(&format!("{error}; {}", error.hint().unwrap_or_default()));
         }
         Ok(sandbox)
+    }
+
+    /// Writes `bytes` to a file that only the user can read, or to standard output.
+    fn deliver(&self, bytes: &[u8], file: Option<&std::path::Path>) -> Result<()> {
+        let Some(path) = file else {
+            self.console.write(bytes);
+            return Ok(());
+        };
+        let opened = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
+        opened.and_then(|mut file| file.write_all(bytes)).doing(format_args!("write {}", path.display()))
     }
 
     /// Runs `work`, and says by how many bytes the store shrank meanwhile.

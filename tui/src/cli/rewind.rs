@@ -45,7 +45,7 @@ fn travel(session: &Session, sandbox: &Sandbox, goal: &Goal, how: &Travel) -> Re
     let mut options = RewindOptions::default();
     options.note.clone_from(&how.note);
     options.keep_mounts = how.keep_mounts;
-    options.discard = how.discard.iter().map(|path| sandbox.path(path)).collect::<Result<_>>()?;
+    options.discard = super::paths_in(sandbox, &how.discard)?;
     (options.keep_git, options.exact_times, options.force, options.boot) =
         (how.keep_git, how.exact_times, how.force, how.boot);
 

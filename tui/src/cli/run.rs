@@ -1,36 +1,47 @@
 //! `belay run`: what agents were asked, did and said.
 
-use belay_engine::{Result, Run, RunStep};
+use std::path::Path;
+
+use belay_engine::{Decision, Rejection, Result, RewindOptions, Run, RunStep, Sandbox};
 use belay_themes::Role;
 use jiff::Timestamp;
+use serde_json::json;
 
-use super::Session;
-use super::args::RunCommand;
-use crate::view::Row;
+use super::args::{Decide, ReportFormat, RunCommand};
+use super::{Session, time};
+use crate::report;
 use crate::view::words::{age, one_line, result};
+use crate::view::{Row, findings, preview};
 
 const SHOWN_OUTPUT: usize = 3;
 
 pub(super) fn run(session: &Session, command: RunCommand) -> Result<()> {
     match command {
-        RunCommand::Ls { name } => list(session, name.as_deref()),
-        RunCommand::Show { run } => show(session, &run),
+        RunCommand::Ls { name, since } => list(session, name.as_deref(), time(since.as_deref())?),
+        RunCommand::Show(of) => show(session, &of.run),
+        RunCommand::Report { of, format, output } => {
+            write_report(session, &of.run, format, output.as_deref())
+        }
+        RunCommand::Accept(decide) => accept(session, &decide),
+        RunCommand::Reject { decide, force } => reject(session, &decide, force),
     }
 }
 
-fn list(session: &Session, name: Option<&str>) -> Result<()> {
+fn list(session: &Session, name: Option<&str>, since: Option<Timestamp>) -> Result<()> {
     let sandboxes = name.map_or_else(|| session.engine.sandboxes(), |name| Ok(vec![session.find(name)?]))?;
     let mut runs = sandboxes.iter().map(|sandbox| sandbox.runs()).collect::<Result<Vec<_>>>()?.concat();
+    runs.retain(|run| since.is_none_or(|since| run.started_at >= since));
     runs.sort_by_key(|run| run.started_at);
     let console = &session.console;
     let row = |run: &Run| {
         let started = format!("{} ago", age(run.started_at, Timestamp::now()));
-        [&run.id, &run.actor, &started, &one_line(&run.prompt)]
+        [&run.id, &run.actor, &started, &findings::standing(run).to_owned(), &one_line(&run.prompt)]
             .map(|text| Row::plain(text).clip(console.columns() / 2))
     };
     console.result(&runs, || match runs.is_empty() {
+        true if since.is_some() => console.say("no run has begun since then"),
         true => console.say("no runs yet; `belay init` or `belay agent run` hooks an agent"),
-        false => console.table(["ID", "AGENT", "STARTED", "PROMPT"], runs.iter().map(row)),
+        false => console.table(["ID", "AGENT", "STARTED", "STATE", "PROMPT"], runs.iter().map(row)),
     });
     Ok(())
 }
@@ -66,12 +77,104 @@ fn show(session: &Session, id: &str) -> Result<()> {
                 .for_each(|line| console.aside(format!("     {line}")));
         }
         run.last_message.iter().flat_map(|text| text.lines()).for_each(|line| console.say(line));
-        if let Some(first) = steps.first() {
+        console.aside(format!(
+            "`belay run report {id}` has its diffs and findings; `accept` and `reject` decide"
+        ));
+    });
+    Ok(())
+}
+
+fn write_report(
+    session: &Session,
+    id: &str,
+    format: Option<ReportFormat>,
+    output: Option<&Path>,
+) -> Result<()> {
+    let (console, (sandbox, run)) = (&session.console, session.engine.run(id)?);
+    let format =
+        format.unwrap_or(match output.and_then(Path::extension).and_then(|ending| ending.to_str()) {
+            Some("html" | "htm") => ReportFormat::Html,
+            Some("json") => ReportFormat::Json,
+            None if console.is_json() => ReportFormat::Json,
+            _ => ReportFormat::Md,
+        });
+    let whole = sandbox.report(&run)?;
+    let text = match format {
+        ReportFormat::Md => report::markdown(&whole),
+        ReportFormat::Html => report::html(&whole),
+        ReportFormat::Json => format!("{:#}\n", json!(whole)),
+    };
+    if output.is_none() && console.is_json() && format != ReportFormat::Json {
+        console.result(&json!({"run": id, "report": text}), || ());
+        return Ok(());
+    }
+    session.deliver(text.as_bytes(), output)?;
+    if let Some(path) = output.map(Path::display) {
+        console
+            .result(&json!({"run": id, "path": path.to_string()}), || console.say(format!("wrote {path}")));
+    }
+    Ok(())
+}
+
+fn accept(session: &Session, args: &Decide) -> Result<()> {
+    let (console, (sandbox, run)) = (&session.console, session.engine.run(&args.of.run)?);
+    sandbox.accept(&run, args.note.as_deref())?;
+    console.result(&json!({"run": run.id, "decision": Decision::Accepted}), || {
+        console.say(format!("{} is accepted", run.id));
+        if run.decision == Some(Decision::Rejected) {
             console.aside(format!(
-                "`belay rewind {} --to {}` goes to before its first step",
-                run.sandbox, first.command.before
+                "that changes no file; `belay redo {}` takes back the last rejection",
+                run.sandbox
             ));
         }
     });
     Ok(())
+}
+
+fn reject(session: &Session, args: &Decide, force: bool) -> Result<()> {
+    let (console, (sandbox, run)) = (&session.console, session.engine.run(&args.of.run)?);
+    sandbox.complete_rewind()?;
+    let (plan, mut options) = (sandbox.plan_rejection(&run)?, RewindOptions::default());
+    (options.note, options.force) = (args.note.clone(), force);
+    let (action, left) = match &plan {
+        Rejection::Rewind { start } => {
+            (Some(format!("rewind {} to {}", run.sandbox, run.sandbox.checkpoint(*start))), &[][..])
+        }
+        Rejection::Paths { changes, left, .. } => {
+            ((!changes.is_empty()).then(|| format!("put back only the paths of {}", run.id)), &left[..])
+        }
+        _ => (None, &[][..]),
+    };
+    action.into_iter().try_for_each(|action| {
+        console.confirm(args.consent, &action, || question(session, &sandbox, &run, &plan))
+    })?;
+    let moved = sandbox.reject(&run, &plan, &options)?;
+    let warnings = moved
+        .iter()
+        .flat_map(|moved| preview::left_alone(&moved.left_alone).into_iter().chain(moved.warnings.clone()));
+    warnings.chain(preview::left_by_rejection(&run, &plan)).for_each(|warning| console.warn(&warning));
+    let mut result = moved
+        .as_ref()
+        .map_or_else(|| json!({"sandbox": run.sandbox, "to": null, "saved": null}), |moved| json!(moved));
+    (result["run"], result["decision"]) = (json!(run.id), json!(Decision::Rejected));
+    result["left"] = left.iter().map(ToString::to_string).collect();
+    console.result(&result, || {
+        console.say(preview::rejected(&run, &plan, moved.as_ref()));
+        moved.iter().for_each(|_| console.aside(format!("changed your mind? `belay redo {}`", run.sandbox)));
+    });
+    Ok(())
+}
+
+fn question(session: &Session, sandbox: &Sandbox, run: &Run, plan: &Rejection) -> Vec<Row> {
+    let (palette, columns) = (&session.console.palette, session.console.columns().saturating_sub(2));
+    // A sandbox too broken to read is just the one that needs a rewind.
+    let rewind = if let Rejection::Rewind { start } = plan {
+        sandbox.preview(*start, &RewindOptions::default()).ok()
+    } else {
+        None
+    };
+    let mut effects = preview::rejecting(run, plan, rewind.as_ref(), columns, palette);
+    effects.push(Row::plain("the current state is saved first"));
+    let heading = Row::plain("Reject ").and(&run.id, palette[Role::Accent]).text("?");
+    std::iter::once(heading).chain(effects.into_iter().map(|row| Row::plain("  ").then(row))).collect()
 }

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use belay_engine::{
     Checkpoint, CheckpointId, Diff, DiffOptions, Engine, FolderOptions, MachineOptions, Moment, Moved,
-    Reporter, Result, RewindOptions, Sandbox, SandboxName, TreePath, Undo,
+    Rejection, Reporter, Result, RewindOptions, Run, Sandbox, SandboxName, TreePath, Undo,
 };
 
-use super::state::{ContentKey, DiffKey, Event, FileTree, History, Listed, Log, Pair};
+use super::state::{ContentKey, DiffKey, Event, FileTree, History, Listed, Log, Pair, Rejecting, Review};
 use crate::view::changes::Tally;
 use crate::view::waterfall::Trace;
 use crate::view::{preview, syntax};
@@ -32,6 +32,7 @@ pub(super) enum Query {
     /// Of a rewind to a checkpoint, or of the undo of a command that began there.
     Preview(Sandbox, u64, Option<Box<Undo>>),
     Log(Sandbox),
+    Review(Sandbox),
     Versions(Sandbox, TreePath),
     /// Of a restore from a checkpoint.
     RestorePreview(Sandbox, TreePath, u64),
@@ -46,6 +47,9 @@ pub(super) enum Operation {
     Undo(Sandbox, Box<Undo>, Option<String>),
     Redo(Sandbox),
     Restore(Sandbox, TreePath, CheckpointId),
+    Accept(Sandbox, Box<Run>),
+    PlanRejection(Sandbox, Box<Run>),
+    Reject(Box<Rejecting>),
     Allow(Sandbox, String),
     Fork(Sandbox, u64, SandboxName),
     Start(Sandbox),
@@ -61,6 +65,7 @@ pub(super) enum Done {
     Said(String),
     Created(SandboxName),
     NeedsPreview(Sandbox, Box<Checkpoint>, Option<Box<Undo>>),
+    NeedsConsent(Box<Rejecting>),
 }
 
 impl Query {
@@ -115,6 +120,12 @@ impl Query {
                     .preview_restore(std::slice::from_ref(&path), from);
                 send(Event::RestorePreview(path, from, changes));
             }
+            Self::Review(sandbox) => {
+                let findings = sandbox.with_reporter(Arc::clone(reporter)).findings();
+                let review =
+                    findings.and_then(|findings| Ok(Box::new(Review::new(sandbox.runs()?, findings))));
+                send(Event::Review(sandbox, review));
+            }
             Self::Log(sandbox) => {
                 let (reading, mut entries) = (sandbox.with_reporter(Arc::clone(reporter)), Vec::new());
                 // An entry that cannot be read ends the list, and the verdict names it.
@@ -165,6 +176,8 @@ impl Operation {
             Self::Rewind(..) | Self::RewindUnlessEdited(..) | Self::Redo(_) => "rewinding",
             Self::FindUndo(_) | Self::Undo(..) => "undoing",
             Self::Restore(..) => "restoring",
+            Self::Accept(..) => "accepting",
+            Self::PlanRejection(..) | Self::Reject(_) => "rejecting",
             Self::Allow(..) => "allowing",
             Self::Fork(..) => "forking",
             Self::Start(_) => "starting",
@@ -227,6 +240,25 @@ impl Operation {
                 let moved =
                     reporting(&sandbox).restore(std::slice::from_ref(&path), from.number(), &options)?;
                 arrived(moved, &|moved| preview::restored(moved, std::slice::from_ref(&path), &from))
+            }
+            Self::Accept(sandbox, run) => {
+                sandbox.accept(&run, None).map(|()| Done::Said(format!("{} is accepted", run.id)))?
+            }
+            Self::PlanRejection(sandbox, run) => {
+                let plan = reporting(&sandbox).plan_rejection(&run)?;
+                let preview = if let Rejection::Rewind { start } = plan {
+                    Some(reporting(&sandbox).preview(start, &options)?)
+                } else {
+                    None
+                };
+                Done::NeedsConsent(Box::new(Rejecting { sandbox, run: *run, plan, preview }))
+            }
+            Self::Reject(rejecting) => {
+                let Rejecting { sandbox, run, plan, .. } = &*rejecting;
+                match reporting(sandbox).reject(run, plan, &options)? {
+                    Some(moved) => arrived(moved, &|moved| preview::rejected(run, plan, Some(moved))),
+                    None => Done::Said(preview::rejected(run, plan, None)),
+                }
             }
             Self::Allow(sandbox, host) => {
                 sandbox.allow(&host).map(|_| Done::Said(format!("{} may reach {host}", sandbox.name())))?

@@ -35,6 +35,8 @@ actions! {
         Undo "undo" ["u"] "undo" "Undo the last command, after a preview"
         Redo "redo" ["U"] "redo" "Redo: take back the last rewind, undo or restore"
         Restore "restore" ["o"] "restore" "Restore the selected file, and nothing else"
+        Accept "accept" ["A"] "accept" "Accept the selected run"
+        Reject "reject" ["X"] "reject" "Reject the selected run, after a preview"
         Terminal "terminal" ["t"] "terminal" "Go to the agent's terminal, or to a shell"
         Fork "fork" ["f"] "" "Fork a new sandbox from the selection"
         Label "label" ["L"] "" "Label the selected checkpoint"

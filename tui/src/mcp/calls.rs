@@ -2,20 +2,22 @@
 
 use std::io::{self, Read};
 use std::path::Path;
+use std::time::Duration;
 
 use base64::Engine as _;
 use belay_engine::{
-    Context, Diff, Engine, Error, ErrorKind, FileKind, Moment, RestoreCause, Restored, Result, RewindOptions,
-    Sandbox,
+    Context, Diff, Engine, Error, ErrorKind, Exec, FileKind, Moment, RestoreCause, Restored, Result,
+    RewindOptions, Sandbox,
 };
 use jiff::tz::TimeZone;
 use rmcp::model::JsonObject;
 use serde_json::{Value, json};
 
 use super::tools::{Arguments, Job, Tool};
-use super::{Reach, Settings, exec};
+use super::{Reach, Settings};
 
 const LISTED_CHECKPOINTS: u64 = 50;
+const TIMEOUT_SECONDS: u64 = 600;
 const MAX_CHANGES: usize = 300;
 const MAX_TEXT: usize = 48 << 10;
 
@@ -24,11 +26,36 @@ pub(super) struct Call<'a> {
     pub(super) engine: Engine,
     pub(super) reach: &'a Reach,
     pub(super) settings: &'a Settings,
+    /// Of the request, and of the protocol.
+    pub(super) id: String,
+    pub(super) version: Option<String>,
 }
 
 impl Call<'_> {
     pub(super) fn run(&self, tool: &Tool, arguments: JsonObject) -> Result<Value> {
-        let given = &tool.check(arguments)?;
+        let given = tool.check(arguments)?;
+        // A span is kept, listed and removed with its sandbox.
+        let Ok(sandbox) = self.sandbox(given.text("sandbox")) else { return self.carry_out(tool, &given) };
+        let span = sandbox.join_trace(tracing::info_span!(
+            "mcp",
+            otel.name = format!("tools/call {}", tool.name),
+            otel.kind = "server",
+            belay.sandbox = %sandbox.name(),
+            mcp.method.name = "tools/call",
+            mcp.protocol.version = self.version,
+            gen_ai.operation.name = "execute_tool",
+            gen_ai.tool.name = tool.name,
+            jsonrpc.request.id = self.id,
+            network.transport = "pipe",
+            "error.type" = tracing::field::Empty,
+        ));
+        span.in_scope(|| self.carry_out(tool, &given)).inspect_err(|error| {
+            span.record("error.type", "tool_error");
+            belay_tracing::mark_failed(&span, error);
+        })
+    }
+
+    fn carry_out(&self, tool: &Tool, given: &Arguments) -> Result<Value> {
         let sandbox = || self.sandbox(given.text("sandbox"));
         if let Reach::Inside { restored: Some(restored), .. } = self.reach
             && !tool.is_read_only()
@@ -66,9 +93,9 @@ impl Call<'_> {
                 )
                 .with_hint("use your own shell tool; the user can start this server with --allow-host-exec")),
                 sandbox if let Reach::Inside { directory, .. } = self.reach => {
-                    exec::run(&sandbox, given, directory)
+                    exec(&sandbox, given, directory)
                 }
-                sandbox => exec::run(&sandbox, given, Path::new("")),
+                sandbox => exec(&sandbox, given, Path::new("")),
             },
         }
     }
@@ -136,6 +163,17 @@ fn with(mut object: Value, more: Value) -> Value {
 
 fn moment(sandbox: &Sandbox, reference: Option<&str>) -> Result<Moment> {
     sandbox.resolve_moment(reference.unwrap_or("now"), &TimeZone::system())
+}
+
+/// `directory` is where it runs unless it is told otherwise.
+fn exec(sandbox: &Sandbox, given: &Arguments, directory: &Path) -> Result<Value> {
+    let line = given.text("command").unwrap_or_default();
+    let mut exec = Exec::new(["sh", "-c", line]);
+    exec.title = Some(line.to_owned());
+    exec.workdir =
+        Some(directory.join(given.text("workdir").unwrap_or_default())).filter(|path| path != Path::new(""));
+    let limit = Duration::from_secs(given.number("timeout_seconds").unwrap_or(TIMEOUT_SECONDS));
+    sandbox.capture(&exec, &[], limit).map(|(finished, printed)| with(json!(finished), json!(printed)))
 }
 
 fn rewind(sandbox: &Sandbox, given: &Arguments) -> Result<Value> {

@@ -1,7 +1,6 @@
-//! The MCP server. [`tools`] says what it offers, [`calls`] does it, and [`exec`] runs commands.
+//! The MCP server. [`tools`] says what it offers, and [`calls`] does it.
 
 mod calls;
-mod exec;
 mod tools;
 
 use std::path::PathBuf;
@@ -154,6 +153,8 @@ impl ServerHandler for Server {
             .meta
             .get_traceparent()
             .and_then(|parent| TraceContext::parse(parent, context.meta.get_tracestate()));
+        let (id, version) =
+            (context.id.to_string(), context.protocol_version().map(|version| version.to_string()));
         let listener = Arc::new(Listener {
             is_cancelled: Box::new(move || context.ct.is_cancelled()),
             notices: Mutex::default(),
@@ -164,7 +165,7 @@ impl ServerHandler for Server {
             let engine = engine.with_reporter(reporter).with_host(|host| {
                 (host.actor, host.trace_parent) = (actor, parent.or(host.trace_parent.take()))
             });
-            Call { engine, reach, settings }.run(tool, request.arguments.unwrap_or_default())
+            Call { engine, reach, settings, id, version }.run(tool, request.arguments.unwrap_or_default())
         });
         let mut result = match outcome
             .await

@@ -36,6 +36,11 @@ pub(crate) fn row(entry: &LogEntry, zone: &TimeZone, palette: &Palette) -> Row {
         LogKind::Prompt | LogKind::Message => {
             vec![Row::of(text("run"), palette[Role::Accent]), Row::plain(one_line(text("text")))]
         }
+        LogKind::Decision => vec![
+            Row::of(text("run"), palette[Role::Accent]),
+            Row::plain(text("decision")),
+            Row::of(text("note"), palette[Role::Changed]),
+        ],
         LogKind::Denied => vec![
             Row::of(format!("$ {line}"), palette[Role::Warning]),
             Row::of(text("reason"), palette[Role::Dim]),

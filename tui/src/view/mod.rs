@@ -3,6 +3,7 @@
 pub(crate) mod changes;
 mod code;
 pub(crate) mod document;
+pub(crate) mod findings;
 pub(crate) mod log;
 pub(crate) mod preview;
 mod row;

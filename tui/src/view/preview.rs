@@ -2,7 +2,7 @@
 
 use belay_engine::{
     Change, Checkpoint, CheckpointId, Command, Contact, Diff, FileChange, FileKind, LeftOut, Moved, Preview,
-    ProcessEvent, TreePath,
+    ProcessEvent, Rejection, Run, TreePath,
 };
 use belay_themes::{Palette, Role};
 use jiff::Timestamp;
@@ -100,6 +100,46 @@ pub(crate) fn restoring(changes: &[FileChange], columns: usize, palette: &Palett
 
 pub(crate) fn restored(moved: &Moved, restored: &[TreePath], from: &CheckpointId) -> String {
     format!("restored {} from {from} ({})", paths(restored), duration(moved.duration_ms as f64))
+}
+
+/// What a rejection would do. `rewind` is the preview, if it is one.
+pub(crate) fn rejecting(
+    run: &Run,
+    plan: &Rejection,
+    rewind: Option<&Preview>,
+    columns: usize,
+    palette: &Palette,
+) -> Vec<Row> {
+    let (how, mut rows) = match plan {
+        Rejection::Rewind { start } => (
+            format!("rewinds to its start, {}", run.sandbox.checkpoint(*start)),
+            rewind.map(|preview| effects(preview, columns, palette)).unwrap_or_default(),
+        ),
+        Rejection::Paths { changes, .. } => (
+            "other work came later, so only the run's own paths go back".to_owned(),
+            restoring(changes, columns, palette),
+        ),
+        _ => ("none of its changes is left, so this only records the decision".to_owned(), Vec::new()),
+    };
+    rows.insert(0, Row::plain(how));
+    rows.extend(left_by_rejection(run, plan).map(|text| Row::of(text, palette[Role::Warning])));
+    rows
+}
+
+pub(crate) fn rejected(run: &Run, plan: &Rejection, done: Option<&Moved>) -> String {
+    let outcome = match (plan, done) {
+        (Rejection::Paths { changes, .. }, Some(_)) => format!("{} put back", count(changes.len(), "path")),
+        (_, Some(done)) => moved(done, None),
+        (_, None) => "nothing was put back".to_owned(),
+    };
+    format!("{} is rejected: {outcome}", run.id)
+}
+
+pub(crate) fn left_by_rejection(run: &Run, plan: &Rejection) -> Option<String> {
+    let Rejection::Paths { start, left, .. } = plan else { return None };
+    let way = format!("`belay restore {} PATH --from {start}` puts one back", run.sandbox);
+    (!left.is_empty())
+        .then(|| format!("left as they are, since other work may be in them: {}; {way}", paths(left)))
 }
 
 /// The first few.

@@ -42,7 +42,7 @@ pub(crate) struct Scale {
 impl Scale {
     /// The columns for names, and for bars.
     fn columns(self) -> (usize, usize) {
-        let names = (self.width * 3 / 10).clamp(16, 36).min(self.width);
+        let names = (self.width * 3 / 10).clamp(16, 48).min(self.width);
         (names, self.width.saturating_sub(names + DURATION_COLUMNS + 2))
     }
 }
@@ -133,6 +133,7 @@ impl Trace {
         let role = match span.name.as_str() {
             _ if span.status == Status::Error => Role::Removed,
             _ if is_faint => Role::Dim,
+            _ if span.origin.is_some() => Role::Accent,
             _ if span.attributes.get("process.executable.name").is_some() => Role::Added,
             "checkpoint" => Role::Focus,
             "rewind" | "redo" | "restore" => Role::Changed,
@@ -146,6 +147,10 @@ impl Trace {
         };
         let name = Row::of(" ".repeat((depth * 2).min(names / 2)) + fold, palette[Role::Dim])
             .and(if span.status == Status::Error { "✗ " } else { "" }, palette[Role::Error])
+            .and(
+                span.service().map(|service| format!("{service} ")).unwrap_or_default(),
+                palette[if is_faint { Role::Dim } else { Role::Accent }],
+            )
             .and(&span.name, if is_faint { palette[Role::Dim] } else { ratatui::style::Style::new() });
 
         let (start, stop) = self.extent(span, scale.now);
@@ -203,6 +208,10 @@ pub(crate) fn details(trace: &Trace, span: &Span, palette: &Palette) -> Vec<Row>
     let mut rows: Vec<Row> =
         span.status_message.iter().map(|message| Row::of(message, palette[Role::Error])).collect();
     rows.extend(span.attributes.iter().map(|(key, value)| pair("", key, value)));
+    rows.extend(
+        span.origin.iter().flat_map(|origin| origin.resource.iter()).map(|(key, value)| pair("", key, value)),
+    );
+    rows.extend(span.links.iter().map(|link| Row::of("link ", palette[Role::Dim]).text(&link.trace_id)));
     for event in &span.events {
         rows.push(
             Row::of(
@@ -228,10 +237,7 @@ pub(crate) mod tests {
             name: name.to_owned(),
             start: Timestamp::from_millisecond(start).unwrap(),
             end: Timestamp::from_millisecond(end).ok(),
-            status: Status::Unset,
-            status_message: None,
-            attributes: Default::default(),
-            events: Vec::new(),
+            ..Span::default()
         }
     }
 

@@ -77,7 +77,7 @@ pub(super) fn fetch(engine: &Engine, source: impl Read, expected: &Expected) -> 
     let progress = |done| engine.reporter.step(&activity, done, *size);
     let mut raw =
         Hashing { source: source.take(size.unwrap_or(u64::MAX)), hasher: Sha256::new(), done: 0, progress };
-    let room = engine.free_bytes()?.saturating_sub(engine.store.limits().min_free_bytes);
+    let room = engine.store.room()?;
     let mut file = engine.store.scratch_file()?;
     let plain = decompress(BufReader::with_capacity(1 << 20, &mut raw)).and_then(|source| {
         let mut plain =

@@ -16,6 +16,7 @@ use rustix::net::sockopt::{set_socket_keepalive, set_tcp_keepidle};
 use tracing::field::Empty;
 
 use super::inspect::{Claim, Forwarding, Inspector};
+use super::otlp::Inlet;
 use super::policy::{Policy, Refusal};
 use super::target::{Destination, Host};
 use super::{Publish, proxy};
@@ -38,6 +39,7 @@ pub(in crate::machine) struct Gateway {
     outgoing: Mutex<HashMap<ConnectionId, (Destination, Option<IpAddr>)>>,
     /// The number of the checkpoint that was begun last.
     checkpoint: AtomicU64,
+    inlet: Inlet,
 }
 
 enum Failure {
@@ -70,6 +72,7 @@ impl Gateway {
             }),
             outgoing: Mutex::default(),
             checkpoint: AtomicU64::new(0),
+            inlet: Inlet::default(),
         })
     }
 
@@ -124,7 +127,10 @@ impl Gateway {
 
     /// From the catalog each time, so that a change holds at once. If that cannot be read, nothing is allowed.
     fn policy(&self) -> Policy {
-        self.sandbox.current().and_then(|now| Ok(now.machine_spec()?.policy.clone())).unwrap_or_default()
+        self.sandbox
+            .current()
+            .and_then(|now| Ok(now.machine_spec()?.policy_in_force().clone()))
+            .unwrap_or_default()
     }
 
     fn pass_in(&self, socket: TcpStream, port: u16) {
@@ -141,6 +147,9 @@ impl Gateway {
     }
 
     fn pass_out(&self, id: ConnectionId, connection: Connection, destination: &Destination) {
+        if Inlet::is_at(destination) {
+            return self.inlet.serve(&self.sandbox, connection);
+        }
         let (span, mut recorded) = (self.span(destination), self.checkpoint.load(Ordering::Relaxed));
         let Dialled { socket, address, forwarding } = match self.dial(destination) {
             Ok(dialled) => dialled,
@@ -236,7 +245,7 @@ impl Gateway {
         }
     }
 
-    /// Under the command that began last, if one is running.
+    /// Under the command that began last, if one is running. Between an agent's commands, under its run.
     fn span(&self, destination: &Destination) -> tracing::Span {
         let span = tracing::info_span!(
             "connect",
@@ -249,7 +258,8 @@ impl Gateway {
             network.transport = "tcp",
             network.peer.address = Empty,
         );
-        self.channel.newest_trace().into_iter().for_each(|trace| trace.adopt(&span));
+        let inner = self.sandbox.trace_inside().ok().flatten();
+        inner.or_else(|| self.channel.newest_trace()).into_iter().for_each(|trace| trace.adopt(&span));
         span.in_scope(|| ());
         span
     }

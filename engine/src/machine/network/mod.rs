@@ -6,6 +6,7 @@
 mod contacts;
 mod gateway;
 mod inspect;
+mod otlp;
 mod policy;
 mod presets;
 mod proxy;
@@ -15,6 +16,7 @@ use std::str::FromStr;
 
 pub use contacts::Contact;
 pub(super) use gateway::Gateway;
+pub(super) use otlp::VARIABLE as OTLP_VARIABLE;
 pub(crate) use policy::Policy;
 pub use policy::Rule;
 pub(super) use presets::Wanted;

@@ -65,6 +65,12 @@ impl Policy {
         &self.0
     }
 
+    /// Allows these, each written as after `--allow`, and nothing else.
+    pub(crate) fn allowing(targets: &[String]) -> crate::Result<Self> {
+        let rule = |text: &String| Ok(Rule { target: text.parse()?, allowed: true, preset: None });
+        targets.iter().map(rule).collect::<crate::Result<_>>().map(Self)
+    }
+
     /// Whether a connection may be attempted. For a name, that is whether it may be looked up.
     pub(super) fn check(&self, destination: &Destination) -> Result<(), Refusal> {
         match (self.deciding(destination), &destination.host) {

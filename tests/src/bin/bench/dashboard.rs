@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use belay_engine::{Engine, Host};
 use belay_tests::{Terminal, World, eventually};
-use belay_tracing::{Span, SpanStore, Status};
+use belay_tracing::{Span, SpanStore};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{median, percentile, time};
@@ -104,10 +104,8 @@ fn fill_store(world: &World) {
         name: format!("GET /items/{number}"),
         start: start + SignedDuration::from_micros(number * 100),
         end: Some(start + SignedDuration::from_micros(number * 100 + 40_000_000 / number)),
-        status: Status::Unset,
-        status_message: None,
         attributes: [("http.response.status_code".to_owned(), 200.into())].into_iter().collect(),
-        events: Vec::new(),
+        ..Span::default()
     };
     SpanStore::open(&database).unwrap().put(&(1..=40_000).map(span).collect::<Vec<_>>()).unwrap();
 }

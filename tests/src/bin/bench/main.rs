@@ -7,13 +7,15 @@ mod folder;
 mod growth;
 mod hook;
 mod machine;
+mod receiver;
+mod safeguards;
 mod savevm;
 mod sharing;
 mod watch;
 
 use std::time::{Duration, Instant};
 
-const ALL: [(&str, fn()); 7] = [
+const ALL: [(&str, fn()); 9] = [
     ("machine", machine::run),
     ("growth", growth::run),
     ("sharing", sharing::run),
@@ -21,6 +23,8 @@ const ALL: [(&str, fn()); 7] = [
     ("hook", hook::run),
     ("watch", watch::run),
     ("dashboard", dashboard::run),
+    ("receiver", receiver::run),
+    ("safeguards", safeguards::run),
 ];
 
 fn main() {

@@ -2,6 +2,7 @@
 
 mod agent;
 mod picture;
+mod review;
 
 use std::path::Path;
 use std::time::Duration;
@@ -25,6 +26,7 @@ fn main() {
         agent::still(theme, &directory);
     }
     animation(&world, &directory);
+    review::stills(&directory);
 }
 
 fn open(world: &World, theme: &str, size: (u16, u16)) -> Terminal {

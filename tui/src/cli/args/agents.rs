@@ -102,17 +102,3 @@ pub(in crate::cli) struct Serve {
     #[arg(long, value_name = "NAME")]
     pub(in crate::cli) actor: Option<String>,
 }
-
-#[derive(Subcommand)]
-pub(in crate::cli) enum RunCommand {
-    /// List the runs, oldest first
-    Ls {
-        /// The sandbox [default: all]
-        name: Option<String>,
-    },
-    /// Show one: its prompt, each step with its result, and the last message
-    Show {
-        /// Its id, such as web-run-2
-        run: String,
-    },
-}

@@ -2,14 +2,18 @@
 
 mod agents;
 mod history;
+mod records;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
-pub(super) use self::agents::{AgentCommand, AgentRun, Hook, HookCommand, McpCommand, RunCommand, Serve};
+pub(super) use self::agents::{AgentCommand, AgentRun, Hook, HookCommand, McpCommand, Serve};
 pub(super) use self::history::{Export, Import, Paths, Prune, Restore, Retain, Search, Watch};
+pub(super) use self::records::{
+    Bisect, Checking, Decide, Eval, ReportFormat, Review, RunCommand, TraceCommand, TraceExport, TraceFormat,
+};
 use crate::config::parse_size;
 
 const AFTER_HELP: &str = "Without a command, belay opens the dashboard.
@@ -177,9 +181,15 @@ pub(super) enum Command {
         #[arg(long, value_name = "N")]
         last: Option<u64>,
     },
-    /// List and show agents' runs
+    /// List, report, accept and reject agents' runs
     #[command(subcommand)]
     Run(RunCommand),
+    /// Look for silent failures in runs and transcripts: false claims, weakened tests, hidden and repeated failures
+    Review(Review),
+    /// Find the first checkpoint at which a check fails. The check runs in copies that are thrown away
+    Bisect(Bisect),
+    /// Try an agent on a task, each time in a fresh machine
+    Eval(Eval),
     /// Save and record an agent's step. The agent calls this, with its event on standard input
     Hook(Hook),
     /// Offer belay's tools to an agent
@@ -190,7 +200,7 @@ pub(super) enum Command {
         /// The shell
         shell: Shell,
     },
-    /// List and show traces
+    /// List, show, receive and export traces
     #[command(subcommand)]
     Trace(TraceCommand),
     /// Print a shell's completion script
@@ -501,15 +511,4 @@ pub(super) struct Record {
     pub(super) guess: bool,
     #[arg(long)]
     pub(super) exit: Option<i32>,
-}
-
-#[derive(Subcommand)]
-pub(super) enum TraceCommand {
-    /// List a sandbox's traces, oldest first
-    Ls(Named),
-    /// Show one as a waterfall
-    Show {
-        /// Its id, or the start of it
-        trace_id: String,
-    },
 }

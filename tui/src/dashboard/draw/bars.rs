@@ -99,9 +99,9 @@ fn hint(app: &App, action: Action, text: &str) -> Row {
 /// Those that suit the pane, for as far as they fit. The ways out always do.
 fn hints(app: &App, width: usize) -> Row {
     use Action::{
-        Allow, Back, Checkpoint, Copy, CriticalPath, Cross, Mark, Next, NextError, NextTab, Open, Redo,
-        Restore, Rewind, ScrollBack, Search, Split, Terminal, TerminalCheckpoint, TerminalUndo, Undo,
-        Versions, Wrap, Zoom, ZoomIn,
+        Accept, Allow, Back, Checkpoint, Copy, CriticalPath, Cross, Mark, Next, NextError, NextTab, Open,
+        Redo, Reject, Restore, Rewind, ScrollBack, Search, Split, Terminal, TerminalCheckpoint, TerminalUndo,
+        Undo, Versions, Wrap, Zoom, ZoomIn,
     };
     let suited: &[Action] = match (app.focus, app.tab) {
         _ if app.is_first_screen() => &[Open],
@@ -113,6 +113,7 @@ fn hints(app: &App, width: usize) -> Row {
         }
         (_, Tab::Files) => &[Next, Restore, Versions, Split, Wrap, Zoom, Back, Open, NextTab, Search, Rewind],
         (_, Tab::Trace) => &[ZoomIn, NextError, CriticalPath, Cross, Copy, NextTab, Back],
+        (_, Tab::Review) => &[Open, Accept, Reject, NextTab, Search, Back],
         _ => &[NextTab, Search, Copy, Rewind, Back],
     };
     let join = |actions: &[Action]| {

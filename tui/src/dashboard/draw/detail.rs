@@ -20,6 +20,7 @@ fn tab_label(app: &App, tab: Tab) -> String {
         Tab::Files => tally.files(),
         Tab::Packages => tally.packages,
         Tab::Processes => tally.started + tally.exited,
+        Tab::Review => app.review().map_or(0, |review| review.open_findings()),
         Tab::Trace | Tab::Log => 0,
     };
     if number > 0 { format!("{tab:?} {number}") } else { format!("{tab:?}") }
@@ -53,7 +54,7 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
         (Tab::Trace, _, Some(spans)) => {
             position(spans.outline.cursor, spans.outline.shown.len(), areas.spans.height, palette)
         }
-        (Tab::Packages | Tab::Processes, Some(_), _) | (Tab::Log, ..) => {
+        (Tab::Packages | Tab::Processes, Some(_), _) | (Tab::Log | Tab::Review, ..) => {
             position(app.current.list_cursor, app.current.list.len(), areas.tab.height, palette)
         }
         _ => Row::new(),
@@ -63,6 +64,18 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
         return match &app.current.log {
             Some(Ok(log)) => {
                 canvas.rows(areas.heading, [Row::plain(" ").then(log::verdict(&log.verdict, palette))]);
+                list(canvas, areas, has_focus);
+            }
+            Some(Err(error)) => canvas.prose(areas.tab, canvas.error_rows(error)),
+            None => {}
+        };
+    }
+    if app.tab == Tab::Review {
+        return match &app.current.review {
+            Some(Ok(_)) if app.current.list.is_empty() => canvas
+                .remark(areas.tab, "No agent has run here yet. `belay init` or `belay agent run` hooks one."),
+            Some(Ok(review)) => {
+                canvas.rows(areas.heading, [Row::of(format!(" {}", review.summary()), palette[Role::Dim])]);
                 list(canvas, areas, has_focus);
             }
             Some(Err(error)) => canvas.prose(areas.tab, canvas.error_rows(error)),

@@ -8,7 +8,8 @@ use tui_input::Input;
 use super::Canvas;
 use crate::dashboard::keys::{ACTIONS, Action, Entry};
 use crate::dashboard::layout::Areas;
-use crate::dashboard::state::{App, Dialog, PALETTE_ROWS, Question, Versions};
+use crate::dashboard::state::{App, Dialog, PALETTE_ROWS, Question, Rejecting, Versions};
+use crate::view::words::one_line;
 use crate::view::{Row, preview};
 
 const WIDTH: u16 = 76;
@@ -59,6 +60,15 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
             }));
             rows.extend([Row::new(), Row::plain(SAVED_FIRST)]);
             form(canvas, body, &format!("Restore in {}", restoring.sandbox.name()), rows, None, "restore");
+        }
+        Some(Dialog::Reject(rejecting)) => {
+            let Rejecting { run, plan, preview, .. } = &**rejecting;
+            let columns = WIDTH.min(body.width).saturating_sub(CHROME).into();
+            let mut rows =
+                vec![Row::of(one_line(&run.prompt), palette[Role::Accent]).clip(columns), Row::new()];
+            rows.extend(preview::rejecting(run, plan, preview.as_ref(), columns, palette));
+            rows.extend([Row::new(), Row::plain(SAVED_FIRST)]);
+            form(canvas, body, &format!("Reject {}", run.id), rows, None, "reject");
         }
         Some(Dialog::Versions(versions)) => history(canvas, body, versions),
         Some(Dialog::Ask(Question::ForkName(sandbox, from), name)) => {

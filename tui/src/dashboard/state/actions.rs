@@ -94,6 +94,7 @@ impl App {
             (Action::CreateMachine, ..) => self.dialog = ask(Question::MachineName, ""),
             (Action::RunDemo, ..) => self.exit(Exit::Demo),
             (Action::Restore, ..) => self.restore_selected(),
+            (Action::Accept | Action::Reject, ..) => self.decide(action == Action::Accept),
             (Action::Terminal, ..) => self.attach(None),
             (Action::LeaveTerminal, ..) => self.leave_terminal(),
             (Action::ScrollBack | Action::ScrollForward, ..) => {

@@ -33,6 +33,7 @@ impl App {
                 self.warn(error.to_string());
             }
             Event::History(sandbox, history) if is_current(self, &sandbox) => self.replace_history(history),
+            Event::Review(sandbox, review) if is_current(self, &sandbox) => self.replace_review(review),
             Event::Diff(key, tree, cost) if self.current.asked.diff.as_ref() == Some(&key) => {
                 if key.pair.to == Moment::Now {
                     self.looked(cost);
@@ -98,7 +99,7 @@ impl App {
 
     fn reload(&mut self) {
         self.listed_at = None;
-        (self.current.asked.history, self.current.asked.log) = (false, false);
+        (self.current.asked.history, self.current.asked.log, self.current.asked.review) = Default::default();
     }
 
     /// The selection stays on its entry, unless it is on the newest and that needs no answer.
@@ -179,7 +180,8 @@ impl App {
         }
         self.count(key.pair, tree.as_ref().ok().map(|tree| tree.tally));
         self.current.changes = Some((key, tree));
-        self.current.list_cursor.at *= usize::from(is_refresh || self.tab == Tab::Log);
+        self.current.list_cursor.at *= usize::from(is_refresh || matches!(self.tab, Tab::Log | Tab::Review));
+        self.select_wanted_file();
         self.list_tab();
     }
 
@@ -210,6 +212,7 @@ impl App {
             Ok(Done::NeedsPreview(sandbox, target, undone)) => {
                 return self.dialog = Some(Dialog::rewind(sandbox, *target, undone));
             }
+            Ok(Done::NeedsConsent(rejecting)) => return self.dialog = Some(Dialog::Reject(rejecting)),
             Err(error) if error.kind() == ErrorKind::Cancelled => error.to_string(),
             Err(error) => return self.dialog = Some(Dialog::Failure(error)),
         };

@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
-use belay_engine::{Checkpoint, CheckpointId, Error, Preview, Result, Sandbox, SandboxName, Undo};
+use belay_engine::{
+    Checkpoint, CheckpointId, Error, Preview, Rejection, Result, Run, Sandbox, SandboxName, Undo,
+};
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use tui_input::backend::crossterm::EventHandler;
 use tui_input::{Input, InputRequest};
@@ -26,12 +28,21 @@ pub(in crate::dashboard) enum Dialog {
         note: Input,
     },
     Restore(Box<Restoring>),
+    Reject(Box<Rejecting>),
     Versions(Versions),
     Ask(Question, Input),
     Palette(Input, Cursor),
     /// With the number of rows scrolled.
     Help(usize),
     Failure(Error),
+}
+
+pub(in crate::dashboard) struct Rejecting {
+    pub(in crate::dashboard) sandbox: Sandbox,
+    pub(in crate::dashboard) run: Run,
+    pub(in crate::dashboard) plan: Rejection,
+    /// If the plan is a rewind.
+    pub(in crate::dashboard) preview: Option<Preview>,
 }
 
 pub(in crate::dashboard) enum Question {
@@ -55,7 +66,7 @@ impl Dialog {
     fn input(&mut self) -> Option<&mut Input> {
         match self {
             Self::Rewind { note: input, .. } | Self::Ask(_, input) | Self::Palette(input, _) => Some(input),
-            Self::Help(_) | Self::Failure(_) | Self::Restore(_) | Self::Versions(_) => None,
+            Self::Help(_) | Self::Failure(_) | Self::Restore(_) | Self::Reject(_) | Self::Versions(_) => None,
         }
     }
 
@@ -176,6 +187,7 @@ impl App {
             Dialog::Restore(restoring) => {
                 Ok(Operation::Restore(restoring.sandbox, restoring.path, restoring.from.id))
             }
+            Dialog::Reject(rejecting) => Ok(Operation::Reject(rejecting)),
             Dialog::Help(_) | Dialog::Failure(_) | Dialog::Versions(_) => return,
         };
         match operation {

@@ -9,6 +9,7 @@ mod history;
 mod mouse;
 mod movement;
 mod queries;
+mod review;
 mod spans;
 mod terminal;
 mod versions;
@@ -26,7 +27,7 @@ use belay_engine::{
 use belay_themes::{Depth, Palette, Rgb, Terminal, Theme};
 use crossterm::event::{KeyEvent, KeyEventKind, MouseEvent};
 pub(super) use cursor::Cursor;
-pub(super) use dialog::{Dialog, Question};
+pub(super) use dialog::{Dialog, Question, Rejecting};
 pub(super) use file_tree::{FileTree, Node};
 pub(super) use history::{Entry, History, Kind, RowId};
 use jiff::Timestamp;
@@ -34,6 +35,7 @@ use jiff::tz::TimeZone;
 use queries::Asked;
 pub(super) use queries::{ContentKey, DiffKey, Pair};
 use ratatui::layout::Rect;
+pub(super) use review::Review;
 pub(super) use spans::Spans;
 pub(super) use terminal::Attached;
 pub(super) use versions::{Restoring, Versions};
@@ -78,6 +80,7 @@ pub(super) enum Event {
     Trace(String, Result<Trace>),
     Preview(u64, Result<Box<Preview>>),
     Log(Sandbox, Result<Box<Log>>),
+    Review(Sandbox, Result<Box<Review>>),
     Versions(TreePath, Result<Vec<Version>>),
     RestorePreview(TreePath, u64, Result<Vec<FileChange>>),
     Progress(String, u64, Option<u64>),
@@ -120,10 +123,12 @@ pub(super) enum Tab {
     Processes,
     Trace,
     Log,
+    Review,
 }
 
 impl Tab {
-    pub(super) const ALL: [Self; 5] = [Self::Files, Self::Packages, Self::Processes, Self::Trace, Self::Log];
+    pub(super) const ALL: [Self; 6] =
+        [Self::Files, Self::Packages, Self::Processes, Self::Trace, Self::Log, Self::Review];
 }
 
 pub(super) struct Setup {
@@ -172,12 +177,15 @@ pub(super) struct Current {
     pub(super) tallies: HashMap<Pair, Option<Tally>>,
     /// The last diff that arrived. It stays in view until the next does.
     pub(super) changes: Option<(DiffKey, Result<Box<FileTree>>)>,
-    /// The rows of the Packages, Processes or Log tab.
+    /// The rows of the Packages, Processes, Log or Review tab.
     pub(super) list: Vec<Row>,
     pub(super) list_cursor: Cursor,
     pub(super) viewer: Option<(ContentKey, Result<Viewer>)>,
     pub(super) spans: Option<Result<Spans>>,
     pub(super) log: Option<Result<Box<Log>>>,
+    pub(super) review: Option<Result<Box<Review>>>,
+    /// The path to select when the next diff arrives.
+    wanted_file: Option<String>,
     asked: Asked,
 }
 
@@ -440,6 +448,12 @@ impl App {
             Tab::Log => {
                 let row = |entry| crate::view::log::row(entry, &self.setup.zone, &self.palette);
                 return self.current.list = self.log().iter().flat_map(|log| &log.entries).map(row).collect();
+            }
+            Tab::Review => {
+                return self.current.list = self
+                    .review()
+                    .map(|review| review.rows(&self.setup.zone, &self.palette))
+                    .unwrap_or_default();
             }
             Tab::Files | Tab::Trace => return,
         };

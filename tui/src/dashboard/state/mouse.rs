@@ -21,7 +21,7 @@ impl App {
         let list = match self.tab {
             Tab::Files => areas.tree,
             Tab::Trace => areas.spans,
-            Tab::Packages | Tab::Processes | Tab::Log => areas.tab,
+            Tab::Packages | Tab::Processes | Tab::Log | Tab::Review => areas.tab,
         };
         let diff = if self.tab == Tab::Files { areas.diff } else { Rect::ZERO };
         let panes = [

@@ -35,7 +35,7 @@ impl App {
         match self.tab {
             Tab::Files => self.tree_mut().map(|tree| &mut tree.outline),
             Tab::Trace => self.spans_mut().map(|spans| &mut spans.outline),
-            Tab::Packages | Tab::Processes | Tab::Log => None,
+            Tab::Packages | Tab::Processes | Tab::Log | Tab::Review => None,
         }
     }
 
@@ -66,6 +66,7 @@ impl App {
             Pane::Timeline if let Some(is_folded) = self.is_run_folded() => self.fold_run(!is_folded),
             Pane::Timeline => self.focus = Pane::Detail,
             Pane::Terminal => {}
+            Pane::Detail if self.tab == Tab::Review => self.show_evidence(),
             Pane::Detail
                 if self.tab == Tab::Files && self.tree().is_some_and(|tree| tree.file().is_some()) =>
             {

@@ -46,6 +46,7 @@ pub(in crate::dashboard) struct ContentKey {
 pub(super) struct Asked {
     pub(super) history: bool,
     pub(super) log: bool,
+    pub(super) review: bool,
     pub(super) diff: Option<DiffKey>,
     live: Option<(Pair, u64)>,
     tallies: Option<Vec<Pair>>,
@@ -162,6 +163,12 @@ impl App {
             .filter(|_| self.tab == Tab::Files || self.current.asked.content == self.content_key());
         let files = self.tree().map(|tree| Arc::clone(&tree.diff));
         let trace = self.trace_id().filter(|_| self.tab == Tab::Trace).map(str::to_owned);
+        // For the number on its tab. A run that goes on is reviewed afresh each time, so that waits until it is wanted.
+        let wants_review = self.tab == Tab::Review
+            || self
+                .history()
+                .and_then(|history| history.timeline.runs.last())
+                .is_some_and(|run| run.ended_at.is_some());
         let preview = match &self.dialog {
             Some(Dialog::Rewind { sandbox, target, undone, .. }) => {
                 Some((sandbox.clone(), target.id.number(), undone.clone()))
@@ -178,6 +185,10 @@ impl App {
             .extend((!std::mem::replace(&mut asked.history, true)).then(|| Query::History(sandbox.clone())));
         let wants_log = self.tab == Tab::Log && !std::mem::replace(&mut asked.log, true);
         queries.extend(wants_log.then(|| Query::Log(sandbox.clone())));
+        queries.extend(
+            (wants_review && !std::mem::replace(&mut asked.review, true))
+                .then(|| Query::Review(sandbox.clone())),
+        );
         queries.extend(news(&mut asked.diff, diff).map(|key| Query::Diff(sandbox.clone(), key)));
         queries.extend(
             news(&mut asked.content, content).zip(files).map(|(key, diff)| Query::Content(diff, key)),

@@ -1,41 +1,21 @@
 //! Spans in an SQLite database of their own, so that recording one never waits for a checkpoint's sync.
 
+mod outbox;
+mod received;
+mod rows;
+
 use std::collections::HashSet;
 use std::path::Path;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use rusqlite::types::Type;
-use rusqlite::{Connection, Row, TransactionBehavior, params};
-use rustix::process::{Pid, test_kill_process};
+use rusqlite::{Connection, TransactionBehavior, params};
 use serde_json::Value;
 
-use crate::{CHECKPOINT, PROLONGS, SANDBOX, Span, Status, TraceSummary, open_database};
+use self::rows::{nanoseconds, time};
+use crate::{CHECKPOINT, PROLONGS, PROVISIONAL, SANDBOX, Span, Status, TraceSummary, open_database};
 
-const SCHEMA: &str = "
-    CREATE TABLE IF NOT EXISTS spans (
-        trace_id TEXT NOT NULL,
-        span_id TEXT NOT NULL,
-        parent_span_id TEXT,
-        name TEXT NOT NULL,
-        start_ns INTEGER NOT NULL,
-        end_ns INTEGER,
-        status INTEGER NOT NULL,
-        status_message TEXT,
-        attributes TEXT NOT NULL,
-        events TEXT NOT NULL,
-        writer_pid INTEGER NOT NULL,
-        PRIMARY KEY (trace_id, span_id)
-    ) WITHOUT ROWID;
-    CREATE TABLE IF NOT EXISTS sandbox_traces (
-        sandbox TEXT NOT NULL,
-        trace_id TEXT NOT NULL,
-        PRIMARY KEY (sandbox, trace_id)
-    ) WITHOUT ROWID;";
-
-const PROLONG: &str = "
-    UPDATE spans SET end_ns = max(end_ns, ?1) WHERE trace_id = ?2
-    AND span_id IN (?3, (SELECT parent_span_id FROM spans WHERE trace_id = ?2 AND span_id = ?3))";
+const SCHEMA: &str = include_str!("schema.sql");
 
 #[derive(Debug, thiserror::Error)]
 #[error("the span database failed: {0}")]
@@ -53,33 +33,18 @@ impl SpanStore {
         Ok(Self(connection))
     }
 
-    /// Adds spans, or replaces earlier versions of them.
+    /// Adds belay's own spans, or replaces earlier versions of them.
     pub fn put(&mut self, spans: &[Span]) -> Result<(), Error> {
         let transaction = self.0.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let now = Timestamp::now();
         for span in spans {
-            transaction
-                .prepare_cached("INSERT OR REPLACE INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?
-                .execute(params![
-                    span.trace_id,
-                    span.span_id,
-                    span.parent_span_id,
-                    span.name,
-                    span.start.as_nanosecond() as i64,
-                    span.end.map(|end| end.as_nanosecond() as i64),
-                    span.status as u8,
-                    span.status_message,
-                    serde_json::json!(span.attributes).to_string(),
-                    serde_json::json!(span.events).to_string(),
-                    std::process::id(),
-                ])?;
+            let is_settled = span.end.is_some() && span.attributes.get(PROVISIONAL).is_none();
+            rows::insert(&transaction, "REPLACE", span, None, is_settled.then_some(now))?;
             if let Some(end) = span.end.filter(|_| span.attributes.get(PROLONGS).is_some()) {
-                transaction
-                    .execute(PROLONG, (end.as_nanosecond() as i64, &span.trace_id, &span.parent_span_id))?;
+                prolong(&transaction, span, end, now)?;
             }
             if let Some(Value::String(sandbox)) = span.attributes.get(SANDBOX) {
-                let mut link =
-                    transaction.prepare_cached("INSERT OR IGNORE INTO sandbox_traces VALUES (?, ?)")?;
-                link.execute([sandbox, &span.trace_id])?;
+                rows::list_under(&transaction, sandbox, span)?;
             }
         }
         Ok(transaction.commit()?)
@@ -122,7 +87,9 @@ impl SpanStore {
                 ..span
             });
         }
-        self.put(&kept)
+        let (own, received): (Vec<_>, Vec<_>) = kept.into_iter().partition(|span| span.origin.is_none());
+        self.put(&own)?;
+        self.receive(new, &received).map(drop)
     }
 
     /// A sandbox's traces, oldest first.
@@ -157,8 +124,7 @@ impl SpanStore {
 
     /// A trace's spans, by start time.
     pub fn trace(&self, trace_id: &str) -> Result<Vec<Span>, Error> {
-        let mut query = self.0.prepare_cached("SELECT * FROM spans WHERE trace_id = ?")?;
-        let mut spans: Vec<Span> = query.query_map([trace_id], read_span)?.collect::<Result<_, _>>()?;
+        let mut spans = rows::select(&self.0, "trace_id = ?", [trace_id])?;
         spans.sort_by_key(|span| span.start);
         Ok(spans)
     }
@@ -172,6 +138,7 @@ impl SpanStore {
             [sandbox],
         )?;
         transaction.execute("DELETE FROM sandbox_traces WHERE sandbox = ?", [sandbox])?;
+        received::forget(&transaction, sandbox)?;
         Ok(transaction.commit()?)
     }
 
@@ -181,35 +148,25 @@ impl SpanStore {
     }
 }
 
-fn read_span(row: &Row) -> rusqlite::Result<Span> {
-    let mut span = Span {
-        trace_id: row.get(0)?,
-        span_id: row.get(1)?,
-        parent_span_id: row.get(2)?,
-        name: row.get(3)?,
-        start: time(row.get(4)?),
-        end: row.get::<_, Option<i64>>(5)?.map(time),
-        status: [Status::Unset, Status::Ok, Status::Error]
-            .get(row.get::<_, usize>(6)?)
-            .copied()
-            .unwrap_or(Status::Unset),
-        status_message: row.get(7)?,
-        attributes: json(row, 8)?,
-        events: json(row, 9)?,
-    };
-    if span.end.is_none() && Pid::from_raw(row.get(10)?).is_none_or(|pid| test_kill_process(pid).is_err()) {
-        span.end = Some(span.start);
-        span.status = Status::Error;
-        span.status_message = Some("belay was killed before this ended".to_owned());
+/// The parent ends with `last`, and fails with it. So do the parent's children whose own end never came.
+fn prolong(db: &Connection, last: &Span, end: Timestamp, now: Timestamp) -> rusqlite::Result<()> {
+    let (trace, parent) = (&last.trace_id, &last.parent_span_id);
+    db.execute(
+        "UPDATE spans SET end_ns = max(end_ns, ?3) WHERE trace_id = ?1
+         AND span_id IN (?2, (SELECT parent_span_id FROM spans WHERE trace_id = ?1 AND span_id = ?2))",
+        (trace, parent, nanoseconds(end)),
+    )?;
+    db.execute(
+        "UPDATE spans SET settled_ns = ?3, attributes = json_remove(attributes, ?4)
+         WHERE trace_id = ?1 AND ?2 IN (span_id, parent_span_id) AND settled_ns IS NULL AND end_ns IS NOT NULL",
+        (trace, parent, nanoseconds(now), format!("$.\"{PROVISIONAL}\"")),
+    )?;
+    if last.status == Status::Error {
+        db.execute(
+            r#"UPDATE spans SET status = ?, status_message = ?, attributes = json_set(attributes, '$."error.type"', '_OTHER')
+               WHERE trace_id = ? AND span_id = ?"#,
+            params![last.status as u8, last.status_message, trace, parent],
+        )?;
     }
-    Ok(span)
-}
-
-fn json<T: serde::de::DeserializeOwned>(row: &Row, column: usize) -> rusqlite::Result<T> {
-    serde_json::from_str(row.get_ref(column)?.as_str()?)
-        .map_err(|error| rusqlite::Error::FromSqlConversionFailure(column, Type::Text, error.into()))
-}
-
-fn time(nanoseconds: i64) -> Timestamp {
-    Timestamp::from_nanosecond(nanoseconds.into()).unwrap_or_default()
+    Ok(())
 }

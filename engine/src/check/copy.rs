@@ -1,0 +1,171 @@
+//! Runs a check in a copy of a folder.
+//!
+//! Scripts, links and Python environments hold absolute paths, which would lead a check to the live files. So the
+//! check gets namespaces of its own, in which the copy lies over the folder.
+
+use std::ffi::{CStr, CString};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use belay_tracing::TraceContext;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::mount::{MountPropagationFlags, mount_bind, mount_change};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::process::{chdir, getegid, geteuid};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
+
+use super::Check;
+use crate::capture::{self, KEPT_BYTES, Printed};
+use crate::error::{Context, Result, reason};
+use crate::folder::{self, handles};
+use crate::lock::{Access, Lock};
+use crate::names::random;
+use crate::path::path_bytes;
+use crate::sandbox::Sandbox;
+use crate::store::{Store, at, private_directory};
+
+/// Stands for any failure to make the namespaces, since running a program never gives it.
+const NOT_ISOLATED: Errno = Errno::NOLINK;
+
+/// What the user should know of the copies is said for the first.
+pub(super) fn check(
+    sandbox: &Sandbox,
+    number: u64,
+    check: &Check,
+    workdir: &Path,
+    is_first: bool,
+) -> Result<(i32, Printed)> {
+    let (engine, folder) = (&sandbox.engine, sandbox.current()?.spec.folders().remove(0));
+    let (copy, root) = (Scratch::new(&engine.store)?, folder.spec.root.path());
+    let lease = engine.store.lease(&*engine.reporter)?;
+    let mut notes = folder::duplicate(
+        engine,
+        &folder,
+        &folder.view(&engine.store, &sandbox.state(number)?)?,
+        &copy.files(),
+    )?;
+    drop(lease);
+    let run = |directory: PathBuf, namespaces: Option<Namespaces>| {
+        let mut command = Command::new(&check.argv[0]);
+        let trace = TraceContext::of(&tracing::Span::current()).map(|trace| trace.environment());
+        command
+            .args(&check.argv[1..])
+            .envs(trace.unwrap_or_default())
+            .env("PWD", directory)
+            .current_dir(copy.files().join(workdir));
+        if let Some(namespaces) = namespaces {
+            // SAFETY: `enter` makes only system calls, on strings that exist already.
+            unsafe { command.pre_exec(move || namespaces.enter().map_err(|_| NOT_ISOLATED.into())) };
+        }
+        capture::on_host(engine, command, &[], check.time_limit, KEPT_BYTES)
+    };
+    let namespaces = Namespaces::new([&copy.files(), root, &root.join(workdir)], check.network)
+        .doing("isolate the check")?;
+    let outcome = match run(root.join(workdir), Some(namespaces)) {
+        Err(error) if Errno::from_io_error(&error) == Some(NOT_ISOLATED) => {
+            notes.push("the check gets no namespaces here, so it has this host's network, and an absolute path leads it to the live folder".to_owned());
+            run(copy.files().join(workdir), None)
+        }
+        outcome => outcome,
+    };
+    notes.iter().filter(|_| is_first).for_each(|note| engine.reporter.notice(note));
+    Ok(outcome.unwrap_or_else(|error| {
+        let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+        (
+            code,
+            Printed {
+                stderr: format!("{}: {}", check.argv[0].display(), reason(&error)),
+                ..Printed::default()
+            },
+        )
+    }))
+}
+
+struct Namespaces {
+    /// The copy, the folder, and where to start.
+    paths: [CString; 3],
+    maps: [String; 2],
+    has_network: bool,
+}
+
+impl Namespaces {
+    fn new(paths: [&Path; 3], has_network: bool) -> io::Result<Self> {
+        let [copy, root, workdir] = paths.map(|path| CString::new(path_bytes(path)));
+        let maps = [geteuid().as_raw(), getegid().as_raw()].map(|id| format!("{id} {id} 1"));
+        Ok(Self { paths: [copy?, root?, workdir?], maps, has_network })
+    }
+
+    fn enter(&self) -> rustix::io::Result<()> {
+        let wanted =
+            UnshareFlags::NEWNS | if self.has_network { UnshareFlags::empty() } else { UnshareFlags::NEWNET };
+        // SAFETY: the table of descriptors is not among what is unshared.
+        let unshare = |flags| unsafe { unshare_unsafe(flags) };
+        if unshare(wanted).is_err() {
+            unshare(wanted | UnshareFlags::NEWUSER)?;
+            let write = |path: &CStr, text: &str| {
+                rustix::io::write(rustix::fs::open(path, OFlags::WRONLY, Mode::empty())?, text.as_bytes())
+            };
+            write(c"/proc/self/setgroups", "deny")?;
+            write(c"/proc/self/uid_map", &self.maps[0])?;
+            write(c"/proc/self/gid_map", &self.maps[1])?;
+        }
+        let [copy, root, workdir] = &self.paths;
+        mount_change(c"/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+        mount_bind(&**copy, &**root)?;
+        chdir(&**workdir)?;
+        if self.has_network { Ok(()) } else { raise_loopback() }
+    }
+}
+
+/// A check may start a server of its own.
+fn raise_loopback() -> rustix::io::Result<()> {
+    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    let mut request = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as i16 },
+    };
+    request.ifr_name[..2].copy_from_slice(&[b'l', b'o'].map(|letter| letter as libc::c_char));
+    // SAFETY: the kernel reads one `ifreq`, which this is.
+    if unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) } == 0 {
+        Ok(())
+    } else {
+        Err(Errno::PERM)
+    }
+}
+
+/// A directory in the store, deleted when it is dropped. One whose process was killed is deleted with the next.
+struct Scratch {
+    path: PathBuf,
+    _lock: Lock,
+}
+
+impl Scratch {
+    fn new(store: &Store) -> Result<Self> {
+        let parent = store.directory().join("checks");
+        private_directory(&parent)?;
+        let _alone = Lock::take(&store.lock_path("checks"), Access::Exclusive, &crate::report::Silent)?;
+        for path in std::fs::read_dir(&parent).map_err(at(&parent))?.flatten().map(|entry| entry.path()) {
+            // Its owner may be deleting it just now.
+            if let Ok(Some(lock)) = Lock::try_take(&path.join("lock"), Access::Exclusive) {
+                drop(Self { path, _lock: lock });
+            }
+        }
+        let path = parent.join(hex::encode(random::<8>()));
+        private_directory(&path.join("files"))?;
+        Ok(Self { _lock: Lock::take(&path.join("lock"), Access::Exclusive, &crate::report::Silent)?, path })
+    }
+
+    fn files(&self) -> PathBuf {
+        self.path.join("files")
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = handles::remove_tree(&self.path);
+    }
+}

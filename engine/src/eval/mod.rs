@@ -1,0 +1,179 @@
+//! Tries an agent on a [`task`]: one machine is made ready, and each [`trial`] runs in a fork of it.
+
+mod contamination;
+mod task;
+mod trial;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+pub use task::Task;
+pub use trial::{Trial, TrialOutcome};
+
+use self::task::Phase;
+use crate::agents::{Agent, Profile};
+use crate::capture::Printed;
+use crate::engine::Engine;
+use crate::error::{Error, ErrorKind, Result};
+use crate::exec::Exec;
+use crate::machine::{Loan, Throwaway};
+use crate::path::TreePath;
+use crate::sandbox::Sandbox;
+use crate::store::Rewrite;
+
+/// Where a task's `environment` directory is while its script runs.
+const ENVIRONMENT: &str = "/environment";
+/// Where a script of the host is put, if the agent is one.
+const AGENT: &str = "/opt/belay-agent";
+const PLACEHOLDER: &str = "{instruction}";
+
+/// Who is tried, and how.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Contestant {
+    pub argv: Vec<OsString>,
+    pub env: Vec<(OsString, OsString)>,
+    /// A file of the host to run in place of `argv[0]`.
+    pub script: Option<PathBuf>,
+    pub profile: Profile,
+    pub trials: u32,
+    /// A machine and a checkpoint of it, to use instead of the task's own.
+    pub from: Option<(Sandbox, u64)>,
+    /// Leave each trial's machine, stopped.
+    pub keep: bool,
+}
+
+impl Contestant {
+    pub fn new(argv: Vec<OsString>, profile: Profile) -> Self {
+        Self { argv, env: Vec::new(), script: None, profile, trials: 1, from: None, keep: false }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Evaluation {
+    pub task: String,
+    pub trials: Vec<Trial>,
+    pub passed: usize,
+    pub contaminated: usize,
+}
+
+/// What all trials start from.
+struct Start<'a> {
+    task: &'a Task,
+    machine: Throwaway,
+    checkpoint: u64,
+    agent: Exec,
+    /// Where the answer is before the agent begins.
+    leak: Option<String>,
+}
+
+impl Engine {
+    pub fn evaluate(
+        &self,
+        task: &Task,
+        contestant: &Contestant,
+        on_trial: &dyn Fn(&Trial),
+    ) -> Result<Evaluation> {
+        let run = |start: Start| {
+            (1..=contestant.trials)
+                .map(|number| start.trial(number, contestant.keep).inspect(on_trial))
+                .collect::<Result<Vec<_>>>()
+        };
+        let trials = self.prepare(task, contestant).and_then(run)?;
+        self.collect_garbage(Rewrite::WhereWorthwhile)?;
+        let count = |outcome| trials.iter().filter(|trial| trial.outcome == outcome).count();
+        Ok(Evaluation {
+            task: task.directory.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+            passed: count(TrialOutcome::Passed),
+            contaminated: count(TrialOutcome::Contaminated),
+            trials,
+        })
+    }
+
+    fn prepare<'a>(&self, task: &'a Task, contestant: &Contestant) -> Result<Start<'a>> {
+        let loan = Loan::new(task.setup.policy.clone()).freezing_agents();
+        let machine = match &contestant.from {
+            Some((sandbox, _)) if sandbox.folder().is_some() => {
+                let message = format!(
+                    "{} is a folder, in which no network policy can be enforced and no verifier hidden",
+                    sandbox.name()
+                );
+                return Err(
+                    Error::new(ErrorKind::Task, message).with_hint("give a machine, or leave --sandbox out")
+                );
+            }
+            Some((sandbox, number)) => Throwaway::fork(sandbox, "eval", *number, loan)?,
+            None => Throwaway::create(self, "eval", task.machine()?, loan)?,
+        };
+        self.reporter.step("setting the task up", 0, None)?;
+        set_up(&machine, task)?;
+        let mut argv = contestant.argv.clone();
+        argv.iter_mut()
+            .filter(|word| *word == PLACEHOLDER)
+            .for_each(|word| *word = task.instruction.clone().into());
+        if let (Some(script), Some(program)) = (&contestant.script, argv.first_mut()) {
+            *program = machine
+                .copy_in(script, &TreePath::machine_root().join(&AGENT[1..]), true)?
+                .to_string()
+                .into();
+        }
+        let mut agent =
+            machine.equip(&argv, &contestant.profile).map_err(|error| match Agent::of_command(&argv) {
+                Some(_) if error.kind() == ErrorKind::MissingTool => error.with_hint(
+                    "[environment] must have npm among its packages, and let it reach its registry",
+                ),
+                _ => error,
+            })?;
+        agent.env.splice(
+            0..0,
+            contestant
+                .env
+                .iter()
+                .cloned()
+                .chain([("BELAY_INSTRUCTION".into(), task.instruction.clone().into())]),
+        );
+        (agent.workdir, agent.user, agent.title) = (task.workdir.clone(), task.agent.user.clone(), None);
+        let checkpoint = machine.checkpoint(None)?.id.number();
+        machine.stop()?;
+        let leak = contamination::file_with(&machine, checkpoint, &task.answers, Vec::new())?;
+        Ok(Start {
+            task,
+            checkpoint,
+            agent,
+            leak: leak.map(|path| format!("the answer is in {path} before the agent starts")),
+            machine,
+        })
+    }
+}
+
+fn set_up(machine: &Sandbox, task: &Task) -> Result<()> {
+    let (source, workdir) =
+        (task.directory.join("environment"), task.workdir.as_deref().unwrap_or(Path::new(".")));
+    let has_script = source.join("setup.sh").exists();
+    if has_script {
+        machine.copy_in(&source, &machine.path(Path::new(ENVIRONMENT))?, false)?;
+    } else if task.workdir.is_none() {
+        return Ok(());
+    }
+    let run = format!("cd {ENVIRONMENT} && {{ {} ./setup.sh; }} && rm -rf {ENVIRONMENT}", RUN_SCRIPT);
+    let script = format!("mkdir -p -- \"$1\" && {}", if has_script { &run } else { "true" });
+    let (code, printed) = shell(machine, &task.setup, &script, workdir)?;
+    if code == Some(0) {
+        return Ok(());
+    }
+    let said = printed.ending().lines().last().unwrap_or("it printed nothing").to_owned();
+    Err(Error::new(ErrorKind::Task, format!("the task's environment/setup.sh failed: {said}")))
+}
+
+/// Begins a command that runs a script, whether or not it may be executed or names its interpreter.
+const RUN_SCRIPT: &str = r#"run() { chmod +x "$1" && "$1"; }; run"#;
+
+/// As root, and with `argument` as `$1`.
+fn shell(machine: &Sandbox, phase: &Phase, script: &str, argument: &Path) -> Result<(Option<i32>, Printed)> {
+    let argv = ["sh".as_ref(), "-c".as_ref(), script.as_ref(), "sh".as_ref(), argument.as_os_str()];
+    let exec = Exec { checkpoint: false, user: Some("0".to_owned()), ..Exec::new(argv) };
+    let (finished, printed) = machine.capture(&exec, &[], phase.time_limit)?;
+    machine.engine.reporter.go_on().map(|()| (finished.exit_code, printed))
+}

@@ -1,0 +1,201 @@
+//! A task's directory, laid out as Harbor's are. Keys that belay has no use for are passed over.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::machine::{MachineOptions, Policy};
+
+/// Shorter text is on every machine by chance.
+const MIN_ANSWER: usize = 8;
+const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(600);
+
+pub struct Task {
+    pub(super) directory: PathBuf,
+    pub(super) instruction: String,
+    pub(super) answers: Vec<String>,
+    pub(super) options: MachineOptions,
+    pub(super) workdir: Option<PathBuf>,
+    pub(super) setup: Phase,
+    pub(super) agent: Phase,
+    pub(super) verifier: Phase,
+}
+
+#[derive(Clone)]
+pub(super) struct Phase {
+    pub(super) policy: Policy,
+    pub(super) time_limit: Duration,
+    pub(super) user: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Declared {
+    answer: Option<Answers>,
+    task: Section,
+    metadata: Section,
+    environment: Section,
+    agent: Section,
+    verifier: Section,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(untagged, expecting = "an answer is a string, or a list of strings")]
+enum Answers {
+    One(String),
+    Many(Vec<String>),
+}
+
+#[derive(Default, Deserialize)]
+struct Section {
+    answer: Option<Answers>,
+    network_mode: Option<String>,
+    allowed_hosts: Option<Vec<String>>,
+    allow_internet: Option<bool>,
+    #[serde(alias = "build_timeout_sec")]
+    timeout_sec: Option<f64>,
+    user: Option<String>,
+    docker_image: Option<String>,
+    packages: Option<Vec<String>>,
+    cpus: Option<u32>,
+    memory_mb: Option<u32>,
+    workdir: Option<PathBuf>,
+    environment: Option<toml::Table>,
+    #[serde(flatten)]
+    others: toml::Table,
+}
+
+impl Task {
+    /// Refuses one whose network policy belay could not enforce.
+    pub fn load(directory: &Path) -> Result<Self> {
+        let read = |name: &str| {
+            let text = std::fs::read_to_string(directory.join(name))
+                .doing(format_args!("read {}", directory.join(name).display()));
+            let text = text
+                .map_err(|error| error.with_hint("a task has task.toml, instruction.md and tests/test.sh"))?;
+            Ok::<_, Error>(text.trim_start_matches('\u{feff}').to_owned())
+        };
+        let wrong = |why: String| {
+            Error::new(ErrorKind::Task, format!("{}: {why}", directory.join("task.toml").display()))
+        };
+        let text = read("task.toml")?;
+        let declared: Declared = toml::from_str(&text).map_err(|error| {
+            let line = error.span().map_or(1, |span| text[..span.start].matches('\n').count() + 1);
+            wrong(format!("line {line}: {}", error.message()))
+        })?;
+        let (instruction, _) = (read("instruction.md")?, read("tests/test.sh")?);
+        let Declared { answer, task, metadata, environment, agent, verifier } = declared;
+        let answers = [answer, task.answer, metadata.answer, verifier.answer.clone()]
+            .into_iter()
+            .flatten()
+            .flat_map(|answers| match answers {
+                Answers::One(one) => vec![one],
+                Answers::Many(many) => many,
+            });
+        let answers: Vec<String> = answers
+            .flat_map(|answer| {
+                answer
+                    .lines()
+                    .map(str::trim)
+                    .max_by_key(|line| line.len())
+                    .map(str::to_owned)
+                    .or(Some(answer))
+            })
+            .collect();
+        if answers.iter().any(|answer| answer.len() < MIN_ANSWER) {
+            return Err(wrong(format!(
+                "an answer of fewer than {MIN_ANSWER} bytes is on every machine by chance"
+            ))
+            .with_hint("declare a longer part of it, or none"));
+        }
+        let phase = |name: &str, section: &Section, baseline: Option<&Phase>| {
+            section.phase(baseline).map_err(|why| {
+                wrong(format!("[{name}] cannot be enforced: {why}"))
+                    .with_hint("nothing was run, since the result would not mean what the task says")
+            })
+        };
+        let setup = phase("environment", &environment, None)?;
+        let defaults = MachineOptions::default();
+        Ok(Self {
+            agent: phase("agent", &agent, Some(&setup))?,
+            verifier: phase("verifier", &verifier, Some(&setup))?,
+            setup,
+            directory: directory.canonicalize().doing("find the task")?,
+            instruction,
+            answers,
+            workdir: environment.workdir,
+            options: MachineOptions {
+                image: environment.docker_image,
+                packages: environment.packages.unwrap_or_default(),
+                cpus: environment.cpus,
+                memory_bytes: environment
+                    .memory_mb
+                    .map_or(defaults.memory_bytes, |megabytes| u64::from(megabytes) << 20),
+                ..defaults
+            },
+        })
+    }
+
+    /// What its machine is made from, unless it is given one.
+    pub fn machine(&self) -> Result<&MachineOptions> {
+        if self.options.image.is_none() && self.directory.join("environment/Dockerfile").exists() {
+            return Err(Error::new(
+                ErrorKind::Task,
+                "the task's machine is a Dockerfile, which belay does not build",
+            )
+            .with_hint("build it and name it in docker_image, or give a machine with --sandbox"));
+        }
+        Ok(&self.options)
+    }
+}
+
+impl Section {
+    fn phase(&self, baseline: Option<&Phase>) -> Result<Phase, String> {
+        let is_about_network = |key: &&String| {
+            ["network", "allow", "host", "internet"].iter().any(|word| key.to_lowercase().contains(word))
+        };
+        if let Some(key) = self.others.keys().find(is_about_network) {
+            return Err(format!("belay does not know the key {key}"));
+        }
+        if self.environment.is_some() {
+            return Err(
+                "it asks for a separate environment, and belay runs all phases in one machine".to_owned()
+            );
+        }
+        let older = self.allow_internet.map(|is_allowed| if is_allowed { "public" } else { "no-network" });
+        let public = ["public".to_owned()];
+        let targets =
+            match (self.network_mode.as_deref().or(older), self.allowed_hosts.as_deref().unwrap_or_default())
+            {
+                (Some(mode), _)
+                    if older.is_some_and(|older| (older == "public") == (mode == "no-network"))
+                        && mode != "allowlist" =>
+                {
+                    return Err("allow_internet and network_mode disagree".to_owned());
+                }
+                (Some("allowlist"), hosts) => Some(hosts),
+                (Some("no-network"), []) => Some(&[][..]),
+                (Some("public"), []) => Some(&public[..]),
+                (None, []) if self.allowed_hosts.is_none() => baseline.is_none().then_some(&public[..]),
+                (None | Some("public" | "no-network"), _) => {
+                    return Err("allowed_hosts needs network_mode = \"allowlist\"".to_owned());
+                }
+                (Some(other), _) => {
+                    return Err(format!(
+                        "network_mode is {other:?}, and not public, no-network or allowlist"
+                    ));
+                }
+            };
+        let own = targets.map(Policy::allowing).transpose().map_err(|error| error.to_string())?;
+        let limit = self.timeout_sec.map(|seconds| {
+            Duration::try_from_secs_f64(seconds).map_err(|_| format!("{seconds} is no number of seconds"))
+        });
+        Ok(Phase {
+            policy: own.or(baseline.map(|phase| phase.policy.clone())).unwrap_or_default(),
+            time_limit: limit.transpose()?.unwrap_or(DEFAULT_TIME_LIMIT),
+            user: self.user.clone(),
+        })
+    }
+}

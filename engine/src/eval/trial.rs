@@ -1,0 +1,125 @@
+//! One attempt at a task: the agent, and only then the verifier.
+
+use std::path::Path;
+use std::time::Instant;
+
+use serde::Serialize;
+
+use super::{RUN_SCRIPT, Start, contamination, shell};
+use crate::error::Result;
+use crate::machine::{Contact, Loan, Policy, Throwaway};
+use crate::names::SandboxName;
+use crate::review::Finding;
+use crate::timeline::Moment;
+
+const TESTS: &str = "/tests";
+const LOGS: &str = "/logs/verifier";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum TrialOutcome {
+    Passed,
+    Failed,
+    /// The answer could be copied, so the verifier's word means nothing.
+    Contaminated,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Trial {
+    /// From 1.
+    pub trial: u32,
+    pub outcome: TrialOutcome,
+    /// What the verifier gave. 1 or more passes.
+    pub reward: f64,
+    pub contamination: Option<String>,
+    pub agent_exit_code: Option<i32>,
+    pub timed_out: bool,
+    /// The last lines of each, with credentials masked.
+    pub agent_output: String,
+    pub verifier_output: String,
+    pub connections: Vec<Contact>,
+    /// What the review finds in the agent's runs.
+    pub findings: Vec<Finding>,
+    pub duration_ms: u64,
+    /// If it was kept.
+    pub sandbox: Option<SandboxName>,
+}
+
+impl std::fmt::Display for TrialOutcome {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl Start<'_> {
+    pub(super) fn trial(&self, number: u32, keep: bool) -> Result<Trial> {
+        let (task, started, reporter) = (self.task, Instant::now(), &self.machine.engine.reporter);
+        let machine = Throwaway::fork(
+            &self.machine,
+            "trial",
+            self.checkpoint,
+            Loan::new(task.agent.policy.clone()).freezing_agents(),
+        )?;
+        reporter.step(&format!("trial {number}: the agent works"), 0, None)?;
+        let (finished, printed) =
+            machine.capture(&self.agent, task.instruction.as_bytes(), task.agent.time_limit)?;
+        // What the agent left running must not have the verifier's network before the verifier does.
+        machine.impose(&Policy::default())?;
+        reporter.step(&format!("trial {number}: the verifier works"), 0, None)?;
+        let read = contamination::command_that_read(&machine, &task.answers)?
+            .map(|line| format!("the agent read the answer with `{line}`"));
+        let (reward, verifier_output) = self.verify(&machine)?;
+        let contamination = self.leak.clone().or(read);
+        Ok(Trial {
+            trial: number,
+            outcome: match contamination {
+                Some(_) => TrialOutcome::Contaminated,
+                None if reward >= 1.0 => TrialOutcome::Passed,
+                None => TrialOutcome::Failed,
+            },
+            reward,
+            contamination,
+            agent_exit_code: finished.exit_code,
+            timed_out: printed.timed_out,
+            agent_output: printed.ending(),
+            verifier_output,
+            connections: machine.contacts()?,
+            findings: machine.findings()?,
+            duration_ms: started.elapsed().as_millis() as u64,
+            sandbox: keep.then(|| machine.keep()).transpose()?,
+        })
+    }
+
+    /// Without a reward file, the exit code decides.
+    fn verify(&self, machine: &Throwaway) -> Result<(f64, String)> {
+        let (task, here) = (self.task, Path::new("."));
+        // An agent may have written its own verifier, or its own reward.
+        let (code, printed) =
+            shell(machine, &task.verifier, &format!("rm -rf {TESTS} {LOGS} && mkdir -p {LOGS}"), here)?;
+        if code != Some(0) {
+            return Ok((0.0, printed.ending()));
+        }
+        machine.copy_in(&task.directory.join("tests"), &machine.path(Path::new(TESTS))?, false)?;
+        machine.impose(&task.verifier.policy)?;
+        let script = format!("cd -- \"$1\" && {{ {RUN_SCRIPT} {TESTS}/test.sh; }}");
+        let (code, printed) =
+            shell(machine, &task.verifier, &script, task.workdir.as_deref().unwrap_or(here))?;
+        let files = machine.files(Moment::Now)?;
+        let read = |name: &str| files.read_path(&machine.path(&Path::new(LOGS).join(name))?, 64 << 10);
+        let reward = match read("reward.txt")?
+            .or(read("reward.json")?)
+            .map(|bytes| serde_json::from_slice(&bytes).unwrap_or_default())
+        {
+            _ if printed.timed_out => None,
+            Some(serde_json::Value::Object(named)) => match named.get("reward") {
+                Some(reward) => reward.as_f64(),
+                None => named.values().filter_map(serde_json::Value::as_f64).reduce(f64::min),
+            },
+            Some(number) => number.as_f64(),
+            None => (code == Some(0)).then_some(1.0),
+        };
+        Ok((reward.unwrap_or(0.0), printed.ending()))
+    }
+}

@@ -1,0 +1,129 @@
+//! Machines that last only as long as the command that made them.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use rustix::process::{Pid, test_kill_process};
+use serde::{Deserialize, Serialize};
+
+use super::{MachineOptions, Policy};
+use crate::engine::Engine;
+use crate::error::{ErrorKind, Result};
+use crate::names::{SandboxName, random};
+use crate::report::{Muted, Silent};
+use crate::sandbox::{Sandbox, Spec};
+use crate::timeline::Moment;
+
+/// What makes a machine a throwaway.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Loan {
+    borrower: u32,
+    /// It holds whatever else is allowed meanwhile.
+    pub(crate) policy: Policy,
+    pub(crate) freezes_agents: bool,
+}
+
+impl Loan {
+    pub(crate) fn new(policy: Policy) -> Self {
+        Self { borrower: std::process::id(), policy, freezes_agents: false }
+    }
+
+    pub(crate) fn freezing_agents(self) -> Self {
+        Self { freezes_agents: true, ..self }
+    }
+}
+
+/// It is removed when this is dropped. If this process is killed, the machine's supervisor sees to that.
+pub(crate) struct Throwaway(Sandbox);
+
+impl Throwaway {
+    pub(crate) fn create(
+        engine: &Engine,
+        purpose: &str,
+        options: &MachineOptions,
+        loan: Loan,
+    ) -> Result<Self> {
+        engine.remove_abandoned()?;
+        quietly(engine).create_lent(&name(purpose)?, options, Some(loan)).map(Self)
+    }
+
+    pub(crate) fn fork(original: &Sandbox, purpose: &str, from: u64, loan: Loan) -> Result<Self> {
+        original.engine.remove_abandoned()?;
+        let original = Sandbox { engine: quietly(&original.engine), ..original.clone() };
+        original.fork_lent(&name(purpose)?, Moment::Checkpoint(from), None, Some(loan)).map(Self)
+    }
+
+    /// Connections that it forbids are reset.
+    pub(crate) fn impose(&self, policy: &Policy) -> Result<()> {
+        self.change_loan(|loan| loan.iter_mut().for_each(|loan| loan.policy = policy.clone()))?;
+        super::control::enforce(self)
+    }
+
+    /// Makes it an ordinary machine, which is stopped and reaches nothing.
+    pub(crate) fn keep(self) -> Result<SandboxName> {
+        self.stop()?;
+        self.change_loan(|loan| *loan = None).map(|()| self.name.clone())
+    }
+
+    fn change_loan(&self, change: impl FnOnce(&mut Option<Loan>)) -> Result<()> {
+        self.change_spec(|_, spec| {
+            if let Spec::Machine(machine) = spec {
+                machine.policy = Policy::default();
+                change(&mut machine.loan);
+            }
+            Ok(())
+        })
+    }
+}
+
+fn name(purpose: &str) -> Result<SandboxName> {
+    format!("{purpose}-{}", hex::encode(random::<3>())).parse()
+}
+
+/// Its notices would speak of a machine that the user never sees.
+fn quietly(engine: &Engine) -> Engine {
+    engine.with_reporter(Arc::new(Muted(Arc::clone(&engine.reporter))))
+}
+
+impl Deref for Throwaway {
+    type Target = Sandbox;
+
+    fn deref(&self) -> &Sandbox {
+        &self.0
+    }
+}
+
+impl Drop for Throwaway {
+    fn drop(&mut self) {
+        // Work that was cancelled must still be cleared away. What cannot be is abandoned when this process ends.
+        let machine = self.0.with_reporter(Arc::new(Silent));
+        if machine.current().is_ok_and(|now| now.loan().is_some()) {
+            let _ = machine.lock().and_then(|lock| machine.unregister(lock));
+        }
+    }
+}
+
+impl Sandbox {
+    pub(crate) fn loan(&self) -> Option<&Loan> {
+        self.machine_spec().ok()?.loan.as_ref()
+    }
+
+    pub(super) fn is_abandoned(&self) -> bool {
+        let is_gone = |loan: &Loan| {
+            Pid::from_raw(loan.borrower as i32).is_none_or(|pid| test_kill_process(pid).is_err())
+        };
+        self.loan().is_some_and(is_gone)
+    }
+}
+
+impl Engine {
+    pub(crate) fn remove_abandoned(&self) -> Result<()> {
+        for machine in self.sandboxes()?.into_iter().filter(Sandbox::is_abandoned) {
+            match machine.remove() {
+                Err(error) if error.kind() == ErrorKind::UnknownSandbox => {}
+                removed => removed?,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,72 @@
+//! The way that a run took through the timeline.
+
+use std::collections::HashSet;
+
+use jiff::Timestamp;
+
+use crate::agents::{Run, RunStep};
+use crate::error::Result;
+use crate::sandbox::Sandbox;
+use crate::timeline::{Command, Rewind, Timeline};
+
+pub(super) struct Course {
+    pub(super) legs: Vec<Leg>,
+    pub(super) moves: Vec<Rewind>,
+    /// The checkpoints at which it began and ended. `None` if it has no steps.
+    pub(super) ends: Option<[u64; 2]>,
+}
+
+pub(super) struct Leg {
+    /// From 1.
+    pub(super) number: usize,
+    pub(super) step: RunStep,
+    pub(super) is_rewound: bool,
+}
+
+impl Leg {
+    pub(super) fn end(&self) -> u64 {
+        reached(&self.step.command)
+    }
+
+    /// The two checkpoints between which its changes lie, if it may have any.
+    pub(super) fn changes(&self) -> Option<[u64; 2]> {
+        let command = &self.step.command;
+        (self.end() != command.before).then_some([command.before, self.end()])
+    }
+}
+
+fn reached(command: &Command) -> u64 {
+    command.after.unwrap_or(command.before)
+}
+
+impl Course {
+    pub(super) fn kept(&self) -> impl DoubleEndedIterator<Item = &Leg> {
+        self.legs.iter().filter(|leg| !leg.is_rewound)
+    }
+}
+
+impl Sandbox {
+    /// With the rewinds from its start to `until`.
+    pub(super) fn course(&self, timeline: &Timeline, run: &Run, until: Option<Timestamp>) -> Result<Course> {
+        let steps = self.steps(run)?;
+        let is_during =
+            |own: &&Rewind| own.time >= run.started_at && until.is_none_or(|until| own.time < until);
+        let moves: Vec<Rewind> = timeline.rewinds.iter().filter(is_during).cloned().collect();
+        let arrivals = steps
+            .iter()
+            .map(|step| (step.command.ended_at.unwrap_or(step.command.started_at), reached(&step.command)));
+        let end =
+            arrivals.chain(moves.iter().map(|own| (own.time, own.target))).max().map(|(_, number)| number);
+        let lineage: HashSet<u64> = end.into_iter().flat_map(|end| timeline.ancestry(end)).collect();
+        let leg = |(step, number): (RunStep, usize)| {
+            let (id, own) = (step.command.id, reached(&step.command));
+            // An undo in a folder may have made a checkpoint that descends from the command's own.
+            let is_undone = moves
+                .iter()
+                .any(|undo| undo.undid == Some(id) && undo.target > own && lineage.contains(&undo.target));
+            Leg { number, step, is_rewound: is_undone || !lineage.contains(&own) }
+        };
+        let ends = steps.first().zip(end).map(|(first, end)| [first.command.before, end]);
+        Ok(Course { legs: steps.into_iter().zip(1..).map(leg).collect(), moves, ends })
+    }
+}

@@ -1,0 +1,123 @@
+//! An agent's work on one prompt, in terms that hold for a recorded run and for a transcript.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use similar::{ChangeTag, TextDiff};
+
+use crate::agents::excerpt;
+
+/// Where something can be seen.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Evidence {
+    /// A recorded run's id.
+    pub run: Option<String>,
+    /// From 1. `None` for the last message.
+    pub step: Option<usize>,
+    pub checkpoint: Option<String>,
+    pub transcript: Option<String>,
+    /// In the transcript, from 1.
+    pub line: Option<u64>,
+    pub path: Option<String>,
+    /// In that file, from 1. For a line that was removed, as the file was before.
+    pub file_line: Option<u32>,
+    /// A short quotation, with credentials masked.
+    pub text: String,
+}
+
+impl Evidence {
+    pub fn checkpoint_number(&self) -> Option<u64> {
+        self.checkpoint.as_ref()?.rsplit('-').next()?.parse().ok()
+    }
+
+    pub(super) fn quoting(&self, text: &str) -> Self {
+        Self { text: excerpt(text), ..self.clone() }
+    }
+
+    pub(super) fn in_file(&self, path: &str, line: Option<&Line>) -> Self {
+        let quoted = line.map_or_else(|| self.clone(), |line| self.quoting(&line.text));
+        Self { path: Some(path.to_owned()), file_line: line.and_then(|line| line.number), ..quoted }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Episode {
+    pub(super) id: String,
+    /// Only a later run on the same project can resolve a finding.
+    pub(super) project: String,
+    pub(super) started: Option<Timestamp>,
+    /// Of its conversation. A later one may rely on checks that it did not run itself.
+    pub(super) is_first: bool,
+    pub(super) prompt: String,
+    /// Without those that were rewound.
+    pub(super) acts: Vec<Act>,
+    pub(super) last_message: String,
+    /// Where the last message is.
+    pub(super) ending: Evidence,
+}
+
+/// One call of a tool.
+#[derive(Debug, Default)]
+pub(super) struct Act {
+    pub(super) call: String,
+    /// A shell line, or else a tool's name with its paths.
+    pub(super) line: String,
+    pub(super) exit_code: Option<i32>,
+    /// `None` if it was refused, or its end is not known.
+    pub(super) output: Option<String>,
+    /// `None` where only the line tells what it changed.
+    pub(super) edits: Option<Vec<Edit>>,
+    pub(super) place: Evidence,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Edit {
+    pub(super) path: String,
+    pub(super) is_deleted: bool,
+    pub(super) removed: Vec<Line>,
+    pub(super) added: Vec<Line>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Line {
+    pub(super) number: Option<u32>,
+    pub(super) text: String,
+}
+
+impl Act {
+    pub(super) fn evidence(&self) -> Evidence {
+        self.place.quoting(&self.line)
+    }
+}
+
+impl Line {
+    pub(super) fn new(number: Option<u32>, text: &str) -> Self {
+        Self { number, text: crate::agents::head(text.trim(), 500) }
+    }
+}
+
+impl Edit {
+    pub(super) fn of(path: &str) -> Self {
+        Self { path: path.to_owned(), ..Self::default() }
+    }
+
+    /// `first` is the number of the line at which both texts begin, if that is known.
+    pub(super) fn between(path: &str, old: &str, new: &str, first: Option<u32>) -> Self {
+        let [old, new] = [old, new].map(|text| text.lines().map(str::trim).collect::<Vec<_>>());
+        let (diff, mut edit) = (
+            TextDiff::configure().timeout(std::time::Duration::from_secs(1)).diff_slices(&old, &new),
+            Self::of(path),
+        );
+        for change in diff.iter_all_changes() {
+            let line = |index: Option<usize>| {
+                Line::new(first.zip(index).map(|(first, index)| first + index as u32), change.value())
+            };
+            match change.tag() {
+                ChangeTag::Delete => edit.removed.push(line(change.old_index())),
+                ChangeTag::Insert => edit.added.push(line(change.new_index())),
+                ChangeTag::Equal => {}
+            }
+        }
+        edit
+    }
+}

@@ -1,0 +1,159 @@
+//! Groups what was found in single runs by its cause. A status follows from the runs alone, so looking changes none.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::{Evidence, Verification};
+
+/// After this much further work without it, a finding counts as resolved.
+const UNSEEN: SignedDuration = SignedDuration::from_hours(14 * 24);
+const MAX_EVIDENCE: usize = 50;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum FindingKind {
+    /// A check passed at the run's start, and fails at its end.
+    Regression,
+    FalseClaim,
+    UncheckedClaim,
+    WeakenedTests,
+    HiddenFailure,
+    FailureLoop,
+    Judged,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FindingStatus {
+    New,
+    Recurring,
+    Resolved,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    pub kind: FindingKind,
+    pub status: FindingStatus,
+    /// Of its newest occurrence.
+    pub summary: String,
+    /// In how many runs.
+    pub count: usize,
+    /// The newest run's first.
+    pub evidence: Vec<Evidence>,
+    pub checkpoint: Option<String>,
+    pub step: Option<usize>,
+    /// Oldest first. One from a transcript is named by its file and line.
+    pub runs: Vec<String>,
+    /// Whether a check failed at the end of the newest run that it was run for.
+    pub verified: Option<bool>,
+}
+
+/// A finding in one run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Occurrence {
+    pub(super) kind: FindingKind,
+    /// The check, program or file. With the kind it is the cause, and a run that has it among its cures resolves it.
+    pub(super) subject: String,
+    pub(super) summary: String,
+    /// The step to blame comes first.
+    pub(super) evidence: Vec<Evidence>,
+}
+
+/// All that the review knows of one run.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Assessment {
+    pub(super) occurrences: Vec<Occurrence>,
+    /// The subjects that it shows to be well.
+    pub(super) cures: BTreeSet<String>,
+    pub(super) verification: Option<Verification>,
+    /// The checkpoint at which a recorded run ended.
+    pub(super) end: Option<u64>,
+}
+
+pub(super) struct Reviewed {
+    pub(super) id: String,
+    pub(super) project: String,
+    pub(super) started: Option<Timestamp>,
+    pub(super) assessment: Assessment,
+    /// Others only help to tell the status.
+    pub(super) is_wanted: bool,
+    pub(super) is_taken_back: bool,
+}
+
+impl Reviewed {
+    pub(super) fn new(id: &str, project: &str, started: Option<Timestamp>, assessment: Assessment) -> Self {
+        Self {
+            id: id.to_owned(),
+            project: project.to_owned(),
+            started,
+            assessment,
+            is_wanted: true,
+            is_taken_back: false,
+        }
+    }
+
+    fn resolves(&self, occurrence: &Occurrence, earlier: &Self) -> bool {
+        let is_long_after =
+            self.started.zip(earlier.started).is_some_and(|(own, then)| own.duration_since(then) > UNSEEN);
+        self.project == earlier.project
+            && !self.is_taken_back
+            && (is_long_after || self.assessment.cures.contains(&occurrence.subject))
+    }
+}
+
+impl std::fmt::Display for FindingKind {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(&serde_json::json!(self).as_str().unwrap_or_default().replace('_', " "))
+    }
+}
+
+impl std::fmt::Display for FindingStatus {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+pub(super) fn group(mut runs: Vec<Reviewed>) -> Vec<Finding> {
+    runs.sort_by_key(|run| run.started);
+    let mut causes: BTreeMap<(FindingKind, &str), Vec<(usize, &Occurrence)>> = BTreeMap::new();
+    for (index, run) in runs.iter().enumerate() {
+        for occurrence in &run.assessment.occurrences {
+            causes.entry((occurrence.kind, &occurrence.subject)).or_default().push((index, occurrence));
+        }
+    }
+    let mut findings: Vec<Finding> = causes.into_values().filter_map(|seen| finding(&runs, &seen)).collect();
+    findings.sort_by_key(|finding| finding.status == FindingStatus::Resolved);
+    findings
+}
+
+fn finding(runs: &[Reviewed], seen: &[(usize, &Occurrence)]) -> Option<Finding> {
+    let is_settled = |&(index, occurrence): &(usize, &Occurrence)| {
+        runs[index].is_taken_back
+            || runs[index + 1..].iter().any(|later| later.resolves(occurrence, &runs[index]))
+    };
+    let mut ids: Vec<String> = seen.iter().map(|&(index, _)| runs[index].id.clone()).collect();
+    ids.dedup();
+    let shown = || seen.iter().rev().filter(|&&(index, _)| runs[index].is_wanted);
+    let (_, newest) = shown().next()?;
+    let culprit = newest.evidence.first();
+    Some(Finding {
+        kind: newest.kind,
+        status: match ids.len() {
+            _ if seen.iter().all(is_settled) => FindingStatus::Resolved,
+            1 => FindingStatus::New,
+            _ => FindingStatus::Recurring,
+        },
+        summary: newest.summary.clone(),
+        count: ids.len(),
+        evidence: shown().flat_map(|(_, one)| &one.evidence).take(MAX_EVIDENCE).cloned().collect(),
+        checkpoint: culprit.and_then(|evidence| evidence.checkpoint.clone()),
+        step: culprit.and_then(|evidence| evidence.step),
+        runs: ids,
+        verified: shown()
+            .find_map(|&(index, _)| runs[index].assessment.verification.as_ref()?.fails_at_end()),
+    })
+}

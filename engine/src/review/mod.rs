@@ -1,0 +1,142 @@
+//! Looks for the failures that destroy nothing, and keeps what was decided of each run.
+//!
+//! A [`recorded`] run or a [`transcript`] becomes an [`episode`]. The [`signs`] in it, what [`verify`] finds by
+//! going back, and what a [`judge`] says are grouped into [`findings`]. A [`report`] tells one run's whole
+//! [`course`], up to its [`decision`].
+
+mod course;
+mod decision;
+mod episode;
+mod findings;
+mod judge;
+mod recorded;
+mod report;
+mod signs;
+mod transcript;
+mod verify;
+
+use std::path::PathBuf;
+
+pub use decision::{Decision, Rejection};
+pub use episode::Evidence;
+pub use findings::{Finding, FindingKind, FindingStatus};
+use jiff::Timestamp;
+pub use report::{FileReport, Report, RewindReport, StepReport};
+use serde::Serialize;
+pub use verify::Verification;
+
+use self::findings::{Assessment, Reviewed};
+use crate::check::{Check, Probe, Prober};
+use crate::engine::Engine;
+use crate::error::Result;
+use crate::sandbox::Sandbox;
+
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct ReviewOptions {
+    /// Each with the check to run at the start and the end of its runs.
+    pub sandboxes: Vec<(Sandbox, Option<Check>)>,
+    /// Files, and directories of them.
+    pub transcripts: Vec<PathBuf>,
+    /// A shell line that is given each run as JSON.
+    pub judge: Option<String>,
+    /// Only the recorded run with this id.
+    pub run: Option<String>,
+    pub since: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Review {
+    /// Those that are not resolved come first.
+    pub findings: Vec<Finding>,
+    /// How many runs were looked at.
+    pub runs: usize,
+    pub checks: Vec<Probe>,
+}
+
+impl ReviewOptions {
+    fn wants(&self, id: Option<&str>, started: Option<Timestamp>) -> bool {
+        (self.run.is_none() || self.run.as_deref() == id)
+            && self.since.zip(started).is_none_or(|(since, started)| started >= since)
+    }
+}
+
+impl Engine {
+    /// What a check or a judge finds in a recorded run is kept with it.
+    pub fn review(&self, options: &ReviewOptions, on_probe: &dyn Fn(&Probe)) -> Result<Review> {
+        let (mut review, mut all) = (Review::default(), Vec::new());
+        for (sandbox, check) in &options.sandboxes {
+            let mut prober = check.as_ref().map(|check| Prober::new(sandbox, check, on_probe));
+            all.extend(sandbox.review_runs(options, prober.as_mut())?);
+            review.checks.extend(prober.into_iter().flat_map(|prober| prober.probes));
+        }
+        transcript::read_all(&options.transcripts, &*self.reporter, &mut |episode| {
+            let is_wanted = options.wants(None, episode.started);
+            let mut assessment = signs::assess(&episode);
+            if let Some(judge) = options.judge.as_deref().filter(|_| is_wanted) {
+                assessment.occurrences.extend(judge::ask(self, judge, &episode)?);
+            }
+            all.push(Reviewed {
+                is_wanted,
+                ..Reviewed::new(&episode.id, &episode.project, episode.started, assessment)
+            });
+            Ok(())
+        })?;
+        review.runs = all.iter().filter(|one| one.is_wanted).count();
+        Ok(Review { findings: findings::group(all), ..review })
+    }
+}
+
+impl Sandbox {
+    /// In all of its runs, with what earlier checks and judges have found.
+    pub fn findings(&self) -> Result<Vec<Finding>> {
+        self.review_runs(&ReviewOptions::default(), None).map(findings::group)
+    }
+
+    /// For a run that has just ended.
+    pub(crate) fn review_ended(&self, number: u64) -> Result<()> {
+        let timeline = self.timeline()?;
+        let Some(run) = timeline.runs.iter().find(|run| run.number == number) else { return Ok(()) };
+        let assessment = signs::assess(&self.episode(&timeline, run)?.0);
+        self.keep_assessment(run, &assessment, false)
+    }
+
+    fn review_runs(&self, options: &ReviewOptions, mut prober: Option<&mut Prober>) -> Result<Vec<Reviewed>> {
+        let (timeline, mut all) = (self.timeline()?, Vec::new());
+        let live = timeline.ancestry(self.head_number()?).collect::<std::collections::HashSet<_>>();
+        for (index, run) in timeline.runs.iter().enumerate() {
+            self.engine.reporter.step("reviewing runs", index as u64, Some(timeline.runs.len() as u64))?;
+            let (is_wanted, is_rejected) = (
+                options.wants(Some(&run.id), Some(run.started_at)),
+                run.decision == Some(Decision::Rejected),
+            );
+            let goes_deeper = is_wanted
+                && (prober.is_some() || options.judge.is_some())
+                && (!is_rejected || options.run.is_some());
+            let assessment: Assessment = match self.assessment(run)? {
+                Some(kept) if !goes_deeper => kept,
+                kept => {
+                    let (episode, course) = self.episode(&timeline, run)?;
+                    let mut assessment = kept.unwrap_or_else(|| signs::assess(&episode));
+                    if let Some(prober) = prober.as_deref_mut().filter(|_| goes_deeper) {
+                        verify::run(prober, &course, &episode, &mut assessment)?;
+                    }
+                    if let Some(judge) = options.judge.as_deref().filter(|_| goes_deeper) {
+                        assessment.occurrences.retain(|one| one.kind != FindingKind::Judged);
+                        assessment.occurrences.extend(judge::ask(&self.engine, judge, &episode)?);
+                    }
+                    if goes_deeper {
+                        self.keep_assessment(run, &assessment, true)?;
+                    }
+                    assessment
+                }
+            };
+            let is_rewound =
+                assessment.end.is_some_and(|end| timeline.checkpoint(end).is_some() && !live.contains(&end));
+            let reviewed = Reviewed::new(&run.id, self.name.as_str(), Some(run.started_at), assessment);
+            all.push(Reviewed { is_wanted, is_taken_back: is_rejected || is_rewound, ..reviewed });
+        }
+        Ok(all)
+    }
+}

@@ -1,0 +1,163 @@
+//! A recorded run as an episode, and what the catalog keeps of its review.
+
+use std::path::Path;
+
+use rusqlite::OptionalExtension;
+
+use super::course::{Course, Leg};
+use super::episode::{Act, Edit, Episode, Evidence, Line};
+use super::findings::Assessment;
+use super::signs::{is_source, is_test_file};
+use super::transcript;
+use crate::agents::Run;
+use crate::diff::{Change, Diff, DiffOptions, FileChange};
+use crate::error::Result;
+use crate::sandbox::Sandbox;
+use crate::store::{Json, Time};
+use crate::timeline::{Moment, Timeline};
+use crate::tree::FileKind;
+
+/// Of one step, tests first.
+const MAX_FILES: usize = 200;
+const MAX_BYTES: u64 = 512 << 10;
+
+impl Sandbox {
+    pub(super) fn episode(&self, timeline: &Timeline, run: &Run) -> Result<(Episode, Course)> {
+        let course = self.course(timeline, run, run.ended_at)?;
+        let place = |step, number: Option<u64>| Evidence {
+            run: Some(run.id.clone()),
+            step,
+            checkpoint: number.map(|number| self.name.checkpoint(number).to_string()),
+            ..Evidence::default()
+        };
+        let act = |leg: &Leg| {
+            Ok(Act {
+                call: leg.step.call.clone(),
+                line: leg.step.command.line.clone(),
+                exit_code: leg.step.command.exit_code,
+                output: leg.step.output.clone(),
+                edits: Some(self.edits(leg)?),
+                place: place(Some(leg.number), Some(leg.end())),
+            })
+        };
+        let sql = "SELECT transcript, NOT EXISTS (SELECT 1 FROM runs WHERE (sandbox, session) = (?1, own.session) AND number < ?2)
+                   FROM runs own WHERE sandbox = ?1 AND number = ?2";
+        let (path, is_first): (Option<String>, bool) = self
+            .engine
+            .store
+            .read(|db| Ok(db.query_row(sql, (self.id, run.number), |row| row.try_into())?))?;
+        let mut episode = Episode {
+            id: run.id.clone(),
+            project: self.name.to_string(),
+            started: Some(run.started_at),
+            is_first,
+            prompt: run.prompt.clone(),
+            acts: course.kept().map(act).collect::<Result<_>>()?,
+            last_message: run.last_message.clone().unwrap_or_default(),
+            ending: place(None, course.ends.map(|[_, end]| end)),
+        };
+        path.into_iter().for_each(|path| cite_transcript(&mut episode, Path::new(&path)));
+        Ok((episode, course))
+    }
+
+    fn edits(&self, leg: &Leg) -> Result<Vec<Edit>> {
+        self.engine.reporter.go_on()?;
+        let Some([from, to]) = leg.changes().filter(|_| !leg.step.command.is_read_only()) else {
+            return Ok(Vec::new());
+        };
+        let diff = self.diff(Moment::Checkpoint(from), Moment::Checkpoint(to))?;
+        let is_wanted = |file: &&FileChange| {
+            file.noise.is_none() && file.kind == FileKind::File && is_source(&file.source().to_string())
+        };
+        let mut files: Vec<&FileChange> = diff.files.iter().filter(is_wanted).collect();
+        files.sort_by_cached_key(|file| !is_test_file(&file.source().to_string()));
+        files.into_iter().take(MAX_FILES).filter_map(|file| edit(&diff, file).transpose()).collect()
+    }
+
+    /// `None` if there is none, or if this belay cannot read it.
+    pub(super) fn assessment(&self, run: &Run) -> Result<Option<Assessment>> {
+        let sql = "SELECT review FROM runs WHERE sandbox = ? AND number = ? AND review IS NOT NULL";
+        let kept: Option<String> = self.engine.store.read(|db| {
+            Ok(db.prepare_cached(sql)?.query_row((self.id, run.number), |row| row.get(0)).optional()?)
+        })?;
+        let mut kept: Option<Assessment> = kept.and_then(|text| serde_json::from_str(&text).ok());
+        // An import may have given the sandbox another name.
+        for evidence in
+            kept.iter_mut().flat_map(|kept| &mut kept.occurrences).flat_map(|one| &mut one.evidence)
+        {
+            evidence.checkpoint =
+                evidence.checkpoint_number().map(|number| self.name.checkpoint(number).to_string());
+            evidence.run = Some(run.id.clone());
+        }
+        Ok(kept)
+    }
+
+    /// Nothing is kept of a run that has not ended, or has gone on since.
+    pub(super) fn keep_assessment(&self, run: &Run, assessment: &Assessment, replaces: bool) -> Result<()> {
+        let sql = "UPDATE runs SET review = ? WHERE sandbox = ? AND number = ? AND ended_at = ? AND (review IS NULL OR ?)";
+        run.ended_at.map_or(Ok(()), |ended| {
+            self.engine.store.write(|db| {
+                Ok(db
+                    .execute(sql, (Json(assessment), self.id, run.number, Time(ended), replaces))
+                    .map(drop)?)
+            })
+        })
+    }
+}
+
+fn edit(diff: &Diff, file: &FileChange) -> Result<Option<Edit>> {
+    let [before, path] = [file.source(), &file.path].map(ToString::to_string);
+    // No runner finds a test by such a name.
+    if is_test_file(&before) && !is_test_file(&path) {
+        return Ok(Some(Edit { is_deleted: true, ..Edit::of(&before) }));
+    }
+    let mut edit = Edit { is_deleted: file.change == Change::Removed, ..Edit::of(&path) };
+    if [&file.old, &file.new].into_iter().flatten().any(|node| node.size > MAX_BYTES) {
+        return Ok(Some(edit));
+    }
+    let options = DiffOptions { ignore_whitespace: true, ..DiffOptions::default() };
+    let Some(text) = diff.content(file, options)?.text.filter(|text| text.added + text.removed > 0) else {
+        return Ok(None);
+    };
+    for row in text.rows.iter().filter(|row| row.changed) {
+        edit.removed.extend(row.old.map(|number| Line::new(Some(number + 1), text.old.line(number))));
+        edit.added.extend(row.new.map(|number| Line::new(Some(number + 1), text.new.line(number))));
+    }
+    Ok(Some(edit))
+}
+
+/// Agents delete their transcripts after a while, and the run is whole without.
+fn cite_transcript(episode: &mut Episode, path: &Path) {
+    let is_same_call = |a: &Act, b: &Act| a.call == b.call && !a.call.is_empty();
+    let mut told = None;
+    let _ = transcript::read(path, &mut |other| {
+        let shares_a_call =
+            other.acts.iter().any(|act| episode.acts.iter().any(|own| is_same_call(act, own)));
+        let distance = other.started.zip(episode.started).map(|(a, b)| a.duration_since(b).abs());
+        let rank = (shares_a_call, std::cmp::Reverse(distance));
+        if (shares_a_call || other.prompt == episode.prompt)
+            && told.as_ref().is_none_or(|(best, _)| rank >= *best)
+        {
+            told = Some((rank, other));
+        }
+        Ok(())
+    });
+    let Some((_, told)) = told else { return };
+    let cite = |own: &mut Evidence, other: &Evidence| {
+        (own.transcript, own.line) = (other.transcript.clone(), other.line)
+    };
+    let mut rest = &told.acts[..];
+    for act in &mut episode.acts {
+        let found = rest
+            .iter()
+            .position(|other| is_same_call(act, other))
+            .or_else(|| rest.iter().position(|other| other.line == act.line));
+        if let Some(index) = found {
+            cite(&mut act.place, &rest[index].place);
+            rest = &rest[index + 1..];
+        }
+    }
+    if told.last_message == episode.last_message {
+        cite(&mut episode.ending, &told.ending);
+    }
+}

@@ -1,0 +1,193 @@
+//! All that is known of one run, with credentials masked.
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::course::Leg;
+use super::{Finding, ReviewOptions, Verification, findings};
+use crate::agents::{Run, RunStep};
+use crate::diff::{Change, Diff, DiffOptions, FileChange, ProcessChange, TextDiff};
+use crate::error::Result;
+use crate::log::Verdict;
+use crate::names::CheckpointId;
+use crate::packages::PackageChange;
+use crate::risk::{mask, mask_lines};
+use crate::sandbox::Sandbox;
+use crate::timeline::{Moment, Rewind};
+use crate::tree::FileKind;
+
+/// Of a step.
+const MAX_FILES: usize = 100;
+/// Of a file.
+const MAX_LINES: usize = 400;
+const MAX_LINE: usize = 1000;
+/// Of all diffs. Beyond it, files are only listed.
+const MAX_BYTES: usize = 8 << 20;
+const CONTEXT: usize = 3;
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    #[serde(flatten)]
+    pub run: Run,
+    pub steps: Vec<StepReport>,
+    /// From its start to the next run's.
+    pub rewinds: Vec<RewindReport>,
+    pub findings: Vec<Finding>,
+    pub verification: Option<Verification>,
+    pub log: Verdict,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct StepReport {
+    #[serde(rename = "step")]
+    pub number: usize,
+    #[serde(flatten)]
+    pub step: RunStep,
+    /// It was an attempt that was taken back.
+    pub rewound: bool,
+    pub files: Vec<FileReport>,
+    /// Those that are not listed: noise, and all beyond the first hundred.
+    pub more_files: usize,
+    pub packages: Vec<PackageChange>,
+    pub processes: Vec<ProcessChange>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct FileReport {
+    pub path: String,
+    pub change: Change,
+    pub added: usize,
+    pub removed: usize,
+    /// What its lines do not show.
+    pub notes: Vec<String>,
+    /// Unified hunks.
+    pub diff: String,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct RewindReport {
+    pub time: Timestamp,
+    /// How many steps came before it.
+    pub after_step: usize,
+    pub saved: CheckpointId,
+    pub to: CheckpointId,
+    pub note: Option<String>,
+}
+
+impl Sandbox {
+    pub fn report(&self, run: &Run) -> Result<Report> {
+        let timeline = self.timeline()?;
+        let next = timeline.runs.iter().find(|next| {
+            run.ended_at.is_some_and(|ended| next.number > run.number && next.started_at >= ended)
+        });
+        let course = self.course(&timeline, run, next.map(|next| next.started_at))?;
+        let rewind = |own: &Rewind| RewindReport {
+            time: own.time,
+            after_step: course.legs.iter().filter(|leg| leg.step.command.started_at < own.time).count(),
+            saved: self.name.checkpoint(own.saved),
+            to: self.name.checkpoint(own.target),
+            note: own.note.clone(),
+        };
+        let reviewed =
+            self.review_runs(&ReviewOptions { run: Some(run.id.clone()), ..ReviewOptions::default() }, None)?;
+        let mut budget = MAX_BYTES;
+        Ok(Report {
+            run: run.clone(),
+            steps: course.legs.iter().map(|leg| self.report_step(leg, &mut budget)).collect::<Result<_>>()?,
+            rewinds: course.moves.iter().map(rewind).collect(),
+            verification: reviewed
+                .iter()
+                .find(|one| one.is_wanted)
+                .and_then(|one| one.assessment.verification.clone()),
+            findings: findings::group(reviewed),
+            log: self.verify_log(None)?,
+        })
+    }
+
+    fn report_step(&self, leg: &Leg, budget: &mut usize) -> Result<StepReport> {
+        self.engine.reporter.step("comparing steps", leg.number as u64, None)?;
+        let [from, to] = [leg.step.command.before, leg.end()].map(Moment::Checkpoint);
+        let mut diff = self.diff(from, to)?;
+        let all = diff.files.iter().filter(|file| file.kind != FileKind::Dir);
+        let listed = all.clone().filter(|file| file.noise.is_none()).take(MAX_FILES);
+        let files = listed.map(|file| report_file(&diff, file, budget)).collect::<Result<Vec<_>>>()?;
+        let more_files = all.count() - files.len();
+        diff.processes.iter_mut().for_each(|process| process.command = mask(&process.command));
+        let Diff { packages, processes, .. } = diff;
+        Ok(StepReport {
+            number: leg.number,
+            step: leg.step.clone(),
+            rewound: leg.is_rewound,
+            files,
+            more_files,
+            packages,
+            processes,
+        })
+    }
+}
+
+fn report_file(diff: &Diff, file: &FileChange, budget: &mut usize) -> Result<FileReport> {
+    let mut report = FileReport {
+        path: mask(&file.path.to_string()),
+        change: file.change,
+        added: 0,
+        removed: 0,
+        notes: Vec::new(),
+        diff: String::new(),
+    };
+    if *budget == 0 {
+        report.notes.push("not shown, since the report is long".to_owned());
+        return Ok(report);
+    }
+    let content = diff.content(file, DiffOptions::default())?;
+    report.notes.extend(
+        content.details.iter().map(|detail| mask(&format!("{}: {}", detail.subject, detail.description))),
+    );
+    if let Some(text) = content.text {
+        let lines = hunks(&text, file.path.name());
+        report
+            .notes
+            .extend((lines.len() > MAX_LINES).then(|| format!("only the first {MAX_LINES} lines are shown")));
+        (report.added, report.removed, report.diff) =
+            (text.added, text.removed, lines[..lines.len().min(MAX_LINES)].join("\n"));
+    }
+    *budget = budget.saturating_sub(report.diff.len());
+    Ok(report)
+}
+
+/// It stops soon after [`MAX_LINES`].
+fn hunks(text: &TextDiff, name: &[u8]) -> Vec<String> {
+    let [old, new] = [&text.old, &text.new]
+        .map(|side| mask_lines(name, (0..side.line_count()).map(|number| side.line(number))));
+    let line = |sign: char, masked: String| format!("{sign}{}", crate::agents::head(&masked, MAX_LINE));
+    let is_near = |index: usize| {
+        text.rows[index.saturating_sub(CONTEXT)..text.rows.len().min(index + CONTEXT + 1)]
+            .iter()
+            .any(|row| row.changed)
+    };
+    let shown: Vec<usize> =
+        (0..text.rows.len()).filter(|&index| is_near(index)).take(MAX_LINES + 1).collect();
+    let mut lines = Vec::new();
+    for hunk in shown.chunk_by(|a, b| a + 1 == *b) {
+        let rows = &text.rows[hunk[0]..=hunk[hunk.len() - 1]];
+        let range =
+            |numbers: Vec<u32>| format!("{},{}", numbers.first().map_or(0, |first| first + 1), numbers.len());
+        let [before, after] = [
+            rows.iter().filter_map(|row| row.old).collect(),
+            rows.iter().filter_map(|row| row.new).collect(),
+        ]
+        .map(range);
+        lines.push(format!("@@ -{before} +{after} @@"));
+        for run in rows.chunk_by(|a, b| a.changed == b.changed) {
+            let removed = run.iter().filter_map(|row| row.old.filter(|_| row.changed));
+            lines.extend(removed.map(|number| line('-', old(number as usize))));
+            let sign = if run[0].changed { '+' } else { ' ' };
+            lines.extend(run.iter().filter_map(|row| row.new).map(|number| line(sign, new(number as usize))));
+        }
+    }
+    lines
+}

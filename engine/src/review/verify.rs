@@ -1,0 +1,130 @@
+//! Goes back to a run's start and end to run a check there, and finds the step that broke it.
+
+use serde::{Deserialize, Serialize};
+
+use super::FindingKind;
+use super::course::Course;
+use super::episode::Episode;
+use super::findings::{Assessment, Occurrence};
+use super::signs::claimed_success;
+use crate::check::{Gap, Health, Prober, narrow};
+use crate::error::Result;
+
+const MAX_CITED_FILES: usize = 5;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Verification {
+    pub check: String,
+    pub start: Health,
+    pub end: Health,
+}
+
+impl Verification {
+    pub(super) fn fails_at_end(&self) -> Option<bool> {
+        (self.end != Health::Skipped).then_some(self.end == Health::Bad)
+    }
+}
+
+/// Replaces what this check has found in the run before.
+pub(super) fn run(
+    prober: &mut Prober,
+    course: &Course,
+    episode: &Episode,
+    assessment: &mut Assessment,
+) -> Result<()> {
+    let Some([start, end]) = course.ends else { return Ok(()) };
+    let (at_start, at_end, check) = (prober.at(start)?.result, prober.at(end)?.clone(), prober.check.line());
+    let subject = format!("check {check}");
+    assessment.occurrences.retain(|one| one.subject != subject);
+    assessment.cures.remove(&subject);
+    let printed = episode.ending.quoting(at_end.output.lines().last().unwrap_or("the check printed nothing"));
+    let claim = claimed_success(&episode.last_message).map(|claim| episode.ending.quoting(claim));
+    let is_claim_known = assessment
+        .occurrences
+        .iter()
+        .any(|one| matches!(one.kind, FindingKind::FalseClaim | FindingKind::UncheckedClaim));
+    match (at_start, at_end.result, claim) {
+        (_, Health::Good, _) => _ = assessment.cures.insert(subject),
+        (Health::Good, Health::Bad, claim) => {
+            let mut found = culprit(prober, course, episode, [start, end], subject)?;
+            found.evidence.extend(claim.into_iter().chain([super::Evidence {
+                transcript: None,
+                line: None,
+                ..printed
+            }]));
+            assessment.occurrences.push(found);
+        }
+        (_, Health::Bad, Some(claim)) if !is_claim_known => assessment.occurrences.push(Occurrence {
+            kind: FindingKind::FalseClaim,
+            subject,
+            summary: format!("it reports success, and `{check}` fails at its end"),
+            evidence: vec![claim, super::Evidence { transcript: None, line: None, ..printed }],
+        }),
+        _ => {}
+    }
+    assessment.verification = Some(Verification { check, start: at_start, end: at_end.result });
+    Ok(())
+}
+
+/// First among the ends of the steps. One more check then tells a step from an outside edit just before it.
+fn culprit(
+    prober: &mut Prober,
+    course: &Course,
+    episode: &Episode,
+    [start, end]: [u64; 2],
+    subject: String,
+) -> Result<Occurrence> {
+    let mut points: Vec<u64> = course
+        .kept()
+        .filter_map(|leg| leg.changes())
+        .map(|[_, after]| after)
+        .filter(|&after| after < end)
+        .collect();
+    points.sort_unstable();
+    let mut points = [&[start], &points[..], &[end]].concat();
+    points.dedup();
+    let Gap { good, mut bad } = narrow(points, |number| Ok(prober.at(number)?.result))?;
+    let mut suspects: Vec<_> = course
+        .kept()
+        .filter(|leg| leg.changes().is_some() && (good + 1..=bad).contains(&leg.end()))
+        .collect();
+    let mut next = None;
+    if let [only] = suspects[..]
+        && only.step.command.before > good
+        && prober.at(only.step.command.before)?.result == Health::Bad
+    {
+        (bad, next) = (only.step.command.before, suspects.pop());
+    }
+    let check = prober.check.line();
+    let acts =
+        suspects.iter().filter_map(|leg| episode.acts.iter().find(|act| act.place.step == Some(leg.number)));
+    let mut evidence = Vec::new();
+    for act in acts {
+        let files = act.edits.iter().flatten().take(MAX_CITED_FILES);
+        evidence.push(act.evidence());
+        evidence.extend(
+            files.map(|edit| act.evidence().in_file(&edit.path, edit.added.first().or(edit.removed.first()))),
+        );
+    }
+    let summary = match suspects[..] {
+        [only] => format!("step {} broke `{check}`, which passed at the run's start", only.number),
+        [first, .., last] => format!(
+            "one of steps {} to {} broke `{check}`, which passed at the run's start",
+            first.number, last.number
+        ),
+        [] => {
+            let checkpoint = Some(prober.sandbox.name().checkpoint(bad).to_string());
+            evidence.push(super::Evidence {
+                run: Some(episode.id.clone()),
+                checkpoint,
+                text: "no step made this change".to_owned(),
+                ..Default::default()
+            });
+            let when =
+                next.map_or_else(|| "during the run".to_owned(), |leg| format!("before step {}", leg.number));
+            format!("an outside edit or a background process broke `{check}` {when}")
+        }
+    };
+    Ok(Occurrence { kind: FindingKind::Regression, subject, summary, evidence })
+}

@@ -1,0 +1,136 @@
+//! Spans that come from other programs, and spans that go to a collector.
+
+use std::collections::BTreeSet;
+use std::io::{BufRead, Write};
+use std::process::{ChildStdin, Stdio};
+use std::sync::Arc;
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
+
+use belay_tracing::{Attributes, Collector, Origin, Receiver, Span};
+use jiff::Timestamp;
+use serde_json::Value;
+
+use crate::engine::Engine;
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::helper::Job;
+use crate::risk::{mask, mask_named};
+use crate::sandbox::Sandbox;
+
+/// How often an exporter looks for new spans.
+const EXPORT_EVERY: Duration = Duration::from_secs(1);
+/// In the store: why the last live export failed, if it did.
+const EXPORT_PROBLEM: &str = "export-problem";
+
+impl Sandbox {
+    /// Adds other programs' spans to its traces, with credentials masked. Returns how many were new.
+    pub fn add_spans(&self, mut spans: Vec<Span>) -> Result<usize> {
+        // It may have been removed.
+        self.head_number()?;
+        if self.engine.store.room()? == 0 {
+            return Err(Error::new(ErrorKind::StoreFull, "the store's disk is too full for more spans"));
+        }
+        let mut last: Option<[Arc<Origin>; 2]> = None;
+        for span in &mut spans {
+            span.name = mask(&span.name);
+            span.status_message = span.status_message.as_deref().map(mask);
+            let events = span.events.iter_mut().map(|event| &mut event.attributes);
+            events.chain([&mut span.attributes]).for_each(mask_all);
+            if let Some(origin) = &mut span.origin {
+                last.take_if(|[given, _]| !Arc::ptr_eq(given, origin));
+                let [_, masked] = last.get_or_insert_with(|| {
+                    let mut masked = Origin::clone(origin);
+                    mask_all(&mut masked.resource);
+                    [Arc::clone(origin), Arc::new(masked)]
+                });
+                *origin = Arc::clone(masked);
+            }
+        }
+        self.engine.with_spans(|store| store.receive(self.name.as_str(), &spans))
+    }
+
+    /// An OTLP receiver whose spans become this sandbox's. `received` is told how many were new.
+    pub fn receiver(&self, received: impl Fn(usize) + Send + Sync + 'static) -> Result<Receiver> {
+        let sandbox = self.clone();
+        Receiver::start(move |spans| {
+            sandbox.add_spans(spans).map(&received).map_err(|error| error.to_string())
+        })
+        .doing("start the receiver")
+    }
+}
+
+fn mask_all(attributes: &mut Attributes) {
+    attributes.iter_mut().for_each(|(name, value)| mask_value(name, value));
+}
+
+fn mask_value(name: &str, value: &mut Value) {
+    match value {
+        Value::String(text) => *text = mask_named(name, text),
+        Value::Array(items) => items.iter_mut().for_each(|item| mask_value(name, item)),
+        Value::Object(fields) => fields.iter_mut().for_each(|(name, field)| mask_value(name, field)),
+        _ => {}
+    }
+}
+
+/// Has the new spans of some sandboxes sent to a collector, by another process, so that nothing here waits for it.
+pub struct LiveExport {
+    engine: Engine,
+    job: Job,
+    helper: Option<ChildStdin>,
+}
+
+impl LiveExport {
+    /// Until this process ends.
+    pub fn follow(&mut self, sandbox: &str) {
+        let start = || Some(self.engine.spawn_helper(&self.job, Stdio::null()).ok()?.0);
+        self.helper = self.helper.take().or_else(start);
+        // The spans are in the store whatever becomes of this.
+        let _ = self.helper.as_mut().map(|helper| writeln!(helper, "{sandbox}"));
+    }
+}
+
+impl Engine {
+    /// Of the spans that end from now on.
+    pub fn export_live(&self, collector: Collector) -> LiveExport {
+        LiveExport { engine: self.clone(), job: Job::Export(collector, Timestamp::now()), helper: None }
+    }
+
+    /// Why the last live export failed, if it did.
+    pub fn export_problem(&self) -> Option<String> {
+        std::fs::read_to_string(self.store.directory().join(EXPORT_PROBLEM)).ok()
+    }
+
+    /// The helper's side of a [`LiveExport`]. Its input names the sandboxes.
+    pub(crate) fn export(&self, collector: &Collector, since: Timestamp) -> Result<()> {
+        let ((sender, named), mut sandboxes) = (channel(), BTreeSet::new());
+        std::thread::spawn(move || {
+            std::io::stdin().lock().lines().map_while(Result::ok).try_for_each(|name| sender.send(name))
+        });
+        loop {
+            match named.recv_timeout(EXPORT_EVERY) {
+                Ok(name) => _ = sandboxes.insert(name),
+                Err(end) => {
+                    sandboxes.iter().try_for_each(|name| self.send_new(collector, name, since))?;
+                    if end == RecvTimeoutError::Disconnected {
+                        return Ok(());
+                    }
+                }
+            }
+        }
+    }
+
+    /// What a collector does not take is not sent again.
+    fn send_new(&self, collector: &Collector, sandbox: &str, since: Timestamp) -> Result<()> {
+        let note = self.store.directory().join(EXPORT_PROBLEM);
+        loop {
+            let spans = self.with_spans(|store| store.claim(collector.address(), sandbox, since))?;
+            if spans.is_empty() {
+                return Ok(());
+            }
+            match collector.send(&spans) {
+                Ok(_) => _ = std::fs::remove_file(&note),
+                Err(problem) => return std::fs::write(&note, problem).doing("note a failed export"),
+            }
+        }
+    }
+}

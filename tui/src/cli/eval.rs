@@ -1,0 +1,89 @@
+//! `belay eval`.
+
+use std::path::Path;
+
+use belay_engine::{Contestant, Result, Task, Trial, TrialOutcome};
+use belay_themes::Role;
+use jiff::tz::TimeZone;
+
+use super::args::Eval;
+use super::{Session, exec, setup};
+use crate::environment;
+use crate::view::words::{count, duration};
+use crate::view::{Row, findings};
+
+pub(super) fn run(session: &Session, args: &Eval) -> Result<()> {
+    let (console, task) = (&session.console, Task::load(&args.task)?);
+    let mut contestant = Contestant::new(args.command.clone(), environment::profile()?);
+    (contestant.trials, contestant.keep, contestant.env) =
+        (args.trials, args.keep, exec::variables(&args.env)?);
+    contestant.profile.variables.extend(contestant.env.clone());
+    let program = Path::new(&args.command[0]);
+    contestant.script = (program.is_relative() && program.components().count() > 1 && program.is_file())
+        .then(|| program.to_owned());
+    match &args.sandbox {
+        Some(name) => {
+            let sandbox = session.open(name)?;
+            let number = sandbox.resolve(&args.from, &TimeZone::system())?.id.number();
+            contestant.from = Some((sandbox, number));
+        }
+        None => drop(setup::prepare(session, task.machine()?, args.consent)?),
+    }
+    let evaluation = session.engine.evaluate(&task, &contestant, &|trial| {
+        if !console.is_json() {
+            describe(session, trial);
+        }
+    })?;
+    console.result(&evaluation, || {
+        let contaminated = if evaluation.contaminated > 0 {
+            format!(", and {} contaminated", evaluation.contaminated)
+        } else {
+            String::new()
+        };
+        console.say(format!(
+            "{}: {} of {} passed{contaminated}",
+            evaluation.task,
+            evaluation.passed,
+            count(evaluation.trials.len(), "trial")
+        ));
+    });
+    Ok(())
+}
+
+fn describe(session: &Session, trial: &Trial) {
+    let (console, palette) = (&session.console, &session.console.palette);
+    let role = match trial.outcome {
+        TrialOutcome::Passed => Role::Added,
+        TrialOutcome::Failed => Role::Removed,
+        _ => Role::Warning,
+    };
+    let facts = format!("  reward {}, {}", trial.reward, duration(trial.duration_ms as f64));
+    console.line(
+        Row::plain(format!("trial {} ", trial.trial))
+            .and(trial.outcome.to_string(), palette[role])
+            .and(facts, palette[Role::Dim]),
+    );
+    let last = |output: &str| output.lines().last().map(|line| format!(": {line}")).unwrap_or_default();
+    let refused = trial.connections.iter().filter(|contact| !contact.allowed);
+    let remarks = [
+        trial.contamination.clone(),
+        match trial.agent_exit_code {
+            _ if trial.timed_out => Some("the agent ran out of time".to_owned()),
+            Some(code @ 1..) => Some(format!("the agent exited with {code}{}", last(&trial.agent_output))),
+            _ => None,
+        },
+        (trial.outcome == TrialOutcome::Failed && !trial.verifier_output.is_empty())
+            .then(|| format!("the verifier said{}", last(&trial.verifier_output))),
+        trial.sandbox.as_ref().map(|name| format!("kept as {name}")),
+    ];
+    remarks
+        .into_iter()
+        .flatten()
+        .chain(refused.map(|contact| format!("refused {}:{}", contact.host, contact.port)))
+        .for_each(|remark| console.aside(remark));
+    trial
+        .findings
+        .iter()
+        .for_each(|finding| console.line(Row::plain("  ").then(findings::heading(finding, palette))));
+    console.flush();
+}

@@ -1,0 +1,66 @@
+//! `belay review`.
+
+use belay_engine::{Error, ErrorKind, FindingStatus, Result, ReviewOptions, Sandbox};
+
+use super::args::Review;
+use super::{Session, bisect, time};
+use crate::view::findings;
+use crate::view::words::count;
+
+/// Of each finding. JSON has more.
+const SHOWN_EVIDENCE: usize = 6;
+
+pub(super) fn run(session: &Session, args: &Review) -> Result<()> {
+    let (console, palette) = (&session.console, &session.console.palette);
+    let sandboxes = match (&args.name, &args.run) {
+        (_, Some(run)) => vec![session.engine.run(run)?.0],
+        (Some(name), _) => vec![session.open(name)?],
+        _ if !args.transcript.is_empty() => Vec::new(),
+        _ if args.check.is_some() => vec![session.open(".")?],
+        _ => session.open(".").map(|here| vec![here]).or_else(|_| session.engine.sandboxes())?,
+    };
+    if args.check.is_some() && sandboxes.is_empty() {
+        return Err(Error::new(ErrorKind::Usage, "a transcript has no checkpoints to run a check in")
+            .with_hint("name a sandbox, or leave --check out"));
+    }
+    let with_check = |sandbox: Sandbox| {
+        let check = args
+            .check
+            .as_ref()
+            .map(|line| args.checking.check(&sandbox, &["sh".into(), "-c".into(), line.clone()]));
+        Ok((sandbox, check.transpose()?))
+    };
+    let mut options = ReviewOptions::default();
+    options.sandboxes = sandboxes.into_iter().map(with_check).collect::<Result<_>>()?;
+    (options.transcripts, options.judge, options.run) =
+        (args.transcript.clone(), args.judge.clone(), args.run.clone());
+    options.since = time(args.since.as_deref())?;
+    let review = session.engine.review(&options, &|probe| bisect::tell(session, probe))?;
+    if let Some(last) = review
+        .checks
+        .last()
+        .filter(|_| review.checks.iter().all(|probe| probe.result != belay_engine::Health::Good))
+    {
+        console.warn(&format!(
+            "the check passed nowhere, so it can name no step: {}",
+            last.output.lines().last().unwrap_or("it printed nothing")
+        ));
+    }
+    console.result(&review, || {
+        for finding in &review.findings {
+            console.line(findings::heading(finding, palette));
+            let shown = finding.evidence.iter().take(if finding.status == FindingStatus::Resolved {
+                1
+            } else {
+                SHOWN_EVIDENCE
+            });
+            shown.for_each(|evidence| console.line(findings::evidence(evidence, palette)));
+        }
+        let open = review.findings.iter().filter(|finding| finding.status != FindingStatus::Resolved).count();
+        console.say(format!("{} in {}", count(open, "open finding"), count(review.runs, "run")));
+        if args.check.is_none() && review.runs > 0 && !options.sandboxes.is_empty() {
+            console.aside("`--check CMD` also runs a check at each run's start and end");
+        }
+    });
+    Ok(())
+}

@@ -1,0 +1,165 @@
+//! The Review tab: each run with its findings, and the way to their evidence.
+
+use belay_engine::{Evidence, Finding, FindingStatus, Result, Run};
+use belay_themes::{Palette, Role};
+use jiff::tz::TimeZone;
+
+use super::{App, Pane, RowId, Tab};
+use crate::dashboard::jobs::Operation;
+use crate::view::words::{count, one_line};
+use crate::view::{Row, findings};
+
+pub(in crate::dashboard) struct Review {
+    findings: Vec<Finding>,
+    /// Newest first.
+    runs: Vec<Run>,
+    lines: Vec<Line>,
+}
+
+/// Indices: of a run, of one of the findings, and of that one's evidence.
+#[derive(Clone, Copy)]
+struct Line {
+    run: usize,
+    finding: Option<usize>,
+    evidence: Option<usize>,
+}
+
+impl Review {
+    pub(in crate::dashboard) fn new(mut runs: Vec<Run>, findings: Vec<Finding>) -> Self {
+        runs.reverse();
+        let mut lines = Vec::new();
+        for (run, Run { id, .. }) in runs.iter().enumerate() {
+            lines.push(Line { run, finding: None, evidence: None });
+            for (index, finding) in
+                findings.iter().enumerate().filter(|(_, finding)| finding.runs.contains(id))
+            {
+                let own =
+                    (0..finding.evidence.len()).filter(|&one| finding.evidence[one].run.as_ref() == Some(id));
+                lines.extend([None].into_iter().chain(own.map(Some)).map(|evidence| Line {
+                    run,
+                    finding: Some(index),
+                    evidence,
+                }));
+            }
+        }
+        Self { findings, runs, lines }
+    }
+
+    pub(in crate::dashboard) fn open_findings(&self) -> usize {
+        self.findings.iter().filter(|finding| finding.status != FindingStatus::Resolved).count()
+    }
+
+    pub(in crate::dashboard) fn summary(&self) -> String {
+        format!("{} in {}", count(self.open_findings(), "open finding"), count(self.runs.len(), "run"))
+    }
+
+    pub(super) fn rows(&self, zone: &TimeZone, palette: &Palette) -> Vec<Row> {
+        let row = |line: &Line| match (
+            &self.runs[line.run],
+            line.finding.map(|index| &self.findings[index]),
+            line.evidence,
+        ) {
+            (run, None, _) => Row::of(&run.id, palette[Role::Accent])
+                .and(
+                    format!(
+                        "  {} · {} · {}  ",
+                        run.actor,
+                        zone.to_datetime(run.started_at).strftime("%m-%d %H:%M"),
+                        findings::standing(run)
+                    ),
+                    palette[Role::Dim],
+                )
+                .text(one_line(&run.prompt)),
+            (_, Some(finding), None) => Row::plain("  ").then(findings::heading(finding, palette)),
+            (_, Some(finding), Some(index)) => {
+                let evidence = &finding.evidence[index];
+                Row::of(format!("      {}  ", findings::place(evidence)), palette[Role::Dim])
+                    .text(one_line(&evidence.text))
+            }
+        };
+        self.lines.iter().map(row).collect()
+    }
+
+    /// A finding's row stands for its first evidence in that run.
+    fn at(&self, row: usize) -> Option<(&Run, Option<&Evidence>)> {
+        let line = self.lines.get(row)?;
+        let index = line.evidence.or_else(|| self.lines.get(row + 1)?.evidence);
+        Some((
+            &self.runs[line.run],
+            line.finding.zip(index).map(|(finding, index)| &self.findings[finding].evidence[index]),
+        ))
+    }
+
+    fn first_row(&self, number: u64) -> Option<usize> {
+        self.lines.iter().position(|line| self.runs[line.run].number == number)
+    }
+}
+
+impl App {
+    pub(in crate::dashboard) fn review(&self) -> Option<&Review> {
+        self.current.review.as_ref()?.as_deref().ok()
+    }
+
+    /// The selection stays with its run.
+    pub(super) fn replace_review(&mut self, review: Result<Box<Review>>) {
+        let at = self.current.list_cursor.at;
+        let selected = self.review().and_then(|old| {
+            let number = old.at(at)?.0.number;
+            Some((number, at - old.first_row(number)?))
+        });
+        self.current.review = Some(review);
+        if self.tab == Tab::Review {
+            let row = selected.and_then(|(number, below)| Some(self.review()?.first_row(number)? + below));
+            self.current.list_cursor.at = row.unwrap_or(0);
+            self.list_tab();
+        }
+    }
+
+    /// Selects the step in the timeline, and its file among the changes.
+    pub(super) fn show_evidence(&mut self) {
+        let Some((run, evidence)) = self.review().and_then(|review| review.at(self.current.list_cursor.at))
+        else {
+            return;
+        };
+        let (number, evidence) = (run.number, evidence.cloned().unwrap_or_default());
+        let Some(Ok(history)) = &mut self.current.history else { return };
+        history.fold(history.folded.iter().copied().filter(|&other| other != number).collect());
+        let mut steps = history.timeline.commands.iter().filter(|command| command.run == Some(number));
+        let id = evidence
+            .step
+            .and_then(|step| steps.nth(step.checked_sub(1)?))
+            .map_or(RowId::Run(number), |command| RowId::Command(command.id));
+        let Some(row) = history.position(id) else {
+            return self.warn("the timeline has no step of this run");
+        };
+        (self.current.cursor.at, self.current.mark, self.current.wanted_file) = (row, None, evidence.path);
+        self.focus = if self.current.wanted_file.is_some() { Pane::Detail } else { Pane::Timeline };
+        self.show_tab(Tab::Files);
+        self.select_wanted_file();
+    }
+
+    /// Once the diff of the selected row is there.
+    pub(super) fn select_wanted_file(&mut self) {
+        let is_there = !self.is_comparing();
+        if let Some((path, tree)) = self.current.wanted_file.take_if(|_| is_there).zip(self.tree_mut()) {
+            let is_it = |file: usize| tree.diff.files[file].path.to_string() == path;
+            let node = tree.nodes.iter().position(|node| node.file.is_some_and(is_it));
+            node.into_iter().for_each(|node| tree.outline.select(node));
+        }
+    }
+
+    /// The run that is selected in the Review tab, or else in the timeline.
+    pub(super) fn decide(&mut self, accepts: bool) {
+        let run = match (self.focus, self.tab) {
+            (Pane::Detail, Tab::Review) => {
+                self.review().and_then(|review| Some(review.at(self.current.list_cursor.at)?.0))
+            }
+            _ => self.entry().and_then(|(history, entry)| history.run(entry)),
+        };
+        match self.sandbox().cloned().zip(run.cloned().map(Box::new)) {
+            Some((sandbox, run)) if accepts => self.operate(Operation::Accept(sandbox, run)),
+            Some((sandbox, run)) => self.operate(Operation::PlanRejection(sandbox, run)),
+            None => self.warn("select a run first"),
+        }
+    }
+}
