@@ -29,15 +29,11 @@ const SERVERS: &str = "mcpServers";
 #[non_exhaustive]
 pub struct Installed {
     pub agent: Agent,
-    #[serde(serialize_with = "lossy")]
+    #[serde(serialize_with = "crate::path::as_lossy_text")]
     pub path: PathBuf,
     pub changed: bool,
     /// What its user must do before the agent calls the hooks.
     pub warning: Option<String>,
-}
-
-fn lossy<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(&path.display())
 }
 
 impl Agent {

@@ -26,32 +26,34 @@ pub enum Change {
 }
 
 /// A path that changed kind, from a file to a directory say, is listed twice: removed, then added.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct FileChange {
+    #[serde(flatten, serialize_with = "TreePath::as_path_field")]
     pub path: TreePath,
     pub change: Change,
     pub kind: FileKind,
+    #[serde(flatten, serialize_with = "as_old_path_field")]
     pub old_path: Option<TreePath>,
+    #[serde(skip)]
     pub old: Option<Node>,
+    #[serde(skip)]
     pub new: Option<Node>,
     /// Why it is folded away unless asked for.
     pub noise: Option<Noise>,
 }
 
-impl Serialize for FileChange {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut map = serializer.serialize_map(None)?;
-        self.path.write_json("path", &mut map)?;
-        map.serialize_entry("change", &self.change)?;
-        map.serialize_entry("kind", &self.kind)?;
-        match &self.old_path {
-            Some(path) => path.write_json("old_path", &mut map)?,
-            None => map.serialize_entry("old_path", &())?,
-        }
-        map.serialize_entry("noise", &self.noise)?;
-        map.end()
-    }
+/// For `#[serde(flatten, serialize_with)]` on a field named `old_path`.
+pub(crate) fn as_old_path_field<S: Serializer>(
+    path: &Option<TreePath>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    let mut map = serializer.serialize_map(None)?;
+    match path {
+        Some(path) => path.write_json("old_path", &mut map),
+        None => map.serialize_entry("old_path", &()),
+    }?;
+    map.end()
 }
 
 impl FileChange {

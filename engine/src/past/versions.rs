@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 
 use jiff::Timestamp;
-use serde::{Serialize, Serializer, ser::SerializeMap};
+use serde::Serialize;
 
 use super::Past;
-use crate::diff::{Change, View};
+use crate::diff::{Change, FileChange, View, as_old_path_field};
 use crate::error::{Error, ErrorKind, Result};
 use crate::folder::same_subtree;
 use crate::names::CheckpointId;
@@ -36,15 +36,6 @@ pub struct Version {
     pub actor: Option<String>,
     /// `None` for an outside edit too.
     pub command: Option<String>,
-}
-
-fn as_old_path_field<S: Serializer>(path: &Option<TreePath>, serializer: S) -> Result<S::Ok, S::Error> {
-    let mut map = serializer.serialize_map(None)?;
-    match path {
-        Some(path) => path.write_json("old_path", &mut map),
-        None => map.serialize_entry("old_path", &()),
-    }?;
-    map.end()
 }
 
 impl Sandbox {
@@ -135,7 +126,7 @@ impl Sandbox {
         if let Some(old) =
             old.filter(|_| matches!(change, Change::Added | Change::Removed) && node.kind == FileKind::File)
         {
-            let is_it = |file: &crate::FileChange| {
+            let is_it = |file: &FileChange| {
                 file.change == Change::Renamed && [&file.path, file.source()].contains(&&path)
             };
             if let Some(rename) = self.changed_and_renamed(old, new)?.into_iter().find(is_it) {
