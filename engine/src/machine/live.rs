@@ -237,7 +237,7 @@ impl Live {
     fn verify(&self, live: &MachineState, target: &MachineState, boot: bool) -> Result<()> {
         let store = &*self.sandbox.engine.store;
         store.verify_blocks(&live.disk.changes_to(store, target.disk)?)?;
-        if !boot && target.has_memory() {
+        if !must_boot(target, boot) {
             store.verify_blocks(&live.memory.changes_to(store, target.memory)?)?;
             store.get(target.devices)?;
         }
@@ -248,7 +248,7 @@ impl Live {
     fn move_to(&mut self, wanted: &Move, guard: u64) -> Result<Outcome> {
         let (sandbox, options) = (self.sandbox.clone(), &wanted.options);
         traced(self.under_caller(tracing::info_span!("restore")), || {
-            let boot = options.boot || !sandbox.machine_state(wanted.target)?.has_memory();
+            let boot = must_boot(&sandbox.machine_state(wanted.target)?, options.boot);
             let loaded = self.read_mounts(wanted.target, boot)?;
             let mut outcome = folder::put_back(&sandbox, wanted, guard, || {
                 self.halt("the machine was rewound while this ran", true);
@@ -265,7 +265,7 @@ impl Live {
 
     /// Starts the halted machine from a checkpoint. Returns warnings.
     fn enter(&mut self, number: u64, boot: bool, restored: Restored) -> Result<Vec<String>> {
-        let boot = boot || !self.sandbox.machine_state(number)?.has_memory();
+        let boot = must_boot(&self.sandbox.machine_state(number)?, boot);
         let loaded = self.read_mounts(number, boot)?;
         self.load(number, boot)?;
         self.run(loaded, boot, restored)
@@ -302,6 +302,10 @@ impl Live {
             .chain((!answers).then(|| UNRESPONSIVE.to_owned()))
             .collect())
     }
+}
+
+fn must_boot(target: &MachineState, is_asked: bool) -> bool {
+    is_asked || !target.has_memory()
 }
 
 fn route_requests(
