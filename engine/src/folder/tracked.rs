@@ -10,7 +10,7 @@ use super::cache::Cache;
 use super::scan::Scan;
 use super::scanner::{Known, Scanner};
 use super::view::{FolderView, Unsaved};
-use super::watched::{Base, Watched};
+use super::watched::{Base, Hints};
 use super::{FolderSpec, writers};
 use crate::engine::{Engine, traced};
 use crate::error::{Error, ErrorKind, Result};
@@ -111,14 +111,14 @@ impl Tracked {
             scanner(writers::mapped_inodes())?
                 .run(root, Known::Cached(cache.as_ref().map(|cache| &cache.root)))
         };
-        let Some(watched) =
-            past.filter(|_| discard.is_empty()).and_then(|sandbox| Watched::ask(sandbox, self, root))
+        let Some(hints) =
+            past.filter(|_| discard.is_empty()).and_then(|sandbox| Hints::ask(sandbox, self, root))
         else {
             return walk();
         };
         let mut scan =
-            watched.patch(&engine.store, scanner(watched.mapped.clone())?, root)?.map_or_else(walk, Ok)?;
-        watched.conclude(&mut scan, sink).map(|()| scan)
+            hints.patch(&engine.store, scanner(hints.mapped.clone())?, root)?.map_or_else(walk, Ok)?;
+        hints.conclude(&mut scan, sink).map(|()| scan)
     }
 }
 

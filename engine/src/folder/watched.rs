@@ -70,14 +70,14 @@ impl Dirty {
 }
 
 /// What a watcher has told one scan.
-pub(super) struct Watched {
+pub(super) struct Hints {
     base: Option<Base>,
     report: Report,
     open: HashSet<TreePath>,
     pub(super) mapped: HashSet<u64>,
 }
 
-impl Watched {
+impl Hints {
     /// `None` if no watcher answers.
     pub(super) fn ask(sandbox: &Sandbox, folder: &Tracked, root: &OwnedFd) -> Option<Self> {
         let line = Line::open(sandbox)?;
@@ -105,6 +105,7 @@ impl Watched {
             .for_each(|path| _ = dirty.at(path));
         let linked: HashSet<u64> = doubtful.iter().filter_map(|(_, found)| linked_inode(found)).collect();
         doubtful.into_iter().for_each(|(path, found)| dirty.at(&path).seen = Some(found));
+        // The watcher says this of the root if it meets the root's directory under another name.
         if dirty.is_deep {
             return Ok(None);
         }

@@ -24,7 +24,7 @@ use crate::sandbox::Sandbox;
 use crate::socket::Socket;
 use crate::store::{Hash, decode, encode};
 
-/// How long either end waits for the other. A scan then walks everything.
+/// How long a scan waits for the watcher's answer. It then walks everything.
 const PATIENCE: Duration = Duration::from_secs(3);
 const TICK: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 const RETRY_AFTER: Duration = Duration::from_secs(60);
