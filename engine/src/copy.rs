@@ -54,25 +54,16 @@ impl Sandbox {
             quote(source.file_name().unwrap_or_default().as_encoded_bytes()),
             quote(path.as_bytes())
         );
-        let step = Step::begin(self, &Beginning::new("cp", &line, Risk::UNKNOWN))?;
         let pack = |pipe: &mut _| {
             pack_host(&mut Builder::new(pipe), &source, host_path(path.name()), &*self.engine.reporter)
         };
-        let copied = step.span.in_scope(|| {
+        self.in_step(&Beginning::new("cp", &line, Risk::UNKNOWN), &action, || {
             through_pipe(pack, |archive| match self.folder() {
-                Some(root) => Ok(unpack(archive, root, &parent, is_saved)?),
-                None => {
-                    let stream =
-                        machine::open(self, Task::Unpack { into: parent.as_bytes().to_vec().into() }, false)?;
-                    stream.feed(archive)?;
-                    Ok(stream.finish(&mut io::sink(), &mut io::sink(), &|_| ()).map(drop)?)
-                }
+                Some(root) => unpack(archive, root, &parent, is_saved),
+                None => self.unpack_in_machine(archive, &parent),
             })
-        });
-        match copied.doing(action) {
-            Ok(()) => step.end(Some(0), true).map(|_| path),
-            Err(error) => Err(step.abandon(error)),
-        }
+        })?;
+        Ok(path)
     }
 
     /// Copies a file or directory out to the host. Returns where it is.
@@ -95,6 +86,26 @@ impl Sandbox {
         through_pipe(pack, |archive| unpack(archive, parent, &TreePath::default(), |_| Ok(())))
             .doing(format_args!("copy {source}"))?;
         Ok(path)
+    }
+
+    /// Runs `copy` as a step of the timeline. `action` completes "cannot ...".
+    pub(crate) fn in_step(
+        &self,
+        beginning: &Beginning,
+        action: &str,
+        copy: impl FnOnce() -> io::Result<()>,
+    ) -> Result<()> {
+        let step = Step::begin(self, beginning)?;
+        match step.span.in_scope(copy).doing(action) {
+            Ok(()) => step.end(Some(0), true).map(drop),
+            Err(error) => Err(step.abandon(error)),
+        }
+    }
+
+    pub(crate) fn unpack_in_machine(&self, archive: File, into: &TreePath) -> io::Result<()> {
+        let stream = machine::open(self, Task::Unpack { into: into.as_bytes().to_vec().into() }, false)?;
+        stream.feed(archive)?;
+        Ok(stream.finish(&mut io::sink(), &mut io::sink(), &|_| ()).map(drop)?)
     }
 }
 

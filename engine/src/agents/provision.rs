@@ -15,13 +15,13 @@ use ureq::http::Uri;
 
 use super::{Agent, MAX_SETTINGS, Profile, settings};
 use crate::copy::{header, through_pipe};
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::exec::{Exec, program_in_machine};
 use crate::machine::{self, Logins};
 use crate::path::TreePath;
 use crate::risk::Risk;
 use crate::sandbox::Sandbox;
-use crate::step::{Beginning, Step};
+use crate::step::Beginning;
 use crate::timeline::Moment;
 
 /// The time of a file that any other should replace.
@@ -227,18 +227,9 @@ impl Sandbox {
             }
             archive.finish()
         };
-        let step = Step::begin(self, &Beginning::new("set up", title, Risk::NONE))?;
-        let sent = step.span.in_scope(|| {
-            through_pipe(pack, |archive| {
-                let stream = machine::open(self, Task::Unpack { into: b"/".to_vec().into() }, false)?;
-                stream.feed(archive)?;
-                Ok(stream.finish(&mut io::sink(), &mut io::sink(), &|_| ()).map(drop)?)
-            })
-        });
-        match sent.doing("set up the agent") {
-            Ok(()) => step.end(Some(0), true).map(drop),
-            Err(error) => Err(step.abandon(error)),
-        }
+        self.in_step(&Beginning::new("set up", title, Risk::NONE), "set up the agent", || {
+            through_pipe(pack, |archive| self.unpack_in_machine(archive, &TreePath::machine_root()))
+        })
     }
 }
 
