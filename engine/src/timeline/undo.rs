@@ -1,6 +1,6 @@
 //! Takes back one command: in a machine by a rewind to before it, in a folder by putting back what it touched.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use super::{Command, Moment, Moved, Preview, RewindOptions, Timeline, Way};
 use crate::error::{Error, ErrorKind, Result};
@@ -20,7 +20,6 @@ pub struct Undo {
 /// Head, and all that it descends from.
 struct Lineage<'a> {
     timeline: &'a Timeline,
-    parents: HashMap<u64, u64>,
     members: HashSet<u64>,
 }
 
@@ -123,13 +122,7 @@ impl Sandbox {
 
 impl<'a> Lineage<'a> {
     fn of(timeline: &'a Timeline, head: u64) -> Self {
-        let pairs = timeline
-            .checkpoints
-            .iter()
-            .filter_map(|own| Some((own.id.number(), own.parent.as_ref()?.number())));
-        let parents: HashMap<u64, u64> = pairs.collect();
-        let members = std::iter::successors(Some(head), |number| parents.get(number).copied()).collect();
-        Self { timeline, parents, members }
+        Self { timeline, members: timeline.ancestry(head).collect() }
     }
 
     /// The other commands whose changes lie between the start of `command` and `until`.
@@ -164,7 +157,7 @@ impl<'a> Lineage<'a> {
             (None, Some((number, _))) => number,
             (None, None) => return Some(Moment::Now),
         };
-        let mut upwards = std::iter::successors(Some(last), |number| self.parents.get(number).copied());
+        let mut upwards = self.timeline.ancestry(last);
         let end = upwards.find(|number| self.members.contains(number)).filter(|&end| end > command.before)?;
         // An undo in a folder may have made a checkpoint that descends from the command's own.
         let is_undone = rewinds.iter().any(|own| {
