@@ -4,12 +4,14 @@ mod actions;
 mod answers;
 mod cursor;
 mod dialog;
+mod event;
 mod file_tree;
 mod history;
 mod mouse;
 mod movement;
 mod queries;
 mod review;
+mod selection;
 mod spans;
 mod terminal;
 mod versions;
@@ -17,17 +19,13 @@ mod viewer;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::Duration;
 
-use belay_engine::{
-    ContentDiff, Exec, FileChange, LogEntry, Preview, Result, Sandbox, SandboxInfo, SandboxName, TreePath,
-    Verdict, Version,
-};
-use belay_themes::{Depth, Palette, Rgb, Terminal, Theme};
-use crossterm::event::{KeyEvent, KeyEventKind, MouseEvent};
+use belay_engine::{Exec, LogEntry, Result, Sandbox, SandboxInfo, SandboxName, Verdict};
+use belay_themes::{Depth, Palette, Terminal, Theme};
+use crossterm::event::KeyEventKind;
 pub(super) use cursor::Cursor;
 pub(super) use dialog::{Dialog, Question, Rejecting};
+pub(super) use event::{Effect, Event, Exit};
 pub(super) use file_tree::{FileTree, Node};
 pub(super) use history::{Entry, History, Kind, RowId};
 use jiff::Timestamp;
@@ -42,68 +40,14 @@ pub(super) use versions::{Restoring, Versions};
 use viewer::{Frame, Viewer};
 
 use super::Start;
-use super::jobs::{Done, Operation, Query};
 use super::keys::{Action, Keymap};
 use super::layout::{Areas, SPLIT_FROM, inside};
-use super::link::Order;
 use crate::view::changes::Tally;
-use crate::view::syntax::Colours;
-use crate::view::waterfall::Trace;
 use crate::view::{Needle, Row};
 
 /// What the first screen offers.
 pub(super) const FIRST_STEPS: [Action; 3] = [Action::TrackFolder, Action::CreateMachine, Action::RunDemo];
 pub(super) const PALETTE_ROWS: u16 = 10;
-
-pub(super) enum Event {
-    Key(KeyEvent),
-    Mouse(MouseEvent),
-    Paste(String),
-    Resize(u16, u16),
-    Background(Rgb),
-    Suspend,
-    Terminate,
-    Tick(Timestamp),
-    StoreChanged {
-        timeline: bool,
-        spans: bool,
-    },
-    /// With the size of the store.
-    Sandboxes(Result<(Vec<Listed>, u64)>),
-    History(Sandbox, Result<Box<History>>),
-    /// With how long it took.
-    Diff(DiffKey, Result<Box<FileTree>>, Duration),
-    Tally(Sandbox, Pair, Option<Tally>, Duration),
-    Content(ContentKey, Result<Arc<ContentDiff>>),
-    /// For the next lines.
-    Colours(ContentKey, Colours),
-    Trace(String, Result<Trace>),
-    Preview(u64, Result<Box<Preview>>),
-    Log(Sandbox, Result<Box<Log>>),
-    Review(Sandbox, Result<Box<Review>>),
-    Versions(TreePath, Result<Vec<Version>>),
-    RestorePreview(TreePath, u64, Result<Vec<FileChange>>),
-    Progress(String, u64, Option<u64>),
-    Notice(String),
-    TerminalChanged,
-    Finished(Result<Done>),
-}
-
-pub(super) enum Effect {
-    Query(Query),
-    Operate(Box<Operation>),
-    Cancel,
-    Terminal(Order),
-    Copy(String),
-    Suspend,
-    Exit(Exit),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Exit {
-    Quit,
-    Demo,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Pane {
@@ -331,71 +275,6 @@ impl App {
             self.listed().len(),
             self.tree().map_or(0, |tree| tree.width),
         )
-    }
-
-    pub(super) fn listed(&self) -> &[Listed] {
-        self.sandboxes.as_deref().unwrap_or_default()
-    }
-
-    pub(super) fn is_first_screen(&self) -> bool {
-        self.sandboxes.as_ref().is_some_and(Vec::is_empty)
-    }
-
-    pub(super) fn selected(&self) -> Option<&Listed> {
-        self.listed().get(self.sandbox_cursor.at)
-    }
-
-    fn sandbox(&self) -> Option<&Sandbox> {
-        self.selected().map(|listed| &listed.sandbox)
-    }
-
-    pub(super) fn history(&self) -> Option<&History> {
-        self.current.history.as_ref()?.as_deref().ok()
-    }
-
-    /// The selected row of the timeline.
-    pub(super) fn entry(&self) -> Option<(&History, &Entry)> {
-        self.history().and_then(|history| Some((history, history.entries.get(self.current.cursor.at)?)))
-    }
-
-    pub(super) fn tree(&self) -> Option<&FileTree> {
-        self.current.changes.as_ref()?.1.as_deref().ok()
-    }
-
-    fn tree_mut(&mut self) -> Option<&mut FileTree> {
-        self.current.changes.as_mut()?.1.as_deref_mut().ok()
-    }
-
-    fn log(&self) -> Option<&Log> {
-        self.current.log.as_ref()?.as_deref().ok()
-    }
-
-    /// What to allow so that the selected entry of the log would not be refused.
-    pub(super) fn remedy(&self) -> Option<&str> {
-        self.log()
-            .filter(|_| self.tab == Tab::Log)?
-            .entries
-            .get(self.current.list_cursor.at)?
-            .detail("remedy")
-    }
-
-    pub(super) fn spans(&self) -> Option<&Spans> {
-        self.current.spans.as_ref()?.as_ref().ok()
-    }
-
-    fn spans_mut(&mut self) -> Option<&mut Spans> {
-        self.current.spans.as_mut()?.as_mut().ok()
-    }
-
-    /// The diff of the selected file, once it has arrived.
-    pub(super) fn viewer(&self) -> Option<&Result<Viewer>> {
-        let (tree, (key, viewer)) = (self.tree()?, self.current.viewer.as_ref()?);
-        let is_same_file = viewer
-            .as_ref()
-            .is_ok_and(|viewer| tree.file().is_some_and(|file| tree.diff.files[file].path == viewer.path));
-        (Some(key) == self.content_key().as_ref()
-            || (is_same_file && key.diff.pair == self.current.changes.as_ref()?.0.pair))
-            .then_some(viewer)
     }
 
     pub(super) fn frame(&self) -> Frame<'_> {

@@ -1,0 +1,66 @@
+//! What reaches the state, and what it asks for in return.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use belay_engine::{ContentDiff, FileChange, Preview, Result, Sandbox, TreePath, Version};
+use belay_themes::Rgb;
+use crossterm::event::{KeyEvent, MouseEvent};
+use jiff::Timestamp;
+
+use super::{ContentKey, DiffKey, FileTree, History, Listed, Log, Pair, Review};
+use crate::dashboard::jobs::{Done, Operation, Query};
+use crate::dashboard::link::Order;
+use crate::view::changes::Tally;
+use crate::view::syntax::Colours;
+use crate::view::waterfall::Trace;
+
+pub(in crate::dashboard) enum Event {
+    Key(KeyEvent),
+    Mouse(MouseEvent),
+    Paste(String),
+    Resize(u16, u16),
+    Background(Rgb),
+    Suspend,
+    Terminate,
+    Tick(Timestamp),
+    StoreChanged {
+        timeline: bool,
+        spans: bool,
+    },
+    /// With the size of the store.
+    Sandboxes(Result<(Vec<Listed>, u64)>),
+    History(Sandbox, Result<Box<History>>),
+    /// With how long it took.
+    Diff(DiffKey, Result<Box<FileTree>>, Duration),
+    Tally(Sandbox, Pair, Option<Tally>, Duration),
+    Content(ContentKey, Result<Arc<ContentDiff>>),
+    /// For the next lines.
+    Colours(ContentKey, Colours),
+    Trace(String, Result<Trace>),
+    Preview(u64, Result<Box<Preview>>),
+    Log(Sandbox, Result<Box<Log>>),
+    Review(Sandbox, Result<Box<Review>>),
+    Versions(TreePath, Result<Vec<Version>>),
+    RestorePreview(TreePath, u64, Result<Vec<FileChange>>),
+    Progress(String, u64, Option<u64>),
+    Notice(String),
+    TerminalChanged,
+    Finished(Result<Done>),
+}
+
+pub(in crate::dashboard) enum Effect {
+    Query(Query),
+    Operate(Box<Operation>),
+    Cancel,
+    Terminal(Order),
+    Copy(String),
+    Suspend,
+    Exit(Exit),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::dashboard) enum Exit {
+    Quit,
+    Demo,
+}

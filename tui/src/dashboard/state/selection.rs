@@ -1,0 +1,73 @@
+//! What is selected, and what has arrived for it.
+
+use belay_engine::{Result, Sandbox};
+
+use super::viewer::Viewer;
+use super::{App, Entry, FileTree, History, Listed, Log, Spans, Tab};
+
+impl App {
+    pub(in crate::dashboard) fn listed(&self) -> &[Listed] {
+        self.sandboxes.as_deref().unwrap_or_default()
+    }
+
+    pub(in crate::dashboard) fn is_first_screen(&self) -> bool {
+        self.sandboxes.as_ref().is_some_and(Vec::is_empty)
+    }
+
+    pub(in crate::dashboard) fn selected(&self) -> Option<&Listed> {
+        self.listed().get(self.sandbox_cursor.at)
+    }
+
+    pub(super) fn sandbox(&self) -> Option<&Sandbox> {
+        self.selected().map(|listed| &listed.sandbox)
+    }
+
+    pub(in crate::dashboard) fn history(&self) -> Option<&History> {
+        self.current.history.as_ref()?.as_deref().ok()
+    }
+
+    /// The selected row of the timeline.
+    pub(in crate::dashboard) fn entry(&self) -> Option<(&History, &Entry)> {
+        self.history().and_then(|history| Some((history, history.entries.get(self.current.cursor.at)?)))
+    }
+
+    pub(in crate::dashboard) fn tree(&self) -> Option<&FileTree> {
+        self.current.changes.as_ref()?.1.as_deref().ok()
+    }
+
+    pub(super) fn tree_mut(&mut self) -> Option<&mut FileTree> {
+        self.current.changes.as_mut()?.1.as_deref_mut().ok()
+    }
+
+    pub(super) fn log(&self) -> Option<&Log> {
+        self.current.log.as_ref()?.as_deref().ok()
+    }
+
+    /// What to allow so that the selected entry of the log would not be refused.
+    pub(in crate::dashboard) fn remedy(&self) -> Option<&str> {
+        self.log()
+            .filter(|_| self.tab == Tab::Log)?
+            .entries
+            .get(self.current.list_cursor.at)?
+            .detail("remedy")
+    }
+
+    pub(in crate::dashboard) fn spans(&self) -> Option<&Spans> {
+        self.current.spans.as_ref()?.as_ref().ok()
+    }
+
+    pub(super) fn spans_mut(&mut self) -> Option<&mut Spans> {
+        self.current.spans.as_mut()?.as_mut().ok()
+    }
+
+    /// The diff of the selected file, once it has arrived.
+    pub(in crate::dashboard) fn viewer(&self) -> Option<&Result<Viewer>> {
+        let (tree, (key, viewer)) = (self.tree()?, self.current.viewer.as_ref()?);
+        let is_same_file = viewer
+            .as_ref()
+            .is_ok_and(|viewer| tree.file().is_some_and(|file| tree.diff.files[file].path == viewer.path));
+        (Some(key) == self.content_key().as_ref()
+            || (is_same_file && key.diff.pair == self.current.changes.as_ref()?.0.pair))
+            .then_some(viewer)
+    }
+}
