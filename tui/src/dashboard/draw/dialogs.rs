@@ -35,7 +35,7 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
                 }
             };
             let mut rows = vec![goal, Row::new()];
-            let columns = WIDTH.min(body.width).saturating_sub(CHROME).into();
+            let columns = form_columns(body);
             rows.extend(awaited(canvas, preview.as_ref(), |preview| {
                 preview::effects(preview, columns, palette)
             }));
@@ -54,7 +54,7 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
         Some(Dialog::Restore(restoring)) => {
             let from = Row::plain("as it was at ").then(preview::target(&restoring.from, app.now, palette));
             let mut rows = vec![Row::of(restoring.path.to_string(), palette[Role::Accent]), from, Row::new()];
-            let columns = WIDTH.min(body.width).saturating_sub(CHROME).into();
+            let columns = form_columns(body);
             rows.extend(awaited(canvas, restoring.changes.as_ref(), |changes| {
                 preview::restoring(changes, columns, palette)
             }));
@@ -63,7 +63,7 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
         }
         Some(Dialog::Reject(rejecting)) => {
             let Rejecting { run, plan, preview, .. } = &**rejecting;
-            let columns = WIDTH.min(body.width).saturating_sub(CHROME).into();
+            let columns = form_columns(body);
             let mut rows =
                 vec![Row::of(one_line(&run.prompt), palette[Role::Accent]).clip(columns), Row::new()];
             rows.extend(preview::rejecting(run, plan, preview.as_ref(), columns, palette));
@@ -207,6 +207,10 @@ fn open(canvas: &mut Canvas, body: Rect, (width, rows): (u16, u16), title: &str,
     area.inner(Margin::new(CHROME / 2, 1))
 }
 
+fn form_columns(body: Rect) -> usize {
+    WIDTH.min(body.width).saturating_sub(CHROME).into()
+}
+
 /// Text, and below it a line to type on, which stays in view however small the screen.
 fn form(
     canvas: &mut Canvas,
@@ -216,9 +220,8 @@ fn form(
     input: Option<(&str, &Input)>,
     verb: &str,
 ) {
-    let columns = WIDTH.min(body.width).saturating_sub(CHROME);
-    let rows: Vec<Row> =
-        rows.into_iter().flat_map(|row| row.clip(2000).wrap(columns.into())).take(200).collect();
+    let columns = form_columns(body);
+    let rows: Vec<Row> = rows.into_iter().flat_map(|row| row.clip(2000).wrap(columns)).take(200).collect();
     let typed = u16::from(input.is_some());
     let area = open(canvas, body, (WIDTH, rows.len() as u16 + typed), title, verb);
     let text = Rect { height: area.height.saturating_sub(typed), ..area };

@@ -37,7 +37,7 @@ pub(super) fn sandboxes(canvas: &mut Canvas, area: Rect) {
 
 pub(super) fn timeline(canvas: &mut Canvas, area: Rect) {
     let (app, has_focus) = (canvas.app, canvas.app.focus == Pane::Timeline);
-    let (rows, length) = (inside(area), app.history().map_or(0, |history| history.entries.len()));
+    let (rows, length) = (inside(area), app.timeline_rows());
     let title = canvas.title(Action::FocusTimeline, "Timeline", has_focus);
     canvas.pane(area, title, position(app.current.cursor, length, rows.height, canvas.palette), has_focus);
     match &app.current.history {

@@ -41,7 +41,7 @@ impl App {
             }
             Action::Zoom => self.is_zoomed ^= true,
             Action::Mark => {
-                let selected = self.entry().and_then(|(history, entry)| history.id(entry));
+                let selected = self.entry_id();
                 self.current.mark = selected.filter(|_| self.current.mark != selected);
             }
             Action::Head => self.select_head(),

@@ -131,7 +131,7 @@ impl App {
     fn replace_history(&mut self, mut history: Result<Box<History>>) {
         // A look at a machine writes to the catalog too, and must not set off the next look.
         if self.history().zip(history.as_ref().ok()).is_none_or(|(old, new)| old.timeline != new.timeline) {
-            let selected = self.entry().and_then(|(history, entry)| history.id(entry));
+            let selected = self.entry_id();
             if let (Some(old), Ok(new)) = (self.history(), &mut history) {
                 new.fold(old.folded.clone());
             }
@@ -158,7 +158,7 @@ impl App {
     }
 
     fn show_outside_edits(&mut self) {
-        let selected = self.entry().and_then(|(history, entry)| history.id(entry));
+        let selected = self.entry_id();
         let Some(Ok(history)) = &mut self.current.history else { return };
         let edited = self.current.tallies.iter().filter(|(pair, tally)| {
             history.is_folded(**pair) && tally.is_some_and(|tally| tally.files() > 0)

@@ -346,10 +346,8 @@ impl App {
             self.focus = Pane::Detail;
         }
         let areas = self.areas();
-        let listed = if self.is_first_screen() { FIRST_STEPS.len() } else { self.listed().len() };
-        self.sandbox_cursor.reveal(inside(areas.sandboxes).height, listed);
-        let rows = self.history().map_or(0, |history| history.entries.len());
-        self.current.cursor.reveal(inside(areas.timeline).height, rows);
+        self.sandbox_cursor.reveal(inside(areas.sandboxes).height, self.sandbox_rows());
+        self.current.cursor.reveal(inside(areas.timeline).height, self.timeline_rows());
         self.current.list_cursor.reveal(areas.tab.height, self.current.list.len());
         self.tree_mut()
             .into_iter()

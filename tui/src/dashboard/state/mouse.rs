@@ -52,7 +52,7 @@ impl App {
 
     fn click(&mut self, pane: Pane, row: u16) {
         self.focus = pane;
-        let (listed, rows) = (self.listed().len(), self.history().map_or(0, |history| history.entries.len()));
+        let (listed, rows) = (self.listed().len(), self.timeline_rows());
         match pane {
             Pane::Sandboxes => self.sandbox_cursor.click(row, listed),
             Pane::Timeline => {

@@ -1,7 +1,7 @@
 //! Moving about within a pane: by steps, by folds, by hunks and by search.
 
 use super::cursor::{Outline, round_from};
-use super::{App, Cursor, FIRST_STEPS, Kind, Pane, Tab};
+use super::{App, Cursor, Kind, Pane, Tab};
 use crate::dashboard::keys::Action;
 use crate::dashboard::layout::inside;
 
@@ -41,11 +41,9 @@ impl App {
 
     pub(super) fn step(&mut self, pane: Pane, by: isize) {
         match (pane, self.tab) {
-            (Pane::Sandboxes, _) => self
-                .sandbox_cursor
-                .step(by, if self.is_first_screen() { FIRST_STEPS.len() } else { self.listed().len() }),
+            (Pane::Sandboxes, _) => self.sandbox_cursor.step(by, self.sandbox_rows()),
             (Pane::Timeline, _) => {
-                let rows = self.history().map_or(0, |history| history.entries.len());
+                let rows = self.timeline_rows();
                 self.current.cursor.step(by, rows);
                 if self.entry().is_some_and(|(_, entry)| matches!(entry.kind, Kind::Join(_))) {
                     self.current.cursor.step(if by < 0 { -1 } else { 1 }, rows);

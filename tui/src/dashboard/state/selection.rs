@@ -3,7 +3,7 @@
 use belay_engine::{Result, Sandbox};
 
 use super::viewer::Viewer;
-use super::{App, Entry, FileTree, History, Listed, Log, Spans, Tab};
+use super::{App, Entry, FIRST_STEPS, FileTree, History, Listed, Log, RowId, Spans, Tab};
 
 impl App {
     pub(in crate::dashboard) fn listed(&self) -> &[Listed] {
@@ -12,6 +12,10 @@ impl App {
 
     pub(in crate::dashboard) fn is_first_screen(&self) -> bool {
         self.sandboxes.as_ref().is_some_and(Vec::is_empty)
+    }
+
+    pub(super) fn sandbox_rows(&self) -> usize {
+        if self.is_first_screen() { FIRST_STEPS.len() } else { self.listed().len() }
     }
 
     pub(in crate::dashboard) fn selected(&self) -> Option<&Listed> {
@@ -26,9 +30,17 @@ impl App {
         self.current.history.as_ref()?.as_deref().ok()
     }
 
+    pub(in crate::dashboard) fn timeline_rows(&self) -> usize {
+        self.history().map_or(0, |history| history.entries.len())
+    }
+
     /// The selected row of the timeline.
     pub(in crate::dashboard) fn entry(&self) -> Option<(&History, &Entry)> {
         self.history().and_then(|history| Some((history, history.entries.get(self.current.cursor.at)?)))
+    }
+
+    pub(super) fn entry_id(&self) -> Option<RowId> {
+        self.entry().and_then(|(history, entry)| history.id(entry))
     }
 
     pub(in crate::dashboard) fn tree(&self) -> Option<&FileTree> {

@@ -78,10 +78,7 @@ impl App {
             }
             (Some(Action::Restore), Some(version)) if self.allows(Action::Restore) => {
                 let own = version.checkpoint.number();
-                let before = self
-                    .history()
-                    .and_then(|history| history.checkpoint(own)?.parent.as_ref())
-                    .map(|id| id.number());
+                let before = self.history().and_then(|history| history.parent(own));
                 let from = before.filter(|_| version.change == Change::Removed).unwrap_or(own);
                 return self.offer_restore(version.path.clone(), from);
             }

@@ -118,6 +118,10 @@ impl History {
             .map(|index| &checkpoints[index])
     }
 
+    pub(super) fn parent(&self, number: u64) -> Option<u64> {
+        Some(self.checkpoint(number)?.parent.as_ref()?.number())
+    }
+
     pub(in crate::dashboard) fn command(&self, entry: &Entry) -> Option<&Command> {
         if let Kind::Command(index) = entry.kind { self.timeline.commands.get(index) } else { None }
     }
@@ -173,10 +177,7 @@ impl History {
 
     /// From a checkpoint's parent to it.
     fn step_to(&self, number: u64) -> Option<Pair> {
-        Some(Pair {
-            from: self.checkpoint(number)?.parent.as_ref()?.number(),
-            to: Moment::Checkpoint(number),
-        })
+        Some(Pair { from: self.parent(number)?, to: Moment::Checkpoint(number) })
     }
 
     /// What happened just before a machine's command, which may turn out to deserve a row.
@@ -257,7 +258,7 @@ impl History {
 
     /// The checkpoints in which a watcher saved some of a command's changes, before its end.
     fn parts<'a>(&'a self, command: &'a Command) -> impl Iterator<Item = u64> + 'a {
-        let parent = |number: &u64| Some(self.checkpoint(*number)?.parent.as_ref()?.number());
+        let parent = |number: &u64| self.parent(*number);
         std::iter::successors(command.after.as_ref().and_then(parent), parent).take_while(|&number| {
             number > command.before
                 && !self.saved_before.contains(&number)
