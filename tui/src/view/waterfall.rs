@@ -27,7 +27,7 @@ pub(crate) struct Node {
     /// The index after its last descendant.
     pub(crate) end: usize,
     /// Had it been quicker, the whole trace would have been.
-    pub(crate) is_critical: bool,
+    is_critical: bool,
 }
 
 /// The part of a trace's time that is in view, in milliseconds from its origin.

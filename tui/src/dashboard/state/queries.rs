@@ -54,7 +54,7 @@ pub(super) struct Asked {
     pub(super) trace: Option<String>,
     preview: Option<u64>,
     look: u64,
-    pub(super) next_look: Option<Timestamp>,
+    next_look: Option<Timestamp>,
     /// Select head when the timeline arrives.
     pub(super) follow_head: bool,
 }
