@@ -91,7 +91,7 @@ impl Engine {
 
     /// Frees what only the image stored. The machines that were made from it keep what they need.
     pub fn remove_image(&self, image: &Image) -> Result<()> {
-        let _building = Lock::take(&self.store.lock_path("images"), Access::Exclusive, &*self.reporter)?;
+        let _building = lock(self)?;
         self.store.write(|db| {
             db.execute("DELETE FROM images WHERE name = ?", [&image.name])?;
             // One that was taken from an image can be taken again, and one that was supplied cannot.
@@ -114,6 +114,11 @@ impl Engine {
             Ok(db.execute("UPDATE images SET is_default = (name = ?)", [&image.name]).map(drop)?)
         })
     }
+}
+
+/// Held while an image is built or removed.
+pub(super) fn lock(engine: &Engine) -> Result<Lock> {
+    Lock::take(&engine.store.lock_path("images"), Access::Exclusive, &*engine.reporter)
 }
 
 pub(super) fn default_name(store: &Store) -> Result<String> {

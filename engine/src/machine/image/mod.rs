@@ -36,7 +36,6 @@ use super::vm::Vm;
 use super::{Hardware, MachineOptions, MachineSpec, MachineState};
 use crate::engine::Engine;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::lock::{Access, Lock};
 use crate::path::TreePath;
 use crate::report::Reporter;
 use crate::store::{Blocks, Content, Hash, Sink, Store, Writer};
@@ -155,9 +154,7 @@ pub(super) fn template(
                 return Ok(Some(Template { name: name.clone(), kernel, state: *state, defaults }));
             }
             // Whoever had the lock may have built it, so look again.
-            _ if building.is_none() => {
-                building = Some(Lock::take(&store.lock_path("images"), Access::Exclusive, reporter)?)
-            }
+            _ if building.is_none() => building = Some(catalog::lock(engine)?),
             (Some(image), Some(Artifact::Disk(disk)), _) => {
                 let (layer, defaults) = furnish::furnish(&files(engine, disk)?, &image.config, &trusted)?;
                 let mut vm = boot(engine, &image.kernel, hardware, disk, accelerator, false)?;
