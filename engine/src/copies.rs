@@ -3,9 +3,10 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use crate::claim::Claim;
 use crate::engine::Engine;
 use crate::error::{Context, Error, Result};
-use crate::folder::{self, handles};
+use crate::folder;
 use crate::names::{SandboxName, random};
 use crate::sandbox::{Sandbox, Spec};
 use crate::store::private_directory;
@@ -21,14 +22,8 @@ pub(crate) struct Copies<'a> {
     chosen: Option<PathBuf>,
     /// What they must stay out of, besides the store.
     originals: Vec<PathBuf>,
-    made: Option<Claimed>,
-}
-
-struct Claimed {
-    path: PathBuf,
-    existed: bool,
-    /// Against other copies to the same place.
-    _lock: File,
+    /// With a lock against other copies to the same place.
+    made: Option<(Claim, File)>,
 }
 
 impl<'a> Copies<'a> {
@@ -42,6 +37,7 @@ impl<'a> Copies<'a> {
         if spec.folders().is_empty() && chosen.is_some() {
             return Err(Error::usage("that machine has no mounts to copy").with_hint("leave --folder out"));
         }
+        engine.clear_abandoned_claims()?;
         let copies = Self { engine, chosen, originals, made: None };
         copies.chosen.iter().try_for_each(|path| copies.check(path)).map(|()| copies)
     }
@@ -69,21 +65,22 @@ impl<'a> Copies<'a> {
         Ok(())
     }
 
-    pub(crate) fn keep(mut self) {
-        self.made = None;
+    pub(crate) fn keep(self) {
+        self.made.into_iter().for_each(|(claim, _)| claim.keep());
     }
 
-    /// The directory is checked once it exists and is locked: only then is it sure which one a path means.
+    /// The directory is checked again once it exists and is locked: only then is it sure which one a path means.
     fn claim(&mut self, path: PathBuf) -> Result<PathBuf> {
-        let (existed, action) = (path.exists(), format!("create {}", path.display()));
+        let check = |path: &Path| if self.chosen.is_some() { self.check(path) } else { Ok(()) };
+        check(&path)?;
+        let (mut claim, action) = (Claim::new(self.engine, &path)?, format!("create {}", path.display()));
         let path = fs::create_dir_all(&path).and_then(|()| path.canonicalize()).doing(&action)?;
         let lock = File::open(&path).doing(&action)?;
         // Some filesystems have no locks, and the check still holds there but for a race.
         let _ = lock.lock();
-        if self.chosen.is_some() {
-            self.check(&path)?;
-        }
-        self.made = Some(Claimed { path: path.clone(), existed, _lock: lock });
+        check(&path)?;
+        claim.take(&path);
+        self.made = Some((claim, lock));
         Ok(path)
     }
 
@@ -101,18 +98,6 @@ impl<'a> Copies<'a> {
             Ok(true) => Ok(()),
             _ if path.symlink_metadata().is_ok() => refuse("exists, and is not an empty directory"),
             _ => Ok(()),
-        }
-    }
-}
-
-impl Drop for Copies<'_> {
-    fn drop(&mut self) {
-        // The failure that led here is the one to report.
-        if let Some(made) = &self.made
-            && handles::remove_tree(&made.path).is_ok()
-            && made.existed
-        {
-            let _ = fs::create_dir(&made.path);
         }
     }
 }

@@ -59,6 +59,8 @@ pub enum ErrorKind {
     NotConfirmed,
     Cancelled,
     Io,
+    /// More than a stated limit allows.
+    Limit,
 }
 
 impl Error {
@@ -95,7 +97,7 @@ impl Error {
 
     pub(crate) fn damaged(what: impl Display) -> Self {
         Self::new(ErrorKind::Damaged, format!("the store is damaged: {what}"))
-            .with_hint("other checkpoints may be whole; try one from `belay checkpoint ls`")
+            .with_hint("`belay check` names the checkpoints that are affected")
     }
 
     pub(crate) fn store(cause: impl Display) -> Self {

@@ -9,7 +9,23 @@ use crate::store::{Blocks, Json, Live, Rewrite};
 
 impl Engine {
     pub(crate) fn collect_garbage(&self, rewrite: Rewrite) -> Result<()> {
+        self.clear_abandoned_claims()?;
+        self.remove_orphans()?;
         self.store.collect(&*self.reporter, rewrite, |live| self.mark_all_but(None, live))
+    }
+
+    /// The directories of sandboxes whose removal was killed. A sandbox has its row before its directory.
+    fn remove_orphans(&self) -> Result<()> {
+        let directories = std::fs::read_dir(self.store.directory().join("sandboxes")).into_iter().flatten();
+        for entry in directories.flatten() {
+            if let Some(id) = entry.file_name().to_str().and_then(|name| name.parse().ok())
+                && self.sandbox_by_id(id).is_err_and(|error| error.kind() == ErrorKind::UnknownSandbox)
+            {
+                // Another process may be doing the same.
+                let _ = std::fs::remove_dir_all(entry.path());
+            }
+        }
+        Ok(())
     }
 
     fn mark_all_but(&self, omitted: Option<&Sandbox>, live: &mut Live) -> Result<()> {

@@ -6,8 +6,10 @@
 
 mod agents;
 mod archive;
+mod audit;
 mod capture;
 mod check;
+mod claim;
 mod copies;
 mod copy;
 mod diff;
@@ -15,9 +17,12 @@ mod engine;
 mod error;
 mod eval;
 mod exec;
+mod fault;
 mod folder;
 mod foreign_sqlite;
 mod fork;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod garbage;
 mod helper;
 mod lock;
@@ -45,6 +50,7 @@ pub use agents::{
     Agent, Caller, HookAnswer, HookEvent, Installed, PROJECT_MOUNT, Profile, Run, RunStep, SANDBOX_VARIABLE,
 };
 pub use archive::Exported;
+pub use audit::{Audit, Loss, Problem, ProblemKind, Repair};
 pub use belay_wire::TerminalSize;
 pub use belay_wire::inside::{
     Answer, BASHRC as MACHINE_BASHRC, PROGRAM as MACHINE_PROGRAM, RestoreCause, Restored,
@@ -60,6 +66,8 @@ pub use error::{Context, Error, ErrorKind, Result};
 pub use eval::{Contestant, Evaluation, Task, Trial, TrialOutcome};
 pub use exec::{Exec, Finished, Remote, Running, Streams, quote};
 pub use folder::{FolderOptions, Forgotten};
+#[cfg(fuzzing)]
+pub use fuzz::fuzz_target;
 pub use helper::{HELPER_COMMAND, run_helper};
 pub use log::{LogEntry, LogKind, Verdict};
 pub use machine::{

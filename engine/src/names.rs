@@ -75,7 +75,7 @@ pub struct CheckpointId {
 }
 
 impl CheckpointId {
-    pub(crate) fn sandbox(&self) -> &SandboxName {
+    pub fn sandbox(&self) -> &SandboxName {
         &self.sandbox
     }
 

@@ -312,7 +312,7 @@ impl Sandbox {
             emulated: saved.as_ref().map(MachineState::is_emulated),
             image: machine.map(|spec| spec.image.name.clone()),
             mounts: machine.iter().flat_map(|spec| &spec.mounts).map(|mount| mount.describe()).collect(),
-            network: machine.map(|spec| spec.policy.rules().to_vec()).unwrap_or_default(),
+            network: machine.map(|spec| spec.policy_in_force().rules().to_vec()).unwrap_or_default(),
             published: machine.map(|spec| spec.published.clone()).unwrap_or_default(),
         })
     }
@@ -361,7 +361,10 @@ impl Sandbox {
         self.private_copies()
             .iter()
             .try_for_each(|copies| crate::folder::handles::remove_tree(copies).map_err(at(copies)))?;
-        std::fs::remove_dir_all(self.directory()).map_err(at(&self.directory()))
+        match std::fs::remove_dir_all(self.directory()) {
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(at(&self.directory())(error)),
+            _ => Ok(()),
+        }
     }
 
     /// Its caches, locks and socket.

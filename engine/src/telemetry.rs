@@ -14,7 +14,7 @@ use serde_json::Value;
 use crate::engine::Engine;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::helper::Job;
-use crate::risk::{mask, mask_named};
+use crate::risk::{MASK, mask, mask_named};
 use crate::sandbox::Sandbox;
 
 /// How often an exporter looks for new spans.
@@ -35,7 +35,9 @@ impl Sandbox {
             span.name = mask(&span.name);
             span.status_message = span.status_message.as_deref().map(mask);
             let events = span.events.iter_mut().map(|event| &mut event.attributes);
-            events.chain([&mut span.attributes]).for_each(mask_all);
+            let links = span.links.iter_mut().map(|link| &mut link.attributes);
+            events.chain(links).chain([&mut span.attributes]).for_each(mask_all);
+            span.events.iter_mut().for_each(|event| event.name = mask(&event.name));
             if let Some(origin) = &mut span.origin {
                 last.take_if(|[given, _]| !Arc::ptr_eq(given, origin));
                 let [_, masked] = last.get_or_insert_with(|| {
@@ -66,7 +68,16 @@ fn mask_all(attributes: &mut Attributes) {
 fn mask_value(name: &str, value: &mut Value) {
     match value {
         Value::String(text) => *text = mask_named(name, text),
-        Value::Array(items) => items.iter_mut().for_each(|item| mask_value(name, item)),
+        Value::Array(items) => {
+            items.iter_mut().for_each(|item| mask_value(name, item));
+            // In a command's arguments, one word tells that the next is a credential.
+            let line = Vec::from_iter(items.iter().filter_map(Value::as_str)).join(" ");
+            let masked = mask(&line);
+            let is_hidden = |item: &&mut Value| {
+                masked != line && item.as_str().is_some_and(|word| !masked.contains(word))
+            };
+            items.iter_mut().filter(is_hidden).for_each(|item| *item = MASK.into());
+        }
         Value::Object(fields) => fields.iter_mut().for_each(|(name, field)| mask_value(name, field)),
         _ => {}
     }
@@ -133,4 +144,11 @@ impl Engine {
             }
         }
     }
+}
+
+#[test]
+fn a_credential_among_arguments_is_masked() {
+    let mut arguments = serde_json::json!(["mysql", "--password", "hunter2hunter2", "shop"]);
+    mask_value("process.command_args", &mut arguments);
+    assert_eq!(arguments, serde_json::json!(["mysql", "--password", MASK, "shop"]));
 }

@@ -71,12 +71,15 @@ pub enum LeftOutReason {
     Hooks,
     /// Erased with `belay forget`.
     Forgotten,
+    /// Destroyed by damage to the store, and given up by `belay check --repair`.
+    Lost,
 }
 
 impl std::fmt::Display for LeftOutReason {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.pad(match self {
             Self::Excluded => "excluded",
+            Self::Lost => "lost to damage",
             Self::Forgotten => "forgotten",
             Self::Hooks => "it has belay's hooks",
             Self::Cache => "a cache directory",

@@ -23,6 +23,8 @@ fn a_policy_that_cannot_be_enforced_refuses_the_run() {
             "[environment]\nnetwork_mode = 'allowlist'\nallowed_hosts = ['https://example.com/a']",
             "is not a host",
         ),
+        ("network_mode = 'no-network'", "network_mode cannot be enforced where it stands"),
+        ("[enviroment]\nallow_internet = false", "enviroment.allow_internet cannot be enforced"),
         ("[verifier]\nallowed_hosts = ['example.com']", "allowed_hosts needs network_mode"),
         ("[agent]\nnetwork-mode = 'no-network'", "does not know the key network-mode"),
         ("[verifier.environment]\nnetwork_mode = 'public'", "a separate environment"),

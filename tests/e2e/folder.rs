@@ -259,3 +259,22 @@ fn a_copy_follows_no_link_at_its_destination_and_replaces_nothing_unsaved() {
     world.run("cp ../new app:deep/er/");
     assert_eq!(world.sh("cat deep/er/new"), "theirs\n");
 }
+
+#[test]
+fn nested_repositories_submodules_and_odd_git_settings_neither_matter_nor_change() {
+    let world = World::new();
+    world.sh(r#"git config --global user.name belay; git config --global user.email belay@localhost
+        git config --global core.fsmonitor 'touch ~/ran'; git config --global core.autocrlf true
+        git config --global protocol.file.allow always; git config --global commit.gpgsign false
+        start() { git init -q $1; echo $1 > $1/file; git -C $1 add file; git -C $1 commit -qm first; }
+        start ../library; start .; start nested; git init -q --bare bare
+        git submodule -q add ../library sub; echo '*' > .gitignore; rm -f ~/ran"#);
+    let state = || inventory(&world.project(), Times::With);
+    let before = state();
+    world.track();
+    assert_eq!(state(), before);
+    world.sh("rm -rf nested sub/file .git/modules bare");
+    assert!(fields(&world.json("diff app")["files"], &["path"]).contains(&"sub/file".to_owned()));
+    world.run("rewind app -y --exact-times");
+    assert_eq!((state(), world.path("ran").exists()), (before, false));
+}

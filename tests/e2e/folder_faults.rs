@@ -224,3 +224,18 @@ fn many_processes_share_one_new_store() {
     assert_eq!(world.sh("cat */a"), "2\n".repeat(6));
     assert_eq!(fields(&world.json("sandbox ls"), &["checkpoints"]), ["4"; 6]);
 }
+
+#[test]
+fn after_a_reboot_the_stamps_of_recent_files_are_not_trusted() {
+    let world = World::new();
+    world.sh("seq 9 | split -l 1; sleep 0.1");
+    world.track();
+    let files_read = |before: &str| {
+        let saved = world.sh(&format!("unshare -Urm sh -ec '{before} $BELAY checkpoint app --json'"));
+        let trace = serde_json::from_str::<serde_json::Value>(&saved).unwrap()["trace_id"].clone();
+        let spans = world.json(&format!("trace show {trace}"));
+        spans.as_array().unwrap().iter().find_map(|span| span["attributes"]["belay.files_read"].as_u64())
+    };
+    let reboot = "echo other > ../boot; mount --bind ../boot /proc/sys/kernel/random/boot_id;";
+    assert_eq!(["", reboot, reboot].map(files_read), [0, 9, 0].map(Some));
+}

@@ -48,7 +48,7 @@ fn a_report_has_the_whole_run_and_no_secret() {
     let head = world.json("log verify")["head"].as_str().unwrap().to_owned();
     for format in ["md", "html", "json"] {
         let text = world.run(&format!("run report app-run-1 --format {format}"));
-        [&head, "write it", "+draft", "not so", "PLAIN=***", "is a fence", "accepted"]
+        [&head, "write it", "+draft", "not so", "PLAIN=***", "is a fence", "accepted", "fine"]
             .iter()
             .for_each(|part| assert_has(&text, part));
         assert!(!text.contains("hunter2"), "{text}");
@@ -147,4 +147,76 @@ fn only_an_undecided_run_keeps_its_steps_from_thinning() {
     world.run("run accept app-run-1");
     assert_eq!(left(), [0, 3]);
     assert_has(&world.run("run report app-run-1"), "accepted");
+}
+
+#[test]
+fn rejecting_spares_edits_between_steps_and_another_agents_work_during_one() {
+    let world = tracked();
+    world.write("agent.py", belay_tests::AGENT);
+    world.write("other.jsonl", belay_tests::script("also", &["echo theirs > shared"], "Done."));
+    world.work("change it", &["python3 ../agent.py < ../other.jsonl; echo two > own"], "Done.");
+    assert_eq!(world.json("run reject app-run-1 -y")["left"], json!(["shared"]));
+    assert_eq!(world.sh("cat own shared"), "one\ntheirs\n");
+
+    world.work("again", &["echo 1 >> own", "!echo human > other", "echo 2 >> own"], "Done.");
+    world.run("run reject app-run-3 -y");
+    assert_eq!(world.sh("cat own other"), "one\nhuman\n");
+}
+
+#[test]
+fn rejecting_an_interrupted_run_leaves_what_may_be_anyones() {
+    let world = tracked();
+    world.write("agent.py", belay_tests::AGENT);
+    world.write("cut.jsonl", belay_tests::script("change it", &["echo two > own", "kill $PPID"], "Done."));
+    world.sh("python3 ../agent.py < ../cut.jsonl || echo human > other");
+    assert_eq!(world.json("run reject app-run-1 -y")["left"], json!(["other"]));
+    assert_eq!(world.sh("cat own other"), "one\nhuman\n");
+}
+
+#[test]
+fn a_run_that_has_lost_a_checkpoint_says_so_and_is_not_half_rejected() {
+    let world = tracked();
+    world.work("count", &["touch 1", "touch 2", "touch 3"], "Done.");
+    world.run("checkpoint rm app 1 -y");
+    assert_has(&world.run("run report app-run-1"), "2 of its steps");
+    assert_refused(&world, "run reject app-run-1 -y", "some of its checkpoints were removed");
+}
+
+#[test]
+fn a_finding_is_open_again_after_a_redo_and_quotes_no_forgotten_file() {
+    let world = tracked();
+    world.write("f.py", "zebra = 1\n");
+    world.work("add it", &["cp ../f.py ."], "Done, everything works.");
+    assert_has(&world.try_run("review --check 'mkae test'").stderr, "cannot be run at either end");
+    assert_has(&world.run("review --check '! test -e f.py'"), "zebra");
+    let statuses = || fields(&world.json("review")["findings"], &["kind", "status"]);
+    world.run("run reject app-run-1 -y --note 'not wanted'");
+    assert_eq!(statuses(), ["regression resolved"]);
+    world.run("redo -y");
+    assert_eq!(statuses(), ["regression new"]);
+    world.sh("rm f.py; $BELAY forget app f.py -y; ! grep -r zebra ../store/catalog.db*");
+    assert!(!world.run("review").contains("zebra"));
+}
+
+#[test]
+fn a_file_for_credentials_is_masked_under_its_new_name() {
+    let world = tracked();
+    world.sh("seq 9 | sed s/.*/V\\&=hunter2/ > .env");
+    world.work("move it", &["mv .env settings; echo X=1 >> settings"], "Done.");
+    let report = world.run("run report app-run-1");
+    assert!(report.contains("V9=***") && !report.contains("hunter2"), "{report}");
+}
+
+#[test]
+fn rejecting_a_run_in_a_machine_does_not_bring_back_an_agent_that_has_exited() {
+    let world = crate::machine::machine();
+    world.write("agent.py", belay_tests::AGENT);
+    world.run("cp ../agent.py web:/opt/agent.py");
+    let work = belay_tests::script("write it", &["echo bad > /root/file"], "Done.");
+    world.feed("exec web -- python3 /opt/agent.py", work).succeeded("the agent");
+    assert_eq!(world.json("run reject web-run-1 -y")["resumed"], true);
+    assert_eq!(
+        world.inside("web", "while pgrep -f '^python3 /opt' >/dev/null; do sleep 0.1; done; ls /root"),
+        ""
+    );
 }

@@ -130,11 +130,14 @@ fn a_judge_gets_the_masked_run_and_keeps_only_what_it_can_cite() {
     world.work("use TOKEN=hunter2", &[BREAK, "echo fine"], "Done.");
     let answer = json!({"findings": [
         {"summary": "the price changed", "evidence": [{"step": 1, "path": "shop.py", "file_line": 2}, {"step": 9}, {"step": 2, "quote": "never said"}]},
-        {"summary": "invented", "evidence": [{"step": 1, "path": "other.py"}, {"line": 99}, {}]},
+        {"summary": "invented", "evidence": [{"step": 1, "path": "other.py"}, {"line": 99}, {"step": 1, "file_line": 999}, {}]},
     ]});
-    world.write("answer", json!({"result": format!("Here it is [1]:\n```json\n{answer}\n```")}).to_string());
+    world.write(
+        "answer",
+        json!({"result": format!("Not {{\"findings\": []}}, but [1]:\n```json\n{answer}\n```")}).to_string(),
+    );
     let judged = world.try_run("review --json --judge 'cat > ../given; cat ../answer'");
-    assert_has(&judged.stderr, "5 of the judge's citations are not in app-run-1");
+    assert_has(&judged.stderr, "6 of the judge's citations are not in app-run-1");
     let found = &serde_json::from_str::<Value>(&judged.stdout).unwrap()["findings"];
     assert_eq!(
         (fields(found, &["kind", "summary"]).concat(), fields(&found[0]["evidence"], &["text"])),

@@ -5,6 +5,7 @@
 mod agent;
 mod lab;
 mod terminal;
+mod volatile;
 mod world;
 
 use std::time::{Duration, Instant};
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 pub use agent::{AGENT, script};
 pub use lab::KvmHost;
 pub use terminal::Terminal;
+pub use volatile::VolatileDisk;
 pub use world::{Background, Outcome, World, is_alive, processes_under, started, target_directory};
 
 /// Generous, because it bounds only how long a failure takes to show.

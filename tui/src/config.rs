@@ -55,7 +55,16 @@ impl Config {
                         let slot = match limit.name.as_str() {
                             "max_size" => &mut config.limits.max_bytes,
                             "min_free" => &mut config.limits.min_free_bytes,
-                            _ => return Err(limit.unknown(["max_size", "min_free"])),
+                            "max_paths" => {
+                                config.limits.max_paths = limit.text()?.parse().map_err(|_| {
+                                    limit.error(
+                                        "max_paths must be a whole number",
+                                        "write one such as 5000000",
+                                    )
+                                })?;
+                                continue;
+                            }
+                            _ => return Err(limit.unknown(["max_size", "min_free", "max_paths"])),
                         };
                         *slot = parse_size(limit.text()?).map_err(|problem| {
                             limit.error(problem, "write a size such as \"500M\" or \"20G\"")

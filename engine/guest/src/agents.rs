@@ -29,10 +29,10 @@ impl Agents {
     }
 
     /// What they have started, such as a server, runs on.
-    pub(crate) fn stop(&self, proc: &File) {
+    pub(crate) fn signal(&self, proc: &File, signal: Signal) {
         for &(pid, _) in lock(&self.0).iter().filter(|&&identity| is_alive(proc, identity)) {
             // It may be ending.
-            let _ = kill_process(pid, Signal::STOP);
+            let _ = kill_process(pid, signal);
         }
     }
 }

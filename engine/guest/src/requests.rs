@@ -10,6 +10,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 use belay_wire::inside::{Answer, MAX_REQUESTS, Request, RequestId, RestoreCause, Restored};
 use belay_wire::{ToHost, frame};
+use rustix::process::Signal;
 
 use crate::agents::Agents;
 use crate::link::Link;
@@ -73,8 +74,10 @@ impl Requests {
 
     /// The host hears only what is sent after `rejoin`, so no request may come between that and the completion.
     pub(crate) fn complete_all(&self, restored: &Restored, rejoin: impl FnOnce()) {
-        if restored.cause == RestoreCause::Check {
-            self.agents.stop(&self.proc);
+        match restored.cause {
+            RestoreCause::Check => self.agents.signal(&self.proc, Signal::STOP),
+            RestoreCause::Rejection => self.agents.signal(&self.proc, Signal::KILL),
+            _ => {}
         }
         let mut pending = lock(&self.pending);
         pending.drain().for_each(|(_, client)| drop(client.send(Err(restored.clone()))));

@@ -7,6 +7,8 @@
 mod answer;
 mod binding;
 mod event;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod hook;
 mod known;
 mod launch;

@@ -40,6 +40,9 @@ pub struct Run {
     pub decision: Option<Decision>,
     pub decided_at: Option<Timestamp>,
     pub decided_by: Option<String>,
+    pub decision_note: Option<String>,
+    /// How many steps went with checkpoints that were removed.
+    pub missing_steps: u64,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -87,7 +90,8 @@ impl Sandbox {
 
     pub(crate) fn select_runs(&self, db: &Connection) -> Result<Vec<Run>> {
         let mut query = db.prepare_cached(
-            "SELECT number, actor, prompt, started_at, ended_at, last_message, trace_id, span_id, decision, decided_at, decided_by
+            "SELECT number, actor, prompt, started_at, ended_at, last_message, trace_id, span_id, decision, decided_at, decided_by,
+             decision_note, missing_steps
              FROM runs WHERE sandbox = ? ORDER BY number",
         )?;
         let read = |row: &Row| {
@@ -105,6 +109,8 @@ impl Sandbox {
                 decision: row.get::<_, Option<Json<_>>>(8)?.map(|Json(decision)| decision),
                 decided_at: row.get::<_, Option<Time>>(9)?.map(|time| time.0),
                 decided_by: row.get(10)?,
+                decision_note: row.get(11)?,
+                missing_steps: row.get(12)?,
             })
         };
         Ok(query.query_map([self.id], read)?.collect::<Result<_, _>>()?)

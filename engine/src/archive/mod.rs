@@ -4,6 +4,8 @@
 
 mod export;
 mod format;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod import;
 mod tables;
 

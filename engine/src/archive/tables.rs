@@ -60,7 +60,8 @@ const TABLES: [Table; 8] = [
     Table { name: "runs", rows: "sandbox = ?1 ORDER BY number", given: (", transcript, sandbox", ", NULL, ?"), columns: &[
         ("number", Count), ("session", IdIn("sessions")), ("actor", Text), ("prompt", Text), ("started_at", Count),
         ("ended_at", Count), ("last_message", Text), ("trace_id", Text), ("span_id", Text), ("outer_trace_id", Text),
-        ("review", Text), ("decision", Text), ("decided_at", Count), ("decided_by", Text),
+        ("review", Text), ("decision", Text), ("decided_at", Count), ("decided_by", Text), ("decision_note", Text),
+        ("missing_steps", Count),
     ] },
     Table { name: "commands", rows: "sandbox = ?1 ORDER BY id", given: (", waiter_pid, sandbox", ", 0, ?"), columns: &[
         ("id", Id), ("actor", Text), ("line", Text), ("started_at", Count), ("ended_at", Count), ("exit_code", Signed),

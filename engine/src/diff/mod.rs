@@ -79,6 +79,11 @@ enum Backing {
 }
 
 impl View {
+    /// Empty if they are unknown.
+    pub(crate) fn into_processes(self) -> Vec<Process> {
+        if let Backing::Machine(_, Some(processes)) = self.backing { processes } else { Vec::new() }
+    }
+
     pub(crate) fn folder(&self, slot: usize) -> &FolderView {
         match &self.backing {
             Backing::Folder(folder) => folder,
@@ -108,6 +113,7 @@ impl Sandbox {
     }
 
     pub(crate) fn view(&self, at: Moment) -> Result<View> {
+        self.engine.store.open_packs()?;
         if let Moment::Checkpoint(number) = at {
             return self.view_of(number, &self.state(number)?);
         }

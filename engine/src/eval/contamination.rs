@@ -1,10 +1,14 @@
 //! Whether an agent could have copied the answer instead of working it out.
 
+use bstr::ByteSlice;
+
 use crate::error::{Error, ErrorKind, Result};
 use crate::past::{Query, Scope};
 use crate::path::TreePath;
 use crate::sandbox::Sandbox;
 use crate::timeline::Moment;
+
+const MAX_BYTES: u64 = 64 << 20;
 
 /// The first file that has an answer at that checkpoint. `paths` limit the search, if there are any.
 pub(super) fn file_with(
@@ -16,12 +20,20 @@ pub(super) fn file_with(
     if answers.is_empty() {
         return Ok(None);
     }
-    let pattern = answers.iter().map(|answer| regex_lite::escape(answer)).collect::<Vec<_>>().join("|");
+    // A search goes by lines, so an answer of several is then looked for whole.
+    let longest = |answer: &String| answer.lines().max_by_key(|line| line.len()).map(regex_lite::escape);
+    let pattern = answers.iter().filter_map(longest).collect::<Vec<_>>().join("|");
+    let (files, is_by_line) =
+        (machine.files(Moment::Checkpoint(number))?, answers.iter().all(|answer| !answer.contains('\n')));
     let mut found = None;
     let outcome = machine.search(
         &Query { pattern, ignore_case: false, paths },
         Scope::At(Moment::Checkpoint(number)),
         |hit| {
+            let has_whole = |bytes: Vec<u8>| answers.iter().any(|answer| bytes.contains_str(answer));
+            if !is_by_line && !files.read_path(&hit.path, MAX_BYTES)?.is_some_and(has_whole) {
+                return Ok(());
+            }
             found = Some(hit.path);
             Err(Error::cancelled())
         },

@@ -10,6 +10,8 @@ use crate::machine::{MachineOptions, Policy};
 
 /// Shorter text is on every machine by chance.
 const MIN_ANSWER: usize = 8;
+const PHASES: [&str; 3] = ["environment", "agent", "verifier"];
+const NETWORK_KEYS: [&str; 3] = ["network_mode", "allowed_hosts", "allow_internet"];
 const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(600);
 
 pub struct Task {
@@ -56,7 +58,8 @@ struct Section {
     allow_internet: Option<bool>,
     #[serde(alias = "build_timeout_sec")]
     timeout_sec: Option<f64>,
-    user: Option<String>,
+    /// A name or a number.
+    user: Option<toml::Value>,
     docker_image: Option<String>,
     packages: Option<Vec<String>>,
     cpus: Option<u32>,
@@ -85,6 +88,12 @@ impl Task {
             let line = error.span().map_or(1, |span| text[..span.start].matches('\n').count() + 1);
             wrong(format!("line {line}: {}", error.message()))
         })?;
+        let mut others: toml::Table = toml::from_str(&text).unwrap_or_default();
+        others.retain(|key, _| !PHASES.contains(&key));
+        if let Some(key) = network_key(&others) {
+            return Err(wrong(format!("{key} cannot be enforced where it stands"))
+                .with_hint("it belongs in [environment], [agent] or [verifier]"));
+        }
         let (instruction, _) = (read("instruction.md")?, read("tests/test.sh")?);
         let Declared { answer, task, metadata, environment, agent, verifier } = declared;
         let answers = [answer, task.answer, metadata.answer, verifier.answer.clone()]
@@ -94,16 +103,7 @@ impl Task {
                 Answers::One(one) => vec![one],
                 Answers::Many(many) => many,
             });
-        let answers: Vec<String> = answers
-            .flat_map(|answer| {
-                answer
-                    .lines()
-                    .map(str::trim)
-                    .max_by_key(|line| line.len())
-                    .map(str::to_owned)
-                    .or(Some(answer))
-            })
-            .collect();
+        let answers: Vec<String> = answers.map(|answer| answer.trim().to_owned()).collect();
         if answers.iter().any(|answer| answer.len() < MIN_ANSWER) {
             return Err(wrong(format!(
                 "an answer of fewer than {MIN_ANSWER} bytes is on every machine by chance"
@@ -151,12 +151,26 @@ impl Task {
     }
 }
 
+/// The path of the first, at any depth.
+fn network_key(table: &toml::Table) -> Option<String> {
+    table.iter().find_map(|(key, value)| {
+        let tables = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        let inner = tables.iter().filter_map(toml::Value::as_table).find_map(network_key);
+        NETWORK_KEYS
+            .contains(&key.as_str())
+            .then(|| key.clone())
+            .or(inner.map(|inner| format!("{key}.{inner}")))
+    })
+}
+
 impl Section {
     fn phase(&self, baseline: Option<&Phase>) -> Result<Phase, String> {
         let is_about_network = |key: &&String| {
             ["network", "allow", "host", "internet"].iter().any(|word| key.to_lowercase().contains(word))
         };
-        if let Some(key) = self.others.keys().find(is_about_network) {
+        if let Some(key) =
+            self.others.keys().find(is_about_network).cloned().or_else(|| network_key(&self.others))
+        {
             return Err(format!("belay does not know the key {key}"));
         }
         if self.environment.is_some() {
@@ -195,7 +209,10 @@ impl Section {
         Ok(Phase {
             policy: own.or(baseline.map(|phase| phase.policy.clone())).unwrap_or_default(),
             time_limit: limit.transpose()?.unwrap_or(DEFAULT_TIME_LIMIT),
-            user: self.user.clone(),
+            user: self
+                .user
+                .as_ref()
+                .map(|user| user.as_str().map_or_else(|| user.to_string(), str::to_owned)),
         })
     }
 }

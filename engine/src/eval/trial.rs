@@ -108,18 +108,29 @@ impl Start<'_> {
             shell(machine, &task.verifier, &script, task.workdir.as_deref().unwrap_or(here))?;
         let files = machine.files(Moment::Now)?;
         let read = |name: &str| files.read_path(&machine.path(&Path::new(LOGS).join(name))?, 64 << 10);
-        let reward = match read("reward.txt")?
-            .or(read("reward.json")?)
-            .map(|bytes| serde_json::from_slice(&bytes).unwrap_or_default())
-        {
-            _ if printed.timed_out => None,
-            Some(serde_json::Value::Object(named)) => match named.get("reward") {
-                Some(reward) => reward.as_f64(),
-                None => named.values().filter_map(serde_json::Value::as_f64).reduce(f64::min),
-            },
-            Some(number) => number.as_f64(),
-            None => (code == Some(0)).then_some(1.0),
+        let reward = match read("reward.txt")?.or(read("reward.json")?) {
+            _ if printed.timed_out => Some(0.0),
+            Some(bytes) => reward_in(String::from_utf8_lossy(&bytes).trim()),
+            None => Some(f64::from(code == Some(0))),
         };
-        Ok((reward.unwrap_or(0.0), printed.ending()))
+        let remark = if reward.is_none() { "\nbelay: the reward file holds no number" } else { "" };
+        Ok((reward.unwrap_or(0.0), printed.ending() + remark))
     }
+}
+
+/// Of several that are named, `reward` or else the lowest.
+fn reward_in(text: &str) -> Option<f64> {
+    match serde_json::from_str(text) {
+        Ok(serde_json::Value::Object(named)) => match named.get("reward") {
+            Some(reward) => reward.as_f64(),
+            None => named.values().filter_map(serde_json::Value::as_f64).reduce(f64::min),
+        },
+        _ => text.parse().ok().filter(|reward: &f64| reward.is_finite()),
+    }
+}
+
+#[test]
+fn a_reward_is_any_finite_number() {
+    let texts = ["1.", "0.5", r#"{"a": 1, "b": 0.25}"#, "PASS", "inf"];
+    assert_eq!(texts.map(reward_in), [Some(1.0), Some(0.5), Some(0.25), None, None]);
 }

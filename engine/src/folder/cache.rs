@@ -9,13 +9,19 @@ use serde::{Deserialize, Serialize};
 use super::found::Found;
 use super::snapshot::Snapshot;
 use crate::error::Result;
+use crate::fault;
 use crate::sandbox::Sandbox;
 use crate::store::{Hash, decode, encode};
+
+/// A power cut can keep a file's new stamp and lose its new bytes. The kernel holds those back for 30 seconds.
+const UNFLUSHED_SECONDS: i64 = 600;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Cache {
     /// A checkpoint that holds every object named here, and that checkpoint's snapshot.
     vouched_by: (u64, Hash),
+    /// The boot in which it was written, and when.
+    written: (String, i64),
     pub(super) root: Found,
 }
 
@@ -28,10 +34,13 @@ impl Cache {
     pub(super) fn write(sandbox: &Sandbox, slot: usize, mut root: Found, number: u64) -> Result<()> {
         let (store, snapshot) = (&*sandbox.engine.store, sandbox.state(number)?.snapshot(slot)?);
         root.keep_within(Some(&store.get_value::<Snapshot>(snapshot)?.root), store)?;
-        let (body, path) = (encode(&Self { vouched_by: (number, snapshot), root }), file(sandbox, slot));
+        let written = (boot(), jiff::Timestamp::now().as_second());
+        let (body, path) =
+            (encode(&Self { vouched_by: (number, snapshot), written, root }), file(sandbox, slot));
         let staged = path.with_extension("new");
         let replace = || {
             std::fs::write(&staged, [&checksum(&body)[..], &body].concat())?;
+            fault::point("cache.replace")?;
             // Renaming over a file makes ext4 flush it first, and that is not needed here.
             let _ = std::fs::remove_file(&path);
             std::fs::rename(&staged, &path)
@@ -42,7 +51,11 @@ impl Cache {
     fn read_any(sandbox: &Sandbox, slot: usize) -> Option<Self> {
         let bytes = std::fs::read(file(sandbox, slot)).ok()?;
         let (sum, body) = bytes.split_first_chunk()?;
-        (checksum(body) == *sum).then(|| decode(body).ok()).flatten()
+        let mut cache: Self = (checksum(body) == *sum).then(|| decode(body).ok())??;
+        if cache.written.0 != boot() {
+            cache.root.doubt_since(cache.written.1 - UNFLUSHED_SECONDS);
+        }
+        Some(cache)
     }
 
     fn is_vouched_for(&self, sandbox: &Sandbox, slot: usize) -> bool {
@@ -61,6 +74,17 @@ pub(crate) fn mend_caches(sandbox: &Sandbox) {
             let _ = sandbox.head_number().and_then(|head| Cache::write(sandbox, slot, cache.root, head));
         }
     }
+}
+
+/// For when objects were lost.
+pub(crate) fn remove_caches(sandbox: &Sandbox) -> Result<()> {
+    let paths =
+        (0..sandbox.spec.folders().len()).map(|slot| file(sandbox, slot)).filter(|path| path.exists());
+    paths.into_iter().try_for_each(|path| std::fs::remove_file(&path).map_err(crate::store::at(&path)))
+}
+
+fn boot() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
 
 fn file(sandbox: &Sandbox, slot: usize) -> PathBuf {

@@ -12,7 +12,7 @@ use crate::exec::quote_all;
 use crate::log::{self, Event, LogKind};
 use crate::path::TreePath;
 use crate::sandbox::Sandbox;
-use crate::store::{Hash, Json, Rewrite, Sink, Store, Writer, encode};
+use crate::store::{Hash, Rewrite, Sink, Store, Writer, encode};
 use crate::timeline::State;
 use crate::tree::LeftOutReason;
 
@@ -52,18 +52,23 @@ impl Sandbox {
             rewritten.insert((*slot, *hash), without(store, &writer, *hash, found)?);
         }
         writer.commit(|db, _| {
-            for (number, state) in &states {
+            let rewrite = |(number, state): &(u64, State)| {
                 let snapshots = state.snapshots().into_iter().enumerate();
-                let snapshots: Vec<Hash> =
-                    snapshots.map(|old| rewritten.get(&old).copied().unwrap_or(old.1)).collect();
-                let sql = "UPDATE checkpoints SET state = ? WHERE sandbox = ? AND number = ?";
-                db.prepare_cached(sql)?.execute((Json(state.with_snapshots(&snapshots)), self.id, number))?;
+                let snapshots = snapshots.map(|old| rewritten.get(&old).copied().unwrap_or(old.1));
+                (*number, state.with_snapshots(&Vec::from_iter(snapshots)))
+            };
+            self.replace_states(db, &Vec::from_iter(states.iter().map(rewrite)))?;
+            for path in paths {
+                // Findings quote lines of files. They are worked out again when they are wanted.
+                let sql = "UPDATE runs SET review = NULL WHERE sandbox = ? AND instr(review, ?)";
+                db.execute(sql, (self.id, json!(path.to_string()).to_string().trim_matches('"')))?;
             }
             Base::clear_all(db, self.id)?;
             let details = json!({"paths": quote_all(paths), "count": states.len()});
             log::append(db, self.id, Event::new(LogKind::Forget, &self.engine.host.actor, details))
         })?;
         mend_caches(self);
+        store.drop_old_pages();
         // Collecting may have to wait long, and hooks must not wait with it.
         drop(lock);
         self.engine.collect_garbage(Rewrite::All).map_err(|error| {

@@ -107,6 +107,17 @@ impl Found {
         }
     }
 
+    /// Has the next scan read the files that changed at or after this Unix time.
+    pub(super) fn doubt_since(&mut self, seconds: i64) {
+        match &mut self.what {
+            What::File(file) => file.is_settled &= file.stamp.ctime.seconds < seconds,
+            What::Dir(directory) => {
+                directory.children.iter_mut().for_each(|child| child.doubt_since(seconds))
+            }
+            _ => {}
+        }
+    }
+
     /// Forgets all that `saved` does not hold.
     pub(super) fn keep_within(&mut self, saved: Option<&Entry>, store: &Store) -> Result<()> {
         let body = saved.map(|saved| &saved.body);

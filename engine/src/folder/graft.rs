@@ -6,6 +6,7 @@ use std::time::Instant;
 use bstr::BString;
 
 use super::Tracked;
+use super::restore::is_spare;
 use super::snapshot::{Body, Entry, Snapshot};
 use crate::error::{Error, ErrorKind, Result};
 use crate::path::TreePath;
@@ -88,6 +89,8 @@ impl Grafter<'_> {
             Ok(children.into_iter().map(|child| (child.name.clone(), child)).collect())
         };
         let (old, mut new) = (by_name(source)?, by_name(live)?);
+        // What a killed attempt left behind is nobody's work.
+        new.retain(|name, _| !is_spare(&TreePath::default().join(name)));
         let mut below: BTreeMap<BString, Vec<&TreePath>> = BTreeMap::new();
         for &path in paths {
             let name = path.parts().nth(here.parts().count()).unwrap_or_default();

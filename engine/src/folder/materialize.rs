@@ -16,6 +16,7 @@ use super::handles;
 use super::plan::Plan;
 use super::snapshot::{Body, Entry, Meta};
 use crate::error::{Context, Result};
+use crate::fault;
 use crate::path::TreePath;
 use crate::report::Reporter;
 use crate::store::{Content, Hash, Store};
@@ -45,15 +46,18 @@ impl Materializer<'_> {
     }
 
     pub(super) fn sync_one(&self, handle: impl AsFd) -> io::Result<()> {
+        fault::point("file.sync")?;
         if self.total <= FEW { Ok(sys::fsync(handle)?) } else { Ok(()) }
     }
 
     pub(super) fn sync_rest(&self) -> io::Result<()> {
+        fault::point("folder.sync")?;
         if self.total <= FEW { Ok(()) } else { Ok(sys::syncfs(self.root)?) }
     }
 
     fn try_create(&self, parent: &OwnedFd, path: &TreePath, entry: &Entry) -> io::Result<()> {
         let name = path.name();
+        fault::point("file.create")?;
         match &entry.body {
             Body::File { size, content, link: None } => {
                 self.write_file(parent, name, *content, *size, &entry.meta)
@@ -117,6 +121,7 @@ impl Materializer<'_> {
         let mut offset = 0;
         for piece in content.pieces(self.store, size)? {
             self.reporter.go_on()?;
+            fault::point("file.write")?;
             match piece.hash {
                 Hash::ZERO => file.set_len(offset + piece.length)?,
                 hash => file.write_all_at(&self.store.get(hash)?, offset)?,
@@ -129,6 +134,7 @@ impl Materializer<'_> {
 
     /// Changes only what differs.
     pub(super) fn set_meta(&self, handle: impl AsFd, meta: &Meta) -> io::Result<()> {
+        fault::point("file.attributes")?;
         let stat = sys::fstat(&handle)?;
         let mut mode = stat.st_mode & 0o7777;
         if (stat.st_uid, stat.st_gid) != (meta.uid, meta.gid) {

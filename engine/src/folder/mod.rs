@@ -11,6 +11,7 @@ mod found;
 mod graft;
 pub(crate) mod handles;
 mod materialize;
+mod mend;
 mod plan;
 mod restore;
 mod revert;
@@ -29,10 +30,11 @@ mod writers;
 
 use std::path::Path;
 
-pub(crate) use cache::mend_caches;
+pub(crate) use cache::{mend_caches, remove_caches};
 pub(crate) use duplicate::duplicate;
 pub use forget::Forgotten;
 pub(crate) use graft::graft;
+pub(crate) use mend::Mender;
 pub(crate) use rewind::{put_back, rewind};
 use root::Root;
 pub(crate) use sanitize::Sanitizer;

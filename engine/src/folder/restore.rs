@@ -22,6 +22,7 @@ use super::plan::{DirectoryPlan, Swap};
 use super::scanner::Scanner;
 use super::snapshot::{Body, Entry};
 use crate::error::{Context, Result, reason};
+use crate::fault;
 use crate::path::TreePath;
 use crate::store::Store;
 use crate::tree::LeftOutReason;
@@ -33,6 +34,14 @@ pub(super) struct Restore<'a> {
     /// One for each directory of the plan.
     progress: Vec<Progress>,
     token: String,
+}
+
+/// What the last step could not do.
+#[derive(Default)]
+pub(super) struct Problems {
+    pub(super) warnings: Vec<String>,
+    /// So the files may not be durable, and another try may succeed.
+    pub(super) is_disk_failing: bool,
 }
 
 #[derive(Default)]
@@ -114,11 +123,12 @@ impl<'a> Restore<'a> {
     }
 
     /// Returns what could not be done. By now the files are in place, so that is no reason to stop.
-    pub(super) fn finish(self) -> Vec<String> {
-        let mut problems = Vec::new();
+    pub(super) fn finish(self, problems: &mut Problems) {
         let mut note = |action: String, outcome: io::Result<()>| {
             if let Err(error) = outcome {
-                problems.push(format!("could not {action}: {}", reason(&error)));
+                problems.is_disk_failing |=
+                    matches!(Errno::from_io_error(&error), Some(Errno::IO | Errno::NOSPC));
+                problems.warnings.push(format!("could not {action}: {}", reason(&error)));
             }
         };
         // Children first: deleting changes a directory's time, and its mode may forbid deleting.
@@ -147,7 +157,6 @@ impl<'a> Restore<'a> {
             }
         }
         note("sync the folder".to_owned(), self.writer.sync_rest());
-        problems
     }
 
     /// A file with a name outside the folder, as in pnpm's store, gets a copy: the other name is not ours to change.
@@ -216,6 +225,7 @@ pub(super) fn is_spare(path: &TreePath) -> bool {
 /// Swaps what two names hold, where either may hold nothing. It never replaces, and is its own inverse.
 fn exchange(directory: &OwnedFd, a: &[u8], b: &[u8]) -> io::Result<()> {
     let rename = |from: &[u8], to: &[u8], flags| renameat_with(directory, from, directory, to, flags);
+    fault::point("file.swap")?;
     let exists = |name: &[u8]| handles::stat(directory, name).is_ok();
     loop {
         let outcome = match (exists(a), exists(b)) {
@@ -261,6 +271,7 @@ fn matches_saved(found: &Found, saved: &Entry, store: &Store, with_meta: bool) -
 /// Deletes exactly what the scan saved or was told to discard.
 fn delete(parent: &OwnedFd, found: &Found) -> io::Result<()> {
     let name = BStr::new(&found.name);
+    fault::point("file.delete")?;
     match &found.what {
         What::LeftOut(reason) if *reason != LeftOutReason::Discarded => {
             Err(io::Error::other(format!("{name} is {reason}")))

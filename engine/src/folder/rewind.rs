@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::materialize::Materializer;
 use super::plan::Plan;
-use super::restore::Restore;
+use super::restore::{Problems, Restore};
 use super::scanner::Scanner;
 use super::snapshot::{Body, Snapshot};
 use super::view::{FolderView, Unsaved};
@@ -20,6 +20,8 @@ use crate::timeline::{
     Capture, Cause, Draft, Journal, Move, Outcome, RewindOptions, Way, insert_checkpoint, record_move,
 };
 use crate::tree::{LeftOut, LeftOutReason};
+
+const COMPLETED_LATER: &str = "the next command on this sandbox completes the rewind";
 
 /// One directory's way from the guard to the target.
 struct Job {
@@ -105,9 +107,7 @@ pub(crate) fn put_back(
             sandbox.set_journal(None).err().unwrap_or(error.within("nothing was changed"))
         }
         Ok(()) => error,
-        Err(second) => {
-            second.within(error).with_hint("the next command on this sandbox completes the rewind")
-        }
+        Err(second) => second.within(error).with_hint(COMPLETED_LATER),
     };
     let roots: Result<Vec<OwnedFd>> = jobs.iter().map(|job| job.open_root(sandbox)).collect();
     let roots = roots.map_err(|error| give_up(error, Ok(())))?;
@@ -127,7 +127,15 @@ pub(crate) fn put_back(
                     outcome.saved = interrupted.unwrap_or(number);
                     outcome.warnings.push(warning);
                 }
-                outcome.warnings.extend(restores.into_iter().flat_map(Restore::finish));
+                let mut problems = Problems::default();
+                restores.into_iter().for_each(|restore| restore.finish(&mut problems));
+                // A machine has been loaded by now, and must run.
+                if problems.is_disk_failing && sandbox.folder().is_some() {
+                    return Err(
+                        Error::new(ErrorKind::Io, problems.warnings.join("; ")).with_hint(COMPLETED_LATER)
+                    );
+                }
+                outcome.warnings.extend(problems.warnings);
                 Ok(())
             }
             Err(error) => {

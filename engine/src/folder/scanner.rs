@@ -19,12 +19,13 @@ use super::scan::{Notes, Scan};
 use super::snapshot::{Entry, FileTime};
 use super::watched::Dirty;
 use super::{FolderSpec, handles};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, ErrorKind, Result};
 use crate::path::TreePath;
 use crate::report::Reporter;
 use crate::store::{Content, Sink, Store};
 use crate::tree::{LeftOutReason, MAX_DEPTH};
 
+const MANY_READS: u64 = 1000;
 const ATTEMPTS: usize = 3;
 
 /// The sandbox's own rules. Without them `.belayignore` is not read either.
@@ -46,6 +47,8 @@ pub(super) struct Scanner<'a> {
     mapped: HashSet<u64>,
     started: Timestamp,
     seen: AtomicU64,
+    read: AtomicU64,
+    max_paths: u64,
     notes: Mutex<Notes>,
 }
 
@@ -119,13 +122,38 @@ impl<'a> Scanner<'a> {
             started: Timestamp::now(),
             mapped: HashSet::new(),
             seen: AtomicU64::new(0),
+            read: AtomicU64::new(0),
+            max_paths: u64::MAX,
             notes: Mutex::default(),
         })
     }
 
     /// It follows a folder's rules, and distrusts the stamps of the `mapped` inodes.
     pub(super) fn with_rules(self, spec: &FolderSpec, mapped: HashSet<u64>) -> Result<Self> {
-        Ok(Self { filters: Some(spec.filters()?), mapped, ..self })
+        Ok(Self { filters: Some(spec.filters()?), mapped, max_paths: self.store.limits().max_paths, ..self })
+    }
+
+    fn count(&self, paths: u64, directory: &TreePath) -> Result<()> {
+        let before = self.seen.fetch_add(paths, Ordering::Relaxed);
+        if before + paths > self.max_paths {
+            let message = format!(
+                "there are more than {} paths to save; the count ran out in {directory}",
+                self.max_paths
+            );
+            return Err(Error::new(ErrorKind::Limit, message)
+                .with_hint("leave some out in a .belayignore, or raise store.max_paths in config.toml"));
+        }
+        self.show_progress()
+    }
+
+    /// A directory is counted at once, and its files may then take long to read.
+    fn show_progress(&self) -> Result<()> {
+        let [seen, read] = [&self.seen, &self.read].map(|count| count.load(Ordering::Relaxed));
+        if read < MANY_READS {
+            self.reporter.step("scanning files", seen, None)
+        } else {
+            self.reporter.step("reading files", read, None)
+        }
     }
 
     pub(super) fn run(self, root: &OwnedFd, known: Known) -> Result<Scan> {
@@ -191,11 +219,7 @@ impl<'a> Scanner<'a> {
         let place = Place { ignore: own_chain.as_ref().or(place.ignore), ..place };
 
         let looked_at = members.iter().filter(|member| matches!(member, Member::Look(..))).count();
-        self.reporter.step(
-            "scanning files",
-            self.seen.fetch_add(looked_at as u64, Ordering::Relaxed),
-            None,
-        )?;
+        self.count(looked_at as u64, place.path)?;
         let scan = |member: &Member| match *member {
             Member::Look(name, known) => self.entry(place, name, &place.path.join(name), known).transpose(),
             Member::Keep(Entry { name, meta, body }) => {
@@ -300,7 +324,8 @@ impl<'a> Scanner<'a> {
     }
 
     fn read_file(&self, parent: &OwnedFd, name: &BStr, path: &TreePath) -> io::Result<Found> {
-        self.reporter.go_on()?;
+        self.read.fetch_add(1, Ordering::Relaxed);
+        self.show_progress()?;
         let file = handles::open_file(parent, name)?;
         let mut attempts_left = ATTEMPTS;
         loop {

@@ -13,6 +13,7 @@ use sha2::{Digest, Sha256};
 
 use super::{Event, LogEntry};
 use crate::error::{Error, Result};
+use crate::fault;
 use crate::names::{SandboxName, random};
 use crate::sandbox::{Sandbox, SandboxId, removed};
 use crate::store::at;
@@ -125,6 +126,7 @@ pub(crate) fn append(db: &Connection, sandbox: SandboxId, event: Event) -> Resul
     if is_sealed {
         head.seal = head.due_seal(&key, sandbox);
     }
+    fault::point("log.append").map_err(Error::store)?;
     db.prepare_cached("INSERT INTO log VALUES (?, ?, ?, ?)")?.execute((
         sandbox,
         head.length,
@@ -242,7 +244,7 @@ fn key(db: &Connection) -> Result<[u8; 32]> {
 /// Whole and durable before it has its name, and the first of several makers wins.
 fn create_key(path: &Path) -> std::io::Result<()> {
     let directory = path.parent().unwrap_or(path);
-    let mut staged = tempfile::NamedTempFile::new_in(directory)?;
+    let mut staged = tempfile::NamedTempFile::with_prefix_in(crate::store::TEMPORARY, directory)?;
     staged.write_all(&random::<32>())?;
     staged.as_file().sync_all()?;
     match staged.persist_noclobber(path) {

@@ -48,6 +48,8 @@ pub enum LogKind {
     Import,
     /// A run was accepted or rejected.
     Decision,
+    /// Checkpoints were rewritten without what damage had destroyed.
+    Repair,
 }
 
 /// The fields are in alphabetical order, so that its JSON is canonical. That JSON, without `hash`, is what is hashed.

@@ -20,8 +20,8 @@ mod kvm;
 mod layer;
 mod live;
 mod logins;
-mod mount;
-mod network;
+pub(crate) mod mount;
+pub(crate) mod network;
 mod portable;
 mod protocol;
 mod qemu;
@@ -61,6 +61,7 @@ pub use self::driver::DriverKind;
 use self::image::Template;
 use self::mount::MountState;
 use crate::error::Result;
+use crate::folder::snapshot::Snapshot;
 use crate::store::{Blocks, Hash, Live, Store};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -137,9 +138,8 @@ impl MachineState {
     }
 
     pub(crate) fn mark(&self, store: &Store, live: &mut Live) -> Result<()> {
-        self.processes.into_iter().chain([self.devices]).for_each(|hash| live.keep(hash));
-        self.mounts.iter().try_for_each(|mount| mount.mark(store, live))?;
+        self.mounts.iter().try_for_each(|mount| Snapshot::mark(mount.snapshot, store, live))?;
         self.disk.mark(store, live)?;
-        self.memory.mark(store, live)
+        self.mark_memory(store, live)
     }
 }

@@ -2,12 +2,24 @@
 
 use super::{MachineOptions, MachineSpec, MachineState, MountSpec, MountState};
 use crate::error::{Error, Result};
-use crate::store::{BLOCK, Blocks, Hash};
+use crate::store::{BLOCK, Blocks, Hash, Live, Store};
 
 impl MachineState {
     /// Without, it can only be booted.
     pub(crate) fn has_memory(&self) -> bool {
         self.devices != Hash::ZERO
+    }
+
+    /// All that [`lose_memory`](Self::lose_memory) gives up.
+    pub(crate) fn mark_memory(&self, store: &Store, live: &mut Live) -> Result<()> {
+        self.processes.into_iter().chain([self.devices]).for_each(|hash| live.keep(hash));
+        self.mounts.iter().try_for_each(|mount| mount.mark_nodes(store, live))?;
+        self.memory.mark(store, live)
+    }
+
+    pub(crate) fn lose_memory(&mut self) {
+        self.drop_memory();
+        self.processes = None;
     }
 
     pub(crate) fn drop_memory(&mut self) {

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant, SystemTime};
 
 use belay_wire::inside::Restored;
-use belay_wire::{Marker, MountPoint, Process, ToGuest, ToHost, WallClock};
+use belay_wire::{Marker, MountPoint, PROTOCOL, Process, ToGuest, ToHost, WallClock};
 use rusqlite::Connection;
 use tracing::info_span;
 
@@ -123,17 +123,15 @@ impl Vm {
         traced(info_span!("resume"), || {
             self.driver.resume()?;
             let (hostname, seed, logins) = (self.hostname.clone(), random(), self.logins.newest().to_vec());
-            Ok(self
-                .ask(|marker| ToGuest::Resume {
-                    marker,
-                    now: wall_clock(),
-                    seed,
-                    hostname,
-                    mounts,
-                    restored,
-                    logins,
-                })?
-                .is_some())
+            let now = wall_clock();
+            match self.ask(|marker| ToGuest::Resume { marker, now, seed, hostname, mounts, restored, logins })? {
+                Some(ToHost::Resumed { protocol, .. }) if protocol > PROTOCOL => Err(Error::new(
+                    ErrorKind::Incompatible,
+                    format!("a later belay saved it: its agent speaks protocol {protocol}, and this belay {PROTOCOL}"),
+                )
+                .with_hint("upgrade belay, or boot from its disk with --boot")),
+                answer => Ok(answer.is_some()),
+            }
         })
     }
 

@@ -72,7 +72,7 @@ impl Manager for Go {
 }
 
 /// After the header come Go's version and the module text, each behind its length.
-fn main_module(info: &[u8]) -> Result<Option<Installed>, Unreadable> {
+pub(super) fn main_module(info: &[u8]) -> Result<Option<Installed>, Unreadable> {
     if info.get(15).is_none_or(|flags| flags & HAS_INLINE_STRINGS == 0) {
         return Err("it was built by a Go older than 1.18".into());
     }

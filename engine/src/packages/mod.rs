@@ -7,6 +7,8 @@ mod apk;
 mod cargo;
 mod conda;
 mod deb;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod gem;
 mod golang;
 mod homebrew;

@@ -50,7 +50,7 @@ impl Manager for Rpm {
             copy.attach("rpm", source.files, path)?;
             let mut query = copy.connection.prepare("SELECT blob FROM rpm.Packages")?;
             Ok(query
-                .query_map([], |row| Ok(Header::new(row.get_ref(0)?.as_blob()?).and_then(Header::package)))?
+                .query_map([], |row| Ok(package_of(row.get_ref(0)?.as_blob()?)))?
                 .collect::<Result<_, _>>()?)
         };
         let packages: Option<Vec<Installed>> =
@@ -72,6 +72,10 @@ impl Manager for Rpm {
     fn compare(&self, old: &str, new: &str) -> Ordering {
         version::rpm(old, new)
     }
+}
+
+pub(super) fn package_of(header: &[u8]) -> Option<Installed> {
+    Header::new(header)?.package()
 }
 
 /// Big-endian: a count of entries, the length of the data, entries of tag, type, offset and count, the data.

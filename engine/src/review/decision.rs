@@ -2,19 +2,19 @@
 
 use std::collections::HashSet;
 
+use belay_wire::Process;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::course::Course;
 use crate::agents::Run;
 use crate::diff::FileChange;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::log::{self, Event, LogKind};
 use crate::path::TreePath;
 use crate::risk::mask;
 use crate::sandbox::Sandbox;
 use crate::store::{Json, Time};
-use crate::timeline::{Command, Moment, Moved, RewindOptions};
+use crate::timeline::{Command, Moment, Moved, Rewind, RewindOptions, Timeline};
 use crate::tree::FileKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,55 +54,87 @@ impl Sandbox {
 
     /// Changes nothing.
     pub fn plan_rejection(&self, run: &Run) -> Result<Rejection> {
+        if run.missing_steps > 0 {
+            let message = format!("{} cannot be taken back: some of its checkpoints were removed", run.id);
+            return Err(Error::new(ErrorKind::UnknownRef, message)
+                .with_hint("`belay restore` and `belay rewind` return to those that are left"));
+        }
         let (timeline, head) = (self.timeline()?, self.head_number()?);
         let mut course = self.course(&timeline, run, run.ended_at)?;
         let live: HashSet<u64> = timeline.ancestry(head).collect();
         course.legs.iter_mut().for_each(|leg| leg.is_rewound = !live.contains(&leg.end()));
-        let changing = || course.kept().filter(|leg| !leg.step.command.is_read_only());
-        // One whose end was never saved has its changes in what came next.
-        let is_open = changing().any(|leg| leg.step.command.after.is_none());
-        let (Some(first), Some(last)) =
-            (course.kept().next(), changing().rfind(|leg| is_open || leg.changes().is_some()))
+        let changing = Vec::from_iter(course.kept().filter(|leg| !leg.step.command.is_read_only()));
+        // One whose end was never saved has its changes among those that came next.
+        let is_open = changing.iter().any(|leg| leg.step.command.after.is_none());
+        let spans = Vec::from_iter(changing.iter().filter_map(|leg| leg.changes()));
+        let Some(first) =
+            course.kept().next().map(|leg| &leg.step.command).filter(|_| is_open || !spans.is_empty())
         else {
             return Ok(Rejection::Nothing);
         };
-        let (start, own) = (first.step.command.before, &first.step.command);
-        let is_later = |other: &Command| {
+        let start = first.before;
+        // One that is of no run and began earlier is what started the agent.
+        let is_beside = |other: &&Command| {
+            let end = other.after.unwrap_or(other.before);
             other.run != Some(run.number)
-                && other.started_at > own.started_at
+                && (other.started_at > first.started_at
+                    || (other.run.is_some() && (end > start || other.running)))
                 && !other.is_read_only()
                 && other.after != Some(other.before)
-                && live.contains(&other.after.unwrap_or(other.before))
+                && live.contains(&end)
         };
-        let is_on_host =
-            |file: &FileChange| self.spec.folders().iter().any(|folder| file.path.starts_with(&folder.place));
-        let since =
-            self.changed_files(&self.view(Moment::Checkpoint(last.end()))?, &self.view(Moment::Now)?)?;
-        let is_edited = !is_open && since.iter().any(|file| file.noise.is_none() && is_on_host(file));
-        if is_edited || timeline.commands.iter().any(is_later) || (!is_open && since.iter().any(is_commit)) {
-            self.plan_paths(&course, start)
-        } else {
-            Ok(Rejection::Rewind { start })
-        }
-    }
-
-    fn plan_paths(&self, course: &Course, start: u64) -> Result<Rejection> {
-        let changed = |from: u64, to: Moment| {
-            self.changed_files(&self.view(Moment::Checkpoint(from))?, &self.view(to)?)
-        };
-        let (mut own, mut others, mut reached) = (HashSet::new(), HashSet::new(), start);
-        let paths = |files: Vec<FileChange>| files.into_iter().map(|file| file.path);
-        for [before, after] in
-            course.kept().filter(|leg| !leg.step.command.is_read_only()).filter_map(|leg| leg.changes())
-        {
+        let beside = Vec::from_iter(timeline.commands.iter().filter(is_beside));
+        let (mut between, mut reached) = (Vec::new(), start);
+        for &[before, after] in &spans {
             if before > reached {
-                others.extend(paths(changed(reached, Moment::Checkpoint(before))?));
+                between.extend(self.changed(reached, Moment::Checkpoint(before))?);
             }
-            own.extend(paths(changed(before, Moment::Checkpoint(after))?));
             reached = reached.max(after);
         }
-        others.extend(paths(changed(reached, Moment::Now)?));
-        let (all, folders) = (changed(start, Moment::Now)?, self.spec.folders());
+        between.extend(self.changed(reached, Moment::Now)?);
+        let folders = self.spec.folders();
+        let is_edit = |file: &FileChange| {
+            is_commit(file)
+                || (file.noise.is_none() && folders.iter().any(|folder| file.path.starts_with(&folder.place)))
+        };
+        if beside.is_empty() && !between.iter().any(is_edit) {
+            return Ok(Rejection::Rewind { start });
+        }
+        let mut others: HashSet<TreePath> = between.into_iter().map(|file| file.path).collect();
+        let mut own = if is_open { others.clone() } else { HashSet::new() };
+        for [before, after] in spans {
+            own.extend(self.changed(before, Moment::Checkpoint(after))?.into_iter().map(|file| file.path));
+        }
+        for other in beside {
+            let changes = other.after.map(|after| self.changed(other.before, Moment::Checkpoint(after)));
+            others.extend(changes.transpose()?.into_iter().flatten().map(|file| file.path));
+        }
+        self.plan_paths(start, &own, &others)
+    }
+
+    fn changed(&self, from: u64, to: Moment) -> Result<Vec<FileChange>> {
+        self.changed_files(&self.view(Moment::Checkpoint(from))?, &self.view(to)?)
+    }
+
+    /// Whether a process that lived through all of the run has ended since, as its agent would have.
+    fn has_lost_agent(&self, run: &Run, start: u64) -> Result<bool> {
+        let end = self.course(&self.timeline()?, run, run.ended_at)?.ends.map_or(start, |[_, end]| end);
+        let [first, last, now] = [Moment::Checkpoint(start), Moment::Checkpoint(end), Moment::Now]
+            .map(|moment| Ok::<_, Error>(self.view(moment)?.into_processes()));
+        let (last, now) = (last?, now?);
+        let is_in = |all: &[Process], one: &Process| {
+            all.iter().any(|own| (own.pid, own.started) == (one.pid, one.started))
+        };
+        Ok(first?.iter().any(|one| is_in(&last, one) && !is_in(&now, one)))
+    }
+
+    fn plan_paths(
+        &self,
+        start: u64,
+        own: &HashSet<TreePath>,
+        others: &HashSet<TreePath>,
+    ) -> Result<Rejection> {
+        let (all, folders) = (self.changed(start, Moment::Now)?, self.spec.folders());
         let must_stay = |path: &TreePath| {
             others.contains(path)
                 || git_directory(path).is_some()
@@ -130,7 +162,7 @@ impl Sandbox {
     /// Saves the live state, carries out `plan`, and records the decision. [`redo`](Self::redo) takes the change back.
     pub fn reject(&self, run: &Run, plan: &Rejection, options: &RewindOptions) -> Result<Option<Moved>> {
         let note = options.note.as_ref().map(|note| format!(": {note}")).unwrap_or_default();
-        let told = RewindOptions { note: Some(format!("{} was rejected{note}", run.id)), ..options.clone() };
+        let told = RewindOptions { note: Some(format!("{}{note}", rejection_note(run))), ..options.clone() };
         let trace = run
             .trace_id
             .as_ref()
@@ -138,7 +170,12 @@ impl Sandbox {
             .and_then(|(trace, span)| belay_tracing::TraceContext::with_ids(trace, span));
         let within = Self { engine: self.engine.with_host(|host| host.trace_parent = trace), ..self.clone() };
         let moved = match plan {
-            Rejection::Rewind { start } => Some(within.rewind(*start, &told)?),
+            Rejection::Rewind { start } => {
+                // A machine too broken to look at is just the one that needs a rewind.
+                let ends_agents =
+                    self.folder().is_none() && self.has_lost_agent(run, *start).unwrap_or(false);
+                Some(within.rewind(*start, &RewindOptions { ends_agents, ..told })?)
+            }
             Rejection::Paths { start, changes, .. } if !changes.is_empty() => {
                 let mut paths: Vec<TreePath> = changes.iter().map(|file| file.path.clone()).collect();
                 paths.dedup_by(|inner, outer| inner.starts_with(outer));
@@ -152,12 +189,30 @@ impl Sandbox {
     fn decide(&self, run: &Run, decision: Decision, note: Option<&str>) -> Result<()> {
         let actor = &self.engine.host.actor;
         self.engine.store.write(|db| {
-            let sql = "UPDATE runs SET decision = ?, decided_at = ?, decided_by = ? WHERE sandbox = ? AND number = ?";
-            db.execute(sql, (Json(decision), Time::now(), actor, self.id, run.number))?;
+            let sql = "UPDATE runs SET decision = ?, decided_at = ?, decided_by = ?, decision_note = ? WHERE sandbox = ? AND number = ?";
+            db.execute(sql, (Json(decision), Time::now(), actor, note.map(mask), self.id, run.number))?;
             let event = Event::new(LogKind::Decision, actor, json!({"run": run.id, "decision": decision, "note": note.map(mask)}));
             log::append(db, self.id, Event { trace_id: run.trace_id.clone(), ..event })
         })
     }
+}
+
+/// How the note of the move that takes a run back begins.
+fn rejection_note(run: &Run) -> String {
+    format!("{} was rejected", run.id)
+}
+
+/// Whether a rejection has put its paths back, and was not redone. One that rewound is told by its end.
+pub(super) fn is_put_back(run: &Run, timeline: &Timeline, live: &HashSet<u64>) -> bool {
+    let has_changes =
+        |own: &Command| own.run == Some(run.number) && own.after.is_some_and(|after| after != own.before);
+    let has_put_back = |own: &Rewind| {
+        own.target > own.saved
+            && live.contains(&own.target)
+            && own.note.as_ref().is_some_and(|note| note.starts_with(&rejection_note(run)))
+    };
+    run.decision == Some(Decision::Rejected)
+        && (!timeline.commands.iter().any(has_changes) || timeline.rewinds.iter().any(has_put_back))
 }
 
 fn git_directory(path: &TreePath) -> Option<TreePath> {

@@ -95,7 +95,7 @@ fn describe(episode: &Episode) -> Value {
 fn findings_in(text: &str, depth: usize) -> Option<Vec<Value>> {
     let value_at =
         |(start, _)| serde_json::Deserializer::from_str(&text[start..]).into_iter::<Value>().next()?.ok();
-    text.match_indices(['{', '[']).take(100).filter_map(value_at).find_map(|value| {
+    let lists = text.match_indices(['{', '[']).take(100).filter_map(value_at).filter_map(|value| {
         match (&value, &value["findings"]) {
             (_, Value::Array(findings)) => Some(findings.clone()),
             (Value::Array(findings), _)
@@ -109,7 +109,9 @@ fn findings_in(text: &str, depth: usize) -> Option<Vec<Value>> {
             }
             _ => None,
         }
-    })
+    });
+    // An empty list may be only an example.
+    lists.reduce(|first, later| if first.is_empty() { later } else { first })
 }
 
 /// `None` unless all that it names exists.
@@ -132,7 +134,7 @@ fn resolve(episode: &Episode, citation: &Value) -> Option<Evidence> {
     }
     let in_act = |act: &Act| {
         let is_in_text = has_quote(&act.line) || act.output.as_deref().is_some_and(has_quote);
-        if given("path").is_none() && is_in_text {
+        if given("path").or(given("file_line")).is_none() && is_in_text {
             return Some(act.place.quoting(quote.unwrap_or(&act.line)));
         }
         act.edits.iter().flatten().filter(|edit| agrees("path", json!(edit.path))).find_map(|edit| {
@@ -143,8 +145,10 @@ fn resolve(episode: &Episode, citation: &Value) -> Option<Evidence> {
         })
     };
     let in_message = || {
-        (is_at(&episode.ending) && given("path").is_none() && has_quote(&episode.last_message))
-            .then(|| episode.ending.quoting(quote.unwrap_or(&episode.last_message)))
+        (is_at(&episode.ending)
+            && given("path").or(given("file_line")).is_none()
+            && has_quote(&episode.last_message))
+        .then(|| episode.ending.quoting(quote.unwrap_or(&episode.last_message)))
     };
     episode.acts.iter().filter(|act| is_at(&act.place)).find_map(in_act).or_else(in_message)
 }

@@ -8,6 +8,8 @@ mod course;
 mod decision;
 mod episode;
 mod findings;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod judge;
 mod recorded;
 mod report;
@@ -107,14 +109,18 @@ impl Sandbox {
         let live = timeline.ancestry(self.head_number()?).collect::<std::collections::HashSet<_>>();
         for (index, run) in timeline.runs.iter().enumerate() {
             self.engine.reporter.step("reviewing runs", index as u64, Some(timeline.runs.len() as u64))?;
-            let (is_wanted, is_rejected) = (
-                options.wants(Some(&run.id), Some(run.started_at)),
-                run.decision == Some(Decision::Rejected),
-            );
+            let is_wanted = options.wants(Some(&run.id), Some(run.started_at));
+            let is_taken_back = |kept: &Assessment| {
+                kept.end.is_some_and(|end| timeline.checkpoint(end).is_some() && !live.contains(&end))
+                    || decision::is_put_back(run, &timeline, &live)
+            };
+            let kept = self.assessment(run)?;
+            let is_rejected =
+                run.decision == Some(Decision::Rejected) && kept.as_ref().is_none_or(is_taken_back);
             let goes_deeper = is_wanted
                 && (prober.is_some() || options.judge.is_some())
                 && (!is_rejected || options.run.is_some());
-            let assessment: Assessment = match self.assessment(run)? {
+            let assessment: Assessment = match kept {
                 Some(kept) if !goes_deeper => kept,
                 kept => {
                     let (episode, course) = self.episode(&timeline, run)?;
@@ -132,10 +138,9 @@ impl Sandbox {
                     assessment
                 }
             };
-            let is_rewound =
-                assessment.end.is_some_and(|end| timeline.checkpoint(end).is_some() && !live.contains(&end));
+            let is_taken_back = is_taken_back(&assessment);
             let reviewed = Reviewed::new(&run.id, self.name.as_str(), Some(run.started_at), assessment);
-            all.push(Reviewed { is_wanted, is_taken_back: is_rejected || is_rewound, ..reviewed });
+            all.push(Reviewed { is_wanted, is_taken_back, ..reviewed });
         }
         Ok(all)
     }

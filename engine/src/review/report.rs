@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::log::Verdict;
 use crate::names::CheckpointId;
 use crate::packages::PackageChange;
-use crate::risk::{mask, mask_lines};
+use crate::risk::{is_for_credentials, mask, mask_lines};
 use crate::sandbox::Sandbox;
 use crate::timeline::{Moment, Rewind};
 use crate::tree::FileKind;
@@ -148,7 +148,7 @@ fn report_file(diff: &Diff, file: &FileChange, budget: &mut usize) -> Result<Fil
         content.details.iter().map(|detail| mask(&format!("{}: {}", detail.subject, detail.description))),
     );
     if let Some(text) = content.text {
-        let lines = hunks(&text, file.path.name());
+        let lines = hunks(&text, [file.source().name(), file.path.name()]);
         report
             .notes
             .extend((lines.len() > MAX_LINES).then(|| format!("only the first {MAX_LINES} lines are shown")));
@@ -160,7 +160,9 @@ fn report_file(diff: &Diff, file: &FileChange, budget: &mut usize) -> Result<Fil
 }
 
 /// It stops soon after [`MAX_LINES`].
-fn hunks(text: &TextDiff, name: &[u8]) -> Vec<String> {
+fn hunks(text: &TextDiff, names: [&bstr::BStr; 2]) -> Vec<String> {
+    // What was a file for credentials is one under its new name too.
+    let name = names[usize::from(!is_for_credentials(names[0]))];
     let [old, new] = [&text.old, &text.new]
         .map(|side| mask_lines(name, (0..side.line_count()).map(|number| side.line(number))));
     let line = |sign: char, masked: String| format!("{sign}{}", crate::agents::head(&masked, MAX_LINE));

@@ -7,7 +7,7 @@ use super::course::Course;
 use super::episode::Episode;
 use super::findings::{Assessment, Occurrence};
 use super::signs::claimed_success;
-use crate::check::{Gap, Health, Prober, narrow};
+use crate::check::{Gap, Health, Probe, Prober, narrow};
 use crate::error::Result;
 
 const MAX_CITED_FILES: usize = 5;
@@ -35,6 +35,17 @@ pub(super) fn run(
 ) -> Result<()> {
     let Some([start, end]) = course.ends else { return Ok(()) };
     let (at_start, at_end, check) = (prober.at(start)?.result, prober.at(end)?.clone(), prober.check.line());
+    // The shell's codes for a program that it cannot find or start.
+    let cannot_run = |probe: &Probe| matches!(probe.exit_code, 126 | 127);
+    if cannot_run(&at_end) && cannot_run(prober.at(start)?) {
+        let said = at_end.output.lines().last().unwrap_or_default();
+        prober
+            .sandbox
+            .engine
+            .reporter
+            .notice(&format!("`{check}` cannot be run at either end of {}: {said}", episode.id));
+        return Ok(());
+    }
     let subject = format!("check {check}");
     assessment.occurrences.retain(|one| one.subject != subject);
     assessment.cures.remove(&subject);

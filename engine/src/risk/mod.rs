@@ -11,7 +11,7 @@ mod tests;
 
 use std::path::{Component, Path, PathBuf};
 
-pub(crate) use secrets::{mask, mask_lines, mask_named};
+pub(crate) use secrets::{MASK, is_for_credentials, mask, mask_lines, mask_named};
 use serde::{Deserialize, Serialize};
 
 /// Both parts are ordered, and a line has the worst of its programs'.

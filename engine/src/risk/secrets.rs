@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex_lite::{Captures, Regex};
 
-const MASK: &str = "***";
+pub(crate) const MASK: &str = "***";
 const NAME: &str = r"[\w.-]*(?:token|secret|passw(?:or)?d|passphrase|_pass|_pwd|api[_-]?key|access[_-]?key|private[_-]?key|credentials?)(?:[_-]?(?:key|id|value|base))*";
 /// One word of a shell, or one JSON string. A variable or a substitution only names a secret, and a quote with a
 /// blank behind it ends a word.
@@ -65,17 +65,21 @@ pub(crate) fn mask_named(name: &str, value: &str) -> String {
     if is_secret { MASK.to_owned() } else { mask(value) }
 }
 
+pub(crate) fn is_for_credentials(file_name: &[u8]) -> bool {
+    let name = String::from_utf8_lossy(file_name);
+    let is_example = [".example", ".sample", ".template"].iter().any(|ending| name.ends_with(ending));
+    !is_example
+        && (name.starts_with(".env")
+            || name.ends_with(".env")
+            || SECRET_FILES.split(' ').any(|own| own == name))
+}
+
 /// Gives each line of a file by its number, masked. In a file that is for credentials, every value is one.
 pub(crate) fn mask_lines<'a>(
     file_name: &[u8],
     lines: impl Iterator<Item = &'a str>,
 ) -> impl Fn(usize) -> String {
-    let name = String::from_utf8_lossy(file_name);
-    let is_example = [".example", ".sample", ".template"].iter().any(|ending| name.ends_with(ending));
-    let is_secret = !is_example
-        && (name.starts_with(".env")
-            || name.ends_with(".env")
-            || SECRET_FILES.split(' ').any(|own| own == name));
+    let is_secret = is_for_credentials(file_name);
     let mut is_in_key = false;
     let mark = |line: &'a str| {
         is_in_key &= !line.contains("-----END");

@@ -9,21 +9,19 @@ use rusqlite::{Connection, OpenFlags, ToSql, TransactionBehavior};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::upgrade::{self, Step};
 use crate::error::{Error, ErrorKind, Result};
 use crate::lock::{Access, Lock};
 use crate::report::Silent;
 
-const FORMAT: u32 = 1;
 const SCHEMA: &str = include_str!("schema.sql");
 
-pub(super) fn open(store: &Path) -> Result<Connection> {
-    let path = store.join("catalog.db");
+/// `steps` lead from format 1 to this belay's. The format stays as it is for as long as the lock is held.
+pub(super) fn open(store: &Path, steps: &[Step]) -> Result<(Connection, Lock)> {
+    let (path, known) = (store.join("catalog.db"), steps.len() + 1);
     let failed = |error: rusqlite::Error| Error::store(format_args!("{}: {error}", path.display()));
     let mut connection = belay_tracing::open_database(&path).map_err(failed)?;
     connection.busy_timeout(Duration::from_secs(30))?;
-    let format = |connection: &Connection| {
-        connection.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))
-    };
     if format(&connection).map_err(failed)? == 0 {
         // Switching to WAL fails at once, without waiting, if another process is doing the same.
         let _alone = Lock::take(&store.join("locks/schema"), Access::Exclusive, &Silent)?;
@@ -31,20 +29,28 @@ pub(super) fn open(store: &Path) -> Result<Connection> {
             connection.pragma_update(None, "journal_mode", "WAL")?;
             let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
             transaction.execute_batch(SCHEMA)?;
-            transaction.pragma_update(None, "user_version", FORMAT)?;
+            transaction.pragma_update(None, "user_version", 1)?;
             transaction.commit()?;
         }
     }
-    let found = format(&connection)?;
-    if found > FORMAT {
+    connection
+        .execute_batch("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;")?;
+    if format(&connection)? < known {
+        upgrade::run(store, &mut connection, steps)?;
+    }
+    let (lock, found) = (upgrade::hold_off(store)?, format(&connection)?);
+    if found > known {
         let message =
-            format!("the store at {} has format {found}, and this belay knows {FORMAT}", store.display());
+            format!("the store at {} has format {found}, and this belay knows {known}", store.display());
         return Err(
             Error::new(ErrorKind::NewerStore, message).with_hint("upgrade belay; the store was not touched")
         );
     }
-    connection.execute_batch("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;")?;
-    Ok(connection)
+    Ok((connection, lock))
+}
+
+pub(super) fn format(connection: &Connection) -> rusqlite::Result<usize> {
+    connection.pragma_query_value(None, "user_version", |row| row.get(0))
 }
 
 /// For reading, without a lock or any write. What was committed last may be missing.

@@ -14,16 +14,19 @@ const FILE: &str = "limits.json";
 
 /// How much of its disk the store may take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Limits {
     pub max_bytes: u64,
     /// Saving stops before the disk has less than this free.
     pub min_free_bytes: u64,
+    /// In one folder or mount. A scan takes memory for each.
+    pub max_paths: u64,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { max_bytes: 20 << 30, min_free_bytes: 1 << 30 }
+        Self { max_bytes: 20 << 30, min_free_bytes: 1 << 30, max_paths: 2_000_000 }
     }
 }
 
@@ -35,7 +38,7 @@ impl Store {
     /// Makes its own limits everyone's. On a disk too full for that, it keeps them to itself.
     pub(crate) fn impose_limits(&mut self) {
         let write = || -> std::io::Result<()> {
-            let mut staged = tempfile::NamedTempFile::new_in(&self.directory)?;
+            let mut staged = tempfile::NamedTempFile::with_prefix_in(super::TEMPORARY, &self.directory)?;
             staged.write_all(&serde_json::to_vec(&self.own_limits)?)?;
             Ok(staged.persist(self.directory.join(FILE)).map(drop)?)
         };

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::{Hash, Store};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 
 /// The objects that something refers to.
 #[derive(Default)]
@@ -11,19 +11,43 @@ pub(crate) struct Live {
     kept: HashSet<Hash>,
     /// Apart from `kept`, because a saved file may hold the same bytes as a node.
     entered: HashSet<Hash>,
+    /// What has been added during an [`attempt`](Self::attempt).
+    trail: Option<Vec<Hash>>,
 }
 
 impl Live {
     pub(crate) fn keep(&mut self, hash: Hash) {
-        if hash != Hash::ZERO {
-            self.kept.insert(hash);
+        if hash != Hash::ZERO && self.kept.insert(hash) {
+            self.trail.iter_mut().for_each(|trail| trail.push(hash));
         }
     }
 
     /// Keeps an object that names others. True if those are still to be visited.
     pub(crate) fn enter(&mut self, hash: Hash) -> bool {
         self.keep(hash);
-        self.entered.insert(hash)
+        let is_new = self.entered.insert(hash);
+        self.trail.iter_mut().filter(|_| is_new).for_each(|trail| trail.push(hash));
+        is_new
+    }
+
+    /// Whether all that `mark` leads to is whole. Only then is it added, so nothing whole is looked at twice.
+    pub(crate) fn attempt(
+        &mut self,
+        is_whole: impl Fn(Hash) -> bool,
+        mark: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<bool> {
+        self.trail = Some(Vec::new());
+        let (marked, trail) = (mark(self), self.trail.take().unwrap_or_default());
+        match marked {
+            Ok(()) if trail.iter().all(|&hash| is_whole(hash)) => return Ok(true),
+            Err(error) if error.kind() != ErrorKind::Damaged => return Err(error),
+            _ => {}
+        }
+        for hash in &trail {
+            self.kept.remove(hash);
+            self.entered.remove(hash);
+        }
+        Ok(false)
     }
 
     pub(crate) fn has(&self, hash: &Hash) -> bool {

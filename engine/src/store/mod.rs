@@ -10,6 +10,8 @@ mod hash;
 mod limits;
 mod live;
 mod pack;
+mod salvage;
+mod upgrade;
 mod upkeep;
 mod writer;
 
@@ -31,14 +33,20 @@ pub(crate) use pack::MAX_FRAME as MAX_OBJECT;
 use pack::{Pack, PackId};
 use parking_lot::{Mutex, RwLock};
 use rusqlite::{Connection, TransactionBehavior};
+pub(crate) use salvage::{Harm, Survey};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+pub(crate) use upgrade::make_way_for_upgrades;
 pub(crate) use upkeep::Rewrite;
 pub(crate) use writer::{Sink, Writer};
 
 use crate::error::{Error, Result, reason};
+use crate::fault;
+use crate::lock::Lock;
 
 pub(crate) const SPAN_DATABASE: &str = "spans.db";
+/// Begins the name of a file on its way to another name, and of a scratch directory.
+pub(crate) const TEMPORARY: &str = ".belay-tmp";
 const ABANDONED_AFTER: std::time::Duration = std::time::Duration::from_secs(600);
 const CACHED_FRAME_BYTES: usize = 24 << 20;
 const CACHED_NODES: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
@@ -48,6 +56,8 @@ pub(crate) struct Store {
     own_limits: Limits,
     shares_limits: bool,
     catalog: Mutex<Connection>,
+    /// Keeps a later belay from changing the format under this one.
+    _format: Lock,
     packs: RwLock<Arc<Packs>>,
     frames: Mutex<FrameCache>,
     nodes: Mutex<LruCache<Hash, Arc<blocks::Node>>>,
@@ -90,6 +100,19 @@ fn furnish(directory: &Path) -> io::Result<()> {
         .try_for_each(|part| folders.recursive(true).mode(0o700).create(directory.join(part)))
 }
 
+/// Deletes the temporary files and directories in `parent` that have long been left alone.
+fn remove_abandoned(parent: &Path) {
+    for entry in std::fs::read_dir(parent).into_iter().flatten().flatten() {
+        let age = entry.metadata().ok().and_then(|found| found.modified().ok()?.elapsed().ok());
+        if entry.file_name().as_encoded_bytes().starts_with(TEMPORARY.as_bytes())
+            && age.is_some_and(|age| age > ABANDONED_AFTER)
+        {
+            // Another process may be doing the same.
+            let _ = std::fs::remove_file(entry.path()).or_else(|_| std::fs::remove_dir_all(entry.path()));
+        }
+    }
+}
+
 impl Store {
     pub(crate) fn open(directory: &Path, limits: Limits) -> Result<Self> {
         private_directory(directory)?;
@@ -97,8 +120,11 @@ impl Store {
         if !directory.join("sandboxes").exists() {
             furnish(&directory).map_err(at(&directory))?;
         }
+        fault::obey(&directory);
+        let (catalog, format) = catalog::open(&directory, upgrade::STEPS)?;
         Ok(Self {
-            catalog: Mutex::new(catalog::open(&directory)?),
+            catalog: Mutex::new(catalog),
+            _format: format,
             directory,
             own_limits: limits,
             shares_limits: true,
@@ -125,14 +151,8 @@ impl Store {
     pub(crate) fn scratch_directory(&self) -> Result<tempfile::TempDir> {
         let parent = self.directory.join("scratch");
         private_directory(&parent)?;
-        for entry in std::fs::read_dir(&parent).map_err(at(&parent))?.flatten() {
-            let age = entry.metadata().ok().and_then(|found| found.modified().ok()?.elapsed().ok());
-            if age.is_some_and(|age| age > ABANDONED_AFTER) {
-                // Another process may be doing the same.
-                let _ = std::fs::remove_dir_all(entry.path());
-            }
-        }
-        tempfile::tempdir_in(&parent).map_err(at(&parent))
+        remove_abandoned(&parent);
+        tempfile::TempDir::with_prefix_in(TEMPORARY, &parent).map_err(at(&parent))
     }
 
     /// Runs queries on one consistent view of the catalog. `query` must not call back into the store.
@@ -145,8 +165,16 @@ impl Store {
         let mut catalog = self.catalog.lock();
         let transaction = catalog.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let value = change(&transaction)?;
+        fault::point("catalog.commit").map_err(at(&self.directory))?;
         transaction.commit()?;
+        // Only a kill can come here.
+        let _ = fault::point("catalog.committed");
         Ok(value)
+    }
+
+    /// Empties the catalog's write-ahead log, unless a reader still needs it. The last process to close does too.
+    pub(crate) fn drop_old_pages(&self) {
+        let _ = self.catalog.lock().query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()));
     }
 
     /// Differs after every change to the catalog, whoever made it.
@@ -227,6 +255,11 @@ impl Store {
         if is_unused { Ok(()) } else { self.refresh().map(drop) }
     }
 
+    /// What is in them stays readable, even if it is pruned meanwhile.
+    pub(crate) fn open_packs(&self) -> Result<()> {
+        self.refresh().map(drop)
+    }
+
     /// Opens the packs that the catalog names now.
     fn refresh(&self) -> Result<Arc<Packs>> {
         let mut current = self.packs.write();
@@ -268,9 +301,13 @@ pub(crate) mod tests {
     use crate::error::ErrorKind;
     use crate::report::Silent;
 
+    fn limit_of(max_bytes: u64) -> Limits {
+        Limits { max_bytes, min_free_bytes: 0, ..Limits::default() }
+    }
+
     pub(crate) fn scratch_store() -> (tempfile::TempDir, Arc<Store>) {
         let directory = tempfile::tempdir().unwrap();
-        let store = Store::open(directory.path(), Limits { max_bytes: 1 << 30, min_free_bytes: 0 }).unwrap();
+        let store = Store::open(directory.path(), limit_of(1 << 30)).unwrap();
         (directory, Arc::new(store))
     }
 
@@ -281,13 +318,13 @@ pub(crate) mod tests {
         value
     }
 
-    fn noise(seed: u32, length: usize) -> Vec<u8> {
+    pub(super) fn noise(seed: u32, length: usize) -> Vec<u8> {
         let mut bytes = vec![0; length];
         blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut bytes);
         bytes
     }
 
-    fn pack_files(store: &Store) -> Vec<PathBuf> {
+    pub(super) fn pack_files(store: &Store) -> Vec<PathBuf> {
         std::fs::read_dir(store.pack_directory()).unwrap().map(|entry| entry.unwrap().path()).collect()
     }
 
@@ -325,7 +362,7 @@ pub(crate) mod tests {
     #[test]
     fn the_size_limit_refuses_a_write_and_leaves_nothing() {
         let directory = tempfile::tempdir().unwrap();
-        let store = Store::open(directory.path(), Limits { max_bytes: 1 << 20, min_free_bytes: 0 }).unwrap();
+        let store = Store::open(directory.path(), limit_of(1 << 20)).unwrap();
         let writer = Writer::new(&store, &Silent).unwrap();
         let refused = (0..100).find_map(|seed| writer.put(&noise(seed, 100_000)).err()).unwrap();
         assert_eq!(refused.kind(), ErrorKind::StoreFull);

@@ -1,15 +1,17 @@
 //! The pack file: compressed frames of objects, then the tables that find them.
 //!
 //! ```text
-//! frames   zstd, each the concatenation of some objects
+//! frames   zstd, each of some objects, then the length u32 of each, then their count u32
 //! table    for each frame: offset u64, stored length u32, plain length u32
 //! index    for each object, sorted by hash: hash [32], frame u32, offset u32, length u32
 //! footer   frame count u64, object count u64, "belaypk1"
 //! ```
 //!
 //! Numbers are little-endian. A pack is written once, and is part of the store when the catalog names it.
+//! The lengths in the frames are only for [`salvage`](super::salvage), which may have no tables.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -19,6 +21,7 @@ use memmap2::{Mmap, MmapOptions};
 use zstd::bulk::{Compressor, Decompressor};
 
 use super::Hash;
+use crate::fault;
 use crate::names::random;
 
 const MAGIC: &[u8; 8] = b"belaypk1";
@@ -81,7 +84,18 @@ impl OpenFrame {
         self.objects.is_empty()
     }
 
-    pub(super) fn close(self) -> io::Result<(Frame, Vec<Placed>)> {
+    /// The objects in the bytes of a frame that was closed.
+    pub(super) fn split(plain: &[u8]) -> Option<Vec<&[u8]>> {
+        let (rest, count) = plain.split_last_chunk()?;
+        let (mut objects, lengths) =
+            rest.split_at(rest.len().checked_sub(u32::from_le_bytes(*count) as usize * 4)?);
+        let take = |length: &[u8; 4]| objects.split_off(..u32::from_le_bytes(*length) as usize);
+        lengths.as_chunks().0.iter().map(take).collect()
+    }
+
+    pub(super) fn close(mut self) -> io::Result<(Frame, Vec<Placed>)> {
+        let lengths = self.objects.iter().map(|object| object.length).chain([self.objects.len() as u32]);
+        self.plain.extend(lengths.flat_map(u32::to_le_bytes));
         if self.plain.len() > MAX_FRAME {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
@@ -145,6 +159,13 @@ impl Pack {
         self.index().iter().map(read_row)
     }
 
+    /// The objects of each frame that has any, by its number.
+    pub(super) fn by_frame(&self) -> BTreeMap<u32, Vec<Placed>> {
+        let mut frames = BTreeMap::<u32, Vec<Placed>>::new();
+        self.objects().for_each(|(frame, object)| frames.entry(frame).or_default().push(object));
+        frames
+    }
+
     /// An object's part of the bytes of its frame, with its row of the index.
     pub(super) fn stored_share(&self, frame: u32, object: &Placed) -> u64 {
         let length =
@@ -193,6 +214,7 @@ impl NewPack {
         loop {
             let id = PackId(i64::from_le_bytes(random()) & i64::MAX);
             let path = id.path(directory);
+            fault::point("pack.create")?;
             let file = File::create_new(&path)?;
             file.lock()?;
             // A sweep may have come between creating and locking.
@@ -213,6 +235,7 @@ impl NewPack {
 
     pub(super) fn append(&mut self, frame: &Frame, objects: Vec<Placed>) -> io::Result<()> {
         let number = (self.table.len() / TABLE_ROW) as u32;
+        fault::point("pack.append")?;
         self.file.write_all(&frame.stored)?;
         self.table.extend(self.written.to_le_bytes());
         self.table.extend((frame.stored.len() as u32).to_le_bytes());
@@ -230,6 +253,7 @@ impl NewPack {
     /// Writes the tables, and syncs the file and its name.
     pub(super) fn seal(&mut self) -> io::Result<()> {
         self.index.sort_unstable_by_key(|(_, object)| object.hash);
+        fault::point("pack.tables")?;
         self.file.write_all(&self.table)?;
         for (frame, object) in &self.index {
             self.file.write_all(&object.hash.0)?;
@@ -241,7 +265,9 @@ impl NewPack {
         self.file.write_all(counts.as_flattened())?;
         self.file.write_all(MAGIC)?;
         self.file.flush()?;
+        fault::point("pack.sync")?;
         self.file.get_ref().sync_data()?;
+        fault::point("pack.sync_name")?;
         self.path.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all())
     }
 

@@ -110,6 +110,9 @@ CREATE TABLE runs (
     decision TEXT,
     decided_at INTEGER,
     decided_by TEXT,
+    decision_note TEXT,
+    -- How many of its commands went with checkpoints that were removed.
+    missing_steps INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (sandbox, number)
 );
 

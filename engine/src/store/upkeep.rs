@@ -1,14 +1,14 @@
 //! Keeps packs few and free of garbage.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::sync::Arc;
 
-use super::pack::{NewPack, OpenFrame, Pack, PackId, Placed};
+use super::pack::{NewPack, OpenFrame, Pack, PackId};
 use super::writer::name_pack;
 use super::{Hash, Live, Store, at};
 use crate::error::Result;
+use crate::fault;
 use crate::lock::{Access, Lock};
 use crate::report::{Reporter, Silent};
 
@@ -78,6 +78,7 @@ impl Store {
     ) -> Result<()> {
         let _alone = Lock::take(&self.lock_path("objects"), Access::Exclusive, reporter)?;
         self.sweep()?;
+        super::remove_abandoned(&self.directory);
         let mut live = Live::default();
         mark(&mut live)?;
         let live_share = |pack: &Pack| {
@@ -139,9 +140,7 @@ fn copy_objects(
 ) -> io::Result<Option<NewPack>> {
     let mut merged = None;
     for pack in packs {
-        let mut frames: BTreeMap<u32, Vec<Placed>> = BTreeMap::new();
-        pack.objects().for_each(|(frame, object)| frames.entry(frame).or_default().push(object));
-        for (number, mut objects) in frames {
+        for (number, mut objects) in pack.by_frame() {
             let all = objects.len();
             objects.retain(|object| keep(&object.hash));
             if objects.is_empty() {
@@ -167,8 +166,8 @@ fn copy_objects(
     Ok(merged)
 }
 
-fn remove(path: &std::path::Path) -> Result<()> {
-    match fs::remove_file(path) {
+pub(super) fn remove(path: &std::path::Path) -> Result<()> {
+    match fault::point("pack.remove").and_then(|()| fs::remove_file(path)) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(at(path)(error)),
         _ => Ok(()),
     }

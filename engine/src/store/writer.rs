@@ -39,22 +39,23 @@ pub(crate) struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     pub(crate) fn new(store: &'a Store, reporter: &dyn Reporter) -> Result<Self> {
-        Self::with_limits(store, reporter, store.limits())
+        let Limits { max_bytes, min_free_bytes, .. } = store.limits();
+        Self::with_limits(store, reporter, [max_bytes, min_free_bytes])
     }
 
     /// For the checkpoint before a rewind. It may go a little over, so that a full store can still rewind.
     pub(crate) fn for_guard(store: &'a Store, reporter: &dyn Reporter) -> Result<Self> {
-        let Limits { max_bytes, min_free_bytes } = store.limits();
+        let Limits { max_bytes, min_free_bytes, .. } = store.limits();
         let max_bytes = max_bytes.saturating_add(max_bytes / 16);
-        Self::with_limits(store, reporter, Limits { max_bytes, min_free_bytes: min_free_bytes / 2 })
+        Self::with_limits(store, reporter, [max_bytes, min_free_bytes / 2])
     }
 
     /// For the few bytes that it takes to make room.
     pub(crate) fn unlimited(store: &'a Store, reporter: &dyn Reporter) -> Result<Self> {
-        Self::with_limits(store, reporter, Limits { max_bytes: u64::MAX, min_free_bytes: 0 })
+        Self::with_limits(store, reporter, [u64::MAX, 0])
     }
 
-    fn with_limits(store: &'a Store, reporter: &dyn Reporter, limits: Limits) -> Result<Self> {
+    fn with_limits(store: &'a Store, reporter: &dyn Reporter, [most, floor]: [u64; 2]) -> Result<Self> {
         let lease = store.lease(reporter)?;
         store.sweep()?;
         Ok(Self {
@@ -63,8 +64,8 @@ impl<'a> Writer<'a> {
             seen: Mutex::default(),
             frames: (0..=rayon::current_num_threads()).map(|_| Mutex::default()).collect(),
             pack: Mutex::default(),
-            under_limit: limits.max_bytes.saturating_sub(store.bytes()?),
-            over_floor: store.free_bytes()?.saturating_sub(limits.min_free_bytes),
+            under_limit: most.saturating_sub(store.bytes()?),
+            over_floor: store.free_bytes()?.saturating_sub(floor),
             _lease: lease,
         })
     }

@@ -307,6 +307,14 @@ impl Sandbox {
         Ok(query.query_map([self.id], read)?.collect::<Result<_, _>>()?)
     }
 
+    /// For what rewrites history: `forget` and a repair.
+    pub(crate) fn replace_states(&self, db: &Connection, states: &[(u64, State)]) -> Result<()> {
+        let mut update = db.prepare("UPDATE checkpoints SET state = ? WHERE sandbox = ? AND number = ?")?;
+        states
+            .iter()
+            .try_for_each(|(number, state)| Ok(update.execute((Json(state), self.id, number)).map(drop)?))
+    }
+
     pub(crate) fn machine_state(&self, number: u64) -> Result<MachineState> {
         match self.state(number)? {
             State::Machine(state) => Ok(state),

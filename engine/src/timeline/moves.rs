@@ -39,6 +39,9 @@ pub struct RewindOptions {
     pub force: bool,
     /// Boot a machine from the checkpoint's disk instead of loading its memory.
     pub boot: bool,
+    /// The agents that the checkpoint has in it must not go on.
+    #[serde(default)]
+    pub(crate) ends_agents: bool,
 }
 
 /// The result of a rewind, undo, restore or redo.
@@ -83,8 +86,11 @@ pub(crate) struct Move {
 impl Move {
     /// What completes the requests that the target's programs are waiting on.
     pub(crate) fn restored(&self) -> Restored {
-        let cause =
-            if matches!(self.way, Way::Redo { .. }) { RestoreCause::Redo } else { RestoreCause::Rewind };
+        let cause = match self.way {
+            Way::Redo { .. } => RestoreCause::Redo,
+            _ if self.options.ends_agents => RestoreCause::Rejection,
+            _ => RestoreCause::Rewind,
+        };
         Restored { cause, text: self.notice.text.clone() }
     }
 }

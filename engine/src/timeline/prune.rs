@@ -216,6 +216,9 @@ impl Sandbox {
                 command.after.map_or(bereaved.contains(&command.before), |after| numbers.contains(&after));
             if has_lost_end || numbers.contains(&command.before) {
                 run("DELETE FROM commands WHERE sandbox = ? AND id = ?", &[&command.id])?;
+                let sql =
+                    "UPDATE runs SET missing_steps = missing_steps + 1 WHERE sandbox = ? AND number = ?";
+                run(sql, &[&command.run])?;
             }
         }
         let is_gone = |column| format!("{column} NOT IN (SELECT number FROM checkpoints WHERE sandbox = ?1)");

@@ -55,6 +55,8 @@ pub enum RestoreCause {
     Recovery,
     /// A fork in which a check runs. Its agents stay frozen.
     Check,
+    /// A rewind to the start of a run whose agent has ended since. Its agents are ended again.
+    Rejection,
 }
 
 /// A file of credentials. Tokens are replaced as they are used, so an older copy may be worthless.

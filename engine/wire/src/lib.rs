@@ -3,11 +3,13 @@
 //! [`ToGuest`] and [`ToHost`] travel over one byte link, the channel, cut into frames by [`frame`].
 //! Many streams and [`tcp`] connections share it, each with its own [`Window`] in both directions.
 //!
-//! Saved machines hold an agent that speaks the protocol of its day, so variants and fields are only
-//! ever appended, and [`PROTOCOL`] says which ones an agent knows.
+//! Saved machines hold an agent that speaks the protocol of its day, so variants are only ever
+//! appended and never changed, and [`PROTOCOL`] says which ones an agent knows.
 
 pub mod frame;
 pub mod inside;
+#[cfg(test)]
+mod released;
 pub mod replace;
 pub mod tcp;
 pub mod terminal;

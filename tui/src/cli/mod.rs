@@ -5,6 +5,7 @@ mod archive;
 mod args;
 mod bisect;
 mod browse;
+mod check;
 mod checkpoint;
 mod console;
 mod demo;
@@ -109,6 +110,9 @@ fn run(cli: Cli, console: &Arc<Console>) -> Result<u8> {
         Some(Command::Helper) => belay_engine::run_helper(inside::answer).map(|()| 0),
         Some(Command::Hook(Hook { command: Some(command), .. })) => {
             install::hooks(console, command).map(|()| 0)
+        }
+        Some(Command::Manual { directory }) => {
+            clap_mangen::generate_to(Cli::command(), directory).doing("write the manual").map(|()| 0)
         }
         Some(Command::Doctor) => Ok(doctor::run(console)),
         Some(Command::ShellInit { shell }) => {
@@ -222,6 +226,7 @@ impl Session {
             Command::Restore(restore) => restore::run(self, &restore),
             Command::Watch(watch) => watch::run(self, &watch),
             Command::Prune(prune) => retention::prune(self, &prune),
+            Command::Check { repair } => return check::run(self, repair),
             Command::Forget { what, consent } => retention::forget(self, &what, consent),
             Command::Export(export) => archive::export(self, &export),
             Command::Import(import) => archive::import(self, &import),
@@ -231,6 +236,7 @@ impl Session {
             | Command::Completions { .. }
             | Command::ShellInit { .. }
             | Command::Hook(_)
+            | Command::Manual { .. }
             | Command::Helper => {
                 unreachable!("these need no store")
             }

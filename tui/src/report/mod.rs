@@ -58,6 +58,15 @@ fn facts(report: &Report) -> Vec<(&'static str, String)> {
                     .unwrap_or_else(|| format!("whole, up to entry {}", report.log.entries)),
             ),
         ),
+        (
+            "Missing",
+            (run.missing_steps > 0).then(|| {
+                format!(
+                    "{} of its steps, with their checkpoints; the rest are numbered anew",
+                    run.missing_steps
+                )
+            }),
+        ),
     ];
     facts.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }
@@ -68,7 +77,8 @@ fn decision(report: &Report) -> String {
         run.decided_by.as_deref().zip(run.decided_at).map(|(by, at)| {
             format!(" by {} at {}", if actor(by) == by { by } else { "the user" }, moment(at))
         });
-    format!("{}{}", findings::standing(run), by.unwrap_or_default())
+    let note = run.decision_note.as_ref().map(|note| format!(": {note}"));
+    format!("{}{}{}", findings::standing(run), by.unwrap_or_default(), note.unwrap_or_default())
 }
 
 fn outcome(step: &StepReport) -> String {

@@ -58,6 +58,13 @@ pub(crate) fn row(entry: &LogEntry, zone: &TimeZone, palette: &Palette) -> Row {
         LogKind::Restore => vec![Row::plain(format!("{} from {}", text("paths"), text("from")))],
         LogKind::Prune => vec![Row::plain(format!("removed {}", text("removed")))],
         LogKind::Forget => vec![Row::of(format!("erased {}", text("paths")), palette[Role::Warning])],
+        LogKind::Repair => {
+            let count = entry.details.get("count").map(ToString::to_string).unwrap_or_default();
+            vec![Row::of(
+                format!("gave up what was lost from {count} of its checkpoints"),
+                palette[Role::Warning],
+            )]
+        }
         LogKind::Import => {
             vec![Row::plain(format!("of {}", text("from"))), Row::of(text("checksum"), palette[Role::Dim])]
         }

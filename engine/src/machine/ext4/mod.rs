@@ -4,6 +4,8 @@
 //! [`Ext4`] is the [`Tree`]. [`changes`] narrows a diff to the directories where two disks can differ.
 
 mod changes;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod inode;
 mod journal;
 mod layout;

@@ -5,6 +5,8 @@
 
 mod abi;
 mod confined;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod listing;
 mod nodes;
 mod persist;
@@ -27,7 +29,6 @@ pub(crate) use tree::MachineTree;
 
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::folder::snapshot::Snapshot;
 use crate::folder::{FolderOptions, FolderSpec};
 use crate::path::{TreePath, host_path};
 use crate::store::{Hash, Live, Store};
@@ -88,8 +89,7 @@ pub(crate) struct MountState {
 }
 
 impl MountState {
-    pub(super) fn mark(&self, store: &Store, live: &mut Live) -> Result<()> {
-        Snapshot::mark(self.snapshot, store, live)?;
+    pub(super) fn mark_nodes(&self, store: &Store, live: &mut Live) -> Result<()> {
         self.nodes.map_or(Ok(()), |nodes| persist::Saved::mark(nodes, store, live))
     }
 }

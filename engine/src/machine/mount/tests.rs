@@ -9,25 +9,11 @@ use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::abi::{self, opcode};
-use super::confined::Confined;
+use super::fuzz::share;
 use super::nodes::ROOT;
 use super::share::Share;
-use crate::path::TreePath;
 
 const TOP: u64 = ROOT.0;
-
-/// The folder `shared`, beside a file that the guest must not reach.
-fn share(is_read_only: bool) -> (tempfile::TempDir, Share) {
-    let outer = tempfile::tempdir().unwrap();
-    let root = outer.path().canonicalize().unwrap().join("shared");
-    fs::create_dir_all(root.join("home/store")).unwrap();
-    fs::write(root.join("file"), "inside").unwrap();
-    fs::write(outer.path().join("secret"), "outside").unwrap();
-    symlink("..", root.join("up")).unwrap();
-    symlink("../secret", root.join("leak")).unwrap();
-    let hidden = ["home/store", "config/belay"].map(|path| TreePath::default().join(path)).into();
-    (outer, Share::new(Confined { root, is_read_only, hidden }, (0, 0), 16))
-}
 
 fn ask(share: &mut Share, opcode: u32, node: u64, parts: &[&[u8]]) -> Result<Vec<u8>, Errno> {
     let header = abi::Header { opcode, node, ..abi::Header::default() };

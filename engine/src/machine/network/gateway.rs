@@ -27,6 +27,8 @@ use crate::sandbox::Sandbox;
 
 /// Each takes two threads, and a window of memory in each direction.
 const MAX_CONNECTIONS: usize = 512;
+/// Between two checkpoints. More are refused without a record, so that a guest cannot fill the catalog.
+const MAX_REFUSALS: u64 = 1000;
 const KEEPALIVE: Duration = Duration::from_secs(60);
 const HTTP_PORT: u16 = 80;
 const HTTPS_PORT: u16 = 443;
@@ -39,6 +41,8 @@ pub(in crate::machine) struct Gateway {
     outgoing: Mutex<HashMap<ConnectionId, (Destination, Option<IpAddr>)>>,
     /// The number of the checkpoint that was begun last.
     checkpoint: AtomicU64,
+    /// Since then.
+    refusals: AtomicU64,
     inlet: Inlet,
 }
 
@@ -72,6 +76,7 @@ impl Gateway {
             }),
             outgoing: Mutex::default(),
             checkpoint: AtomicU64::new(0),
+            refusals: AtomicU64::new(0),
             inlet: Inlet::default(),
         })
     }
@@ -113,6 +118,7 @@ impl Gateway {
     /// What is sent from now on comes after checkpoint `number`.
     pub(in crate::machine) fn saving(&self, number: u64) {
         self.checkpoint.store(number, Ordering::Relaxed);
+        self.refusals.store(0, Ordering::Relaxed);
     }
 
     /// Ends the connections that the rules no longer allow.
@@ -149,6 +155,13 @@ impl Gateway {
     fn pass_out(&self, id: ConnectionId, connection: Connection, destination: &Destination) {
         if Inlet::is_at(destination) {
             return self.inlet.serve(&self.sandbox, connection);
+        }
+        if self.refusals.load(Ordering::Relaxed) >= MAX_REFUSALS && self.policy().check(destination).is_err()
+        {
+            let notice = format!(
+                "over {MAX_REFUSALS} connections were refused; until the next checkpoint no more are recorded"
+            );
+            return self.channel.announce(&notice);
         }
         let (span, mut recorded) = (self.span(destination), self.checkpoint.load(Ordering::Relaxed));
         let Dialled { socket, address, forwarding } = match self.dial(destination) {
@@ -269,6 +282,7 @@ impl Gateway {
     }
 
     fn refuse(&self, span: &tracing::Span, destination: &Destination, refusal: &Refusal) {
+        self.refusals.fetch_add(1, Ordering::Relaxed);
         span.record("belay.refusal", refusal.to_string());
         mark_failed(span, format_args!("refused: {refusal}"));
         if let Err(error) = self.record(destination, Some(refusal), true) {

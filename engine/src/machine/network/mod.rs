@@ -4,6 +4,8 @@
 //! [`proxy`] if it has one. It lets [`inspect`] read the names in what is sent, and records [`contacts`].
 
 mod contacts;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod gateway;
 mod inspect;
 mod otlp;

@@ -10,12 +10,13 @@ mod machine;
 mod receiver;
 mod safeguards;
 mod savevm;
+mod scale;
 mod sharing;
 mod watch;
 
 use std::time::{Duration, Instant};
 
-const ALL: [(&str, fn()); 9] = [
+const ALL: [(&str, fn()); 10] = [
     ("machine", machine::run),
     ("growth", growth::run),
     ("sharing", sharing::run),
@@ -24,6 +25,7 @@ const ALL: [(&str, fn()); 9] = [
     ("watch", watch::run),
     ("dashboard", dashboard::run),
     ("receiver", receiver::run),
+    ("scale", scale::run),
     ("safeguards", safeguards::run),
 ];
 

@@ -160,6 +160,12 @@ pub(super) enum Command {
     Watch(Watch),
     /// Remove the checkpoints that retention does not keep, without waiting for that to happen by itself
     Prune(Prune),
+    /// Read the whole store, and name the checkpoints that damage has reached
+    Check {
+        /// Save all that can be saved, from the damaged packs and the live folders. No checkpoint is removed
+        #[arg(long)]
+        repair: bool,
+    },
     /// Erase files from the whole history of a folder or a mount
     Forget {
         #[command(flatten)]
@@ -210,6 +216,9 @@ pub(super) enum Command {
     },
     #[command(name = belay_engine::HELPER_COMMAND, hide = true)]
     Helper,
+    /// Write the manual pages into a directory
+    #[command(name = "__manual", hide = true)]
+    Manual { directory: PathBuf },
     #[command(name = "__record", hide = true)]
     Record(Record),
 }

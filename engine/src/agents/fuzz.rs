@@ -1,0 +1,19 @@
+//! A hook's event, and the command line in it.
+
+use std::path::Path;
+
+use super::event::Kind;
+use super::{Agent, HookEvent};
+use crate::risk::{Outline, Place, Risk, mask};
+
+pub(crate) fn run(input: &[u8]) -> bool {
+    let place = Place { root: Path::new("/work"), directory: Path::new("/work/app") };
+    let line = match HookEvent::parse(Agent::Claude, input, place.directory).kind {
+        Kind::Before(tool) | Kind::After(tool, _) => tool.judge(place).0,
+        Kind::Prompt(text) | Kind::Message(text) | Kind::Stop(Some(text)) => text,
+        // Few changes leave JSON whole, so the rest are tried as a line.
+        _ => String::from_utf8_lossy(input).into_owned(),
+    };
+    Risk::of(&mask(&line), place);
+    !Outline::of(&line).programs.is_empty()
+}

@@ -1,0 +1,65 @@
+//! Edits to the records of a real archive. Hashes and the checksum are then mended, as an author of one would.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::sync::LazyLock;
+
+use bstr::ByteSlice;
+
+use super::format::{Decoder, Encoder, Kind};
+use crate::error::Result;
+use crate::fuzz::{edit, with_engine};
+use crate::store::Hash;
+use crate::timeline::Moment;
+
+static RECORDS: LazyLock<(Vec<Kind>, Vec<Vec<u8>>)> = LazyLock::new(|| {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(include_bytes!("../../../tests/fixtures/format-1/app.belay")).unwrap();
+    let mut decoder = Decoder::new(&file, u64::MAX).unwrap();
+    std::iter::from_fn(|| decoder.next().unwrap()).map(|record| (record.kind, record.bytes)).unzip()
+});
+/// Deeper than the archive's trees.
+const MENDING_ROUNDS: usize = 6;
+
+pub(crate) fn run(input: &[u8]) -> bool {
+    let mut records = RECORDS.1.clone();
+    edit(&mut records, input);
+    mend(&mut records);
+    with_engine(|engine, directory| -> Result<()> {
+        let (path, around) = (directory.join("archive"), directory.join("around"));
+        let file = File::create(&path).unwrap();
+        let mut encoder = Encoder::new(&file)?;
+        RECORDS.0.iter().zip(&records).try_for_each(|(&kind, bytes)| encoder.bytes(kind, bytes))?;
+        encoder.finish()?;
+        fs::create_dir(&around).unwrap();
+        let imported = engine.import(&path, Some("copy".parse()?), None, &around);
+        let made = Vec::from_iter(fs::read_dir(&around).unwrap().map(|entry| entry.unwrap().file_name()));
+        assert_eq!(made, &["copy"][..usize::from(imported.is_ok())]);
+        assert_eq!(fs::read_dir(directory).unwrap().count(), 2);
+        let sandbox = imported?;
+        let read = sandbox.timeline().and_then(|timeline| {
+            let files = |number| sandbox.files(Moment::Checkpoint(number))?.census().map(drop);
+            timeline.checkpoints.iter().try_for_each(|checkpoint| files(checkpoint.id.number()))
+        });
+        sandbox.remove().unwrap();
+        read
+    })
+    .is_ok()
+}
+
+/// Points references at the objects as they are now.
+fn mend(records: &mut [Vec<u8>]) {
+    let first = RECORDS.0.partition_point(|&kind| kind < Kind::Object);
+    let mut names = Vec::from_iter(RECORDS.1[first..].iter().map(|object| Hash::of(object)));
+    for _ in 0..MENDING_ROUNDS {
+        for (name, index) in names.iter_mut().zip(first..) {
+            let new = Hash::of(&records[index]);
+            let old = std::mem::replace(name, new);
+            if old != new {
+                for record in &mut *records {
+                    *record = record.replace(old.0, new.0).replace(hex::encode(old.0), hex::encode(new.0));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Edits to the blocks of a small filesystem that has a journal to replay.
+
+use std::sync::{Arc, LazyLock};
+
+use super::{Ext4, Touched};
+use crate::diff::walk_changes;
+use crate::error::Result;
+use crate::fuzz::{edit, with_engine};
+use crate::path::TreePath;
+use crate::report::Silent;
+use crate::store::{BLOCK, Blocks, Store, Writer};
+use crate::tree::{FileKind, Files};
+
+static IMAGE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    zstd::decode_all(&include_bytes!("../../../../tests/fixtures/fuzz/ext4.zst")[..]).unwrap()
+});
+/// The numbers of the blocks that are not all zeros, and those blocks.
+static USED: LazyLock<(Vec<u64>, Vec<Vec<u8>>)> = LazyLock::new(|| {
+    (0..).zip(IMAGE.chunks(BLOCK).map(<[u8]>::to_vec)).filter(|(_, block)| *block != [0; BLOCK]).unzip()
+});
+
+pub(crate) fn run(input: &[u8]) -> bool {
+    let mut blocks = USED.1.clone();
+    edit(&mut blocks, input);
+    blocks.iter_mut().for_each(|block| block.resize(BLOCK, 0));
+    with_engine(|engine, directory| -> Result<()> {
+        let (old, new) = (open(&engine.store, &USED.1).unwrap(), open(&engine.store, &blocks)?);
+        let touched = Touched::between(&old, &new, &directory.join("index"));
+        let [old, new] =
+            [old, new].map(|tree| Files { tree: Arc::new(tree), root: TreePath::machine_root() });
+        let compared = walk_changes(&old, &new, &|a, b| touched.is_same(a, b), &Silent);
+        new.walk(&new.root, &mut |path, node| {
+            if node.kind != FileKind::Dir {
+                new.read(node, 1 << 17)?;
+                new.find(path, true)?;
+            }
+            Ok(true)
+        })?;
+        compared.map(drop)
+    })
+    .is_ok()
+}
+
+fn open(store: &Arc<Store>, blocks: &[Vec<u8>]) -> Result<Ext4> {
+    let writer = Writer::new(store, &Silent)?;
+    let hashes = blocks.iter().map(|block| writer.put_block(block).unwrap());
+    let changes = Vec::from_iter(USED.0.iter().copied().zip(hashes));
+    let disk = Blocks::zeros((IMAGE.len() / BLOCK) as u64).with(store, &writer, &changes)?;
+    writer.commit(|_, _| Ok(()))?;
+    Ext4::open(store, disk)
+}

@@ -1,0 +1,46 @@
+//! FUSE requests to a folder that lies beside a file which the guest must not reach.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, symlink};
+
+use zerocopy::IntoBytes;
+
+use super::abi;
+use super::confined::Confined;
+use super::share::Share;
+use crate::fuzz::messages;
+use crate::path::TreePath;
+
+/// The folder `shared`, beside the file `secret`.
+pub(super) fn share(is_read_only: bool) -> (tempfile::TempDir, Share) {
+    let outer = tempfile::tempdir().unwrap();
+    let root = outer.path().canonicalize().unwrap().join("shared");
+    fs::create_dir_all(root.join("home/store")).unwrap();
+    fs::write(root.join("file"), "inside").unwrap();
+    fs::write(outer.path().join("secret"), "outside").unwrap();
+    symlink("..", root.join("up")).unwrap();
+    symlink("../secret", root.join("leak")).unwrap();
+    let hidden = ["home/store", "config/belay"].map(|path| TreePath::default().join(path)).into();
+    (outer, Share::new(Confined { root, is_read_only, hidden }, (0, 0), 16))
+}
+
+/// A request is its opcode u8, its node u8 and its body.
+pub(crate) fn run(input: &[u8]) -> bool {
+    let (outer, mut share) = share(false);
+    let outside = || {
+        let stamp = |name| fs::symlink_metadata(outer.path().join(name)).unwrap();
+        ["", "secret"]
+            .map(stamp)
+            .map(|found| (found.mode(), found.nlink(), found.len(), found.modified().ok()))
+    };
+    let (before, mut is_understood) = (outside(), true);
+    for message in messages(input) {
+        let &[opcode, node, ref body @ ..] = message else { continue };
+        let header = abi::Header { opcode: opcode.into(), node: node.into(), ..abi::Header::default() };
+        let reply = share.serve(&[header.as_bytes(), body].concat()).unwrap();
+        assert!(!reply.ends_with(b"outside") || memchr::memmem::find(input, b"side").is_some());
+        is_understood &= reply[4..8] == [0; 4];
+    }
+    assert_eq!(outside(), before);
+    is_understood
+}

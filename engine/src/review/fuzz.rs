@@ -1,0 +1,14 @@
+//! A transcript, read and then assessed.
+
+use super::{signs, transcript};
+
+pub(crate) fn run(input: &[u8]) -> bool {
+    let (file, mut acts) = (tempfile::NamedTempFile::new().unwrap(), 0);
+    std::fs::write(&file, input).unwrap();
+    let read = transcript::read(file.path(), &mut |episode| {
+        signs::assess(&episode);
+        acts += episode.acts.len();
+        Ok(())
+    });
+    read.unwrap() && acts > 0
+}

@@ -1,0 +1,195 @@
+//! Kills belay at each durable step, and fails each with ENOSPC and EIO. It needs a debug build.
+//!
+//! A step that is passed many times is failed at its first pass, and killed at its first and last. With
+//! `BELAY_ROUNDS`, every pass gets all three.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use belay_tests::{Outcome, World};
+
+use crate::inventory::{Inventory, Times, inventory};
+use crate::{assert_has, fields, numbers, rounds};
+
+const ACTIONS: [&str; 3] = ["kill", "ENOSPC", "EIO"];
+/// Each is the way to one checkpoint, and the last is left unsaved.
+const EDITS: [&str; 4] = [
+    "mkdir d; echo 0 | tee a d/kept d/gone mode",
+    "echo 1 > a; rm d/gone; seq 30000 > big",
+    "echo 2 > a; rm big; mkdir new; echo 2 > new/file; chmod 600 mode",
+    "echo 3 > a; echo 3 > d/unsaved",
+];
+
+/// Runs `line` with `armed`, and returns how often each point was passed.
+fn run_armed(world: &World, line: &str, armed: &str) -> (Outcome, BTreeMap<String, usize>) {
+    world.write("store/faults/armed", armed);
+    world.write("store/faults/trace", "");
+    world.sh("chmod -R a+rwX ../store/faults 2>/dev/null || true");
+    let (outcome, mut passes) = (world.try_run(line), BTreeMap::new());
+    world
+        .read("store/faults/trace")
+        .lines()
+        .for_each(|point| *passes.entry(point.to_owned()).or_default() += 1);
+    fs::remove_file(world.path("store/faults/trace")).unwrap();
+    assert!(!outcome.stderr.contains("panicked"), "{armed}: {}", outcome.stderr);
+    (outcome, passes)
+}
+
+fn cases(passes: &BTreeMap<String, usize>) -> Vec<String> {
+    assert!(passes.contains_key("catalog.commit"), "this belay has no fault points");
+    let mut cases = Vec::new();
+    for (point, &count) in passes {
+        let actions = if point == "catalog.committed" { &ACTIONS[..1] } else { &ACTIONS };
+        for pass in 1..=count {
+            let is_tried =
+                |action: &&&str| rounds(0) > 0 || pass == 1 || (pass == count && **action == "kill");
+            cases.extend(actions.iter().filter(is_tried).map(|action| format!("{point} {pass} {action}")));
+        }
+    }
+    cases
+}
+
+fn live(world: &World) -> Inventory {
+    inventory(&world.project(), Times::Without)
+}
+
+fn history(preparation: &str) -> (World, Vec<Inventory>) {
+    let mut world = World::new();
+    // So that each run passes the points in one order.
+    world.set("RAYON_NUM_THREADS", "1");
+    let states = (0..).zip(EDITS).map(|(number, edit)| {
+        world.sh(edit);
+        match number {
+            0 => world.track(),
+            3 => {}
+            _ => _ = world.run("checkpoint app"),
+        }
+        live(&world)
+    });
+    let states = states.collect();
+    world.sh(preparation);
+    (world, states)
+}
+
+/// `line` may remove the checkpoints that are `doomed`.
+fn try_everywhere(preparation: &str, line: &str, doomed: &[u64]) {
+    let (world, _) = history(preparation);
+    let (outcome, passes) = run_armed(&world, line, "");
+    outcome.succeeded(line);
+    let (new, cases) = (live(&world), cases(&passes));
+    println!("{line}: {} cases at {:?}", cases.len(), passes.keys());
+    for case in cases {
+        let (world, states) = history(preparation);
+        let (outcome, _) = run_armed(&world, line, &case);
+        let context = format!("{line}, {case}: {}{}", outcome.stdout, outcome.stderr);
+        assert_eq!(outcome.code == -1, case.ends_with("kill"), "{context}");
+        if outcome.code > 0 {
+            assert_has(
+                &outcome.stderr,
+                if case.ends_with("EIO") { "Input/output error" } else { "No space left" },
+            );
+        }
+
+        let listed = numbers(&world, "app");
+        let now = live(&world);
+        assert!(now == new || (now == states[3] && outcome.code != 0), "{context}{now:#?}");
+        assert!((0..3).all(|number| listed.contains(&number) || doomed.contains(&number)), "{context}");
+        assert!(outcome.code != 0 || !line.starts_with("checkpoint") || listed.contains(&3), "{context}");
+        assert!(now == states[3] || listed.contains(&3), "{context}");
+        for number in listed.into_iter().filter(|&number| number < 4).rev() {
+            world.run(&format!("rewind app --to {number} -y"));
+            assert_eq!(live(&world), states[number as usize], "{number} after {context}");
+        }
+        assert_nothing_is_left_over(&world, &context);
+        if world.path("copy").exists() {
+            let [copy, source] = ["copy", "source"].map(|name| inventory(&world.path(name), Times::Without));
+            assert_eq!(copy, source, "{context}");
+        }
+    }
+}
+
+fn assert_nothing_is_left_over(world: &World, context: &str) {
+    world.run("prune -y");
+    let (audit, sandboxes) = (world.json("check"), fields(&world.json("sandbox ls"), &["name"]));
+    let count = |name: &str| fs::read_dir(world.store().join(name)).map_or(0, Iterator::count);
+    assert_eq!((&audit["packs"], count("claims")), (&count("packs").into(), 0), "{context}");
+    assert!(count("sandboxes") <= sandboxes.len(), "{context}");
+    assert_eq!(world.path("copy").exists(), sandboxes.contains(&"copy".to_owned()), "{context}");
+    assert_eq!(world.sh("find .. -name '.belay-*'"), "", "{context}");
+}
+
+#[test]
+fn in_a_checkpoint() {
+    try_everywhere("", "checkpoint app", &[]);
+}
+
+#[test]
+fn in_a_rewind() {
+    try_everywhere("", "rewind app --to 1 -y", &[]);
+}
+
+#[test]
+fn in_a_restore() {
+    try_everywhere("", "restore app d big --from 1 -y", &[]);
+}
+
+#[test]
+fn in_a_prune() {
+    try_everywhere(
+        "$BELAY sandbox retain app --all-hours 0 --hourly-days 0 --daily-days 0 --last 1",
+        "prune -y",
+        &[1],
+    );
+}
+
+#[test]
+fn in_an_import() {
+    let export = "mkdir ../source; cd ../source; seq 9 > a; mkdir d; seq 99 > d/b; export BELAY_HOME=../other
+        $BELAY sandbox create app --folder .; $BELAY export app ../file";
+    try_everywhere(export, "import ../file --name copy --folder ../copy", &[]);
+}
+
+#[test]
+fn in_a_log_append() {
+    try_everywhere("", "sandbox retain app --last 50", &[]);
+}
+
+/// A case takes seconds here, so without `BELAY_ROUNDS` only every fifth is tried.
+#[test]
+fn in_a_machines_checkpoint_and_rewind() {
+    let world = World::with_image();
+    world.write("store/faults/armed", "");
+    world.run("sandbox create web --mount .:/work");
+    world.run("watch --stop web");
+    let mark = |text: &str| {
+        world.inside("web", &format!("echo '{text}' | tee /dev/shm/mark /root/mark > /work/mark"))
+    };
+    let marks = || world.inside("web", "cat /dev/shm/mark /root/mark /work/mark");
+    mark("first");
+    world.run("checkpoint web --label first");
+    for line in ["checkpoint web", "rewind web --to first -y"] {
+        mark(line);
+        let (outcome, passes) = run_armed(&world, line, "");
+        outcome.succeeded(line);
+        let cases = Vec::from_iter(cases(&passes).into_iter().step_by(if rounds(0) > 0 { 1 } else { 5 }));
+        println!("{line}: {} cases at {:?}", cases.len(), passes.keys());
+        for case in cases {
+            mark("saved");
+            world.run("checkpoint web");
+            mark(&case);
+            let (outcome, _) = run_armed(&world, line, &case);
+            let [old, first, crashed] =
+                [[&*case; 3], ["first"; 3], ["saved", "saved", &case]].map(|marks| marks.join("\n"));
+            let new = if line.starts_with("rewind") { &first } else { &old };
+            // A machine whose supervisor is killed resumes from its last checkpoint, and its mounts stay as they are.
+            let now = marks();
+            let is_right = now == *new
+                || (outcome.code != 0 && now == old)
+                || (case.ends_with("kill") && now == crashed);
+            assert!(is_right, "{line}, {case}: {now}\n{}", outcome.stderr);
+        }
+    }
+    world.run("rewind web --to first -y");
+    assert_eq!(marks(), "first\nfirst\nfirst");
+    assert_nothing_is_left_over(&world, "the machine");
+}

@@ -1,0 +1,73 @@
+//! What a released belay stored must open, whole, in this one.
+
+use std::fs::{self, File};
+
+use belay_tests::{World, eventually};
+use serde_json::Value;
+
+use crate::machine::machine;
+
+const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/format-1");
+
+/// Later versions may add fields.
+fn is_within(old: &Value, new: &Value) -> bool {
+    match (old, new) {
+        (Value::Object(old), Value::Object(new)) => {
+            old.iter().all(|(name, old)| new.get(name).is_some_and(|new| is_within(old, new)))
+        }
+        (Value::Array(old), Value::Array(new)) => {
+            old.len() == new.len() && old.iter().zip(new).all(|(old, new)| is_within(old, new))
+        }
+        _ => old == new,
+    }
+}
+
+fn assert_files_are_whole(world: &World) {
+    let look = "cat src/*; stat -c '%n %F %a %h' run link pipe; readlink link; stat -c %s sparse; tail -c 3 sparse; echo; ls -A | xargs";
+    let rest = "run regular file 755 2\nlink symbolic link 777 1\npipe fifo 644 1\nsrc/shop.py\n300003\nend\n.belayignore link pipe run sparse src twin\n";
+    for (number, sources) in
+        ["total = 1\n", "total = 2\n", "total = 2\n", "total = 2\ntax\n"].iter().enumerate()
+    {
+        world.run(&format!("fork app f{number} --from {number} --folder f{number}"));
+        assert_eq!(world.sh(&format!("cd f{number}; {look}")), format!("{sources}{rest}"));
+    }
+    assert_eq!(world.json("check")["ok"], true);
+}
+
+#[test]
+fn a_store_of_format_1_opens_whole() {
+    let world = World::new();
+    world.sh(&format!("tar -C .. --no-same-owner -xf {FIXTURE}/store.tar"));
+    let answers = fs::read_to_string(format!("{FIXTURE}/answers")).unwrap();
+    for [line, answer] in Vec::from_iter(answers.lines()).as_chunks().0 {
+        let now = world.json(line);
+        assert!(is_within(&serde_json::from_str(answer).unwrap(), &now), "{line}: {now}");
+    }
+    assert_files_are_whole(&world);
+}
+
+#[test]
+fn an_archive_of_format_1_opens_whole() {
+    let world = World::new();
+    world.run(&format!("import {FIXTURE}/app.belay"));
+    assert_eq!(world.json("run show app-run-1")["decision_note"], "as asked");
+    assert_files_are_whole(&world);
+}
+
+#[test]
+fn machines_and_watchers_save_and_end_when_a_later_belay_wants_to_upgrade() {
+    let world = machine();
+    world.track();
+    world.run("watch app --detach");
+    world.inside("web", "echo kept > /dev/shm/note");
+    let in_use = File::open(world.store().join("locks/format")).unwrap();
+    assert!(in_use.try_lock().is_err());
+
+    world.sh("touch ../store/locks/upgrade");
+    let wanted = File::open(world.store().join("locks/upgrade")).unwrap();
+    wanted.lock().unwrap();
+    eventually(|| "the store to be free".to_owned(), || in_use.try_lock().ok());
+    wanted.unlock().and_then(|()| in_use.unlock()).unwrap();
+    assert_eq!(world.json("sandbox show web")["state"], "stopped");
+    assert_eq!(world.inside("web", "cat /dev/shm/note"), "kept");
+}

@@ -1,0 +1,20 @@
+//! The .deb and the tarball, made of the binary under test. `tests/installed` does the same from a release build.
+
+use belay_tests::{Outcome, World};
+
+use crate::assert_has;
+
+#[test]
+fn the_packages_have_a_manual_and_completions_and_run_the_demo_without_root() {
+    let world = World::new();
+    let mut package = world.command(concat!(env!("CARGO_MANIFEST_DIR"), "/../tui/package"));
+    Outcome::of(package.arg(world.path("dist")).env("BELAY_BIN", world.program())).succeeded("tui/package");
+    let world = world.unprivileged();
+    world.sh("dpkg-deb -x ../dist/*.deb deb; mkdir tar; tar -xf ../dist/*.tar.gz -C tar --strip-components 1; diff -r deb/usr tar");
+    assert_has(&world.sh("dpkg-deb -f ../dist/*.deb Depends"), "libc6 (>= 2.");
+    assert_has(&world.sh("zcat tar/share/man/man1/belay-sandbox-create.1.gz"), r"\-\-folder");
+    world.sh("cd tar/share; ls man/man1/belay.1.gz zsh/vendor-completions/_belay fish/vendor_completions.d/belay.fish
+        . bash-completion/completions/belay; complete -p belay");
+    let demo = "cd /; PATH=$OLDPWD/deb/usr/bin:$PATH; belay demo --folder --no-dashboard; belay rewind demo -y; belay cat demo .env";
+    assert_has(&world.sh(demo), "SHOP_SECRET");
+}

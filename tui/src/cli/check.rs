@@ -1,0 +1,81 @@
+//! `belay check`.
+
+use belay_engine::{Audit, CheckpointId, Loss, Repair, Result};
+use belay_themes::Role;
+use serde_json::json;
+
+use super::Session;
+use super::console::Console;
+use crate::view::Row;
+use crate::view::words::count;
+
+const MAX_NAMED: usize = 5;
+
+/// Returns the exit code.
+pub(super) fn run(session: &Session, repairs: bool) -> Result<u8> {
+    let (console, found) = (&session.console, session.engine.audit()?);
+    if found.ok || !repairs {
+        console.result(&found, || {
+            show(console, &found);
+            if !found.ok {
+                console
+                    .aside("put back any of those files that a backup has, then run `belay check --repair`");
+            }
+        });
+        return Ok(u8::from(!found.ok));
+    }
+    let (repair, left) = (session.engine.repair()?, session.engine.audit()?);
+    let mut result = json!(left);
+    (result["found"], result["repair"]) = (json!(found), json!(repair));
+    console.result(&result, || {
+        show(console, &found);
+        show_repair(console, &repair);
+        show(console, &left);
+        if !left.affected.is_empty() {
+            console.aside("a machine's disk cannot be mended: `belay cp --at` copies what is whole, and `belay checkpoint rm` removes the rest");
+        }
+    });
+    Ok(u8::from(!left.ok))
+}
+
+fn show(console: &Console, audit: &Audit) {
+    let palette = &console.palette;
+    if audit.ok {
+        let checked = format!("{}, {}", count(audit.checkpoints, "checkpoint"), count(audit.packs, "pack"));
+        return console
+            .line(Row::of("✓ ", palette[Role::Added]).text(format!("the store is whole: {checked}")));
+    }
+    audit
+        .problems
+        .iter()
+        .for_each(|problem| console.line(Row::of(format!("✗ {}", problem.message), palette[Role::Error])));
+    console.say(match audit.affected.len() {
+        0 => "no checkpoint is affected".to_owned(),
+        some => format!("affected, {some} of {}: {}", audit.checkpoints, ranges(audit.affected.iter())),
+    });
+}
+
+fn show_repair(console: &Console, repair: &Repair) {
+    console.say("");
+    repair.set_aside.iter().for_each(|path| console.say(format!("salvaged a pack, and kept it as {path}")));
+    for alike in repair.lost.chunk_by(|a, b| (&a.paths, a.memory) == (&b.paths, b.memory)) {
+        let Loss { paths, memory, .. } = &alike[0];
+        let mut lost: Vec<String> = paths.iter().take(MAX_NAMED).cloned().collect();
+        lost.extend((paths.len() > MAX_NAMED).then(|| format!("{} more", paths.len() - MAX_NAMED)));
+        lost.extend(memory.then(|| "the machine's memory".to_owned()));
+        let text =
+            format!("lost from {}: {}", ranges(alike.iter().map(|loss| &loss.checkpoint)), lost.join(", "));
+        console.line(Row::of(text, console.palette[Role::Warning]));
+    }
+}
+
+/// "app-ckpt-3 to app-ckpt-7, web-ckpt-1".
+fn ranges<'a>(ids: impl Iterator<Item = &'a CheckpointId>) -> String {
+    let ids = Vec::from_iter(ids);
+    let runs = ids.chunk_by(|a, b| a.sandbox() == b.sandbox() && a.number() + 1 == b.number());
+    let range = |run: &[&CheckpointId]| match run {
+        [first, _, .., last] => format!("{first} to {last}"),
+        few => Vec::from_iter(few.iter().map(ToString::to_string)).join(", "),
+    };
+    Vec::from_iter(runs.map(range)).join(", ")
+}
