@@ -343,6 +343,8 @@ impl Sandbox {
 
     /// Deletes the sandbox and its history, and frees what only it stored. A host folder is not touched.
     pub fn remove(&self) -> Result<()> {
+        // While it exists, its folder is known to be no leftover.
+        self.engine.clear_abandoned_claims()?;
         self.unregister(self.lock()?)?;
         if let Err(error) = self.engine.collect_garbage(Rewrite::WhereWorthwhile) {
             self.engine

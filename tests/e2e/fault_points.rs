@@ -193,3 +193,17 @@ fn in_a_machines_checkpoint_and_rewind() {
     assert_eq!(marks(), "first\nfirst\nfirst");
     assert_nothing_is_left_over(&world, "the machine");
 }
+
+#[test]
+fn what_a_killed_fork_left_stays_once_it_is_someones() {
+    let (world, states) = history("");
+    let fork = |name: &str, armed| run_armed(&world, &format!("fork app {name} --from 2"), armed).0.code;
+    assert_eq!(fork("whole", "catalog.committed 1 kill"), -1);
+    world.run("sandbox rm whole -y");
+    assert_eq!(inventory(&world.path("whole"), Times::Without), states[2]);
+
+    assert_eq!(fork("half", "file.write 2 kill"), -1);
+    world.sh("sleep 1.2; echo mine > ../half/notes");
+    assert_has(&world.try_run("prune -y").stderr, "has changed since");
+    assert_eq!(world.read("half/notes"), "mine\n");
+}
