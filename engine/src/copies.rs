@@ -79,7 +79,7 @@ impl<'a> Copies<'a> {
         // Some filesystems have no locks, and the check still holds there but for a race.
         let _ = lock.lock();
         check(&path)?;
-        claim.take(&path);
+        claim.take(&lock)?;
         self.made = Some((claim, lock));
         Ok(path)
     }

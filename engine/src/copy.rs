@@ -103,9 +103,7 @@ impl Sandbox {
     }
 
     pub(crate) fn unpack_in_machine(&self, archive: File, into: &TreePath) -> io::Result<()> {
-        let stream = machine::open(self, Task::Unpack { into: into.as_bytes().to_vec().into() }, false)?;
-        stream.feed(archive)?;
-        Ok(stream.finish(&mut io::sink(), &mut io::sink(), &|_| ()).map(drop)?)
+        machine::open(self, Task::Unpack { into: into.as_bytes().to_vec().into() }, false)?.consume(archive)
     }
 }
 

@@ -43,7 +43,7 @@ pub struct Exec {
     /// Stay with it through a rewind. If the target is from before it, one on a terminal starts again.
     pub follow_rewinds: bool,
     /// In a folder, let signals reach its children too. The keyboard's then reach none.
-    pub own_group: bool,
+    pub(crate) own_group: bool,
 }
 
 impl Exec {

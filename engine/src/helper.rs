@@ -40,7 +40,10 @@ pub fn run_helper(answer: impl FnOnce(Inside) -> Answer) -> Result<()> {
     let (job, host) =
         <(Job, Host)>::deserialize(&mut input).map_err(|_| Error::usage("this command is belay's own"))?;
     drop(input);
-    crate::store::make_way_for_upgrades(host.store.clone());
+    // A keeper's programs are the user's to end.
+    if !matches!(job, Job::KeepTerminals(_)) {
+        crate::store::make_way_for_upgrades(host.store.clone());
+    }
     match job {
         Job::Answer(sandbox, request) => {
             let recorder = Recorder::install(host.span_database());

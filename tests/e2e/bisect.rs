@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use belay_tests::{AGENT, Background, World, eventually, script};
+use belay_tests::{AGENT, Background, World, eventually, is_alive, script};
 
 use crate::{assert_has, assert_refused, fields, numbers};
 
@@ -50,6 +50,22 @@ fn a_check_that_tells_nothing_is_an_error_and_an_outside_edit_has_no_command() {
     world.sh("touch b");
     let found = world.json("bisect --bad now -- test ! -e b");
     assert_eq!(fields(&vec![found].into(), &["first_bad", "command"]), ["app-ckpt-2 null"]);
+}
+
+#[test]
+fn a_terminal_that_closes_ends_the_check_unless_under_nohup() {
+    let world = World::new();
+    world.track();
+    world.run("exec -- touch a");
+    let hang_up = |wrapper: &str, then: &str| {
+        world.sh(&format!(
+            "rm -f ../pid ../go; {wrapper} $BELAY bisect -- sh -c 'echo $$ > $HOME/pid; until [ -e $HOME/go ]; do sleep 0.05; done; [ ! -e a ]' >/dev/null &
+             until [ -s ../pid ]; do sleep 0.05; done; kill -HUP $!; {then}; wait $! && echo ended || echo $?"
+        ))
+    };
+    assert_eq!(hang_up("env --default-signal", "true"), "1\n");
+    assert!(!is_alive(world.read("pid").trim().parse().unwrap()));
+    assert_eq!(hang_up("nohup", "touch ../go"), "ended\n");
 }
 
 #[test]

@@ -42,7 +42,7 @@ fn alter(pack: &PathBuf, change: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
 fn assert_found(world: &World, kind: &str, affected: Value) {
     let outcome = world.try_run("check --json");
     let audit: Value = serde_json::from_str(&outcome.stdout).unwrap();
-    assert_eq!((outcome.code, fields(&audit["problems"], &["kind"]).concat()), (1, kind.to_owned()));
+    assert_eq!((outcome.code, fields(&audit["problems"], &["kind"]).join(" ")), (1, kind.to_owned()));
     assert_eq!(audit["affected"], affected);
 }
 
@@ -58,6 +58,7 @@ fn a_flipped_bit_costs_one_file_and_the_damaged_pack_is_kept() {
         fields(&repair["lost"], &["checkpoint", "paths"]),
         [r#"app-ckpt-1 ["data"]"#, r#"app-ckpt-2 ["data"]"#]
     );
+    assert_eq!(world.json("checkpoint ls")[1]["warnings"], json!(["lost to damage: data"]));
     assert_eq!(fs::read(repair["set_aside"][0].as_str().unwrap()).unwrap(), damaged);
     world.sh("echo mine > data");
     assert_has(&world.try_run("rewind app --to 1 -y").stderr, "data (lost to damage)");
@@ -103,20 +104,59 @@ fn a_file_whose_only_copy_was_lost_is_saved_again_though_its_stamp_is_the_same()
 }
 
 #[test]
-fn a_machine_that_has_lost_its_memory_boots_from_its_disk() {
+fn a_wrong_or_lost_catalog_costs_no_pack() {
+    let (world, pack) = history();
+    let catalog = rusqlite::Connection::open(world.store().join("catalog.db")).unwrap();
+    catalog.execute("UPDATE packs SET id = id + 1 WHERE bytes > 1000000", []).unwrap();
+    drop(catalog);
+    world.sh("echo 4 > small; $BELAY checkpoint app; $BELAY prune -y || true");
+    assert!(pack.exists());
+    assert_found(&world, "missing_pack stray_pack", json!(["app-ckpt-1", "app-ckpt-2"]));
+    assert_eq!(world.json("check --repair")["repair"]["lost"], json!([]));
+    world.sh("$BELAY rewind app --to 1 -y; cmp data ../data");
+
+    let before = packs(&world);
+    world.sh("rm ../store/catalog.db*");
+    assert_refused(&world, "sandbox create app --folder .", "no catalog says what it holds");
+    assert_eq!(packs(&world), before);
+}
+
+#[test]
+fn nothing_is_given_up_while_a_folder_is_out_of_reach() {
+    let (world, pack) = history();
+    alter(&pack, |bytes| bytes[500_000] ^= 1);
+    world.sh("cp ../data .; mv ../project ../away");
+    let repair = world.try_run("check --repair");
+    assert_has(&repair.stderr, "app is left as it is");
+    assert_eq!(repair.code, 1);
+    world.sh("mv away project");
+    assert_eq!(world.json("check --repair")["repair"]["lost"], json!([]));
+    world.sh("rm data; $BELAY rewind app --to 1 -y; cmp data ../data");
+}
+
+#[test]
+fn lost_memory_is_taken_from_a_running_machine_and_a_stopped_one_boots_from_its_disk() {
     let world = World::with_image();
     world.run("sandbox create web");
-    world.inside("web", "echo disk > /root/note; head -c 20000000 /dev/urandom > /dev/shm/data");
-    let pack = checkpoint(&world, "web");
-    world.run("rewind web --to 0 -y --discard /");
-    world.run("sandbox stop web");
-    let page = world.run("cat web /root/note --at 1");
-    alter(&pack, |bytes| bytes[10_000_000] ^= 1);
+    let image = packs(&world);
+    let sum = world
+        .inside("web", "echo disk > /root/note; head -c 20000000 /dev/urandom | tee /dev/shm/data | md5sum");
+    world.run("checkpoint web");
+    let damage = || {
+        let own = packs(&world).into_iter().filter(|pack| !image.contains(pack));
+        alter(&own.max_by_key(|pack| pack.metadata().unwrap().len()).unwrap(), |bytes| bytes[10_000_000] ^= 1)
+    };
+    let lost = || fields(&world.json("check --repair")["repair"]["lost"], &["checkpoint", "memory"]);
+    damage();
     assert_found(&world, "altered_pack", json!(["web-ckpt-1"]));
-    assert_eq!(
-        fields(&world.json("check --repair")["repair"]["lost"], &["checkpoint", "memory"]),
-        ["web-ckpt-1 true"]
-    );
+    assert_eq!(lost(), [""; 0]);
+    world.run("sandbox stop web");
+    world.run("prune -y");
+    assert_eq!(world.inside("web", "md5sum < /dev/shm/data"), sum);
+
+    world.run("sandbox stop web");
+    damage();
+    assert_eq!(lost()[0], "web-ckpt-1 true");
     world.run("rewind web --to 1 -y");
-    assert_eq!(world.inside("web", "cat /root/note; ls /dev/shm"), page.trim());
+    assert_eq!(world.inside("web", "cat /root/note; ls /dev/shm"), "disk");
 }

@@ -187,6 +187,11 @@ fn in_a_machines_checkpoint_and_rewind() {
                 || (outcome.code != 0 && now == old)
                 || (case.ends_with("kill") && now == crashed);
             assert!(is_right, "{line}, {case}: {now}\n{}", outcome.stderr);
+            // What a failed checkpoint had copied must be in the next.
+            if case.ends_with("ENOSPC") && line.starts_with("checkpoint") {
+                world.run("sandbox stop web");
+                assert_eq!(marks(), now, "{case}");
+            }
         }
     }
     world.run("rewind web --to first -y");
@@ -206,4 +211,10 @@ fn what_a_killed_fork_left_stays_once_it_is_someones() {
     world.sh("sleep 1.2; echo mine > ../half/notes");
     assert_has(&world.try_run("prune -y").stderr, "has changed since");
     assert_eq!(world.read("half/notes"), "mine\n");
+
+    // An older tree takes its place, as when a disk is mounted there.
+    world.sh("mkdir ../real; echo mine > ../real/notes");
+    assert_eq!(fork("taken", "file.write 2 kill"), -1);
+    world.sh("mv ../taken ../aside; mv ../real ../taken; $BELAY prune -y");
+    assert_eq!(world.read("taken/notes"), "mine\n");
 }

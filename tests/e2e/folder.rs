@@ -144,8 +144,10 @@ fn the_preview_names_commits_outside_edits_and_other_sandboxes() {
     ] {
         assert_has(&preview, expected);
     }
-    world.run("rewind app -y");
-    assert_eq!(world.sh("git log --format=%s"), "first\n");
+    world.run("exec inner -- sh -c 'echo theirs > b'");
+    let saved = &world.json("rewind app -y")["saved"];
+    assert_eq!(world.run(&format!("cat app web/b --at {saved}")), "theirs\n");
+    assert_eq!(world.sh("git log --format=%s; ls web"), "first\na\n");
     world.run("redo app -y");
     assert_eq!(world.sh("git log --format=%s; cat web/out"), "second\nfirst\nresults\n");
 }

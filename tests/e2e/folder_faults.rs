@@ -199,6 +199,7 @@ fn a_rewind_that_cannot_be_completed_blocks_neither_reading_nor_a_new_rewind() {
 #[test]
 fn edits_to_a_large_file_cost_little_and_removal_returns_the_space() {
     let world = World::new();
+    world.configure("[store]\nmax_size = \"24M\"");
     world.sh("mkdir ../other; head -c 8000000 /dev/urandom > data; head -c 300000 data > ../other/part");
     world.track();
     world.run("sandbox create other --folder ../other");

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use belay_tests::{World, eventually};
 use serde_json::Value;
 
+use crate::assert_has;
 use crate::machine::machine;
 
 const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/format-1");
@@ -19,6 +20,15 @@ fn is_within(old: &Value, new: &Value) -> bool {
             old.len() == new.len() && old.iter().zip(new).all(|(old, new)| is_within(old, new))
         }
         _ => old == new,
+    }
+}
+
+fn assert_answers_as_before(world: &World, name: &str) {
+    world.sh(&format!("tar -C .. --no-same-owner -xf {FIXTURE}/{name}.tar"));
+    let answers = fs::read_to_string(format!("{FIXTURE}/{name}.answers")).unwrap();
+    for [line, answer] in Vec::from_iter(answers.lines()).as_chunks().0 {
+        let now = world.json(line);
+        assert!(is_within(&serde_json::from_str(answer).unwrap(), &now), "{line}: {now}");
     }
 }
 
@@ -37,13 +47,16 @@ fn assert_files_are_whole(world: &World) {
 #[test]
 fn a_store_of_format_1_opens_whole() {
     let world = World::new();
-    world.sh(&format!("tar -C .. --no-same-owner -xf {FIXTURE}/store.tar"));
-    let answers = fs::read_to_string(format!("{FIXTURE}/answers")).unwrap();
-    for [line, answer] in Vec::from_iter(answers.lines()).as_chunks().0 {
-        let now = world.json(line);
-        assert!(is_within(&serde_json::from_str(answer).unwrap(), &now), "{line}: {now}");
-    }
+    assert_answers_as_before(&world, "store");
     assert_files_are_whole(&world);
+}
+
+/// Its packs are too large to keep, so `check` reads each record and then finds them missing.
+#[test]
+fn a_machines_catalog_of_format_1_is_understood() {
+    let world = World::new();
+    assert_answers_as_before(&world, "machine");
+    assert_has(&world.try_run("check").stdout, "affected, 4 of 4");
 }
 
 #[test]
@@ -55,7 +68,7 @@ fn an_archive_of_format_1_opens_whole() {
 }
 
 #[test]
-fn machines_and_watchers_save_and_end_when_a_later_belay_wants_to_upgrade() {
+fn watchers_end_for_an_upgrade_and_machines_do_once_they_are_saved() {
     let world = machine();
     world.track();
     world.run("watch app --detach");
@@ -65,6 +78,16 @@ fn machines_and_watchers_save_and_end_when_a_later_belay_wants_to_upgrade() {
 
     world.sh("touch ../store/locks/upgrade");
     let wanted = File::open(world.store().join("locks/upgrade")).unwrap();
+    world.configure("[store]\nmax_size = \"1M\"");
+    world.run("sandbox ls");
+    wanted.lock().unwrap();
+    let has_failed =
+        || world.read("store/sandboxes/1/supervisor.log").contains("over its limit").then_some(());
+    eventually(|| "the save to fail".to_owned(), has_failed);
+    wanted.unlock().unwrap();
+    world.configure("");
+    assert_eq!(world.inside("web", "sleep 3; cat /dev/shm/note"), "kept");
+
     wanted.lock().unwrap();
     eventually(|| "the store to be free".to_owned(), || in_use.try_lock().ok());
     wanted.unlock().and_then(|()| in_use.unlock()).unwrap();

@@ -4,6 +4,7 @@ use std::fs;
 
 use belay_tests::{World, eventually};
 
+use crate::assert_refused;
 use crate::machine::{host_processes, machine};
 
 /// Far below what the flood sends or the disk holds, were either to be kept.
@@ -42,6 +43,12 @@ fn a_rewind_undoes_a_hang_a_dead_agent_a_flood_a_full_disk_and_a_corrupt_filesys
         sabotage(&world, how);
         recover(how);
     }
+
+    sabotage(&world, "impersonate");
+    world.run("checkpoint label web @ later");
+    recover("a later agent");
+    assert_refused(&world, "rewind web --to later -y", "its agent speaks protocol 2");
+    assert_eq!(world.inside("web", "cat /dev/shm/note"), "well");
 
     world.inside("web", "python3 /root/saboteur.py flood");
     let refused =

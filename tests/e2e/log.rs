@@ -124,6 +124,7 @@ fn writers_that_run_at_once_and_are_killed_leave_one_valid_chain() {
             (start(&["exec", "app", "--", "touch", "a"]), start(&["exec", "app", "--", "true"]));
         std::thread::sleep(std::time::Duration::from_millis(3 * round));
         killed.kill().unwrap();
+        world.feed("hook claude", json!({"session_id": "s", "hook_event_name": "PreToolUse", "tool_name": "Bash", "tool_input": {"command": "ls"}}).to_string()).succeeded("a hook");
         killed.wait().unwrap();
         assert_eq!(verify(&world, "")["ok"], true);
         finished += usize::from(other.wait().unwrap().success());

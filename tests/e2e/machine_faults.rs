@@ -124,7 +124,9 @@ fn pages_above_four_gibibytes_and_pages_that_only_the_disk_wrote_are_saved() {
     let sum = world.inside(
         "web",
         "grep -q '^100000000-.*System RAM' /proc/iomem
-         head -c 8000000 /dev/urandom | tee data > /dev/shm/data; md5sum < data; sync; echo 1 > /proc/sys/vm/drop_caches",
+         head -c 8000000 /dev/urandom | tee data > /dev/shm/data; md5sum < data; sync; echo 1 > /proc/sys/vm/drop_caches
+         # The normal zone is all that lies above.
+         awk '/^Node/ { zone = $4 } zone == \"Normal\" && /nr_zone_.*active_anon/ { pages += $2 } END { exit pages < 1900 }' /proc/zoneinfo",
     );
     world.run("checkpoint web");
     // The page cache fills without a processor's write. From then on it is read in place of the disk.

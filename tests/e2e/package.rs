@@ -15,6 +15,7 @@ fn the_packages_have_a_manual_and_completions_and_run_the_demo_without_root() {
     assert_has(&world.sh("zcat tar/share/man/man1/belay-sandbox-create.1.gz"), r"\-\-folder");
     world.sh("cd tar/share; ls man/man1/belay.1.gz zsh/vendor-completions/_belay fish/vendor_completions.d/belay.fish
         . bash-completion/completions/belay; complete -p belay");
+    world.sh(r"cd tar/share/doc/belay/docs; grep -ohP '\]\(\K[^)#:]+(?=[)#])' *.md | xargs ls");
     let demo = "cd /; PATH=$OLDPWD/deb/usr/bin:$PATH; belay demo --folder --no-dashboard; belay rewind demo -y; belay cat demo .env";
     assert_has(&world.sh(demo), "SHOP_SECRET");
 }

@@ -164,6 +164,20 @@ fn rejecting_spares_edits_between_steps_and_another_agents_work_during_one() {
 }
 
 #[test]
+fn rejecting_spares_what_a_command_that_still_runs_wrote_during_a_step() {
+    let world = tracked();
+    let wait = |name: &str| format!("timeout 60 sh -c 'until [ -e ../{name} ]; do sleep 0.05; done'");
+    let server =
+        format!("touch ../up; {}; echo theirs > shared; touch ../wrote; {}", wait("go"), wait("end"));
+    world.write("server.sh", server);
+    let start = format!("!$BELAY exec -- sh ../server.sh </dev/null >/dev/null 2>&1 & {}", wait("up"));
+    world.work("change it", &["echo two > own", &start, &format!("touch ../go; {}", wait("wrote"))], "Done.");
+    assert_eq!(world.json("run reject app-run-1 -y")["left"], json!(["shared"]));
+    assert_eq!(world.sh("cat own shared; touch ../end"), "one\ntheirs\n");
+    assert_has(&world.run("run report app-run-1"), "exit 0, cannot be undone");
+}
+
+#[test]
 fn rejecting_an_interrupted_run_leaves_what_may_be_anyones() {
     let world = tracked();
     world.write("agent.py", belay_tests::AGENT);
@@ -194,6 +208,9 @@ fn a_finding_is_open_again_after_a_redo_and_quotes_no_forgotten_file() {
     assert_eq!(statuses(), ["regression resolved"]);
     world.run("redo -y");
     assert_eq!(statuses(), ["regression new"]);
+    world.sh("$BELAY exec -- touch later; $BELAY run reject app-run-1 -y");
+    assert_eq!(statuses(), ["regression resolved"]);
+    world.run("redo -y");
     world.sh("rm f.py; $BELAY forget app f.py -y; ! grep -r zebra ../store/catalog.db*");
     assert!(!world.run("review").contains("zebra"));
 }

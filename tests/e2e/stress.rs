@@ -70,7 +70,9 @@ fn eight_processes_checkpoint_rewind_prune_and_read_at_once() {
         }
     });
     let last = rounds(24) / 3;
-    for (name, round) in names.iter().flat_map(|name| (last - KEPT..last).map(move |round| (name, round))) {
+    for (name, round) in
+        names.iter().flat_map(|name| (last.saturating_sub(KEPT)..last).map(move |round| (name, round)))
+    {
         assert!(world.run(&format!("cat {name} file --at r{round}")) == content(round), "{name} at r{round}");
     }
     assert_eq!(world.json("check")["ok"], true);

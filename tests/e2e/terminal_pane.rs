@@ -44,6 +44,8 @@ fn a_shell_in_the_pane_is_recorded_undone_with_one_key_and_outlives_the_dashboar
         terminal.press(LEAVE).see(&["Files"]).press("q");
         assert_eq!(terminal.finish(), Some(0));
 
+        // Nor does a later belay that waits to upgrade the store end it.
+        world.sh("flock ../store/locks/upgrade sleep 2.5");
         let terminal = open(&world, (80, 24));
         terminal.see(&["rm -rf data"]).press("echo still $kept\r").see(&["still 42"]);
         terminal.press("exit 5\r").see(&["it has ended with code 5"]).press("\r").see(&["Files"]);

@@ -69,6 +69,33 @@ fn a_later_edit_of_a_touched_file_is_named_first_and_comes_back_with_redo() {
 }
 
 #[test]
+fn edits_by_sed_a_here_document_and_a_background_job_are_in_the_diff_and_go_back() {
+    let world = World::new();
+    world.sh("echo old | tee by-sed by-document by-job");
+    world.track();
+    let job = "(until [ -e ../go ]; do sleep 0.05; done; echo new > by-job; touch ../done) >/dev/null 2>&1 &";
+    world.work("edit", &["sed -i s/old/new/ by-sed", "cat > by-document <<END\nnew\nEND", job], "Done.");
+    world.sh("touch ../go; until [ -e ../done ]; do sleep 0.05; done");
+    assert_eq!(fields(&world.json("diff app 0")["files"], &["path"]), ["by-document", "by-job", "by-sed"]);
+    world.run("rewind -y");
+    assert_eq!(world.sh("cat *"), "old\n".repeat(3));
+}
+
+#[test]
+fn what_stays_done_is_named_also_without_a_preview() {
+    let world = World::new();
+    world.track();
+    world.run("exec -- sh -c 'touch a ../first'");
+    world.run("exec -- touch ../second");
+    let said = world.try_run("undo -y").stderr;
+    assert_has(&said, "`touch ../second` changed no file here");
+    assert_has(&said, "not undone: what `sh -c 'touch a ../first'` did elsewhere");
+    world.run("redo -y");
+    let moved = world.json("rewind --to 0 -y");
+    assert_eq!(fields(&moved["irreversible"], &["line"]), ["sh -c 'touch a ../first'", "touch ../second"]);
+}
+
+#[test]
 fn commands_that_overlap_move_head_themselves_or_went_unsaved_are_taken_back_rightly() {
     let world = World::new();
     world.sh("touch a b notes");

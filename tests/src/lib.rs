@@ -14,7 +14,7 @@ pub use agent::{AGENT, script};
 pub use lab::KvmHost;
 pub use terminal::Terminal;
 pub use volatile::VolatileDisk;
-pub use world::{Background, Outcome, World, is_alive, processes_under, started, target_directory};
+pub use world::{Background, Outcome, World, is_alive, processes_under, started};
 
 /// Generous, because it bounds only how long a failure takes to show.
 const PATIENCE: Duration = Duration::from_secs(120);

@@ -50,7 +50,7 @@ pub struct Outcome {
 }
 
 /// The directory of the cargo profile that this program was built in.
-pub fn target_directory() -> PathBuf {
+fn target_directory() -> PathBuf {
     let directory = std::env::current_exe().unwrap().parent().unwrap().to_owned();
     if directory.ends_with("deps") { directory.parent().unwrap().to_owned() } else { directory }
 }

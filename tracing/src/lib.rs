@@ -3,7 +3,7 @@
 //! Code makes ordinary `tracing` spans. A [`Recorder`] turns them into OpenTelemetry spans and writes them to
 //! a [`SpanStore`], first when they start and again when they end. A [`TraceContext`] carries a span to
 //! another process. A [`Receiver`] takes the spans of other programs, and a [`Collector`] is sent belay's.
-//! This crate knows sandboxes only as the value of the [`SANDBOX`] attribute.
+//! This crate knows sandboxes only as the value of the `belay.sandbox` attribute.
 
 mod attributes;
 mod context;
@@ -22,7 +22,7 @@ pub use span::{Origin, Span, SpanEvent, SpanKind, SpanLink, Status, TraceSummary
 pub use store::{Error, SpanStore};
 
 /// A trace is listed under every sandbox that one of belay's own spans names in this attribute.
-pub const SANDBOX: &str = "belay.sandbox";
+const SANDBOX: &str = "belay.sandbox";
 /// The id of the checkpoint that a span made or went to.
 pub const CHECKPOINT: &str = "belay.checkpoint";
 /// Marks a span that had to end with its process, before what it stands for did.

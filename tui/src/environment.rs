@@ -138,3 +138,11 @@ pub(crate) fn launching_sandbox() -> Option<String> {
 pub(crate) fn login_shell() -> OsString {
     variable("SHELL").unwrap_or_else(|| "sh".into())
 }
+
+/// As `nohup` has it.
+pub(crate) fn ignores(signal: i32) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+}

@@ -183,7 +183,7 @@ impl Import<'_> {
         if let Spec::Machine(machine) = &self.header.spec {
             machine.mark(store, &mut live)?;
         }
-        if live.is_within(&brought) {
+        if live.is_all(|hash| brought.contains(hash)) {
             Ok(states)
         } else {
             Err(Error::archive("it has a reference to data that it lacks"))

@@ -73,7 +73,7 @@ const TABLES: [Table; 8] = [
     ] },
     Table { name: "moves", rows: "sandbox = ?1 ORDER BY id", given: OWN, columns: &[
         ("time", Count), ("actor", Text), ("saved", Count), ("target", Count), ("note", Text), ("can_redo", Count),
-        ("trace_id", Text), ("undid", IdIn("commands")),
+        ("trace_id", Text), ("undid", IdIn("commands")), ("rejected", Count),
     ] },
     Table { name: "contacts", rows: "sandbox = ?1", given: OWN, columns: &[
         ("before", Count), ("host", Text), ("port", Count), ("refusal", Text), ("count", Count), ("last_at", Count),

@@ -10,7 +10,7 @@ use crate::error::{ErrorKind, Result};
 use crate::machine;
 use crate::names::CheckpointId;
 use crate::sandbox::{Sandbox, Spec};
-use crate::store::{Harm, Live, Survey};
+use crate::store::{Harm, Harmed, Live, Survey};
 
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
@@ -38,6 +38,7 @@ pub enum ProblemKind {
     MissingPack,
     CutPack,
     AlteredPack,
+    StrayPack,
     Catalog,
     Log,
     Image,
@@ -46,16 +47,17 @@ pub enum ProblemKind {
 impl Engine {
     /// Reads every byte, and changes nothing.
     pub fn audit(&self) -> Result<Audit> {
-        let _lease = self.store.lease(&*self.reporter)?;
+        let _held = self.store.hold_packs(&*self.reporter)?;
         let mut judge = Judge::new(self)?;
         let mut audit = Audit { packs: judge.survey.packs, ..Audit::default() };
         self.store
             .catalog_problems()?
             .iter()
             .for_each(|text| audit.add(ProblemKind::Catalog, format!("catalog.db: {text}")));
-        for (path, harm) in &judge.survey.harmed {
+        for Harmed { path, harm, .. } in &judge.survey.harmed {
             let (kind, what) = match harm {
                 Harm::Missing => (ProblemKind::MissingPack, "is missing".to_owned()),
+                Harm::Stray => (ProblemKind::StrayPack, "is not in the catalog".to_owned()),
                 Harm::Cut => (ProblemKind::CutPack, "is cut short, or its end is damaged".to_owned()),
                 Harm::Altered(count) => {
                     (ProblemKind::AlteredPack, format!("is altered in {count} of its objects"))
@@ -107,7 +109,7 @@ impl Sandbox {
     }
 }
 
-/// Tells what is whole. Its user holds a lease.
+/// Tells what is whole. Its user holds the packs.
 struct Judge<'a> {
     engine: &'a Engine,
     survey: Survey,

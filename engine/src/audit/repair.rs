@@ -1,8 +1,6 @@
-//! Salvages damaged packs, takes what they lost from the live folders, and only then gives up the rest.
+//! Salvages damaged packs, takes what they lost from the live sandboxes, and only then gives up the rest.
 //!
 //! Each step leaves a store that is no worse, so a repair that is killed can be run again.
-
-use std::path::PathBuf;
 
 use serde::Serialize;
 use serde_json::json;
@@ -12,10 +10,13 @@ use crate::engine::Engine;
 use crate::error::{ErrorKind, Result};
 use crate::folder::{self, Base, Mender, Scans};
 use crate::log::{self, Event, LogKind};
+use crate::machine;
 use crate::names::CheckpointId;
 use crate::sandbox::Sandbox;
 use crate::store::Writer;
 use crate::timeline::State;
+
+const MAX_NAMED: usize = 5;
 
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
@@ -39,7 +40,6 @@ impl Engine {
     /// No checkpoint is removed. A machine's disk cannot be mended, and stays as it is.
     pub fn repair(&self) -> Result<Repair> {
         let (store, reporter) = (&*self.store, &*self.reporter);
-        let harmed = store.lease(reporter).and_then(|_lease| store.survey(reporter))?.harmed;
         // Until the caches are gone, no checkpoint may be taken: they vouch for objects that are lost.
         let mut sandboxes = self.sandboxes()?;
         sandboxes.sort_by_key(|sandbox| sandbox.id);
@@ -48,26 +48,52 @@ impl Engine {
             store.write(|db| Base::clear_all(db, sandbox.id))?;
             folder::remove_caches(sandbox)?;
         }
-        let kept: Vec<Option<PathBuf>> =
-            harmed.iter().map(|(path, _)| store.salvage(path, reporter)).collect::<Result<_>>()?;
-        let set_aside = kept.iter().flatten().map(|path| path.display().to_string()).collect();
-
-        let _lease = store.lease(reporter)?;
+        let _held = store.hold_packs(reporter)?;
+        let (mut judge, mut repair) = (Judge::new(self)?, Repair::default());
+        for harmed in &judge.survey.harmed {
+            repair.set_aside.extend(store.salvage(harmed, reporter)?.map(|path| path.display().to_string()));
+        }
+        let mut reached = Vec::new();
         for sandbox in &sandboxes {
-            let writer = Writer::new(store, reporter)?;
-            match Scans::first(self, &sandbox.name, &sandbox.spec, &writer) {
-                Err(error) if error.kind() == ErrorKind::FolderGone => reporter.notice(&error.to_string()),
-                scans => scans.and_then(|_| writer.commit(|_, _| Ok(())))?,
+            match sandbox.store_what_is_live() {
+                Ok(()) => reached.push(sandbox),
+                Err(error) if error.kind() == ErrorKind::Cancelled => return Err(error),
+                Err(error) => reporter.notice(&format!(
+                    "{} is left as it is, since it may still have what was lost: {error}; {}",
+                    sandbox.name,
+                    error.hint().unwrap_or("repair again once it can be read")
+                )),
             }
         }
-        let mut judge = Judge::new(self)?;
-        let lost =
-            sandboxes.iter().map(|sandbox| sandbox.give_up_lost(&mut judge)).collect::<Result<Vec<_>>>()?;
-        Ok(Repair { set_aside, lost: lost.concat() })
+        for sandbox in reached {
+            repair.lost.extend(sandbox.give_up_lost(&mut judge)?);
+        }
+        Ok(repair)
+    }
+}
+
+impl Loss {
+    /// "a, b, 3 more, the machine's memory".
+    pub fn in_words(&self) -> String {
+        let named = self.paths.iter().take(MAX_NAMED).cloned();
+        let more = (self.paths.len() > MAX_NAMED).then(|| format!("{} more", self.paths.len() - MAX_NAMED));
+        let memory = self.memory.then(|| "the machine's memory".to_owned());
+        Vec::from_iter(named.chain(more).chain(memory)).join(", ")
     }
 }
 
 impl Sandbox {
+    /// Reads its folders, and a running machine's memory, trusting no earlier checkpoint.
+    fn store_what_is_live(&self) -> Result<()> {
+        if self.folder().is_none() {
+            machine::save_anew(self)?;
+        }
+        self.spec.folders().iter().try_for_each(|folder| folder.check_reach(&self.name))?;
+        let writer = Writer::for_guard(&self.engine.store, &*self.engine.reporter)?;
+        Scans::first(&self.engine, &self.name, &self.spec, &writer)?;
+        writer.commit(|_, _| Ok(()))
+    }
+
     fn give_up_lost(&self, judge: &mut Judge) -> Result<Vec<Loss>> {
         let (store, mut damaged) = (&*self.engine.store, Vec::new());
         for (number, mut state) in self.states()? {
@@ -98,6 +124,13 @@ impl Sandbox {
         if !mended.is_empty() {
             writer.commit(|db, _| {
                 self.replace_states(db, &mended)?;
+                for loss in &losses {
+                    self.add_warning(
+                        db,
+                        loss.checkpoint.number(),
+                        &format!("lost to damage: {}", loss.in_words()),
+                    )?;
+                }
                 let details = json!({"count": mended.len()});
                 log::append(db, self.id, Event::new(LogKind::Repair, &self.engine.host.actor, details))
             })?;

@@ -122,7 +122,7 @@ impl<'a> Restore<'a> {
         Ok(late)
     }
 
-    /// Returns what could not be done. By now the files are in place, so that is no reason to stop.
+    /// Adds what could not be done to `problems`. By now the files are in place, so that is no reason to stop.
     pub(super) fn finish(self, problems: &mut Problems) {
         let mut note = |action: String, outcome: io::Result<()>| {
             if let Err(error) = outcome {

@@ -58,6 +58,11 @@ impl Tracked {
         paths.iter().filter_map(|path| path.strip_prefix(&self.place)).collect()
     }
 
+    /// Fails if it only seems deleted, having been moved or unmounted.
+    pub(crate) fn check_reach(&self, name: &SandboxName) -> Result<()> {
+        self.spec.root.open(name).map(drop)
+    }
+
     /// As it is. Nothing is written to the store.
     pub(crate) fn look(&self, sandbox: &Sandbox) -> Result<FolderView> {
         let mut unsaved = Unsaved::default();

@@ -92,6 +92,11 @@ pub(crate) fn checkpoint_running(sandbox: &Sandbox, draft: &Draft) -> Result<u64
     Ok(saved(ask(sandbox, Request::Checkpoint(draft.clone()))?)?.saved)
 }
 
+/// If it runs, it saves all of its memory again. The caller holds the sandbox's lock.
+pub(crate) fn save_anew(sandbox: &Sandbox) -> Result<()> {
+    tell_if_running(sandbox, Request::SaveAnew)
+}
+
 /// The caller holds the locks.
 pub(crate) fn rewind(sandbox: &Sandbox, wanted: &Move) -> Result<Outcome> {
     match settled_state(sandbox)? {
@@ -138,11 +143,11 @@ pub(crate) fn open_if_running(sandbox: &Sandbox, task: Task) -> Result<Option<St
 
 /// Has a running machine's connections checked against its rules.
 pub(super) fn enforce(sandbox: &Sandbox) -> Result<()> {
-    if settled_state(sandbox)? == SandboxState::Running {
-        ask(sandbox, Request::Enforce).map(drop)
-    } else {
-        Ok(())
-    }
+    tell_if_running(sandbox, Request::Enforce)
+}
+
+fn tell_if_running(sandbox: &Sandbox, request: Request) -> Result<()> {
+    if settled_state(sandbox)? == SandboxState::Running { ask(sandbox, request).map(drop) } else { Ok(()) }
 }
 
 /// Starts a machine that has just been registered, or else removes it again.

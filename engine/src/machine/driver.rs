@@ -84,6 +84,8 @@ pub(super) trait Driver {
     fn capture(&mut self, changed: &Layer) -> Result<Vec<u8>>;
     /// The last capture is saved, and is the baseline from here on.
     fn accept_capture(&mut self);
+    /// The baseline becomes all zeros, and the memory stays as it is.
+    fn forget_baseline(&mut self) -> Result<()>;
     /// Stops the machine and keeps its memory.
     fn halt(&mut self);
     /// Changes pages of a halted machine's memory, and of the baseline. They are sorted by index.

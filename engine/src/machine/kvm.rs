@@ -101,6 +101,16 @@ impl Driver for Kvm {
         self.unsaved.clear();
     }
 
+    /// A page that is written after it was looked at is in the log.
+    fn forget_baseline(&mut self) -> Result<()> {
+        let mut page = [0; PAGE];
+        for index in 0..self.hardware.memory_bytes / PAGE as u64 {
+            self.memory.read(index, &mut page)?;
+            self.unsaved.extend((page != [0; PAGE]).then_some(index));
+        }
+        Ok(())
+    }
+
     fn halt(&mut self) {
         self.monitor.iter().for_each(Monitor::pause);
     }

@@ -99,6 +99,12 @@ impl Live {
         self.save(draft, &[], Then::Resume)
     }
 
+    pub(super) fn save_anew(&mut self) -> Result<u64> {
+        self.vm.forget_baseline()?;
+        self.mounts.forget_saved();
+        self.checkpoint(&Draft::new(Cause::Watch, "belay"))
+    }
+
     pub(super) fn stop(&mut self, draft: &Draft) -> Result<u64> {
         let number = self.save(draft, &[], Then::StayPaused)?;
         self.halt("the machine was stopped", false);

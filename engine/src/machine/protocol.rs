@@ -37,6 +37,8 @@ pub(super) struct Envelope {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
     Checkpoint(Draft),
+    /// A checkpoint that takes no memory from earlier ones, since those may be damaged.
+    SaveAnew,
     Rewind(Move),
     Look,
     Ping,

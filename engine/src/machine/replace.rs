@@ -40,9 +40,7 @@ pub(crate) fn replace(sandbox: &Sandbox, [source, live]: [u64; 2], paths: &[Tree
         action: *action,
     };
     through_pipe(pack, |archive| {
-        let stream = open_running(sandbox, Task::Replace(plan.iter().map(step).collect()), false)?;
-        stream.feed(archive)?;
-        Ok(stream.finish(&mut io::sink(), &mut io::sink(), &|_| ()).map(drop)?)
+        open_running(sandbox, Task::Replace(plan.iter().map(step).collect()), false)?.consume(archive)
     })
     .doing("restore")
 }

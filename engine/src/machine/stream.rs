@@ -115,6 +115,12 @@ impl Stream {
         Ok(())
     }
 
+    /// For a task that only reads `source`, and prints nothing.
+    pub(crate) fn consume(self, source: File) -> io::Result<()> {
+        self.feed(source)?;
+        Ok(self.finish(&mut io::sink(), &mut io::sink(), &|_| ()).map(drop)?)
+    }
+
     /// `None` once the other end has gone.
     pub(crate) fn next(&mut self) -> Option<Output> {
         self.outputs.read().ok().flatten()

@@ -61,6 +61,7 @@ pub(crate) fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) ->
                     Request::Checkpoint(draft) => {
                         answer(&mut client, &live.checkpoint(&draft).map(Reply::Saved))
                     }
+                    Request::SaveAnew => answer(&mut client, &live.save_anew().map(Reply::Saved)),
                     Request::Rewind(wanted) => answer(&mut client, &live.rewind(&wanted).map(Reply::from)),
                     Request::Look => answer(
                         &mut client,
@@ -88,10 +89,10 @@ pub(crate) fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) ->
             }
             Ok(Event::Terminate) => {
                 live.caller = None;
-                answer(
-                    &mut std::io::sink(),
-                    &Ok(Reply::Saved(live.stop(&Draft::new(Cause::Stop, "belay"))?)),
-                );
+                // One that cannot be saved runs on.
+                let stopped =
+                    live.stop(&Draft::new(Cause::Stop, "belay")).inspect_err(|error| eprintln!("{error}"));
+                answer(&mut std::io::sink(), &stopped.map(Reply::Saved));
             }
             Ok(Event::MachineEnded) => eprintln!("{}", live.vm.failure("the machine ended")),
             Err(RecvTimeoutError::Timeout) if sandbox.is_abandoned() => {

@@ -157,6 +157,11 @@ impl Vm {
         self.driver.clear_memory()
     }
 
+    /// The next checkpoint takes no page from an earlier one.
+    pub(super) fn forget_baseline(&mut self) -> Result<()> {
+        self.driver.forget_baseline().map(|()| self.memory = Blocks::zeros(self.memory.count))
+    }
+
     /// Freezes and pauses the machine, and copies what has changed. The caller resumes or halts it.
     /// `frozen` is called between the freeze and the pause.
     pub(super) fn still<T>(&mut self, frozen: impl FnOnce() -> T) -> Result<(Still, T)> {

@@ -59,11 +59,8 @@ impl Sandbox {
             arrivals.chain(moves.iter().map(|own| (own.time, own.target))).max().map(|(_, number)| number);
         let lineage: HashSet<u64> = end.into_iter().flat_map(|end| timeline.ancestry(end)).collect();
         let leg = |(step, number): (RunStep, usize)| {
-            let (id, own) = (step.command.id, reached(&step.command));
-            // An undo in a folder may have made a checkpoint that descends from the command's own.
-            let is_undone = moves
-                .iter()
-                .any(|undo| undo.undid == Some(id) && undo.target > own && lineage.contains(&undo.target));
+            let own = reached(&step.command);
+            let is_undone = moves.iter().any(|undo| undo.takes_back(&step.command, own, &lineage));
             Leg { number, step, is_rewound: is_undone || !lineage.contains(&own) }
         };
         let ends = steps.first().zip(end).map(|(first, end)| [first.command.before, end]);

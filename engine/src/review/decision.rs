@@ -106,7 +106,8 @@ impl Sandbox {
             own.extend(self.changed(before, Moment::Checkpoint(after))?.into_iter().map(|file| file.path));
         }
         for other in beside {
-            let changes = other.after.map(|after| self.changed(other.before, Moment::Checkpoint(after)));
+            let until = other.after.map(Moment::Checkpoint).or(other.running.then_some(Moment::Now));
+            let changes = until.map(|until| self.changed(other.before, until));
             others.extend(changes.transpose()?.into_iter().flatten().map(|file| file.path));
         }
         self.plan_paths(start, &own, &others)
@@ -162,7 +163,11 @@ impl Sandbox {
     /// Saves the live state, carries out `plan`, and records the decision. [`redo`](Self::redo) takes the change back.
     pub fn reject(&self, run: &Run, plan: &Rejection, options: &RewindOptions) -> Result<Option<Moved>> {
         let note = options.note.as_ref().map(|note| format!(": {note}")).unwrap_or_default();
-        let told = RewindOptions { note: Some(format!("{}{note}", rejection_note(run))), ..options.clone() };
+        let told = RewindOptions {
+            note: Some(format!("{} was rejected{note}", run.id)),
+            rejects: Some(run.number),
+            ..options.clone()
+        };
         let trace = run
             .trace_id
             .as_ref()
@@ -197,19 +202,12 @@ impl Sandbox {
     }
 }
 
-/// How the note of the move that takes a run back begins.
-fn rejection_note(run: &Run) -> String {
-    format!("{} was rejected", run.id)
-}
-
 /// Whether a rejection has put its paths back, and was not redone. One that rewound is told by its end.
 pub(super) fn is_put_back(run: &Run, timeline: &Timeline, live: &HashSet<u64>) -> bool {
     let has_changes =
         |own: &Command| own.run == Some(run.number) && own.after.is_some_and(|after| after != own.before);
     let has_put_back = |own: &Rewind| {
-        own.target > own.saved
-            && live.contains(&own.target)
-            && own.note.as_ref().is_some_and(|note| note.starts_with(&rejection_note(run)))
+        own.rejected == Some(run.number) && own.target > own.saved && live.contains(&own.target)
     };
     run.decision == Some(Decision::Rejected)
         && (!timeline.commands.iter().any(has_changes) || timeline.rewinds.iter().any(has_put_back))

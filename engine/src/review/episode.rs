@@ -26,7 +26,7 @@ pub struct Evidence {
 }
 
 impl Evidence {
-    pub fn checkpoint_number(&self) -> Option<u64> {
+    pub(super) fn checkpoint_number(&self) -> Option<u64> {
         self.checkpoint.as_ref()?.rsplit('-').next()?.parse().ok()
     }
 

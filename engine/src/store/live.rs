@@ -54,8 +54,8 @@ impl Live {
         self.kept.contains(hash)
     }
 
-    pub(crate) fn is_within(&self, others: &HashSet<Hash>) -> bool {
-        self.kept.is_subset(others)
+    pub(crate) fn is_all(&self, test: impl Fn(&Hash) -> bool) -> bool {
+        self.kept.iter().all(test)
     }
 }
 

@@ -11,6 +11,7 @@ mod limits;
 mod live;
 mod pack;
 mod salvage;
+mod transit;
 mod upgrade;
 mod upkeep;
 mod writer;
@@ -33,10 +34,10 @@ pub(crate) use pack::MAX_FRAME as MAX_OBJECT;
 use pack::{Pack, PackId};
 use parking_lot::{Mutex, RwLock};
 use rusqlite::{Connection, TransactionBehavior};
-pub(crate) use salvage::{Harm, Survey};
+pub(crate) use salvage::{Harm, Harmed, Survey};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-pub(crate) use upgrade::make_way_for_upgrades;
+pub(crate) use upgrade::{is_upgrade_wanted, make_way_for_upgrades};
 pub(crate) use upkeep::Rewrite;
 pub(crate) use writer::{Sink, Writer};
 
@@ -268,7 +269,7 @@ impl Store {
         loop {
             let mut open = Vec::with_capacity(named.len());
             for &id in &named {
-                let known = current.open.iter().find(|pack| pack.id == id).cloned();
+                let known = current.open.iter().find(|pack| pack.id == id && pack.is_in(&directory)).cloned();
                 match known.map_or_else(|| Pack::open(&directory, id).map(Arc::new), Ok) {
                     Ok(pack) => open.push(pack),
                     Err(error)
@@ -357,6 +358,39 @@ pub(crate) mod tests {
 
         save(&store, |writer| writer.put(&noise(1, 4096)).unwrap());
         assert_eq!(store.get(hash).unwrap(), noise(1, 4096));
+    }
+
+    #[test]
+    fn a_pack_that_is_deleted_or_cut_under_a_process_is_not_relied_on() {
+        let delete: fn(&Path) = |path| std::fs::remove_file(path).unwrap();
+        for harm in [delete, |path| std::fs::write(path, "").unwrap()] {
+            let (directory, store) = scratch_store();
+            let hash = save(&store, |writer| writer.put(&noise(1, 40_000)).unwrap());
+            store.get(hash).unwrap();
+            harm(&pack_files(&store)[0]);
+            save(&store, |writer| writer.put(&noise(1, 40_000)).unwrap());
+            assert!(Store::open(directory.path(), Limits::default()).unwrap().get(hash).is_ok());
+        }
+    }
+
+    #[test]
+    fn merging_and_collecting_leave_a_damaged_pack_to_a_repair() {
+        let (_directory, store) = scratch_store();
+        let hash = save(&store, |writer| writer.put(&noise(0, 3000)).unwrap());
+        let path = pack_files(&store).remove(0);
+        let mut bytes = std::fs::read(&path).unwrap();
+        let row = memchr::memmem::find(&bytes, &hash.0).unwrap();
+        bytes[row + 31] ^= 1;
+        std::fs::write(&path, bytes).unwrap();
+        (1..60).for_each(|seed| _ = save(&store, |writer| writer.put(&noise(seed, 3000)).unwrap()));
+        store.merge().unwrap();
+        assert_eq!(pack_files(&store).len(), 2);
+        let mark = |live: &mut Live| {
+            live.keep(hash);
+            Ok(())
+        };
+        store.collect(&Silent, Rewrite::All, mark).unwrap();
+        assert_eq!(pack_files(&store), [path]);
     }
 
     #[test]

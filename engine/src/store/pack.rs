@@ -1,13 +1,5 @@
-//! The pack file: compressed frames of objects, then the tables that find them.
+//! The pack file: compressed frames of objects, then the tables that find them. docs/store-format.md has its layout.
 //!
-//! ```text
-//! frames   zstd, each of some objects, then the length u32 of each, then their count u32
-//! table    for each frame: offset u64, stored length u32, plain length u32
-//! index    for each object, sorted by hash: hash [32], frame u32, offset u32, length u32
-//! footer   frame count u64, object count u64, "belaypk1"
-//! ```
-//!
-//! Numbers are little-endian. A pack is written once, and is part of the store when the catalog names it.
 //! The lengths in the frames are only for [`salvage`](super::salvage), which may have no tables.
 
 use std::cell::RefCell;
@@ -21,6 +13,7 @@ use memmap2::{Mmap, MmapOptions};
 use zstd::bulk::{Compressor, Decompressor};
 
 use super::Hash;
+use super::transit::Transit;
 use crate::fault;
 use crate::names::random;
 
@@ -42,10 +35,6 @@ pub(crate) struct PackId(pub(super) i64);
 impl PackId {
     pub(super) fn path(self, directory: &Path) -> PathBuf {
         directory.join(format!("{:016x}.pack", self.0))
-    }
-
-    pub(super) fn from_file_name(name: &str) -> Option<Self> {
-        i64::from_str_radix(name.strip_suffix(".pack")?, 16).ok().map(Self)
     }
 }
 
@@ -120,6 +109,7 @@ impl Frame {
 pub(super) struct Pack {
     pub(super) id: PackId,
     pub(super) bytes: u64,
+    inode: u64,
     file: File,
     tables: Mmap,
     frames: usize,
@@ -128,7 +118,7 @@ pub(super) struct Pack {
 impl Pack {
     pub(super) fn open(directory: &Path, id: PackId) -> io::Result<Self> {
         let file = File::open(id.path(directory))?;
-        let bytes = file.metadata()?.len();
+        let (bytes, inode) = file.metadata().map(|found| (found.len(), found.ino()))?;
         let mut footer = [0; FOOTER as usize];
         file.read_exact_at(&mut footer, bytes.checked_sub(FOOTER).ok_or(io::ErrorKind::InvalidData)?)?;
         let (frames, objects) =
@@ -140,7 +130,13 @@ impl Pack {
         mapping.offset(start.ok_or(io::ErrorKind::InvalidData)?).len(length as usize);
         // SAFETY: a pack is never changed once it is named, only unlinked.
         let tables = unsafe { mapping.map(&file) }?;
-        Ok(Self { id, bytes, file, tables, frames: frames as usize })
+        Ok(Self { id, bytes, inode, file, tables, frames: frames as usize })
+    }
+
+    /// False once its file was deleted, cut or replaced.
+    pub(super) fn is_in(&self, directory: &Path) -> bool {
+        let found = self.id.path(directory).metadata();
+        found.is_ok_and(|found| (found.ino(), found.len()) == (self.inode, self.bytes))
     }
 
     pub(super) fn find(&self, hash: &Hash) -> Option<(u32, Placed)> {
@@ -198,7 +194,7 @@ fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
     std::array::from_fn(|index| bytes[at + index])
 }
 
-/// A pack being written. It is locked meanwhile, which tells it from one that a killed writer left.
+/// A pack being written.
 pub(super) struct NewPack {
     pub(super) id: PackId,
     path: PathBuf,
@@ -206,31 +202,17 @@ pub(super) struct NewPack {
     written: u64,
     table: Vec<u8>,
     index: Vec<(u32, Placed)>,
-    is_kept: bool,
+    /// Until it is kept.
+    transit: Option<Transit>,
 }
 
 impl NewPack {
     pub(super) fn create(directory: &Path) -> io::Result<Self> {
-        loop {
-            let id = PackId(i64::from_le_bytes(random()) & i64::MAX);
-            let path = id.path(directory);
-            fault::point("pack.create")?;
-            let file = File::create_new(&path)?;
-            file.lock()?;
-            // A sweep may have come between creating and locking.
-            if file.metadata()?.nlink() > 0 {
-                let file = BufWriter::with_capacity(256 << 10, file);
-                return Ok(Self {
-                    id,
-                    path,
-                    file,
-                    written: 0,
-                    table: Vec::new(),
-                    index: Vec::new(),
-                    is_kept: false,
-                });
-            }
-        }
+        let id = PackId(i64::from_le_bytes(random()) & i64::MAX);
+        let (path, transit) = (id.path(directory), Some(Transit::begin(directory, id)?));
+        fault::point("pack.create")?;
+        let file = BufWriter::with_capacity(256 << 10, File::create_new(&path)?);
+        Ok(Self { id, path, file, written: 0, table: Vec::new(), index: Vec::new(), transit })
     }
 
     pub(super) fn append(&mut self, frame: &Frame, objects: Vec<Placed>) -> io::Result<()> {
@@ -272,16 +254,13 @@ impl NewPack {
     }
 
     /// From here on the catalog may name the pack, so only a sweep may decide to delete it.
-    pub(super) fn keep(&mut self) {
-        self.is_kept = true;
+    pub(super) fn keep(&mut self) -> Option<Transit> {
+        self.transit.take()
     }
 }
 
 impl Drop for NewPack {
     fn drop(&mut self) {
-        if !self.is_kept {
-            // The next writer's sweep tries again.
-            let _ = fs::remove_file(&self.path);
-        }
+        self.transit.iter().filter(|_| fs::remove_file(&self.path).is_ok()).for_each(Transit::end);
     }
 }

@@ -8,11 +8,9 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 
 use super::pack::{MAX_FRAME, NewPack, OpenFrame, Pack, PackId, Placed};
-use super::upkeep::remove;
-use super::writer::name_pack;
+use super::transit::remove;
 use super::{Hash, Store, at, private_directory};
 use crate::error::Result;
-use crate::lock::{Access, Lock};
 use crate::report::Reporter;
 
 /// Below the store: packs that a repair has replaced.
@@ -27,6 +25,15 @@ pub(crate) enum Harm {
     Cut,
     /// So many objects are not what their names say.
     Altered(usize),
+    /// The catalog does not name it.
+    Stray,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Harmed {
+    id: PackId,
+    pub(crate) path: PathBuf,
+    pub(crate) harm: Harm,
 }
 
 #[derive(Default)]
@@ -34,7 +41,7 @@ pub(crate) struct Survey {
     pub(crate) packs: usize,
     /// The objects of the packs that are whole.
     whole: HashSet<Hash>,
-    pub(crate) harmed: Vec<(PathBuf, Harm)>,
+    pub(crate) harmed: Vec<Harmed>,
 }
 
 impl Survey {
@@ -45,10 +52,8 @@ impl Survey {
 }
 
 impl Store {
-    /// The caller holds a lease.
+    /// The caller [holds the packs](Self::hold_packs).
     pub(crate) fn survey(&self, reporter: &dyn Reporter) -> Result<Survey> {
-        // A merge would replace packs.
-        let _alone = Lock::take(&self.lock_path("upkeep"), Access::Exclusive, reporter)?;
         let named: Vec<(i64, u64)> = self.read(|db| {
             let mut query = db.prepare("SELECT id, bytes FROM packs ORDER BY id")?;
             Ok(query.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?)
@@ -71,8 +76,10 @@ impl Store {
                 Err(error) if error.kind() != io::ErrorKind::InvalidData => return Err(at(&path)(error)),
                 _ => Harm::Cut,
             };
-            survey.harmed.push((path, harm));
+            survey.harmed.push(Harmed { id: PackId(id), path, harm });
         }
+        let stray = |id: PackId| Harmed { id, path: id.path(&directory), harm: Harm::Stray };
+        survey.harmed.extend(self.stray_packs()?.into_iter().map(stray));
         Ok(survey)
     }
 
@@ -86,25 +93,20 @@ impl Store {
     }
 
     /// Replaces a damaged pack by one with all that can be read from it. Returns where the old one is kept.
-    pub(crate) fn salvage(&self, path: &Path, reporter: &dyn Reporter) -> Result<Option<PathBuf>> {
-        let _alone = Lock::take(&self.lock_path("objects"), Access::Exclusive, reporter)?;
-        let (directory, name) = (self.pack_directory(), path.file_name().unwrap_or_default());
-        let Some(id) = name.to_str().and_then(PackId::from_file_name) else { return Ok(None) };
+    /// Like a merge, it takes away nothing that a writer could have used.
+    pub(crate) fn salvage(&self, harmed: &Harmed, reporter: &dyn Reporter) -> Result<Option<PathBuf>> {
+        let (directory, Harmed { id, path, .. }) = (self.pack_directory(), harmed);
         let (mut rescued, mut kept) = (None, None);
         if path.exists() {
-            rescued = Some(rescue(&directory, id, reporter).map_err(at(path))?);
+            rescued = Some(rescue(&directory, *id, reporter).map_err(at(path))?);
             let aside = self.directory.join(SET_ASIDE);
             private_directory(&aside)?;
-            let copy = kept.insert(aside.join(name));
+            let copy = kept.insert(aside.join(path.file_name().unwrap_or_default()));
             remove(copy)?;
             let linked = fs::hard_link(path, &copy).or_else(|_| fs::copy(path, &copy).map(drop));
             linked.and_then(|()| File::open(&aside)?.sync_all()).map_err(at(copy))?;
         }
-        self.write(|db| {
-            db.execute("DELETE FROM packs WHERE id = ?", [id.0])?;
-            rescued.as_mut().map_or(Ok(()), |pack| name_pack(db, pack))
-        })?;
-        remove(path)?;
+        self.replace_packs(&[*id], rescued, |_| Ok(()))?;
         self.refresh().map(|_| kept)
     }
 }
@@ -117,7 +119,7 @@ fn expanded(pack: &Pack, frame: u32) -> Vec<u8> {
     pack.frame(frame).and_then(|frame| frame.expand()).unwrap_or_default()
 }
 
-fn altered(pack: &Pack, reporter: &dyn Reporter) -> Result<usize> {
+pub(super) fn altered(pack: &Pack, reporter: &dyn Reporter) -> Result<usize> {
     let count = |(frame, objects): (u32, Vec<Placed>)| {
         let plain = expanded(pack, frame);
         reporter.go_on().map(|()| objects.iter().filter(|object| !is_intact(object, &plain)).count())
@@ -206,8 +208,8 @@ mod tests {
             fs::write(&path, &bytes).unwrap();
 
             let store = Store::open(directory.path(), Limits::default()).unwrap();
-            assert_eq!(store.survey(&Silent).unwrap().harmed.len(), 1, "{from_end}");
-            assert_eq!(fs::read(store.salvage(&path, &Silent).unwrap().unwrap()).unwrap(), bytes);
+            let [harmed] = store.survey(&Silent).unwrap().harmed.try_into().unwrap();
+            assert_eq!(fs::read(store.salvage(&harmed, &Silent).unwrap().unwrap()).unwrap(), bytes);
             assert_eq!(store.survey(&Silent).unwrap().harmed, []);
             let lost = hashes.iter().filter(|&&hash| store.get(hash).is_err()).count();
             assert_eq!(

@@ -149,7 +149,9 @@ CREATE TABLE moves (
     can_redo INTEGER NOT NULL,
     trace_id TEXT,
     -- For an undo, the command.
-    undid INTEGER
+    undid INTEGER,
+    -- For a rejection, the number of the run.
+    rejected INTEGER
 );
 CREATE INDEX moves_by_sandbox ON moves (sandbox, id);
 

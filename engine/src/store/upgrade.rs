@@ -1,7 +1,7 @@
 //! Takes a store to a later format, once no older belay is using it.
 //!
-//! Every process shares the lock `format`. An upgrade first takes `upgrade`, which tells supervisors and watchers to
-//! save and end, and then waits to have `format` alone. Later versions must keep to this.
+//! Every process shares the lock `format`. An upgrade first takes `upgrade`, which tells helpers to
+//! end if that loses nothing, and then waits to have `format` alone. Later versions must keep to this.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -27,14 +27,24 @@ pub(super) fn hold_off(store: &Path) -> Result<Lock> {
     Lock::take(&store.join(IN_USE), Access::Shared, &Silent)
 }
 
-/// For a helper: it sends itself `SIGTERM` when a later belay is waiting.
+/// Whether a later belay is waiting.
+pub(crate) fn is_upgrade_wanted(store: &Path) -> bool {
+    let wanted = store.join(WANTED);
+    wanted.exists() && matches!(Lock::try_take(&wanted, Access::Shared), Ok(None))
+}
+
+/// For a helper: it sends itself `SIGTERM` each time that a later belay begins to wait.
 pub(crate) fn make_way_for_upgrades(store: PathBuf) {
     std::thread::spawn(move || {
-        let wanted = store.join(WANTED);
-        while !wanted.exists() || !matches!(Lock::try_take(&wanted, Access::Shared), Ok(None)) {
+        let mut was_wanted = false;
+        loop {
+            let is_wanted = is_upgrade_wanted(&store);
+            if !std::mem::replace(&mut was_wanted, is_wanted) && is_wanted {
+                // The upgrade then gives up, and says so.
+                let _ = signal_hook::low_level::raise(signal_hook::consts::SIGTERM);
+            }
             std::thread::sleep(LOOK_EVERY);
         }
-        signal_hook::low_level::raise(signal_hook::consts::SIGTERM)
     });
 }
 
@@ -53,7 +63,9 @@ pub(super) fn run(store: &Path, catalog: &mut Connection, steps: &[Step]) -> Res
                 ErrorKind::InUse,
                 "the store needs an upgrade, and an older belay is using it",
             )
-            .with_hint("close its dashboards, shells and agents; the store was not touched"));
+            .with_hint(
+                "end its dashboards, terminals and agents, and stop its machines; the store was not touched",
+            ));
         }
         std::thread::sleep(Duration::from_millis(20));
     }

@@ -1,14 +1,12 @@
 //! Keeps packs few and free of garbage.
 
-use std::fs::{self, File};
 use std::io;
 use std::sync::Arc;
 
-use super::pack::{NewPack, OpenFrame, Pack, PackId};
-use super::writer::name_pack;
+use super::pack::{NewPack, OpenFrame, Pack};
+use super::salvage::altered;
 use super::{Hash, Live, Store, at};
 use crate::error::Result;
-use crate::fault;
 use crate::lock::{Access, Lock};
 use crate::report::{Reporter, Silent};
 
@@ -31,22 +29,9 @@ impl Store {
         Lock::take(&self.lock_path("objects"), Access::Shared, reporter)
     }
 
-    /// Deletes packs that a killed process left unnamed.
-    pub(super) fn sweep(&self) -> Result<()> {
-        let directory = self.pack_directory();
-        let named = self.named_packs()?;
-        for entry in fs::read_dir(&directory).map_err(at(&directory))?.flatten() {
-            if let Some(id) = entry.file_name().to_str().and_then(PackId::from_file_name)
-                && !named.contains(&id)
-                && let Ok(file) = File::open(entry.path())
-                && file.try_lock().is_ok()
-                // Its writer may have committed since the first look.
-                && !self.named_packs()?.contains(&id)
-            {
-                remove(&entry.path())?;
-            }
-        }
-        Ok(())
+    /// Nor is any pack merged while these are.
+    pub(crate) fn hold_packs(&self, reporter: &dyn Reporter) -> Result<[Lock; 2]> {
+        Ok([self.lease(reporter)?, Lock::take(&self.lock_path("upkeep"), Access::Exclusive, reporter)?])
     }
 
     pub(crate) fn wants_merge(&self) -> Result<bool> {
@@ -66,7 +51,8 @@ impl Store {
         if small.len() < MERGE_AT || self.free_bytes()? < needed {
             return Ok(());
         }
-        self.repack(small, |_| true)
+        // An altered object could hide a good copy of itself.
+        self.repack(&Vec::from_iter(small.iter().filter(|pack| is_whole(pack)).cloned()), |_| true)
     }
 
     /// Deletes what `mark` does not keep. Writers wait meanwhile.
@@ -90,10 +76,14 @@ impl Store {
             }
             kept as f64 / all.max(1) as f64
         };
-        let mut packs: Vec<_> =
-            self.refresh()?.open.iter().map(|pack| (live_share(pack), Arc::clone(pack))).collect();
+        let all = self.refresh()?;
+        let mut packs: Vec<_> = all.open.iter().map(|pack| (live_share(pack), Arc::clone(pack))).collect();
         let is_strict = |pack: &Pack| rewrite == Rewrite::All || pack.bytes <= ALWAYS_REWRITE_BYTES;
         packs.retain(|(share, pack)| *share < if is_strict(pack) { 1.0 } else { 0.95 });
+        // What is in use and in no index may lie under an altered name, where only a repair finds it.
+        if !packs.is_empty() && !live.is_all(|hash| all.open.iter().any(|pack| pack.find(hash).is_some())) {
+            packs.retain(|(_, pack)| is_whole(pack));
+        }
         // Wholly dead packs go first and need no room, so this works on a full disk.
         packs.sort_by(|a, b| a.0.total_cmp(&b.0));
         let (shares, packs): (Vec<f64>, Vec<Arc<Pack>>) = packs.into_iter().unzip();
@@ -109,15 +99,13 @@ impl Store {
     /// Replaces `packs` by one that holds the objects to `keep`.
     fn repack(&self, packs: &[Arc<Pack>], keep: impl Fn(&Hash) -> bool) -> Result<()> {
         let directory = self.pack_directory();
-        let mut merged = copy_objects(&directory, packs, keep).map_err(at(&directory))?;
-        self.write(|db| {
-            for pack in packs {
-                db.execute("DELETE FROM packs WHERE id = ?", [pack.id.0])?;
-            }
-            merged.as_mut().map_or(Ok(()), |pack| name_pack(db, pack))
-        })?;
-        packs.iter().try_for_each(|pack| remove(&pack.id.path(&directory)))
+        let merged = copy_objects(&directory, packs, keep).map_err(at(&directory))?;
+        self.replace_packs(&Vec::from_iter(packs.iter().map(|pack| pack.id)), merged, |_| Ok(()))
     }
+}
+
+fn is_whole(pack: &Pack) -> bool {
+    altered(pack, &Silent) == Ok(0)
 }
 
 /// The small end of `packs`, up to the last that is at most a quarter of all below it. A byte is then copied
@@ -164,11 +152,4 @@ fn copy_objects(
     }
     merged.as_mut().map(NewPack::seal).transpose()?;
     Ok(merged)
-}
-
-pub(super) fn remove(path: &std::path::Path) -> Result<()> {
-    match fault::point("pack.remove").and_then(|()| fs::remove_file(path)) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(at(path)(error)),
-        _ => Ok(()),
-    }
 }

@@ -80,15 +80,10 @@ impl<'a> Writer<'a> {
         for frame in &self.frames {
             self.write_frame(std::mem::take(&mut frame.lock()))?;
         }
-        let mut pack = self.pack.lock();
-        if let Some(pack) = &mut *pack {
-            pack.seal().map_err(at(self.store.directory()))?;
-        }
-        self.store.write(|db| {
-            let value = record(db, pack.as_ref().map_or(0, NewPack::bytes))?;
-            pack.as_mut().map_or(Ok(()), |pack| name_pack(db, pack))?;
-            Ok(value)
-        })
+        let mut pack = self.pack.lock().take();
+        pack.iter_mut().try_for_each(NewPack::seal).map_err(at(self.store.directory()))?;
+        let bytes = pack.as_ref().map_or(0, NewPack::bytes);
+        self.store.replace_packs(&[], pack, |db| record(db, bytes))
     }
 
     fn write_frame(&self, frame: OpenFrame) -> Result<()> {
@@ -159,10 +154,4 @@ impl Sink for Writer<'_> {
     fn put_node(&self, bytes: &[u8]) -> Result<Hash> {
         self.add(bytes, |hash| self.known.open.iter().any(|pack| pack.find(&hash).is_some()))
     }
-}
-
-pub(super) fn name_pack(db: &Connection, pack: &mut NewPack) -> Result<()> {
-    db.execute("INSERT INTO packs VALUES (?, ?)", (pack.id.0, pack.bytes()))?;
-    pack.keep();
-    Ok(())
 }

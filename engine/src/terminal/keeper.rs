@@ -21,6 +21,7 @@ use crate::lock::{Access, Lock};
 use crate::machine::Stream;
 use crate::sandbox::Sandbox;
 use crate::socket::Socket;
+use crate::store::is_upgrade_wanted;
 
 const IDLE_CHECK: Duration = Duration::from_millis(500);
 /// How long the last screen of a program that has ended waits for someone to look.
@@ -69,7 +70,10 @@ pub(crate) fn keep(sandbox: &Sandbox) -> Result<()> {
         std::thread::sleep(IDLE_CHECK);
         if terminals.any_running() {
             busy = Instant::now();
-        } else if terminals.is_empty() || busy.elapsed() > LAST_LOOK {
+        } else if terminals.is_empty()
+            || busy.elapsed() > LAST_LOOK
+            || is_upgrade_wanted(sandbox.engine.store.directory())
+        {
             let door = door(sandbox)?;
             if !terminals.any_running() {
                 // It is released when the process has ended, and its socket with it.

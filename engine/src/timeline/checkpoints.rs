@@ -315,6 +315,11 @@ impl Sandbox {
             .try_for_each(|(number, state)| Ok(update.execute((Json(state), self.id, number)).map(drop)?))
     }
 
+    pub(crate) fn add_warning(&self, db: &Connection, number: u64, text: &str) -> Result<()> {
+        let sql = "UPDATE checkpoints SET warnings = json_insert(warnings, '$[#]', ?) WHERE sandbox = ? AND number = ?";
+        Ok(db.execute(sql, (text, self.id, number)).map(drop)?)
+    }
+
     pub(crate) fn machine_state(&self, number: u64) -> Result<MachineState> {
         match self.state(number)? {
             State::Machine(state) => Ok(state),

@@ -1,5 +1,6 @@
 //! Rewind, undo and redo: save the live state, then move head.
 
+use std::collections::HashSet;
 use std::time::Instant;
 
 use belay_tracing::TraceContext;
@@ -9,11 +10,13 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::route::Route;
 use super::{Checkpoint, Command, State};
 use crate::agents::Notice;
 use crate::engine::traced;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::{self, Event, LogKind};
+use crate::machine::Contact;
 use crate::names::{CheckpointId, SandboxName};
 use crate::path::TreePath;
 use crate::risk::mask;
@@ -40,8 +43,9 @@ pub struct RewindOptions {
     /// Boot a machine from the checkpoint's disk instead of loading its memory.
     pub boot: bool,
     /// The agents that the checkpoint has in it must not go on.
-    #[serde(default)]
     pub(crate) ends_agents: bool,
+    /// The number of the run that this takes back.
+    pub(crate) rejects: Option<u64>,
 }
 
 /// The result of a rewind, undo, restore or redo.
@@ -56,6 +60,9 @@ pub struct Moved {
     /// Whether a machine's processes are those of the target now.
     pub resumed: bool,
     pub left_alone: Vec<LeftOut>,
+    /// These two are as in a [`Preview`](super::Preview).
+    pub irreversible: Vec<Command>,
+    pub contacted: Vec<Contact>,
     pub warnings: Vec<String>,
     pub trace_id: Option<String>,
 }
@@ -69,7 +76,16 @@ pub struct Rewind {
     pub target: u64,
     pub note: Option<String>,
     /// For an undo, the command's id.
-    pub undid: Option<u64>,
+    undid: Option<u64>,
+    /// For a rejection, the run's number.
+    pub(crate) rejected: Option<u64>,
+}
+
+impl Rewind {
+    /// An undo in a folder may have made a checkpoint that descends from `end`, where the command's changes are.
+    pub(crate) fn takes_back(&self, command: &Command, end: u64, lineage: &HashSet<u64>) -> bool {
+        self.undid == Some(command.id) && self.target > end && lineage.contains(&self.target)
+    }
 }
 
 /// A rewind or redo that is wanted.
@@ -129,8 +145,8 @@ pub(crate) fn record_move(db: &Connection, sandbox: SandboxId, done: &Move, save
     };
     let note = done.options.note.as_deref().map(mask);
     db.execute(
-        "INSERT INTO moves (sandbox, time, actor, saved, target, note, can_redo, trace_id, undid) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        params![sandbox, Time::now(), done.actor, saved, done.target, note, takes_back.is_none(), done.trace_id, undid],
+        "INSERT INTO moves (sandbox, time, actor, saved, target, note, can_redo, trace_id, undid, rejected) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        params![sandbox, Time::now(), done.actor, saved, done.target, note, takes_back.is_none(), done.trace_id, undid, done.options.rejects],
     )?;
     // A restore takes back no command, and nobody's memory.
     if kind != LogKind::Restore {
@@ -194,7 +210,8 @@ impl Sandbox {
     ) -> Result<Moved> {
         let started = Instant::now();
         self.check_options(options)?;
-        let to = self.checkpoint_at(target)?.id;
+        let goal = self.checkpoint_at(target)?;
+        let to = &goal.id;
         let verb = match way {
             Way::Rewind => "rewind",
             Way::Undo { .. } => "undo",
@@ -211,7 +228,7 @@ impl Sandbox {
             belay.note = options.note.as_deref().map(mask),
         ));
         let trace_id = TraceContext::of(&span).map(|trace| trace.trace_id());
-        let (Outcome { saved, left_alone, warnings }, reached) = traced(span, || {
+        traced(span, || {
             let _locks = self.lock_for_rewind()?;
             // So one that cannot be completed as it was asked for is no trap.
             if let Some(interrupted) = self.journal()? {
@@ -220,33 +237,42 @@ impl Sandbox {
                     .reporter
                     .notice(&format!("a rewind to {target} was interrupted, and this one takes its place"));
             }
+            let route = self.route(self.head_number()?, target)?;
+            let (irreversible, contacted) = match way {
+                Way::Restore { .. } => Default::default(),
+                Way::Undo { command, .. } if self.folder().is_some() => {
+                    (route.irreversible_of(command), Vec::new())
+                }
+                _ => (route.irreversible_since(&goal), self.reached_since(target)?),
+            };
             let (actor, notice) =
-                (self.engine.host.actor.clone(), self.notice_of(&to, &way, along, options)?);
+                (self.engine.host.actor.clone(), self.notice_of(&route, to, &way, along, options));
             let wanted =
                 Move { target, way, actor, options: options.clone(), trace_id: trace_id.clone(), notice };
-            Ok((self.carry_out(&wanted)?, self.head_number()?))
-        })?;
-        Ok(Moved {
-            sandbox: self.name.clone(),
-            to: self.name.checkpoint(reached),
-            saved: self.name.checkpoint(saved),
-            duration_ms: started.elapsed().as_millis() as u64,
-            resumed,
-            left_alone,
-            warnings,
-            trace_id,
+            let Outcome { saved, left_alone, warnings } = self.carry_out(&wanted)?;
+            Ok(Moved {
+                sandbox: self.name.clone(),
+                to: self.name.checkpoint(self.head_number()?),
+                saved: self.name.checkpoint(saved),
+                duration_ms: started.elapsed().as_millis() as u64,
+                resumed,
+                left_alone,
+                irreversible,
+                contacted,
+                warnings,
+                trace_id,
+            })
         })
     }
 
-    /// The caller holds the locks.
     fn notice_of(
         &self,
+        route: &Route,
         to: &CheckpointId,
         way: &Way,
         along: &[Command],
         options: &RewindOptions,
-    ) -> Result<Notice> {
-        let route = self.route(self.head_number()?, to.number())?;
+    ) -> Notice {
         let is_undone = |command: &&Command| match *way {
             Way::Undo { command: id, .. } => {
                 command.id == id || (self.folder().is_none() && route.undoes(command))
@@ -255,7 +281,7 @@ impl Sandbox {
         };
         let undone: Vec<&Command> = along.iter().chain(route.commands.iter().filter(is_undone)).collect();
         let redone: Vec<&Command> = route.commands.iter().filter(|command| route.redoes(command)).collect();
-        Ok(Notice::new(&self.engine.host.actor, to, &undone, &redone, options.note.as_deref()))
+        Notice::new(&self.engine.host.actor, to, &undone, &redone, options.note.as_deref())
     }
 
     /// The caller holds the locks.
@@ -291,7 +317,7 @@ impl Sandbox {
 
     pub(super) fn select_rewinds(&self, db: &Connection) -> Result<Vec<Rewind>> {
         let mut query = db.prepare_cached(
-            "SELECT time, saved, target, note, undid FROM moves WHERE sandbox = ? ORDER BY id",
+            "SELECT time, saved, target, note, undid, rejected FROM moves WHERE sandbox = ? ORDER BY id",
         )?;
         let read = |row: &Row| {
             Ok(Rewind {
@@ -300,6 +326,7 @@ impl Sandbox {
                 target: row.get(2)?,
                 note: row.get(3)?,
                 undid: row.get(4)?,
+                rejected: row.get(5)?,
             })
         };
         Ok(query.query_map([self.id], read)?.collect::<Result<_, _>>()?)

@@ -78,12 +78,7 @@ impl Sandbox {
         changes.packages.retain(|package| !is_kept(&package.location));
 
         let route = self.route(head, target)?;
-        let those = |keep: &dyn Fn(&Command) -> bool| {
-            route.commands.iter().filter(|command| keep(command)).cloned().collect()
-        };
         let target = self.checkpoint_at(target)?;
-        // In a folder, one that changed no file may still have reached beyond it.
-        let came_later = |command: &Command| command.started_at > target.created_at || route.leaves(command);
         let (undone, irreversible, outside_edits) = match only.zip(made) {
             Some((Undo { command, until, along }, made)) => {
                 let is_mixed = !command.saved
@@ -95,14 +90,14 @@ impl Sandbox {
                     .any(|file| file.noise.is_none() && file.kind != FileKind::Dir && !is_kept(&file.path));
                 (
                     along.iter().chain([command]).cloned().collect(),
-                    those(&|own| own.irreversible && own.id == command.id),
+                    route.irreversible_of(command.id),
                     is_lost || is_mixed,
                 )
             }
             None => {
-                let undone: Vec<Command> = those(&|command| route.undoes(command));
+                let undone = route.those(|command| route.undoes(command));
                 let outside_edits = self.has_outside_edits(head, &now, &route.left, &undone, &is_kept)?;
-                (undone, those(&|command| command.irreversible && came_later(command)), outside_edits)
+                (undone, route.irreversible_since(&target), outside_edits)
             }
         };
         let was_running = |command: &Command| {
@@ -110,8 +105,8 @@ impl Sandbox {
                 && command.ended_at.map_or(command.running, |end| end > target.created_at)
         };
         Ok(Preview {
-            redone: those(&|command| route.redoes(command)),
-            carried_on: those(&|command| self.folder().is_none() && was_running(command)),
+            redone: route.those(|command| route.redoes(command)),
+            carried_on: route.those(|command| self.folder().is_none() && was_running(command)),
             outside_edits,
             irreversible,
             git_commits: changes.files.iter().any(|file| {
@@ -119,11 +114,7 @@ impl Sandbox {
                     && bstr::ByteSlice::contains_str(file.path.as_bytes(), ".git/refs/heads/")
             }),
             overlapping: self.overlapping()?.into_iter().map(|other| other.name).collect(),
-            contacted: self
-                .contacts_since(target.id.number())?
-                .into_iter()
-                .filter(|contact| contact.allowed)
-                .collect(),
+            contacted: self.reached_since(target.id.number())?,
             only_under: self.folder().map(|root| root.display().to_string()),
             target,
             changes,

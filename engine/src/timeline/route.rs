@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::Command;
+use super::{Checkpoint, Command};
 use crate::error::Result;
 use crate::sandbox::Sandbox;
 
@@ -30,7 +30,7 @@ impl Sandbox {
 }
 
 impl Route {
-    pub(super) fn leaves(&self, command: &Command) -> bool {
+    fn leaves(&self, command: &Command) -> bool {
         ends_in(&self.left, command)
     }
 
@@ -42,6 +42,20 @@ impl Route {
 
     pub(super) fn redoes(&self, command: &Command) -> bool {
         ends_in(&self.entered, command)
+    }
+
+    /// In a folder, one that changed no file may still have reached beyond it.
+    pub(super) fn irreversible_since(&self, target: &Checkpoint) -> Vec<Command> {
+        self.those(|own| own.irreversible && (own.started_at > target.created_at || self.leaves(own)))
+    }
+
+    /// For the undo of that command alone.
+    pub(super) fn irreversible_of(&self, command: u64) -> Vec<Command> {
+        self.those(|own| own.irreversible && own.id == command)
+    }
+
+    pub(super) fn those(&self, keep: impl Fn(&Command) -> bool) -> Vec<Command> {
+        self.commands.iter().filter(|command| keep(command)).cloned().collect()
     }
 }
 

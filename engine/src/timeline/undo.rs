@@ -29,6 +29,7 @@ impl Sandbox {
         self.complete_rewind()?;
         let (timeline, is_folder) = (self.timeline()?, self.folder().is_some());
         let lineage = Lineage::of(&timeline, self.head_number()?);
+        let mut has_named_skipped = false;
         for (index, command) in timeline.commands.iter().enumerate().rev() {
             // A hooked agent is its calls, and what changed between them was not its doing. So is a shell that runs.
             let stands_for =
@@ -61,6 +62,14 @@ impl Sandbox {
                 }
                 let along = if is_folder { lineage.within(command, until) } else { Vec::new() };
                 return Ok(Undo { command: command.clone(), until, along });
+            } else if command.irreversible
+                && command.after == Some(command.before)
+                && lineage.members.contains(&command.before)
+                && !std::mem::replace(&mut has_named_skipped, true)
+            {
+                self.engine.reporter.notice(&format!(
+                    "`{line}` changed no file here, and what it did elsewhere cannot be undone"
+                ));
             }
         }
         Err(Error::new(ErrorKind::NothingToUndo, format!("{} has no command to take back", self.name))
@@ -159,10 +168,7 @@ impl<'a> Lineage<'a> {
         };
         let mut upwards = self.timeline.ancestry(last);
         let end = upwards.find(|number| self.members.contains(number)).filter(|&end| end > command.before)?;
-        // An undo in a folder may have made a checkpoint that descends from the command's own.
-        let is_undone = rewinds.iter().any(|own| {
-            own.undid == Some(command.id) && own.target > end && self.members.contains(&own.target)
-        });
+        let is_undone = rewinds.iter().any(|own| own.takes_back(command, end, &self.members));
         (!is_undone).then_some(Moment::Checkpoint(end))
     }
 }

@@ -112,15 +112,7 @@ impl Processor {
             })
         };
         let mut saved = read().doing("save a processor")?;
-        // KVM arms the timer by the time stamp that it has then.
-        saved.specific.sort_by_key(|(index, _)| *index == DEADLINE);
-        let now =
-            saved.specific.iter().find(|(index, _)| *index == TIME_STAMP).map_or(1, |(_, value)| *value);
-        let waits_for_deadline = saved.interrupts.regs[TIMER_MODE] >> 1 & 3 == 2;
-        // One that has just passed reads as 0, and its interrupt may not have been raised yet.
-        if let Some((DEADLINE, value @ 0)) = saved.specific.last_mut().filter(|_| waits_for_deadline) {
-            *value = now;
-        }
+        keep_timer(&mut saved.specific, saved.interrupts.regs[TIMER_MODE] >> 1 & 3 == 2);
         Ok(saved)
     }
 
@@ -156,6 +148,17 @@ impl Drop for Processor {
     fn drop(&mut self) {
         drop(self.stopped());
         self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// Makes the model-specific registers such that restoring them in order arms the timer.
+fn keep_timer(specific: &mut [(u32, u64)], waits_for_deadline: bool) {
+    // KVM arms the timer by the time stamp that it has then.
+    specific.sort_by_key(|(index, _)| *index == DEADLINE);
+    let now = specific.iter().find(|(index, _)| *index == TIME_STAMP).map_or(1, |(_, value)| *value);
+    // One that has just passed reads as 0, and its interrupt may not have been raised yet.
+    if let Some((DEADLINE, value @ 0)) = specific.last_mut().filter(|_| waits_for_deadline) {
+        *value = now;
     }
 }
 
@@ -197,4 +200,13 @@ fn write_specific(handle: &VcpuFd, index: u32, data: u64) -> Result<()> {
         return Ok(());
     }
     Err(Error::Incompatible(format!("this processor does not take {data:#x} in its register {index:#x}")))
+}
+
+#[test]
+fn the_deadline_is_restored_after_the_time_stamp_and_is_not_lost_at_zero() {
+    for (deadline, is_awaited, kept) in [(900, true, 900), (0, true, 500), (0, false, 0)] {
+        let mut specific = [(DEADLINE, deadline), (TIME_STAMP, 500), (MEMORY_TYPE, 6)];
+        keep_timer(&mut specific, is_awaited);
+        assert_eq!(specific, [(TIME_STAMP, 500), (MEMORY_TYPE, 6), (DEADLINE, kept)]);
+    }
 }

@@ -1,6 +1,6 @@
 //! `belay check`.
 
-use belay_engine::{Audit, CheckpointId, Loss, Repair, Result};
+use belay_engine::{Audit, CheckpointId, Repair, Result};
 use belay_themes::Role;
 use serde_json::json;
 
@@ -8,8 +8,6 @@ use super::Session;
 use super::console::Console;
 use crate::view::Row;
 use crate::view::words::count;
-
-const MAX_NAMED: usize = 5;
 
 /// Returns the exit code.
 pub(super) fn run(session: &Session, repairs: bool) -> Result<u8> {
@@ -24,14 +22,19 @@ pub(super) fn run(session: &Session, repairs: bool) -> Result<u8> {
         });
         return Ok(u8::from(!found.ok));
     }
-    let (repair, left) = (session.engine.repair()?, session.engine.audit()?);
+    let repair = session.engine.repair()?;
+    // Before the second check, which may be cut short.
+    if !console.is_json() {
+        show(console, &found);
+        show_repair(console, &repair);
+        console.flush();
+    }
+    let left = session.engine.audit()?;
     let mut result = json!(left);
     (result["found"], result["repair"]) = (json!(found), json!(repair));
     console.result(&result, || {
-        show(console, &found);
-        show_repair(console, &repair);
         show(console, &left);
-        if !left.affected.is_empty() {
+        if left.affected.iter().any(|id| session.find(id.sandbox().as_str()).is_ok_and(|own| own.folder().is_none())) {
             console.aside("a machine's disk cannot be mended: `belay cp --at` copies what is whole, and `belay checkpoint rm` removes the rest");
         }
     });
@@ -59,12 +62,11 @@ fn show_repair(console: &Console, repair: &Repair) {
     console.say("");
     repair.set_aside.iter().for_each(|path| console.say(format!("salvaged a pack, and kept it as {path}")));
     for alike in repair.lost.chunk_by(|a, b| (&a.paths, a.memory) == (&b.paths, b.memory)) {
-        let Loss { paths, memory, .. } = &alike[0];
-        let mut lost: Vec<String> = paths.iter().take(MAX_NAMED).cloned().collect();
-        lost.extend((paths.len() > MAX_NAMED).then(|| format!("{} more", paths.len() - MAX_NAMED)));
-        lost.extend(memory.then(|| "the machine's memory".to_owned()));
-        let text =
-            format!("lost from {}: {}", ranges(alike.iter().map(|loss| &loss.checkpoint)), lost.join(", "));
+        let text = format!(
+            "lost from {}: {}",
+            ranges(alike.iter().map(|loss| &loss.checkpoint)),
+            alike[0].in_words()
+        );
         console.line(Row::of(text, console.palette[Role::Warning]));
     }
 }

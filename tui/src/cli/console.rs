@@ -11,7 +11,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 use ratatui::backend::IntoCrossterm;
 use serde::Serialize;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::args::Consent;
 use crate::environment;
@@ -55,9 +55,9 @@ impl Console {
         }
     }
 
-    /// Ctrl-C stops work at the next safe point. A second one does not wait.
+    /// Ctrl-C, or a terminal that closes, stops work at the next safe point. A second signal does not wait.
     pub(super) fn cancel_on_signals(&self) -> Result<()> {
-        for signal in [SIGINT, SIGTERM] {
+        for signal in [SIGINT, SIGTERM].into_iter().chain((!environment::ignores(SIGHUP)).then_some(SIGHUP)) {
             signal_hook::flag::register_conditional_default(signal, Arc::clone(&self.cancelled))
                 .and_then(|_| signal_hook::flag::register(signal, Arc::clone(&self.cancelled)))
                 .doing("handle signals")?;

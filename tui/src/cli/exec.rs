@@ -98,7 +98,8 @@ fn streams(captured: Option<&[File; 2]>) -> io::Result<Streams> {
 
 /// Until the command has started, a signal cancels it. A third signal ends belay, should the command ignore them.
 fn forward_signals(session: &Session, remote: Arc<OnceLock<Remote>>, is_machine: bool) -> io::Result<()> {
-    let mut signals = Signals::new([SIGINT, SIGQUIT, SIGTERM, SIGHUP, SIGWINCH])?;
+    let hang_up = (!environment::ignores(SIGHUP)).then_some(SIGHUP);
+    let mut signals = Signals::new([SIGINT, SIGQUIT, SIGTERM, SIGWINCH].into_iter().chain(hang_up))?;
     let console = Arc::clone(&session.console);
     // A host command in the terminal's foreground gets the keyboard's signals by itself.
     let hears_keyboard = !is_machine

@@ -1,17 +1,40 @@
 use belay_engine::{Context, LogEntry, Result, Sandbox};
 use belay_themes::Role;
+use serde::ser::{Error as _, Serialize, SerializeSeq, Serializer};
 
 use super::Session;
 use super::args::LogCommand;
 use crate::view::{Row, log};
 
+/// The last so many, as an array that is read while it is written. A log can be larger than memory.
+struct Entries<'a>(&'a Sandbox, u64);
+
+impl Serialize for Entries<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (mut array, mut written) = (serializer.serialize_seq(None)?, Ok(()));
+        let read = self.0.read_log(self.1, |entry| {
+            if written.is_ok() {
+                written = array.serialize_element(&entry);
+            }
+            Ok(())
+        });
+        written.and(read.map_err(S::Error::custom)).and_then(|()| array.end())
+    }
+}
+
 pub(super) fn list(session: &Session, name: &str, last: Option<u64>) -> Result<()> {
-    let (console, entries) = (&session.console, read(&session.open(name)?, last)?);
+    let (console, sandbox, last) = (&session.console, session.open(name)?, last.unwrap_or(u64::MAX));
+    if console.is_json() {
+        // An entry that cannot be read must give the error, and not half an array.
+        sandbox.read_log(last, |_| Ok(()))?;
+        console.result(&Entries(&sandbox, last), || ());
+        return Ok(());
+    }
     let zone = jiff::tz::TimeZone::system();
-    console.result(&entries, || {
-        entries.iter().for_each(|entry| console.line(log::row(entry, &zone, &console.palette)))
-    });
-    Ok(())
+    sandbox.read_log(last, |entry| {
+        console.line(log::row(&entry, &zone, &console.palette));
+        Ok(())
+    })
 }
 
 /// Returns the exit code.
@@ -38,13 +61,4 @@ pub(super) fn run(session: &Session, command: LogCommand) -> Result<u8> {
             session.find(&named.name)?.read_log(u64::MAX, write).map(|()| 0)
         }
     }
-}
-
-fn read(sandbox: &Sandbox, last: Option<u64>) -> Result<Vec<LogEntry>> {
-    let mut entries = Vec::new();
-    sandbox.read_log(last.unwrap_or(u64::MAX), |entry| {
-        entries.push(entry);
-        Ok(())
-    })?;
-    Ok(entries)
 }

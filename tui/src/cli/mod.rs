@@ -37,7 +37,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use belay_engine::{Context, Engine, Error, ErrorKind, Result, Sandbox};
+use belay_engine::{Context, Engine, Error, ErrorKind, Moved, Result, Sandbox};
 use belay_tracing::Recorder;
 use clap::{CommandFactory, Parser};
 use jiff::tz::TimeZone;
@@ -45,6 +45,7 @@ use jiff::tz::TimeZone;
 use self::args::{AgentCommand, Cli, Command, Hook, McpCommand, Serve};
 use self::console::Console;
 use crate::config::Config;
+use crate::view::preview;
 use crate::{dashboard, environment, mcp};
 
 const USAGE_ERROR: u8 = 2;
@@ -269,6 +270,10 @@ impl Session {
             self.console.warn(&format!("{error}; {}", error.hint().unwrap_or_default()));
         }
         Ok(sandbox)
+    }
+
+    fn warn_of(&self, moved: &Moved) {
+        preview::remarks(moved).chain(moved.warnings.clone()).for_each(|text| self.console.warn(&text));
     }
 
     /// Writes `bytes` to a file that only the user can read, or to standard output.

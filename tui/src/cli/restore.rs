@@ -38,10 +38,7 @@ pub(super) fn run(session: &Session, restore: &Restore) -> Result<()> {
     let mut options = RewindOptions::default();
     (options.exact_times, options.force) = (restore.exact_times, restore.force);
     let moved = sandbox.restore(&paths, number, &options)?;
-    preview::left_alone(&moved.left_alone)
-        .iter()
-        .chain(&moved.warnings)
-        .for_each(|warning| console.warn(warning));
+    session.warn_of(&moved);
     let mut result = serde_json::json!(moved);
     result["from"] = serde_json::json!(from.id);
     console.result(&result, || {

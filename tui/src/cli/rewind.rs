@@ -86,9 +86,17 @@ fn travel(session: &Session, sandbox: &Sandbox, goal: &Goal, how: &Travel) -> Re
             .chain(effects.into_iter().map(|row| Row::plain("  ").then(row)))
             .collect::<Vec<_>>()
     };
+    let with_command = |mut result: serde_json::Value| {
+        if let Goal::Undo(Undo { command, .. }) = goal {
+            result["command"] = command.line.clone().into();
+        }
+        result
+    };
     if how.dry_run {
         let preview = look_ahead()?;
-        let result = serde_json::json!({"sandbox": sandbox.name(), "to": target.id, "saved": null, "duration_ms": 0, "preview": preview});
+        let result = with_command(
+            serde_json::json!({"sandbox": sandbox.name(), "to": target.id, "saved": null, "duration_ms": 0, "preview": preview}),
+        );
         console.result(&result, || describe(Ok(&preview), ":").into_iter().for_each(|row| console.line(row)));
         return Ok(());
     }
@@ -100,15 +108,8 @@ fn travel(session: &Session, sandbox: &Sandbox, goal: &Goal, how: &Travel) -> Re
         Goal::Undo(undo) => sandbox.undo(undo, &options),
         Goal::Redo(_) => sandbox.redo(&options),
     }?;
-    preview::left_alone(&moved.left_alone)
-        .iter()
-        .chain(&moved.warnings)
-        .for_each(|warning| console.warn(warning));
-    let mut result = serde_json::json!(moved);
-    if let Goal::Undo(Undo { command, .. }) = goal {
-        result["command"] = command.line.clone().into();
-    }
-    console.result(&result, || {
+    session.warn_of(&moved);
+    console.result(&with_command(serde_json::json!(moved)), || {
         console.say(match goal {
             Goal::Undo(undo) => preview::undone(&moved, &undo.command),
             _ => preview::moved(&moved, moved.resumed.then_some(target.created_at)),

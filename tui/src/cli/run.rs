@@ -149,10 +149,8 @@ fn reject(session: &Session, args: &Decide, force: bool) -> Result<()> {
         console.confirm(args.consent, &action, || question(session, &sandbox, &run, &plan))
     })?;
     let moved = sandbox.reject(&run, &plan, &options)?;
-    let warnings = moved
-        .iter()
-        .flat_map(|moved| preview::left_alone(&moved.left_alone).into_iter().chain(moved.warnings.clone()));
-    warnings.chain(preview::left_by_rejection(&run, &plan)).for_each(|warning| console.warn(&warning));
+    moved.iter().for_each(|moved| session.warn_of(moved));
+    preview::left_by_rejection(&run, &plan).iter().for_each(|warning| console.warn(warning));
     let mut result = moved
         .as_ref()
         .map_or_else(|| json!({"sandbox": run.sandbox, "to": null, "saved": null}), |moved| json!(moved));

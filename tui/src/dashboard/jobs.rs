@@ -191,9 +191,8 @@ impl Operation {
         let engine = engine.with_reporter(Arc::clone(reporter));
         let arrived = |moved: Moved, describe: &dyn Fn(&Moved) -> String| {
             moved.warnings.iter().for_each(|warning| reporter.notice(warning));
-            let remark =
-                preview::left_alone(&moved.left_alone).map(|text| format!("; {text}")).unwrap_or_default();
-            Done::Moved(describe(&moved) + &remark)
+            let parts = std::iter::once(describe(&moved)).chain(preview::remarks(&moved));
+            Done::Moved(Vec::from_iter(parts).join("; "))
         };
         let went_back = |moved: &Moved| preview::moved(moved, None);
         let mut options = RewindOptions::default();

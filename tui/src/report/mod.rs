@@ -83,7 +83,8 @@ fn decision(report: &Report) -> String {
 
 fn outcome(step: &StepReport) -> String {
     let command = &step.step.command;
-    result(command).unwrap_or_else(|| if command.exit_code.is_some() { "exit 0" } else { "ended" }.to_owned())
+    let ended = || if command.exit_code.is_some() { "exit 0" } else { "ended" }.to_owned();
+    result(command).unwrap_or_else(ended) + if command.irreversible { ", cannot be undone" } else { "" }
 }
 
 fn checkpoints(report: &Report, step: &StepReport) -> String {

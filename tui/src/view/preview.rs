@@ -195,7 +195,18 @@ fn consequences(groups: Groups, palette: &Palette) -> impl Iterator<Item = Row> 
     verbs.into_iter().zip(groups).filter(|(_, names)| !names.is_empty()).map(row)
 }
 
-pub(crate) fn left_alone(paths: &[LeftOut]) -> Option<String> {
+/// What a move has not taken back.
+pub(crate) fn remarks(moved: &Moved) -> impl Iterator<Item = String> {
+    let lines =
+        moved.irreversible.iter().rev().map(|command| format!("`{}`", Row::plain(&command.line).clip(60)));
+    let irreversible =
+        (lines.len() > 0).then(|| format!("not undone: what {} did elsewhere", first_few(lines)));
+    let contacted =
+        (!moved.contacted.is_empty()).then(|| format!("not undone: {}", connections(&moved.contacted)));
+    [left_alone(&moved.left_alone), irreversible, contacted].into_iter().flatten()
+}
+
+fn left_alone(paths: &[LeftOut]) -> Option<String> {
     listed(paths).map(|paths| format!("left alone: {paths}"))
 }
 

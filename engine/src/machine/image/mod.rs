@@ -275,8 +275,5 @@ fn apply(
         }
         pipe.flush()
     };
-    crate::copy::through_pipe(send, |input| {
-        stream.feed(input)?;
-        Ok(stream.finish(&mut io::sink(), &mut io::sink(), &|_| ()).map(drop)?)
-    })
+    crate::copy::through_pipe(send, |input| stream.consume(input))
 }

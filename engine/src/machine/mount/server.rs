@@ -90,6 +90,12 @@ impl Server {
         self.each().zip(&captured.0).for_each(|(served, (_, saved))| served.share.lock().0.accept(saved));
     }
 
+    /// The next capture reads every deleted file again.
+    pub(in crate::machine) fn forget_saved(&self) {
+        self.each()
+            .for_each(|served| served.share.lock().0.open.values_mut().for_each(|open| open.saved = None));
+    }
+
     /// With `boot`, for a guest that knows nothing of them yet.
     pub(in crate::machine) fn read(store: &Store, states: &[MountState], boot: bool) -> Result<Vec<Loaded>> {
         let read = |state: &MountState| {

@@ -33,8 +33,12 @@ impl Sandbox {
         self.contacts_since(0)
     }
 
-    /// On any branch, after checkpoint `number` was taken.
-    pub(crate) fn contacts_since(&self, number: u64) -> Result<Vec<Contact>> {
+    /// Those that were allowed, on any branch, after checkpoint `number` was taken.
+    pub(crate) fn reached_since(&self, number: u64) -> Result<Vec<Contact>> {
+        Ok(self.contacts_since(number)?.into_iter().filter(|contact| contact.allowed).collect())
+    }
+
+    fn contacts_since(&self, number: u64) -> Result<Vec<Contact>> {
         let read = |row: &Row| {
             let (Json::<Host>(host), port, Json::<Option<Refusal>>(refusal), count, Time(last_at)) =
                 row.try_into()?;

@@ -81,6 +81,10 @@ impl Memory {
         }
     }
 
+    pub(super) fn forget_baseline(&mut self) {
+        self.baseline = vec![0; self.baseline.len()];
+    }
+
     /// Reading a hole through the mapping would allocate it, so holes are stepped over.
     fn touched(&self) -> io::Result<Vec<Range<usize>>> {
         let (mut batches, mut position, size) = (Vec::new(), 0, self.mapping.len() as u64);

@@ -126,6 +126,11 @@ impl Driver for Qemu {
         self.memory.accept_scan();
     }
 
+    fn forget_baseline(&mut self) -> Result<()> {
+        self.memory.forget_baseline();
+        Ok(())
+    }
+
     fn halt(&mut self) {
         self.process = None;
     }

@@ -38,11 +38,9 @@ pub(crate) fn stills(directory: &Path) {
         "CI is green.",
     );
     world.run(&format!("review --run shop-run-2 --check '{CHECK}'"));
-    for theme in ["dark", "light"] {
-        let terminal = open(&world, theme, (170, 24));
-        terminal.press("[3jjjj").see(&["regression"]).settle(QUIET);
-        Painter::new(12).paint(&terminal.screen()).write_png(&directory.join(format!("review-{theme}.png")));
-    }
+    let terminal = open(&world, "light", (170, 24));
+    terminal.press("[3jjjj").see(&["regression"]).settle(QUIET);
+    Painter::new(12).paint(&terminal.screen()).write_png(&directory.join("review-light.png"));
     world.run("run reject shop-run-3 -y");
     world.run("run report shop-run-2 -o ../report.html");
     let world = world.isolated();

@@ -1,13 +1,14 @@
-//! The commands for coding agents.
+//! The commands for coding agents and recorded shells.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use belay_engine::Agent;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Subcommand};
+use clap::{Args, Subcommand, ValueEnum};
 
-use super::{Consent, Filters, MACHINE_FLAGS, Machine};
+use super::sandboxes::MACHINE_FLAGS;
+use super::{Consent, Filters, Machine};
 
 fn agent_name() -> impl TypedValueParser<Value = Agent> {
     PossibleValuesParser::new(Agent::ALL.iter().map(|agent| agent.name()))
@@ -101,4 +102,19 @@ pub(in crate::cli) struct Serve {
     /// Who acts, for the log [default: the client's own name]
     #[arg(long, value_name = "NAME")]
     pub(in crate::cli) actor: Option<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(in crate::cli) enum Shell {
+    Bash,
+    Zsh,
+}
+
+#[derive(Args)]
+pub(in crate::cli) struct Record {
+    pub(in crate::cli) shell: u32,
+    #[arg(long)]
+    pub(in crate::cli) guess: bool,
+    #[arg(long)]
+    pub(in crate::cli) exit: Option<i32>,
 }

@@ -2,9 +2,91 @@
 
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{Args, Subcommand};
 
 use super::{Consent, Named};
+
+#[derive(Subcommand)]
+pub(in crate::cli) enum CheckpointCommand {
+    /// List the checkpoints, oldest first
+    Ls(Named),
+    /// Set a checkpoint's label. Empty text removes it
+    Label {
+        /// The sandbox
+        name: String,
+        /// The checkpoint
+        #[arg(value_name = "REF")]
+        reference: String,
+        /// The label
+        text: String,
+    },
+    /// Remove one, and free what only it stored
+    Rm {
+        /// The sandbox
+        name: String,
+        /// The checkpoint
+        #[arg(value_name = "REF")]
+        reference: String,
+        #[command(flatten)]
+        consent: Consent,
+    },
+}
+
+#[derive(Args)]
+pub(in crate::cli) struct Travel {
+    /// Say why, for the timeline
+    #[arg(long, value_name = "TEXT")]
+    pub(in crate::cli) note: Option<String>,
+    /// Show what would happen, and change nothing
+    #[arg(long)]
+    pub(in crate::cli) dry_run: bool,
+    /// Leave a machine's mounts as they are
+    #[arg(long)]
+    pub(in crate::cli) keep_mounts: bool,
+    /// Leave every .git as it is
+    #[arg(long)]
+    pub(in crate::cli) keep_git: bool,
+    /// Give restored files their recorded times, not the current one
+    #[arg(long)]
+    pub(in crate::cli) exact_times: bool,
+    /// Replace this path without saving it first. In a machine: a path in a mount, or `/` for disk and memory
+    #[arg(long, value_name = "PATH")]
+    pub(in crate::cli) discard: Vec<PathBuf>,
+    /// Replace files that a host process has open for writing
+    #[arg(long)]
+    pub(in crate::cli) force: bool,
+    /// Boot a machine from the checkpoint's disk instead of loading its memory
+    #[arg(long)]
+    pub(in crate::cli) boot: bool,
+    #[command(flatten)]
+    pub(in crate::cli) consent: Consent,
+}
+
+#[derive(Args)]
+pub(in crate::cli) struct Diff {
+    #[command(flatten)]
+    pub(in crate::cli) sandbox: Named,
+    /// A REF [default: where `rewind` would go]
+    pub(in crate::cli) from: Option<String>,
+    /// A REF
+    #[arg(default_value = "now")]
+    pub(in crate::cli) to: String,
+    /// Count the lines added and removed in each file
+    #[arg(long, group = "format")]
+    pub(in crate::cli) stat: bool,
+    /// Print a patch that `git apply` takes
+    #[arg(long, group = "format")]
+    pub(in crate::cli) patch: bool,
+    /// Show each file's old and new lines side by side
+    #[arg(long, group = "format")]
+    pub(in crate::cli) side_by_side: bool,
+    /// Include what is folded away: .git internals, caches, and the files of listed packages
+    #[arg(long)]
+    pub(in crate::cli) all: bool,
+    /// Only these paths
+    #[arg(last = true, value_name = "PATH")]
+    pub(in crate::cli) paths: Vec<PathBuf>,
+}
 
 #[derive(Args)]
 pub(in crate::cli) struct Watch {

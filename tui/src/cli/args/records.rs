@@ -1,4 +1,4 @@
-//! The commands for traces, runs, and checks of the past.
+//! The commands for the log, traces, runs, and checks of the past.
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
@@ -7,6 +7,20 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand, ValueEnum};
 
 use super::{Consent, Named};
+
+#[derive(Subcommand)]
+pub(in crate::cli) enum LogCommand {
+    /// Check that no entry was changed, removed or moved
+    Verify {
+        #[command(flatten)]
+        sandbox: Named,
+        /// A head from an earlier check, which the log must still have
+        #[arg(long, value_name = "HASH")]
+        head: Option<String>,
+    },
+    /// Print it as JSON Lines, which can be verified without belay
+    Export(Named),
+}
 
 #[derive(Subcommand)]
 pub(in crate::cli) enum TraceCommand {

@@ -1,0 +1,186 @@
+//! Making sandboxes, and running commands in them.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{ArgGroup, Args, Subcommand, ValueEnum};
+
+use super::{Consent, Named, Retain};
+use crate::config::parse_size;
+
+pub(super) const MACHINE_FLAGS: [&str; 9] =
+    ["image", "mount", "packages", "memory", "cpus", "disk", "driver", "allow", "publish"];
+
+#[derive(Args)]
+pub(in crate::cli) struct Demo {
+    /// Use a folder, which needs nothing installed
+    #[arg(long)]
+    pub(in crate::cli) folder: bool,
+    /// Do not open the dashboard afterwards
+    #[arg(long)]
+    pub(in crate::cli) no_dashboard: bool,
+    #[command(flatten)]
+    pub(in crate::cli) consent: Consent,
+}
+
+#[derive(Subcommand)]
+pub(in crate::cli) enum SandboxCommand {
+    /// Create a machine, or track a folder
+    Create(Box<Create>),
+    /// List the sandboxes
+    Ls,
+    /// Describe one
+    Show(Named),
+    /// Save a machine and stop it
+    Stop(Named),
+    /// Resume a stopped machine with its processes
+    Start {
+        #[command(flatten)]
+        sandbox: Named,
+        /// Boot from its disk instead: files are kept, processes are not
+        #[arg(long)]
+        boot: bool,
+    },
+    /// Delete a sandbox and its history. A host folder is never deleted
+    Rm {
+        #[command(flatten)]
+        sandbox: Named,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Let a machine reach a host, from now on
+    Allow(Reach),
+    /// Stop a machine from reaching a host, and reset its connections there
+    Deny(Reach),
+    /// Show or change how long its checkpoints are kept
+    Retain(Retain),
+    /// Say where a folder or a mount has been moved to
+    Relocate {
+        /// The sandbox
+        name: String,
+        /// Its root now
+        path: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub(in crate::cli) struct Reach {
+    /// The machine
+    pub(in crate::cli) name: String,
+    /// A name, *.domain, address, range or `public`, with :PORT or without; or @apt, @pip, @npm or @cargo
+    pub(in crate::cli) host: String,
+}
+
+#[derive(Subcommand)]
+pub(in crate::cli) enum ImageCommand {
+    /// List the images in the store
+    Ls,
+    /// Remove one. The machines that were made from it keep working
+    Rm {
+        /// Its name
+        image: String,
+        #[command(flatten)]
+        consent: Consent,
+    },
+}
+
+#[derive(Args)]
+pub(in crate::cli) struct Fork {
+    /// The sandbox
+    pub(in crate::cli) name: String,
+    /// The new one's name
+    pub(in crate::cli) new: String,
+    /// The checkpoint to start from
+    #[arg(long, value_name = "REF", default_value = "now")]
+    pub(in crate::cli) from: String,
+    /// A new directory for its files [default: beside a folder, and in the store for mounts]
+    #[arg(long, value_name = "PATH")]
+    pub(in crate::cli) folder: Option<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("files").args(["folder", "mount"])))]
+#[command(group(ArgGroup::new("patterns").args(["exclude", "include"]).multiple(true).requires("files")))]
+pub(in crate::cli) struct Create {
+    /// Letters, digits, dots, dashes and underscores
+    pub(in crate::cli) name: String,
+    /// Track this host directory instead of making a machine
+    #[arg(long, value_name = "PATH", conflicts_with_all = MACHINE_FLAGS)]
+    pub(in crate::cli) folder: Option<PathBuf>,
+    #[command(flatten)]
+    pub(in crate::cli) filters: Filters,
+    #[command(flatten)]
+    pub(in crate::cli) machine: Machine,
+}
+
+#[derive(Args)]
+pub(in crate::cli) struct Filters {
+    /// Leave out what matches, as in .gitignore
+    #[arg(long, value_name = "GLOB")]
+    pub(in crate::cli) exclude: Vec<String>,
+    /// Save a matching cache directory all the same
+    #[arg(long, value_name = "GLOB")]
+    pub(in crate::cli) include: Vec<String>,
+}
+
+#[derive(Args, Default, PartialEq)]
+pub(in crate::cli) struct Machine {
+    /// An OCI reference, an OCI layout, a `docker save` archive or a root filesystem's tar [default: Debian 13]
+    #[arg(long, conflicts_with = "packages")]
+    pub(in crate::cli) image: Option<String>,
+    /// Share a host directory, which is saved and rewound with the machine
+    #[arg(long, value_name = "HOST:GUEST[:ro]")]
+    pub(in crate::cli) mount: Vec<OsString>,
+    /// Let it reach a name, *.domain, address, range or `public`; or @apt, @pip, @npm or @cargo
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub(in crate::cli) allow: Vec<String>,
+    /// Make a port of the machine reachable on the host's loopback
+    #[arg(long, value_name = "HOSTPORT:PORT")]
+    pub(in crate::cli) publish: Vec<String>,
+    /// Add a Debian package to the default image
+    #[arg(long = "package", value_name = "DEB")]
+    pub(in crate::cli) packages: Vec<String>,
+    /// The machine's memory [default: 2G]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub(in crate::cli) memory: Option<u64>,
+    /// Its processors [default: 2, or 1 under emulation and on a host with one]
+    #[arg(long, value_name = "N")]
+    pub(in crate::cli) cpus: Option<u32>,
+    /// Its disk, of which only what is used takes space [default: 32G]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub(in crate::cli) disk: Option<u64>,
+    /// What runs it: belay's own monitor, or QEMU. `auto` is BELAY_DRIVER, else the first where KVM works
+    #[arg(long)]
+    pub(in crate::cli) driver: Option<Driver>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(in crate::cli) enum Driver {
+    Auto,
+    Kvm,
+    Qemu,
+}
+
+#[derive(Args)]
+pub(in crate::cli) struct Exec {
+    #[command(flatten)]
+    pub(in crate::cli) sandbox: Named,
+    /// Save neither before nor after
+    #[arg(long)]
+    pub(in crate::cli) no_checkpoint: bool,
+    /// Leave it running in the background, with no input or output
+    #[arg(long)]
+    pub(in crate::cli) detach: bool,
+    /// Where to run it [default: the image's working directory, or the root of a folder]
+    #[arg(long, value_name = "DIR")]
+    pub(in crate::cli) workdir: Option<PathBuf>,
+    /// In a machine, run it as this user [default: the image's own]
+    #[arg(long, value_name = "USER[:GROUP]")]
+    pub(in crate::cli) user: Option<String>,
+    /// Set a variable, or pass on your own
+    #[arg(long, value_name = "K[=V]")]
+    pub(in crate::cli) env: Vec<OsString>,
+    /// The program and its arguments
+    #[arg(last = true, required = true, value_name = "CMD")]
+    pub(in crate::cli) command: Vec<OsString>,
+}
