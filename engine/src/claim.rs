@@ -1,43 +1,39 @@
-//! A directory that a fork or an import is filling. If that is killed, a later command clears it away.
+//! A directory that a fork or an import is filling. If that fails or is killed, it is cleared away.
 //!
-//! A file in the store names the directory. Its owner holds it locked, and keeps touching it. Whatever in the directory
-//! is older than the claim, or newer than the last touch, is thus known to be someone else's.
+//! A file in the store names the directory, and is locked while its owner lives. Others can write there too, so it goes
+//! only if it holds nothing but what was being copied.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
-use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::fault;
-use crate::folder::handles;
+use crate::folder::{handles, is_partial_copy};
 use crate::path::{host_path, path_bytes, resolved};
-use crate::store::{at, decode, encode, private_directory};
+use crate::store::{Hash, Store, at, decode, encode, private_directory};
 
 const CLAIMS: &str = "claims";
-const TOUCH_EVERY: Duration = Duration::from_millis(100);
-/// By how much its owner's writes may lie outside the times that are known.
-const SLACK: Duration = Duration::from_secs(1);
+const STAYS: &str = "may hold other work, and is yours to delete";
 
-/// The directory is emptied again when this is dropped, if it was taken and not kept.
-pub(crate) struct Claim {
+pub(crate) struct Claim<'a> {
+    engine: &'a Engine,
     claimed: Claimed,
     record: PathBuf,
     /// The record, locked.
     file: File,
-    _touching: Sender<()>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Claimed {
     path: Vec<u8>,
     existed: bool,
-    since: SystemTime,
+    /// The snapshots that go there, each with its path from the directory.
+    sources: Vec<(Vec<u8>, Hash)>,
     /// Once it is taken. Another disk may later be mounted at its path, or another tree moved there.
     inode: Option<u64>,
 }
@@ -47,50 +43,52 @@ impl Claimed {
         host_path(&self.path)
     }
 
-    fn clear(&self) -> io::Result<()> {
-        handles::remove_tree(self.directory())?;
-        if self.existed { fs::create_dir(self.directory()) } else { Ok(()) }
+    fn holds_only_copies(&self, store: &Store, below: &Path) -> io::Result<bool> {
+        let path = self.directory().join(below);
+        if let Some((_, snapshot)) = self.sources.iter().find(|(place, _)| host_path(place) == below) {
+            return is_partial_copy(store, &path, *snapshot);
+        }
+        let is_on_the_way = self.sources.iter().any(|(place, _)| host_path(place).starts_with(below));
+        let mut entries = fs::read_dir(&path)?;
+        entries.try_fold(is_on_the_way, |all, entry| {
+            Ok(all && self.holds_only_copies(store, &below.join(entry?.file_name()))?)
+        })
     }
 
-    fn holds_only_what_was_written(&self, until: SystemTime) -> bool {
-        let changed = |found: fs::Metadata| {
-            SystemTime::UNIX_EPOCH + Duration::new(found.ctime().max(0) as u64, found.ctime_nsec() as u32)
-        };
-        let is_ours = |entry: ignore::DirEntry| {
-            let since = if entry.depth() == 0 { SystemTime::UNIX_EPOCH } else { self.since - SLACK };
-            entry.metadata().is_ok_and(|found| (since..=until + SLACK).contains(&changed(found)))
-        };
-        ignore::WalkBuilder::new(self.directory())
-            .standard_filters(false)
-            .build()
-            .all(|entry| entry.is_ok_and(is_ours))
+    /// False if it stays.
+    fn clear(&self, store: &Store) -> bool {
+        let directory = self.directory();
+        let is_ours = directory.starts_with(store.directory())
+            || self.holds_only_copies(store, Path::new("")).unwrap_or(false);
+        is_ours
+            && handles::remove_tree(directory).is_ok()
+            && (!self.existed || fs::create_dir(directory).is_ok())
     }
 }
 
-impl Claim {
+impl<'a> Claim<'a> {
     /// `directory` is empty, or is about to be created.
-    pub(crate) fn new(engine: &Engine, directory: &Path) -> Result<Self> {
-        let (claims, path) =
-            (engine.store.directory().join(CLAIMS), path_bytes(&resolved(directory)).to_vec());
-        let claimed = Claimed { path, existed: directory.exists(), since: SystemTime::now(), inode: None };
+    pub(crate) fn new(engine: &'a Engine, directory: &Path, sources: &[(PathBuf, Hash)]) -> Result<Self> {
+        let claims = engine.store.directory().join(CLAIMS);
+        let claimed = Claimed {
+            path: path_bytes(&resolved(directory)).to_vec(),
+            existed: directory.exists(),
+            sources: sources
+                .iter()
+                .map(|(place, snapshot)| (path_bytes(place).to_vec(), *snapshot))
+                .collect(),
+            inode: None,
+        };
         let write = || -> io::Result<_> {
             private_directory(&claims)?;
             fault::point("claim.write")?;
             let mut record = tempfile::NamedTempFile::new_in(&claims)?;
             record.as_file().lock()?;
             record.write_all(&encode(&claimed))?;
-            let touched = record.reopen()?;
-            Ok((record.keep()?, touched))
+            Ok(record.keep()?)
         };
-        let ((file, record), touched) = write().map_err(at(&claims))?;
-        let (touching, ended) = channel();
-        std::thread::spawn(move || {
-            while ended.recv_timeout(TOUCH_EVERY) == Err(RecvTimeoutError::Timeout) {
-                // Otherwise the directory is only not cleared away.
-                let _ = touched.set_modified(SystemTime::now());
-            }
-        });
-        Ok(Self { claimed, record, file, _touching: touching })
+        let (file, record) = write().map_err(at(&claims))?;
+        Ok(Self { engine, claimed, record, file })
     }
 
     /// `directory`, which it has open, is now known to be no one else's.
@@ -106,12 +104,13 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for Claim<'_> {
     fn drop(&mut self) {
-        // The failure that led here is the one to report, and what stays is cleared away later.
-        if self.claimed.inode.is_none() || self.claimed.clear().is_ok() {
-            let _ = fs::remove_file(&self.record);
+        if self.claimed.inode.is_some() && !self.claimed.clear(&self.engine.store) {
+            self.engine.tell_of(&self.claimed, STAYS);
         }
+        // Otherwise a later command finds that there is nothing to do.
+        let _ = fs::remove_file(&self.record);
     }
 }
 
@@ -121,10 +120,9 @@ impl Engine {
             let record = entry.path();
             if let Ok(lock) = File::open(&record)
                 && lock.try_lock().is_ok()
-                && let Ok((bytes, touched)) =
-                    fs::read(&record).and_then(|bytes| Ok((bytes, lock.metadata()?.modified()?)))
+                && let Ok(bytes) = fs::read(&record)
             {
-                decode(&bytes).iter().try_for_each(|claimed| self.clear(claimed, touched))?;
+                decode(&bytes).iter().try_for_each(|claimed| self.clear_abandoned(claimed))?;
                 // Another process may have been first.
                 let _ = fs::remove_file(&record);
             }
@@ -132,25 +130,24 @@ impl Engine {
         Ok(())
     }
 
-    fn clear(&self, claimed: &Claimed, until: SystemTime) -> Result<()> {
+    fn clear_abandoned(&self, claimed: &Claimed) -> Result<()> {
         let directory = claimed.directory();
         let Ok(found) = directory.symlink_metadata() else { return Ok(()) };
         let overlaps = |root: PathBuf| root.starts_with(directory);
         if self.sandboxes()?.iter().flat_map(|sandbox| sandbox.host_paths()).any(overlaps) {
             return Ok(());
         }
-        if claimed.inode != Some(found.ino()) {
+        if claimed.inode == Some(found.ino()) {
+            self.tell_of(claimed, if claimed.clear(&self.store) { "was cleared away" } else { STAYS });
+        } else if claimed.inode.is_none() && !claimed.existed {
             // It may just have been created. This deletes only an empty one.
-            let _ = (claimed.inode.is_none() && !claimed.existed).then(|| fs::remove_dir(directory));
-            return Ok(());
+            let _ = fs::remove_dir(directory);
         }
-        let fate = if claimed.holds_only_what_was_written(until) && claimed.clear().is_ok() {
-            "was cleared away"
-        } else {
-            "has changed since, and is yours to delete"
-        };
-        self.reporter
-            .notice(&format!("{}, which an interrupted fork or import left, {fate}", directory.display()));
         Ok(())
+    }
+
+    fn tell_of(&self, claimed: &Claimed, fate: &str) {
+        let directory = claimed.directory().display();
+        self.reporter.notice(&format!("{directory}, which an interrupted fork or import left, {fate}"));
     }
 }

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use crate::claim::Claim;
 use crate::engine::Engine;
 use crate::error::{Context, Error, Result};
-use crate::folder;
+use crate::folder::{self, Tracked};
 use crate::names::{SandboxName, random};
 use crate::sandbox::{Sandbox, Spec};
-use crate::store::private_directory;
+use crate::store::{Hash, private_directory};
 use crate::timeline::State;
 
 /// Below the store: the copies of mounts that go with their sandbox.
@@ -23,7 +23,7 @@ pub(crate) struct Copies<'a> {
     /// What they must stay out of, besides the store.
     originals: Vec<PathBuf>,
     /// With a lock against other copies to the same place.
-    made: Option<(Claim, File)>,
+    made: Option<(Claim<'a>, File)>,
 }
 
 impl<'a> Copies<'a> {
@@ -51,12 +51,17 @@ impl<'a> Copies<'a> {
         let (private, own) =
             (engine.store.directory().join(PRIVATE), format!("{name}-{}", hex::encode(random::<4>())));
         private_directory(&private)?;
-        let top = self.claim(self.chosen.clone().unwrap_or_else(|| private.join(&own)))?;
+        let source = |folder: &Tracked| {
+            let place = if folders.len() == 1 { Path::new("") } else { folder.place.relative() };
+            Ok((place.to_owned(), state.snapshot(folder.slot)?))
+        };
+        let sources = folders.iter().map(source).collect::<Result<Vec<_>>>()?;
+        let top = self.claim(self.chosen.clone().unwrap_or_else(|| private.join(&own)), &sources)?;
         if let Spec::Machine(machine) = spec {
             machine.copies = self.chosen.is_none().then_some(own);
         }
-        for folder in &folders {
-            let path = if folders.len() == 1 { top.clone() } else { top.join(folder.place.relative()) };
+        for (folder, (place, _)) in folders.iter().zip(&sources) {
+            let path = PathBuf::from_iter(top.components().chain(place.components()));
             fs::create_dir_all(&path).doing(format_args!("create {}", path.display()))?;
             let notes = folder::duplicate(engine, folder, &folder.view(&engine.store, state)?, &path)?;
             notes.iter().for_each(|note| engine.reporter.notice(note));
@@ -70,10 +75,11 @@ impl<'a> Copies<'a> {
     }
 
     /// The directory is checked again once it exists and is locked: only then is it sure which one a path means.
-    fn claim(&mut self, path: PathBuf) -> Result<PathBuf> {
+    fn claim(&mut self, path: PathBuf, sources: &[(PathBuf, Hash)]) -> Result<PathBuf> {
         let check = |path: &Path| if self.chosen.is_some() { self.check(path) } else { Ok(()) };
         check(&path)?;
-        let (mut claim, action) = (Claim::new(self.engine, &path)?, format!("create {}", path.display()));
+        let (mut claim, action) =
+            (Claim::new(self.engine, &path, sources)?, format!("create {}", path.display()));
         let path = fs::create_dir_all(&path).and_then(|()| path.canonicalize()).doing(&action)?;
         let lock = File::open(&path).doing(&action)?;
         // Some filesystems have no locks, and the check still holds there but for a race.

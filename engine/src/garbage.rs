@@ -1,5 +1,7 @@
 //! What sandboxes and images keep in the store, and the deleting of all else.
 
+use std::path::PathBuf;
+
 use crate::engine::Engine;
 use crate::error::{ErrorKind, Result};
 use crate::folder::Base;
@@ -9,6 +11,11 @@ use crate::store::{Blocks, Json, Live, Rewrite};
 
 impl Engine {
     pub(crate) fn collect_garbage(&self, rewrite: Rewrite) -> Result<()> {
+        self.collect_undamaged(rewrite).map(drop)
+    }
+
+    /// Returns the damaged packs that it has left as they are.
+    pub(crate) fn collect_undamaged(&self, rewrite: Rewrite) -> Result<Vec<PathBuf>> {
         self.clear_abandoned_claims()?;
         self.remove_orphans()?;
         self.store.collect(&*self.reporter, rewrite, |live| self.mark_all_but(None, live))

@@ -116,9 +116,9 @@ fn a_wrong_or_lost_catalog_costs_no_pack() {
     world.sh("$BELAY rewind app --to 1 -y; cmp data ../data");
 
     let before = packs(&world);
-    world.sh("rm ../store/catalog.db*");
-    assert_refused(&world, "sandbox create app --folder .", "no catalog says what it holds");
-    assert_eq!(packs(&world), before);
+    world.sh("rm ../store/catalog.db; echo commits > ../store/catalog.db-wal");
+    assert_refused(&world, "sandbox create app --folder .", "no catalog says what");
+    assert_eq!((packs(&world), world.read("store/catalog.db-wal")), (before, "commits\n".to_owned()));
 }
 
 #[test]
@@ -130,8 +130,25 @@ fn nothing_is_given_up_while_a_folder_is_out_of_reach() {
     assert_has(&repair.stderr, "app is left as it is");
     assert_eq!(repair.code, 1);
     world.sh("mv away project");
+    world.configure("[store]\nmax_size = \"1M\"");
     assert_eq!(world.json("check --repair")["repair"]["lost"], json!([]));
+    world.configure("");
     world.sh("rm data; $BELAY rewind app --to 1 -y; cmp data ../data");
+    assert_has(
+        &world.json("forget app data -y")["warnings"].to_string(),
+        "is damaged, and may still have it",
+    );
+}
+
+#[test]
+fn packs_that_piled_up_are_pruned_with_few_file_descriptors() {
+    let world = World::new();
+    world.track();
+    world.sh(
+        "flock ../store/locks/upkeep bash -c 'for n in {1..160}; do echo $n > a; $BELAY checkpoint; done'",
+    );
+    world.sh("ulimit -n 280; $BELAY sandbox rm app -y");
+    assert_eq!(packs(&world), [] as [PathBuf; 0]);
 }
 
 #[test]

@@ -154,6 +154,31 @@ fn in_a_log_append() {
     try_everywhere("", "sandbox retain app --last 50", &[]);
 }
 
+#[test]
+fn in_a_repair() {
+    let damaged = || {
+        let (world, states) = history("truncate -s -100 $(ls -S ../store/packs/* | head -n 1)");
+        let catalog = rusqlite::Connection::open(world.store().join("catalog.db")).unwrap();
+        catalog.execute("DELETE FROM packs WHERE bytes = (SELECT min(bytes) FROM packs)", []).unwrap();
+        (world, states)
+    };
+    let (outcome, passes) = run_armed(&damaged().0, "check --repair", "");
+    assert_eq!(outcome.succeeded("a repair").matches("salvaged a pack").count(), 2);
+    let cases = cases(&passes);
+    println!("check --repair: {} cases at {:?}", cases.len(), passes.keys());
+    // The second commit names what was saved of the first pack, and the third of the other.
+    for case in cases.iter().map(String::as_str).chain(["catalog.commit 2 kill", "catalog.commit 3 kill"]) {
+        let (world, states) = damaged();
+        run_armed(&world, "check --repair", case);
+        world.run("check --repair");
+        for number in (0..3).rev() {
+            world.run(&format!("rewind app --to {number} -y"));
+            assert_eq!(live(&world), states[number], "{number} after {case}");
+        }
+        assert_nothing_is_left_over(&world, case);
+    }
+}
+
 /// A case takes seconds here, so without `BELAY_ROUNDS` only every fifth is tried.
 #[test]
 fn in_a_machines_checkpoint_and_rewind() {
@@ -208,13 +233,15 @@ fn what_a_killed_fork_left_stays_once_it_is_someones() {
     assert_eq!(inventory(&world.path("whole"), Times::Without), states[2]);
 
     assert_eq!(fork("half", "file.write 2 kill"), -1);
-    world.sh("sleep 1.2; echo mine > ../half/notes");
-    assert_has(&world.try_run("prune -y").stderr, "has changed since");
-    assert_eq!(world.read("half/notes"), "mine\n");
+    world.sh("echo mine > ../half/notes");
+    assert_eq!(fork("edited", "folder.sync 1 kill"), -1);
+    world.sh("echo 7 > ../edited/a");
+    assert_has(&world.try_run("prune -y").stderr, "may hold other work");
+    assert_eq!(world.sh("cat ../half/notes ../edited/a"), "mine\n7\n");
 
-    // An older tree takes its place, as when a disk is mounted there.
-    world.sh("mkdir ../real; echo mine > ../real/notes");
+    // A tree that is just the same takes its place, as when a disk is mounted there.
+    world.sh("cp -a ../whole ../real");
     assert_eq!(fork("taken", "file.write 2 kill"), -1);
     world.sh("mv ../taken ../aside; mv ../real ../taken; $BELAY prune -y");
-    assert_eq!(world.read("taken/notes"), "mine\n");
+    assert_eq!(inventory(&world.path("taken"), Times::Without), states[2]);
 }

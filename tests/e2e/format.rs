@@ -2,13 +2,30 @@
 
 use std::fs::{self, File};
 
-use belay_tests::{World, eventually};
+use belay_tests::{Background, World, eventually, started};
 use serde_json::Value;
 
-use crate::assert_has;
 use crate::machine::machine;
+use crate::{assert_has, assert_refused};
 
 const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/format-1");
+/// It speaks protocol 9, and notes the number of each request.
+const OTHER_SUPERVISOR: &str = r#"
+import fcntl, os, socket
+home = os.environ["HOME"]
+os.chdir(home + "/store/sandboxes/1")
+alive = open("supervisor.lock", "w")
+fcntl.flock(alive, fcntl.LOCK_EX)
+listener = socket.create_server("socket", family=socket.AF_UNIX)
+print("ready", flush=True)
+request = 0
+while request == 0:
+    client, _ = listener.accept()
+    stuffed = client.recv(4096)
+    request = stuffed[2] if stuffed[1] > 1 else 0
+    print(request, end="", file=open(home + "/asked", "a"), flush=True)
+    client.send(b"\0\1\1\2\x09\0" if request == 0 else b"\0\1\3\1\4\0")
+"#;
 
 /// Later versions may add fields.
 fn is_within(old: &Value, new: &Value) -> bool {
@@ -65,6 +82,17 @@ fn an_archive_of_format_1_opens_whole() {
     world.run(&format!("import {FIXTURE}/app.belay"));
     assert_eq!(world.json("run show app-run-1")["decision_note"], "as asked");
     assert_files_are_whole(&world);
+}
+
+#[test]
+fn a_supervisor_of_another_version_is_asked_only_to_stop() {
+    let world = World::new();
+    assert_answers_as_before(&world, "machine");
+    world.sh("mkdir -p ../store/sandboxes/1");
+    let _supervisor = Background(started(world.command("python3").args(["-c", OTHER_SUPERVISOR])));
+    assert_refused(&world, "checkpoint web", "started by another version");
+    world.run("sandbox stop web");
+    assert_eq!(world.read("asked").trim_start_matches('0'), "1");
 }
 
 #[test]

@@ -89,7 +89,7 @@ impl Sandbox {
             machine::save_anew(self)?;
         }
         self.spec.folders().iter().try_for_each(|folder| folder.check_reach(&self.name))?;
-        let writer = Writer::for_guard(&self.engine.store, &*self.engine.reporter)?;
+        let writer = Writer::for_repair(&self.engine.store, &*self.engine.reporter)?;
         Scans::first(&self.engine, &self.name, &self.spec, &writer)?;
         writer.commit(|_, _| Ok(()))
     }

@@ -71,10 +71,16 @@ impl Sandbox {
         store.drop_old_pages();
         // Collecting may have to wait long, and hooks must not wait with it.
         drop(lock);
-        self.engine.collect_garbage(Rewrite::All).map_err(|error| {
+        let damaged = self.engine.collect_undamaged(Rewrite::All).map_err(|error| {
             error.within("no checkpoint has it now, but the packs still may").with_hint("run `belay prune`")
         })?;
-        let warnings = self.remains(paths, erased)?;
+        let mut warnings = self.remains(paths, erased)?;
+        warnings.extend(damaged.iter().map(|pack| {
+            format!(
+                "{} is damaged, and may still have it; run `belay check --repair` and `belay prune`, then delete what the repair set aside",
+                pack.display()
+            )
+        }));
         Ok(Forgotten { checkpoints: states.len(), warnings })
     }
 
@@ -156,7 +162,7 @@ impl Sandbox {
         if !erased.by_piece.is_empty() {
             let named: Vec<String> = copies.into_iter().take(MAX_NAMED).collect();
             let place = if named.is_empty() {
-                "for a machine".to_owned()
+                "for a machine, or in a damaged pack".to_owned()
             } else {
                 format!("as {}", named.join(", "))
             };

@@ -7,17 +7,17 @@ use std::os::unix::net::UnixStream;
 use belay_tracing::TraceContext;
 use belay_wire::{Process, Task, frame};
 
-use super::protocol::{ALIVE_LOCK, Answer, Envelope, LOG, Launch, Reply, Request};
+use super::protocol::{ALIVE_LOCK, Answer, Envelope, LOG, Launch, PROTOCOL, Reply, Request};
 use super::stream::Stream;
 use crate::engine::traced;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::helper::Job;
 use crate::lock::{Access, Lock};
 use crate::report::Silent;
 use crate::sandbox::{Sandbox, SandboxState};
 use crate::socket::Socket;
 use crate::store::{Blocks, at};
-use crate::timeline::{Cause, Draft, Move, Outcome};
+use crate::timeline::{Draft, Move, Outcome};
 use crate::tree::LeftOut;
 
 impl Sandbox {
@@ -38,7 +38,7 @@ impl Sandbox {
         let _lock = self.lock_settled()?;
         match settled_state(self)? {
             SandboxState::Running => {
-                ask(self, Request::Stop(Draft::new(Cause::Stop, &self.engine.host.actor)))?;
+                ask(self, Request::Stop(self.engine.host.actor.clone()))?;
                 await_exit(self)
             }
             SandboxState::Crashed => {
@@ -211,6 +211,15 @@ fn ask(sandbox: &Sandbox, request: Request) -> Result<Reply> {
 }
 
 fn connect(sandbox: &Sandbox, request: Request) -> Result<UnixStream> {
+    let is_shared = matches!(request, Request::Ping | Request::Stop(_) | Request::Kill);
+    if !is_shared && !matches!(ask(sandbox, Request::Ping)?, Reply::Pong(PROTOCOL)) {
+        let name = &sandbox.name;
+        return Err(Error::new(
+            ErrorKind::Incompatible,
+            format!("{name} was started by another version of belay"),
+        )
+        .with_hint(format!("`belay sandbox stop {name}` saves it, and the next command resumes it")));
+    }
     let socket = Socket::Main.connect(sandbox).map_err(|_| lost_contact())?;
     let envelope = Envelope { request, trace: current_trace(sandbox) };
     frame::write(&socket, &envelope).map_err(|_| lost_contact())?;

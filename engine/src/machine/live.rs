@@ -105,8 +105,8 @@ impl Live {
         self.checkpoint(&Draft::new(Cause::Watch, "belay"))
     }
 
-    pub(super) fn stop(&mut self, draft: &Draft) -> Result<u64> {
-        let number = self.save(draft, &[], Then::StayPaused)?;
+    pub(super) fn stop(&mut self, actor: &str) -> Result<u64> {
+        let number = self.save(&Draft::new(Cause::Stop, actor), &[], Then::StayPaused)?;
         self.halt("the machine was stopped", false);
         self.sandbox.set_running(false).map(|()| number)
     }

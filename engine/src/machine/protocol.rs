@@ -1,4 +1,7 @@
 //! What commands say to a machine's supervisor, in the frames of the channel.
+//!
+//! A supervisor may be older or newer than its command. Any version can ping, stop and kill it, so those requests,
+//! their replies and an error's form never change. For all else the two must have the same [`PROTOCOL`].
 
 use belay_tracing::TraceContext;
 use belay_wire::{Process, Task};
@@ -11,6 +14,7 @@ use crate::store::Blocks;
 use crate::timeline::{Draft, Move, Outcome};
 use crate::tree::LeftOutReason;
 
+pub(super) const PROTOCOL: u32 = 1;
 /// Held by the supervisor for as long as it lives.
 pub(super) const ALIVE_LOCK: &str = "supervisor.lock";
 pub(super) const LOG: &str = "supervisor.log";
@@ -36,16 +40,17 @@ pub(super) struct Envelope {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
+    Ping,
+    /// By this actor.
+    Stop(String),
+    Kill,
     Checkpoint(Draft),
     /// A checkpoint that takes no memory from earlier ones, since those may be damaged.
     SaveAnew,
     Rewind(Move),
     Look,
-    Ping,
     /// The rules of the network have changed.
     Enforce,
-    Stop(Draft),
-    Kill,
     /// The rest of the connection is the stream.
     Open {
         task: Task,
@@ -55,11 +60,12 @@ pub(super) enum Request {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Reply {
+    /// With its [`PROTOCOL`].
+    Pong(u32),
     Saved(u64),
     /// An [`Outcome`]. What is left alone is spelled out, because the JSON form of that type is for users.
     Moved(u64, Vec<(TreePath, LeftOutReason)>, Vec<String>),
     Live(Blocks, Option<Vec<Process>>),
-    Pong,
 }
 
 impl From<Outcome> for Reply {
@@ -73,3 +79,35 @@ impl From<Outcome> for Reply {
 }
 
 pub(super) type Answer = Result<Reply>;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::{Error, ErrorKind};
+    use crate::store::encode;
+
+    #[test]
+    fn what_every_version_shares_stays_as_it_is() {
+        let requests = [Request::Ping, Request::Stop("a".to_owned()), Request::Kill];
+        assert_eq!(
+            requests.map(|request| encode(&Envelope { request, trace: None })),
+            [&[0, 0][..], &[1, 1, b'a', 0], &[2, 0]]
+        );
+        let answers: [Answer; 3] =
+            [Ok(Reply::Pong(7)), Ok(Reply::Saved(7)), Err(Error::new(ErrorKind::StoreFull, "a"))];
+        assert_eq!(answers.map(|answer| encode(&answer)), [&[0, 0, 7][..], &[0, 1, 7], &[1, 14, 1, b'a', 0]]);
+    }
+
+    /// How many bytes each variant takes, as decoded from its number and then ones.
+    #[test]
+    fn any_other_change_has_a_new_number() {
+        let length = |number| {
+            let bytes = [&[number][..], &[1; 400]].concat();
+            postcard::take_from_bytes::<Request>(&bytes).ok().map(|(_, rest)| bytes.len() - rest.len())
+        };
+        assert_eq!(
+            (PROTOCOL, Vec::from_iter((0..100).filter_map(length))),
+            (1, vec![1, 3, 1, 7, 1, 30, 1, 1, 5])
+        );
+    }
+}

@@ -12,7 +12,7 @@ use belay_wire::frame;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::live::Live;
-use super::protocol::{ALIVE_LOCK, Answer, Envelope, Launch, Reply, Request};
+use super::protocol::{ALIVE_LOCK, Answer, Envelope, Launch, PROTOCOL, Reply, Request};
 use super::stream;
 use crate::engine::Engine;
 use crate::error::{Context, Result};
@@ -21,7 +21,6 @@ use crate::lock::{Access, Lock};
 use crate::report::Silent;
 use crate::sandbox::Sandbox;
 use crate::socket::Socket;
-use crate::timeline::{Cause, Draft};
 
 /// How soon a supervisor notices that its store was deleted.
 const IDLE_CHECK: Duration = Duration::from_secs(5);
@@ -67,13 +66,13 @@ pub(crate) fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) ->
                         &mut client,
                         &live.look().map(|(disk, processes)| Reply::Live(disk, processes)),
                     ),
-                    Request::Stop(draft) => answer(&mut client, &live.stop(&draft).map(Reply::Saved)),
+                    Request::Stop(actor) => answer(&mut client, &live.stop(&actor).map(Reply::Saved)),
                     Request::Kill => live.halt("the machine was removed", false),
                     request @ (Request::Ping | Request::Enforce) => {
                         if matches!(request, Request::Enforce) {
                             live.gateway.enforce();
                         }
-                        let _ = frame::write(&client, &Answer::Ok(Reply::Pong));
+                        let _ = frame::write(&client, &Answer::Ok(Reply::Pong(PROTOCOL)));
                         continue;
                     }
                     Request::Open { task, follows_rewinds } => {
@@ -90,8 +89,7 @@ pub(crate) fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) ->
             Ok(Event::Terminate) => {
                 live.caller = None;
                 // One that cannot be saved runs on.
-                let stopped =
-                    live.stop(&Draft::new(Cause::Stop, "belay")).inspect_err(|error| eprintln!("{error}"));
+                let stopped = live.stop("belay").inspect_err(|error| eprintln!("{error}"));
                 answer(&mut std::io::sink(), &stopped.map(Reply::Saved));
             }
             Ok(Event::MachineEnded) => eprintln!("{}", live.vm.failure("the machine ended")),

@@ -15,8 +15,6 @@ use crate::lock::{Access, Lock};
 use crate::report::Silent;
 
 const SCHEMA: &str = include_str!("schema.sql");
-/// In these, belay deletes what it does not know.
-const OWN_DIRECTORIES: [&str; 5] = ["packs", "sandboxes", "claims", "checks", "scratch"];
 
 /// `steps` lead from format 1 to this belay's. The format stays as it is for as long as the lock is held.
 pub(super) fn open(store: &Path, steps: &[Step]) -> Result<(Connection, Lock)> {
@@ -25,16 +23,6 @@ pub(super) fn open(store: &Path, steps: &[Step]) -> Result<(Connection, Lock)> {
     let mut connection = belay_tracing::open_database(&path).map_err(failed)?;
     connection.busy_timeout(Duration::from_secs(30))?;
     if format(&connection).map_err(failed)? == 0 {
-        let is_in_use = |name: &&str| store.join(name).read_dir().is_ok_and(|mut all| all.next().is_some());
-        // Another process may have made the catalog since, and only then all else.
-        if let Some(name) = OWN_DIRECTORIES.into_iter().find(is_in_use)
-            && format(&connection)? == 0
-        {
-            let message =
-                format!("{} is not empty, and no catalog says what it holds", store.join(name).display());
-            return Err(Error::new(ErrorKind::Store, message)
-                .with_hint("put catalog.db back from a backup, or point BELAY_HOME at a new directory"));
-        }
         // Switching to WAL fails at once, without waiting, if another process is doing the same.
         let _alone = Lock::take(&store.join("locks/schema"), Access::Exclusive, &Silent)?;
         if format(&connection)? == 0 {

@@ -41,7 +41,7 @@ pub(crate) use upgrade::{is_upgrade_wanted, make_way_for_upgrades};
 pub(crate) use upkeep::Rewrite;
 pub(crate) use writer::{Sink, Writer};
 
-use crate::error::{Error, Result, reason};
+use crate::error::{Error, ErrorKind, Result, reason};
 use crate::fault;
 use crate::lock::Lock;
 
@@ -86,6 +86,25 @@ pub(crate) fn private_directory(path: &Path) -> Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(at(path))
 }
 
+fn has_catalog(directory: &Path) -> bool {
+    directory.join("catalog.db").metadata().is_ok_and(|found| found.len() > 0)
+}
+
+/// In these, belay and SQLite delete what no catalog accounts for.
+fn check_unused(directory: &Path) -> Result<()> {
+    let holds_any = |path: &PathBuf| path.read_dir().map_or(path.is_file(), |mut all| all.next().is_some());
+    let own = ["packs", "sandboxes", "claims", "checks", "scratch", "catalog.db-wal"]
+        .map(|name| directory.join(name));
+    // Another process may have made the catalog since, and only then all else.
+    match own.into_iter().find(holds_any).filter(|_| !has_catalog(directory)) {
+        Some(path) => {
+            Err(Error::new(ErrorKind::Store, format!("no catalog says what {} holds", path.display()))
+                .with_hint("put catalog.db back from a backup, or point BELAY_HOME at a new directory"))
+        }
+        None => Ok(()),
+    }
+}
+
 /// Makes all that belay keeps in `directory` private. One that holds other things keeps its own mode.
 fn furnish(directory: &Path) -> io::Result<()> {
     rustix::fs::access(directory, rustix::fs::Access::WRITE_OK)?;
@@ -118,7 +137,8 @@ impl Store {
     pub(crate) fn open(directory: &Path, limits: Limits) -> Result<Self> {
         private_directory(directory)?;
         let directory = directory.canonicalize().map_err(at(directory))?;
-        if !directory.join("sandboxes").exists() {
+        if !has_catalog(&directory) || !directory.join("sandboxes").exists() {
+            check_unused(&directory)?;
             furnish(&directory).map_err(at(&directory))?;
         }
         fault::obey(&directory);
@@ -299,7 +319,6 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
-    use crate::error::ErrorKind;
     use crate::report::Silent;
 
     fn limit_of(max_bytes: u64) -> Limits {

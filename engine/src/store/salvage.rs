@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::report::Reporter;
 
 /// Below the store: packs that a repair has replaced.
-const SET_ASIDE: &str = "damaged";
+pub(super) const SET_ASIDE: &str = "damaged";
 const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 const SECTOR: u64 = 4096;
 
@@ -95,7 +95,7 @@ impl Store {
     /// Replaces a damaged pack by one with all that can be read from it. Returns where the old one is kept.
     /// Like a merge, it takes away nothing that a writer could have used.
     pub(crate) fn salvage(&self, harmed: &Harmed, reporter: &dyn Reporter) -> Result<Option<PathBuf>> {
-        let (directory, Harmed { id, path, .. }) = (self.pack_directory(), harmed);
+        let (directory, Harmed { id, path, harm }) = (self.pack_directory(), harmed);
         let (mut rescued, mut kept) = (None, None);
         if path.exists() {
             rescued = Some(rescue(&directory, *id, reporter).map_err(at(path))?);
@@ -106,7 +106,13 @@ impl Store {
             let linked = fs::hard_link(path, &copy).or_else(|_| fs::copy(path, &copy).map(drop));
             linked.and_then(|()| File::open(&aside)?.sync_all()).map_err(at(copy))?;
         }
-        self.replace_packs(&[*id], rescued, |_| Ok(()))?;
+        if *harm == Harm::Stray {
+            // In transit it would be swept, even if its replacement were never named.
+            self.replace_packs(&[], rescued, |_| Ok(()))?;
+            remove(path)?;
+        } else {
+            self.replace_packs(&[*id], rescued, |_| Ok(()))?;
+        }
         self.refresh().map(|_| kept)
     }
 }

@@ -1,10 +1,11 @@
 //! Keeps packs few and free of garbage.
 
 use std::io;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::pack::{NewPack, OpenFrame, Pack};
-use super::salvage::altered;
+use super::salvage::{SET_ASIDE, altered};
 use super::{Hash, Live, Store, at};
 use crate::error::Result;
 use crate::lock::{Access, Lock};
@@ -19,6 +20,8 @@ pub(crate) enum Rewrite {
 
 /// Each lookup of a new object visits every pack.
 const MERGE_AT: usize = 24;
+/// Each takes a second file descriptor meanwhile.
+const REPLACED_AT_ONCE: usize = 64;
 const MAX_MERGED_BYTES: u64 = 1 << 30;
 /// A larger pack is rewritten only when that frees a twentieth of it.
 const ALWAYS_REWRITE_BYTES: u64 = 64 << 20;
@@ -56,12 +59,14 @@ impl Store {
     }
 
     /// Deletes what `mark` does not keep. Writers wait meanwhile.
+    ///
+    /// Returns where garbage may remain, since that is damaged and only a repair may touch it.
     pub(crate) fn collect(
         &self,
         reporter: &dyn Reporter,
         rewrite: Rewrite,
         mark: impl FnOnce(&mut Live) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<Vec<PathBuf>> {
         let _alone = Lock::take(&self.lock_path("objects"), Access::Exclusive, reporter)?;
         self.sweep()?;
         super::remove_abandoned(&self.directory);
@@ -80,9 +85,11 @@ impl Store {
         let mut packs: Vec<_> = all.open.iter().map(|pack| (live_share(pack), Arc::clone(pack))).collect();
         let is_strict = |pack: &Pack| rewrite == Rewrite::All || pack.bytes <= ALWAYS_REWRITE_BYTES;
         packs.retain(|(share, pack)| *share < if is_strict(pack) { 1.0 } else { 0.95 });
+        let mut spared = [self.stray_packs()?, self.named_packs()?].concat();
+        spared.retain(|id| !all.open.iter().any(|pack| pack.id == *id));
         // What is in use and in no index may lie under an altered name, where only a repair finds it.
         if !packs.is_empty() && !live.is_all(|hash| all.open.iter().any(|pack| pack.find(hash).is_some())) {
-            packs.retain(|(_, pack)| is_whole(pack));
+            spared.extend(packs.extract_if(.., |(_, pack)| !is_whole(pack)).map(|(_, pack)| pack.id));
         }
         // Wholly dead packs go first and need no room, so this works on a full disk.
         packs.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -93,14 +100,26 @@ impl Store {
             reporter.step("freeing space", done, Some(mixed.len() as u64))?;
             self.repack(std::slice::from_ref(pack), |hash| live.has(hash))?;
         }
-        self.refresh().map(drop)
+        self.refresh()?;
+        let spared = spared.into_iter().map(|id| id.path(&self.pack_directory()));
+        let aside = self
+            .directory
+            .join(SET_ASIDE)
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
+        Ok(spared.filter(|path| path.exists()).chain(aside).collect())
     }
 
-    /// Replaces `packs` by one that holds the objects to `keep`.
+    /// Replaces `packs` by fewer, which hold the objects to `keep`.
     fn repack(&self, packs: &[Arc<Pack>], keep: impl Fn(&Hash) -> bool) -> Result<()> {
         let directory = self.pack_directory();
-        let merged = copy_objects(&directory, packs, keep).map_err(at(&directory))?;
-        self.replace_packs(&Vec::from_iter(packs.iter().map(|pack| pack.id)), merged, |_| Ok(()))
+        packs.chunks(REPLACED_AT_ONCE).try_for_each(|packs| {
+            let merged = copy_objects(&directory, packs, &keep).map_err(at(&directory))?;
+            self.replace_packs(&Vec::from_iter(packs.iter().map(|pack| pack.id)), merged, |_| Ok(()))
+        })
     }
 }
 
@@ -122,7 +141,7 @@ fn mergeable(packs: &[Arc<Pack>]) -> &[Arc<Pack>] {
 }
 
 fn copy_objects(
-    directory: &std::path::Path,
+    directory: &Path,
     packs: &[Arc<Pack>],
     keep: impl Fn(&Hash) -> bool,
 ) -> io::Result<Option<NewPack>> {

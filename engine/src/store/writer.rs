@@ -50,6 +50,11 @@ impl<'a> Writer<'a> {
         Self::with_limits(store, reporter, [max_bytes, min_free_bytes / 2])
     }
 
+    /// A damaged store cannot be pruned, so its limit must not keep it from being repaired.
+    pub(crate) fn for_repair(store: &'a Store, reporter: &dyn Reporter) -> Result<Self> {
+        Self::with_limits(store, reporter, [u64::MAX, store.limits().min_free_bytes / 16])
+    }
+
     /// For the few bytes that it takes to make room.
     pub(crate) fn unlimited(store: &'a Store, reporter: &dyn Reporter) -> Result<Self> {
         Self::with_limits(store, reporter, [u64::MAX, 0])
