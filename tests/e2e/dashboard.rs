@@ -54,7 +54,9 @@ fn a_new_user_tracks_a_folder_from_the_first_screen() {
         .press("\r");
     terminal.see(&["project is ready"]);
     world.sh("echo hello > new");
-    terminal.see(&["0 created"]).press("g").see(&["+ hello"]);
+    let is_saved = || (world.try_run("cat project new --at @").stdout == "hello\n").then_some(());
+    belay_tests::eventually(|| "a checkpoint by the watcher".to_owned(), is_saved);
+    terminal.see(&["0 created"]).see(&["watched"]);
 }
 
 #[test]

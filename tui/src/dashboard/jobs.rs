@@ -272,9 +272,11 @@ impl Operation {
                 .stop()
                 .map(|()| Done::Moved(format!("{} is saved and stopped", sandbox.name())))?,
             Self::Track(name, path) => {
-                let first =
-                    engine.create_folder(&name, &path, &FolderOptions::default())?.checkpoint_at(0)?;
-                first.warnings.iter().for_each(|warning| reporter.notice(warning));
+                let sandbox = engine.create_folder(&name, &path, &FolderOptions::default())?;
+                sandbox.checkpoint_at(0)?.warnings.iter().for_each(|warning| reporter.notice(warning));
+                sandbox
+                    .watch()
+                    .unwrap_or_else(|error| reporter.notice(&format!("{name} is not watched: {error}")));
                 Done::Created(name)
             }
             Self::CreateMachine(name) => {
