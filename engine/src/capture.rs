@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
@@ -53,7 +53,9 @@ impl Sandbox {
         let running = self.exec(&Exec { own_group: true, ..exec.clone() }, streams)?;
         let remote = running.remote();
         let kill = || remote.signal(Signal::KILL.as_raw());
-        let (finished, timed_out) = within(&self.engine, limit, kill, |alive| running.wait(|| drop(alive)));
+        let sentry = remote.host_process().and_then(Sentry::over);
+        let (finished, timed_out) =
+            within(&self.engine, limit, kill, |alive| running.wait(|| drop((alive, sentry))));
         Ok((finished?, tails.finish(timed_out)))
     }
 }
@@ -75,6 +77,7 @@ pub(crate) fn on_host(
         .spawn()?;
     drop(command);
     let pid = Pid::from_child(&child);
+    let sentry = Sentry::over(pid);
     // The group may be empty.
     let kill = || _ = kill_process_group(pid, Signal::KILL);
     // It is not reaped yet, so its id still names its own group.
@@ -83,7 +86,27 @@ pub(crate) fn on_host(
     };
     let (_, timed_out) = within(engine, limit, kill, wait);
     kill();
+    drop(sentry);
     Ok((exit_code(child.wait()?), tails.finish(timed_out)))
+}
+
+/// Ends a process group if this process is killed first, since nothing would keep its time limit then.
+struct Sentry(Child);
+
+impl Sentry {
+    /// None on a host without a shell.
+    fn over(group: Pid) -> Option<Self> {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", &format!("read -r _; kill -s KILL -- -{}", group.as_raw_nonzero())]);
+        shell.env_clear().current_dir("/").process_group(0);
+        shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().ok().map(Self)
+    }
+}
+
+impl Drop for Sentry {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
 }
 
 /// `wait` drops its argument once the command has ended. Says whether `kill` was called.

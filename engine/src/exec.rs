@@ -127,6 +127,10 @@ impl Remote {
         }
     }
 
+    pub(crate) fn host_process(&self) -> Option<Pid> {
+        if let Target::Host(pid) = self.0 { pid } else { None }
+    }
+
     pub fn resize(&self, size: TerminalSize) {
         if let Target::Guest(input) = &self.0 {
             input.send(&Input::Resize(size));

@@ -53,19 +53,23 @@ fn a_check_that_tells_nothing_is_an_error_and_an_outside_edit_has_no_command() {
 }
 
 #[test]
-fn a_terminal_that_closes_ends_the_check_unless_under_nohup() {
+fn a_check_ends_with_belay_and_with_its_terminal_unless_under_nohup() {
     let world = World::new();
     world.track();
     world.run("exec -- touch a");
-    let hang_up = |wrapper: &str, then: &str| {
+    let signal = |name: &str, wrapper: &str, then: &str| {
         world.sh(&format!(
             "rm -f ../pid ../go; {wrapper} $BELAY bisect -- sh -c 'echo $$ > $HOME/pid; until [ -e $HOME/go ]; do sleep 0.05; done; [ ! -e a ]' >/dev/null &
-             until [ -s ../pid ]; do sleep 0.05; done; kill -HUP $!; {then}; wait $! && echo ended || echo $?"
+             until [ -s ../pid ]; do sleep 0.05; done; kill -{name} $!; {then}; wait $! && echo ended || echo $?"
         ))
     };
-    assert_eq!(hang_up("env --default-signal", "true"), "1\n");
-    assert!(!is_alive(world.read("pid").trim().parse().unwrap()));
-    assert_eq!(hang_up("nohup", "touch ../go"), "ended\n");
+    let has_ended = || !is_alive(world.read("pid").trim().parse().unwrap());
+    assert_eq!(signal("HUP", "env --default-signal", "true"), "1\n");
+    assert!(has_ended());
+    assert_eq!(signal("KILL", "", "true"), "137\n");
+    eventually(|| "the check to end".to_owned(), || has_ended().then_some(()));
+    assert_eq!(signal("HUP", "nohup", "touch ../go"), "ended\n");
+    assert_eq!(world.sh("ls $BELAY_HOME/checks"), "");
 }
 
 #[test]

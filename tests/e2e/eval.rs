@@ -72,8 +72,10 @@ fn each_trial_is_fresh_has_its_phases_network_and_meets_the_verifier_last() {
 fn an_answer_that_could_be_copied_contaminates_the_trial() {
     let world = World::with_image();
     let settings = format!("{ANSWER}[environment]\nworkdir = '/app'\nnetwork_mode = 'no-network'");
-    task(&world, &settings, "echo total-$((17*17*17*17)) > /srv/notes", VERIFIER);
-    let trials = &world.json("eval task -- cp /srv/notes result")["trials"];
+    // An answer of two lines counts only where both are.
+    let notes = "cd /srv; echo total-$((17*17*17*17)) | tee a notes result z; echo sure >> notes";
+    task(&world, &settings.replace(ANSWER, "answer = \"total-83521\\nsure\"\n"), notes, VERIFIER);
+    let trials = &world.json("eval task -- cp /srv/result .")["trials"];
     assert_eq!(
         fields(trials, &["outcome", "reward", "contamination"]),
         ["contaminated 1.0 the answer is in /srv/notes before the agent starts"]

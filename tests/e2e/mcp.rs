@@ -30,20 +30,21 @@ impl Client {
         Self(Background(server.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()))
     }
 
-    fn ask(&mut self, method: &str, mut params: Value) -> Value {
+    fn tell(&mut self, method: &str, mut params: Value) {
         params["_meta"] = json!({
             "io.modelcontextprotocol/protocolVersion": "2026-07-28",
             "io.modelcontextprotocol/clientCapabilities": {},
             "io.modelcontextprotocol/clientInfo": {"name": "Human", "version": "1"},
             "traceparent": "00-a1b2c3d4e5f60718293a4b5c6d7e8f90-1122334455667788-01",
         });
-        self.send(&json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).to_string())
+        let request = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params});
+        writeln!(self.0.0.stdin.as_mut().unwrap(), "{request}").unwrap();
     }
 
-    fn send(&mut self, line: &str) -> Value {
-        let (server, mut reply) = (&mut self.0.0, String::new());
-        writeln!(server.stdin.as_mut().unwrap(), "{line}").unwrap();
-        BufReader::new(server.stdout.as_mut().unwrap()).read_line(&mut reply).unwrap();
+    fn ask(&mut self, method: &str, params: Value) -> Value {
+        self.tell(method, params);
+        let mut reply = String::new();
+        BufReader::new(self.0.0.stdout.as_mut().unwrap()).read_line(&mut reply).unwrap();
         serde_json::from_str(&reply).unwrap()
     }
 
@@ -112,9 +113,16 @@ fn results_are_cut_to_what_a_model_can_read_and_say_so() {
     let killed =
         client.call("exec", json!({"command": "sleep 600 & echo $!; wait", "timeout_seconds": 2})).unwrap();
     assert_eq!(fields(&json!([killed]), &["timed_out", "exit_code"]), ["true 137"]);
-    let child = killed["stdout"].as_str().unwrap().trim().parse().unwrap();
-    belay_tests::eventually(
-        || "its child to end".to_owned(),
-        || (!belay_tests::is_alive(child)).then_some(()),
-    );
+    let see_end = |pid: &str| {
+        let has_ended = || (!belay_tests::is_alive(pid.trim().parse().unwrap())).then_some(());
+        belay_tests::eventually(|| "its child to end".to_owned(), has_ended);
+    };
+    see_end(killed["stdout"].as_str().unwrap());
+
+    // Nor does a command outlive a server that is killed.
+    let command = "sleep 600 & sleep 1; echo $! > ../pid; wait";
+    client.tell("tools/call", json!({"name": "sandbox_exec", "arguments": {"command": command}}));
+    let child = world.sh("until [ -s ../pid ]; do sleep 0.05; done; cat ../pid");
+    client.0.0.kill().unwrap();
+    see_end(&child);
 }
