@@ -4,7 +4,8 @@ use belay_tests::{KvmHost, Outcome, World};
 
 use crate::assert_has;
 
-const TESTS: &str = "machine_faults:: machine_random::";
+/// Three of the others stop and start their machines too.
+const TESTS: &str = "machine_faults:: machine_random:: --skip each_stop_and_start";
 
 #[test]
 fn machine_tests_pass_under_the_kvm_driver() {

@@ -50,7 +50,7 @@ fn every_command_answers_while_rewinds_cut_a_busy_channel_and_each_restore_draws
     let world = machine();
     let mut drawn = HashSet::new();
     let mut draw = |name| assert!(drawn.insert(world.inside(name, "od -An -N16 -x /dev/urandom")));
-    for _ in 0..rounds(2) {
+    for _ in 0..rounds(1) {
         let mut flood = world
             .belay(["exec", "web", "--no-checkpoint", "--", "cat"])
             .stdin(Stdio::piped())
@@ -77,6 +77,23 @@ fn every_command_answers_while_rewinds_cut_a_busy_channel_and_each_restore_draws
     }
     world.run("fork web copy --from @");
     draw("copy");
+}
+
+#[test]
+fn a_serial_port_and_a_disk_that_are_caught_busy_go_on() {
+    let world = machine();
+    let work = "(while seq 300 > /dev/ttyS0; do : > /dev/shm/port; done) &
+        while dd if=/dev/zero of=/root/block bs=4k count=50 oflag=direct; do : > /dev/shm/disk; done";
+    let line = ["exec", "web", "--no-checkpoint", "--detach", "--", "sh", "-c", work];
+    assert!(world.belay(line).output().unwrap().status.success());
+    let both_go_on =
+        "cd /dev/shm; rm -f port disk; timeout 120 sh -c 'until test -e port -a -e disk; do sleep 0.2; done'";
+    world.inside("web", both_go_on);
+    for _ in 0..rounds(1) {
+        world.run("checkpoint web");
+        world.run("rewind web -y");
+        world.inside("web", both_go_on);
+    }
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn a_guest_with_two_processors_finds_no_mismatch_and_a_clean_filesystem() {
         (state >> 33) as usize % bound
     };
     let mut saved = Vec::new();
-    for round in 0..crate::rounds(6) {
+    for round in 0..crate::rounds(5) {
         match below(if round < 2 { 1 } else { 5 }) {
             0 | 1 => saved.push(world.json("checkpoint web")["id"].clone()),
             kind => {

@@ -1,9 +1,9 @@
 //! End-to-end tests of the real binary.
 
+mod added_packages;
 mod agent_run;
 mod archive;
 mod bisect;
-mod built_image;
 mod check;
 mod cli;
 mod dashboard;

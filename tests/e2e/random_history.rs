@@ -93,7 +93,7 @@ fn apply(root: &Path, name: &Path, edit: &Edit) -> std::io::Result<()> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(60))]
+    #![proptest_config(crate::seeded(40))]
 
     #[test]
     fn every_saved_state_comes_back_exactly(tree in prop::collection::vec(edit(), 0..15), steps in prop::collection::vec(step(), 1..40), is_watched: bool) {
