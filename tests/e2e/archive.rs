@@ -123,6 +123,8 @@ fn an_archive_that_is_damaged_or_forged_is_refused_and_leaves_nothing() {
         (renamed("\"name\":\"app\"", "\"name\":\"../up\""), "not a sandbox name"),
         (renamed("\"head\":1", "\"head\":5"), "lacks its own head"),
         (forged(&|records| records.retain(|(_, bytes)| bytes != b"contents\n")), "data that it lacks"),
+        (renamed("contents\n", "contents and more\n"), "a file of the wrong size"),
+        (renamed("contents\n", "less\n"), "a file of the wrong size"),
         (with_cell("checkpoints", 2, json!(1)), "not one tree"),
         (with_cell("commands", 6, json!(77)), "not one tree"),
         (with_cell("commands", 3, json!("now")), "cannot be"),
@@ -141,6 +143,21 @@ fn an_archive_that_is_damaged_or_forged_is_refused_and_leaves_nothing() {
     assert_has(&other.try_run("import ../archive").stderr, "lost their set-user-id");
     assert_eq!(other.sh("stat -c %a app/tool"), "755\n");
     assert_has(&other.try_run("log verify app").stdout, "was changed");
+}
+
+#[test]
+fn a_name_that_claims_to_be_a_hard_link_still_gets_the_bytes_that_are_shown() {
+    let world = World::new();
+    world.sh("echo one > QQ; ln QQ QQ2; echo two > WW; ln WW WW2");
+    world.track();
+    world.run("export app ../whole");
+    let mut records = unpack(&std::fs::read(world.path("whole")).unwrap());
+    // The group's name is an option, so it has a 1 before its length.
+    replace(&mut records, b"\x01\x02WW", b"\x01\x02QQ");
+    assert_ne!(records, unpack(&std::fs::read(world.path("whole")).unwrap()));
+    world.write("forged", pack(&records));
+    world.run("import ../forged --name copy --folder ../copy");
+    assert_eq!(world.sh("cd ../copy; cat QQ QQ2 WW WW2"), "one\none\ntwo\ntwo\n");
 }
 
 #[test]

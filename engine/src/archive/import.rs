@@ -138,12 +138,12 @@ impl Import<'_> {
     fn store_objects(&self) -> Result<States> {
         let (store, reporter) = (&*self.engine.store, &*self.engine.reporter);
         let (mut records, mut states, mut brought) =
-            (self.engine.records(self.file)?, States::new(), HashSet::new());
+            (self.engine.records(self.file)?, States::new(), HashMap::new());
         let writer = Writer::new(store, reporter)?;
         while let Some(record) = records.next()? {
             reporter.step("importing", brought.len() as u64, None)?;
             if record.kind == Kind::Object {
-                brought.insert(writer.put(&record.bytes)?);
+                brought.insert(writer.put(&record.bytes)?, record.bytes.len() as u64);
             } else if record.kind == Kind::Row
                 && let Some((number, text)) = record.json::<Row>()?.state()
             {
@@ -159,7 +159,7 @@ impl Import<'_> {
         writer.commit(|_, _| Ok(()))?;
 
         let writer = Writer::new(store, reporter)?;
-        let mut sanitizer = Sanitizer::new(store, &writer, reporter, &mut brought);
+        let mut sanitizer = Sanitizer::new(store, &writer, reporter, &brought);
         for (number, state) in &mut states {
             let sound = state.snapshots().into_iter().map(|hash| sanitizer.snapshot(hash));
             let (snapshots, sizes): (Vec<_>, Vec<u64>) = sound.collect::<Result<_>>()?;
@@ -176,6 +176,7 @@ impl Import<'_> {
         if sanitizer.has_cleared_bits {
             reporter.notice("imported files have lost their set-user-id and set-group-id bits");
         }
+        let built = sanitizer.built;
         writer.commit(|_, _| Ok(()))?;
 
         let mut live = Live::default();
@@ -183,7 +184,7 @@ impl Import<'_> {
         if let Spec::Machine(machine) = &self.header.spec {
             machine.mark(store, &mut live)?;
         }
-        if live.is_all(|hash| brought.contains(hash)) {
+        if live.is_all(|hash| brought.contains_key(hash) || built.contains(hash)) {
             Ok(states)
         } else {
             Err(Error::archive("it has a reference to data that it lacks"))

@@ -34,8 +34,8 @@ pub(super) struct Materializer<'a> {
     pub(super) reporter: &'a dyn Reporter,
     pub(super) total: u64,
     pub(super) done: AtomicU64,
-    /// Where the first name of each group of hard links was written.
-    pub(super) linked: Mutex<HashMap<TreePath, TreePath>>,
+    /// Where the first name of each group of hard links was written. A name that was saved with other bytes gets those.
+    pub(super) linked: Mutex<HashMap<(TreePath, Content), TreePath>>,
 }
 
 impl Materializer<'_> {
@@ -64,8 +64,8 @@ impl Materializer<'_> {
             }
             Body::File { size, content, link: Some(first) } => {
                 // Not a parallel section: this thread could be handed another name of the same file.
-                let mut linked = self.linked.lock();
-                let existing = match linked.get(first) {
+                let (mut linked, group) = (self.linked.lock(), (first.clone(), *content));
+                let existing = match linked.get(&group) {
                     Some(written) => Some(written),
                     None => self.stays(first, &entry.body)?.then_some(first),
                 };
@@ -79,7 +79,7 @@ impl Materializer<'_> {
                         AtFlags::empty(),
                     )?);
                 }
-                linked.insert(first.clone(), path.clone());
+                linked.insert(group, path.clone());
                 self.write_file(parent, name, *content, *size, &entry.meta)
             }
             Body::Dir { .. } => {

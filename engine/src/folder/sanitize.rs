@@ -26,8 +26,10 @@ pub(crate) struct Sanitizer<'a> {
     store: &'a Store,
     sink: &'a dyn Sink,
     reporter: &'a dyn Reporter,
-    /// The objects that may be read. Those that are written join them.
-    allowed: &'a mut HashSet<Hash>,
+    /// The objects that may be read, and their lengths.
+    brought: &'a HashMap<Hash, u64>,
+    /// The objects that it has written.
+    pub(crate) built: HashSet<Hash>,
     listings: HashMap<Hash, (Body, Extent)>,
     /// Some file has lost a set-user-id or set-group-id bit.
     pub(crate) has_cleared_bits: bool,
@@ -38,9 +40,17 @@ impl<'a> Sanitizer<'a> {
         store: &'a Store,
         sink: &'a dyn Sink,
         reporter: &'a dyn Reporter,
-        allowed: &'a mut HashSet<Hash>,
+        brought: &'a HashMap<Hash, u64>,
     ) -> Self {
-        Self { store, sink, reporter, allowed, listings: HashMap::new(), has_cleared_bits: false }
+        Self {
+            store,
+            sink,
+            reporter,
+            brought,
+            built: HashSet::new(),
+            listings: HashMap::new(),
+            has_cleared_bits: false,
+        }
     }
 
     /// Returns the sound one, and the bytes that a copy of it takes.
@@ -57,7 +67,7 @@ impl<'a> Sanitizer<'a> {
             "a path that leads out of its folder",
         )?;
         let sound = self.sink.put_node(&encode(&snapshot))?;
-        self.allowed.insert(sound);
+        self.built.insert(sound);
         Ok((sound, extent.bytes))
     }
 
@@ -78,8 +88,11 @@ impl<'a> Sanitizer<'a> {
                 let pieces = content.pieces(self.store, *size)?;
                 let total = pieces.iter().try_fold(0_u64, |total, piece| total.checked_add(piece.length));
                 check(total == Some(*size), "a file of the wrong size")?;
-                let bytes =
-                    pieces.iter().filter(|piece| piece.hash != Hash::ZERO).map(|piece| piece.length).sum();
+                let mut bytes = 0;
+                for piece in pieces.iter().filter(|piece| piece.hash != Hash::ZERO) {
+                    check(self.require(piece.hash)? == piece.length, "a file of the wrong size")?;
+                    bytes += piece.length;
+                }
                 Ok(Extent { bytes, ..Extent::default() })
             }
             &Body::Dir { listing, .. } => {
@@ -115,14 +128,18 @@ impl<'a> Sanitizer<'a> {
         }
         let body = Body::directory(&entries, self.sink)?;
         if let Body::Dir { listing, .. } = body {
-            self.allowed.insert(listing);
+            self.built.insert(listing);
         }
         self.listings.insert(hash, (body.clone(), extent));
         Ok((body, extent))
     }
 
-    fn require(&self, hash: Hash) -> Result<()> {
-        check(self.allowed.contains(&hash), "a reference to data that it lacks")
+    /// Returns its length.
+    fn require(&self, hash: Hash) -> Result<u64> {
+        self.brought
+            .get(&hash)
+            .copied()
+            .ok_or_else(|| Error::archive("it has a reference to data that it lacks"))
     }
 }
 
