@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::claim::Claim;
 use crate::engine::Engine;
 use crate::error::{Context, Error, Result};
-use crate::folder::{self, Tracked};
+use crate::folder::{self, FolderSpec, Tracked};
 use crate::names::{SandboxName, random};
 use crate::sandbox::{Sandbox, Spec};
 use crate::store::{Hash, private_directory};
@@ -65,7 +65,7 @@ impl<'a> Copies<'a> {
             fs::create_dir_all(&path).doing(format_args!("create {}", path.display()))?;
             let notes = folder::duplicate(engine, folder, &folder.view(&engine.store, state)?, &path)?;
             notes.iter().for_each(|note| engine.reporter.notice(note));
-            spec.set_folder(folder.slot, folder.spec.with_root(&path)?);
+            spec.set_folder(folder.slot, FolderSpec { repository: None, ..folder.spec.with_root(&path)? });
         }
         Ok(())
     }

@@ -16,7 +16,7 @@ use crate::folder::handles;
 use crate::machine;
 use crate::path::{TreePath, host_path, path_bytes};
 use crate::report::Reporter;
-use crate::risk::Risk;
+use crate::risk::{Risk, Targets};
 use crate::sandbox::Sandbox;
 use crate::step::{Beginning, Step};
 use crate::timeline::Moment;
@@ -57,12 +57,16 @@ impl Sandbox {
         let pack = |pipe: &mut _| {
             pack_host(&mut Builder::new(pipe), &source, host_path(path.name()), &*self.engine.reporter)
         };
-        self.in_step(&Beginning::new("cp", &line, Risk::UNKNOWN), &action, || {
-            through_pipe(pack, |archive| match self.folder() {
-                Some(root) => unpack(archive, root, &parent, is_saved),
-                None => self.unpack_in_machine(archive, &parent),
-            })
-        })?;
+        self.in_step(
+            &Beginning::new(self, "cp", &line, &(Risk::UNKNOWN, Targets::default())),
+            &action,
+            || {
+                through_pipe(pack, |archive| match self.folder() {
+                    Some(root) => unpack(archive, root, &parent, is_saved),
+                    None => self.unpack_in_machine(archive, &parent),
+                })
+            },
+        )?;
         Ok(path)
     }
 

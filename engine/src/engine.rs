@@ -42,6 +42,9 @@ pub struct Host {
     /// Docker's `config.json`, for its registry credentials.
     #[serde(skip)]
     pub docker_config: Option<PathBuf>,
+    /// What `~` means in a step's line.
+    #[serde(skip)]
+    pub home: Option<PathBuf>,
 }
 
 impl Host {
@@ -59,6 +62,7 @@ impl Host {
             proxies: Proxies::default(),
             certificates: Vec::new(),
             docker_config: None,
+            home: None,
         }
     }
 

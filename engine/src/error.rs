@@ -61,6 +61,13 @@ pub enum ErrorKind {
     Io,
     /// More than a stated limit allows.
     Limit,
+    UnknownStep,
+    /// Taking a change back would lose a later one.
+    Conflict,
+    /// The sandbox has changed since the plan was shown, and the plan would be another now.
+    PlanChanged,
+    /// A file kept being written to just as it was to be replaced.
+    Overtaken,
 }
 
 impl Error {

@@ -149,9 +149,13 @@ impl Sandbox {
         let line: Vec<String> = exec.argv.iter().map(|argument| quote(argument.as_bytes())).collect();
         let shown = shown_line(&exec.argv);
         let (line, root) = (line.join(" "), self.folder().unwrap_or(Path::new("/")));
-        let directory = root.join(exec.workdir.as_deref().unwrap_or(Path::new("")));
-        let (title, risk) = (format!("exec {name}"), Risk::of(&line, Place { root, directory: &directory }));
-        let beginning = Beginning::new(&title, exec.title.as_deref().unwrap_or(&shown), risk);
+        let default = self.machine_spec().map_or(Path::new(""), |spec| spec.image.defaults.workdir());
+        let directory = root.join(exec.workdir.as_deref().unwrap_or(default));
+        let own_home = exec.env.iter().any(|(name, _)| name == "HOME") || self.folder().is_none();
+        let home = self.engine.host.home.as_deref().filter(|_| !own_home);
+        let (title, judged) =
+            (format!("exec {name}"), Risk::of(&line, Place { root, directory: &directory, home }));
+        let beginning = Beginning::new(self, &title, exec.title.as_deref().unwrap_or(&shown), &judged);
         let step = Step::begin(self, &Beginning { checkpoint: exec.checkpoint, ..beginning })?;
         let span = tracing::info_span!(
             parent: &step.span,
@@ -217,7 +221,11 @@ impl Running {
             mark_failed(&span, format_args!("exit code {code}"));
         }
         drop(span);
-        Ok(Finished { pid, ..step.end(exit_code, true)? })
+        let finished = match pid.filter(|_| is_detached) {
+            Some(pid) => step.detach(pid),
+            None => step.end(exit_code, true),
+        };
+        Ok(Finished { pid, ..finished? })
     }
 }
 

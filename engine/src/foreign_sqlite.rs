@@ -12,7 +12,6 @@ use crate::path::{TreePath, path_bytes};
 use crate::store::Store;
 use crate::tree::{FileKind, Files};
 
-pub(crate) const MAGIC: &[u8] = b"SQLite format 3\0";
 const MAX_BYTES: u64 = 512 << 20;
 
 #[derive(Debug, thiserror::Error)]

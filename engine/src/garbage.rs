@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use crate::engine::Engine;
 use crate::error::{ErrorKind, Result};
-use crate::folder::Base;
+use crate::folder::{Base, Outside};
 use crate::machine;
 use crate::sandbox::{Sandbox, Spec};
 use crate::store::{Blocks, Json, Live, Rewrite};
@@ -63,6 +63,16 @@ impl Sandbox {
             self.engine.reporter.step("finding what is in use", 0, None)?;
             state.mark(store, live)?;
         }
+        let sql = "SELECT outside FROM commands WHERE sandbox = ?1 AND outside IS NOT NULL
+                   UNION ALL SELECT outside FROM moves WHERE sandbox = ?1 AND outside IS NOT NULL";
+        let mut outside: Vec<Outside> = store.read(|db| {
+            let mut query = db.prepare_cached(sql)?;
+            Ok(query
+                .query_map([self.id], |row| row.get(0).map(|Json(own)| own))?
+                .collect::<Result<_, _>>()?)
+        })?;
+        outside.extend(self.journal()?.and_then(|journal| journal.wanted.partial?.outside));
+        outside.iter().try_for_each(|own| own.mark(store, live))?;
         Base::all(self)?.iter().flatten().try_for_each(|base| base.mark(store, live))?;
         if let Some(Json(disk)) = self.column::<Option<Json<Blocks>>>("live_disk")? {
             disk.mark(store, live)?;

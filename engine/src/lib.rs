@@ -24,30 +24,38 @@ mod fork;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
 mod garbage;
+mod git;
 mod helper;
 mod lock;
 mod log;
+mod lookup;
 mod machine;
 mod names;
 mod packages;
 mod past;
 mod path;
+mod processes;
 mod recorded;
 mod report;
 mod review;
 mod risk;
 mod sandbox;
 mod socket;
+mod sqlite;
 mod step;
 mod store;
 mod telemetry;
 mod terminal;
 mod timeline;
 mod tree;
+mod undo;
+mod units;
 mod watch;
+mod words;
 
 pub use agents::{
-    Agent, Caller, HookAnswer, HookEvent, Installed, PROJECT_MOUNT, Profile, Run, RunStep, SANDBOX_VARIABLE,
+    Agent, Caller, HookAnswer, HookEvent, HookState, Installed, PROJECT_MOUNT, Profile, Run, RunStep,
+    SANDBOX_VARIABLE,
 };
 pub use archive::Exported;
 pub use audit::{Audit, Loss, Problem, ProblemKind, Repair};
@@ -81,16 +89,20 @@ pub use path::TreePath;
 pub use recorded::Typed;
 pub use report::{Progress, Reporter};
 pub use review::{
-    Decision, Evidence, FileReport, Finding, FindingKind, FindingStatus, Rejection, Report, Review,
-    ReviewOptions, RewindReport, StepReport, Verification,
+    Decision, Evidence, FileReport, Finding, FindingKind, FindingStatus, Report, Review, ReviewOptions,
+    RewindReport, StepReport, Verification,
 };
 pub use sandbox::{Sandbox, SandboxInfo, SandboxKind, SandboxState};
 pub use store::Limits;
 pub use telemetry::LiveExport;
 pub use terminal::{Shown, TerminalInput, TerminalView};
 pub use timeline::{
-    Cause, Checkpoint, Command, Moment, Moved, Preview, Pruning, Retention, Rewind, RewindOptions, Timeline,
-    Undo, parse_time,
+    Cause, Checkpoint, Command, Moment, Moved, Preview, Pruning, Retention, Rewind, RewindOptions, StepState,
+    Timeline, parse_time,
 };
 pub use tree::{Census, FileKind, Files, LeftOut, LeftOutReason, Node};
+pub use undo::{
+    Applied, Choice, Conflict, Goal, Kept, Only, Plan, Request, SessionInfo, StepInfo, UnitChange,
+};
 pub use watch::{Watched, Watching};
+pub use words::{count, first_few};

@@ -41,7 +41,7 @@ impl SandboxName {
         CheckpointId { sandbox: self.clone(), number }
     }
 
-    pub(crate) fn run(&self, number: u64) -> String {
+    pub fn run(&self, number: u64) -> String {
         format!("{self}-run-{number}")
     }
 

@@ -5,9 +5,10 @@ use std::path::Path;
 use crate::agents::{Call, Outcome, Session};
 use crate::engine::Engine;
 use crate::error::Result;
-use crate::risk::{Place, Risk};
-use crate::sandbox::{Sandbox, deepest_holding};
+use crate::risk::{Place, Risk, Targets};
+use crate::sandbox::Sandbox;
 use crate::step::{Beginning, Step};
+use crate::timeline::StepState;
 
 /// A line that a shell is about to run.
 #[derive(Clone, Debug)]
@@ -27,28 +28,28 @@ impl<'a> Typed<'a> {
     }
 
     /// What to record. `None` for belay's own commands.
-    fn judge(&self, root: &Path) -> Option<(String, Risk)> {
+    fn judge(&self, root: &Path, home: Option<&Path>) -> Option<(String, (Risk, Targets))> {
         if self.is_guess {
             return Some((
                 format!("{}  # or a line that the shell keeps out of its history", self.line),
-                Risk::UNKNOWN,
+                (Risk::UNKNOWN, Targets::default()),
             ));
         }
-        let risk = Risk::of(self.line, Place { root, directory: self.directory });
-        (!risk.is_belay(self.line)).then(|| (self.line.to_owned(), risk))
+        let judged = Risk::of(self.line, Place { root, directory: self.directory, home });
+        (!judged.0.is_belay(self.line)).then(|| (self.line.to_owned(), judged))
     }
 }
 
 impl Engine {
-    /// Saves the deepest folder sandbox that holds the line's directory, and records the line. Outside any, nothing.
+    /// Saves the folder sandbox that holds the line's directory, and records the line. Outside any, nothing.
     pub fn begin_typed(&self, typed: &Typed) -> Result<()> {
         // Between lines that were pasted together, bash shows no prompt.
         self.end_typed(typed.shell, None)?;
-        let folders = self.sandboxes()?.into_iter().filter(|sandbox| sandbox.folder().is_some());
-        let Some(sandbox) = deepest_holding(folders, typed.directory) else { return Ok(()) };
-        let root = sandbox.folder().unwrap_or(typed.directory);
-        let Some((line, risk)) = typed.judge(root) else { return Ok(()) };
-        let beginning = Beginning { waiter: typed.shell, ..Beginning::new("shell", &line, risk) };
+        let Some(sandbox) = self.sandbox_for_step(typed.directory)? else { return Ok(()) };
+        let judged = sandbox.folder().and_then(|root| typed.judge(root, self.host.home.as_deref()));
+        let Some((line, judged)) = judged else { return Ok(()) };
+        let beginning =
+            Beginning { waiter: typed.shell, ..Beginning::new(&sandbox, "shell", &line, &judged) };
         // The shell runs it in any case, so it is on the record even if it cannot be saved.
         Step::begin(&sandbox, &beginning)
             .or_else(|error| {
@@ -74,16 +75,19 @@ impl Sandbox {
         self.end_typed_inside(typed.shell, None)?;
         // No prompt follows these, so they would seem to run for ever.
         let is_last = matches!(typed.line.split_whitespace().next(), Some("exit" | "logout"));
-        let Some((line, risk)) = typed.judge(Path::new("/")).filter(|_| !is_last) else { return Ok(()) };
+        let Some((line, judged)) = typed.judge(Path::new("/"), None).filter(|_| !is_last) else {
+            return Ok(());
+        };
         let session = Session::inside(self, &typed.shell.to_string())?;
-        let (call, span) = (Call { key: "", line: &line, risk }, session.span("shell", &line)?);
+        let (call, span) = (Call { key: "", line: &line, judged: &judged }, session.span("shell", &line)?);
         let saved = span.in_scope(|| Session::save(self));
         session.begin(&call, saved.as_ref().ok().copied(), &span).and(saved).map(drop)
     }
 
     pub fn end_typed_inside(&self, shell: u32, exit_code: Option<i32>) -> Result<()> {
+        let state = exit_code.map_or(StepState::Unknown, |_| StepState::Ended);
         let (session, outcome) =
-            (Session::inside(self, &shell.to_string())?, Outcome { exit_code, output: String::new() });
+            (Session::inside(self, &shell.to_string())?, Outcome { exit_code, state, output: String::new() });
         session.awaited("")?.map_or(Ok(()), |command| session.end(&command, &outcome, || Session::save(self)))
     }
 }

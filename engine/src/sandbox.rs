@@ -33,7 +33,8 @@ pub(crate) enum Spec {
 impl Spec {
     pub(crate) fn set_folder(&mut self, slot: usize, folder: FolderSpec) {
         match self {
-            Self::Folder(own) => *own = folder,
+            Self::Folder(own) if slot == 0 => *own = folder,
+            Self::Folder(own) => own.repository.iter_mut().for_each(|own| own.root = folder.root.clone()),
             Self::Machine(machine) => machine.mounts[slot].folder = folder,
         }
     }
@@ -131,14 +132,6 @@ impl Engine {
             .with_hint(hint))
     }
 
-    /// The deepest sandbox that holds `directory`, as a folder or in a mount. Of equals, a folder, then the newest.
-    pub fn sandbox_holding(&self, directory: &Path) -> Result<Sandbox> {
-        deepest_holding(self.sandboxes()?, directory).ok_or_else(|| {
-            Error::new(ErrorKind::UnknownSandbox, format!("no sandbox holds {}", directory.display()))
-                .with_hint("name a sandbox, or track this folder with `belay init`")
-        })
-    }
-
     /// A sandbox that shares `sandbox`'s directories, and in which a command has changed something more recently.
     pub fn busier_than(&self, sandbox: &Sandbox) -> Result<Option<Sandbox>> {
         let last = |sandbox: &Sandbox| {
@@ -184,14 +177,6 @@ impl Engine {
         };
         rows.into_iter().map(sandbox).collect()
     }
-}
-
-pub(crate) fn deepest_holding(among: impl IntoIterator<Item = Sandbox>, directory: &Path) -> Option<Sandbox> {
-    let rank = |sandbox: Sandbox| {
-        let root = sandbox.host_paths().into_iter().find(|root| directory.starts_with(root))?;
-        Some(((root.as_os_str().len(), sandbox.folder().is_some(), sandbox.id), sandbox))
-    };
-    among.into_iter().filter_map(rank).max_by_key(|(rank, _)| *rank).map(|(_, sandbox)| sandbox)
 }
 
 pub(crate) fn check_name_is_free(db: &Connection, name: &SandboxName) -> Result<()> {
@@ -328,6 +313,13 @@ impl Sandbox {
             Error::new(ErrorKind::UnknownPath, format!("{} is outside {}", text.display(), self.name))
                 .with_hint("paths are absolute in a machine, and relative to the root in a folder")
         })
+    }
+
+    /// Like [`path`](Self::path), and takes an absolute path outside a folder too. A step may have changed one.
+    pub fn path_or_outside(&self, text: &Path) -> Result<TreePath> {
+        let outside =
+            || TreePath::machine_root().resolve(crate::path::path_bytes(text)).filter(|_| text.is_absolute());
+        self.path(text).or_else(|error| outside().ok_or(error))
     }
 
     /// Oldest first.

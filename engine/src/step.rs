@@ -6,15 +6,19 @@ use jiff::Timestamp;
 use crate::agents::SessionId;
 use crate::error::{Error, Result};
 use crate::exec::Finished;
-use crate::risk::Risk;
+use crate::processes::Process;
+use crate::risk::{Risk, Targets};
 use crate::sandbox::Sandbox;
-use crate::timeline::{Cause, Checkpoint, Command, Draft};
+use crate::timeline::{Cause, Checkpoint, Command, Draft, Ending, StepState};
 
 pub(crate) struct Beginning<'a> {
     /// Of its span.
     pub(crate) name: &'a str,
     pub(crate) line: &'a str,
     pub(crate) risk: Risk,
+    pub(crate) targets: &'a Targets,
+    /// It runs on the host, so its targets are the host's paths.
+    pub(crate) is_on_host: bool,
     /// Whether to save before and after.
     pub(crate) checkpoint: bool,
     /// The process that will end it.
@@ -23,16 +27,22 @@ pub(crate) struct Beginning<'a> {
 }
 
 impl<'a> Beginning<'a> {
-    /// With checkpoints, and ended by this process.
-    pub(crate) fn new(name: &'a str, line: &'a str, risk: Risk) -> Self {
-        Self { name, line, risk, checkpoint: true, waiter: std::process::id(), session: None }
+    /// In `sandbox`, with checkpoints, and ended by this process.
+    pub(crate) fn new(
+        sandbox: &Sandbox,
+        name: &'a str,
+        line: &'a str,
+        (risk, targets): &'a (Risk, Targets),
+    ) -> Self {
+        let (is_on_host, waiter) = (sandbox.folder().is_some(), std::process::id());
+        Self { name, line, risk: *risk, targets, is_on_host, checkpoint: true, waiter, session: None }
     }
 }
 
 /// A row of the timeline: a checkpoint, something that changes the sandbox, and another checkpoint.
 pub(crate) struct Step {
     pub(crate) sandbox: Sandbox,
-    command: u64,
+    command: Command,
     before: Option<Checkpoint>,
     pub(crate) span: tracing::Span,
 }
@@ -51,8 +61,12 @@ impl Step {
             let known = sandbox.checkpoint_at(sandbox.head_number()?)?;
             let before = checkpoint.then(|| Self::save(sandbox, &known)).transpose()?;
             let number = before.as_ref().map(|before| before.id.number());
-            let command =
-                sandbox.engine.store.write(|db| sandbox.begin_command(db, beginning, number, &span))?;
+            let start = sandbox.observe_start(beginning);
+            let command = sandbox.engine.store.write(|db| {
+                sandbox
+                    .begin_command(db, (beginning, &start), number, &span)
+                    .and_then(|id| sandbox.command(db, id))
+            })?;
             Ok(Self { sandbox: sandbox.clone(), command, before, span: span.clone() })
         })
     }
@@ -60,7 +74,7 @@ impl Step {
     /// One that another process began.
     pub(crate) fn resume(sandbox: &Sandbox, command: &Command, span: tracing::Span) -> Result<Self> {
         let before = command.saved.then(|| sandbox.checkpoint_at(command.before)).transpose()?;
-        Ok(Self { sandbox: sandbox.clone(), command: command.id, before, span })
+        Ok(Self { sandbox: sandbox.clone(), command: command.clone(), before, span })
     }
 
     fn save(sandbox: &Sandbox, known: &Checkpoint) -> Result<Checkpoint> {
@@ -73,14 +87,37 @@ impl Step {
         known: &Checkpoint,
         save: fn(&Sandbox, &Draft) -> Result<Checkpoint>,
     ) -> Result<Checkpoint> {
-        let saved = save(sandbox, &Draft::new(Cause::Command, &sandbox.engine.host.actor))?;
+        let draft = Draft::new(Cause::Command, &sandbox.engine.host.actor);
+        let saved =
+            sandbox.checkpoint_at(sandbox.closing_steps(|| Ok(save(sandbox, &draft)?.id.number()))?)?;
         let new = saved.warnings.iter().filter(|warning| !known.warnings.contains(warning));
         new.for_each(|warning| sandbox.engine.reporter.notice(warning));
         Ok(saved)
     }
 
-    /// What has run has run, so failing to save it is a notice and not the command's failure.
+    /// Without an exit code its end is unknown.
     pub(crate) fn end(self, exit_code: Option<i32>, save: bool) -> Result<Finished> {
+        let may_go_on = self.command.footprint.starts_background && self.sandbox.folder().is_some();
+        let left = if may_go_on { self.sandbox.left_running(&self.command) } else { Vec::new() };
+        self.finish(exit_code.map_or(StepState::Unknown, |_| StepState::Ended), exit_code, save, left)
+    }
+
+    /// Ends a step whose program runs on. In a folder that is `pid`, and the step stays open while it does.
+    pub(crate) fn detach(self, pid: u32) -> Result<Finished> {
+        match self.sandbox.folder().map(|_| Process::find(pid)) {
+            Some(process) => self.finish(StepState::Ended, None, true, Vec::from_iter(process)),
+            None => self.finish(StepState::Background, None, true, Vec::new()),
+        }
+    }
+
+    /// What has run has run, so failing to save it is a notice and not the command's failure.
+    fn finish(
+        self,
+        state: StepState,
+        exit_code: Option<i32>,
+        save: bool,
+        left: Vec<Process>,
+    ) -> Result<Finished> {
         let _entered = self.span.enter();
         let ended = Timestamp::now();
         let after = self.before.as_ref().filter(|_| save).and_then(|before| {
@@ -93,7 +130,14 @@ impl Step {
             Self::save(&self.sandbox, before).inspect_err(failed).ok()
         });
         let (sandbox, number) = (&self.sandbox, after.as_ref().map(|after| after.id.number()));
-        sandbox.engine.store.write(|db| sandbox.end_command(db, self.command, ended, exit_code, number))?;
+        let ending = match left.is_empty() || !self.command.saved {
+            true => sandbox.observe_end(&self.command, state, ended, number),
+            false => Ending::in_background(&self.command, left),
+        };
+        sandbox
+            .engine
+            .store
+            .write(|db| sandbox.end_command(db, self.command.id, &ending.with_exit_code(exit_code)))?;
         Ok(Finished {
             exit_code,
             pid: None,

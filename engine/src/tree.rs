@@ -73,12 +73,21 @@ pub enum LeftOutReason {
     Forgotten,
     /// Destroyed by damage to the store, and given up by `belay check --repair`.
     Lost,
+    /// It has only grown, and a program is still writing to it.
+    Log,
+    /// A program is writing to it.
+    Open,
+    /// The system refused to change it.
+    Failed,
 }
 
 impl std::fmt::Display for LeftOutReason {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.pad(match self {
             Self::Excluded => "excluded",
+            Self::Log => "a log that a program is writing to",
+            Self::Open => "a program is writing to it",
+            Self::Failed => "the system refused to change it",
             Self::Lost => "lost to damage",
             Self::Forgotten => "forgotten",
             Self::Hooks => "it has belay's hooks",

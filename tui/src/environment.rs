@@ -74,6 +74,7 @@ pub(crate) fn host(config: &Config) -> Result<Host> {
         .map(PathBuf::from)
         .or_else(|| Some(etcetera::home_dir().ok()?.join(".docker")));
     host.docker_config = docker.map(|directory| directory.join("config.json"));
+    host.home = etcetera::home_dir().ok();
     Ok(host)
 }
 

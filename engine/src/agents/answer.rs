@@ -1,7 +1,6 @@
 //! What a hook writes back. It never says yes: that would skip a question that the agent has for its user.
 
 use std::fmt::Display;
-use std::path::Path;
 
 use serde_json::json;
 
@@ -27,9 +26,7 @@ pub enum HookAnswer {
 impl HookEvent {
     /// The answer when no checkpoint can be taken.
     pub fn unsaved(&self, reason: impl Display) -> HookAnswer {
-        let anywhere = Place { root: Path::new("/"), directory: Path::new("/") };
-        let is_denied =
-            matches!(&self.kind, Kind::Before(tool) if tool.judge(anywhere).1.effect == Effect::Destructive);
+        let is_denied = matches!(&self.kind, Kind::Before(tool) if tool.judge(Place::anywhere()).1.0.effect == Effect::Destructive);
         let text = match self.kind {
             Kind::Other => return HookAnswer::Pass,
             _ if is_denied => format!(

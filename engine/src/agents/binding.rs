@@ -8,12 +8,17 @@ use super::event::Kind;
 use super::{HookEvent, Session, SessionId};
 use crate::engine::Engine;
 use crate::error::Result;
-use crate::sandbox::{Sandbox, SandboxId, Spec, deepest_holding};
-use crate::store::{Json, peek};
+use crate::risk::Place;
+use crate::sandbox::{Sandbox, SandboxId, Spec};
+use crate::store::{Json, Time, peek};
 
 pub(super) enum Bound {
     To(Session),
-    Nowhere { is_news: bool },
+    Nowhere {
+        is_news: bool,
+    },
+    /// Its folder is gone, and it goes on in a directory that may be that folder under another name.
+    Lost(Sandbox),
 }
 
 #[derive(Clone, Copy)]
@@ -24,61 +29,88 @@ struct Binding {
 
 impl Engine {
     pub(super) fn bind(&self, event: &HookEvent, pid: u32, launched_in: Option<&str>) -> Result<Bound> {
-        let (known, all) = (self.store.read(|db| self.binding(db, &event.session))?, self.sandboxes()?);
-        let directories: Vec<PathBuf> = event.directories.iter().map(|directory| real(directory)).collect();
-        let holder = || directories.iter().find_map(|directory| deepest_holding(all.clone(), directory));
-        let find = |is_it: &dyn Fn(&Sandbox) -> bool| all.iter().find(|sandbox| is_it(sandbox)).cloned();
-        let earlier = find(&|sandbox| known.is_some_and(|known| known.sandbox == Some(sandbox.id)));
+        let known = self.store.read(|db| self.binding(db, &event.session))?;
+        let earlier = known.and_then(|known| self.sandbox_by_id(known.sandbox?).ok());
+        let launcher = launched_in.and_then(|name| self.sandbox(name).ok());
+        // A conversation may be resumed elsewhere, and one without an id may be any.
+        let is_fresh = matches!(event.kind, Kind::Start) || event.session.is_empty();
+        let home = earlier.filter(|_| !is_fresh).or(launcher);
+        let directories = self.working_directories(event);
         let has_left =
             |sandbox: &Sandbox| directories.iter().all(|directory| sandbox.place_of(directory).is_none());
-        let sandbox = find(&|sandbox| Some(sandbox.name.as_str()) == launched_in).or_else(|| {
-            match (&event.kind, earlier) {
-                // A conversation may be resumed elsewhere, and one without an id may be any.
-                (Kind::Start, _) | (_, None) => holder(),
-                _ if event.session.is_empty() => holder(),
-                (Kind::Before(_) | Kind::Prompt(_), Some(earlier)) if has_left(&earlier) => {
-                    holder().or(Some(earlier))
+        let may_move = matches!(event.kind, Kind::Before(_) | Kind::Prompt(_));
+        let sandbox = match home {
+            Some(home) if !has_left(&home) || !(may_move || is_gone(&home)) => Some(home),
+            home => match (self.holder(event, &directories)?, home) {
+                (None, Some(home)) if is_gone(&home) && event.is_before_tool() => {
+                    return Ok(Bound::Lost(home));
                 }
-                (_, earlier) => earlier,
-            }
-        });
+                (holder, home) => holder.or(home),
+            },
+        };
         let id = sandbox.as_ref().map(|sandbox| sandbox.id);
         let binding = known
             .filter(|known| known.sandbox == id)
             .map_or_else(|| self.rebind(&event.session, id), |known| Ok((known.id, false)));
-        Ok(match sandbox {
-            Some(sandbox) => Bound::To(Session::on_host(sandbox, binding?.0, pid)),
-            None => Bound::Nowhere { is_news: binding.is_ok_and(|(_, is_new)| is_new) },
-        })
+        let Some(sandbox) = sandbox else {
+            return Ok(Bound::Nowhere { is_news: binding.is_ok_and(|(_, has_moved)| has_moved) });
+        };
+        let (id, has_moved) = binding?;
+        let session = Session::on_host(sandbox, id, pid);
+        if has_moved && event.is_before_tool() {
+            session.take_over_run(event)?;
+        }
+        Ok(Bound::To(session))
     }
 
-    /// Says whether the session is new: two hooks may be called for one event.
+    /// The likeliest first. A line such as `cd ../other && make` runs in the sandbox that it enters.
+    fn working_directories(&self, event: &HookEvent) -> Vec<PathBuf> {
+        let own = Vec::from_iter(event.directories.iter().map(|directory| real(directory)));
+        let Kind::Before(tool) = &event.kind else { return own };
+        let place = Place { directory: &own[0], home: self.host.home.as_deref(), ..Place::anywhere() };
+        match &tool.judge(place).1.1.directories[..] {
+            [only] if !only.starts_with(&own[0]) && matches!(self.sandbox_for_step(only), Ok(Some(_))) => {
+                vec![real(only)]
+            }
+            _ => own,
+        }
+    }
+
+    fn holder(&self, event: &HookEvent, directories: &[PathBuf]) -> Result<Option<Sandbox>> {
+        let find = |directory: &PathBuf| match event.kind {
+            Kind::Start | Kind::Prompt(_) | Kind::Before(_) => self.sandbox_for_step(directory),
+            _ => self.find_sandbox(directory),
+        };
+        directories.iter().find_map(|directory| find(directory).transpose()).transpose()
+    }
+
+    /// Says whether the conversation was elsewhere before: two hooks may be called for one event.
     fn rebind(&self, key: &str, sandbox: Option<SandboxId>) -> Result<(SessionId, bool)> {
         self.store.write(|db| {
-            let known = self.binding(db, key)?;
-            if let Some(same) = known.filter(|known| known.sandbox == sandbox) {
+            if let Some(same) = self.binding(db, key)?.filter(|known| known.sandbox == sandbox) {
                 return Ok((same.id, false));
             }
-            let sql = "INSERT INTO sessions (sandbox, actor, key, is_inside) VALUES (?, ?, ?, 0)";
-            db.execute(sql, (sandbox, &self.host.actor, key))?;
-            let id = db.last_insert_rowid();
-            db.execute(
-                "UPDATE notices SET session = ? WHERE session = ?",
-                (id, known.map(|known| known.id)),
-            )?;
-            Ok((id, true))
+            let values = (sandbox, &self.host.actor, key, Time::now());
+            let update = "UPDATE sessions SET bound_at = ?4 WHERE id =
+                          (SELECT max(id) FROM sessions WHERE sandbox IS ?1 AND actor = ?2 AND key = ?3 AND NOT is_inside) RETURNING id";
+            let insert = "INSERT INTO sessions (sandbox, actor, key, bound_at, is_inside) VALUES (?, ?, ?, ?, 0) RETURNING id";
+            let run = |sql| db.query_row(sql, (values.0, values.1, values.2, &values.3), |row| row.get(0));
+            Ok((run(update).optional()?.map_or_else(|| run(insert), Ok)?, true))
         })
     }
 
     fn binding(&self, db: &Connection, key: &str) -> Result<Option<Binding>> {
-        let sql =
-            "SELECT id, sandbox FROM sessions WHERE key = ? AND actor = ? AND NOT is_inside ORDER BY id DESC";
+        let sql = "SELECT id, sandbox FROM sessions WHERE key = ? AND actor = ? AND NOT is_inside ORDER BY bound_at DESC, id DESC";
         Ok(db
             .query_row(sql, (key, &self.host.actor), |row| {
                 Ok(Binding { id: row.get(0)?, sandbox: row.get(1)? })
             })
             .optional()?)
     }
+}
+
+fn is_gone(sandbox: &Sandbox) -> bool {
+    sandbox.folder().is_some_and(|root| !root.exists())
 }
 
 impl HookEvent {

@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use super::{Agent, Outcome, head};
 use crate::exec::quote;
-use crate::risk::{Place, Risk};
+use crate::risk::{Place, Risk, Targets};
+use crate::timeline::StepState;
 
 const BEFORE_TOOL: [&str; 4] = ["PreToolUse", "preToolUse", "BeforeTool", "beforeShellExecution"];
 const MAX_KEY: usize = 200;
@@ -52,6 +53,8 @@ pub(super) enum Kind {
     /// The agent has had its say. There may be several before it stops.
     Message(String),
     Stop(Option<String>),
+    /// Its user has cut in.
+    Interrupt,
     End,
     /// It is cut short, or is no JSON.
     Unreadable {
@@ -140,6 +143,8 @@ impl Kind {
                 Self::Prompt(owned(&["prompt"]).unwrap_or_default())
             }
             "afterAgentResponse" => owned(&["text"]).map_or(Self::Other, Self::Message),
+            "Interrupt" => Self::Interrupt,
+            "stop" if event["status"] == "aborted" => Self::Interrupt,
             "Stop" | "StopFailure" | "stop" | "AfterAgent" => {
                 Self::Stop(owned(&["last_assistant_message", "prompt_response"]))
             }
@@ -189,11 +194,11 @@ impl Tool {
     }
 
     pub(super) fn is_rewind(&self) -> bool {
-        is_belays(&self.name) && self.name.ends_with("sandbox_rewind")
+        is_belays(&self.name) && ["sandbox_rewind", "sandbox_undo"].iter().any(|own| self.name.ends_with(own))
     }
 
     /// How the timeline shows it, and what it is likely to do.
-    pub(super) fn judge(&self, place: Place) -> (String, Risk) {
+    pub(super) fn judge(&self, place: Place) -> (String, (Risk, Targets)) {
         match &self.action {
             Action::Shell { line, directory } => {
                 (line.clone(), Risk::of(line, Place { directory: &place.directory.join(directory), ..place }))
@@ -213,7 +218,10 @@ impl Tool {
                     Risk::of_editing(paths, *deletes, place),
                 )
             }
-            Action::Unknown | Action::Harmless => (self.name.clone(), Risk::UNKNOWN),
+            Action::Unknown | Action::Harmless => {
+                let directories = vec![place.directory.to_owned()];
+                (self.name.clone(), (Risk::UNKNOWN, Targets { directories, ..Targets::default() }))
+            }
         }
     }
 }
@@ -267,9 +275,16 @@ fn outcome(event: &Value) -> Outcome {
     } else if let Some(output) = response.as_str().or(event["output"].as_str()) {
         (None, output.to_owned())
     } else {
-        ((response["interrupted"] != true).then_some(0), joined(response))
+        (Some(0), joined(response))
     };
-    Outcome { exit_code, output }
+    let is_background =
+        ["run_in_background", "is_background"].iter().any(|name| event["tool_input"][name] == true);
+    let state = match exit_code {
+        _ if response["interrupted"] == true || event["is_interrupt"] == true => StepState::Interrupted,
+        Some(0) | None if is_background || response["backgroundTaskId"].is_string() => StepState::Background,
+        _ => StepState::Ended,
+    };
+    Outcome { exit_code: exit_code.filter(|_| state == StepState::Ended), state, output }
 }
 
 /// JavaScript writes half of a pair where it has cut a text, and serde refuses that.

@@ -7,7 +7,8 @@ use super::{Agent, HookEvent};
 use crate::risk::{Outline, Place, Risk, mask};
 
 pub(crate) fn run(input: &[u8]) -> bool {
-    let place = Place { root: Path::new("/work"), directory: Path::new("/work/app") };
+    let place =
+        Place { root: Path::new("/work"), directory: Path::new("/work/app"), home: Some(Path::new("/root")) };
     let line = match HookEvent::parse(Agent::Claude, input, place.directory).kind {
         Kind::Before(tool) | Kind::After(tool, _) => tool.judge(place).0,
         Kind::Prompt(text) | Kind::Message(text) | Kind::Stop(Some(text)) => text,

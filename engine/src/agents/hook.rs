@@ -9,12 +9,13 @@ use parking_lot::Mutex;
 
 use super::binding::{Bound, real};
 use super::event::{Action, Kind, Tool};
-use super::{Call, HookAnswer, HookEvent, Session, notice};
+use super::{Call, HookAnswer, HookEvent, Outcome, Session, notice};
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
 use crate::report::{Progress, Reporter};
 use crate::risk::{Place, Reach};
 use crate::sandbox::Sandbox;
+use crate::timeline::StepState;
 
 /// Where the agent runs.
 #[non_exhaustive]
@@ -59,14 +60,22 @@ impl Engine {
         let patience =
             Arc::new(Patience { inner: Arc::clone(&self.reporter), deadline, notices: Mutex::default() });
         let engine = self.with_host(|host| event.agent.name().clone_into(&mut host.actor));
+        let patient = engine.with_reporter(Arc::<Patience>::clone(&patience));
         let handle = |mut session: Session| {
             session.subagent.clone_from(&event.subagent);
+            // The deadline is for saving. What was saved must still be recorded after it.
+            session.sandbox.engine = engine.clone();
             Hook { event, session, patience: Arc::clone(&patience) }.handle()
         };
         let answer = match caller {
             Caller::Host { pid, launched_in } => {
-                engine.bind(event, *pid, launched_in.as_deref()).and_then(|bound| match bound {
+                patient.bind(event, *pid, launched_in.as_deref()).and_then(|bound| match bound {
                     Bound::To(session) => handle(session),
+                    Bound::Lost(sandbox) => Ok(event.unsaved(format_args!(
+                        "the folder of {name} is gone; if it is {} now, run `belay sandbox relocate {name} .` there",
+                        event.directories[0].display(),
+                        name = sandbox.name
+                    ))),
                     Bound::Nowhere { is_news: false } => Ok(HookAnswer::Pass),
                     Bound::Nowhere { is_news: true } => Ok(HookAnswer::Warn(format!(
                         "{} is in no sandbox, so nothing is saved here; `belay init` tracks a folder",
@@ -75,7 +84,7 @@ impl Engine {
                 })
             }
             Caller::Inside { sandbox, restored } => {
-                let session = Session::inside(&Sandbox { engine, ..sandbox.clone() }, &event.session);
+                let session = Session::inside(&Sandbox { engine: engine.clone(), ..sandbox.clone() }, &event.session);
                 match restored.as_ref().filter(|restored| restored.cause != RestoreCause::Start) {
                     Some(restored) if event.is_before_tool() => {
                         let denial = notice::denial(&restored.text);
@@ -107,6 +116,7 @@ impl HookEvent {
                 tool.judge(Place {
                     root: sandbox.folder().unwrap_or(Path::new("/")),
                     directory: &self.directories[0],
+                    home: None,
                 })
                 .0
             }
@@ -128,21 +138,42 @@ impl Hook<'_> {
             Kind::Before(tool) => return self.before(tool),
             Kind::After(tool, _) if tool.is_rewind() && !session.is_inside => session.forget_notices(),
             Kind::After(Tool { action: Action::Harmless, .. }, _) | Kind::Start | Kind::Other => Ok(()),
-            Kind::After(tool, outcome) => match session.awaited(&tool.key)? {
-                Some(command) => session.end(&command, outcome, || self.save()),
-                None => self.save().map(drop),
-            },
-            Kind::Unreadable { .. } => self.save().map(|_| {
+            Kind::After(tool, outcome) => self.after(tool, outcome),
+            Kind::Unreadable { .. } => self.save(session).map(|_| {
                 self.patience.notice("an event could not be read, so its step is saved and not named")
             }),
             Kind::Prompt(prompt) => {
-                session.interrupt(|| self.save()).and(session.begin_run(prompt, self.event))
+                let others = |own: &Session| if own.id == session.id { Ok(()) } else { own.leave() };
+                self.pause(StepState::Unknown, others).and(session.begin_run(prompt, self.event))
             }
-            Kind::Message(text) | Kind::Stop(Some(text)) => session.end_run(Some(text)),
-            Kind::Stop(None) => session.interrupt(|| self.save()).and(session.end_run(None)),
-            Kind::End => session.interrupt(|| self.save()).and(session.leave()),
+            Kind::Message(text) => session.end_run(Some(text)),
+            Kind::Stop(text) => self.pause(StepState::Unknown, |own| {
+                if own.id == session.id || own.has_open_run()? {
+                    own.end_run(text.as_deref())
+                } else {
+                    Ok(())
+                }
+            }),
+            Kind::Interrupt => self.pause(StepState::Interrupted, Session::leave),
+            Kind::End => self.pause(StepState::Unknown, Session::leave),
         }
         .map(|()| HookAnswer::Pass)
+    }
+
+    /// Closes the conversation's open calls in every sandbox that it has worked in, and calls `then` for each.
+    fn pause(&self, state: StepState, then: impl Fn(&Session) -> Result<()>) -> Result<()> {
+        let close = |own: &Session| own.close_calls(state, || self.save(own)).and(then(own));
+        self.session.with_siblings()?.iter().map(close).fold(Ok(()), Result::and)
+    }
+
+    /// Another call may have taken the conversation to another sandbox meanwhile.
+    fn after(&self, tool: &Tool, outcome: &Outcome) -> Result<()> {
+        for session in self.session.with_siblings()? {
+            if let Some(command) = session.awaited(&tool.key)? {
+                return session.end(&command, outcome, || self.save(&session));
+            }
+        }
+        self.save(&self.session).map(drop)
     }
 
     fn before(&self, tool: &Tool) -> Result<HookAnswer> {
@@ -152,7 +183,8 @@ impl Hook<'_> {
         let roots = session.sandbox.host_paths();
         let root = roots.iter().find(|root| directory.starts_with(root)).or(roots.first());
         let root = root.filter(|_| !session.is_inside).map_or(Path::new("/"), PathBuf::as_path);
-        let (line, mut risk) = tool.judge(Place { root, directory: &directory });
+        let home = session.sandbox.engine.host.home.as_deref().filter(|_| !session.is_inside);
+        let (line, (mut risk, targets)) = tool.judge(Place { root, directory: &directory, home });
         // A machine saves its own system, and this agent's is the host.
         if risk.reach == Reach::System && !session.is_inside && session.sandbox.folder().is_none() {
             risk.reach = Reach::World;
@@ -171,14 +203,14 @@ impl Hook<'_> {
         }
         let span = span()?;
         // This waits out a rewind, so only then is it known whether there was one.
-        let saved = span.in_scope(|| self.save());
+        let saved = span.in_scope(|| self.save(session));
         let answer =
             saved.as_ref().map_or_else(|error| self.event.unsaved(explain(error)), |_| HookAnswer::Pass);
         let denial = match &answer {
             HookAnswer::Unsaved { text, is_denied: true } => session.deny(&line, text).map(|()| None),
             _ if risk.is_belay(&line) => session.pass(&line),
             _ => session.begin(
-                &Call { key: &tool.key, line: &line, risk },
+                &Call { key: &tool.key, line: &line, judged: &(risk, targets) },
                 saved.as_ref().ok().copied(),
                 &span,
             ),
@@ -192,8 +224,8 @@ impl Hook<'_> {
         }
     }
 
-    fn save(&self) -> Result<u64> {
-        Session::save(&self.session.sandbox.with_reporter(Arc::<Patience>::clone(&self.patience)))
+    fn save(&self, session: &Session) -> Result<u64> {
+        Session::save(&session.sandbox.with_reporter(Arc::<Patience>::clone(&self.patience)))
     }
 }
 

@@ -25,10 +25,10 @@ pub(crate) use event::without_lone_surrogates;
 pub use hook::Caller;
 pub use known::{Agent, Profile};
 pub use launch::{PROJECT_MOUNT, SANDBOX_VARIABLE};
-pub(crate) use notice::{Notice, restored};
+pub(crate) use notice::{News, Notice, restored};
 pub use runs::{Run, RunStep};
 pub(crate) use session::{Call, Outcome, Session, SessionId};
-pub use settings::Installed;
+pub use settings::{HookState, Installed};
 pub(crate) use settings::{MAX_SETTINGS, has_hooks, is_settings};
 
 /// Short and masked. It is masked before the last cut, which could hide the shape of a credential.

@@ -1,5 +1,5 @@
-//! What agents are told about a rewind. Untold, one outside would build on work that is gone, and one inside
-//! would repeat the very command that was taken back.
+//! What agents are told when belay changes their files. Otherwise an agent on the host would build on work that is
+//! gone, and one inside a machine would repeat the very command that was taken back.
 
 use std::collections::BTreeSet;
 
@@ -7,37 +7,85 @@ use belay_wire::inside::{RestoreCause, Restored};
 use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 
+use super::session::CONVERSATION;
 use super::{SessionId, head};
 use crate::error::Result;
 use crate::names::CheckpointId;
+use crate::path::TreePath;
 use crate::risk::mask;
 use crate::sandbox::{Sandbox, SandboxId};
-use crate::store::Time;
-use crate::timeline::Command;
+use crate::store::{Json, Time};
+use crate::timeline::{Command, StepState};
+use crate::undo::{Goal, Kept};
+use crate::words::first_few;
 
 const LISTED_COMMANDS: usize = 10;
+const LISTED_PATHS: usize = 20;
 const MAX_LINE: usize = 200;
 const MAX_NOTE: usize = 2000;
+
+/// What a move did.
+pub(crate) struct News {
+    /// It follows the actor's name.
+    deed: String,
+    undone: Vec<Command>,
+    redone: Vec<Command>,
+    /// Sentences about the paths.
+    files: String,
+    target: Option<u64>,
+    sessions: BTreeSet<SessionId>,
+}
+
+impl News {
+    pub(crate) fn of_rewind(to: &CheckpointId, undone: Vec<Command>, redone: Vec<Command>) -> Self {
+        let sessions = undone.iter().chain(&redone).filter_map(|command| command.session).collect();
+        Self {
+            deed: format!("rewound the sandbox to {to}"),
+            undone,
+            redone,
+            files: String::new(),
+            target: Some(to.number()),
+            sessions,
+        }
+    }
+
+    /// `changed` are the paths that went back, and `sessions` are those to tell.
+    pub(crate) fn of_files(
+        goal: &Goal,
+        steps: Vec<Command>,
+        (changed, kept): (&[TreePath], &[Kept]),
+        sessions: BTreeSet<SessionId>,
+    ) -> Self {
+        let (deed, undone, redone) = match goal {
+            Goal::Redo => ("brought back changes that had been undone", Vec::new(), steps),
+            Goal::Restore { .. } => ("restored files to an earlier version", steps, Vec::new()),
+            _ if kept.is_empty() => ("undid changes to the files", steps, Vec::new()),
+            _ => ("undid changes to the files, but only in part", steps, Vec::new()),
+        };
+        let mut files = String::new();
+        files
+            .extend((!kept.is_empty()).then(|| format!(" Not put back: {}.", first_few(kept, LISTED_PATHS))));
+        files.extend(
+            (!changed.is_empty()).then(|| format!(" Changed by this: {}.", first_few(changed, LISTED_PATHS))),
+        );
+        Self { deed: deed.to_owned(), undone, redone, files: mask(&files), target: None, sessions }
+    }
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Notice {
     pub(crate) text: String,
-    target: u64,
-    /// Those whose commands the move takes back or brings back.
+    /// Where the whole sandbox goes, with the memory of the agents inside it.
+    target: Option<u64>,
+    /// Those to tell.
     sessions: BTreeSet<SessionId>,
 }
 
 impl Notice {
-    pub(crate) fn new(
-        actor: &str,
-        to: &CheckpointId,
-        undone: &[&Command],
-        redone: &[&Command],
-        note: Option<&str>,
-    ) -> Self {
+    pub(crate) fn new(actor: &str, news: &News, note: Option<&str>) -> Self {
         let who = if actor == "human" { "The user" } else { actor };
-        let mut text = format!("{who} rewound the sandbox to {to}.");
-        for (heading, commands) in [("Undone", undone), ("Brought back", redone)] {
+        let mut text = format!("{who} {}.", news.deed);
+        for (heading, commands) in [("Undone", &news.undone), ("Brought back", &news.redone)] {
             let lines: Vec<&str> = commands
                 .iter()
                 .filter(|command| !command.is_read_only())
@@ -49,10 +97,10 @@ impl Notice {
             listed.extend((!earlier.is_empty()).then(|| format!("and {} before those", earlier.len())));
             text.extend((!listed.is_empty()).then(|| format!(" {heading}: {}.", listed.join(", "))));
         }
+        text += &news.files;
         let note = note.map(str::trim).filter(|note| !note.is_empty());
         text.extend(note.map(|note| format!(" The note with it: \"{}\".", head(&mask(note), MAX_NOTE))));
-        let sessions = undone.iter().chain(redone).filter_map(|command| command.session).collect();
-        Self { text, target: to.number(), sessions }
+        Self { text, target: news.target, sessions: news.sessions.clone() }
     }
 
     /// Part of the transaction that records move `id`, which left checkpoint `saved`.
@@ -64,37 +112,38 @@ impl Notice {
         takes_back: Option<i64>,
         saved: u64,
     ) -> Result<()> {
-        self.rewind_sessions_inside(db, sandbox, saved)?;
+        self.target.map_or(Ok(()), |target| rewind_sessions_inside(db, sandbox, [saved, target]))?;
         for session in &self.sessions {
             // One that never heard of the rewind need not hear that it is taken back.
             if db.execute("DELETE FROM notices WHERE session = ? AND move = ?", (session, takes_back))? == 0 {
-                // A redo gives one inside its memory back. People see the dashboard.
+                // The redo of a rewind gives an agent inside its memory back. People see the dashboard.
+                let remembers = takes_back.is_some() && self.target.is_some();
                 let sql = "INSERT INTO notices (session, move, text) SELECT id, ?, ? FROM sessions
-                           WHERE id = ? AND actor != 'human' AND (NOT is_inside OR ? IS NULL)";
-                db.execute(sql, (id, &self.text, session, takes_back))?;
+                           WHERE id = ? AND actor != 'human' AND NOT (is_inside AND ?)";
+                db.execute(sql, (id, &self.text, session, remembers))?;
             }
         }
         Ok(())
     }
+}
 
-    /// Their memory is the target's now: its run is theirs again, and what they had begun since has ended.
-    fn rewind_sessions_inside(&self, db: &Connection, sandbox: SandboxId, saved: u64) -> Result<()> {
-        const INSIDE: &str = "(SELECT id FROM sessions WHERE sandbox = ?1 AND is_inside)";
-        db.execute(&format!("DELETE FROM notices WHERE session IN {INSIDE}"), [sandbox])?;
-        db.execute(
-            &format!("UPDATE commands SET ended_at = ?2, after = iif(is_saved, ?3, NULL) WHERE ended_at IS NULL AND session IN {INSIDE}"),
-            (sandbox, Time::now(), saved),
+/// Their memory is the target's now: its run is theirs again, and what they had begun since has ended.
+fn rewind_sessions_inside(db: &Connection, sandbox: SandboxId, [saved, target]: [u64; 2]) -> Result<()> {
+    const INSIDE: &str = "(SELECT id FROM sessions WHERE sandbox = ?1 AND is_inside)";
+    db.execute(&format!("DELETE FROM notices WHERE session IN {INSIDE}"), [sandbox])?;
+    db.execute(
+            &format!("UPDATE commands SET ended_at = ?2, after = iif(is_saved, ?3, NULL), state = ?4 WHERE ended_at IS NULL AND session IN {INSIDE}"),
+            (sandbox, Time::now(), saved, Json(StepState::Interrupted)),
         )?;
-        db.execute(
-            "UPDATE sessions SET run = coalesce(
+    db.execute(
+        "UPDATE sessions SET run = coalesce(
                  (SELECT max(run) FROM commands WHERE sandbox = ?1 AND before = ?2 AND session = sessions.id),
                  (SELECT max(number) FROM runs WHERE sandbox = ?1 AND session = sessions.id
                   AND started_at <= (SELECT created_at FROM checkpoints WHERE sandbox = ?1 AND number = ?2)))
              WHERE sandbox = ?1 AND is_inside",
-            (sandbox, self.target),
-        )?;
-        Ok(())
-    }
+        (sandbox, target),
+    )?;
+    Ok(())
 }
 
 impl Sandbox {
@@ -107,8 +156,8 @@ impl Sandbox {
 
 /// All that the agent or one of its subagents has yet to be told, which then counts as told.
 pub(super) fn take(db: &Connection, session: SessionId, subagent: Option<&str>) -> Result<Option<String>> {
-    const UNTOLD: &str = "session = ?1 AND (?2 IS NULL OR NOT instr(told, ?2))";
-    let mut query = db.prepare(&format!("SELECT text FROM notices WHERE {UNTOLD} ORDER BY move"))?;
+    let untold = format!("session IN ({CONVERSATION}) AND (?2 IS NULL OR NOT instr(told, ?2))");
+    let mut query = db.prepare(&format!("SELECT text FROM notices WHERE {untold} ORDER BY move"))?;
     let texts: Vec<String> =
         query.query_map((session, subagent), |row| row.get(0))?.collect::<Result<_, _>>()?;
     if texts.is_empty() {
@@ -119,7 +168,7 @@ pub(super) fn take(db: &Connection, session: SessionId, subagent: Option<&str>) 
     } else {
         "DELETE FROM notices"
     };
-    db.execute(&format!("{change} WHERE {UNTOLD}"), (session, subagent))?;
+    db.execute(&format!("{change} WHERE {untold}"), (session, subagent))?;
     Ok(Some(texts[texts.len().saturating_sub(LISTED_COMMANDS)..].join(" ")))
 }
 

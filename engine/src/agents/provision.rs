@@ -227,9 +227,11 @@ impl Sandbox {
             }
             archive.finish()
         };
-        self.in_step(&Beginning::new("set up", title, Risk::NONE), "set up the agent", || {
-            through_pipe(pack, |archive| self.unpack_in_machine(archive, &TreePath::machine_root()))
-        })
+        self.in_step(
+            &Beginning::new(self, "set up", title, &(Risk::NONE, Default::default())),
+            "set up the agent",
+            || through_pipe(pack, |archive| self.unpack_in_machine(archive, &TreePath::machine_root())),
+        )
     }
 }
 

@@ -8,7 +8,8 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{HookEvent, Session, excerpt, head};
+use super::session::CONVERSATION;
+use super::{HookEvent, Session, SessionId, excerpt, head};
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
 use crate::helper::Job;
@@ -165,10 +166,29 @@ impl Session {
         Ok(())
     }
 
+    /// The conversation has come here from another sandbox in the middle of a run, which goes on here.
+    pub(super) fn take_over_run(&self, event: &HookEvent) -> Result<()> {
+        let sql = format!(
+            "SELECT prompt, session FROM runs WHERE session IN ({CONVERSATION}) AND ended_at IS NULL
+             ORDER BY session = ?1 DESC, started_at DESC"
+        );
+        let open: Option<(String, SessionId)> = self
+            .sandbox
+            .engine
+            .store
+            .read(|db| Ok(db.query_row(&sql, [self.id], |row| row.try_into()).optional()?))?;
+        open.filter(|(_, session)| *session != self.id)
+            .map_or(Ok(()), |(prompt, _)| self.begin_run(&prompt, event))
+    }
+
+    pub(super) fn has_open_run(&self) -> Result<bool> {
+        let sql = format!("SELECT 1 FROM runs WHERE {CURRENT} AND ended_at IS NULL");
+        self.sandbox.engine.store.read(|db| Ok(db.prepare(&sql)?.exists([self.id])?))
+    }
+
     pub(super) fn end_run(&self, message: Option<&str>) -> Result<()> {
         let (sandbox, message) = (&self.sandbox, message.map(kept));
         let ended = self.write(|db| {
-            self.stop_waiting(db)?;
             let sql = format!(
                 "UPDATE runs SET ended_at = ?2, last_message = coalesce(?3, last_message), review = NULL
                  WHERE {CURRENT} AND (ended_at IS NULL OR ?3 IS NOT NULL AND last_message IS NOT ?3) {}",
@@ -223,7 +243,6 @@ impl Session {
     }
 
     fn close_run(&self, db: &Connection) -> Result<Option<Ended>> {
-        self.stop_waiting(db)?;
         let sql = format!(
             "UPDATE runs SET ended_at = ?2 WHERE {CURRENT} AND ended_at IS NULL {}",
             Ended::RETURNING

@@ -1,5 +1,7 @@
 //! A conversation's commands. Each process that records one lives for a single event, so the catalog has all state.
 
+use std::collections::HashMap;
+
 use belay_tracing::mark_failed;
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension};
@@ -9,23 +11,23 @@ use tracing::field::Empty;
 use super::{excerpt, head, notice};
 use crate::error::Result;
 use crate::log::{self, Event, LogKind};
-use crate::risk::{Risk, mask};
-use crate::sandbox::Sandbox;
+use crate::risk::{Risk, Targets, mask};
+use crate::sandbox::{Sandbox, SandboxId};
 use crate::step::{Beginning, Step};
-use crate::store::Time;
-use crate::timeline::{Command, Moment};
+use crate::timeline::{Command, Ending, StepState};
 
 const MAX_LINE: usize = 64 << 10;
 const MAX_OUTPUT: usize = 2 << 10;
 /// Read beyond what is kept, so that a credential that lies across the cut is still recognised.
 const MASK_MARGIN: usize = 4 << 10;
 
-/// The commands that still seem to run, given the session as `?1`.
-const OPEN: &str =
-    "ended_at IS NULL AND id IN (SELECT command FROM calls WHERE session = ?1 AND output IS NULL)";
+/// Session `?1`, and those that its conversation has in other sandboxes. Without a key a session is alone.
+pub(super) const CONVERSATION: &str = "SELECT other.id FROM sessions own JOIN sessions other USING (key, actor)
+    WHERE own.id = ?1 AND (other.id = own.id OR (own.key != '' AND NOT own.is_inside AND NOT other.is_inside))";
 
 pub(crate) type SessionId = i64;
 
+#[derive(Clone)]
 pub(crate) struct Session {
     pub(super) sandbox: Sandbox,
     pub(super) id: SessionId,
@@ -40,12 +42,13 @@ pub(crate) struct Call<'a> {
     /// What pairs its end with its beginning.
     pub(crate) key: &'a str,
     pub(crate) line: &'a str,
-    pub(crate) risk: Risk,
+    pub(crate) judged: &'a (Risk, Targets),
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Outcome {
     pub(crate) exit_code: Option<i32>,
+    pub(crate) state: StepState,
     pub(crate) output: String,
 }
 
@@ -71,6 +74,25 @@ impl Session {
             subagent: None,
             waiter: std::os::unix::process::parent_id(),
         })
+    }
+
+    /// This one, and those of the same conversation in other sandboxes.
+    pub(super) fn with_siblings(&self) -> Result<Vec<Self>> {
+        let (engine, sql) = (
+            &self.sandbox.engine,
+            format!(
+                "SELECT id, sandbox FROM sessions WHERE id IN ({CONVERSATION}) AND id != ?1 AND sandbox IS NOT NULL"
+            ),
+        );
+        let others: Vec<(SessionId, SandboxId)> = engine.store.read(|db| {
+            Ok(db
+                .prepare_cached(&sql)?
+                .query_map([self.id], |row| row.try_into())?
+                .collect::<Result<_, _>>()?)
+        })?;
+        let sibling =
+            |(id, sandbox)| Some(Self { id, sandbox: engine.sandbox_by_id(sandbox).ok()?, ..self.clone() });
+        Ok(std::iter::once(self.clone()).chain(others.into_iter().filter_map(sibling)).collect())
     }
 
     /// For a command, under the current run's.
@@ -107,6 +129,15 @@ impl Session {
         before: Option<u64>,
         span: &tracing::Span,
     ) -> Result<Option<String>> {
+        let line = head(call.line, MAX_LINE);
+        let beginning = Beginning {
+            waiter: self.waiter,
+            session: Some(self.id),
+            is_on_host: !self.is_inside,
+            checkpoint: before.is_some(),
+            ..Beginning::new(&self.sandbox, "", &line, call.judged)
+        };
+        let start = self.sandbox.observe_start(&beginning);
         self.write(|db| {
             if let Some(denial) = self.take_denial(db, call.line)? {
                 mark_failed(span, "denied after a rewind");
@@ -118,10 +149,7 @@ impl Session {
             if db.prepare(sql)?.exists((self.id, call.key, before))? {
                 return Ok(None);
             }
-            self.stop_waiting(db)?;
-            let line = head(call.line, MAX_LINE);
-            let beginning = Beginning { waiter: self.waiter, session: Some(self.id), ..Beginning::new("", &line, call.risk) };
-            let command = self.sandbox.begin_command(db, &beginning, before, span)?;
+            let command = self.sandbox.begin_command(db, (&beginning, &start), before, span)?;
             db.execute("INSERT INTO calls (command, session, key) VALUES (?, ?, ?)", (command, self.id, call.key))?;
             self.reopen_run(db).map(|()| None)
         })
@@ -129,7 +157,6 @@ impl Session {
 
     /// The newest call with this key whose end has not been reported.
     pub(crate) fn awaited(&self, key: &str) -> Result<Option<Command>> {
-        self.follow_moves()?;
         self.sandbox.engine.store.read(|db| {
             let sql = "SELECT max(command) FROM calls WHERE session = ? AND key = ? AND output IS NULL";
             let id: Option<u64> = db.query_row(sql, (self.id, key), |row| row.get(0))?;
@@ -153,14 +180,21 @@ impl Session {
         let tail =
             |text: &str, limit| text[text.ceil_char_boundary(text.len().saturating_sub(limit))..].to_owned();
         let output = tail(&mask(&tail(&outcome.output, MAX_OUTPUT + MASK_MARGIN)), MAX_OUTPUT);
+        let is_background = outcome.state == StepState::Background;
+        let may_go_on =
+            command.saved && !self.is_inside && (is_background || command.footprint.starts_background);
+        let left = if may_go_on { self.sandbox.left_running(command) } else { Vec::new() };
+        let ending = match (is_background && command.saved) || !left.is_empty() {
+            true => Ending::in_background(command, left),
+            false => self.sandbox.observe_end(command, outcome.state, ended, saved.as_ref().ok().copied()),
+        };
         self.write(|db| {
-            let after = saved.as_ref().ok().copied().filter(|_| command.saved);
             match db.execute(
                 "UPDATE calls SET output = ? WHERE command = ? AND output IS NULL",
                 (output, command.id),
             )? {
                 0 => Ok(()),
-                _ => self.sandbox.end_command(db, command.id, ended, outcome.exit_code, after),
+                _ => self.sandbox.end_command(db, command.id, &ending.with_exit_code(outcome.exit_code)),
             }
         })?;
         saved.map(drop)
@@ -173,7 +207,7 @@ impl Session {
 
     /// For a call that gets no row. Returns the denial, if it must be denied.
     pub(super) fn pass(&self, line: &str) -> Result<Option<String>> {
-        self.write(|db| self.stop_waiting(db).and_then(|()| self.take_denial(db, line)))
+        self.write(|db| self.take_denial(db, line))
     }
 
     fn take_denial(&self, db: &Connection, line: &str) -> Result<Option<String>> {
@@ -186,43 +220,29 @@ impl Session {
         log::append(db, self.sandbox.id, Event { command: Some(&mask(&head(line, MAX_LINE))), ..event })
     }
 
-    /// The agent has gone on, so its open calls were refused or are in the background. No change is held against
-    /// them, unless their ends are reported after all.
-    pub(super) fn stop_waiting(&self, db: &Connection) -> Result<()> {
-        let sql =
-            format!("UPDATE commands SET ended_at = ?2, after = iif(is_saved, before, NULL) WHERE {OPEN}");
-        Ok(db.execute(&sql, (self.id, Time::now())).map(drop)?)
-    }
-
-    /// The user has cut in, so its open calls may have run in part. They end here, and later edits are not theirs.
-    pub(super) fn interrupt(&self, save: impl FnOnce() -> Result<u64>) -> Result<()> {
-        self.follow_moves()?;
-        let open: Vec<Command> = self.sandbox.engine.store.read(|db| {
-            let mut query = db.prepare(&format!("SELECT id FROM commands WHERE is_saved AND {OPEN}"))?;
-            query.query_map([self.id], |row| row.get(0))?.map(|id| self.sandbox.command(db, id?)).collect()
-        })?;
-        if open.is_empty() {
+    /// The agent has stopped, or its user has cut in. Its open calls end as `state`, so later edits are not theirs.
+    ///
+    /// A call whose processes are known to run on stays open.
+    pub(super) fn close_calls(&self, state: StepState, save: impl FnOnce() -> Result<u64>) -> Result<()> {
+        let is_open =
+            |call: &Command| call.session == Some(self.id) && call.footprint.unattended_from.is_none();
+        if !self.sandbox.open_commands()?.iter().any(is_open) {
             return Ok(());
         }
-        let after = save()?;
-        for command in open {
-            if self.sandbox.may_have_run(&command, Moment::Checkpoint(after))? {
-                let sql = "UPDATE commands SET ended_at = ?, after = ? WHERE id = ? AND ended_at IS NULL";
-                self.write(|db| Ok(db.execute(sql, (Time::now(), after, command.id))?))?;
-            }
+        let (ended, saved) = (Timestamp::now(), save());
+        for call in self.sandbox.open_commands()?.into_iter().filter(is_open) {
+            let ending = match (call.state, &saved) {
+                (StepState::Background, Ok(number)) if !call.processes.is_empty() => {
+                    Ending::unattended(&call, *number)
+                }
+                (StepState::Running, _) => {
+                    self.sandbox.observe_end(&call, state, ended, saved.as_ref().ok().copied())
+                }
+                _ => self.sandbox.observe_end(&call, StepState::Unknown, ended, saved.as_ref().ok().copied()),
+            };
+            self.sandbox.end_if_open(&call, &ending)?;
         }
-        Ok(())
-    }
-
-    /// A call that waited for approval during a rewind has run from where that led.
-    fn follow_moves(&self) -> Result<()> {
-        const LATER: &str = "FROM moves WHERE sandbox = commands.sandbox AND time > started_at";
-        let sql = format!(
-            "UPDATE commands SET (before, started_at) = (SELECT target, time + 1 {LATER} ORDER BY id DESC)
-             WHERE {OPEN} AND EXISTS (SELECT 1 {LATER})"
-        );
-        // One in the machine has gone back with it.
-        if self.is_inside { Ok(()) } else { self.write(|db| Ok(db.execute(&sql, [self.id]).map(drop)?)) }
+        saved.map(drop)
     }
 
     /// It knows of the last move, and needs no telling.
@@ -233,5 +253,21 @@ impl Session {
     /// Nothing is recorded for a program that a rewind has ended meanwhile.
     pub(super) fn write<T>(&self, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
         self.sandbox.engine.store.write(|db| self.sandbox.engine.reporter.go_on().and_then(|()| change(db)))
+    }
+}
+
+impl Sandbox {
+    /// What the agents call their sessions here.
+    pub(crate) fn session_keys(&self) -> Result<HashMap<SessionId, String>> {
+        self.engine.store.read(|db| {
+            let mut query = db.prepare_cached("SELECT id, key FROM sessions WHERE sandbox = ?")?;
+            Ok(query.query_map([self.id], |row| row.try_into())?.collect::<Result<_, _>>()?)
+        })
+    }
+
+    /// The end of what a step printed, with credentials masked. It is kept for an agent's calls.
+    pub fn output_of(&self, step: &Command) -> Result<Option<String>> {
+        let sql = "SELECT output FROM calls WHERE command = ?";
+        self.engine.store.read(|db| Ok(db.query_row(sql, [step.id], |row| row.get(0)).optional()?.flatten()))
     }
 }

@@ -36,7 +36,34 @@ pub struct Installed {
     pub warning: Option<String>,
 }
 
+/// Whether an agent calls belay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum HookState {
+    Missing,
+    /// Its settings have the hooks, and turn all hooks off.
+    Disabled,
+    Installed,
+}
+
 impl Agent {
+    /// By its settings in `directory`.
+    pub fn hook_state(self, directory: &Path) -> HookState {
+        let files = [self.hooks_file(directory), directory.join(CLAUDE_LOCAL)];
+        let Some(text) =
+            files.iter().filter_map(|file| std::fs::read(file).ok()).find(|text| self.is_hook(text))
+        else {
+            return HookState::Missing;
+        };
+        let mut settings = None;
+        let _ = rewrite(&text, |root| {
+            settings = root.to_serde_value();
+            Some(())
+        });
+        self.off_switch(directory, &settings.unwrap_or_default())
+            .map_or(HookState::Installed, |_| HookState::Disabled)
+    }
+
     /// The file in its `directory` that names hooks.
     pub fn hooks_file(self, directory: &Path) -> PathBuf {
         directory.join(self.facts().hooks_file)

@@ -85,13 +85,14 @@ impl Sandbox {
             machine.drop_memory();
         }
         self.engine.store.read(|db| {
-            let sql = "SELECT head, next_number FROM sandboxes WHERE id = ?";
-            let (head, next_number) = db.query_row(sql, [self.id], |row| row.try_into())?;
+            let sql = "SELECT head, next_number, last_step FROM sandboxes WHERE id = ?";
+            let (head, next_number, last_step) = db.query_row(sql, [self.id], |row| row.try_into())?;
             let header = Header {
                 name: self.name.to_string(),
                 spec,
                 head,
                 next_number,
+                last_step,
                 retention,
                 log: Carried::read(db, self.id)?,
             };
@@ -100,8 +101,11 @@ impl Sandbox {
             tables::read_all(db, self.id, |mut row| {
                 if let Some((_, text)) = row.state() {
                     let mut state = serde_json::from_str(text).map_err(Error::damaged)?;
-                    if let (State::Machine(machine), false) = (&mut state, with_memory) {
-                        machine.drop_memory();
+                    match &mut state {
+                        State::Machine(machine) if !with_memory => machine.drop_memory(),
+                        // The repository belongs to the other worktrees too, and an import has no place for it.
+                        &mut State::Worktree { files, .. } => state = State::Folder(files),
+                        _ => {}
                     }
                     *text = serde_json::to_string(&state).map_err(Error::store)?;
                     states.push(state);

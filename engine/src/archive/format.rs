@@ -1,7 +1,7 @@
 //! The bytes of an archive.
 //!
 //! ```text
-//! magic     "belay archive 1\n"
+//! magic     "belay archive 2\n"
 //! records   one zstd stream of: kind u8, length u32 little-endian, that many bytes
 //! checksum  BLAKE3 of all before it
 //! ```
@@ -17,7 +17,8 @@ use crate::report::Reporter;
 use crate::store::MAX_OBJECT;
 
 const FAMILY: &[u8] = b"belay archive ";
-const MAGIC: &[u8; 16] = b"belay archive 1\n";
+const MAGIC: &[u8; 16] = b"belay archive 2\n";
+const MAGIC_1: &[u8; 16] = b"belay archive 1\n";
 const CHECKSUM: u64 = 32;
 const MAX_TEXT: usize = 32 << 20;
 const PIECE: u64 = 8 << 20;
@@ -73,11 +74,17 @@ impl<'a> Encoder<'a> {
     }
 }
 
-/// Reads all of `file`, and returns its checksum.
-pub(super) fn verify(mut file: &File, reporter: &dyn Reporter) -> Result<blake3::Hash> {
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Version {
+    One,
+    Two,
+}
+
+/// Reads all of `file`, and returns its checksum and its format.
+pub(super) fn verify(mut file: &File, reporter: &dyn Reporter) -> Result<(blake3::Hash, Version)> {
     let (mut magic, mut sum) = ([0; MAGIC.len()], [0; CHECKSUM as usize]);
     match file.read_exact(&mut magic) {
-        Ok(()) if magic == *MAGIC => {}
+        Ok(()) if [MAGIC, MAGIC_1].contains(&&magic) => {}
         Ok(()) if magic.starts_with(FAMILY) => {
             return Err(
                 Error::new(ErrorKind::NewerStore, "a newer belay wrote it").with_hint("upgrade belay")
@@ -98,7 +105,7 @@ pub(super) fn verify(mut file: &File, reporter: &dyn Reporter) -> Result<blake3:
     }
     let is_whole = file.read_exact(&mut sum).is_ok() && hasher.finalize() == sum;
     if is_whole {
-        Ok(hasher.finalize())
+        Ok((hasher.finalize(), if magic == *MAGIC_1 { Version::One } else { Version::Two }))
     } else {
         Err(Error::archive("its checksum is wrong: it was cut short or changed"))
     }

@@ -14,7 +14,7 @@ use rusqlite::Connection;
 use serde_json::json;
 
 use super::Header;
-use super::format::{self, Decoder, Kind};
+use super::format::{self, Decoder, Kind, Version};
 use super::tables::{Inserter, Row};
 use crate::copies::Copies;
 use crate::engine::Engine;
@@ -23,7 +23,7 @@ use crate::folder::Sanitizer;
 use crate::log::{self, Event, LogKind};
 use crate::names::SandboxName;
 use crate::sandbox::{Sandbox, Spec, check_name_is_free, insert_sandbox};
-use crate::store::{Json, Live, Rewrite, Sink, Writer, private_directory};
+use crate::store::{Json, Live, Rewrite, Sink, Writer, format_2, private_directory};
 use crate::timeline::{State, Timeline};
 
 const MAX_CHECKPOINTS: usize = 1_000_000;
@@ -37,6 +37,7 @@ struct Import<'a> {
     header: Header,
     name: SandboxName,
     checksum: blake3::Hash,
+    version: Version,
 }
 
 impl Engine {
@@ -58,7 +59,7 @@ impl Engine {
         }
         let file = File::open(archive).doing(&action)?;
         let run = || {
-            let checksum = format::verify(&file, &*self.reporter)?;
+            let (checksum, version) = format::verify(&file, &*self.reporter)?;
             let first = self.records(&file)?.next()?.filter(|record| record.kind == Kind::Header);
             let mut header: Header = first.ok_or_else(|| Error::archive("it has no header"))?.json()?;
             let name = name.map_or_else(|| header.name.parse(), Ok)?;
@@ -67,12 +68,14 @@ impl Engine {
             let own = matches!(header.spec, Spec::Folder(_)).then(|| beside.join(name.as_str()));
             confine(&mut header.spec)?;
             let copies = Copies::plan(self, &header.spec, directory.map(Path::to_owned).or(own), Vec::new())?;
-            Import { engine: self, file: &file, header, name, checksum }.run(copies).inspect_err(|_| {
-                // The next collection frees it otherwise.
-                let _ = self
-                    .with_reporter(Arc::new(crate::report::Silent))
-                    .collect_garbage(Rewrite::WhereWorthwhile);
-            })
+            Import { engine: self, file: &file, header, name, checksum, version }.run(copies).inspect_err(
+                |_| {
+                    // The next collection frees it otherwise.
+                    let _ = self
+                        .with_reporter(Arc::new(crate::report::Silent))
+                        .collect_garbage(Rewrite::WhereWorthwhile);
+                },
+            )
         };
         run()
             .map_err(|error| match error.kind() {
@@ -205,9 +208,9 @@ impl Import<'_> {
         records: &mut Decoder,
         states: &States,
     ) -> Result<(Sandbox, Option<format::Record>)> {
-        let Header { spec, head, next_number, retention, log, .. } = &self.header;
+        let Header { spec, head, next_number, last_step, retention, log, .. } = &self.header;
         let id = insert_sandbox(db, &self.name, spec)?;
-        let mut inserter = Inserter::new(db, id);
+        let mut inserter = Inserter::new(db, id, self.version);
         records.next()?;
         let next = loop {
             self.engine.reporter.go_on()?;
@@ -222,8 +225,13 @@ impl Import<'_> {
             }
             inserter.insert(row)?;
         };
-        let sql = "UPDATE sandboxes SET head = ?, next_number = ?, retention = ? WHERE id = ?";
-        db.execute(sql, (head, next_number, Json(retention), id))?;
+        let sql = "UPDATE sandboxes SET head = ?, next_number = ?, last_step = ?, retention = ? WHERE id = ?";
+        db.execute(sql, (head, next_number, last_step, Json(retention), id))?;
+        if self.version == Version::One {
+            format_2::upgrade_rows(db, id)?;
+        }
+        let last_step =
+            db.query_row("SELECT last_step FROM sandboxes WHERE id = ?", [id], |row| row.get(0))?;
         log.write(db, id)?;
         let sandbox = Sandbox {
             engine: self.engine.clone(),
@@ -231,7 +239,9 @@ impl Import<'_> {
             name: self.name.clone(),
             spec: Arc::new(spec.clone()),
         };
-        if !sandbox.select_timeline(db).is_ok_and(|timeline| is_connected(&timeline, (*next_number).into())) {
+        if !sandbox.select_timeline(db).is_ok_and(|timeline| {
+            is_connected(&timeline, (*next_number).into()) && is_numbered(&timeline, last_step)
+        }) {
             return Err(Error::archive("its timeline is not one tree"));
         }
         let details = json!({"from": self.header.name, "checksum": self.checksum.to_string()});
@@ -251,8 +261,16 @@ fn is_connected(timeline: &Timeline, next_number: u64) -> bool {
     });
     let commands =
         timeline.commands.iter().flat_map(|command| command.after.into_iter().chain([command.before]));
-    let rewinds = timeline.rewinds.iter().flat_map(|rewind| [rewind.saved, rewind.target]);
+    let rewinds = timeline
+        .rewinds
+        .iter()
+        .flat_map(|rewind| rewind.planned.into_iter().chain([rewind.saved, rewind.target]));
     is_tree
         && timeline.checkpoints.iter().any(|one| one.head)
         && commands.chain(rewinds).all(|number| known.contains(&number))
+}
+
+fn is_numbered(timeline: &Timeline, last_step: u64) -> bool {
+    let numbers = timeline.commands.iter().map(|command| command.step);
+    [0].into_iter().chain(numbers).chain([last_step + 1]).is_sorted_by(|a, b| a < b)
 }

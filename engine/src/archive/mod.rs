@@ -22,6 +22,9 @@ struct Header {
     spec: Spec,
     head: u64,
     next_number: u32,
+    /// Format 1 has none.
+    #[serde(default)]
+    last_step: u32,
     retention: Retention,
     log: Carried,
 }

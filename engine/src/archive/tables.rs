@@ -6,6 +6,7 @@ use rusqlite::types::{Value, ValueRef};
 use rusqlite::{Connection, params_from_iter};
 use serde::{Deserialize, Serialize};
 
+use super::format::Version;
 use crate::error::{Error, Result};
 use crate::sandbox::SandboxId;
 
@@ -47,14 +48,15 @@ struct Table {
 
 const OWN: (&str, &str) = (", sandbox", ", ?");
 /// What a row refers to comes before it. An imported session has a key that no agent sends, and a command no waiter.
+/// No archive has paths outside its sandbox, which an undo would write to.
 #[rustfmt::skip]
 const TABLES: [Table; 8] = [
     Table { name: CHECKPOINTS, rows: "sandbox = ?1 ORDER BY number", given: OWN, columns: &[
         ("number", Count), ("state", Text), ("parent", Count), ("label", Text), ("cause", Text), ("actor", Text),
         ("created_at", Count), ("duration_ms", Count), ("pause_ms", Count), ("stored_bytes", Count), ("trace_id", Text),
-        ("span_id", Text), ("warnings", Text), ("is_forced", Count), ("joined", Count),
+        ("span_id", Text), ("warnings", Text), ("is_forced", Count), ("joined", Count), ("host_edits", Text),
     ] },
-    Table { name: "sessions", rows: "sandbox = ?1 ORDER BY id", given: (", key, sandbox", ", hex(randomblob(16)), ?"), columns: &[
+    Table { name: "sessions", rows: "sandbox = ?1 ORDER BY id", given: (", key, bound_at, sandbox", ", hex(randomblob(16)), 0, ?"), columns: &[
         ("id", Id), ("actor", Text), ("is_inside", Count), ("run", Count),
     ] },
     Table { name: "runs", rows: "sandbox = ?1 ORDER BY number", given: (", transcript, sandbox", ", NULL, ?"), columns: &[
@@ -63,17 +65,17 @@ const TABLES: [Table; 8] = [
         ("review", Text), ("decision", Text), ("decided_at", Count), ("decided_by", Text), ("decision_note", Text),
         ("missing_steps", Count),
     ] },
-    Table { name: "commands", rows: "sandbox = ?1 ORDER BY id", given: (", waiter_pid, sandbox", ", 0, ?"), columns: &[
+    Table { name: "commands", rows: "sandbox = ?1 ORDER BY id", given: (", waiter_pid, processes, outside, sandbox", ", 0, '[]', NULL, ?"), columns: &[
         ("id", Id), ("actor", Text), ("line", Text), ("started_at", Count), ("ended_at", Count), ("exit_code", Signed),
         ("before", Count), ("is_saved", Count), ("after", Count), ("trace_id", Text), ("span_id", Text), ("risk", Text),
-        ("session", IdIn("sessions")), ("run", Count),
+        ("session", IdIn("sessions")), ("run", Count), ("step", Count), ("state", Text), ("footprint", Text),
     ] },
     Table { name: "calls", rows: "command IN (SELECT id FROM commands WHERE sandbox = ?1)", given: ("", ""), columns: &[
         ("command", IdIn("commands")), ("session", IdIn("sessions")), ("key", Text), ("output", Text),
     ] },
-    Table { name: "moves", rows: "sandbox = ?1 ORDER BY id", given: OWN, columns: &[
+    Table { name: "moves", rows: "sandbox = ?1 ORDER BY id", given: (", outside, sandbox", ", NULL, ?"), columns: &[
         ("time", Count), ("actor", Text), ("saved", Count), ("target", Count), ("note", Text), ("can_redo", Count),
-        ("trace_id", Text), ("undid", IdIn("commands")), ("rejected", Count),
+        ("trace_id", Text), ("steps", Text), ("rejected", Count), ("is_redo", Count), ("planned", Count),
     ] },
     Table { name: "contacts", rows: "sandbox = ?1", given: OWN, columns: &[
         ("before", Count), ("host", Text), ("port", Count), ("refusal", Text), ("count", Count), ("last_at", Count),
@@ -83,6 +85,20 @@ const TABLES: [Table; 8] = [
 const CHECKPOINTS: &str = "checkpoints";
 /// Leaves room to add many of them up, and is past any time in microseconds.
 const MAX_COUNT: i64 = 1 << 53;
+
+impl Table {
+    fn columns_in(&self, version: Version) -> Vec<(&'static str, Column)> {
+        let of_format_1 = |&(name, column): &(&'static str, Column)| match (self.name, name) {
+            (_, "host_edits" | "step" | "footprint" | "is_redo" | "planned") | ("commands", "state") => None,
+            (_, "steps") => Some((name, IdIn("commands"))),
+            _ => Some((name, column)),
+        };
+        match version {
+            Version::One => self.columns.iter().filter_map(of_format_1).collect(),
+            Version::Two => self.columns.to_vec(),
+        }
+    }
+}
 
 impl Row {
     /// For a checkpoint: its number, and its state as JSON.
@@ -124,22 +140,23 @@ pub(super) fn read_all(
 pub(super) struct Inserter<'a> {
     db: &'a Connection,
     sandbox: SandboxId,
+    version: Version,
     ids: HashMap<(&'static str, i64), i64>,
 }
 
 impl<'a> Inserter<'a> {
-    pub(super) fn new(db: &'a Connection, sandbox: SandboxId) -> Self {
-        Self { db, sandbox, ids: HashMap::new() }
+    pub(super) fn new(db: &'a Connection, sandbox: SandboxId, version: Version) -> Self {
+        Self { db, sandbox, version, ids: HashMap::new() }
     }
 
     pub(super) fn insert(&mut self, row: Row) -> Result<()> {
         let wrong = || Error::archive(format_args!("it has a row of {:?} that cannot be", row.table));
-        let table = TABLES
-            .iter()
-            .find(|table| table.name == row.table && table.columns.len() == row.cells.len())
+        let table = TABLES.iter().find(|table| table.name == row.table).ok_or_else(wrong)?;
+        let columns = Some(table.columns_in(self.version))
+            .filter(|own| own.len() == row.cells.len())
             .ok_or_else(wrong)?;
         let (mut values, mut own_id) = (Vec::new(), None);
-        for (cell, (_, column)) in row.cells.iter().zip(table.columns) {
+        for (cell, (_, column)) in row.cells.iter().zip(&columns) {
             values.push(match (cell, *column) {
                 (Cell::Null, _) => Value::Null,
                 (Cell::Text(text), Text) => Value::Text(text.clone()),
@@ -155,7 +172,7 @@ impl<'a> Inserter<'a> {
                 _ => return Err(wrong()),
             });
         }
-        let (Table { name, columns, given: (more, supplied), .. }, places) =
+        let (Table { name, given: (more, supplied), .. }, places) =
             (table, vec!["?"; values.len()].join(", "));
         values.extend(supplied.contains('?').then_some(Value::Integer(self.sandbox)));
         let names: Vec<&str> = columns.iter().map(|(name, _)| *name).collect();

@@ -111,7 +111,7 @@ impl Sandbox {
             (Mender::new(store, &judge.survey, &writer), Vec::new(), Vec::new());
         for (number, state, memory) in damaged {
             let (mut snapshots, mut paths) = (Vec::new(), Vec::new());
-            for folder in self.spec.folders() {
+            for folder in self.spec.directories().into_iter().take(state.snapshots().len()) {
                 let (snapshot, lost) = mender.snapshot(state.snapshot(folder.slot)?)?;
                 snapshots.push(snapshot);
                 paths.extend(lost.iter().map(|path| folder.place.below(path).to_string()));

@@ -6,7 +6,8 @@ use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
 use super::noise::{self, Noise};
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
+use crate::folder::have_comparable_ids;
 use crate::path::TreePath;
 use crate::report::Reporter;
 use crate::tree::{FileKind, Files, Handle, LeftOut, Node, pair_by_name};
@@ -94,9 +95,7 @@ pub(crate) fn walk_changes(
             }
             (Some(a), Some(b)) => {
                 let is_same = is_same(a, b);
-                let differs = a.kind != FileKind::Dir
-                    && !is_same
-                    && (a.size != b.size || old.tree.content_id(a)? != new.tree.content_id(b)?);
+                let differs = a.kind != FileKind::Dir && !is_same && !have_same_bytes((old, a), (new, b))?;
                 let metadata = a.differs_in_metadata(b).then_some(Change::Metadata);
                 (a.kind, if differs { Some(Change::Modified) } else { metadata }, !is_same)
             }
@@ -138,4 +137,16 @@ pub(crate) fn walk_changes(
         }
     }
     Ok(changes)
+}
+
+pub(crate) fn have_same_bytes((old, a): (&Files, &Node), (new, b): (&Files, &Node)) -> Result<bool> {
+    let digest = |files: &Files, file: &Node| {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update_reader(files.open(file)?).map(|hasher| hasher.finalize()).doing("read a saved file")
+    };
+    match have_comparable_ids(a, b) {
+        _ if a.size != b.size => Ok(false),
+        true => Ok(old.tree.content_id(a)? == new.tree.content_id(b)?),
+        false => Ok(digest(old, a)? == digest(new, b)?),
+    }
 }

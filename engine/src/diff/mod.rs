@@ -19,8 +19,9 @@ use belay_wire::Process;
 pub use content::{ContentDiff, Detail, DiffOptions};
 pub(crate) use encoding::{decode_text, is_binary};
 pub use files::{Change, FileChange};
-pub(crate) use files::{as_old_path_field, walk_changes};
+pub(crate) use files::{as_old_path_field, have_same_bytes, walk_changes};
 pub use noise::Noise;
+pub(crate) use noise::{is_cache, is_noise};
 pub use processes::{ProcessChange, ProcessEvent};
 use serde::Serialize;
 pub use sqlite::{RowChange, SchemaChange, TableDiff};
@@ -50,6 +51,8 @@ pub struct Diff {
     pub unread: Vec<Unread>,
     /// Paths that are saved on one side at most, so that nothing can be said of them.
     pub left_out: Vec<LeftOut>,
+    /// For a step's changes: the saved paths outside the folder that it changed.
+    pub outside: Vec<String>,
     #[serde(skip)]
     old: Files,
     #[serde(skip)]
@@ -84,7 +87,7 @@ impl View {
         if let Backing::Machine(_, Some(processes)) = self.backing { processes } else { Vec::new() }
     }
 
-    pub(crate) fn folder(&self, slot: usize) -> &FolderView {
+    pub(crate) fn folder(&self, slot: usize) -> &Arc<FolderView> {
         match &self.backing {
             Backing::Folder(folder) => folder,
             Backing::Machine(machine, _) => &machine.mounts[slot].1,
@@ -128,11 +131,18 @@ impl Sandbox {
         // Where a directory is on the host may have changed, and where the sandbox has it may not.
         let view = |folder: Tracked| Ok((folder.place.clone(), Arc::new(folder.view(store, state)?)));
         let folders = self.spec.folders().into_iter().map(view).collect::<Result<_>>()?;
-        let machine = match state {
-            State::Folder(_) => None,
-            State::Machine(state) => Some((state.disk, state.processes(store)?)),
-        };
-        self.assemble(self.name.checkpoint(number).to_string(), machine, folders)
+        self.assemble(self.name.checkpoint(number).to_string(), self.machine_of(state)?, folders)
+    }
+
+    /// Checkpoint `number` with other versions of the host directories, which are given by slot.
+    pub(crate) fn view_with(&self, number: u64, name: String, folders: Vec<Arc<FolderView>>) -> Result<View> {
+        let places = self.spec.folders().into_iter().map(|folder| folder.place);
+        self.assemble(name, self.machine_of(&self.state(number)?)?, places.zip(folders).collect())
+    }
+
+    fn machine_of(&self, state: &State) -> Result<Option<(Blocks, Option<Vec<Process>>)>> {
+        let State::Machine(state) = state else { return Ok(None) };
+        Ok(Some((state.disk, state.processes(&self.engine.store)?)))
     }
 
     fn assemble(
@@ -179,6 +189,7 @@ impl Sandbox {
             processes,
             unread,
             left_out,
+            outside: Vec::new(),
             old,
             new,
             store,

@@ -32,6 +32,14 @@ impl std::fmt::Display for Noise {
     }
 }
 
+pub(crate) fn is_noise(path: &TreePath) -> bool {
+    by_name(path).is_some()
+}
+
+pub(crate) fn is_cache(path: &TreePath) -> bool {
+    by_name(path) == Some(Noise::Cache)
+}
+
 pub(super) fn by_name(path: &TreePath) -> Option<Noise> {
     let is_below =
         |base: &str| path.as_bytes().strip_prefix(base.as_bytes()).is_some_and(|rest| rest.starts_with(b"/"));

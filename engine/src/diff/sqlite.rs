@@ -7,8 +7,9 @@ use rusqlite::Connection;
 use rusqlite::types::ValueRef;
 
 use super::{Change, Diff, FileChange};
-use crate::foreign_sqlite::{self, DatabaseCopy, Failure};
+use crate::foreign_sqlite::{DatabaseCopy, Failure};
 use crate::path::TreePath;
+use crate::sqlite::MAGIC;
 
 const SHOWN_ROWS: usize = 500;
 const SHOWN_VALUE_BYTES: usize = 200;
@@ -61,12 +62,9 @@ pub(super) fn compare(
         None => [file.source().clone(), file.path.clone()],
     };
     let sides = [(&diff.old, &paths[0]), (&diff.new, &paths[1])];
-    let starts = sides.map(|(files, path)| {
-        files.read_path(path, foreign_sqlite::MAGIC.len() as u64).ok().flatten().unwrap_or_default()
-    });
-    if starts.iter().all(Vec::is_empty)
-        || starts.iter().any(|start| !start.is_empty() && start != foreign_sqlite::MAGIC)
-    {
+    let starts = sides
+        .map(|(files, path)| files.read_path(path, MAGIC.len() as u64).ok().flatten().unwrap_or_default());
+    if starts.iter().all(Vec::is_empty) || starts.iter().any(|start| !start.is_empty() && start != MAGIC) {
         return None;
     }
     let run = || {

@@ -66,7 +66,7 @@ impl Cache {
 
 /// Has head vouch for the caches whose checkpoints were removed or rewritten. The caller holds the sandbox's lock.
 pub(crate) fn mend_caches(sandbox: &Sandbox) {
-    for slot in 0..sandbox.spec.folders().len() {
+    for slot in 0..sandbox.spec.directories().len() {
         if let Some(cache) =
             Cache::read_any(sandbox, slot).filter(|cache| !cache.is_vouched_for(sandbox, slot))
         {
@@ -79,7 +79,7 @@ pub(crate) fn mend_caches(sandbox: &Sandbox) {
 /// For when objects were lost.
 pub(crate) fn remove_caches(sandbox: &Sandbox) -> Result<()> {
     let paths =
-        (0..sandbox.spec.folders().len()).map(|slot| file(sandbox, slot)).filter(|path| path.exists());
+        (0..sandbox.spec.directories().len()).map(|slot| file(sandbox, slot)).filter(|path| path.exists());
     paths.into_iter().try_for_each(|path| std::fs::remove_file(&path).map_err(crate::store::at(&path)))
 }
 
@@ -91,6 +91,7 @@ fn file(sandbox: &Sandbox, slot: usize) -> PathBuf {
     sandbox.directory().join(format!("stat-cache-{slot}"))
 }
 
+/// A cache from another store format does not pass, since that format may have cut files differently.
 fn checksum(body: &[u8]) -> [u8; 16] {
-    twox_hash::XxHash3_128::oneshot(body).to_le_bytes()
+    twox_hash::XxHash3_128::oneshot_with_seed(crate::store::FORMAT as u64, body).to_le_bytes()
 }

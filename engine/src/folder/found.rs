@@ -13,14 +13,14 @@ use crate::path::TreePath;
 use crate::store::{Content, Sink, Store};
 use crate::tree::LeftOutReason;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Found {
     pub(super) name: BString,
     pub(super) meta: Meta,
     pub(super) what: What,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum What {
     File(FoundFile),
     Dir(FoundDir),
@@ -31,7 +31,7 @@ pub(super) enum What {
     Kept(Body),
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct FoundDir {
     /// Sorted by name.
     pub(super) children: Vec<Found>,

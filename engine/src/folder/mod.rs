@@ -1,30 +1,38 @@
 //! Host directories: a folder sandbox's root, and a machine's mounts. Each is [`tracked`] in the same way.
 //!
 //! The [`scanner`] finds what is there, and [`mod@save`] makes a [`snapshot`] of it. The [`cache`] spares it
-//! most reading, and in a [`watched`] directory most looking. To go back, [`mod@rewind`] makes a
-//! [`plan`] from the live snapshot to the target's, and [`restore`] carries it out.
+//! most reading, and in a [`watched`] directory most looking. To go back, [`mod@rewind`] takes a
+//! [`transition`] from the live snapshot to the target's, makes a [`plan`] of it, and has [`restore`] carry that out.
 
 mod cache;
 mod duplicate;
+mod editor;
 mod forget;
 mod found;
-mod graft;
+pub(crate) mod git_locks;
 pub(crate) mod handles;
+mod host_edits;
+mod in_use;
+mod live_databases;
 mod materialize;
 mod mend;
+pub(crate) mod outside;
 mod partial;
 mod plan;
+mod repository;
 mod restore;
-mod revert;
 mod rewind;
 mod root;
 mod rules;
 mod sanitize;
 mod save;
 mod scan;
+mod scan_sqlite;
 mod scanner;
 pub(crate) mod snapshot;
 mod tracked;
+mod transition;
+mod unsaved;
 mod view;
 mod watched;
 mod writers;
@@ -33,17 +41,24 @@ use std::path::Path;
 
 pub(crate) use cache::{mend_caches, remove_caches};
 pub(crate) use duplicate::duplicate;
+pub(crate) use editor::{Editor, Present};
 pub use forget::Forgotten;
-pub(crate) use graft::graft;
+pub(crate) use host_edits::{Written, host_edits};
+pub(crate) use in_use::has_only_grown;
 pub(crate) use mend::Mender;
+pub(crate) use outside::Outside;
 pub(crate) use partial::is_partial_copy;
+use repository::RepositorySpec;
+pub(crate) use restore::spares;
 pub(crate) use rewind::{put_back, rewind};
 use root::Root;
 pub(crate) use sanitize::Sanitizer;
 pub(crate) use save::{checkpoint, save};
+pub(crate) use scan::mixed_copy;
 use serde::{Deserialize, Serialize};
 pub(crate) use tracked::{Scans, Tracked, differs_from_head, name_largest};
-pub(crate) use view::{FolderView, same_subtree};
+pub(crate) use transition::{Transition, Writing, check_replaceable};
+pub(crate) use view::{FolderView, have_comparable_ids, same_subtree};
 pub(crate) use watched::Base;
 
 use crate::engine::Engine;
@@ -65,14 +80,17 @@ pub struct FolderOptions {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct FolderSpec {
     pub(crate) root: Root,
-    options: FolderOptions,
+    pub(crate) options: FolderOptions,
     /// For a mount: belay's own store and settings, where they lie in it.
     pub(crate) hidden: Vec<TreePath>,
+    /// For a folder sandbox whose git directory lies elsewhere.
+    pub(crate) repository: Option<RepositorySpec>,
 }
 
 impl FolderSpec {
     pub(crate) fn new(engine: &Engine, path: &Path, options: &FolderOptions) -> Result<Self> {
-        let spec = Self { root: Root::new(path)?, options: options.clone(), hidden: Vec::new() };
+        let spec =
+            Self { root: Root::new(path)?, options: options.clone(), hidden: Vec::new(), repository: None };
         if spec.root.path().starts_with(engine.store.directory()) {
             return Err(Error::usage(format!("{} is inside belay's store", spec.root.path().display()))
                 .with_hint("track another folder, or move the store with BELAY_HOME"));
@@ -97,7 +115,7 @@ impl FolderSpec {
 
     /// For one from an import, which is yet to be given a root.
     pub(crate) fn confine(&mut self) -> Result<()> {
-        self.hidden.clear();
+        (self.hidden, self.repository) = (Vec::new(), None);
         self.filters().map(drop)
     }
 
@@ -116,8 +134,13 @@ impl FolderSpec {
     fn filters(&self) -> Result<scanner::Filters> {
         let FolderOptions { exclude, include } = &self.options;
         let (exclude, include) = (rules::Patterns::new(exclude)?, rules::Patterns::new(include)?);
-        Ok(scanner::Filters { exclude, include, hidden: self.hidden.clone() })
+        Ok(scanner::Filters { exclude, include, hidden: self.hidden.clone(), skips_credentials: false })
     }
+}
+
+fn overtaken(path: &TreePath) -> Error {
+    Error::new(crate::ErrorKind::Overtaken, format!("{path} keeps being written to just as it is to go back"))
+        .with_hint("stop what writes to it, and try again")
 }
 
 impl Sandbox {
@@ -131,7 +154,8 @@ impl Sandbox {
             return Err(Error::usage(format!("{} has no mount that is missing", self.name))
                 .with_hint(format!("`belay sandbox show {}` lists its mounts", self.name)));
         };
-        let mut new = FolderSpec::new(&self.engine, path, &old.options)?;
+        let new = FolderSpec::new(&self.engine, path, &old.options)?;
+        let mut new = FolderSpec { repository: old.repository.clone(), ..new };
         if self.folder().is_none() {
             new = new.hiding_our_own(&self.engine);
             // Its supervisor serves the old path. The next command that needs the machine starts it again.

@@ -1,18 +1,19 @@
 //! What must change to turn one snapshot of a folder into another. Planning touches nothing.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use bstr::{BString, ByteSlice};
 use rayon::prelude::*;
 
 use super::snapshot::{Body, Entry, Meta};
 use super::view::FolderView;
-use crate::agents;
 use crate::error::Result;
+use crate::git::{self, DOT_GIT, Role};
 use crate::path::TreePath;
 use crate::store::Store;
 use crate::timeline::RewindOptions;
 use crate::tree::{LeftOut, LeftOutReason, pair_by_name};
+use crate::{agents, units};
 
 #[derive(Default)]
 pub(crate) struct Plan {
@@ -20,6 +21,29 @@ pub(crate) struct Plan {
     pub(super) directories: Vec<DirectoryPlan>,
     pub(crate) left_alone: Vec<LeftOut>,
     swapped: HashSet<TreePath>,
+    /// The lock files that git would take for the same swaps.
+    pub(super) git_locks: Vec<TreePath>,
+    pub(super) moves_a_branch: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Rules<'a> {
+    pub(super) options: &'a RewindOptions,
+    /// As in [`InUse`](super::in_use::InUse).
+    pub(super) spared: &'a HashMap<TreePath, Option<LeftOutReason>>,
+    /// The programs that use the files carry on: take git's locks, and bring back none that a checkpoint has caught.
+    pub(super) programs_go_on: bool,
+}
+
+/// Swaps are made in this order, so that git never finds a ref without its objects, or misses one that stays.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Phase {
+    AddObjects,
+    Files,
+    SetRefs,
+    PackedRefs,
+    RemoveRefs,
+    RemoveObjects,
 }
 
 /// A directory that stays, and what happens in it.
@@ -36,22 +60,25 @@ pub(super) struct Swap {
     pub(super) name: BString,
     pub(super) old: Option<Entry>,
     pub(super) new: Option<Entry>,
+    pub(super) phase: Phase,
 }
 
 struct Planner<'a> {
     live: &'a FolderView,
     target: &'a FolderView,
-    options: &'a RewindOptions,
+    rules: Rules<'a>,
     sets_owners: bool,
     plan: Plan,
 }
 
 impl Plan {
-    pub(crate) fn new(live: &FolderView, target: &FolderView, options: &RewindOptions) -> Result<Self> {
+    pub(super) fn new(live: &FolderView, target: &FolderView, rules: Rules) -> Result<Self> {
         let sets_owners = rustix::process::geteuid().is_root();
-        let mut planner = Planner { live, target, options, sets_owners, plan: Self::default() };
-        planner.directory(TreePath::default(), &live.snapshot.root, Some(&target.snapshot.root))?;
+        let mut planner = Planner { live, target, rules, sets_owners, plan: Self::default() };
+        planner.directory(TreePath::default(), &live.snapshot.root, Some(&target.snapshot.root), None)?;
         let mut plan = planner.plan;
+        // A lock that a rewind removes was left by a git that is gone, or else its writer stops the rewind.
+        plan.git_locks.retain(|path| !plan.swapped.contains(path));
         let unknown = live.snapshot.left_out.iter().chain(&target.snapshot.left_out);
         let unknown = unknown.filter(|(_, reason)| *reason != LeftOutReason::Discarded);
         plan.left_alone.extend(unknown.map(|(path, reason)| LeftOut { path: path.clone(), reason: *reason }));
@@ -63,6 +90,16 @@ impl Plan {
     /// Whether the file now at `path` is replaced or removed.
     pub(super) fn replaces(&self, path: &TreePath) -> bool {
         path.ancestors().any(|path| self.swapped.contains(&path))
+    }
+
+    /// Whether anything at or below `top` is created, replaced or removed.
+    pub(super) fn changes_below(&self, top: &TreePath) -> bool {
+        self.replaces(top) || self.swapped.iter().any(|path| path.starts_with(top))
+    }
+
+    /// The directories that are replaced or removed, and those that are written to.
+    pub(super) fn touched_directories(&self) -> HashSet<TreePath> {
+        self.swapped.iter().flat_map(TreePath::ancestors).collect()
     }
 
     pub(super) fn swaps(&self) -> impl Iterator<Item = &Swap> {
@@ -86,12 +123,23 @@ impl Plan {
 }
 
 impl Planner<'_> {
-    /// Without `new`, the directory is emptied of all that was saved.
-    fn directory(&mut self, path: TreePath, old: &Entry, new: Option<&Entry>) -> Result<()> {
+    /// Without `new`, the directory is emptied of all that was saved. `git` is the git directory that holds it.
+    fn directory(
+        &mut self,
+        path: TreePath,
+        old: &Entry,
+        new: Option<&Entry>,
+        git: Option<&TreePath>,
+    ) -> Result<()> {
         let old_entries = self.live.entries(&old.body)?.to_vec();
         let new_entries =
             new.map(|new| self.target.entries(&new.body)).transpose()?.unwrap_or_default().to_vec();
-        let index = self.plan.directories.len();
+        let is_git = |entries: &[Entry]| {
+            units::is_git_directory(|name| entries.iter().any(|entry| entry.name == name))
+        };
+        let own_git =
+            (path.name() == DOT_GIT || is_git(&old_entries) || is_git(&new_entries)).then(|| path.clone());
+        let (git, index) = (own_git.as_ref().or(git), self.plan.directories.len());
         let meta = new.unwrap_or(old).meta.clone();
         self.plan.directories.push(DirectoryPlan {
             path: path.clone(),
@@ -103,6 +151,11 @@ impl Planner<'_> {
         for (old, new) in pair_by_name(old_entries, new_entries, |entry| &entry.name) {
             let Some(name) = old.as_ref().or(new.as_ref()).map(|entry| entry.name.clone()) else { continue };
             let path = path.join(&name);
+            let in_git = git.and_then(|git| path.strip_prefix(git));
+            let is_git_lock = self.rules.programs_go_on && in_git.is_some() && name.ends_with(b".lock");
+            if is_git_lock && new.is_some() {
+                continue;
+            }
             let is_unknown_now = old.as_ref().is_some_and(is_unknown);
             let is_unknown_then = matches!(new, Some(Entry { body: Body::LeftOut(_), .. }));
             let is_same = old.as_ref().zip(new.as_ref()).is_some_and(|(old, new)| self.is_same(old, new));
@@ -110,13 +163,20 @@ impl Planner<'_> {
                 continue;
             }
             let hooks = self.keeps_hooks(&path, old.as_ref(), new.as_ref())?.then_some(LeftOutReason::Hooks);
-            if let Some(reason) = self.keeps_git(&name, old.as_ref())?.or(hooks) {
+            let spared = self.rules.spared.get(&path);
+            if let Some(reason) = self.keeps_git(&name).or(hooks).or(spared.copied().flatten()) {
                 self.plan.left_alone.push(LeftOut { path, reason });
                 continue;
             }
             match (old, new) {
-                (Some(old), Some(new)) if old.is_dir() && new.is_dir() => {
-                    self.directory(path, &old, Some(&new))?
+                (Some(old), Some(new)) if spared.is_some() && old.meta.timeless() != new.meta.timeless() => {
+                    self.plan.directories[index].adjustments.push(new);
+                }
+                _ if spared.is_some() => {}
+                (Some(old), Some(new))
+                    if old.is_dir() && new.is_dir() && !self.is_swapped_whole(&path, &old)? =>
+                {
+                    self.directory(path, &old, Some(&new), git)?
                 }
                 (Some(old), Some(new)) if old.body == new.body && matches!(new.body, Body::File { .. }) => {
                     self.plan.directories[index].adjustments.push(new);
@@ -127,22 +187,54 @@ impl Planner<'_> {
                             .left_alone
                             .push(LeftOut { path: path.clone(), reason: LeftOutReason::HoldsUnsaved });
                     }
-                    self.directory(path, &old, None)?;
+                    self.directory(path, &old, None, git)?;
                 }
                 (old, new) => {
+                    let phase =
+                        in_git.map_or(Phase::Files, |own| self.note_git_swap(&path, &own, new.is_some()));
                     self.plan.swapped.insert(path);
-                    self.plan.directories[index].swaps.push(Swap { name, old, new });
+                    self.plan.directories[index].swaps.push(Swap { name, old, new, phase });
                 }
             }
         }
         Ok(())
     }
 
+    /// `own` is `path` from the git directory.
+    fn note_git_swap(&mut self, path: &TreePath, own: &TreePath, stays: bool) -> Phase {
+        let role = Role::of(own);
+        let is_locked = matches!(role, Role::Refs | Role::Index) || own.as_bytes() == b"config";
+        if is_locked && self.rules.programs_go_on {
+            self.plan.git_locks.push(
+                path.parent()
+                    .unwrap_or_default()
+                    .join([path.name(), b".lock".as_bstr()].map(|part| part.as_bytes()).concat()),
+            );
+        }
+        self.plan.moves_a_branch |=
+            role == Role::Refs && git::split_worktree(own).1.as_bytes().starts_with(b"refs/heads/");
+        match (role, stays) {
+            (Role::Objects, true) => Phase::AddObjects,
+            (Role::Objects, false) => Phase::RemoveObjects,
+            (Role::Refs, _) if own.name() == "packed-refs" => Phase::PackedRefs,
+            (Role::Refs | Role::Index, true) => Phase::SetRefs,
+            (Role::Refs, false) => Phase::RemoveRefs,
+            _ => Phase::Files,
+        }
+    }
+
+    /// One exchange of names replaces a database's directory, so that no kill can leave it half replaced.
+    fn is_swapped_whole(&self, path: &TreePath, live: &Entry) -> Result<bool> {
+        let entries = self.live.entries(&live.body)?;
+        let is_database = units::database_system(entries.iter().map(|entry| &**entry.name)).is_some();
+        Ok(is_database && self.rules.programs_go_on && !self.holds_what_must_stay(path, live)?)
+    }
+
     fn is_same(&self, old: &Entry, new: &Entry) -> bool {
         // Only root can give a file away, so for others a different owner alone is nothing to restore.
         let uid = if self.sets_owners { old.meta.uid } else { new.meta.uid };
         let old = Entry { meta: Meta { uid, ..old.meta.clone() }, ..old.clone() };
-        if self.options.exact_times { old == *new } else { old.differs_only_in_times(new) }
+        if self.rules.options.exact_times { old == *new } else { old.differs_only_in_times(new) }
     }
 
     fn holds_what_must_stay(&self, path: &TreePath, entry: &Entry) -> Result<bool> {
@@ -150,7 +242,8 @@ impl Planner<'_> {
             let path = path.join(&child.name);
             if is_unknown(child)
                 || self.keeps_hooks(&path, Some(child), None)?
-                || self.keeps_git(&child.name, Some(child))?.is_some()
+                || self.rules.spared.contains_key(&path)
+                || self.keeps_git(&child.name).is_some()
                 || self.holds_what_must_stay(&path, child)?
             {
                 return Ok(true);
@@ -170,20 +263,8 @@ impl Planner<'_> {
         Ok(agents::is_settings(path) && has_hooks(self.live, live)? && !has_hooks(self.target, target)?)
     }
 
-    /// Linked worktrees share one repository, so rewinding it would take commits from the others.
-    fn keeps_git(&self, name: &BString, live: Option<&Entry>) -> Result<Option<LeftOutReason>> {
-        if name != ".git" {
-            return Ok(None);
-        }
-        if self.options.keep_git {
-            return Ok(Some(LeftOutReason::Git));
-        }
-        let Some(git) = live else { return Ok(None) };
-        let is_shared = match self.live.entries(&git.body)?.iter().find(|entry| entry.name == "worktrees") {
-            Some(worktrees) => !self.live.entries(&worktrees.body)?.is_empty(),
-            None => false,
-        };
-        Ok(is_shared.then_some(LeftOutReason::GitWorktrees))
+    fn keeps_git(&self, name: &BString) -> Option<LeftOutReason> {
+        (name == DOT_GIT && self.rules.options.keep_git).then_some(LeftOutReason::Git)
     }
 }
 

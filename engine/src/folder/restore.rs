@@ -7,6 +7,7 @@
 //!
 //! Until the last step, [`Restore::roll_back`] returns to the old state.
 
+use std::collections::HashSet;
 use std::io;
 use std::os::fd::OwnedFd;
 
@@ -16,11 +17,11 @@ use rustix::fs::{AtFlags, Mode, RenameFlags, fchmod, renameat, renameat_with, un
 use rustix::io::Errno;
 
 use super::found::{Found, FoundDir, What};
-use super::handles;
 use super::materialize::Materializer;
-use super::plan::{DirectoryPlan, Swap};
+use super::plan::{DirectoryPlan, Phase, Swap};
 use super::scanner::Scanner;
 use super::snapshot::{Body, Entry};
+use super::{FolderView, handles};
 use crate::error::{Context, Result, reason};
 use crate::fault;
 use crate::path::TreePath;
@@ -42,13 +43,16 @@ pub(super) struct Problems {
     pub(super) warnings: Vec<String>,
     /// So the files may not be durable, and another try may succeed.
     pub(super) is_disk_failing: bool,
+    /// The files whose attributes are not as they should be.
+    pub(super) failed: Vec<TreePath>,
 }
 
 #[derive(Default)]
 struct Progress {
     /// Its mode before it was made writable.
     locked_mode: Option<Mode>,
-    swapped: usize,
+    /// The indexes of the swaps that were made.
+    swapped: HashSet<usize>,
     aside: Vec<Found>,
 }
 
@@ -60,33 +64,42 @@ impl<'a> Restore<'a> {
 
     pub(super) fn stage(&mut self) -> Result<()> {
         let (writer, token) = (&self.writer, &self.token);
-        writer.plan.directories.par_iter().zip(&mut self.progress).try_for_each(|(directory, progress)| {
-            if directory.swaps.is_empty() {
-                return Ok(());
-            }
-            let handle = open(writer, directory)?;
-            let action = format!("write to {}", directory.path);
-            progress.locked_mode = handles::make_writable(&handle).doing(&action)?;
-            rustix::fs::accessat(&handle, ".", rustix::fs::Access::WRITE_OK, AtFlags::empty())
-                .doing(&action)?;
-            directory.swaps.par_iter().enumerate().try_for_each(|(index, swap)| match &swap.new {
-                Some(new) => writer.create(&handle, &directory.path.join(spare(token, index)), new),
-                None => Ok(()),
-            })
-        })
+        writer.plan.directories.par_iter().zip(&mut self.progress).try_for_each(
+            |(directory, progress)| {
+                if directory.swaps.is_empty() {
+                    return Ok(());
+                }
+                let handle = open(writer, directory)?;
+                let action = format!("write to {}", directory.path);
+                progress.locked_mode = handles::make_writable(&handle).doing(&action)?;
+                rustix::fs::accessat(&handle, ".", rustix::fs::Access::WRITE_OK, AtFlags::empty())
+                    .doing(&action)?;
+                directory.swaps.par_iter().enumerate().try_for_each(|(index, swap)| match &swap.new {
+                    Some(new) => writer.create(&handle, &directory.path.join(spare(token, index)), new),
+                    None => Ok(()),
+                })
+            },
+        )?;
+        // After a power cut, git must not find a ref or an object that is empty.
+        let writes_git = writer.plan.swaps().any(|swap| swap.phase != Phase::Files);
+        if writes_git { writer.sync_rest().doing("sync the folder") } else { Ok(()) }
     }
 
     pub(super) fn swap(&mut self) -> Result<()> {
-        for (directory, progress) in self.writer.plan.directories.iter().zip(&mut self.progress) {
-            if directory.swaps.is_empty() {
-                continue;
-            }
+        let directories = &self.writer.plan.directories;
+        let mut order = Vec::new();
+        for (place, directory) in directories.iter().enumerate() {
+            order.extend(directory.swaps.iter().enumerate().map(|(index, swap)| (swap.phase, place, index)));
+        }
+        order.sort();
+        for group in order.chunk_by(|a, b| a.1 == b.1) {
+            let (directory, progress) = (&directories[group[0].1], &mut self.progress[group[0].1]);
             let handle = open(&self.writer, directory)?;
-            for (index, swap) in directory.swaps.iter().enumerate() {
-                let path = directory.path.join(&swap.name);
-                exchange(&handle, &swap.name, &spare(&self.token, index))
-                    .doing(format_args!("replace {path}"))?;
-                progress.swapped += 1;
+            for &(.., index) in group {
+                let name = &directory.swaps[index].name;
+                exchange(&handle, name, &spare(&self.token, index))
+                    .doing(format_args!("replace {}", directory.path.join(name)))?;
+                progress.swapped.insert(index);
             }
         }
         Ok(())
@@ -124,6 +137,7 @@ impl<'a> Restore<'a> {
 
     /// Adds what could not be done to `problems`. By now the files are in place, so that is no reason to stop.
     pub(super) fn finish(self, problems: &mut Problems) {
+        let mut failed = Vec::new();
         let mut note = |action: String, outcome: io::Result<()>| {
             if let Err(error) = outcome {
                 problems.is_disk_failing |=
@@ -149,6 +163,7 @@ impl<'a> Restore<'a> {
             }
             for entry in &directory.adjustments {
                 let adjusted = self.adjust(&handle, path, entry);
+                failed.extend(adjusted.is_err().then(|| path.join(&entry.name)));
                 note(format!("restore the attributes of {}", path.join(&entry.name)), adjusted);
             }
             note(format!("restore the attributes of {path}"), self.writer.set_meta(&handle, &directory.meta));
@@ -157,6 +172,7 @@ impl<'a> Restore<'a> {
             }
         }
         note("sync the folder".to_owned(), self.writer.sync_rest());
+        problems.failed = failed;
     }
 
     /// A file with a name outside the folder, as in pnpm's store, gets a copy: the other name is not ours to change.
@@ -182,7 +198,7 @@ impl<'a> Restore<'a> {
             for (index, swap) in directory.swaps.iter().enumerate() {
                 let spare = spare(&self.token, index);
                 let action = format!("put back {}", directory.path.join(&swap.name));
-                if index < progress.swapped {
+                if progress.swapped.contains(&index) {
                     exchange(&handle, &swap.name, &spare).doing(&action)?;
                     let is_ours = |found| {
                         swap.new
@@ -220,6 +236,23 @@ fn spare(token: &str, index: usize) -> BString {
 pub(super) fn is_spare(path: &TreePath) -> bool {
     let is_spare = |rest: &[u8]| rest.get(8) == Some(&b'-') && rest[..8].iter().all(u8::is_ascii_hexdigit);
     path.parts().any(|name| name.strip_prefix(SPARE_PREFIX.as_bytes()).is_some_and(is_spare))
+}
+
+/// What killed rewinds have left in the directories in which `live` differs from `target`.
+pub(crate) fn spares(live: &FolderView, target: &FolderView) -> Result<Vec<TreePath>> {
+    let (mut found, mut pending) = (Vec::new(), vec![(TreePath::default(), live.snapshot.root.clone())]);
+    while let Some((path, entry)) = pending.pop() {
+        if is_spare(&path) {
+            found.push(path);
+        } else if entry.is_dir()
+            && target.entry(&path)?.is_none_or(|then| !then.differs_only_in_times(&entry))
+        {
+            pending.extend(
+                live.entries(&entry.body)?.iter().map(|child| (path.join(&child.name), child.clone())),
+            );
+        }
+    }
+    Ok(found)
 }
 
 /// Swaps what two names hold, where either may hold nothing. It never replaces, and is its own inverse.

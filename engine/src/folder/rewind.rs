@@ -3,93 +3,63 @@
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
+use super::git_locks::GitLocks;
+use super::live_databases::Transactions;
 use super::materialize::Materializer;
-use super::plan::Plan;
 use super::restore::{Problems, Restore};
 use super::scanner::Scanner;
-use super::snapshot::{Body, Snapshot};
-use super::view::{FolderView, Unsaved};
-use super::{Tracked, revert, save, writers};
+use super::snapshot::Snapshot;
+use super::tracked::Purpose;
+use super::unsaved::Unsaved;
+use super::{Transition, Writing, save};
 use crate::engine::traced;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::path::TreePath;
+use crate::path::{TreePath, path_bytes};
 use crate::report::Silent;
 use crate::sandbox::Sandbox;
 use crate::store::{Sink, Writer, encode};
 use crate::timeline::{
-    Capture, Cause, Draft, Journal, Move, Outcome, RewindOptions, Way, insert_checkpoint, record_move,
+    Capture, Cause, Draft, Journal, Move, Outcome, RewindOptions, insert_checkpoint, record_move,
 };
 use crate::tree::{LeftOut, LeftOutReason};
 
 const COMPLETED_LATER: &str = "the next command on this sandbox completes the rewind";
 
-/// One directory's way from the guard to the target.
+/// A transition that has been checked.
 struct Job {
-    folder: Tracked,
-    live: FolderView,
-    should_exist: bool,
-    plan: Plan,
+    transition: Transition,
+    writing: Writing,
     paths: u64,
 }
 
 /// A folder sandbox's rewind. The caller holds the locks.
 pub(crate) fn rewind(sandbox: &Sandbox, wanted: &Move) -> Result<Outcome> {
     let guard = save(sandbox, &Draft::new(Cause::Rewind, &wanted.actor), &wanted.options.discard)?;
-    let mut wanted = wanted.clone();
-    // Completing it after a kill is again to take back some changes only: those from the target to this guard.
-    if let Way::Undo { only_until: Some(until), .. } = &mut wanted.way {
-        wanted.target = revert::without(sandbox, [wanted.target, *until, guard], &wanted.actor)?;
-        *until = guard;
-    }
-    let outcome = put_back(sandbox, &wanted, guard, || Ok(()))?;
-    sandbox.engine.store.write(|db| record_move(db, sandbox.id, &wanted, outcome.saved))?;
+    let outcome =
+        put_back(sandbox, wanted, guard, Transition::from_guard(sandbox, guard, wanted.target)?, || Ok(()))?;
+    sandbox.engine.store.write(|db| record_move(db, sandbox.id, wanted, outcome.saved))?;
     Ok(outcome)
 }
 
-impl Tracked {
-    /// `None` if the whole directory is left alone. Adds to `left_alone` what is.
-    pub(crate) fn plan(
-        &self,
-        [live, target]: [&FolderView; 2],
-        options: &RewindOptions,
-        left_alone: &mut Vec<LeftOut>,
-    ) -> Result<Option<Plan>> {
-        let [now, then] = [live, target].map(|view| &view.snapshot.root);
-        let reason = match (&now.body, &then.body) {
-            (Body::LeftOut(reason), _) | (_, Body::LeftOut(reason)) => *reason,
-            _ if self.is_read_only => LeftOutReason::ReadOnlyMount,
-            _ if options.keep_mounts && !self.place.is_root() => LeftOutReason::KeptMount,
-            _ => {
-                let plan = Plan::new(live, target, options)?;
-                let placed = |left: &LeftOut| LeftOut { path: self.place.below(&left.path), ..*left };
-                left_alone.extend(plan.left_alone.iter().map(placed));
-                return Ok(Some(plan));
-            }
-        };
-        if !now.differs_only_in_times(then) || matches!(now.body, Body::LeftOut(_)) {
-            left_alone.push(LeftOut { path: self.place.clone(), reason });
-        }
-        Ok(None)
-    }
-}
-
-/// Goes from `guard`, which has just been saved, to the target. The caller then records the move.
+/// Carries out `transitions`, which begin at `guard`. That has just been saved. The caller then records the move.
 ///
 /// `last_step` runs when every file is in its new place, and nothing old is deleted yet. If it fails, they return.
 pub(crate) fn put_back(
     sandbox: &Sandbox,
     wanted: &Move,
     guard: u64,
+    transitions: Vec<Transition>,
     last_step: impl FnOnce() -> Result<()>,
 ) -> Result<Outcome> {
     let store = &sandbox.engine.store;
     let interrupted = sandbox.journal()?.map(|journal| journal.guard);
     let mut outcome =
         Outcome { saved: interrupted.unwrap_or(guard), left_alone: Vec::new(), warnings: Vec::new() };
+    // No checkpoint refers to what is saved here.
+    let _lease = transitions.iter().any(|own| own.is_made).then(|| store.lease(&Silent)).transpose()?;
     let mut jobs = Vec::new();
-    for folder in sandbox.current()?.spec.folders() {
-        let check =
-            || Job::check(sandbox, folder, [guard, wanted.target], &wanted.options, &mut outcome.left_alone);
+    for transition in transitions {
+        let check = || Job::check(sandbox, transition, &wanted.options, &mut outcome.left_alone);
         jobs.extend(traced(tracing::info_span!("check"), check)?);
     }
     if jobs.is_empty() {
@@ -100,7 +70,8 @@ pub(crate) fn put_back(
             .warnings
             .push(format!("what was there when it was completed is {}", sandbox.name.checkpoint(guard)));
     }
-    sandbox.set_journal(Some(Journal { wanted: wanted.clone(), guard: outcome.saved }))?;
+    let git_locks = jobs.iter().flat_map(Job::git_locks).collect();
+    sandbox.set_journal(Some(Journal { wanted: wanted.clone(), guard: outcome.saved, git_locks }))?;
     // The journal stays if there is still something for the next command to complete.
     let give_up = |error: Error, undone: Result<()>| match undone {
         Ok(()) if interrupted.is_none() => {
@@ -115,20 +86,36 @@ pub(crate) fn put_back(
     traced(tracing::info_span!("restore", belay.paths = paths as i64), || {
         let begin = |(job, root): (_, _)| Job::restore(job, sandbox, root, &wanted.options);
         let mut restores: Vec<Restore> = jobs.iter().zip(&roots).map(begin).collect();
+        let (mut locks, mut transactions) = (GitLocks::default(), Transactions::default());
         let swap_in = || {
             restores.iter_mut().try_for_each(Restore::stage)?;
+            for (job, root) in jobs.iter().zip(&roots) {
+                let (transition, Writing { plan, in_use }) = (&job.transition, &job.writing);
+                plan.git_locks
+                    .iter()
+                    .try_for_each(|path| locks.take((root, &transition.folder.place), path))?;
+                in_use.databases.iter().try_for_each(|path| transactions.begin(transition, path))?;
+            }
             restores.iter_mut().try_for_each(Restore::swap)?;
             let late = save_late_edits(sandbox, wanted, guard, &jobs, &roots, &mut restores)?;
-            last_step().map(|()| late)
+            last_step().and_then(|()| transactions.commit()).map(|()| late)
         };
         match swap_in() {
             Ok(late) => {
+                drop(locks);
                 if let Some((number, warning)) = late {
                     outcome.saved = interrupted.unwrap_or(number);
                     outcome.warnings.push(warning);
                 }
                 let mut problems = Problems::default();
-                restores.into_iter().for_each(|restore| restore.finish(&mut problems));
+                for (restore, job) in restores.into_iter().zip(&jobs) {
+                    restore.finish(&mut problems);
+                    let failed = |path| LeftOut {
+                        path: job.transition.folder.place.below(&path),
+                        reason: LeftOutReason::Failed,
+                    };
+                    outcome.left_alone.extend(problems.failed.drain(..).map(failed));
+                }
                 // A machine has been loaded by now, and must run.
                 if problems.is_disk_failing && sandbox.folder().is_some() {
                     return Err(
@@ -143,13 +130,13 @@ pub(crate) fn put_back(
                     restore.roll_back(&Scanner::new(root, store, &[], &Unsaved::default(), &Silent)?)
                 };
                 let undone: Vec<Result<()>> = restores.into_iter().zip(&roots).map(roll_back).collect();
-                Err(give_up(error, undone.into_iter().collect()))
+                Err(give_up(error, undone.into_iter().chain([transactions.roll_back()]).collect()))
             }
         }
     })?;
-    for job in jobs.iter().filter(|job| !job.should_exist) {
+    for job in jobs.iter().filter(|job| !job.transition.target.snapshot.exists) {
         // It stays if it holds something that was left alone, which is named.
-        let _ = std::fs::remove_dir(job.folder.spec.root.path());
+        let _ = std::fs::remove_dir(job.transition.folder.spec.root.path());
     }
     Ok(outcome)
 }
@@ -157,30 +144,37 @@ pub(crate) fn put_back(
 impl Job {
     fn check(
         sandbox: &Sandbox,
-        folder: Tracked,
-        [guard, target]: [u64; 2],
+        transition: Transition,
         options: &RewindOptions,
         left_alone: &mut Vec<LeftOut>,
     ) -> Result<Option<Self>> {
-        let view = |number| folder.view(&sandbox.engine.store, &sandbox.state(number)?);
-        let (live, target) = (view(guard)?, view(target)?);
-        let Some(plan) = folder.plan([&live, &target], options, left_alone)? else { return Ok(None) };
-        if !options.force {
-            check_writers(&plan, &folder)?;
+        let Some(mut writing) = Writing::plan(&transition, options, left_alone)? else { return Ok(None) };
+        writing.in_use.refusal.take().map_or(Ok(()), Err)?;
+        if transition.is_made {
+            let writer = Writer::for_guard(&sandbox.engine.store, &Silent)?;
+            transition.live.save(&writer).and(transition.target.save(&writer))?;
+            writer.commit(|_, _| Ok(()))?;
         }
-        let paths = plan.verify(&sandbox.engine.store)?;
-        Ok(Some(Self { folder, live, should_exist: target.snapshot.exists, plan, paths }))
+        let paths = writing.plan.verify(&sandbox.engine.store)?;
+        Ok(Some(Self { transition, writing, paths }))
+    }
+
+    /// By their paths on the host.
+    fn git_locks(&self) -> impl Iterator<Item = bstr::BString> {
+        let root = self.transition.folder.spec.root.path();
+        self.writing.plan.git_locks.iter().map(|path| path_bytes(&root.join(path.relative())).into())
     }
 
     /// Creates it again if it was deleted.
     fn open_root(&self, sandbox: &Sandbox) -> Result<OwnedFd> {
-        if let Some(root) = self.folder.spec.root.open(&sandbox.name)? {
-            return Ok(root);
+        let folder = &self.transition.folder;
+        if folder.purpose == Purpose::Outside || folder.spec.root.open(&sandbox.name)?.is_some() {
+            return folder.spec.require_root(&sandbox.name);
         }
-        let (path, slot) = (self.folder.spec.root.path(), self.folder.slot);
+        let path = folder.spec.root.path();
         std::fs::create_dir_all(path).doing(format_args!("create {}", path.display()))?;
-        let spec = self.folder.spec.with_root(path)?;
-        sandbox.set_folder(slot, spec.clone())?;
+        let spec = folder.spec.with_root(path)?;
+        sandbox.set_folder(folder.slot, spec.clone())?;
         spec.require_root(&sandbox.name)
     }
 
@@ -193,8 +187,8 @@ impl Job {
         Restore::new(Materializer {
             store: &sandbox.engine.store,
             root,
-            plan: &self.plan,
-            live: &self.live.snapshot.root,
+            plan: &self.writing.plan,
+            live: &self.transition.live.snapshot.root,
             exact_times: options.exact_times,
             reporter: &*sandbox.engine.reporter,
             total: self.paths,
@@ -204,24 +198,7 @@ impl Job {
     }
 }
 
-fn check_writers(plan: &Plan, folder: &Tracked) -> Result<()> {
-    if plan.swaps().all(|swap| swap.old.is_none()) {
-        return Ok(());
-    }
-    // What this process has open belongs to its own guest, which is rewound too.
-    let is_affected =
-        |open: &writers::OpenForWriting| open.pid != std::process::id() && plan.replaces(&open.path);
-    match writers::survey(folder.spec.root.path()).open.into_iter().find(is_affected) {
-        Some(writers::OpenForWriting { path, pid, program }) => Err(Error::new(
-            ErrorKind::FileInUse,
-            format!("{program} (pid {pid}) has {} open for writing", folder.place.below(&path)),
-        )
-        .with_hint("stop it first, or pass --force: it would then go on writing to a copy that is gone")),
-        None => Ok(()),
-    }
-}
-
-/// Saves, as a child of the guard, what was written between the guard and the swap.
+/// Saves, as a child of the guard, what was written between the guard and the swap. A merge must start again instead.
 fn save_late_edits(
     sandbox: &Sandbox,
     wanted: &Move,
@@ -236,13 +213,16 @@ fn save_late_edits(
     let state = sandbox.state(guard)?;
     let (mut snapshots, mut paths) = (state.snapshots(), Vec::<TreePath>::new());
     for ((job, root), restore) in jobs.iter().zip(roots).zip(restores) {
-        let discard = job.folder.own(&wanted.options.discard);
+        let Transition { folder, live, is_merge, .. } = &job.transition;
+        let discard = folder.own(&wanted.options.discard);
         let late = restore.inspect(&Scanner::new(root, store, &discard, &writer, &Silent)?, &writer)?;
-        if !late.is_empty() {
-            let saved = &job.live.snapshot;
-            let root = saved.root.with(store, &writer, 0, &late.iter().collect::<Vec<_>>())?;
-            snapshots[job.folder.slot] = writer.put_node(&encode(&Snapshot { root, ..saved.clone() }))?;
-            paths.extend(late.iter().map(|(path, _)| job.folder.place.below(path)));
+        if let Some((first, _)) = late.first() {
+            if *is_merge {
+                return Err(super::overtaken(&folder.place.below(first)));
+            }
+            let root = live.snapshot.root.with(store, &writer, 0, &late.iter().collect::<Vec<_>>())?;
+            snapshots[folder.slot] = writer.put_node(&encode(&Snapshot { root, ..live.snapshot.clone() }))?;
+            paths.extend(late.iter().map(|(path, _)| folder.place.below(path)));
         }
     }
     let Some(first) = paths.first() else { return Ok(None) };

@@ -89,6 +89,12 @@ impl Root {
         ))
     }
 
+    /// Whether it is gone from its path, and `directory` is what it has become.
+    pub(crate) fn has_moved_to(&self, directory: &Path) -> bool {
+        let known = self.identities.first().copied().flatten();
+        known.is_some() && identity(directory) == known && self.path().symlink_metadata().is_err()
+    }
+
     /// Looks beside the highest directory that is missing.
     fn renamed_to(&self) -> Option<PathBuf> {
         let (missing, known) =

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use super::snapshot::Snapshot;
-use super::{FolderOptions, FolderSpec, Scans, name_largest};
+use super::{FolderOptions, FolderSpec, Scans, Written, name_largest};
 use crate::engine::{Engine, traced};
 use crate::error::Result;
 use crate::names::SandboxName;
@@ -17,7 +17,8 @@ impl Engine {
     /// Starts to track `path`, and saves it as checkpoint 0.
     pub fn create_folder(&self, name: &SandboxName, path: &Path, options: &FolderOptions) -> Result<Sandbox> {
         self.store.read(|db| check_name_is_free(db, name))?;
-        let spec = Spec::Folder(FolderSpec::new(self, path, options)?);
+        let spec = FolderSpec::new(self, path, options)?;
+        let spec = Spec::Folder(FolderSpec { repository: spec.new_repository(), ..spec });
         self.register(name, &spec, &State::Folder(Hash::ZERO), None)
     }
 
@@ -72,6 +73,7 @@ pub(crate) fn save(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath]) -> Re
             Cause::Rewind => Writer::for_guard(&engine.store, &*engine.reporter),
             _ => Writer::new(&engine.store, &*engine.reporter),
         }?;
+        sandbox.follow_repository()?;
         let head = sandbox.head_number()?;
         let state = sandbox.state(head)?;
         let scans = Scans::take(sandbox, discard, &writer)?;
@@ -109,6 +111,10 @@ pub(crate) fn save(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath]) -> Re
             new_checkpoint(writer)?
         };
         scans.remember(sandbox, number);
+        // What a machine wrote before it crashed cannot be told from the host's edits.
+        if number != head && sandbox.folder().is_none() && !sandbox.column::<bool>("is_running")? {
+            sandbox.note_host_edits(number, &Written::default())?;
+        }
         Ok(number)
     };
     let saved = traced(engine.continuing(draft.span(&sandbox.name)), attempt);

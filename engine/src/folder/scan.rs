@@ -1,11 +1,12 @@
 //! What a [`scanner`](super::scanner) comes back with.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bstr::BStr;
 
 use super::found::{Found, FoundDir, What};
 use super::snapshot::{Meta, Snapshot};
+use super::unsaved::Source;
 use super::watched::Base;
 use crate::error::Result;
 use crate::path::TreePath;
@@ -18,7 +19,9 @@ const NAMED_PER_REASON: usize = 5;
 pub(super) struct Notes {
     pub(super) warnings: Vec<String>,
     /// The files that had to be read, with their contents.
-    pub(super) read: Vec<(Content, TreePath)>,
+    pub(super) read: Vec<(Content, Source)>,
+    /// The repositories and database directories that were written to during the scan.
+    pub(super) unsettled: BTreeSet<TreePath>,
     pub(super) bytes_read: u64,
     /// How many paths were looked at.
     pub(super) seen: u64,
@@ -85,6 +88,12 @@ impl Scan {
         });
         let own =
             |warning: &String| if place.is_root() { warning.clone() } else { format!("{place}: {warning}") };
-        left_out.chain(self.notes.warnings.iter().map(own)).collect()
+        let mixed = self.notes.unsettled.iter().map(|path| mixed_copy(&place.below(path)));
+        left_out.chain(self.notes.warnings.iter().map(own)).chain(mixed).collect()
     }
+}
+
+/// A checkpoint's warning for a path that never held still.
+pub(crate) fn mixed_copy(path: &TreePath) -> String {
+    format!("{path} kept changing while it was read, so its copy may be mixed")
 }

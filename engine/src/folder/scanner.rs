@@ -1,11 +1,13 @@
 //! A parallel walk that reads only the files whose stamps have changed.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use bstr::{BStr, ByteSlice};
+use bstr::{BStr, BString, ByteSlice};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use rayon::prelude::*;
@@ -15,15 +17,18 @@ use rustix::io::Errno;
 use super::found::{Found, FoundDir, FoundFile, Stamp, What};
 use super::restore::is_spare;
 use super::rules::{CACHE_TAG, IGNORE_FILE, IgnoreChain, Patterns, is_disposable_cache};
-use super::scan::{Notes, Scan};
-use super::snapshot::{Entry, FileTime};
+use super::scan::{Notes, Scan, mixed_copy};
+use super::scan_sqlite::Database;
+use super::snapshot::{Body, Entry, FileTime};
+use super::unsaved::Source;
 use super::watched::Dirty;
-use super::{FolderSpec, handles};
+use super::{FolderSpec, handles, scan_sqlite};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::path::TreePath;
 use crate::report::Reporter;
 use crate::store::{Content, Sink, Store};
 use crate::tree::{LeftOutReason, MAX_DEPTH};
+use crate::{sqlite, units};
 
 const MANY_READS: u64 = 1000;
 const ATTEMPTS: usize = 3;
@@ -33,19 +38,22 @@ pub(super) struct Filters {
     pub(super) exclude: Patterns,
     pub(super) include: Patterns,
     pub(super) hidden: Vec<TreePath>,
+    pub(super) skips_credentials: bool,
 }
 
 pub(super) struct Scanner<'a> {
     sink: &'a dyn Sink,
-    reporter: &'a dyn Reporter,
+    pub(super) reporter: &'a dyn Reporter,
     filters: Option<Filters>,
     discard: &'a [TreePath],
     device: u64,
-    store: &'a Store,
+    pub(super) store: &'a Store,
     /// The device and inode of the store's directory.
     store_identity: (u64, u64),
     mapped: HashSet<u64>,
     started: Timestamp,
+    /// A file with this change time, or a later one, may have been written during the scan.
+    began: FileTime,
     seen: AtomicU64,
     read: AtomicU64,
     max_paths: u64,
@@ -70,7 +78,7 @@ enum Member<'a> {
 impl<'a> Member<'a> {
     /// Sorted by name.
     fn of_patch(saved: &'a [Entry], dirty: &'a Dirty) -> Vec<Self> {
-        let look = |(name, dirty): (&'a bstr::BString, &'a Dirty)| {
+        let look = |(name, dirty): (&'a BString, &'a Dirty)| {
             let entry = saved.binary_search_by(|entry| entry.name.cmp(name)).ok().map(|at| &saved[at]);
             let directory = entry.filter(|entry| entry.is_dir() && !dirty.is_deep);
             Self::Look(
@@ -99,6 +107,16 @@ struct Place<'a> {
     path: &'a TreePath,
     depth: usize,
     ignore: Option<&'a IgnoreChain<'a>>,
+    /// The repository or database directory that it lies in.
+    unit: Option<&'a TreePath>,
+    /// Gathers the SQLite databases in it that must be read. Without it, their files are read one by one.
+    databases: Option<&'a Mutex<BTreeSet<BString>>>,
+}
+
+impl<'a> Place<'a> {
+    fn new(handle: &'a OwnedFd, path: &'a TreePath, depth: usize) -> Self {
+        Self { handle, path, depth, ignore: None, unit: None, databases: None }
+    }
 }
 
 impl<'a> Scanner<'a> {
@@ -120,6 +138,7 @@ impl<'a> Scanner<'a> {
             store,
             store_identity: (own.st_dev, own.st_ino),
             started: Timestamp::now(),
+            began: FileTime::now(),
             mapped: HashSet::new(),
             seen: AtomicU64::new(0),
             read: AtomicU64::new(0),
@@ -129,8 +148,22 @@ impl<'a> Scanner<'a> {
     }
 
     /// It follows a folder's rules, and distrusts the stamps of the `mapped` inodes.
-    pub(super) fn with_rules(self, spec: &FolderSpec, mapped: HashSet<u64>) -> Result<Self> {
-        Ok(Self { filters: Some(spec.filters()?), mapped, max_paths: self.store.limits().max_paths, ..self })
+    pub(super) fn with_rules(self, spec: &FolderSpec, mapped: HashSet<u64>, began: FileTime) -> Result<Self> {
+        let (filters, max_paths) = (Some(spec.filters()?), self.store.limits().max_paths);
+        Ok(Self { filters, mapped, began, max_paths, ..self })
+    }
+
+    /// For paths outside the folder, which the user has not asked belay to save.
+    pub(super) fn without_credentials(self) -> Result<Self> {
+        let (exclude, include) = (Patterns::new(&[])?, Patterns::new(&[])?);
+        Ok(Self {
+            filters: Some(Filters { exclude, include, hidden: Vec::new(), skips_credentials: true }),
+            ..self
+        })
+    }
+
+    pub(super) fn into_read_files(self) -> Vec<(Content, Source)> {
+        self.notes.into_inner().read
     }
 
     fn count(&self, paths: u64, directory: &TreePath) -> Result<()> {
@@ -157,16 +190,16 @@ impl<'a> Scanner<'a> {
     }
 
     pub(super) fn run(self, root: &OwnedFd, known: Known) -> Result<Scan> {
-        let place = Place { handle: root, path: &TreePath::default(), depth: 0, ignore: None };
-        let found = self.directory(place, BStr::new(""), known).doing("read the folder")?;
+        let top = TreePath::default();
+        let found =
+            self.directory(Place::new(root, &top, 0), BStr::new(""), known).doing("read the folder")?;
         let notes = Notes { seen: self.seen.into_inner(), ..self.notes.into_inner() };
         Ok(Scan { is_walk: matches!(known, Known::Cached(_)), ..Scan::of(found, true, notes, self.sink)? })
     }
 
     /// Scans what is now called `name` in `parent`, and belongs at `path`.
     pub(super) fn one(&self, parent: &OwnedFd, name: &BStr, path: &TreePath) -> Result<Option<Found>> {
-        let place =
-            Place { handle: parent, path, depth: path.parts().count().saturating_sub(1), ignore: None };
+        let place = Place::new(parent, path, path.parts().count().saturating_sub(1));
         self.entry(place, name, path, Known::Cached(None))
     }
 
@@ -216,7 +249,20 @@ impl<'a> Scanner<'a> {
             }
         }
         let own_chain = own_patterns.as_ref().map(|patterns| IgnoreChain { patterns, outer: place.ignore });
-        let place = Place { ignore: own_chain.as_ref().or(place.ignore), ..place };
+        let is_unit = || {
+            let names = members.iter().map(|member| &**member.name());
+            units::is_git_directory(has) || (place.depth > 0 && units::database_system(names).is_some())
+        };
+        let databases = Mutex::default();
+        let place = Place {
+            ignore: own_chain.as_ref().or(place.ignore),
+            unit: place.unit.or_else(|| is_unit().then_some(place.path)),
+            databases: self.filters.as_ref().map(|_| &databases),
+            ..place
+        };
+        if place.unit.is_some() {
+            self.check_settled(place, Some(&fstat(place.handle)?));
+        }
 
         let looked_at = members.iter().filter(|member| matches!(member, Member::Look(..))).count();
         self.count(looked_at as u64, place.path)?;
@@ -226,10 +272,13 @@ impl<'a> Scanner<'a> {
                 Some(Ok(Found { name: name.clone(), meta: meta.clone(), what: What::Kept(body.clone()) }))
             }
         };
-        let children: Vec<Found> = match looked_at {
+        let mut children: Vec<Found> = match looked_at {
             0 | 1 => members.iter().filter_map(scan).collect::<Result<_>>(),
             _ => members.par_iter().filter_map(scan).collect(),
         }?;
+        for database in std::mem::take(&mut *databases.lock()) {
+            self.add_database(place, database.as_bstr(), &mut children)?;
+        }
         let is_same =
             children.len() == earlier.len() && children.iter().zip(earlier).all(|(a, b)| a.is_like(b));
         let directory = FoundDir {
@@ -239,6 +288,43 @@ impl<'a> Scanner<'a> {
         };
         let meta = handles::meta(&stat, handles::user_xattrs(place.handle)?);
         Ok(Found { name: name.into(), meta, what: What::Dir(directory) })
+    }
+
+    /// Replaces the database's files among `children` with versions that belong together.
+    fn add_database(&self, place: Place, database: &BStr, children: &mut Vec<Found>) -> io::Result<()> {
+        let is_part = |name: &BString| name == database || sqlite::database_of(name) == Some(database);
+        let is_excluded = |name: &BString| {
+            handles::stat(place.handle, name)
+                .is_ok_and(|stat| self.reason_to_leave_out(place, &place.path.join(name), &stat).is_some())
+        };
+        let is_file = |child: &Found| {
+            matches!(
+                child.what,
+                What::File(_) | What::Kept(Body::File { .. }) | What::LeftOut(LeftOutReason::Unreadable)
+            )
+        };
+        let (parent, directory) = (place.handle, place.path);
+        let wanted =
+            Database { parent, directory, name: database, known: children, is_excluded: &is_excluded };
+        let parts = match self.read_database(&wanted) {
+            Ok(parts) => parts,
+            Err(error) if error.get_ref().is_some_and(|inner| inner.is::<Error>()) => return Err(error),
+            // They stay marked as unreadable.
+            Err(_) => return Ok(()),
+        };
+        let is_replaced = |child: &Found| is_file(child) || parts.iter().any(|part| part.name == child.name);
+        children.retain(|child| !is_part(&child.name) || !is_replaced(child));
+        children.extend(parts);
+        children.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(())
+    }
+
+    /// Notes that the unit around `place` was written to during the scan. `stat` is `None` for a path that vanished.
+    fn check_settled(&self, place: Place, stat: Option<&Stat>) {
+        let is_new = |stat| (self.began..=FileTime::after_next_tick()).contains(&Stamp::of(stat).ctime);
+        if let Some(unit) = place.unit.filter(|_| stat.is_none_or(is_new)) {
+            self.notes.lock().unsettled.insert(unit.clone());
+        }
     }
 
     /// `None` if it has vanished.
@@ -251,7 +337,14 @@ impl<'a> Scanner<'a> {
                 Err(Err(error)) => error,
             };
             match Errno::from_io_error(&error) {
-                Some(Errno::NOENT) => return Ok(None),
+                Some(Errno::NOENT) => {
+                    self.check_settled(parent, None);
+                    // A WAL that has just gone was copied into its database first.
+                    if let Some((databases, database)) = parent.databases.zip(sqlite::database_of(name)) {
+                        databases.lock().insert(database.into());
+                    }
+                    return Ok(None);
+                }
                 // It was replaced by something of another kind while it was looked at.
                 Some(
                     Errno::LOOP | Errno::NOTDIR | Errno::ISDIR | Errno::INVAL | Errno::NXIO | Errno::RANGE,
@@ -270,6 +363,7 @@ impl<'a> Scanner<'a> {
         if let Some(reason) = self.reason_to_leave_out(parent, path, &stat) {
             return Ok(Found::left_out(name, reason));
         }
+        self.check_settled(parent, Some(&stat));
         let plain = |what| Found { name: name.into(), meta: handles::meta(&stat, Vec::new()), what };
         match handles::kind(&stat) {
             FileType::Directory => {
@@ -285,7 +379,7 @@ impl<'a> Scanner<'a> {
                     let file = FoundFile { has_other_names: stat.st_nlink > 1, ..file.clone() };
                     Ok(Found { meta: handles::meta(&stat, meta.xattrs.clone()), ..plain(What::File(file)) })
                 }
-                _ => self.read_file(parent.handle, name, path),
+                _ => self.read_file(parent, name, path),
             },
             FileType::Symlink => Ok(plain(What::Symlink(
                 readlinkat(parent.handle, name.as_bytes(), Vec::new())?.into_bytes().into(),
@@ -298,8 +392,10 @@ impl<'a> Scanner<'a> {
     fn reason_to_leave_out(&self, parent: Place, path: &TreePath, stat: &Stat) -> Option<LeftOutReason> {
         let is_dir = handles::kind(stat) == FileType::Directory;
         let is_excluded = || {
-            self.filters.as_ref().is_some_and(|filters| filters.exclude.names(path, is_dir) == Some(true))
-                || parent.ignore.is_some_and(|chain| chain.excludes(path, is_dir))
+            self.filters.as_ref().is_some_and(|filters| {
+                filters.exclude.names(path, is_dir) == Some(true)
+                    || (filters.skips_credentials && crate::risk::holds_credentials(path))
+            }) || parent.ignore.is_some_and(|chain| chain.excludes(path, is_dir))
         };
         // Only directories are compared by device: overlayfs gives files the device of their layer.
         let reason = if (stat.st_dev, stat.st_ino) == self.store_identity {
@@ -323,53 +419,79 @@ impl<'a> Scanner<'a> {
         Some(reason)
     }
 
-    fn read_file(&self, parent: &OwnedFd, name: &BStr, path: &TreePath) -> io::Result<Found> {
+    fn read_file(&self, parent: Place, name: &BStr, path: &TreePath) -> io::Result<Found> {
         self.read.fetch_add(1, Ordering::Relaxed);
         self.show_progress()?;
-        let file = handles::open_file(parent, name)?;
+        let file = handles::open_file(parent.handle, name)?;
+        if let Some(databases) = parent.databases
+            && let Some(database) = scan_sqlite::database_name(parent.handle, name, &file)
+        {
+            databases.lock().insert(database);
+            // Until it has been read with the database's other files.
+            return Ok(Found::left_out(name, LeftOutReason::Unreadable));
+        }
         let mut attempts_left = ATTEMPTS;
         loop {
             let stat = fstat(&file)?;
             if handles::kind(&stat) != FileType::RegularFile {
                 return Err(Errno::INVAL.into());
             }
-            let (content, size) = Content::save(&file, &file.metadata()?, self.sink, self.reporter)?;
-            let stamp = Stamp::of(&stat);
-            let held_still = stamp == Stamp::of(&fstat(&file)?);
+            let (saved, later) = (self.save_content(&file)?, fstat(&file)?);
+            let held_still = Stamp::of(&stat) == Stamp::of(&later);
             attempts_left -= 1;
             if !held_still && attempts_left > 0 {
                 continue;
             }
-            let meta = handles::meta(&stat, handles::user_xattrs(&file)?);
-            let mut notes = self.notes.lock();
-            notes.read.push((content, path.clone()));
-            notes.bytes_read += size;
+            self.check_settled(parent, Some(&later));
             if !held_still {
-                notes
-                    .warnings
-                    .push(format!("{path} kept changing while it was read, so its copy may be mixed"));
+                self.warn_of_mixed_copy(path);
             }
-            let is_settled = held_still && self.is_settled(stamp) && !self.mapped.contains(&stamp.inode);
-            let what = What::File(FoundFile {
-                size,
-                content,
-                stamp,
-                is_settled,
-                has_other_names: stat.st_nlink > 1,
-            });
-            return Ok(Found { name: name.into(), meta, what });
+            let found = self.found_file(path, (&file, &stat), saved, held_still, None)?;
+            return Ok(Found { name: name.into(), ..found });
         }
     }
 
-    fn is_settled(&self, stamp: Stamp) -> bool {
-        !self.is_recent(stamp.mtime) && !self.is_recent(stamp.ctime)
+    pub(super) fn save_content(&self, file: &File) -> io::Result<(Content, u64)> {
+        Content::save(file, &file.metadata()?, self.sink, self.reporter)
     }
 
-    /// Whether a later write could still be given this same time.
-    fn is_recent(&self, time: FileTime) -> bool {
-        // Whole seconds suggest a coarse filesystem. Otherwise the step is one timer tick.
-        let step_ms = if time.nanoseconds == 0 { 2500 } else { 30 };
-        let ms = time.seconds.saturating_mul(1000).saturating_add(i64::from(time.nanoseconds / 1_000_000));
-        (self.started.as_millisecond() - step_ms..=Timestamp::now().as_millisecond() + step_ms).contains(&ms)
+    pub(super) fn warn_of_mixed_copy(&self, path: &TreePath) {
+        self.notes.lock().warnings.push(mixed_copy(path));
     }
+
+    /// For a file that has just been read, by way of `copy` if there is one.
+    pub(super) fn found_file(
+        &self,
+        path: &TreePath,
+        (file, stat): (&File, &Stat),
+        (content, size): (Content, u64),
+        held_still: bool,
+        copy: Option<File>,
+    ) -> io::Result<Found> {
+        let (meta, stamp) = (handles::meta(stat, handles::user_xattrs(file)?), Stamp::of(stat));
+        let source = copy.map_or_else(|| Source::Live(path.clone()), |copy| Source::Copy(Arc::new(copy)));
+        let mut notes = self.notes.lock();
+        notes.read.push((content, source));
+        notes.bytes_read += size;
+        let is_settled = held_still && self.is_settled(stamp) && !self.mapped.contains(&stamp.inode);
+        let file = FoundFile { size, content, stamp, is_settled, has_other_names: stat.st_nlink > 1 };
+        Ok(Found { name: path.name().into(), meta, what: What::File(file) })
+    }
+
+    fn is_settled(&self, stamp: Stamp) -> bool {
+        !is_recent(stamp.mtime, self.started) && !is_recent(stamp.ctime, self.started)
+    }
+}
+
+/// Whether the file was written so recently that another write might not change its times.
+pub(super) fn is_being_written(stat: &Stat) -> bool {
+    is_recent(Stamp::of(stat).mtime, Timestamp::now())
+}
+
+/// Whether a write after `since` could still be given this same time.
+fn is_recent(time: FileTime, since: Timestamp) -> bool {
+    // Whole seconds suggest a coarse filesystem. Otherwise the step is one timer tick.
+    let step_ms = if time.nanoseconds == 0 { 2500 } else { 30 };
+    let ms = time.seconds.saturating_mul(1000).saturating_add(i64::from(time.nanoseconds / 1_000_000));
+    (since.as_millisecond() - step_ms..=Timestamp::now().as_millisecond() + step_ms).contains(&ms)
 }

@@ -59,6 +59,20 @@ pub(crate) enum Body {
     LeftOut(LeftOutReason),
 }
 
+impl FileTime {
+    /// No file that is written from now on gets an earlier time.
+    pub(crate) fn now() -> Self {
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
+        Self { seconds: now.tv_sec, nanoseconds: now.tv_nsec as u32 }
+    }
+
+    /// A file with a later time got it from another clock.
+    pub(crate) fn after_next_tick() -> Self {
+        let now = Self::now();
+        Self { seconds: now.seconds + 1, ..now }
+    }
+}
+
 impl Meta {
     pub(crate) fn timeless(&self) -> (u32, u32, u32, &[(BString, BString)]) {
         (self.mode, self.uid, self.gid, &self.xattrs)
@@ -87,6 +101,23 @@ impl Entry {
 
     pub(crate) fn is_dir(&self) -> bool {
         matches!(self.body, Body::Dir { .. })
+    }
+
+    pub(crate) fn is_file(&self) -> bool {
+        matches!(self.body, Body::File { .. })
+    }
+
+    pub(crate) fn left_out(&self) -> Option<LeftOutReason> {
+        if let Body::LeftOut(reason) = self.body { Some(reason) } else { None }
+    }
+
+    /// Modes, owners, times and hard links do not count.
+    pub(crate) fn has_same_content(&self, other: &Self) -> bool {
+        match (&self.body, &other.body) {
+            (Body::File { content: a, .. }, Body::File { content: b, .. }) => a == b,
+            (Body::Dir { shape: a, .. }, Body::Dir { shape: b, .. }) => a == b,
+            (a, b) => a == b,
+        }
     }
 
     /// Empty unless it is a directory.

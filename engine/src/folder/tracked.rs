@@ -1,4 +1,4 @@
-//! A host directory that a sandbox saves: a folder sandbox's root, or one of a machine's mounts.
+//! A host directory that a sandbox saves: a folder sandbox's root, its repository, or one of a machine's mounts.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -7,15 +7,18 @@ use rusqlite::Connection;
 use tracing::field::Empty;
 
 use super::cache::Cache;
+use super::found::Found;
 use super::scan::Scan;
 use super::scanner::{Known, Scanner};
-use super::view::{FolderView, Unsaved};
+use super::snapshot::FileTime;
+use super::unsaved::Unsaved;
+use super::view::FolderView;
 use super::watched::{Base, Hints};
-use super::{FolderSpec, writers};
+use super::{FolderOptions, FolderSpec, writers};
 use crate::engine::{Engine, traced};
 use crate::error::{Error, ErrorKind, Result};
 use crate::names::SandboxName;
-use crate::path::TreePath;
+use crate::path::{TreePath, path_bytes};
 use crate::sandbox::{Sandbox, SandboxId, Spec};
 use crate::store::{Hash, Sink, Store, Writer};
 use crate::timeline::State;
@@ -23,7 +26,9 @@ use crate::timeline::State;
 /// What reading a file again on each of the next few scans costs, in paths written to the cache.
 const PATHS_PER_READ: u64 = 2000;
 const BYTES_PER_PATH: u64 = 64;
+const RESCANS: usize = 3;
 
+#[derive(Clone)]
 pub(crate) struct Tracked {
     /// Its place among the snapshots of each checkpoint.
     pub(crate) slot: usize,
@@ -31,13 +36,44 @@ pub(crate) struct Tracked {
     /// Where the sandbox has it.
     pub(crate) place: TreePath,
     pub(crate) is_read_only: bool,
+    pub(super) purpose: Purpose,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    Root,
+    /// The git directory of a root that has it elsewhere. Its place is its absolute path.
+    Repository,
+    Mount,
+    /// It holds a path outside the folder that a step named, and has no slot.
+    Outside,
 }
 
 impl Spec {
+    /// The [`folders`](Self::folders), and after those a repository that lies elsewhere.
+    pub(crate) fn directories(&self) -> Vec<Tracked> {
+        let mut all = self.folders();
+        if let Self::Folder(FolderSpec { repository: Some(repository), .. }) = self {
+            let root = repository.root.clone();
+            let place = TreePath::machine_root().resolve(path_bytes(root.path())).unwrap_or_default();
+            let spec =
+                FolderSpec { root, options: FolderOptions::default(), hidden: Vec::new(), repository: None };
+            all.push(Tracked { slot: 1, spec, place, is_read_only: false, purpose: Purpose::Repository });
+        }
+        all
+    }
+
+    /// The directories that hold the sandbox's files.
     pub(crate) fn folders(&self) -> Vec<Tracked> {
         match self {
             Self::Folder(spec) => {
-                vec![Tracked { slot: 0, spec: spec.clone(), place: TreePath::default(), is_read_only: false }]
+                vec![Tracked {
+                    slot: 0,
+                    spec: spec.clone(),
+                    place: TreePath::default(),
+                    is_read_only: false,
+                    purpose: Purpose::Root,
+                }]
             }
             Self::Machine(machine) => (0..)
                 .zip(machine.mounts.iter().cloned())
@@ -46,6 +82,7 @@ impl Spec {
                     spec: mount.folder,
                     place: mount.guest,
                     is_read_only: mount.is_read_only,
+                    purpose: Purpose::Mount,
                 })
                 .collect(),
         }
@@ -53,6 +90,19 @@ impl Spec {
 }
 
 impl Tracked {
+    pub(super) fn outside(spec: FolderSpec, place: TreePath) -> Self {
+        Self { slot: 0, spec, place, is_read_only: false, purpose: Purpose::Outside }
+    }
+
+    pub(crate) fn is_repository(&self) -> bool {
+        self.purpose == Purpose::Repository
+    }
+
+    /// A guest's locks on its files are not the host's.
+    pub(super) fn is_mount(&self) -> bool {
+        self.purpose == Purpose::Mount
+    }
+
     /// Those of `paths` that lie in it, from its root.
     pub(super) fn own(&self, paths: &[TreePath]) -> Vec<TreePath> {
         paths.iter().filter_map(|path| path.strip_prefix(&self.place)).collect()
@@ -67,13 +117,13 @@ impl Tracked {
     pub(crate) fn look(&self, sandbox: &Sandbox) -> Result<FolderView> {
         let mut unsaved = Unsaved::default();
         let (scan, root) = self.scan(&sandbox.engine, &sandbox.name, Some(sandbox), &[], &unsaved)?;
-        (unsaved.files, unsaved.root) = (scan.notes.read.into_iter().collect(), root);
-        Ok(FolderView::new(&sandbox.engine.store, self.slot, scan.snapshot, unsaved))
+        (*unsaved.files.get_mut(), unsaved.root) = (scan.notes.read.into_iter().collect(), root);
+        Ok(FolderView::new(&sandbox.engine.store, self.slot, scan.snapshot, Arc::new(unsaved)))
     }
 
     pub(crate) fn view(&self, store: &Arc<Store>, state: &State) -> Result<FolderView> {
         let snapshot = store.get_value(state.snapshot(self.slot)?)?;
-        Ok(FolderView::new(store, self.slot, snapshot, Unsaved::default()))
+        Ok(FolderView::new(store, self.slot, snapshot, Arc::default()))
     }
 
     /// A machine must be saved even if a mount was moved or unmounted, so that mount counts as unknown.
@@ -99,6 +149,7 @@ impl Tracked {
         }
     }
 
+    /// Scans again while a repository or a database's directory changes during the scan.
     fn read(
         &self,
         engine: &Engine,
@@ -107,17 +158,42 @@ impl Tracked {
         discard: &[TreePath],
         sink: &dyn Sink,
     ) -> Result<Scan> {
+        let mut scan = self.read_once(engine, root, (past, None), discard, sink)?;
+        for _ in 0..RESCANS {
+            if scan.notes.unsettled.is_empty() {
+                break;
+            }
+            let walked = scan.is_walk.then_some(&scan.found);
+            let mut again = self.read_once(engine, root, (past, walked), discard, sink)?;
+            again.notes.read.splice(0..0, scan.notes.read);
+            again.notes.bytes_read += scan.notes.bytes_read;
+            scan = again;
+        }
+        Ok(scan)
+    }
+
+    /// `walked` is what a walk found a moment ago.
+    fn read_once(
+        &self,
+        engine: &Engine,
+        root: &OwnedFd,
+        (past, walked): (Option<&Sandbox>, Option<&Found>),
+        discard: &[TreePath],
+        sink: &dyn Sink,
+    ) -> Result<Scan> {
+        let began = FileTime::now();
         let scanner = |mapped| {
             Scanner::new(root, &engine.store, discard, sink, &*engine.reporter)?
-                .with_rules(&self.spec, mapped)
+                .with_rules(&self.spec, mapped, began)
         };
         let walk = || {
-            let cache = past.and_then(|sandbox| Cache::read(sandbox, self.slot));
+            let cache = past.filter(|_| walked.is_none()).and_then(|sandbox| Cache::read(sandbox, self.slot));
             scanner(writers::mapped_inodes())?
-                .run(root, Known::Cached(cache.as_ref().map(|cache| &cache.root)))
+                .run(root, Known::Cached(walked.or(cache.as_ref().map(|cache| &cache.root))))
         };
-        let Some(hints) =
-            past.filter(|_| discard.is_empty()).and_then(|sandbox| Hints::ask(sandbox, self, root))
+        let Some(hints) = past
+            .filter(|_| discard.is_empty() && !self.is_repository())
+            .and_then(|sandbox| Hints::ask(sandbox, self, root))
         else {
             return walk();
         };
@@ -163,7 +239,7 @@ impl Scans {
                 .record("belay.files_read", scan.notes.read.len() as i64);
             Ok((folder, scan))
         };
-        spec.folders().into_iter().map(scan).collect::<Result<_>>().map(Self)
+        spec.directories().into_iter().map(scan).collect::<Result<_>>().map(Self)
     }
 
     /// Whether a watcher has told of writes since the last scan that was recorded.

@@ -1,8 +1,5 @@
 //! A folder's snapshot as a [`Tree`].
 
-use std::collections::HashMap;
-use std::io::Read;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use bstr::{BStr, BString};
@@ -10,11 +7,11 @@ use jiff::Timestamp;
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::handles;
 use super::snapshot::{Body, Entry, Snapshot};
-use crate::error::{Context, Result};
+use super::unsaved::Unsaved;
+use crate::error::Result;
 use crate::path::TreePath;
-use crate::store::{Content, Hash, Sink, Store, decode, encode};
+use crate::store::{Hash, Store, encode};
 use crate::tree::{Chunks, FileKind, Files, Handle, Node, Tree};
 
 const CACHED_LISTINGS: std::num::NonZeroUsize = std::num::NonZeroUsize::new(64).unwrap();
@@ -23,33 +20,13 @@ pub(crate) struct FolderView {
     store: Arc<Store>,
     slot: usize,
     pub(crate) snapshot: Snapshot,
-    unsaved: Unsaved,
+    pub(super) unsaved: Arc<Unsaved>,
     /// Looking up many paths passes through the same few directories.
     listings: Mutex<LruCache<Hash, Arc<Vec<Entry>>>>,
 }
 
-/// What a look at the live folder found beyond the store. Looking writes nothing.
-#[derive(Default)]
-pub(super) struct Unsaved {
-    nodes: Mutex<HashMap<Hash, Vec<u8>>>,
-    pub(super) root: Option<OwnedFd>,
-    pub(super) files: HashMap<Content, TreePath>,
-}
-
-impl Sink for Unsaved {
-    fn put(&self, bytes: &[u8]) -> Result<Hash> {
-        Ok(Hash::of(bytes))
-    }
-
-    fn put_node(&self, bytes: &[u8]) -> Result<Hash> {
-        let hash = Hash::of(bytes);
-        self.nodes.lock().insert(hash, bytes.to_vec());
-        Ok(hash)
-    }
-}
-
 impl FolderView {
-    pub(super) fn new(store: &Arc<Store>, slot: usize, snapshot: Snapshot, unsaved: Unsaved) -> Self {
+    pub(super) fn new(store: &Arc<Store>, slot: usize, snapshot: Snapshot, unsaved: Arc<Unsaved>) -> Self {
         Self {
             store: Arc::clone(store),
             slot,
@@ -59,39 +36,69 @@ impl FolderView {
         }
     }
 
+    /// It can read all that this view can.
+    pub(crate) fn with_snapshot(&self, snapshot: Snapshot) -> Self {
+        Self::new(&self.store, self.slot, snapshot, Arc::clone(&self.unsaved))
+    }
+
+    /// A directory of this view by itself.
+    pub(crate) fn with_root(&self, root: Entry) -> Self {
+        self.with_snapshot(Snapshot { root, exists: true, left_out: Vec::new() })
+    }
+
+    pub(crate) fn store(&self) -> &Store {
+        &self.store
+    }
+
+    /// No link is followed.
+    pub(crate) fn entry(&self, path: &TreePath) -> Result<Option<Entry>> {
+        self.entry_below(&self.snapshot.root, path)
+    }
+
+    pub(crate) fn entry_below(&self, top: &Entry, path: &TreePath) -> Result<Option<Entry>> {
+        let mut here = top.clone();
+        for name in path.parts() {
+            let entries = self.entries(&here.body)?;
+            match entries.binary_search_by(|entry| BStr::new(&entry.name).cmp(name)) {
+                Ok(index) => here = entries[index].clone(),
+                Err(_) => return Ok(None),
+            }
+        }
+        Ok(Some(here))
+    }
+
     /// By itself, with its root at `place`.
     pub(super) fn into_files(self, place: &TreePath) -> Files {
         Files { tree: Arc::new(self), root: place.clone() }
     }
 
     /// Empty unless `body` is a directory's.
-    pub(super) fn entries(&self, body: &Body) -> Result<Arc<Vec<Entry>>> {
+    pub(crate) fn entries(&self, body: &Body) -> Result<Arc<Vec<Entry>>> {
         let &Body::Dir { listing, .. } = body else { return Ok(Arc::default()) };
         if let Some(entries) = self.listings.lock().get(&listing) {
             return Ok(Arc::clone(entries));
         }
-        let unsaved = self.unsaved.nodes.lock().get(&listing).map(|bytes| decode(bytes));
+        let unsaved = self.unsaved.listing(listing);
         let entries: Arc<Vec<Entry>> = Arc::new(unsaved.unwrap_or_else(|| self.store.get_value(listing))?);
         self.listings.lock().put(listing, Arc::clone(&entries));
         Ok(entries)
     }
 
     /// All of a small file.
-    pub(super) fn read(&self, file: &Entry) -> Result<Vec<u8>> {
-        Ok(self.chunks(&node(self.slot, file))?.collect::<Result<Vec<_>>>()?.concat())
+    pub(crate) fn read(&self, file: &Entry) -> Result<Vec<u8>> {
+        Ok(self.chunks_of(&file.body)?.collect::<Result<Vec<_>>>()?.concat())
     }
 
-    fn read_live(root: &OwnedFd, path: &TreePath, size: u64) -> Result<Chunks<'static>> {
-        let action = format!("read {path}");
-        let parent = handles::open_below(root, &path.parent().unwrap_or_default()).doing(&action)?;
-        let mut file = handles::open_file(parent, path.name()).doing(&action)?.take(size);
-        Ok(Box::new(std::iter::from_fn(move || {
-            let mut chunk = Vec::new();
-            match file.by_ref().take(256 << 10).read_to_end(&mut chunk).doing(&action) {
-                Ok(0) => None,
-                outcome => Some(outcome.map(|_| chunk)),
-            }
-        })))
+    /// A file's bytes, or a link's target.
+    pub(crate) fn chunks_of(&self, body: &Body) -> Result<Chunks<'_>> {
+        match *body {
+            Body::File { content, size, .. } => match self.unsaved.chunks(content, size)? {
+                Some(chunks) => Ok(chunks),
+                None => Ok(Box::new(content.chunks(&self.store, size)?)),
+            },
+            Body::Symlink(ref target) => Ok(Box::new(std::iter::once(Ok(target.to_vec())))),
+            _ => Ok(Box::new(std::iter::empty())),
+        }
     }
 }
 
@@ -117,14 +124,7 @@ impl Tree for FolderView {
     }
 
     fn chunks(&self, node: &Node) -> Result<Chunks<'_>> {
-        match body(node) {
-            Body::File { content, size, .. } => match (&self.unsaved.root, self.unsaved.files.get(content)) {
-                (Some(root), Some(path)) => Self::read_live(root, path, *size),
-                _ => Ok(Box::new(content.chunks(&self.store, *size)?)),
-            },
-            Body::Symlink(target) => Ok(Box::new(std::iter::once(Ok(target.to_vec())))),
-            _ => Ok(Box::new(std::iter::empty())),
-        }
+        self.chunks_of(body(node))
     }
 
     fn content_id(&self, node: &Node) -> Result<Hash> {
@@ -139,6 +139,14 @@ impl Tree for FolderView {
 /// Whether two directories hold the same, times aside.
 pub(crate) fn same_subtree(old: &Node, new: &Node) -> bool {
     matches!((body(old), body(new)), (Body::Dir { shape: a, .. }, Body::Dir { shape: b, .. }) if a == b)
+}
+
+/// Whether two files with the same bytes would have the same [`Tree::content_id`].
+pub(crate) fn have_comparable_ids(old: &Node, new: &Node) -> bool {
+    match (body(old), body(new)) {
+        (Body::File { content: a, .. }, Body::File { content: b, .. }) => a.is_cut_like(*b),
+        _ => true,
+    }
 }
 
 fn body(node: &Node) -> &Body {

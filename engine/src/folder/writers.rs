@@ -1,33 +1,36 @@
 //! Which host processes are writing to which files, from `/proc`. Other users' processes are not visible.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use bstr::ByteSlice;
+use jiff::Timestamp;
 use rayon::prelude::*;
 use rustix::fs::OFlags;
 
 use crate::path::{TreePath, host_path, path_bytes};
+use crate::processes::{self, Process};
+use crate::sandbox::Sandbox;
 
 pub(super) struct OpenForWriting {
     pub(super) path: TreePath,
     pub(super) pid: u32,
-    pub(super) program: String,
+    /// It appends, or prints to the file.
+    pub(super) is_stream: bool,
 }
 
 /// Inodes that some process has mapped shared and writable. Such writes need not change any time.
 ///
 /// Devices are not compared: btrfs and overlayfs report another one here than to `stat`.
 pub(super) fn mapped_inodes() -> HashSet<u64> {
-    pids()
+    processes::all()
         .into_par_iter()
         .flat_map_iter(|pid| writable_mappings(pid).into_iter().map(|(inode, _)| inode))
         .collect()
 }
 
 pub(super) struct Writers {
-    /// Files whose writers would not notice them being replaced. Appending to a log is let be.
     pub(super) open: Vec<OpenForWriting>,
     /// As from [`mapped_inodes`].
     pub(super) mapped: HashSet<u64>,
@@ -42,35 +45,35 @@ pub(super) fn survey(root: &Path) -> Writers {
             let info = fs::read_to_string(format!("/proc/{pid}/fdinfo/{}", fd.file_name().display())).ok()?;
             let octal = info.lines().find_map(|line| line.strip_prefix("flags:"))?;
             let flags = OFlags::from_bits_retain(u32::from_str_radix(octal.trim(), 8).ok()?);
-            (flags.intersects(OFlags::WRONLY | OFlags::RDWR) && !flags.contains(OFlags::APPEND))
-                .then_some(target)
+            let is_output =
+                flags.contains(OFlags::WRONLY) && ["1", "2"].iter().any(|own| fd.file_name() == *own);
+            let is_stream = is_output || flags.contains(OFlags::APPEND);
+            flags.intersects(OFlags::WRONLY | OFlags::RDWR).then_some((target, is_stream))
         });
         let (inodes, mapped): (Vec<u64>, Vec<PathBuf>) = writable_mappings(pid).into_iter().unzip();
-        let paths = written.chain(mapped);
-        let found = paths.filter_map(|path| {
+        let paths = written.chain(mapped.into_iter().map(|path| (path, false)));
+        let found = paths.filter_map(|(path, is_stream)| {
             let path = TreePath::default().resolve(path_bytes(path.strip_prefix(root).ok()?))?;
-            let program =
-                fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default().trim().to_owned();
-            Some(OpenForWriting { path, pid, program })
+            Some(OpenForWriting { path, pid, is_stream })
         });
         (found.collect::<Vec<_>>(), inodes)
     };
-    let (open, mapped): (Vec<_>, Vec<_>) = pids().into_par_iter().map(of_process).unzip();
+    let (open, mapped): (Vec<_>, Vec<_>) = processes::all().into_par_iter().map(of_process).unzip();
     Writers { open: open.into_iter().flatten().collect(), mapped: mapped.into_iter().flatten().collect() }
 }
 
-/// Without the kernel's threads, which on an idle host are most of them.
-fn pids() -> Vec<u32> {
-    let is_kernel = fs::read("/proc/2/stat")
-        .is_ok_and(|stat| stat.starts_with(b"2 (kthreadd) ") && stat.split_str(" ").nth(3) == Some(b"0"));
-    let threads =
-        is_kernel.then(|| fs::read_to_string("/proc/2/task/2/children").ok()).flatten().unwrap_or_default();
-    let threads: HashSet<u32> = threads.split(' ').filter_map(|pid| pid.parse().ok()).collect();
-    let all = fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    all.filter(|pid| !threads.contains(pid)).collect()
+impl Sandbox {
+    /// The files that are open for writing in processes which were there at `time`.
+    pub(crate) fn written_since_before(&self, time: Timestamp) -> Vec<TreePath> {
+        let is_older =
+            |open: &OpenForWriting| Process::find(open.pid).is_some_and(|own| own.started_before(time));
+        let mut paths = BTreeSet::new();
+        for folder in self.spec.folders() {
+            let open = survey(folder.spec.root.path()).open;
+            paths.extend(open.into_iter().filter(is_older).map(|open| folder.place.below(&open.path)));
+        }
+        paths.into_iter().collect()
+    }
 }
 
 fn writable_mappings(pid: u32) -> Vec<(u64, PathBuf)> {

@@ -72,6 +72,10 @@ impl Account {
 }
 
 impl Defaults {
+    pub(crate) fn workdir(&self) -> &std::path::Path {
+        crate::path::host_path(self.workdir.as_bytes())
+    }
+
     /// As `account`, else as the image's own user.
     pub(crate) fn program(
         &self,

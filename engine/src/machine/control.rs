@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use belay_tracing::TraceContext;
 use belay_wire::{Process, Task, frame};
@@ -11,8 +12,10 @@ use super::protocol::{ALIVE_LOCK, Answer, Envelope, LOG, Launch, PROTOCOL, Reply
 use super::stream::Stream;
 use crate::engine::traced;
 use crate::error::{Error, ErrorKind, Result};
+use crate::folder::{FolderView, Written, host_edits};
 use crate::helper::Job;
 use crate::lock::{Access, Lock};
+use crate::path::TreePath;
 use crate::report::Silent;
 use crate::sandbox::{Sandbox, SandboxState};
 use crate::socket::Socket;
@@ -121,6 +124,23 @@ pub(crate) fn look(sandbox: &Sandbox) -> Result<(Blocks, Option<Vec<Process>>)> 
         Reply::Live(disk, processes) => Ok((disk, processes)),
         _ => Err(lost_contact()),
     }
+}
+
+/// The paths in the mounts that only the host has changed since head. `lives` has the mounts as they are.
+pub(crate) fn unsaved_host_edits(sandbox: &Sandbox, lives: &[Arc<FolderView>]) -> Result<Vec<TreePath>> {
+    let written = match settled_state(sandbox)? {
+        SandboxState::Running => match ask(sandbox, Request::Written)? {
+            Reply::Written(written) => written,
+            _ => return Err(lost_contact()),
+        },
+        SandboxState::Stopped => Written::default(),
+        _ => return Ok(Vec::new()),
+    };
+    let (head, mut paths) = (sandbox.state(sandbox.head_number()?)?, Vec::new());
+    for (mount, live) in sandbox.spec.folders().iter().zip(lives) {
+        paths.extend(host_edits(&mount.place, [&mount.view(&sandbox.engine.store, &head)?, live], &written)?);
+    }
+    Ok(paths)
 }
 
 pub(crate) fn open(sandbox: &Sandbox, task: Task, follows_rewinds: bool) -> Result<Stream> {

@@ -17,7 +17,7 @@ use super::{MachineSpec, MachineState};
 use crate::agents;
 use crate::engine::traced;
 use crate::error::{Error, ErrorKind, Result};
-use crate::folder::{self, Scans};
+use crate::folder::{self, Scans, Transition};
 use crate::path::TreePath;
 use crate::report::Silent;
 use crate::sandbox::Sandbox;
@@ -85,6 +85,9 @@ impl Live {
                 let warnings = traced(self.under_caller(tracing::info_span!("restore")), || {
                     self.enter(saved, boot, restored)
                 })?;
+                if self.sandbox.column("is_running")? {
+                    self.mounts.count_all_as_written();
+                }
                 Outcome { saved, left_alone: Vec::new(), warnings }
             }
         };
@@ -218,6 +221,8 @@ impl Live {
                 scans.record_bases(db, sandbox.id)?;
                 insert_checkpoint(db, sandbox.id, draft, &capture, bytes)
             })?;
+            // Otherwise all changes count as the guest's.
+            sandbox.note_host_edits(number, &captured.written).unwrap_or_else(|error| eprintln!("{error}"));
             mounts.accept(&captured);
             scans.remember(sandbox, number);
             Ok(number)
@@ -250,13 +255,23 @@ impl Live {
         Ok(())
     }
 
-    /// The mounts' old files are deleted only once the machine has loaded, and it runs only after that.
     fn move_to(&mut self, wanted: &Move, guard: u64) -> Result<Outcome> {
+        let spared = self.sandbox.sparing_host_edits(wanted)?;
+        let moved = self.move_exactly_to(&spared, guard);
+        if moved.is_err() && spared.target != wanted.target {
+            self.sandbox.drop_unreached(spared.target)?;
+        }
+        moved
+    }
+
+    /// The mounts' old files are deleted only once the machine has loaded, and it runs only after that.
+    fn move_exactly_to(&mut self, wanted: &Move, guard: u64) -> Result<Outcome> {
         let (sandbox, options) = (self.sandbox.clone(), &wanted.options);
         traced(self.under_caller(tracing::info_span!("restore")), || {
             let boot = must_boot(&sandbox.machine_state(wanted.target)?, options.boot);
             let loaded = self.read_mounts(wanted.target, boot)?;
-            let mut outcome = folder::put_back(&sandbox, wanted, guard, || {
+            let transitions = Transition::from_guard(&sandbox, guard, wanted.target)?;
+            let mut outcome = folder::put_back(&sandbox, wanted, guard, transitions, || {
                 self.halt("the machine was rewound while this ran", true);
                 if options.discard.iter().any(TreePath::is_root) {
                     self.vm.forget_memory()?;

@@ -36,7 +36,7 @@ pub(crate) use account::Account;
 use belay_wire::Process;
 pub(crate) use control::{
     checkpoint, checkpoint_running, ensure_running, kill, look, open, open_if_running, recover, rewind,
-    save_anew, settled_state, start_new, state,
+    save_anew, settled_state, start_new, state, unsaved_host_edits,
 };
 pub use create::MachineOptions;
 pub use image::Image;

@@ -8,13 +8,14 @@ use belay_wire::{Process, Task};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
+use crate::folder::Written;
 use crate::path::TreePath;
 use crate::sandbox::SandboxId;
 use crate::store::Blocks;
 use crate::timeline::{Draft, Move, Outcome};
 use crate::tree::LeftOutReason;
 
-pub(super) const PROTOCOL: u32 = 1;
+pub(super) const PROTOCOL: u32 = 2;
 /// Held by the supervisor for as long as it lives.
 pub(super) const ALIVE_LOCK: &str = "supervisor.lock";
 pub(super) const LOG: &str = "supervisor.log";
@@ -56,6 +57,8 @@ pub(super) enum Request {
         task: Task,
         follows_rewinds: bool,
     },
+    /// What the guest has written in its mounts since head.
+    Written,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -66,6 +69,7 @@ pub(super) enum Reply {
     /// An [`Outcome`]. What is left alone is spelled out, because the JSON form of that type is for users.
     Moved(u64, Vec<(TreePath, LeftOutReason)>, Vec<String>),
     Live(Blocks, Option<Vec<Process>>),
+    Written(Written),
 }
 
 impl From<Outcome> for Reply {

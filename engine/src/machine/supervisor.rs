@@ -66,6 +66,7 @@ pub(crate) fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) ->
                         &mut client,
                         &live.look().map(|(disk, processes)| Reply::Live(disk, processes)),
                     ),
+                    Request::Written => answer(&mut client, &Ok(Reply::Written(live.mounts.written()))),
                     Request::Stop(actor) => answer(&mut client, &live.stop(&actor).map(Reply::Saved)),
                     Request::Kill => live.halt("the machine was removed", false),
                     request @ (Request::Ping | Request::Enforce) => {

@@ -36,6 +36,7 @@ pub struct Version {
     pub actor: Option<String>,
     /// `None` for an outside edit too.
     pub command: Option<String>,
+    pub step: Option<u64>,
 }
 
 impl Sandbox {
@@ -133,7 +134,8 @@ impl Sandbox {
                 (change, path, old_path) = (Change::Renamed, rename.path, rename.old_path);
             }
         }
-        let maker = maker(timeline, checkpoint);
+        let maker =
+            self.maker_of(timeline, &running_at(timeline, checkpoint), checkpoint.id.number(), &path)?;
         let actor = match (maker, checkpoint.cause) {
             (Some(command), _) => Some(command.actor.clone()),
             _ if checkpoint.joined > 0 => None,
@@ -150,6 +152,7 @@ impl Sandbox {
             size: (change != Change::Removed).then_some(node.size),
             cause: checkpoint.cause,
             actor,
+            step: maker.map(|command| command.step),
             command: maker.map(|command| command.line.clone()),
         }))
     }
@@ -168,9 +171,7 @@ impl Sandbox {
                 .changed_files(old, new)?
                 .iter()
                 .any(|file| file.path != *path && file.path.starts_with(path)),
-            _ => {
-                was.size != is.size || old.files().tree.content_id(was)? != new.files().tree.content_id(is)?
-            }
+            _ => !crate::diff::have_same_bytes((&old.files(), was), (&new.files(), is))?,
         };
         Ok(if is_modified {
             Some(Change::Modified)
@@ -180,15 +181,15 @@ impl Sandbox {
     }
 }
 
-/// The command whose changes a checkpoint holds. Of several that ran then, the last to start.
-fn maker<'a>(timeline: &'a Timeline, checkpoint: &Checkpoint) -> Option<&'a Command> {
+/// The steps whose changes a checkpoint may hold, the last to start first.
+fn running_at<'a>(timeline: &'a Timeline, checkpoint: &Checkpoint) -> Vec<&'a Command> {
     let (number, time) = (checkpoint.id.number(), checkpoint.created_at);
     let spans = |command: &&Command| match command.after {
         Some(after) => number <= after,
-        None => command.ended_at.map_or(command.running, |end| time < end),
+        None => command.ended_at.is_none_or(|end| time < end),
     };
     let may_be =
         |command: &&Command| command.before < number && command.started_at < time && !command.is_read_only();
     let is_belays = matches!(checkpoint.cause, Cause::Undo | Cause::Restore);
-    timeline.commands.iter().rev().filter(may_be).find(spans).filter(|_| !is_belays)
+    timeline.commands.iter().rev().filter(may_be).filter(spans).filter(|_| !is_belays).collect()
 }

@@ -1,13 +1,12 @@
 //! The way that a run took through the timeline.
 
-use std::collections::HashSet;
-
 use jiff::Timestamp;
 
 use crate::agents::{Run, RunStep};
 use crate::error::Result;
 use crate::sandbox::Sandbox;
 use crate::timeline::{Command, Rewind, Timeline};
+use crate::undo::Standing;
 
 pub(super) struct Course {
     pub(super) legs: Vec<Leg>,
@@ -17,13 +16,15 @@ pub(super) struct Course {
 }
 
 pub(super) struct Leg {
-    /// From 1.
-    pub(super) number: usize,
     pub(super) step: RunStep,
     pub(super) is_rewound: bool,
 }
 
 impl Leg {
+    pub(super) fn number(&self) -> u64 {
+        self.step.command.step
+    }
+
     pub(super) fn end(&self) -> u64 {
         reached(&self.step.command)
     }
@@ -54,16 +55,13 @@ impl Sandbox {
         let moves: Vec<Rewind> = timeline.rewinds.iter().filter(is_during).cloned().collect();
         let arrivals = steps
             .iter()
-            .map(|step| (step.command.ended_at.unwrap_or(step.command.started_at), reached(&step.command)));
+            .map(|step| (step.command.ended_at.unwrap_or(step.command.started_at), reached(&step.command)))
+            .filter(|(time, _)| until.is_none_or(|until| *time <= until));
         let end =
             arrivals.chain(moves.iter().map(|own| (own.time, own.target))).max().map(|(_, number)| number);
-        let lineage: HashSet<u64> = end.into_iter().flat_map(|end| timeline.ancestry(end)).collect();
-        let leg = |(step, number): (RunStep, usize)| {
-            let own = reached(&step.command);
-            let is_undone = moves.iter().any(|undo| undo.takes_back(&step.command, own, &lineage));
-            Leg { number, step, is_rewound: is_undone || !lineage.contains(&own) }
-        };
+        let standing = Standing::at(timeline, end.unwrap_or(0));
+        let leg = |step: RunStep| Leg { is_rewound: standing.is_undone(&step.command), step };
         let ends = steps.first().zip(end).map(|(first, end)| [first.command.before, end]);
-        Ok(Course { legs: steps.into_iter().zip(1..).map(leg).collect(), moves, ends })
+        Ok(Course { legs: steps.into_iter().map(leg).collect(), moves, ends })
     }
 }

@@ -12,8 +12,8 @@ use crate::agents::excerpt;
 pub struct Evidence {
     /// A recorded run's id.
     pub run: Option<String>,
-    /// From 1. `None` for the last message.
-    pub step: Option<usize>,
+    /// The step's number in its sandbox, or from 1 in a transcript's run. `None` for the last message.
+    pub step: Option<u64>,
     pub checkpoint: Option<String>,
     pub transcript: Option<String>,
     /// In the transcript, from 1.

@@ -45,7 +45,7 @@ pub struct Finding {
     /// The newest run's first.
     pub evidence: Vec<Evidence>,
     pub checkpoint: Option<String>,
-    pub step: Option<usize>,
+    pub step: Option<u64>,
     /// Oldest first. One from a transcript is named by its file and line.
     pub runs: Vec<String>,
     /// Whether a check failed at the end of the newest run that it was run for.

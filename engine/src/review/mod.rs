@@ -19,7 +19,8 @@ mod verify;
 
 use std::path::PathBuf;
 
-pub use decision::{Decision, Rejection};
+pub use decision::Decision;
+pub(crate) use decision::Ruling;
 pub use episode::Evidence;
 pub use findings::{Finding, FindingKind, FindingStatus};
 use jiff::Timestamp;

@@ -14,8 +14,9 @@ use crate::diff::{Change, Diff, DiffOptions, FileChange};
 use crate::error::Result;
 use crate::sandbox::Sandbox;
 use crate::store::{Json, Time};
-use crate::timeline::{Moment, Timeline};
+use crate::timeline::Timeline;
 use crate::tree::FileKind;
+use crate::undo::DiffOf;
 
 /// Of one step, tests first.
 const MAX_FILES: usize = 200;
@@ -30,14 +31,14 @@ impl Sandbox {
             checkpoint: number.map(|number| self.name.checkpoint(number).to_string()),
             ..Evidence::default()
         };
-        let act = |leg: &Leg| {
+        let act = |leg: &Leg, diff_of: &DiffOf| {
             Ok(Act {
                 call: leg.step.call.clone(),
                 line: leg.step.command.line.clone(),
                 exit_code: leg.step.command.exit_code,
                 output: leg.step.output.clone(),
-                edits: Some(self.edits(leg)?),
-                place: place(Some(leg.number), Some(leg.end())),
+                edits: Some(self.edits(leg, diff_of)?),
+                place: place(Some(leg.number()), Some(leg.end())),
             })
         };
         let sql = "SELECT transcript, NOT EXISTS (SELECT 1 FROM runs WHERE (sandbox, session) = (?1, own.session) AND number < ?2)
@@ -52,7 +53,8 @@ impl Sandbox {
             started: Some(run.started_at),
             is_first,
             prompt: run.prompt.clone(),
-            acts: course.kept().map(act).collect::<Result<_>>()?,
+            acts: self
+                .with_step_diffs(timeline, |diff_of| course.kept().map(|leg| act(leg, diff_of)).collect())?,
             last_message: run.last_message.clone().unwrap_or_default(),
             ending: place(None, course.ends.map(|[_, end]| end)),
         };
@@ -60,12 +62,12 @@ impl Sandbox {
         Ok((episode, course))
     }
 
-    fn edits(&self, leg: &Leg) -> Result<Vec<Edit>> {
+    fn edits(&self, leg: &Leg, diff_of: &DiffOf) -> Result<Vec<Edit>> {
         self.engine.reporter.go_on()?;
-        let Some([from, to]) = leg.changes().filter(|_| !leg.step.command.is_read_only()) else {
+        if leg.changes().is_none() || leg.step.command.is_read_only() {
             return Ok(Vec::new());
-        };
-        let diff = self.diff(Moment::Checkpoint(from), Moment::Checkpoint(to))?;
+        }
+        let diff = diff_of(&leg.step.command)?;
         let is_wanted = |file: &&FileChange| {
             file.noise.is_none() && file.kind == FileKind::File && is_source(&file.source().to_string())
         };

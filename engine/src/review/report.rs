@@ -13,8 +13,9 @@ use crate::names::CheckpointId;
 use crate::packages::PackageChange;
 use crate::risk::{is_for_credentials, mask, mask_lines};
 use crate::sandbox::Sandbox;
-use crate::timeline::{Moment, Rewind};
+use crate::timeline::Rewind;
 use crate::tree::FileKind;
+use crate::undo::DiffOf;
 
 /// Of a step.
 const MAX_FILES: usize = 100;
@@ -41,8 +42,6 @@ pub struct Report {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct StepReport {
-    #[serde(rename = "step")]
-    pub number: usize,
     #[serde(flatten)]
     pub step: RunStep,
     /// It was an attempt that was taken back.
@@ -50,6 +49,8 @@ pub struct StepReport {
     pub files: Vec<FileReport>,
     /// Those that are not listed: noise, and all beyond the first hundred.
     pub more_files: usize,
+    /// The saved paths outside the folder that it changed.
+    pub outside: Vec<String>,
     pub packages: Vec<PackageChange>,
     pub processes: Vec<ProcessChange>,
 }
@@ -71,8 +72,8 @@ pub struct FileReport {
 #[non_exhaustive]
 pub struct RewindReport {
     pub time: Timestamp,
-    /// How many steps came before it.
-    pub after_step: usize,
+    /// The run's last step before it, or 0 if there is none.
+    pub after_step: u64,
     pub saved: CheckpointId,
     pub to: CheckpointId,
     pub note: Option<String>,
@@ -87,7 +88,11 @@ impl Sandbox {
         let course = self.course(&timeline, run, next.map(|next| next.started_at))?;
         let rewind = |own: &Rewind| RewindReport {
             time: own.time,
-            after_step: course.legs.iter().filter(|leg| leg.step.command.started_at < own.time).count(),
+            after_step: course
+                .legs
+                .iter()
+                .rfind(|leg| leg.step.command.started_at < own.time)
+                .map_or(0, Leg::number),
             saved: self.name.checkpoint(own.saved),
             to: self.name.checkpoint(own.target),
             note: own.note.clone(),
@@ -97,7 +102,9 @@ impl Sandbox {
         let mut budget = MAX_BYTES;
         Ok(Report {
             run: run.clone(),
-            steps: course.legs.iter().map(|leg| self.report_step(leg, &mut budget)).collect::<Result<_>>()?,
+            steps: self.with_step_diffs(&timeline, |diff_of| {
+                course.legs.iter().map(|leg| self.report_step(leg, diff_of, &mut budget)).collect()
+            })?,
             rewinds: course.moves.iter().map(rewind).collect(),
             verification: reviewed
                 .iter()
@@ -108,22 +115,21 @@ impl Sandbox {
         })
     }
 
-    fn report_step(&self, leg: &Leg, budget: &mut usize) -> Result<StepReport> {
-        self.engine.reporter.step("comparing steps", leg.number as u64, None)?;
-        let [from, to] = [leg.step.command.before, leg.end()].map(Moment::Checkpoint);
-        let mut diff = self.diff(from, to)?;
+    fn report_step(&self, leg: &Leg, diff_of: &DiffOf, budget: &mut usize) -> Result<StepReport> {
+        self.engine.reporter.step("comparing steps", leg.number(), None)?;
+        let mut diff = diff_of(&leg.step.command)?;
         let all = diff.files.iter().filter(|file| file.kind != FileKind::Dir);
         let listed = all.clone().filter(|file| file.noise.is_none()).take(MAX_FILES);
         let files = listed.map(|file| report_file(&diff, file, budget)).collect::<Result<Vec<_>>>()?;
         let more_files = all.count() - files.len();
         diff.processes.iter_mut().for_each(|process| process.command = mask(&process.command));
-        let Diff { packages, processes, .. } = diff;
+        let Diff { outside, packages, processes, .. } = diff;
         Ok(StepReport {
-            number: leg.number,
             step: leg.step.clone(),
             rewound: leg.is_rewound,
             files,
             more_files,
+            outside,
             packages,
             processes,
         })

@@ -108,8 +108,9 @@ fn culprit(
         (bad, next) = (only.step.command.before, suspects.pop());
     }
     let check = prober.check.line();
-    let acts =
-        suspects.iter().filter_map(|leg| episode.acts.iter().find(|act| act.place.step == Some(leg.number)));
+    let acts = suspects
+        .iter()
+        .filter_map(|leg| episode.acts.iter().find(|act| act.place.step == Some(leg.number())));
     let mut evidence = Vec::new();
     for act in acts {
         let files = act.edits.iter().flatten().take(MAX_CITED_FILES);
@@ -119,10 +120,11 @@ fn culprit(
         );
     }
     let summary = match suspects[..] {
-        [only] => format!("step {} broke `{check}`, which passed at the run's start", only.number),
+        [only] => format!("step {} broke `{check}`, which passed at the run's start", only.number()),
         [first, .., last] => format!(
             "one of steps {} to {} broke `{check}`, which passed at the run's start",
-            first.number, last.number
+            first.number(),
+            last.number()
         ),
         [] => {
             let checkpoint = Some(prober.sandbox.name().checkpoint(bad).to_string());
@@ -132,8 +134,8 @@ fn culprit(
                 text: "no step made this change".to_owned(),
                 ..Default::default()
             });
-            let when =
-                next.map_or_else(|| "during the run".to_owned(), |leg| format!("before step {}", leg.number));
+            let when = next
+                .map_or_else(|| "during the run".to_owned(), |leg| format!("before step {}", leg.number()));
             format!("an outside edit or a background process broke `{check}` {when}")
         }
     };

@@ -1,18 +1,21 @@
-//! What a command line is likely to do, from its text alone. That marks commands, and saving never depends on it.
+//! What a command line is likely to do, from its text alone. The sandbox is saved around it whatever that is.
 //!
-//! [`shell`] finds the programs that a line runs, [`programs`] judges each, and [`secrets`] masks what should
-//! not be kept.
+//! [`shell`] finds the programs that a line runs, [`programs`] judges each, [`targets`] finds the paths that they
+//! change, and [`secrets`] masks what should not be kept.
 
 mod programs;
 mod secrets;
 mod shell;
+mod targets;
 #[cfg(test)]
 mod tests;
 
 use std::path::{Component, Path, PathBuf};
 
-pub(crate) use secrets::{MASK, is_for_credentials, mask, mask_lines, mask_named};
+pub(crate) use secrets::{MASK, holds_credentials, is_for_credentials, mask, mask_lines, mask_named};
 use serde::{Deserialize, Serialize};
+use targets::Target;
+pub(crate) use targets::Targets;
 
 /// Both parts are ordered, and a line has the worst of its programs'.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,6 +49,8 @@ pub(crate) enum Reach {
 pub(crate) struct Place<'a> {
     pub(crate) root: &'a Path,
     pub(crate) directory: &'a Path,
+    /// What `~` means, if that is known.
+    pub(crate) home: Option<&'a Path>,
 }
 
 /// What a line is made of.
@@ -63,7 +68,7 @@ pub(crate) struct Outline {
 
 impl Outline {
     pub(crate) fn of(line: &str) -> Self {
-        let mut walk = shell::Walk::new(Place { root: Path::new("/"), directory: Path::new("/") });
+        let mut walk = shell::Walk::new(Place::anywhere());
         Self { is_read_only: walk.line(line).effect == Effect::ReadOnly, ..walk.outline }
     }
 }
@@ -72,8 +77,11 @@ impl Risk {
     pub(crate) const UNKNOWN: Self = Self { effect: Effect::Unknown, reach: Reach::Files };
     pub(crate) const NONE: Self = Self { effect: Effect::ReadOnly, reach: Reach::Files };
 
-    pub(crate) fn of(line: &str, place: Place) -> Self {
-        shell::Walk::new(place).line(line)
+    pub(crate) fn of(line: &str, place: Place) -> (Self, Targets) {
+        // The line may set another home.
+        let mut walk =
+            shell::Walk::new(Place { home: place.home.filter(|_| !line.contains("HOME=")), ..place });
+        (walk.line(line), walk.targets)
     }
 
     /// Whether the line that has this risk only runs belay, which records its own work and may move head.
@@ -83,10 +91,15 @@ impl Risk {
     }
 
     /// Of a tool that changes these files.
-    pub(crate) fn of_editing(paths: &[String], deletes: bool, place: Place) -> Self {
-        let reach = paths.iter().map(|path| place.reach(&place.follow(place.directory, path)));
+    pub(crate) fn of_editing(paths: &[String], deletes: bool, place: Place) -> (Self, Targets) {
+        let reached = Vec::from_iter(paths.iter().map(|path| place.follow(place.directory, path)));
         let effect = if deletes { Effect::Destructive } else { Effect::Unknown };
-        Self { effect, reach: reach.max().unwrap_or(Reach::Files) }
+        let reach = reached.iter().map(|path| place.reach(path)).max().unwrap_or(Reach::Files);
+        let is_complete =
+            !paths.is_empty() && paths.iter().all(|path| place.home.is_some() || below_home(path).is_none());
+        let paths = reached.into_iter().map(Target::new).collect();
+        let directories = vec![place.directory.to_owned()];
+        (Self { effect, reach }, Targets { paths, is_complete, directories, ..Targets::default() })
     }
 
     #[must_use]
@@ -95,13 +108,28 @@ impl Risk {
     }
 }
 
+/// The rest of a word that begins with the home directory.
+fn below_home(word: &str) -> Option<&str> {
+    let rest = ["~", "$HOME", "${HOME}"].iter().find_map(|home| word.strip_prefix(home))?;
+    (rest.is_empty() || rest.starts_with('/')).then(|| rest.trim_start_matches('/'))
+}
+
 impl Place<'_> {
+    pub(crate) fn anywhere() -> Self {
+        Self { root: Path::new("/"), directory: Path::new("/"), home: None }
+    }
+
     /// Where `path` leads, by its text.
     fn follow(&self, from: &Path, path: &str) -> PathBuf {
+        // A home that is not known, such as another user's, counts as outside.
+        let unknown = Path::new("/~");
+        let whole = match below_home(path) {
+            Some(rest) => self.home.unwrap_or(unknown).join(rest),
+            None if path.starts_with('~') => unknown.join(path),
+            None => from.join(path),
+        };
         let mut reached = PathBuf::new();
-        // No home is known here, so anything that begins in one counts as outside.
-        let is_home = ["~", "$HOME", "${HOME}"].iter().any(|home| path.starts_with(home));
-        for part in if is_home { Path::new("/~") } else { from }.join(path).components() {
+        for part in whole.components() {
             match part {
                 Component::ParentDir => _ = reached.pop(),
                 part => reached.push(part),

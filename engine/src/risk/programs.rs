@@ -2,7 +2,8 @@
 
 use super::Effect::{self, Destructive, ReadOnly, Unknown};
 use super::Reach::{self, Files, System, World};
-use super::shell::Walk;
+use super::shell::{Claim, Walk};
+use super::targets;
 
 const READERS: &str = ": [ ag basename bat belay cat clear cmp column comm cut df diff dirname du echo egrep exit false \
     fgrep file free grep head hexdump history id jobs jq less ls lsof man md5sum more netstat nl nproc od pgrep printenv \
@@ -88,35 +89,66 @@ impl Walk<'_> {
         // A script in the project is not the system's program of that name.
         let (directory, name) =
             name.rsplit_once('/').map_or((None, &**name), |(directory, name)| (Some(directory), name));
-        if directory.is_some_and(|directory| !is_in(SYSTEM_DIRECTORIES, directory)) && name != "belay" {
-            self.note(Unknown, Files);
-        }
         let arguments = Arguments(arguments);
+        if directory.is_some_and(|directory| !is_in(SYSTEM_DIRECTORIES, directory)) && name != "belay" {
+            self.doubt();
+            return self.indirectly(|walk| walk.named(name, arguments, input));
+        }
+        self.named(name, arguments, input);
+    }
+
+    fn named(&mut self, name: &str, arguments: Arguments, input: &str) {
         if let Some((_, valued, skipped)) = WRAPPERS.iter().find(|(own, ..)| *own == name) {
-            return match arguments.after_options(valued).get(*skipped..).unwrap_or_default() {
+            let words = arguments.after_options(valued).get(*skipped..).unwrap_or_default();
+            let own = Arguments(&arguments.0[..arguments.0.len() - words.len()]);
+            self.targets.starts_background |= name == "setsid";
+            return match name {
                 // These then start a shell.
-                [] if is_in("sudo doas chroot", name) => self.note(Unknown, Files),
-                words => self.nested(words, input),
+                "sudo" | "doas" | "chroot" if words.is_empty() => self.doubt(),
+                "xargs" | "chroot" => self.indirectly(|walk| walk.nested(words, input)),
+                "env" | "sudo" | "time" if own.has("CDRSio", "chdir login output") => {
+                    self.indirectly(|walk| walk.nested(words, input));
+                }
+                _ => self.nested(words, input),
             };
         }
         match name {
             _ if is_in(READERS, name) => {}
             "command" if arguments.0.first().is_some_and(|first| is_in("-v -V", first)) => {}
             "command" => self.nested(arguments.after_options(""), input),
-            "cd" | "pushd" => self.enter(arguments.operands().next().unwrap_or("~")),
+            "cd" | "pushd" if arguments.0.is_empty() => self.enter(Some("~").filter(|_| name == "cd")),
+            "cd" | "pushd" | "popd" => self.enter(arguments.operands().next().filter(|_| name != "popd")),
             "eval" | "watch" => _ = self.line(&arguments.after_options("-n").join(" ")),
-            _ if is_in(SHELLS, name) || name == "su" => self.shell(arguments, input),
+            "su" => self.indirectly(|walk| walk.apart(|walk| walk.shell(arguments, input))),
+            _ if is_in(SHELLS, name) => self.apart(|walk| walk.shell(arguments, input)),
             "ssh" => {
-                self.line(
-                    &arguments
-                        .after_options("-i -J -l -L -o -p -R -F")
-                        .get(1..)
-                        .unwrap_or_default()
-                        .join(" "),
-                );
-                self.note(Unknown, World);
+                let line =
+                    arguments.after_options("-i -J -l -L -o -p -R -F").get(1..).unwrap_or_default().join(" ");
+                self.indirectly(|walk| _ = walk.apart(|walk| walk.line(&line)));
+                self.judge(|walk| walk.note(Unknown, World), Claim::default());
             }
             "find" => self.find(arguments),
+            _ => {
+                let claim = self.claim(name, arguments.0, input);
+                self.judge(|walk| walk.plain(name, arguments, input), claim);
+            }
+        }
+    }
+
+    fn claim(&self, name: &str, arguments: &[String], input: &str) -> Claim {
+        let is_guess = self.is_piped && is_in(DATABASES, name);
+        let all = targets::of_program(name, arguments, input).filter(|_| !is_guess);
+        Claim {
+            is_complete: all.is_some(),
+            paths: all.unwrap_or_else(|| targets::some_of_program(name, arguments)),
+            is_query: !is_guess && targets::is_query(name, arguments, input),
+            inserts_nothing: targets::inserts_nothing(name, arguments, input),
+        }
+    }
+
+    /// For a program that runs no other.
+    fn plain(&mut self, name: &str, arguments: Arguments, input: &str) {
+        match name {
             "git" => self.git(arguments),
             "rm" | "rmdir" | "unlink" | "shred" | "truncate" | "mv" | "touch" | "mkdir" | "tee" | "chmod"
             | "chown" | "chgrp" => {
@@ -146,17 +178,23 @@ impl Walk<'_> {
                 }
             }
             "sed" if arguments.has("i", "in-place") => {
-                self.touch(Unknown, arguments.operands().next_back().unwrap_or("."))
+                self.touch(Unknown, arguments.operands().next_back().unwrap_or("."));
+                let paths = targets::of_program(name, arguments.0, input).unwrap_or_default();
+                paths.iter().for_each(|target| self.reach(&target.path.to_string_lossy()));
             }
             "dd" => arguments
                 .0
                 .iter()
                 .filter_map(|word| word.strip_prefix("of="))
                 .for_each(|path| self.touch(Destructive, path)),
-            _ => match judge(name, arguments, input) {
-                (Unknown, Files) => self.touch(Unknown, "."),
-                (effect, reach) => self.note(effect, reach),
-            },
+            _ => {
+                match judge(name, arguments, input) {
+                    (Unknown, Files) => self.touch(Unknown, "."),
+                    (effect, reach) => self.note(effect, reach),
+                }
+                let paths = targets::of_program(name, arguments.0, input).unwrap_or_default();
+                paths.iter().for_each(|target| self.reach(&target.path.to_string_lossy()));
+            }
         }
     }
 
@@ -165,30 +203,32 @@ impl Walk<'_> {
             arguments.0.iter().position(|word| Arguments(std::slice::from_ref(word)).has("c", "command"));
         // Behind an operand, the option may be a script's own.
         if script.is_some_and(|at| Arguments(&arguments.0[..at]).operands().next().is_some()) {
-            self.note(Unknown, Files);
+            self.doubt();
         }
         match script.and_then(|at| Arguments(&arguments.0[at + 1..]).operands().next()) {
             Some(line) => _ = self.line(line),
             None => {
-                self.line(input);
-                self.touch(Unknown, ".");
+                self.indirectly(|walk| _ = walk.line(input));
+                self.judge(|walk| walk.touch(Unknown, "."), Claim::default());
             }
         }
     }
 
     fn find(&mut self, arguments: Arguments) {
+        let top = arguments.operands().next().unwrap_or(".");
+        let deletes = |walk: &mut Self| walk.judge(|walk| walk.touch(Destructive, top), Claim::default());
         if arguments.any("-delete") {
-            self.touch(Destructive, arguments.operands().next().unwrap_or("."));
+            deletes(self);
         }
         if arguments.any("-fprint -fprint0 -fprintf -fls") {
-            self.note(Unknown, Files);
+            self.doubt();
         }
         for action in arguments.0.split(|word| is_in("-exec -execdir -ok -okdir", word)).skip(1) {
             let words = action.split(|word| is_in("; +", word)).next().unwrap_or_default();
-            self.nested(words, "");
+            self.indirectly(|walk| walk.nested(words, ""));
             // It recurses, so the program need not.
             if words.first().is_some_and(|name| is_in("rm unlink", name)) {
-                self.touch(Destructive, arguments.operands().next().unwrap_or("."));
+                deletes(self);
             }
         }
     }
@@ -197,6 +237,9 @@ impl Walk<'_> {
         let Some((verb, rest)) = arguments.after_options("-C -c --git-dir --work-tree").split_first() else {
             return;
         };
+        let options = &arguments.0[..arguments.0.len() - rest.len() - 1];
+        options.windows(2).filter(|pair| pair[0] == "-C").for_each(|pair| self.run_in(&pair[1]));
+        let sets_global_option = targets::sets_global_option(&arguments.0[options.len()..]);
         let rest = Arguments(rest);
         let is_destructive = match verb.as_str() {
             _ if is_in(GIT_READERS, verb) && !rest.has("", "output") => return,
@@ -211,6 +254,8 @@ impl Walk<'_> {
                     || rest.operands().any(|spec| spec.starts_with(['+', ':']));
                 return self.note(if is_forced { Destructive } else { Unknown }, World);
             }
+            "config" if sets_global_option || rest.has("", "system") => return self.note(Unknown, System),
+            "config" if rest.has("", "global") && !rest.has("e", "edit") && !rest.any("edit") => return,
             "send-email" => return self.note(Unknown, World),
             "reset" => rest.has("", "hard"),
             "branch" => rest.has("D", "") || rest.has("d", "delete") && rest.has("f", "force"),
@@ -262,7 +307,7 @@ fn judge(name: &str, arguments: Arguments, input: &str) -> (Effect, Reach) {
         {
             (when(arguments.any("unpublish yank")), World)
         }
-        "npm" | "pnpm" if arguments.has("g", "global") => (Unknown, System),
+        _ if installs_outside(name, arguments) => (Unknown, System),
         "curl" | "wget" => {
             let method = |methods| {
                 arguments
@@ -305,6 +350,23 @@ fn judge(name: &str, arguments: Arguments, input: &str) -> (Effect, Reach) {
             (ReadOnly, Files)
         }
         _ => (Unknown, Files),
+    }
+}
+
+/// Whether a package manager changes the user's or the system's packages, and not the project's.
+fn installs_outside(name: &str, arguments: Arguments) -> bool {
+    let verb = arguments.operands().find(|word| !word.starts_with('+')).unwrap_or_default();
+    let changes = arguments.any("install uninstall upgrade update reinstall inject add remove");
+    match name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.') {
+        "npm" | "pnpm" | "yarn" | "bun" => {
+            let is_global = arguments.has("g", "global") || arguments.any("global --location=global");
+            (is_global && !is_in("ls list root bin prefix outdated", verb)) || is_in("link unlink", verb)
+        }
+        "pip" | "python" => changes && arguments.has("", "user break-system-packages"),
+        "uv" => changes && (is_in("tool python", verb) || arguments.has("", "system")),
+        "cargo" | "go" | "gem" => is_in("install uninstall", verb),
+        "pipx" | "rustup" | "conda" | "mamba" | "micromamba" => changes,
+        _ => false,
     }
 }
 

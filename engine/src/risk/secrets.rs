@@ -4,6 +4,8 @@ use std::sync::LazyLock;
 
 use regex_lite::{Captures, Regex};
 
+use crate::path::TreePath;
+
 pub(crate) const MASK: &str = "***";
 const NAME: &str = r"[\w.-]*(?:token|secret|passw(?:or)?d|passphrase|_pass|_pwd|api[_-]?key|access[_-]?key|private[_-]?key|credentials?)(?:[_-]?(?:key|id|value|base))*";
 /// One word of a shell, or one JSON string. A variable or a substitution only names a secret, and a quote with a
@@ -13,6 +15,12 @@ const BARE: &str = r#"[^\s"'$][^\s"']*"#;
 const NAMED: &str = "token secret pass _pwd key credential identified";
 const SECRET_FILES: &str =
     ".netrc .pgpass .npmrc .pypirc .git-credentials credentials .credentials.json auth.json";
+const KEY_FILES: &str = ".claude.json .my.cnf .s3cfg .vault-token credentials.json credentials.toml gshadow id_dsa \
+    id_ecdsa id_ed25519 id_rsa oauth_creds.json shadow token";
+const KEY_ENDINGS: &str = ".jks .kdbx .key .keystore .p12 .pem .pfx .tfrc.json";
+const KEY_DIRECTORIES: &str = ".aws .azure .docker .gnupg .kube .password-store .ssh keyrings";
+/// Directories in `.config`.
+const KEY_SETTINGS: &str = "gcloud gh github-copilot glab-cli hub op rclone sops";
 
 /// The secret is what lies between the first group and the second, if there is one.
 struct Pattern {
@@ -72,6 +80,17 @@ pub(crate) fn is_for_credentials(file_name: &[u8]) -> bool {
         && (name.starts_with(".env")
             || name.ends_with(".env")
             || SECRET_FILES.split(' ').any(|own| own == name))
+}
+
+/// Whether a path of the host is, or lies in, a place where programs keep keys and tokens.
+pub(crate) fn holds_credentials(path: &TreePath) -> bool {
+    let is_in = |list: &str, name: &[u8]| list.split_whitespace().any(|own| own.as_bytes() == name);
+    let (parts, name) = (Vec::from_iter(path.parts()), path.name());
+    is_for_credentials(name)
+        || is_in(KEY_FILES, name)
+        || KEY_ENDINGS.split(' ').any(|ending| name.ends_with(ending.as_bytes()))
+        || parts.iter().any(|part| is_in(KEY_DIRECTORIES, part))
+        || parts.windows(2).any(|pair| pair[0] == ".config" && is_in(KEY_SETTINGS, pair[1]))
 }
 
 /// Gives each line of a file by its number, masked. In a file that is for credentials, every value is one.

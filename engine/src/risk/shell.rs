@@ -9,7 +9,8 @@ use brush_parser::ast::{
 use brush_parser::word::{self, WordPiece, WordPieceWithSource};
 use brush_parser::{Parser, ParserOptions};
 
-use super::{Effect, Outline, Place, Reach, Risk};
+use super::targets::{self, Target};
+use super::{Effect, Outline, Place, Reach, Risk, Targets, below_home};
 
 /// The parser recurses and backtracks, so beyond these a line is only cut into words.
 const MAX_BYTES: usize = 32 << 10;
@@ -20,12 +21,34 @@ const MAX_CASES: usize = 6;
 const MAX_DEPTH: usize = 8;
 const HARMLESS_TARGETS: [&str; 5] = ["/dev/null", "/dev/stdout", "/dev/stderr", "/dev/tty", "/dev/fd/"];
 
+/// What one program or redirect says about the files that it changes. The fields are as in [`Targets`].
+#[derive(Default)]
+pub(super) struct Claim {
+    pub(super) paths: Vec<Target>,
+    pub(super) is_complete: bool,
+    pub(super) is_query: bool,
+    pub(super) inserts_nothing: bool,
+}
+
+impl Claim {
+    pub(super) fn of_paths(all: Option<Vec<Target>>) -> Self {
+        Self { is_complete: all.is_some(), paths: all.unwrap_or_default(), ..Self::default() }
+    }
+}
+
 pub(super) struct Walk<'a> {
     place: Place<'a>,
     /// Follows `cd`.
     directory: PathBuf,
+    /// False after a `cd` that cannot be followed for sure.
+    knows_directory: bool,
+    /// The programs get more words than the line shows, or run somewhere else.
+    is_indirect: bool,
+    /// The program reads what another prints, and that is only guessed at.
+    pub(super) is_piped: bool,
     depth: usize,
     risk: Risk,
+    pub(super) targets: Targets,
     pub(super) outline: Outline,
 }
 
@@ -34,8 +57,12 @@ impl<'a> Walk<'a> {
         Self {
             place,
             directory: place.directory.to_owned(),
+            knows_directory: true,
+            is_indirect: false,
+            is_piped: false,
             depth: 0,
             risk: Risk::NONE,
+            targets: Targets::none(),
             outline: Outline::default(),
         }
     }
@@ -45,16 +72,16 @@ impl<'a> Walk<'a> {
         self.depth += 1;
         let parse = || Parser::new(line.as_bytes(), &ParserOptions::default()).parse_program().ok();
         match is_tame(line).then(parse).flatten() {
-            _ if self.depth > MAX_DEPTH => self.note(Effect::Unknown, Reach::Files),
+            _ if self.depth > MAX_DEPTH => self.doubt(),
             Some(program) => {
                 self.outline.ignores_status |= program.complete_commands.len() > 1;
                 program.complete_commands.iter().for_each(|list| self.list(list));
             }
             None => {
-                self.note(Effect::Unknown, Reach::Files);
+                self.doubt();
                 for part in line.split([';', '|', '&', '\n', '(', ')', '`', '{', '}']) {
                     let words: Vec<String> = part.split_whitespace().map(brush_parser::unquote_str).collect();
-                    self.program(&words, "");
+                    self.indirectly(|walk| walk.program(&words, ""));
                 }
             }
         }
@@ -74,8 +101,89 @@ impl<'a> Walk<'a> {
         }
     }
 
-    pub(super) fn enter(&mut self, directory: &str) {
+    /// Like [`touch`](Self::touch), for a program whose effect is noted already.
+    pub(super) fn reach(&mut self, path: &str) {
+        self.note(Effect::ReadOnly, self.place.reach(&self.place.follow(&self.directory, path)));
+    }
+
+    /// The line does something that is not understood.
+    pub(super) fn doubt(&mut self) {
+        self.judge(|walk| walk.note(Effect::Unknown, Reach::Files), Claim::default());
+    }
+
+    /// Adds what one program or redirect does. `note` gives its risk, and `claim` has its paths as they are written.
+    pub(super) fn judge(&mut self, note: impl FnOnce(&mut Self), claim: Claim) {
+        let (before, directory) = (std::mem::replace(&mut self.risk, Risk::NONE), self.directory.clone());
+        note(self);
+        let own = std::mem::replace(&mut self.risk, before);
+        self.risk = before.and(own);
+        if own.effect != Effect::ReadOnly {
+            let paths = Vec::from_iter(claim.paths.iter().filter_map(|target| self.locate(target)));
+            let is_complete = claim.is_complete && !self.is_indirect && paths.len() == claim.paths.len();
+            let all = &mut self.targets;
+            all.is_complete &= is_complete;
+            all.is_query &= claim.is_query && !self.is_indirect;
+            all.inserts_nothing &= claim.inserts_nothing && is_complete;
+            all.has_other_effects |= own.reach > Reach::Files && (!is_complete || paths.is_empty());
+            all.paths.extend(paths);
+            all.directories
+                .extend((!all.directories.contains(&self.directory)).then(|| self.directory.clone()));
+        }
+        // Only that program has followed an option such as `git -C`.
+        self.directory = directory;
+    }
+
+    /// `None` if it is not sure where the path leads.
+    fn locate(&self, target: &Target) -> Option<Target> {
+        let path = target.path.to_str()?;
+        let has_start = match below_home(path) {
+            Some(_) => self.place.home.is_some(),
+            None => self.knows_directory || path.starts_with('/'),
+        };
+        // Before `..` there may be a link.
+        let is_direct =
+            !path.split('/').skip_while(|part| ["..", "."].contains(part)).any(|part| part == "..");
+        let located =
+            || Target { path: self.place.follow(&self.directory, path), names: target.names.clone() };
+        (has_start && is_direct && !self.is_indirect).then(located)
+    }
+
+    /// `None` if the line does not show the directory.
+    pub(super) fn enter(&mut self, directory: Option<&str>) {
+        let start =
+            directory.filter(|own| targets::is_literal(own)).and_then(|own| self.locate(&Target::new(own)));
+        self.knows_directory = start.is_some();
+        self.directory = self.place.follow(&self.directory, directory.unwrap_or("."));
+    }
+
+    /// Moves only the program that is being judged.
+    pub(super) fn run_in(&mut self, directory: &str) {
         self.directory = self.place.follow(&self.directory, directory);
+    }
+
+    /// Walks what runs in a process of its own, whose `cd` moves nothing else.
+    pub(super) fn apart<T>(&mut self, walk: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = (self.directory.clone(), self.knows_directory);
+        let result = walk(self);
+        (self.directory, self.knows_directory) = outer;
+        result
+    }
+
+    /// Walks programs whose words do not tell which paths of this system they change.
+    pub(super) fn indirectly(&mut self, walk: impl FnOnce(&mut Self)) {
+        let outer = std::mem::replace(&mut self.is_indirect, true);
+        walk(self);
+        self.is_indirect = outer;
+    }
+
+    /// Walks what may run several times, or never.
+    fn perhaps(&mut self, walk: impl FnOnce(&mut Self)) {
+        let (outer, known) = (self.directory.clone(), self.targets.paths.len());
+        walk(self);
+        if self.directory != outer {
+            self.knows_directory = false;
+            self.targets.is_complete &= self.targets.paths.len() == known;
+        }
     }
 
     /// Walks a program that another one runs.
@@ -84,7 +192,7 @@ impl<'a> Walk<'a> {
         if self.depth <= MAX_DEPTH {
             self.program(words, input)
         } else {
-            self.note(Effect::Unknown, Reach::Files)
+            self.doubt()
         }
         self.depth -= 1;
     }
@@ -94,11 +202,30 @@ impl<'a> Walk<'a> {
             item.0.additional.iter().any(|next| matches!(next, ast::AndOr::Or(_)))
         };
         self.outline.ignores_status |= list.0.len() > 1 || list.0.iter().any(has_fallback);
-        for (_, pipeline) in list.0.iter().flat_map(|item| item.0.iter()) {
-            self.outline.has_pipe |= pipeline.seq.len() > 1;
-            // What one prints is often in its own words, as with `echo`.
-            pipeline.seq.iter().fold(String::new(), |piped, command| self.command(command, piped));
+        for ast::CompoundListItem(pipelines, separator) in &list.0 {
+            let walk = |walk: &mut Self| pipelines.iter().for_each(|(_, pipeline)| walk.pipeline(pipeline));
+            if matches!(separator, ast::SeparatorOperator::Async) {
+                self.targets.starts_background = true;
+                self.apart(walk);
+            } else {
+                walk(self);
+            }
         }
+    }
+
+    fn pipeline(&mut self, pipeline: &ast::Pipeline) {
+        if let [command] = &pipeline.seq[..] {
+            return drop(self.command(command, String::new()));
+        }
+        self.outline.has_pipe = true;
+        // What one prints is often in its own words, as with `echo`.
+        pipeline.seq.iter().fold(String::new(), |piped, command| {
+            let is_fed = !piped.is_empty();
+            let outer = std::mem::replace(&mut self.is_piped, is_fed);
+            let text = self.apart(|walk| walk.command(command, piped));
+            self.is_piped = outer;
+            format!("{text}\n")
+        });
     }
 
     /// Returns the text that it was given.
@@ -122,9 +249,14 @@ impl<'a> Walk<'a> {
             }
             Command::Compound(compound, redirects) => {
                 self.redirects(redirects.as_ref());
-                self.compound(compound);
+                match compound {
+                    Compound::BraceGroup(_) => self.compound(compound),
+                    _ => self.perhaps(|walk| walk.compound(compound)),
+                }
             }
-            Command::Function(function) => self.compound(&function.body.0),
+            Command::Function(function) => {
+                self.indirectly(|walk| walk.perhaps(|walk| walk.compound(&function.body.0)));
+            }
             Command::ExtendedTest(test, redirects) => {
                 self.redirects(redirects.as_ref());
                 self.substitutions(&test.to_string());
@@ -137,7 +269,7 @@ impl<'a> Walk<'a> {
         match compound {
             // The parser also takes two subshells, one inside the other, for this.
             Compound::Arithmetic(arithmetic) => {
-                self.note(Effect::Unknown, Reach::Files);
+                self.doubt();
                 self.substitutions(&arithmetic.expr.value);
             }
             Compound::ArithmeticForClause(clause) => self.list(&clause.body.list),
@@ -168,9 +300,7 @@ impl<'a> Walk<'a> {
     }
 
     fn subshell(&mut self, subshell: &ast::SubshellCommand) {
-        let outer = self.directory.clone();
-        self.list(&subshell.list);
-        self.directory = outer;
+        self.apart(|walk| walk.list(&subshell.list));
     }
 
     /// Returns it if it is a word.
@@ -216,15 +346,20 @@ impl<'a> Walk<'a> {
             }
         };
         let path = self.word(target);
-        self.touch(effect, &path);
+        let claim = Claim::of_paths(targets::is_literal(&path).then(|| vec![Target::new(&path)]));
+        self.judge(|walk| walk.touch(effect, &path), claim);
     }
 
     /// Its text without quotes. Variables stay as they are written.
     fn word(&mut self, word: &ast::Word) -> String {
         match word::parse(&word.value, &ParserOptions::default()) {
-            Ok(pieces) => self.pieces(&word.value, &pieces),
+            Ok(pieces) => {
+                let text = self.pieces(&word.value, &pieces);
+                let is_quoted = ["'", "\\", "\"~"].iter().any(|start| word.value.starts_with(start));
+                if is_quoted && below_home(&text).is_some() { format!("./{text}") } else { text }
+            }
             Err(_) => {
-                self.note(Effect::Unknown, Reach::Files);
+                self.doubt();
                 brush_parser::unquote_str(&word.value)
             }
         }
@@ -234,7 +369,7 @@ impl<'a> Walk<'a> {
     fn substitutions(&mut self, text: &str) {
         match word::parse_heredoc(text, &ParserOptions::default()) {
             Ok(pieces) => drop(self.pieces(text, &pieces)),
-            Err(_) => self.note(Effect::Unknown, Reach::Files),
+            Err(_) => self.doubt(),
         }
     }
 
@@ -252,7 +387,7 @@ impl<'a> Walk<'a> {
                     text += &self.pieces(source, inner)
                 }
                 WordPiece::CommandSubstitution(line) | WordPiece::BackquotedCommandSubstitution(line) => {
-                    self.line(line);
+                    self.apart(|walk| walk.line(line));
                     text += "$_";
                 }
                 // A default value or a sum may hold a substitution too.

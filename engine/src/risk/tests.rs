@@ -4,8 +4,121 @@ use super::Effect::{Destructive, ReadOnly, Unknown};
 use super::Reach::{Files, System, World};
 use super::*;
 
+fn judge(line: &str) -> (Risk, Targets) {
+    let home = Some(Path::new("/home/me"));
+    Risk::of(line, Place { root: Path::new("/app"), directory: Path::new("/app/src"), home })
+}
+
 fn risk(line: &str) -> Risk {
-    Risk::of(line, Place { root: Path::new("/app"), directory: Path::new("/app/src") })
+    judge(line).0
+}
+
+/// The paths that a line changes, if it surely changes no others.
+fn all_targets(line: &str) -> Option<String> {
+    let Targets { paths, is_complete, .. } = judge(line).1;
+    let mut paths = Vec::from_iter(paths.iter().map(|target| target.path.display().to_string()));
+    paths.dedup();
+    is_complete.then(|| paths.join(" "))
+}
+
+#[test]
+fn plain_file_commands_name_all_that_they_change() {
+    for (line, paths) in [
+        ("sed -i 's/a/b/' a.py", "/app/src/a.py"),
+        ("sed -i.bak -e 1d a", "/app/src/a /app/src/a.bak"),
+        ("rm -rf -- ../build 'a b'", "/app/build /app/src/a b"),
+        ("mkdir -p a && cd a && touch b; echo c >> ../d", "/app/src/a /app/src/a/b /app/src/d"),
+        ("(cd a; rm b); rm c", "/app/src/a/b /app/src/c"),
+        ("sh -c 'cd a; rm b'; mv c d", "/app/src/a/b /app/src/c /app/src/d"),
+        ("cat > a <<'END'\nrm b\nEND", "/app/src/a"),
+        ("grep a b | sort | tee c > /dev/null", "/app/src/c"),
+        ("echo a >> ~/.bashrc; rm \"$HOME/b\" '~/c'", "/home/me/.bashrc /home/me/b /app/src/~/c"),
+        ("sqlite3 app.db 'drop table a'", "/app/src/app.db"),
+        ("git config --global user.name a", "/home/me/.gitconfig /home/me/.config/git/config"),
+        ("ls -l", ""),
+    ] {
+        assert_eq!(all_targets(line).as_deref(), Some(paths), "{line}");
+    }
+}
+
+#[test]
+fn whatever_is_not_understood_may_change_any_path() {
+    let lines = r#"rm *.o
+        rm $A
+        rm {a,b}
+        rm $(cat list)
+        rm a/../b
+        cat list | xargs rm
+        find . -exec rm {} +
+        touch a && make
+        ./rm a
+        sed -i 'w out' a
+        sed -i "s/a/$B/" a
+        cp -t a b
+        cd $A && rm b
+        cd - && rm b
+        pushd a; popd; rm b
+        if true; then cd a; fi; rm b
+        for a in 1 2; do rm b; cd c; done
+        env -C a rm b
+        HOME=/a; rm ~/b
+        rm ~other/a
+        echo a > $B
+        cat script | sqlite3 app.db
+        sqlite3 app.db '.once out' 'select 1'
+        sqlite3 app.db "attach 'b' as b"
+        echo 'rm a' | sh
+        ssh a.example rm b
+        rm a; echo 'unclosed"#;
+    for line in lines.lines().map(str::trim) {
+        assert_eq!(all_targets(line), None, "{line}");
+    }
+}
+
+#[test]
+fn only_what_surely_reads_is_a_query() {
+    for line in [
+        "psql -c 'select * from a'",
+        "redis-cli -p 1 get a",
+        "curl -s localhost/a | jq .",
+        "sqlite3 a.db .tables",
+    ] {
+        assert!(judge(line).1.is_query, "{line}");
+    }
+    for line in [
+        "psql -c 'select 1; drop table a'",
+        "psql -f a",
+        "redis-cli del a",
+        "curl -d a b",
+        "curl a > b",
+        "curl -O a",
+    ] {
+        assert!(!judge(line).1.is_query, "{line}");
+    }
+}
+
+#[test]
+fn what_writes_outside_the_project_is_marked() {
+    check(
+        Unknown,
+        System,
+        "pip install --user black
+        python3.12 -m pip install --user black
+        npm i -g tsx
+        npm link
+        yarn global add a
+        pipx install black
+        uv tool install ruff
+        cargo +nightly install just
+        go install example.org/a@latest
+        git config --global user.name a
+        git -C ../../other commit -am a
+        sed -i s/a/b/ ~/.bashrc a
+        sqlite3 ~/a.db 'insert into a values (1)'",
+    );
+    let is_all_named = |line| !judge(line).1.has_other_effects;
+    assert!(is_all_named("echo a >> ~/.bashrc && make") && is_all_named("rm -r ../../notes"));
+    assert!(!is_all_named("rm ~/a; kill 1") && !is_all_named("rm ~/*.log"));
 }
 
 /// One command on each line, in which `⏎` stands for a line break.

@@ -29,7 +29,7 @@ pub(super) fn open(store: &Path, steps: &[Step]) -> Result<(Connection, Lock)> {
             connection.pragma_update(None, "journal_mode", "WAL")?;
             let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
             transaction.execute_batch(SCHEMA)?;
-            transaction.pragma_update(None, "user_version", 1)?;
+            transaction.pragma_update(None, "user_version", upgrade::FORMAT)?;
             transaction.commit()?;
         }
     }

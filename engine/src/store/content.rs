@@ -1,4 +1,5 @@
 //! A file's bytes as objects. Large files are cut by content, so an edit stores only the pieces around it.
+//! An SQLite database is cut into its pages.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -11,20 +12,32 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::{Hash, Live, Sink, Store, encode};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::report::Reporter;
+use crate::sqlite::Layout;
 
 const MIN_PIECE: usize = 16 << 10;
 const AVERAGE_PIECE: usize = 64 << 10;
 const MAX_PIECE: usize = 256 << 10;
 /// Pieces that are hashed and compressed side by side.
 const BATCH: usize = 32;
+const PAGE_BATCH: usize = 512;
+/// How many pieces one list in a tree of pages names. A changed page stores one such list at each level.
+const LIST_LENGTH: usize = 16;
+/// Bounds the memory that a file's pieces take. A larger database is cut by content.
+const MAX_PAGES: u64 = 1 << 24;
+const MAX_HEIGHT: u8 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Content {
     Whole(Hash),
     /// Names a list of [`Piece`]s.
     Pieces(Hash),
+    /// Names a list of [`Piece`]s. At height 0 those are pages, and above that they name lists of the next height.
+    Pages {
+        list: Hash,
+        height: u8,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -43,6 +56,11 @@ impl Content {
         reporter: &dyn Reporter,
     ) -> io::Result<(Self, u64)> {
         let size = metadata.len();
+        let layout = (size > MIN_PIECE as u64).then(|| Layout::of(file)).flatten();
+        if let Some(layout) = layout.filter(|layout| size / layout.page_size < MAX_PAGES / 2) {
+            file.rewind()?;
+            return Self::save_pages(file.take(size), layout, sink, reporter);
+        }
         let has_holes =
             metadata.blocks() * 512 < size && seek(file, SeekFrom::Hole(0)).is_ok_and(|hole| hole < size);
         file.rewind()?;
@@ -74,8 +92,48 @@ impl Content {
         Ok((Self::Pieces(sink.put_node(&encode(&pieces))?), pieces.iter().map(|piece| piece.length).sum()))
     }
 
+    fn save_pages(
+        source: impl Read,
+        layout: Layout,
+        sink: &dyn Sink,
+        reporter: &dyn Reporter,
+    ) -> io::Result<(Self, u64)> {
+        let mut source = io::BufReader::with_capacity(MAX_PIECE, source);
+        let (mut lengths, mut pieces) = (layout.lengths(), Vec::new());
+        loop {
+            reporter.go_on()?;
+            let read = |length| {
+                let mut page = Vec::with_capacity(length as usize);
+                source.by_ref().take(length).read_to_end(&mut page).map(|_| page)
+            };
+            let mut batch = lengths.by_ref().take(PAGE_BATCH).map(read).collect::<io::Result<Vec<_>>>()?;
+            batch.retain(|page| !page.is_empty());
+            let save = |page: &Vec<u8>| Ok(Piece { hash: sink.put_page(page)?, length: page.len() as u64 });
+            pieces.extend(batch.par_iter().map(save).collect::<Result<Vec<_>>>()?);
+            if batch.len() < PAGE_BATCH {
+                break;
+            }
+        }
+        let list_of = |pieces: &[Piece]| {
+            let length = pieces.iter().map(|piece| piece.length).sum();
+            sink.put_node(&encode(pieces)).map(|hash| Piece { hash, length })
+        };
+        let mut height = 0;
+        while pieces.len() > LIST_LENGTH {
+            pieces = pieces.chunks(LIST_LENGTH).map(list_of).collect::<Result<_>>()?;
+            height += 1;
+        }
+        let top = list_of(&pieces)?;
+        Ok((Self::Pages { list: top.hash, height }, top.length))
+    }
+
+    /// Whether equal bytes would give both the same hash. Format 1 cut SQLite databases like any other file.
+    pub(crate) fn is_cut_like(self, other: Self) -> bool {
+        matches!(self, Self::Pages { .. }) == matches!(other, Self::Pages { .. })
+    }
+
     pub(crate) fn hash(self) -> Hash {
-        let (Self::Whole(hash) | Self::Pieces(hash)) = self;
+        let (Self::Whole(hash) | Self::Pieces(hash) | Self::Pages { list: hash, .. }) = self;
         hash
     }
 
@@ -83,6 +141,17 @@ impl Content {
         match self {
             Self::Whole(hash) => Ok(vec![Piece { hash, length: size }]),
             Self::Pieces(list) => store.get_value(list),
+            Self::Pages { list, height } => {
+                let mut pieces = page_list(store, list, height)?;
+                for level in (0..height).rev() {
+                    if pieces.len() as u64 > MAX_PAGES / LIST_LENGTH as u64 {
+                        return Err(Error::damaged("a file has too many pages"));
+                    }
+                    let lists = pieces.iter().map(|list| page_list(store, list.hash, level));
+                    pieces = lists.collect::<Result<Vec<_>>>()?.concat();
+                }
+                Ok(pieces)
+            }
         }
     }
 
@@ -112,10 +181,23 @@ impl Content {
             Self::Pieces(list) if live.enter(list) => {
                 self.pieces(store, 0)?.iter().for_each(|piece| live.keep(piece.hash))
             }
+            Self::Pages { list, height } if live.enter(list) => {
+                for Piece { hash, .. } in page_list(store, list, height)? {
+                    let below = height.checked_sub(1).map(|height| Self::Pages { list: hash, height });
+                    below.unwrap_or(Self::Whole(hash)).mark(store, live)?;
+                }
+            }
             _ => live.keep(self.hash()),
         }
         Ok(())
     }
+}
+
+/// An imported list may be made up, so its size is checked.
+fn page_list(store: &Store, list: Hash, height: u8) -> Result<Vec<Piece>> {
+    let pieces: Vec<Piece> = store.get_value(list)?;
+    let is_sound = pieces.len() <= LIST_LENGTH && height <= MAX_HEIGHT;
+    if is_sound { Ok(pieces) } else { Err(Error::damaged("a list of pages is too long")) }
 }
 
 /// The next run of data at or after `position`, as offsets. Empty, at `size`, if only a hole is left.

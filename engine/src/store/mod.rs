@@ -6,6 +6,7 @@
 mod blocks;
 mod catalog;
 mod content;
+pub(crate) mod format_2;
 mod hash;
 mod limits;
 mod live;
@@ -37,7 +38,7 @@ use rusqlite::{Connection, TransactionBehavior};
 pub(crate) use salvage::{Harm, Harmed, Survey};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-pub(crate) use upgrade::{is_upgrade_wanted, make_way_for_upgrades};
+pub(crate) use upgrade::{FORMAT, is_upgrade_wanted, make_way_for_upgrades};
 pub(crate) use upkeep::Rewrite;
 pub(crate) use writer::{Sink, Writer};
 

@@ -26,7 +26,8 @@ CREATE TABLE sandboxes (
     -- The head of its log, and a keyed hash of that.
     log_length INTEGER NOT NULL DEFAULT 0,
     log_hash TEXT NOT NULL DEFAULT '',
-    log_seal TEXT NOT NULL DEFAULT ''
+    log_seal TEXT NOT NULL DEFAULT '',
+    last_step INTEGER NOT NULL DEFAULT 0
 );
 
 CREATE TABLE checkpoints (
@@ -47,10 +48,13 @@ CREATE TABLE checkpoints (
     state TEXT NOT NULL,
     -- How many that lay between its parent and it were removed.
     joined INTEGER NOT NULL DEFAULT 0,
+    -- In a machine's mounts, the paths that only the host changed since its parent. Null if there are none.
+    host_edits TEXT,
     PRIMARY KEY (sandbox, number)
 ) WITHOUT ROWID;
 CREATE INDEX checkpoints_by_label ON checkpoints (sandbox, label) WHERE label IS NOT NULL;
 
+-- Steps. One is open while it has no `ended_at`.
 CREATE TABLE commands (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     sandbox INTEGER NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
@@ -70,13 +74,23 @@ CREATE TABLE commands (
     -- What its text says that it does.
     risk TEXT NOT NULL,
     session INTEGER,
-    run INTEGER
+    run INTEGER,
+    -- Its number in its sandbox.
+    step INTEGER NOT NULL DEFAULT 0,
+    state TEXT NOT NULL DEFAULT '"ended"',
+    -- The evidence by which its changes are told from others'.
+    footprint TEXT NOT NULL DEFAULT '{}',
+    -- The paths outside the folder that it names, with their snapshots before and after it.
+    outside TEXT,
+    -- The host's processes that it has left running.
+    processes TEXT NOT NULL DEFAULT '[]'
 );
+CREATE INDEX commands_open ON commands (sandbox) WHERE ended_at IS NULL;
 CREATE INDEX commands_awaited ON commands (waiter_pid) WHERE ended_at IS NULL;
 CREATE INDEX commands_by_checkpoint ON commands (sandbox, before);
 CREATE INDEX commands_by_run ON commands (sandbox, run) WHERE run IS NOT NULL;
 
--- An agent's conversation, or a shell inside a machine. Of those on the host with one key, the newest counts.
+-- An agent's conversation in one sandbox, or a shell inside a machine.
 CREATE TABLE sessions (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     -- Null once it has been told that it is outside every sandbox.
@@ -86,7 +100,9 @@ CREATE TABLE sessions (
     -- It runs in the machine, and is rewound with it.
     is_inside INTEGER NOT NULL,
     -- The run that its next command belongs to.
-    run INTEGER
+    run INTEGER,
+    -- When the conversation last came here. Of those on the host with one key, the latest is where it is now.
+    bound_at INTEGER NOT NULL DEFAULT 0
 );
 CREATE INDEX sessions_by_key ON sessions (key);
 
@@ -148,10 +164,15 @@ CREATE TABLE moves (
     note TEXT,
     can_redo INTEGER NOT NULL,
     trace_id TEXT,
-    -- For an undo, the command.
-    undid INTEGER,
     -- For a rejection, the number of the run.
-    rejected INTEGER
+    rejected INTEGER,
+    -- The numbers of the steps that it took back, or as a redo brought back.
+    steps TEXT,
+    is_redo INTEGER NOT NULL DEFAULT 0,
+    -- If it changed only some files: the checkpoint that differs from `saved` in just those.
+    planned INTEGER,
+    -- As for a command.
+    outside TEXT
 );
 CREATE INDEX moves_by_sandbox ON moves (sandbox, id);
 

@@ -16,7 +16,8 @@ use crate::report::Silent;
 /// From one format to the next. It is part of one transaction.
 pub(super) type Step = fn(&Connection) -> Result<()>;
 
-pub(super) const STEPS: &[Step] = &[];
+pub(super) const STEPS: &[Step] = &[super::format_2::upgrade];
+pub(crate) const FORMAT: usize = STEPS.len() + 1;
 const IN_USE: &str = "locks/format";
 const WANTED: &str = "locks/upgrade";
 const LOOK_EVERY: Duration = Duration::from_secs(2);
@@ -84,7 +85,8 @@ mod tests {
         let path = directory.path();
         let add: Step = |db| Ok(db.execute_batch("CREATE TABLE added (a)")?);
         std::thread::scope(|scope| {
-            let later = scope.spawn(|| catalog::open(path, &[add, |_| Err(Error::cancelled())]).err());
+            let later = scope
+                .spawn(|| catalog::open(path, &[STEPS, &[add, |_| Err(Error::cancelled())]].concat()).err());
             while Lock::try_take(&path.join(WANTED), Access::Shared).unwrap().is_some() {
                 std::thread::sleep(Duration::from_millis(1));
             }
@@ -93,8 +95,8 @@ mod tests {
             drop(older);
             assert_eq!(later.join().unwrap(), Some(Error::cancelled()));
         });
-        assert_eq!(format(&catalog::open(path, &[]).unwrap().0), Ok(1));
-        assert_eq!(format(&catalog::open(path, &[add]).unwrap().0), Ok(2));
+        assert_eq!(format(&catalog::open(path, STEPS).unwrap().0), Ok(FORMAT));
+        assert_eq!(format(&catalog::open(path, &[STEPS, &[add]].concat()).unwrap().0), Ok(FORMAT + 1));
         assert_eq!(Store::open(path, Limits::default()).err().unwrap().kind(), ErrorKind::NewerStore);
     }
 }

@@ -22,6 +22,8 @@ pub(crate) trait Sink: Sync {
     fn put(&self, bytes: &[u8]) -> Result<Hash>;
     /// An object that names other objects.
     fn put_node(&self, bytes: &[u8]) -> Result<Hash>;
+    /// A page of a database. Most pages are the same at each checkpoint.
+    fn put_page(&self, bytes: &[u8]) -> Result<Hash>;
 }
 
 pub(crate) struct Writer<'a> {
@@ -158,5 +160,10 @@ impl Sink for Writer<'_> {
     /// Trusts the index, since every checkpoint of a folder puts all of its listings again.
     fn put_node(&self, bytes: &[u8]) -> Result<Hash> {
         self.add(bytes, |hash| self.known.open.iter().any(|pack| pack.find(&hash).is_some()))
+    }
+
+    /// Trusts the index too, since reading back every page would take longer than the checkpoint itself.
+    fn put_page(&self, bytes: &[u8]) -> Result<Hash> {
+        self.put_node(bytes)
     }
 }

@@ -27,7 +27,7 @@ pub enum Cause {
     /// The guard: the state that a rewind left.
     Rewind,
     Stop,
-    /// A folder without the changes of one command, and with all that came after them.
+    /// The live state without the changes of some steps, or with them again after a redo.
     Undo,
     /// It followed a burst of writes.
     Watch,
@@ -73,6 +73,11 @@ pub struct Checkpoint {
 #[serde(rename_all = "lowercase")]
 pub(crate) enum State {
     Folder(Hash),
+    /// A folder whose git directory lies elsewhere.
+    Worktree {
+        files: Hash,
+        repository: Hash,
+    },
     Machine(MachineState),
 }
 
@@ -81,6 +86,7 @@ impl State {
     pub(crate) fn snapshots(&self) -> Vec<Hash> {
         match self {
             Self::Folder(snapshot) => vec![*snapshot],
+            Self::Worktree { files, repository } => vec![*files, *repository],
             Self::Machine(machine) => machine.mounts.iter().map(|mount| mount.snapshot).collect(),
         }
     }
@@ -90,16 +96,21 @@ impl State {
     }
 
     pub(crate) fn with_snapshots(&self, snapshots: &[Hash]) -> Self {
-        match self {
-            Self::Folder(_) => Self::Folder(snapshots[0]),
-            Self::Machine(machine) => Self::Machine(machine.with_snapshots(snapshots)),
+        match (self, snapshots) {
+            (Self::Machine(machine), _) => Self::Machine(machine.with_snapshots(snapshots)),
+            (_, &[files, repository]) => Self::Worktree { files, repository },
+            _ => Self::Folder(snapshots[0]),
         }
+    }
+
+    pub(crate) fn has_memory(&self) -> bool {
+        matches!(self, Self::Machine(machine) if machine.has_memory())
     }
 
     pub(crate) fn mark(&self, store: &Store, live: &mut Live) -> Result<()> {
         match self {
-            Self::Folder(snapshot) => Snapshot::mark(*snapshot, store, live),
             Self::Machine(machine) => machine.mark(store, live),
+            _ => self.snapshots().into_iter().try_for_each(|snapshot| Snapshot::mark(snapshot, store, live)),
         }
     }
 }
@@ -168,24 +179,26 @@ pub(crate) fn insert_checkpoint(
         query.query_row([sandbox], |row| row.try_into()).optional()?.ok_or_else(removed)?;
     let trace = TraceContext::of(&capture.span);
     let elapsed = capture.started.elapsed();
-    db.prepare_cached("INSERT INTO checkpoints VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)")?
-        .execute(params![
-            sandbox,
-            number,
-            (number > 0).then_some(head),
-            draft.label,
-            Json(draft.cause),
-            draft.actor,
-            Time(Timestamp::try_from(std::time::SystemTime::now() - elapsed).unwrap_or_default()),
-            elapsed.as_millis() as u64,
-            capture.pause.as_millis() as u64,
-            stored_bytes,
-            trace.as_ref().map(TraceContext::trace_id),
-            trace.as_ref().map(TraceContext::span_id),
-            Json(&capture.warnings),
-            capture.is_forced,
-            Json(&capture.state),
-        ])?;
+    db.prepare_cached(
+        "INSERT INTO checkpoints VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, NULL)",
+    )?
+    .execute(params![
+        sandbox,
+        number,
+        (number > 0).then_some(head),
+        draft.label,
+        Json(draft.cause),
+        draft.actor,
+        Time(Timestamp::try_from(std::time::SystemTime::now() - elapsed).unwrap_or_default()),
+        elapsed.as_millis() as u64,
+        capture.pause.as_millis() as u64,
+        stored_bytes,
+        trace.as_ref().map(TraceContext::trace_id),
+        trace.as_ref().map(TraceContext::span_id),
+        Json(&capture.warnings),
+        capture.is_forced,
+        Json(&capture.state),
+    ])?;
     db.prepare_cached("UPDATE sandboxes SET head = ?1, next_number = ?1 + 1 WHERE id = ?2")?
         .execute((number, sandbox))?;
     capture
@@ -201,19 +214,22 @@ pub(crate) fn insert_checkpoint(
     log::append(db, sandbox, Event { checkpoint: Some(number), trace_id, ..event }).map(|()| number)
 }
 
-/// Adds a child of head that was never live. It becomes head only once the files are as it has them.
+/// Adds a child of `parent` that was never live. It becomes head only once the files are as it has them.
 pub(crate) fn insert_target(
     sandbox: &Sandbox,
     writer: Writer,
-    draft: &Draft,
+    (draft, parent): (&Draft, u64),
     state: State,
     started: Instant,
 ) -> Result<u64> {
     let head = sandbox.head_number()?;
     let capture = draft.span(&sandbox.name).in_scope(|| Capture::new(state, started, Vec::new()));
     writer.commit(|db, bytes| {
+        let set_head =
+            |number: u64| db.execute("UPDATE sandboxes SET head = ? WHERE id = ?", (number, sandbox.id));
+        set_head(parent)?;
         let number = insert_checkpoint(db, sandbox.id, draft, &capture, bytes)?;
-        db.execute("UPDATE sandboxes SET head = ? WHERE id = ?", (head, sandbox.id))?;
+        set_head(head)?;
         Ok(number)
     })
 }
@@ -323,7 +339,7 @@ impl Sandbox {
     pub(crate) fn machine_state(&self, number: u64) -> Result<MachineState> {
         match self.state(number)? {
             State::Machine(state) => Ok(state),
-            State::Folder(_) => Err(Error::damaged("a machine has a folder's checkpoint")),
+            _ => Err(Error::damaged("a machine has a folder's checkpoint")),
         }
     }
 

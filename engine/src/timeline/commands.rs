@@ -2,23 +2,48 @@ use belay_tracing::TraceContext;
 use jiff::Timestamp;
 use rusqlite::{Connection, Row, params};
 use rustix::process::{Pid, test_kill_process};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::{Ending, Footprint, Start};
 use crate::agents::SessionId;
 use crate::engine::Engine;
 use crate::error::Result;
+use crate::folder::Outside;
 use crate::log::{self, Event, LogKind};
+use crate::processes::Process;
 use crate::risk::{Effect, Reach, Risk, mask};
 use crate::sandbox::{Sandbox, SandboxId, removed};
 use crate::step::Beginning;
 use crate::store::{Json, Time};
 
-/// Something that ran in a sandbox, with the checkpoints around it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum StepState {
+    Running,
+    /// Its caller has moved on, and it may still be at work.
+    Background,
+    Ended,
+    Interrupted,
+    /// Its end was never reported. It may not have run at all.
+    Unknown,
+}
+
+impl std::fmt::Display for StepState {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A step: something that ran in a sandbox, with the checkpoints around it.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Command {
     pub id: u64,
+    /// Its number, which is never reused in its sandbox.
+    pub step: u64,
+    pub state: StepState,
     pub actor: String,
     /// Quoted as for a shell, with credentials masked.
     pub line: String,
@@ -49,9 +74,23 @@ pub struct Command {
     pub(crate) outer_trace_id: Option<String>,
     #[serde(skip)]
     effect: Effect,
+    #[serde(skip)]
+    pub(crate) footprint: Footprint,
+    /// What it names outside a folder, as that was before and after it.
+    #[serde(skip)]
+    pub(crate) outside: Option<Outside>,
+    #[serde(skip)]
+    pub(crate) waiter: u32,
+    /// Those that it has left running. It ends with the last of them.
+    #[serde(skip)]
+    pub(crate) processes: Vec<Process>,
 }
 
 impl Command {
+    pub(crate) fn ran_in_background(&self) -> bool {
+        self.footprint.is_background
+    }
+
     pub(crate) fn is_read_only(&self) -> bool {
         self.effect == Effect::ReadOnly
     }
@@ -74,7 +113,8 @@ impl Engine {
     pub(crate) fn commands_awaited_by(&self, waiter: u32) -> Result<Vec<(Sandbox, Command)>> {
         let rows: Vec<(SandboxId, u64)> = self.store.read(|db| {
             let mut query = db.prepare_cached(
-                "SELECT sandbox, id FROM commands WHERE waiter_pid = ? AND ended_at IS NULL AND session IS NULL",
+                r#"SELECT sandbox, id FROM commands
+                   WHERE waiter_pid = ? AND ended_at IS NULL AND session IS NULL AND state = '"running"'"#,
             )?;
             Ok(query.query_map([waiter], |row| row.try_into())?.collect::<Result<_, _>>()?)
         })?;
@@ -91,15 +131,18 @@ impl Sandbox {
     pub(crate) fn begin_command(
         &self,
         db: &Connection,
-        beginning: &Beginning,
+        (beginning, start): (&Beginning, &Start),
         before: Option<u64>,
         span: &tracing::Span,
     ) -> Result<u64> {
         let trace = TraceContext::of(span);
+        db.prepare_cached("UPDATE sandboxes SET last_step = last_step + 1 WHERE id = ?")?
+            .execute([self.id])?;
         db.execute(
-            "INSERT INTO commands (sandbox, actor, line, started_at, before, is_saved, trace_id, span_id, waiter_pid, risk, session, run)
+            "INSERT INTO commands (sandbox, actor, line, started_at, before, is_saved, trace_id, span_id, waiter_pid, risk, session, run,
+                                   step, state, footprint, outside)
              VALUES (?1, ?2, ?3, ?4, coalesce(?5, (SELECT head FROM sandboxes WHERE id = ?1)), ?5 IS NOT NULL, ?6, ?7, ?8, ?9,
-                     ?10, (SELECT run FROM sessions WHERE id = ?10))",
+                     ?10, (SELECT run FROM sessions WHERE id = ?10), (SELECT last_step FROM sandboxes WHERE id = ?1), ?11, ?12, ?13)",
             params![
                 self.id,
                 self.engine.host.actor,
@@ -111,26 +154,41 @@ impl Sandbox {
                 beginning.waiter,
                 Json(beginning.risk),
                 beginning.session,
+                Json(StepState::Running),
+                Json(&start.footprint),
+                start.outside.as_ref().map(Json),
             ],
         )?;
         let id = db.last_insert_rowid() as u64;
         self.log_command(db, LogKind::Start, id).map(|()| id)
     }
 
-    pub(crate) fn end_command(
-        &self,
-        db: &Connection,
-        id: u64,
-        ended: Timestamp,
-        exit_code: Option<i32>,
-        after: Option<u64>,
-    ) -> Result<()> {
-        let sql = "UPDATE commands SET ended_at = ?, exit_code = ?, after = ? WHERE id = ?";
-        match db.execute(sql, (Time(ended), exit_code, after, id))? {
+    /// One that goes on in the background stays open.
+    pub(crate) fn end_command(&self, db: &Connection, id: u64, ending: &Ending) -> Result<()> {
+        let Ending { ended, state, exit_code, after, footprint, outside, processes, .. } = ending;
+        let sql = "UPDATE commands SET ended_at = ?, state = ?, exit_code = ?, after = ?, footprint = ?, outside = ?, processes = ?
+                   WHERE id = ?";
+        let values = (
+            ended.map(Time),
+            Json(state),
+            exit_code,
+            after,
+            Json(footprint),
+            outside.as_ref().map(Json),
+            Json(processes),
+            id,
+        );
+        match db.prepare_cached(sql)?.execute(values)? {
             // The command has removed its own sandbox.
             0 => Ok(()),
-            _ => self.log_command(db, LogKind::Command, id),
+            _ if ending.is_logged => self.log_command(db, LogKind::Command, id),
+            _ => Ok(()),
         }
+    }
+
+    /// Those that have not been recorded as ended, oldest first.
+    pub(crate) fn open_commands(&self) -> Result<Vec<Command>> {
+        self.engine.store.read(|db| self.query_commands(db, "ended_at IS NULL AND id > ?2 ORDER BY id", 0))
     }
 
     pub(crate) fn command(&self, db: &Connection, id: u64) -> Result<Command> {
@@ -150,6 +208,7 @@ impl Sandbox {
     fn log_command(&self, db: &Connection, kind: LogKind, id: u64) -> Result<()> {
         let command = self.command(db, id)?;
         let details = json!({
+            "step": command.step,
             "after": command.after.map(|number| self.name.checkpoint(number)),
             "saved": command.saved,
             "destructive": command.destructive,
@@ -170,14 +229,25 @@ impl Sandbox {
         let mut query = db.prepare_cached(&format!(
             "SELECT id, actor, line, started_at, ended_at, exit_code, before, is_saved, after, trace_id, span_id, waiter_pid, risk, session, run,
                     session IS NOT NULL AND (SELECT output IS NULL FROM calls WHERE command = id),
-                    (SELECT outer_trace_id FROM runs WHERE (runs.sandbox, number) = (commands.sandbox, commands.run))
+                    (SELECT outer_trace_id FROM runs WHERE (runs.sandbox, number) = (commands.sandbox, commands.run)),
+                    step, state, footprint, outside, processes
              FROM commands WHERE sandbox = ?1 AND {condition}"
         ))?;
         let saved = if self.folder().is_some() { Reach::Files } else { Reach::System };
         let read = |row: &Row| {
             let ended_at = row.get::<_, Option<Time>>(4)?.map(|time| time.0);
-            let (waiter, Json(Risk { effect, reach })) = (Pid::from_raw(row.get(11)?), row.get(12)?);
-            let running = ended_at.is_none() && waiter.is_some_and(|pid| test_kill_process(pid).is_ok());
+            let (waiter, Json(Risk { effect, reach })): (u32, _) = (row.get(11)?, row.get(12)?);
+            let (Json(recorded), Json(processes)): (_, Json<Vec<Process>>) = (row.get(18)?, row.get(21)?);
+            let is_awaited =
+                || Pid::from_raw(waiter as i32).is_some_and(|pid| test_kill_process(pid).is_ok());
+            let state = match recorded {
+                _ if ended_at.is_some() => recorded,
+                StepState::Background if processes.iter().any(|process| process.is_alive()) => recorded,
+                StepState::Background if !processes.is_empty() => StepState::Ended,
+                _ if is_awaited() => recorded,
+                _ => StepState::Unknown,
+            };
+            let running = state == StepState::Running;
             Ok(Command {
                 id: row.get(0)?,
                 actor: row.get(1)?,
@@ -198,6 +268,12 @@ impl Sandbox {
                 unanswered: !running && row.get(15)?,
                 outer_trace_id: row.get(16)?,
                 effect,
+                step: row.get(17)?,
+                state,
+                footprint: row.get::<_, Json<_>>(19)?.0,
+                outside: row.get::<_, Option<Json<_>>>(20)?.map(|Json(outside)| outside),
+                waiter,
+                processes,
             })
         };
         Ok(query.query_map((self.id, value), read)?.collect::<Result<_, _>>()?)

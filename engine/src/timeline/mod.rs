@@ -2,27 +2,28 @@
 
 mod checkpoints;
 mod commands;
+mod footprint;
 mod moves;
+mod observe;
 mod preview;
 mod prune;
 mod recovery;
 mod reference;
-mod restore;
 mod retention;
 mod route;
-mod undo;
 
 pub(crate) use checkpoints::{Capture, Draft, State, insert_checkpoint, insert_target};
 pub use checkpoints::{Cause, Checkpoint};
-pub use commands::Command;
-pub(crate) use moves::{Move, Outcome, Way, record_move};
+pub use commands::{Command, StepState};
+pub(crate) use footprint::Footprint;
+pub(crate) use moves::{Move, Outcome, Partial, Way, record_move};
 pub use moves::{Moved, Rewind, RewindOptions};
+pub(crate) use observe::{Ending, Start};
 pub use preview::Preview;
 pub use prune::Pruning;
 pub(crate) use recovery::Journal;
 pub use reference::{Moment, parse_time};
 pub use retention::Retention;
-pub use undo::Undo;
 
 use crate::agents::Run;
 use crate::error::Result;

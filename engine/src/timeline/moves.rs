@@ -1,31 +1,30 @@
-//! Rewind, undo and redo: save the live state, then move head.
+//! Moves of head: what a rewind, undo, restore or redo is to do, and the record of what it did.
 
 use std::collections::HashSet;
-use std::time::Instant;
 
-use belay_tracing::TraceContext;
 use belay_wire::inside::{RestoreCause, Restored};
 use jiff::Timestamp;
-use rusqlite::{Connection, OptionalExtension, Row, params};
+use rusqlite::{Connection, Row, params};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::route::Route;
-use super::{Checkpoint, Command, State};
+use super::{Cause, Command};
 use crate::agents::Notice;
-use crate::engine::traced;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
+use crate::folder::Outside;
 use crate::log::{self, Event, LogKind};
 use crate::machine::Contact;
 use crate::names::{CheckpointId, SandboxName};
 use crate::path::TreePath;
+use crate::review::{Decision, Ruling};
 use crate::risk::mask;
 use crate::sandbox::{Sandbox, SandboxId, Spec};
-use crate::store::Time;
+use crate::store::{Json, Time};
 use crate::tree::LeftOut;
+use crate::undo::Choice;
 use crate::{folder, machine};
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RewindOptions {
     pub note: Option<String>,
@@ -44,8 +43,6 @@ pub struct RewindOptions {
     pub boot: bool,
     /// The agents that the checkpoint has in it must not go on.
     pub(crate) ends_agents: bool,
-    /// The number of the run that this takes back.
-    pub(crate) rejects: Option<u64>,
 }
 
 /// The result of a rewind, undo, restore or redo.
@@ -67,7 +64,7 @@ pub struct Moved {
     pub trace_id: Option<String>,
 }
 
-/// A rewind or redo that happened. Checkpoints are given by number.
+/// A move that happened. Checkpoints are given by number.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Rewind {
@@ -75,28 +72,52 @@ pub struct Rewind {
     pub saved: u64,
     pub target: u64,
     pub note: Option<String>,
-    /// For an undo, the command's id.
-    undid: Option<u64>,
+    pub(crate) id: i64,
+    /// The steps that it took back, or as a redo brought back.
+    pub(crate) steps: Vec<u64>,
+    pub(crate) is_redo: bool,
+    pub(crate) can_redo: bool,
+    /// For a change to some files: the checkpoint that differs from `saved` in just those.
+    pub(crate) planned: Option<u64>,
+    pub(crate) outside: Option<Outside>,
     /// For a rejection, the run's number.
     pub(crate) rejected: Option<u64>,
 }
 
 impl Rewind {
-    /// An undo in a folder may have made a checkpoint that descends from `end`, where the command's changes are.
-    pub(crate) fn takes_back(&self, command: &Command, end: u64, lineage: &HashSet<u64>) -> bool {
-        self.undid == Some(command.id) && self.target > end && lineage.contains(&self.target)
+    /// Whether it made a new checkpoint, and that is one of `lineage`.
+    pub(crate) fn is_in(&self, lineage: &HashSet<u64>) -> bool {
+        self.target > self.saved && lineage.contains(&self.target)
     }
 }
 
-/// A rewind or redo that is wanted.
+/// A move that is wanted.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Move {
     pub(crate) target: u64,
     pub(crate) way: Way,
     pub(crate) actor: String,
     pub(crate) options: RewindOptions,
-    pub(super) trace_id: Option<String>,
-    pub(super) notice: Notice,
+    pub(crate) trace_id: Option<String>,
+    pub(crate) notice: Notice,
+    /// As in [`Rewind`].
+    pub(crate) steps: Vec<u64>,
+    /// The number of the run that it rejects, and the note with that decision.
+    pub(crate) rejects: Option<(u64, Option<String>)>,
+    /// `None` if the whole sandbox goes to the target.
+    pub(crate) partial: Option<Partial>,
+    /// For a machine: the host's edits in its mounts are merged into the target, as this says.
+    pub(crate) spares_host_edits: Option<Choice>,
+}
+
+/// A move that changes only some files: those in which `planned` differs from `base`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Partial {
+    pub(crate) base: u64,
+    pub(crate) planned: u64,
+    pub(crate) outside: Option<Outside>,
+    /// A machine's disk was changed too, before `base`.
+    pub(crate) has_disk: bool,
 }
 
 impl Move {
@@ -114,11 +135,7 @@ impl Move {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Way {
     Rewind,
-    /// With `only_until`, only the changes from the target to that checkpoint are taken back.
-    Undo {
-        command: u64,
-        only_until: Option<u64>,
-    },
+    Undo,
     Redo {
         rewind: i64,
     },
@@ -129,6 +146,13 @@ pub(crate) enum Way {
     },
 }
 
+impl Way {
+    /// Of a checkpoint that is made as its target.
+    pub(crate) fn cause(&self) -> Cause {
+        if matches!(self, Self::Restore { .. }) { Cause::Restore } else { Cause::Undo }
+    }
+}
+
 pub(crate) struct Outcome {
     pub(crate) saved: u64,
     pub(crate) left_alone: Vec<LeftOut>,
@@ -137,26 +161,38 @@ pub(crate) struct Outcome {
 
 /// Moves head, once the live state is the target's.
 pub(crate) fn record_move(db: &Connection, sandbox: SandboxId, done: &Move, saved: u64) -> Result<()> {
-    let (kind, takes_back, undid) = match done.way {
-        Way::Rewind => (LogKind::Rewind, None, None),
-        Way::Undo { command, .. } => (LogKind::Undo, None, Some(command)),
-        Way::Redo { rewind } => (LogKind::Redo, Some(rewind), None),
-        Way::Restore { .. } => (LogKind::Restore, None, None),
+    let (kind, takes_back) = match done.way {
+        Way::Rewind => (LogKind::Rewind, None),
+        Way::Undo => (LogKind::Undo, None),
+        Way::Redo { rewind } => (LogKind::Redo, Some(rewind)),
+        Way::Restore { .. } => (LogKind::Restore, None),
     };
-    let note = done.options.note.as_deref().map(mask);
+    let (note, partial) = (done.options.note.as_deref().map(mask), done.partial.as_ref());
+    let planned = partial.filter(|own| !own.has_disk).map(|own| own.planned);
     db.execute(
-        "INSERT INTO moves (sandbox, time, actor, saved, target, note, can_redo, trace_id, undid, rejected) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        params![sandbox, Time::now(), done.actor, saved, done.target, note, takes_back.is_none(), done.trace_id, undid, done.options.rejects],
+        "INSERT INTO moves (sandbox, time, actor, saved, target, note, can_redo, is_redo, trace_id, steps, rejected, planned, outside)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, NOT ?7, ?7, ?8, ?9, ?10, ?11, ?12)",
+        params![
+            sandbox,
+            Time::now(),
+            done.actor,
+            saved,
+            done.target,
+            note,
+            takes_back.is_some(),
+            done.trace_id,
+            Json(&done.steps),
+            done.rejects.as_ref().map(|(run, _)| run),
+            planned,
+            partial.and_then(|own| own.outside.as_ref()).map(Json),
+        ],
     )?;
-    // A restore takes back no command, and nobody's memory.
-    if kind != LogKind::Restore {
-        done.notice.record(db, sandbox, db.last_insert_rowid(), takes_back, saved)?;
-    }
-    db.execute("UPDATE moves SET can_redo = 0 WHERE id = ?", [takes_back])?;
-    let sql = "SELECT name, (SELECT line FROM commands WHERE id = ?) FROM sandboxes WHERE id = ?";
-    let (name, line): (String, Option<String>) = db.query_row(sql, (undid, sandbox), |row| row.try_into())?;
+    done.notice.record(db, sandbox, db.last_insert_rowid(), takes_back, saved)?;
+    let sql = "SELECT name, (SELECT line FROM commands WHERE sandbox = ?1 AND step = ?2) FROM sandboxes WHERE id = ?1";
+    let last = done.steps.last().filter(|_| kind == LogKind::Undo);
+    let (name, line): (String, Option<String>) = db.query_row(sql, (sandbox, last), |row| row.try_into())?;
     let name: SandboxName = name.parse()?;
-    let mut details = json!({"saved": name.checkpoint(saved), "note": note});
+    let mut details = json!({"saved": name.checkpoint(saved), "note": note, "steps": done.steps});
     if let Way::Restore { paths, from } = &done.way {
         (details["paths"], details["from"]) =
             (json!(crate::exec::quote_all(paths)), json!(name.checkpoint(*from)));
@@ -164,136 +200,31 @@ pub(crate) fn record_move(db: &Connection, sandbox: SandboxId, done: &Move, save
     let event = Event::new(kind, &done.actor, details);
     let (checkpoint, trace_id) = (Some(done.target), done.trace_id.clone());
     log::append(db, sandbox, Event { checkpoint, command: line.as_deref(), trace_id, ..event })?;
+    let ruling =
+        |run, decision, note| Ruling { sandbox: (sandbox, &name), run, actor: &done.actor, decision, note };
+    if let Some((run, note)) = &done.rejects {
+        ruling(*run, Some(Decision::Rejected), note.as_deref()).record(db)?;
+    }
+    if let Some(id) = takes_back {
+        let sql = "UPDATE moves SET can_redo = 0 WHERE id = ? RETURNING rejected";
+        let rejected: Option<u64> = db.query_row(sql, [id], |row| row.get(0))?;
+        rejected.map_or(Ok(()), |run| ruling(run, None, None).record(db))?;
+    }
     db.execute("UPDATE sandboxes SET head = ?, pending_move = NULL WHERE id = ?", (done.target, sandbox))?;
     Ok(())
 }
 
 impl Sandbox {
-    /// Saves the live state, then returns to checkpoint `target`. Later history stays, as a branch.
-    pub fn rewind(&self, target: u64, options: &RewindOptions) -> Result<Moved> {
-        self.travel(target, Way::Rewind, &[], options)
-    }
-
-    /// Takes back the last rewind or undo that has not been taken back.
-    pub fn redo(&self, options: &RewindOptions) -> Result<Moved> {
-        self.recover()?;
-        let (rewind, saved) = self.last_rewind()?;
-        self.travel(saved, Way::Redo { rewind }, &[], options)
-    }
-
-    /// Where [`redo`](Self::redo) would go.
-    pub fn redo_target(&self) -> Result<Checkpoint> {
-        self.checkpoint_at(self.last_rewind()?.1)
-    }
-
-    fn last_rewind(&self) -> Result<(i64, u64)> {
-        let sql = "SELECT id, saved FROM moves WHERE sandbox = ? AND can_redo ORDER BY id DESC LIMIT 1";
-        self.engine
-            .store
-            .read(|db| Ok(db.query_row(sql, [self.id], |row| row.try_into()).optional()?))?
-            .ok_or_else(|| {
-                Error::new(ErrorKind::NothingToRedo, format!("{} has no rewind to take back", self.name))
-                    .with_hint(format!(
-                        "`belay rewind {} --to REF` goes to any checkpoint, also a later one",
-                        self.name
-                    ))
-            })
-    }
-
-    /// `along` is as in [`Undo`](super::Undo).
-    pub(super) fn travel(
-        &self,
-        target: u64,
-        way: Way,
-        along: &[Command],
-        options: &RewindOptions,
-    ) -> Result<Moved> {
-        let started = Instant::now();
-        self.check_options(options)?;
-        let goal = self.checkpoint_at(target)?;
-        let to = &goal.id;
-        let verb = match way {
-            Way::Rewind => "rewind",
-            Way::Undo { .. } => "undo",
-            Way::Redo { .. } => "redo",
-            Way::Restore { .. } => "restore",
-        };
-        let has_memory = matches!(self.state(target)?, State::Machine(state) if state.has_memory());
-        let resumed = has_memory && !options.boot && !matches!(way, Way::Restore { .. });
-        let span = self.join_trace(tracing::info_span!(
-            "rewind",
-            otel.name = verb,
-            belay.sandbox = %self.name,
-            belay.checkpoint = %to,
-            belay.note = options.note.as_deref().map(mask),
-        ));
-        let trace_id = TraceContext::of(&span).map(|trace| trace.trace_id());
-        traced(span, || {
-            let _locks = self.lock_for_rewind()?;
-            // So one that cannot be completed as it was asked for is no trap.
-            if let Some(interrupted) = self.journal()? {
-                let target = self.name.checkpoint(interrupted.wanted.target);
-                self.engine
-                    .reporter
-                    .notice(&format!("a rewind to {target} was interrupted, and this one takes its place"));
-            }
-            let route = self.route(self.head_number()?, target)?;
-            let (irreversible, contacted) = match way {
-                Way::Restore { .. } => Default::default(),
-                Way::Undo { command, .. } if self.folder().is_some() => {
-                    (route.irreversible_of(command), Vec::new())
-                }
-                _ => (route.irreversible_since(&goal), self.reached_since(target)?),
-            };
-            let (actor, notice) =
-                (self.engine.host.actor.clone(), self.notice_of(&route, to, &way, along, options));
-            let wanted =
-                Move { target, way, actor, options: options.clone(), trace_id: trace_id.clone(), notice };
-            let Outcome { saved, left_alone, warnings } = self.carry_out(&wanted)?;
-            Ok(Moved {
-                sandbox: self.name.clone(),
-                to: self.name.checkpoint(self.head_number()?),
-                saved: self.name.checkpoint(saved),
-                duration_ms: started.elapsed().as_millis() as u64,
-                resumed,
-                left_alone,
-                irreversible,
-                contacted,
-                warnings,
-                trace_id,
-            })
-        })
-    }
-
-    fn notice_of(
-        &self,
-        route: &Route,
-        to: &CheckpointId,
-        way: &Way,
-        along: &[Command],
-        options: &RewindOptions,
-    ) -> Notice {
-        let is_undone = |command: &&Command| match *way {
-            Way::Undo { command: id, .. } => {
-                command.id == id || (self.folder().is_none() && route.undoes(command))
-            }
-            _ => route.undoes(command),
-        };
-        let undone: Vec<&Command> = along.iter().chain(route.commands.iter().filter(is_undone)).collect();
-        let redone: Vec<&Command> = route.commands.iter().filter(|command| route.redoes(command)).collect();
-        Notice::new(&self.engine.host.actor, to, &undone, &redone, options.note.as_deref())
-    }
-
     /// The caller holds the locks.
-    pub(super) fn carry_out(&self, wanted: &Move) -> Result<Outcome> {
-        match (&wanted.way, &*self.spec) {
-            (Way::Restore { paths, from }, _) => self.restore_paths(wanted, paths, *from),
+    pub(crate) fn carry_out(&self, wanted: &Move) -> Result<Outcome> {
+        match (&wanted.partial, &*self.spec) {
+            (Some(partial), _) => self.complete_files(wanted, partial),
             (_, Spec::Folder(_)) => folder::rewind(self, wanted),
             (_, Spec::Machine(_)) => machine::rewind(self, wanted),
         }
     }
 
-    pub(super) fn check_options(&self, options: &RewindOptions) -> Result<()> {
+    pub(crate) fn check_options(&self, options: &RewindOptions) -> Result<()> {
         let refuse = |message: &str| {
             Err(Error::usage(format!("{} is a {}, and {message}", self.name, self.kind()))
                 .with_hint("leave that flag out"))
@@ -317,7 +248,8 @@ impl Sandbox {
 
     pub(super) fn select_rewinds(&self, db: &Connection) -> Result<Vec<Rewind>> {
         let mut query = db.prepare_cached(
-            "SELECT time, saved, target, note, undid, rejected FROM moves WHERE sandbox = ? ORDER BY id",
+            "SELECT time, saved, target, note, steps, rejected, id, is_redo, can_redo, planned, outside
+             FROM moves WHERE sandbox = ? ORDER BY id",
         )?;
         let read = |row: &Row| {
             Ok(Rewind {
@@ -325,8 +257,13 @@ impl Sandbox {
                 saved: row.get(1)?,
                 target: row.get(2)?,
                 note: row.get(3)?,
-                undid: row.get(4)?,
+                steps: row.get::<_, Json<_>>(4)?.0,
                 rejected: row.get(5)?,
+                id: row.get(6)?,
+                is_redo: row.get(7)?,
+                can_redo: row.get(8)?,
+                planned: row.get(9)?,
+                outside: row.get::<_, Option<Json<_>>>(10)?.map(|Json(outside)| outside),
             })
         };
         Ok(query.query_map([self.id], read)?.collect::<Result<_, _>>()?)

@@ -1,17 +1,20 @@
 //! What a rewind would do.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::{Cause, Checkpoint, Command, Moment, RewindOptions, Undo};
-use crate::diff::{Diff, Noise, View};
-use crate::error::Result;
+use super::{Cause, Checkpoint, Command, Moment, RewindOptions};
+use crate::diff::{Diff, View};
+use crate::error::{Error, Result};
+use crate::folder::{FolderView, Transition, Writing};
 use crate::machine::Contact;
 use crate::names::SandboxName;
 use crate::path::TreePath;
 use crate::sandbox::Sandbox;
-use crate::tree::{FileKind, LeftOut};
+use crate::tree::LeftOut;
+use crate::undo::UnitChange;
 
 #[derive(Clone, Serialize)]
 #[non_exhaustive]
@@ -38,68 +41,58 @@ pub struct Preview {
     pub left_alone: Vec<LeftOut>,
     /// For a folder: the only place where anything is taken back.
     pub only_under: Option<String>,
+    /// What happens to a path beyond being put back.
+    pub details: Vec<UnitChange>,
+    pub warnings: Vec<String>,
+    /// Why it cannot be done while programs have files open.
+    #[serde(serialize_with = "as_message")]
+    pub refusal: Option<Error>,
+}
+
+fn as_message<S: serde::Serializer>(error: &Option<Error>, serializer: S) -> Result<S::Ok, S::Error> {
+    error.as_ref().map(ToString::to_string).serialize(serializer)
 }
 
 impl Sandbox {
-    /// Changes nothing.
-    pub fn preview(&self, target: u64, options: &RewindOptions) -> Result<Preview> {
-        self.preview_of(target, None, options)
-    }
-
-    /// With `only`, of putting back the paths that this command touched.
-    pub(super) fn preview_of(
+    /// Of a rewind. `mounts` is what a machine's mounts are to become, if not what the target has.
+    pub(crate) fn preview(
         &self,
         target: u64,
-        only: Option<&Undo>,
+        mounts: Option<Vec<Arc<FolderView>>>,
         options: &RewindOptions,
     ) -> Result<Preview> {
-        self.check_options(options)?;
-        let head = self.head_number()?;
-        let (then, now) = (self.view(Moment::Checkpoint(target))?, self.view(Moment::Now)?);
-        let mut left_alone = Vec::new();
-        for folder in self.spec.folders() {
-            folder.plan([now.folder(folder.slot), then.folder(folder.slot)], options, &mut left_alone)?;
-        }
-        let mut changes = self.compare(&then, &now)?;
-        let kept: HashSet<_> = left_alone.iter().map(|kept| &kept.path).collect();
-        let made = only.map(|undo| self.view(undo.until)).transpose()?;
-        let touched = made.as_ref().map(|made| self.changed_files(&then, made)).transpose()?;
-        let files = || touched.iter().flatten();
-        let above: HashSet<TreePath> = files().flat_map(|file| file.path.ancestors()).collect();
-        // A file that is put back replaces a directory that has taken its name since.
-        let whole: HashSet<&TreePath> =
-            files().filter(|file| file.kind != FileKind::Dir).map(|file| &file.path).collect();
-        let is_touched =
-            |path: &TreePath| above.contains(path) || path.ancestors().any(|path| whole.contains(&path));
-        let is_kept = |path: &TreePath| {
-            path.ancestors().any(|path| kept.contains(&path)) || (only.is_some() && !is_touched(path))
+        let (head, now) = (self.head_number()?, self.view(Moment::Now)?);
+        let live = |own: &crate::folder::Tracked| match own.is_repository() {
+            true => own.look(self).map(Arc::new),
+            false => Ok(Arc::clone(now.folder(own.slot))),
         };
+        let lives = self.current()?.spec.directories().iter().map(live).collect::<Result<Vec<_>>>()?;
+        let mut transitions = Transition::of_rewind(self, &lives, target, false)?;
+        transitions.iter_mut().zip(mounts.into_iter().flatten()).for_each(|(own, mount)| own.target = mount);
+        let (mut left_alone, mut refusal, mut git_commits) = (Vec::new(), None, false);
+        for transition in &transitions {
+            if let Some(writing) = Writing::plan(transition, options, &mut left_alone)? {
+                git_commits |= writing.moves_a_branch();
+                refusal = refusal.or(writing.in_use.refusal);
+            }
+        }
+        let route = self.route(head, target)?;
+        let (number, target) = (target, self.checkpoint_at(target)?);
+        let folders =
+            transitions.iter().filter(|own| !own.folder.is_repository()).map(|own| Arc::clone(&own.target));
+        let mut changes =
+            self.compare(&self.view_with(number, target.id.to_string(), folders.collect())?, &now)?;
+        let kept: HashSet<_> = left_alone.iter().map(|kept| &kept.path).collect();
+        let is_kept = |path: &TreePath| path.ancestors().any(|path| kept.contains(&path));
         changes.files.retain(|file| !is_kept(&file.path));
         changes.packages.retain(|package| !is_kept(&package.location));
 
-        let route = self.route(head, target)?;
-        let target = self.checkpoint_at(target)?;
-        let (undone, irreversible, outside_edits) = match only.zip(made) {
-            Some((Undo { command, until, along }, made)) => {
-                let is_mixed = !command.saved
-                    || command.unanswered
-                    || command.after.map(Moment::Checkpoint) != Some(*until);
-                let later = self.changed_files(&made, &now)?;
-                let is_lost = later
-                    .iter()
-                    .any(|file| file.noise.is_none() && file.kind != FileKind::Dir && !is_kept(&file.path));
-                (
-                    along.iter().chain([command]).cloned().collect(),
-                    route.irreversible_of(command.id),
-                    is_lost || is_mixed,
-                )
-            }
-            None => {
-                let undone = route.those(|command| route.undoes(command));
-                let outside_edits = self.has_outside_edits(head, &now, &route.left, &undone, &is_kept)?;
-                (undone, route.irreversible_since(&target), outside_edits)
-            }
-        };
+        let undone = route.those(|command| route.undoes(command));
+        let going = HashSet::<&TreePath>::from_iter(
+            changes.files.iter().flat_map(|file| [&file.path, file.source()]),
+        );
+        let outside_edits =
+            self.has_outside_edits(head, &now, &route.left, &undone, &|path| !going.contains(path))?;
         let was_running = |command: &Command| {
             command.started_at < target.created_at
                 && command.ended_at.map_or(command.running, |end| end > target.created_at)
@@ -108,19 +101,53 @@ impl Sandbox {
             redone: route.those(|command| route.redoes(command)),
             carried_on: route.those(|command| self.folder().is_none() && was_running(command)),
             outside_edits,
-            irreversible,
-            git_commits: changes.files.iter().any(|file| {
-                file.noise == Some(Noise::Git)
-                    && bstr::ByteSlice::contains_str(file.path.as_bytes(), ".git/refs/heads/")
-            }),
+            irreversible: route.irreversible_since(&target),
+            git_commits: git_commits
+                || changes.files.iter().any(|file| self.folder().is_none() && is_branch(&file.path)),
             overlapping: self.overlapping()?.into_iter().map(|other| other.name).collect(),
-            contacted: self.reached_since(target.id.number())?,
+            contacted: self.reached_since(number)?,
             only_under: self.folder().map(|root| root.display().to_string()),
             target,
             changes,
             undone,
             left_alone,
+            details: Vec::new(),
+            warnings: Vec::new(),
+            refusal,
         })
+    }
+
+    /// What a preview would have warned of in the host's directories, for a rewind that has left checkpoint `saved`.
+    pub(crate) fn warnings_after_rewind(
+        &self,
+        saved: u64,
+        target: u64,
+        left_alone: &[LeftOut],
+    ) -> Result<Vec<String>> {
+        let (folders, mut warnings) = (self.spec.folders(), Vec::new());
+        if folders.is_empty() {
+            return Ok(warnings);
+        }
+        let (route, then) = (self.route(saved, target)?, self.view(Moment::Checkpoint(saved))?);
+        let changes = self.changed_files(&self.view(Moment::Checkpoint(target))?, &then)?;
+        let has_gone = |path: &&TreePath| {
+            folders.iter().any(|own| path.starts_with(&own.place))
+                && !left_alone.iter().any(|left| path.starts_with(&left.path))
+        };
+        let gone = HashSet::<&TreePath>::from_iter(changes.iter().map(|file| &file.path).filter(has_gone));
+        let undone = route.those(|command| route.undoes(command));
+        if !gone.is_empty()
+            && self.has_outside_edits(saved, &then, &route.left, &undone, &|path| !gone.contains(path))?
+        {
+            warnings.push(format!(
+                "this also undid outside edits, which no step made; {} has them",
+                self.name.checkpoint(saved)
+            ));
+        }
+        warnings.extend(
+            gone.iter().any(|path| is_branch(path)).then(|| "this also moved git branches".to_owned()),
+        );
+        Ok(warnings)
     }
 
     fn has_outside_edits(
@@ -154,4 +181,8 @@ impl Sandbox {
         }
         differs(head, now)
     }
+}
+
+fn is_branch(path: &TreePath) -> bool {
+    bstr::ByteSlice::contains_str(path.as_bytes(), ".git/refs/heads/")
 }

@@ -7,7 +7,7 @@ use rusqlite::Connection;
 use serde_json::json;
 
 use super::retention::Fate;
-use super::{Checkpoint, Retention, Timeline, Way};
+use super::{Checkpoint, Command, Journal, Retention, StepState, Timeline};
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lock::{Access, Lock};
@@ -149,8 +149,13 @@ impl Sandbox {
     }
 
     /// For a target that a failed move has made, which was never live. The caller holds the lock.
-    pub(super) fn drop_unreached(&self, target: u64) -> Result<()> {
-        if self.journal()?.is_some() { Ok(()) } else { self.remove_checkpoints(&HashSet::from([target])) }
+    pub(crate) fn remove_unreached(&self, target: u64) -> Result<()> {
+        self.remove_checkpoints(&HashSet::from([target]))
+    }
+
+    /// Like [`remove_unreached`](Self::remove_unreached), unless the move is still to be completed.
+    pub(crate) fn drop_unreached(&self, target: u64) -> Result<()> {
+        if self.journal()?.is_some() { Ok(()) } else { self.remove_unreached(target) }
     }
 
     fn judged(&self) -> Result<Vec<(Checkpoint, Fate)>> {
@@ -160,16 +165,11 @@ impl Sandbox {
     }
 
     fn in_use(&self, timeline: &Timeline) -> Result<HashSet<u64>> {
-        let running =
-            timeline.commands.iter().filter(|command| command.running).map(|command| command.before);
-        let mut numbers: HashSet<u64> = running.chain([0, self.head_number()?]).collect();
-        if let Some(journal) = self.journal()? {
-            numbers.extend([journal.guard, journal.wanted.target]);
-            if let Way::Undo { only_until: Some(other), .. } | Way::Restore { from: other, .. } =
-                journal.wanted.way
-            {
-                numbers.insert(other);
-            }
+        let open = timeline.commands.iter().filter(|step| is_at_work(step)).map(|step| step.before);
+        let mut numbers: HashSet<u64> = open.chain([0, self.head_number()?]).collect();
+        if let Some(Journal { wanted, guard, .. }) = self.journal()? {
+            numbers.extend([guard, wanted.target]);
+            numbers.extend(wanted.partial.iter().flat_map(|partial| [partial.base, partial.planned]));
         }
         Ok(numbers)
     }
@@ -211,10 +211,14 @@ impl Sandbox {
             }
         }
         // Without both its ends, a command's changes cannot be told from others. The log still has it.
-        for command in self.select_commands(db, 0)?.iter().filter(|command| !command.running) {
+        // Without the checkpoint that an undo or a redo made, it cannot be told whether its steps stand.
+        let moves = self.select_rewinds(db)?;
+        let lost = moves.iter().filter(|own| own.target > own.saved && numbers.contains(&own.target));
+        let unsettled: HashSet<u64> = lost.flat_map(|own| own.steps.iter().copied()).collect();
+        for command in self.select_commands(db, 0)?.iter().filter(|command| !is_at_work(command)) {
             let has_lost_end =
                 command.after.map_or(bereaved.contains(&command.before), |after| numbers.contains(&after));
-            if has_lost_end || numbers.contains(&command.before) {
+            if has_lost_end || numbers.contains(&command.before) || unsettled.contains(&command.step) {
                 run("DELETE FROM commands WHERE sandbox = ? AND id = ?", &[&command.id])?;
                 let sql =
                     "UPDATE runs SET missing_steps = missing_steps + 1 WHERE sandbox = ? AND number = ?";
@@ -222,6 +226,13 @@ impl Sandbox {
             }
         }
         let is_gone = |column| format!("{column} NOT IN (SELECT number FROM checkpoints WHERE sandbox = ?1)");
+        // A redo then goes back to the whole state before the move.
+        let sql = format!(
+            "UPDATE moves SET planned = NULL, outside = NULL WHERE sandbox = ?1 AND ({} OR {})",
+            is_gone("saved"),
+            is_gone("planned")
+        );
+        run(&sql, &[])?;
         // Moves still tell which branch was live at a time.
         let sql = format!(
             "SELECT id, saved, target FROM moves WHERE sandbox = ?1 AND ({} OR {})",
@@ -241,6 +252,10 @@ impl Sandbox {
         }
         Ok(())
     }
+}
+
+fn is_at_work(step: &Command) -> bool {
+    step.ended_at.is_none() && matches!(step.state, StepState::Running | StepState::Background)
 }
 
 /// "3-7, 9".

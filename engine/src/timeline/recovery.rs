@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use super::Move;
@@ -16,6 +17,8 @@ use crate::store::Json;
 pub(crate) struct Journal {
     pub(crate) wanted: Move,
     pub(crate) guard: u64,
+    /// The host's paths of the lock files that it takes in git repositories.
+    pub(crate) git_locks: Vec<BString>,
 }
 
 impl Sandbox {
@@ -68,16 +71,17 @@ impl Sandbox {
     }
 
     /// Also waits for a supervisor that is still at work for a command that was killed.
-    pub(super) fn lock_for_rewind(&self) -> Result<Vec<Lock>> {
+    pub(crate) fn lock_for_rewind(&self) -> Result<Vec<Lock>> {
         let mut all = self.overlapping()?;
         all.push(self.clone());
         // One order for everyone, so that two rewinds cannot wait for each other.
         all.sort_by_key(|sandbox| sandbox.id);
-        let locks = all.iter().map(Self::lock).collect();
+        let locks = all.iter().map(Self::lock).collect::<Result<_>>()?;
         if self.folder().is_none() && self.journal()?.is_some() {
             crate::machine::settled_state(self)?;
         }
-        locks
+        self.journal()?.iter().for_each(|journal| crate::folder::git_locks::remove_stale(&journal.git_locks));
+        Ok(locks)
     }
 
     /// The other sandboxes that share host paths with this one.

@@ -68,7 +68,7 @@ impl Retention {
         let guards: HashSet<u64> = timeline
             .rewinds
             .iter()
-            .map(|rewind| rewind.saved)
+            .flat_map(|rewind| rewind.planned.into_iter().chain([rewind.saved]))
             .chain(around(&|command| command.destructive))
             .collect();
         let undecided: HashSet<u64> =
@@ -104,7 +104,9 @@ impl Retention {
 /// When each checkpoint last stood for the live state, before a command or a rewind. That may be long after it was taken.
 fn relied_on(timeline: &Timeline) -> HashMap<u64, i64> {
     let commands = timeline.commands.iter().map(|command| (command.started_at.as_second(), command.before));
-    let rewinds = timeline.rewinds.iter().map(|rewind| (rewind.time.as_second(), rewind.saved));
+    let rewinds = timeline.rewinds.iter().flat_map(|rewind| {
+        rewind.planned.into_iter().chain([rewind.saved]).map(|number| (rewind.time.as_second(), number))
+    });
     commands
         .chain(rewinds)
         .collect::<BTreeSet<_>>()

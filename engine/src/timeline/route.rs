@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::sandbox::Sandbox;
 
 /// Each branch maps a checkpoint to its parent.
-pub(super) struct Route {
+pub(crate) struct Route {
     pub(super) left: HashMap<u64, u64>,
     entered: HashMap<u64, u64>,
     fork: u64,
@@ -16,7 +16,7 @@ pub(super) struct Route {
 }
 
 impl Sandbox {
-    pub(super) fn route(&self, mut from: u64, mut to: u64) -> Result<Route> {
+    pub(crate) fn route(&self, mut from: u64, mut to: u64) -> Result<Route> {
         let (mut left, mut entered) = (HashMap::new(), HashMap::new());
         // A parent's number is below its child's, so the higher of the two is never the fork.
         while from != to {
@@ -27,6 +27,11 @@ impl Sandbox {
         let commands = self.engine.store.read(|db| self.select_commands(db, from))?;
         Ok(Route { left, entered, fork: from, commands })
     }
+
+    /// Those that a rewind from one checkpoint to the other takes back or brings back.
+    pub(crate) fn steps_between(&self, from: u64, to: u64) -> Result<Vec<Command>> {
+        self.route(from, to).map(|route| route.those(|step| route.undoes(step) || route.redoes(step)))
+    }
 }
 
 impl Route {
@@ -35,26 +40,25 @@ impl Route {
     }
 
     /// One that was not saved after it ran belongs to whatever came next from where it started.
-    pub(super) fn undoes(&self, command: &Command) -> bool {
+    pub(crate) fn undoes(&self, command: &Command) -> bool {
         self.leaves(command)
             || (command.after.is_none() && command.before == self.fork && self.entered.is_empty())
     }
 
-    pub(super) fn redoes(&self, command: &Command) -> bool {
+    pub(crate) fn redoes(&self, command: &Command) -> bool {
         ends_in(&self.entered, command)
     }
 
     /// In a folder, one that changed no file may still have reached beyond it.
-    pub(super) fn irreversible_since(&self, target: &Checkpoint) -> Vec<Command> {
-        self.those(|own| own.irreversible && (own.started_at > target.created_at || self.leaves(own)))
+    pub(crate) fn irreversible_since(&self, target: &Checkpoint) -> Vec<Command> {
+        self.those(|own| {
+            own.irreversible
+                && !own.footprint.is_query
+                && (own.started_at > target.created_at || self.leaves(own))
+        })
     }
 
-    /// For the undo of that command alone.
-    pub(super) fn irreversible_of(&self, command: u64) -> Vec<Command> {
-        self.those(|own| own.irreversible && own.id == command)
-    }
-
-    pub(super) fn those(&self, keep: impl Fn(&Command) -> bool) -> Vec<Command> {
+    pub(crate) fn those(&self, keep: impl Fn(&Command) -> bool) -> Vec<Command> {
         self.commands.iter().filter(|command| keep(command)).cloned().collect()
     }
 }

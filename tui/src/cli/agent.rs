@@ -62,13 +62,8 @@ fn choose(session: &Session, args: &AgentRun, project: &Path) -> Result<Sandbox>
         Some(_) => Some(SandboxKind::Folder),
         None => (args.in_machine || has_flags).then_some(SandboxKind::Machine),
     };
-    let all = session.engine.sandboxes()?;
-    let holding = |kind| {
-        let depth = |sandbox: &&Sandbox| sandbox.folder().map(|root| root.as_os_str().len());
-        all.iter()
-            .filter(|sandbox| sandbox.kind() == kind && sandbox.place_of(project).is_some())
-            .max_by_key(depth)
-    };
+    let (holders, all) = (session.engine.sandboxes_holding(project)?, session.engine.sandboxes()?);
+    let holding = |kind| holders.iter().find(|sandbox| sandbox.kind() == kind);
     let known = match &args.name {
         Some(name) => all.iter().find(|sandbox| sandbox.name().as_str() == name),
         None => holding(asked.unwrap_or(SandboxKind::Machine)),

@@ -10,13 +10,14 @@ use crate::environment;
 use crate::view::words::{self, count, size};
 
 pub(super) fn export(session: &Session, export: &Export) -> Result<()> {
-    let (console, sandbox) = (&session.console, session.open(&export.name)?);
-    let exported = sandbox.export(&export.file, !export.no_memory)?;
+    let (of, mut operands) = session.split(&export.operands, 1)?;
+    let (console, sandbox, file) = (&session.console, of.sandbox, operands.next("FILE")?);
+    let exported = sandbox.export(file.as_ref(), !export.no_memory)?;
     console.warn(match exported.memory {
         true => "saved memory can hold credentials, as can any file that was ever there; --no-memory leaves memory out",
         false => "it has every saved version of every file, also deleted ones, with any credentials in them",
     });
-    let (mut result, file) = (json!(exported), export.file.display());
+    let (mut result, file) = (json!(exported), file.display());
     (result["sandbox"], result["file"]) = (json!(sandbox.name()), json!(file.to_string()));
     console.result(&result, || {
         let history = count(exported.checkpoints, "checkpoint");

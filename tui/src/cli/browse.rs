@@ -1,6 +1,6 @@
 //! `ls`, `cat` and `cp`.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io::{BufRead, BufReader, IsTerminal, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -36,9 +36,11 @@ struct Listed {
     last_in: Option<CheckpointId>,
 }
 
-pub(super) fn list(session: &Session, name: &str, path: &Path, at: &str, with_deleted: bool) -> Result<()> {
-    let (console, sandbox) = (&session.console, session.open(name)?);
-    let (path, moment) = (sandbox.path(path)?, session.moment(&sandbox, at)?);
+pub(super) fn list(session: &Session, operands: &[OsString], at: &str, with_deleted: bool) -> Result<()> {
+    let (of, mut operands) = session.split(operands, 1)?;
+    let (console, path, sandbox) =
+        (&session.console, of.path(operands.optional().unwrap_or_default())?, of.sandbox);
+    let moment = session.moment(&sandbox, at)?;
     let files = sandbox.files(moment)?;
     let describe = |files: &Files, path: TreePath, node: Node, last_in: Option<CheckpointId>| {
         let target = (node.kind == FileKind::Symlink).then(|| files.link_target(&node)).transpose()?;
@@ -95,9 +97,9 @@ pub(super) fn list(session: &Session, name: &str, path: &Path, at: &str, with_de
     Ok(())
 }
 
-pub(super) fn cat(session: &Session, name: &str, path: &Path, at: &str) -> Result<()> {
-    let (console, sandbox) = (&session.console, session.open(name)?);
-    let path = sandbox.path(path)?;
+pub(super) fn cat(session: &Session, operands: &[OsString], at: &str) -> Result<()> {
+    let (of, mut operands) = session.split(operands, 1)?;
+    let (console, path, sandbox) = (&session.console, of.path(operands.next("PATH")?)?, of.sandbox);
     let files = sandbox.files(session.moment(&sandbox, at)?)?;
     let node = files.get(&path, true)?;
     if node.kind != FileKind::File {
@@ -156,8 +158,9 @@ pub(super) fn copy(session: &Session, source: &OsStr, destination: &OsStr, at: O
     };
     let (from, to) = match (in_sandbox(source), in_sandbox(destination)) {
         (Some((name, path)), None) => {
-            let sandbox = session.open(name)?;
-            let (path, moment) = (sandbox.path(path)?, session.moment(&sandbox, at.unwrap_or("now"))?);
+            let of = session.address(name)?;
+            let (path, moment, sandbox) =
+                (of.path(path)?, session.moment(&of.sandbox, at.unwrap_or("now"))?, of.sandbox);
             (
                 format!("{}:{path}", sandbox.name()),
                 sandbox.copy_out(&path, moment, Path::new(destination))?.display().to_string(),
@@ -165,12 +168,9 @@ pub(super) fn copy(session: &Session, source: &OsStr, destination: &OsStr, at: O
         }
         (None, Some(_)) if at.is_some() => return Err(usage("--at is for copying out of a sandbox")),
         (None, Some((name, path))) => {
-            let sandbox = session.open(name)?;
-            let copied = sandbox.copy_in(
-                Path::new(source),
-                &sandbox.path(path)?,
-                destination.as_bytes().ends_with(b"/"),
-            )?;
+            let of = session.address(name)?;
+            let (path, sandbox) = (of.path(path)?, of.sandbox);
+            let copied = sandbox.copy_in(Path::new(source), &path, destination.as_bytes().ends_with(b"/"))?;
             (source.display().to_string(), format!("{}:{copied}", sandbox.name()))
         }
         _ => return Err(usage("exactly one side must be NAME:PATH")),

@@ -49,11 +49,13 @@ pub(super) fn run(session: &Session, command: CheckpointCommand) -> Result<()> {
             let headers = ["", "ID", "PARENT", "SAVED", "CAUSE", "ACTOR", "STORED", "LABEL"];
             console.result(&checkpoints, || console.table(headers, checkpoints.iter().map(row)));
         }
-        CheckpointCommand::Rm { name, reference, consent } => {
-            super::retention::remove(session, &name, &reference, consent)?
+        CheckpointCommand::Rm { operands, consent } => {
+            let (of, mut operands) = session.split(&operands, 1)?;
+            super::retention::remove(session, &of.sandbox, &operands.text("REF")?, consent)?
         }
-        CheckpointCommand::Label { name, reference, text } => {
-            let sandbox = session.open(&name)?;
+        CheckpointCommand::Label { operands } => {
+            let (of, mut operands) = session.split(&operands, 2)?;
+            let (sandbox, reference, text) = (of.sandbox, operands.text("REF")?, operands.text("TEXT")?);
             let checkpoint =
                 sandbox.label(sandbox.resolve(&reference, &TimeZone::system())?.id.number(), &text)?;
             console.result(&checkpoint, || match &checkpoint.label {

@@ -155,9 +155,14 @@ impl Console {
     }
 
     pub(super) fn fail(&self, error: &Error) {
-        let details =
+        self.fail_with(error, serde_json::json!({}));
+    }
+
+    /// `value` is an object with further fields for the JSON.
+    pub(super) fn fail_with(&self, error: &Error, mut value: serde_json::Value) {
+        value["error"] =
             serde_json::json!({"kind": error.kind(), "message": error.to_string(), "hint": error.hint()});
-        self.result(&serde_json::json!({ "error": details }), || {
+        self.result(&value, || {
             self.tell(Row::of("error: ", self.palette[Role::Error]).text(error.to_string()));
             error
                 .hint()

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use belay_engine::{
-    Context, Engine, Error, ErrorKind, Exec, FolderOptions, MachineOptions, Result, RewindOptions, Sandbox,
+    Context, Engine, Error, ErrorKind, Exec, FolderOptions, Goal, MachineOptions, Request, Result, Sandbox,
     Streams,
 };
 use belay_themes::Role;
@@ -182,9 +182,9 @@ fn take(session: &Session, sandbox: &Sandbox, step: &Step) -> Result<()> {
         }
         Step::Rewind { to, note } => {
             announce("↩ ", Role::Changed, &format!("{note}: back to \"{to}\""));
-            let mut options = RewindOptions::default();
-            options.note = Some(note.to_owned());
-            sandbox.rewind(sandbox.resolve(to, &TimeZone::UTC)?.id.number(), &options).map(drop)
+            let mut request = Request::new(Goal::Rewind(sandbox.resolve(to, &TimeZone::UTC)?.id.number()));
+            request.options.note = Some(note.to_owned());
+            sandbox.apply(&request, None).map(drop)
         }
         Step::Run(argv, should_succeed) => {
             let line =

@@ -1,10 +1,11 @@
 use std::io::IsTerminal;
 use std::sync::Arc;
 
-use belay_engine::{ContentDiff, Diff, DiffOptions, FileChange, FileKind, Moment, Result};
+use belay_engine::{ContentDiff, Diff, DiffOptions, Error, ErrorKind, FileChange, FileKind, Moment, Result};
 use belay_themes::Role;
 
 use super::console::Console;
+use super::operands::Addressed;
 use super::{Session, args, browse};
 use crate::view::changes::{self, Tally};
 use crate::view::document::{Document, Look, Shape};
@@ -17,13 +18,9 @@ const MAX_BAR: usize = 30;
 const COLOURED_LINES: usize = 5000;
 
 pub(super) fn run(session: &Session, args: &args::Diff) -> Result<()> {
-    let (console, sandbox) = (&*session.console, session.open(&args.sandbox.name)?);
-    let paths = super::paths_in(&sandbox, &args.paths)?;
-    let from = match &args.from {
-        Some(from) => session.moment(&sandbox, from)?,
-        None => Moment::Checkpoint(sandbox.default_target()?.id.number()),
-    };
-    let mut diff = sandbox.diff(from, session.moment(&sandbox, &args.to)?)?;
+    let console = &*session.console;
+    let (of, mut diff) = compare(session, args)?;
+    let paths = of.paths(&args.paths)?;
     if !paths.is_empty() {
         diff.limit_to(&paths);
     }
@@ -41,7 +38,7 @@ pub(super) fn run(session: &Session, args: &args::Diff) -> Result<()> {
     let folded = (!shows_all && !folded.is_empty())
         .then(|| format!("folded: {}; --all shows them", folded.join(", ")));
     let left_out = diff.left_out.iter().map(|left| format!("not compared: {} ({})", left.path, left.reason));
-    let notes: Vec<String> = folded.into_iter().chain(left_out).collect();
+    let notes: Vec<String> = folded.into_iter().chain(left_out).chain(changes::beyond(&diff, None)).collect();
     if args.patch {
         notes.iter().for_each(|note| console.warn(note));
         return patch(console, &diff, &files);
@@ -67,6 +64,45 @@ pub(super) fn run(session: &Session, args: &args::Diff) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn compare(session: &Session, args: &args::Diff) -> Result<(Addressed, Diff)> {
+    let run = args.run.as_deref().map(|id| session.engine.run(id)).transpose()?;
+    let is_of_steps = run.is_some() || args.step.is_some();
+    let (of, references) = match &run {
+        Some((sandbox, _)) if args.operands.is_empty() => {
+            (Addressed { sandbox: sandbox.clone(), is_named: false }, Vec::new())
+        }
+        _ => session
+            .split(&args.operands, if is_of_steps { 0 } else { 2 })
+            .map(|(of, rest)| (of, rest.rest()))?,
+    };
+    let sandbox = &of.sandbox;
+    let diff = if is_of_steps {
+        let timeline = sandbox.timeline()?;
+        let steps = match (&run, args.step) {
+            (Some((_, run)), _) if run.sandbox != *sandbox.name() => {
+                return Err(Error::new(
+                    ErrorKind::UnknownRun,
+                    format!("{} is not a run of {}", run.id, sandbox.name()),
+                ));
+            }
+            (_, Some(number)) => vec![sandbox.find_step(&timeline, number)?],
+            _ => timeline
+                .commands
+                .iter()
+                .filter(|step| step.run == run.as_ref().map(|(_, run)| run.number))
+                .collect(),
+        };
+        sandbox.diff_of_steps(&timeline, &steps)?
+    } else {
+        let moment =
+            |index: usize| references.get(index).map(|text| session.moment(sandbox, &text.to_string_lossy()));
+        let from =
+            moment(0).unwrap_or_else(|| Ok(Moment::Checkpoint(sandbox.default_target()?.id.number())))?;
+        sandbox.diff(from, moment(1).unwrap_or_else(|| session.moment(sandbox, "now"))?)?
+    };
+    Ok((of, diff))
 }
 
 fn patch(console: &Console, diff: &Diff, files: &[&FileChange]) -> Result<()> {

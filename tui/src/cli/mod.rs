@@ -18,18 +18,20 @@ mod image;
 mod inside;
 mod install;
 mod log;
+mod operands;
 mod past;
 mod recorder;
 #[cfg(test)]
 mod reference;
-mod restore;
 mod retention;
 mod review;
-mod rewind;
 mod run;
 mod sandbox;
 mod setup;
+mod status;
+mod step;
 mod trace;
+mod undo;
 mod watch;
 
 use std::io::Write;
@@ -37,7 +39,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use belay_engine::{Context, Engine, Error, ErrorKind, Moved, Result, Sandbox};
+use belay_engine::{Context, Engine, Error, ErrorKind, Result, Sandbox};
 use belay_tracing::Recorder;
 use clap::{CommandFactory, Parser};
 use jiff::tz::TimeZone;
@@ -45,7 +47,6 @@ use jiff::tz::TimeZone;
 use self::args::{AgentCommand, Cli, Command, Hook, McpCommand, Serve};
 use self::console::Console;
 use crate::config::Config;
-use crate::view::preview;
 use crate::{dashboard, environment, mcp};
 
 const USAGE_ERROR: u8 = 2;
@@ -163,10 +164,6 @@ impl Serve {
     }
 }
 
-fn paths_in(sandbox: &Sandbox, texts: &[std::path::PathBuf]) -> Result<Vec<belay_engine::TreePath>> {
-    texts.iter().map(|text| sandbox.path(text)).collect()
-}
-
 fn time(text: Option<&str>) -> Result<Option<jiff::Timestamp>> {
     let parse = |text| {
         belay_engine::parse_time(text, jiff::Timestamp::now(), &TimeZone::system()).ok_or_else(|| {
@@ -192,7 +189,9 @@ impl Session {
             Command::Shell(named) => return exec::shell(self, &named.name),
             Command::Agent(AgentCommand::Run(run)) => return agent::run(self, &run),
             Command::Init(consent) => install::init(self, consent),
-            Command::Run(command) => run::run(self, command),
+            Command::Run(command) => return run::run(self, command),
+            Command::Status(named) => status::run(self, &named.name),
+            Command::Step(command) => step::run(self, command),
             Command::Review(review) => review::run(self, &review),
             Command::Bisect(bisect) => bisect::run(self, &bisect),
             Command::Eval(eval) => eval::run(self, &eval),
@@ -212,26 +211,28 @@ impl Session {
                 checkpoint::take(self, &sandbox.name, label.as_deref())
             }
             Command::Checkpoint { command: Some(command), .. } => checkpoint::run(self, command),
-            Command::Rewind { sandbox, to, how } => rewind::rewind(self, &sandbox.name, to.as_deref(), &how),
-            Command::Undo { sandbox, how } => rewind::undo(self, &sandbox.name, &how),
+            Command::Rewind { sandbox, to, how } => {
+                return undo::rewind(self, &sandbox.name, to.as_deref(), &how);
+            }
+            Command::Undo(undo) => return undo::undo(self, &undo),
             Command::Log { command: None, sandbox, last } => log::list(self, &sandbox.name, last),
             Command::Log { command: Some(command), .. } => return log::run(self, command),
             Command::Record(record) => recorder::record(self, &record),
-            Command::Redo { sandbox, how } => rewind::redo(self, &sandbox.name, &how),
-            Command::Diff(diff) => diff::run(self, &diff),
-            Command::Ls { sandbox, path, at, deleted } => {
-                browse::list(self, &sandbox.name, &path.unwrap_or_default(), &at, deleted)
+            Command::Redo { sandbox, conflicts, how } => {
+                return undo::redo(self, &sandbox.name, &conflicts, &how);
             }
-            Command::History { name, path } => past::history(self, &name, &path),
+            Command::Diff(diff) => diff::run(self, &diff),
+            Command::Ls { operands, at, deleted } => browse::list(self, &operands, &at, deleted),
+            Command::History { operands } => past::history(self, &operands),
             Command::Search(search) => past::search(self, &search),
-            Command::Restore(restore) => restore::run(self, &restore),
+            Command::Restore(restore) => return undo::restore(self, &restore),
             Command::Watch(watch) => watch::run(self, &watch),
             Command::Prune(prune) => retention::prune(self, &prune),
             Command::Check { repair } => return check::run(self, repair),
             Command::Forget { what, consent } => retention::forget(self, &what, consent),
             Command::Export(export) => archive::export(self, &export),
             Command::Import(import) => archive::import(self, &import),
-            Command::Cat { name, path, at } => browse::cat(self, &name, &path, &at),
+            Command::Cat { operands, at } => browse::cat(self, &operands, &at),
             Command::Trace(command) => trace::run(self, command),
             Command::Doctor
             | Command::Completions { .. }
@@ -270,10 +271,6 @@ impl Session {
             self.console.warn(&format!("{error}; {}", error.hint().unwrap_or_default()));
         }
         Ok(sandbox)
-    }
-
-    fn warn_of(&self, moved: &Moved) {
-        preview::remarks(moved).chain(moved.warnings.clone()).for_each(|text| self.console.warn(&text));
     }
 
     /// Writes `bytes` to a file that only the user can read, or to standard output.

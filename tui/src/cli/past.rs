@@ -1,21 +1,21 @@
 //! `history` and `search`.
 
-use std::path::Path;
+use std::ffi::OsString;
 
 use belay_engine::{Error, ErrorKind, Hit, Query, Result, Scope, Version};
 use belay_themes::Role;
 use jiff::tz::TimeZone;
 
+use super::Session;
 use super::args::Search;
 use super::browse::terminal_line;
-use super::{Session, paths_in};
 use crate::view::words::count;
 use crate::view::{Row, versions};
 
-pub(super) fn history(session: &Session, name: &str, path: &Path) -> Result<()> {
-    let (console, sandbox, zone) = (&session.console, session.open(name)?, TimeZone::system());
-    let path = sandbox.path(path)?;
-    let all = sandbox.versions(&path)?;
+pub(super) fn history(session: &Session, operands: &[OsString]) -> Result<()> {
+    let (of, mut operands) = session.split(operands, 1)?;
+    let (console, path, zone) = (&session.console, of.path(operands.next("PATH")?)?, TimeZone::system());
+    let all = of.sandbox.versions(&path)?;
     let row = |version: &Version| {
         let [time, change, size, maker] = versions::cells(version, &path, &zone, &console.palette);
         [Row::plain(version.checkpoint.to_string()), time, change, size, maker.clip(200)]
@@ -27,11 +27,11 @@ pub(super) fn history(session: &Session, name: &str, path: &Path) -> Result<()> 
 }
 
 pub(super) fn search(session: &Session, search: &Search) -> Result<()> {
-    let (console, palette, sandbox) =
-        (&session.console, &session.console.palette, session.open(&search.name)?);
+    let (of, mut operands) = session.split(&search.operands, usize::MAX)?;
+    let (console, palette, sandbox) = (&session.console, &session.console.palette, of.sandbox.clone());
     let mut query = Query::default();
-    (query.pattern, query.ignore_case) = (search.pattern.clone(), search.ignore_case);
-    query.paths = paths_in(&sandbox, &search.paths)?;
+    (query.pattern, query.ignore_case) = (operands.text("PATTERN")?, search.ignore_case);
+    query.paths = of.paths(&operands.rest())?;
     let scope = if search.all { Scope::All } else { Scope::At(session.moment(&sandbox, &search.at)?) };
     let row = |hit: &Hit| {
         let when = hit.checkpoint.as_ref().map_or_else(|| "now".to_owned(), ToString::to_string);

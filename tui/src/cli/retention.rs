@@ -1,13 +1,13 @@
 //! All that removes history: `prune`, `checkpoint rm`, `forget`, and `sandbox retain`.
 
-use belay_engine::{Pruning, Result};
+use belay_engine::{Pruning, Result, Sandbox};
 use belay_themes::Role;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde_json::json;
 
+use super::Session;
 use super::args::{Consent, Paths, Prune, Retain};
-use super::{Session, paths_in};
 use crate::view::words::{self, age, count, size};
 use crate::view::{Row, preview};
 
@@ -64,8 +64,8 @@ fn describe(plan: &Pruning) -> Option<Row> {
     )))
 }
 
-pub(super) fn remove(session: &Session, name: &str, reference: &str, consent: Consent) -> Result<()> {
-    let (console, sandbox) = (&session.console, session.open(name)?);
+pub(super) fn remove(session: &Session, sandbox: &Sandbox, reference: &str, consent: Consent) -> Result<()> {
+    let console = &session.console;
     let checkpoint = sandbox.resolve(reference, &TimeZone::system())?;
     let id = &checkpoint.id;
     sandbox.check_removable(id.number())?;
@@ -86,8 +86,8 @@ pub(super) fn remove(session: &Session, name: &str, reference: &str, consent: Co
 }
 
 pub(super) fn forget(session: &Session, what: &Paths, consent: Consent) -> Result<()> {
-    let (console, sandbox) = (&session.console, session.open(&what.name)?);
-    let paths = paths_in(&sandbox, &what.paths)?;
+    let (of, operands) = session.split(&what.operands, usize::MAX)?;
+    let (console, paths, sandbox) = (&session.console, operands.paths(&of)?, of.sandbox);
     let (named, name) = (preview::paths(&paths), sandbox.name());
     if !consent.yes {
         let question = format!(

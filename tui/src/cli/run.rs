@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use belay_engine::{Decision, Rejection, Result, RewindOptions, Run, RunStep, Sandbox};
+use belay_engine::{Decision, Error, ErrorKind, Result, Run, RunStep, Sandbox};
 use belay_themes::Role;
 use jiff::Timestamp;
 use serde_json::json;
@@ -11,11 +11,12 @@ use super::args::{Decide, ReportFormat, RunCommand};
 use super::{Session, time};
 use crate::report;
 use crate::view::words::{age, one_line, result};
-use crate::view::{Row, findings, preview};
+use crate::view::{Row, findings};
 
 const SHOWN_OUTPUT: usize = 3;
 
-pub(super) fn run(session: &Session, command: RunCommand) -> Result<()> {
+/// Returns the exit code.
+pub(super) fn run(session: &Session, command: RunCommand) -> Result<u8> {
     match command {
         RunCommand::Ls { name, since } => list(session, name.as_deref(), time(since.as_deref())?),
         RunCommand::Show(of) => show(session, &of.run),
@@ -23,8 +24,21 @@ pub(super) fn run(session: &Session, command: RunCommand) -> Result<()> {
             write_report(session, &of.run, format, output.as_deref())
         }
         RunCommand::Accept(decide) => accept(session, &decide),
-        RunCommand::Reject { decide, force } => reject(session, &decide, force),
+        RunCommand::Reject(reject) => return super::undo::reject(session, &reject),
     }
+    .map(|()| 0)
+}
+
+/// The newest run in the sandbox that holds the current directory. In a worktree, the newest that worked there.
+pub(super) fn last(session: &Session) -> Result<(Sandbox, Run)> {
+    let here = session.open(".")?;
+    let sandbox = session.engine.busier_than(&here)?.unwrap_or(here);
+    let worktree = sandbox.worktree_of(&crate::environment::current_directory()?);
+    let run = sandbox.last_run(worktree.as_ref())?.ok_or_else(|| {
+        Error::new(ErrorKind::UnknownRun, format!("{} has no run here", sandbox.name()))
+            .with_hint("`belay run ls` lists all runs")
+    })?;
+    Ok((sandbox, run))
 }
 
 fn list(session: &Session, name: Option<&str>, since: Option<Timestamp>) -> Result<()> {
@@ -60,7 +74,7 @@ fn show(session: &Session, id: &str) -> Result<()> {
         )));
         run.prompt.lines().for_each(|line| console.say(format!("> {line}")));
         for RunStep { command, output, .. } in &steps {
-            let line = Row::of(format!("{:>4} ", command.before), palette[Role::Dim]);
+            let line = Row::of(format!("{:>4} ", command.step), palette[Role::Dim]);
             let line = line.and(
                 format!("$ {}", one_line(&command.line)),
                 palette[if command.destructive { Role::Removed } else { Role::Text }],
@@ -129,50 +143,4 @@ fn accept(session: &Session, args: &Decide) -> Result<()> {
         }
     });
     Ok(())
-}
-
-fn reject(session: &Session, args: &Decide, force: bool) -> Result<()> {
-    let (console, (sandbox, run)) = (&session.console, session.engine.run(&args.of.run)?);
-    sandbox.complete_rewind()?;
-    let (plan, mut options) = (sandbox.plan_rejection(&run)?, RewindOptions::default());
-    (options.note, options.force) = (args.note.clone(), force);
-    let (action, left) = match &plan {
-        Rejection::Rewind { start } => {
-            (Some(format!("rewind {} to {}", run.sandbox, run.sandbox.checkpoint(*start))), &[][..])
-        }
-        Rejection::Paths { changes, left, .. } => {
-            ((!changes.is_empty()).then(|| format!("put back only the paths of {}", run.id)), &left[..])
-        }
-        _ => (None, &[][..]),
-    };
-    action.into_iter().try_for_each(|action| {
-        console.confirm(args.consent, &action, || question(session, &sandbox, &run, &plan))
-    })?;
-    let moved = sandbox.reject(&run, &plan, &options)?;
-    moved.iter().for_each(|moved| session.warn_of(moved));
-    preview::left_by_rejection(&run, &plan).iter().for_each(|warning| console.warn(warning));
-    let mut result = moved
-        .as_ref()
-        .map_or_else(|| json!({"sandbox": run.sandbox, "to": null, "saved": null}), |moved| json!(moved));
-    (result["run"], result["decision"]) = (json!(run.id), json!(Decision::Rejected));
-    result["left"] = left.iter().map(ToString::to_string).collect();
-    console.result(&result, || {
-        console.say(preview::rejected(&run, &plan, moved.as_ref()));
-        moved.iter().for_each(|_| console.aside(format!("changed your mind? `belay redo {}`", run.sandbox)));
-    });
-    Ok(())
-}
-
-fn question(session: &Session, sandbox: &Sandbox, run: &Run, plan: &Rejection) -> Vec<Row> {
-    let (palette, columns) = (&session.console.palette, session.console.columns().saturating_sub(2));
-    // A sandbox too broken to read is just the one that needs a rewind.
-    let rewind = if let Rejection::Rewind { start } = plan {
-        sandbox.preview(*start, &RewindOptions::default()).ok()
-    } else {
-        None
-    };
-    let mut effects = preview::rejecting(run, plan, rewind.as_ref(), columns, palette);
-    effects.push(Row::plain("the current state is saved first"));
-    let heading = Row::plain("Reject ").and(&run.id, palette[Role::Accent]).text("?");
-    std::iter::once(heading).chain(effects.into_iter().map(|row| Row::plain("  ").then(row))).collect()
 }

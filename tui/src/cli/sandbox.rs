@@ -1,3 +1,5 @@
+use std::path::PathBuf;
+
 use belay_engine::{
     Contact, DriverKind, FolderOptions, MachineOptions, Mount, Result, Rule, Sandbox, SandboxInfo,
     SandboxState, Watched,
@@ -37,8 +39,15 @@ pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
             sandbox.start(boot)?;
             report(&sandbox, &|info| format!("{} is running, from {}", info.name, info.head))
         }
-        SandboxCommand::Relocate { name, path } => {
-            let sandbox = session.find(&name)?.relocate(&path)?;
+        SandboxCommand::Relocate { operands } => {
+            let (sandbox, path) = match &operands[..] {
+                // Until it is relocated, a rewind that was killed cannot be completed.
+                [name, path] => (session.find(&name.to_string_lossy())?, PathBuf::from(path)),
+                _ => session
+                    .split(&operands, 1)
+                    .and_then(|(of, mut rest)| Ok((of.sandbox, rest.next("PATH")?.into())))?,
+            };
+            let sandbox = sandbox.relocate(&path)?;
             report(&sandbox, &|info| format!("{} tracks {}", info.name, path.display()))
         }
         SandboxCommand::Rm { sandbox, consent } => {
@@ -117,8 +126,9 @@ fn create(session: &Session, create: Create) -> Result<()> {
 }
 
 pub(super) fn fork(session: &Session, fork: &Fork) -> Result<()> {
-    let (console, started, name) = (&session.console, std::time::Instant::now(), fork.new.parse()?);
-    let original = session.open(&fork.name)?;
+    let (console, started) = (&session.console, std::time::Instant::now());
+    let (of, mut operands) = session.split(&fork.operands, 1)?;
+    let (original, name) = (of.sandbox, operands.text("NEW")?.parse()?);
     let from = original.resolve_moment(&fork.from, &TimeZone::system())?;
     let sandbox = original.fork(&name, from, fork.folder.as_deref())?;
     let (info, origin) = (sandbox.info()?, sandbox.checkpoint_at(0)?.label.unwrap_or_default());
@@ -131,8 +141,8 @@ pub(super) fn fork(session: &Session, fork: &Fork) -> Result<()> {
 }
 
 fn set_rules(session: &Session, reach: &Reach, set: fn(&Sandbox, &str) -> Result<Vec<Rule>>) -> Result<()> {
-    let sandbox = session.find(&reach.name)?;
-    let (rules, info) = (set(&sandbox, &reach.host)?, sandbox.info()?);
+    let (of, mut operands) = session.split(&reach.operands, 1)?;
+    let (rules, info) = (set(&of.sandbox, &operands.text("HOST")?)?, of.sandbox.info()?);
     let verb = if rules.iter().all(|rule| rule.allowed) { "may" } else { "may not" };
     session
         .console

@@ -25,7 +25,10 @@ pub(super) fn run(session: &Session, command: TraceCommand) -> Result<()> {
     let (console, now) = (&session.console, Timestamp::now());
     match command {
         TraceCommand::Export(args) => export(session, &args)?,
-        TraceCommand::Import { name, file } => import(session, &session.find(&name)?, &file)?,
+        TraceCommand::Import { operands } => {
+            let (of, mut operands) = session.split(&operands, 1)?;
+            import(session, &of.sandbox, operands.next("FILE")?.as_ref())?
+        }
         TraceCommand::Serve { sandbox, listen } => serve(session, &session.find(&sandbox.name)?, &listen)?,
         TraceCommand::Ls(named) => {
             let traces = session.find(&named.name)?.traces()?;

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use belay_engine::{
-    Checkpoint, CheckpointId, Diff, DiffOptions, Engine, FolderOptions, MachineOptions, Moment, Moved,
-    Rejection, Reporter, Result, RewindOptions, Run, Sandbox, SandboxName, TreePath, Undo,
+    Applied, Command, Diff, DiffOptions, Engine, ErrorKind, FolderOptions, Goal, MachineOptions, Moment,
+    Plan, Reporter, Request, Result, Run, Sandbox, SandboxName, Timeline, TreePath,
 };
 
-use super::state::{ContentKey, DiffKey, Event, FileTree, History, Listed, Log, Pair, Rejecting, Review};
+use super::state::{ContentKey, DiffKey, Event, FileTree, History, Listed, Log, Owner, Pair, Review};
 use crate::view::changes::Tally;
 use crate::view::waterfall::Trace;
-use crate::view::{preview, syntax};
+use crate::view::{outcome, preview, syntax};
 
 const DIFF_TIME_LIMIT: Duration = Duration::from_secs(3);
 /// After this the rest of a file stays without syntax colour.
@@ -23,33 +23,28 @@ const LOG_ENTRIES: u64 = 2000;
 pub(super) enum Query {
     Sandboxes,
     History(Sandbox),
-    Diff(Sandbox, DiffKey),
+    Diff(Sandbox, Arc<Timeline>, DiffKey),
     /// How the live state differs from head, in numbers.
     Live(Sandbox, Pair),
-    Tallies(Sandbox, Vec<Pair>),
+    Tallies(Sandbox, Arc<Timeline>, Vec<Pair>),
     Content(Arc<Diff>, ContentKey),
     Trace(String),
-    /// Of a rewind to a checkpoint, or of the undo of a command that began there.
-    Preview(Sandbox, u64, Option<Box<Undo>>),
+    Plan(Sandbox, Box<Request>),
     Log(Sandbox),
     Review(Sandbox),
     Versions(Sandbox, TreePath),
-    /// Of a restore from a checkpoint.
-    RestorePreview(Sandbox, TreePath, u64),
 }
 
 pub(super) enum Operation {
     Checkpoint(Sandbox, Option<String>),
     Label(Sandbox, u64, String),
-    Rewind(Sandbox, Checkpoint, Option<String>),
-    RewindUnlessEdited(Sandbox, Checkpoint),
-    FindUndo(Sandbox),
-    Undo(Sandbox, Box<Undo>, Option<String>),
-    Redo(Sandbox),
-    Restore(Sandbox, TreePath, CheckpointId),
+    /// With the plan that the user has agreed to.
+    Apply(Sandbox, Box<Request>, Option<Box<Plan>>),
+    RewindUnlessEdited(Sandbox, u64),
+    /// With the directory that the dashboard was opened in.
+    FindUndo(Sandbox, Option<PathBuf>),
     Accept(Sandbox, Box<Run>),
-    PlanRejection(Sandbox, Box<Run>),
-    Reject(Box<Rejecting>),
+    PlanRejection(Sandbox, u64),
     Allow(Sandbox, String),
     Fork(Sandbox, u64, SandboxName),
     Start(Sandbox),
@@ -64,14 +59,22 @@ pub(super) enum Done {
     Moved(String),
     Said(String),
     Created(SandboxName),
-    NeedsPreview(Sandbox, Box<Checkpoint>, Option<Box<Undo>>),
-    NeedsConsent(Box<Rejecting>),
+    NeedsConsent(Sandbox, Box<Plan>),
 }
 
 impl Query {
     pub(super) fn run(self, engine: &Engine, reporter: &Arc<dyn Reporter>, send: &dyn Fn(Event)) {
-        let compare = |sandbox: &Sandbox, pair: Pair| {
-            sandbox.with_reporter(Arc::clone(reporter)).diff(Moment::Checkpoint(pair.from), pair.to)
+        let compare = |sandbox: &Sandbox, timeline: &Timeline, pair: Pair| {
+            let sandbox = sandbox.with_reporter(Arc::clone(reporter));
+            let Some(owner) = pair.owner else { return sandbox.diff(Moment::Checkpoint(pair.from), pair.to) };
+            let is_own =
+                |step: &&Command| owner == Owner::Step(step.step) || Some(owner) == step.run.map(Owner::Run);
+            sandbox.diff_of_steps(timeline, &Vec::from_iter(timeline.commands.iter().filter(is_own)))
+        };
+        let count = |sandbox: &Sandbox, timeline: &Timeline, pair: Pair| {
+            let (started, tally) =
+                (Instant::now(), compare(sandbox, timeline, pair).ok().map(|diff| Tally::of(&diff)));
+            send(Event::Tally(sandbox.clone(), pair, tally, started.elapsed()));
         };
         let started = Instant::now();
         match self {
@@ -86,39 +89,27 @@ impl Query {
                     sandbox.timeline().map(|timeline| Box::new(History::new(timeline, sandbox.kind())));
                 send(Event::History(sandbox, history));
             }
-            Self::Diff(sandbox, key) => {
-                let diff = compare(&sandbox, key.pair).map(|diff| Box::new(FileTree::new(Arc::new(diff))));
+            Self::Diff(sandbox, timeline, key) => {
+                let diff = compare(&sandbox, &timeline, key.pair)
+                    .map(|diff| Box::new(FileTree::new(Arc::new(diff))));
                 send(Event::Diff(key, diff, started.elapsed()));
             }
-            Self::Live(sandbox, pair) => {
-                let tally = compare(&sandbox, pair).ok().map(|diff| Tally::of(&diff));
-                send(Event::Tally(sandbox, pair, tally, started.elapsed()));
-            }
-            Self::Tallies(sandbox, pairs) => {
-                for pair in pairs.into_iter().take_while(|_| !reporter.is_cancelled()) {
-                    Self::Live(sandbox.clone(), pair).run(engine, reporter, send);
-                }
+            Self::Live(sandbox, pair) => count(&sandbox, &Timeline::default(), pair),
+            Self::Tallies(sandbox, timeline, pairs) => {
+                pairs
+                    .into_iter()
+                    .take_while(|_| !reporter.is_cancelled())
+                    .for_each(|pair| count(&sandbox, &timeline, pair));
             }
             Self::Content(diff, key) => content(&diff, key, &**reporter, send),
             Self::Trace(id) => send(Event::Trace(id.clone(), engine.trace(&id).map(Trace::new))),
-            Self::Preview(sandbox, target, undone) => {
-                let (sandbox, options) =
-                    (sandbox.with_reporter(Arc::clone(reporter)), RewindOptions::default());
-                let preview = undone.map_or_else(
-                    || sandbox.preview(target, &options),
-                    |undo| sandbox.preview_undo(&undo, &options),
-                );
-                send(Event::Preview(target, preview.map(Box::new)));
+            Self::Plan(sandbox, request) => {
+                let plan = sandbox.with_reporter(Arc::clone(reporter)).plan(&request);
+                send(Event::Plan(request, plan.map(Box::new)));
             }
             Self::Versions(sandbox, path) => {
                 let versions = sandbox.with_reporter(Arc::clone(reporter)).versions(&path);
                 send(Event::Versions(path, versions));
-            }
-            Self::RestorePreview(sandbox, path, from) => {
-                let changes = sandbox
-                    .with_reporter(Arc::clone(reporter))
-                    .preview_restore(std::slice::from_ref(&path), from);
-                send(Event::RestorePreview(path, from, changes));
             }
             Self::Review(sandbox) => {
                 let findings = sandbox.with_reporter(Arc::clone(reporter)).findings();
@@ -170,14 +161,21 @@ fn content(diff: &Diff, key: ContentKey, reporter: &dyn Reporter, send: &dyn Fn(
 }
 
 impl Operation {
+    pub(super) const UNDOING: &str = "undoing";
+
     pub(super) fn activity(&self) -> &'static str {
         match self {
             Self::Checkpoint(..) | Self::Label(..) => "saving",
-            Self::Rewind(..) | Self::RewindUnlessEdited(..) | Self::Redo(_) => "rewinding",
-            Self::FindUndo(_) | Self::Undo(..) => "undoing",
-            Self::Restore(..) => "restoring",
+            Self::Apply(_, request, _) => match request.goal {
+                Goal::Rewind(_) | Goal::Redo => "rewinding",
+                Goal::Undo(_) | Goal::UndoLast(_) => Self::UNDOING,
+                Goal::Reject(_) => "rejecting",
+                Goal::Restore { .. } => "restoring",
+            },
+            Self::RewindUnlessEdited(..) => "rewinding",
+            Self::FindUndo(..) => Self::UNDOING,
             Self::Accept(..) => "accepting",
-            Self::PlanRejection(..) | Self::Reject(_) => "rejecting",
+            Self::PlanRejection(..) => "rejecting",
             Self::Allow(..) => "allowing",
             Self::Fork(..) => "forking",
             Self::Start(_) => "starting",
@@ -189,13 +187,16 @@ impl Operation {
     pub(super) fn run(self, engine: &Engine, reporter: &Arc<dyn Reporter>) -> Result<Done> {
         let reporting = |sandbox: &Sandbox| sandbox.with_reporter(Arc::clone(reporter));
         let engine = engine.with_reporter(Arc::clone(reporter));
-        let arrived = |moved: Moved, describe: &dyn Fn(&Moved) -> String| {
-            moved.warnings.iter().for_each(|warning| reporter.notice(warning));
-            let parts = std::iter::once(describe(&moved)).chain(preview::remarks(&moved));
-            Done::Moved(Vec::from_iter(parts).join("; "))
+        let plan = |sandbox: &Sandbox, request: &Request| reporting(sandbox).plan(request).map(Box::new);
+        let arrived = |applied: Applied| {
+            let warnings = outcome::shortfall(&applied).into_iter().chain(outcome::warnings(&applied));
+            warnings.for_each(|warning| reporter.notice(&warning));
+            if applied.moved.is_some() {
+                Done::Moved(outcome::summary(&applied, None))
+            } else {
+                Done::Said(outcome::summary(&applied, None))
+            }
         };
-        let went_back = |moved: &Moved| preview::moved(moved, None);
-        let mut options = RewindOptions::default();
         Ok(match self {
             Self::Checkpoint(sandbox, label) => {
                 let checkpoint = reporting(&sandbox).checkpoint(label.as_deref())?;
@@ -210,54 +211,36 @@ impl Operation {
             Self::Label(sandbox, number, text) => {
                 Done::Said(format!("labelled {}", sandbox.label(number, &text)?.id))
             }
-            Self::Rewind(sandbox, target, note) => {
-                options.note = note;
-                arrived(reporting(&sandbox).rewind(target.id.number(), &options)?, &went_back)
-            }
-            Self::RewindUnlessEdited(sandbox, target) => {
-                match reporting(&sandbox).preview(target.id.number(), &options) {
-                    Ok(preview) if !preview.outside_edits => {
-                        Self::Rewind(sandbox, target, None).run(&engine, reporter)?
+            Self::Apply(sandbox, request, shown) => {
+                match reporting(&sandbox).apply(&request, shown.as_deref()) {
+                    Err(error) if matches!(error.kind(), ErrorKind::PlanChanged | ErrorKind::Conflict) => {
+                        reporter.notice(&error.to_string());
+                        Done::NeedsConsent(sandbox.clone(), plan(&sandbox, &request)?)
                     }
-                    Err(error) if reporter.is_cancelled() => return Err(error),
-                    _ => Done::NeedsPreview(sandbox, Box::new(target), None),
+                    applied => arrived(applied?),
                 }
             }
-            Self::FindUndo(sandbox) => {
-                let undo = reporting(&sandbox).undo_target()?;
-                let target = Box::new(sandbox.checkpoint_at(undo.command.before)?);
-                Done::NeedsPreview(sandbox, target, Some(Box::new(undo)))
+            Self::RewindUnlessEdited(sandbox, target) => {
+                let request = Request::new(Goal::Rewind(target));
+                let plan = plan(&sandbox, &request)?;
+                match plan.preview.as_ref().is_ok_and(|preview| !preview.outside_edits) {
+                    true => Self::Apply(sandbox, Box::new(request), Some(plan)).run(&engine, reporter)?,
+                    false => Done::NeedsConsent(sandbox, plan),
+                }
             }
-            Self::Undo(sandbox, undo, note) => {
-                options.note = note;
-                arrived(reporting(&sandbox).undo(&undo, &options)?, &|moved| {
-                    preview::undone(moved, &undo.command)
-                })
-            }
-            Self::Redo(sandbox) => arrived(reporting(&sandbox).redo(&options)?, &went_back),
-            Self::Restore(sandbox, path, from) => {
-                let moved =
-                    reporting(&sandbox).restore(std::slice::from_ref(&path), from.number(), &options)?;
-                arrived(moved, &|moved| preview::restored(moved, std::slice::from_ref(&path), &from))
+            Self::FindUndo(sandbox, directory) => {
+                let worktree = directory
+                    .and_then(|directory| sandbox.worktree_of(&directory))
+                    .filter(|root| !root.is_root());
+                let mut plan = plan(&sandbox, &Request::new(Goal::UndoLast(worktree)))?;
+                plan.pin();
+                Done::NeedsConsent(sandbox, plan)
             }
             Self::Accept(sandbox, run) => {
                 sandbox.accept(&run, None).map(|()| Done::Said(format!("{} is accepted", run.id)))?
             }
             Self::PlanRejection(sandbox, run) => {
-                let plan = reporting(&sandbox).plan_rejection(&run)?;
-                let preview = if let Rejection::Rewind { start } = plan {
-                    Some(reporting(&sandbox).preview(start, &options)?)
-                } else {
-                    None
-                };
-                Done::NeedsConsent(Box::new(Rejecting { sandbox, run: *run, plan, preview }))
-            }
-            Self::Reject(rejecting) => {
-                let Rejecting { sandbox, run, plan, .. } = &*rejecting;
-                match reporting(sandbox).reject(run, plan, &options)? {
-                    Some(moved) => arrived(moved, &|moved| preview::rejected(run, plan, Some(moved))),
-                    None => Done::Said(preview::rejected(run, plan, None)),
-                }
+                Done::NeedsConsent(sandbox.clone(), plan(&sandbox, &Request::new(Goal::Reject(run)))?)
             }
             Self::Allow(sandbox, host) => {
                 sandbox.allow(&host).map(|_| Done::Said(format!("{} may reach {host}", sandbox.name())))?

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use belay_engine::{
-    Agent, Caller, Engine, Exec, FolderOptions, HookEvent, Host, Progress, Reporter, RewindOptions, Sandbox,
-    SandboxKind, Streams,
+    Agent, Caller, Engine, Exec, FolderOptions, Goal, HookEvent, Host, Plan, Progress, Reporter, Request,
+    Sandbox, SandboxKind, Streams,
 };
 use belay_themes::{Depth, Theme};
 use crossterm::event::KeyCode;
@@ -15,7 +15,7 @@ use jiff::{SignedDuration, Timestamp};
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 
-use super::jobs::Operation;
+use super::jobs::{Done, Operation, Query};
 use super::keys::Key;
 use super::state::{App, Effect, Event, History, Setup};
 use super::{Keymap, Start, draw};
@@ -135,7 +135,7 @@ impl Fixture {
         });
         let green = sandbox.checkpoint(Some("tests green")).unwrap();
         run("touch wrong", "touch wrong", &|| ());
-        sandbox.rewind(green.id.number(), &RewindOptions::default()).unwrap();
+        sandbox.apply(&Request::new(Goal::Rewind(green.id.number())), None).unwrap();
         fixture.write("notes.md", "by hand\n");
         run("sed -i -f fix.sed app/config.py", "sed -i 's/False/True/; /retry/d' app/config.py", &|| ());
         run("make check", "exit 2", &|| ());
@@ -180,9 +180,18 @@ impl Session<'_> {
                 let (engine, reporter) = (&self.fixture.engine, &(Arc::new(Quiet) as _));
                 let send = |event| events.borrow_mut().push_back(event);
                 match effect {
+                    // Which changes are a step's depends on the real times.
+                    Effect::Query(Query::Diff(sandbox, _, key)) => {
+                        Query::Diff(sandbox.clone(), sandbox.timeline().unwrap().into(), key)
+                            .run(engine, reporter, &send)
+                    }
+                    Effect::Query(Query::Tallies(sandbox, _, pairs)) => {
+                        Query::Tallies(sandbox.clone(), sandbox.timeline().unwrap().into(), pairs)
+                            .run(engine, reporter, &send)
+                    }
                     Effect::Query(query) => query.run(engine, reporter, &send),
                     // The one operation that changes nothing.
-                    Effect::Operate(operation) if matches!(*operation, Operation::FindUndo(_)) => {
+                    Effect::Operate(operation) if matches!(*operation, Operation::FindUndo(..)) => {
                         send(Event::Finished(operation.run(engine, reporter)))
                     }
                     _ => {}
@@ -193,6 +202,10 @@ impl Session<'_> {
 
     /// Replaces what differs from run to run: times, sizes, paths and ids.
     fn pinned(&self, event: Event) -> Event {
+        let in_project = |mut plan: Box<Plan>| {
+            plan.preview.iter_mut().for_each(|preview| preview.only_under = Some(PROJECT.to_owned()));
+            plan
+        };
         match event {
             Event::Sandboxes(Ok((mut listed, _))) => {
                 for info in listed.iter_mut().map(|listed| &mut listed.info) {
@@ -209,7 +222,7 @@ impl Session<'_> {
                 Event::Log(sandbox, Ok(log))
             }
             Event::History(sandbox, Ok(history)) => {
-                let mut timeline = history.timeline;
+                let mut timeline = Arc::unwrap_or_clone(history.timeline);
                 timeline.commands.iter_mut().for_each(|command| {
                     (command.trace_id, command.span_id) = (Some("0".to_owned()), Some("exec".to_owned()))
                 });
@@ -247,9 +260,9 @@ impl Session<'_> {
                 spans[3].attributes = [("process.exit.code".to_owned(), 2.into())].into_iter().collect();
                 Event::Trace(id, Ok(Trace::new(spans.into())))
             }
-            Event::Preview(target, Ok(mut preview)) => {
-                preview.only_under = Some(PROJECT.to_owned());
-                Event::Preview(target, Ok(preview))
+            Event::Plan(request, Ok(plan)) => Event::Plan(request, Ok(in_project(plan))),
+            Event::Finished(Ok(Done::NeedsConsent(sandbox, plan))) => {
+                Event::Finished(Ok(Done::NeedsConsent(sandbox, in_project(plan))))
             }
             Event::Versions(path, Ok(mut versions)) => {
                 versions.iter_mut().for_each(|one| {
@@ -392,7 +405,7 @@ fn a_run_shows_all_that_it_changed_and_stays_folded_under_its_prompt() {
     };
     hook("UserPromptSubmit", "add\nfiles");
     ["one", "two", "wrong"].into_iter().for_each(write);
-    sandbox.undo(&sandbox.undo_target().unwrap(), &RewindOptions::default()).unwrap();
+    sandbox.apply(&Request::new(Goal::UndoLast(None)), None).unwrap();
     hook("PreToolUse", "denied");
     write("three");
     hook("Stop", "There are three.");

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use base64::Engine as _;
 use belay_engine::{
-    Context, Diff, Engine, Error, ErrorKind, Exec, FileKind, Moment, RestoreCause, Restored, Result,
-    RewindOptions, Sandbox,
+    Context, Diff, Engine, Error, ErrorKind, Exec, FileKind, Goal, Moment, Only, Request, RestoreCause,
+    Restored, Result, Sandbox,
 };
 use jiff::tz::TimeZone;
 use rmcp::model::JsonObject;
@@ -15,8 +15,9 @@ use serde_json::{Value, json};
 
 use super::tools::{Arguments, Job, Tool};
 use super::{Reach, Settings};
+use crate::environment;
 
-const LISTED_CHECKPOINTS: u64 = 50;
+const LISTED: u64 = 50;
 const TIMEOUT_SECONDS: u64 = 600;
 const MAX_CHANGES: usize = 300;
 const MAX_TEXT: usize = 48 << 10;
@@ -71,11 +72,14 @@ impl Call<'_> {
             }
             Job::CheckpointList => {
                 let all = sandbox()?.checkpoints()?;
-                let first =
-                    all.len().saturating_sub(given.number("limit").unwrap_or(LISTED_CHECKPOINTS) as usize);
-                Ok(json!({"checkpoints": all[first..], "total": all.len()}))
+                Ok(json!({"checkpoints": newest(&all, given), "total": all.len()}))
+            }
+            Job::StepList => {
+                let all = sandbox().and_then(|sandbox| sandbox.list_steps(&sandbox.timeline()?))?;
+                Ok(json!({"steps": newest(&all, given), "total": all.len()}))
             }
             Job::Rewind => rewind(&sandbox()?, given),
+            Job::Undo => undo(&sandbox()?, given),
             Job::Diff => diff(&sandbox()?, given),
             Job::ReadFile => read_file(&sandbox()?, given),
             Job::Fork => {
@@ -100,17 +104,19 @@ impl Call<'_> {
         }
     }
 
+    /// The folder sandbox that holds the server's directory.
+    fn own_folder(&self) -> Result<Option<Sandbox>> {
+        let Reach::From { directory: Some(directory), .. } = self.reach else { return Ok(None) };
+        Ok(self.engine.sandboxes_holding(directory)?.into_iter().find(|sandbox| sandbox.folder().is_some()))
+    }
+
     fn reachable(&self) -> Result<Vec<Sandbox>> {
-        let mut all = self.engine.sandboxes()?;
+        let (own, mut all) = (self.own_folder()?, self.engine.sandboxes()?);
         match self.reach {
             Reach::Only(only) | Reach::Inside { sandbox: only, .. } => all.retain(|sandbox| sandbox.is(only)),
-            Reach::From { directory, forks } => {
-                let roots = all.iter().filter_map(Sandbox::folder);
-                let holding = roots
-                    .filter(|root| directory.as_ref().is_some_and(|directory| directory.starts_with(root)));
-                let deepest = holding.max_by_key(|root| root.as_os_str().len()).map(Path::to_owned);
+            Reach::From { forks, .. } => {
                 all.retain(|sandbox| {
-                    sandbox.folder().is_none_or(|root| Some(root) == deepest.as_deref())
+                    sandbox.folder().is_none_or(|root| Some(root) == own.as_ref().and_then(Sandbox::folder))
                         || forks.lock().iter().any(|fork| fork.is(sandbox))
                 });
             }
@@ -121,13 +127,11 @@ impl Call<'_> {
     fn sandbox(&self, name: Option<&str>) -> Result<Sandbox> {
         let all = self.reachable()?;
         let found = match (name.filter(|name| *name != "."), self.reach) {
-            (Some(name), _) => all.iter().find(|sandbox| sandbox.name().as_str() == name),
-            (None, Reach::From { directory, .. }) => all.iter().find(|sandbox| {
-                sandbox.folder().zip(directory.as_ref()).is_some_and(|(root, own)| own.starts_with(root))
-            }),
-            (None, _) => all.first(),
+            (Some(name), _) => all.into_iter().find(|sandbox| sandbox.name().as_str() == name),
+            (None, Reach::From { .. }) => self.own_folder()?,
+            (None, _) => all.into_iter().next(),
         };
-        let sandbox = found.cloned().ok_or_else(|| {
+        let sandbox = found.ok_or_else(|| {
             let message = name.map_or("no sandbox is named".to_owned(), |name| {
                 format!("this server reaches no sandbox named {name:?}")
             });
@@ -180,17 +184,47 @@ fn rewind(sandbox: &Sandbox, given: &Arguments) -> Result<Value> {
     let target = given
         .text("to")
         .map_or_else(|| sandbox.default_target(), |to| sandbox.resolve(to, &TimeZone::system()))?;
-    let mut options = RewindOptions::default();
-    options.note = given.text("note").map(str::to_owned);
+    plan_or_apply(sandbox, Request::new(Goal::Rewind(target.id.number())), given)
+}
+
+fn undo(sandbox: &Sandbox, given: &Arguments) -> Result<Value> {
+    let worktree =
+        || sandbox.worktree_of(&environment::current_directory().ok()?).filter(|root| !root.is_root());
+    let mut request = Request::new(
+        given.number("step").map_or_else(|| Goal::UndoLast(worktree()), |step| Goal::Undo(vec![step])),
+    );
+    let path = |text: &str| sandbox.path_or_outside(Path::new(text));
+    let only = |text: &str| {
+        let split = text.rsplit_once(':').and_then(|(path, line)| Some((path, Some(line.parse().ok()?))));
+        let (text, line) = split.unwrap_or((text, None));
+        Ok(Only { path: path(text)?, line })
+    };
+    let choice = &mut request.choice;
+    choice.only = given.texts("only").map(only).collect::<Result<_>>()?;
+    choice.keep = given.texts("keep").map(path).collect::<Result<_>>()?;
+    (choice.overwrite, choice.files_only) = (given.flag("overwrite"), given.flag("files_only"));
+    plan_or_apply(sandbox, request, given).map_err(|error| match error.kind() {
+        ErrorKind::Conflict => error.with_hint(
+            "name those paths in `keep`, or set `overwrite` to take back the later work there too",
+        ),
+        _ => error,
+    })
+}
+
+fn plan_or_apply(sandbox: &Sandbox, mut request: Request, given: &Arguments) -> Result<Value> {
+    request.options.note = given.text("note").map(str::to_owned);
     if !given.flag("dry_run") {
-        return Ok(json!(sandbox.rewind(target.id.number(), &options)?));
+        return Ok(json!(sandbox.apply(&request, None)?));
     }
-    let mut preview = sandbox.preview(target.id.number(), &options)?;
-    let changes = shortened(&mut preview.changes);
-    let preview = with(json!(preview), json!({"changes": changes}));
-    Ok(
-        json!({"sandbox": sandbox.name(), "to": target.id, "saved": null, "duration_ms": 0, "preview": preview}),
-    )
+    let mut plan = sandbox.plan(&request)?;
+    let changes = shortened(&mut plan.preview.as_mut().map_err(|error| error.clone())?.changes);
+    let mut value = json!(plan);
+    value["preview"]["changes"] = changes;
+    Ok(value)
+}
+
+fn newest<'a, T>(all: &'a [T], given: &Arguments) -> &'a [T] {
+    &all[all.len().saturating_sub(given.number("limit").unwrap_or(LISTED) as usize)..]
 }
 
 fn diff(sandbox: &Sandbox, given: &Arguments) -> Result<Value> {

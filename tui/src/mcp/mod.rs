@@ -25,7 +25,7 @@ use self::tools::{TOOLS, Tool};
 use crate::environment;
 
 const INSTRUCTIONS: &str = "belay saves and restores the whole state of a sandbox. Take a checkpoint before a risky step, \
-    look at the diff after it, and rewind if it went wrong. A rewind first saves what it leaves, so nothing is lost. It \
+    look at the diff after it, and undo the step or rewind if it went wrong. Both first save what they leave, so nothing is lost. They \
     cannot take back what has left the sandbox, such as a push or a request.";
 
 pub(crate) struct Settings {

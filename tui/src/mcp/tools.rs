@@ -9,6 +9,8 @@ pub(super) enum Job {
     Checkpoint,
     CheckpointList,
     Rewind,
+    Undo,
+    StepList,
     Diff,
     Exec,
     ReadFile,
@@ -25,7 +27,7 @@ pub(super) struct Tool {
     required: &'static [&'static str],
 }
 
-pub(super) static TOOLS: [Tool; 8] = [
+pub(super) static TOOLS: [Tool; 10] = [
     Tool {
         job: Job::Checkpoint,
         name: "sandbox_checkpoint",
@@ -55,6 +57,37 @@ pub(super) static TOOLS: [Tool; 8] = [
             ("note", "string", "What was tried, and why it is taken back"),
             ("dry_run", "boolean", "Only say what would change"),
         ],
+        required: &[],
+    },
+    Tool {
+        job: Job::Undo,
+        name: "sandbox_undo",
+        description: "Take back one step, and keep all other work. If later work is in the way, nothing is changed and \
+            the error names the paths. If the result has `complete: false`, read `kept` for what was not put back.",
+        parameters: &[
+            (
+                "step",
+                "integer",
+                "A number from sandbox_step_list; by default the last step that changed something",
+            ),
+            ("only", "array", "Take back only these paths. PATH:LINE means the change at that line"),
+            ("keep", "array", "Leave these paths as they are"),
+            ("overwrite", "boolean", "Where later work is in the way, take that back too"),
+            (
+                "files_only",
+                "boolean",
+                "In a machine, change only the mounts, and leave the machine running as it is",
+            ),
+            ("note", "string", "Why it is taken back"),
+            ("dry_run", "boolean", "Only say what would change"),
+        ],
+        required: &[],
+    },
+    Tool {
+        job: Job::StepList,
+        name: "sandbox_step_list",
+        description: "List the newest steps, oldest first: the commands and tool calls that ran, with their numbers.",
+        parameters: &[("limit", "integer", "How many; 50 by default")],
         required: &[],
     },
     Tool {
@@ -111,7 +144,7 @@ pub(super) static TOOLS: [Tool; 8] = [
 
 impl Tool {
     pub(super) fn is_read_only(&self) -> bool {
-        matches!(self.job, Job::CheckpointList | Job::Diff | Job::ReadFile | Job::List)
+        matches!(self.job, Job::CheckpointList | Job::StepList | Job::Diff | Job::ReadFile | Job::List)
     }
 
     pub(super) fn makes_sandbox(&self) -> bool {
@@ -126,8 +159,12 @@ impl Tool {
     }
 
     pub(super) fn describe(&self, needs_sandbox: bool) -> rmcp::model::Tool {
-        let property = |(name, kind, description): &(&str, _, _)| {
-            (name.to_string(), json!({"type": kind, "description": description}))
+        let property = |(name, kind, description): &(&str, &str, _)| {
+            let mut schema = json!({"type": kind, "description": description});
+            if *kind == "array" {
+                schema["items"] = json!({"type": "string"});
+            }
+            (name.to_string(), schema)
         };
         let required: Vec<&&str> = (needs_sandbox && self.job != Job::List)
             .then_some(&"sandbox")
@@ -142,7 +179,7 @@ impl Tool {
         ];
         let annotations = ToolAnnotations::new()
             .read_only(self.is_read_only())
-            .destructive(matches!(self.job, Job::Rewind | Job::Exec))
+            .destructive(matches!(self.job, Job::Rewind | Job::Undo | Job::Exec))
             .open_world(self.job == Job::Exec);
         let schema: JsonObject = schema.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
         rmcp::model::Tool::new(self.name, self.description, schema).with_annotations(annotations)
@@ -164,6 +201,7 @@ impl Tool {
                 ("string", Value::String(_)) | ("boolean", Value::Bool(_)) => {}
                 // A checkpoint's number.
                 ("string", Value::Number(number)) => *value = number.to_string().into(),
+                ("array", Value::Array(items)) if items.iter().all(Value::is_string) => {}
                 ("integer", value) if value.is_u64() => {}
                 _ => return Err(wrong(format!("{name} must be of type {kind}"))),
             }
@@ -181,6 +219,10 @@ pub(super) struct Arguments(JsonObject);
 impl Arguments {
     pub(super) fn text(&self, name: &str) -> Option<&str> {
         self.0.get(name)?.as_str()
+    }
+
+    pub(super) fn texts(&self, name: &str) -> impl Iterator<Item = &str> {
+        self.0.get(name).and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
     }
 
     pub(super) fn number(&self, name: &str) -> Option<u64> {

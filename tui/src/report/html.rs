@@ -33,7 +33,7 @@ pub(crate) fn html(report: &Report) -> String {
                 @if report.findings.is_empty() { p.dim { "None." } }
                 h2 { "Steps" }
                 (rewinds(0))
-                @for one in &report.steps { (step(report, one)) (rewinds(one.number)) }
+                @for one in &report.steps { (step(report, one)) (rewinds(one.step.command.step)) }
                 @if report.steps.is_empty() { p.dim { "None." } }
                 h2 { "Last message" }
                 @if let Some(message) = &run.last_message { (text("said", message)) } @else { p.dim { "None." } }
@@ -70,9 +70,9 @@ fn finding(finding: &Finding) -> Markup {
 fn step(report: &Report, step: &StepReport) -> Markup {
     let command = &step.step.command;
     html! {
-        section.rewound[step.rewound] id={ "step-" (step.number) } {
+        section.rewound[step.rewound] id={ "step-" (step.step.command.step) } {
             header {
-                strong { "Step " (step.number) }
+                strong { "Step " (step.step.command.step) }
                 span.tag.failed[command.exit_code.is_some_and(|code| code != 0)] { (outcome(step)) }
                 @if command.destructive { span.tag.failed { "destructive" } }
                 @if step.rewound { span.tag { "rewound" } }

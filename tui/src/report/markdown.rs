@@ -16,7 +16,7 @@ pub(crate) fn markdown(report: &Report) -> String {
     let rewinds = |step| rewinds_after(report, step).map(|text| format!("> {}", inline(&text)));
     parts.extend(rewinds(0));
     for step in &report.steps {
-        parts.extend(describe(report, step).into_iter().chain(rewinds(step.number)));
+        parts.extend(describe(report, step).into_iter().chain(rewinds(step.step.command.step)));
     }
     parts.extend(report.steps.is_empty().then(|| "None.".to_owned()));
     parts.extend([
@@ -45,7 +45,7 @@ fn describe(report: &Report, step: &StepReport) -> Vec<String> {
     let rewound = if step.rewound { ", rewound" } else { "" };
     let heading = format!(
         "### Step {} ({}{rewound}; {})",
-        step.number,
+        step.step.command.step,
         outcome(step),
         inline(&checkpoints(report, step))
     );

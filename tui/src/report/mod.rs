@@ -60,12 +60,8 @@ fn facts(report: &Report) -> Vec<(&'static str, String)> {
         ),
         (
             "Missing",
-            (run.missing_steps > 0).then(|| {
-                format!(
-                    "{} of its steps, with their checkpoints; the rest are numbered anew",
-                    run.missing_steps
-                )
-            }),
+            (run.missing_steps > 0)
+                .then(|| format!("{} of its steps, with their checkpoints", run.missing_steps)),
         ),
     ];
     facts.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
@@ -114,13 +110,15 @@ fn remarks(step: &StepReport) -> Vec<String> {
     let processes = step.processes.iter().map(|process| {
         format!("process {}: {}", format!("{:?}", process.change).to_lowercase(), process.command)
     });
-    packages
+    let outside = step.outside.iter().map(|path| format!("outside the folder: {path}"));
+    outside
+        .chain(packages)
         .chain(processes)
         .chain((step.more_files > 0).then(|| format!("and {}", count(step.more_files, "more file"))))
         .collect()
 }
 
-fn rewinds_after(report: &Report, step: usize) -> impl Iterator<Item = String> {
+fn rewinds_after(report: &Report, step: u64) -> impl Iterator<Item = String> {
     let describe = |rewind: &RewindReport| {
         let note = rewind.note.as_ref().map(|note| format!(": {note}"));
         format!("Went from {} to {}{}", rewind.saved, rewind.to, note.unwrap_or_default())

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use belay_engine::{
-    Change, Diff, FileChange, FileKind, Noise, PackageChange, PackageEvent, ProcessChange, ProcessEvent,
+    Change, Command, Diff, FileChange, FileKind, Noise, PackageChange, PackageEvent, ProcessChange,
+    ProcessEvent,
 };
 use belay_themes::{Palette, Role};
 
-use super::words::count;
+use super::words::{count, first_few};
 use super::{Row, visible, width};
 
 const MAX_COLUMN: usize = 40;
@@ -202,4 +203,17 @@ pub(crate) fn processes(diff: &Diff, palette: &Palette) -> Vec<Row> {
         .map(row)
         .chain(unread.map(|unread| Row::of(format!("unread: {}", unread.reason), palette[Role::Warning])))
         .collect()
+}
+
+/// What a step did beyond the files that its diff lists.
+pub(crate) fn beyond(diff: &Diff, step: Option<&Command>) -> Option<String> {
+    match step {
+        _ if !diff.outside.is_empty() => {
+            Some(format!("It changed {} outside the folder.", first_few(&diff.outside, 5)))
+        }
+        Some(step) if step.irreversible => {
+            Some("It acted outside the sandbox, where nothing is saved.".to_owned())
+        }
+        _ => None,
+    }
 }

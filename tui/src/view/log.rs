@@ -38,7 +38,7 @@ pub(crate) fn row(entry: &LogEntry, zone: &TimeZone, palette: &Palette) -> Row {
         }
         LogKind::Decision => vec![
             Row::of(text("run"), palette[Role::Accent]),
-            Row::plain(text("decision")),
+            Row::plain(entry.detail("decision").unwrap_or("undecided again")),
             Row::of(text("note"), palette[Role::Changed]),
         ],
         LogKind::Denied => vec![

@@ -5,6 +5,7 @@ mod code;
 pub(crate) mod document;
 pub(crate) mod findings;
 pub(crate) mod log;
+pub(crate) mod outcome;
 pub(crate) mod preview;
 mod row;
 pub(crate) mod syntax;

@@ -1,17 +1,18 @@
-//! What a rewind will do, and what it did, in words.
+//! What a rewind, undo, reject, restore or redo will do, in words.
 
 use belay_engine::{
-    Change, Checkpoint, CheckpointId, Command, Contact, Diff, FileChange, FileKind, LeftOut, Moved, Preview,
-    ProcessEvent, Rejection, Run, TreePath,
+    Change, Checkpoint, Command, Contact, Diff, FileChange, FileKind, Goal, LeftOut, Plan, Preview,
+    ProcessEvent, TreePath,
 };
 use belay_themes::{Palette, Role};
 use jiff::Timestamp;
 
 use super::Row;
 use super::changes::Tally;
-use super::words::{actor, age, count, duration};
+use super::words::{actor, age, count, duration, first_few};
 
-const LISTED: usize = 5;
+pub(super) const LISTED: usize = 5;
+const LISTED_PATHS: usize = 40;
 
 /// "web-ckpt-1 (before migration, 2m ago)".
 pub(crate) fn target(checkpoint: &Checkpoint, now: Timestamp, palette: &Palette) -> Row {
@@ -20,12 +21,52 @@ pub(crate) fn target(checkpoint: &Checkpoint, now: Timestamp, palette: &Palette)
         .text(format!(" ({label}{} ago)", age(checkpoint.created_at, now)))
 }
 
+/// "step 3, `rm a`", or "steps 3, 5".
+pub(crate) fn steps(steps: &[Command], columns: usize, palette: &Palette) -> Row {
+    match steps {
+        [only] => Row::plain(format!("step {}, ", only.step))
+            .then(Row::of(&only.line, palette[Role::Accent]).clip(columns)),
+        _ => Row::plain(format!("steps {}", first_few(steps.iter().map(|step| step.step), LISTED))),
+    }
+}
+
 /// Each row is at most `columns` wide, or is prose that may be wrapped.
-pub(crate) fn effects(preview: &Preview, columns: usize, palette: &Palette) -> Vec<Row> {
+pub(crate) fn of_plan(plan: &Plan, columns: usize, palette: &Palette) -> Vec<Row> {
+    if !plan.has_effect {
+        return vec![Row::plain("none of its changes is left, so this only records the decision")];
+    }
+    let mut rows = match &plan.preview {
+        Ok(preview) => effects(preview, columns, palette),
+        Err(error) => vec![Row::of(format!("no preview: {error}"), palette[Role::Warning])],
+    };
+    if matches!(plan.request.goal, Goal::Reject(_)) && plan.is_rewind {
+        rows.insert(0, Row::plain(format!("rewinds to its start, {}", plan.target.id)));
+    }
+    for (is_asked, verb, role) in [(true, "keeps", Role::Text), (false, "cannot put back", Role::Error)] {
+        let kept = Vec::from_iter(plan.kept.iter().filter(|kept| kept.asked == is_asked));
+        rows.extend(
+            (!kept.is_empty()).then(|| Row::of(format!("{verb} {}", first_few(kept, LISTED)), palette[role])),
+        );
+    }
+    let verb = if plan.request.choice.overwrite { "overwrites later work in" } else { "conflict in" };
+    let conflicts = plan.conflicts.iter().take(LISTED_PATHS).map(|conflict| format!("{verb} {conflict}"));
+    let more = (plan.conflicts.len() > LISTED_PATHS)
+        .then(|| format!("and {}", count(plan.conflicts.len() - LISTED_PATHS, "more conflict")));
+    let lost = plan.request.options.discard.iter().map(|path| format!("{path} is not saved, and is lost"));
+    let refusal = plan.preview.iter().flat_map(|preview| &preview.refusal).map(ToString::to_string);
+    rows.extend(
+        conflicts.chain(more).chain(lost).chain(refusal).map(|text| Row::of(text, palette[Role::Error])),
+    );
+    rows
+}
+
+fn effects(preview: &Preview, columns: usize, palette: &Palette) -> Vec<Row> {
     let (dim, warning) = (palette[Role::Dim], palette[Role::Warning]);
     let commands = |commands: &[Command]| {
         let row = |command: &Command| {
-            Row::of(format!("  {} $ ", actor(&command.actor)), dim).text(&command.line).clip(columns)
+            Row::of(format!("  {} {} $ ", command.step, actor(&command.actor)), dim)
+                .text(&command.line)
+                .clip(columns)
         };
         let earlier = commands.len().saturating_sub(LISTED);
         let more = (earlier > 0).then(|| Row::of(format!("  and {earlier} before these"), dim));
@@ -33,36 +74,51 @@ pub(crate) fn effects(preview: &Preview, columns: usize, palette: &Palette) -> V
     };
     let changes = Tally::of(&preview.changes).in_words();
     let mut rows = vec![match preview.undone.len() {
-        0 if preview.changes.files.is_empty() && preview.changes.processes.is_empty() => {
+        0 if preview.changes.files.is_empty()
+            && preview.details.is_empty()
+            && preview.changes.processes.is_empty() =>
+        {
             Row::plain("no files differ")
         }
         0 => Row::plain(format!("changes {changes}")),
-        undone => Row::plain(format!("undoes {}: {changes}", count(undone, "command"))),
+        undone => Row::plain(format!("undoes {}: {changes}", count(undone, "step"))),
     }];
     rows.extend(commands(&preview.undone));
-    rows.extend(consequences(groups(&preview.changes), palette).map(|row| row.clip(columns)));
+    rows.extend(consequences(groups(&preview.changes), palette));
+    rows.extend(
+        preview
+            .details
+            .iter()
+            .take(LISTED_PATHS)
+            .map(|detail| Row::plain(format!("{}: {}", detail.path, detail.text))),
+    );
     if !preview.redone.is_empty() {
-        rows.push(Row::plain(format!("brings back {}", count(preview.redone.len(), "command"))));
+        rows.push(Row::plain(format!("brings back {}", count(preview.redone.len(), "step"))));
         rows.extend(commands(&preview.redone));
     }
     if !preview.carried_on.is_empty() {
         rows.push(Row::of(
-            format!("{} running then, and carrying on", count(preview.carried_on.len(), "command")),
+            format!("{} running then, and carrying on", count(preview.carried_on.len(), "step")),
             warning,
         ));
         rows.extend(commands(&preview.carried_on));
     }
     if !preview.irreversible.is_empty() {
         rows.push(Row::of(
-            format!("cannot undo what {} did elsewhere", count(preview.irreversible.len(), "command")),
+            format!("cannot undo what {} did elsewhere", count(preview.irreversible.len(), "step")),
             warning,
         ));
         rows.extend(commands(&preview.irreversible));
     }
     let mut warn = |when: bool, text: String| rows.extend(when.then(|| Row::of(text, warning)));
     warn(!preview.contacted.is_empty(), format!("cannot undo: {}", connections(&preview.contacted)));
-    warn(preview.outside_edits, "also undoes outside edits, which no recorded command made".to_owned());
-    warn(preview.git_commits, "also moves git branches: commits made since are undone".to_owned());
+    warn(preview.outside_edits, "also undoes outside edits, which no step made".to_owned());
+    let is_explained = preview.details.iter().any(|detail| detail.path.name() == ".git");
+    warn(
+        preview.git_commits && !is_explained,
+        "also moves git branches: commits made since are undone".to_owned(),
+    );
+    preview.warnings.iter().for_each(|text| warn(true, text.clone()));
     let others: Vec<&str> = preview.overlapping.iter().map(|name| name.as_str()).collect();
     warn(
         !others.is_empty(),
@@ -74,7 +130,7 @@ pub(crate) fn effects(preview: &Preview, columns: usize, palette: &Palette) -> V
 }
 
 /// "2 connections to a.example, 1 to b.example".
-fn connections(contacts: &[Contact]) -> String {
+pub(super) fn connections(contacts: &[Contact]) -> String {
     let mut hosts: Vec<(&str, usize)> = Vec::new();
     for contact in contacts {
         match hosts.iter_mut().find(|(host, _)| *host == contact.host) {
@@ -91,90 +147,53 @@ fn connections(contacts: &[Contact]) -> String {
     named.chain(more).collect::<Vec<_>>().join(", ")
 }
 
-/// What a restore does. `changes` lead from its source to now.
-pub(crate) fn restoring(changes: &[FileChange], columns: usize, palette: &Palette) -> Vec<Row> {
-    let rows = consequences(file_groups(changes.iter()), palette).map(|row| row.clip(columns));
-    rows.chain([Row::plain(if changes.is_empty() { "nothing differs" } else { "all else stays as it is" })])
+/// The first few.
+pub(crate) fn paths(paths: &[TreePath]) -> String {
+    first_few(paths, LISTED)
+}
+
+/// The paths that a plan changes or has a conflict in, by which some can be kept.
+pub(crate) fn planned_paths(plan: &Plan) -> Vec<TreePath> {
+    let previews = plan.preview.iter();
+    let files = previews
+        .clone()
+        .flat_map(|preview| tops(preview.changes.files.iter().filter(|file| file.noise.is_none())));
+    let details = previews.flat_map(|preview| &preview.details).map(|detail| &detail.path);
+    let conflicts = plan.conflicts.iter().map(|conflict| &conflict.path);
+    let mut seen = std::collections::HashSet::new();
+    conflicts
+        .chain(files.map(|file| &file.path))
+        .chain(details)
+        .filter(|path| seen.insert(*path))
+        .cloned()
         .collect()
 }
 
-pub(crate) fn restored(moved: &Moved, restored: &[TreePath], from: &CheckpointId) -> String {
-    format!("restored {} from {from} ({})", paths(restored), duration(moved.duration_ms as f64))
-}
-
-/// What a rejection would do. `rewind` is the preview, if it is one.
-pub(crate) fn rejecting(
-    run: &Run,
-    plan: &Rejection,
-    rewind: Option<&Preview>,
-    columns: usize,
-    palette: &Palette,
-) -> Vec<Row> {
-    let (how, mut rows) = match plan {
-        Rejection::Rewind { start } => (
-            format!("rewinds to its start, {}", run.sandbox.checkpoint(*start)),
-            rewind.map(|preview| effects(preview, columns, palette)).unwrap_or_default(),
-        ),
-        Rejection::Paths { changes, .. } => (
-            "other work came later, so only the run's own paths go back".to_owned(),
-            restoring(changes, columns, palette),
-        ),
-        _ => ("none of its changes is left, so this only records the decision".to_owned(), Vec::new()),
-    };
-    rows.insert(0, Row::plain(how));
-    rows.extend(left_by_rejection(run, plan).map(|text| Row::of(text, palette[Role::Warning])));
-    rows
-}
-
-pub(crate) fn rejected(run: &Run, plan: &Rejection, done: Option<&Moved>) -> String {
-    let outcome = match (plan, done) {
-        (Rejection::Paths { changes, .. }, Some(_)) => format!("{} put back", count(changes.len(), "path")),
-        (_, Some(done)) => moved(done, None),
-        (_, None) => "nothing was put back".to_owned(),
-    };
-    format!("{} is rejected: {outcome}", run.id)
-}
-
-pub(crate) fn left_by_rejection(run: &Run, plan: &Rejection) -> Option<String> {
-    let Rejection::Paths { start, left, .. } = plan else { return None };
-    let way = format!("`belay restore {} PATH --from {start}` puts one back", run.sandbox);
-    (!left.is_empty())
-        .then(|| format!("left as they are, since other work may be in them: {}; {way}", paths(left)))
-}
-
-/// The first few.
-pub(crate) fn paths(paths: &[TreePath]) -> String {
-    first_few(paths.iter().map(ToString::to_string))
-}
-
-fn first_few(all: impl ExactSizeIterator<Item = String>) -> String {
-    let more = if all.len() > LISTED { format!(" and {} more", all.len() - LISTED) } else { String::new() };
-    all.take(LISTED).collect::<Vec<_>>().join(", ") + &more
+/// A directory that came or went stands for all that it holds.
+fn tops<'a>(files: impl Iterator<Item = &'a FileChange>) -> impl Iterator<Item = &'a FileChange> {
+    let mut covering: Option<&FileChange> = None;
+    files.filter(move |&file| {
+        let is_top =
+            covering.is_none_or(|outer| outer.change != file.change || !file.path.starts_with(&outer.path));
+        if is_top {
+            covering = matches!(file.change, Change::Added | Change::Removed).then_some(file);
+        }
+        is_top
+    })
 }
 
 /// The names of what comes back, what goes, and what changes.
 type Groups = [Vec<String>; 3];
 
-fn file_groups<'a>(files: impl Iterator<Item = &'a FileChange>) -> Groups {
-    let mut groups = Groups::default();
-    let mut covering: Option<&FileChange> = None;
-    for file in files {
-        // A directory that came or went stands for all that it holds.
-        if covering.is_none_or(|outer| outer.change != file.change || !file.path.starts_with(&outer.path)) {
-            covering = matches!(file.change, Change::Added | Change::Removed).then_some(file);
-            let group = [Change::Removed, Change::Added]
-                .iter()
-                .position(|change| *change == file.change)
-                .unwrap_or(2);
-            groups[group].push(format!("{}{}", file.path, if file.kind == FileKind::Dir { "/" } else { "" }));
-        }
-    }
-    groups
-}
-
 /// `changes` lead from the target to now.
 fn groups(changes: &Diff) -> Groups {
-    let mut groups = file_groups(changes.files.iter().filter(|file| file.noise.is_none()));
+    let mut groups = Groups::default();
+    for file in tops(changes.files.iter().filter(|file| file.noise.is_none())) {
+        let group =
+            [Change::Removed, Change::Added].iter().position(|change| *change == file.change).unwrap_or(2);
+        let name = format!("{}{}", file.path, if file.kind == FileKind::Dir { "/" } else { "" });
+        groups[group].push(file.old_path.as_ref().map_or(name.clone(), |old| format!("{name} → {old}")));
+    }
     for package in &changes.packages {
         groups[[&package.to, &package.from].iter().position(|version| version.is_none()).unwrap_or(2)]
             .push(package.name.clone());
@@ -190,53 +209,19 @@ fn groups(changes: &Diff) -> Groups {
 fn consequences(groups: Groups, palette: &Palette) -> impl Iterator<Item = Row> {
     let verbs = [("restores ", Role::Added), ("removes  ", Role::Removed), ("reverts  ", Role::Changed)];
     let row = |((verb, role), names): ((&str, Role), Vec<String>)| {
-        Row::of(verb, palette[role]).text(names[..names.len().min(20)].join(", "))
+        Row::of(verb, palette[role]).text(first_few(names, LISTED_PATHS))
     };
     verbs.into_iter().zip(groups).filter(|(_, names)| !names.is_empty()).map(row)
 }
 
-/// What a move has not taken back.
-pub(crate) fn remarks(moved: &Moved) -> impl Iterator<Item = String> {
-    let lines =
-        moved.irreversible.iter().rev().map(|command| format!("`{}`", Row::plain(&command.line).clip(60)));
-    let irreversible =
-        (lines.len() > 0).then(|| format!("not undone: what {} did elsewhere", first_few(lines)));
-    let contacted =
-        (!moved.contacted.is_empty()).then(|| format!("not undone: {}", connections(&moved.contacted)));
-    [left_alone(&moved.left_alone), irreversible, contacted].into_iter().flatten()
-}
-
-fn left_alone(paths: &[LeftOut]) -> Option<String> {
+pub(super) fn left_alone(paths: &[LeftOut]) -> Option<String> {
     listed(paths).map(|paths| format!("left alone: {paths}"))
 }
 
 /// The first few, with their reasons.
 pub(crate) fn listed(paths: &[LeftOut]) -> Option<String> {
     (!paths.is_empty())
-        .then(|| first_few(paths.iter().map(|left| format!("{} ({})", left.path, left.reason))))
-}
-
-/// `resumed_from` is the time of the target, if a machine's processes were resumed.
-pub(crate) fn moved(moved: &Moved, resumed_from: Option<Timestamp>) -> String {
-    let resumed =
-        resumed_from.map(|then| format!(", processes resumed from {} ago", age(then, Timestamp::now())));
-    format!(
-        "{} is back at {} ({}){}",
-        moved.sandbox,
-        moved.to,
-        duration(moved.duration_ms as f64),
-        resumed.unwrap_or_default()
-    )
-}
-
-pub(crate) fn undone(moved: &Moved, command: &Command) -> String {
-    let line = Row::plain(&command.line).clip(60);
-    format!(
-        "took back `{line}`; {} is at {} ({})",
-        moved.sandbox,
-        moved.to,
-        duration(moved.duration_ms as f64)
-    )
+        .then(|| first_few(paths.iter().map(|left| format!("{} ({})", left.path, left.reason)), LISTED))
 }
 
 pub(crate) fn saved(checkpoint: &Checkpoint) -> String {

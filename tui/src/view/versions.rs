@@ -20,7 +20,9 @@ pub(crate) fn cells(version: &Version, asked: &TreePath, zone: &TimeZone, palett
     let dim = |text: &str| Row::of(text, palette[Role::Dim]);
     let maker = match (version.actor.as_deref().map(actor), &version.command, version.cause) {
         (None, ..) => dim("a step that was thinned out; see the log"),
-        (Some(who), Some(line), _) => dim(&format!("{who} $ ")).text(one_line(line)),
+        (Some(who), Some(line), _) => {
+            dim(&format!("step {}, {who} $ ", version.step.unwrap_or_default())).text(one_line(line))
+        }
         (.., Cause::Create) => dim("there from the start"),
         (Some(who), _, Cause::Undo) => dim(&format!("an undo by {who}")),
         (Some(who), _, Cause::Restore) => dim(&format!("a restore by {who}")),

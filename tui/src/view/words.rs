@@ -1,16 +1,8 @@
 //! Counts, times and sizes in words.
 
+use belay_engine::StepState;
+pub(crate) use belay_engine::{count, first_few};
 use jiff::Timestamp;
-
-/// "1 file", "2 processes".
-pub(crate) fn count(number: usize, noun: &str) -> String {
-    let ending = match number {
-        1 => "",
-        _ if noun.ends_with('s') => "es",
-        _ => "s",
-    };
-    format!("{number} {noun}{ending}")
-}
 
 /// "12s", "3m", "5h", "2d".
 pub(crate) fn age(then: Timestamp, now: Timestamp) -> String {
@@ -67,9 +59,11 @@ pub(crate) fn one_line(text: &str) -> String {
 /// What became of a command, unless it simply succeeded.
 pub(crate) fn result(command: &belay_engine::Command) -> Option<String> {
     match command.exit_code {
-        _ if command.running => Some("running".to_owned()),
+        _ if matches!(command.state, StepState::Running | StepState::Background | StepState::Interrupted) => {
+            Some(command.state.to_string())
+        }
         Some(code) if code != 0 => Some(format!("exit {code}")),
-        _ if command.unanswered && command.saved => Some("no result".to_owned()),
+        _ if command.state == StepState::Unknown && command.saved => Some("no result".to_owned()),
         _ => command.after.is_none().then(|| "unsaved".to_owned()),
     }
 }

@@ -14,6 +14,8 @@ use super::confined::{link, stat};
 use super::nodes::{Node, NodeId, Nodes, ROOT};
 use super::share::{OpenFile, Share, Stamp};
 use crate::error::{Context, Result};
+use crate::folder::Written;
+use crate::path::TreePath;
 use crate::report::Silent;
 use crate::store::{Content, Hash, Live, Sink, Store, encode};
 
@@ -82,6 +84,7 @@ impl Loaded {
 
 impl Share {
     pub(super) fn save(&mut self, sink: &dyn Sink) -> Result<Saved> {
+        self.written_before_capture.add_all(&std::mem::take(&mut self.written), &TreePath::default());
         let mut orphans = Vec::new();
         for id in self.open.keys().copied().collect::<Vec<_>>() {
             if !self.has_path(id) {
@@ -125,6 +128,7 @@ impl Share {
 
     /// `saved` is in a checkpoint now, so its files need not be read again until they change.
     pub(super) fn accept(&mut self, saved: &Saved) {
+        self.written_before_capture = Written::default();
         for &(id, stamp, orphan) in saved.orphans.iter().filter(|(_, stamp, _)| stamp.is_settled()) {
             self.open.entry(id).and_modify(|open| open.saved = Some((stamp, orphan)));
         }

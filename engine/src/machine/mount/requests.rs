@@ -33,6 +33,12 @@ impl Share {
     }
 
     fn dispatch(&mut self, code: u32, id: NodeId, mut body: Body) -> Result<Vec<u8>> {
+        if matches!(
+            code,
+            opcode::SETATTR | opcode::WRITE | opcode::FALLOCATE | opcode::SETXATTR | opcode::REMOVEXATTR
+        ) {
+            self.note_written(id);
+        }
         match code {
             opcode::INIT => Ok(bytes(init(body.take()?))),
             opcode::LOOKUP => self.look_up(id, body.name()?).map(bytes),
@@ -177,6 +183,7 @@ impl Share {
             }
             _ => return Err(Errno::PERM),
         }
+        self.written.add(path.clone());
         // The guest has applied its own umask, and the host's has no say.
         let handle = self.folder.find(&path)?;
         let given = u32::from(stat(&handle)?.stx_mode);
@@ -197,6 +204,7 @@ impl Share {
         let path = self.path(parent, name)?;
         self.folder.check_movable(&path)?;
         self.folder.change([&path], |[(parent, name)]| add(parent, name))?;
+        self.written.add(path);
         self.nodes.unlink(parent, name);
         self.look_up(parent, name)
     }
@@ -219,6 +227,7 @@ impl Share {
         self.folder.check_movable(&path)?;
         self.hold_on_to(parent, name);
         self.folder.change([&path], |[(parent, name)]| sys::unlinkat(parent, name, flags))?;
+        self.written.add(path);
         self.nodes.unlink(parent, name);
         Ok(DONE)
     }
@@ -232,6 +241,7 @@ impl Share {
         paths.iter().try_for_each(|path| self.folder.check_movable(path))?;
         self.hold_on_to(to.0, to.1);
         self.folder.change(paths, |[from, to]| sys::renameat_with(from.0, from.1, to.0, to.1, flags))?;
+        paths.into_iter().for_each(|path| self.written.add_tree(path.clone()));
         self.nodes.rename(from, to, flags.contains(RenameFlags::EXCHANGE));
         Ok(DONE)
     }
@@ -255,6 +265,7 @@ impl Share {
         let is_unchanged =
             self.acquire(id, flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::TRUNC))?;
         if flags.contains(OFlags::TRUNC) {
+            self.note_written(id);
             self.file(id, true).and_then(|file| sys::ftruncate(file, 0)).inspect_err(|_| self.release(id))?;
         }
         Ok(abi::OpenOut { flags: if is_unchanged { abi::KEEP_CACHE } else { 0 }, ..abi::OpenOut::default() })
@@ -284,6 +295,7 @@ impl Share {
 
     fn copy(&mut self, id: NodeId, mut wanted: abi::CopyIn) -> Result<usize> {
         let (from, to) = (self.file(id, false)?, self.file(NodeId(wanted.to_node), true)?);
+        self.note_written(NodeId(wanted.to_node));
         let length = wanted.length.min(MAX_COPY) as usize;
         sys::copy_file_range(from, Some(&mut wanted.offset), to, Some(&mut wanted.to_offset), length)
     }

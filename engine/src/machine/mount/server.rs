@@ -12,7 +12,9 @@ use super::persist::{Loaded, Saved};
 use super::share::Share;
 use super::{MountSpec, MountState};
 use crate::error::Result;
+use crate::folder::Written;
 use crate::machine::channel::{Channel, Generation};
+use crate::path::TreePath;
 use crate::store::{Hash, Sink, Store, encode};
 
 /// Keeps each message well within a frame.
@@ -31,6 +33,8 @@ struct Served {
     /// With the number of holds on it.
     share: Mutex<(Share, usize)>,
     released: Condvar,
+    /// Where the guest has it.
+    place: TreePath,
 }
 
 /// The guest's requests wait for as long as this lives.
@@ -38,11 +42,15 @@ struct Served {
 pub(in crate::machine) struct Hold(Vec<Arc<Served>>);
 
 /// The mounts' part of a checkpoint that is not yet committed.
-pub(in crate::machine) struct Captured(Vec<(Hash, Saved)>);
+pub(in crate::machine) struct Captured {
+    shares: Vec<(Hash, Saved)>,
+    /// Since the checkpoint before.
+    pub(in crate::machine) written: Written,
+}
 
 impl Captured {
     pub(in crate::machine) fn nodes(&self) -> impl Iterator<Item = Hash> {
-        self.0.iter().map(|(hash, _)| *hash)
+        self.shares.iter().map(|(hash, _)| *hash)
     }
 }
 
@@ -56,7 +64,7 @@ impl Server {
                 hidden: spec.folder.hidden.clone(),
             };
             let share = Mutex::new((Share::new(folder, owner, max_open), 0));
-            let served = Arc::new(Served { share, released: Condvar::new() });
+            let served = Arc::new(Served { share, released: Condvar::new(), place: spec.guest.clone() });
             let (sender, requests) = sync_channel(MAX_FUSE_REQUESTS);
             let (own, channel) = (Arc::clone(&served), Arc::clone(channel));
             std::thread::spawn(move || {
@@ -83,11 +91,30 @@ impl Server {
             let saved = served.share.lock().0.save(sink)?;
             Ok((sink.put_node(&encode(&saved))?, saved))
         };
-        self.each().map(capture).collect::<Result<_>>().map(Captured)
+        Ok(Captured { shares: self.each().map(capture).collect::<Result<_>>()?, written: self.written() })
+    }
+
+    /// What the guest has written since the last checkpoint.
+    pub(in crate::machine) fn written(&self) -> Written {
+        let mut all = Written::default();
+        for served in self.each() {
+            let share = &served.share.lock().0;
+            [&share.written, &share.written_before_capture]
+                .into_iter()
+                .for_each(|own| all.add_all(own, &served.place));
+        }
+        all
+    }
+
+    /// For a guest that has crashed, and whose last writes are not known.
+    pub(in crate::machine) fn count_all_as_written(&self) {
+        self.each().for_each(|served| served.share.lock().0.written.add_tree(TreePath::default()));
     }
 
     pub(in crate::machine) fn accept(&self, captured: &Captured) {
-        self.each().zip(&captured.0).for_each(|(served, (_, saved))| served.share.lock().0.accept(saved));
+        self.each()
+            .zip(&captured.shares)
+            .for_each(|(served, (_, saved))| served.share.lock().0.accept(saved));
     }
 
     /// The next capture reads every deleted file again.

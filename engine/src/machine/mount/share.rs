@@ -17,6 +17,7 @@ use super::confined::{Confined, stat};
 use super::listing::Listings;
 use super::nodes::{NodeId, Nodes};
 use super::persist::Orphan;
+use crate::folder::Written;
 use crate::path::TreePath;
 
 /// How long the guest may go on using a name or attributes.
@@ -43,6 +44,10 @@ pub(super) struct Share {
     pub(super) listings: Listings,
     /// The last attributes of pipes and directories that were removed. The guest may have them open, unknown to us.
     departed: LruCache<NodeId, Attr>,
+    /// The paths that the guest has changed since the last capture.
+    pub(super) written: Written,
+    /// Those from before it, until its checkpoint is committed.
+    pub(super) written_before_capture: Written,
 }
 
 pub(super) struct OpenFile {
@@ -83,6 +88,8 @@ impl Share {
             cached: HashMap::new(),
             listings: Listings::default(),
             departed: LruCache::new(DEPARTED),
+            written: Written::default(),
+            written_before_capture: Written::default(),
         }
     }
 
@@ -93,6 +100,11 @@ impl Share {
         self.told.clear();
         self.cached.clear();
         self.departed.clear();
+        (self.written, self.written_before_capture) = Default::default();
+    }
+
+    pub(super) fn note_written(&mut self, id: NodeId) {
+        self.nodes.paths(id).into_iter().for_each(|path| self.written.add(path));
     }
 
     /// A handle of the node. `ESTALE` has the guest's kernel look its path up again, and retry.

@@ -1,5 +1,6 @@
-//! Reading, restoring and thinning what is saved.
+//! Reading and thinning what is saved.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
@@ -11,66 +12,34 @@ pub(in crate::cli) enum CheckpointCommand {
     /// List the checkpoints, oldest first
     Ls(Named),
     /// Set a checkpoint's label. Empty text removes it
+    #[command(override_usage = "belay checkpoint label [OPTIONS] [NAME] <REF> <TEXT>")]
     Label {
-        /// The sandbox
-        name: String,
-        /// The checkpoint
-        #[arg(value_name = "REF")]
-        reference: String,
-        /// The label
-        text: String,
+        /// The checkpoint, and then its label
+        #[arg(required = true, value_name = "REF")]
+        operands: Vec<OsString>,
     },
     /// Remove one, and free what only it stored
+    #[command(override_usage = "belay checkpoint rm [OPTIONS] [NAME] <REF>")]
     Rm {
-        /// The sandbox
-        name: String,
         /// The checkpoint
-        #[arg(value_name = "REF")]
-        reference: String,
+        #[arg(required = true, value_name = "REF")]
+        operands: Vec<OsString>,
         #[command(flatten)]
         consent: Consent,
     },
 }
 
 #[derive(Args)]
-pub(in crate::cli) struct Travel {
-    /// Say why, for the timeline
-    #[arg(long, value_name = "TEXT")]
-    pub(in crate::cli) note: Option<String>,
-    /// Show what would happen, and change nothing
-    #[arg(long)]
-    pub(in crate::cli) dry_run: bool,
-    /// Leave a machine's mounts as they are
-    #[arg(long)]
-    pub(in crate::cli) keep_mounts: bool,
-    /// Leave every .git as it is
-    #[arg(long)]
-    pub(in crate::cli) keep_git: bool,
-    /// Give restored files their recorded times, not the current one
-    #[arg(long)]
-    pub(in crate::cli) exact_times: bool,
-    /// Replace this path without saving it first. In a machine: a path in a mount, or `/` for disk and memory
-    #[arg(long, value_name = "PATH")]
-    pub(in crate::cli) discard: Vec<PathBuf>,
-    /// Replace files that a host process has open for writing
-    #[arg(long)]
-    pub(in crate::cli) force: bool,
-    /// Boot a machine from the checkpoint's disk instead of loading its memory
-    #[arg(long)]
-    pub(in crate::cli) boot: bool,
-    #[command(flatten)]
-    pub(in crate::cli) consent: Consent,
-}
-
-#[derive(Args)]
 pub(in crate::cli) struct Diff {
-    #[command(flatten)]
-    pub(in crate::cli) sandbox: Named,
-    /// A REF [default: where `rewind` would go]
-    pub(in crate::cli) from: Option<String>,
-    /// A REF
-    #[arg(default_value = "now")]
-    pub(in crate::cli) to: String,
+    /// The two states to compare [default: where `rewind` would go, and `now`]
+    #[arg(value_name = "REF")]
+    pub(in crate::cli) operands: Vec<OsString>,
+    /// Show this step's own changes
+    #[arg(long, value_name = "STEP")]
+    pub(in crate::cli) step: Option<u64>,
+    /// Show this run's own changes
+    #[arg(long, conflicts_with = "step")]
+    pub(in crate::cli) run: Option<String>,
     /// Count the lines added and removed in each file
     #[arg(long, group = "format")]
     pub(in crate::cli) stat: bool,
@@ -102,13 +71,9 @@ pub(in crate::cli) struct Watch {
 
 #[derive(Args)]
 pub(in crate::cli) struct Search {
-    /// The sandbox
-    pub(in crate::cli) name: String,
-    /// A regular expression, matched against each line
-    pub(in crate::cli) pattern: String,
-    /// Only these paths
-    #[arg(value_name = "PATH")]
-    pub(in crate::cli) paths: Vec<PathBuf>,
+    /// A regular expression, matched against each line. Any paths after it limit the search
+    #[arg(required = true, value_name = "PATTERN")]
+    pub(in crate::cli) operands: Vec<OsString>,
     /// The checkpoint to search
     #[arg(long, value_name = "REF", default_value = "now")]
     pub(in crate::cli) at: String,
@@ -122,31 +87,9 @@ pub(in crate::cli) struct Search {
 
 #[derive(Args)]
 pub(in crate::cli) struct Paths {
-    /// The sandbox
-    pub(in crate::cli) name: String,
-    /// Absolute in a machine, relative in a folder
+    /// Files or directories
     #[arg(required = true, value_name = "PATH")]
-    pub(in crate::cli) paths: Vec<PathBuf>,
-}
-
-#[derive(Args)]
-pub(in crate::cli) struct Restore {
-    #[command(flatten)]
-    pub(in crate::cli) what: Paths,
-    /// The checkpoint to take them from
-    #[arg(long, value_name = "REF")]
-    pub(in crate::cli) from: String,
-    /// Show what would happen, and change nothing
-    #[arg(long)]
-    pub(in crate::cli) dry_run: bool,
-    /// Give files in a folder or a mount their recorded times, not the current one
-    #[arg(long)]
-    pub(in crate::cli) exact_times: bool,
-    /// Replace files that a host process has open for writing
-    #[arg(long)]
-    pub(in crate::cli) force: bool,
-    #[command(flatten)]
-    pub(in crate::cli) consent: Consent,
+    pub(in crate::cli) operands: Vec<OsString>,
 }
 
 #[derive(Args)]
@@ -186,10 +129,9 @@ pub(in crate::cli) struct Retain {
 
 #[derive(Args)]
 pub(in crate::cli) struct Export {
-    /// The sandbox
-    pub(in crate::cli) name: String,
     /// A new file
-    pub(in crate::cli) file: PathBuf,
+    #[arg(required = true, value_name = "FILE")]
+    pub(in crate::cli) operands: Vec<OsString>,
     /// Leave out a machine's memory, so that it boots where it is imported
     #[arg(long)]
     pub(in crate::cli) no_memory: bool,

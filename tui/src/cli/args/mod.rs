@@ -4,6 +4,7 @@ mod agents;
 mod history;
 mod records;
 mod sandboxes;
+mod undo;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -12,7 +13,7 @@ use clap::{Args, Parser, Subcommand};
 
 pub(super) use self::agents::{AgentCommand, AgentRun, Hook, HookCommand, McpCommand, Record, Serve, Shell};
 pub(super) use self::history::{
-    CheckpointCommand, Diff, Export, Import, Paths, Prune, Restore, Retain, Search, Travel, Watch,
+    CheckpointCommand, Diff, Export, Import, Paths, Prune, Retain, Search, Watch,
 };
 pub(super) use self::records::{
     Bisect, Checking, Decide, Eval, LogCommand, ReportFormat, Review, RunCommand, TraceCommand, TraceExport,
@@ -21,10 +22,13 @@ pub(super) use self::records::{
 pub(super) use self::sandboxes::{
     Create, Demo, Driver, Exec, Filters, Fork, ImageCommand, Machine, Reach, SandboxCommand,
 };
+pub(super) use self::undo::{Conflicts, Reject, Restore, StepCommand, Travel, Undo};
 
 const AFTER_HELP: &str = "Without a command, belay opens the dashboard.
 
-NAME may be `.`, or be left out where it is the only operand: that means the sandbox that holds the current directory.
+NAME may be `.` or be left out, which means the sandbox that holds the current directory. Paths then start at the \
+current directory. After a NAME they start at the sandbox's root.
+STEP is a number from `belay step ls`.
 REF is a checkpoint's id, number or label, `@` for head, `@~2`, or a time such as `10m ago` or `14:03`. \
 Commands that only read also take `now`.";
 
@@ -107,30 +111,34 @@ pub(super) enum Command {
         #[command(flatten)]
         how: Travel,
     },
-    /// Take back the last command that changed something. In a folder, later edits to other files stay
-    Undo {
-        #[command(flatten)]
-        sandbox: Named,
-        #[command(flatten)]
-        how: Travel,
-    },
-    /// Take back the last rewind, undo or restore
+    /// Take back a step, by default the last one that changed something. Other work stays
+    Undo(Undo),
+    /// Take back the last rewind, undo, reject or restore
     Redo {
         #[command(flatten)]
         sandbox: Named,
         #[command(flatten)]
+        conflicts: Conflicts,
+        #[command(flatten)]
         how: Travel,
     },
+    /// Say whether a sandbox is protected, with its hooks, sessions, last steps and space
+    Status(Named),
+    /// List and show steps: the commands and tool calls that ran
+    #[command(subcommand)]
+    Step(StepCommand),
     /// Make a new sandbox from a checkpoint. A machine's fork has its processes, and copies of its mounts
+    #[command(override_usage = "belay fork [OPTIONS] [NAME] <NEW>")]
     Fork(Fork),
     /// Show the files, packages and processes that differ
+    #[command(override_usage = "belay diff [OPTIONS] [NAME] [FROM] [TO] [-- <PATH>...]")]
     Diff(Diff),
     /// List a directory, now or at a checkpoint
+    #[command(override_usage = "belay ls [OPTIONS] [NAME] [PATH]")]
     Ls {
-        #[command(flatten)]
-        sandbox: Named,
         /// A directory or file [default: the root]
-        path: Option<PathBuf>,
+        #[arg(value_name = "PATH")]
+        operands: Vec<OsString>,
         /// The checkpoint to read
         #[arg(long, value_name = "REF", default_value = "now")]
         at: String,
@@ -139,25 +147,27 @@ pub(super) enum Command {
         deleted: bool,
     },
     /// Print a file, now or at a checkpoint
+    #[command(override_usage = "belay cat [OPTIONS] [NAME] <PATH>")]
     Cat {
-        /// The sandbox
-        name: String,
-        /// Absolute in a machine, relative in a folder
-        path: PathBuf,
+        /// The file
+        #[arg(required = true, value_name = "PATH")]
+        operands: Vec<OsString>,
         /// The checkpoint to read
         #[arg(long, value_name = "REF", default_value = "now")]
         at: String,
     },
-    /// List the versions of a path, each with the command that made it
+    /// List the versions of a path, each with the step that made it
+    #[command(override_usage = "belay history [OPTIONS] [NAME] <PATH>")]
     History {
-        /// The sandbox
-        name: String,
-        /// Absolute in a machine, relative in a folder
-        path: PathBuf,
+        /// A file or directory
+        #[arg(required = true, value_name = "PATH")]
+        operands: Vec<OsString>,
     },
     /// Find lines in files: now, at a checkpoint, or in all of history
+    #[command(override_usage = "belay search [OPTIONS] [NAME] <PATTERN> [PATH]...")]
     Search(Search),
     /// Put files or directories back, and leave all else alone. The current state is saved first
+    #[command(override_usage = "belay restore [OPTIONS] --from <REF> [NAME] <PATH>...")]
     Restore(Restore),
     /// Take a checkpoint after each burst of writes
     Watch(Watch),
@@ -170,6 +180,7 @@ pub(super) enum Command {
         repair: bool,
     },
     /// Erase files from the whole history of a folder or a mount
+    #[command(override_usage = "belay forget [OPTIONS] [NAME] <PATH>...")]
     Forget {
         #[command(flatten)]
         what: Paths,
@@ -177,6 +188,7 @@ pub(super) enum Command {
         consent: Consent,
     },
     /// Write a sandbox, with its history, log and spans, to one file
+    #[command(override_usage = "belay export [OPTIONS] [NAME] <FILE>")]
     Export(Export),
     /// Make a sandbox of such a file. It gets its own copy of each folder, and no network
     Import(Import),

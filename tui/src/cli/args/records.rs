@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand, ValueEnum};
 
-use super::{Consent, Named};
+use super::{Consent, Named, Reject};
 
 #[derive(Subcommand)]
 pub(in crate::cli) enum LogCommand {
@@ -34,11 +34,11 @@ pub(in crate::cli) enum TraceCommand {
     /// Print a sandbox's spans as OTLP, or send them to a collector
     Export(TraceExport),
     /// Add the spans of an OTLP file: protobuf, JSON or JSON Lines, gzipped or not
+    #[command(override_usage = "belay trace import [OPTIONS] [NAME] <FILE>")]
     Import {
-        /// The sandbox
-        name: String,
         /// The file, or `-` for standard input
-        file: PathBuf,
+        #[arg(required = true, value_name = "FILE")]
+        operands: Vec<OsString>,
     },
     /// Receive spans from programs on the host, over HTTP and gRPC. A machine's programs need none of this
     Serve {
@@ -107,14 +107,8 @@ pub(in crate::cli) enum RunCommand {
     },
     /// Record that its work stays
     Accept(Decide),
-    /// Rewind to its start. If other work came later, put back only its own paths
-    Reject {
-        #[command(flatten)]
-        decide: Decide,
-        /// Replace files that a host process has open for writing
-        #[arg(long)]
-        force: bool,
-    },
+    /// Take back its changes, and keep other work
+    Reject(Reject),
 }
 
 #[derive(Args)]

@@ -49,26 +49,27 @@ pub(in crate::cli) enum SandboxCommand {
         consent: Consent,
     },
     /// Let a machine reach a host, from now on
+    #[command(override_usage = "belay sandbox allow [OPTIONS] [NAME] <HOST>")]
     Allow(Reach),
     /// Stop a machine from reaching a host, and reset its connections there
+    #[command(override_usage = "belay sandbox deny [OPTIONS] [NAME] <HOST>")]
     Deny(Reach),
     /// Show or change how long its checkpoints are kept
     Retain(Retain),
     /// Say where a folder or a mount has been moved to
+    #[command(override_usage = "belay sandbox relocate [OPTIONS] [NAME] <PATH>")]
     Relocate {
-        /// The sandbox
-        name: String,
         /// Its root now
-        path: PathBuf,
+        #[arg(required = true, value_name = "PATH")]
+        operands: Vec<OsString>,
     },
 }
 
 #[derive(Args)]
 pub(in crate::cli) struct Reach {
-    /// The machine
-    pub(in crate::cli) name: String,
     /// A name, *.domain, address, range or `public`, with :PORT or without; or @apt, @pip, @npm or @cargo
-    pub(in crate::cli) host: String,
+    #[arg(required = true, value_name = "HOST")]
+    pub(in crate::cli) operands: Vec<OsString>,
 }
 
 #[derive(Subcommand)]
@@ -86,10 +87,9 @@ pub(in crate::cli) enum ImageCommand {
 
 #[derive(Args)]
 pub(in crate::cli) struct Fork {
-    /// The sandbox
-    pub(in crate::cli) name: String,
-    /// The new one's name
-    pub(in crate::cli) new: String,
+    /// The new sandbox's name
+    #[arg(required = true, value_name = "NEW")]
+    pub(in crate::cli) operands: Vec<OsString>,
     /// The checkpoint to start from
     #[arg(long, value_name = "REF", default_value = "now")]
     pub(in crate::cli) from: String,

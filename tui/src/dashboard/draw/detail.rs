@@ -130,8 +130,9 @@ fn heading(app: &App, width: usize) -> Row {
             let took = command
                 .ended_at
                 .map(|end| format!("  {}", duration(waterfall::milliseconds(command.started_at, end))));
-            let row = Row::of(format!(" {} $ ", actor(&command.actor)), palette[Role::Dim])
-                .and(&command.line, ratatui::style::Style::new().bold());
+            let row =
+                Row::of(format!(" step {}, {} $ ", command.step, actor(&command.actor)), palette[Role::Dim])
+                    .and(&command.line, ratatui::style::Style::new().bold());
             row.and(took.unwrap_or_default(), palette[Role::Dim])
         }
         None if let Some(run) = history.run(entry) => {

@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use belay_engine::Result;
+use belay_engine::Goal;
 use belay_themes::Role;
 use ratatui::layout::{Constraint, Margin, Rect};
 use tui_input::Input;
@@ -8,7 +8,7 @@ use tui_input::Input;
 use super::Canvas;
 use crate::dashboard::keys::{ACTIONS, Action, Entry};
 use crate::dashboard::layout::Areas;
-use crate::dashboard::state::{App, Dialog, PALETTE_ROWS, Question, Rejecting, Versions};
+use crate::dashboard::state::{App, Confirming, Dialog, PALETTE_ROWS, PICKER_ROWS, Question, Versions};
 use crate::view::words::one_line;
 use crate::view::{Row, preview};
 
@@ -23,53 +23,7 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
     let (app, palette, body) = (canvas.app, canvas.palette, areas.body);
     match &app.dialog {
         None | Some(Dialog::Ask(Question::Search, _)) => {}
-        Some(Dialog::Rewind { sandbox, target, undone, preview, note }) => {
-            let (title, verb, goal) = match undone {
-                Some(undo) => (
-                    "Undo in",
-                    "undo",
-                    Row::plain("take back ").and(&undo.command.line, palette[Role::Accent]).clip(200),
-                ),
-                None => {
-                    ("Rewind", "rewind", Row::plain("to ").then(preview::target(target, app.now, palette)))
-                }
-            };
-            let mut rows = vec![goal, Row::new()];
-            let columns = form_columns(body);
-            rows.extend(awaited(canvas, preview.as_ref(), |preview| {
-                preview::effects(preview, columns, palette)
-            }));
-            rows.extend([Row::new(), Row::plain(SAVED_FIRST), Row::new()]);
-            // Beside the timeline where there is room, so that the target stays in view.
-            let fits_beside = areas.detail.width > WIDTH + 2 && areas.detail.height == body.height;
-            form(
-                canvas,
-                if fits_beside { areas.detail } else { body },
-                &format!("{title} {}", sandbox.name()),
-                rows,
-                Some(("note ", note)),
-                verb,
-            );
-        }
-        Some(Dialog::Restore(restoring)) => {
-            let from = Row::plain("as it was at ").then(preview::target(&restoring.from, app.now, palette));
-            let mut rows = vec![Row::of(restoring.path.to_string(), palette[Role::Accent]), from, Row::new()];
-            let columns = form_columns(body);
-            rows.extend(awaited(canvas, restoring.changes.as_ref(), |changes| {
-                preview::restoring(changes, columns, palette)
-            }));
-            rows.extend([Row::new(), Row::plain(SAVED_FIRST)]);
-            form(canvas, body, &format!("Restore in {}", restoring.sandbox.name()), rows, None, "restore");
-        }
-        Some(Dialog::Reject(rejecting)) => {
-            let Rejecting { run, plan, preview, .. } = &**rejecting;
-            let columns = form_columns(body);
-            let mut rows =
-                vec![Row::of(one_line(&run.prompt), palette[Role::Accent]).clip(columns), Row::new()];
-            rows.extend(preview::rejecting(run, plan, preview.as_ref(), columns, palette));
-            rows.extend([Row::new(), Row::plain(SAVED_FIRST)]);
-            form(canvas, body, &format!("Reject {}", run.id), rows, None, "reject");
-        }
+        Some(Dialog::Confirm(confirming)) => confirm(canvas, areas, confirming),
         Some(Dialog::Versions(versions)) => history(canvas, body, versions),
         Some(Dialog::Ask(Question::ForkName(sandbox, from), name)) => {
             let place = match app
@@ -136,12 +90,85 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
     }
 }
 
-fn awaited<T>(canvas: &Canvas, preview: Option<&Result<T>>, rows: impl FnOnce(&T) -> Vec<Row>) -> Vec<Row> {
-    match preview {
-        Some(Ok(preview)) => rows(preview),
-        Some(Err(error)) => vec![Row::of(format!("no preview: {error}"), canvas.palette[Role::Warning])],
-        None => vec![Row::of("looking at what would change…", canvas.palette[Role::Dim])],
+fn confirm(canvas: &mut Canvas, areas: &Areas, confirming: &Confirming) {
+    let (app, palette, body) = (canvas.app, canvas.palette, areas.body);
+    let (name, plan, columns) = (confirming.sandbox.name(), confirming.shown(), form_columns(body));
+    let target = preview::target(&confirming.target, app.now, palette);
+    let steps = plan.map(|plan| preview::steps(&plan.steps, 200, palette)).unwrap_or_default();
+    let (title, verb, goal) = match &confirming.request.goal {
+        Goal::Rewind(_) => (format!("Rewind {name}"), "rewind", Row::plain("to ").then(target)),
+        Goal::Undo(_) | Goal::UndoLast(_) => {
+            (format!("Undo in {name}"), "undo", Row::plain("take back ").then(steps))
+        }
+        Goal::Redo => (format!("Redo in {name}"), "redo", Row::plain("bring back what was at ").then(target)),
+        Goal::Restore { paths, .. } => {
+            let what = Row::of(preview::paths(paths), palette[Role::Accent]);
+            (format!("Restore in {name}"), "restore", what.text(" as it was at ").then(target))
+        }
+        Goal::Reject(number) => {
+            let prompt =
+                plan.and_then(|plan| plan.run.as_ref()).map(|run| one_line(&run.prompt)).unwrap_or_default();
+            (
+                format!("Reject {}", name.run(*number)),
+                "reject",
+                Row::of(prompt, palette[Role::Accent]).clip(columns),
+            )
+        }
+    };
+    let mut rows = vec![goal, Row::new()];
+    rows.extend(match &confirming.plan {
+        Some((_, Ok(plan))) => preview::of_plan(plan, columns, palette),
+        Some((_, Err(error))) => vec![Row::of(format!("no preview: {error}"), palette[Role::Warning])],
+        None => vec![Row::of("looking at what would change…", palette[Role::Dim])],
+    });
+    // The choices and the note stay in view however long the plan is.
+    let ending =
+        [choices(canvas, confirming, columns), vec![Row::new(), Row::plain(SAVED_FIRST), Row::new()]]
+            .concat();
+    let mut rows = Vec::from_iter(rows.into_iter().flat_map(|row| row.clip(2000).wrap(columns)));
+    let room = usize::from(body.height).saturating_sub(ending.len() + 3).max(4);
+    if rows.len() > room {
+        rows.splice(
+            room - 1..,
+            [Row::of("… and more; `--dry-run` on the command line shows all", palette[Role::Dim])],
+        );
     }
+    // Beside the timeline where there is room, so that the target stays in view.
+    let fits_beside = areas.detail.width > WIDTH + 2 && areas.detail.height == body.height;
+    let verb = if confirming.can_confirm() || confirming.plan.is_none() { verb } else { "" };
+    form(
+        canvas,
+        if fits_beside { areas.detail } else { body },
+        &title,
+        [rows, ending].concat(),
+        Some(("note ", &confirming.note)),
+        verb,
+    );
+}
+
+/// The paths that can be kept, and the keys for that.
+fn choices(canvas: &Canvas, confirming: &Confirming, columns: usize) -> Vec<Row> {
+    let (palette, choice) = (canvas.palette, &confirming.request.choice);
+    let key = |key: &str, text: &str| {
+        Row::of(key, palette[Role::Accent]).and(format!(" {text}  "), palette[Role::Dim])
+    };
+    let Some((paths, cursor)) = &confirming.picker else {
+        return Vec::from_iter(confirming.can_keep().then(|| key("tab", "choose paths to keep")));
+    };
+    let row = |index: usize| {
+        let fate = if choice.keep.contains(&paths[index]) { "keep     " } else { "put back " };
+        let row = Row::plain(if index == cursor.at { "› " } else { "  " }).and(fate, palette[Role::Changed]);
+        row.then(Row::plain(paths[index].to_string()).clip_start(columns.saturating_sub(11)))
+    };
+    let has_conflicts = confirming.shown().is_some_and(|plan| !plan.conflicts.is_empty());
+    let overwrite =
+        key("shift-tab", if choice.overwrite { "do not overwrite" } else { "overwrite later work" });
+    let keys = key("↑↓", "select").then(key("tab", "keep or put back")).then(if has_conflicts {
+        overwrite
+    } else {
+        Row::new()
+    });
+    [Row::new()].into_iter().chain(cursor.window(PICKER_ROWS, paths.len()).map(row)).chain([keys]).collect()
 }
 
 fn history(canvas: &mut Canvas, body: Rect, versions: &Versions) {

@@ -12,7 +12,9 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas, tree: &FileTree) {
     let (app, palette, outline) = (canvas.app, canvas.palette, &tree.outline);
     let left_out = preview::listed(&tree.diff.left_out).map(|paths| format!(" Not compared: {paths}."));
     let Some(selected) = outline.selected() else {
-        return canvas.remark(areas.tab, &format!("No file changed.{}", left_out.unwrap_or_default()));
+        let step = app.entry().and_then(|(history, entry)| history.command(entry));
+        let text = changes::beyond(&tree.diff, step).unwrap_or_else(|| "No file changed.".to_owned());
+        return canvas.remark(areas.tab, &format!("{text}{}", left_out.unwrap_or_default()));
     };
     canvas.list(areas.tree, outline.cursor, outline.shown.len(), app.focus == Pane::Detail, |row, width| {
         let index = outline.shown[row];

@@ -85,7 +85,7 @@ fn row(app: &App, history: &History, entry: &Entry, width: usize) -> Row {
     });
 
     let lead = match (command, checkpoint) {
-        (Some(command), _) => format!("{} ", actor(&command.actor)),
+        (Some(command), _) => format!("#{} {} ", command.step, actor(&command.actor)),
         (None, Some(checkpoint)) => format!("{} ", checkpoint.id.number()),
         _ if let Some(run) = run => format!("{} ", run.actor),
         _ => String::new(),

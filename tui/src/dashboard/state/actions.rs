@@ -1,10 +1,10 @@
 //! What each action does.
 
-use belay_engine::{Cause, SandboxState};
+use belay_engine::{Cause, Goal, Request, SandboxState};
 use belay_tracing::Status;
 use tui_input::Input;
 
-use super::{App, Busy, Cursor, Dialog, Effect, Exit, FIRST_STEPS, Pane, Question, Tab};
+use super::{App, Busy, Confirming, Cursor, Dialog, Effect, Exit, FIRST_STEPS, Pane, Question, Tab};
 use crate::dashboard::jobs::Operation;
 use crate::dashboard::keys::Action;
 
@@ -107,23 +107,26 @@ impl App {
                 self.dialog = ask(Question::NewLabel(sandbox), "")
             }
             (Action::Rewind, Some(sandbox), Some(target)) => {
-                self.dialog = Some(Dialog::rewind(sandbox, target, None))
+                self.dialog =
+                    Some(Dialog::Confirm(Confirming::new(sandbox, Goal::Rewind(target.id.number()), target)))
             }
             (Action::RewindAtOnce, Some(sandbox), Some(target)) => {
-                self.operate(Operation::RewindUnlessEdited(sandbox, target))
+                self.operate(Operation::RewindUnlessEdited(sandbox, target.id.number()))
             }
             (Action::Fork, Some(sandbox), Some(target)) => {
                 let name = format!("{}-{}", sandbox.name(), target.id.number());
                 self.dialog = ask(Question::ForkName(sandbox, target.id), &name)
             }
             (Action::Undo | Action::TerminalUndo, Some(sandbox), _) => {
-                self.operate(Operation::FindUndo(sandbox))
+                self.operate(Operation::FindUndo(sandbox, self.setup.directory.clone()))
             }
             (Action::Allow, Some(sandbox), _) => match self.remedy().map(str::to_owned) {
                 Some(host) => self.operate(Operation::Allow(sandbox, host)),
                 None => self.warn("select a refused host in the Log tab first"),
             },
-            (Action::Redo, Some(sandbox), _) => self.operate(Operation::Redo(sandbox)),
+            (Action::Redo, Some(sandbox), _) => {
+                self.operate(Operation::Apply(sandbox, Box::new(Request::new(Goal::Redo)), None))
+            }
             (Action::Label, Some(sandbox), _) => {
                 match self.entry().and_then(|(history, entry)| history.checkpoint(entry.number?)) {
                     Some(checkpoint) => {
@@ -149,7 +152,7 @@ impl App {
         if let Some(busy) = &self.busy {
             return self.warn(format!("still {}; try again when that is done", busy.activity));
         }
-        let is_undo = matches!(operation, Operation::FindUndo(_) | Operation::Undo(..));
+        let is_undo = operation.activity() == Operation::UNDOING;
         self.busy = Some(Busy {
             activity: operation.activity().to_owned(),
             done: 0,

@@ -6,7 +6,8 @@ use belay_engine::{ContentDiff, Error, ErrorKind, Moment, Result};
 
 use super::viewer::Viewer;
 use super::{
-    App, Busy, ContentKey, Dialog, DiffKey, Effect, Event, FileTree, History, Listed, Log, Pair, Spans, Tab,
+    App, Busy, Confirming, ContentKey, Dialog, DiffKey, Effect, Event, FileTree, History, Listed, Log, Pair,
+    Spans, Tab,
 };
 use crate::dashboard::jobs::Done;
 use crate::view::changes::Tally;
@@ -61,11 +62,9 @@ impl App {
                 self.current.spans = Some(trace.map(|trace| Spans::new(id, trace, older)));
                 is_new.then(|| self.select_span());
             }
-            Event::Preview(number, answer) => {
-                if let Some(Dialog::Rewind { target, preview, .. }) = &mut self.dialog
-                    && target.id.number() == number
-                {
-                    *preview = Some(answer);
+            Event::Plan(request, plan) => {
+                if let Some(Dialog::Confirm(confirming)) = &mut self.dialog {
+                    confirming.receive(*request, plan);
                 }
             }
             Event::Versions(path, found) => {
@@ -73,13 +72,6 @@ impl App {
                     && versions.path == path
                 {
                     versions.found = Some(found.map(|oldest_first| oldest_first.into_iter().rev().collect()));
-                }
-            }
-            Event::RestorePreview(path, from, changes) => {
-                if let Some(Dialog::Restore(restoring)) = &mut self.dialog
-                    && (&restoring.path, restoring.from.id.number()) == (&path, from)
-                {
-                    restoring.changes = Some(changes);
                 }
             }
             Event::Log(sandbox, log) if is_current(self, &sandbox) => self.replace_log(log),
@@ -209,10 +201,10 @@ impl App {
             }
             Ok(Done::Said(text)) => text,
             Ok(Done::Created(name)) => format!("{} is ready", self.wanted.insert(name)),
-            Ok(Done::NeedsPreview(sandbox, target, undone)) => {
-                return self.dialog = Some(Dialog::rewind(sandbox, *target, undone));
+            Ok(Done::NeedsConsent(sandbox, plan)) => {
+                self.notice = warning;
+                return self.dialog = Some(Dialog::Confirm(Confirming::of_plan(sandbox, plan)));
             }
-            Ok(Done::NeedsConsent(rejecting)) => return self.dialog = Some(Dialog::Reject(rejecting)),
             Err(error) if error.kind() == ErrorKind::Cancelled => error.to_string(),
             Err(error) => return self.dialog = Some(Dialog::Failure(error)),
         };

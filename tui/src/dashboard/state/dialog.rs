@@ -2,15 +2,13 @@
 
 use std::path::Path;
 
-use belay_engine::{
-    Checkpoint, CheckpointId, Error, Preview, Rejection, Result, Run, Sandbox, SandboxName, Undo,
-};
+use belay_engine::{CheckpointId, Error, Sandbox, SandboxName};
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use tui_input::backend::crossterm::EventHandler;
 use tui_input::{Input, InputRequest};
 
 use super::cursor::Cursor;
-use super::{App, Effect, Restoring, Versions};
+use super::{App, Confirming, Effect, Versions};
 use crate::dashboard::jobs::Operation;
 use crate::dashboard::keys::{ACTIONS, Action};
 use crate::view::Needle;
@@ -18,31 +16,13 @@ use crate::view::Needle;
 const MAX_PASTE: usize = 1000;
 
 pub(in crate::dashboard) enum Dialog {
-    /// The target is fixed when this opens, so rows that arrive later cannot shift it.
-    Rewind {
-        sandbox: Sandbox,
-        target: Box<Checkpoint>,
-        /// For an undo.
-        undone: Option<Box<Undo>>,
-        preview: Option<Result<Box<Preview>>>,
-        note: Input,
-    },
-    Restore(Box<Restoring>),
-    Reject(Box<Rejecting>),
+    Confirm(Box<Confirming>),
     Versions(Versions),
     Ask(Question, Input),
     Palette(Input, Cursor),
     /// With the number of rows scrolled.
     Help(usize),
     Failure(Error),
-}
-
-pub(in crate::dashboard) struct Rejecting {
-    pub(in crate::dashboard) sandbox: Sandbox,
-    pub(in crate::dashboard) run: Run,
-    pub(in crate::dashboard) plan: Rejection,
-    /// If the plan is a rewind.
-    pub(in crate::dashboard) preview: Option<Preview>,
 }
 
 pub(in crate::dashboard) enum Question {
@@ -55,18 +35,15 @@ pub(in crate::dashboard) enum Question {
 }
 
 impl Dialog {
-    pub(super) fn rewind(sandbox: Sandbox, target: Checkpoint, undone: Option<Box<Undo>>) -> Self {
-        Self::Rewind { sandbox, target: Box::new(target), undone, preview: None, note: Input::default() }
-    }
-
     pub(super) fn track(directory: &Path) -> Self {
         Self::Ask(Question::FolderName, SandboxName::suggest(directory).as_str().into())
     }
 
     fn input(&mut self) -> Option<&mut Input> {
         match self {
-            Self::Rewind { note: input, .. } | Self::Ask(_, input) | Self::Palette(input, _) => Some(input),
-            Self::Help(_) | Self::Failure(_) | Self::Restore(_) | Self::Reject(_) | Self::Versions(_) => None,
+            Self::Confirm(confirming) => Some(&mut confirming.note),
+            Self::Ask(_, input) | Self::Palette(input, _) => Some(input),
+            Self::Help(_) | Self::Failure(_) | Self::Versions(_) => None,
         }
     }
 
@@ -125,10 +102,9 @@ impl App {
             // What is typed for a dialog that did not open must not reach the terminal's program.
             (Dialog::Failure(_), code) if self.attached.is_some() && code != KeyCode::Enter => {}
             (Dialog::Failure(_), _) => return,
-            // Nothing is confirmed that has not been shown.
-            (Dialog::Rewind { preview: None, .. }, KeyCode::Enter) => {}
-            (Dialog::Restore(restoring), KeyCode::Enter) if restoring.changes.is_none() => {}
+            (Dialog::Confirm(confirming), KeyCode::Enter) if !confirming.can_confirm() => {}
             (_, KeyCode::Enter) => return self.confirm(dialog),
+            (Dialog::Confirm(confirming), _) => confirming.press(key),
             (Dialog::Palette(query, cursor), KeyCode::Up | KeyCode::Down) => {
                 cursor.step(
                     if key.code == KeyCode::Up { -1 } else { 1 },
@@ -150,12 +126,7 @@ impl App {
     fn confirm(&mut self, dialog: Dialog) {
         let text = |input: &Input| Some(input.value().trim().to_owned()).filter(|text| !text.is_empty());
         let operation = match dialog {
-            Dialog::Rewind { sandbox, undone: Some(undo), note, .. } => {
-                Ok(Operation::Undo(sandbox, undo, text(&note)))
-            }
-            Dialog::Rewind { sandbox, target, note, .. } => {
-                Ok(Operation::Rewind(sandbox, *target, text(&note)))
-            }
+            Dialog::Confirm(confirming) => Ok(confirming.confirm()),
             Dialog::Ask(Question::NewLabel(sandbox), label) => {
                 Ok(Operation::Checkpoint(sandbox, text(&label)))
             }
@@ -184,10 +155,6 @@ impl App {
                     .into_iter()
                     .for_each(|&action| self.act(action));
             }
-            Dialog::Restore(restoring) => {
-                Ok(Operation::Restore(restoring.sandbox, restoring.path, restoring.from.id))
-            }
-            Dialog::Reject(rejecting) => Ok(Operation::Reject(rejecting)),
             Dialog::Help(_) | Dialog::Failure(_) | Dialog::Versions(_) => return,
         };
         match operation {

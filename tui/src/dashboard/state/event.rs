@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use belay_engine::{ContentDiff, FileChange, Preview, Result, Sandbox, TreePath, Version};
+use belay_engine::{ContentDiff, Plan, Request, Result, Sandbox, TreePath, Version};
 use belay_themes::Rgb;
 use crossterm::event::{KeyEvent, MouseEvent};
 use jiff::Timestamp;
@@ -38,11 +38,10 @@ pub(in crate::dashboard) enum Event {
     /// For the next lines.
     Colours(ContentKey, Colours),
     Trace(String, Result<Trace>),
-    Preview(u64, Result<Box<Preview>>),
+    Plan(Box<Request>, Result<Box<Plan>>),
     Log(Sandbox, Result<Box<Log>>),
     Review(Sandbox, Result<Box<Review>>),
     Versions(TreePath, Result<Vec<Version>>),
-    RestorePreview(TreePath, u64, Result<Vec<FileChange>>),
     Progress(String, u64, Option<u64>),
     Notice(String),
     TerminalChanged,

@@ -2,6 +2,7 @@
 
 mod actions;
 mod answers;
+mod confirming;
 mod cursor;
 mod dialog;
 mod event;
@@ -22,21 +23,22 @@ use std::path::PathBuf;
 
 use belay_engine::{Exec, LogEntry, Result, Sandbox, SandboxInfo, SandboxName, Verdict};
 use belay_themes::{Depth, Palette, Terminal, Theme};
+pub(super) use confirming::{Confirming, PICKER_ROWS};
 use crossterm::event::KeyEventKind;
 pub(super) use cursor::Cursor;
-pub(super) use dialog::{Dialog, Question, Rejecting};
+pub(super) use dialog::{Dialog, Question};
 pub(super) use event::{Effect, Event, Exit};
 pub(super) use file_tree::{FileTree, Node};
 pub(super) use history::{Entry, History, Kind, RowId};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use queries::Asked;
-pub(super) use queries::{ContentKey, DiffKey, Pair};
+pub(super) use queries::{ContentKey, DiffKey, Owner, Pair};
 use ratatui::layout::Rect;
 pub(super) use review::Review;
 pub(super) use spans::Spans;
 pub(super) use terminal::Attached;
-pub(super) use versions::{Restoring, Versions};
+pub(super) use versions::Versions;
 use viewer::{Frame, Viewer};
 
 use super::Start;

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use belay_engine::{Moment, SandboxKind};
+use belay_engine::{Moment, Request, SandboxKind};
 use jiff::Timestamp;
 
 use super::{App, Dialog, Effect, Tab};
@@ -24,6 +24,21 @@ const MACHINE_REFRESH: Duration = Duration::from_secs(5);
 pub(in crate::dashboard) struct Pair {
     pub(in crate::dashboard) from: u64,
     pub(in crate::dashboard) to: Moment,
+    /// Whose changes to show, if not everyone's.
+    pub(in crate::dashboard) owner: Option<Owner>,
+}
+
+/// Each by its number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(in crate::dashboard) enum Owner {
+    Step(u64),
+    Run(u64),
+}
+
+impl Pair {
+    pub(super) fn new(from: u64, to: Moment) -> Self {
+        Self { from, to, owner: None }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -52,7 +67,7 @@ pub(super) struct Asked {
     tallies: Option<Vec<Pair>>,
     content: Option<ContentKey>,
     pub(super) trace: Option<String>,
-    preview: Option<u64>,
+    plan: Option<Request>,
     look: u64,
     next_look: Option<Timestamp>,
     /// Select head when the timeline arrives.
@@ -82,10 +97,10 @@ impl App {
             .map(|row| history.moment(&history.entries[row]));
         match (marked, history.moment(entry)) {
             (Some(Moment::Checkpoint(a)), Moment::Checkpoint(b)) if a != b => {
-                Some(Pair { from: a.min(b), to: Moment::Checkpoint(a.max(b)) })
+                Some(Pair::new(a.min(b), Moment::Checkpoint(a.max(b))))
             }
             (Some(Moment::Checkpoint(from)), Moment::Now) | (Some(Moment::Now), Moment::Checkpoint(from)) => {
-                Some(Pair { from, to: Moment::Now })
+                Some(Pair::new(from, Moment::Now))
             }
             _ => history.pair(entry),
         }
@@ -145,7 +160,7 @@ impl App {
             pair,
             look: if pair.to == Moment::Now { look } else { 0 },
         });
-        let live = self.history().map(|history| Pair { from: history.head, to: Moment::Now });
+        let live = self.history().map(|history| Pair::new(history.head, Moment::Now));
         let live = live
             .filter(|&live| sandbox.kind() == SandboxKind::Folder && self.pair() != Some(live))
             .map(|live| (live, look));
@@ -169,12 +184,14 @@ impl App {
                 .history()
                 .and_then(|history| history.timeline.runs.last())
                 .is_some_and(|run| run.ended_at.is_some());
-        let preview = match &self.dialog {
-            Some(Dialog::Rewind { sandbox, target, undone, .. }) => {
-                Some((sandbox.clone(), target.id.number(), undone.clone()))
+        let (planned, request) = match &self.dialog {
+            Some(Dialog::Confirm(own)) if !own.is_planned() => {
+                Some((own.sandbox.clone(), own.request.clone()))
             }
             _ => None,
-        };
+        }
+        .unzip();
+        let timeline = self.history().map(|history| Arc::clone(&history.timeline)).unwrap_or_default();
 
         let current = &mut self.current;
         if diff.is_none() {
@@ -189,21 +206,21 @@ impl App {
             (wants_review && !std::mem::replace(&mut asked.review, true))
                 .then(|| Query::Review(sandbox.clone())),
         );
-        queries.extend(news(&mut asked.diff, diff).map(|key| Query::Diff(sandbox.clone(), key)));
+        queries.extend(
+            news(&mut asked.diff, diff).map(|key| Query::Diff(sandbox.clone(), Arc::clone(&timeline), key)),
+        );
         queries.extend(
             news(&mut asked.content, content).zip(files).map(|(key, diff)| Query::Content(diff, key)),
         );
         queries.extend(news(&mut asked.trace, trace).map(Query::Trace));
         queries.extend(news(&mut asked.live, live).map(|(pair, _)| Query::Live(sandbox.clone(), pair)));
-        let is_new_preview =
-            news(&mut asked.preview, preview.as_ref().map(|(_, target, _)| *target)).is_some();
         queries.extend(
-            preview
-                .filter(|_| is_new_preview)
-                .map(|(sandbox, target, undone)| Query::Preview(sandbox, target, undone)),
+            planned
+                .zip(news(&mut asked.plan, request))
+                .map(|(sandbox, request)| Query::Plan(sandbox, Box::new(request))),
         );
         let mut unknown = news(&mut asked.tallies, in_view).unwrap_or_default();
         unknown.retain(|pair| !current.tallies.contains_key(pair));
-        queries.extend((!unknown.is_empty()).then(|| Query::Tallies(sandbox, unknown)));
+        queries.extend((!unknown.is_empty()).then(|| Query::Tallies(sandbox, timeline, unknown)));
     }
 }

@@ -127,7 +127,7 @@ impl App {
         let mut steps = history.timeline.commands.iter().filter(|command| command.run == Some(number));
         let id = evidence
             .step
-            .and_then(|step| steps.nth(step.checked_sub(1)?))
+            .and_then(|step| steps.find(|own| own.step == step))
             .map_or(RowId::Run(number), |command| RowId::Command(command.id));
         let Some(row) = history.position(id) else {
             return self.warn("the timeline has no step of this run");
@@ -158,7 +158,7 @@ impl App {
         };
         match self.sandbox().cloned().zip(run.cloned().map(Box::new)) {
             Some((sandbox, run)) if accepts => self.operate(Operation::Accept(sandbox, run)),
-            Some((sandbox, run)) => self.operate(Operation::PlanRejection(sandbox, run)),
+            Some((sandbox, run)) => self.operate(Operation::PlanRejection(sandbox, run.number)),
             None => self.warn("select a run first"),
         }
     }

@@ -1,9 +1,9 @@
 //! One file's history, and its restore.
 
-use belay_engine::{Change, Checkpoint, FileChange, Moment, Result, Sandbox, TreePath, Version};
+use belay_engine::{Change, FileChange, Goal, Moment, Result, TreePath, Version};
 use ratatui::layout::Rect;
 
-use super::{App, Cursor, Dialog, Effect, Pane, Tab};
+use super::{App, Confirming, Cursor, Dialog, Effect, Pane, Tab};
 use crate::dashboard::jobs::Query;
 use crate::dashboard::keys::Action;
 
@@ -23,13 +23,6 @@ impl Versions {
     pub(in crate::dashboard) fn height(&self, body: Rect) -> u16 {
         self.all().len().min(body.height.saturating_sub(4).into()) as u16
     }
-}
-
-pub(in crate::dashboard) struct Restoring {
-    pub(in crate::dashboard) sandbox: Sandbox,
-    pub(in crate::dashboard) path: TreePath,
-    pub(in crate::dashboard) from: Checkpoint,
-    pub(in crate::dashboard) changes: Option<Result<Vec<FileChange>>>,
 }
 
 impl App {
@@ -63,9 +56,11 @@ impl App {
         let found =
             self.sandbox().cloned().zip(self.history().and_then(|history| history.checkpoint(from)).cloned());
         if let Some((sandbox, checkpoint)) = found {
-            self.effects.push(Effect::Query(Query::RestorePreview(sandbox.clone(), path.clone(), from)));
-            self.dialog =
-                Some(Dialog::Restore(Box::new(Restoring { sandbox, path, from: checkpoint, changes: None })));
+            self.dialog = Some(Dialog::Confirm(Confirming::new(
+                sandbox,
+                Goal::Restore { paths: vec![path], from },
+                checkpoint,
+            )));
         }
     }
 

@@ -35,7 +35,7 @@ impl Graph {
 
 impl History {
     fn graph(&self) -> Graph {
-        let Timeline { checkpoints, commands, rewinds, .. } = &self.timeline;
+        let Timeline { checkpoints, commands, rewinds, .. } = &*self.timeline;
         let made = |command: &Command| command.after.filter(|&after| after != command.before);
         let makers: HashMap<u64, usize> = commands
             .iter()

@@ -3,10 +3,11 @@
 mod lanes;
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use belay_engine::{Cause, Checkpoint, Command, Moment, Run, SandboxKind, Timeline};
 
-use super::Pair;
+use super::{Owner, Pair};
 use crate::view::words::one_line;
 
 /// Holds a selection while rows come and go.
@@ -47,7 +48,7 @@ pub(in crate::dashboard) struct Entry {
 }
 
 pub(in crate::dashboard) struct History {
-    pub(in crate::dashboard) timeline: Timeline,
+    pub(in crate::dashboard) timeline: Arc<Timeline>,
     pub(in crate::dashboard) entries: Vec<Entry>,
     pub(in crate::dashboard) lanes: usize,
     pub(in crate::dashboard) head: u64,
@@ -71,7 +72,7 @@ impl History {
             timeline.commands.iter().filter(|command| command.saved).map(|command| command.before).collect();
         let mut history = Self {
             saved_before,
-            timeline,
+            timeline: Arc::new(timeline),
             entries: Vec::new(),
             lanes: 1,
             head,
@@ -164,20 +165,24 @@ impl History {
     /// What a row changed.
     pub(in crate::dashboard) fn pair(&self, entry: &Entry) -> Option<Pair> {
         match (entry.kind, self.command(entry)) {
-            (Kind::Now, _) => Some(Pair { from: self.head, to: Moment::Now }),
+            (Kind::Now, _) => Some(Pair::new(self.head, Moment::Now)),
             (Kind::Run { first, last, .. }, _) => {
                 let (first, last) = (&self.timeline.commands[first], &self.timeline.commands[last]);
-                Some(Pair { from: first.before, to: Moment::Checkpoint(last.after.unwrap_or(last.before)) })
+                let to = Moment::Checkpoint(last.after.unwrap_or(last.before));
+                Some(Pair { from: first.before, to, owner: first.run.map(Owner::Run) })
             }
-            (_, Some(command)) if command.running => Some(Pair { from: command.before, to: Moment::Now }),
-            (_, Some(command)) => Some(Pair { from: command.before, to: Moment::Checkpoint(command.after?) }),
+            (_, Some(command)) => {
+                let to =
+                    if command.ended_at.is_none() { Moment::Now } else { Moment::Checkpoint(command.after?) };
+                Some(Pair { from: command.before, to, owner: Some(Owner::Step(command.step)) })
+            }
             _ => self.step_to(entry.number?),
         }
     }
 
     /// From a checkpoint's parent to it.
     fn step_to(&self, number: u64) -> Option<Pair> {
-        Some(Pair { from: self.parent(number)?, to: Moment::Checkpoint(number) })
+        Some(Pair::new(self.parent(number)?, Moment::Checkpoint(number)))
     }
 
     /// What happened just before a machine's command, which may turn out to deserve a row.

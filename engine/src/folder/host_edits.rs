@@ -1,0 +1,131 @@
+//! Which changes in a machine's mounts the host made. Those are the ones at paths that the guest did not write.
+
+use std::collections::HashSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::FolderView;
+use super::snapshot::{Body, Entry};
+use crate::error::Result;
+use crate::path::TreePath;
+use crate::sandbox::Sandbox;
+use crate::store::Json;
+use crate::tree::pair_by_name;
+
+/// Beyond this many paths, all changes count as the guest's. It keeps the list within one frame.
+const MAX_PATHS: usize = 50_000;
+
+/// What a guest has written in its mounts, by the machine's paths.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Written {
+    paths: HashSet<TreePath>,
+    /// With all that is below them.
+    trees: HashSet<TreePath>,
+}
+
+impl Written {
+    pub(crate) fn add(&mut self, path: TreePath) {
+        self.paths.insert(path);
+        self.bound();
+    }
+
+    pub(crate) fn add_tree(&mut self, top: TreePath) {
+        self.trees.insert(top);
+        self.bound();
+    }
+
+    /// `other` has its paths from `place`.
+    pub(crate) fn add_all(&mut self, other: &Self, place: &TreePath) {
+        self.paths.extend(other.paths.iter().map(|path| place.below(path)));
+        self.trees.extend(other.trees.iter().map(|path| place.below(path)));
+        self.bound();
+    }
+
+    fn bound(&mut self) {
+        if self.paths.len() + self.trees.len() > MAX_PATHS {
+            // A package manager fills a few directories. Counting those as written keeps the rest apart.
+            let shorten =
+                |path: &TreePath| path.ancestors().find(|own| own.parts().count() <= 2).unwrap_or_default();
+            let tops = HashSet::<TreePath>::from_iter(self.paths.iter().chain(&self.trees).map(shorten));
+            let trees = if tops.len() < MAX_PATHS / 2 { tops } else { HashSet::from([TreePath::default()]) };
+            *self = Self { paths: HashSet::new(), trees };
+        }
+    }
+}
+
+/// The highest paths below which a mount at `place` has changed, and the guest has written nothing.
+pub(crate) fn host_edits(
+    place: &TreePath,
+    [old, new]: [&FolderView; 2],
+    written: &Written,
+) -> Result<Vec<TreePath>> {
+    let touched = written.paths.iter().chain(&written.trees).flat_map(TreePath::ancestors).collect();
+    let mut search = Search { old, new, place, written, touched, found: Vec::new() };
+    if !written.trees.iter().any(|top| place.starts_with(top)) {
+        search.compare(place.clone(), [Some(&old.snapshot.root), Some(&new.snapshot.root)])?;
+    }
+    Ok(search.found)
+}
+
+struct Search<'a> {
+    old: &'a FolderView,
+    new: &'a FolderView,
+    place: &'a TreePath,
+    written: &'a Written,
+    /// What was written, and the directories above that.
+    touched: HashSet<TreePath>,
+    found: Vec<TreePath>,
+}
+
+impl Search<'_> {
+    fn compare(&mut self, path: TreePath, sides: [Option<&Entry>; 2]) -> Result<()> {
+        let is_written_link = |entry: &&Entry| matches!(&entry.body, Body::File { link: Some(first), .. } if self.touched.contains(&self.place.below(first)));
+        if matches!(sides, [Some(a), Some(b)] if a.differs_only_in_times(b))
+            || self.written.trees.contains(&path)
+            || sides.iter().flatten().any(is_written_link)
+        {
+            return Ok(());
+        }
+        if !self.touched.contains(&path) {
+            self.found.push(path);
+            return Ok(());
+        }
+        let list =
+            |view: &FolderView, side: Option<&Entry>| side.map(|entry| view.entries(&entry.body)).transpose();
+        let [old, new] =
+            [list(self.old, sides[0])?.unwrap_or_default(), list(self.new, sides[1])?.unwrap_or_default()];
+        for (a, b) in pair_by_name(Vec::from_iter(&*old), Vec::from_iter(&*new), |entry| &entry.name) {
+            a.or(b).map_or(Ok(()), |child| self.compare(path.join(&child.name), [a, b]))?;
+        }
+        Ok(())
+    }
+}
+
+impl Sandbox {
+    /// `written` is what the guest wrote between checkpoint `number` and its parent.
+    pub(crate) fn note_host_edits(&self, number: u64, written: &Written) -> Result<()> {
+        let (store, mounts) = (&self.engine.store, self.spec.folders());
+        let Some(parent) = self.checkpoint_at(number)?.parent.filter(|_| !mounts.is_empty()) else {
+            return Ok(());
+        };
+        let (old, new, mut paths) = (self.state(parent.number())?, self.state(number)?, Vec::new());
+        for mount in mounts {
+            paths.extend(host_edits(
+                &mount.place,
+                [&mount.view(store, &old)?, &mount.view(store, &new)?],
+                written,
+            )?);
+        }
+        if paths.is_empty() {
+            return Ok(());
+        }
+        let sql = "UPDATE checkpoints SET host_edits = ? WHERE sandbox = ? AND number = ?";
+        store.write(|db| Ok(db.execute(sql, (Json(&paths), self.id, number)).map(drop)?))
+    }
+
+    pub(crate) fn host_edits(&self, number: u64) -> Result<Vec<TreePath>> {
+        let sql = "SELECT coalesce(host_edits, '[]') FROM checkpoints WHERE sandbox = ? AND number = ?";
+        let read = |row: &rusqlite::Row| row.get(0).map(|Json(paths)| paths);
+        self.engine.store.read(|db| Ok(db.prepare_cached(sql)?.query_row((self.id, number), read)?))
+    }
+}

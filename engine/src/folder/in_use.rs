@@ -1,0 +1,154 @@
+//! What to do about the files that a change would replace while a program is writing to them.
+
+use std::collections::HashMap;
+
+use super::plan::Plan;
+use super::snapshot::{Body, Entry};
+use super::writers::{self, OpenForWriting};
+use super::{FolderView, Tracked};
+use crate::error::{Error, ErrorKind, Result};
+use crate::path::TreePath;
+use crate::sqlite::{self, Parts};
+use crate::tree::LeftOutReason;
+use crate::{processes, units};
+
+#[derive(Default)]
+pub(crate) struct InUse {
+    /// Files that stay as they are, and are named with the reason if they have one.
+    pub(super) spared: HashMap<TreePath, Option<LeftOutReason>>,
+    /// The databases that are written through SQLite.
+    pub(crate) databases: Vec<TreePath>,
+    /// Why the change cannot be made.
+    pub(crate) refusal: Option<Error>,
+}
+
+impl InUse {
+    pub(super) fn add_database(&mut self, path: &TreePath) {
+        self.databases.extend((!self.databases.contains(path)).then(|| path.clone()));
+        self.spared.extend(Parts::paths(path).map(|part| (part, None)));
+    }
+
+    /// `plan` leads from `live` to `target`, with no regard to open files.
+    pub(super) fn survey(
+        &mut self,
+        folder: &Tracked,
+        [live, target]: [&FolderView; 2],
+        plan: &Plan,
+        force: bool,
+    ) -> Result<()> {
+        if plan.swaps().next().is_none() {
+            return Ok(());
+        }
+        let mut open = writers::survey(folder.spec.root.path()).open;
+        open.extend(postgres_servers(folder, live, plan)?);
+        // What this process has open belongs to its own guest, which is rewound too.
+        open.retain(|open| open.pid != std::process::id());
+        for file in &open {
+            let database = sqlite::database_of(file.path.name())
+                .map_or_else(|| file.path.clone(), |name| file.path.parent().unwrap_or_default().join(name));
+            let [now, then] = [live, target].map(|view| Parts::find(&database, |path| view.entry(path)));
+            let (now, then) = (now?, then?);
+            let is_database = [now.is_database(live)?, then.is_database(target)?];
+            let refusal = if let Some((directory, system)) = database_directory(live, &file.path)? {
+                plan.changes_below(&directory)
+                    .then(|| (directory, format!("is using the {system} database in")))
+            } else if is_database == [true; 2] && !folder.is_mount() {
+                if !now.has_same_bytes(&then) {
+                    self.add_database(&database);
+                }
+                self.spared.extend(Parts::paths(&database).map(|part| (part, None)));
+                None
+            } else if is_database.contains(&true) {
+                let is_changed = Parts::paths(&database).iter().any(|part| plan.replaces(part));
+                is_changed.then(|| (database, "is using the database".to_owned()))
+            } else if !plan.replaces(&file.path) || force {
+                None
+            } else if open.iter().all(|other| other.path != file.path || other.is_stream) {
+                let has_grown =
+                    has_only_grown((target, target.entry(&file.path)?), (live, live.entry(&file.path)?))?;
+                self.spared.insert(
+                    file.path.clone(),
+                    Some(if has_grown { LeftOutReason::Log } else { LeftOutReason::Open }),
+                );
+                None
+            } else {
+                Some((file.path.clone(), String::new()))
+            };
+            if let Some((path, how)) = refusal.filter(|_| !force) {
+                self.refusal.get_or_insert(refuse(file, &folder.place.below(&path), &how));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn refuse(file: &OpenForWriting, path: &TreePath, how: &str) -> Error {
+    let program = format!("{} (pid {})", processes::program_of(file.pid), file.pid);
+    let (message, hint) = match how {
+        "" => (
+            format!("{program} has {path} open for writing"),
+            "stop it first, or pass --force and lose what it writes next",
+        ),
+        _ => (format!("{program} {how} {path}"), "stop it first"),
+    };
+    Error::new(ErrorKind::FileInUse, message).with_hint(hint)
+}
+
+/// The highest directory above `path` that holds a database, and that database's system.
+fn database_directory(view: &FolderView, path: &TreePath) -> Result<Option<(TreePath, &'static str)>> {
+    let mut found = None;
+    for directory in path.ancestors().skip(1).filter(|directory| !directory.is_root()) {
+        let entries =
+            view.entry(&directory)?.map(|entry| view.entries(&entry.body)).transpose()?.unwrap_or_default();
+        found = units::database_system(entries.iter().map(|entry| &**entry.name))
+            .map(|system| (directory, system))
+            .or(found);
+    }
+    Ok(found)
+}
+
+/// An idle PostgreSQL may have none of its files open, so its lock file is read instead.
+fn postgres_servers(folder: &Tracked, live: &FolderView, plan: &Plan) -> Result<Vec<OpenForWriting>> {
+    let mut servers = Vec::new();
+    for directory in plan.touched_directories() {
+        let path = directory.join("postmaster.pid");
+        let Some(file @ Entry { body: Body::File { size: ..4096, .. }, .. }) = live.entry(&path)? else {
+            continue;
+        };
+        let pid =
+            String::from_utf8_lossy(&live.read(&file)?).lines().next().and_then(|line| line.parse().ok());
+        let is_there = |pid: &u32| {
+            processes::directory_of(*pid) == Some(folder.spec.root.path().join(directory.relative()))
+        };
+        servers.extend(pid.filter(is_there).map(|pid| OpenForWriting { path, pid, is_stream: false }));
+    }
+    Ok(servers)
+}
+
+/// Whether the second version is a file that begins with all of the first, which may be absent.
+pub(crate) fn has_only_grown(
+    (old_view, old): (&FolderView, Option<Entry>),
+    (new_view, new): (&FolderView, Option<Entry>),
+) -> Result<bool> {
+    let start = |view: &FolderView, body: &Body, length: u64| {
+        let (mut hasher, mut left) = (blake3::Hasher::new(), length as usize);
+        for chunk in view.chunks_of(body)? {
+            let chunk = chunk?;
+            hasher.update(&chunk[..chunk.len().min(left)]);
+            left = left.saturating_sub(chunk.len());
+            if left == 0 {
+                break;
+            }
+        }
+        Ok::<_, Error>(hasher.finalize())
+    };
+    match (old.map(|entry| entry.body), new.map(|entry| entry.body)) {
+        (None, Some(Body::File { .. })) => Ok(true),
+        (Some(old @ Body::File { size, .. }), Some(new @ Body::File { size: longer, .. }))
+            if longer > size =>
+        {
+            Ok(start(old_view, &old, size)? == start(new_view, &new, size)?)
+        }
+        _ => Ok(false),
+    }
+}

@@ -1,0 +1,52 @@
+//! Changes live SQLite databases through SQLite, so that the programs which have them open carry on.
+
+use super::{FolderView, Transition, overtaken};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::fault;
+use crate::path::TreePath;
+use crate::sqlite::{Copy, Parts, Pending};
+
+/// One for each database. They hold its write lock, and are rolled back when dropped.
+#[derive(Default)]
+pub(super) struct Transactions {
+    pending: Vec<(TreePath, Pending)>,
+    /// A database that has been changed.
+    committed: Option<TreePath>,
+}
+
+impl Transactions {
+    /// Makes the database at `path` as the transition's target has it, up to the commit.
+    pub(super) fn begin(&mut self, transition: &Transition, path: &TreePath) -> Result<()> {
+        let shown = transition.folder.place.below(path);
+        let copy = |view: &FolderView| {
+            Copy::of(view, &Parts::find(path, |part| view.entry(part))?)?
+                .map_err(|error| failed(&shown, &error))
+        };
+        let (from, to) = (copy(&transition.live)?, copy(&transition.target)?);
+        fault::point("database.write").doing(format_args!("write to {shown}"))?;
+        let on_host = transition.folder.spec.root.path().join(path.relative());
+        let pending = Pending::transfer(&on_host, &from, &to).map_err(|error| failed(&shown, &error))?;
+        self.pending.push((shown.clone(), pending.ok_or_else(|| overtaken(&shown))?));
+        Ok(())
+    }
+
+    pub(super) fn commit(&mut self) -> Result<()> {
+        for (path, pending) in self.pending.drain(..) {
+            fault::point("database.commit").doing(format_args!("write to {path}"))?;
+            pending.commit().map_err(|error| failed(&path, &error))?;
+            self.committed = Some(path);
+        }
+        Ok(())
+    }
+
+    /// Fails if it is too late for one of them.
+    pub(super) fn roll_back(self) -> Result<()> {
+        self.committed
+            .map_or(Ok(()), |path| Err(Error::new(ErrorKind::Io, format!("{path} has gone back already"))))
+    }
+}
+
+fn failed(path: &TreePath, error: &rusqlite::Error) -> Error {
+    Error::new(ErrorKind::FileInUse, format!("cannot change the database {path} through SQLite: {error}"))
+        .with_hint("stop the program that uses it, and try again")
+}

@@ -1,0 +1,238 @@
+//! Paths outside a folder that a step names. They are saved as one snapshot of `/` that has nothing else in it.
+
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::{CWD, fstat};
+use serde::{Deserialize, Serialize};
+
+use super::restore::is_spare;
+use super::scanner::Scanner;
+use super::snapshot::{Body, Entry, Meta, Snapshot};
+use super::unsaved::Unsaved;
+use super::{Editor, FolderOptions, FolderSpec, FolderView, Tracked, handles};
+use crate::engine::Engine;
+use crate::error::{Context, ErrorKind, Result};
+use crate::path::{TreePath, path_bytes};
+use crate::store::{Hash, Live, Sink, Store, Writer};
+
+/// For all the paths of one step.
+pub(crate) const MAX_BYTES: u64 = 64 << 20;
+pub(crate) const MAX_PATHS: u64 = 10_000;
+const NEVER_SAVED: [&str; 4] = ["/dev", "/proc", "/run", "/sys"];
+
+/// Two versions of some paths outside the folder.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Outside {
+    /// From `/`, without the leading slash.
+    pub(crate) paths: Vec<TreePath>,
+    pub(crate) before: Hash,
+    /// `None` until its step has ended.
+    pub(crate) after: Option<Hash>,
+    /// These paths are all that its step can have changed outside the folder.
+    pub(crate) is_everything: bool,
+}
+
+impl Outside {
+    /// Saves those of `named` that may be saved. `is_everything` is for all of them. The caller holds a lease.
+    pub(crate) fn begin(engine: &Engine, named: &[PathBuf], is_everything: bool) -> Result<Option<Self>> {
+        let mut room = Room::default();
+        let paths = Vec::from_iter(
+            named.iter().filter(|path| may_save(engine, path) && room.take(path)).filter_map(|path| {
+                // What a step creates is saved from the first directory that it has to make.
+                let top = path
+                    .ancestors()
+                    .take_while(|above| above.symlink_metadata().is_err())
+                    .last()
+                    .unwrap_or(path);
+                TreePath::default().resolve(path_bytes(top))
+            }),
+        );
+        if paths.is_empty() {
+            return Ok(None);
+        }
+        let is_everything = is_everything && paths.len() == named.len();
+        Ok(Some(Self { before: save(engine, &paths)?, paths, after: None, is_everything }))
+    }
+
+    /// `None` if the paths have grown too large to save. The caller holds a lease.
+    pub(crate) fn end(&self, engine: &Engine) -> Result<Option<Self>> {
+        let mut room = Room::default();
+        let fits = self.paths.iter().all(|path| room.take(&Path::new("/").join(path.relative())));
+        fits.then(|| Ok(Self { after: Some(save(engine, &self.paths)?), ..self.clone() })).transpose()
+    }
+
+    /// Damage to these copies must not stop the collection of garbage. An undo that needs one is refused.
+    pub(crate) fn mark(&self, store: &Store, live: &mut Live) -> Result<()> {
+        self.after.into_iter().chain([self.before]).try_for_each(|hash| {
+            match Snapshot::mark(hash, store, live) {
+                Err(error) if error.kind() == ErrorKind::Damaged => Ok(()),
+                marked => marked,
+            }
+        })
+    }
+}
+
+fn may_save(engine: &Engine, path: &Path) -> bool {
+    let is_credential = TreePath::default()
+        .resolve(path_bytes(path))
+        .is_none_or(|path| crate::risk::holds_credentials(&path));
+    let store = engine.store.directory();
+    !is_credential
+        && !NEVER_SAVED
+            .iter()
+            .map(Path::new)
+            .chain([store])
+            .any(|top| path.starts_with(top) || top.starts_with(path))
+}
+
+#[derive(Clone, Copy, Default)]
+struct Room {
+    bytes: u64,
+    paths: u64,
+}
+
+impl Room {
+    /// Counts what is at `path`, if all of it fits.
+    fn take(&mut self, path: &Path) -> bool {
+        let (mut used, mut pending) = (*self, vec![path.to_owned()]);
+        while let Some(path) = pending.pop() {
+            let Ok(found) = path.symlink_metadata() else { continue };
+            used = Self {
+                bytes: used.bytes + if found.is_file() { found.len() } else { 0 },
+                paths: used.paths + 1,
+            };
+            if used.bytes > MAX_BYTES || used.paths > MAX_PATHS {
+                return false;
+            }
+            let children =
+                found.is_dir().then(|| path.read_dir().ok()).flatten().into_iter().flatten().flatten();
+            pending.extend(children.take(MAX_PATHS as usize + 1).map(|child| child.path()));
+        }
+        *self = used;
+        true
+    }
+}
+
+/// The paths as they are. The caller holds a lease.
+pub(crate) fn save(engine: &Engine, paths: &[TreePath]) -> Result<Hash> {
+    let writer = Writer::for_guard(&engine.store, &*engine.reporter)?;
+    let view = scan(engine, paths, &writer, Arc::default())?;
+    let hash = view.save(&writer)?;
+    writer.commit(|_, _| Ok(hash))
+}
+
+/// The paths as they are. Nothing is written to the store.
+pub(crate) fn look(engine: &Engine, paths: &[TreePath]) -> Result<FolderView> {
+    let unsaved = Arc::new(Unsaved::below(handles::open_dir(CWD, b"/").doing("read /")?));
+    scan(engine, paths, &*unsaved, Arc::clone(&unsaved))
+}
+
+fn scan(engine: &Engine, paths: &[TreePath], sink: &dyn Sink, unsaved: Arc<Unsaved>) -> Result<FolderView> {
+    let root = handles::open_dir(CWD, b"/").doing("read /")?;
+    let top = Entry { name: "".into(), meta: meta_of(&root)?, body: Body::directory(&[], &*unsaved)? };
+    let empty = Arc::new(FolderView::new(
+        &engine.store,
+        0,
+        Snapshot { root: top, exists: true, left_out: Vec::new() },
+        unsaved,
+    ));
+    let mut editor = Editor::new(Arc::clone(&empty));
+    for path in tops(paths) {
+        let (mut parent, mut here) = (root.try_clone().doing("read /")?, TreePath::default());
+        let mut is_reached = true;
+        for name in path.parent().unwrap_or_default().parts() {
+            let Ok(directory) = handles::open_dir(&parent, name) else {
+                is_reached = false;
+                break;
+            };
+            (parent, here) = (directory, here.join(name));
+            editor.put_directory(&here, meta_of(&parent)?, &empty)?;
+        }
+        if !is_reached {
+            continue;
+        }
+        let scanner =
+            Scanner::new(&parent, &engine.store, &[], sink, &*engine.reporter)?.without_credentials()?;
+        // What a killed undo left beside it is saved too, so that the next one can remove it.
+        let spares = handles::names(&parent)
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|name| is_spare(&TreePath::default().join(name)));
+        for name in spares.chain([path.name().into()]) {
+            if let Some(mut found) = scanner.one(&parent, name.as_ref(), &here.join(&name))? {
+                editor.put(&here.join(&name), found.entry(sink)?, &empty)?;
+            }
+        }
+        empty.note_read_files(scanner.into_read_files());
+    }
+    editor.finish(true)
+}
+
+/// A directory above a saved path. Only its mode and owner are kept, for when it must be made again.
+fn meta_of(directory: &OwnedFd) -> Result<Meta> {
+    let meta = handles::meta(&fstat(directory).doing("read a directory")?, Vec::new());
+    Ok(Meta { mtime: Default::default(), ..meta })
+}
+
+/// Without those that lie below another.
+fn tops(paths: &[TreePath]) -> Vec<&TreePath> {
+    let is_top = |path: &&TreePath| !paths.iter().any(|other| other != *path && path.starts_with(other));
+    Vec::from_iter(std::collections::BTreeSet::from_iter(paths.iter().filter(is_top)))
+}
+
+/// For each directory that has one of `paths` now, the part of the two snapshots that lies there.
+pub(super) fn split(
+    engine: &Engine,
+    paths: &[TreePath],
+    [live, target]: [&FolderView; 2],
+) -> Result<Vec<(Tracked, [FolderView; 2])>> {
+    let mut parents = Vec::new();
+    for path in paths {
+        for parent in path.ancestors().skip(1) {
+            if live.entry(&parent)?.is_some_and(|entry| entry.is_dir()) {
+                parents.push(parent);
+                break;
+            }
+        }
+    }
+    // Directories on other filesystems stay apart from the ones above them.
+    let mut parts = Vec::new();
+    for parent in std::collections::BTreeSet::from_iter(parents.iter().cloned()) {
+        let place = TreePath::machine_root().below(&parent);
+        let spec =
+            FolderSpec::new(engine, crate::path::host_path(place.as_bytes()), &FolderOptions::default())?;
+        let meta = handles::meta(
+            &rustix::fs::stat(spec.root.path()).doing(format_args!("read {place}"))?,
+            Vec::new(),
+        );
+        let xattrs = handles::open_dir(CWD, place.as_bytes())
+            .and_then(handles::user_xattrs)
+            .doing(format_args!("read {place}"))?;
+        let leads_to_other = |child: &Entry| {
+            parents.iter().any(|other| other.starts_with(&parent.join(&child.name)))
+                && !tops(paths).contains(&&parent.join(&child.name))
+        };
+        let is_in_top = paths.iter().any(|path| parent.starts_with(path));
+        let part = |view: &FolderView| {
+            let entry =
+                view.entry(&parent)?.map(|entry| view.entries(&entry.body)).transpose()?.unwrap_or_default();
+            let body = view.make_directory(&Vec::from_iter(
+                entry.iter().filter(|child| !leads_to_other(child)).cloned(),
+            ))?;
+            let root = Entry { name: "".into(), meta: Meta { xattrs: xattrs.clone(), ..meta.clone() }, body };
+            Ok::<_, crate::Error>(view.with_snapshot(Snapshot { root, exists: true, left_out: Vec::new() }))
+        };
+        if !is_in_top {
+            parts.push((Tracked::outside(spec, place), [part(live)?, part(target)?]));
+        }
+    }
+    Ok(parts)
+}
+
+impl FolderView {
+    pub(crate) fn of_outside(store: &Arc<Store>, hash: Hash) -> Result<Self> {
+        Ok(Self::new(store, 0, store.get_value(hash)?, Arc::default()))
+    }
+}

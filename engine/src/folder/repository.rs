@@ -1,0 +1,48 @@
+//! The git directory of a folder that has it elsewhere, as a linked worktree does. It is saved with the folder.
+
+use serde::{Deserialize, Serialize};
+
+use super::{FolderSpec, Root};
+use crate::error::Result;
+use crate::git::{Checkout, WorktreeName};
+use crate::sandbox::{Sandbox, Spec};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct RepositorySpec {
+    pub(crate) root: Root,
+    /// The folder's name in it.
+    worktree: WorktreeName,
+}
+
+impl FolderSpec {
+    /// The one that the folder's `.git` points to, unless that is known already.
+    pub(super) fn new_repository(&self) -> Option<RepositorySpec> {
+        let root = self.root.path();
+        let checkout = Checkout::at(root).filter(|own| !own.repository.starts_with(root))?;
+        // A rewind must never write one repository's past into another.
+        let is_new =
+            self.repository.as_ref().is_none_or(|known| match known.root.path() == checkout.repository {
+                true => known.worktree != checkout.name,
+                false => !known.root.path().exists(),
+            });
+        let root = is_new.then(|| Root::new(&checkout.repository).ok()).flatten()?;
+        Some(RepositorySpec { root, worktree: checkout.name })
+    }
+}
+
+impl Spec {
+    /// The folder's name in its repository.
+    pub(crate) fn own_worktree(&self) -> WorktreeName {
+        let Self::Folder(folder) = self else { return None };
+        folder.repository.as_ref()?.worktree.clone()
+    }
+}
+
+impl Sandbox {
+    /// A folder may have become a linked worktree, or its repository may have moved. The caller holds the lock.
+    pub(super) fn follow_repository(&self) -> Result<()> {
+        let Spec::Folder(folder) = &*self.current()?.spec else { return Ok(()) };
+        let follow = |own| self.set_folder(0, FolderSpec { repository: Some(own), ..folder.clone() });
+        folder.new_repository().map_or(Ok(()), follow)
+    }
+}

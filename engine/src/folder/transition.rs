@@ -1,0 +1,161 @@
+//! One host directory's way from the snapshot that it has to the one that it is to have.
+
+use std::sync::Arc;
+
+use super::in_use::InUse;
+use super::plan::{Plan, Rules};
+use super::snapshot::Body;
+use super::{FolderView, Tracked, outside};
+use crate::engine::Engine;
+use crate::error::{Error, ErrorKind, Result};
+use crate::path::TreePath;
+use crate::sandbox::Sandbox;
+use crate::timeline::RewindOptions;
+use crate::tree::{LeftOut, LeftOutReason};
+
+pub(crate) struct Transition {
+    pub(crate) folder: Tracked,
+    pub(crate) live: Arc<FolderView>,
+    pub(crate) target: Arc<FolderView>,
+    /// The target was worked out from the live snapshot, so it is wrong if a file that it replaces has changed since.
+    pub(super) is_merge: bool,
+    /// The store may lack parts of the two snapshots.
+    pub(super) is_made: bool,
+    /// Those that are written through SQLite even if no program has them open.
+    databases: Vec<TreePath>,
+}
+
+impl Transition {
+    pub(crate) fn merging(folder: Tracked, sides: [&Arc<FolderView>; 2], databases: Vec<TreePath>) -> Self {
+        let [live, target] = sides.map(Arc::clone);
+        Self { folder, live, target, is_merge: true, is_made: false, databases }
+    }
+
+    /// For two snapshots of `/` that have only `paths` in them.
+    pub(crate) fn outside(
+        engine: &Engine,
+        paths: &[TreePath],
+        sides: [&Arc<FolderView>; 2],
+        databases: &[TreePath],
+    ) -> Result<Vec<Self>> {
+        let part = |(folder, sides): (Tracked, [FolderView; 2])| {
+            let own = folder
+                .own(&Vec::from_iter(databases.iter().map(|path| TreePath::machine_root().below(path))));
+            let [live, target] = sides.map(Arc::new);
+            let databases = own.into_iter().filter(|path| matches!(live.entry(path), Ok(Some(_)))).collect();
+            Self { folder, live, target, is_merge: true, is_made: true, databases }
+        };
+        Ok(outside::split(engine, paths, sides.map(|side| &**side))?.into_iter().map(part).collect())
+    }
+
+    /// From the live directories, by slot, to checkpoint `number`. `is_saved` says that they have just been saved as head.
+    pub(crate) fn of_rewind(
+        sandbox: &Sandbox,
+        lives: &[Arc<FolderView>],
+        number: u64,
+        is_saved: bool,
+    ) -> Result<Vec<Self>> {
+        let (state, mut all) = (sandbox.state(number)?, Vec::new());
+        let directories = sandbox.current()?.spec.directories().into_iter().take(state.snapshots().len());
+        for (folder, live) in directories.zip(lives) {
+            let exact = Arc::new(folder.view(&sandbox.engine.store, &state)?);
+            let merged = sandbox.rewind_target(&folder, [live, &exact], number, is_saved)?;
+            let (is_made, target) = (merged.is_some(), merged.map_or(exact, Arc::new));
+            let is_merge = is_made && folder.is_repository();
+            all.push(Self {
+                folder,
+                live: Arc::clone(live),
+                target,
+                is_merge,
+                is_made,
+                databases: Vec::new(),
+            });
+        }
+        Ok(all)
+    }
+
+    /// From checkpoint `guard`, which has just been saved.
+    pub(crate) fn from_guard(sandbox: &Sandbox, guard: u64, number: u64) -> Result<Vec<Self>> {
+        let state = sandbox.state(guard)?;
+        let directories = sandbox.current()?.spec.directories().into_iter().take(state.snapshots().len());
+        let lives = directories.map(|folder| folder.view(&sandbox.engine.store, &state).map(Arc::new));
+        Self::of_rewind(sandbox, &lives.collect::<Result<Vec<_>>>()?, number, true)
+    }
+
+    /// Why none of it is carried out.
+    fn reason_to_skip(&self, options: &RewindOptions) -> Option<LeftOutReason> {
+        match (&self.live.snapshot.root.body, &self.target.snapshot.root.body) {
+            (Body::LeftOut(reason), _) | (_, Body::LeftOut(reason)) => Some(*reason),
+            _ if self.folder.is_read_only => Some(LeftOutReason::ReadOnlyMount),
+            _ if options.keep_mounts && self.folder.is_mount() => Some(LeftOutReason::KeptMount),
+            _ if options.keep_git && self.folder.is_repository() => Some(LeftOutReason::Git),
+            _ => None,
+        }
+    }
+}
+
+/// What a transition writes, given the programs that have its files open.
+pub(crate) struct Writing {
+    pub(super) plan: Plan,
+    pub(crate) in_use: InUse,
+}
+
+impl Writing {
+    /// `None` if the whole directory is left alone. Adds to `left_alone` what is.
+    pub(crate) fn plan(
+        transition: &Transition,
+        options: &RewindOptions,
+        left_alone: &mut Vec<LeftOut>,
+    ) -> Result<Option<Self>> {
+        let Transition { folder, live, target, is_merge, .. } = transition;
+        if let Some(reason) = transition.reason_to_skip(options) {
+            let [now, then] = [live, target].map(|view| &view.snapshot.root);
+            if !now.differs_only_in_times(then) || now.left_out().is_some() {
+                left_alone.push(LeftOut { path: folder.place.clone(), reason });
+            }
+            return Ok(None);
+        }
+        let mut in_use = InUse::default();
+        transition.databases.iter().filter(|_| !folder.is_mount()).for_each(|path| in_use.add_database(path));
+        let plan_with = |in_use: &InUse| {
+            // A machine that goes back with its mounts may be in the middle of a git command.
+            let programs_go_on = *is_merge || !folder.is_mount();
+            Plan::new(live, target, Rules { options, spared: &in_use.spared, programs_go_on })
+        };
+        let (mut plan, spared) = (plan_with(&in_use)?, in_use.spared.len());
+        in_use.survey(folder, [live, target], &plan, options.force)?;
+        if in_use.spared.len() != spared {
+            plan = plan_with(&in_use)?;
+        }
+        left_alone.extend(
+            plan.left_alone.iter().map(|left| LeftOut { path: folder.place.below(&left.path), ..*left }),
+        );
+        Ok(Some(Self { plan, in_use }))
+    }
+
+    pub(crate) fn moves_a_branch(&self) -> bool {
+        self.plan.moves_a_branch
+    }
+}
+
+/// Fails if a restore of `path` would replace something that is not saved. `place` is where the sandbox has `live`.
+pub(crate) fn check_replaceable(live: &FolderView, path: &TreePath, place: &TreePath) -> Result<()> {
+    for here in path.ancestors() {
+        let Some(entry) = live.entry(&here)? else { continue };
+        let (why, hint) = match entry.left_out() {
+            Some(LeftOutReason::Discarded) => continue,
+            Some(reason) => (
+                format!("is not saved now ({reason}), so it is not replaced"),
+                "`belay cp --at REF` copies it anywhere",
+            ),
+            None if here != *path && !entry.is_dir() => {
+                ("is not a directory now".to_owned(), "move it away, or restore it as a whole")
+            }
+            None => continue,
+        };
+        return Err(
+            Error::new(ErrorKind::UnknownPath, format!("{} {why}", place.below(&here))).with_hint(hint)
+        );
+    }
+    Ok(())
+}

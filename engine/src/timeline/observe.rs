@@ -1,0 +1,155 @@
+//! Gathers the evidence about a step when it starts and when it ends, and closes the steps that nobody will end.
+
+use jiff::Timestamp;
+
+use super::{Command, Footprint, StepState};
+use crate::error::Result;
+use crate::folder::Outside;
+use crate::lock::Lock;
+use crate::processes::{self, Process};
+use crate::sandbox::Sandbox;
+use crate::step::Beginning;
+
+pub(crate) struct Start {
+    pub(super) footprint: Footprint,
+    pub(super) outside: Option<Outside>,
+    /// Keeps what was saved for `outside` until the step's row refers to it.
+    _lease: Option<Lock>,
+}
+
+/// What a step's row becomes.
+pub(crate) struct Ending {
+    /// `None` while it goes on in the background.
+    pub(super) ended: Option<Timestamp>,
+    pub(super) state: StepState,
+    pub(super) exit_code: Option<i32>,
+    pub(super) after: Option<u64>,
+    pub(super) footprint: Footprint,
+    pub(super) outside: Option<Outside>,
+    pub(super) processes: Vec<Process>,
+    /// The log has one entry for a step's end, from when its caller moved on.
+    pub(super) is_logged: bool,
+    _lease: Option<Lock>,
+}
+
+impl Ending {
+    /// It goes on for as long as one of `processes` does. Without any, until its agent stops.
+    pub(crate) fn in_background(step: &Command, processes: Vec<Process>) -> Self {
+        Self {
+            ended: None,
+            state: StepState::Background,
+            exit_code: step.exit_code,
+            after: None,
+            footprint: Footprint { is_background: true, ..step.footprint.clone() },
+            outside: step.outside.clone(),
+            processes,
+            is_logged: !step.ran_in_background(),
+            _lease: None,
+        }
+    }
+
+    /// Nobody directs it after checkpoint `number`, so from there on it owns only the paths that it names.
+    pub(crate) fn unattended(step: &Command, number: u64) -> Self {
+        let mut ending = Self::in_background(step, step.processes.clone());
+        ending.footprint.unattended_from.get_or_insert(number);
+        ending
+    }
+
+    #[must_use]
+    pub(crate) fn with_exit_code(self, exit_code: Option<i32>) -> Self {
+        Self { exit_code, ..self }
+    }
+}
+
+impl Sandbox {
+    pub(crate) fn observe_start(&self, beginning: &Beginning) -> Start {
+        let (footprint, named) = self.footprint(beginning.targets, beginning.is_on_host);
+        if named.is_empty() || !beginning.checkpoint || self.folder().is_none() {
+            return Start { footprint, outside: None, _lease: None };
+        }
+        let (outside, _lease) =
+            self.save_outside(|| Outside::begin(&self.engine, &named, !beginning.targets.has_other_effects));
+        Start { footprint, outside, _lease }
+    }
+
+    /// `after` is the checkpoint that has just been saved for it.
+    pub(crate) fn observe_end(
+        &self,
+        step: &Command,
+        state: StepState,
+        ended: Timestamp,
+        after: Option<u64>,
+    ) -> Ending {
+        let after = after.filter(|_| step.saved);
+        let mut footprint = Footprint { saved_at: after.map(|_| Timestamp::now()), ..step.footprint.clone() };
+        if after.is_some_and(|after| after != step.before) && !footprint.is_complete {
+            footprint.logs = self.written_since_before(step.started_at);
+        }
+        let (outside, _lease) =
+            step.outside.as_ref().map(|own| self.save_outside(|| own.end(&self.engine))).unwrap_or_default();
+        let is_reported = state != StepState::Unknown || (step.running && step.session.is_none());
+        let (exit_code, is_logged) = (step.exit_code, is_reported && !step.ran_in_background());
+        Ending {
+            ended: Some(ended),
+            state,
+            exit_code,
+            after,
+            footprint,
+            outside,
+            processes: Vec::new(),
+            is_logged,
+            _lease,
+        }
+    }
+
+    /// The sandbox itself is saved, so the step goes ahead if this fails.
+    fn save_outside(
+        &self,
+        save: impl FnOnce() -> Result<Option<Outside>>,
+    ) -> (Option<Outside>, Option<Lock>) {
+        let reporter = &*self.engine.reporter;
+        let saved = self.engine.store.lease(reporter).and_then(|lease| Ok((save()?, Some(lease))));
+        saved
+            .inspect_err(|error| {
+                reporter.notice(&format!("what this step changes outside the folder is not saved: {error}"))
+            })
+            .unwrap_or_default()
+    }
+
+    /// The host's processes that a step has started and that still run.
+    pub(crate) fn left_running(&self, step: &Command) -> Vec<Process> {
+        processes::started_since(step.started_at, step.waiter, &self.host_paths(), &self.engine.host.program)
+    }
+
+    /// Takes a checkpoint with `save`, and ends there the steps whose processes had ended before it.
+    pub(crate) fn closing_steps(&self, save: impl FnOnce() -> Result<u64>) -> Result<u64> {
+        let (open, now) = (self.open_commands()?, Timestamp::now());
+        let number = save()?;
+        for step in open {
+            let ending = match step.state {
+                StepState::Ended | StepState::Unknown => {
+                    self.observe_end(&step, step.state, now, Some(number))
+                }
+                // Whoever started it by hand has gone on to other work.
+                StepState::Background
+                    if step.session.is_none() && step.footprint.unattended_from.is_none() =>
+                {
+                    Ending::unattended(&step, number)
+                }
+                _ => continue,
+            };
+            self.end_if_open(&step, &ending)?;
+        }
+        Ok(number)
+    }
+
+    /// Another process may have recorded its end meanwhile.
+    pub(crate) fn end_if_open(&self, step: &Command, ending: &Ending) -> Result<()> {
+        self.engine.store.write(|db| {
+            let is_open = db
+                .prepare_cached("SELECT 1 FROM commands WHERE id = ? AND ended_at IS NULL")?
+                .exists([step.id])?;
+            if is_open { self.end_command(db, step.id, ending) } else { Ok(()) }
+        })
+    }
+}

@@ -1,0 +1,563 @@
+//! Carries a request out: save the live state, work the plan out again, write it, and check the result.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use belay_tracing::TraceContext;
+use serde::Serialize;
+use serde_json::json;
+
+use super::files::FilePlan;
+use super::history::History;
+use super::intent::{Intent, Method};
+use super::ownership::Area;
+use super::plan::{Plan, describe_goal, stays_done};
+use super::planner::Rules;
+use super::request::{Conflict, Detail, Goal, Kept, Request, refuse};
+use super::subject::{Subject, differences};
+use crate::agents::{News, Notice, Run, SessionId};
+use crate::engine::traced;
+use crate::error::{Error, ErrorKind, Result};
+use crate::folder::{self, FolderView, Outside};
+use crate::machine;
+use crate::names::SandboxName;
+use crate::path::TreePath;
+use crate::review::Decision;
+use crate::risk::mask;
+use crate::sandbox::Sandbox;
+use crate::store::{Hash, Writer};
+use crate::timeline::{
+    Cause, Command, Draft, Moment, Move, Moved, Outcome, Partial, Way, insert_target, record_move,
+};
+
+/// How often to start again because someone wrote to a file just as it was to be replaced.
+const ATTEMPTS: usize = 5;
+/// How many of an agent's latest steps are looked at to tell whether a changed file is one of its own.
+const RECENT_STEPS: usize = 200;
+
+/// What a request came to.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Applied {
+    pub sandbox: SandboxName,
+    pub goal: Goal,
+    /// As in the [`Plan`].
+    pub steps: Vec<Command>,
+    pub run: Option<Run>,
+    pub is_rewind: bool,
+    /// `None` for a rejection that only recorded the decision.
+    pub moved: Option<Moved>,
+    /// The files, databases and repositories that changed, where it was no rewind.
+    pub paths: Vec<TreePath>,
+    pub details: Vec<Detail>,
+    pub kept: Vec<Kept>,
+    /// Those that were overwritten.
+    pub conflicts: Vec<Conflict>,
+    /// What changed while the steps ran and stays, since it is not theirs.
+    pub others: Vec<TreePath>,
+}
+
+impl Applied {
+    /// False if something was to go back and did not.
+    pub fn is_complete(&self) -> bool {
+        self.kept.iter().all(|kept| kept.asked)
+    }
+}
+
+impl Serialize for Applied {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let unmoved = || json!({"sandbox": self.sandbox, "to": null, "saved": null});
+        let mut value = self.moved.as_ref().map_or_else(unmoved, |moved| json!(moved));
+        (value["complete"], value["kept"]) = (json!(self.is_complete()), json!(self.kept));
+        (value["conflicts"], value["details"]) = (json!(self.conflicts), json!(self.details));
+        describe_goal(&mut value, (&self.sandbox, &self.goal), &self.steps);
+        if self.run.is_some() {
+            let left = BTreeSet::from_iter(self.kept.iter().map(|kept| &kept.path).chain(&self.others));
+            (value["decision"], value["left"]) =
+                (json!(Decision::Rejected), left.iter().map(ToString::to_string).collect());
+        }
+        value.serialize(serializer)
+    }
+}
+
+/// One call of [`Sandbox::apply`].
+struct Application<'a> {
+    sandbox: &'a Sandbox,
+    request: &'a Request,
+    /// Of the plan that the user has agreed to.
+    fingerprint: Option<blake3::Hash>,
+    /// What was found when the locks were taken.
+    intent: Intent,
+    trace_id: Option<String>,
+    started: Instant,
+}
+
+impl Sandbox {
+    /// Saves the live state, then does what is asked. [`Goal::Redo`] takes that back.
+    ///
+    /// `shown` is the plan that the user has agreed to. If the plan is another by now, nothing is changed, and the
+    /// error is [`ErrorKind::PlanChanged`].
+    pub fn apply(&self, request: &Request, shown: Option<&Plan>) -> Result<Applied> {
+        let started = Instant::now();
+        self.prepare(request)?;
+        let _locks = self.lock_for_rewind()?;
+        let timeline = self.timeline()?;
+        let history = History::new(self, &timeline, false)?;
+        let chosen = shown.map(|plan| Vec::from_iter(plan.steps.iter().map(|step| step.step)));
+        let intent = history.intent(request, chosen.as_deref())?;
+        let verb = match request.goal {
+            Goal::Restore { .. } => "restore",
+            Goal::Redo => "redo",
+            Goal::Undo(_) | Goal::UndoLast(_) => "undo",
+            Goal::Rewind(_) | Goal::Reject(_) => "rewind",
+        };
+        let run_trace = intent
+            .run
+            .as_ref()
+            .and_then(|run| TraceContext::with_ids(run.trace_id.as_ref()?, run.span_id.as_ref()?));
+        let engine = self.engine.with_host(|host| host.trace_parent = run_trace.or(host.trace_parent.take()));
+        let span = Self { engine, ..self.clone() }.join_trace(tracing::info_span!(
+            "rewind",
+            otel.name = verb,
+            belay.sandbox = %self.name,
+            belay.checkpoint = %self.checkpoint_at(history.origin(&intent))?.id,
+            belay.note = request.options.note.as_deref().map(mask),
+        ));
+        let (fingerprint, trace_id) =
+            (shown.and_then(|plan| plan.fingerprint), TraceContext::of(&span).map(|trace| trace.trace_id()));
+        let application = Application { sandbox: self, request, fingerprint, intent, trace_id, started };
+        traced(span, || match application.intent.method {
+            Method::Nothing => application.decide_only(),
+            Method::Rewind(target) => application.rewind(&history, target),
+            _ => application.change_files(),
+        })
+    }
+
+    /// Saves what a plan makes of the host directories as a child of `parent`, which gives all else. Head stays.
+    ///
+    /// Also returns the two versions of the paths outside the folder.
+    pub(super) fn save_target(
+        &self,
+        plan: &FilePlan,
+        parent: u64,
+        cause: Cause,
+        actor: &str,
+    ) -> Result<(u64, Option<Outside>)> {
+        let (started, writer) =
+            (Instant::now(), Writer::for_guard(&self.engine.store, &*self.engine.reporter)?);
+        let (snapshots, outside) = plan.save(&writer)?;
+        let state = self.state(parent)?.with_snapshots(&snapshots);
+        insert_target(self, writer, (&Draft::new(cause, actor), parent), state, started)
+            .map(|number| (number, outside))
+    }
+
+    /// Completes a change to some files that was killed. What was edited meanwhile stays. The caller holds the locks.
+    pub(crate) fn complete_files(&self, wanted: &Move, partial: &Partial) -> Result<Outcome> {
+        let _lease = self.engine.store.lease(&*self.engine.reporter)?;
+        again_if_overtaken(|| {
+            let guard = self.save_for_files(&Draft::new(Cause::Rewind, &wanted.actor), &[])?;
+            let timeline = self.timeline()?;
+            let history = History::new(self, &timeline, true)?;
+            let rules = Rules { is_recovery: true, reason: "belay: undo".to_owned(), ..Rules::default() };
+            let forwards = partial
+                .outside
+                .as_ref()
+                .and_then(|own| Some(Outside { before: own.after?, after: Some(own.before), ..own.clone() }));
+            let plan = history.plan_between(rules, [partial.planned, partial.base], forwards.as_ref())?;
+            let (target, _) = self.save_target(&plan, guard, wanted.way.cause(), &wanted.actor)?;
+            let mut outcome = folder::put_back(self, wanted, guard, history.transitions(&plan)?, || Ok(()))
+                .or_else(|error| self.remove_unreached(target).and(Err(error)))?;
+            outcome
+                .warnings
+                .extend(plan.conflicts().iter().map(|conflict| format!("not put back: {conflict}")));
+            let done = Move { target, ..wanted.clone() };
+            self.engine.store.write(|db| record_move(db, self.id, &done, outcome.saved)).map(|()| outcome)
+        })
+    }
+
+    /// A stopped machine stays so.
+    fn save_for_files(&self, draft: &Draft, discard: &[TreePath]) -> Result<u64> {
+        match self.folder().is_none() && machine::settled_state(self)? == crate::SandboxState::Running {
+            true => machine::checkpoint_running(self, draft),
+            false => folder::save(self, draft, discard),
+        }
+    }
+}
+
+fn again_if_overtaken<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    for _ in 1..ATTEMPTS {
+        match attempt() {
+            Err(error) if error.kind() == ErrorKind::Overtaken => {}
+            outcome => return outcome,
+        }
+    }
+    attempt()
+}
+
+impl FilePlan {
+    /// Returns the snapshots by slot, and the two versions of the paths outside the folder.
+    fn save(&self, writer: &Writer) -> Result<(Vec<Hash>, Option<Outside>)> {
+        let (mut snapshots, mut outside) = (Vec::new(), None);
+        for (area, [live, target]) in &self.areas {
+            let after = target.save(writer)?;
+            match area {
+                Area::Saved(_) => snapshots.push(after),
+                Area::Outside => {
+                    let paths = self.outside_paths.clone();
+                    outside = Some(Outside {
+                        paths,
+                        before: live.save(writer)?,
+                        after: Some(after),
+                        is_everything: true,
+                    });
+                }
+            }
+        }
+        Ok((snapshots, outside))
+    }
+}
+
+impl Application<'_> {
+    fn applied(&self, moved: Option<Moved>) -> Applied {
+        Applied {
+            sandbox: self.sandbox.name.clone(),
+            goal: self.request.goal.clone(),
+            steps: self.intent.steps.clone(),
+            run: self.intent.run.clone(),
+            is_rewind: matches!(self.intent.method, Method::Rewind(_)),
+            moved,
+            paths: Vec::new(),
+            details: Vec::new(),
+            kept: Vec::new(),
+            conflicts: Vec::new(),
+            others: Vec::new(),
+        }
+    }
+
+    fn moved(&self, outcome: Outcome) -> Result<Moved> {
+        let (name, Outcome { saved, left_alone, warnings }) = (&self.sandbox.name, outcome);
+        Ok(Moved {
+            sandbox: name.clone(),
+            to: name.checkpoint(self.sandbox.head_number()?),
+            saved: name.checkpoint(saved),
+            duration_ms: self.started.elapsed().as_millis() as u64,
+            resumed: false,
+            left_alone,
+            irreversible: Vec::new(),
+            contacted: Vec::new(),
+            warnings: [self.intent.notes.clone(), warnings].concat(),
+            trace_id: self.trace_id.clone(),
+        })
+    }
+
+    /// The note as the timeline and the agent get it.
+    fn note(&self) -> Option<String> {
+        let note = self.request.options.note.as_deref();
+        match &self.intent.run {
+            Some(run) => Some(format!(
+                "{} was rejected{}",
+                run.id,
+                note.map(|note| format!(": {note}")).unwrap_or_default()
+            )),
+            None => note.map(str::to_owned),
+        }
+    }
+
+    fn new_move(&self, target: u64, notice: Notice) -> Move {
+        let way = match (&self.request.goal, &self.intent.method, &self.intent.redoes) {
+            (_, _, Some(last)) => Way::Redo { rewind: last.id },
+            (_, Method::Paths { paths, from }, _) => Way::Restore { paths: paths.clone(), from: *from },
+            (Goal::Rewind(_), ..) | (Goal::Reject(_), Method::Rewind(_), _) => Way::Rewind,
+            _ => Way::Undo,
+        };
+        let mut options = self.request.options.clone();
+        let rejects = self.intent.run.as_ref().map(|run| (run.number, options.note.clone()));
+        options.note = self.note();
+        // After an undo of a part, the rest of the step still stands.
+        let steps = if self.request.choice.only.is_empty() { self.intent.numbers() } else { Vec::new() };
+        let actor = self.sandbox.engine.host.actor.clone();
+        Move {
+            target,
+            way,
+            actor,
+            options,
+            trace_id: self.trace_id.clone(),
+            notice,
+            steps,
+            rejects,
+            partial: None,
+            spares_host_edits: None,
+        }
+    }
+
+    fn decide_only(&self) -> Result<Applied> {
+        let note = self.request.options.note.as_deref();
+        self.intent.run.iter().try_for_each(|run| self.sandbox.decide(run, Decision::Rejected, note))?;
+        Ok(self.applied(None))
+    }
+
+    fn check_fingerprint(&self, now: impl FnOnce() -> Result<blake3::Hash>) -> Result<()> {
+        match self.fingerprint {
+            Some(shown) if shown != now()? => Err(Error::new(
+                ErrorKind::PlanChanged,
+                "nothing was changed, since the sandbox has moved on and the plan is another now",
+            )
+            .with_hint("look at the new plan, and confirm again")),
+            _ => Ok(()),
+        }
+    }
+
+    fn rewind<'h>(&self, history: &'h History<'h>, target: u64) -> Result<Applied> {
+        let (sandbox, request, intent) = (self.sandbox, self.request, &self.intent);
+        self.check_fingerprint(|| {
+            Ok(history.fingerprint_of_rewind(&history.preview_rewind(request, target)?.0))
+        })?;
+        let conflicts = Vec::from_iter(history.rewind_conflict(request, intent));
+        if !conflicts.is_empty() && !request.choice.overwrite {
+            return Err(refuse(&conflicts));
+        }
+        if let Some(interrupted) = sandbox.journal()? {
+            let target = sandbox.name.checkpoint(interrupted.wanted.target);
+            sandbox
+                .engine
+                .reporter
+                .notice(&format!("a rewind to {target} was interrupted, and this one takes its place"));
+        }
+        let (goal, route) = (sandbox.checkpoint_at(target)?, sandbox.route(history.standing.head, target)?);
+        let is_redo = intent.redoes.is_some();
+        let undone = route.those(|step| route.undoes(step) || (!is_redo && intent.steps.contains(step)));
+        let report = News::of_rewind(&goal.id, undone, route.those(|step| route.redoes(step)));
+        let mut wanted =
+            self.new_move(target, Notice::new(&sandbox.engine.host.actor, &report, self.note().as_deref()));
+        if !matches!(request.goal, Goal::Rewind(_) | Goal::Redo) && !request.options.keep_mounts {
+            wanted.spares_host_edits = Some(request.choice.clone());
+        }
+        // A machine too broken to look at is just the one that needs a rewind.
+        wanted.options.ends_agents =
+            intent.run.is_some() && history.has_lost_agent(target, &intent.steps).unwrap_or(false);
+        let has_memory = sandbox.state(target)?.has_memory();
+        let (irreversible, contacted) = (route.irreversible_since(&goal), sandbox.reached_since(target)?);
+        let outcome = again_if_overtaken(|| sandbox.carry_out(&wanted))?;
+        let asked = request
+            .choice
+            .keep
+            .iter()
+            .map(|path| Kept { asked: true, ..Kept::new(path.clone(), "as asked") });
+        let kept = outcome.left_alone.iter().filter_map(Kept::of_rewind).chain(asked).collect();
+        let saved = outcome.saved;
+        let mut moved = Moved {
+            resumed: has_memory && !request.options.boot,
+            irreversible,
+            contacted,
+            ..self.moved(outcome)?
+        };
+        // Whoever has seen no preview must still hear of this. The rewind itself is done in any case.
+        if self.fingerprint.is_none() && matches!(request.goal, Goal::Rewind(_)) {
+            moved
+                .warnings
+                .extend(sandbox.warnings_after_rewind(saved, target, &moved.left_alone).unwrap_or_default());
+        }
+        Ok(Applied { kept, conflicts, ..self.applied(Some(moved)) })
+    }
+
+    fn change_files(&self) -> Result<Applied> {
+        let sandbox = self.sandbox;
+        let _lease = sandbox.engine.store.lease(&*sandbox.engine.reporter)?;
+        let mut on_disk = None;
+        let applied = again_if_overtaken(|| self.try_files(&mut on_disk));
+        applied.map_err(|error| match on_disk {
+            Some((guard, _)) => error.with_hint(format!(
+                "`belay rewind {} --to {guard}` returns to before the attempt",
+                sandbox.name
+            )),
+            None => error,
+        })
+    }
+
+    /// `on_disk` is set once a machine's disk has been changed: to the checkpoint before that, and what was planned.
+    fn try_files(&self, on_disk: &mut Option<(u64, super::machine::DiskPlan)>) -> Result<Applied> {
+        let (sandbox, request, actor) = (self.sandbox, self.request, &self.sandbox.engine.host.actor);
+        let cause = if on_disk.is_some() { Cause::Restore } else { Cause::Rewind };
+        let guard = sandbox.save_for_files(&Draft::new(cause, actor), &request.options.discard)?;
+        let timeline = sandbox.timeline()?;
+        let history = History::new(sandbox, &timeline, true)?;
+        let mut plan = history.plan_files(request, &self.intent)?;
+        if on_disk.is_none() {
+            self.check_fingerprint(|| plan.fingerprint(&self.intent))?;
+        }
+        if !plan.findings.conflicts.is_empty() && !request.choice.overwrite {
+            return Err(refuse(&plan.conflicts()));
+        }
+        if on_disk.is_none() {
+            let disk = history.disk_plan(request, &self.intent)?;
+            if !disk.paths.is_empty() {
+                machine::ensure_running(sandbox, false)?;
+                let disk = &on_disk.insert((guard, disk)).1;
+                machine::replace(sandbox, [disk.from, guard], &disk.paths)?;
+                return self.try_files(on_disk);
+            }
+            plan.findings.kept.extend(disk.kept);
+        }
+        plan.findings.kept.extend(on_disk.iter().flat_map(|(_, disk)| disk.kept.clone()));
+
+        let mut paths = Vec::from_iter(BTreeSet::from_iter(
+            plan.findings.reversed.keys().map(|(area, subject)| history.place(*area).below(subject.path())),
+        ));
+        paths.extend(on_disk.iter().flat_map(|(_, disk)| disk.paths.clone()));
+        let sessions = self.sessions_concerned(&history, &plan)?;
+        let notice = |kept: &[Kept]| {
+            let report = News::of_files(
+                &self.request.goal,
+                self.intent.steps.clone(),
+                (&paths, kept),
+                sessions.clone(),
+            );
+            Notice::new(actor, &report, self.note().as_deref())
+        };
+        let mut wanted = self.new_move(guard, notice(&plan.findings.kept));
+        let earlier = self.earlier_checkpoint(&history, &plan)?;
+        let (target, outside) = match earlier {
+            Some(number) => {
+                let writer = Writer::for_guard(&sandbox.engine.store, &*sandbox.engine.reporter)?;
+                let (_, outside) = plan.save(&writer)?;
+                writer.commit(|_, _| Ok((number, outside)))?
+            }
+            None => sandbox.save_target(&plan, guard, wanted.way.cause(), actor)?,
+        };
+        (wanted.target, wanted.partial) =
+            (target, Some(Partial { base: guard, planned: target, outside, has_disk: on_disk.is_some() }));
+        let mut outcome = folder::put_back(sandbox, &wanted, guard, history.transitions(&plan)?, || Ok(()))
+            .or_else(|error| {
+            if earlier.is_some() { Ok(()) } else { sandbox.drop_unreached(target) }.and(Err(error))
+        })?;
+        outcome.saved = on_disk.as_ref().map_or(outcome.saved, |(first, _)| *first);
+        outcome.left_alone.retain(|left| history.is_planned(&plan, &left.path));
+        outcome.warnings.splice(0..0, plan.warnings.clone());
+
+        let mut kept = history.kept(&plan, &outcome.left_alone);
+        match self.missed(&history, &plan) {
+            Ok(missed) => kept.extend(Vec::from_iter(missed.into_iter().filter(|own| {
+                !kept
+                    .iter()
+                    .any(|known| own.path.starts_with(&known.path) || known.path.starts_with(&own.path))
+            }))),
+            Err(error) => outcome.warnings.push(format!("the result could not be checked: {error}")),
+        }
+        wanted.notice = notice(&kept);
+        sandbox.engine.store.write(|db| record_move(db, sandbox.id, &wanted, outcome.saved))?;
+        let irreversible =
+            if self.intent.redoes.is_some() { Vec::new() } else { stays_done(&self.intent.steps) };
+        let moved = Moved { irreversible, ..self.moved(outcome)? };
+        let (conflicts, others) = (plan.conflicts(), Vec::from_iter(plan.others));
+        Ok(Applied {
+            paths,
+            details: plan.findings.details,
+            kept,
+            conflicts,
+            others,
+            ..self.applied(Some(moved))
+        })
+    }
+
+    /// The checkpoint that a folder is back at exactly, if going there leaves no other step behind.
+    fn earlier_checkpoint(&self, history: &History, plan: &FilePlan) -> Result<Option<u64>> {
+        let (origin, standing) = (history.origin(&self.intent), &history.standing);
+        let is_left_behind = |step: &Command| step.after.is_none_or(|after| after > origin);
+        let stays = |step: &Command| {
+            let has_changes = step.after != Some(step.before) || step.outside.is_some();
+            is_left_behind(step)
+                && has_changes
+                && !step.is_read_only()
+                && !standing.is_launcher(step)
+                && !self.intent.steps.contains(step)
+                && !standing.is_undone(step)
+        };
+        let can_go = match self.intent.method {
+            Method::Move => true,
+            Method::Steps => {
+                let has_changes = |step: &Command| {
+                    step.after.is_some_and(|after| after > origin)
+                        || (step.after == Some(step.before) && step.outside.is_none())
+                };
+                self.request.choice.only.is_empty()
+                    && plan.findings.kept.is_empty()
+                    && !plan.findings.reversed.is_empty()
+                    && self.intent.steps.iter().all(has_changes)
+                    && standing.timeline.ancestry(standing.head).any(|number| number == origin)
+                    && !history.steps().iter().any(stays)
+                    && !standing.has_reversal_since(origin, &self.intent.steps)
+            }
+            _ => false,
+        };
+        for slot in 0..history.directories.len() {
+            let is_same = |then: Arc<FolderView>| {
+                then.snapshot.differs_only_in_times(&plan.areas[&Area::Saved(slot)][1].snapshot)
+            };
+            if !can_go
+                || self.sandbox.folder().is_none()
+                || !history.view(Moment::Checkpoint(origin), slot)?.is_some_and(is_same)
+            {
+                return Ok(None);
+            }
+        }
+        Ok(can_go.then_some(origin).filter(|_| self.sandbox.folder().is_some()))
+    }
+
+    /// The agents whose steps are taken back, share a change with those, or have written to one of the same paths.
+    fn sessions_concerned(&self, history: &History, plan: &FilePlan) -> Result<BTreeSet<SessionId>> {
+        let sharers =
+            history.sharers(&plan.findings, &self.intent.numbers()).into_iter().map(|(step, _)| step);
+        let mut sessions =
+            BTreeSet::from_iter(self.intent.steps.iter().chain(sharers).filter_map(|step| step.session));
+        let subjects = Vec::from_iter(
+            plan.findings.reversed.keys().take(RECENT_STEPS).map(|(area, subject)| (*area, subject)),
+        );
+        let mut looked_at = 0;
+        for step in history.steps().iter().rev() {
+            let Some(session) = step.session.filter(|session| !sessions.contains(session)) else { continue };
+            looked_at += usize::from(!step.footprint.is_complete);
+            if (step.footprint.is_complete || looked_at <= RECENT_STEPS)
+                && history.has_changed(step, &subjects, 0)?
+            {
+                sessions.insert(session);
+            }
+        }
+        Ok(sessions)
+    }
+
+    /// Reads the files again, and returns those that are not as the plan has them.
+    fn missed(&self, history: &History, plan: &FilePlan) -> Result<Vec<Kept>> {
+        let (sandbox, mut missed) = (self.sandbox, Vec::new());
+        let directories = sandbox.current()?.spec.directories();
+        for (&area, [_, target]) in
+            plan.areas.iter().filter(|(area, _)| plan.findings.reversed.keys().any(|own| own.0 == **area))
+        {
+            let live = Arc::new(match area {
+                Area::Saved(slot) => directories[slot].look(sandbox)?,
+                Area::Outside => folder::outside::look(&sandbox.engine, &plan.outside_paths)?,
+            });
+            for subject in differences(target, &live, false)? {
+                let is_missed = match (&subject, target.entry(subject.path())?, live.entry(subject.path())?) {
+                    // Its transaction has checked the rows, and the application may have written since.
+                    (Subject::Database(_), Some(_), Some(_)) => false,
+                    // Only root can restore an owner.
+                    (Subject::Path(_) | Subject::GitFile(..), Some(wanted), Some(found)) => {
+                        wanted.meta.mode != found.meta.mode
+                            || !(wanted.has_same_content(&found) || wanted.is_dir() && found.is_dir())
+                    }
+                    (Subject::Whole(..), Some(wanted), Some(found)) => !wanted.is_dir() || !found.is_dir(),
+                    _ => true,
+                };
+                if is_missed && plan.findings.reversed.contains_key(&(area, subject.clone())) {
+                    missed.push(Kept::new(
+                        history.place(area).below(subject.path()),
+                        "it is not as planned, and may have been written again",
+                    ));
+                }
+            }
+        }
+        missed.dedup();
+        Ok(missed)
+    }
+}

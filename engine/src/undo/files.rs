@@ -1,0 +1,384 @@
+//! Works out what an undo, a reject, a restore or a redo does to the files, where it is not a rewind.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::history::History;
+use super::intent::{Intent, Method, already_undone};
+use super::ownership::{Area, Change};
+use super::planner::{Findings, Planner, Rules};
+use super::request::{Choice, Conflict, Detail, Kept, Request};
+use super::subject::Subject;
+use crate::error::{Error, ErrorKind, Result};
+use crate::folder::{self, FolderView, Outside};
+use crate::path::TreePath;
+use crate::timeline::{Command, Moment, StepState};
+use crate::words::first_few;
+
+const LISTED: usize = 5;
+
+pub(super) struct FilePlan {
+    /// What each area is now, and what it is to become.
+    pub(super) areas: BTreeMap<Area, [Arc<FolderView>; 2]>,
+    pub(super) findings: Findings,
+    /// The paths that the outside area is made of.
+    pub(super) outside_paths: Vec<TreePath>,
+    /// What changed while the steps ran and is not theirs.
+    pub(super) others: BTreeSet<TreePath>,
+    pub(super) warnings: Vec<String>,
+    /// It may take back edits that no step made.
+    pub(super) may_lose_edits: bool,
+}
+
+impl FilePlan {
+    pub(super) fn conflicts(&self) -> Vec<Conflict> {
+        self.findings.conflicts.iter().map(|(.., conflict)| conflict.clone()).collect()
+    }
+}
+
+impl<'a> History<'a> {
+    /// Opens all areas. The caller holds a lease if the live state is saved.
+    pub(super) fn planner(&'a self, rules: Rules, outside_paths: &[TreePath]) -> Result<Planner<'a>> {
+        let (engine, mut planner) = (&self.sandbox.engine, Planner::new(self, rules));
+        (0..).zip(self.live()?).for_each(|(slot, live)| planner.open(Area::Saved(slot), Arc::clone(live)));
+        if !outside_paths.is_empty() {
+            let live = match self.is_saved {
+                true => FolderView::of_outside(&engine.store, folder::outside::save(engine, outside_paths)?)?,
+                false => folder::outside::look(engine, outside_paths)?,
+            };
+            planner.open(Area::Outside, Arc::new(live));
+        }
+        Ok(planner)
+    }
+
+    pub(super) fn host_path(&self, area: Area, path: &TreePath) -> PathBuf {
+        let root =
+            if let Area::Saved(slot) = area { self.directories[slot].spec.root.path() } else { "/".as_ref() };
+        root.join(path.relative())
+    }
+
+    pub(super) fn plan_files(&'a self, request: &Request, intent: &Intent) -> Result<FilePlan> {
+        let reason = match &intent.method {
+            Method::Steps => format!("belay: undo step {}", first_few(intent.numbers(), LISTED)),
+            Method::Move => "belay: redo".to_owned(),
+            _ => "belay: restore".to_owned(),
+        };
+        let rules = Rules {
+            choice: request.choice.clone(),
+            keep_git: request.options.keep_git,
+            reason,
+            is_recovery: false,
+        };
+        let mut plan = match (&intent.method, &intent.redoes) {
+            (Method::Paths { paths, from }, _) => {
+                self.plan_restore(rules, paths, *from, request.options.exact_times)?
+            }
+            (Method::Move, Some(last)) => self.plan_between(
+                rules,
+                [last.saved, last.planned.unwrap_or(last.target)],
+                last.outside.as_ref(),
+            )?,
+            _ => self.plan_steps(rules, &intent.steps, intent.run.is_none())?,
+        };
+        for (index, only) in request.choice.only.iter().enumerate() {
+            if !plan.findings.matched.contains(&index) {
+                let place = only
+                    .line
+                    .map_or_else(|| only.path.to_string(), |line| format!("line {line} of {}", only.path));
+                return Err(Error::new(
+                    ErrorKind::UnknownPath,
+                    format!("step {} has no change at {place}", first_few(intent.numbers(), LISTED)),
+                )
+                .with_hint("`belay step show STEP` lists a step's files"));
+            }
+        }
+        check_kept(&request.choice, &plan)?;
+        let since = intent.steps.first().filter(|_| intent.redoes.is_none()).map(|first| first.before);
+        let since = since.or(intent.redoes.as_ref().map(|last| last.target)).unwrap_or(0);
+        for (area, subject, conflict) in plan.findings.conflicts.iter_mut().take(4 * LISTED) {
+            conflict.steps = self
+                .steps_changing(&[(*area, subject)], since, &intent.numbers())?
+                .iter()
+                .map(|step| step.step)
+                .collect();
+        }
+        Ok(plan)
+    }
+
+    fn plan_steps(&'a self, rules: Rules, steps: &[Command], must_change: bool) -> Result<FilePlan> {
+        let outside_paths =
+            Vec::from_iter(steps.iter().flat_map(|step| &step.outside).flat_map(|own| own.paths.clone()));
+        let mut planner = self.planner(rules, &outside_paths)?;
+        let (mut others, mut warnings, mut may_lose_edits, mut has_changes) =
+            (BTreeSet::new(), Vec::new(), false, false);
+        for step in steps.iter().rev() {
+            let owned = self.owned(step, &self.standing.live_stretches(step))?;
+            if !owned.changes.is_empty() {
+                warnings.extend(doubt_about(step));
+                warnings.extend(self.mixed_copies(step, &owned.changes));
+                may_lose_edits |=
+                    !step.saved || (step.state != StepState::Ended && !step.footprint.is_complete);
+            }
+            has_changes |= !owned.changes.is_empty() || !owned.unsaved.is_empty();
+            others.extend(owned.others);
+            owned.unsaved.into_iter().for_each(|left| planner.keep(Kept::unsaved(left.path, left.reason)));
+            planner.reverse(owned.changes, step.footprint.inserts_nothing)?;
+        }
+        let mut plan = self.finish(planner, outside_paths)?;
+        let is_idle = plan.findings.reversed.is_empty()
+            && plan.findings.conflicts.is_empty()
+            && plan.findings.kept.is_empty();
+        match steps {
+            _ if !must_change => {}
+            [first, ..] if is_idle && steps.iter().all(|step| self.standing.is_undone(step)) => {
+                return Err(already_undone(first));
+            }
+            _ if !has_changes => return Err(self.no_changes(steps)),
+            _ => warnings
+                .extend(is_idle.then(|| "its changes were gone already, so no file changes".to_owned())),
+        }
+        let own = Vec::from_iter(steps.iter().map(|step| step.step));
+        warnings.extend(self.sharers(&plan.findings, &own).into_iter().map(|(other, paths)| {
+            format!(
+                "`{}` (step {}) ran at the same time, and may have changed {} too",
+                other.line,
+                other.step,
+                first_few(paths, LISTED)
+            )
+        }));
+        plan.may_lose_edits |= may_lose_edits;
+        Ok(FilePlan { others, warnings, ..plan })
+    }
+
+    fn no_changes(&self, steps: &[Command]) -> Error {
+        let numbers = first_few(steps.iter().map(|step| step.step), LISTED);
+        let hint = match steps.iter().any(|step| step.irreversible) {
+            _ if self.sandbox.folder().is_none() => {
+                "without --files-only, an undo takes back the machine's disk and memory too"
+            }
+            true => "what it did elsewhere cannot be undone",
+            false => "`belay step ls` lists the steps",
+        };
+        Error::new(ErrorKind::NothingToUndo, format!("step {numbers} changed no file here")).with_hint(hint)
+    }
+
+    /// The other steps that may have a part in what is reversed, each with those paths.
+    pub(super) fn sharers(&self, findings: &Findings, own: &[u64]) -> Vec<(&'a Command, BTreeSet<TreePath>)> {
+        let mut paths: BTreeMap<u64, BTreeSet<TreePath>> = BTreeMap::new();
+        for ((area, subject), shared) in &findings.reversed {
+            for other in shared.iter().filter(|other| !own.contains(other)) {
+                paths.entry(*other).or_default().insert(self.place(*area).below(subject.path()));
+            }
+        }
+        self.steps().iter().filter_map(|step| Some((step, paths.remove(&step.step)?))).collect()
+    }
+
+    /// The warnings of the checkpoint before a step that are about what is to be put back from it.
+    fn mixed_copies(&self, step: &Command, changes: &[Change]) -> Vec<String> {
+        let Some(before) =
+            self.standing.timeline.checkpoint(step.before).filter(|own| !own.warnings.is_empty())
+        else {
+            return Vec::new();
+        };
+        let texts = changes
+            .iter()
+            .map(|change| folder::mixed_copy(&self.place(change.area).below(change.subject.path())));
+        BTreeSet::from_iter(texts.filter(|text| before.warnings.contains(text))).into_iter().collect()
+    }
+
+    fn plan_restore(
+        &'a self,
+        rules: Rules,
+        paths: &[TreePath],
+        from: u64,
+        with_times: bool,
+    ) -> Result<FilePlan> {
+        let mut planner = self.planner(rules, &[])?;
+        for (slot, live) in self.live()?.iter().enumerate() {
+            let (area, own) = (Area::Saved(slot), self.within(Area::Saved(slot), paths));
+            let Some(source) = self.view(Moment::Checkpoint(from), slot)?.filter(|_| !own.is_empty()) else {
+                continue;
+            };
+            if !self.directories[slot].is_repository() {
+                own.iter().try_for_each(|path| folder::check_replaceable(live, path, &self.place(area)))?;
+            }
+            let mut changes = Vec::new();
+            for change in Change::all(area, &source, live, with_times)? {
+                changes.extend(change.is_among(&own)?.then_some(change));
+            }
+            planner.reverse(self.without_foreign(changes)?, false)?;
+        }
+        let mut plan = self.finish(planner, Vec::new())?;
+        let subjects = Vec::from_iter(plan.findings.reversed.keys().map(|(area, subject)| (*area, subject)));
+        let lost = self.steps_changing(&subjects, from, &[])?;
+        let named = lost
+            .iter()
+            .rev()
+            .map(|step| format!("step {} (`{}`)", step.step, crate::agents::head(&step.line, 60)));
+        plan.warnings.extend(
+            (!lost.is_empty()).then(|| format!("this removes the edits of {}", first_few(named, LISTED))),
+        );
+        Ok(plan)
+    }
+
+    /// Takes back all that differs between two checkpoints, and between the two versions in `outside`.
+    pub(super) fn plan_between(
+        &'a self,
+        rules: Rules,
+        ends: [u64; 2],
+        outside: Option<&Outside>,
+    ) -> Result<FilePlan> {
+        let (paths, is_recovery) =
+            (outside.map(|own| own.paths.clone()).unwrap_or_default(), rules.is_recovery);
+        let (mut planner, mut changes) = (self.planner(rules, &paths)?, Vec::new());
+        let mut versions = Vec::new();
+        for slot in 0..self.directories.len() {
+            let [old, new] = ends.map(|number| self.view(Moment::Checkpoint(number), slot));
+            versions.extend(old?.zip(new?).map(|pair| (Area::Saved(slot), pair)));
+        }
+        if let Some(&Outside { before, after: Some(after), .. }) = outside {
+            let [old, new] = [before, after]
+                .map(|hash| FolderView::of_outside(&self.sandbox.engine.store, hash).map(Arc::new));
+            versions.push((Area::Outside, (old?, new?)));
+        }
+        for (area, (old, new)) in versions {
+            changes.extend(Change::all(area, &old, &new, false)?);
+            if is_recovery {
+                planner.remove_spares(area, &old)?;
+            }
+        }
+        planner.reverse(changes, false)?;
+        self.finish(planner, paths)
+    }
+
+    pub(super) fn finish(&self, mut planner: Planner, outside_paths: Vec<TreePath>) -> Result<FilePlan> {
+        let may_lose_edits = !planner.findings.conflicts.is_empty() && planner.rules.choice.overwrite;
+        let mut lives = BTreeMap::new();
+        for area in planner.areas() {
+            lives.insert(area, Arc::clone(planner.editor(area).view()));
+        }
+        let (targets, mut findings) = planner.finish()?;
+        let areas: BTreeMap<Area, [Arc<FolderView>; 2]> = lives
+            .into_iter()
+            .zip(targets)
+            .map(|((area, live), (_, target))| (area, [live, Arc::new(target)]))
+            .collect();
+        if let Some([live, target]) = areas.get(&Area::Outside) {
+            for top in BTreeSet::from_iter(&outside_paths) {
+                let text = match (live.entry(top)?, target.entry(top)?) {
+                    (Some(now), Some(then)) if !now.differs_only_in_times(&then) => {
+                        "outside the folder, and goes back too"
+                    }
+                    (None, Some(_)) => "outside the folder, and is restored",
+                    (Some(_), None) => "outside the folder, and is removed",
+                    _ => continue,
+                };
+                findings
+                    .details
+                    .push(Detail { path: TreePath::machine_root().below(top), text: text.to_owned() });
+            }
+        }
+        Ok(FilePlan {
+            areas,
+            findings,
+            outside_paths,
+            others: BTreeSet::new(),
+            warnings: Vec::new(),
+            may_lose_edits,
+        })
+    }
+
+    /// The steps since checkpoint `since` that changed one of `subjects`, and that stand. `except` are left out.
+    fn steps_changing(
+        &self,
+        subjects: &[(Area, &Subject)],
+        since: u64,
+        except: &[u64],
+    ) -> Result<Vec<&'a Command>> {
+        let mut steps = Vec::new();
+        for step in self
+            .steps()
+            .iter()
+            .filter(|step| step.after.is_none_or(|after| after >= since) && !except.contains(&step.step))
+        {
+            if !self.standing.is_undone(step) && self.has_changed(step, subjects, since)? {
+                steps.push(step);
+            }
+        }
+        Ok(steps)
+    }
+
+    /// A quick judgement, which does not ask what other steps did meanwhile.
+    pub(super) fn has_changed(
+        &self,
+        step: &Command,
+        subjects: &[(Area, &Subject)],
+        since: u64,
+    ) -> Result<bool> {
+        if step.is_read_only() || self.standing.is_launcher(step) {
+            return Ok(false);
+        }
+        for &(area, subject) in subjects {
+            let Area::Saved(slot) = area else {
+                if step.before >= since
+                    && step.outside.iter().flat_map(|own| &own.paths).any(|path| subject.lies_in(path))
+                {
+                    return Ok(true);
+                }
+                continue;
+            };
+            if step.footprint.is_complete
+                && !self.within(area, &step.footprint.names).iter().any(|name| subject.lies_in(name))
+            {
+                continue;
+            }
+            for stretch in
+                self.standing.stretches(step).into_iter().filter(|own| own.to != Moment::Checkpoint(since))
+            {
+                let Some((old, new)) =
+                    self.view(Moment::Checkpoint(stretch.from), slot)?.zip(self.view(stretch.to, slot)?)
+                else {
+                    continue;
+                };
+                for path in subject.files() {
+                    match (old.entry(&path)?, new.entry(&path)?) {
+                        (Some(old), Some(new)) if old.differs_only_in_times(&new) => {}
+                        (Some(old), Some(new))
+                            if old.is_dir() && new.is_dir() && matches!(subject, Subject::Path(_)) => {}
+                        (None, None) => {}
+                        _ => return Ok(true),
+                    }
+                }
+            }
+        }
+        Ok(false)
+    }
+}
+
+/// A misspelled path must not let the file that was meant go back.
+pub(super) fn check_kept(choice: &Choice, plan: &FilePlan) -> Result<()> {
+    let is_known = |path: &&TreePath| {
+        let stay = plan.findings.kept.iter().map(|kept| &kept.path).chain(&plan.others);
+        !choice.only.is_empty() || stay.into_iter().any(|own| path.starts_with(own) || own.starts_with(path))
+    };
+    choice.keep.iter().find(|path| !is_known(path)).map_or(Ok(()), |path| Err(cannot_keep(path)))
+}
+
+pub(super) fn cannot_keep(path: &TreePath) -> Error {
+    Error::new(ErrorKind::UnknownPath, format!("{path} is not among the paths that can be kept"))
+        .with_hint("--dry-run lists what would change; in a machine, only paths in its mounts can be kept")
+}
+
+fn doubt_about(step: &Command) -> Option<String> {
+    let doubt = match step.state {
+        StepState::Running => "has reported no end; an undo does not stop it",
+        StepState::Background => "runs on in the background; an undo does not stop it",
+        StepState::Unknown if !step.footprint.is_complete => {
+            "reported no end, so all that changed until its agent stopped counts as its own"
+        }
+        _ if !step.saved => "ran without a checkpoint, so all that changed around it counts as its own",
+        _ => return None,
+    };
+    Some(format!("`{}` {doubt}", step.line))
+}

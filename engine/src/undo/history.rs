@@ -1,0 +1,217 @@
+//! A timeline as an undo reads it: where each step's changes lie, and whether the live state still has them.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::{HashMap, HashSet};
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use lru::LruCache;
+
+use crate::error::Result;
+use crate::folder::{FolderView, Tracked};
+use crate::path::TreePath;
+use crate::sandbox::Sandbox;
+use crate::timeline::{Command, Moment, Rewind, Timeline};
+
+const CACHED_VIEWS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
+
+/// A time in which a step ran and head did not move. `to` descends from `from`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Stretch {
+    pub(super) from: u64,
+    pub(super) to: Moment,
+}
+
+/// Knows nothing of the store or the live files.
+pub(crate) struct Standing<'a> {
+    pub(super) timeline: &'a Timeline,
+    pub(super) head: u64,
+    /// Head, and all that it descends from.
+    lineage: HashSet<u64>,
+    /// By step: the last undo or redo whose checkpoint is in the lineage.
+    last_moves: HashMap<u64, &'a Rewind>,
+    launchers: HashSet<u64>,
+}
+
+impl<'a> Standing<'a> {
+    pub(crate) fn new(timeline: &'a Timeline) -> Self {
+        let head = timeline
+            .checkpoints
+            .iter()
+            .rfind(|checkpoint| checkpoint.head)
+            .map_or(0, |head| head.id.number());
+        Self::at(timeline, head)
+    }
+
+    /// As if `head` were head.
+    pub(crate) fn at(timeline: &'a Timeline, head: u64) -> Self {
+        let lineage = HashSet::from_iter(timeline.ancestry(head));
+        let moves = timeline.rewinds.iter().filter(|own| own.is_in(&lineage));
+        let last_moves = moves.flat_map(|own| own.steps.iter().map(move |&step| (step, own))).collect();
+        Self { timeline, head, lineage, last_moves, launchers: launchers(&timeline.commands) }
+    }
+
+    /// Whether it only started an agent or a shell, whose own steps stand for it.
+    pub(super) fn is_launcher(&self, step: &Command) -> bool {
+        self.launchers.contains(&step.step)
+    }
+
+    /// Whether an undo or a rewind has taken it back.
+    pub(crate) fn is_undone(&self, step: &Command) -> bool {
+        if let Some(last) = self.last_moves.get(&step.step) {
+            return !last.is_redo;
+        }
+        let (all, is_empty) = (self.stretches(step), |own: &Stretch| own.to == Moment::Checkpoint(own.from));
+        match all.iter().all(is_empty) {
+            true => all.last().is_none_or(|last| !self.lineage.contains(&last.from)),
+            false => self.live_stretches(step).iter().all(is_empty),
+        }
+    }
+
+    /// Whether an undo has reversed its changes, or a redo has, and head descends from the result.
+    pub(super) fn was_reversed(&self, step: &Command) -> bool {
+        self.last_moves.contains_key(&step.step)
+    }
+
+    /// Whether a step from before checkpoint `number`, and not among `except`, was undone or redone after it.
+    pub(super) fn has_reversal_since(&self, number: u64, except: &[Command]) -> bool {
+        let earlier = self
+            .timeline
+            .commands
+            .iter()
+            .filter(|step| step.after.is_some_and(|after| after <= number) && !except.contains(step));
+        earlier.filter_map(|step| self.last_moves.get(&step.step)).any(|own| own.target > number)
+    }
+
+    /// Those parts of its stretches whose changes the live state has, or had before an undo.
+    pub(super) fn live_stretches(&self, step: &Command) -> Vec<Stretch> {
+        let clip = |stretch: Stretch| match stretch.to {
+            Moment::Checkpoint(to) if !self.last_moves.contains_key(&step.step) => {
+                let end = self.timeline.ancestry(to).find(|number| self.lineage.contains(number));
+                end.filter(|&end| end >= stretch.from)
+                    .map(|end| Stretch { to: Moment::Checkpoint(end), ..stretch })
+            }
+            _ => Some(stretch),
+        };
+        self.stretches(step).into_iter().filter_map(clip).collect()
+    }
+
+    /// Oldest first. What a rewind or an undo changed while the step ran lies between two of them.
+    pub(super) fn stretches(&self, step: &Command) -> Vec<Stretch> {
+        let Timeline { commands, rewinds, .. } = self.timeline;
+        // Without a checkpoint of its own, its changes are in the one before the next step.
+        let later = &commands[commands.partition_point(|other| other.id <= step.id)..];
+        let next = |ended| later.iter().find(|next| next.saved && next.started_at > ended);
+        let end = match (step.after, step.ended_at) {
+            (Some(after), Some(ended)) => Some((after, step.footprint.saved_at.unwrap_or(ended))),
+            (_, ended) => ended.and_then(next).map(|next| (next.before, next.started_at)),
+        };
+        let moves = &rewinds[rewinds.partition_point(|own| own.time < step.started_at)..];
+        let (mut stretches, mut from) = (Vec::new(), step.before);
+        for moved in moves.iter().take_while(|own| end.is_none_or(|(_, time)| own.time < time)) {
+            stretches.push(Stretch { from, to: Moment::Checkpoint(moved.saved) });
+            if step.after.is_none() && step.ended_at.is_some_and(|ended| ended < moved.time) {
+                return self.sound(stretches);
+            }
+            from = moved.target;
+        }
+        stretches
+            .push(Stretch { from, to: end.map_or(Moment::Now, |(number, _)| Moment::Checkpoint(number)) });
+        self.sound(stretches)
+    }
+
+    /// Thinning may have left a move with other checkpoints than it had.
+    fn sound(&self, mut stretches: Vec<Stretch>) -> Vec<Stretch> {
+        stretches.retain(|stretch| self.chain(*stretch).first() == Some(&stretch.from));
+        stretches
+    }
+
+    /// The checkpoints of a stretch, oldest first.
+    pub(super) fn chain(&self, Stretch { from, to }: Stretch) -> Vec<u64> {
+        let last = if let Moment::Checkpoint(number) = to { number } else { self.head };
+        let mut chain = Vec::from_iter(self.timeline.ancestry(last).take_while(|&number| number >= from));
+        chain.reverse();
+        chain
+    }
+}
+
+fn launchers(steps: &[Command]) -> HashSet<u64> {
+    let mut by_trace: HashMap<&str, Vec<&Command>> = HashMap::new();
+    let mut launchers = HashSet::new();
+    for step in steps {
+        let wholes =
+            [&step.trace_id, &step.outer_trace_id].into_iter().filter_map(|id| by_trace.get(id.as_deref()?));
+        let stands_for =
+            |whole: &&&Command| step.is_part_of(whole) && (step.session.is_some() || whole.running);
+        launchers.extend(wholes.flatten().filter(stands_for).map(|whole| whole.step));
+        if let Some(id) = step.trace_id.as_deref().filter(|_| step.session.is_none()) {
+            by_trace.entry(id).or_default().push(step);
+        }
+    }
+    launchers
+}
+
+/// A [`Standing`], with the files of each checkpoint and of the live state.
+pub(super) struct History<'a> {
+    pub(super) sandbox: &'a Sandbox,
+    pub(super) standing: Standing<'a>,
+    /// The host directories that are saved, by slot.
+    pub(super) directories: Vec<Tracked>,
+    /// The live state has just been saved as head.
+    pub(super) is_saved: bool,
+    live: OnceCell<Vec<Arc<FolderView>>>,
+    views: RefCell<LruCache<(u64, usize), Option<Arc<FolderView>>>>,
+}
+
+impl<'a> History<'a> {
+    pub(super) fn new(sandbox: &'a Sandbox, timeline: &'a Timeline, is_saved: bool) -> Result<Self> {
+        sandbox.engine.store.open_packs()?;
+        Ok(Self {
+            sandbox,
+            standing: Standing::new(timeline),
+            directories: sandbox.current()?.spec.directories(),
+            is_saved,
+            live: OnceCell::new(),
+            views: RefCell::new(LruCache::new(CACHED_VIEWS)),
+        })
+    }
+
+    pub(super) fn steps(&self) -> &'a [Command] {
+        &self.standing.timeline.commands
+    }
+
+    /// By slot.
+    pub(super) fn live(&self) -> Result<&[Arc<FolderView>]> {
+        if self.live.get().is_none() {
+            let state = self.is_saved.then(|| self.sandbox.state(self.standing.head)).transpose()?;
+            let view = |directory: &Tracked| match &state {
+                Some(state) => directory.view(&self.sandbox.engine.store, state),
+                None => directory.look(self.sandbox),
+            };
+            let views = self.directories.iter().map(|directory| view(directory).map(Arc::new));
+            let _ = self.live.set(views.collect::<Result<_>>()?);
+        }
+        Ok(self.live.get().map_or(&[], Vec::as_slice))
+    }
+
+    /// `None` for a checkpoint from before the sandbox saved that directory.
+    pub(super) fn view(&self, at: Moment, slot: usize) -> Result<Option<Arc<FolderView>>> {
+        let Moment::Checkpoint(number) = at else { return Ok(self.live()?.get(slot).cloned()) };
+        let read = || {
+            let state = self.sandbox.state(number)?;
+            let view = || self.directories[slot].view(&self.sandbox.engine.store, &state).map(Arc::new);
+            (slot < state.snapshots().len()).then(view).transpose()
+        };
+        self.views.borrow_mut().try_get_or_insert((number, slot), read).cloned()
+    }
+
+    /// In a machine's mounts, the paths that only the host changed on the way to `at` from its parent, or from head.
+    pub(super) fn host_edits(&self, at: Moment) -> Result<Vec<TreePath>> {
+        match at {
+            _ if self.sandbox.folder().is_some() => Ok(Vec::new()),
+            Moment::Checkpoint(number) => self.sandbox.host_edits(number),
+            Moment::Now if self.is_saved => Ok(Vec::new()),
+            Moment::Now => crate::machine::unsaved_host_edits(self.sandbox, self.live()?),
+        }
+    }
+}

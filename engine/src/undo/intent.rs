@@ -1,0 +1,201 @@
+//! Finds the steps, or the checkpoint, that a request means.
+
+use super::history::History;
+use super::ownership::{Change, Owned};
+use super::request::{Goal, Request};
+use super::subject::Subject;
+use crate::agents::Run;
+use crate::diff::is_noise;
+use crate::error::{Error, ErrorKind, Result};
+use crate::path::TreePath;
+use crate::timeline::{Command, Rewind, StepState};
+
+pub(super) struct Intent {
+    pub(super) method: Method,
+    /// Those that are taken back, or that a redo brings back. Oldest first.
+    pub(super) steps: Vec<Command>,
+    pub(super) run: Option<Run>,
+    /// For a redo, what it takes back.
+    pub(super) redoes: Option<Rewind>,
+    /// What the user should know about the choice of steps.
+    pub(super) notes: Vec<String>,
+}
+
+pub(super) enum Method {
+    /// The whole sandbox returns to this checkpoint.
+    Rewind(u64),
+    /// The changes that belong to the steps are reversed.
+    Steps,
+    /// These paths, which lead through no link, become as the checkpoint has them.
+    Paths { paths: Vec<TreePath>, from: u64 },
+    /// What an earlier undo, reject or restore changed is reversed.
+    Move,
+    /// A run is rejected, and the live state has none of its changes.
+    Nothing,
+}
+
+impl Intent {
+    fn new(method: Method, steps: Vec<Command>) -> Self {
+        Self { method, steps, run: None, redoes: None, notes: Vec::new() }
+    }
+
+    pub(super) fn numbers(&self) -> Vec<u64> {
+        self.steps.iter().map(|step| step.step).collect()
+    }
+}
+
+impl History<'_> {
+    /// `chosen` is the step that an earlier plan has found for [`Goal::UndoLast`].
+    pub(super) fn intent(&self, request: &Request, chosen: Option<&[u64]>) -> Result<Intent> {
+        let is_whole =
+            self.sandbox.folder().is_none() && !request.choice.files_only && request.choice.only.is_empty();
+        let undo = |steps: Vec<Command>| {
+            let start =
+                steps.iter().filter_map(|step| Some(self.standing.live_stretches(step).first()?.from)).min();
+            Intent::new(start.filter(|_| is_whole).map_or(Method::Steps, Method::Rewind), steps)
+        };
+        match (&request.goal, chosen) {
+            (&Goal::Rewind(target), _) => Ok(Intent::new(Method::Rewind(target), Vec::new())),
+            (Goal::Undo(numbers), _) => self.numbered(numbers, is_whole).map(undo),
+            (Goal::UndoLast(_), Some(numbers)) => self.numbered(numbers, true).map(undo),
+            (Goal::UndoLast(worktree), None) => self
+                .last_step(worktree.as_ref(), is_whole)
+                .map(|(step, notes)| Intent { notes, ..undo(vec![step]) }),
+            (&Goal::Reject(number), _) => self.rejection(number, is_whole),
+            (Goal::Restore { paths, from }, _) => Ok(Intent::new(
+                Method::Paths { paths: self.sandbox.real_paths(paths, *from)?, from: *from },
+                Vec::new(),
+            )),
+            (Goal::Redo, _) => self.redo().and_then(|intent| match request.choice.keep.first() {
+                Some(path) if matches!(intent.method, Method::Rewind(_)) => {
+                    Err(super::files::cannot_keep(path))
+                }
+                _ => Ok(intent),
+            }),
+        }
+    }
+
+    fn numbered(&self, numbers: &[u64], must_stand: bool) -> Result<Vec<Command>> {
+        let mut steps = numbers
+            .iter()
+            .map(|&number| self.sandbox.find_step(self.standing.timeline, number).cloned())
+            .collect::<Result<Vec<_>>>()?;
+        steps.sort_by_key(|step| step.step);
+        steps.dedup_by_key(|step| step.step);
+        let is_gone = |step: &&Command| {
+            self.standing.is_undone(step) && (must_stand || !self.standing.was_reversed(step))
+        };
+        steps.iter().find(is_gone).map_or(Ok(()), |step| Err(already_undone(step)))?;
+        Ok(steps)
+    }
+
+    /// Also returns notes about the later steps that it passes over.
+    fn last_step(&self, worktree: Option<&TreePath>, is_whole: bool) -> Result<(Command, Vec<String>)> {
+        let (mut notes, mut elsewhere, mut has_named_mark) = (Vec::new(), None, false);
+        for step in self.steps().iter().rev() {
+            if step.is_read_only()
+                || (!is_whole && self.standing.is_launcher(step))
+                || self.standing.is_undone(step)
+            {
+                continue;
+            }
+            let (line, number) = (&step.line, step.step);
+            if !step.footprint.ran_in(worktree) {
+                elsewhere = elsewhere.or(Some(number));
+            } else if step.running && step.session.is_none() && !is_whole {
+                notes.push(format!("`{line}` is still running, and is left as it is"));
+            } else if self.is_target(step, is_whole)? {
+                return Ok((step.clone(), notes));
+            } else if step.state != StepState::Ended {
+                notes.push(format!(
+                    "`{line}` (step {number}) has reported no end, and no change is known to be its own"
+                ));
+            } else if step.irreversible
+                && !step.footprint.is_query
+                && !std::mem::replace(&mut has_named_mark, true)
+            {
+                notes.push(format!(
+                    "`{line}` changed no file here, and what it did elsewhere cannot be undone"
+                ));
+            }
+        }
+        let name = &self.sandbox.name;
+        notes.iter().for_each(|note| self.sandbox.engine.reporter.notice(note));
+        Err(match elsewhere {
+            Some(number) => Error::new(ErrorKind::NothingToUndo, "this worktree has no command to take back")
+                .with_hint(format!(
+                    "step {number} ran in another one; `belay undo --step {number}` takes that back"
+                )),
+            None => Error::new(ErrorKind::NothingToUndo, format!("{name} has no command to take back"))
+                .with_hint(format!(
+                    "`belay rewind {name} --to REF` goes to any checkpoint, and takes back outside edits too"
+                )),
+        })
+    }
+
+    fn is_target(&self, step: &Command, is_whole: bool) -> Result<bool> {
+        let stretches = self.standing.live_stretches(step);
+        if is_whole && !step.footprint.is_query {
+            return Ok(stretches.iter().any(|own| own.to != crate::Moment::Checkpoint(own.from)));
+        }
+        let Owned { changes, unsaved, .. } = self.owned(step, &stretches)?;
+        // A server may write its data while it answers a query.
+        let is_users = |change: &Change| matches!(&change.subject, Subject::Path(path) if !is_noise(path));
+        let is_undone = |number: &u64| {
+            self.sandbox
+                .find_step(self.standing.timeline, *number)
+                .is_ok_and(|other| self.standing.is_undone(other))
+        };
+        for change in changes.iter().filter(|change| !change.shared.iter().any(is_undone)) {
+            if (!step.footprint.is_query || is_users(change)) && change.is_real()? {
+                return Ok(true);
+            }
+        }
+        Ok(!unsaved.is_empty())
+    }
+
+    fn rejection(&self, number: u64, is_whole: bool) -> Result<Intent> {
+        let run = self.standing.timeline.runs.iter().find(|run| run.number == number).cloned();
+        let run = run.ok_or_else(|| {
+            Error::new(ErrorKind::UnknownRun, format!("there is no run {}", self.sandbox.name.run(number)))
+        })?;
+        if run.missing_steps > 0 {
+            let message = format!("{} cannot be taken back: some of its checkpoints were removed", run.id);
+            return Err(Error::new(ErrorKind::UnknownRef, message)
+                .with_hint("`belay restore` and `belay rewind` return to those that are left"));
+        }
+        let own =
+            self.steps().iter().filter(|step| step.run == Some(number) && !self.standing.is_undone(step));
+        let steps = Vec::from_iter(own.cloned());
+        let mut has_changes = false;
+        for step in steps.iter().filter(|step| !step.is_read_only()) {
+            has_changes = has_changes
+                || self.sandbox.folder().is_none() && !step.footprint.is_query
+                || self.is_target(step, false)?;
+        }
+        let method = match steps.first().filter(|_| has_changes) {
+            None => Method::Nothing,
+            Some(first) if is_whole && !self.has_other_work(first.before, &steps)? => {
+                Method::Rewind(first.before)
+            }
+            Some(_) => Method::Steps,
+        };
+        Ok(Intent { run: Some(run), ..Intent::new(method, steps) })
+    }
+
+    fn redo(&self) -> Result<Intent> {
+        let name = &self.sandbox.name;
+        let last = self.standing.timeline.rewinds.iter().rfind(|own| own.can_redo).ok_or_else(|| {
+            Error::new(ErrorKind::NothingToRedo, format!("{name} has no rewind to take back"))
+                .with_hint(format!("`belay rewind {name} --to REF` goes to any checkpoint, also a later one"))
+        })?;
+        let steps = self.steps().iter().filter(|step| last.steps.contains(&step.step)).cloned().collect();
+        let method = if last.planned.is_some() { Method::Move } else { Method::Rewind(last.saved) };
+        Ok(Intent { redoes: Some(last.clone()), ..Intent::new(method, steps) })
+    }
+}
+
+pub(super) fn already_undone(step: &Command) -> Error {
+    Error::new(ErrorKind::NothingToUndo, format!("step {} is undone already", step.step))
+        .with_hint("`belay step ls` shows which steps are, and `belay redo` brings the last one back")
+}

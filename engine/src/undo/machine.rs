@@ -1,0 +1,200 @@
+//! What is particular to taking steps back in a machine: its disk, and the host's edits in its mounts.
+
+use std::collections::{BTreeSet, HashSet};
+
+use belay_wire::Process;
+
+use super::files::{FilePlan, cannot_keep, check_kept};
+use super::history::{History, Stretch};
+use super::ownership::{Gatherer, Slice, Verdict};
+use super::planner::Rules;
+use super::request::{Choice, Conflict, Kept, refuse};
+use super::subject::Subject;
+use crate::diff::{FileChange, is_noise};
+use crate::error::{Error, Result};
+use crate::folder::Written;
+use crate::git::DOT_GIT;
+use crate::path::TreePath;
+use crate::sandbox::Sandbox;
+use crate::timeline::{Cause, Command, Moment, Move};
+use crate::tree::FileKind;
+
+/// What goes back on a machine's disk while the machine runs on.
+#[derive(Default)]
+pub(super) struct DiskPlan {
+    pub(super) from: u64,
+    pub(super) paths: Vec<TreePath>,
+    pub(super) kept: Vec<Kept>,
+}
+
+impl<'a> History<'a> {
+    fn since(&self, start: u64) -> Result<Vec<Slice<'a>>> {
+        self.slices(Stretch { from: start, to: Moment::Now }, None)
+    }
+
+    /// The steps that stand, may have changed something since checkpoint `start`, and are not among `own`.
+    pub(super) fn other_steps(&self, start: u64, own: &[Command]) -> Vec<&'a Command> {
+        let first = own.first().map(|first| first.started_at);
+        // One that is of no run and began earlier is what started the agent.
+        let is_later = |other: &Command| {
+            Some(other.started_at) > first
+                || (other.run.is_some() && other.after.is_none_or(|after| after > start))
+        };
+        let has_effect = |other: &Command| {
+            !other.is_read_only() && !other.footprint.is_query && other.after != Some(other.before)
+        };
+        let others = self.steps().iter().filter(|other| own.iter().all(|own| own.id != other.id));
+        others
+            .filter(|other| is_later(other) && has_effect(other) && !self.standing.is_undone(other))
+            .collect()
+    }
+
+    /// Whether a rewind to `start` would take back more than `own`: another step, or an edit in a mount.
+    pub(super) fn has_other_work(&self, start: u64, own: &[Command]) -> Result<bool> {
+        if !self.other_steps(start, own).is_empty() {
+            return Ok(true);
+        }
+        for slice in
+            self.since(start)?.iter().filter(|slice| !slice.beside.iter().any(|step| own.contains(step)))
+        {
+            let is_edit = |subject: &Subject| !matches!(subject, Subject::Path(path) if is_noise(path));
+            if self
+                .changes_in(slice)?
+                .iter()
+                .any(|change| is_edit(&change.subject) && !self.is_host_edit(slice, change))
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// A machine's disk and memory go back as a whole, so steps that came later are in the way.
+    pub(super) fn later_steps_conflict(&self, start: u64, own: &[Command]) -> Option<Conflict> {
+        let later = self
+            .other_steps(start, own)
+            .into_iter()
+            .filter(|other| own.iter().any(|own| own.step < other.step));
+        let steps = Vec::from_iter(later.map(|step| step.step));
+        let reason = "the machine goes back as a whole, and has changed since".to_owned();
+        (!steps.is_empty()).then(|| Conflict { path: TreePath::machine_root(), reason, steps })
+    }
+
+    /// The mounts without all that the machine has done to them since `start`. `None` if that is just how they were.
+    pub(super) fn plan_mounts(&'a self, start: u64, choice: &Choice) -> Result<Option<FilePlan>> {
+        if self.directories.is_empty() {
+            return choice.keep.first().map_or(Ok(None), |path| Err(cannot_keep(path)));
+        }
+        let slices = self.since(start)?;
+        if choice.keep.is_empty() && slices.iter().all(|slice| slice.host_edits.is_empty()) {
+            return Ok(None);
+        }
+        let mut gatherer = Gatherer::default();
+        for slice in &slices {
+            // An agent on the host writes to the folder itself, and its steps go back too.
+            let on_host = Vec::from_iter(
+                slice.beside.iter().filter(|step| step.footprint.is_beside_machine && step.before >= start),
+            );
+            for change in self.changes_in(slice)? {
+                let mut stays = self.is_host_edit(slice, &change);
+                for step in &on_host {
+                    stays &= step.footprint.is_complete
+                        && !change.is_among(&self.within(change.area, &step.footprint.names))?;
+                }
+                let place = self.place(change.area);
+                gatherer.add(
+                    change,
+                    if stays { Verdict::Others } else { Verdict::Own(BTreeSet::new()) },
+                    &place,
+                );
+            }
+            gatherer.next_slice();
+        }
+        let owned = gatherer.finish()?;
+        if owned.others.is_empty() && choice.keep.is_empty() {
+            return Ok(None);
+        }
+        let rules = Rules { choice: choice.clone(), reason: "belay: undo".to_owned(), ..Rules::default() };
+        let mut planner = self.planner(rules, &[])?;
+        planner.reverse(owned.changes, false)?;
+        let plan = FilePlan { others: owned.others, ..self.finish(planner, Vec::new())? };
+        check_kept(choice, &plan).map(|()| Some(plan))
+    }
+
+    /// The paths on the disk that only `own` steps changed go back. Those that other work changed too stay.
+    pub(super) fn plan_disk(&self, own: &[Command]) -> Result<DiskPlan> {
+        let Some(from) = own.first().map(|first| first.before) else { return Ok(DiskPlan::default()) };
+        let (mut mine, mut others) = (HashSet::new(), HashSet::new());
+        for slice in self.since(from)? {
+            let paths = Vec::from_iter(self.on_disk(slice.from, slice.to)?.into_iter().map(|file| file.path));
+            let own_count = slice.beside.iter().filter(|step| own.contains(step)).count();
+            mine.extend(paths.iter().filter(|_| own_count > 0).cloned());
+            others.extend(paths.into_iter().filter(|_| own_count == 0 || own_count < slice.beside.len()));
+        }
+        let repository = |path: &TreePath| path.ancestors().find(|own| own.name() == DOT_GIT);
+        let is_free = |file: &FileChange| {
+            mine.contains(&file.path) && !others.contains(&file.path) && repository(&file.path).is_none()
+        };
+        let all = self.on_disk(from, Moment::Now)?;
+        // A directory goes back as a whole.
+        let held: HashSet<TreePath> =
+            all.iter().filter(|file| !is_free(file)).flat_map(|file| file.path.ancestors()).collect();
+        let (free, rest): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|file| is_free(file) && !held.contains(&file.path));
+        let mut paths = Vec::from_iter(free.into_iter().map(|file| file.path));
+        paths.dedup_by(|inner, outer| inner.starts_with(outer));
+        let rest = rest.into_iter().filter(|file| mine.contains(&file.path) && file.kind != FileKind::Dir);
+        let mut left = Vec::from_iter(rest.map(|file| repository(&file.path).unwrap_or(file.path)));
+        left.dedup();
+        Ok(DiskPlan {
+            from,
+            paths,
+            kept: left.into_iter().map(|path| Kept::new(path, "other work may be in it")).collect(),
+        })
+    }
+
+    /// What differs outside the mounts.
+    pub(super) fn on_disk(&self, from: u64, to: Moment) -> Result<Vec<FileChange>> {
+        let to = if to == Moment::Now && self.is_saved { Moment::Checkpoint(self.standing.head) } else { to };
+        let mut files = self
+            .sandbox
+            .changed_files(&self.sandbox.view(Moment::Checkpoint(from))?, &self.sandbox.view(to)?)?;
+        files.retain(|file| {
+            !self
+                .directories
+                .iter()
+                .any(|mount| file.path.starts_with(&mount.place) || mount.place.starts_with(&file.path))
+        });
+        Ok(files)
+    }
+
+    /// Whether a process that lived through all of `steps` has ended since, as their agent would have.
+    pub(super) fn has_lost_agent(&self, start: u64, steps: &[Command]) -> Result<bool> {
+        let end = steps.iter().filter_map(|step| step.after).max().unwrap_or(start);
+        let [first, last, now] = [Moment::Checkpoint(start), Moment::Checkpoint(end), Moment::Now]
+            .map(|moment| Ok::<_, Error>(self.sandbox.view(moment)?.into_processes()));
+        let (last, now) = (last?, now?);
+        let is_in = |all: &[Process], one: &Process| {
+            all.iter().any(|own| (own.pid, own.started) == (one.pid, one.started))
+        };
+        Ok(first?.iter().any(|one| is_in(&last, one) && !is_in(&now, one)))
+    }
+}
+
+impl Sandbox {
+    /// For a machine's supervisor, which has just saved the machine and keeps it paused: the move with a target
+    /// whose mounts have the host's edits.
+    pub(crate) fn sparing_host_edits(&self, wanted: &Move) -> Result<Move> {
+        let plain = Move { spares_host_edits: None, ..wanted.clone() };
+        let Some(choice) = &wanted.spares_host_edits else { return Ok(plain) };
+        let timeline = self.timeline()?;
+        let history = History::new(self, &timeline, true)?;
+        let Some(plan) = history.plan_mounts(wanted.target, choice)? else { return Ok(plain) };
+        if !plan.findings.conflicts.is_empty() && !choice.overwrite {
+            return Err(refuse(&plan.conflicts()));
+        }
+        let (target, _) = self.save_target(&plan, wanted.target, Cause::Undo, &wanted.actor)?;
+        self.note_host_edits(target, &Written::default())?;
+        Ok(Move { target, ..plain })
+    }
+}

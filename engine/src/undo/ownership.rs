@@ -1,0 +1,448 @@
+//! Which of the changes that happened while a step ran are that step's.
+//!
+//! The step's time is cut into slices wherever another step began or ended, and each changed path in a slice is
+//! judged by the first rule of [`Judge::verdict`] that fits.
+
+use std::cell::OnceCell;
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use super::history::{History, Stretch};
+use super::subject::{Subject, differences};
+use super::worktrees::Versions;
+use crate::error::Result;
+use crate::folder::snapshot::{Body, Entry};
+use crate::folder::{self, FolderView};
+use crate::path::TreePath;
+use crate::timeline::{Command, Footprint, Moment};
+use crate::tree::{LeftOut, LeftOutReason};
+
+/// Where a change lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) enum Area {
+    /// In a path outside the folder that a step named.
+    Outside,
+    /// In the host directory that has this slot.
+    Saved(usize),
+}
+
+#[derive(Clone)]
+pub(super) struct Change {
+    pub(super) area: Area,
+    pub(super) subject: Subject,
+    pub(super) old: Arc<FolderView>,
+    pub(super) new: Arc<FolderView>,
+    /// Changes with a higher one came later.
+    pub(super) round: usize,
+    /// The steps that ran at the same time, and may have made it.
+    pub(super) shared: BTreeSet<u64>,
+}
+
+impl Change {
+    /// All that differs between two versions of an area.
+    pub(super) fn all(
+        area: Area,
+        old: &Arc<FolderView>,
+        new: &Arc<FolderView>,
+        with_times: bool,
+    ) -> Result<Vec<Self>> {
+        let change = |subject| Self {
+            area,
+            subject,
+            old: Arc::clone(old),
+            new: Arc::clone(new),
+            round: 0,
+            shared: BTreeSet::new(),
+        };
+        Ok(differences(old, new, with_times)?.into_iter().map(change).collect())
+    }
+
+    /// The old and the new entry at its path.
+    pub(super) fn entries(&self) -> Result<[Option<Entry>; 2]> {
+        Ok([self.old.entry(self.subject.path())?, self.new.entry(self.subject.path())?])
+    }
+
+    /// Whether it is at or below one of `paths`, or is a directory that came or went above one.
+    pub(super) fn is_among(&self, paths: &[TreePath]) -> Result<bool> {
+        if paths.iter().any(|path| self.subject.lies_in(path)) {
+            return Ok(true);
+        }
+        let is_above =
+            matches!(&self.subject, Subject::Path(own) if paths.iter().any(|path| path.starts_with(own)));
+        Ok(is_above && matches!(self.entries()?, [Some(only), None] | [None, Some(only)] if only.is_dir()))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Owned {
+    pub(super) changes: Vec<Change>,
+    /// The paths, as the sandbox calls them, that changed meanwhile and are not the step's.
+    pub(super) others: BTreeSet<TreePath>,
+    /// What the step names and belay does not save.
+    pub(super) unsaved: Vec<LeftOut>,
+}
+
+pub(super) enum Verdict {
+    /// With the steps that share it.
+    Own(BTreeSet<u64>),
+    Others,
+}
+
+/// A part of a stretch in which the same steps ran.
+pub(super) struct Slice<'a> {
+    pub(super) from: u64,
+    pub(super) to: Moment,
+    pub(super) beside: Vec<&'a Command>,
+    pub(super) host_edits: Vec<TreePath>,
+}
+
+/// Gathers changes slice by slice, and joins those of one subject that nobody else's came between.
+#[derive(Default)]
+pub(super) struct Gatherer {
+    owned: Owned,
+    /// The subjects whose latest change is one of the gathered, with its index.
+    latest: HashMap<(Area, Subject), usize>,
+    round: usize,
+}
+
+impl Gatherer {
+    /// `changes` lead from the first version to the second.
+    pub(super) fn add(&mut self, change: Change, verdict: Verdict, place: &TreePath) {
+        let key = (change.area, change.subject.clone());
+        match (verdict, self.latest.get(&key)) {
+            (Verdict::Others, _) => {
+                self.latest.remove(&key);
+                self.owned.others.insert(place.below(change.subject.path()));
+            }
+            (Verdict::Own(shared), Some(&index)) => {
+                let earlier = &mut self.owned.changes[index];
+                (earlier.new, earlier.round) = (change.new, self.round);
+                earlier.shared.extend(shared);
+            }
+            (Verdict::Own(shared), None) => {
+                self.latest.insert(key, self.owned.changes.len());
+                self.owned.changes.push(Change { shared, round: self.round, ..change });
+            }
+        }
+    }
+
+    pub(super) fn next_slice(&mut self) {
+        self.round += 1;
+    }
+
+    pub(super) fn finish(mut self) -> Result<Owned> {
+        if self.round > 1 {
+            let mut changes = Vec::new();
+            for change in self.owned.changes {
+                let is_gone_again =
+                    matches!(change.subject, Subject::Path(_) | Subject::GitFile(..) | Subject::Whole(..))
+                        && match change.entries()? {
+                            [Some(old), Some(new)] => old.differs_only_in_times(&new),
+                            [old, new] => old.is_none() && new.is_none(),
+                        };
+                changes.extend((!is_gone_again).then_some(change));
+            }
+            self.owned.changes = changes;
+        }
+        Ok(self.owned)
+    }
+}
+
+impl<'a> History<'a> {
+    /// The step's changes in `stretches`, which are some or all of its own.
+    pub(super) fn owned(&self, step: &Command, stretches: &[Stretch]) -> Result<Owned> {
+        let mut gatherer = Gatherer::default();
+        if step.is_read_only() {
+            return gatherer.finish();
+        }
+        let mut slices = Vec::new();
+        for &stretch in stretches {
+            for slice in self.slices(stretch, Some(step))? {
+                slices.push((self.changes_in(&slice)?, slice, stretch.from));
+            }
+        }
+        let is_complete = step.footprint.is_complete
+            && self.names_hold(step, slices.iter().flat_map(|(changes, ..)| changes))?;
+        let (logs, mut last_stretch) = (OnceCell::new(), None);
+        for (changes, slice, stretch) in slices {
+            // What belay itself changed between two stretches is not the step's.
+            if last_stretch.replace(stretch) != Some(stretch) {
+                gatherer.latest.clear();
+            }
+            let links = self.links_named(&step.footprint, &changes)?;
+            let judge = Judge {
+                history: self,
+                step,
+                is_complete,
+                slice: &slice,
+                links,
+                logs: &logs,
+                git: Default::default(),
+            };
+            for change in changes {
+                let (verdict, place) = (judge.verdict(&change)?, self.place(change.area));
+                gatherer.add(change, verdict, &place);
+            }
+            gatherer.next_slice();
+        }
+        let mut owned = gatherer.finish()?;
+        owned.changes.extend(self.outside_changes(step)?);
+        owned.unsaved = self.unsaved_names(step, stretches)?;
+        Ok(owned)
+    }
+
+    /// Where the sandbox has an area.
+    pub(super) fn place(&self, area: Area) -> TreePath {
+        if let Area::Saved(slot) = area {
+            self.directories[slot].place.clone()
+        } else {
+            TreePath::machine_root()
+        }
+    }
+
+    /// Those of `paths`, as the sandbox calls them, that have to do with an area, from that area's root.
+    pub(super) fn within(&self, area: Area, paths: &[TreePath]) -> Vec<TreePath> {
+        let place = self.place(area);
+        let is_absolute = |path: &TreePath| path.as_bytes().starts_with(b"/");
+        let alike = paths.iter().filter(|path| is_absolute(path) == is_absolute(&place));
+        alike
+            .filter_map(|path| {
+                path.strip_prefix(&place).or_else(|| place.starts_with(path).then(TreePath::default))
+            })
+            .collect()
+    }
+
+    pub(super) fn changes_in(&self, slice: &Slice) -> Result<Vec<Change>> {
+        let mut changes = Vec::new();
+        for slot in 0..self.directories.len() {
+            if let Some((old, new)) =
+                self.view(Moment::Checkpoint(slice.from), slot)?.zip(self.view(slice.to, slot)?)
+            {
+                self.sandbox.engine.reporter.go_on()?;
+                changes.extend(Change::all(Area::Saved(slot), &old, &new, false)?);
+            }
+        }
+        Ok(changes)
+    }
+
+    /// Oldest first. Without `own`, every step that ran in them counts as beside.
+    pub(super) fn slices(&self, stretch: Stretch, own: Option<&Command>) -> Result<Vec<Slice<'a>>> {
+        let chain = self.standing.chain(stretch);
+        let ends = chain.iter().skip(1).map(|&number| Moment::Checkpoint(number));
+        let ends = ends.chain((stretch.to == Moment::Now).then_some(Moment::Now));
+        let last = chain.last().copied().unwrap_or(stretch.from);
+        // Each step that ran during the stretch, with the states that it led to.
+        let mut beside: Vec<(&Command, HashSet<Moment>)> = Vec::new();
+        for other in self.steps().iter().filter(|other| own.is_none_or(|own| own.id != other.id)) {
+            let may_overlap = other.after.is_none_or(|after| after > stretch.from)
+                && (other.before <= last || other.after.is_none());
+            if may_overlap
+                && !other.is_read_only()
+                && !self.standing.is_launcher(other)
+                && own.is_none_or(|own| !own.is_part_of(other))
+            {
+                let reached = self.standing.stretches(other).into_iter().flat_map(|own| {
+                    let saved = self.standing.chain(own).into_iter().skip(1).map(Moment::Checkpoint);
+                    saved.chain((own.to == Moment::Now).then_some(Moment::Now))
+                });
+                beside.push((other, reached.collect()));
+            }
+        }
+        let mut slices: Vec<Slice> = Vec::new();
+        for (&from, to) in chain.iter().zip(ends) {
+            let running = Vec::from_iter(
+                beside.iter().filter(|(_, reached)| reached.contains(&to)).map(|(other, _)| *other),
+            );
+            let host_edits = self.host_edits(to)?;
+            let begins_unattended = own
+                .into_iter()
+                .chain(running.iter().copied())
+                .any(|step| step.footprint.unattended_from == Some(from));
+            match slices.last_mut() {
+                Some(last)
+                    if last.beside == running
+                        && last.host_edits.is_empty()
+                        && host_edits.is_empty()
+                        && !begins_unattended =>
+                {
+                    last.to = to
+                }
+                _ => slices.push(Slice { from, to, beside: running, host_edits }),
+            }
+        }
+        Ok(slices)
+    }
+
+    /// False if the step's paths may not be what they seem: one leads through a link, or it seems to have run in
+    /// another directory than it was thought to.
+    fn names_hold<'c>(
+        &self,
+        step: &Command,
+        changes: impl Iterator<Item = &'c Change> + Clone,
+    ) -> Result<bool> {
+        for slot in 0..self.directories.len() {
+            let (area, names) = (Area::Saved(slot), self.within(Area::Saved(slot), &step.footprint.names));
+            let Some(before) =
+                self.view(Moment::Checkpoint(step.before), slot)?.filter(|_| !names.is_empty())
+            else {
+                continue;
+            };
+            let here = || changes.clone().filter(|change| change.area == area).map(|change| &change.subject);
+            for name in &names {
+                // On the host, links were followed when the step began.
+                for path in name.ancestors().filter(|_| self.sandbox.folder().is_none()) {
+                    if matches!(before.entry(&path)?, Some(Entry { body: Body::Symlink(_), .. })) {
+                        return Ok(false);
+                    }
+                }
+                let is_namesake = |subject: &Subject| {
+                    subject.path().parts().any(|part| part == name.name())
+                        && !names.iter().any(|name| subject.lies_in(name))
+                };
+                if !here().any(|subject| subject.lies_in(name)) && here().any(is_namesake) {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// The groups of hard links that the step has changed through one of their names.
+    fn links_named(&self, footprint: &Footprint, changes: &[Change]) -> Result<HashSet<TreePath>> {
+        let mut links = HashSet::new();
+        for change in changes.iter().filter(|_| !footprint.names.is_empty()) {
+            if change.is_among(&self.within(change.area, &footprint.names))? {
+                links.extend(link_groups(change)?);
+            }
+        }
+        Ok(links)
+    }
+
+    fn outside_changes(&self, step: &Command) -> Result<Vec<Change>> {
+        let (Some(outside), engine) = (&step.outside, &self.sandbox.engine) else { return Ok(Vec::new()) };
+        let old = Arc::new(FolderView::of_outside(&engine.store, outside.before)?);
+        let new = match outside.after {
+            Some(after) => FolderView::of_outside(&engine.store, after)?,
+            None => folder::outside::look(engine, &outside.paths)?,
+        };
+        let mut changes = Change::all(Area::Outside, &old, &Arc::new(new), false)?;
+        changes.retain(|change| outside.paths.iter().any(|path| change.subject.lies_in(path)));
+        Ok(changes)
+    }
+
+    fn unsaved_names(&self, step: &Command, stretches: &[Stretch]) -> Result<Vec<LeftOut>> {
+        let mut unsaved = Vec::new();
+        for slot in (0..self.directories.len()).filter(|_| !step.footprint.names.is_empty()) {
+            let Some(view) = stretches.last().map(|last| self.view(last.to, slot)).transpose()?.flatten()
+            else {
+                continue;
+            };
+            for name in self.within(Area::Saved(slot), &step.footprint.names) {
+                let unknown = view.snapshot.left_out.iter().find(|(path, _)| name.starts_with(path));
+                let reason = unknown
+                    .map(|(_, why)| *why)
+                    .filter(|why| !matches!(why, LeftOutReason::Cache | LeftOutReason::Special));
+                unsaved.extend(
+                    reason.map(|reason| LeftOut { path: self.directories[slot].place.below(&name), reason }),
+                );
+            }
+        }
+        Ok(unsaved)
+    }
+}
+
+fn link_groups(change: &Change) -> Result<impl Iterator<Item = TreePath> + use<>> {
+    let group = |entry: Entry| if let Body::File { link, .. } = entry.body { link } else { None };
+    Ok(change.entries()?.into_iter().flatten().filter_map(group))
+}
+
+/// Judges the changes of one slice for one step.
+struct Judge<'a> {
+    history: &'a History<'a>,
+    step: &'a Command,
+    /// The step changes no path that it does not name.
+    is_complete: bool,
+    slice: &'a Slice<'a>,
+    links: HashSet<TreePath>,
+    logs: &'a OnceCell<Vec<TreePath>>,
+    git: Versions,
+}
+
+impl Judge<'_> {
+    fn verdict(&self, change: &Change) -> Result<Verdict> {
+        let (history, footprint) = (self.history, &self.step.footprint);
+        let is_named_by =
+            |step: &Command| change.is_among(&history.within(change.area, &step.footprint.names));
+        let is_unattended =
+            |step: &Command| step.footprint.unattended_from.is_some_and(|from| self.slice.from >= from);
+        if !footprint.is_beside_machine && history.is_host_edit(self.slice, change) {
+            return Ok(Verdict::Others);
+        }
+        let is_named = is_named_by(self.step)?
+            || (!self.links.is_empty() && link_groups(change)?.any(|group| self.links.contains(&group)));
+        if !is_named && (self.is_complete || is_unattended(self.step)) {
+            return Ok(Verdict::Others);
+        }
+        let mut shared = BTreeSet::new();
+        for &other in &self.slice.beside {
+            let is_named_too = is_named_by(other)?;
+            // One that began later, or ended sooner, is the likelier maker of what both name.
+            if is_named_too && other.footprint.is_complete && (!is_named || self.step.ran_in_background()) {
+                return Ok(Verdict::Others);
+            }
+            match [self.step, other].map(|step| self.is_in_worktree_of(step, change)) {
+                [false, true] if !is_named && !other.footprint.is_complete => return Ok(Verdict::Others),
+                [true, false] if !is_named_too => {}
+                _ if is_named && !is_named_too => {}
+                _ if is_named_too
+                    || !(other.footprint.is_complete || other.footprint.is_query || is_unattended(other)) =>
+                {
+                    shared.insert(other.step);
+                }
+                _ => {}
+            }
+        }
+        if !is_named && (self.git.is_another_worktrees(history, self.step, change)? || self.is_log(change)?) {
+            return Ok(Verdict::Others);
+        }
+        Ok(Verdict::Own(shared))
+    }
+
+    /// Of the worktrees that the steps of this slice ran in, whether the one that holds `change` is `step`'s.
+    fn is_in_worktree_of(&self, step: &Command, change: &Change) -> bool {
+        let all =
+            self.slice.beside.iter().copied().chain([self.step]).flat_map(|step| &step.footprint.worktrees);
+        let holding = all
+            .filter_map(|worktree| worktree.root.as_ref())
+            .filter(|root| change.subject.path().starts_with(root));
+        let deepest = holding
+            .max_by_key(|root| root.as_bytes().len())
+            .filter(|_| change.subject.repository().is_none());
+        deepest.is_none_or(|deepest| {
+            step.footprint.worktrees.iter().any(|own| own.root.as_ref() == Some(deepest))
+        })
+    }
+
+    fn is_log(&self, change: &Change) -> Result<bool> {
+        let Subject::Path(path) = &change.subject else { return Ok(false) };
+        let logs = self.logs.get_or_init(|| match self.step.after {
+            Some(_) => self.step.footprint.logs.clone(),
+            None => self.history.sandbox.written_since_before(self.step.started_at),
+        });
+        if !logs.contains(&self.history.place(change.area).below(path)) || path.name().ends_with(b".aof") {
+            return Ok(false);
+        }
+        let [old, new] = change.entries()?;
+        folder::has_only_grown((&change.old, old), (&change.new, new))
+    }
+}
+
+impl History<'_> {
+    pub(super) fn is_host_edit(&self, slice: &Slice, change: &Change) -> bool {
+        let (place, paths) = (self.place(change.area), change.subject.files());
+        let is_hosts =
+            |path: &TreePath| slice.host_edits.iter().any(|top| place.below(path).starts_with(top));
+        let has_changed = |path: &&TreePath| change.old.entry(path).ok() != change.new.entry(path).ok();
+        !slice.host_edits.is_empty() && paths.iter().filter(has_changed).all(is_hosts)
+    }
+}

@@ -1,0 +1,374 @@
+//! What a request would do. Planning changes nothing.
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::files::FilePlan;
+use super::history::History;
+use super::intent::{Intent, Method};
+use super::machine::DiskPlan;
+use super::ownership::Area;
+use super::request::{Conflict, Goal, Kept, Request, refuse};
+use super::subject::Subject;
+use crate::agents::Run;
+use crate::error::{Error, ErrorKind, Result};
+use crate::folder::{Transition, Writing};
+use crate::names::{CheckpointId, SandboxName};
+use crate::path::TreePath;
+use crate::sandbox::Sandbox;
+use crate::store::encode;
+use crate::timeline::{Checkpoint, Command, Moment, Preview};
+use crate::tree::{LeftOut, LeftOutReason};
+
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Plan {
+    pub sandbox: SandboxName,
+    pub request: Request,
+    /// Those that are asked for, oldest first. A machine's undo may take back more, which the preview has.
+    pub steps: Vec<Command>,
+    pub run: Option<Run>,
+    /// Where a rewind goes, where the first step began, or what a restore takes its paths from.
+    pub target: Checkpoint,
+    /// The whole sandbox goes back, and not only some files.
+    pub is_rewind: bool,
+    /// False for a rejection that only records the decision.
+    pub has_effect: bool,
+    /// A sandbox that is too broken to read can still be rewound.
+    pub preview: Result<Preview>,
+    pub kept: Vec<Kept>,
+    pub conflicts: Vec<Conflict>,
+    /// Equal for two plans that do the same.
+    pub(super) fingerprint: Option<blake3::Hash>,
+}
+
+impl Plan {
+    /// Makes its request mean the same step from now on, though later ones may come.
+    pub fn pin(&mut self) {
+        if matches!(self.request.goal, Goal::UndoLast(_)) {
+            self.request.goal = Goal::Undo(self.steps.iter().map(|step| step.step).collect());
+        }
+    }
+
+    /// Why applying it would fail.
+    pub fn obstacle(&self) -> Option<Error> {
+        let conflict =
+            (!self.conflicts.is_empty() && !self.request.choice.overwrite).then(|| refuse(&self.conflicts));
+        conflict.or_else(|| self.preview.as_ref().ok()?.refusal.clone())
+    }
+}
+
+/// The value of `--dry-run`.
+impl Serialize for Plan {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (preview, to) = (self.preview.as_ref().ok(), Some(&self.target.id).filter(|_| self.has_effect));
+        let is_complete = self.obstacle().is_none() && self.kept.iter().all(|kept| kept.asked);
+        let mut value = json!({
+            "sandbox": self.sandbox, "to": to, "saved": null, "duration_ms": 0, "preview": preview,
+            "complete": is_complete, "kept": self.kept, "conflicts": self.conflicts,
+        });
+        describe_goal(&mut value, (&self.sandbox, &self.request.goal), &self.steps);
+        if let Goal::Restore { .. } = self.request.goal {
+            (value["to"], value["files"]) =
+                (json!(null), json!(preview.map(|preview| &preview.changes.files)));
+        }
+        value.serialize(serializer)
+    }
+}
+
+/// Adds the fields that depend on what was asked for.
+pub(super) fn describe_goal(
+    value: &mut serde_json::Value,
+    (name, goal): (&SandboxName, &Goal),
+    steps: &[Command],
+) {
+    value["steps"] = steps.iter().map(|step| step.step).collect();
+    match *goal {
+        Goal::Undo(_) | Goal::UndoLast(_) => value["command"] = json!(steps.last().map(|step| &step.line)),
+        Goal::Reject(number) => value["run"] = json!(name.run(number)),
+        Goal::Restore { from, .. } => value["from"] = json!(name.checkpoint(from) as CheckpointId),
+        Goal::Rewind(_) | Goal::Redo => {}
+    }
+}
+
+impl Sandbox {
+    /// Says what [`apply`](Self::apply) would do.
+    pub fn plan(&self, request: &Request) -> Result<Plan> {
+        self.prepare(request)?;
+        let timeline = self.timeline()?;
+        let history = History::new(self, &timeline, false)?;
+        let intent = history.intent(request, None)?;
+        let target = self.checkpoint_at(history.origin(&intent))?;
+        let (mut kept, mut conflicts, mut fingerprint) = (Vec::new(), Vec::new(), None);
+        let mut preview = match intent.method {
+            Method::Rewind(number) => {
+                conflicts.extend(history.rewind_conflict(request, &intent));
+                history.preview_rewind(request, number).map(|(preview, mounts)| {
+                    kept.extend(preview.left_alone.iter().filter_map(Kept::of_rewind));
+                    kept.extend(mounts.iter().flat_map(|plan| plan.findings.kept.clone()));
+                    conflicts.extend(mounts.iter().flat_map(FilePlan::conflicts));
+                    fingerprint = Some(history.fingerprint_of_rewind(&preview));
+                    preview
+                })
+            }
+            _ => {
+                let (plan, disk) =
+                    (history.plan_files(request, &intent)?, history.disk_plan(request, &intent)?);
+                let preview = history.preview_files(request, &intent, (&plan, &disk), target.clone())?;
+                kept.extend(history.kept(&plan, &preview.left_alone).into_iter().chain(disk.kept));
+                (conflicts, fingerprint) = (plan.conflicts(), Some(plan.fingerprint(&intent)?));
+                Ok(preview)
+            }
+        };
+        self.engine.reporter.go_on()?;
+        // Only a sandbox that cannot be read goes without a preview.
+        preview = match preview {
+            Err(error) if error.kind() == ErrorKind::UnknownPath && !request.choice.keep.is_empty() => {
+                return Err(error);
+            }
+            other => other,
+        };
+        preview.iter_mut().for_each(|preview| _ = preview.warnings.splice(0..0, intent.notes.clone()));
+        let (is_rewind, has_effect) =
+            (matches!(intent.method, Method::Rewind(_)), !matches!(intent.method, Method::Nothing));
+        let Intent { steps, run, .. } = intent;
+        Ok(Plan {
+            sandbox: self.name.clone(),
+            request: request.clone(),
+            steps,
+            run,
+            target,
+            is_rewind,
+            has_effect,
+            preview,
+            kept,
+            conflicts,
+            fingerprint,
+        })
+    }
+
+    /// A new rewind replaces an interrupted one, so a rewind that keeps failing cannot block the sandbox.
+    pub(super) fn prepare(&self, request: &Request) -> Result<()> {
+        self.check_options(&request.options)?;
+        if request.choice.files_only && self.spec.folders().is_empty() {
+            return Err(
+                Error::usage(format!("{} has no mounts", self.name)).with_hint("leave --files-only out")
+            );
+        }
+        match request.goal {
+            Goal::Rewind(_) => Ok(()),
+            Goal::Redo => self.recover(),
+            _ => self.complete_rewind(),
+        }
+    }
+}
+
+impl<'a> History<'a> {
+    /// The checkpoint that an intent goes back to, in whole or in part.
+    pub(super) fn origin(&self, intent: &Intent) -> u64 {
+        match (&intent.method, &intent.redoes) {
+            (Method::Rewind(number) | Method::Paths { from: number, .. }, _) => *number,
+            (_, Some(last)) => last.saved,
+            _ => intent.steps.first().map_or(self.standing.head, |first| first.before),
+        }
+    }
+
+    pub(super) fn rewind_conflict(&self, request: &Request, intent: &Intent) -> Option<Conflict> {
+        matches!(request.goal, Goal::Undo(_))
+            .then(|| self.later_steps_conflict(self.origin(intent), &intent.steps))?
+    }
+
+    /// With the plan for a machine's mounts, if the host's edits there are to stay.
+    pub(super) fn preview_rewind(
+        &'a self,
+        request: &Request,
+        target: u64,
+    ) -> Result<(Preview, Option<FilePlan>)> {
+        let is_undo = !matches!(request.goal, Goal::Rewind(_) | Goal::Redo);
+        let mounts = is_undo.then(|| self.plan_mounts(target, &request.choice)).transpose()?.flatten();
+        let spared = mounts
+            .as_ref()
+            .map(|plan| Vec::from_iter(plan.areas.values().map(|[_, target]| std::sync::Arc::clone(target))));
+        let mut preview = self.sandbox.preview(target, spared, &request.options)?;
+        preview.details.extend(mounts.iter().flat_map(|plan| plan.findings.details.clone()));
+        Ok((preview, mounts))
+    }
+
+    /// A machine's disk changes all the time, so only the steps and the host's directories count.
+    pub(super) fn fingerprint_of_rewind(&self, preview: &Preview) -> blake3::Hash {
+        let is_on_host =
+            |path: &TreePath| self.directories.iter().any(|directory| path.starts_with(&directory.place));
+        let files =
+            preview.changes.files.iter().filter(|file| file.noise.is_none() && is_on_host(&file.path));
+        let paths = Vec::from_iter(
+            files
+                .filter(|file| crate::sqlite::database_of(file.path.name()).is_none())
+                .map(|file| &file.path),
+        );
+        let steps = [&preview.undone, &preview.redone].map(|steps| {
+            Vec::from_iter(steps.iter().filter(|step| !step.is_read_only()).map(|step| step.step))
+        });
+        blake3::hash(&encode(&(preview.target.id.number(), steps, paths, preview.git_commits)))
+    }
+
+    pub(super) fn disk_plan(&self, request: &Request, intent: &Intent) -> Result<DiskPlan> {
+        match &intent.method {
+            _ if self.sandbox.folder().is_some() => Ok(DiskPlan::default()),
+            Method::Paths { paths, from } => {
+                let on_disk = paths
+                    .iter()
+                    .filter(|path| self.directories.iter().all(|mount| !path.starts_with(&mount.place)));
+                Ok(DiskPlan { from: *from, paths: on_disk.cloned().collect(), kept: Vec::new() })
+            }
+            Method::Steps if intent.run.is_some() && !request.choice.files_only => {
+                self.plan_disk(&intent.steps)
+            }
+            _ => Ok(DiskPlan::default()),
+        }
+    }
+
+    /// How the files get from the live state to the plan's.
+    pub(super) fn transitions(&self, plan: &FilePlan) -> Result<Vec<Transition>> {
+        let databases = |area: Area| {
+            Vec::from_iter(
+                plan.findings.databases.iter().filter(|own| own.0 == area).map(|own| own.1.clone()),
+            )
+        };
+        let mut all = Vec::new();
+        for (&area, [live, target]) in &plan.areas {
+            match area {
+                Area::Saved(slot) => all.push(Transition::merging(
+                    self.directories[slot].clone(),
+                    [live, target],
+                    databases(area),
+                )),
+                Area::Outside => all.extend(Transition::outside(
+                    &self.sandbox.engine,
+                    &plan.outside_paths,
+                    [live, target],
+                    &databases(area),
+                )?),
+            }
+        }
+        Ok(all)
+    }
+
+    fn preview_files(
+        &self,
+        request: &Request,
+        intent: &Intent,
+        (plan, disk): (&FilePlan, &DiskPlan),
+        target: Checkpoint,
+    ) -> Result<Preview> {
+        let sandbox = self.sandbox;
+        let (mut left_alone, mut refusal) = (Vec::new(), None);
+        for transition in self.transitions(plan)? {
+            let writing = Writing::plan(&transition, &request.options, &mut left_alone)?;
+            refusal = refusal.or(writing.and_then(|writing| writing.in_use.refusal));
+        }
+        left_alone.retain(|left| self.is_planned(plan, &left.path));
+        let side = |index: usize, name: String| {
+            let saved = plan.areas.iter().filter(|(area, _)| **area != Area::Outside);
+            sandbox.view_with(
+                self.standing.head,
+                name,
+                saved.map(|(_, sides)| std::sync::Arc::clone(&sides[index])).collect(),
+            )
+        };
+        let mut changes = sandbox.compare(&side(1, target.id.to_string())?, &side(0, "now".to_owned())?)?;
+        let is_side_file = |path: &TreePath| {
+            let database = crate::sqlite::database_of(path.name())
+                .map(|name| path.parent().unwrap_or_default().join(name));
+            database
+                .is_some_and(|database| plan.findings.details.iter().any(|detail| detail.path == database))
+        };
+        changes.files.retain(|file| {
+            !left_alone.iter().any(|left| file.path.starts_with(&left.path)) && !is_side_file(&file.path)
+        });
+        if !disk.paths.is_empty() {
+            let files = self.on_disk(disk.from, Moment::Now)?.into_iter();
+            changes
+                .files
+                .extend(files.filter(|file| disk.paths.iter().any(|path| file.path.starts_with(path))));
+        }
+        let steps = Vec::from_iter(intent.steps.iter().filter(|step| !step.is_read_only()).cloned());
+        let moves_a_branch = |(_, subject): &(Area, Subject)| matches!(subject, Subject::Git(_, crate::git::Item::Ref(path)) if path.as_bytes().starts_with(b"refs/heads/"));
+        let (redone, undone) =
+            if intent.redoes.is_some() { (steps, Vec::new()) } else { (Vec::new(), steps) };
+        Ok(Preview {
+            target,
+            changes,
+            irreversible: stays_done(&undone),
+            undone,
+            redone,
+            carried_on: Vec::new(),
+            outside_edits: plan.may_lose_edits,
+            git_commits: plan.findings.reversed.keys().any(moves_a_branch),
+            contacted: Vec::new(),
+            overlapping: Vec::new(),
+            left_alone,
+            only_under: sandbox
+                .folder()
+                .filter(|_| plan.outside_paths.is_empty())
+                .map(|root| root.display().to_string()),
+            details: plan.findings.details.clone(),
+            warnings: plan.warnings.clone(),
+            refusal,
+        })
+    }
+
+    /// Whether the plan changes something at or below `path`.
+    pub(super) fn is_planned(&self, plan: &FilePlan, path: &TreePath) -> bool {
+        plan.areas.keys().any(|&area| {
+            let own = self.within(area, std::slice::from_ref(path));
+            let mut subjects = plan.findings.reversed.keys().filter(|(own, _)| *own == area);
+            !own.is_empty()
+                && subjects.any(|(_, subject)| subject.files().iter().any(|file| file.starts_with(&own[0])))
+        })
+    }
+
+    /// What the plan keeps, and what writing it must leave alone.
+    pub(super) fn kept(&self, plan: &FilePlan, left_alone: &[LeftOut]) -> Vec<Kept> {
+        let missed = left_alone.iter().filter(|left| self.is_planned(plan, &left.path));
+        let kept = |left: &LeftOut| Kept {
+            asked: matches!(left.reason, LeftOutReason::KeptMount | LeftOutReason::Git),
+            ..Kept::new(left.path.clone(), left.reason)
+        };
+        let known = |kept: &Kept| plan.findings.kept.iter().any(|own| own.path == kept.path);
+        plan.findings.kept.iter().cloned().chain(missed.map(kept).filter(|kept| !known(kept))).collect()
+    }
+}
+
+/// The steps that acted beyond what is saved of them.
+pub(super) fn stays_done(steps: &[Command]) -> Vec<Command> {
+    let is_saved = |step: &Command| step.outside.as_ref().is_some_and(|outside| outside.is_everything);
+    steps
+        .iter()
+        .filter(|step| step.irreversible && !step.footprint.is_query && !is_saved(step))
+        .cloned()
+        .collect()
+}
+
+impl FilePlan {
+    /// A database's rows and a repository's reflog move all the time, so for those only the outline counts.
+    pub(super) fn fingerprint(&self, intent: &Intent) -> Result<blake3::Hash> {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&encode(&(intent.numbers(), intent.redoes.as_ref().map(|last| last.id))));
+        for (area, subject) in self.findings.reversed.keys() {
+            hasher.update(format!("{area:?} {subject:?}").as_bytes());
+            for view in
+                self.areas[area].iter().filter(|_| matches!(subject, Subject::Path(_) | Subject::GitFile(..)))
+            {
+                hasher.update(&encode(
+                    &view.entry(subject.path())?.filter(|entry| !entry.is_dir()).map(|entry| entry.body),
+                ));
+            }
+        }
+        let is_git = |path: &TreePath| path.name() == crate::git::DOT_GIT;
+        let details = Vec::from_iter(
+            self.findings.details.iter().filter(|detail| is_git(&detail.path)).map(|detail| &detail.text),
+        );
+        let conflicts = Vec::from_iter(self.findings.conflicts.iter().map(|(.., conflict)| &conflict.path));
+        Ok(hasher.update(&encode(&(details, conflicts))).finalize())
+    }
+}

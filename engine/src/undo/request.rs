@@ -1,0 +1,142 @@
+//! What can be asked for, and the remarks that come back.
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, ErrorKind};
+use crate::path::TreePath;
+use crate::timeline::RewindOptions;
+use crate::tree::{LeftOut, LeftOutReason};
+use crate::words::first_few;
+
+const LISTED: usize = 5;
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Request {
+    pub goal: Goal,
+    pub options: RewindOptions,
+    pub choice: Choice,
+}
+
+impl Request {
+    pub fn new(goal: Goal) -> Self {
+        Self { goal, options: RewindOptions::default(), choice: Choice::default() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Goal {
+    /// Return to this checkpoint.
+    Rewind(u64),
+    /// Take back the last step that changed something. With the root of a worktree, the last one that ran there.
+    UndoLast(Option<TreePath>),
+    /// Take back these steps.
+    Undo(Vec<u64>),
+    /// Take back the run that has this number, and record that decision.
+    Reject(u64),
+    /// Make these paths as the checkpoint has them.
+    Restore { paths: Vec<TreePath>, from: u64 },
+    /// Take back the last of the above.
+    Redo,
+}
+
+/// Which of the changes go back.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Choice {
+    /// If there are any, nothing else does.
+    pub only: Vec<Only>,
+    pub keep: Vec<TreePath>,
+    /// Also where that loses later changes.
+    pub overwrite: bool,
+    /// In a machine, only those in its mounts. It runs on as it is.
+    pub files_only: bool,
+}
+
+/// A path, or the hunk at a line of the live file.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Only {
+    pub path: TreePath,
+    pub line: Option<u32>,
+}
+
+/// A change that cannot be taken back without losing a later one.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Conflict {
+    #[serde(flatten, serialize_with = "TreePath::as_path_field")]
+    pub path: TreePath,
+    pub reason: String,
+    /// The later steps that changed the path. Empty if it was changed outside any step.
+    pub steps: Vec<u64>,
+}
+
+impl std::fmt::Display for Conflict {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { path, reason, steps } = self;
+        match steps.len() {
+            0 => write!(formatter, "{path}: {reason}"),
+            1 => write!(formatter, "{path}: {reason} (step {})", steps[0]),
+            _ => write!(formatter, "{path}: {reason} (steps {})", first_few(steps, LISTED)),
+        }
+    }
+}
+
+pub(super) fn refuse(conflicts: &[Conflict]) -> Error {
+    let listed = Vec::from_iter(conflicts.iter().take(LISTED).map(ToString::to_string)).join("; ");
+    let more =
+        conflicts.len().checked_sub(LISTED).filter(|more| *more > 0).map(|more| format!("; and {more} more"));
+    let first = &conflicts[0].path;
+    let hint = match first.as_bytes() {
+        b"/" => "--files-only takes back just the step's changes in the mounts, and --overwrite the later steps too".to_owned(),
+        path => format!("`--keep {}` leaves that as it is, and --overwrite takes back the later changes there too", crate::exec::quote(path)),
+    };
+    Error::new(
+        ErrorKind::Conflict,
+        format!("nothing was changed, since later work is in the way: {listed}{}", more.unwrap_or_default()),
+    )
+    .with_hint(hint)
+}
+
+/// A change that stays.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Kept {
+    #[serde(flatten, serialize_with = "TreePath::as_path_field")]
+    pub path: TreePath,
+    pub reason: String,
+    /// It stays because that was asked for, so the result still counts as complete.
+    pub asked: bool,
+}
+
+impl Kept {
+    pub(super) fn new(path: TreePath, reason: impl std::fmt::Display) -> Self {
+        Self { path, reason: reason.to_string(), asked: false }
+    }
+
+    pub(super) fn unsaved(path: TreePath, reason: LeftOutReason) -> Self {
+        Self::new(path, format_args!("not saved: {reason}"))
+    }
+
+    /// For what a rewind has left alone: `None` if it was not meant to go back.
+    pub(super) fn of_rewind(left: &LeftOut) -> Option<Self> {
+        let is_missed =
+            matches!(left.reason, LeftOutReason::Open | LeftOutReason::Failed | LeftOutReason::GitWorktrees);
+        is_missed.then(|| Self::new(left.path.clone(), left.reason))
+    }
+}
+
+impl std::fmt::Display for Kept {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{} ({})", self.path, self.reason)
+    }
+}
+
+/// What happens to a path beyond being put back: a merge, rows in a database, refs in a repository.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Detail {
+    #[serde(flatten, serialize_with = "TreePath::as_path_field")]
+    pub path: TreePath,
+    pub text: String,
+}

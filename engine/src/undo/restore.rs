@@ -1,0 +1,37 @@
+//! The paths that a restore means.
+
+use crate::error::{Error, Result};
+use crate::path::TreePath;
+use crate::sandbox::Sandbox;
+use crate::timeline::Moment;
+
+impl Sandbox {
+    /// Where `paths` lead in that checkpoint, if they can be restored.
+    pub(super) fn real_paths(&self, paths: &[TreePath], from: u64) -> Result<Vec<TreePath>> {
+        let (source, folders) = (self.files(Moment::Checkpoint(from))?, self.spec.folders());
+        let real = |path: &TreePath| {
+            source.get(path, false).map_err(|error| {
+                error.within(self.name.checkpoint(from)).with_hint(format!(
+                    "`belay history {} {}` lists its versions",
+                    self.name,
+                    crate::exec::quote(path.to_string().as_bytes())
+                ))
+            })?;
+            let path = source.locate(path, false)?.map_or_else(|| path.clone(), |(real, _)| real);
+            let refuse = |why: &str, hint: &str| Err(Error::usage(format!("{path} {why}")).with_hint(hint));
+            match folders.iter().find(|folder| path.starts_with(&folder.place)) {
+                Some(mount) if mount.is_read_only => {
+                    refuse("is in a read-only mount", "`belay cp --at REF` copies it anywhere")
+                }
+                None if path.is_root() || folders.iter().any(|mount| mount.place.starts_with(&path)) => {
+                    refuse(
+                        "has other filesystems below it",
+                        "give the paths inside it, or use `belay rewind`",
+                    )
+                }
+                _ => Ok(path),
+            }
+        };
+        paths.iter().map(real).collect()
+    }
+}

@@ -1,0 +1,21 @@
+//! Counts and lists in words.
+
+/// "1 file", "2 processes".
+pub fn count<N: std::fmt::Display + PartialEq + From<u8>>(number: N, noun: &str) -> String {
+    let ending = match noun {
+        _ if number == N::from(1) => "",
+        _ if noun.ends_with('s') => "es",
+        _ => "s",
+    };
+    format!("{number} {noun}{ending}")
+}
+
+/// "a, b, c and 2 more".
+pub fn first_few<T: std::fmt::Display>(all: impl IntoIterator<Item = T>, most: usize) -> String {
+    let mut all = all.into_iter();
+    let named = Vec::from_iter(all.by_ref().take(most).map(|one| one.to_string())).join(", ");
+    match all.count() {
+        0 => named,
+        more => format!("{named} and {more} more"),
+    }
+}

@@ -1,0 +1,159 @@
+//! `belay status`: whether work here can be undone, and why not.
+
+use std::path::Path;
+
+use belay_engine::{
+    Agent, ErrorKind, HookState, Result, Sandbox, SandboxInfo, SandboxState, SessionInfo, Watched,
+};
+use belay_themes::Role;
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Session, step};
+use crate::environment;
+use crate::view::Row;
+use crate::view::words::{age, count, place, size};
+
+const LISTED: usize = 5;
+
+#[derive(Serialize)]
+struct Hooks {
+    agent: Agent,
+    state: HookState,
+}
+
+pub(super) fn run(session: &Session, name: &str) -> Result<()> {
+    let console = &session.console;
+    let sandbox = match session.open(name) {
+        Err(error) if error.kind() == ErrorKind::UnknownSandbox && name == "." => {
+            let problem = format!("{error}; `belay init` tracks this folder");
+            console.result(&json!({"protected": false, "problems": [problem], "sandbox": null}), || {
+                console.line(Row::of("✗ not protected: ", console.palette[Role::Error]).text(&problem));
+            });
+            return Ok(());
+        }
+        found => found?,
+    };
+    let (info, steps) = (sandbox.info()?, sandbox.list_steps(&sandbox.timeline()?)?);
+    let hooks = sandbox.folder().map(hooks_of).transpose()?.unwrap_or_default();
+    let (is_protected, problems) = judge(&sandbox, &info, &hooks)?;
+    let (mut sessions, last) = (SessionInfo::of(&steps), &steps[steps.len().saturating_sub(LISTED)..]);
+    sessions.truncate(LISTED);
+    let (used, limit, free) =
+        (session.engine.store_bytes()?, session.engine.host().limits.max_bytes, session.engine.free_bytes()?);
+    let value = json!({
+        "protected": is_protected, "problems": problems, "sandbox": info, "hooks": hooks, "sessions": sessions, "steps": last,
+        "store_bytes": used, "max_store_bytes": limit, "free_bytes": free,
+    });
+    console.result(&value, || {
+        let (mark, verdict, role) = if is_protected {
+            ("✓", "protected", Role::Added)
+        } else {
+            ("✗", "not protected", Role::Error)
+        };
+        let heading = Row::of(format!("{mark} {} is {verdict}", info.name), console.palette[role]);
+        console.line(heading.and(format!("  {}, {}", info.kind, place(&info)), console.palette[Role::Dim]));
+        problems.iter().for_each(|problem| {
+            console.line(Row::of(format!("  {problem}"), console.palette[Role::Warning]))
+        });
+        let now = Timestamp::now();
+        let hooked = Vec::from_iter(
+            hooks.iter().filter(|own| own.state == HookState::Installed).map(|own| own.agent.to_string()),
+        );
+        let mut fields = vec![(
+            "saved",
+            format!(
+                "{}, the last {} ago",
+                count(info.checkpoints, "checkpoint"),
+                age(info.last_saved_at, now)
+            ),
+        )];
+        fields.push(("watched", if info.watched == Watched::Nothing { "no" } else { "yes" }.to_owned()));
+        fields.extend(
+            sandbox
+                .folder()
+                .map(|_| ("hooks", if hooked.is_empty() { "none".to_owned() } else { hooked.join(", ") })),
+        );
+        fields.extend(sessions.iter().map(|own| {
+            (
+                "session",
+                format!(
+                    "{} {}: {}, the last {} ago",
+                    own.actor,
+                    own.session,
+                    count(own.steps, "step"),
+                    age(own.last_at, now)
+                ),
+            )
+        }));
+        fields.push((
+            "space",
+            format!(
+                "the store takes {} of {}, and its disk has {} free",
+                size(used),
+                size(limit),
+                size(free)
+            ),
+        ));
+        console.table(
+            [""; 2],
+            fields.into_iter().map(|(name, text)| {
+                [Row::of(format!("  {name}"), console.palette[Role::Dim]), Row::plain(text)]
+            }),
+        );
+        if !last.is_empty() {
+            console.say("");
+            step::table(console, last);
+        }
+    });
+    Ok(())
+}
+
+/// For each agent that the user has. The project's settings count as much as the user's.
+fn hooks_of(root: &Path) -> Result<Vec<Hooks>> {
+    let profile = environment::profile()?;
+    let hooks = |&agent: &Agent| {
+        let state = agent
+            .hook_state(&agent.user_directory(&profile))
+            .max(agent.hook_state(&agent.project_directory(root)));
+        (state != HookState::Missing || agent.is_present(&profile)).then_some(Hooks { agent, state })
+    };
+    Ok(Agent::ALL.iter().filter_map(hooks).collect())
+}
+
+/// Whether changes are saved without anyone asking, and all that stands in the way of that.
+fn judge(sandbox: &Sandbox, info: &SandboxInfo, hooks: &[Hooks]) -> Result<(bool, Vec<String>)> {
+    let name = &info.name;
+    let is_saved = sandbox.folder().is_none()
+        || info.watched != Watched::Nothing
+        || hooks.iter().any(|own| own.state == HookState::Installed);
+    let unwritable = sandbox.engine().check_writable().err().map(|error| error.to_string());
+    let is_full = sandbox.engine().store_bytes()? >= sandbox.engine().host().limits.max_bytes;
+    let obstacles = [
+        (info.state == SandboxState::Missing).then(|| {
+            format!("its folder is gone; `belay sandbox relocate {name} PATH` says where it is now")
+        }),
+        unwritable,
+        is_full.then(|| {
+            "the store is at its limit; `belay prune` frees space, or raise store.max_size".to_owned()
+        }),
+        (!is_saved)
+            .then(|| "no agent is hooked and nothing is watched; `belay init` sets both up".to_owned()),
+    ];
+    let mut problems = Vec::from_iter(obstacles.into_iter().flatten());
+    let is_protected = problems.is_empty();
+    problems.extend(hooks.iter().filter_map(|Hooks { agent, state }| match state {
+        HookState::Missing => Some(format!(
+            "{agent} is not hooked, so its steps are not saved; `belay hook install {}` does that",
+            agent.name()
+        )),
+        HookState::Disabled => {
+            Some(format!("{agent} has its hooks turned off in its settings, so its steps are not saved"))
+        }
+        HookState::Installed => None,
+    }));
+    problems.extend(info.watch_problem.clone());
+    problems.extend(sandbox.checkpoint_at(info.head.number())?.warnings);
+    Ok((is_protected, problems))
+}

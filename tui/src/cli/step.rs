@@ -1,0 +1,114 @@
+//! `belay step`: the commands and tool calls that ran in a sandbox.
+
+use std::time::Duration;
+
+use belay_engine::{Command, Error, ErrorKind, Result, Sandbox, StepInfo, StepState};
+use belay_themes::Role;
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::Session;
+use super::args::StepCommand;
+use super::browse::terminal_line;
+use super::console::Console;
+use crate::view::words::{actor, age, one_line};
+use crate::view::{Row, changes};
+
+const LOOK_EVERY: Duration = Duration::from_millis(200);
+
+pub(super) fn run(session: &Session, command: StepCommand) -> Result<()> {
+    match command {
+        StepCommand::Ls { name, run, last } => list(session, name.as_deref(), run.as_deref(), last),
+        StepCommand::Show { operands, follow } => {
+            let (of, mut operands) = session.split(&operands, 1)?;
+            let text = operands.text("STEP")?;
+            let number = text.parse().map_err(|_| {
+                Error::new(ErrorKind::Usage, format!("{text:?} is not a step's number"))
+                    .with_hint("`belay step ls` lists them")
+            })?;
+            show(session, &of.sandbox, number, follow)
+        }
+    }
+}
+
+fn list(session: &Session, name: Option<&str>, run: Option<&str>, last: Option<usize>) -> Result<()> {
+    let of_run = run.map(|id| session.engine.run(id)).transpose()?.map(|(sandbox, _)| sandbox);
+    let sandbox = of_run.filter(|_| name.is_none()).map_or_else(|| session.open(name.unwrap_or(".")), Ok)?;
+    let mut steps = sandbox.list_steps(&sandbox.timeline()?)?;
+    steps.retain(|step| run.is_none() || step.run.as_deref() == run);
+    let (console, steps) =
+        (&session.console, &steps[steps.len().saturating_sub(last.unwrap_or(usize::MAX))..]);
+    console.result(&steps, || match steps {
+        [] => console.say("no steps yet; `belay exec` runs one, and `belay init` hooks an agent"),
+        _ => table(console, steps),
+    });
+    Ok(())
+}
+
+pub(super) fn table(console: &Console, steps: &[StepInfo]) {
+    let palette = &console.palette;
+    let row = |step: &StepInfo| {
+        let role = match step {
+            StepInfo { undone: true, .. } => Role::Dim,
+            StepInfo { destructive: true, .. } => Role::Removed,
+            _ => Role::Text,
+        };
+        [
+            Row::of(step.step.to_string(), palette[Role::Accent]),
+            Row::plain(format!("{} ago", age(step.started_at, Timestamp::now()))),
+            Row::plain(actor(&step.actor)),
+            Row::plain(step.run.as_deref().unwrap_or("-")),
+            Row::plain(standing(step)),
+            Row::of(one_line(&step.line), palette[role]).clip(console.columns().saturating_sub(50).max(30)),
+        ]
+    };
+    console.table(["STEP", "STARTED", "BY", "RUN", "RESULT", "COMMAND"], steps.iter().map(row));
+}
+
+fn standing(step: &StepInfo) -> String {
+    match (step.state, step.exit_code) {
+        _ if step.undone => "undone".to_owned(),
+        (StepState::Ended, Some(code)) => format!("exit {code}"),
+        (state, _) => state.to_string(),
+    }
+}
+
+fn show(session: &Session, sandbox: &Sandbox, number: u64, follows: bool) -> Result<()> {
+    let (console, palette) = (&session.console, &session.console.palette);
+    let is_at_work = |step: &Command| {
+        step.ended_at.is_none() && matches!(step.state, StepState::Running | StepState::Background)
+    };
+    let mut timeline = sandbox.timeline()?;
+    while follows && is_at_work(sandbox.find_step(&timeline, number)?) && console.goes_on()? {
+        std::thread::sleep(LOOK_EVERY);
+        timeline = sandbox.timeline()?;
+    }
+    let step = sandbox.find_step(&timeline, number)?;
+    let info = sandbox
+        .list_steps(&timeline)?
+        .swap_remove(timeline.commands.partition_point(|own| own.step < number));
+    let (diff, output) = (sandbox.diff_of_steps(&timeline, &[step])?, sandbox.output_of(step)?);
+    let mut value = json!(info);
+    (value["output"], value["files"], value["outside"]) =
+        (json!(output), json!(diff.files), json!(diff.outside));
+    (value["packages"], value["processes"]) = (json!(diff.packages), json!(diff.processes));
+    console.result(&value, || {
+        let run = info.run.as_ref().map(|run| format!(" in {run}")).unwrap_or_default();
+        let facts = format!(" by {}{run}, {} ago: {}", actor(&info.actor), age(info.started_at, Timestamp::now()), standing(&info));
+        console.line(Row::of(format!("step {number}"), palette[Role::Accent]).text(facts));
+        step.line.lines().zip(["$"].into_iter().chain(std::iter::repeat(" "))).for_each(|(line, sign)| console.line(terminal_line(&format!("{sign} {line}"))));
+        output.iter().flat_map(|text| text.lines()).for_each(|line| console.line(terminal_line(&format!("│ {line}")).on(palette[Role::Dim])));
+        let beyond = changes::beyond(&diff, Some(step));
+        match changes::Tally::of(&diff) {
+            tally if tally == Default::default() && beyond.is_some() => {}
+            tally => console.say(tally.in_words()),
+        }
+        let files = diff.files.iter().filter(|file| file.noise.is_none()).map(|file| changes::file(file, palette));
+        let rows = files.chain(changes::packages(&diff, palette)).chain(changes::processes(&diff, palette));
+        rows.for_each(|row| console.line(Row::plain("  ").then(row)));
+        beyond.into_iter().for_each(|text| console.say(text));
+        let name = sandbox.name();
+        console.aside(format!("`belay diff {name} --step {number} --patch` has the lines, and `belay undo {name} --step {number}` takes it back"));
+    });
+    Ok(())
+}

@@ -1,0 +1,223 @@
+//! `rewind`, `undo`, `redo`, `restore` and `run reject`: each makes a request, shows its plan, and applies it.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use belay_engine::{Applied, Choice, Error, ErrorKind, Goal, Only, Plan, Request, Result, Sandbox};
+use belay_themes::Role;
+use bstr::ByteSlice;
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+use serde_json::json;
+
+use super::Session;
+use super::args::{Conflicts, Consent, Reject, Restore, Travel, Undo};
+use super::operands::Addressed;
+use crate::environment;
+use crate::view::{Row, outcome, preview};
+
+/// The exit code when something that was to go back did not.
+const IN_PART: u8 = 3;
+
+pub(super) fn rewind(session: &Session, name: &str, to: Option<&str>, how: &Travel) -> Result<u8> {
+    let of = session.address(name)?;
+    let target =
+        to.map_or_else(|| of.sandbox.default_target(), |to| of.sandbox.resolve(to, &TimeZone::system()))?;
+    carry_out(
+        session,
+        &of.sandbox,
+        &how.request(&of, Goal::Rewind(target.id.number()))?,
+        how.dry_run,
+        how.consent,
+    )
+}
+
+pub(super) fn undo(session: &Session, undo: &Undo) -> Result<u8> {
+    let of = session.address(&undo.sandbox.name)?;
+    let goal = if undo.step.is_empty() { last_step(session, &of)? } else { Goal::Undo(undo.step.clone()) };
+    let mut request = undo.how.request(&of, goal)?;
+    request.choice = undo.conflicts.choice(&of)?;
+    request.choice.only = undo.only.iter().map(|text| only(&of, text)).collect::<Result<_>>()?;
+    request.choice.files_only = undo.files_only;
+    carry_out(session, &of.sandbox, &request, undo.how.dry_run, undo.how.consent)
+}
+
+fn last_step(session: &Session, Addressed { sandbox, is_named }: &Addressed) -> Result<Goal> {
+    if let Some(other) = (!is_named).then(|| session.engine.busier_than(sandbox)).transpose()?.flatten() {
+        let (own, other) = (sandbox.name(), other.name());
+        return Err(Error::new(
+            ErrorKind::Usage,
+            format!("{own} and {other} both have this folder, and the last command ran in {other}"),
+        )
+        .with_hint(format!("name one, as in `belay undo {other}`")));
+    }
+    let worktree = environment::current_directory().ok().and_then(|here| sandbox.worktree_of(&here));
+    Ok(Goal::UndoLast(worktree.filter(|root| !is_named || !root.is_root())))
+}
+
+/// Reads PATH or PATH:LINE. A file whose own name ends like that is a PATH.
+fn only(of: &Addressed, text: &Path) -> Result<Only> {
+    let split = text.as_os_str().as_bytes().rsplit_once_str(":").filter(|_| text.symlink_metadata().is_err());
+    match split.and_then(|(path, line)| Some((path, line.to_str().ok()?.parse().ok()?))) {
+        Some((path, line)) => Ok(Only {
+            path: of.path_or_outside(std::ffi::OsStr::from_bytes(path).as_ref())?,
+            line: Some(line),
+        }),
+        None => Ok(Only { path: of.path_or_outside(text)?, line: None }),
+    }
+}
+
+pub(super) fn redo(session: &Session, name: &str, conflicts: &Conflicts, how: &Travel) -> Result<u8> {
+    let of = session.address(name)?;
+    let mut request = how.request(&of, Goal::Redo)?;
+    request.choice = conflicts.choice(&of)?;
+    carry_out(session, &of.sandbox, &request, how.dry_run, how.consent)
+}
+
+pub(super) fn restore(session: &Session, restore: &Restore) -> Result<u8> {
+    let (of, operands) = session.split(&restore.what.operands, usize::MAX)?;
+    let (paths, from) = (operands.paths(&of)?, of.sandbox.resolve(&restore.from, &TimeZone::system())?);
+    let mut request = Request::new(Goal::Restore { paths, from: from.id.number() });
+    (request.options.exact_times, request.options.force) = (restore.exact_times, restore.force);
+    carry_out(session, &of.sandbox, &request, restore.dry_run, restore.consent)
+}
+
+pub(super) fn reject(session: &Session, reject: &Reject) -> Result<u8> {
+    let (sandbox, run) = match &reject.run {
+        Some(id) => session.engine.run(id)?,
+        None => super::run::last(session)?,
+    };
+    let of = Addressed { sandbox, is_named: false };
+    let mut request = Request::new(Goal::Reject(run.number));
+    (request.options.note, request.options.force) = (reject.note.clone(), reject.force);
+    request.choice = reject.conflicts.choice(&of)?;
+    carry_out(session, &of.sandbox, &request, reject.dry_run, reject.consent)
+}
+
+impl Travel {
+    fn request(&self, of: &Addressed, goal: Goal) -> Result<Request> {
+        let mut request = Request::new(goal);
+        let options = &mut request.options;
+        (options.note, options.discard) = (self.note.clone(), of.paths(&self.discard)?);
+        (options.keep_mounts, options.keep_git) = (self.keep_mounts, self.keep_git);
+        (options.exact_times, options.force, options.boot) = (self.exact_times, self.force, self.boot);
+        Ok(request)
+    }
+}
+
+impl Conflicts {
+    fn choice(&self, of: &Addressed) -> Result<Choice> {
+        let mut choice = Choice::default();
+        choice.keep = self
+            .keep
+            .iter()
+            .map(PathBuf::as_path)
+            .map(|text| of.path_or_outside(text))
+            .collect::<Result<_>>()?;
+        choice.overwrite = self.overwrite;
+        Ok(choice)
+    }
+}
+
+/// Returns the exit code.
+fn carry_out(
+    session: &Session,
+    sandbox: &Sandbox,
+    request: &Request,
+    is_dry_run: bool,
+    consent: Consent,
+) -> Result<u8> {
+    let console = &session.console;
+    if is_dry_run {
+        let plan = sandbox.plan(request)?;
+        plan.preview.as_ref().map_err(Error::clone)?;
+        console.result(&plan, || describe(session, &plan, ":").into_iter().for_each(|row| console.line(row)));
+        return Ok(0);
+    }
+    let applied =
+        if consent.yes { sandbox.apply(request, None) } else { ask_and_apply(session, sandbox, request) };
+    match applied {
+        Ok(applied) => report(session, sandbox, &applied),
+        Err(error) if error.kind() == ErrorKind::Conflict && console.is_json() => {
+            let (kept, conflicts) =
+                sandbox.plan(request).map(|plan| (plan.kept, plan.conflicts)).unwrap_or_default();
+            console.fail_with(&error, json!({"complete": false, "kept": kept, "conflicts": conflicts}));
+            Ok(1)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// Asks again for as long as the plan keeps changing while the question waits.
+fn ask_and_apply(session: &Session, sandbox: &Sandbox, request: &Request) -> Result<Applied> {
+    let mut request = request.clone();
+    loop {
+        let mut plan = sandbox.plan(&request)?;
+        plan.obstacle().map_or(Ok(()), Err)?;
+        if plan.has_effect {
+            let action = heading(session, &plan).to_string();
+            let action = format!("{}{}", action[..1].to_lowercase(), &action[1..]);
+            session.console.confirm(Consent { yes: false }, &action, || describe(session, &plan, "?"))?;
+        }
+        match sandbox.apply(&request, Some(&plan)) {
+            Err(error) if error.kind() == ErrorKind::PlanChanged => session.console.warn(&error.to_string()),
+            applied => return applied,
+        }
+        plan.pin();
+        request = plan.request;
+    }
+}
+
+fn heading(session: &Session, plan: &Plan) -> Row {
+    let (palette, name) = (&session.console.palette, &plan.sandbox);
+    let target = preview::target(&plan.target, Timestamp::now(), palette);
+    let steps = preview::steps(&plan.steps, session.console.columns() / 2, palette);
+    match &plan.request.goal {
+        Goal::Rewind(_) => Row::plain(format!("Rewind {name} to ")).then(target),
+        Goal::Undo(_) | Goal::UndoLast(_) => Row::plain("Take back ").then(steps).text(format!(" in {name}")),
+        Goal::Reject(number) => Row::plain("Reject ").and(name.run(*number), palette[Role::Accent]),
+        Goal::Restore { paths, .. } => {
+            Row::plain(format!("Restore {} from ", preview::paths(paths))).then(target)
+        }
+        Goal::Redo if plan.is_rewind => Row::plain(format!("Return {name} to ")).then(target),
+        Goal::Redo if plan.steps.is_empty() => {
+            Row::plain(format!("Bring back what was last put back in {name}"))
+        }
+        Goal::Redo => Row::plain("Bring back ").then(steps).text(format!(" in {name}")),
+    }
+}
+
+fn describe(session: &Session, plan: &Plan, end: &str) -> Vec<Row> {
+    let columns = session.console.columns().saturating_sub(2);
+    let mut effects = preview::of_plan(plan, columns, &session.console.palette);
+    effects.extend(plan.has_effect.then(|| Row::plain("the current state is saved first")));
+    let indented = effects.into_iter().map(|row| Row::plain("  ").then(row));
+    std::iter::once(heading(session, plan).text(end)).chain(indented).collect()
+}
+
+fn report(session: &Session, sandbox: &Sandbox, applied: &Applied) -> Result<u8> {
+    let (console, name) = (&session.console, sandbox.name());
+    outcome::shortfall(applied)
+        .into_iter()
+        .for_each(|text| console.tell(Row::of(text, console.palette[Role::Error])));
+    outcome::warnings(applied).iter().for_each(|text| console.warn(text));
+    let resumed = applied
+        .moved
+        .as_ref()
+        .filter(|moved| moved.resumed && matches!(applied.goal, Goal::Rewind(_) | Goal::Redo));
+    let resumed_from =
+        resumed.and_then(|moved| sandbox.checkpoint_at(moved.to.number()).ok()).map(|own| own.created_at);
+    console.result(applied, || {
+        console.say(outcome::summary(applied, resumed_from));
+        outcome::details(applied).iter().for_each(|text| console.aside(text));
+        applied.moved.iter().for_each(|moved| {
+            console.aside(match applied.goal {
+                Goal::Redo => {
+                    format!("changed your mind? `belay rewind {name} --to {}`", moved.saved.number())
+                }
+                _ => format!("changed your mind? `belay redo {name}`"),
+            });
+        });
+    });
+    Ok(if applied.is_complete() { 0 } else { IN_PART })
+}
