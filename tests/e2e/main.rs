@@ -42,6 +42,7 @@ mod restore;
 mod retention;
 mod review;
 mod review_set;
+mod shell_recorder;
 mod stress;
 mod terminal;
 mod terminal_pane;

@@ -3,6 +3,8 @@
 //! A [`World`] is a scratch home with its own store. A [`Terminal`] is a real pty with a screen behind it.
 
 mod agent;
+mod application;
+mod conversation;
 mod lab;
 mod terminal;
 mod volatile;
@@ -11,6 +13,8 @@ mod world;
 use std::time::{Duration, Instant};
 
 pub use agent::{AGENT, script};
+pub use application::Application;
+pub use conversation::{Call, Conversation};
 pub use lab::KvmHost;
 pub use terminal::Terminal;
 pub use volatile::VolatileDisk;

@@ -310,6 +310,12 @@ impl World {
         self.write(".config/belay/config.toml", text);
     }
 
+    /// Makes the project a git repository, whose branch `main` has all its files in the commit "start".
+    pub fn init_repository(&self) {
+        self.write(".gitconfig", "[user]\nname = belay\nemail = belay@example.com\n");
+        self.sh("git init -qb main; git add -A; git commit -qm start --allow-empty");
+    }
+
     /// Tracks the project as the sandbox `app`.
     pub fn track(&self) {
         self.run("sandbox create app --folder .");

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::format::{Encoder, Kind};
+use super::format::{Encoder, Kind, Version};
 use super::{Header, tables};
 use crate::error::{Context, Error, Result};
 use crate::log::Carried;
@@ -49,7 +49,7 @@ impl Sandbox {
         let _lease = store.lease(&*engine.reporter)?;
         let staged =
             tempfile::Builder::new().prefix(".belay-export-").tempfile_in(directory).doing(&action)?;
-        let mut archive = Encoder::new(staged.as_file())?;
+        let mut archive = Encoder::new(staged.as_file(), Version::Two)?;
         let (header, states) = self.export_rows(&mut archive, with_memory)?;
         for trace in self.traces()? {
             let spans = engine.with_spans(|spans| spans.trace(&trace.trace_id))?;

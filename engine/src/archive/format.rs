@@ -17,8 +17,7 @@ use crate::report::Reporter;
 use crate::store::MAX_OBJECT;
 
 const FAMILY: &[u8] = b"belay archive ";
-const MAGIC: &[u8; 16] = b"belay archive 2\n";
-const MAGIC_1: &[u8; 16] = b"belay archive 1\n";
+const MAGIC_LENGTH: usize = 16;
 const CHECKSUM: u64 = 32;
 const MAX_TEXT: usize = 32 << 20;
 const PIECE: u64 = 8 << 20;
@@ -50,9 +49,13 @@ impl Write for Hashing<'_> {
 const WRITING: &str = "write the archive";
 
 impl<'a> Encoder<'a> {
-    pub(super) fn new(file: &'a File) -> Result<Self> {
+    pub(super) fn new(file: &'a File, version: Version) -> Result<Self> {
         let mut output = Hashing(BufWriter::with_capacity(256 << 10, file), blake3::Hasher::new());
-        output.write_all(MAGIC).and_then(|()| zstd::Encoder::new(output, 1)).map(Self).doing(WRITING)
+        output
+            .write_all(version.magic())
+            .and_then(|()| zstd::Encoder::new(output, 1))
+            .map(Self)
+            .doing(WRITING)
     }
 
     pub(super) fn bytes(&mut self, kind: Kind, bytes: &[u8]) -> Result<()> {
@@ -80,11 +83,25 @@ pub(super) enum Version {
     Two,
 }
 
+impl Version {
+    fn magic(self) -> &'static [u8; MAGIC_LENGTH] {
+        match self {
+            Self::One => b"belay archive 1\n",
+            Self::Two => b"belay archive 2\n",
+        }
+    }
+}
+
 /// Reads all of `file`, and returns its checksum and its format.
 pub(super) fn verify(mut file: &File, reporter: &dyn Reporter) -> Result<(blake3::Hash, Version)> {
-    let (mut magic, mut sum) = ([0; MAGIC.len()], [0; CHECKSUM as usize]);
-    match file.read_exact(&mut magic) {
-        Ok(()) if [MAGIC, MAGIC_1].contains(&&magic) => {}
+    let (mut magic, mut sum) = ([0; MAGIC_LENGTH], [0; CHECKSUM as usize]);
+    let version = match file.read_exact(&mut magic) {
+        Ok(())
+            if let Some(known) =
+                [Version::One, Version::Two].into_iter().find(|own| *own.magic() == magic) =>
+        {
+            known
+        }
         Ok(()) if magic.starts_with(FAMILY) => {
             return Err(
                 Error::new(ErrorKind::NewerStore, "a newer belay wrote it").with_hint("upgrade belay")
@@ -95,8 +112,8 @@ pub(super) fn verify(mut file: &File, reporter: &dyn Reporter) -> Result<(blake3
                 Error::archive("it is not one of belay's archives").with_hint("`belay export` makes one")
             );
         }
-    }
-    let total = file.metadata().map_err(unreadable)?.len().saturating_sub(CHECKSUM + MAGIC.len() as u64);
+    };
+    let total = file.metadata().map_err(unreadable)?.len().saturating_sub(CHECKSUM + MAGIC_LENGTH as u64);
     let mut hasher = blake3::Hasher::new();
     hasher.update(&magic);
     for done in (0..total).step_by(PIECE as usize) {
@@ -105,7 +122,7 @@ pub(super) fn verify(mut file: &File, reporter: &dyn Reporter) -> Result<(blake3
     }
     let is_whole = file.read_exact(&mut sum).is_ok() && hasher.finalize() == sum;
     if is_whole {
-        Ok((hasher.finalize(), if magic == *MAGIC_1 { Version::One } else { Version::Two }))
+        Ok((hasher.finalize(), version))
     } else {
         Err(Error::archive("its checksum is wrong: it was cut short or changed"))
     }
@@ -133,7 +150,8 @@ impl Record {
 impl<'a> Decoder<'a> {
     /// From the first record. All but objects may have `budget` bytes in all.
     pub(super) fn new(mut file: &'a File, budget: u64) -> Result<Self> {
-        let input = file.seek(io::SeekFrom::Start(MAGIC.len() as u64)).and_then(|_| zstd::Decoder::new(file));
+        let input =
+            file.seek(io::SeekFrom::Start(MAGIC_LENGTH as u64)).and_then(|_| zstd::Decoder::new(file));
         Ok(Self { input: input.map_err(unreadable)?.single_frame(), last: Kind::Header, budget })
     }
 

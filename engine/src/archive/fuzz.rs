@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use bstr::ByteSlice;
 
-use super::format::{Decoder, Encoder, Kind};
+use super::format::{Decoder, Encoder, Kind, Version};
 use crate::error::Result;
 use crate::fuzz::{edit, with_engine};
 use crate::store::Hash;
@@ -28,7 +28,7 @@ pub(crate) fn run(input: &[u8]) -> bool {
     with_engine(|engine, directory| -> Result<()> {
         let (path, around) = (directory.join("archive"), directory.join("around"));
         let file = File::create(&path).unwrap();
-        let mut encoder = Encoder::new(&file)?;
+        let mut encoder = Encoder::new(&file, Version::One)?;
         RECORDS.0.iter().zip(&records).try_for_each(|(&kind, bytes)| encoder.bytes(kind, bytes))?;
         encoder.finish()?;
         fs::create_dir(&around).unwrap();

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use imara_diff::{Algorithm, Diff, InternedInput};
+use gix_imara_diff::{Algorithm, Diff, InternedInput};
 
 /// Larger files go back whole or not at all.
 pub(super) const MAX_BYTES: u64 = 32 << 20;

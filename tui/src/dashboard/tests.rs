@@ -129,7 +129,7 @@ impl Fixture {
                 .wait(meanwhile)
                 .unwrap();
         };
-        run("npm install left right", "true", &|| {
+        run("npm install left right", "expr 1", &|| {
             fixture.write("node_modules/left/package.json", r#"{"name": "left", "version": "1.10.0"}"#);
             fixture.write("node_modules/right/package.json", r#"{"name": "right", "version": "0.1.0"}"#);
         });
@@ -139,7 +139,7 @@ impl Fixture {
         fixture.write("notes.md", "by hand\n");
         run("sed -i -f fix.sed app/config.py", "sed -i 's/False/True/; /retry/d' app/config.py", &|| ());
         run("make check", "exit 2", &|| ());
-        run("./migrate", "true", &|| {
+        run("./migrate", "expr 1", &|| {
             sql(
                 "UPDATE stock SET count = 0 WHERE id = 1; DELETE FROM stock WHERE id = 2; CREATE INDEX names ON stock (name);",
             )

@@ -1,4 +1,17 @@
-//! Taking back one command, and recording the commands of real shells.
+//! Taking steps back. This file has the last step in a folder or a machine, and the modules have the rest.
+
+mod addressing;
+mod choices;
+mod databases;
+mod facts;
+mod git;
+mod machine;
+mod outside;
+mod ownership;
+mod random;
+mod results;
+mod sqlite;
+mod worktrees;
 
 use belay_tests::{Terminal, World};
 
@@ -6,6 +19,41 @@ use crate::inventory::{Times, inventory};
 use crate::{assert_has, fields};
 
 const GIT: &str = "git -c user.name=belay -c user.email=belay@example.com";
+
+/// Each line of each file outside `.git`, as `path:line`.
+fn contents(world: &World) -> String {
+    world
+        .sh("grep -r --exclude-dir=.git --exclude=.git '' | LC_ALL=C sort -st: -k1,1 | xargs")
+        .trim()
+        .to_owned()
+}
+
+/// The number of the last step whose line has `part`.
+fn step_with(world: &World, part: &str) -> u64 {
+    let steps = world.json("step ls");
+    let has_it = |step: &&serde_json::Value| step["line"].as_str().unwrap().contains(part);
+    steps.as_array().unwrap().iter().rfind(has_it).unwrap_or_else(|| panic!("{part}: {steps}"))["step"]
+        .as_u64()
+        .unwrap()
+}
+
+/// Takes that step back, and returns all that belay printed.
+#[track_caller]
+fn undo_step(world: &World, part: &str, flags: &str) -> String {
+    let outcome = world.try_run(&format!("undo --step {} -y {flags}", step_with(world, part)));
+    outcome.stderr.clone() + &outcome.succeeded(part)
+}
+
+/// Undoing that step must stop at a conflict, say `why`, and change no file.
+#[track_caller]
+fn assert_conflict(world: &World, part: &str, why: &str) {
+    let files = || inventory(&world.project(), Times::Without);
+    let (before, outcome) = (files(), world.try_run(&format!("undo --step {} -y", step_with(world, part))));
+    assert_eq!(outcome.code, 1, "{outcome:?}");
+    assert_has(&outcome.stderr, "nothing was changed");
+    assert_has(&outcome.stderr, why);
+    assert_eq!(files(), before);
+}
 
 #[test]
 fn in_a_folder_it_puts_back_what_the_command_touched_and_keeps_other_edits() {
@@ -167,80 +215,4 @@ fn in_a_machine_it_rewinds_to_before_the_last_command_that_may_have_changed_some
     world.run("redo web -y");
     world.run("redo web -y");
     assert_eq!(read(), "2\n");
-}
-
-/// The profile has a prompt hook of its own, which shows the last exit code.
-fn record(world: &World, shell: &str, profile: &str) {
-    let file = if shell == "bash" { ".bashrc" } else { ".zshrc" };
-    let init = format!("PATH=${{BELAY%/*}}:$PATH; eval \"$(belay shell-init {shell})\"");
-    std::fs::write(world.path(file), format!("{profile}\n{init}\n{init}\n")).unwrap();
-    world.sh("mkdir data; echo kept > data/a");
-    world.track();
-
-    let mut command = world.command(shell);
-    let mut terminal =
-        Terminal::run(command.arg("-i").current_dir(world.path("")).env("TERM", "xterm"), (120, 50), true);
-    let run = |line: &str, seen: &str| _ = terminal.press(&format!("{line}\r")).see(&[seen]);
-    run("cd project; echo in $((1))", "in 1");
-    run("(rm -rf data); sh -c 'exit 7'", "code 7");
-    run("", "code 7");
-    run("echo it was $?", "it was 7");
-    run("belay log --last 1 >/dev/null", "log --last");
-    run("belay undo -y", "took back `(rm -rf data)");
-    run("cat data/a", "kept");
-    terminal.press("cd ..\rexit\r");
-    assert_eq!(terminal.finish(), Some(0));
-
-    let entries = fields(&world.json("log app"), &["kind", "actor", "exit_code", "command"]);
-    assert_eq!(
-        entries.iter().filter_map(|entry| entry.strip_prefix("command ")).collect::<Vec<_>>(),
-        [
-            "human 7 (rm -rf data); sh -c 'exit 7'",
-            "human 0 echo it was $?",
-            "human 0 cat data/a",
-            "human 0 cd .."
-        ]
-    );
-}
-
-#[test]
-fn what_is_typed_in_bash_is_saved_first_logged_and_undone() {
-    record(&World::new(), "bash", "HISTTIMEFORMAT='%s '; PROMPT_COMMAND='echo code $?'");
-}
-
-#[test]
-fn what_is_typed_in_zsh_is_saved_first_logged_and_undone() {
-    record(&World::new(), "zsh", "own() { echo code $? }; precmd_functions+=(own)");
-}
-
-#[test]
-fn lines_that_bash_keeps_out_of_its_history_or_gets_in_one_paste_are_saved_each() {
-    let world = World::new();
-    world.sh(
-        "echo 'set -eu; HISTCONTROL=ignoreboth; eval \"$(\"$BELAY\" shell-init bash)\"' > ~/.bashrc; touch a",
-    );
-    world.sh("\"$BELAY\" __record 1 </dev/null; test ! -e ../store");
-    world.track();
-    let mut terminal = Terminal::run(world.command("bash").arg("-i").env("TERM", "xterm"), (120, 24), true);
-    terminal.press("false && true\recho $((6 * 7))\r").see(&["42"]);
-    terminal.press("\x1b[200~ls\n rm a\ntrue\x1b[201~\rexit\r");
-    assert_eq!(terminal.finish(), Some(0));
-    assert_eq!(
-        world.json("undo app -y")["command"],
-        "ls  # or a line that the shell keeps out of its history"
-    );
-    assert_eq!(world.sh("ls"), "a\n");
-}
-
-#[test]
-fn a_line_that_cannot_be_saved_runs_with_a_warning_and_is_logged_as_unsaved() {
-    let world = World::new();
-    world.track();
-    world.sh(
-        "echo 'eval \"$(\"$BELAY\" shell-init bash)\"' > ~/.bashrc; head -c 3000000 /dev/urandom > large",
-    );
-    world.configure("[store]\nmax_size = \"1M\"");
-    let terminal = Terminal::run(world.command("bash").arg("-i"), (200, 24), true);
-    terminal.press("echo $((6 * 7))\r").see(&["this command runs unsaved"]).see(&["42"]);
-    assert_has(&world.run("log app"), "$ echo $((6 * 7))  unsaved");
 }

@@ -1,0 +1,147 @@
+//! Plays Claude Code's side of the hooks one event at a time, so that a test can interleave several agents.
+
+use std::cell::{Cell, RefCell};
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+
+use crate::{Outcome, World};
+
+pub struct Conversation<'a> {
+    world: &'a World,
+    session: String,
+    directory: RefCell<PathBuf>,
+    calls: Cell<u32>,
+    /// The hooks' replies since [`heard`](Self::heard) was last called.
+    replies: RefCell<String>,
+}
+
+/// A tool call that the hooks have allowed, and whose end they have not been told.
+pub struct Call<'a> {
+    conversation: &'a Conversation<'a>,
+    fields: Value,
+}
+
+impl World {
+    /// A conversation in the project, which has had its first prompt.
+    pub fn conversation(&self, session: &str) -> Conversation<'_> {
+        self.conversation_in(session, "project")
+    }
+
+    /// `directory` is below the scratch home.
+    pub fn conversation_in(&self, session: &str, directory: &str) -> Conversation<'_> {
+        let conversation = Conversation {
+            world: self,
+            session: session.to_owned(),
+            directory: self.path(directory).into(),
+            calls: Cell::new(0),
+            replies: RefCell::default(),
+        };
+        conversation.prompt("work");
+        conversation
+    }
+}
+
+impl Conversation<'_> {
+    /// `directory` is below the scratch home.
+    pub fn move_to(&self, directory: &str) {
+        self.directory.replace(self.world.path(directory));
+    }
+
+    /// Sends one event, and returns the reply.
+    pub fn event(&self, name: &str, mut fields: Value) -> String {
+        let directory = self.directory.borrow();
+        (fields["session_id"], fields["cwd"], fields["hook_event_name"]) =
+            (json!(self.session), json!(*directory), json!(name));
+        let mut hook = self.world.belay(["hook", "claude"]);
+        let mut hook =
+            hook.current_dir(&*directory).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        hook.stdin.take().unwrap().write_all(fields.to_string().as_bytes()).unwrap();
+        let output = hook.wait_with_output().unwrap();
+        assert!(output.status.success(), "the hook failed on {fields}");
+        let reply = String::from_utf8(output.stdout).unwrap();
+        self.replies.borrow_mut().push_str(&reply);
+        reply
+    }
+
+    pub fn prompt(&self, text: &str) {
+        self.event("UserPromptSubmit", json!({"prompt": text}));
+    }
+
+    pub fn stop(&self) {
+        self.event("Stop", json!({"last_assistant_message": "Done."}));
+    }
+
+    /// After an undo the first try is denied, with the news, and an agent tries again.
+    pub fn begin_tool(&self, tool: &str, input: &Value) -> Call<'_> {
+        for _ in 0..2 {
+            self.calls.set(self.calls.get() + 1);
+            let id = format!("{}-{}", self.session, self.calls.get());
+            let fields = json!({"tool_name": tool, "tool_use_id": id, "tool_input": input});
+            if !self.event("PreToolUse", fields.clone()).contains(r#""deny""#) {
+                return Call { conversation: self, fields };
+            }
+        }
+        panic!("{input} was denied twice: {}", self.heard());
+    }
+
+    pub fn begin(&self, line: &str) -> Call<'_> {
+        self.begin_tool("Bash", &json!({"command": line}))
+    }
+
+    pub fn begin_write(&self, name: &str, text: &str) -> Call<'_> {
+        self.begin_tool("Write", &json!({"file_path": self.directory.borrow().join(name), "content": text}))
+    }
+
+    /// One whole step. The command must succeed.
+    #[track_caller]
+    pub fn run(&self, line: &str) {
+        self.begin(line).perform().end();
+    }
+
+    /// One whole step of the tool that writes a file.
+    pub fn write(&self, name: &str, text: &str) {
+        self.begin_write(name, text).perform().end();
+    }
+
+    /// All that the hooks have replied since this was last called.
+    pub fn heard(&self) -> String {
+        self.replies.take()
+    }
+
+    /// What the agent hears when it is next given a prompt and looks around.
+    pub fn news(&self) -> String {
+        self.heard();
+        self.prompt("go on");
+        self.run("ls");
+        self.heard()
+    }
+}
+
+impl Call<'_> {
+    /// Does what the call is for. A command must succeed.
+    #[must_use]
+    #[track_caller]
+    pub fn perform(self) -> Self {
+        let (world, input) = (self.conversation.world, &self.fields["tool_input"]);
+        if let Some(line) = input["command"].as_str() {
+            let mut shell = world.command("bash");
+            shell.args(["--norc", "-ec", line]).current_dir(&*self.conversation.directory.borrow());
+            Outcome::of(&mut shell).succeeded(line);
+        } else {
+            world.write(input["file_path"].as_str().unwrap(), input["content"].as_str().unwrap());
+        }
+        self
+    }
+
+    pub fn end(self) {
+        self.end_with(json!({"stdout": "", "stderr": "", "interrupted": false}));
+    }
+
+    pub fn end_with(mut self, response: Value) {
+        self.fields["tool_response"] = response;
+        self.conversation.event("PostToolUse", self.fields);
+    }
+}
