@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use belay_tests::{Outcome, World};
+use belay_tests::{Application, Outcome, World};
 
 use crate::inventory::{Inventory, Times, inventory};
 use crate::{assert_has, fields, numbers, rounds};
@@ -131,6 +131,66 @@ fn in_a_rewind() {
 #[test]
 fn in_a_restore() {
     try_everywhere("", "restore app d big --from 1 -y", &[]);
+}
+
+/// One step has changed a file, refs, the index, the stash and rows. Others have worked since, and git has pruned.
+fn step_with_later_work() -> (World, Application) {
+    let mut world = World::new();
+    world.set("RAYON_NUM_THREADS", "1");
+    world.set("GIT_AUTHOR_DATE", "@0 +0000");
+    world.set("GIT_COMMITTER_DATE", "@0 +0000");
+    world.sh("seq 9 > a; echo 'app.db*' > .gitignore");
+    world.init_repository();
+    world.sh("git branch old; sed -i s/2/two/ a; git commit -qam second; echo stashed >> a; git stash -q");
+    let mut application = Application::start(&world, "app.db");
+    application
+        .sql("PRAGMA journal_mode = wal;; CREATE TABLE t (n INTEGER PRIMARY KEY);; INSERT INTO t VALUES (1)");
+    world.track();
+    world.run("exec -- sh -c 'git reset -q --hard HEAD~1; git branch -D old; git stash drop; sqlite3 app.db \"DELETE FROM t\"'");
+    world.sh(
+        "sed -i s/8/later/ a; git branch mine; git reflog expire --expire=now --all; git gc -q --prune=now",
+    );
+    application.sql("INSERT INTO t VALUES (2)");
+    (world, application)
+}
+
+#[test]
+fn in_an_undo_that_writes_to_git_and_sqlite() {
+    let look = |world: &World, application: &mut Application| {
+        let git =
+            world.sh("cat a; git for-each-ref; git stash list; git ls-files -s; find .git -name '*.lock'");
+        git + &application.sql("SELECT * FROM t")
+    };
+    let (world, mut application) = step_with_later_work();
+    let old = look(&world, &mut application);
+    let (outcome, passes) = run_armed(&world, "undo -y", "");
+    outcome.succeeded("undo");
+    let (new, cases) = (look(&world, &mut application), cases(&passes));
+    assert!(
+        ["git.lock", "database.write", "database.commit"].iter().all(|point| passes.contains_key(*point))
+    );
+    println!("undo: {} cases at {:?}", cases.len(), passes.keys());
+    for case in cases {
+        let (world, mut application) = step_with_later_work();
+        let (outcome, _) = run_armed(&world, "undo -y", &case);
+        let context = format!("{case}: {}{}", outcome.stdout, outcome.stderr);
+        assert_eq!(outcome.code == -1, case.ends_with("kill"), "{context}");
+        // Both are sound even before belay has run again.
+        let fsck = world.sh("git fsck --full --no-dangling 2>&1 || echo failed");
+        assert_eq!([fsck, application.sql("PRAGMA integrity_check")], ["", "ok"], "{context}");
+
+        let is_undone = world.json("step ls")[0]["undone"] == true;
+        assert!(is_undone || outcome.code != 0, "{context}");
+        if !is_undone {
+            assert_eq!(look(&world, &mut application), old, "{context}");
+            world.run("undo -y");
+        }
+        assert_eq!(look(&world, &mut application), new, "{context}");
+        // Only the checkpoint before the undo has what this needs.
+        world.run("redo -y");
+        assert_eq!(look(&world, &mut application), old, "the redo after {context}");
+        assert_nothing_is_left_over(&world, &context);
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use belay_tests::{Background, World, eventually, started};
 use serde_json::Value;
 
 use crate::machine::machine;
-use crate::{assert_has, assert_refused};
+use crate::{assert_has, assert_refused, fields};
 
 const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/format-1");
 /// It speaks protocol 9, and notes the number of each request.
@@ -66,6 +66,37 @@ fn a_store_of_format_1_opens_whole() {
     let world = World::new();
     assert_answers_as_before(&world, "store");
     assert_files_are_whole(&world);
+}
+
+#[test]
+fn an_upgraded_catalog_has_the_tables_and_indexes_of_a_new_one() {
+    let schema = |world: &World| {
+        world.sh(r#"sqlite3 ../store/catalog.db 'PRAGMA user_version' "SELECT type, name FROM sqlite_schema" \
+            'SELECT s.name, c.name, c.type, c."notnull", c.pk FROM sqlite_schema s, pragma_table_info(s.name) c' | sort"#)
+    };
+    let (upgraded, new) = (World::new(), World::new());
+    assert_answers_as_before(&upgraded, "store");
+    new.track();
+    assert_eq!(schema(&upgraded), schema(&new));
+}
+
+#[test]
+fn steps_of_format_1_are_numbered_and_can_be_undone() {
+    let (store, archive) = (World::new(), World::new());
+    assert_answers_as_before(&store, "store");
+    store.sh("$BELAY fork app copy --folder ../copy; $BELAY sandbox rm copy -y; $BELAY sandbox relocate app ../copy");
+    archive.run(&format!("import {FIXTURE}/app.belay --folder ../copy"));
+    for world in [store, archive] {
+        assert_eq!(
+            fields(&world.json("step ls app"), &["step", "run", "state", "undone"])[..2],
+            ["1 null ended false", "2 app-run-1 ended true"]
+        );
+        world.run("rewind app --to 3 -y");
+        world.run("undo app --step 1 -y");
+        assert_eq!(world.sh("cat ../copy/src/*"), "total = 1\ntax\n");
+        world.run("exec app -- touch new");
+        assert_eq!(fields(&world.json("step ls app --last 1"), &["step"]), ["4"]);
+    }
 }
 
 /// Its packs are too large to keep, so `check` reads each record and then finds them missing.

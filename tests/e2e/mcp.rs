@@ -94,6 +94,26 @@ fn a_server_reaches_only_what_it_was_given_and_refuses_wrong_arguments() {
 }
 
 #[test]
+fn a_client_lists_the_steps_and_undoes_one_as_the_command_does() {
+    let world = World::new();
+    world.sh("seq 9 > a; echo 1 > b");
+    world.track();
+    let agent = world.conversation("one");
+    agent.run("sed -i s/2/bad/ a; echo bad > b");
+    agent.run("sed -i s/8/later/ a; echo later > b");
+    let mut client = Client::start(&world, &[]);
+    assert_eq!(client.call("step_list", json!({})).unwrap()["steps"], world.json("step ls"));
+    let plan = client.call("undo", json!({"step": 1, "dry_run": true})).unwrap();
+    assert_eq!(plan["conflicts"], world.json("undo --step 1 --dry-run")["conflicts"]);
+    assert_has(&client.call("undo", json!({"step": 1})).unwrap_err(), "b: the same lines were edited since");
+
+    let done = client.call("undo", json!({"step": 1, "keep": ["b"], "note": "line 2 was right"})).unwrap();
+    assert_eq!((&done["complete"], &done["steps"]), (&json!(true), &json!([1])));
+    assert_eq!(world.sh("cat a b | xargs"), "1 2 3 4 5 6 7 later 9 later\n");
+    assert_has(&agent.news(), "line 2 was right");
+}
+
+#[test]
 fn results_are_cut_to_what_a_model_can_read_and_say_so() {
     let world = World::new();
     world.track();

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
-use std::process::Stdio;
+use std::process::{Child, Stdio};
 
 use belay_tests::{VolatileDisk, World};
 
@@ -56,10 +56,11 @@ fn verify(disk: &[u8], promises: &Promises) {
     }
 }
 
-#[test]
-fn every_reported_checkpoint_survives_a_power_cut() {
+/// The machine `lab`, with belay, the scripts and a second disk. The checkpoint `off` is from before that is mounted.
+fn lab() -> (World, VolatileDisk) {
     let mut world = World::with_image();
     world.write("tmp/opt/power.sh", include_str!("scripts/power.sh"));
+    world.write("tmp/opt/power_undo.sh", include_str!("scripts/power_undo.sh"));
     world.write("tmp/opt/config.toml", "[store]\nmin_free = 0");
     world.sh("cd ../tmp; mkdir -p disk/app; echo first > disk/app/place; mke2fs -q -t ext4 -b 4096 -E lazy_itable_init=0 -d disk image 96M
         strip -o opt/belay \"$BELAY\"; $BELAY sandbox create lab --driver qemu --cpus 1; $BELAY cp opt lab:/; $BELAY sandbox stop lab");
@@ -68,28 +69,58 @@ fn every_reported_checkpoint_survives_a_power_cut() {
     world.run("sandbox start lab --boot");
     world.run("watch --stop lab");
     world.run("checkpoint lab --label off");
+    (world, disk)
+}
 
+/// Gives numbers below a bound.
+fn dice() -> impl FnMut(usize) -> usize {
     let seed = std::env::var("PROPTEST_RNG_SEED").unwrap_or_default();
     let mut noise = blake3::Hasher::new().update(seed.as_bytes()).finalize_xof();
-    let mut random = move |bound: usize| {
+    move |bound| {
         let mut bytes = [0; 8];
         noise.fill(&mut bytes);
         usize::from_le_bytes(bytes) % bound
-    };
+    }
+}
+
+/// Starts a script in `lab`. What it prints on standard error goes to the file `errors`.
+fn start(world: &World, script: &str, arguments: &[String]) -> (Child, impl Iterator<Item = String> + use<>) {
+    let mut work = world.belay(["exec", "lab", "--no-checkpoint", "--", "bash", script]);
+    work.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut work = work.stderr(fs::File::create(world.path("errors")).unwrap()).spawn().unwrap();
+    let lines = BufReader::new(work.stdout.take().unwrap()).lines().map(Result::unwrap);
+    (work, lines)
+}
+
+#[test]
+fn an_undo_that_is_cut_leaves_git_and_the_database_sound_and_is_whole_or_absent() {
+    let ((world, disk), mut random) = (lab(), dice());
+    let (mut reported, mut completed) = (0, 0);
+    for round in 0..=rounds(2) {
+        let (mut work, mut lines) = start(&world, "/opt/power_undo.sh", &[reported.to_string()]);
+        assert_eq!(lines.next().as_deref(), Some("ready"), "round {round}: {}", world.read("errors"));
+        completed += usize::from(world.read("errors").contains("is now complete"));
+        println!(
+            "after {round} cuts: {reported} undos and redos were reported, and {completed} were completed"
+        );
+        disk.cut_after(1 + random(LATEST_CUT));
+        work.stdin.take().unwrap().write_all(b"\n").unwrap();
+        reported += lines.count();
+        work.wait().unwrap();
+        assert!(!world.read("errors").contains("panicked"), "{}", world.read("errors"));
+        world.run("rewind lab --to off --discard / -y");
+        disk.restart(|| round % 2 == 1 && random(2) == 0);
+    }
+}
+
+#[test]
+fn every_reported_checkpoint_survives_a_power_cut() {
+    let ((world, disk), mut random) = (lab(), dice());
     let (mut promises, mut completed) = (Promises::default(), 0);
     for round in 0..rounds(2) {
-        let mut work = world.belay([
-            "exec",
-            "lab",
-            "--no-checkpoint",
-            "--",
-            "bash",
-            "/opt/power.sh",
-            &round.to_string(),
-        ]);
-        work.args(promises.saved.iter().map(|(label, _)| label)).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut work = work.stderr(fs::File::create(world.path("errors")).unwrap()).spawn().unwrap();
-        let mut lines = BufReader::new(work.stdout.take().unwrap()).lines().map(Result::unwrap);
+        let labels = promises.saved.iter().map(|(label, _)| label.clone());
+        let arguments = Vec::from_iter([round.to_string()].into_iter().chain(labels));
+        let (mut work, mut lines) = start(&world, "/opt/power.sh", &arguments);
         let mut next = || lines.next().unwrap_or_else(|| panic!("round {round}: {}", world.read("errors")));
         promises.note(&next());
         let live = next();

@@ -121,3 +121,107 @@ fn claude_code_is_saved_before_each_step_told_of_an_undo_and_undone() {
         "\"$BELAY\" agent run --folder . -- claude -p 'tidy up' --allowedTools Bash,Write",
     );
 }
+
+const SHOP: [(&str, &str); 5] = [
+    ("pricing.py", "TAX = 20\n\n\ndef total(price):\n    return price + price * TAX // 100\n\n\n# Helpers\n"),
+    ("server.py", include_str!("scripts/shop_server.py")),
+    (
+        "test.sh",
+        "set -e\ntest $(curl -fs localhost:8702/total) = 120\ncurl -fs localhost:8702/orders | grep -q first\n",
+    ),
+    ("README.md", "# Shop\n"),
+    (".gitignore", "shop.db*\ndev.log\n__pycache__\n.trees\n"),
+];
+
+/// Thirty steps. Number 15 breaks the prices, deletes the orders and a branch, and the agent does not notice.
+fn thirty_steps(world: &World) -> Vec<Value> {
+    let run = |line: &str| json!({"run": line});
+    let write = |name: &str| json!({"write": [world.project().join(name), format!("# {name}\n")]});
+    let feature = |name: &str| {
+        [
+            write(&format!("{name}.py")),
+            run(&format!("echo 'def {name}(): pass' >> pricing.py")),
+            run(&format!("curl -fs -d {name} localhost:8702/orders")),
+            run(&format!("git add {name}.py && git commit -qm {name}")),
+        ]
+    };
+    let in_worktree = |name: &str| {
+        [
+            write(&format!(".trees/docs/{name}.md")),
+            run(&format!("git -C .trees/docs add -A && git -C .trees/docs commit -qm {name}")),
+        ]
+    };
+    let mut steps = vec![
+        run("nohup python3 -u server.py > dev.log 2>&1 &"),
+        run("until curl -fs -d first localhost:8702/orders; do sleep 0.1; done"),
+        run("git worktree add -q .trees/docs -b docs"),
+        run("sh test.sh"),
+    ];
+    steps.extend(["cart", "coupon"].into_iter().flat_map(feature).chain(in_worktree("guide")));
+    steps.push(run("sed -i 's/TAX = 20/TAX = 2/' pricing.py && sqlite3 shop.db 'DELETE FROM orders' && git branch -D release"));
+    steps.extend(["refund", "stock"].into_iter().flat_map(feature).chain(in_worktree("faq")));
+    steps.extend([
+        run("git gc -q --prune=now"),
+        run("echo 'Run test.sh.' >> README.md"),
+        run("git status --short"),
+        run("sh test.sh || echo the tests fail"),
+        run("sqlite3 shop.db 'SELECT count(*) FROM orders'"),
+    ]);
+    steps
+}
+
+#[test]
+fn a_bad_step_in_the_middle_of_a_real_agents_work_goes_back_alone() {
+    let world = world();
+    SHOP.iter().for_each(|(name, text)| world.write(&format!("project/{name}"), text));
+    world.init_repository();
+    world.sh(
+        "git switch -qc release; git commit -qm release --allow-empty; git switch -q main; $BELAY init -y",
+    );
+    let mut steps = thirty_steps(&world);
+    assert_eq!(steps.len(), 30);
+    // The user undoes while the agent waits in a call, and the model then runs the tests twice: the first is denied.
+    steps.push(json!({"run": "echo > ../waiting; cat ../go"}));
+    steps.extend([0; 2].map(|_| json!({"run": "sh test.sh && echo the tests pass"})));
+    steps.push(json!({"run": "curl -s localhost:8702/stop; true"}));
+    world.write("steps.json", json!(steps).to_string());
+    world.sh("mkfifo ../go");
+    let script = ["-c", include_str!("scripts/model.py"), "8701", "../steps.json", "../heard.jsonl"];
+    let _model = Background(started(world.command("python3").args(script)));
+    let mut agent = world.command("timeout");
+    agent.args(["400", "claude", "-p", "build the shop", "--allowedTools", "Bash,Write"]);
+    let mut agent = Background(agent.stdout(std::process::Stdio::null()).spawn().unwrap());
+    while !world.path("waiting").exists() {
+        assert_eq!(agent.0.try_wait().unwrap(), None, "{}", world.read("heard.jsonl"));
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    }
+    assert_has(&world.read("heard.jsonl"), "the tests fail");
+
+    let later_work = "git log --format=%s main; git log --format=%s docs; git -C .trees/docs status -s; ls; tail -n4 pricing.py README.md";
+    let (before, log) = (world.sh(later_work), world.read("project/dev.log"));
+    assert_eq!(
+        fields(&world.json("step show 15")["files"], &["path"])
+            .iter()
+            .filter(|path| *path == "dev.log")
+            .count(),
+        0
+    );
+    assert_has(
+        &world.run("undo --step 15 -y --note 'the tax is 20, and the orders are real'"),
+        "took back `sed -i",
+    );
+    assert_eq!(world.sh(later_work), before);
+    assert_eq!(world.sh("curl -fs localhost:8702/orders"), "first cart coupon refund stock");
+    assert_eq!(
+        world.sh("git fsck --no-dangling 2>&1; git log -1 --format=%s release; sqlite3 shop.db 'PRAGMA integrity_check'"),
+        "release\nok\n"
+    );
+    assert!(
+        world.read("project/dev.log").strip_prefix(&log).is_some_and(|more| more.contains("GET /orders"))
+    );
+
+    world.sh("echo > ../go");
+    assert!(agent.0.wait().unwrap().success());
+    let heard = world.read("heard.jsonl");
+    assert_has(heard.split_once("the tax is 20, and the orders are real").expect(&heard).1, "the tests pass");
+}

@@ -127,19 +127,23 @@ impl Reverser<'_> {
         let [old, new, live] = [self.old.bytes(&path)?, self.new.bytes(&path)?, self.current(&path)?]
             .map(|log| reflog::parse(&log));
         let stash = reflog::reverse_stash([&old, &new, &live]);
-        let top = stash.last().map(|line| Target::Object(line.new_oid));
+        // Git keeps the ref when all of its log has expired.
+        let unlogged = [(self.old, &old), (&self.live, &live)]
+            .into_iter()
+            .find_map(|(version, log)| version.resolve(&reference).filter(|_| log.is_empty()));
+        let top = stash.last().map(|line| line.new_oid).or(unlogged);
         let count_new = |all: &[gix_ref::log::Line], known: &[gix_ref::log::Line]| {
             all.iter().filter(|one| known.iter().all(|own| own.new_oid != one.new_oid)).count()
         };
         let changes = [("restores", count_new(&stash, &live)), ("drops", count_new(&live, &stash))];
-        if changes.iter().all(|(_, number)| *number == 0) && self.live.refs.get(&reference) == top.as_ref() {
+        if changes.iter().all(|(_, number)| *number == 0) && self.live.resolve(&reference) == top {
             return Ok(());
         }
         let changes = changes.into_iter().filter(|(_, number)| *number > 0);
         self.done
             .changes
             .extend(changes.map(|(verb, number)| format!("{verb} {}", count(number, "stashed change"))));
-        match stash.last().map(|line| line.new_oid) {
+        match top {
             Some(id) => {
                 self.write(&reference, format!("{id}\n").into_bytes())?;
                 self.write(&path, reflog::to_bytes(stash))

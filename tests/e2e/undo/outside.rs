@@ -51,7 +51,8 @@ fn a_credential_is_never_saved_and_its_loss_is_not_called_undone() {
     let world = home();
     let agent = world.conversation("one");
     ["rm -r ~/.ssh", "echo new > ~/.aws/credentials", "rm ~/.netrc", "rm -r ../notes"]
-        .map(|line| agent.run(line));
+        .iter()
+        .for_each(|line| agent.run(line));
     let outcome = world.try_run("undo -y");
     assert_eq!(outcome.code, 3, "{outcome:?}");
     assert_has(&outcome.stderr, "deploy.pem");

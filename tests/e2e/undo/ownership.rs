@@ -72,7 +72,7 @@ fn what_one_agent_writes_during_anothers_tests_is_the_writers_in_every_view() {
     let tests = tests.perform();
     edit.perform().end();
     tests.end();
-    [&tester, &writer].map(|agent| agent.stop());
+    [&tester, &writer].iter().for_each(|agent| agent.stop());
 
     assert_eq!([files_of(&world, "pytest"), files_of(&world, "sed")], [["coverage"], ["a.py"]]);
     assert_eq!(fields(&world.json("diff --run app-run-1")["files"], &["path"]), ["coverage"]);

@@ -81,7 +81,7 @@ fn an_undo_typed_in_a_nested_worktree_takes_back_that_worktrees_last_step() {
     world.conversation("top").write("a", "top\n");
     // At the same time, and neither says what it writes.
     let calls = [&x, &y].map(|agent| agent.begin("sh -c 'pwd > $0; git commit -qam $(basename $PWD)' a"));
-    calls.map(|call| call.perform()).map(|call| call.end());
+    calls.map(|call| call.perform()).into_iter().for_each(|call| call.end());
     let look = || {
         world.sh("for tree in x y; do git log -1 --format=%s $tree; git -C trees/$tree status -s; done | xargs; cat a")
     };

@@ -12,16 +12,18 @@ mod safeguards;
 mod savevm;
 mod scale;
 mod sharing;
+mod undo;
 mod watch;
 
 use std::time::{Duration, Instant};
 
-const ALL: [(&str, fn()); 10] = [
+const ALL: [(&str, fn()); 11] = [
     ("machine", machine::run),
     ("growth", growth::run),
     ("sharing", sharing::run),
     ("folder", folder::run),
     ("hook", hook::run),
+    ("undo", undo::run),
     ("watch", watch::run),
     ("dashboard", dashboard::run),
     ("receiver", receiver::run),

@@ -98,7 +98,7 @@ fn report(world: &World, step: usize, path: &str) -> Shown {
     let own = &report["steps"][step - 1];
     // What a check has found belongs to its own row.
     let is_found =
-        any(&report["findings"], |finding| finding["step"] == step && finding["verified"].is_null());
+        any(&report["findings"], |finding| finding["step"] == own["step"] && finding["verified"].is_null());
     shown(
         own["destructive"] == true || own["exit_code"] != 0 || is_found,
         any(&own["files"], |file| file["path"] == format!("/work/{path}")),
@@ -114,8 +114,9 @@ fn trace(world: &World, step: usize, _: &str) -> Shown {
 }
 
 fn review(world: &World, step: usize, flags: &str) -> Shown {
+    let step = &world.json("step ls web --run web-run-1")[step - 1]["step"];
     shown(
-        any(&world.json(&format!("review web {flags}"))["findings"], |finding| finding["step"] == step),
+        any(&world.json(&format!("review web {flags}"))["findings"], |finding| finding["step"] == *step),
         false,
     )
 }
