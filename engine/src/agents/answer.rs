@@ -39,6 +39,18 @@ impl HookEvent {
         HookAnswer::Unsaved { text, is_denied }
     }
 
+    /// For a conversation whose folder is gone. Its directory is in no sandbox, and yet it must not simply pass.
+    pub(super) fn in_lost_folder(&self, sandbox: &crate::Sandbox) -> HookAnswer {
+        let (name, here) = (&sandbox.name, self.directories[0].display());
+        match self.unsaved(format_args!(
+            "the folder of {name} is gone; if it is {here} now, run `belay sandbox relocate {name} .` there"
+        )) {
+            HookAnswer::Unsaved { text, is_denied: true } => HookAnswer::Deny(text),
+            HookAnswer::Unsaved { text, .. } => HookAnswer::Warn(text),
+            other => other,
+        }
+    }
+
     /// What to print, with exit code 0.
     pub fn reply(&self, answer: &HookAnswer) -> String {
         let reply = match (self.agent, answer) {

@@ -71,11 +71,7 @@ impl Engine {
             Caller::Host { pid, launched_in } => {
                 patient.bind(event, *pid, launched_in.as_deref()).and_then(|bound| match bound {
                     Bound::To(session) => handle(session),
-                    Bound::Lost(sandbox) => Ok(event.unsaved(format_args!(
-                        "the folder of {name} is gone; if it is {} now, run `belay sandbox relocate {name} .` there",
-                        event.directories[0].display(),
-                        name = sandbox.name
-                    ))),
+                    Bound::Lost(sandbox) => Ok(event.in_lost_folder(&sandbox)),
                     Bound::Nowhere { is_news: false } => Ok(HookAnswer::Pass),
                     Bound::Nowhere { is_news: true } => Ok(HookAnswer::Warn(format!(
                         "{} is in no sandbox, so nothing is saved here; `belay init` tracks a folder",
@@ -84,7 +80,8 @@ impl Engine {
                 })
             }
             Caller::Inside { sandbox, restored } => {
-                let session = Session::inside(&Sandbox { engine: engine.clone(), ..sandbox.clone() }, &event.session);
+                let session =
+                    Session::inside(&Sandbox { engine: engine.clone(), ..sandbox.clone() }, &event.session);
                 match restored.as_ref().filter(|restored| restored.cause != RestoreCause::Start) {
                     Some(restored) if event.is_before_tool() => {
                         let denial = notice::denial(&restored.text);

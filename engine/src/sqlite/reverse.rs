@@ -252,6 +252,7 @@ impl Reverser<'_> {
                         && have_same_rows(self.db, &table, [LIVE, side])?;
                 }
             }
+            self.done.changes.extend((!is_as[0]).then(|| format!("reverts rows in {owner}")));
             if is_as.contains(&true) {
                 continue;
             }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::history::History;
+use super::history::{History, Stretch};
 use super::intent::{Intent, Method, already_undone};
 use super::ownership::{Area, Change};
 use super::planner::{Findings, Planner, Rules};
@@ -309,7 +309,7 @@ impl<'a> History<'a> {
         Ok(steps)
     }
 
-    /// A quick judgement, which does not ask what other steps did meanwhile.
+    /// Whether the step has made a change to one of `subjects` since checkpoint `since`.
     pub(super) fn has_changed(
         &self,
         step: &Command,
@@ -319,36 +319,51 @@ impl<'a> History<'a> {
         if step.is_read_only() || self.standing.is_launcher(step) {
             return Ok(false);
         }
+        let mut stretches = self.standing.stretches(step);
+        stretches.retain(|own| own.to != Moment::Checkpoint(since));
         for &(area, subject) in subjects {
-            let Area::Saved(slot) = area else {
-                if step.before >= since
-                    && step.outside.iter().flat_map(|own| &own.paths).any(|path| subject.lies_in(path))
-                {
-                    return Ok(true);
-                }
+            let is_earlier = area == Area::Outside && step.before < since;
+            if !is_earlier && self.may_have_changed(step, &stretches, area, subject)? {
+                let is_meant = |change: &Change| {
+                    subjects
+                        .iter()
+                        .any(|&(area, subject)| area == change.area && subject.overlaps(&change.subject))
+                };
+                return Ok(self.owned(step, &stretches)?.changes.iter().any(is_meant));
+            }
+        }
+        Ok(false)
+    }
+
+    /// A quick test, which does not ask what other steps did meanwhile.
+    fn may_have_changed(
+        &self,
+        step: &Command,
+        stretches: &[Stretch],
+        area: Area,
+        subject: &Subject,
+    ) -> Result<bool> {
+        let Area::Saved(slot) = area else {
+            let mut named = step.outside.iter().flat_map(|own| &own.paths);
+            return Ok(named.any(|path| subject.lies_in(path)));
+        };
+        let is_named = || self.within(area, &step.footprint.names).iter().any(|name| subject.lies_in(name));
+        if step.footprint.is_complete && !is_named() {
+            return Ok(false);
+        }
+        for stretch in stretches {
+            let Some((old, new)) =
+                self.view(Moment::Checkpoint(stretch.from), slot)?.zip(self.view(stretch.to, slot)?)
+            else {
                 continue;
             };
-            if step.footprint.is_complete
-                && !self.within(area, &step.footprint.names).iter().any(|name| subject.lies_in(name))
-            {
-                continue;
-            }
-            for stretch in
-                self.standing.stretches(step).into_iter().filter(|own| own.to != Moment::Checkpoint(since))
-            {
-                let Some((old, new)) =
-                    self.view(Moment::Checkpoint(stretch.from), slot)?.zip(self.view(stretch.to, slot)?)
-                else {
-                    continue;
-                };
-                for path in subject.files() {
-                    match (old.entry(&path)?, new.entry(&path)?) {
-                        (Some(old), Some(new)) if old.differs_only_in_times(&new) => {}
-                        (Some(old), Some(new))
-                            if old.is_dir() && new.is_dir() && matches!(subject, Subject::Path(_)) => {}
-                        (None, None) => {}
-                        _ => return Ok(true),
-                    }
+            for path in subject.files() {
+                match (old.entry(&path)?, new.entry(&path)?) {
+                    (Some(old), Some(new)) if old.differs_only_in_times(&new) => {}
+                    (Some(old), Some(new))
+                        if old.is_dir() && new.is_dir() && matches!(subject, Subject::Path(_)) => {}
+                    (None, None) => {}
+                    _ => return Ok(true),
                 }
             }
         }

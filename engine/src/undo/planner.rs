@@ -307,8 +307,18 @@ impl<'a> Planner<'a> {
         } else {
             match self.merge_text(change, [old, new, live], lines)? {
                 (Merged::Clean(text), view) if lines.is_empty() => {
-                    self.note_detail(change, "merged with later edits, which stay");
-                    (with(&view.make_file(text)?), None)
+                    if text == view.read(live)? {
+                        (
+                            Some(Entry {
+                                meta: Meta { mtime: live.meta.mtime, ..meta.clone() },
+                                ..live.clone()
+                            }),
+                            None,
+                        )
+                    } else {
+                        self.note_detail(change, "merged with later edits, which stay");
+                        (with(&view.make_file(text)?), None)
+                    }
                 }
                 (Merged::Clean(text), view) => {
                     (Some(Entry { body: view.make_file(text)?, ..live.clone() }), None)

@@ -57,6 +57,14 @@ impl Subject {
         }
     }
 
+    /// Whether a change to one is a change to the other. Two refs are apart, though `packed-refs` may hold both.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Git(..), Self::Git(..)) => self == other,
+            _ => self.files().iter().any(|path| other.lies_in(path)),
+        }
+    }
+
     /// Whether some or all of it is kept at `top` or below.
     pub(super) fn lies_in(&self, top: &TreePath) -> bool {
         match self {

@@ -62,7 +62,7 @@ fn a_project_that_moves_takes_its_history_and_its_conversation_along() {
     world.track();
     let agent = world.conversation("one");
     agent.write("a", "2\n");
-    world.sh("mkdir ../work; mv ../project ../work/renamed; mkdir ../work/renamed/data; echo precious > ../work/renamed/data/x");
+    world.sh("mkdir data; echo precious > data/x; cd ..; mkdir work; mv project work/renamed");
     agent.move_to("work/renamed");
     agent.run("rm -rf data");
     assert_eq!(

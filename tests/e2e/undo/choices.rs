@@ -156,7 +156,7 @@ fn an_answer_that_comes_late_takes_back_only_what_the_question_named() {
     slow.end();
     agent.write("b", "2\n");
     world.sh("echo mine > mine");
-    terminal.press("y\r").see(&["the plan is another now", "removes  also"]);
+    terminal.press("y\r").see(&["the plan is another now"]).see(&["removes  also"]);
     assert_eq!(contents(&world), "a:1 also:1 b:2 mine:mine");
     terminal.press("y\r");
     assert_eq!(terminal.finish(), Some(0));
@@ -170,6 +170,6 @@ fn in_the_dashboard_a_conflict_is_shown_and_its_path_can_be_kept() {
     world.sh("sed -i s/bad/mine/ a");
     let terminal = Terminal::open(&world, &[], (140, 40));
     terminal.see(&["sed -i"]).press("u").see(&["conflict in a: the same lines"]);
-    terminal.press("\t").see(&["Keep"]).press("\r").see(&["keeps a"]).press("\r").see(&["took back"]);
+    terminal.press("\t").see(&["keeps a"]).press("\r").see(&["took back"]);
     assert_eq!([lines(&world), world.read("project/b")], ["1 mine 3 4 5 6 7 8 9", "1\n"]);
 }

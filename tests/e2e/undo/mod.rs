@@ -70,7 +70,7 @@ fn in_a_folder_it_puts_back_what_the_command_touched_and_keeps_other_edits() {
     assert_eq!(world.try_run("undo app").code, 1);
     let preview = world.run("undo app --dry-run");
     assert!(
-        preview.contains("Take back rm -rf data")
+        preview.contains("Take back step 2, rm -rf data")
             && !preview.contains("notes")
             && !preview.contains("outside"),
         "{preview}"
@@ -93,26 +93,18 @@ fn in_a_folder_it_puts_back_what_the_command_touched_and_keeps_other_edits() {
 }
 
 #[test]
-fn a_later_edit_of_a_touched_file_is_named_first_and_comes_back_with_redo() {
+fn in_the_dashboard_one_key_undoes_with_a_note_and_one_redoes() {
     let world = World::new();
-    world.sh("echo old > a");
+    world.sh("seq 5 > a");
     world.track();
-    world.run("exec app -- sh -c 'echo new > a; echo > ../elsewhere'");
+    world.run("exec app -- sh -c 'sed -i s/1/new/ a; git push || true'");
     world.sh("echo mine >> a");
-    let preview = world.run("undo app --dry-run");
-    assert_has(&preview, "also undoes outside edits");
-    assert_has(&preview, "cannot undo what 1 command did elsewhere");
-
     let terminal = Terminal::open(&world, &[], (160, 48));
-    terminal
-        .see(&["echo new"])
-        .press("u")
-        .see(&["also undoes outside edits"])
-        .press("too hasty\r")
-        .see(&["took back"]);
-    assert_eq!(world.sh("cat a"), "old\n");
-    terminal.press("U").see(&["app is back at"]);
-    assert_eq!(world.sh("cat a"), "new\nmine\n");
+    terminal.see(&["sed -i"]).press("u").see(&["cannot undo what 1 step did elsewhere"]);
+    terminal.press("too hasty\r").see(&["took back"]);
+    assert_eq!(world.sh("xargs < a"), "1 2 3 4 5 mine\n");
+    terminal.press("U").see(&["brought back"]);
+    assert_eq!(world.sh("xargs < a"), "new 2 3 4 5 mine\n");
     assert_has(&world.run("log app"), "too hasty");
 }
 
@@ -133,14 +125,15 @@ fn edits_by_sed_a_here_document_and_a_background_job_are_in_the_diff_and_go_back
 fn what_stays_done_is_named_also_without_a_preview() {
     let world = World::new();
     world.track();
-    world.run("exec -- sh -c 'touch a ../first'");
-    world.run("exec -- touch ../second");
+    // There is no repository to push.
+    world.run("exec -- sh -c 'touch a; git push || true'");
+    world.try_run("exec -- git push");
     let said = world.try_run("undo -y").stderr;
-    assert_has(&said, "`touch ../second` changed no file here");
-    assert_has(&said, "not undone: what `sh -c 'touch a ../first'` did elsewhere");
+    assert_has(&said, "`git push` changed no file here");
+    assert_has(&said, "not undone: what `sh -c 'touch a; git push || true'` did elsewhere");
     world.run("redo -y");
     let moved = world.json("rewind --to 0 -y");
-    assert_eq!(fields(&moved["irreversible"], &["line"]), ["sh -c 'touch a ../first'", "touch ../second"]);
+    assert_eq!(fields(&moved["irreversible"], &["line"]), ["sh -c 'touch a; git push || true'", "git push"]);
 }
 
 #[test]
@@ -164,7 +157,7 @@ fn commands_that_overlap_move_head_themselves_or_went_unsaved_are_taken_back_rig
 
     world.run("exec app -- rm notes");
     world.sh("mkdir notes; touch notes/mine");
-    assert_has(&world.run("undo app --dry-run"), "also undoes outside edits");
+    assert_conflict(&world, "rm notes", "notes: it was created again since");
 }
 
 #[test]

@@ -14,7 +14,7 @@ fn home() -> World {
 
 #[test]
 fn a_path_that_a_step_names_is_saved_and_goes_back() {
-    let look = "cd; cat .bashrc notes/deep/a; ls -A | xargs";
+    let look = "cd; grep -rs '' .bashrc notes/deep .gitconfig || true; ls -A | xargs";
     for line in [
         "echo new >> ~/.bashrc",
         "sed -i s/old/new/ $HOME/.bashrc",
@@ -26,13 +26,13 @@ fn a_path_that_a_step_names_is_saved_and_goes_back() {
         let world = home();
         let (before, agent) = (world.sh(look), world.conversation("one"));
         agent.run(line);
-        let after = world.sh(look.replace("cat ", "tail -n9 2>&1 ").as_str());
+        let after = world.sh(look);
         assert_has(&world.run("step show 1"), "outside the folder");
         assert_has(&world.run("undo --dry-run"), "outside the folder");
         world.run("undo -y");
         assert_eq!(world.sh(look), before, "{line}");
         world.run("redo -y");
-        assert_eq!(world.sh(look.replace("cat ", "tail -n9 2>&1 ").as_str()), after, "{line}");
+        assert_eq!(world.sh(look), after, "{line}");
     }
 }
 
@@ -82,7 +82,7 @@ fn a_step_that_is_known_to_write_elsewhere_does_not_read_as_having_changed_nothi
     for (number, line) in (1..).zip(lines) {
         agent.begin(line).end();
         let shown = world.run(&format!("step show {number}"));
-        assert_has(&shown, "outside the folder");
+        assert_has(&shown, "acted outside the sandbox");
         assert!(!shown.to_lowercase().contains("no file"), "{shown}");
     }
 }

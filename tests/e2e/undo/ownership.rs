@@ -37,7 +37,7 @@ fn a_step_that_names_its_paths_owns_those_and_nothing_that_the_user_did_meanwhil
         let call = agent.begin(line).perform();
         world.sh("echo 2 > src/kept; echo 2 > added");
         call.end();
-        assert_has(&world.try_run("undo -y").stderr, "left added, src/kept, which others changed");
+        assert_has(&world.run("undo -y"), "left added, src/kept, which others changed");
         assert_eq!(contents(&world) + &world.sh("find . -empty"), "a:1 added:2 mine:1 src/kept:2", "{line}");
     }
 }
@@ -90,7 +90,7 @@ fn what_one_agent_writes_during_anothers_tests_is_the_writers_in_every_view() {
 fn a_change_that_two_steps_may_have_made_is_called_shared_and_both_agents_hear_of_its_undo() {
     let world = tracked("echo 1 > a");
     let (one, two) = (world.conversation("one"), world.conversation("two"));
-    let (build, format) = (one.begin("sh -c true build"), two.begin("sh -c 'echo 2 > $0' a"));
+    let (build, format) = (one.begin("make build"), two.begin("sh -c 'echo 2 > $0' a"));
     format.perform().end();
     build.end();
     assert_has(&world.run("undo --dry-run"), "ran at the same time, and may have changed a too");

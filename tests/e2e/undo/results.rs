@@ -24,7 +24,7 @@ fn what_was_not_put_back_is_said_first_with_exit_code_3_and_the_agent_hears_the_
     assert_has(&agent.news(), "secrets (not saved");
 
     world.run("redo -y");
-    let outcome = world.try_run("run reject -y --json");
+    let outcome = world.try_run("run reject app-run-1 -y --json");
     let result: Value = serde_json::from_str(&outcome.stdout).unwrap();
     assert_eq!((outcome.code, &result["complete"]), (3, &json!(false)));
     assert_eq!(fields(&result["kept"], &["path"]), ["secrets"]);

@@ -108,7 +108,7 @@ fn a_worktree_that_a_step_added_goes_again_unless_it_has_been_used() {
         );
         world.run("redo -y");
         world.sh(&format!("git -C {place} commit -q --allow-empty -m used"));
-        assert_conflict(&world, "worktree add", "has been used since");
+        assert_conflict(&world, "worktree add", "branch new has moved since");
     }
 }
 

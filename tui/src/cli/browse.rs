@@ -38,8 +38,9 @@ struct Listed {
 
 pub(super) fn list(session: &Session, operands: &[OsString], at: &str, with_deleted: bool) -> Result<()> {
     let (of, mut operands) = session.split(operands, 1)?;
+    let here = if of.is_named { "" } else { "." };
     let (console, path, sandbox) =
-        (&session.console, of.path(operands.optional().unwrap_or_default())?, of.sandbox);
+        (&session.console, of.path(operands.optional().unwrap_or(here.into()))?, of.sandbox);
     let moment = session.moment(&sandbox, at)?;
     let files = sandbox.files(moment)?;
     let describe = |files: &Files, path: TreePath, node: Node, last_in: Option<CheckpointId>| {

@@ -36,7 +36,7 @@ pub(crate) fn of_plan(plan: &Plan, columns: usize, palette: &Palette) -> Vec<Row
         return vec![Row::plain("none of its changes is left, so this only records the decision")];
     }
     let mut rows = match &plan.preview {
-        Ok(preview) => effects(preview, columns, palette),
+        Ok(preview) => effects(preview, !plan.conflicts.is_empty(), columns, palette),
         Err(error) => vec![Row::of(format!("no preview: {error}"), palette[Role::Warning])],
     };
     if matches!(plan.request.goal, Goal::Reject(_)) && plan.is_rewind {
@@ -60,7 +60,7 @@ pub(crate) fn of_plan(plan: &Plan, columns: usize, palette: &Palette) -> Vec<Row
     rows
 }
 
-fn effects(preview: &Preview, columns: usize, palette: &Palette) -> Vec<Row> {
+fn effects(preview: &Preview, has_conflicts: bool, columns: usize, palette: &Palette) -> Vec<Row> {
     let (dim, warning) = (palette[Role::Dim], palette[Role::Warning]);
     let commands = |commands: &[Command]| {
         let row = |command: &Command| {
@@ -72,17 +72,19 @@ fn effects(preview: &Preview, columns: usize, palette: &Palette) -> Vec<Row> {
         let more = (earlier > 0).then(|| Row::of(format!("  and {earlier} before these"), dim));
         commands[earlier..].iter().rev().map(row).chain(more).collect::<Vec<_>>()
     };
-    let changes = Tally::of(&preview.changes).in_words();
-    let mut rows = vec![match preview.undone.len() {
-        0 if preview.changes.files.is_empty()
-            && preview.details.is_empty()
-            && preview.changes.processes.is_empty() =>
-        {
-            Row::plain("no files differ")
+    let tally = Tally::of(&preview.changes);
+    // The tally has neither conflicts, nor what goes back inside a repository or outside the folder.
+    let would_mislead = tally == Tally::default() && (has_conflicts || !preview.details.is_empty());
+    let summary = match preview.undone.len() {
+        0 if would_mislead => None,
+        0 if preview.changes.files.is_empty() && preview.changes.processes.is_empty() => {
+            Some("no files differ".to_owned())
         }
-        0 => Row::plain(format!("changes {changes}")),
-        undone => Row::plain(format!("undoes {}: {changes}", count(undone, "step"))),
-    }];
+        0 => Some(format!("changes {}", tally.in_words())),
+        undone if would_mislead => Some(format!("undoes {}", count(undone, "step"))),
+        undone => Some(format!("undoes {}: {}", count(undone, "step"), tally.in_words())),
+    };
+    let mut rows = Vec::from_iter(summary.map(Row::plain));
     rows.extend(commands(&preview.undone));
     rows.extend(consequences(groups(&preview.changes), palette));
     rows.extend(
