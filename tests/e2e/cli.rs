@@ -120,7 +120,7 @@ fn a_checkpoint_is_found_by_id_number_label_ancestry_and_time() {
     }
     assert_eq!(world.json("diff app 0")["from"], "app-ckpt-0", "a number comes before a label");
     world.run("checkpoint label app 3 ''");
-    assert_eq!(world.sh("cd deep/er; \"$BELAY\" cat . a --at twice"), "1\n");
+    assert_eq!(world.sh("cd deep/er; \"$BELAY\" cat . ../../a --at twice"), "1\n");
 }
 
 #[test]

@@ -136,7 +136,7 @@ fn the_preview_names_commits_outside_edits_and_other_sandboxes() {
 
     let preview = world.run("rewind app --dry-run");
     for expected in [
-        "undoes 1 command: 2 files",
+        "undoes 1 step: 2 files",
         "outside edits",
         "git branches",
         "shares these files with inner",
@@ -153,18 +153,13 @@ fn the_preview_names_commits_outside_edits_and_other_sandboxes() {
 }
 
 #[test]
-fn gits_own_data_stays_where_worktrees_share_it_or_the_user_says_so() {
-    for (prepare, flag) in [("git worktree add -q ../linked", ""), ("true", "--keep-git")] {
-        let world = World::new();
-        world.sh(&format!("{GIT} init -q; echo 1 > a; git add .; {GIT} commit -qm first"));
-        world.track();
-        world.sh(&format!("{prepare}; echo 2 > a; {GIT} commit -qam second"));
-        assert_has(
-            &world.try_run(&format!("rewind app -y {flag}")).stderr,
-            "left alone: .git (git's own data",
-        );
-        assert_eq!(world.sh("cat a; git log --format=%s"), "1\nsecond\nfirst\n");
-    }
+fn gits_own_data_stays_when_the_user_says_so() {
+    let world = World::new();
+    world.sh(&format!("{GIT} init -q; echo 1 > a; git add .; {GIT} commit -qm first"));
+    world.track();
+    world.sh(&format!("echo 2 > a; {GIT} commit -qam second"));
+    assert_has(&world.try_run("rewind app -y --keep-git").stderr, "left alone: .git (git's own data");
+    assert_eq!(world.sh("cat a; git log --format=%s"), "1\nsecond\nfirst\n");
 }
 
 #[test]

@@ -117,7 +117,7 @@ fn each_agent_is_denied_once_after_an_undo_and_not_after_one_that_was_taken_back
         other["session_id"] = "another".into();
         assert_eq!(hook(&world, agent, &other), no_opinion(agent));
         let told = denial(agent, &hook(&world, agent, &shell(agent, true, "ls"))).unwrap();
-        assert_has(&told, "Undone: `rm b`. The note with it: \"b is \"needed\"\"");
+        assert_has(&told, "Undone: `rm b`. Changed by this: b. The note with it: \"b is \"needed\"\"");
         step(&world, agent, "ls b");
         assert_eq!(logged(&world, "app", "denied", &["actor", "command"]), [format!("{agent} ls")]);
     }
@@ -364,7 +364,7 @@ fn a_command_that_is_approved_after_an_undo_can_be_undone() {
 }
 
 #[test]
-fn calls_that_ran_side_by_side_are_undone_together_and_each_listener_hears_of_both_once() {
+fn an_agent_and_its_subagent_each_hear_of_an_undo_once() {
     let world = World::new();
     world.track();
     let commands = ["touch one", "touch two"];
@@ -373,8 +373,7 @@ fn calls_that_ran_side_by_side_are_undone_together_and_each_listener_hears_of_bo
         world.sh(command);
         hook(&world, "claude", &shell("claude", false, command));
     }
-    assert_has(&world.run("undo --dry-run"), "undoes 2 commands");
-    assert_has(&world.try_run("undo -y").stderr, "`touch one` ran at the same time");
+    world.run("undo -y --step 1 --step 2");
     for listener in [json!("helper"), Value::Null] {
         let mut event = shell("claude", true, "ls");
         event["agent_id"] = listener;

@@ -1,16 +1,23 @@
 //! Plays Claude Code's side of the hooks one event at a time, so that a test can interleave several agents.
 
 use std::cell::{Cell, RefCell};
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::Stdio;
 
 use serde_json::{Value, json};
 
-use crate::{Outcome, World};
+use crate::{Background, Outcome, World};
+
+/// Calls the hook for each directory and event that it reads. belay takes a hook's parent for the agent, and that
+/// must not be the test program, whose other children belong to other tests.
+const AGENT: &str = r#"while read -r directory && read -r event; do
+    cd "$directory" && "$BELAY" hook claude <<<"$event" || echo FAILED; cd /; printf '\0'
+done"#;
 
 pub struct Conversation<'a> {
     world: &'a World,
+    agent: RefCell<Background>,
     session: String,
     directory: RefCell<PathBuf>,
     calls: Cell<u32>,
@@ -32,8 +39,11 @@ impl World {
 
     /// `directory` is below the scratch home.
     pub fn conversation_in(&self, session: &str, directory: &str) -> Conversation<'_> {
+        let mut agent = self.command("bash");
+        agent.args(["--norc", "-c", "eval \"$AGENT\""]).env("AGENT", AGENT).current_dir("/");
         let conversation = Conversation {
             world: self,
+            agent: Background(agent.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()).into(),
             session: session.to_owned(),
             directory: self.path(directory).into(),
             calls: Cell::new(0),
@@ -55,13 +65,11 @@ impl Conversation<'_> {
         let directory = self.directory.borrow();
         (fields["session_id"], fields["cwd"], fields["hook_event_name"]) =
             (json!(self.session), json!(*directory), json!(name));
-        let mut hook = self.world.belay(["hook", "claude"]);
-        let mut hook =
-            hook.current_dir(&*directory).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        hook.stdin.take().unwrap().write_all(fields.to_string().as_bytes()).unwrap();
-        let output = hook.wait_with_output().unwrap();
-        assert!(output.status.success(), "the hook failed on {fields}");
-        let reply = String::from_utf8(output.stdout).unwrap();
+        let (agent, mut reply) = (&mut self.agent.borrow_mut().0, Vec::new());
+        writeln!(agent.stdin.as_mut().unwrap(), "{}\n{fields}", directory.display()).unwrap();
+        BufReader::new(agent.stdout.as_mut().unwrap()).read_until(0, &mut reply).unwrap();
+        let reply = String::from_utf8(reply).unwrap().replace('\0', "");
+        assert!(!reply.ends_with("FAILED\n"), "the hook failed on {fields}");
         self.replies.borrow_mut().push_str(&reply);
         reply
     }

@@ -202,11 +202,8 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn note_reversed(&mut self, change: &Change) {
-        self.findings
-            .reversed
-            .entry((change.area, change.subject.clone()))
-            .or_default()
-            .extend(&change.shared);
+        let shared = change.shared.iter().filter(|_| !change.subject.is_git_objects());
+        self.findings.reversed.entry((change.area, change.subject.clone())).or_default().extend(shared);
     }
 
     pub(super) fn note_detail(&mut self, change: &Change, text: impl Into<String>) {

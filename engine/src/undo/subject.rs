@@ -48,6 +48,11 @@ impl Subject {
         }
     }
 
+    /// Objects are only ever added, so taking this back takes nothing from anyone.
+    pub(super) fn is_git_objects(&self) -> bool {
+        matches!(self, Self::Git(_, Item::Objects))
+    }
+
     /// The files or directories that it is kept in.
     pub(super) fn files(&self) -> Vec<TreePath> {
         match self {
@@ -60,7 +65,7 @@ impl Subject {
     /// Whether a change to one is a change to the other. Two refs are apart, though `packed-refs` may hold both.
     pub(super) fn overlaps(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Git(..), Self::Git(..)) => self == other,
+            (Self::Git(..), Self::Git(..)) => self == other && !self.is_git_objects(),
             _ => self.files().iter().any(|path| other.lies_in(path)),
         }
     }

@@ -200,7 +200,7 @@ impl Sandbox {
                     && (holding.iter().any(is_own)
                         || by_steps.contains(&change.subject)
                         || is_submodule
-                        || matches!(change.subject, Subject::Git(_, Item::Objects)))
+                        || change.subject.is_git_objects())
             };
             let mut planner = Planner::new(&history, Rules::overwriting("belay: rewind"));
             planner.open(area, Arc::clone(live));
