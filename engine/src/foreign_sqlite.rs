@@ -40,7 +40,7 @@ impl From<rusqlite::Error> for Failure {
 
 pub(crate) struct DatabaseCopy {
     pub(crate) connection: Connection,
-    directory: tempfile::TempDir,
+    directory: crate::store::Scratch,
 }
 
 impl DatabaseCopy {

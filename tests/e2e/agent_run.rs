@@ -21,7 +21,7 @@ fn start() -> (World, Terminal, String) {
     world.set("ANTHROPIC_API_KEY", KEY);
     let world = world.unprivileged();
     let terminal = Terminal::open(&world, &["agent", "run", "--machine", "--", "./claude"], WIDE);
-    terminal.see(&["Let it install packages"]).press("n\r").see(&["born as", "with 7 tools"]);
+    terminal.see(&["Let it install packages"]).press("n\r").see(&["born as", "with 9 tools"]);
     let life = terminal.text().split("born as ").nth(1).unwrap()[..8].to_owned();
     (world, terminal, life)
 }
@@ -33,13 +33,16 @@ fn one_key_takes_back_a_machine_and_its_mount_and_the_same_agent_is_told_why() {
     let mistake = format!(
         "rm -rf data /etc/hostname; pkill -9 redis-server; printf second-token > {LOGIN}; echo DAM$((1))GE"
     );
-    terminal.press(&format!("{mistake}\r")).see(&["turn 2 ran"]).see(&["@ claude rm -rf data", "−2 −1proc"]);
+    terminal
+        .press(&format!("{mistake}\r"))
+        .see(&["turn 2 ran"])
+        .see(&["@ #3 claude rm -rf data", "−2 −1proc"]);
     assert!(!world.path("project/data").exists());
 
     terminal
         .press(F3)
-        .see(&["take back rm -rf data"])
-        .see(&["undoes 1 command"])
+        .see(&["take back step 3, rm -rf data"])
+        .see(&["undoes 1 step"])
         .press("the orders are in there\r");
     terminal.see(&[&format!("{life} turn 2 denied"), "Undone: `rm -rf data", "the orders are in there"]);
     assert!(

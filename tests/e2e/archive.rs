@@ -27,7 +27,7 @@ fn pack(records: &Records) -> Vec<u8> {
     let record =
         |(kind, bytes): &(u8, Vec<u8>)| [&[*kind][..], &(bytes.len() as u32).to_le_bytes(), bytes].concat();
     let plain: Vec<u8> = records.iter().flat_map(record).collect();
-    let body = [&b"belay archive 1\n"[..], &zstd::encode_all(&plain[..], 1).unwrap()].concat();
+    let body = [&b"belay archive 2\n"[..], &zstd::encode_all(&plain[..], 1).unwrap()].concat();
     [&body[..], blake3::hash(&body).as_bytes()].concat()
 }
 
@@ -116,7 +116,7 @@ fn an_archive_that_is_damaged_or_forged_is_refused_and_leaves_nothing() {
         (Vec::new(), "not one of belay's archives"),
         (whole[..whole.len() - 1].to_vec(), "checksum"),
         (flipped, "checksum"),
-        ([&b"belay archive 2\n"[..], &whole[MAGIC..]].concat(), "newer belay"),
+        ([&b"belay archive 3\n"[..], &whole[MAGIC..]].concat(), "newer belay"),
         (renamed("\x02QQ", "\x02.."), "a name that is no file's"),
         (renamed("\x04WWWW", "\x04../x"), "a name that is no file's"),
         (renamed("\x04tool", "\x02QQ"), "not in order"),

@@ -159,9 +159,15 @@ fn lost_memory_is_taken_from_a_running_machine_and_a_stopped_one_boots_from_its_
     let sum = world
         .inside("web", "echo disk > /root/note; head -c 20000000 /dev/urandom | tee /dev/shm/data | md5sum");
     world.run("checkpoint web");
+    // Random bytes are stored as they are. Any other page may have changed in the machine since.
+    let sample =
+        world.try_run("exec web --no-checkpoint -- dd if=/dev/shm/data bs=32 skip=300032 count=1").bytes;
     let damage = || {
         let own = packs(&world).into_iter().filter(|pack| !image.contains(pack));
-        alter(&own.max_by_key(|pack| pack.metadata().unwrap().len()).unwrap(), |bytes| bytes[10_000_000] ^= 1)
+        alter(&own.max_by_key(|pack| pack.metadata().unwrap().len()).unwrap(), |bytes| {
+            let at = bytes.windows(sample.len()).position(|window| window == sample).unwrap();
+            bytes[at] ^= 1;
+        })
     };
     let lost = || fields(&world.json("check --repair")["repair"]["lost"], &["checkpoint", "memory"]);
     damage();

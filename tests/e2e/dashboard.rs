@@ -29,7 +29,7 @@ fn keys_alone_checkpoint_compare_and_rewind_a_machine() {
         .press("/good\r")
         .press("r")
         .see(&["to web-ckpt-1 (good"])
-        .see(&["undoes 1 command: 1 file, 1 package, 1 process"]);
+        .see(&["undoes 1 step: 1 file, 1 package, 1 process"]);
     terminal
         .press("too eager\r")
         .see(&["web is back at web-ckpt-1"])
@@ -60,7 +60,7 @@ fn a_new_user_tracks_a_folder_from_the_first_screen() {
 }
 
 #[test]
-fn a_checkpoint_that_arrives_before_the_confirmation_does_not_shift_the_target() {
+fn work_that_arrives_before_the_confirmation_is_shown_first_and_does_not_shift_the_target() {
     let world = World::new();
     world.sh("echo wanted > a");
     world.track();
@@ -68,7 +68,9 @@ fn a_checkpoint_that_arrives_before_the_confirmation_does_not_shift_the_target()
     terminal.see(&["0 created"]).press("r").see(&["no files differ"]);
     world.sh("echo later > a");
     world.run("checkpoint app --label late");
-    terminal.see(&["1 late"]).press("\r").see(&["app is back at app-ckpt-0"]);
+    terminal.see(&["1 late"]).press("\r").see(&["the plan is another now"]).see(&["reverts  a"]);
+    assert_eq!(world.sh("cat a"), "later\n");
+    terminal.press("\r").see(&["app is back at app-ckpt-0"]);
     assert_eq!(world.sh("cat a"), "wanted\n");
 }
 

@@ -92,7 +92,9 @@ fn steps_of_format_1_are_numbered_and_can_be_undone() {
             ["1 null ended false", "2 app-run-1 ended true"]
         );
         world.run("rewind app --to 3 -y");
-        world.run("undo app --step 1 -y");
+        let undone = world.try_run("undo app --step 1 -y");
+        assert_eq!(undone.code, 3);
+        assert_has(&undone.stderr, "not put back: secret (not saved: forgotten)");
         assert_eq!(world.sh("cat ../copy/src/*"), "total = 1\ntax\n");
         world.run("exec app -- touch new");
         assert_eq!(fields(&world.json("step ls app --last 1"), &["step"]), ["4"]);

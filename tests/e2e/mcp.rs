@@ -17,7 +17,7 @@ fn the_official_clients_list_checkpoint_damage_diff_and_rewind() {
         world.write("client.mjs", include_str!("scripts/mcp_client.mjs"));
         assert_eq!(
             world.sh(&format!("timeout 200 node ../client.mjs {revision}")).replace("sandbox_", ""),
-            "checkpoint checkpoint_list rewind diff exec read_file fork list\n"
+            "checkpoint checkpoint_list rewind undo step_list diff exec read_file fork list\n"
         );
     }
 }
@@ -85,7 +85,10 @@ fn a_server_reaches_only_what_it_was_given_and_refuses_wrong_arguments() {
 
     let mut client = Client::start(&world, &["--sandbox", "other", "--readonly"]);
     let tools = fields(&client.ask("tools/list", json!({}))["result"]["tools"], &["name"]);
-    assert_eq!(tools, ["sandbox_checkpoint_list", "sandbox_diff", "sandbox_read_file", "sandbox_list"]);
+    assert_eq!(
+        tools,
+        ["sandbox_checkpoint_list", "sandbox_step_list", "sandbox_diff", "sandbox_read_file", "sandbox_list"]
+    );
     assert_eq!(client.ask("tools/call", json!({"name": "sandbox_rewind"}))["error"]["code"], -32602);
     assert_eq!(client.call("read_file", json!({"path": "secret"})).unwrap()["content"], "private\n");
     assert!(client.call("diff", json!({"sandbox": "app"})).is_err());

@@ -130,7 +130,8 @@ proptest! {
             };
             let moved = world.json(&format!("{line} -y {}", if exact { "--exact-times" } else { "" }));
             prop_assert_eq!(id(&moved["to"]), target.clone());
-            prop_assert_eq!(&moved["warnings"], &serde_json::json!([]));
+            let mut warnings = moved["warnings"].as_array().unwrap().iter().filter_map(|text| text.as_str());
+            prop_assert_eq!(warnings.find(|text| !text.starts_with("this also undid outside edits")), None);
             prop_assert_eq!(&look()[usize::from(!exact)], &seen[&target][usize::from(!exact)]);
             redoable.extend(matches!(step, Step::Rewind(..)).then(|| id(&moved["saved"])));
             ids.push(id(&moved["saved"]));

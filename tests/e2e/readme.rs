@@ -13,7 +13,7 @@ fn prepare(block: &str) -> World {
     let world =
         if block.contains("demo") || block.contains(" web") { World::with_image() } else { World::new() };
     world.write("agent.py", AGENT);
-    world.write("run.jsonl", script("Tidy up", &["rm -r data"], "Done."));
+    world.write("run.jsonl", script("Tidy up", &["rm -r data", "touch later"], "Done."));
     world.write("bin/claude", "#!/bin/sh\npython3 ~/agent.py < ~/run.jsonl >/dev/null; touch ~/done\n");
     // Its binary is the one under test.
     world.write("bin/cargo", "#!/bin/sh\nshift 3; exec belay \"$@\"\n");

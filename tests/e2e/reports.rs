@@ -105,7 +105,7 @@ fn rejecting_the_last_work_rewinds_to_its_start() {
     let before = tree(&world);
     world.work("change it", &["echo two > own; mkdir new; echo two > new/file", "rm -r old", "ls"], "Done.");
     let after = tree(&world);
-    assert_refused(&world, "run reject app-run-1", "whether to rewind app to app-ckpt-1");
+    assert_refused(&world, "run reject app-run-1", "whether to reject app-run-1");
     assert_eq!((&world.json("run ls")[0]["decision"], tree(&world)), (&json!(null), after.clone()));
 
     let rejected = world.json("run reject app-run-1 -y --note wrong");
@@ -123,15 +123,16 @@ fn rejecting_the_last_work_rewinds_to_its_start() {
 }
 
 #[test]
-fn rejecting_earlier_work_puts_back_only_the_paths_that_are_its_alone() {
+fn rejecting_earlier_work_stops_where_later_work_is_in_the_way() {
     let world = tracked();
     let change = "echo two | tee own shared; mkdir -p new/deep used; echo two | tee new/deep/file used/file";
     world.work("change it", &[change, "!echo between > other", "rm -r old"], "Done.");
     world.run("exec -- sh -c 'echo three > shared; echo three > used/later'");
     let after = tree(&world);
-    assert_refused(&world, "run reject app-run-1", "put back only the paths of app-run-1");
+    assert_refused(&world, "run reject app-run-1 -y", "shared: the same lines were edited since (step 3)");
+    assert_eq!(tree(&world), after);
 
-    assert_eq!(world.json("run reject app-run-1 -y")["left"], json!(["shared"]));
+    assert_eq!(world.json("run reject app-run-1 -y --keep shared")["left"], json!(["shared"]));
     assert_eq!(tree(&world), "old/ old/file=one other=between own=one shared=three used/ used/later=three\n");
     world.run("redo -y");
     assert_eq!(tree(&world), after);

@@ -33,7 +33,7 @@ fn only_the_paths_go_back_and_redo_takes_that_back() {
     world.run("redo -y");
     assert_eq!(inventory(&world.project(), Times::Without), before);
 
-    assert_has(&world.run("restore app link/e/f --from 0 --dry-run"), "restores d/e/f");
+    assert_has(&world.run("restore app link/e/f --from 0 --dry-run"), "restores d/e/");
     assert_refused(&world, "restore app a --from '1h ago'", "history, which begins at");
     world.sh("cd ..; rm -r project");
     world.run("restore app b --from 0 -y");

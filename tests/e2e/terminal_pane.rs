@@ -38,8 +38,8 @@ fn a_shell_in_the_pane_is_recorded_undone_with_one_key_and_outlives_the_dashboar
     for shell in ["/bin/bash", "/bin/zsh"] {
         let world = world(shell);
         let mut terminal = open(&world, (140, 30));
-        terminal.see(&["ready>"]).press("kept=$((6 * 7)); rm -rf data\r").see(&["@ you kept=", "−1"]);
-        terminal.press("\x1bOR").see(&["undoes 1 command"]).press("\r").see(&["took back"]);
+        terminal.see(&["ready>"]).press("kept=$((6 * 7)); rm -rf data\r").see(&["@ #1 you kept=", "−1"]);
+        terminal.press("\x1bOR").see(&["undoes 1 step"]).press("\r").see(&["took back"]);
         assert_eq!(world.read("project/data/a"), "kept\n");
         terminal.press(LEAVE).see(&["Files"]).press("q");
         assert_eq!(terminal.finish(), Some(0));

@@ -84,7 +84,7 @@ pub(crate) struct FolderSpec {
     /// For a mount: belay's own store and settings, where they lie in it.
     pub(crate) hidden: Vec<TreePath>,
     /// For a folder sandbox whose git directory lies elsewhere.
-    pub(crate) repository: Option<RepositorySpec>,
+    pub(crate) repository: Option<Box<RepositorySpec>>,
 }
 
 impl FolderSpec {

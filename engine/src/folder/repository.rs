@@ -16,7 +16,7 @@ pub(crate) struct RepositorySpec {
 
 impl FolderSpec {
     /// The one that the folder's `.git` points to, unless that is known already.
-    pub(super) fn new_repository(&self) -> Option<RepositorySpec> {
+    pub(super) fn new_repository(&self) -> Option<Box<RepositorySpec>> {
         let root = self.root.path();
         let checkout = Checkout::at(root).filter(|own| !own.repository.starts_with(root))?;
         // A rewind must never write one repository's past into another.
@@ -26,7 +26,7 @@ impl FolderSpec {
                 false => !known.root.path().exists(),
             });
         let root = is_new.then(|| Root::new(&checkout.repository).ok()).flatten()?;
-        Some(RepositorySpec { root, worktree: checkout.name })
+        Some(Box::new(RepositorySpec { root, worktree: checkout.name }))
     }
 }
 

@@ -107,8 +107,8 @@ impl Scanner<'_> {
                 continue;
             }
             let read = match known.iter().find(|found| is_same_file(found, &part)) {
-                Some(found) => Reading::Known(found.clone()),
-                None if is_idle => Reading::Known(self.save_part(directory, &part, None)?),
+                Some(found) => Reading::Known(found.clone().into()),
+                None if is_idle => Reading::Known(self.save_part(directory, &part, None)?.into()),
                 // Copying is much quicker than hashing and compressing, and writers wait meanwhile.
                 None => Reading::Copied(self.copy(&part)?),
             };
@@ -124,7 +124,7 @@ impl Scanner<'_> {
             self.warn_of_mixed_copy(&directory.join(name));
         }
         let save = |(part, read)| match read {
-            Reading::Known(found) => Ok(found),
+            Reading::Known(found) => Ok(*found),
             Reading::Copied(copy) => self.save_part(directory, &part, Some(copy)),
         };
         parts.into_iter().map(save).collect::<io::Result<_>>().map(Some)
@@ -145,7 +145,7 @@ impl Scanner<'_> {
 }
 
 enum Reading {
-    Known(Found),
+    Known(Box<Found>),
     Copied(File),
 }
 

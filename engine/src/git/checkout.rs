@@ -1,7 +1,7 @@
 //! What belay reads of git on the live disk: which worktree a directory is in, and what a commit holds.
 
 use std::cell::{OnceCell, RefCell};
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -80,10 +80,9 @@ impl Commits {
         let mut id = objects.find_commit_iter(&commit, &mut buffer).ok()?.tree_id().ok()?;
         let mut trees = self.trees.borrow_mut();
         for name in path.split_str("/") {
-            if !trees.contains_key(&id) {
+            if let Entry::Vacant(unread) = trees.entry(id) {
                 let tree = objects.find_tree(&id, &mut buffer).ok()?;
-                trees.insert(
-                    id,
+                unread.insert(
                     tree.entries.iter().map(|entry| (entry.filename.into(), entry.oid.into())).collect(),
                 );
             }

@@ -103,7 +103,7 @@ pub(crate) fn save_anew(sandbox: &Sandbox) -> Result<()> {
 /// The caller holds the locks.
 pub(crate) fn rewind(sandbox: &Sandbox, wanted: &Move) -> Result<Outcome> {
     match settled_state(sandbox)? {
-        SandboxState::Running => saved(ask(sandbox, Request::Rewind(wanted.clone()))?),
+        SandboxState::Running => saved(ask(sandbox, Request::Rewind(wanted.clone().into()))?),
         // Only its mounts can have changed, and head may be just what cannot be resumed.
         state => {
             if state == SandboxState::Crashed {

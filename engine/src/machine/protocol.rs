@@ -48,7 +48,7 @@ pub(super) enum Request {
     Checkpoint(Draft),
     /// A checkpoint that takes no memory from earlier ones, since those may be damaged.
     SaveAnew,
-    Rewind(Move),
+    Rewind(Box<Move>),
     Look,
     /// The rules of the network have changed.
     Enforce,

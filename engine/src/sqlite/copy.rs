@@ -75,7 +75,7 @@ pub(crate) fn is_saved_database(view: &FolderView, entry: &Entry) -> Result<bool
 
 pub(crate) struct Copy {
     path: PathBuf,
-    _directory: tempfile::TempDir,
+    _directory: crate::store::Scratch,
 }
 
 impl Copy {

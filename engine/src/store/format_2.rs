@@ -48,6 +48,9 @@ const ROWS: [&str; 6] = [
      WHERE sandbox = ?1",
 ];
 
+/// A run's number, its review, how many of its steps are missing, and the numbers of the others.
+type Reviewed = (u64, Json<Value>, u64, Json<Vec<u64>>);
+
 pub(super) fn upgrade(db: &Connection) -> Result<()> {
     db.execute_batch(TABLES)?;
     let ids: Vec<i64> =
@@ -61,7 +64,7 @@ pub(crate) fn upgrade_rows(db: &Connection, sandbox: i64) -> Result<()> {
     let sql = "SELECT number, review, missing_steps,
                       (SELECT json_group_array(step ORDER BY id) FROM commands WHERE sandbox = ?1 AND run = number)
                FROM runs WHERE sandbox = ?1 AND json_valid(review)";
-    let runs: Vec<(u64, Json<Value>, u64, Json<Vec<u64>>)> =
+    let runs: Vec<Reviewed> =
         db.prepare(sql)?.query_map([sandbox], |row| row.try_into())?.collect::<Result<_, _>>()?;
     for (number, Json(mut review), missing, Json(steps)) in runs {
         // Thinning takes a run's oldest steps first.

@@ -12,6 +12,7 @@ mod limits;
 mod live;
 mod pack;
 mod salvage;
+mod scratch;
 mod transit;
 mod upgrade;
 mod upkeep;
@@ -36,6 +37,7 @@ use pack::{Pack, PackId};
 use parking_lot::{Mutex, RwLock};
 use rusqlite::{Connection, TransactionBehavior};
 pub(crate) use salvage::{Harm, Harmed, Survey};
+pub(crate) use scratch::Scratch;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub(crate) use upgrade::{FORMAT, is_upgrade_wanted, make_way_for_upgrades};
@@ -167,14 +169,6 @@ impl Store {
     /// An unnamed file on the store's disk, gone when it is closed.
     pub(crate) fn scratch_file(&self) -> Result<std::fs::File> {
         tempfile::tempfile_in(&self.directory).map_err(at(&self.directory))
-    }
-
-    /// A directory for a few seconds' use. Those that a killed process left are deleted here, a while later.
-    pub(crate) fn scratch_directory(&self) -> Result<tempfile::TempDir> {
-        let parent = self.directory.join("scratch");
-        private_directory(&parent)?;
-        remove_abandoned(&parent);
-        tempfile::TempDir::with_prefix_in(TEMPORARY, &parent).map_err(at(&parent))
     }
 
     /// Runs queries on one consistent view of the catalog. `query` must not call back into the store.

@@ -70,6 +70,7 @@ impl Store {
         let _alone = Lock::take(&self.lock_path("objects"), Access::Exclusive, reporter)?;
         self.sweep()?;
         super::remove_abandoned(&self.directory);
+        self.clear_scratch();
         let mut live = Live::default();
         mark(&mut live)?;
         let live_share = |pack: &Pack| {

@@ -78,7 +78,7 @@ impl Planner<'_> {
                 }
                 let is_as_before = sqlite::have_same_contents(copy, before).unwrap_or(false);
                 let is_at_rest = !old.parts.has_pending_writes() && !live.parts.has_pending_writes();
-                if !has_effect && !(is_unchanged && is_at_rest) {
+                if !(has_effect || is_unchanged && is_at_rest) {
                     return Ok(());
                 }
                 if !is_as_before || !is_at_rest {

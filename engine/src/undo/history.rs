@@ -15,6 +15,9 @@ use crate::timeline::{Command, Moment, Rewind, Timeline};
 
 const CACHED_VIEWS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
 
+/// By checkpoint and slot.
+type Views = LruCache<(u64, usize), Option<Arc<FolderView>>>;
+
 /// A time in which a step ran and head did not move. `to` descends from `from`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Stretch {
@@ -160,7 +163,7 @@ pub(super) struct History<'a> {
     /// The live state has just been saved as head.
     pub(super) is_saved: bool,
     live: OnceCell<Vec<Arc<FolderView>>>,
-    views: RefCell<LruCache<(u64, usize), Option<Arc<FolderView>>>>,
+    views: RefCell<Views>,
 }
 
 impl<'a> History<'a> {

@@ -393,7 +393,8 @@ impl Judge<'_> {
             match [self.step, other].map(|step| self.is_in_worktree_of(step, change)) {
                 [false, true] if !is_named && !other.footprint.is_complete => return Ok(Verdict::Others),
                 [true, false] if !is_named_too => {}
-                _ if !is_named_too && (is_named || self.git.is_another_worktrees(history, other, change)?) => {}
+                _ if !is_named_too
+                    && (is_named || self.git.is_another_worktrees(history, other, change)?) => {}
                 _ if is_named_too
                     || !(other.footprint.is_complete || other.footprint.is_query || is_unattended(other)) =>
                 {

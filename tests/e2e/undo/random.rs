@@ -295,7 +295,7 @@ fn judge(step: &Record, [live, now]: [&Facts; 2], outcome: &Outcome, context: &s
     }
     assert_eq!(
         Vec::from_iter(changed.difference(&own)),
-        [&Key::Row(String::new()); 0],
+        [] as [&Key; 0],
         "others' work, {context}"
     );
     for key in &own {
