@@ -25,4 +25,6 @@ pub(crate) struct Reversal {
     pub(crate) changes: Vec<String>,
     /// What has changed again. Unless that is to be overwritten, nothing is changed if there is any.
     pub(crate) conflicts: Vec<String>,
+    /// What cannot go back even if later work is overwritten.
+    pub(crate) missed: Vec<String>,
 }

@@ -164,10 +164,11 @@ fn lost_memory_is_taken_from_a_running_machine_and_a_stopped_one_boots_from_its_
         world.try_run("exec web --no-checkpoint -- dd if=/dev/shm/data bs=32 skip=300032 count=1").bytes;
     let damage = || {
         let own = packs(&world).into_iter().filter(|pack| !image.contains(pack));
-        alter(&own.max_by_key(|pack| pack.metadata().unwrap().len()).unwrap(), |bytes| {
-            let at = bytes.windows(sample.len()).position(|window| window == sample).unwrap();
-            bytes[at] ^= 1;
-        })
+        let place =
+            |pack: PathBuf| Some((bstr::ByteSlice::find(&std::fs::read(&pack).ok()?[..], &sample)?, pack));
+        let places = Vec::from_iter(own.filter_map(place));
+        assert!(!places.is_empty(), "no pack has the sample");
+        places.into_iter().for_each(|(at, pack)| drop(alter(&pack, |bytes| bytes[at] ^= 1)));
     };
     let lost = || fields(&world.json("check --repair")["repair"]["lost"], &["checkpoint", "memory"]);
     damage();

@@ -19,7 +19,7 @@ fn prepare(block: &str) -> World {
     world.write("bin/cargo", "#!/bin/sh\nshift 3; exec belay \"$@\"\n");
     world.write("bin/make", "#!/bin/sh\ntest -e data\n");
     world.sh("chmod +x ../bin/*; ln -s $BELAY ../bin/belay; mkdir -p ../app/{data,notes}; cd ../app; echo 1 > data/orders; echo deadline > notes/plan.md");
-    if block.contains("history app") {
+    if block.contains("belay history") {
         world.sh("cd ../app; faketime -f -20m $BELAY sandbox create app --folder .; echo later > notes/plan.md; $BELAY checkpoint");
     } else if block.contains("app-run-2") {
         world.write("first.jsonl", script("Look", &["ls"], "Done."));

@@ -76,6 +76,7 @@ const TABLES: [Table; 8] = [
     Table { name: "moves", rows: "sandbox = ?1 ORDER BY id", given: (", outside, sandbox", ", NULL, ?"), columns: &[
         ("time", Count), ("actor", Text), ("saved", Count), ("target", Count), ("note", Text), ("can_redo", Count),
         ("trace_id", Text), ("steps", Text), ("rejected", Count), ("is_redo", Count), ("planned", Count),
+        ("kept", Text),
     ] },
     Table { name: "contacts", rows: "sandbox = ?1", given: OWN, columns: &[
         ("before", Count), ("host", Text), ("port", Count), ("refusal", Text), ("count", Count), ("last_at", Count),
@@ -89,7 +90,8 @@ const MAX_COUNT: i64 = 1 << 53;
 impl Table {
     fn columns_in(&self, version: Version) -> Vec<(&'static str, Column)> {
         let of_format_1 = |&(name, column): &(&'static str, Column)| match (self.name, name) {
-            (_, "host_edits" | "step" | "footprint" | "is_redo" | "planned") | ("commands", "state") => None,
+            (_, "host_edits" | "step" | "footprint" | "is_redo" | "planned" | "kept")
+            | ("commands", "state") => None,
             (_, "steps") => Some((name, IdIn("commands"))),
             _ => Some((name, column)),
         };

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::plan::Plan;
 use super::snapshot::{Body, Entry};
-use super::writers::{self, OpenForWriting};
+use super::writers::{self, OpenForWriting, Writers};
 use super::{FolderView, Tracked};
 use crate::error::{Error, ErrorKind, Result};
 use crate::path::TreePath;
@@ -20,6 +20,7 @@ pub(crate) struct InUse {
     pub(crate) databases: Vec<TreePath>,
     /// Why the change cannot be made.
     pub(crate) refusal: Option<Error>,
+    pub(crate) warnings: Vec<String>,
 }
 
 impl InUse {
@@ -39,13 +40,15 @@ impl InUse {
         if plan.swaps().next().is_none() {
             return Ok(());
         }
-        let mut open = writers::survey(folder.spec.root.path()).open;
+        let Writers { mut open, deleted, .. } = writers::survey(folder.spec.root.path());
+        for file in deleted.iter().filter(|file| file.pid != std::process::id()) {
+            self.check_deleted(file, folder, target, plan, force)?;
+        }
         open.extend(postgres_servers(folder, live, plan)?);
         // What this process has open belongs to its own guest, which is rewound too.
         open.retain(|open| open.pid != std::process::id());
         for file in &open {
-            let database = sqlite::database_of(file.path.name())
-                .map_or_else(|| file.path.clone(), |name| file.path.parent().unwrap_or_default().join(name));
+            let database = main_file(&file.path);
             let [now, then] = [live, target].map(|view| Parts::find(&database, |path| view.entry(path)));
             let (now, then) = (now?, then?);
             let is_database = [now.is_database(live)?, then.is_database(target)?];
@@ -80,6 +83,46 @@ impl InUse {
         }
         Ok(())
     }
+
+    /// A program that still has a deleted file open never sees the one that is put back.
+    fn check_deleted(
+        &mut self,
+        file: &OpenForWriting,
+        folder: &Tracked,
+        target: &FolderView,
+        plan: &Plan,
+        force: bool,
+    ) -> Result<()> {
+        let main = main_file(&file.path);
+        let database = match database_directory(target, &file.path)? {
+            Some((directory, _)) => plan.changes_below(&directory).then_some(directory),
+            None if Parts::find(&main, |path| target.entry(path))?.is_database(target)? => {
+                Parts::paths(&main).iter().any(|part| plan.replaces(part)).then_some(main)
+            }
+            None => None,
+        };
+        if let Some(path) = database.filter(|_| !force) {
+            self.refusal.get_or_insert(refuse(
+                file,
+                &folder.place.below(&path),
+                "is still using the deleted database",
+            ));
+        } else if plan.replaces(&file.path) && target.entry(&file.path)?.is_some() {
+            let (program, path) = (processes::program_of(file.pid), folder.place.below(&file.path));
+            let warning = format!(
+                "{program} (pid {}) still writes to the {path} that was deleted; restart it so that it uses the restored one",
+                file.pid
+            );
+            self.warnings.extend((!self.warnings.contains(&warning)).then_some(warning));
+        }
+        Ok(())
+    }
+}
+
+/// The database that `path` is a side file of, or else `path`.
+fn main_file(path: &TreePath) -> TreePath {
+    sqlite::database_of(path.name())
+        .map_or_else(|| path.clone(), |name| path.parent().unwrap_or_default().join(name))
 }
 
 fn refuse(file: &OpenForWriting, path: &TreePath, how: &str) -> Error {

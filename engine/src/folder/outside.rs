@@ -34,21 +34,46 @@ pub(crate) struct Outside {
     pub(crate) is_everything: bool,
 }
 
+/// Why a path that a step names is not saved.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum NotSaved {
+    Credential,
+    TooLarge,
+}
+
+impl std::fmt::Display for NotSaved {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Credential => formatter.write_str("it may hold credentials"),
+            Self::TooLarge => {
+                write!(formatter, "a step saves at most {} MiB and {MAX_PATHS} paths there", MAX_BYTES >> 20)
+            }
+        }
+    }
+}
+
 impl Outside {
-    /// Saves those of `named` that may be saved. `is_everything` is for all of them. The caller holds a lease.
-    pub(crate) fn begin(engine: &Engine, named: &[PathBuf], is_everything: bool) -> Result<Option<Self>> {
-        let mut room = Room::default();
-        let paths = Vec::from_iter(
-            named.iter().filter(|path| may_save(engine, path) && room.take(path)).filter_map(|path| {
+    /// Saves those of `named` that may be saved, and adds the others to `unsaved`. `is_everything` is for all of them.
+    /// The caller holds a lease.
+    pub(crate) fn begin(
+        engine: &Engine,
+        named: &[PathBuf],
+        is_everything: bool,
+        unsaved: &mut Vec<(TreePath, NotSaved)>,
+    ) -> Result<Option<Self>> {
+        let (mut room, mut paths) = (Room::default(), Vec::new());
+        for path in named.iter().filter(|path| !is_system_path(engine, path)) {
+            let Some(own) = TreePath::default().resolve(path_bytes(path)) else { continue };
+            if crate::risk::holds_credentials(&own) {
+                unsaved.push((TreePath::machine_root().below(&own), NotSaved::Credential));
+            } else if !room.take(path) {
+                unsaved.push((TreePath::machine_root().below(&own), NotSaved::TooLarge));
+            } else {
                 // What a step creates is saved from the first directory that it has to make.
-                let top = path
-                    .ancestors()
-                    .take_while(|above| above.symlink_metadata().is_err())
-                    .last()
-                    .unwrap_or(path);
-                TreePath::default().resolve(path_bytes(top))
-            }),
-        );
+                let missing = path.ancestors().take_while(|above| above.symlink_metadata().is_err());
+                paths.extend(TreePath::default().resolve(path_bytes(missing.last().unwrap_or(path))));
+            }
+        }
         if paths.is_empty() {
             return Ok(None);
         }
@@ -74,17 +99,10 @@ impl Outside {
     }
 }
 
-fn may_save(engine: &Engine, path: &Path) -> bool {
-    let is_credential = TreePath::default()
-        .resolve(path_bytes(path))
-        .is_none_or(|path| crate::risk::holds_credentials(&path));
-    let store = engine.store.directory();
-    !is_credential
-        && !NEVER_SAVED
-            .iter()
-            .map(Path::new)
-            .chain([store])
-            .any(|top| path.starts_with(top) || top.starts_with(path))
+/// Whether it is, or holds, the store or one of the kernel's directories.
+fn is_system_path(engine: &Engine, path: &Path) -> bool {
+    let mut tops = NEVER_SAVED.iter().map(Path::new).chain([engine.store.directory()]);
+    tops.any(|top| path.starts_with(top) || top.starts_with(path))
 }
 
 #[derive(Clone, Copy, Default)]

@@ -62,6 +62,7 @@ pub(crate) fn put_back(
         let check = || Job::check(sandbox, transition, &wanted.options, &mut outcome.left_alone);
         jobs.extend(traced(tracing::info_span!("check"), check)?);
     }
+    outcome.warnings.extend(jobs.iter().flat_map(|job| job.writing.in_use.warnings.clone()));
     if jobs.is_empty() {
         return last_step().map(|()| outcome);
     }

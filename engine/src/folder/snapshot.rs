@@ -66,6 +66,16 @@ impl FileTime {
         Self { seconds: now.tv_sec, nanoseconds: now.tv_nsec as u32 }
     }
 
+    /// Returns once [`now`](Self::now) is later than the time of every file that has been written so far.
+    pub(crate) fn wait_for_next_tick() {
+        let exact = rustix::time::clock_gettime(rustix::time::ClockId::Realtime);
+        let exact = Self { seconds: exact.tv_sec, nanoseconds: exact.tv_nsec as u32 };
+        // A tick is at most 10 ms. The bound is for a clock that is set back meanwhile.
+        for _ in (0..30).take_while(|_| Self::now() <= exact) {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+    }
+
     /// A file with a later time got it from another clock.
     pub(crate) fn after_next_tick() -> Self {
         let now = Self::now();

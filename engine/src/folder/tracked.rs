@@ -163,6 +163,7 @@ impl Tracked {
             if scan.notes.unsettled.is_empty() {
                 break;
             }
+            FileTime::wait_for_next_tick();
             let walked = scan.is_walk.then_some(&scan.found);
             let mut again = self.read_once(engine, root, (past, walked), discard, sink)?;
             again.notes.read.splice(0..0, scan.notes.read);

@@ -83,7 +83,7 @@ impl Hints {
         let line = Line::open(sandbox)?;
         let base = Base::all(sandbox).ok()?.get(folder.slot).copied().flatten();
         // In this order, a file is either still open or reported as closed.
-        let writers::Writers { open, mapped } = writers::survey(folder.spec.root.path());
+        let writers::Writers { open, mapped, .. } = writers::survey(folder.spec.root.path());
         let report = line.ask(folder.slot, root, base.map(|base| base.clock))?;
         Some(Self { base, report, open: open.into_iter().map(|open| open.path).collect(), mapped })
     }

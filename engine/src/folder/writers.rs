@@ -32,6 +32,8 @@ pub(super) fn mapped_inodes() -> HashSet<u64> {
 
 pub(super) struct Writers {
     pub(super) open: Vec<OpenForWriting>,
+    /// Files that have been deleted, by the paths that they had.
+    pub(super) deleted: Vec<OpenForWriting>,
     /// As from [`mapped_inodes`].
     pub(super) mapped: HashSet<u64>,
 }
@@ -59,7 +61,19 @@ pub(super) fn survey(root: &Path) -> Writers {
         (found.collect::<Vec<_>>(), inodes)
     };
     let (open, mapped): (Vec<_>, Vec<_>) = processes::all().into_par_iter().map(of_process).unzip();
-    Writers { open: open.into_iter().flatten().collect(), mapped: mapped.into_iter().flatten().collect() }
+    let mut writers =
+        Writers { open: Vec::new(), deleted: Vec::new(), mapped: mapped.into_iter().flatten().collect() };
+    for file in open.into_iter().flatten() {
+        let is_there = || root.join(file.path.relative()).symlink_metadata().is_ok();
+        match file.path.name().strip_suffix(b" (deleted)").filter(|_| !is_there()) {
+            Some(name) => {
+                let path = file.path.parent().unwrap_or_default().join(name);
+                writers.deleted.push(OpenForWriting { path, ..file });
+            }
+            None => writers.open.push(file),
+        }
+    }
+    writers
 }
 
 impl Sandbox {

@@ -21,8 +21,12 @@ impl Reverser<'_> {
         for &path in changed {
             let [old, new, live] =
                 [self.old, self.new, &self.live].map(|version| version.refs.get(path).cloned());
+            // The files and the index go back with HEAD, so they must be at the commit that the step left.
+            let is_at_same_commit =
+                path.name() != "HEAD" || self.live.resolve(path) == self.new.resolve(path);
             if live != old
-                && (live == new || self.conflict(format!("{} has moved since", describe_ref(path))))
+                && (live == new && is_at_same_commit
+                    || self.conflict(format!("{} has moved since", describe_ref(path))))
             {
                 moves.insert(path.clone(), old);
             }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bstr::{BString, ByteSlice};
 use gix_hash::ObjectId;
+use gix_ref::log::Line;
 use gix_ref::{FullName, Target};
 
 use super::index::Index;
@@ -140,6 +141,51 @@ impl Repository {
     pub(crate) fn was_used(&self, later: &Self, worktree: &WorktreeName) -> bool {
         let differs = |name| !self.has_same_file(later, &in_worktree(worktree, name));
         self.head(worktree) != later.head(worktree) || ["logs/HEAD", "index"].into_iter().any(differs)
+    }
+
+    /// Whether git's logs show that `item` was changed in that worktree, between this version and `later`.
+    pub(crate) fn has_logged(&self, later: &Self, worktree: &WorktreeName, item: &Item) -> Result<bool> {
+        let differing = |log: &TreePath| {
+            let [old, new] = [self.bytes(log)?, later.bytes(log)?].map(|bytes| reflog::parse(&bytes));
+            let only_in = |own: &[Line], other: &[Line]| {
+                let is_alike = |a: &Line, b: &Line| {
+                    a.new_oid == b.new_oid && a.signature == b.signature && a.message == b.message
+                };
+                Vec::from_iter(
+                    own.iter().filter(|line| !other.iter().rev().any(|known| is_alike(known, line))).cloned(),
+                )
+            };
+            Ok::<_, crate::Error>(match new.starts_with(&old) {
+                true => new[old.len()..].to_vec(),
+                false => [only_in(&new, &old), only_in(&old, &new)].concat(),
+            })
+        };
+        let short = |path: &TreePath| path.as_bytes().strip_prefix(b"refs/heads/").map(<[u8]>::to_vec);
+        Ok(match item {
+            // Git begins an entry with "WIP on BRANCH:" or "On BRANCH:".
+            Item::Stash => {
+                let branches =
+                    Vec::from_iter([self, later].iter().filter_map(|own| short(&own.branch(worktree)?)));
+                let is_on_branch = |line: &Line| {
+                    let place = line.message.split_str(":").next().and_then(|start| start.fields().last());
+                    branches.iter().any(|branch| place == Some(branch))
+                };
+                let kept = reflog::parse(&self.bytes(&reflog::path_of(&in_worktree(&None, STASH)))?);
+                let is_new = |line: &&Line| kept.iter().all(|known| known.new_oid != line.new_oid);
+                differing(&reflog::path_of(&in_worktree(&None, STASH)))?
+                    .iter()
+                    .filter(is_new)
+                    .any(is_on_branch)
+            }
+            Item::Ref(path) => {
+                let is_visit = |line: &Line| {
+                    let ends = line.message.strip_prefix(b"checkout: moving from ").unwrap_or_default();
+                    ends.split_str(" to ").any(|end| short(path).as_deref() == Some(end))
+                };
+                differing(&reflog::path_of(&in_worktree(worktree, "HEAD")))?.iter().any(is_visit)
+            }
+            _ => false,
+        })
     }
 
     fn has_same_file(&self, other: &Self, path: &TreePath) -> bool {

@@ -143,7 +143,9 @@ impl Reverser<'_> {
             let is_used = self.new.head(&worktree) != self.live.head(&worktree)
                 || indexes.is_some_and(|(new, live)| new.differs(&live));
             let goes = match (self.context.checkout_stays)(pointer.as_bstr()) {
-                true => self.conflict(format!("worktree {name} would be left without its repository")),
+                true => self.conflict(format!(
+                    "worktree {name} has files that would be left without their repository"
+                )),
                 false => !is_used || self.conflict(format!("worktree {name} has been used since")),
             };
             if goes {

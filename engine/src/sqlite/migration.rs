@@ -2,7 +2,7 @@
 
 use rusqlite::Connection;
 
-use super::rows::{self, NEW, OLD, prefixed};
+use super::rows::{self, LIVE, NEW, OLD, prefixed};
 use super::schema::{Table, all, same_values};
 
 /// What has been written to the live table since the change. It is held while the table is built again.
@@ -15,10 +15,20 @@ pub(super) struct LaterRows<'a> {
 }
 
 impl<'a> LaterRows<'a> {
-    /// `None` if the old table has no place for them, or if the change touched the same rows.
+    /// `None` if the table's versions tell rows apart in different ways.
     pub(super) fn set_aside(db: &'a Connection, name: &str) -> rusqlite::Result<Option<Self>> {
-        let (old, new) = (Table::read(db, OLD, name)?, Table::read(db, NEW, name)?);
-        if old.key != new.key || old.hidden_rowid != new.hidden_rowid {
+        let (old, mut new, live) =
+            (Table::read(db, OLD, name)?, Table::read(db, NEW, name)?, Table::read(db, LIVE, name)?);
+        if [&new, &live].iter().any(|other| old.key != other.key || old.hidden_rowid != other.hidden_rowid) {
+            return Ok(None);
+        }
+        (new.columns, new.defaults) = new
+            .columns
+            .into_iter()
+            .zip(new.defaults)
+            .filter(|(column, _)| live.columns.contains(column))
+            .unzip();
+        if !new.columns.iter().any(|column| old.columns.contains(column)) {
             return Ok(None);
         }
         let shared =
@@ -34,11 +44,24 @@ impl<'a> LaterRows<'a> {
              CREATE TABLE temp.replaced AS SELECT {columns} FROM new.{name} s
              WHERE NOT EXISTS (SELECT 1 FROM main.{name} t WHERE {same_key} AND {same});"
         ))?;
-        let later = Self { db, old, new, shared };
-        Ok(later.fit_the_old_table()?.then_some(later))
+        Ok(Some(Self { db, old, new, shared }))
     }
 
-    fn fit_the_old_table(&self) -> rusqlite::Result<bool> {
+    /// Gives up the later writes to rows that the change itself has touched.
+    pub(super) fn drop_clashes(&self) -> rusqlite::Result<()> {
+        let (name, same_key, key) = (&self.new.name, self.new.same_key("s", "t"), self.new.key.join(", "));
+        let is_touched = format!(
+            "NOT EXISTS (SELECT 1 FROM old.{name} t WHERE {same_key} AND {})",
+            same_values(&self.shared, "s", "t")
+        );
+        self.db.execute_batch(&format!(
+            "DELETE FROM temp.written WHERE ({key}) IN (SELECT {key} FROM temp.replaced s WHERE {is_touched});
+             DELETE FROM temp.replaced AS s WHERE {is_touched};"
+        ))
+    }
+
+    /// False if a later value has no column in the old table, or if the change touched the same rows.
+    pub(super) fn fit_the_old_table(&self) -> rusqlite::Result<bool> {
         let (name, same_key) = (&self.new.name, self.new.same_key("s", "t"));
         let added = || {
             self.new

@@ -9,6 +9,7 @@ mod migration;
 mod reverse;
 mod rows;
 mod schema;
+mod soundness;
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;

@@ -10,6 +10,7 @@ use super::copy::{self, Copy};
 use super::migration::LaterRows;
 use super::rows::{ChangedRows, Counts, LIVE, NEW, OLD, copy_old_rows, have_same_rows};
 use super::schema::{Kind, Schema, Table, quote};
+use super::soundness::{Orphan, broken_objects, orphans};
 use crate::units::Reversal;
 use crate::words::count;
 
@@ -125,7 +126,8 @@ struct Reverser<'a> {
 
 impl Reverser<'_> {
     fn run(&mut self, mut rows: BTreeMap<String, ChangedRows>) -> rusqlite::Result<()> {
-        let orphans = self.orphans(LIVE)?;
+        let were_orphans = orphans(self.db, LIVE)?;
+        let were_broken = (self.old.0 != self.new.0).then(|| broken_objects(self.db)).transpose()?;
         let (sequences, wanted) = (self.sequences(LIVE)?, self.wanted_objects());
         self.drop_unwanted(&wanted)?;
         let rebuilt = self.virtual_tables(&mut rows)?;
@@ -144,8 +146,72 @@ impl Reverser<'_> {
         }
         self.restore_sequences(&sequences)?;
         PRAGMAS.into_iter().try_for_each(|name| self.header_field(name))?;
-        if self.orphans(LIVE)? > orphans.max(self.orphans(OLD)?) {
-            self.conflict("later rows refer to rows that would go".to_owned());
+        were_broken.map_or(Ok(()), |known| self.check_objects(&known))?;
+        self.check_references(were_orphans)
+    }
+
+    /// A later view or trigger that needs what has just gone is a conflict. `known` were broken before.
+    fn check_objects(&mut self, known: &BTreeSet<(Kind, String)>) -> rusqlite::Result<()> {
+        for (kind, name) in broken_objects(self.db)?.difference(known) {
+            let word = if *kind == Kind::View { "view" } else { "trigger" };
+            if self.old.sql(*kind, name).is_none()
+                && self.conflict(format!("{word} {name} needs a table or a column that would go"))
+            {
+                self.db.execute(&format!("DROP {word} IF EXISTS main.{}", quote(name)), [])?;
+                self.done.changes.push(format!("drops {name}"));
+            }
+        }
+        Ok(())
+    }
+
+    /// A foreign key that would break is a conflict, and overwriting deletes its row. `known` were broken before.
+    fn check_references(&mut self, mut known: Vec<Orphan>) -> rusqlite::Result<()> {
+        let (now, at_first) = (orphans(self.db, LIVE)?, orphans(self.db, OLD)?);
+        if now.len() <= known.len().max(at_first.len()) {
+            return Ok(());
+        }
+        known.extend(at_first);
+        let (db, known) = (self.db, BTreeSet::from_iter(known));
+        let is_in = |side: &str, Orphan { table, rowid }: &Orphan| {
+            let sql = format!("SELECT 1 FROM {side}.{} WHERE _rowid_ = ?", quote(table));
+            db.prepare(&sql).and_then(|mut query| query.exists([rowid])).unwrap_or(false)
+        };
+        let is_restored = |orphan: &Orphan| is_in(OLD, orphan) && !is_in(NEW, orphan);
+        let reason = match now.iter().filter(|own| !known.contains(own)).all(is_restored) {
+            true => "rows that would come back refer to rows that were deleted since",
+            false => "later rows refer to rows that would go",
+        };
+        if !self.conflict(reason.to_owned()) {
+            return Ok(());
+        }
+        let mut removed: BTreeMap<(bool, String), usize> = BTreeMap::new();
+        // Each deleted row may have others that refer to it.
+        loop {
+            let found =
+                BTreeSet::from_iter(orphans(db, LIVE)?.into_iter().filter(|own| !known.contains(own)));
+            let (rows, others): (Vec<_>, Vec<_>) = found.into_iter().partition(|own| own.rowid.is_some());
+            if rows.is_empty() {
+                let texts =
+                    others.iter().map(|own| format!("rows of {} refer to rows that are gone", own.table));
+                self.done.missed.extend(texts);
+                break;
+            }
+            for orphan in rows {
+                db.execute(
+                    &format!("DELETE FROM main.{} WHERE _rowid_ = ?", quote(&orphan.table)),
+                    [orphan.rowid],
+                )?;
+                *removed.entry((is_restored(&orphan), orphan.table)).or_default() += 1;
+            }
+        }
+        for ((is_restored, table), rows) in removed {
+            match is_restored {
+                true => self
+                    .done
+                    .missed
+                    .push(format!("{} of {table} would refer to a deleted row", count(rows, "row"))),
+                false => self.done.changes.push(format!("removes {} in {table}", count(rows, "later row"))),
+            }
         }
         Ok(())
     }
@@ -199,30 +265,50 @@ impl Reverser<'_> {
             return self.replace_despite(name, format!("the schema of {name} has changed again"));
         }
         let later = if old.is_some() { LaterRows::set_aside(db, name)? } else { None };
-        match later {
-            Some(later)
-                if self.attempt(|| self.replace_table(name).and_then(|()| later.write_again()))? =>
-            {
-                self.note_table(name);
-                Ok(())
-            }
-            _ => self.replace_despite(name, format!("rows were written to {name} since, and would be lost")),
+        if let Some(later) = later
+            && later.fit_the_old_table()?
+            && self.attempt(|| self.replace_table(name).and_then(|()| later.write_again()))?
+        {
+            self.note_table(name);
+            return Ok(());
         }
+        self.replace_despite(
+            name,
+            format!("rows were written to {name} since, and do not fit its earlier schema"),
+        )
     }
 
+    /// Overwriting keeps as much of the later rows as the old table has a place for.
     fn replace_despite(&mut self, name: &str, conflict: String) -> rusqlite::Result<()> {
-        if self.conflict(conflict) {
-            self.replace_table(name).map(|()| self.note_table(name))
-        } else {
-            Ok(())
+        if !self.conflict(conflict) {
+            return Ok(());
         }
+        let is_in_all =
+            [&self.old, &self.new, &self.live].iter().all(|schema| schema.sql(Kind::Table, name).is_some());
+        let is_kept = match if is_in_all { LaterRows::set_aside(self.db, name)? } else { None } {
+            Some(later) => self.attempt(|| {
+                later
+                    .drop_clashes()
+                    .and_then(|()| self.replace_table(name))
+                    .and_then(|()| later.write_again())
+            })?,
+            None => false,
+        };
+        if !is_kept {
+            self.replace_table(name)?;
+        }
+        self.note_table(name);
+        if !is_kept && self.live.sql(Kind::Table, name).is_some() {
+            self.done.changes.push(format!("removes all that was written to {name} since"));
+        }
+        Ok(())
     }
 
     fn note_table(&mut self, name: &str) {
         let verb = match [&self.old, &self.live].map(|schema| schema.sql(Kind::Table, name)) {
             [None, _] => "drops",
             [_, None] => "restores",
-            _ => "reverts the schema of",
+            _ => "changes the schema of",
         };
         self.done.changes.push(format!("{verb} table {name}"));
     }
@@ -321,6 +407,13 @@ impl Reverser<'_> {
                 )?;
             } else if !self.attempt(|| self.db.execute(sql, []).map(drop))? {
                 self.conflict(format!("{name} does not fit the tables as they would be"));
+                self.done.changes.retain(|change| *change != format!("restores {name}"));
+                match self.old.sql(*kind, name) == Some(sql) {
+                    true => {
+                        self.done.missed.push(format!("{name} does not fit the rows that were written since"))
+                    }
+                    false => self.done.changes.push(format!("drops {name}")),
+                }
             }
         }
         Ok(())
@@ -377,14 +470,6 @@ impl Reverser<'_> {
             self.db.execute_batch(&format!("PRAGMA main.{name} = {old}"))?;
         }
         Ok(())
-    }
-
-    /// How many rows refer to a row that is not there. A foreign key that is itself wrong counts for none.
-    fn orphans(&self, side: &str) -> rusqlite::Result<u64> {
-        let schema = Schema::read(self.db, side)?;
-        let sql = "SELECT count(*) FROM pragma_foreign_key_check(?, ?)";
-        let count = |table| self.db.query_row(sql, (table, side), |row| row.get::<_, u64>(0)).unwrap_or(0);
-        Ok(schema.names(Kind::Table).map(count).sum())
     }
 
     /// False, with nothing changed, if the data or the schema does not allow it.

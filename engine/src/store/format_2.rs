@@ -22,6 +22,7 @@ const TABLES: &str = r#"
     ALTER TABLE moves ADD is_redo INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE moves ADD planned INTEGER;
     ALTER TABLE moves ADD outside TEXT;
+    ALTER TABLE moves ADD kept TEXT NOT NULL DEFAULT '[]';
     UPDATE moves SET steps = undid;
     ALTER TABLE moves DROP undid;
 "#;

@@ -172,7 +172,9 @@ CREATE TABLE moves (
     -- If it changed only some files: the checkpoint that differs from `saved` in just those.
     planned INTEGER,
     -- As for a command.
-    outside TEXT
+    outside TEXT,
+    -- The paths at which the changes of `steps` stayed.
+    kept TEXT NOT NULL DEFAULT '[]'
 );
 CREATE INDEX moves_by_sandbox ON moves (sandbox, id);
 

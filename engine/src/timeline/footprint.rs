@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::folder::outside::NotSaved;
 use crate::git::{Checkout, WorktreeName};
 use crate::path::{TreePath, host_path, path_bytes, resolved};
 use crate::risk::Targets;
@@ -31,6 +32,8 @@ pub(crate) struct Footprint {
     pub(crate) worktrees: Vec<Worktree>,
     /// The files that processes from before it had open for writing when it ended.
     pub(crate) logs: Vec<TreePath>,
+    /// The paths outside the folder that it names and that could not be saved.
+    pub(crate) unsaved_outside: Vec<(TreePath, NotSaved)>,
     /// For a call that runs on in the background: the checkpoint at which its agent stopped.
     pub(crate) unattended_from: Option<u64>,
     /// When the checkpoint after it was complete.

@@ -75,6 +75,8 @@ pub struct Rewind {
     pub(crate) id: i64,
     /// The steps that it took back, or as a redo brought back.
     pub(crate) steps: Vec<u64>,
+    /// The paths at which the changes of those steps stayed.
+    pub(crate) kept: Vec<TreePath>,
     pub(crate) is_redo: bool,
     pub(crate) can_redo: bool,
     /// For a change to some files: the checkpoint that differs from `saved` in just those.
@@ -100,8 +102,10 @@ pub(crate) struct Move {
     pub(crate) options: RewindOptions,
     pub(crate) trace_id: Option<String>,
     pub(crate) notice: Notice,
-    /// As in [`Rewind`].
+    /// These two are as in [`Rewind`].
     pub(crate) steps: Vec<u64>,
+    #[serde(default)]
+    pub(crate) kept: Vec<TreePath>,
     /// The number of the run that it rejects, and the note with that decision.
     pub(crate) rejects: Option<(u64, Option<String>)>,
     /// `None` if the whole sandbox goes to the target.
@@ -170,8 +174,8 @@ pub(crate) fn record_move(db: &Connection, sandbox: SandboxId, done: &Move, save
     let (note, partial) = (done.options.note.as_deref().map(mask), done.partial.as_ref());
     let planned = partial.filter(|own| !own.has_disk).map(|own| own.planned);
     db.execute(
-        "INSERT INTO moves (sandbox, time, actor, saved, target, note, can_redo, is_redo, trace_id, steps, rejected, planned, outside)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, NOT ?7, ?7, ?8, ?9, ?10, ?11, ?12)",
+        "INSERT INTO moves (sandbox, time, actor, saved, target, note, can_redo, is_redo, trace_id, steps, rejected, planned, outside, kept)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, NOT ?7, ?7, ?8, ?9, ?10, ?11, ?12, ?13)",
         params![
             sandbox,
             Time::now(),
@@ -185,6 +189,7 @@ pub(crate) fn record_move(db: &Connection, sandbox: SandboxId, done: &Move, save
             done.rejects.as_ref().map(|(run, _)| run),
             planned,
             partial.and_then(|own| own.outside.as_ref()).map(Json),
+            Json(&done.kept),
         ],
     )?;
     done.notice.record(db, sandbox, db.last_insert_rowid(), takes_back, saved)?;
@@ -248,7 +253,7 @@ impl Sandbox {
 
     pub(super) fn select_rewinds(&self, db: &Connection) -> Result<Vec<Rewind>> {
         let mut query = db.prepare_cached(
-            "SELECT time, saved, target, note, steps, rejected, id, is_redo, can_redo, planned, outside
+            "SELECT time, saved, target, note, steps, rejected, id, is_redo, can_redo, planned, outside, kept
              FROM moves WHERE sandbox = ? ORDER BY id",
         )?;
         let read = |row: &Row| {
@@ -258,6 +263,7 @@ impl Sandbox {
                 target: row.get(2)?,
                 note: row.get(3)?,
                 steps: row.get::<_, Json<_>>(4)?.0,
+                kept: row.get::<_, Json<_>>(11)?.0,
                 rejected: row.get(5)?,
                 id: row.get(6)?,
                 is_redo: row.get(7)?,

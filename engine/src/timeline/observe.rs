@@ -63,12 +63,13 @@ impl Ending {
 
 impl Sandbox {
     pub(crate) fn observe_start(&self, beginning: &Beginning) -> Start {
-        let (footprint, named) = self.footprint(beginning.targets, beginning.is_on_host);
+        let (mut footprint, named) = self.footprint(beginning.targets, beginning.is_on_host);
         if named.is_empty() || !beginning.checkpoint || self.folder().is_none() {
             return Start { footprint, outside: None, _lease: None };
         }
+        let (is_everything, unsaved) = (!beginning.targets.has_other_effects, &mut footprint.unsaved_outside);
         let (outside, _lease) =
-            self.save_outside(|| Outside::begin(&self.engine, &named, !beginning.targets.has_other_effects));
+            self.save_outside(|| Outside::begin(&self.engine, &named, is_everything, unsaved));
         Start { footprint, outside, _lease }
     }
 

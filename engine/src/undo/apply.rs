@@ -285,6 +285,7 @@ impl Application<'_> {
             trace_id: self.trace_id.clone(),
             notice,
             steps,
+            kept: Vec::new(),
             rejects,
             partial: None,
             spares_host_edits: None,
@@ -406,16 +407,20 @@ impl Application<'_> {
         ));
         paths.extend(on_disk.iter().flat_map(|(_, disk)| disk.paths.clone()));
         let sessions = self.sessions_concerned(&history, &plan)?;
-        let notice = |kept: &[Kept]| {
+        let notice = |paths: &[TreePath], kept: &[Kept]| {
             let report = News::of_files(
                 &self.request.goal,
                 self.intent.steps.clone(),
-                (&paths, kept),
+                (paths, kept),
                 sessions.clone(),
             );
             Notice::new(actor, &report, self.note().as_deref())
         };
-        let mut wanted = self.new_move(guard, notice(&plan.findings.kept));
+        let mut wanted = self.new_move(guard, notice(&paths, &plan.findings.kept));
+        wanted.kept = plan.findings.kept.iter().map(|kept| kept.path.clone()).collect();
+        if paths.is_empty() && !wanted.kept.is_empty() && plan.findings.kept.iter().all(|kept| kept.asked) {
+            wanted.steps.clear();
+        }
         let earlier = self.earlier_checkpoint(&history, &plan)?;
         let (target, outside) = match earlier {
             Some(number) => {
@@ -444,7 +449,13 @@ impl Application<'_> {
             }))),
             Err(error) => outcome.warnings.push(format!("the result could not be checked: {error}")),
         }
-        wanted.notice = notice(&kept);
+        paths.retain(|path| outcome.left_alone.iter().all(|left| left.path != *path));
+        wanted.notice = notice(&paths, &kept);
+        wanted.kept = kept.iter().map(|kept| kept.path.clone()).collect();
+        // Head must descend from a step of which something is left, or that could not be taken back later.
+        if earlier.is_some() && !kept.is_empty() && self.intent.redoes.is_none() {
+            wanted.target = sandbox.save_target(&plan, guard, wanted.way.cause(), actor)?.0;
+        }
         sandbox.engine.store.write(|db| record_move(db, sandbox.id, &wanted, outcome.saved))?;
         let irreversible =
             if self.intent.redoes.is_some() { Vec::new() } else { stays_done(&self.intent.steps) };

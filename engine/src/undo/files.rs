@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use bstr::ByteSlice;
+
 use super::history::{History, Stretch};
 use super::intent::{Intent, Method, already_undone};
 use super::ownership::{Area, Change};
@@ -113,13 +115,23 @@ impl<'a> History<'a> {
         let (mut others, mut warnings, mut may_lose_edits, mut has_changes) =
             (BTreeSet::new(), Vec::new(), false, false);
         for step in steps.iter().rev() {
-            let owned = self.owned(step, &self.standing.live_stretches(step))?;
+            let mut owned = self.owned(step, &self.standing.live_stretches(step))?;
+            if self.standing.is_undone(step) {
+                owned.changes = self.among(owned.changes, self.standing.kept_by_undo(step))?;
+            }
             if !owned.changes.is_empty() {
-                warnings.extend(doubt_about(step));
+                let paths = BTreeSet::from_iter(owned.changes.iter().map(|change| planner.shown(change)));
+                warnings.extend(doubt_about(step, &paths));
+                warnings.extend(self.databases_in_use(step, &owned.changes)?);
                 warnings.extend(self.mixed_copies(step, &owned.changes));
                 may_lose_edits |=
                     !step.saved || (step.state != StepState::Ended && !step.footprint.is_complete);
             }
+            warnings.extend(
+                step.footprint.unsaved_outside.iter().map(|(path, why)| {
+                    format!("{path} is outside the folder and was not saved, since {why}")
+                }),
+            );
             has_changes |= !owned.changes.is_empty() || !owned.unsaved.is_empty();
             others.extend(owned.others);
             owned.unsaved.into_iter().for_each(|left| planner.keep(Kept::unsaved(left.path, left.reason)));
@@ -135,8 +147,16 @@ impl<'a> History<'a> {
                 return Err(already_undone(first));
             }
             _ if !has_changes => return Err(self.no_changes(steps)),
-            _ => warnings
-                .extend(is_idle.then(|| "its changes were gone already, so no file changes".to_owned())),
+            _ if !is_idle => {}
+            _ if plan.findings.occupied.is_empty() => {
+                warnings.push("its changes were gone already, so no file changes".to_owned());
+            }
+            _ => warnings.extend(
+                plan.findings
+                    .occupied
+                    .iter()
+                    .map(|path| format!("{path} stays, since others have put files in it")),
+            ),
         }
         let own = Vec::from_iter(steps.iter().map(|step| step.step));
         warnings.extend(self.sharers(&plan.findings, &own).into_iter().map(|(other, paths)| {
@@ -149,6 +169,33 @@ impl<'a> History<'a> {
         }));
         plan.may_lose_edits |= may_lose_edits;
         Ok(FilePlan { others, warnings, ..plan })
+    }
+
+    /// Those of `changes` that lie at or below `paths`, which are as the sandbox calls them.
+    fn among(&self, changes: Vec<Change>, paths: &[TreePath]) -> Result<Vec<Change>> {
+        let mut found = Vec::new();
+        for change in changes {
+            found.extend(change.is_among(&self.within(change.area, paths))?.then_some(change));
+        }
+        Ok(found)
+    }
+
+    /// A warning for each database that the step does not name and that an application had open all the while.
+    fn databases_in_use(&self, step: &Command, changes: &[Change]) -> Result<Vec<String>> {
+        let mut warnings = Vec::new();
+        for change in changes.iter().filter(|change| matches!(change.subject, Subject::Database(_))) {
+            let path = self.place(change.area).below(change.subject.path());
+            if step.footprint.logs.contains(&path)
+                && !step.line.as_bytes().contains_str(path.name())
+                && change.is_real()?
+            {
+                warnings.push(format!(
+                    "a program from before the step had {path} open, and may have written some of these rows; \
+                     `--keep {path}` leaves them"
+                ));
+            }
+        }
+        Ok(warnings)
     }
 
     fn no_changes(&self, steps: &[Command]) -> Error {
@@ -203,10 +250,7 @@ impl<'a> History<'a> {
             if !self.directories[slot].is_repository() {
                 own.iter().try_for_each(|path| folder::check_replaceable(live, path, &self.place(area)))?;
             }
-            let mut changes = Vec::new();
-            for change in Change::all(area, &source, live, with_times)? {
-                changes.extend(change.is_among(&own)?.then_some(change));
-            }
+            let changes = self.among(Change::all(area, &source, live, with_times)?, paths)?;
             planner.reverse(self.without_foreign(changes)?, false)?;
         }
         let mut plan = self.finish(planner, Vec::new())?;
@@ -268,7 +312,7 @@ impl<'a> History<'a> {
             for top in BTreeSet::from_iter(&outside_paths) {
                 let text = match (live.entry(top)?, target.entry(top)?) {
                     (Some(now), Some(then)) if !now.differs_only_in_times(&then) => {
-                        "outside the folder, and goes back too"
+                        "outside the folder, and changes too"
                     }
                     (None, Some(_)) => "outside the folder, and is restored",
                     (Some(_), None) => "outside the folder, and is removed",
@@ -385,7 +429,8 @@ pub(super) fn cannot_keep(path: &TreePath) -> Error {
         .with_hint("--dry-run lists what would change; in a machine, only paths in its mounts can be kept")
 }
 
-fn doubt_about(step: &Command) -> Option<String> {
+/// `paths` are those that count as its own.
+fn doubt_about(step: &Command, paths: &BTreeSet<TreePath>) -> Option<String> {
     let doubt = match step.state {
         StepState::Running => "has reported no end; an undo does not stop it",
         StepState::Background => "runs on in the background; an undo does not stop it",
@@ -395,5 +440,7 @@ fn doubt_about(step: &Command) -> Option<String> {
         _ if !step.saved => "ran without a checkpoint, so all that changed around it counts as its own",
         _ => return None,
     };
-    Some(format!("`{}` {doubt}", step.line))
+    let is_open = matches!(step.state, StepState::Running | StepState::Background);
+    let listed = if is_open { String::new() } else { format!(": {}", first_few(paths, LISTED)) };
+    Some(format!("`{}` {doubt}{listed}", step.line))
 }

@@ -71,9 +71,9 @@ impl<'a> Standing<'a> {
         }
     }
 
-    /// Whether an undo has reversed its changes, or a redo has, and head descends from the result.
-    pub(super) fn was_reversed(&self, step: &Command) -> bool {
-        self.last_moves.contains_key(&step.step)
+    /// The paths that the step's last undo did not put back. Another undo of it takes back only those.
+    pub(super) fn kept_by_undo(&self, step: &Command) -> &'a [TreePath] {
+        self.last_moves.get(&step.step).map_or(&[], |last| &last.kept)
     }
 
     /// Whether a step from before checkpoint `number`, and not among `except`, was undone or redone after it.

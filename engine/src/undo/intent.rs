@@ -83,7 +83,7 @@ impl History<'_> {
         steps.sort_by_key(|step| step.step);
         steps.dedup_by_key(|step| step.step);
         let is_gone = |step: &&Command| {
-            self.standing.is_undone(step) && (must_stand || !self.standing.was_reversed(step))
+            self.standing.is_undone(step) && (must_stand || self.standing.kept_by_undo(step).is_empty())
         };
         steps.iter().find(is_gone).map_or(Ok(()), |step| Err(already_undone(step)))?;
         Ok(steps)

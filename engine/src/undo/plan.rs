@@ -261,9 +261,10 @@ impl<'a> History<'a> {
         target: Checkpoint,
     ) -> Result<Preview> {
         let sandbox = self.sandbox;
-        let (mut left_alone, mut refusal) = (Vec::new(), None);
+        let (mut left_alone, mut refusal, mut warnings) = (Vec::new(), None, plan.warnings.clone());
         for transition in self.transitions(plan)? {
             let writing = Writing::plan(&transition, &request.options, &mut left_alone)?;
+            warnings.extend(writing.iter().flat_map(|writing| writing.in_use.warnings.clone()));
             refusal = refusal.or(writing.and_then(|writing| writing.in_use.refusal));
         }
         left_alone.retain(|left| self.is_planned(plan, &left.path));
@@ -312,7 +313,7 @@ impl<'a> History<'a> {
                 .filter(|_| plan.outside_paths.is_empty())
                 .map(|root| root.display().to_string()),
             details: plan.findings.details.clone(),
-            warnings: plan.warnings.clone(),
+            warnings,
             refusal,
         })
     }

@@ -48,6 +48,8 @@ pub(super) struct Findings {
     pub(super) details: Vec<Detail>,
     pub(super) conflicts: Vec<(Area, Subject, Conflict)>,
     pub(super) kept: Vec<Kept>,
+    /// The directories that were to go, and stay for what others have put in them.
+    pub(super) occupied: BTreeSet<TreePath>,
     /// The databases that must be written through SQLite.
     pub(super) databases: BTreeSet<(Area, TreePath)>,
     /// The indexes of those of the choice's `only` that some change lies at.
@@ -138,6 +140,9 @@ impl<'a> Planner<'a> {
             // Whether a worktree can go depends on whether its files have.
             let items =
                 Vec::from_iter(round.iter().filter(|change| matches!(change.subject, Subject::Git(..))));
+            if items.iter().any(|change| matches!(change.subject, Subject::Git(_, Item::Worktree(_)))) {
+                self.remove_emptied(made_directories.iter().copied())?;
+            }
             let is_same_repository =
                 |a: &&Change, b: &&Change| a.area == b.area && a.subject.path() == b.subject.path();
             items.chunk_by(is_same_repository).try_for_each(|items| self.repository(items))?;
@@ -150,10 +155,10 @@ impl<'a> Planner<'a> {
         let mut directories = Vec::from_iter(directories);
         directories.sort_by_key(|change| std::cmp::Reverse(change.subject.path()));
         for change in directories {
-            if let Present::Directory { is_empty: true, .. } =
-                self.editor(change.area).look(change.subject.path())?
-            {
-                self.resolve(change, Resolution::Set(None))?;
+            match self.editor(change.area).look(change.subject.path())? {
+                Present::Directory { is_empty: true, .. } => self.resolve(change, Resolution::Set(None))?,
+                Present::Directory { .. } => _ = self.findings.occupied.insert(self.shown(change)),
+                _ => {}
             }
         }
         Ok(())
@@ -226,6 +231,9 @@ impl<'a> Planner<'a> {
             return false;
         }
         reversal.changes.into_iter().for_each(|text| self.note_detail(change, text));
+        if !reversal.missed.is_empty() {
+            self.keep(Kept::new(self.shown(change), reversal.missed.join(", and ")));
+        }
         true
     }
 
@@ -452,7 +460,7 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    /// The `.git` files of the repository's linked worktrees that are there, and that the plan so far leaves there.
+    /// The `.git` files of the repository's linked worktrees in which the plan so far leaves any file.
     fn staying_checkouts(&mut self, live: &Repository) -> Result<Vec<bstr::BString>> {
         let mut staying = Vec::new();
         for name in live.worktrees().flatten() {
@@ -466,7 +474,8 @@ impl<'a> Planner<'a> {
                         continue;
                     };
                     if editor.view().entry(&path)?.is_some_and(|entry| entry.is_file()) {
-                        is_there = editor.get(&path)?.is_some();
+                        let checkout = editor.look(&path.parent().unwrap_or_default())?;
+                        is_there = matches!(checkout, Present::Directory { is_empty: false, .. });
                     }
                 }
             }

@@ -63,8 +63,23 @@ impl Versions {
             }
             _ => !is_own(name) && old.was_used(new, name),
         };
-        let has_worktrees = !(old.linked.is_empty() && new.linked.is_empty());
-        Ok(has_worktrees && holders(&change.subject, &[old, new]).iter().any(is_others))
+        if old.linked.is_empty() && new.linked.is_empty() {
+            return Ok(false);
+        }
+        let mut holding = holders(&change.subject, &[old, new]);
+        if let Subject::Git(_, item @ (Item::Ref(_) | Item::Stash)) = &change.subject {
+            let used = Vec::from_iter(
+                new.worktrees().filter(|name| !comes_or_goes(name) && old.was_used(new, name)),
+            );
+            for name in &used {
+                holding.extend(old.has_logged(new, name, item)?.then(|| name.clone()));
+            }
+            // Git logs nothing for a tag, so it goes to the only worktrees in which git is known to have run.
+            if holding.is_empty() && !step.line.contains("git") && !used.iter().any(is_own) {
+                holding.extend(used);
+            }
+        }
+        Ok(holding.iter().any(is_others))
     }
 }
 

@@ -178,3 +178,20 @@ fn a_submodule_and_a_repository_with_sha256_are_units_too() {
         assert_eq!(branches, "main\nmine\nold\n");
     }
 }
+
+#[test]
+fn a_checkout_does_not_go_back_under_later_commits() {
+    let world = repository();
+    world.conversation("one").run("git switch -q old");
+    world.sh("touch later; git add later; git commit -qm later");
+    assert_conflict(&world, "git switch", "HEAD has moved since");
+}
+
+#[test]
+fn a_git_command_that_has_just_ended_does_not_make_a_checkpoint_doubtful() {
+    let world = repository();
+    for number in 0..10 {
+        let outcome = world.try_run(&format!("exec -- git tag t{number}"));
+        assert!(!outcome.stderr.contains("kept changing"), "{outcome:?}");
+    }
+}

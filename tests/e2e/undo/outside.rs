@@ -94,4 +94,7 @@ fn a_directory_that_is_too_large_is_not_saved_and_the_step_is_marked() {
     world.conversation("one").run("rm -r ../large");
     assert_eq!(fields(&world.json("step ls"), &["irreversible"]), ["true"]);
     assert_has(&world.try_run("undo -y").stderr, "what it did elsewhere cannot be undone");
+    world.sh("mkdir ../large; truncate -s 65M ../large/file");
+    world.conversation("one").run("rm -r ../large; touch here");
+    assert_has(&world.try_run("undo -y").stderr, "/large is outside the folder and was not saved");
 }

@@ -293,11 +293,7 @@ fn judge(step: &Record, [live, now]: [&Facts; 2], outcome: &Outcome, context: &s
         assert!(is_justified, "refused without a reason, when {context}{own:?}");
         return;
     }
-    assert_eq!(
-        Vec::from_iter(changed.difference(&own)),
-        [] as [&Key; 0],
-        "others' work, {context}"
-    );
+    assert_eq!(Vec::from_iter(changed.difference(&own)), [] as [&Key; 0], "others' work, {context}");
     for key in &own {
         // Staging that was committed since stays, and so does a worktree's absence.
         let may_stay = (now.is_committed(key) && step.before.is_committed(key))

@@ -37,13 +37,28 @@ fn a_file_that_a_program_is_writing_is_never_replaced_behind_its_back() {
         world.sh("echo old > out");
         world.track();
         let holder = format!("exec 3{redirect} out; echo ready; exec cat >&3");
-        let _holder = Background(started(world.command("sh").args(["-c", &holder]).stdin(Stdio::piped())));
+        let holder = Background(started(world.command("sh").args(["-c", &holder]).stdin(Stdio::piped())));
         world.conversation("one").run("echo new > out");
         let (inode, outcome) = (world.sh("stat -c %i out"), world.try_run("undo -y"));
         assert_eq!(outcome.code, code, "{outcome:?}");
         assert_has(&outcome.stderr, why);
         assert_eq!([world.sh("stat -c %i out"), contents(&world)], [inode, "out:new".to_owned()]);
+        drop(holder);
+        world.run("undo --step 1 -y");
+        assert_eq!(contents(&world), "out:old");
     }
+}
+
+#[test]
+fn a_program_that_goes_on_writing_to_a_deleted_file_is_named_when_that_comes_back() {
+    let world = World::new();
+    world.sh("echo old > out");
+    world.track();
+    let holder = ["-c", "exec 3>> out; echo ready; exec cat >&3"];
+    let _holder = Background(started(world.command("sh").args(holder).stdin(Stdio::piped())));
+    world.conversation("one").run("rm out");
+    assert_has(&undo_step(&world, "rm out", ""), "still writes to the out that was deleted");
+    assert_eq!(contents(&world), "out:old");
 }
 
 #[test]

@@ -124,6 +124,16 @@ fn a_row_or_a_schema_that_changed_again_is_a_conflict() {
         ),
         ("DELETE FROM users", "ALTER TABLE users ADD age", "the schema of users has changed since"),
         ("CREATE TABLE new (n)", "INSERT INTO new VALUES (1)", "rows were written to new since"),
+        (
+            "CREATE TABLE new (n)",
+            "CREATE TRIGGER note AFTER INSERT ON users BEGIN INSERT INTO new VALUES (1); END",
+            "trigger note needs a table",
+        ),
+        (
+            "ALTER TABLE users ADD age",
+            "CREATE VIEW ages AS SELECT age FROM users",
+            "view ages needs a table or a column",
+        ),
     ] {
         let (world, mut application) = shop("delete", "");
         step(&world, sql);
@@ -132,9 +142,78 @@ fn a_row_or_a_schema_that_changed_again_is_a_conflict() {
         assert_conflict(&world, sql, why);
         undo_step(&world, sql, "--overwrite");
         assert_eq!(application.sql("SELECT * FROM users"), "1|ann 2|bo", "{sql}");
+        assert_eq!(application.sql("PRAGMA foreign_key_check"), "", "{sql}");
         world.run("redo -y");
         assert_eq!(dump(&world), before, "{sql}");
     }
+}
+
+#[test]
+fn overwriting_a_schema_keeps_the_later_rows_that_fit() {
+    for later in ["UPDATE users SET age = 1 WHERE id = 3", "ALTER TABLE users ADD town"] {
+        let (world, mut application) = shop("wal", "");
+        step(&world, "ALTER TABLE users ADD age; UPDATE users SET name = 'bad' WHERE id = 1");
+        application.sql(&format!("INSERT INTO users (name) VALUES ('cy'), ('di');; {later}"));
+        assert_conflict(&world, "ALTER", "users");
+        undo_step(&world, "ALTER", "--overwrite");
+        assert_eq!(application.sql("SELECT * FROM users"), "1|ann 2|bo 3|cy 4|di", "{later}");
+    }
+}
+
+#[test]
+fn what_cannot_go_back_even_by_overwriting_is_named() {
+    for (sql, later, why) in [
+        ("DROP INDEX one_each", "INSERT INTO orders (user, item) VALUES (2, 'a')", "one_each does not fit"),
+        (
+            "DELETE FROM orders WHERE user = 2",
+            "DELETE FROM users WHERE id = 2",
+            "1 row of orders would refer",
+        ),
+    ] {
+        let (world, mut application) = shop("wal", "CREATE UNIQUE INDEX one_each ON orders (item)");
+        step(&world, sql);
+        application.sql(later);
+        assert_conflict(&world, sql, "app.db");
+        let outcome = world.try_run("undo -y --overwrite");
+        assert_eq!(outcome.code, 3, "{outcome:?}");
+        assert_has(&outcome.stderr, why);
+        assert_eq!(application.sql("PRAGMA foreign_key_check"), "");
+    }
+}
+
+#[test]
+fn a_step_that_is_undone_is_not_undone_again() {
+    let (world, mut application) = shop("wal", "");
+    step(&world, "UPDATE users SET name = 'x' WHERE id = 1");
+    application.sql(ORDER);
+    world.run("undo -y");
+    application.sql("UPDATE users SET name = 'x' WHERE id = 1");
+    assert_has(&world.try_run("undo --step 1 -y --overwrite").stderr, "undone already");
+    assert_eq!(application.sql("SELECT name FROM users ORDER BY id"), "x bo");
+}
+
+#[test]
+fn a_deleted_database_comes_back_only_once_its_application_has_stopped() {
+    for mode in ["wal", "delete"] {
+        let (world, application) = shop(mode, "");
+        world.conversation("one").run("rm app.db*");
+        assert_has(&world.try_run("undo -y").stderr, "is still using the deleted database app.db");
+        application.stop();
+        world.run("undo -y");
+        assert_has(&dump(&world), "INSERT INTO orders VALUES(2,2,'b')");
+    }
+}
+
+#[test]
+fn rows_that_the_application_may_have_written_during_a_step_are_called_that() {
+    let (world, mut application) = shop("wal", "");
+    let agent = world.conversation("one");
+    let call = agent.begin("npm run lint");
+    application.sql(ORDER);
+    call.end();
+    assert_has(&world.run("undo --dry-run"), "may have written some of these rows");
+    assert_has(&world.try_run("undo -y --keep app.db").stdout, "changed no file");
+    assert_eq!(world.json("step ls")[0]["undone"], false);
 }
 
 #[test]

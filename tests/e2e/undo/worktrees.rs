@@ -55,6 +55,28 @@ fn a_commit_in_another_worktree_during_a_step_is_not_that_steps() {
 }
 
 #[test]
+fn a_stash_a_tag_and_a_branch_from_another_worktree_are_not_the_steps() {
+    for line in ["npm test", "git status"] {
+        let world = with_linked_worktree();
+        world.track();
+        let agent = world.conversation("one");
+        let call = agent.begin(line);
+        world.sh("echo step > a; cd ../feature; echo precious > a; git stash -q
+            git switch -qc side; git commit -q --allow-empty -m side; git switch -q feature");
+        if line == "npm test" {
+            world.sh("git -C ../feature tag v1");
+        }
+        call.end();
+        let refs = world.sh("git for-each-ref; git stash list");
+        world.run("undo -y");
+        assert_eq!(
+            [world.sh("git for-each-ref; git stash list"), world.sh("cat a")],
+            [refs, "main\n".into()]
+        );
+    }
+}
+
+#[test]
 fn a_sandbox_in_a_linked_worktree_moves_its_own_branch_and_the_refs_of_its_steps_and_no_others() {
     for line in ["undo -y", "rewind --to 0 -y"] {
         let world = with_linked_worktree();
@@ -107,6 +129,8 @@ fn a_worktree_that_a_step_added_goes_again_unless_it_has_been_used() {
             before + "2\n"
         );
         world.run("redo -y");
+        world.sh(&format!("touch {place}/untracked"));
+        assert_conflict(&world, "worktree add", "would be left without their repository");
         world.sh(&format!("git -C {place} commit -q --allow-empty -m used"));
         assert_conflict(&world, "worktree add", "branch new has moved since");
     }

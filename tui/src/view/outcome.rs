@@ -72,8 +72,9 @@ fn quoted(step: &Command) -> String {
 pub(crate) fn details(applied: &Applied) -> Vec<String> {
     let asked = Vec::from_iter(applied.kept.iter().filter(|kept| kept.asked).map(|kept| kept.path.clone()));
     let kept = (!asked.is_empty()).then(|| format!("kept {}", paths(&asked)));
-    let others = (!applied.others.is_empty())
-        .then(|| format!("left {}, which others changed at the same time", paths(&applied.others)));
+    let others = Vec::from_iter(applied.others.iter().filter(|path| !applied.paths.contains(path)).cloned());
+    let others = (!others.is_empty())
+        .then(|| format!("left {}, which others changed at the same time", paths(&others)));
     let details =
         applied.details.iter().take(4 * LISTED).map(|detail| format!("{}: {}", detail.path, detail.text));
     details.chain(kept).chain(others).collect()

@@ -155,12 +155,22 @@ fn choices(canvas: &Canvas, confirming: &Confirming, columns: usize) -> Vec<Row>
     let Some((paths, cursor)) = &confirming.picker else {
         return Vec::from_iter(confirming.can_keep().then(|| key("tab", "choose paths to keep")));
     };
+    let conflicts = confirming.shown().map_or(&[][..], |plan| &plan.conflicts);
     let row = |index: usize| {
-        let fate = if choice.keep.contains(&paths[index]) { "keep     " } else { "put back " };
-        let row = Row::plain(if index == cursor.at { "› " } else { "  " }).and(fate, palette[Role::Changed]);
-        row.then(Row::plain(paths[index].to_string()).clip_start(columns.saturating_sub(11)))
+        let (fate, role) = match conflicts.iter().any(|conflict| conflict.path == paths[index]) {
+            _ if choice.keep.contains(&paths[index]) => ("keep      ", Role::Changed),
+            true if choice.overwrite => ("overwrite ", Role::Warning),
+            true => ("conflict  ", Role::Error),
+            false => ("put back  ", Role::Changed),
+        };
+        let row = Row::plain(if index == cursor.at { "› " } else { "  " }).and(fate, palette[role]);
+        row.then(Row::plain(paths[index].to_string()).clip_start(columns.saturating_sub(12)))
     };
-    let has_conflicts = confirming.shown().is_some_and(|plan| !plan.conflicts.is_empty());
+    let has_conflicts = !conflicts.is_empty();
+    let heading = match has_conflicts && !choice.overwrite {
+        true => Row::of("To go on, keep each conflict or overwrite.", palette[Role::Warning]),
+        false => Row::new(),
+    };
     let overwrite =
         key("shift-tab", if choice.overwrite { "do not overwrite" } else { "overwrite later work" });
     let keys = key("↑↓", "select").then(key("tab", "keep or put back")).then(if has_conflicts {
@@ -168,7 +178,7 @@ fn choices(canvas: &Canvas, confirming: &Confirming, columns: usize) -> Vec<Row>
     } else {
         Row::new()
     });
-    [Row::new()].into_iter().chain(cursor.window(PICKER_ROWS, paths.len()).map(row)).chain([keys]).collect()
+    [heading].into_iter().chain(cursor.window(PICKER_ROWS, paths.len()).map(row)).chain([keys]).collect()
 }
 
 fn history(canvas: &mut Canvas, body: Rect, versions: &Versions) {
