@@ -56,7 +56,7 @@ fn a_commit_in_another_worktree_during_a_step_is_not_that_steps() {
 
 #[test]
 fn a_stash_a_tag_and_a_branch_from_another_worktree_are_not_the_steps() {
-    for line in ["npm test", "git status"] {
+    for line in ["npm test", "git fetch; make"] {
         let world = with_linked_worktree();
         world.track();
         let agent = world.conversation("one");
