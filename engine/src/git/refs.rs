@@ -31,6 +31,7 @@ impl Reverser<'_> {
                 moves.insert(path.clone(), old);
             }
         }
+        self.check_branches_returned_to(&mut moves);
         let before = self.live.refs.clone();
         let logged = Vec::from_iter(
             self.live.worktrees().map(|name| in_worktree(&name, "HEAD")).chain(moves.keys().cloned()),
@@ -71,6 +72,26 @@ impl Reverser<'_> {
             }
         }
         Ok(())
+    }
+
+    /// The files and the index go back to the commit that the old branch had, so that branch must still have it.
+    fn check_branches_returned_to(&mut self, moves: &mut BTreeMap<TreePath, Option<Target>>) {
+        for worktree in Vec::from_iter(self.live.worktrees()) {
+            let is_switched = moves.contains_key(&in_worktree(&worktree, "HEAD"));
+            let Some(branch) =
+                self.old.branch(&worktree).filter(|branch| is_switched && !moves.contains_key(branch))
+            else {
+                continue;
+            };
+            let [old, live] = [self.old, &self.live].map(|version| version.refs.get(&branch).cloned());
+            let event = if live.is_none() { "been deleted" } else { "moved" };
+            if old != live
+                && self.conflict(format!("{} has {event} since", describe_ref(&branch)))
+                && live.is_none()
+            {
+                moves.insert(branch, old);
+            }
+        }
     }
 
     /// The live refs have the moves by now.

@@ -195,3 +195,20 @@ fn a_git_command_that_has_just_ended_does_not_make_a_checkpoint_doubtful() {
         assert!(!outcome.stderr.contains("kept changing"), "{outcome:?}");
     }
 }
+
+#[test]
+fn a_switch_does_not_go_back_to_a_branch_that_has_moved_or_gone() {
+    for (later, why) in
+        [("git branch -f main HEAD~1", "has moved since"), ("git branch -D main", "has been deleted since")]
+    {
+        let world = World::new();
+        world.init_repository();
+        world.sh("git commit -qm second --allow-empty");
+        world.track();
+        world.run("exec -- git switch -qc topic");
+        world.sh(later);
+        crate::assert_refused(&world, "undo -y", why);
+        world.run("undo -y --overwrite");
+        assert_eq!(world.sh("git rev-parse -q --verify HEAD >&2; git branch"), "* main\n");
+    }
+}

@@ -278,9 +278,10 @@ fn judge(step: &Record, [live, now]: [&Facts; 2], outcome: &Outcome, context: &s
         |key: &Key| ![&step.before, &step.after].iter().any(|then| then.get(key) == live.get(key));
     if outcome.code != 0 {
         assert_eq!((outcome.code, changed), (1, BTreeSet::new()), "{context}");
-        // A branch can be in use, and a worktree can have been worked in.
+        // A branch can be in use, the branch on either side of a switch can have moved, and a worktree can have been worked in.
         let is_in_use = |later: &Key| match later {
             Key::Head(_) if own.iter().any(|key| matches!(key, Key::Ref(_) | Key::Head(_))) => true,
+            Key::Ref(_) if own.iter().any(|key| matches!(key, Key::Head(_))) => true,
             _ => later.worktree().is_some_and(|worktree| {
                 let head = Key::Head(worktree.clone());
                 step.before.get(&head).is_some() != step.after.get(&head).is_some()
