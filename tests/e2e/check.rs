@@ -159,15 +159,18 @@ fn lost_memory_is_taken_from_a_running_machine_and_a_stopped_one_boots_from_its_
     let sum = world
         .inside("web", "echo disk > /root/note; head -c 20000000 /dev/urandom | tee /dev/shm/data | md5sum");
     world.run("checkpoint web");
-    // Random bytes are stored as they are. Any other page may have changed in the machine since.
-    let sample =
-        world.try_run("exec web --no-checkpoint -- dd if=/dev/shm/data bs=32 skip=300032 count=1").bytes;
+    // Random bytes are stored as they are, unless they share a frame with pages that compress. Any other page may have
+    // changed in the machine since.
+    let script = "for n in $(seq 10); do dd if=/dev/shm/data bs=32 skip=$((n * 51200)) count=1; done";
+    let samples = world.try_run(&format!("exec web --no-checkpoint -- sh -c '{script}'")).bytes;
     let damage = || {
         let own = packs(&world).into_iter().filter(|pack| !image.contains(pack));
-        let place =
-            |pack: PathBuf| Some((bstr::ByteSlice::find(&std::fs::read(&pack).ok()?[..], &sample)?, pack));
+        let place = |pack: PathBuf| {
+            let bytes = fs::read(&pack).ok()?;
+            Some((samples.chunks(32).find_map(|sample| bstr::ByteSlice::find(&bytes[..], sample))?, pack))
+        };
         let places = Vec::from_iter(own.filter_map(place));
-        assert!(!places.is_empty(), "no pack has the sample");
+        assert!(!places.is_empty(), "no pack has a sample");
         places.into_iter().for_each(|(at, pack)| drop(alter(&pack, |bytes| bytes[at] ^= 1)));
     };
     let lost = || fields(&world.json("check --repair")["repair"]["lost"], &["checkpoint", "memory"]);

@@ -5,7 +5,7 @@ use belay_tests::World;
 /// Ends once each worker has checked all of its pages anew, and fails if one has ended.
 const CHECK: &str = r#"for cpu in 0 1; do
     read -r first < /dev/shm/steps-$cpu || :; now=$first
-    while ((now < first + 17)); do kill -0 $(</root/pid-$cpu) || { cat /root/log-$cpu; exit 1; }; sleep 0.1; read -r now < /dev/shm/steps-$cpu || :; done
+    while ((now < first + 17)); do kill -0 $(</root/pid-$cpu) || { cat /root/log-$cpu; dmesg | tail; exit 1; }; sleep 0.1; read -r now < /dev/shm/steps-$cpu || :; done
 done"#;
 
 #[test]

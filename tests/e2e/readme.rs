@@ -71,7 +71,7 @@ fn every_command_in_the_readme_works() {
     assert_has(include_str!("../../.ci/run"), "tests/run");
     let blocks = README.split("```").skip(1).step_by(2);
     let printed: String = blocks.map(run).collect();
-    ["step 1 broke `make test`", "web is back at web-ckpt-", "notes/plan.md"]
+    ["step 2 broke `make test`", "web is back at web-ckpt-", "notes/plan.md"]
         .iter()
         .for_each(|part| assert_has(&printed, part));
 }
