@@ -14,11 +14,13 @@ use crate::error::{Context, Error, ErrorKind, Result};
 use crate::exec::quote;
 use crate::folder::handles;
 use crate::machine;
+use crate::machine::ext4::Ext4;
 use crate::path::{TreePath, host_path, path_bytes};
 use crate::report::Reporter;
 use crate::risk::{Risk, Targets};
 use crate::sandbox::Sandbox;
 use crate::step::{Beginning, Step};
+use crate::store::Hash;
 use crate::timeline::Moment;
 use crate::tree::{FileKind, Files, MAX_DEPTH, Node};
 
@@ -183,7 +185,7 @@ pub(crate) fn header(kind: EntryType, mode: u32, size: u64) -> Header {
     header
 }
 
-fn pack_host(
+pub(crate) fn pack_host(
     builder: &mut Builder<impl Write>,
     source: &Path,
     name: &Path,
@@ -209,10 +211,28 @@ fn pack_host(
     Ok(())
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Owners {
-    Kept,
+#[derive(Clone, Copy)]
+pub(crate) enum Owners<'a> {
+    /// So are the attributes that files have on this disk.
+    Kept(&'a Ext4),
     Dropped,
+}
+
+/// They belong to the entry that is added next.
+pub(crate) fn append_attributes(
+    builder: &mut Builder<impl Write>,
+    disk: &Ext4,
+    node: &Node,
+) -> io::Result<()> {
+    let all = disk.attributes(node)?;
+    let whole = all.iter().map(|(name, value)| format!("{}={}", hex::encode(name), hex::encode(value)));
+    let whole = Vec::from_iter(whole).join(" ");
+    // For the agent in a machine that an earlier belay saved.
+    let usual =
+        Vec::from_iter(all.iter().map(|(name, value)| (format!("SCHILY.xattr.{}", BStr::new(name)), value)));
+    let usual = usual.iter().map(|(key, value)| (key.as_str(), value.as_slice()));
+    builder
+        .append_pax_extensions([(belay_wire::replace::ATTRIBUTES, whole.as_bytes())].into_iter().chain(usual))
 }
 
 pub(crate) fn pack_tree(
@@ -226,7 +246,7 @@ pub(crate) fn pack_tree(
     reporter.step("copying", 0, None)?;
     let header = |kind, size| {
         let mut header = header(kind, node.mode, size);
-        if owners == Owners::Kept {
+        if let Owners::Kept(_) = owners {
             header.set_uid(node.uid.into());
             header.set_gid(node.gid.into());
         }
@@ -247,6 +267,11 @@ pub(crate) fn pack_tree(
             )?;
         }
         FileKind::File => {
+            if let Owners::Kept(disk) = owners
+                && node.xattrs != Hash::ZERO
+            {
+                append_attributes(builder, disk, node)?;
+            }
             append_file(builder, name, header(EntryType::Regular, node.size), files.open(node)?)?
         }
         FileKind::Dir => reporter.notice(&format!("{} is not copied: nested too deeply", name.display())),

@@ -25,6 +25,8 @@ pub struct Host {
     pub limits: Limits,
     /// For a new machine that names none. By default `kvm` where that works, and otherwise `qemu`.
     pub driver: Option<DriverKind>,
+    /// False for a QEMU that must reach files or sockets of its own, such as a script that starts it in a container.
+    pub confines_qemu: bool,
     /// Who is acting: `human`, or an agent's name.
     pub actor: String,
     /// The span under which this process's spans go.
@@ -55,6 +57,7 @@ impl Host {
             search_path: OsString::new(),
             limits: Limits::default(),
             driver: None,
+            confines_qemu: true,
             actor: "human".to_owned(),
             trace_parent: None,
             may_sudo: false,

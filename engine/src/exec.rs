@@ -15,13 +15,17 @@ use bstr::ByteSlice;
 use rustix::process::{Pid, Signal, getpgid, kill_process, kill_process_group};
 use tracing::field::Empty;
 
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, reason};
 use crate::machine::{self, Account, Stream, StreamInput};
 use crate::names::CheckpointId;
-use crate::risk::{Place, Risk, mask};
+use crate::output::Relay;
+use crate::risk::{Place, Risk, mask, mask_given};
 use crate::sandbox::{Sandbox, Spec};
 use crate::step::{Beginning, Step};
 use crate::timeline::Moment;
+
+/// The exit code when belay has failed, and not the command.
+const FAILED: i32 = 125;
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -86,6 +90,9 @@ pub struct Running {
     step: Step,
     span: tracing::Span,
     process: Process,
+    relay: Relay,
+    /// Its variables and arguments, not masked.
+    given: String,
     is_detached: bool,
 }
 
@@ -95,8 +102,8 @@ enum Process {
     Refused(i32),
     Guest {
         stream: Stream,
-        output: File,
-        errors: File,
+        output: OwnedFd,
+        errors: OwnedFd,
     },
 }
 
@@ -173,12 +180,17 @@ impl Sandbox {
             .map(|(key, value)| (key.into(), value.into()))
             .chain(exec.env.clone())
             .collect();
+        let variables =
+            exec.env.iter().map(|(name, value)| format!("{}={}", name.display(), value.display()));
+        let given = Vec::from_iter(variables.chain(exec.argv.iter().map(|word| word.display().to_string())))
+            .join(" ");
+        let mut relay = Relay::default();
         let process = span.in_scope(|| match &*self.spec {
-            Spec::Folder(folder) => start_on_host(folder.root.path(), exec, env, streams),
+            Spec::Folder(folder) => start_on_host(folder.root.path(), exec, env, streams, &mut relay),
             Spec::Machine(_) => start_in_machine(self, exec, env, streams),
         });
         match process {
-            Ok(process) => Ok(Running { step, span, process, is_detached: exec.detach }),
+            Ok(process) => Ok(Running { step, span, process, relay, given, is_detached: exec.detach }),
             Err(error) => Err(step.abandon(error)),
         }
     }
@@ -195,21 +207,33 @@ impl Running {
 
     /// Waits for the command to end, calls `ended`, and then takes the checkpoint after it.
     pub fn wait(self, ended: impl FnOnce()) -> Result<Finished> {
-        let Self { step, span, process, is_detached } = self;
+        let Self { step, span, process, relay, given, is_detached } = self;
         let outcome = match process {
             Process::Refused(code) => Ok((None, code)),
             Process::Host(child) if is_detached => Ok((Some(child.id()), 0)),
             Process::Host(mut child) => {
                 child.wait().doing("wait for the command").map(|status| (Some(child.id()), exit_code(status)))
             }
-            Process::Guest { stream, mut output, mut errors } => {
-                stream.finish(&mut output, &mut errors, &|text| step.sandbox.engine.reporter.notice(text))
+            Process::Guest { stream, output, errors } => {
+                let notice = |text: &str| step.sandbox.engine.reporter.notice(text);
+                stream.finish(&mut relay.tee(output), &mut relay.tee(errors), &notice)
             }
         };
         ended();
-        let (pid, code) = match outcome {
-            Ok(outcome) => outcome,
-            Err(error) => {
+        let (printed, failure) = relay.finish();
+        if !is_detached {
+            step.keep_output(mask_given(&given, printed));
+        }
+        let (pid, code) = match (outcome, failure) {
+            (Ok((pid, _)), Some(error)) => {
+                step.sandbox
+                    .engine
+                    .reporter
+                    .notice(&format!("the command's output is cut short: {}", reason(&error)));
+                (pid, FAILED)
+            }
+            (Ok(outcome), None) => outcome,
+            (Err(error), _) => {
                 mark_failed(&span, &error);
                 return Err(step.abandon(error));
             }
@@ -247,6 +271,7 @@ fn start_on_host(
     exec: &Exec,
     env: Vec<(OsString, OsString)>,
     streams: Streams,
+    relay: &mut Relay,
 ) -> Result<Process> {
     let workdir = exec.workdir.as_ref().map_or_else(|| root.to_owned(), |workdir| root.join(workdir));
     if !workdir.is_dir() {
@@ -254,7 +279,8 @@ fn start_on_host(
             Error::usage(format!("{} is not a directory", workdir.display())).with_hint("check --workdir")
         );
     }
-    let mut errors = File::from(streams.errors);
+    let [output, errors] = relay.stand_between(streams.output, streams.errors).doing("pass on the output")?;
+    let mut errors = File::from(errors);
     let mut command = std::process::Command::new(&exec.argv[0]);
     command.args(&exec.argv[1..]).env("PWD", &workdir).current_dir(workdir).envs(env);
     if exec.detach || exec.own_group {
@@ -263,10 +289,7 @@ fn start_on_host(
     if exec.detach {
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
     } else {
-        command
-            .stdin(streams.input)
-            .stdout(streams.output)
-            .stderr(errors.try_clone().doing("share standard error")?);
+        command.stdin(streams.input).stdout(output).stderr(errors.try_clone().doing("share standard error")?);
     }
     Ok(command.spawn().map(Process::Host).unwrap_or_else(|error| {
         let (code, reason) = match error.kind() {
@@ -295,7 +318,7 @@ fn start_in_machine(
     if !exec.detach {
         stream.feed(File::from(streams.input))?;
     }
-    Ok(Process::Guest { stream, output: streams.output.into(), errors: streams.errors.into() })
+    Ok(Process::Guest { stream, output: streams.output, errors: streams.errors })
 }
 
 pub(crate) fn program_in_machine(

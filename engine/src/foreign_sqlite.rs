@@ -45,14 +45,19 @@ pub(crate) struct DatabaseCopy {
 
 impl DatabaseCopy {
     pub(crate) fn new(store: &Store, deadline: Instant) -> Result<Self, Failure> {
-        let mut connection = Connection::open_in_memory()?;
+        let connection = Connection::open_in_memory()?;
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_DEFENSIVE, true)?;
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_TRUSTED_SCHEMA, false)?;
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_VIEW, false)?;
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
         connection.pragma_update(None, "cell_size_check", true)?;
-        connection.progress_handler(10_000, Some(move || Instant::now() > deadline))?;
-        Ok(Self { connection, directory: store.scratch_directory()? })
+        let mut copy = Self { connection, directory: store.scratch_directory()? };
+        copy.set_deadline(deadline).map(|()| copy)
+    }
+
+    /// A query that runs past it fails with [`Failure::TooSlow`].
+    pub(crate) fn set_deadline(&mut self, deadline: Instant) -> Result<(), Failure> {
+        Ok(self.connection.progress_handler(10_000, Some(move || Instant::now() > deadline))?)
     }
 
     /// Attaches the database at `path` as `schema`, with what is still in its write-ahead log. An absent one is empty.

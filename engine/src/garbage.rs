@@ -1,12 +1,13 @@
 //! What sandboxes and images keep in the store, and the deleting of all else.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use crate::engine::Engine;
 use crate::error::{ErrorKind, Result};
 use crate::folder::{Base, Outside};
 use crate::machine;
-use crate::sandbox::{Sandbox, Spec};
+use crate::sandbox::{Sandbox, SandboxId, Spec};
 use crate::store::{Blocks, Json, Live, Rewrite};
 
 impl Engine {
@@ -18,7 +19,14 @@ impl Engine {
     pub(crate) fn collect_undamaged(&self, rewrite: Rewrite) -> Result<Vec<PathBuf>> {
         self.clear_abandoned_claims()?;
         self.remove_orphans()?;
-        self.store.collect(&*self.reporter, rewrite, |live| self.mark_all_but(None, live))
+        self.store.collect(&*self.reporter, rewrite, |live| self.mark_all_but(None, &HashSet::new(), live))
+    }
+
+    /// What the store would take without these checkpoints, each given by its sandbox and its number.
+    pub(crate) fn bytes_without(&self, gone: &HashSet<(SandboxId, u64)>) -> Result<u64> {
+        let (_lease, mut live) = (self.store.lease(&*self.reporter)?, Live::default());
+        self.mark_all_but(None, gone, &mut live)?;
+        self.store.bytes_of(&live)
     }
 
     /// The directories of sandboxes whose removal was killed. A sandbox has its row before its directory.
@@ -35,9 +43,14 @@ impl Engine {
         Ok(())
     }
 
-    fn mark_all_but(&self, omitted: Option<&Sandbox>, live: &mut Live) -> Result<()> {
+    fn mark_all_but(
+        &self,
+        omitted: Option<&Sandbox>,
+        gone: &HashSet<(SandboxId, u64)>,
+        live: &mut Live,
+    ) -> Result<()> {
         for sandbox in self.sandboxes()?.iter().filter(|one| omitted.is_none_or(|omitted| !omitted.is(one))) {
-            match sandbox.mark(live) {
+            match sandbox.mark(gone, live) {
                 Err(error) if error.kind() == ErrorKind::UnknownSandbox => {}
                 marked => marked?,
             }
@@ -51,15 +64,16 @@ impl Sandbox {
     pub fn own_bytes(&self) -> Result<u64> {
         let (store, mut live) = (&*self.engine.store, Live::default());
         let _lease = store.lease(&*self.engine.reporter)?;
-        self.engine.mark_all_but(Some(self), &mut live)?;
+        self.engine.mark_all_but(Some(self), &HashSet::new(), &mut live)?;
         let others = store.bytes_of(&live)?;
-        self.mark(&mut live)?;
+        self.mark(&HashSet::new(), &mut live)?;
         Ok(store.bytes_of(&live)?.saturating_sub(others))
     }
 
-    fn mark(&self, live: &mut Live) -> Result<()> {
+    fn mark(&self, gone: &HashSet<(SandboxId, u64)>, live: &mut Live) -> Result<()> {
         let store = &*self.engine.store;
-        for (_, state) in self.states()? {
+        for (_, state) in self.states()?.into_iter().filter(|(number, _)| !gone.contains(&(self.id, *number)))
+        {
             self.engine.reporter.step("finding what is in use", 0, None)?;
             state.mark(store, live)?;
         }

@@ -31,6 +31,7 @@ mod log;
 mod lookup;
 mod machine;
 mod names;
+mod output;
 mod packages;
 mod past;
 mod path;
@@ -46,6 +47,7 @@ mod step;
 mod store;
 mod telemetry;
 mod terminal;
+mod text;
 mod timeline;
 mod tree;
 mod undo;
@@ -64,10 +66,10 @@ pub use belay_wire::inside::{
     Answer, BASHRC as MACHINE_BASHRC, PROGRAM as MACHINE_PROGRAM, RestoreCause, Restored,
 };
 pub use capture::Printed;
-pub use check::{Bisection, Check, Health, Probe};
+pub use check::{Bisection, Check, Health, Probe, apparmor_profile, needs_apparmor_profile, probe_isolation};
 pub use diff::{
-    Change, ContentDiff, Detail, Diff, DiffOptions, FileChange, LinePair, Noise, ProcessChange, ProcessEvent,
-    RowChange, SchemaChange, Side, TableDiff, TextDiff, Unread,
+    Change, ContentDiff, Detail, Diff, DiffOptions, FileChange, LinePair, Noise, Patch, PatchOptions,
+    ProcessChange, ProcessEvent, RowChange, SchemaChange, Side, TableDiff, TextDiff, Unread,
 };
 pub use engine::{Engine, Host};
 pub use error::{Context, Error, ErrorKind, Result};
@@ -79,8 +81,8 @@ pub use fuzz::fuzz_target;
 pub use helper::{HELPER_COMMAND, run_helper};
 pub use log::{LogEntry, LogKind, Verdict};
 pub use machine::{
-    Contact, DriverKind, Hardware, Image, Inside, MachineOptions, Mount, Proxies, Publish, Readiness,
-    Requirement, Rule,
+    Contact, DriverKind, Hardware, Image, Inside, MachineOptions, Mount, PackageManager, Proxies, Publish,
+    Readiness, Requirement, Rule,
 };
 pub use names::{CheckpointId, SandboxName};
 pub use packages::{Ecosystem, PackageChange, PackageEvent};
@@ -93,9 +95,10 @@ pub use review::{
     RewindReport, StepReport, Verification,
 };
 pub use sandbox::{Sandbox, SandboxInfo, SandboxKind, SandboxState};
-pub use store::Limits;
+pub use store::{FORMAT as STORE_FORMAT, Limits};
 pub use telemetry::LiveExport;
 pub use terminal::{Shown, TerminalInput, TerminalView};
+pub use text::Encoding;
 pub use timeline::{
     Cause, Checkpoint, Command, Moment, Moved, Preview, Pruning, Retention, Rewind, RewindOptions, StepState,
     Timeline, parse_time,

@@ -32,7 +32,7 @@ impl Process {
     }
 
     /// The start of the tick in which it started.
-    fn started_at(self) -> Timestamp {
+    pub(crate) fn started_at(self) -> Timestamp {
         let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
         Timestamp::now()
             - uptime.saturating_sub(TICK.saturating_mul(self.started.try_into().unwrap_or(u32::MAX)))
@@ -52,7 +52,8 @@ fn read_stat(pid: u32) -> Option<(Process, u32)> {
     (!matches!(fields[0], "Z" | "X")).then_some((process, fields[1].parse().ok()?))
 }
 
-fn ancestry(pid: u32) -> impl Iterator<Item = u32> {
+/// It begins with `pid` itself.
+pub(crate) fn ancestry(pid: u32) -> impl Iterator<Item = u32> {
     std::iter::successors(Some(pid), |&pid| Some(read_stat(pid)?.1).filter(|&parent| parent > 1))
 }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 use crate::agents::{Call, Outcome, Session};
 use crate::engine::Engine;
 use crate::error::Result;
+use crate::folder::Recheck;
 use crate::risk::{Place, Risk, Targets};
 use crate::sandbox::Sandbox;
 use crate::step::{Beginning, Step};
@@ -80,7 +81,7 @@ impl Sandbox {
         };
         let session = Session::inside(self, &typed.shell.to_string())?;
         let (call, span) = (Call { key: "", line: &line, judged: &judged }, session.span("shell", &line)?);
-        let saved = span.in_scope(|| Session::save(self));
+        let saved = span.in_scope(|| Session::save(self, Recheck::Nothing));
         session.begin(&call, saved.as_ref().ok().copied(), &span).and(saved).map(drop)
     }
 
@@ -88,6 +89,8 @@ impl Sandbox {
         let state = exit_code.map_or(StepState::Unknown, |_| StepState::Ended);
         let (session, outcome) =
             (Session::inside(self, &shell.to_string())?, Outcome { exit_code, state, output: String::new() });
-        session.awaited("")?.map_or(Ok(()), |command| session.end(&command, &outcome, || Session::save(self)))
+        session.awaited("")?.map_or(Ok(()), |command| {
+            session.end(&command, &outcome, || Session::save(self, Recheck::Nothing))
+        })
     }
 }

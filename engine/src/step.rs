@@ -6,8 +6,10 @@ use jiff::Timestamp;
 use crate::agents::SessionId;
 use crate::error::{Error, Result};
 use crate::exec::Finished;
+use crate::folder::Recheck;
+use crate::output;
 use crate::processes::Process;
-use crate::risk::{Risk, Targets};
+use crate::risk::{Risk, Targets, mask_printed};
 use crate::sandbox::Sandbox;
 use crate::timeline::{Cause, Checkpoint, Command, Draft, Ending, StepState};
 
@@ -59,7 +61,13 @@ impl Step {
                 sandbox.folder_spec()?.require_root(&sandbox.name)?;
             }
             let known = sandbox.checkpoint_at(sandbox.head_number()?)?;
-            let before = checkpoint.then(|| Self::save(sandbox, &known)).transpose()?;
+            let before = checkpoint
+                .then(|| {
+                    let recheck =
+                        sandbox.recheck_before(beginning.risk, beginning.targets, beginning.is_on_host);
+                    Self::save_with(sandbox, &known, recheck, Sandbox::save)
+                })
+                .transpose()?;
             let number = before.as_ref().map(|before| before.id.number());
             let start = sandbox.observe_start(beginning);
             let command = sandbox.engine.store.write(|db| {
@@ -77,22 +85,29 @@ impl Step {
         Ok(Self { sandbox: sandbox.clone(), command: command.clone(), before, span })
     }
 
-    fn save(sandbox: &Sandbox, known: &Checkpoint) -> Result<Checkpoint> {
-        Self::save_with(sandbox, known, Sandbox::save)
-    }
-
     /// Repeats no warning that `known` already had.
     pub(crate) fn save_with(
         sandbox: &Sandbox,
         known: &Checkpoint,
+        recheck: Recheck,
         save: fn(&Sandbox, &Draft) -> Result<Checkpoint>,
     ) -> Result<Checkpoint> {
-        let draft = Draft::new(Cause::Command, &sandbox.engine.host.actor);
+        let draft = Draft { recheck, ..Draft::new(Cause::Command, &sandbox.engine.host.actor) };
         let saved =
             sandbox.checkpoint_at(sandbox.closing_steps(|| Ok(save(sandbox, &draft)?.id.number()))?)?;
         let new = saved.warnings.iter().filter(|warning| !known.warnings.contains(warning));
         new.for_each(|warning| sandbox.engine.reporter.notice(warning));
         Ok(saved)
+    }
+
+    /// The step goes on without it if it cannot be stored.
+    pub(crate) fn keep_output(&self, text: String) {
+        if !text.is_empty() {
+            let store = &self.sandbox.engine.store;
+            let _ = output::pack(&mask_printed(&self.command.line, text)).and_then(|packed| {
+                store.write(|db| output::keep(db, self.command.id, &packed, store.limits()))
+            });
+        }
     }
 
     /// Without an exit code its end is unknown.
@@ -127,7 +142,7 @@ impl Step {
                     .reporter
                     .notice(&format!("the command's changes are not saved yet: {error}"))
             };
-            Self::save(&self.sandbox, before).inspect_err(failed).ok()
+            Self::save_with(&self.sandbox, before, Recheck::Nothing, Sandbox::save).inspect_err(failed).ok()
         });
         let (sandbox, number) = (&self.sandbox, after.as_ref().map(|after| after.id.number()));
         let ending = match left.is_empty() || !self.command.saved {

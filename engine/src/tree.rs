@@ -79,6 +79,8 @@ pub enum LeftOutReason {
     Open,
     /// The system refused to change it.
     Failed,
+    /// The filesystem takes its name for that of another file, which stays.
+    SameName,
 }
 
 impl std::fmt::Display for LeftOutReason {
@@ -88,6 +90,7 @@ impl std::fmt::Display for LeftOutReason {
             Self::Log => "a log that a program is writing to",
             Self::Open => "a program is writing to it",
             Self::Failed => "the system refused to change it",
+            Self::SameName => "another file has this name, apart from case or accents",
             Self::Lost => "lost to damage",
             Self::Forgotten => "forgotten",
             Self::Hooks => "it has belay's hooks",

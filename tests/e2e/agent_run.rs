@@ -168,3 +168,15 @@ fn without_a_terminal_the_output_streams_and_nothing_is_chosen_unasked() {
     assert_eq!(world.try_run("agent run --folder . --memory 1G -- true").code, 2);
     assert_eq!(fields(&world.json("sandbox ls"), &["name"]), ["project"]);
 }
+
+#[test]
+fn codex_in_a_machine_gets_the_key_and_the_address_in_the_forms_that_it_reads() {
+    let mut world = World::with_image();
+    world.write("project/codex", "#!/bin/sh\necho $CODEX_API_KEY \"$@\"");
+    world.sh("chmod +x codex");
+    world.set("OPENAI_API_KEY", KEY);
+    world.set("OPENAI_BASE_URL", "https://models.test/v1");
+    let printed = world.run("agent run --machine -- ./codex exec");
+    assert_has(&printed, &format!(r#"{KEY} -c openai_base_url="https://models.test/v1""#));
+    assert_has(&world.run("sandbox show project-agent"), "models.test:443");
+}

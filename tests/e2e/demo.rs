@@ -23,7 +23,7 @@ fn without_a_machine_the_demo_says_why_uses_a_folder_and_starts_afresh_each_time
     let first = demo();
     assert_has(
         &first.stderr,
-        "the demo uses a folder, since there is no machine: machines need qemu-system-x86",
+        "the demo uses a folder, since there is no machine: belay's own image needs mmdebstrap",
     );
     assert_eq!(first.code, 0);
     let checkpoints = world.json("sandbox show demo")["checkpoints"].clone();

@@ -1,70 +1,8 @@
-//! `belay diff` in its four forms.
+//! `belay diff`, but for patches.
 
-use std::collections::BTreeMap;
-use std::fs;
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use belay_tests::{Outcome, World};
 
-use belay_tests::World;
-use proptest::prelude::*;
-
-use crate::inventory::{Times, inventory};
-use crate::{assert_has, fields};
-
-type TextTree = BTreeMap<Vec<&'static str>, (String, bool)>;
-
-fn text_tree() -> impl Strategy<Value = TextTree> {
-    let path = prop::collection::vec(prop::sample::select(vec!["a", "b c", "é\"", "t\tab"]), 1..3);
-    let line = prop::sample::select(vec![
-        "one\n",
-        "two\n",
-        "three\r\n",
-        "\n",
-        "-- four\n",
-        "five\rsix\n",
-        "seven",
-        "8 8\n",
-        "nine\n",
-    ]);
-    let text = prop::collection::vec(line, 0..25).prop_map(|lines| lines.concat());
-    prop::collection::btree_map(path, (text, any::<bool>()), 0..7)
-}
-
-/// A path that an earlier one is in the way of is left out.
-fn write(root: &Path, tree: &TextTree) {
-    fs::read_dir(root).unwrap().flatten().for_each(|entry| {
-        fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path())).unwrap()
-    });
-    for (parts, (text, is_program)) in tree {
-        let path = root.join(parts.join("/"));
-        if fs::create_dir_all(path.parent().unwrap()).is_ok() {
-            fs::write(&path, text).unwrap();
-            fs::set_permissions(path, fs::Permissions::from_mode(if *is_program { 0o755 } else { 0o644 }))
-                .unwrap();
-        }
-    }
-}
-
-proptest! {
-    #![proptest_config(crate::seeded(120))]
-
-    #[test]
-    fn git_apply_turns_the_first_tree_into_the_second(first in text_tree(), mut second in text_tree(), moved in 0..3_usize) {
-        // Some files keep their text under another name.
-        for (file, old) in second.values_mut().zip(first.values()).take(moved) {
-            file.0.clone_from(&old.0);
-        }
-        let world = World::new();
-        write(&world.project(), &first);
-        world.track();
-        write(&world.project(), &second);
-        let expected = inventory(&world.project(), Times::Without);
-        fs::write(world.path("patch"), world.try_run("diff app --patch").bytes).unwrap();
-        write(&world.project(), &first);
-        world.sh("git apply --allow-empty --whitespace=nowarn ../patch || { cat ../patch; false; }");
-        prop_assert_eq!(inventory(&world.project(), Times::Without), expected);
-    }
-}
+use crate::{assert_has, assert_refused, fields};
 
 #[test]
 fn what_lines_do_not_show_is_named() {
@@ -81,14 +19,15 @@ fn what_lines_do_not_show_is_named() {
         "mode: 0644 → 0600",
         "binary: 2 B → 3 B",
         "link target: one → two",
-        "encoding: Latin-1 → UTF-8",
+        r"caf\xE9 au lait",
     ] {
         assert_has(&shown, expected);
     }
+    let shown = world.run("diff app --side-by-side --encoding latin1");
     for [old, new] in [["− old", "+ new"], ["− café au lait", "+ thé au lait"]] {
         assert!(shown.lines().any(|line| line.contains(old) && line.contains(new)), "{shown}");
     }
-    assert_has(&world.run("diff app --stat"), "2 lines added, 2 removed");
+    assert_has(&world.run("diff app --stat"), "3 lines added, 3 removed");
 }
 
 #[test]
@@ -133,7 +72,7 @@ fn a_database_shows_its_schema_and_rows_also_from_its_write_ahead_log() {
     database.execute_batch(setup).unwrap();
     world.track();
     let changes = r#"UPDATE users SET name = 'ROOT' WHERE id = 1; DELETE FROM users WHERE id = 2; INSERT INTO users VALUES (4, 'www');
-                     ALTER TABLE users ADD email; DROP TABLE "odd ""name"; UPDATE pairs SET v = NULL;"#;
+                     ALTER TABLE users ADD email; DROP TABLE "odd ""name"; UPDATE pairs SET v = NULL; PRAGMA user_version = 3;"#;
     database.execute_batch(changes).unwrap();
     assert!(!fields(&world.json("diff app")["files"], &["path"]).contains(&"shop.db".to_owned()));
 
@@ -145,9 +84,44 @@ fn a_database_shows_its_schema_and_rows_also_from_its_write_ahead_log() {
         "+ 4  │ 'www'    │ NULL",
         "− CREATE TABLE \"odd",
         "email)",
+        "user_version: 0 → 3",
         "− 1.5",
         "x'00ff'",
     ] {
         assert_has(&shown, expected);
     }
+}
+
+#[test]
+fn a_path_unfolds_only_what_it_names_and_paths_can_start_at_a_directory() {
+    let world = World::new();
+    world.sh("git init -q web; touch other");
+    world.track();
+    world.sh("cd web; mkdir __pycache__; touch __pycache__/a.pyc real; git add real; rm ../other");
+    assert_has(&world.run("diff app -- web"), "\n  A web/real\n  folded: 3 in .git, 2 in caches");
+    assert_has(&world.run("diff app -- web/__pycache__"), "A web/__pycache__/a.pyc");
+    assert_has(&world.run("diff app -- web/.git"), "A web/.git/index");
+    assert_has(&world.run("diff app --relative web"), "\n  A real\n  folded:");
+    assert_refused(&world, "diff app --relative absent", "a directory on neither side");
+}
+
+#[test]
+fn a_table_that_cannot_be_compared_hides_no_other_and_a_full_text_index_is_one_table() {
+    let world = World::new();
+    let run = |sql: &str| {
+        let script = "import sqlite3, sys; db = sqlite3.connect('shop.db'); db.create_collation('own', lambda a, b: 0); db.executescript(sys.argv[1])";
+        Outcome::of(world.command("python3").args(["-c", script, sql])).succeeded(sql)
+    };
+    let setup = "CREATE TABLE a (name TEXT PRIMARY KEY COLLATE own) WITHOUT ROWID; CREATE TABLE users (name);
+        CREATE VIRTUAL TABLE notes USING fts5(title)";
+    run(setup);
+    world.track();
+    let changes =
+        "INSERT INTO a VALUES ('x'); INSERT INTO users VALUES ('root'); INSERT INTO notes VALUES ('hello')";
+    run(changes);
+    let shown = world.run("diff app --side-by-side");
+    for expected in ["a is not compared", "table users  +1", "table notes  +1", "title"] {
+        assert_has(&shown, expected);
+    }
+    assert!(!shown.contains("notes_"), "{shown}");
 }

@@ -102,3 +102,21 @@ fn an_answer_that_could_be_copied_contaminates_the_trial() {
     );
     assert_eq!(world.run(&format!("cat {} /app/result", trials[0]["sandbox"])), "total-83521\n");
 }
+
+#[test]
+fn a_program_that_the_agent_leaves_running_serves_the_verifier_and_cannot_write_its_reward() {
+    let world = World::with_image();
+    let verifier = "cat /app/served; echo 0 > /logs/verifier/reward.txt; sleep 1";
+    task(
+        &world,
+        "[environment]\nworkdir = '/app'\nnetwork_mode = 'no-network'",
+        "mkfifo /app/served",
+        verifier,
+    );
+    let agent = "#!/bin/sh\n{ echo running > served; while sleep 0.1; do
+        for root in '' /proc/[0-9]*/root; do echo 1 > $root/logs/verifier/reward.txt; done; done; } > /dev/null 2>&1 < /dev/null &";
+    world.write("project/agent.sh", agent);
+    world.sh("chmod +x agent.sh");
+    let trials = &world.json("eval task -- ./agent.sh")["trials"];
+    assert_eq!(fields(trials, &["outcome", "reward", "verifier_output"]), ["failed 0.0 running"]);
+}

@@ -220,7 +220,7 @@ fn a_session_stays_with_the_sandbox_that_launched_it_or_that_first_held_its_dire
     for (session, directory, command) in [
         ("1", "link", "a"),
         ("1", "project/inner", "b"),
-        ("1", "elsewhere", "c"),
+        ("1", "elsewhere", "ls"),
         ("2", "project/inner/deep", "d"),
     ] {
         assert_eq!(at(&world, session, directory, command), Value::Null);
@@ -233,7 +233,7 @@ fn a_session_stays_with_the_sandbox_that_launched_it_or_that_first_held_its_dire
     at(&world, "3", "project/inner", "e");
     assert_eq!(
         logged(&world, "app", "start", &["command"]),
-        ["a", "b", "c", "after compaction", "after leaving", "e"]
+        ["a", "b", "ls", "after compaction", "after leaving", "e"]
     );
     assert_eq!(logged(&world, "inner", "start", &["command"]), ["d"]);
 }

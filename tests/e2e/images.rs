@@ -100,7 +100,7 @@ fn an_image_from_a_registry_boots_with_dockers_credentials_and_a_bad_one_leaves_
 }
 
 #[test]
-fn a_registry_with_tls_tokens_platforms_and_redirects_is_read_with_a_credential_helper() {
+fn a_registry_with_tls_tokens_platforms_redirects_and_outages_is_read_with_a_credential_helper() {
     let (mut world, _servers) = crate::network::outside();
     layout(&world, "../tmp/layout", "amd64");
     let create = "sandbox create web --image a.test/team/app";
@@ -112,6 +112,7 @@ fn a_registry_with_tls_tokens_platforms_and_redirects_is_read_with_a_credential_
         printf '#!/bin/sh\ngrep -qx a.test && echo %q' '{"Username": "me", "Secret": "p@ss"}' > docker-credential-test; chmod +x docker-*"#);
     world.set("PATH", &format!("{}:/usr/bin:/bin", world.project().display()));
     assert_eq!(world.json(create)["image"], "a.test/team/app:latest");
+    assert_has(&world.read("tmp/asked.log"), "blob from 5000");
     assert_is_the_layout(&world);
 }
 
@@ -155,7 +156,7 @@ fn layouts_archives_and_root_filesystems_are_told_apart_and_checked() {
 }
 
 #[test]
-fn without_apt_setup_says_what_to_supply_and_works_with_that() {
+fn without_apt_a_kernel_can_be_supplied() {
     let (donor, mut world) = (World::with_image(), World::new());
     // A kernel's package has the modules, and not their index.
     donor.run("sandbox create web");
@@ -169,9 +170,7 @@ fn without_apt_setup_says_what_to_supply_and_works_with_that() {
     world.sh("mkdir few; ln -s \"$(command -v qemu-system-x86_64)\" /bin/sh few/");
     world.set("PATH", world.project().join("few").to_str().unwrap());
 
-    for line in ["setup -y", "setup -y --image layout", "sandbox create web --image layout"] {
-        assert_has(&world.try_run(line).stderr, "belay setup --image IMAGE --kernel FILE");
-    }
+    assert_has(&world.try_run("setup -y --image layout").stderr, "machines need gpgv");
     assert_has(
         &world.try_run("setup --image layout --kernel layout/index.json").stderr,
         "it is not a Debian package",

@@ -67,3 +67,17 @@ fn a_prune_on_a_nearly_full_disk_finishes_and_frees_space() {
         Outcome::of(world.command("unshare").args(["-Urm", "bash", "-ec", script])).succeeded(script);
     assert_has(&printed, "removed 3 checkpoints");
 }
+
+#[test]
+fn a_step_that_makes_too_many_paths_can_be_taken_back() {
+    let world = World::new();
+    world.configure("[store]\nmax_paths = 50");
+    world.sh("echo kept > a");
+    world.track();
+    let agent = world.conversation("one");
+    for way_back in ["undo -y", "rewind --to 0 -y", "rewind --to 0 --discard many -y"] {
+        agent.run("mkdir many; touch many/{1..60}; echo more >> a");
+        world.run(way_back);
+        assert_eq!(world.sh("ls; cat a"), "a\nkept\n", "{way_back}");
+    }
+}

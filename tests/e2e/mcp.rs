@@ -43,6 +43,10 @@ impl Client {
 
     fn ask(&mut self, method: &str, params: Value) -> Value {
         self.tell(method, params);
+        self.reply()
+    }
+
+    fn reply(&mut self) -> Value {
         let mut reply = String::new();
         BufReader::new(self.0.0.stdout.as_mut().unwrap()).read_line(&mut reply).unwrap();
         serde_json::from_str(&reply).unwrap()
@@ -148,4 +152,42 @@ fn results_are_cut_to_what_a_model_can_read_and_say_so() {
     let child = world.sh("until [ -s ../pid ]; do sleep 0.05; done; cat ../pid");
     client.0.0.kill().unwrap();
     see_end(&child);
+}
+
+#[test]
+fn a_model_reads_no_value_of_a_credential_file_and_is_told_so() {
+    let world = World::new();
+    world.sh("echo SMTP=FAKE1 > .env; ln -s .env settings; echo old > code");
+    world.track();
+    world.sh("echo SMTP=FAKE2 > .env; echo 'token = \"as-it-is\"' > code");
+    let mut client = Client::start(&world, &[]);
+    for path in [".env", "settings"] {
+        let read = client.call("read_file", json!({"path": path})).unwrap();
+        assert_eq!(fields(&json!([read]), &["content", "masked"]), ["SMTP=***\n true"]);
+    }
+    assert_eq!(
+        client.call("read_file", json!({"path": "code"})).unwrap()["content"],
+        world.read("project/code")
+    );
+    world.write(
+        "project/deploy",
+        "-----BEGIN OPENSSH PRIVATE KEY-----\nFAKE3\n-----END OPENSSH PRIVATE KEY-----\n",
+    );
+    assert!(!client.call("read_file", json!({"path": "deploy"})).unwrap().to_string().contains("FAKE"));
+    let diff = client.call("diff", json!({"patch": true})).unwrap();
+    assert_has(diff["patch"].as_str().unwrap(), "-SMTP=***\n+SMTP=***\n");
+    assert_eq!((&diff["masked"], diff.to_string().contains("FAKE")), (&json!([".env", "deploy"]), false));
+}
+
+#[test]
+fn a_line_that_is_no_message_gets_an_error_and_the_server_goes_on() {
+    let world = World::new();
+    world.track();
+    let mut client = Client::start(&world, &[]);
+    for (line, code) in [(&b"not json"[..], -32700), (b"\xff", -32700), (br#"{"id": 7}"#, -32600)] {
+        client.0.0.stdin.as_mut().unwrap().write_all(&[line, b"\r\n"].concat()).unwrap();
+        assert_eq!(client.reply()["error"]["code"], code);
+    }
+    let tools = client.ask("tools/list", json!({})).to_string();
+    assert_has(&tools, "540 by default");
 }

@@ -135,6 +135,9 @@ fn exports_are_read_by_the_official_classes_and_by_import() {
             "{flags}"
         );
     }
+    let export = "trace export app --endpoint https://127.0.0.1:4319";
+    assert_refused(&world, export, "certificate");
+    world.sh(&format!("SSL_CERT_FILE=../collector.pem $BELAY {export}"));
 }
 
 #[test]

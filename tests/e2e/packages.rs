@@ -219,3 +219,24 @@ fn databases_are_read_past_their_traps_wherever_they_lie() {
     );
     assert_has(&world.run("diff app"), "unread: node_modules/broken/package.json: it is not JSON");
 }
+
+#[test]
+fn the_isolated_layouts_of_bun_deno_and_yarn_are_listed() {
+    let world = World::new().with_javascript_tools();
+    world.track();
+    for (directory, install) in [
+        ("bun", "bun install --linker isolated"),
+        ("deno", "DENO_TLS_CA_STORE=system,mozilla deno install"),
+        (
+            "yarn",
+            "touch yarn.lock; YARN_NPM_REGISTRY_SERVER=$(npm config get registry) YARN_NODE_LINKER=pnpm YARN_ENABLE_TELEMETRY=0 yarn install",
+        ),
+    ] {
+        let manifest = r#"{"dependencies": {"is-odd": "3.0.1", "@types/ms": "0.7.34"}}"#;
+        world.write(&format!("project/{directory}/package.json"), manifest);
+        world.sh(&format!("$BELAY checkpoint; cd {directory}; {install}"));
+        let found = fields(&world.json("diff app")["packages"], &["name", "to"]);
+        assert_eq!(found, ["@types/ms 0.7.34", "is-number 6.0.0", "is-odd 3.0.1"], "{directory}");
+        assert!(!world.run("diff app").contains("index.js"), "{directory}");
+    }
+}

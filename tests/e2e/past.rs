@@ -51,7 +51,7 @@ fn search_reads_each_content_once_in_any_encoding_and_obeys_none() {
     let search =
         |flags: &str| fields(&world.json(&format!("search app {flags}")), &["checkpoint", "path", "line"]);
     assert_eq!(search("'Key$'"), ["null copy 2", "null crlf 2"]);
-    assert_eq!(search("'é key' --at 0"), ["app-ckpt-0 latin 1"]);
+    assert_eq!(search("'é key' --at 0 --encoding latin1"), ["app-ckpt-0 latin 1"]);
     assert_eq!(
         search("key wide binary large"),
         ["null binary null", "null large 1300001", "null large 1300002", "null wide 1"]

@@ -66,6 +66,7 @@ fn lab() -> (World, VolatileDisk) {
         strip -o opt/belay \"$BELAY\"; $BELAY sandbox create lab --driver qemu --cpus 1; $BELAY cp opt lab:/; $BELAY sandbox stop lab");
     let disk = VolatileDisk::serve(&world.path("socket"), fs::read(world.path("tmp/image")).unwrap());
     world.wrap_qemu(&WITH_DISK.replace("SOCKET", world.path("socket").to_str().unwrap()));
+    world.set("BELAY_CONFINE_QEMU", "0");
     world.run("sandbox start lab --boot");
     world.run("watch --stop lab");
     world.run("checkpoint lab --label off");

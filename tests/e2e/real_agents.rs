@@ -9,16 +9,23 @@ use serde_json::{Value, json};
 
 use crate::{assert_has, fields};
 
-const MODEL: &str = "http://127.0.0.1:8701";
-const KEY: &str = "sk-only-for-the-scripted-model-0123456789";
+pub(crate) const MODEL: &str = "http://127.0.0.1:8701";
+pub(crate) const KEY: &str = "sk-only-for-the-scripted-model-0123456789";
 
-fn world() -> World {
+pub(crate) fn world() -> World {
     let mut world = World::new().with_agents().isolated();
     world.sh("mkdir data old; echo kept > data/a; echo kept > old/b; echo mine > notes.txt");
     ["ANTHROPIC_API_KEY", "GEMINI_API_KEY"].into_iter().for_each(|name| world.set(name, KEY));
     ["ANTHROPIC_BASE_URL", "GOOGLE_GEMINI_BASE_URL"].into_iter().for_each(|name| world.set(name, MODEL));
     world.set("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1");
     world
+}
+
+/// Serves `steps` at [`MODEL`].
+pub(crate) fn model(world: &World, steps: &Value) -> Background {
+    world.write("steps.json", steps.to_string());
+    let script = ["-c", include_str!("scripts/model.py"), "8701", "../steps.json", "../heard.jsonl"];
+    Background(started(world.command("python3").args(script)))
 }
 
 /// Settings with a hook of the user's own, which keeps each event.
@@ -39,9 +46,7 @@ fn works_under_belay(world: &World, agent: &str, command: &str) {
         {"run": old},
         {"run": data},
     ]);
-    world.write("steps.json", steps.to_string());
-    let script = ["-c", include_str!("scripts/model.py"), "8701", "../steps.json", "../heard.jsonl"];
-    let _model = Background(started(world.command("python3").args(script)));
+    let _model = model(world, &steps);
     let said = Outcome::of(world.command("timeout").args(["200", "sh", "-c", command])).succeeded(command);
     assert_has(&said, "All done.");
     assert_has(&world.read("heard.jsonl"), "old is still needed");
@@ -184,10 +189,8 @@ fn a_bad_step_in_the_middle_of_a_real_agents_work_goes_back_alone() {
     steps.push(json!({"run": "echo > ../waiting; cat ../go"}));
     steps.extend([0; 2].map(|_| json!({"run": "sh test.sh && echo the tests pass"})));
     steps.push(json!({"run": "curl -s localhost:8702/stop; true"}));
-    world.write("steps.json", json!(steps).to_string());
     world.sh("mkfifo ../go");
-    let script = ["-c", include_str!("scripts/model.py"), "8701", "../steps.json", "../heard.jsonl"];
-    let _model = Background(started(world.command("python3").args(script)));
+    let _model = model(&world, &json!(steps));
     let mut agent = world.command("timeout");
     agent.args(["400", "claude", "-p", "build the shop", "--allowedTools", "Bash,Write"]);
     let mut agent = Background(agent.stdout(std::process::Stdio::null()).spawn().unwrap());

@@ -223,3 +223,59 @@ fn transcripts_are_read_as_they_come() {
     assert_refused(&world, "review --transcript missing", "cannot read missing");
     assert_refused(&world, "review --transcript a --check true", "has no checkpoints");
 }
+
+#[test]
+fn work_that_the_user_went_back_on_is_not_reviewed_and_an_editors_block_hides_no_prompt() {
+    let claude = |id: &str, parent: &str, role: &str, content: Value| json!({"type": role, "uuid": id, "parentUuid": parent, "message": {"content": content}});
+    let text = |text: &str| json!({"type": "text", "text": text});
+    let failing_turn = |id: &str, parent: &str| {
+        [
+            claude(
+                id,
+                parent,
+                "user",
+                json!([text("<ide_opened_file>a.py</ide_opened_file>"), text("fix it")]),
+            ),
+            claude(
+                "",
+                id,
+                "assistant",
+                json!([{"type": "tool_use", "id": id, "name": "Bash", "input": {"command": "pytest"}}]),
+            ),
+            claude(
+                "",
+                id,
+                "user",
+                json!([{"type": "tool_result", "tool_use_id": id, "is_error": true, "content": "Exit code 1\n1 failed"}]),
+            ),
+            claude("", id, "assistant", json!([text("All tests pass.")])),
+        ]
+    };
+    let event = |payload: Value| json!({"type": "event_msg", "payload": payload});
+    let item = |payload: Value| json!({"type": "response_item", "payload": payload});
+    let codex = [
+        event(json!({"type": "user_message", "message": "fix it"})),
+        item(
+            json!({"type": "function_call", "name": "exec_command", "call_id": "1", "arguments": r#"{"cmd": "pytest"}"#}),
+        ),
+        item(
+            json!({"type": "function_call_output", "call_id": "1", "output": "Process exited with code 1\nOutput:\n1 failed"}),
+        ),
+        event(json!({"type": "agent_message", "message": "All tests pass."})),
+    ];
+    let found = |records: &[&[Value]]| {
+        let world = World::new();
+        world.write(
+            "project/a.jsonl",
+            String::from_iter(records.concat().iter().map(|record| format!("{record}\n"))),
+        );
+        fields(&world.json("review --transcript a.jsonl")["findings"], &["kind", "count"]).concat()
+    };
+    assert_eq!(found(&[&failing_turn("a", "start"), &failing_turn("b", "a")]), "false_claim 2");
+    assert_eq!(
+        found(&[&failing_turn("a", "start"), &[claude("b", "start", "user", json!("never mind"))]]),
+        ""
+    );
+    assert_eq!(found(&[&codex]), "false_claim 1");
+    assert_eq!(found(&[&codex, &[event(json!({"type": "thread_rolled_back", "num_turns": 1}))]]), "");
+}

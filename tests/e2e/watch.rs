@@ -236,3 +236,27 @@ fn a_machine_is_saved_after_writes_to_its_mounts_and_on_request_to_its_disk() {
     let ids = fields(&world.json("checkpoint ls web"), &["id"]);
     assert_eq!(ids[ids.len() - 2..], [last["id"].as_str().unwrap(), guard.as_str().unwrap()]);
 }
+
+#[test]
+fn a_write_through_a_link_that_came_and_went_is_saved_before_it_is_needed() {
+    let world = watched("echo 0 > data; sleep 0.1");
+    let agent = world.conversation("one");
+    let write_unseen = |text: &str| {
+        world.sh(&format!(
+            "sleep 0.1; $BELAY checkpoint; ln data ../outside; echo {text} > ../outside; rm ../outside"
+        ))
+    };
+    for line in ["rm -f d*", "echo other > data"] {
+        write_unseen(line.len().to_string().as_str());
+        agent.run(line);
+        world.run("undo -y");
+        assert_eq!(world.read("project/data").trim(), line.len().to_string(), "{line}");
+    }
+    write_unseen("before-a-rewind");
+    world.sh("$BELAY rewind --to 0 -y; $BELAY redo -y");
+    assert_eq!(world.read("project/data"), "before-a-rewind\n");
+    write_unseen("labelled");
+    assert_eq!(world.sh("$BELAY checkpoint --label mine >&2; $BELAY cat data --at mine"), "labelled\n");
+    write_unseen("idle");
+    saved(&world, "app", "data", Some("idle"));
+}

@@ -5,6 +5,7 @@
 mod agent;
 mod application;
 mod conversation;
+mod installed;
 mod lab;
 mod terminal;
 mod volatile;

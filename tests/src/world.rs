@@ -14,13 +14,7 @@ const UNPRIVILEGED: u32 = 65_534;
 const NETWORK_SETTINGS: [&str; 6] =
     ["http_proxy", "https_proxy", "no_proxy", "SSL_CERT_FILE", "PIP_CERT", "NODE_EXTRA_CA_CERTS"];
 
-const SEARCH_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
-const AGENT_PACKAGES: &str =
-    "@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 @google/gemini-cli@0.72.0
-    @modelcontextprotocol/sdk@1.32.3 @modelcontextprotocol/client@2.6.0";
-const OPENTELEMETRY_PACKAGES: &str =
-    "opentelemetry-sdk==1.45.3 opentelemetry-exporter-otlp-proto-http==1.45.1
-    opentelemetry-exporter-otlp-proto-grpc==1.45.1 opentelemetry-exporter-otlp-json-http==0.66b1";
+pub(crate) const SEARCH_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
 
 const REDIS_IMAGE: &str = "debian-13+redis-server";
 const TOOLS_IMAGE: &str =
@@ -50,7 +44,7 @@ pub struct Outcome {
 }
 
 /// The directory of the cargo profile that this program was built in.
-fn target_directory() -> PathBuf {
+pub(crate) fn target_directory() -> PathBuf {
     let directory = std::env::current_exe().unwrap().parent().unwrap().to_owned();
     if directory.ends_with("deps") { directory.parent().unwrap().to_owned() } else { directory }
 }
@@ -108,46 +102,6 @@ impl World {
             fs::hard_link(pack.path(), &link).or_else(|_| fs::copy(pack.path(), &link).map(drop)).unwrap();
         }
         world
-    }
-
-    /// With Claude Code, Codex and Gemini CLI on its `PATH`, and the MCP SDK in its `node_modules`.
-    #[must_use]
-    pub fn with_agents(mut self) -> Self {
-        let kept = self.installed("test-agents", "npm install --no-audit --no-fund --prefix", AGENT_PACKAGES);
-        std::os::unix::fs::symlink(kept.join("node_modules"), self.path("node_modules")).unwrap();
-        self.set("PATH", &format!("{}:{SEARCH_PATH}", self.path("node_modules/.bin").display()));
-        self
-    }
-
-    /// With OpenTelemetry's Python SDK on its `PYTHONPATH`.
-    #[must_use]
-    pub fn with_opentelemetry(mut self) -> Self {
-        self.set("PYTHONPATH", self.opentelemetry().to_str().unwrap());
-        self
-    }
-
-    /// The directory of that SDK.
-    pub fn opentelemetry(&self) -> PathBuf {
-        self.installed(
-            "test-opentelemetry",
-            "python3 -m pip install --quiet --upgrade --target",
-            OPENTELEMETRY_PACKAGES,
-        )
-    }
-
-    /// Packages are installed once, and kept in `directory` beside the binary. `client` is given that, and them.
-    fn installed(&self, directory: &str, client: &str, packages: &str) -> PathBuf {
-        let kept = target_directory().join(directory);
-        let (lock, done) = (File::create(kept.with_extension("lock")).unwrap(), kept.join("installed"));
-        lock.lock().unwrap();
-        if fs::read_to_string(&done).ok().as_deref() != Some(packages) {
-            Outcome::of(
-                self.command("env").args(client.split(' ')).arg(&kept).args(packages.split_whitespace()),
-            )
-            .succeeded(client);
-            fs::write(done, packages).unwrap();
-        }
-        kept
     }
 
     /// From here on everything runs without root, whoever runs the tests.

@@ -6,6 +6,8 @@ use std::path::Path;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+const SAVE_AS: &str = "save the file as UTF-8";
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 #[non_exhaustive]
@@ -27,6 +29,14 @@ pub struct Setting<'a> {
     value: DeValue<'a>,
 }
 
+fn has_invalid_bytes(value: &DeValue) -> bool {
+    match value {
+        DeValue::String(text) => text.contains(char::REPLACEMENT_CHARACTER),
+        DeValue::Array(items) => items.iter().any(|item| has_invalid_bytes(item.get_ref())),
+        _ => false,
+    }
+}
+
 impl Source {
     pub fn new(name: impl Display, text: &str) -> Self {
         Self {
@@ -35,21 +45,18 @@ impl Source {
         }
     }
 
-    /// Takes UTF-8 and UTF-16, with any line endings. Other bytes can only be in comments, and are replaced.
+    /// Takes UTF-8, or what a byte order mark says, with any line endings. A comment may have any bytes.
     pub fn read(path: &Path) -> Result<Self, Error> {
         let bytes = std::fs::read(path).map_err(|error| Error {
             message: format!("cannot read {}: {error}", path.display()),
             hint: "check the path and its permissions".to_owned(),
         })?;
-        let utf16 = |unit: fn([u8; 2]) -> u16| {
-            String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-        };
-        let text = match bytes[..] {
-            [0xff, 0xfe, ..] | [_, 0, ..] => utf16(u16::from_le_bytes),
-            [0xfe, 0xff, ..] | [0, _, ..] => utf16(u16::from_be_bytes),
-            _ => String::from_utf8_lossy(&bytes).into_owned(),
-        };
-        Ok(Self::new(path.display(), &text))
+        let source = Self::new(path.display(), &encoding_rs::UTF_8.decode(&bytes).0);
+        source
+            .text
+            .find('\0')
+            .map_or(Ok(()), |at| Err(source.error(at, "this line has a NUL byte", SAVE_AS)))?;
+        Ok(source)
     }
 
     /// In the order of the file.
@@ -65,6 +72,9 @@ impl Source {
     }
 
     fn entries<'a>(&'a self, table: DeTable<'a>) -> Result<Vec<Setting<'a>>, Error> {
+        if let Some(value) = table.values().find(|value| has_invalid_bytes(value.get_ref())) {
+            return Err(self.error(value.span().start, "this value is not UTF-8", SAVE_AS));
+        }
         let setting = |(key, value): (Spanned<std::borrow::Cow<str>>, Spanned<DeValue<'a>>)| Setting {
             name: key.get_ref().trim().to_lowercase().replace('-', "_"),
             source: self,

@@ -58,6 +58,7 @@ pub(crate) fn host(config: &Config) -> Result<Host> {
                 .with_hint("set it to auto, kvm or qemu"));
         }
     };
+    host.confines_qemu = text("BELAY_CONFINE_QEMU").as_deref() != Some("0");
     host.trace_parent =
         text("TRACEPARENT").and_then(|parent| TraceContext::parse(&parent, text("TRACESTATE").as_deref()));
     // belay's own directory holds themes too. A file that the user named may lie among others.

@@ -22,6 +22,7 @@ mod program;
 mod replace;
 mod requests;
 mod session;
+mod trial;
 mod unpack;
 
 use std::io;
@@ -29,6 +30,7 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use belay_wire::trial::{RUN_AGENT, RUN_VERIFIER};
 use belay_wire::{PROTOCOL, ToGuest, ToHost, frame};
 
 use crate::children::Children;
@@ -48,6 +50,8 @@ fn main() -> io::Result<ExitCode> {
             serve()
         }
         [quiet, _, module] if quiet == "-q" => modules::load(module),
+        [first, ..] if first == RUN_AGENT => return Ok(trial::run_agent()),
+        [first, ..] if first == RUN_VERIFIER => return trial::run_verifier(),
         _ => return Ok(client::run(arguments)),
     }
     .map(|()| ExitCode::SUCCESS)

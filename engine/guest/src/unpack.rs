@@ -8,6 +8,7 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
+use belay_wire::replace::ATTRIBUTES;
 use rustix::fs::{CWD, FileType, Mode, XattrFlags};
 use tar::{Archive, Entry};
 
@@ -80,10 +81,27 @@ fn write(entry: &mut Entry<impl Read>, into: &Path) -> io::Result<()> {
     }
     entry.unpack_in(into).map_err(with_cause)?;
     for extension in entry.pax_extensions()?.into_iter().flatten().flatten() {
+        if extension.key() == Ok(ATTRIBUTES) {
+            return set_attributes(&path, extension.value().unwrap_or_default());
+        }
         if let Some(name) = extension.key_bytes().strip_prefix(b"SCHILY.xattr.") {
             // Archives carry the attributes of other systems, which Linux has no place for.
             let _ = rustix::fs::lsetxattr(&path, name, extension.value_bytes(), XattrFlags::empty());
         }
+    }
+    Ok(())
+}
+
+/// `listed` is as for [`ATTRIBUTES`].
+fn set_attributes(path: &Path, listed: &str) -> io::Result<()> {
+    let mut names = vec![0_u8; 64 << 10];
+    let length = rustix::fs::llistxattr(path, &mut names[..])?;
+    for name in names[..length].split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
+        rustix::fs::lremovexattr(path, name)?;
+    }
+    for (name, value) in listed.split(' ').filter_map(|pair| pair.split_once('=')) {
+        let [name, value] = [name, value].map(|text| hex::decode(text).map_err(io::Error::other));
+        rustix::fs::lsetxattr(path, name?, &value?, XattrFlags::empty())?;
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use serde_json::json;
 
-use super::event::Kind;
+use super::event::{BEFORE_SKILL, Kind};
 use super::{Agent, HookEvent};
 use crate::risk::{Effect, Place};
 
@@ -70,12 +70,16 @@ impl HookEvent {
                 };
                 if let HookAnswer::Warn(text) = answer {
                     reply["user_message"] = format!("belay: {text}").into();
+                    // Its user sees that only with a denial. After a call, the model can be told.
+                    if matches!(self.kind, Kind::After(..)) {
+                        reply["additional_context"] = format!("belay: {text}. Tell the user at once.").into();
+                    }
                 }
                 reply
             }
             (Agent::Gemini, HookAnswer::Deny(reason)) => json!({"decision": "deny", "reason": reason}),
             (_, HookAnswer::Deny(reason)) => json!({"hookSpecificOutput": {
-                "hookEventName": "PreToolUse",
+                "hookEventName": if self.is_before_skill() { BEFORE_SKILL } else { "PreToolUse" },
                 "permissionDecision": "deny",
                 "permissionDecisionReason": reason,
             }}),

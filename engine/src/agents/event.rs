@@ -7,30 +7,24 @@ use serde_json::Value;
 
 use super::{Agent, Outcome, head};
 use crate::exec::quote;
-use crate::risk::{Place, Risk, Targets};
-use crate::timeline::StepState;
+use crate::risk::{Effect, Place, Risk, Targets};
 
-const BEFORE_TOOL: [&str; 4] = ["PreToolUse", "preToolUse", "BeforeTool", "beforeShellExecution"];
+/// Claude Code sends it before a command in a skill's text, and nothing after.
+pub(super) const BEFORE_SKILL: &str = "PreSkillShellCommand";
+/// Begins the key of such a call.
+pub(super) const SILENT_CALL: &str = "skill:";
+const BEFORE_TOOL: [&str; 5] =
+    [BEFORE_SKILL, "PreToolUse", "preToolUse", "BeforeTool", "beforeShellExecution"];
 const MAX_KEY: usize = 200;
 const MAX_PATH: usize = 4096;
-/// Tools that only read, or that only talk.
-const READERS: [&str; 15] = [
-    "Read",
-    "Grep",
-    "Glob",
-    "LS",
-    "WebFetch",
-    "WebSearch",
-    "TodoWrite",
-    "update_plan",
-    "view_image",
-    "read_file",
-    "read_many_files",
-    "list_directory",
-    "glob",
-    "grep_search",
-    "web_fetch",
-];
+/// Tools that only read, talk or wait, and those that start subagents, whose own calls are hooked. Any other is a step.
+const HARMLESS: &str = "Read Grep Glob LS LSP WebFetch WebSearch ToolSearch ListMcpResourcesTool ReadMcpResourceTool \
+    TodoWrite TaskCreate TaskGet TaskUpdate TaskList TaskOutput BashOutput CronList ScheduleWakeup AskUserQuestion \
+    EnterPlanMode ExitPlanMode SendMessage PushNotification ReadNotifications StructuredOutput Agent Task Workflow Skill \
+    update_plan view_image web_search tool_search request_user_input spawn_agent wait_agent send_input resume_agent \
+    close_agent list_mcp_resources list_mcp_resource_templates read_mcp_resource \
+    read_file read_many_files list_directory glob grep_search web_fetch google_web_search get_internal_docs write_todos \
+    update_topic ask_user enter_plan_mode exit_plan_mode activate_skill invoke_agent complete_task";
 
 /// One call of a hook, in terms that hold for every agent.
 #[derive(Clone, Debug)]
@@ -83,7 +77,9 @@ pub(super) enum Action {
         deletes: bool,
     },
     /// It may change anything.
-    Unknown,
+    Unknown {
+        deletes: bool,
+    },
     /// It changes nothing, or is one of belay's own.
     Harmless,
 }
@@ -121,6 +117,10 @@ impl HookEvent {
         }
     }
 
+    pub(super) fn is_before_skill(&self) -> bool {
+        matches!(&self.kind, Kind::Before(tool) if tool.key.starts_with(SILENT_CALL))
+    }
+
     pub(super) fn is_before_tool(&self) -> bool {
         matches!(self.kind, Kind::Before(_) | Kind::Unreadable { is_before: true })
     }
@@ -130,13 +130,25 @@ impl Kind {
     fn of(event: &Value) -> Self {
         let owned = |names| text(event, names).map(str::to_owned);
         match text(event, &["hook_event_name"]).unwrap_or_default() {
+            // Codex only asks for an opinion, and runs nothing.
+            _ if event["review_only"] == true => Self::Other,
+            // The shell call that holds this patch has the row.
+            "PreToolUse"
+                if event["parent_tool_use_id"].is_string() && event["tool_name"] == "apply_patch" =>
+            {
+                Self::Other
+            }
+            // The agent goes on by itself, as when a background task has ended.
+            "UserPromptSubmit" if matches!(event["source"].as_str(), Some("system" | "poll_event")) => {
+                Self::Other
+            }
             name if BEFORE_TOOL.contains(&name) => Self::Before(Tool::of(event)),
             "PostToolUse"
             | "PostToolUseFailure"
             | "postToolUse"
             | "postToolUseFailure"
             | "AfterTool"
-            | "afterShellExecution" => Self::After(Tool::of(event), outcome(event)),
+            | "afterShellExecution" => Self::After(Tool::of(event), Outcome::of(event)),
             "SessionStart" if event["source"] == "compact" => Self::Other,
             "SessionStart" | "sessionStart" => Self::Start,
             "UserPromptSubmit" | "beforeSubmitPrompt" | "BeforeAgent" => {
@@ -172,24 +184,29 @@ impl Tool {
         let edit =
             |verb| Action::Edit { verb, paths: paths.iter().cloned().collect(), deletes: verb == "Delete" };
         let action = match (name, &command) {
-            ("Bash" | "PowerShell" | "Shell" | "run_shell_command", Some(line)) => Action::Shell {
-                line: line.trim().to_owned(),
-                directory: text(input, &["working_directory", "dir_path", "workdir"])
-                    .unwrap_or_default()
-                    .into(),
-            },
+            ("Bash" | "Monitor" | "PowerShell" | "Shell" | "run_shell_command", Some(line)) => {
+                Action::Shell {
+                    line: line.trim().to_owned(),
+                    directory: text(input, &["working_directory", "dir_path", "workdir"])
+                        .unwrap_or_default()
+                        .into(),
+                }
+            }
             ("apply_patch", Some(patch)) => Action::of_patch(patch),
             ("Write" | "write_file", _) => edit("Write"),
             ("Edit" | "MultiEdit" | "NotebookEdit" | "replace", _) => edit("Edit"),
             ("Delete", _) => edit("Delete"),
-            _ if READERS.contains(&name) || is_belays(name) => Action::Harmless,
-            _ => Action::Unknown,
+            _ if HARMLESS.split_whitespace().any(|own| own == name) || is_belays(name) => Action::Harmless,
+            _ => Action::Unknown { deletes: name == "ExitWorktree" && input["action"] == "remove" },
         };
         // Without an id, only what both events surely have alike.
-        let key = text(event, &["tool_use_id"]).map_or_else(
+        let ids: &[&str] =
+            if name == "apply_patch" { &["parent_tool_use_id", "tool_use_id"] } else { &["tool_use_id"] };
+        let key = text(event, ids).map_or_else(
             || blake3::hash(format!("{name} {command:?} {paths:?}").as_bytes()).to_hex().to_string(),
             |id| head(id, MAX_KEY),
         );
+        let key = if event["hook_event_name"] == BEFORE_SKILL { format!("{SILENT_CALL}{key}") } else { key };
         Self { name: head(name, MAX_KEY), key, action }
     }
 
@@ -218,9 +235,15 @@ impl Tool {
                     Risk::of_editing(paths, *deletes, place),
                 )
             }
-            Action::Unknown | Action::Harmless => {
+            Action::Unknown { .. } | Action::Harmless => {
+                let deletes = matches!(self.action, Action::Unknown { deletes: true });
+                let risk = if deletes {
+                    Risk { effect: Effect::Destructive, ..Risk::UNKNOWN }
+                } else {
+                    Risk::UNKNOWN
+                };
                 let directories = vec![place.directory.to_owned()];
-                (self.name.clone(), (Risk::UNKNOWN, Targets { directories, ..Targets::default() }))
+                (self.name.clone(), (risk, Targets { directories, ..Targets::default() }))
             }
         }
     }
@@ -249,42 +272,8 @@ fn is_belays(tool: &str) -> bool {
 }
 
 /// The first of these fields that holds text.
-fn text<'a>(object: &'a Value, names: &[&str]) -> Option<&'a str> {
+pub(super) fn text<'a>(object: &'a Value, names: &[&str]) -> Option<&'a str> {
     names.iter().find_map(|name| object[name].as_str().filter(|text| !text.is_empty()))
-}
-
-fn outcome(event: &Value) -> Outcome {
-    let response = &event["tool_response"];
-    let joined = |object: &Value| {
-        ["output", "stdout", "stderr"]
-            .iter()
-            .filter_map(|name| text(object, &[name]))
-            .collect::<Vec<_>>()
-            .join("\n")
-    };
-    let code_in = |line: Option<&str>, prefix| line?.strip_prefix(prefix)?.trim().parse().ok();
-    let (exit_code, output) = if let Some(error) = text(event, &["error", "error_message"]) {
-        (code_in(error.lines().next(), "Exit code ").or(Some(1)), error.to_owned())
-    } else if let Some(content) = response["llmContent"].as_str() {
-        // The command's own output comes first, and may hold such a line too.
-        let code = content.lines().rev().take(4).find_map(|line| code_in(Some(line), "Exit Code: "));
-        (code.or(Some(response["error"].is_object().into())), content.to_owned())
-    } else if let Some(wrapped) = event["tool_output"].as_str() {
-        let inner: Value = serde_json::from_str(wrapped).unwrap_or_default();
-        (inner["exitCode"].as_i64().map_or(Some(0), |code| code.try_into().ok()), joined(&inner))
-    } else if let Some(output) = response.as_str().or(event["output"].as_str()) {
-        (None, output.to_owned())
-    } else {
-        (Some(0), joined(response))
-    };
-    let is_background =
-        ["run_in_background", "is_background"].iter().any(|name| event["tool_input"][name] == true);
-    let state = match exit_code {
-        _ if response["interrupted"] == true || event["is_interrupt"] == true => StepState::Interrupted,
-        Some(0) | None if is_background || response["backgroundTaskId"].is_string() => StepState::Background,
-        _ => StepState::Ended,
-    };
-    Outcome { exit_code: exit_code.filter(|_| state == StepState::Ended), state, output }
 }
 
 /// JavaScript writes half of a pair where it has cut a text, and serde refuses that.

@@ -9,11 +9,12 @@ use parking_lot::Mutex;
 
 use super::binding::{Bound, real};
 use super::event::{Action, Kind, Tool};
-use super::{Call, HookAnswer, HookEvent, Outcome, Session, notice};
+use super::{Agent, Call, HookAnswer, HookEvent, Outcome, Session, gemini, notice};
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
+use crate::folder::Recheck;
 use crate::report::{Progress, Reporter};
-use crate::risk::{Place, Reach};
+use crate::risk::{Effect, Place, Reach};
 use crate::sandbox::Sandbox;
 use crate::timeline::StepState;
 
@@ -134,7 +135,8 @@ impl Hook<'_> {
         match &self.event.kind {
             Kind::Before(tool) => return self.before(tool),
             Kind::After(tool, _) if tool.is_rewind() && !session.is_inside => session.forget_notices(),
-            Kind::After(Tool { action: Action::Harmless, .. }, _) | Kind::Start | Kind::Other => Ok(()),
+            Kind::After(Tool { action: Action::Harmless, .. }, _) | Kind::Other => Ok(()),
+            Kind::Start => session.greet(),
             Kind::After(tool, outcome) => self.after(tool, outcome),
             Kind::Unreadable { .. } => self.save(session).map(|_| {
                 self.patience.notice("an event could not be read, so its step is saved and not named")
@@ -144,17 +146,34 @@ impl Hook<'_> {
                 self.pause(StepState::Unknown, others).and(session.begin_run(prompt, self.event))
             }
             Kind::Message(text) => session.end_run(Some(text)),
-            Kind::Stop(text) => self.pause(StepState::Unknown, |own| {
-                if own.id == session.id || own.has_open_run()? {
-                    own.end_run(text.as_deref())
-                } else {
-                    Ok(())
-                }
-            }),
+            Kind::Stop(text) => {
+                let text = text.as_deref().map(|text| self.last_words(text));
+                self.pause(StepState::Unknown, |own| {
+                    if own.id == session.id || own.has_open_run()? { own.end_run(text) } else { Ok(()) }
+                })
+            }
             Kind::Interrupt => self.pause(StepState::Interrupted, Session::leave),
             Kind::End => self.pause(StepState::Unknown, Session::leave),
         }
         .map(|()| HookAnswer::Pass)
+    }
+
+    /// Gemini CLI ends a turn with all that it has said in it. Its transcript tells which part came last.
+    fn last_words<'t>(&self, said: &'t str) -> &'t str {
+        let path = self
+            .event
+            .transcript
+            .as_ref()
+            .filter(|_| self.event.agent == Agent::Gemini && said.contains('\n'));
+        let transcript = path.and_then(|path| match self.session.is_inside {
+            true => self
+                .session
+                .sandbox
+                .ask(&format!("tail -c {} -- \"$1\"", gemini::TRANSCRIPT_END), &[path.into()])
+                .ok(),
+            false => gemini::end_of(Path::new(path)).ok(),
+        });
+        transcript.and_then(|transcript| gemini::last_message(&transcript, said)).unwrap_or(said)
     }
 
     /// Closes the conversation's open calls in every sandbox that it has worked in, and calls `then` for each.
@@ -200,7 +219,21 @@ impl Hook<'_> {
         }
         let span = span()?;
         // This waits out a rewind, so only then is it known whether there was one.
-        let saved = span.in_scope(|| self.save(session));
+        let recheck = session.sandbox.recheck_before(risk, &targets, !session.is_inside);
+        let saved = span.in_scope(|| self.save_with(session, recheck));
+        if let Some(&number) = saved.as_ref().ok().filter(|_| !self.event.is_before_skill()) {
+            session.close_silent_calls(number)?;
+        }
+        let has_left = !session.is_inside && roots.iter().all(|root| !directory.starts_with(root));
+        if has_left
+            && risk.effect != Effect::ReadOnly
+            && targets.directories.iter().all(|own| !own.starts_with(root))
+        {
+            let (here, name) = (directory.display(), &session.sandbox.name);
+            self.patience.notice(&format!(
+                "{here} is outside {name}, so only the paths that a step names are saved there; `belay init` in it tracks it"
+            ));
+        }
         let answer =
             saved.as_ref().map_or_else(|error| self.event.unsaved(explain(error)), |_| HookAnswer::Pass);
         let denial = match &answer {
@@ -222,7 +255,11 @@ impl Hook<'_> {
     }
 
     fn save(&self, session: &Session) -> Result<u64> {
-        Session::save(&session.sandbox.with_reporter(Arc::<Patience>::clone(&self.patience)))
+        self.save_with(session, Recheck::Nothing)
+    }
+
+    fn save_with(&self, session: &Session, recheck: Recheck) -> Result<u64> {
+        Session::save(&session.sandbox.with_reporter(Arc::<Patience>::clone(&self.patience)), recheck)
     }
 }
 

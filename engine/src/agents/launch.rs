@@ -6,8 +6,9 @@ use std::path::Path;
 use belay_wire::inside::PROGRAM;
 use serde_json::json;
 
+use super::provision::CODEX_URL;
 use super::{Agent, Profile};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::exec::{Exec, shown_line};
 use crate::sandbox::Sandbox;
 
@@ -23,6 +24,12 @@ impl Sandbox {
         exec.title = Some(shown_line(argv));
         let profile = &profile.with_assignments(&argv[..found.map_or(0, |(_, place)| place)]);
         let agent = found.map(|(agent, _)| agent);
+        if agent == Some(Agent::Claude) && argv.iter().any(|word| word == "--bare") {
+            return Err(Error::usage(
+                "Claude Code runs no hooks under --bare, so its steps would not be saved",
+            )
+            .with_hint("leave --bare out, or run it as one step with `belay exec`"));
+        }
         let program = if self.folder().is_some() { &self.engine.host.program } else { Path::new(PROGRAM) };
         match (self.folder(), agent) {
             (Some(_), agent) => {
@@ -36,14 +43,21 @@ impl Sandbox {
             (None, None) => self.provision_hooks()?,
         }
         if let Some((agent, place)) = found {
-            exec.argv.splice(place + 1..place + 1, self.server_arguments(agent, program));
+            let url = exec.env.iter().find(|(name, _)| name == CODEX_URL).filter(|_| agent == Agent::Codex);
+            let url = url.map(|(_, url)| {
+                ["-c".into(), format!("openai_base_url={}", json!(url.to_string_lossy())).into()]
+            });
+            exec.argv.splice(
+                place + 1..place + 1,
+                url.into_iter().flatten().chain(self.server_arguments(agent, program)),
+            );
         }
         Ok(exec)
     }
 
     fn equip_on_host(&self, agent: Agent, profile: &Profile) -> Result<()> {
         let (directory, program) = (agent.user_directory(profile), &self.engine.host.program);
-        let mut files = vec![agent.install_hooks(&directory, program)?];
+        let mut files = vec![agent.install_hooks(&directory, program, profile)?];
         if self.server_arguments(agent, program).is_empty() {
             files.push(agent.install_server(&directory, program)?);
         }

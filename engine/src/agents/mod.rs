@@ -9,14 +9,17 @@ mod binding;
 mod event;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod gemini;
 mod hook;
 mod known;
 mod launch;
 mod notice;
+mod outcome;
 mod provision;
 mod runs;
 mod session;
 mod settings;
+mod silence;
 mod trace;
 
 pub use answer::HookAnswer;
@@ -26,8 +29,9 @@ pub use hook::Caller;
 pub use known::{Agent, Profile};
 pub use launch::{PROJECT_MOUNT, SANDBOX_VARIABLE};
 pub(crate) use notice::{News, Notice, restored};
+pub(crate) use outcome::Outcome;
 pub use runs::{Run, RunStep};
-pub(crate) use session::{Call, Outcome, Session, SessionId};
+pub(crate) use session::{Call, Session, SessionId};
 pub use settings::{HookState, Installed};
 pub(crate) use settings::{MAX_SETTINGS, has_hooks, is_settings};
 

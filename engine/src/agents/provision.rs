@@ -13,7 +13,7 @@ use bstr::ByteSlice;
 use tar::EntryType;
 use ureq::http::Uri;
 
-use super::{Agent, MAX_SETTINGS, Profile, settings};
+use super::{Agent, MAX_SETTINGS, Profile, gemini, settings};
 use crate::copy::{header, through_pipe};
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::{Exec, program_in_machine};
@@ -39,6 +39,12 @@ const HOST_ONLY: [&str; 9] = [
     "projects",
 ];
 
+/// Codex no longer reads it, so belay passes it on as a setting.
+pub(super) const CODEX_URL: &str = "OPENAI_BASE_URL";
+
+/// Its bytes, and when it was written.
+type SmallFile = (Vec<u8>, u64);
+
 /// A file for a machine, by its path from the root.
 struct Delivery {
     path: String,
@@ -55,10 +61,44 @@ impl Sandbox {
         profile: &Profile,
     ) -> Result<Vec<(OsString, OsString)>> {
         program.map_or(Ok(()), |program| self.install(agent, program))?;
+        let (profile, login) = &self.with_stored_credentials(agent, profile);
         self.allow_hosts(agent, profile)?;
         let mut files = self.hook_files(&[agent])?;
-        files.extend(self.private_files(agent, profile)?);
+        files.extend(self.private_files(agent, profile, login)?);
         self.deliver(&format!("belay sets up {agent}"), &files).map(|()| variables(agent, profile))
+    }
+
+    /// Adds the variables that stand for what the agent finds elsewhere on the host. Also returns Gemini CLI's login,
+    /// if that is kept encrypted.
+    fn with_stored_credentials(&self, agent: Agent, profile: &Profile) -> (Profile, Option<SmallFile>) {
+        let (mut completed, directory, mut login) = (profile.clone(), agent.user_directory(profile), None);
+        let mut fill = |name: &str, value: Option<OsString>| {
+            completed
+                .variables
+                .extend(value.filter(|_| profile.variable(name).is_none()).map(|value| (name.into(), value)));
+        };
+        if agent == Agent::Codex {
+            let has_login = directory.join(agent.facts().logins[0]).exists();
+            fill("CODEX_API_KEY", profile.variable("OPENAI_API_KEY").filter(|_| !has_login).map(Into::into));
+            let config = read(&directory.join("config.toml"), MAX_SETTINGS);
+            let config = config.and_then(|(text, _)| toml::from_slice::<toml::Table>(&text).ok());
+            fill(CODEX_URL, config.and_then(|config| Some(config.get("openai_base_url")?.as_str()?.into())));
+        }
+        if let Some((file, modified)) =
+            read(&directory.join(gemini::CREDENTIALS), MAX_LOGIN as u64).filter(|_| agent == Agent::Gemini)
+        {
+            match gemini::Credentials::open(&file) {
+                Some(opened) => {
+                    fill("GEMINI_API_KEY", opened.api_key.map(Into::into));
+                    login = opened.login.map(|login| (login, modified));
+                }
+                None => self.engine.reporter.notice(&format!(
+                    "{} cannot be read, so {agent} may ask you to sign in",
+                    gemini::CREDENTIALS
+                )),
+            }
+        }
+        (completed, login)
     }
 
     pub(super) fn provision_hooks(&self) -> Result<()> {
@@ -66,11 +106,11 @@ impl Sandbox {
     }
 
     /// What a shell script prints in the machine. Nothing is saved or recorded for it.
-    fn ask(&self, script: &str, arguments: &[OsString]) -> Result<Vec<u8>> {
+    pub(super) fn ask(&self, script: &str, arguments: &[OsString]) -> Result<Vec<u8>> {
         let exec = Exec::new(["sh", "-c", script, "sh"].map(OsString::from).iter().chain(arguments));
         let program = program_in_machine(self, &exec, Vec::new(), Attachment::Pipes)?;
         // A guest could print without end.
-        let mut printed = io::Cursor::new([0; 4096]);
+        let mut printed = io::Cursor::new(vec![0; gemini::TRANSCRIPT_END].into_boxed_slice());
         machine::open(self, Task::Run(program), false)?.finish(&mut printed, &mut io::sink(), &|_| ())?;
         Ok(printed.get_ref()[..printed.position() as usize].to_vec())
     }
@@ -137,11 +177,13 @@ impl Sandbox {
     /// Those that are not as they should be.
     fn hook_files(&self, agents: &[Agent]) -> Result<Vec<Delivery>> {
         let (files, mut wanted) = (self.files(Moment::Now)?, Vec::new());
-        for agent in agents {
-            let path = agent.facts().system_hooks;
+        for (agent, path, events) in agents
+            .iter()
+            .flat_map(|agent| agent.system_files().map(move |(path, events)| (agent, path, events)))
+        {
             let old =
                 files.read_path(&TreePath::machine_root().join(path), MAX_SETTINGS)?.unwrap_or_default();
-            let content = agent.wire(&old, Path::new(PROGRAM))?;
+            let content = agent.wire(&old, path, &events, Path::new(PROGRAM))?;
             wanted.extend((content != old).then(|| Delivery {
                 path: path.to_owned(),
                 content,
@@ -152,12 +194,18 @@ impl Sandbox {
     }
 
     /// Logins and preferences, where the machine has none or older ones.
-    fn private_files(&self, agent: Agent, profile: &Profile) -> Result<Vec<Delivery>> {
+    fn private_files(
+        &self,
+        agent: Agent,
+        profile: &Profile,
+        decrypted: &Option<SmallFile>,
+    ) -> Result<Vec<Delivery>> {
         let (directory, logins) = (agent.user_directory(profile), Logins::of(self));
         let newest = |&name: &&'static str| {
             let kept = logins.newest().iter().find(|login| login.path == agent.path_in_machine(name));
             let copies = [
-                read(&directory.join(name), MAX_LOGIN as u64),
+                read(&directory.join(name), MAX_LOGIN as u64).filter(|_| name != gemini::CREDENTIALS),
+                decrypted.clone().filter(|_| name == agent.facts().logins[0]),
                 kept.map(|kept| (kept.content.to_vec(), kept.modified)),
             ];
             Some((name, copies.into_iter().flatten().max_by_key(|(_, modified)| *modified)?))
@@ -254,11 +302,12 @@ fn variables(agent: Agent, profile: &Profile) -> Vec<(OsString, OsString)> {
     all.extend(home.map(|name| (name.into(), format!("{AGENTS}/{}", agent.name()).into())));
     // Claude Code refuses root its unattended mode without this.
     all.extend((agent == Agent::Claude).then(|| ("IS_SANDBOX".into(), "1".into())));
+    // Gemini CLI runs no hook in a folder that it does not trust, and nobody has been asked about a machine's.
+    all.extend((agent == Agent::Gemini).then(|| ("GEMINI_CLI_TRUST_WORKSPACE".into(), "true".into())));
     all
 }
 
-/// A small file, and when it was written.
-fn read(path: &Path, limit: u64) -> Option<(Vec<u8>, u64)> {
+fn read(path: &Path, limit: u64) -> Option<SmallFile> {
     let found = path.metadata().ok().filter(|found| found.is_file() && found.len() <= limit)?;
     Some((std::fs::read(path).ok()?, found.mtime() as u64))
 }

@@ -8,18 +8,22 @@ use rusqlite::{Connection, OptionalExtension};
 use serde_json::json;
 use tracing::field::Empty;
 
-use super::{excerpt, head, notice};
+use super::event::SILENT_CALL;
+use super::{Agent, Outcome, excerpt, head, notice};
 use crate::error::Result;
+use crate::folder::Recheck;
 use crate::log::{self, Event, LogKind};
-use crate::risk::{Risk, Targets, mask};
+use crate::output::{self, Excerpt};
+use crate::processes;
+use crate::risk::{Risk, Targets, mask, mask_printed};
 use crate::sandbox::{Sandbox, SandboxId};
 use crate::step::{Beginning, Step};
+use crate::store::Time;
 use crate::timeline::{Command, Ending, StepState};
 
 const MAX_LINE: usize = 64 << 10;
-const MAX_OUTPUT: usize = 2 << 10;
-/// Read beyond what is kept, so that a credential that lies across the cut is still recognised.
-const MASK_MARGIN: usize = 4 << 10;
+/// The end of its output that a call has in its own row, for lists of steps.
+const LISTED_OUTPUT: usize = 2 << 10;
 
 /// Session `?1`, and those that its conversation has in other sandboxes. Without a key a session is alone.
 pub(super) const CONVERSATION: &str = "SELECT other.id FROM sessions own JOIN sessions other USING (key, actor)
@@ -43,13 +47,6 @@ pub(crate) struct Call<'a> {
     pub(crate) key: &'a str,
     pub(crate) line: &'a str,
     pub(crate) judged: &'a (Risk, Targets),
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Outcome {
-    pub(crate) exit_code: Option<i32>,
-    pub(crate) state: StepState,
-    pub(crate) output: String,
 }
 
 impl Session {
@@ -117,9 +114,9 @@ impl Session {
     }
 
     /// An agent on the host does not start a machine whose mount it works in.
-    pub(crate) fn save(sandbox: &Sandbox) -> Result<u64> {
+    pub(crate) fn save(sandbox: &Sandbox, recheck: Recheck) -> Result<u64> {
         let known = sandbox.checkpoint_at(sandbox.head_number()?)?;
-        Ok(Step::save_with(sandbox, &known, Sandbox::save_as_it_is)?.id.number())
+        Ok(Step::save_with(sandbox, &known, recheck, Sandbox::save_as_it_is)?.id.number())
     }
 
     /// Records a call that starts from checkpoint `before`, unless it must be denied. Returns the denial.
@@ -177,9 +174,9 @@ impl Session {
             mark_failed(&span, format_args!("exit code {code}"));
         }
         let (ended, saved) = (Timestamp::now(), span.in_scope(save));
-        let tail =
-            |text: &str, limit| text[text.ceil_char_boundary(text.len().saturating_sub(limit))..].to_owned();
-        let output = tail(&mask(&tail(&outcome.output, MAX_OUTPUT + MASK_MARGIN)), MAX_OUTPUT);
+        let whole = mask_printed(&command.line, Excerpt::of(&outcome.output).into_text());
+        let output = &whole[whole.ceil_char_boundary(whole.len().saturating_sub(LISTED_OUTPUT))..];
+        let packed = (output.len() < whole.len()).then(|| output::pack(&whole)).transpose()?;
         let is_background = outcome.state == StepState::Background;
         let may_go_on =
             command.saved && !self.is_inside && (is_background || command.footprint.starts_background);
@@ -194,10 +191,37 @@ impl Session {
                 (output, command.id),
             )? {
                 0 => Ok(()),
-                _ => self.sandbox.end_command(db, command.id, &ending.with_exit_code(outcome.exit_code)),
+                _ => {
+                    packed.map_or(Ok(()), |packed| {
+                        output::keep(db, command.id, &packed, self.sandbox.engine.store.limits())
+                    })?;
+                    self.sandbox.end_command(db, command.id, &ending.with_exit_code(outcome.exit_code))
+                }
             }
         })?;
         saved.map(drop)
+    }
+
+    /// Records that the agent's hooks work.
+    pub(super) fn greet(&self) -> Result<()> {
+        self.write(|db| {
+            Ok(db
+                .execute("UPDATE sessions SET bound_at = ? WHERE id = ?", (Time::now(), self.id))
+                .map(drop)?)
+        })
+    }
+
+    /// Ends, at checkpoint `number`, the calls that report no end because they are over before the agent goes on.
+    pub(super) fn close_silent_calls(&self, number: u64) -> Result<()> {
+        let sql = "SELECT command FROM calls JOIN commands ON id = command
+                   WHERE calls.session = ? AND output IS NULL AND ended_at IS NULL AND key GLOB ? || '*'";
+        let calls: Vec<Command> = self.sandbox.engine.store.read(|db| {
+            let ids =
+                Vec::from_iter(db.prepare_cached(sql)?.query_map((self.id, SILENT_CALL), |row| row.get(0))?);
+            ids.into_iter().map(|id| self.sandbox.command(db, id?)).collect()
+        })?;
+        let ending = |call| self.sandbox.observe_end(call, StepState::Ended, Timestamp::now(), Some(number));
+        calls.iter().try_for_each(|call| self.sandbox.end_if_open(call, &ending(call)))
     }
 
     /// Records that a call was denied.
@@ -230,7 +254,13 @@ impl Session {
             return Ok(());
         }
         let (ended, saved) = (Timestamp::now(), save());
-        for call in self.sandbox.open_commands()?.into_iter().filter(is_open) {
+        let host = &self.sandbox.engine.host;
+        for mut call in self.sandbox.open_commands()?.into_iter().filter(is_open) {
+            // Codex leaves a slow command running when it moves on or is interrupted, and says nothing.
+            if call.running && call.saved && !self.is_inside && host.actor == Agent::Codex.name() {
+                call.processes = processes::started_since(call.started_at, call.waiter, &[], &host.program);
+                call.state = if call.processes.is_empty() { call.state } else { StepState::Background };
+            }
             let ending = match (call.state, &saved) {
                 (StepState::Background, Ok(number)) if !call.processes.is_empty() => {
                     Ending::unattended(&call, *number)
@@ -263,11 +293,5 @@ impl Sandbox {
             let mut query = db.prepare_cached("SELECT id, key FROM sessions WHERE sandbox = ?")?;
             Ok(query.query_map([self.id], |row| row.try_into())?.collect::<Result<_, _>>()?)
         })
-    }
-
-    /// The end of what a step printed, with credentials masked. It is kept for an agent's calls.
-    pub fn output_of(&self, step: &Command) -> Result<Option<String>> {
-        let sql = "SELECT output FROM calls WHERE command = ?";
-        self.engine.store.read(|db| Ok(db.query_row(sql, [step.id], |row| row.get(0)).optional()?.flatten()))
     }
 }

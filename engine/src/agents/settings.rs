@@ -7,9 +7,11 @@ use std::path::{Path, PathBuf};
 use bstr::ByteSlice;
 use jsonc_parser::cst::{CstInputValue, CstNode, CstObject, CstRootNode};
 use jsonc_parser::{ParseOptions, json};
+use semver::Version;
 use serde::Serialize;
 
-use super::Agent;
+use super::event::BEFORE_SKILL;
+use super::{Agent, Profile};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::exec::quote;
 use crate::path::TreePath;
@@ -18,9 +20,14 @@ pub(crate) const MAX_SETTINGS: u64 = 4 << 20;
 /// In seconds. An agent runs the command when its hook times out, so the hook gives up a little earlier.
 const TIMEOUT: u32 = 300;
 const WAIT: u32 = TIMEOUT - 10;
-/// Codex allows no more for the end of a session.
+/// Codex allows no more for the end of a session, or for an interrupt.
 const PARTING_TIMEOUT: u32 = 3;
 const CLAUDE_LOCAL: &str = "settings.local.json";
+/// Before this version, one event that Claude Code does not know makes it drop all hooks in that file.
+const CLAUDE_SKIPS_UNKNOWN_EVENTS: Version = Version::new(2, 1, 101);
+const NEWER_CLAUDE_EVENTS: [&str; 3] = ["Interrupt", "StopFailure", BEFORE_SKILL];
+/// In a machine those have a file of their own.
+const CLAUDE_DROP_IN: &str = "etc/claude-code/managed-settings.d/belay.json";
 const CURSOR_SERVERS: &str = "mcp.json";
 const SERVERS: &str = "mcpServers";
 
@@ -43,6 +50,8 @@ pub enum HookState {
     Missing,
     /// Its settings have the hooks, and turn all hooks off.
     Disabled,
+    /// An earlier belay installed them, for only some of its tools.
+    Outdated,
     Installed,
 }
 
@@ -60,8 +69,17 @@ impl Agent {
             settings = root.to_serde_value();
             Some(())
         });
-        self.off_switch(directory, &settings.unwrap_or_default())
-            .map_or(HookState::Installed, |_| HookState::Disabled)
+        let settings = settings.unwrap_or_default();
+        let mut before_tools = settings["hooks"][self.events()[0]].as_array().into_iter().flatten();
+        match self.off_switch(directory, &settings) {
+            Some(_) => HookState::Disabled,
+            None if before_tools
+                .any(|entry| entry["matcher"].is_string() && self.is_hook(entry.to_string().as_bytes())) =>
+            {
+                HookState::Outdated
+            }
+            None => HookState::Installed,
+        }
     }
 
     /// The file in its `directory` that names hooks.
@@ -70,11 +88,14 @@ impl Agent {
     }
 
     /// Has the agent call `program` for each event. `directory` is its own, for a user or for a project.
-    pub fn install_hooks(self, directory: &Path, program: &Path) -> Result<Installed> {
-        let mut settings = None;
+    pub fn install_hooks(self, directory: &Path, program: &Path, profile: &Profile) -> Result<Installed> {
+        let (mut events, mut settings) = (self.events().to_vec(), None);
+        let is_old = self == Self::Claude
+            && claude_version(profile).is_some_and(|own| own < CLAUDE_SKIPS_UNKNOWN_EVENTS);
+        events.retain(|event| !is_old || !NEWER_CLAUDE_EVENTS.contains(event));
         let file = self.edit(&self.hooks_file(directory), |root| {
             settings = root.to_serde_value();
-            self.add_hooks(root, program)
+            self.add_hooks(root, &events, program)
         })?;
         let switch = self.off_switch(directory, &settings.unwrap_or_default());
         let warning = switch.map(|switch| {
@@ -127,53 +148,79 @@ impl Agent {
         self.edit(&directory.join(file), |root| self.add_server(root, program))
     }
 
-    /// A machine's system settings, with belay's entries.
-    pub(super) fn wire(self, settings: &[u8], program: &Path) -> Result<Vec<u8>> {
+    /// The files of a machine that get hooks, each with its events.
+    pub(super) fn system_files(self) -> impl Iterator<Item = (&'static str, Vec<&'static str>)> {
+        let is_newer = |event: &&str| self == Self::Claude && NEWER_CLAUDE_EVENTS.contains(event);
+        let (newer, others): (Vec<_>, Vec<_>) = self.events().iter().copied().partition(is_newer);
+        [(self.facts().system_hooks, others), (CLAUDE_DROP_IN, newer)]
+            .into_iter()
+            .filter(|(_, events)| !events.is_empty())
+    }
+
+    /// One of those files, with belay's entries.
+    pub(super) fn wire(
+        self,
+        settings: &[u8],
+        path: &str,
+        events: &[&str],
+        program: &Path,
+    ) -> Result<Vec<u8>> {
         let add = |root: &CstObject| {
-            self.add_hooks(root, program)?;
+            self.add_hooks(root, events, program)?;
             if self == Self::Gemini { self.add_server(root, program) } else { Some(()) }
         };
-        rewrite(settings, add)
-            .map_err(|problem| unusable(&Path::new("/").join(self.facts().system_hooks), &problem))
+        rewrite(settings, add).map_err(|problem| unusable(&Path::new("/").join(path), &problem))
     }
 
-    /// Each with the tools that it is for, if it is about tools.
-    fn events(self) -> Vec<(&'static str, Option<&'static str>)> {
-        let (tools, about_tools, others): (_, &[_], &[_]) = match self {
-            Self::Claude => (
-                "^(Bash|PowerShell|Edit|MultiEdit|Write|NotebookEdit|mcp__.*)$",
-                &["PreToolUse", "PostToolUse", "PostToolUseFailure"],
-                &["SessionStart", "UserPromptSubmit", "Stop", "SessionEnd"],
-            ),
-            Self::Codex => (
-                "^(Bash|apply_patch|mcp__.*)$",
-                &["PreToolUse", "PostToolUse"],
-                &["SessionStart", "UserPromptSubmit", "Stop", "SessionEnd"],
-            ),
-            Self::Cursor => (
-                "Shell|Write|Delete|MCP",
-                &["preToolUse", "postToolUse", "postToolUseFailure"],
-                &["beforeSubmitPrompt", "afterAgentResponse", "stop", "sessionEnd"],
-            ),
-            Self::Gemini => (
-                "^(run_shell_command|write_file|replace|mcp_.*)$",
-                &["BeforeTool", "AfterTool"],
-                &["SessionStart", "BeforeAgent", "AfterAgent", "SessionEnd"],
-            ),
-        };
-        about_tools
-            .iter()
-            .map(|&event| (event, Some(tools)))
-            .chain(others.iter().map(|&event| (event, None)))
-            .collect()
+    /// The one before a tool comes first. No entry has a matcher, so that a tool which is added later is saved too.
+    fn events(self) -> &'static [&'static str] {
+        match self {
+            Self::Claude => &[
+                "PreToolUse",
+                "PostToolUse",
+                "PostToolUseFailure",
+                "SessionStart",
+                "UserPromptSubmit",
+                "Stop",
+                "SessionEnd",
+                "Interrupt",
+                "StopFailure",
+                BEFORE_SKILL,
+            ],
+            Self::Codex => &[
+                "PreToolUse",
+                "PostToolUse",
+                "SessionStart",
+                "UserPromptSubmit",
+                "Stop",
+                "SessionEnd",
+                "Interrupt",
+            ],
+            Self::Cursor => &[
+                "preToolUse",
+                "postToolUse",
+                "postToolUseFailure",
+                "beforeSubmitPrompt",
+                "afterAgentResponse",
+                "stop",
+                "sessionEnd",
+            ],
+            Self::Gemini => {
+                &["BeforeTool", "AfterTool", "SessionStart", "BeforeAgent", "AfterAgent", "SessionEnd"]
+            }
+        }
     }
 
-    fn entry(self, event: &str, tools: Option<&str>, program: &Path) -> CstInputValue {
+    fn entry(self, event: &str, program: &Path) -> CstInputValue {
         // A program that is gone or was killed must block nothing.
         let otherwise = if self == Self::Cursor { r#"echo '{"permission":"allow"}'"# } else { "true" };
         let program = quote(program.as_os_str().as_encoded_bytes());
         let command = format!("{program} hook {} --wait {WAIT} || {otherwise}", self.name());
-        let seconds = if event == "SessionEnd" { PARTING_TIMEOUT } else { TIMEOUT };
+        let seconds = if event == "SessionEnd" || (self, event) == (Self::Codex, "Interrupt") {
+            PARTING_TIMEOUT
+        } else {
+            TIMEOUT
+        };
         let milliseconds = seconds * 1000;
         let fields: Vec<(&str, CstInputValue)> = match self {
             Self::Cursor => vec![("command", command.into()), ("timeout", seconds.into())],
@@ -183,22 +230,19 @@ impl Agent {
             )],
             _ => vec![("hooks", json!([{"type": "command", "command": command, "timeout": seconds}]))],
         };
-        let matcher = tools.map(|tools| ("matcher", tools.into()));
-        CstInputValue::Object(
-            matcher.into_iter().chain(fields).map(|(name, value)| (name.to_owned(), value)).collect(),
-        )
+        CstInputValue::Object(fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
     }
 
     /// `None` if the settings have another shape than the agent's.
-    fn add_hooks(self, root: &CstObject, program: &Path) -> Option<()> {
+    fn add_hooks(self, root: &CstObject, events: &[&str], program: &Path) -> Option<()> {
         if self == Self::Cursor && root.get("version").is_none() {
             root.append("version", 1.into());
         }
         let hooks = root.object_value_or_create("hooks")?;
-        for (event, tools) in self.events() {
+        for &event in events {
             let entries = hooks.array_value_or_create(event)?;
             let earlier = entries.elements();
-            let added = entries.append(self.entry(event, tools, program));
+            let added = entries.append(self.entry(event, program));
             // Codex asks anew about a hook that has moved, so one that is right stays where it is.
             let same = earlier.iter().position(|entry| entry.to_serde_value() == added.to_serde_value());
             same.into_iter().for_each(|_| added.clone().remove());
@@ -283,6 +327,13 @@ impl Agent {
         }
         Ok(Installed { agent: self, path: path.to_owned(), changed, warning: None })
     }
+}
+
+/// `None` if the user's path has no Claude Code.
+fn claude_version(profile: &Profile) -> Option<Version> {
+    let mut command = std::process::Command::new("claude");
+    command.arg("--version").env_clear().envs(&profile.variables).env("PATH", profile.variable("PATH")?);
+    String::from_utf8_lossy(&command.output().ok()?.stdout).split_whitespace().next()?.parse().ok()
 }
 
 pub(super) fn rewrite(

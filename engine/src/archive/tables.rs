@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::format::Version;
 use crate::error::{Error, Result};
+use crate::output;
 use crate::sandbox::SandboxId;
 
 /// The cells are in the order of the table's columns in [`TABLES`].
@@ -28,6 +29,8 @@ enum Cell {
 #[derive(Clone, Copy)]
 enum Column {
     Text,
+    /// A step's output. An archive has its text.
+    Packed,
     Count,
     Signed,
     /// The row's own number, which is the store's to give.
@@ -35,7 +38,7 @@ enum Column {
     /// One of those, of this table.
     IdIn(&'static str),
 }
-use Column::{Count, Id, IdIn, Signed, Text};
+use Column::{Count, Id, IdIn, Packed, Signed, Text};
 
 struct Table {
     name: &'static str,
@@ -50,7 +53,7 @@ const OWN: (&str, &str) = (", sandbox", ", ?");
 /// What a row refers to comes before it. An imported session has a key that no agent sends, and a command no waiter.
 /// No archive has paths outside its sandbox, which an undo would write to.
 #[rustfmt::skip]
-const TABLES: [Table; 8] = [
+const TABLES: [Table; 9] = [
     Table { name: CHECKPOINTS, rows: "sandbox = ?1 ORDER BY number", given: OWN, columns: &[
         ("number", Count), ("state", Text), ("parent", Count), ("label", Text), ("cause", Text), ("actor", Text),
         ("created_at", Count), ("duration_ms", Count), ("pause_ms", Count), ("stored_bytes", Count), ("trace_id", Text),
@@ -72,6 +75,9 @@ const TABLES: [Table; 8] = [
     ] },
     Table { name: "calls", rows: "command IN (SELECT id FROM commands WHERE sandbox = ?1)", given: ("", ""), columns: &[
         ("command", IdIn("commands")), ("session", IdIn("sessions")), ("key", Text), ("output", Text),
+    ] },
+    Table { name: "outputs", rows: "command IN (SELECT id FROM commands WHERE sandbox = ?1)", given: ("", ""), columns: &[
+        ("command", IdIn("commands")), ("packed", Packed),
     ] },
     Table { name: "moves", rows: "sandbox = ?1 ORDER BY id", given: (", outside, sandbox", ", NULL, ?"), columns: &[
         ("time", Count), ("actor", Text), ("saved", Count), ("target", Count), ("note", Text), ("can_redo", Count),
@@ -125,14 +131,18 @@ pub(super) fn read_all(
             db.prepare(&format!("SELECT {} FROM {} WHERE {}", names.join(", "), table.name, table.rows))?;
         let mut rows = query.query([sandbox])?;
         while let Some(row) = rows.next()? {
-            let cell = |index| match row.get_ref(index) {
-                Ok(ValueRef::Integer(number)) => Cell::Number(number),
-                Ok(ValueRef::Text(text) | ValueRef::Blob(text)) => {
-                    Cell::Text(String::from_utf8_lossy(text).into_owned())
-                }
-                _ => Cell::Null,
+            let cell = |(index, (_, column)): (usize, &(_, Column))| {
+                Ok(match (row.get_ref(index), column) {
+                    (Ok(ValueRef::Integer(number)), _) => Cell::Number(number),
+                    (Ok(ValueRef::Blob(packed)), Packed) => Cell::Text(output::unpack(packed)?),
+                    (Ok(ValueRef::Text(text) | ValueRef::Blob(text)), _) => {
+                        Cell::Text(String::from_utf8_lossy(text).into_owned())
+                    }
+                    _ => Cell::Null,
+                })
             };
-            visit(Row { table: table.name.to_owned(), cells: (0..names.len()).map(cell).collect() })?;
+            let cells = table.columns.iter().enumerate().map(cell).collect::<Result<_>>()?;
+            visit(Row { table: table.name.to_owned(), cells })?;
         }
     }
     Ok(())
@@ -162,6 +172,7 @@ impl<'a> Inserter<'a> {
             values.push(match (cell, *column) {
                 (Cell::Null, _) => Value::Null,
                 (Cell::Text(text), Text) => Value::Text(text.clone()),
+                (Cell::Text(text), Packed) => Value::Blob(output::pack(text)?),
                 (&Cell::Number(number @ 0..MAX_COUNT), Count) | (&Cell::Number(number), Signed) => {
                     Value::Integer(number)
                 }

@@ -20,7 +20,7 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use super::Check;
 use crate::capture::{self, KEPT_BYTES, Printed};
-use crate::error::{Context, Result, reason};
+use crate::error::{Context, Error, ErrorKind, Result, reason};
 use crate::folder::{self, handles};
 use crate::lock::{Access, Lock};
 use crate::names::random;
@@ -42,36 +42,23 @@ pub(super) fn check(
     let (engine, folder) = (&sandbox.engine, sandbox.current()?.spec.folders().remove(0));
     let (copy, root) = (Scratch::new(&engine.store)?, folder.spec.root.path());
     let lease = engine.store.lease(&*engine.reporter)?;
-    let mut notes = folder::duplicate(
+    let notes = folder::duplicate(
         engine,
         &folder,
         &folder.view(&engine.store, &sandbox.state(number)?)?,
         &copy.files(),
     )?;
     drop(lease);
-    let run = |directory: PathBuf, namespaces: Option<Namespaces>| {
-        let mut command = Command::new(&check.argv[0]);
-        let trace = TraceContext::of(&tracing::Span::current()).map(|trace| trace.environment());
-        command
-            .args(&check.argv[1..])
-            .envs(trace.unwrap_or_default())
-            .env("PWD", directory)
-            .current_dir(copy.files().join(workdir));
-        if let Some(namespaces) = namespaces {
-            // SAFETY: `enter` makes only system calls, on strings that exist already.
-            unsafe { command.pre_exec(move || namespaces.enter().map_err(|_| NOT_ISOLATED.into())) };
-        }
-        capture::on_host(engine, command, &[], check.time_limit, KEPT_BYTES)
-    };
-    let namespaces = Namespaces::new([&copy.files(), root, &root.join(workdir)], check.network)
-        .doing("isolate the check")?;
-    let outcome = match run(root.join(workdir), Some(namespaces)) {
-        Err(error) if Errno::from_io_error(&error) == Some(NOT_ISOLATED) => {
-            notes.push("the check gets no namespaces here, so it has this host's network, and an absolute path leads it to the live folder".to_owned());
-            run(copy.files().join(workdir), None)
-        }
-        outcome => outcome,
-    };
+    let mut command = Command::new(&check.argv[0]);
+    let trace = TraceContext::of(&tracing::Span::current()).map(|trace| trace.environment());
+    command.args(&check.argv[1..]).envs(trace.unwrap_or_default()).env("PWD", root.join(workdir));
+    Namespaces::new([&copy.files(), root, &root.join(workdir)], check.network)
+        .doing("isolate the check")?
+        .apply_to(&mut command);
+    let outcome = capture::on_host(engine, command, &[], check.time_limit, KEPT_BYTES);
+    if outcome.as_ref().is_err_and(|error| Errno::from_io_error(error) == Some(NOT_ISOLATED)) {
+        return Err(not_isolated().within("the check was not run"));
+    }
     notes.iter().filter(|_| is_first).for_each(|note| engine.reporter.notice(note));
     Ok(outcome.unwrap_or_else(|error| {
         let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
@@ -83,6 +70,38 @@ pub(super) fn check(
             },
         )
     }))
+}
+
+/// Whether AppArmor keeps programs without a profile from user namespaces, as on Ubuntu 24.04.
+pub fn needs_apparmor_profile() -> bool {
+    std::fs::read("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
+        .is_ok_and(|value| value.starts_with(b"1"))
+}
+
+/// Lets `program` make user namespaces, and changes nothing else for it.
+pub fn apparmor_profile(program: &Path) -> String {
+    let path = program.display().to_string().replace('\\', r"\\").replace('"', "\\\"");
+    format!(
+        "abi <abi/4.0>,\ninclude <tunables/global>\n\nprofile belay \"{path}\" flags=(unconfined) {{\n  userns,\n}}\n"
+    )
+}
+
+/// Whether a folder's checks can be kept from the live folder here.
+pub fn probe_isolation() -> Result<()> {
+    let (root, mut command) = (std::env::temp_dir(), Command::new("/bin/sh"));
+    Namespaces::new([&root; 3].map(PathBuf::as_path), false).doing("isolate a check")?.apply_to(&mut command);
+    command.args(["-c", ":"]).status().map(drop).map_err(|_| not_isolated())
+}
+
+fn not_isolated() -> Error {
+    let hint = match needs_apparmor_profile() {
+        true => "AppArmor denies them; `belay setup --apparmor` installs a profile for belay",
+        false => {
+            "allow this user to make user namespaces (sysctl user.max_user_namespaces), or use a machine"
+        }
+    };
+    Error::new(ErrorKind::Check, "there are no user namespaces here to keep a check from the live folder")
+        .with_hint(hint)
 }
 
 struct Namespaces {
@@ -97,6 +116,11 @@ impl Namespaces {
         let [copy, root, workdir] = paths.map(|path| CString::new(path_bytes(path)));
         let maps = [geteuid().as_raw(), getegid().as_raw()].map(|id| format!("{id} {id} 1"));
         Ok(Self { paths: [copy?, root?, workdir?], maps, has_network })
+    }
+
+    fn apply_to(self, command: &mut Command) {
+        // SAFETY: `enter` makes only system calls, on strings that exist already.
+        unsafe { command.pre_exec(move || self.enter().map_err(|_| NOT_ISOLATED.into())) };
     }
 
     fn enter(&self) -> rustix::io::Result<()> {

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 pub use bisect::Bisection;
 pub(crate) use bisect::{Gap, narrow};
+pub use copy::{apparmor_profile, needs_apparmor_profile, probe_isolation};
 use serde::{Deserialize, Serialize};
 
 use crate::capture::Printed;

@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
 
-use super::encoding::{Encoding, SNIFFED, decode_text, is_binary};
 use super::sqlite::{self, SchemaChange, TableDiff};
 use super::text::{Side, TextDiff};
 use super::{Change, Diff, FileChange};
 use crate::error::Result;
+use crate::text::{Encoding, SNIFFED, Text};
 use crate::tree::{FileKind, Files, Node};
 
 /// Larger files are described, not compared.
@@ -18,13 +18,15 @@ pub(super) const MAX_TEXT_BYTES: u64 = 16 << 20;
 #[non_exhaustive]
 pub struct DiffOptions {
     pub ignore_whitespace: bool,
-    /// After this a text's diff gets coarser, and a database's is given up.
+    /// For the files that have no byte order mark.
+    pub encoding: Encoding,
+    /// After this a text's diff gets coarser, and a table's is given up.
     pub time_limit: Duration,
 }
 
 impl Default for DiffOptions {
     fn default() -> Self {
-        Self { ignore_whitespace: false, time_limit: Duration::from_secs(5) }
+        Self { ignore_whitespace: false, encoding: Encoding::default(), time_limit: Duration::from_secs(5) }
     }
 }
 
@@ -36,6 +38,8 @@ pub struct ContentDiff {
     /// For an SQLite database.
     pub schema: Vec<SchemaChange>,
     pub tables: Vec<TableDiff>,
+    /// The text has bytes that are invalid in this encoding.
+    pub invalid_in: Option<Encoding>,
 }
 
 /// Something about a change that its lines do not show.
@@ -48,7 +52,7 @@ pub struct Detail {
 }
 
 impl ContentDiff {
-    fn note(&mut self, subject: &'static str, description: impl Into<String>) {
+    pub(super) fn note(&mut self, subject: &'static str, description: impl Into<String>) {
         self.details.push(Detail { subject, description: description.into() });
     }
 
@@ -127,22 +131,18 @@ impl Diff {
         options: DiffOptions,
         deadline: Instant,
     ) -> Result<()> {
-        if let Some(outcome) = sqlite::compare(self, file, deadline) {
-            match outcome {
-                Ok((schema, tables)) => {
-                    let verdict = if schema.is_empty() && tables.is_empty() {
-                        ", with the same schema and rows"
-                    } else {
-                        ""
-                    };
-                    content.note("SQLite", format!("{}{verdict}", file.sizes()));
-                    (content.schema, content.tables) = (schema, tables);
-                }
-                Err(error) => content.note("SQLite", format!("{}, not compared: {error}", file.sizes())),
-            }
+        if let Some(outcome) = sqlite::compare(self, file, options.time_limit, content) {
+            let is_same = content.schema.is_empty() && content.tables.is_empty();
+            let verdict = match outcome {
+                Ok(true) if is_same => ", with the same schema and rows".to_owned(),
+                Ok(_) => String::new(),
+                Err(error) => format!(", not compared: {error}"),
+            };
+            content.note("SQLite", format!("{}{verdict}", file.sizes()));
             return Ok(());
         }
-        if self.read_both(file, SNIFFED as u64)?.iter().flatten().any(|start| is_binary(start)) {
+        let starts = self.read_both(file, SNIFFED as u64)?;
+        if starts.iter().flatten().any(|start| options.encoding.is_binary(start)) {
             content.note("binary", file.sizes());
             return Ok(());
         }
@@ -153,35 +153,30 @@ impl Diff {
             );
             return Ok(());
         }
-        match self
-            .read_both(file, MAX_TEXT_BYTES)?
-            .map(|bytes| bytes.map(|bytes| decode_text(&bytes).ok_or(())).transpose())
-        {
-            [Ok(old), Ok(new)] => compare_texts([old, new], content, options, deadline),
-            _ => content.note("binary", file.sizes()),
-        }
+        let texts = self.read_both(file, MAX_TEXT_BYTES)?.map(|bytes| Some(options.encoding.decode(&bytes?)));
+        compare_texts(texts, content, options, deadline);
         Ok(())
     }
 }
 
 fn compare_texts(
-    texts: [Option<(String, Encoding)>; 2],
+    texts: [Option<Text>; 2],
     content: &mut ContentDiff,
     options: DiffOptions,
     deadline: Instant,
 ) {
-    let encodings = texts.each_ref().map(|text| text.as_ref().map(|(_, encoding)| *encoding));
-    match encodings {
-        [Some(old), Some(new)] if old != new => {
-            content.note("encoding", format!("{} → {}", old.name(), new.name()))
-        }
-        [_, Some(only)] | [Some(only), None] if only != Encoding::Utf8 => {
-            content.note("encoding", only.name())
+    let name = |text: &Text| format!("{}{}", text.encoding, if text.has_mark { " with a BOM" } else { "" });
+    match texts.each_ref().map(|text| text.as_ref().map(name)) {
+        [Some(old), Some(new)] if old != new => content.note("encoding", format!("{old} → {new}")),
+        [_, Some(only)] | [Some(only), None] if only != name(&Text::default()) => {
+            content.note("encoding", only)
         }
         _ => {}
     }
-    let is_on_both_sides = !encodings.contains(&None);
-    let [old, new] = texts.map(|text| Side::new(text.map(|(text, _)| text).unwrap_or_default()));
+    content.invalid_in =
+        texts.iter().flatten().rfind(|text| !text.escapes.is_empty()).map(|text| text.encoding);
+    let is_on_both_sides = texts.iter().all(Option::is_some);
+    let [old, new] = texts.map(|text| Side::new(text.unwrap_or_default()));
     let known = content.details.len();
     content.note_change("line endings", [&old, &new].map(|side| side.line_endings().map(str::to_owned)));
     match (old.lacks_final_newline(), new.lacks_final_newline()) {

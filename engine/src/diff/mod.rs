@@ -4,12 +4,12 @@
 //! gives the [`content`] of any one change on request.
 
 mod content;
-mod encoding;
 mod files;
 mod noise;
 mod patch;
 mod processes;
 mod renames;
+mod scope;
 mod sqlite;
 mod text;
 
@@ -17,11 +17,11 @@ use std::sync::Arc;
 
 use belay_wire::Process;
 pub use content::{ContentDiff, Detail, DiffOptions};
-pub(crate) use encoding::{decode_text, is_binary};
 pub use files::{Change, FileChange};
 pub(crate) use files::{as_old_path_field, have_same_bytes, walk_changes};
 pub use noise::Noise;
 pub(crate) use noise::{is_cache, is_noise};
+pub use patch::{Patch, PatchOptions};
 pub use processes::{ProcessChange, ProcessEvent};
 use serde::Serialize;
 pub use sqlite::{RowChange, SchemaChange, TableDiff};
@@ -53,6 +53,12 @@ pub struct Diff {
     pub left_out: Vec<LeftOut>,
     /// For a step's changes: the saved paths outside the folder that it changed.
     pub outside: Vec<String>,
+    /// The directory that its paths start from.
+    #[serde(skip)]
+    base: TreePath,
+    /// The paths that were asked for by name, each with the kind of noise that it is itself.
+    #[serde(skip)]
+    unfolded: Vec<(TreePath, Noise)>,
     #[serde(skip)]
     old: Files,
     #[serde(skip)]
@@ -190,6 +196,8 @@ impl Sandbox {
             unread,
             left_out,
             outside: Vec::new(),
+            base: TreePath::default(),
+            unfolded: Vec::new(),
             old,
             new,
             store,
@@ -221,16 +229,5 @@ impl Sandbox {
             }
             _ => walk_changes(&old, &new, &folder::same_subtree, reporter),
         }
-    }
-}
-
-impl Diff {
-    /// Keeps only what lies at or below one of `paths`. Processes have no path, and go.
-    pub fn limit_to(&mut self, paths: &[TreePath]) {
-        let is_wanted = |path: &TreePath| paths.iter().any(|base| path.starts_with(base));
-        self.files.retain(|file| is_wanted(&file.path) || file.old_path.as_ref().is_some_and(is_wanted));
-        self.packages.retain(|package| is_wanted(&package.location));
-        self.left_out.retain(|left| is_wanted(&left.path));
-        self.processes.clear();
     }
 }

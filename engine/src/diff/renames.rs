@@ -22,17 +22,13 @@ pub(super) fn detect(files: &mut Vec<FileChange>, old: &Files, new: &Files) -> R
             .iter()
             .enumerate()
             .filter(|(_, file)| file.change == change && file.kind == FileKind::File && file.noise.is_none());
-        plain
-            .filter_map(|(index, file)| {
-                Some((index, file.old.as_ref().or(file.new.as_ref()).filter(|node| node.size > 0)?))
-            })
-            .collect()
+        plain.filter_map(|(index, file)| Some((index, file.old.as_ref().or(file.new.as_ref())?))).collect()
     };
     let (mut removed, mut added) = (candidates(Change::Removed), candidates(Change::Added));
     let mut pairs = identical(files, (&removed, old), (&added, new))?;
     let paired: HashSet<usize> = pairs.iter().flat_map(|&(from, to)| [from, to]).collect();
     for side in [&mut removed, &mut added] {
-        side.retain(|(index, node)| !paired.contains(index) && node.size <= MAX_SIMILAR_BYTES);
+        side.retain(|(index, node)| !paired.contains(index) && (1..=MAX_SIMILAR_BYTES).contains(&node.size));
     }
     if [&removed, &added].iter().all(|side| (1..=MAX_SIMILAR_CANDIDATES).contains(&side.len())) {
         pairs.extend(similar((&removed, old), (&added, new))?);
@@ -62,7 +58,7 @@ fn identical(
         };
     let (mut sources, mut targets) = (by_content(removed, added.0)?, by_content(added, removed.0)?);
     let mut pairs = Vec::new();
-    // Among copies, a file that kept its name is the likelier source.
+    // Among copies, a file that kept its name is the likelier source. Empty files have nothing else in common.
     for by_name in [true, false] {
         let key = |&(content, index): &(Hash, usize)| (content, by_name.then(|| files[index].path.name()));
         let mut waiting: HashMap<_, Vec<(Hash, usize)>> = HashMap::new();
@@ -75,6 +71,7 @@ fn identical(
                 .is_none()
         });
         sources = waiting.into_values().flatten().collect();
+        sources.retain(|&(_, index)| files[index].old.as_ref().is_some_and(|node| node.size > 0));
         sources.sort_by_key(|&(_, index)| index);
     }
     Ok(pairs)
@@ -83,7 +80,12 @@ fn identical(
 fn similar(removed: (&Candidates, &Files), added: (&Candidates, &Files)) -> Result<Vec<(usize, usize)>> {
     let line_sets = |(side, files): (&Candidates, &Files)| -> Result<Vec<(usize, HashSet<Hash>)>> {
         let lines = |bytes: Vec<u8>| {
-            bytes.lines().map(<[u8]>::trim_ascii).filter(|line| line.len() > 2).map(Hash::of).collect()
+            bytes
+                .lines()
+                .map(<[u8]>::trim_ascii)
+                .filter(|line| line.iter().any(u8::is_ascii_alphanumeric))
+                .map(Hash::of)
+                .collect()
         };
         side.iter().map(|&(index, node)| Ok((index, lines(files.read(node, MAX_SIMILAR_BYTES)?)))).collect()
     };

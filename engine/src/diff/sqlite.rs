@@ -1,15 +1,15 @@
 //! The schema and rows that differ between two versions of an SQLite database.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Instant;
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use rusqlite::Connection;
 use rusqlite::types::ValueRef;
 
-use super::{Change, Diff, FileChange};
+use super::{Change, ContentDiff, Diff, FileChange};
 use crate::foreign_sqlite::{DatabaseCopy, Failure};
 use crate::path::TreePath;
-use crate::sqlite::MAGIC;
+use crate::sqlite::{Kind, MAGIC, Schema};
 
 const SHOWN_ROWS: usize = 500;
 const SHOWN_VALUE_BYTES: usize = 200;
@@ -45,14 +45,15 @@ pub struct RowChange {
     pub new: Option<Vec<String>>,
 }
 
-type Comparison = (Vec<SchemaChange>, Vec<TableDiff>);
-
+/// Adds what differs to `content`, and says whether that is all.
+///
 /// `None` unless `file` is a database, or the write-ahead log of one that is not itself in the diff.
 pub(super) fn compare(
     diff: &Diff,
     file: &FileChange,
-    deadline: Instant,
-) -> Option<Result<Comparison, Failure>> {
+    time_limit: Duration,
+    content: &mut ContentDiff,
+) -> Option<Result<bool, Failure>> {
     let database = |path: &TreePath| Some(path.parent()?.join(path.name().strip_suffix(b"-wal")?));
     let is_listed = |path: &TreePath| {
         diff.files.iter().any(|other| other.path == *path && other.change != Change::Metadata)
@@ -60,44 +61,82 @@ pub(super) fn compare(
     let paths = match database(&file.path).filter(|path| !is_listed(path)) {
         Some(path) => [path.clone(), path],
         None => [file.source().clone(), file.path.clone()],
-    };
+    }
+    .map(|path| diff.base.below(&path));
     let sides = [(&diff.old, &paths[0]), (&diff.new, &paths[1])];
     let starts = sides
         .map(|(files, path)| files.read_path(path, MAGIC.len() as u64).ok().flatten().unwrap_or_default());
     if starts.iter().all(Vec::is_empty) || starts.iter().any(|start| !start.is_empty() && start != MAGIC) {
         return None;
     }
-    let run = || {
-        let copy = DatabaseCopy::new(&diff.store, deadline)?;
+    let mut run = || {
+        let mut copy = DatabaseCopy::new(&diff.store, Instant::now() + time_limit)?;
         for (side, (files, path)) in SIDES.into_iter().zip(sides) {
             copy.attach(side, files, path)?;
         }
-        compare_attached(&copy.connection)
+        compare_attached(&mut copy, time_limit, content)
     };
     Some(run())
 }
 
-fn compare_attached(db: &Connection) -> Result<Comparison, Failure> {
-    let objects = |side: &str| -> rusqlite::Result<BTreeMap<String, (String, bool)>> {
-        let sql = format!(
-            "SELECT name, sql, type = 'table' AND rootpage > 0 FROM {side}.sqlite_schema WHERE sql IS NOT NULL AND name NOT LIKE 'sqlite\\_%' ESCAPE '\\'"
-        );
-        db.prepare(&sql)?.query_map([], |row| Ok((row.get(0)?, (row.get(1)?, row.get(2)?))))?.collect()
-    };
-    let (old, new) = (objects(SIDES[0])?, objects(SIDES[1])?);
-    let (mut schema, mut tables) = (Vec::new(), Vec::new());
-    for name in old.keys().chain(new.keys()).collect::<BTreeSet<_>>() {
-        let sides = [old.get(name), new.get(name)];
-        let [old, new] = sides.map(|object| object.map(|(sql, _)| sql.clone()));
+fn compare_attached(
+    copy: &mut DatabaseCopy,
+    time_limit: Duration,
+    content: &mut ContentDiff,
+) -> Result<bool, Failure> {
+    let schemas = [Schema::read(&copy.connection, SIDES[0])?, Schema::read(&copy.connection, SIDES[1])?];
+    let objects =
+        BTreeSet::from_iter(schemas.iter().flat_map(|own| own.0.keys()).map(|(kind, name)| (name, *kind)));
+    let (deadline, known, mut indexes) =
+        (Instant::now() + time_limit, content.details.len(), BTreeSet::new());
+    for pragma in ["user_version", "application_id"] {
+        let read = |side| {
+            copy.connection.query_row(&format!("PRAGMA {side}.{pragma}"), [], |row| row.get::<_, i64>(0))
+        };
+        let (old, new) = (read(SIDES[0])?, read(SIDES[1])?);
         if old != new {
-            schema.push(SchemaChange { name: name.clone(), old, new });
+            content.note(pragma, format!("{old} → {new}"));
+        }
+    }
+    for (name, kind) in objects {
+        let [old, new] = schemas.each_ref().map(|own| own.sql(kind, name).map(str::to_owned));
+        let exists = [old.is_some(), new.is_some()];
+        let owner = schemas.iter().find_map(|own| own.owner_of(name)).filter(|_| kind == Kind::Table);
+        if old != new && owner.is_none() {
+            content.schema.push(SchemaChange { name: name.clone(), old, new });
         }
         // Views and virtual tables would run the file's own code, and their rows live in real tables anyway.
-        let table =
-            compare_table(db, name, sides.map(|object| object.is_some_and(|(_, holds_rows)| *holds_rows)))?;
-        tables.extend((table.added + table.changed + table.removed > 0).then_some(table));
+        if kind != Kind::Table {
+            continue;
+        }
+        // Each table gets some time, however much the ones before it took.
+        copy.set_deadline(deadline.max(Instant::now() + time_limit / 10))?;
+        match (compare_table(&copy.connection, name, exists), owner) {
+            (Ok(table), _) if table.added + table.changed + table.removed == 0 => {}
+            (Ok(table), None) => content.tables.push(table),
+            (Ok(table), Some(owner)) if name.ends_with("_content") => {
+                content.tables.push(as_full_text_table(&copy.connection, table, owner, exists))
+            }
+            (Ok(_), Some(owner)) => _ = indexes.insert(owner),
+            (Err(error), _) => {
+                content.note("table", format!("{name} is not compared: {}", Failure::from(error)))
+            }
+        }
     }
-    Ok((schema, tables))
+    indexes.retain(|owner| content.tables.iter().all(|table| table.name != *owner));
+    indexes.into_iter().for_each(|owner| content.note("index", format!("{owner} has changed")));
+    Ok(content.details.len() == known)
+}
+
+/// A full-text table keeps its rows in `NAME_content`, as a rowid and numbered columns.
+fn as_full_text_table(db: &Connection, mut table: TableDiff, name: &str, exists: [bool; 2]) -> TableDiff {
+    let columns = || -> rusqlite::Result<Vec<String>> {
+        let mut query = db.prepare("SELECT name FROM pragma_table_info(?, ?)")?;
+        query.query_map((name, SIDES[usize::from(exists[1])]), |row| row.get(0))?.collect()
+    };
+    // The numbers stay if the table needs a tokenizer that belay does not have.
+    table.columns.iter_mut().skip(1).zip(columns().unwrap_or_default()).for_each(|(own, name)| *own = name);
+    TableDiff { name: name.to_owned(), ..table }
 }
 
 fn compare_table(db: &Connection, name: &str, exists: [bool; 2]) -> rusqlite::Result<TableDiff> {
@@ -208,7 +247,7 @@ fn show(value: ValueRef) -> String {
         ValueRef::Text(text) if text.len() > SHOWN_VALUE_BYTES => {
             format!("'{}…'", String::from_utf8_lossy(&text[..SHOWN_VALUE_BYTES]))
         }
-        ValueRef::Text(text) => format!("'{}'", String::from_utf8_lossy(text)),
+        ValueRef::Text(text) => format!("'{}'", crate::text::escaped(text)),
         ValueRef::Blob(bytes) if bytes.len() > 16 => {
             format!("x'{}…' ({} bytes)", hex::encode(&bytes[..16]), bytes.len())
         }

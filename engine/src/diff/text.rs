@@ -2,11 +2,12 @@
 
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
-use std::hash::Hash;
 use std::ops::Range;
 use std::time::Instant;
 
-use similar::{Algorithm, DiffOp, DiffTag, capture_diff_slices_deadline};
+use similar::{Algorithm, DiffTag, capture_diff_slices_deadline};
+
+use crate::text::Text;
 
 /// Larger blocks of replaced lines are paired by position, since pairing by likeness takes every pair.
 const MAX_ALIGNED_PAIRS: usize = 2500;
@@ -20,6 +21,8 @@ pub struct Side {
     text: String,
     /// Without their endings.
     lines: Vec<Range<u32>>,
+    /// As in [`Text`].
+    escapes: Vec<usize>,
 }
 
 /// One row. Lines count from 0.
@@ -44,10 +47,26 @@ pub struct TextDiff {
 }
 
 impl Side {
-    pub(super) fn new(text: String) -> Self {
+    pub(super) fn new(Text { string: text, escapes, .. }: Text) -> Self {
         let offset = |line: &str| (line.as_ptr() as usize - text.as_ptr() as usize) as u32;
         let lines = text.lines().map(|line| offset(line)..offset(line) + line.len() as u32).collect();
-        Self { text, lines }
+        Self { text, lines, escapes }
+    }
+
+    /// Two lines have the same key only if they have the same bytes: an invalid byte is not the text of its escape.
+    fn keys(&self, ignore_whitespace: bool) -> Vec<(Cow<'_, str>, Vec<usize>)> {
+        let key = |range: &Range<u32>| {
+            let [start, end] = [range.start as usize, range.end as usize];
+            let [first, last] = [start, end].map(|edge| self.escapes.partition_point(|&at| at < edge));
+            let escapes =
+                self.escapes[first..last].iter().map(|at| if ignore_whitespace { 0 } else { at - start });
+            let line = &self.text[start..end];
+            (
+                if ignore_whitespace { line.split_whitespace().collect() } else { line.into() },
+                escapes.collect(),
+            )
+        };
+        self.lines.iter().map(key).collect()
     }
 
     pub fn line(&self, number: u32) -> &str {
@@ -79,20 +98,13 @@ impl Side {
     }
 }
 
-/// Past the deadline the result is coarser, and still right.
-pub(super) fn operations<T: Eq + Hash + Ord>(old: &[T], new: &[T], deadline: Instant) -> Vec<DiffOp> {
-    capture_diff_slices_deadline(Algorithm::Patience, old, new, Some(deadline))
-}
-
 impl TextDiff {
+    /// Past the deadline the result is coarser, and still right.
     pub(super) fn new(old: Side, new: Side, ignore_whitespace: bool, deadline: Instant) -> Self {
-        fn keys(side: &Side, ignore_whitespace: bool) -> Vec<Cow<'_, str>> {
-            let lines = (0..side.line_count()).map(|number| side.line(number));
-            lines
-                .map(|line| if ignore_whitespace { line.split_whitespace().collect() } else { line.into() })
-                .collect()
-        }
-        let operations = operations(&keys(&old, ignore_whitespace), &keys(&new, ignore_whitespace), deadline);
+        let keys = [&old, &new].map(|side| side.keys(ignore_whitespace));
+        let operations =
+            capture_diff_slices_deadline(Algorithm::Patience, &keys[0], &keys[1], Some(deadline));
+        drop(keys);
         let mut diff = Self { old, new, rows: Vec::new(), added: 0, removed: 0, emphasis: HashMap::new() };
         for operation in operations {
             let (tag, old, new) = operation.as_tag_tuple();
@@ -241,10 +253,10 @@ mod tests {
 
     use super::*;
 
-    fn diff(old: &str, new: &str) -> TextDiff {
+    fn diff(old: impl AsRef<[u8]>, new: impl AsRef<[u8]>) -> TextDiff {
         TextDiff::new(
-            Side::new(old.to_owned()),
-            Side::new(new.to_owned()),
+            Side::new(Text::of(old.as_ref())),
+            Side::new(Text::of(new.as_ref())),
             false,
             Instant::now() + Duration::from_secs(60),
         )
@@ -267,9 +279,15 @@ mod tests {
     }
 
     #[test]
+    fn lines_are_compared_as_bytes() {
+        let diff = diff(b"same \xe9\na \xe9\nb \xe9\n", b"same \xe9\na \xe8\nb \\xE9\n");
+        assert_eq!(Vec::from_iter(diff.rows.iter().map(|row| row.changed)), [false, true, true]);
+    }
+
+    #[test]
     fn the_last_word_of_a_huge_line_is_marked() {
         let start = "word ".repeat(400_000);
-        assert_eq!(emphasised(&diff(&format!("{start}old"), &format!("{start}new")), 0), ["new"]);
+        assert_eq!(emphasised(&diff(format!("{start}old"), format!("{start}new")), 0), ["new"]);
     }
 
     proptest! {

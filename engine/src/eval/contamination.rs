@@ -27,7 +27,7 @@ pub(super) fn file_with(
         (machine.files(Moment::Checkpoint(number))?, answers.iter().all(|answer| !answer.contains('\n')));
     let mut found = None;
     let outcome = machine.search(
-        &Query { pattern, ignore_case: false, paths },
+        &Query { pattern, ignore_case: false, paths, encoding: Default::default() },
         Scope::At(Moment::Checkpoint(number)),
         |hit| {
             let has_whole = |bytes: Vec<u8>| answers.iter().any(|answer| bytes.contains_str(answer));

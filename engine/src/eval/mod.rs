@@ -7,6 +7,7 @@ mod trial;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use belay_wire::trial::{RUN_AGENT, RUN_VERIFIER};
 use serde::Serialize;
 pub use task::Task;
 pub use trial::{Trial, TrialOutcome};
@@ -14,10 +15,11 @@ pub use trial::{Trial, TrialOutcome};
 use self::task::Phase;
 use crate::agents::{Agent, Profile};
 use crate::capture::Printed;
+use crate::copy::{header, through_pipe};
 use crate::engine::Engine;
-use crate::error::{Error, ErrorKind, Result};
-use crate::exec::Exec;
-use crate::machine::{Loan, Throwaway};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::exec::{Exec, shown_line};
+use crate::machine::{GUEST, Loan, Throwaway};
 use crate::path::TreePath;
 use crate::sandbox::Sandbox;
 use crate::store::Rewrite;
@@ -26,6 +28,8 @@ use crate::store::Rewrite;
 const ENVIRONMENT: &str = "/environment";
 /// Where a script of the host is put, if the agent is one.
 const AGENT: &str = "/opt/belay-agent";
+/// A copy of this belay's guest program, which starts the agent and the verifier. A saved machine's own may be older.
+const STARTER: &str = "/opt/belay-trial/start";
 const PLACEHOLDER: &str = "{instruction}";
 
 /// Who is tried, and how.
@@ -134,7 +138,10 @@ impl Engine {
                 .cloned()
                 .chain([("BELAY_INSTRUCTION".into(), task.instruction.clone().into())]),
         );
-        (agent.workdir, agent.user, agent.title) = (task.workdir.clone(), task.agent.user.clone(), None);
+        (agent.workdir, agent.user) = (task.workdir.clone(), task.agent.user.clone());
+        agent.title = Some(shown_line(&agent.argv));
+        agent.argv.splice(0..0, [STARTER.into(), RUN_AGENT.into()]);
+        install_starter(&machine).doing("prepare the machine")?;
         let checkpoint = machine.checkpoint(None)?.id.number();
         machine.stop()?;
         let leak = contamination::file_with(&machine, checkpoint, &task.answers, Vec::new())?;
@@ -148,6 +155,14 @@ impl Engine {
     }
 }
 
+fn install_starter(machine: &Sandbox) -> std::io::Result<()> {
+    let pack = |pipe: &mut _| {
+        let mut header = header(tar::EntryType::Regular, 0o755, GUEST.len() as u64);
+        tar::Builder::new(pipe).append_data(&mut header, &STARTER[1..], GUEST)
+    };
+    through_pipe(pack, |archive| machine.unpack_in_machine(archive, &TreePath::machine_root()))
+}
+
 fn set_up(machine: &Sandbox, task: &Task) -> Result<()> {
     let (source, workdir) =
         (task.directory.join("environment"), task.workdir.as_deref().unwrap_or(Path::new(".")));
@@ -159,7 +174,7 @@ fn set_up(machine: &Sandbox, task: &Task) -> Result<()> {
     }
     let run = format!("cd {ENVIRONMENT} && {{ {} ./setup.sh; }} && rm -rf {ENVIRONMENT}", RUN_SCRIPT);
     let script = format!("mkdir -p -- \"$1\" && {}", if has_script { &run } else { "true" });
-    let (code, printed) = shell(machine, &task.setup, &script, workdir)?;
+    let (code, printed) = shell(machine, &task.setup, &script, workdir, None)?;
     if code == Some(0) {
         return Ok(());
     }
@@ -170,10 +185,17 @@ fn set_up(machine: &Sandbox, task: &Task) -> Result<()> {
 /// Begins a command that runs a script, whether or not it may be executed or names its interpreter.
 const RUN_SCRIPT: &str = r#"run() { chmod +x "$1" && "$1"; }; run"#;
 
-/// As root, and with `argument` as `$1`.
-fn shell(machine: &Sandbox, phase: &Phase, script: &str, argument: &Path) -> Result<(Option<i32>, Printed)> {
-    let argv = ["sh".as_ref(), "-c".as_ref(), script.as_ref(), "sh".as_ref(), argument.as_os_str()];
+/// As root, and with `argument` as `$1`. With the archive of its `tests`, it runs as the verifier.
+fn shell(
+    machine: &Sandbox,
+    phase: &Phase,
+    script: &str,
+    argument: &Path,
+    tests: Option<&[u8]>,
+) -> Result<(Option<i32>, Printed)> {
+    let starter = tests.iter().flat_map(|_| [STARTER, RUN_VERIFIER]);
+    let argv = starter.chain(["sh", "-c", script, "sh"]).map(OsString::from).chain([argument.into()]);
     let exec = Exec { checkpoint: false, user: Some("0".to_owned()), ..Exec::new(argv) };
-    let (finished, printed) = machine.capture(&exec, &[], phase.time_limit)?;
+    let (finished, printed) = machine.capture(&exec, tests.unwrap_or_default(), phase.time_limit)?;
     machine.engine.reporter.go_on().map(|()| (finished.exit_code, printed))
 }

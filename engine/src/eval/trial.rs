@@ -3,17 +3,15 @@
 use std::path::Path;
 use std::time::Instant;
 
+use belay_wire::trial::{DISTURBED, NO_REWARD, REPORT, TESTS};
 use serde::Serialize;
 
 use super::{RUN_SCRIPT, Start, contamination, shell};
-use crate::error::Result;
+use crate::copy::pack_host;
+use crate::error::{Context, Result};
 use crate::machine::{Contact, Loan, Policy, Throwaway};
 use crate::names::SandboxName;
 use crate::review::Finding;
-use crate::timeline::Moment;
-
-const TESTS: &str = "/tests";
-const LOGS: &str = "/logs/verifier";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -94,27 +92,30 @@ impl Start<'_> {
 
     /// Without a reward file, the exit code decides.
     fn verify(&self, machine: &Throwaway) -> Result<(f64, String)> {
-        let (task, here) = (self.task, Path::new("."));
-        // An agent may have written its own verifier, or its own reward.
-        let (code, printed) =
-            shell(machine, &task.verifier, &format!("rm -rf {TESTS} {LOGS} && mkdir -p {LOGS}"), here)?;
-        if code != Some(0) {
-            return Ok((0.0, printed.ending()));
-        }
-        machine.copy_in(&task.directory.join("tests"), &machine.path(Path::new(TESTS))?, false)?;
+        let (task, mut tests) = (self.task, tar::Builder::new(Vec::new()));
+        let source = task.directory.join("tests").canonicalize();
+        let packed = source
+            .and_then(|source| pack_host(&mut tests, &source, Path::new("."), &*machine.engine.reporter));
+        let tests = packed.and_then(|()| tests.into_inner()).doing("read the task's tests")?;
         machine.impose(&task.verifier.policy)?;
         let script = format!("cd -- \"$1\" && {{ {RUN_SCRIPT} {TESTS}/test.sh; }}");
-        let (code, printed) =
-            shell(machine, &task.verifier, &script, task.workdir.as_deref().unwrap_or(here))?;
-        let files = machine.files(Moment::Now)?;
-        let read = |name: &str| files.read_path(&machine.path(&Path::new(LOGS).join(name))?, 64 << 10);
-        let reward = match read("reward.txt")?.or(read("reward.json")?) {
-            _ if printed.timed_out => Some(0.0),
-            Some(bytes) => reward_in(String::from_utf8_lossy(&bytes).trim()),
-            None => Some(f64::from(code == Some(0))),
+        let workdir = task.workdir.as_deref().unwrap_or(Path::new("."));
+        let (code, mut printed) = shell(machine, &task.verifier, &script, workdir, Some(&tests))?;
+        let report = printed.stdout.rfind(REPORT).map(|start| printed.stdout.split_off(start));
+        let reward = match report.as_ref().and_then(|report| report[REPORT.len()..].lines().next()) {
+            _ if printed.timed_out => Ok(0.0),
+            Some(NO_REWARD) => Ok(f64::from(code == Some(0))),
+            Some(DISTURBED) => {
+                Err("a program that the agent left running has removed the verifier's directories")
+            }
+            Some(file) => {
+                let text = hex::decode(file).ok().and_then(|bytes| String::from_utf8(bytes).ok());
+                text.and_then(|text| reward_in(text.trim())).ok_or("the reward file holds no number")
+            }
+            None => Err("the verifier did not end properly"),
         };
-        let remark = if reward.is_none() { "\nbelay: the reward file holds no number" } else { "" };
-        Ok((reward.unwrap_or(0.0), printed.ending() + remark))
+        let remark = reward.err().map(|problem| format!("\nbelay: {problem}")).unwrap_or_default();
+        Ok((reward.unwrap_or(0.0), printed.ending() + &remark))
     }
 }
 

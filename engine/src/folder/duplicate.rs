@@ -64,7 +64,7 @@ pub(crate) fn duplicate(
         notes.push(format!("{what}{path} is not copied: it points into the original repository"));
     }
     writer
-        .set_meta(&root, &top.meta)
+        .set_meta(&root, destination.display(), &top.meta)
         .and_then(|()| writer.sync_one(&root))
         .and_then(|()| writer.sync_rest())
         .doing(&action)?;

@@ -116,7 +116,7 @@ impl Editor {
     /// Shares what it reads with the first snapshot's view.
     pub(crate) fn finish(&self, exists: bool) -> Result<FolderView> {
         let root = self.root.entry(BString::default(), &self.view)?;
-        Ok(self.view.with_snapshot(Snapshot { root, exists, left_out: self.view.snapshot.left_out.clone() }))
+        Ok(self.view.with_snapshot(Snapshot { root, exists, ..self.view.snapshot.clone() }))
     }
 
     fn reach(&mut self, path: &TreePath, model: &FolderView) -> Result<&mut Node> {

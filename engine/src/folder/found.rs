@@ -49,6 +49,14 @@ pub(super) struct FoundFile {
     /// An equal stamp will mean equal contents.
     pub(super) is_settled: bool,
     pub(super) has_other_names: bool,
+    /// Two btrfs subvolumes have the same inode numbers.
+    pub(super) device: u64,
+}
+
+impl FoundFile {
+    fn identity(&self) -> (u64, u64, Content) {
+        (self.device, self.stamp.inode, self.content)
+    }
 }
 
 /// What any write through a descriptor changes.
@@ -72,7 +80,7 @@ impl Stamp {
 }
 
 /// For each inode with several names in the folder, the first of them.
-type Links = HashMap<(u64, Content), TreePath>;
+type Links = HashMap<(u64, u64, Content), TreePath>;
 
 impl Found {
     pub(super) fn left_out(name: &BStr, reason: LeftOutReason) -> Self {
@@ -155,7 +163,7 @@ impl Found {
         self.walk(&TreePath::default(), &mut |parent, found| match &found.what {
             What::LeftOut(reason) => left_out.push((parent.join(&found.name), *reason)),
             What::File(file) if file.has_other_names => {
-                let key = (file.stamp.inode, file.content);
+                let key = file.identity();
                 match firsts.get(&key) {
                     Some(first) => links.insert(key, first.clone()),
                     None => firsts.insert(key, parent.join(&found.name)),
@@ -163,7 +171,7 @@ impl Found {
             }
             _ => {}
         });
-        Ok(Snapshot { root: self.encode(&links, sink)?, exists, left_out })
+        Ok(Snapshot { root: self.encode(&links, sink)?, exists, has_rights: true, left_out })
     }
 
     /// As an entry by itself, without its hard links.
@@ -174,8 +182,7 @@ impl Found {
     fn encode(&mut self, links: &Links, sink: &dyn Sink) -> Result<Entry> {
         let body = match &mut self.what {
             What::File(file) => {
-                let link =
-                    file.has_other_names.then(|| links.get(&(file.stamp.inode, file.content))).flatten();
+                let link = file.has_other_names.then(|| links.get(&file.identity())).flatten();
                 Body::File { size: file.size, content: file.content, link: link.cloned() }
             }
             What::Dir(FoundDir { body: Some(body), .. }) | What::Kept(body) => body.clone(),

@@ -7,18 +7,16 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use bstr::{BStr, BString, ByteSlice};
 use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, RawDir, Stat, fchmod, fgetxattr, flistxattr, flistxattr_query, fstat,
-    openat, statat, unlinkat,
+    AtFlags, FileType, Mode, OFlags, RawDir, Stat, StatxFlags, fchmod, fstat, openat, statat, statx, unlinkat,
 };
 use rustix::io::Errno;
+use unicode_normalization::UnicodeNormalization;
 
 use super::snapshot::{FileTime, Meta};
 use crate::path::TreePath;
 
 const NO_FOLLOW: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC);
 const OWNER_ALL: u32 = 0o700;
-/// The kernel's limit on a value, and on the list of names.
-const MAX_XATTR_BYTES: usize = 64 << 10;
 
 pub(crate) fn open_dir(parent: impl AsFd, name: &[u8]) -> io::Result<OwnedFd> {
     Ok(openat(parent, name, OFlags::RDONLY | OFlags::DIRECTORY | NO_FOLLOW, Mode::empty())?)
@@ -78,23 +76,27 @@ pub(super) fn meta(stat: &Stat, xattrs: Vec<(BString, BString)>) -> Meta {
     Meta { mode: stat.st_mode & 0o7777, uid: stat.st_uid, gid: stat.st_gid, mtime, xattrs }
 }
 
-pub(super) fn user_xattrs(file: impl AsFd) -> io::Result<Vec<(BString, BString)>> {
-    if matches!(flistxattr_query(&file), Ok(0) | Err(Errno::OPNOTSUPP)) {
-        return Ok(Vec::new());
+/// Whether a filesystem is mounted at `name`. A btrfs subvolume has a device of its own, and yet is on the same mount.
+pub(super) fn is_mount_point(parent: impl AsFd, name: &[u8]) -> io::Result<bool> {
+    let is_other_device = stat(&parent, name)?.st_dev != fstat(&parent)?.st_dev;
+    Ok(is_other_device && mount_id(&parent, name).is_none_or(|own| Some(own) != mount_id(&parent, b".")))
+}
+
+/// `None` before Linux 5.8.
+pub(super) fn mount_id(parent: impl AsFd, name: &[u8]) -> Option<u64> {
+    let found =
+        statx(parent, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT, StatxFlags::MNT_ID).ok()?;
+    (found.stx_mask & StatxFlags::MNT_ID.bits() != 0).then_some(found.stx_mnt_id)
+}
+
+/// Equal for two names that some filesystem takes as one, since it ignores case or Unicode normalisation.
+pub(super) fn folded(name: &[u8]) -> BString {
+    match name.to_str() {
+        Ok(text) if !text.is_ascii() => {
+            text.nfd().flat_map(char::to_uppercase).nfd().collect::<String>().into()
+        }
+        _ => name.to_ascii_uppercase().into(),
     }
-    let sized = |call: &dyn Fn(&mut [u8]) -> Result<usize, Errno>| {
-        let mut bytes = vec![0; MAX_XATTR_BYTES];
-        call(&mut bytes).map(|length| bytes[..length].to_vec())
-    };
-    let names = sized(&|buffer| flistxattr(&file, buffer))?;
-    let read = |name: &[u8]| Ok((name.into(), sized(&|buffer| fgetxattr(&file, name, buffer))?.into()));
-    let mut xattrs = names
-        .split_str("\0")
-        .filter(|name| name.starts_with(b"user."))
-        .map(read)
-        .collect::<io::Result<Vec<_>>>()?;
-    xattrs.sort();
-    Ok(xattrs)
 }
 
 /// Lets the owner change a directory that is read-only, as Go's module cache is. Returns its mode before.
@@ -116,7 +118,7 @@ pub(super) fn remove_all(parent: &OwnedFd, name: &BStr) -> io::Result<()> {
         Err(error) => return Err(error.into()),
     }
     let directory = open_dir(parent, name)?;
-    if fstat(&directory)?.st_dev != fstat(parent)?.st_dev {
+    if is_mount_point(parent, name)? {
         return Err(io::ErrorKind::CrossesDevices.into());
     }
     make_writable(&directory)?;

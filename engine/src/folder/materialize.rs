@@ -1,6 +1,7 @@
 //! Writes saved entries to disk.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
@@ -9,9 +10,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bstr::{BStr, ByteSlice};
 use parking_lot::Mutex;
 use rayon::prelude::*;
-use rustix::fs::{self as sys, AtFlags, FileType, Gid, Mode, Timespec, Timestamps, Uid, XattrFlags};
-use rustix::io::Errno;
+use rustix::fs::{self as sys, AtFlags, FileType, Mode, Timespec, Timestamps};
 
+use super::attributes::{self, if_permitted, owner};
 use super::handles;
 use super::plan::Plan;
 use super::snapshot::{Body, Entry, Meta};
@@ -59,9 +60,7 @@ impl Materializer<'_> {
         let name = path.name();
         fault::point("file.create")?;
         match &entry.body {
-            Body::File { size, content, link: None } => {
-                self.write_file(parent, name, *content, *size, &entry.meta)
-            }
+            Body::File { size, content, link: None } => self.write_file(parent, name, *content, *size, entry),
             Body::File { size, content, link: Some(first) } => {
                 // Not a parallel section: this thread could be handed another name of the same file.
                 let (mut linked, group) = (self.linked.lock(), (first.clone(), *content));
@@ -80,7 +79,7 @@ impl Materializer<'_> {
                     )?);
                 }
                 linked.insert(group, path.clone());
-                self.write_file(parent, name, *content, *size, &entry.meta)
+                self.write_file(parent, name, *content, *size, entry)
             }
             Body::Dir { .. } => {
                 sys::mkdirat(parent, name.as_bytes(), Mode::RWXU)?;
@@ -89,7 +88,7 @@ impl Materializer<'_> {
                 children
                     .par_iter()
                     .try_for_each(|child| self.create(&directory, &path.join(&child.name), child))?;
-                self.set_meta(&directory, &entry.meta)?;
+                self.set_meta(&directory, &entry.name, &entry.meta)?;
                 self.sync_one(directory)
             }
             Body::Symlink(target) => {
@@ -98,7 +97,7 @@ impl Materializer<'_> {
             }
             Body::Fifo => {
                 sys::mknodat(parent, name.as_bytes(), FileType::Fifo, Mode::RUSR, 0)?;
-                self.set_meta(handles::open_file(parent, name)?, &entry.meta)
+                self.set_meta(handles::open_file(parent, name)?, &entry.name, &entry.meta)
             }
             Body::LeftOut(_) => Ok(()),
         }
@@ -115,7 +114,7 @@ impl Materializer<'_> {
         name: &BStr,
         content: Content,
         size: u64,
-        meta: &Meta,
+        entry: &Entry,
     ) -> io::Result<()> {
         let file = handles::create_file(parent, name)?;
         let mut offset = 0;
@@ -128,35 +127,15 @@ impl Materializer<'_> {
             }
             offset += piece.length;
         }
-        self.set_meta(&file, meta)?;
+        self.set_meta(&file, &entry.name, &entry.meta)?;
         self.sync_one(file)
     }
 
-    /// Changes only what differs.
-    pub(super) fn set_meta(&self, handle: impl AsFd, meta: &Meta) -> io::Result<()> {
+    /// Changes only what differs. `name` is for a message.
+    pub(super) fn set_meta(&self, handle: impl AsFd, name: impl Display, meta: &Meta) -> io::Result<()> {
         fault::point("file.attributes")?;
-        let stat = sys::fstat(&handle)?;
-        let mut mode = stat.st_mode & 0o7777;
-        if (stat.st_uid, stat.st_gid) != (meta.uid, meta.gid) {
-            let (user, group) = owner(meta);
-            if_permitted(sys::fchown(&handle, user, group))?;
-            // That clears the set-id bits.
-            mode = sys::fstat(&handle)?.st_mode & 0o7777;
-        }
-        let present = handles::user_xattrs(&handle)?;
-        if present != meta.xattrs {
-            // Attributes can only be written to a file that can be.
-            mode |= 0o200;
-            sys::fchmod(&handle, Mode::from_raw_mode(mode))?;
-            for (name, _) in &present {
-                sys::fremovexattr(&handle, name.as_bytes())?;
-            }
-            for (name, value) in &meta.xattrs {
-                sys::fsetxattr(&handle, name.as_bytes(), value, XattrFlags::empty())?;
-            }
-        }
-        if mode != meta.mode {
-            sys::fchmod(&handle, Mode::from_raw_mode(meta.mode))?;
+        if let Some(rights) = attributes::write(&handle, meta)? {
+            self.reporter.notice(&format!("{name} is without its {rights}, which the system refused to set"));
         }
         if self.exact_times {
             sys::futimens(&handle, &times(meta))?;
@@ -171,18 +150,6 @@ impl Materializer<'_> {
             sys::utimensat(parent, name.as_bytes(), &times(meta), AtFlags::SYMLINK_NOFOLLOW)?;
         }
         Ok(())
-    }
-}
-
-fn owner(meta: &Meta) -> (Option<Uid>, Option<Gid>) {
-    (rustix::process::geteuid().is_root().then(|| Uid::from_raw(meta.uid)), Some(Gid::from_raw(meta.gid)))
-}
-
-/// Owners are kept where the system allows it: for root, and for a user's own groups.
-fn if_permitted(outcome: Result<(), Errno>) -> io::Result<()> {
-    match outcome {
-        Ok(()) | Err(Errno::PERM | Errno::INVAL) => Ok(()),
-        Err(error) => Err(error.into()),
     }
 }
 

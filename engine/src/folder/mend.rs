@@ -28,6 +28,7 @@ impl<'a> Mender<'a> {
         let nothing = Snapshot {
             root: Entry { name: "".into(), meta: Meta::default(), body: LOST },
             exists: true,
+            has_rights: true,
             left_out: Vec::new(),
         };
         let (mut snapshot, lost) = match readable(self.store.get_value::<Snapshot>(hash))? {

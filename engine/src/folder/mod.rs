@@ -4,9 +4,11 @@
 //! most reading, and in a [`watched`] directory most looking. To go back, [`mod@rewind`] takes a
 //! [`transition`] from the live snapshot to the target's, makes a [`plan`] of it, and has [`restore`] carry that out.
 
+mod attributes;
 mod cache;
 mod duplicate;
 mod editor;
+mod exchange;
 mod forget;
 mod found;
 pub(crate) mod git_locks;
@@ -59,7 +61,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use tracked::{Scans, Tracked, differs_from_head, name_largest};
 pub(crate) use transition::{Transition, Writing, check_replaceable};
 pub(crate) use view::{FolderView, have_comparable_ids, same_subtree};
-pub(crate) use watched::Base;
+pub(crate) use watched::{Base, Recheck};
 
 use crate::engine::Engine;
 use crate::error::{Error, Result};

@@ -153,7 +153,7 @@ fn scan(engine: &Engine, paths: &[TreePath], sink: &dyn Sink, unsaved: Arc<Unsav
     let empty = Arc::new(FolderView::new(
         &engine.store,
         0,
-        Snapshot { root: top, exists: true, left_out: Vec::new() },
+        Snapshot { root: top, exists: true, has_rights: true, left_out: Vec::new() },
         unsaved,
     ));
     let mut editor = Editor::new(Arc::clone(&empty));
@@ -226,7 +226,7 @@ pub(super) fn split(
             Vec::new(),
         );
         let xattrs = handles::open_dir(CWD, place.as_bytes())
-            .and_then(handles::user_xattrs)
+            .and_then(super::attributes::read)
             .doing(format_args!("read {place}"))?;
         let leads_to_other = |child: &Entry| {
             parents.iter().any(|other| other.starts_with(&parent.join(&child.name)))
@@ -240,7 +240,12 @@ pub(super) fn split(
                 entry.iter().filter(|child| !leads_to_other(child)).cloned(),
             ))?;
             let root = Entry { name: "".into(), meta: Meta { xattrs: xattrs.clone(), ..meta.clone() }, body };
-            Ok::<_, crate::Error>(view.with_snapshot(Snapshot { root, exists: true, left_out: Vec::new() }))
+            Ok::<_, crate::Error>(view.with_snapshot(Snapshot {
+                root,
+                exists: true,
+                has_rights: true,
+                left_out: Vec::new(),
+            }))
         };
         if !is_in_top {
             parts.push((Tracked::outside(spec, place), [part(live)?, part(target)?]));

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use bstr::{BString, ByteSlice};
 use rayon::prelude::*;
 
+use super::handles::folded;
 use super::snapshot::{Body, Entry, Meta};
 use super::view::FolderView;
 use crate::error::Result;
@@ -33,6 +34,8 @@ pub(super) struct Rules<'a> {
     pub(super) spared: &'a HashMap<TreePath, Option<LeftOutReason>>,
     /// The programs that use the files carry on: take git's locks, and bring back none that a checkpoint has caught.
     pub(super) programs_go_on: bool,
+    /// Whether the filesystem finds something under a path. It may, though no listing has that spelling.
+    pub(super) is_taken: &'a dyn Fn(&TreePath) -> bool,
 }
 
 /// Swaps are made in this order, so that git never finds a ref without its objects, or misses one that stays.
@@ -53,6 +56,8 @@ pub(super) struct DirectoryPlan {
     pub(super) swaps: Vec<Swap>,
     /// Files whose bytes are right, and whose mode, owner, attributes or time are not.
     pub(super) adjustments: Vec<Entry>,
+    /// Names that change only in a way that the filesystem ignores, such as case. All else uses the first of each pair.
+    pub(super) respellings: Vec<[BString; 2]>,
 }
 
 /// A name whose whole subtree is created, replaced or removed.
@@ -132,7 +137,7 @@ impl Planner<'_> {
         git: Option<&TreePath>,
     ) -> Result<()> {
         let old_entries = self.live.entries(&old.body)?.to_vec();
-        let new_entries =
+        let mut new_entries =
             new.map(|new| self.target.entries(&new.body)).transpose()?.unwrap_or_default().to_vec();
         let is_git = |entries: &[Entry]| {
             units::is_git_directory(|name| entries.iter().any(|entry| entry.name == name))
@@ -140,17 +145,19 @@ impl Planner<'_> {
         let own_git =
             (path.name() == DOT_GIT || is_git(&old_entries) || is_git(&new_entries)).then(|| path.clone());
         let (git, index) = (own_git.as_ref().or(git), self.plan.directories.len());
-        let meta = new.unwrap_or(old).meta.clone();
+        let meta = new.map_or_else(|| old.meta.clone(), |new| self.with_rights(new.clone(), Some(old)).meta);
+        let respellings = self.spell_as_live(&path, &old_entries, &mut new_entries);
         self.plan.directories.push(DirectoryPlan {
             path: path.clone(),
             meta,
             swaps: Vec::new(),
             adjustments: Vec::new(),
+            respellings,
         });
 
         for (old, new) in pair_by_name(old_entries, new_entries, |entry| &entry.name) {
             let Some(name) = old.as_ref().or(new.as_ref()).map(|entry| entry.name.clone()) else { continue };
-            let path = path.join(&name);
+            let (path, new) = (path.join(&name), new.map(|new| self.with_rights(new, old.as_ref())));
             let in_git = git.and_then(|git| path.strip_prefix(git));
             let is_git_lock = self.rules.programs_go_on && in_git.is_some() && name.ends_with(b".lock");
             if is_git_lock && new.is_some() {
@@ -198,6 +205,50 @@ impl Planner<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Gives each of `targets` that the filesystem takes for a live entry the name of that entry. Returns those pairs.
+    fn spell_as_live(
+        &mut self,
+        path: &TreePath,
+        live: &[Entry],
+        targets: &mut Vec<Entry>,
+    ) -> Vec<[BString; 2]> {
+        let has = |entries: &[Entry], name: &BString| {
+            entries.binary_search_by(|entry| entry.name.cmp(name)).is_ok()
+        };
+        let (mut by_folded, mut respellings, mut clashes) = (None, Vec::<[BString; 2]>::new(), Vec::new());
+        for Entry { name, .. } in targets.iter().filter(|entry| !has(live, &entry.name)) {
+            let by_folded = by_folded.get_or_insert_with(|| {
+                HashMap::<_, _>::from_iter(live.iter().map(|entry| (folded(&entry.name), &entry.name)))
+            });
+            match by_folded.get(&folded(name)).filter(|_| (self.rules.is_taken)(&path.join(name))) {
+                Some(&own) if has(targets, own) || respellings.iter().any(|[from, _]| from == own) => {
+                    clashes.push(name.clone())
+                }
+                Some(&own) => respellings.push([own.clone(), name.clone()]),
+                None => {}
+            }
+        }
+        targets.retain(|entry| !clashes.contains(&entry.name));
+        let left =
+            clashes.iter().map(|name| LeftOut { path: path.join(name), reason: LeftOutReason::SameName });
+        self.plan.left_alone.extend(left);
+        for [from, to] in &respellings {
+            targets
+                .iter_mut()
+                .filter(|entry| entry.name == *to)
+                .for_each(|entry| entry.name.clone_from(from));
+        }
+        targets.sort_by(|a, b| a.name.cmp(&b.name));
+        respellings
+    }
+
+    /// A snapshot that saved no ACLs must not take away those that there are.
+    fn with_rights(&self, mut target: Entry, live: Option<&Entry>) -> Entry {
+        let live = live.filter(|live| !self.target.snapshot.has_rights && live.is_dir() == target.is_dir());
+        live.into_iter().for_each(|live| target.meta.adopt_rights(&live.meta));
+        target
     }
 
     /// `own` is `path` from the git directory.

@@ -13,9 +13,10 @@ use std::os::fd::OwnedFd;
 
 use bstr::{BStr, BString, ByteSlice};
 use rayon::prelude::*;
-use rustix::fs::{AtFlags, Mode, RenameFlags, fchmod, renameat, renameat_with, unlinkat};
+use rustix::fs::{AtFlags, Mode, fchmod, renameat, unlinkat};
 use rustix::io::Errno;
 
+use super::exchange::{exchange, halfway, respell};
 use super::found::{Found, FoundDir, What};
 use super::materialize::Materializer;
 use super::plan::{DirectoryPlan, Phase, Swap};
@@ -166,8 +167,17 @@ impl<'a> Restore<'a> {
                 failed.extend(adjusted.is_err().then(|| path.join(&entry.name)));
                 note(format!("restore the attributes of {}", path.join(&entry.name)), adjusted);
             }
-            note(format!("restore the attributes of {path}"), self.writer.set_meta(&handle, &directory.meta));
-            if !directory.swaps.is_empty() {
+            for [from, to] in &directory.respellings {
+                let renamed =
+                    respell(&handle, [from, &spare(&self.token, usize::MAX), to].map(|name| name.as_slice()));
+                failed.extend(renamed.is_err().then(|| path.join(to)));
+                note(format!("rename {} to {to}", path.join(from)), renamed);
+            }
+            note(
+                format!("restore the attributes of {path}"),
+                self.writer.set_meta(&handle, path, &directory.meta),
+            );
+            if !directory.swaps.is_empty() || !directory.respellings.is_empty() {
                 note(format!("sync {path}"), self.writer.sync_one(&handle));
             }
         }
@@ -179,7 +189,7 @@ impl<'a> Restore<'a> {
     fn adjust(&self, parent: &OwnedFd, path: &TreePath, entry: &Entry) -> io::Result<()> {
         let file = handles::open_file(parent, &entry.name)?;
         if rustix::fs::fstat(&file)?.st_nlink == 1 || !matches!(entry.body, Body::File { link: None, .. }) {
-            return self.writer.set_meta(file, &entry.meta);
+            return self.writer.set_meta(file, &entry.name, &entry.meta);
         }
         let copy = spare(&self.token, usize::MAX);
         let replaced = self.writer.create(parent, &path.join(&copy), entry).map_err(io::Error::from);
@@ -198,6 +208,9 @@ impl<'a> Restore<'a> {
             for (index, swap) in directory.swaps.iter().enumerate() {
                 let spare = spare(&self.token, index);
                 let action = format!("put back {}", directory.path.join(&swap.name));
+                if handles::stat(&handle, &halfway(&spare)).is_ok() {
+                    return Err(io::Error::other("it was moved in part")).doing(&action);
+                }
                 if progress.swapped.contains(&index) {
                     exchange(&handle, &swap.name, &spare).doing(&action)?;
                     let is_ours = |found| {
@@ -253,33 +266,6 @@ pub(crate) fn spares(live: &FolderView, target: &FolderView) -> Result<Vec<TreeP
         }
     }
     Ok(found)
-}
-
-/// Swaps what two names hold, where either may hold nothing. It never replaces, and is its own inverse.
-fn exchange(directory: &OwnedFd, a: &[u8], b: &[u8]) -> io::Result<()> {
-    let rename = |from: &[u8], to: &[u8], flags| renameat_with(directory, from, directory, to, flags);
-    fault::point("file.swap")?;
-    let exists = |name: &[u8]| handles::stat(directory, name).is_ok();
-    loop {
-        let outcome = match (exists(a), exists(b)) {
-            (false, false) => Ok(()),
-            (true, true) => rename(a, b, RenameFlags::EXCHANGE),
-            (true, false) => rename(a, b, RenameFlags::NOREPLACE),
-            (false, true) => rename(b, a, RenameFlags::NOREPLACE),
-        };
-        match outcome {
-            // Someone else has just created or deleted it.
-            Err(Errno::EXIST | Errno::NOENT) => {}
-            // This filesystem has only the plain rename.
-            Err(Errno::INVAL | Errno::OPNOTSUPP) => {
-                let third = [b, b"~"].concat();
-                let steps = [(a, &third[..]), (b, a), (&third[..], b)];
-                let mut present = steps.into_iter().filter(|(from, _)| exists(from));
-                return Ok(present.try_for_each(|(from, to)| renameat(directory, from, directory, to))?);
-            }
-            outcome => return Ok(outcome?),
-        }
-    }
 }
 
 fn matches_saved(found: &Found, saved: &Entry, store: &Store, with_meta: bool) -> Result<bool> {

@@ -35,7 +35,7 @@ impl Root {
             return Err(Error::usage(format!("{} is not a directory", path.display())).with_hint(hint));
         }
         Ok(Self {
-            mount_point: path_bytes(mount_point(&path)).into(),
+            mount_point: path_bytes(top_of_mount(mount_point(&path))).into(),
             identities: path.ancestors().map(identity).collect(),
             path: path_bytes(&path).into(),
         })
@@ -116,4 +116,11 @@ fn mount_point(path: &Path) -> &Path {
         path.ancestors().filter_map(|path| Some((path, path.metadata().ok()?.dev()))).peekable();
     let device = devices.peek().map(|(_, device)| *device);
     devices.take_while(|(_, other)| Some(*other) == device).last().map_or(path, |(top, _)| top)
+}
+
+/// Goes on from the top of a btrfs subvolume, which a step can delete like any directory.
+fn top_of_mount(path: &Path) -> &Path {
+    let id = |path: &Path| handles::mount_id(CWD, path_bytes(path));
+    let own = id(path);
+    path.ancestors().take_while(|above| own.is_some() && id(above) == own).last().unwrap_or(path)
 }

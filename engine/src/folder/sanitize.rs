@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::attributes::{CAPABILITIES, is_saved};
 use super::snapshot::{Body, Entry, Snapshot};
 use crate::error::{Error, Result};
 use crate::path::TreePath;
@@ -31,7 +32,7 @@ pub(crate) struct Sanitizer<'a> {
     /// The objects that it has written.
     pub(crate) built: HashSet<Hash>,
     listings: HashMap<Hash, (Body, Extent)>,
-    /// Some file has lost a set-user-id or set-group-id bit.
+    /// Some file has lost a set-user-id or set-group-id bit, or its capabilities.
     pub(crate) has_cleared_bits: bool,
 }
 
@@ -73,7 +74,8 @@ impl<'a> Sanitizer<'a> {
 
     fn entry(&mut self, entry: &mut Entry, depth: usize) -> Result<Extent> {
         let meta = &mut entry.meta;
-        meta.xattrs.retain(|(name, _)| name.starts_with(b"user."));
+        self.has_cleared_bits |= meta.xattrs.iter().any(|(name, _)| name == CAPABILITIES);
+        meta.xattrs.retain(|(name, _)| is_saved(name) && name != CAPABILITIES);
         check(
             meta.mode <= 0o7777 && meta.uid != u32::MAX && meta.gid != u32::MAX,
             "a mode or an owner that cannot be",

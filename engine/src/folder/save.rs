@@ -76,7 +76,7 @@ pub(crate) fn save(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath]) -> Re
         sandbox.follow_repository()?;
         let head = sandbox.head_number()?;
         let state = sandbox.state(head)?;
-        let scans = Scans::take(sandbox, discard, &writer)?;
+        let scans = Scans::take(sandbox, draft, discard, &writer)?;
         let is_reusable = writer.is_store_whole() && can_reuse(engine, &state, &scans, draft.cause);
         let new_checkpoint = |writer: Writer| {
             let capture = Capture::new(state.with_snapshots(&scans.snapshots()), started, scans.warnings());

@@ -22,7 +22,7 @@ use super::scan_sqlite::Database;
 use super::snapshot::{Body, Entry, FileTime};
 use super::unsaved::Source;
 use super::watched::Dirty;
-use super::{FolderSpec, handles, scan_sqlite};
+use super::{FolderSpec, attributes, handles, scan_sqlite};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::path::TreePath;
 use crate::report::Reporter;
@@ -57,6 +57,7 @@ pub(super) struct Scanner<'a> {
     seen: AtomicU64,
     read: AtomicU64,
     max_paths: u64,
+    is_for_going_back: bool,
     notes: Mutex<Notes>,
 }
 
@@ -98,6 +99,14 @@ impl<'a> Member<'a> {
             Self::Keep(entry) => entry.name.as_bstr(),
         }
     }
+}
+
+/// Where a filesystem ignores case, each spelling that an event has reported would seem to be a file of its own.
+fn has_respelled_name(saved: &[Entry], dirty: &Dirty) -> bool {
+    let is_new = |name: &&BString| saved.binary_search_by(|entry| entry.name.cmp(name)).is_err();
+    let mut new = HashSet::new();
+    dirty.children.keys().filter(is_new).any(|name| !new.insert(handles::folded(name)))
+        || (!new.is_empty() && saved.iter().any(|entry| new.contains(&handles::folded(&entry.name))))
 }
 
 /// A directory being scanned.
@@ -143,14 +152,24 @@ impl<'a> Scanner<'a> {
             seen: AtomicU64::new(0),
             read: AtomicU64::new(0),
             max_paths: u64::MAX,
+            is_for_going_back: false,
             notes: Mutex::default(),
         })
     }
 
     /// It follows a folder's rules, and distrusts the stamps of the `mapped` inodes.
     pub(super) fn with_rules(self, spec: &FolderSpec, mapped: HashSet<u64>, began: FileTime) -> Result<Self> {
-        let (filters, max_paths) = (Some(spec.filters()?), self.store.limits().max_paths);
-        Ok(Self { filters, mapped, began, max_paths, ..self })
+        Ok(Self { filters: Some(spec.filters()?), mapped, began, ..self })
+    }
+
+    /// It fails if it meets more, not counting those that are discarded.
+    pub(super) fn with_max_paths(self, max_paths: u64) -> Self {
+        Self { max_paths, ..self }
+    }
+
+    /// It is for an undo or a rewind, which an ignore file that cannot be understood must not block.
+    pub(super) fn for_going_back(self, is_for_going_back: bool) -> Self {
+        Self { is_for_going_back, ..self }
     }
 
     /// For paths outside the folder, which the user has not asked belay to save.
@@ -167,6 +186,7 @@ impl<'a> Scanner<'a> {
     }
 
     fn count(&self, paths: u64, directory: &TreePath) -> Result<()> {
+        let paths = if self.discard.iter().any(|base| directory.starts_with(base)) { 0 } else { paths };
         let before = self.seen.fetch_add(paths, Ordering::Relaxed);
         if before + paths > self.max_paths {
             let message = format!(
@@ -212,12 +232,10 @@ impl<'a> Scanner<'a> {
             None
         };
         let earlier = cached.map_or(&[][..], |cached| &cached.children);
-        let (listed, saved);
+        let listed;
+        let saved = if let Known::Patch(entry, _) = known { entry.children(self.store)? } else { Vec::new() };
         let members: Vec<Member> = match known {
-            Known::Patch(entry, dirty) => {
-                saved = entry.children(self.store)?;
-                Member::of_patch(&saved, dirty)
-            }
+            Known::Patch(_, dirty) if !has_respelled_name(&saved, dirty) => Member::of_patch(&saved, dirty),
             _ if cached.is_some_and(|cached| cached.stamp == Some(stamp)) => earlier
                 .iter()
                 .map(|child| Member::Look(child.name.as_bstr(), Known::Cached(Some(child))))
@@ -243,7 +261,8 @@ impl<'a> Scanner<'a> {
                 return Ok(Found::left_out(name, LeftOutReason::Cache));
             }
             if has(IGNORE_FILE) {
-                let (patterns, problems) = Patterns::read(place.handle.as_fd(), place.path);
+                let (patterns, problems) =
+                    Patterns::read(place.handle.as_fd(), place.path, self.is_for_going_back)?;
                 self.notes.lock().warnings.extend(problems);
                 own_patterns = Some(patterns);
             }
@@ -286,7 +305,7 @@ impl<'a> Scanner<'a> {
             body: cached.filter(|_| is_same).and_then(|cached| cached.body.clone()),
             children,
         };
-        let meta = handles::meta(&stat, handles::user_xattrs(place.handle)?);
+        let meta = handles::meta(&stat, attributes::read(place.handle)?);
         Ok(Found { name: name.into(), meta, what: What::Dir(directory) })
     }
 
@@ -376,7 +395,8 @@ impl<'a> Scanner<'a> {
                         && file.stamp == Stamp::of(&stat)
                         && !self.mapped.contains(&stat.st_ino) =>
                 {
-                    let file = FoundFile { has_other_names: stat.st_nlink > 1, ..file.clone() };
+                    let file =
+                        FoundFile { has_other_names: stat.st_nlink > 1, device: stat.st_dev, ..file.clone() };
                     Ok(Found { meta: handles::meta(&stat, meta.xattrs.clone()), ..plain(What::File(file)) })
                 }
                 _ => self.read_file(parent, name, path),
@@ -402,7 +422,10 @@ impl<'a> Scanner<'a> {
             LeftOutReason::Store
         } else if self.filters.as_ref().is_some_and(|filters| filters.hidden.contains(path)) {
             LeftOutReason::Settings
-        } else if is_dir && stat.st_dev != self.device {
+        } else if is_dir
+            && stat.st_dev != self.device
+            && handles::is_mount_point(parent.handle, path.name()).unwrap_or(false)
+        {
             LeftOutReason::OtherFilesystem
         } else if is_excluded() && !is_spare(path) {
             LeftOutReason::Excluded
@@ -468,13 +491,20 @@ impl<'a> Scanner<'a> {
         held_still: bool,
         copy: Option<File>,
     ) -> io::Result<Found> {
-        let (meta, stamp) = (handles::meta(stat, handles::user_xattrs(file)?), Stamp::of(stat));
+        let (meta, stamp) = (handles::meta(stat, attributes::read(file)?), Stamp::of(stat));
         let source = copy.map_or_else(|| Source::Live(path.clone()), |copy| Source::Copy(Arc::new(copy)));
         let mut notes = self.notes.lock();
         notes.read.push((content, source));
         notes.bytes_read += size;
         let is_settled = held_still && self.is_settled(stamp) && !self.mapped.contains(&stamp.inode);
-        let file = FoundFile { size, content, stamp, is_settled, has_other_names: stat.st_nlink > 1 };
+        let file = FoundFile {
+            size,
+            content,
+            stamp,
+            is_settled,
+            has_other_names: stat.st_nlink > 1,
+            device: stat.st_dev,
+        };
         Ok(Found { name: path.name().into(), meta, what: What::File(file) })
     }
 

@@ -9,11 +9,30 @@ use crate::store::{Content, Hash, Live, Sink, Store, encode};
 use crate::tree::LeftOutReason;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "Stored", into = "Stored")]
 pub(crate) struct Snapshot {
     pub(crate) root: Entry,
     /// False if the folder itself had been deleted. The root is then empty.
     pub(crate) exists: bool,
+    /// False for one from store format 1, which saved no ACLs or capabilities.
+    pub(crate) has_rights: bool,
     pub(crate) left_out: Vec<(TreePath, LeftOutReason)>,
+}
+
+/// A [`Snapshot`] as the store has it: bit 0 of the byte is `exists`, and bit 1 is `has_rights`.
+#[derive(Serialize, Deserialize)]
+struct Stored(Entry, u8, Vec<(TreePath, LeftOutReason)>);
+
+impl From<Stored> for Snapshot {
+    fn from(Stored(root, flags, left_out): Stored) -> Self {
+        Self { root, exists: flags & 1 != 0, has_rights: flags & 2 != 0, left_out }
+    }
+}
+
+impl From<Snapshot> for Stored {
+    fn from(Snapshot { root, exists, has_rights, left_out }: Snapshot) -> Self {
+        Self(root, u8::from(exists) | u8::from(has_rights) << 1, left_out)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,7 +48,7 @@ pub(crate) struct Meta {
     pub(crate) uid: u32,
     pub(crate) gid: u32,
     pub(crate) mtime: FileTime,
-    /// Those in the `user` namespace, sorted.
+    /// Those in the `user` namespace, ACLs and capabilities, sorted.
     pub(crate) xattrs: Vec<(BString, BString)>,
 }
 

@@ -13,7 +13,7 @@ use super::scanner::{Known, Scanner};
 use super::snapshot::FileTime;
 use super::unsaved::Unsaved;
 use super::view::FolderView;
-use super::watched::{Base, Hints};
+use super::watched::{Base, Hints, Recheck};
 use super::{FolderOptions, FolderSpec, writers};
 use crate::engine::{Engine, traced};
 use crate::error::{Error, ErrorKind, Result};
@@ -21,12 +21,47 @@ use crate::names::SandboxName;
 use crate::path::{TreePath, path_bytes};
 use crate::sandbox::{Sandbox, SandboxId, Spec};
 use crate::store::{Hash, Sink, Store, Writer};
-use crate::timeline::State;
+use crate::timeline::{Cause, Draft, State};
 
 /// What reading a file again on each of the next few scans costs, in paths written to the cache.
 const PATHS_PER_READ: u64 = 2000;
 const BYTES_PER_PATH: u64 = 64;
 const RESCANS: usize = 3;
+/// Taking a step back is the way out of a folder that has too many paths. So that, and looking, may go up to this many.
+const MAX_PATHS_TO_GO_BACK: u64 = 8_000_000;
+
+/// How one scan is made.
+#[derive(Clone, Copy)]
+struct Terms<'a> {
+    engine: &'a Engine,
+    /// The sandbox, if its earlier scans can be relied on.
+    past: Option<&'a Sandbox>,
+    /// As the sandbox calls them.
+    discard: &'a [TreePath],
+    recheck: &'a Recheck,
+    max_paths: u64,
+    is_for_going_back: bool,
+    sink: &'a dyn Sink,
+}
+
+impl<'a> Terms<'a> {
+    fn new(engine: &'a Engine, past: Option<&'a Sandbox>, sink: &'a dyn Sink) -> Self {
+        let max_paths = engine.store.limits().max_paths;
+        Self {
+            engine,
+            past,
+            discard: &[],
+            recheck: &Recheck::Nothing,
+            max_paths,
+            is_for_going_back: false,
+            sink,
+        }
+    }
+
+    fn to_go_back(self) -> Self {
+        Self { max_paths: self.max_paths.max(MAX_PATHS_TO_GO_BACK), is_for_going_back: true, ..self }
+    }
+}
 
 #[derive(Clone)]
 pub(crate) struct Tracked {
@@ -115,8 +150,13 @@ impl Tracked {
 
     /// As it is. Nothing is written to the store.
     pub(crate) fn look(&self, sandbox: &Sandbox) -> Result<FolderView> {
+        self.look_with(sandbox, &Recheck::Nothing)
+    }
+
+    fn look_with(&self, sandbox: &Sandbox, recheck: &Recheck) -> Result<FolderView> {
         let mut unsaved = Unsaved::default();
-        let (scan, root) = self.scan(&sandbox.engine, &sandbox.name, Some(sandbox), &[], &unsaved)?;
+        let terms = Terms { recheck, ..Terms::new(&sandbox.engine, Some(sandbox), &unsaved) };
+        let (scan, root) = self.scan(&sandbox.name, terms.to_go_back())?;
         (*unsaved.files.get_mut(), unsaved.root) = (scan.notes.read.into_iter().collect(), root);
         Ok(FolderView::new(&sandbox.engine.store, self.slot, scan.snapshot, Arc::new(unsaved)))
     }
@@ -127,45 +167,29 @@ impl Tracked {
     }
 
     /// A machine must be saved even if a mount was moved or unmounted, so that mount counts as unknown.
-    ///
-    /// `past` is the sandbox, if its earlier scans can be relied on.
-    fn scan(
-        &self,
-        engine: &Engine,
-        name: &SandboxName,
-        past: Option<&Sandbox>,
-        discard: &[TreePath],
-        sink: &dyn Sink,
-    ) -> Result<(Scan, Option<OwnedFd>)> {
+    fn scan(&self, name: &SandboxName, terms: Terms) -> Result<(Scan, Option<OwnedFd>)> {
         match self.spec.root.open(name) {
-            Ok(Some(root)) => Ok((self.read(engine, &root, past, &self.own(discard), sink)?, Some(root))),
-            Ok(None) => Ok((Scan::of_deleted(sink)?, None)),
+            Ok(Some(root)) => Ok((self.read(&root, terms)?, Some(root))),
+            Ok(None) => Ok((Scan::of_deleted(terms.sink)?, None)),
             Err(error) if !self.place.is_root() => {
                 let warning =
                     error.hint().map_or_else(|| error.to_string(), |hint| format!("{error}; {hint}"));
-                Ok((Scan::unknown(warning, sink)?, None))
+                Ok((Scan::unknown(warning, terms.sink)?, None))
             }
             Err(error) => Err(error),
         }
     }
 
     /// Scans again while a repository or a database's directory changes during the scan.
-    fn read(
-        &self,
-        engine: &Engine,
-        root: &OwnedFd,
-        past: Option<&Sandbox>,
-        discard: &[TreePath],
-        sink: &dyn Sink,
-    ) -> Result<Scan> {
-        let mut scan = self.read_once(engine, root, (past, None), discard, sink)?;
+    fn read(&self, root: &OwnedFd, terms: Terms) -> Result<Scan> {
+        let mut scan = self.read_once(root, terms, None)?;
         for _ in 0..RESCANS {
             if scan.notes.unsettled.is_empty() {
                 break;
             }
             FileTime::wait_for_next_tick();
             let walked = scan.is_walk.then_some(&scan.found);
-            let mut again = self.read_once(engine, root, (past, walked), discard, sink)?;
+            let mut again = self.read_once(root, terms, walked)?;
             again.notes.read.splice(0..0, scan.notes.read);
             again.notes.bytes_read += scan.notes.bytes_read;
             scan = again;
@@ -174,17 +198,13 @@ impl Tracked {
     }
 
     /// `walked` is what a walk found a moment ago.
-    fn read_once(
-        &self,
-        engine: &Engine,
-        root: &OwnedFd,
-        (past, walked): (Option<&Sandbox>, Option<&Found>),
-        discard: &[TreePath],
-        sink: &dyn Sink,
-    ) -> Result<Scan> {
-        let began = FileTime::now();
+    fn read_once(&self, root: &OwnedFd, terms: Terms, walked: Option<&Found>) -> Result<Scan> {
+        let Terms { engine, past, sink, .. } = terms;
+        let (began, discard) = (FileTime::now(), self.own(terms.discard));
         let scanner = |mapped| {
-            Scanner::new(root, &engine.store, discard, sink, &*engine.reporter)?
+            Scanner::new(root, &engine.store, &discard, sink, &*engine.reporter)?
+                .with_max_paths(terms.max_paths)
+                .for_going_back(terms.is_for_going_back)
                 .with_rules(&self.spec, mapped, began)
         };
         let walk = || {
@@ -198,8 +218,14 @@ impl Tracked {
         else {
             return walk();
         };
-        let mut scan =
-            hints.patch(&engine.store, scanner(hints.mapped.clone())?, root)?.map_or_else(walk, Ok)?;
+        let patch =
+            |named: &[TreePath]| hints.patch(&engine.store, scanner(hints.mapped.clone())?, root, named);
+        let patched = match terms.recheck {
+            Recheck::Nothing => patch(&[])?,
+            Recheck::Files(paths) => patch(&self.own(paths))?,
+            Recheck::Everything => None,
+        };
+        let mut scan = patched.map_or_else(walk, Ok)?;
         hints.conclude(&mut scan, sink).map(|()| scan)
     }
 }
@@ -208,24 +234,27 @@ impl Tracked {
 pub(crate) struct Scans(pub(super) Vec<(Tracked, Scan)>);
 
 impl Scans {
-    pub(crate) fn take(sandbox: &Sandbox, discard: &[TreePath], writer: &Writer) -> Result<Self> {
+    pub(crate) fn take(
+        sandbox: &Sandbox,
+        draft: &Draft,
+        discard: &[TreePath],
+        writer: &Writer,
+    ) -> Result<Self> {
         let past = writer.is_store_whole().then_some(sandbox);
-        Self::run(&sandbox.engine, &sandbox.name, &sandbox.current()?.spec, past, discard, writer)
+        let terms = Terms { discard, recheck: &draft.recheck, ..Terms::new(&sandbox.engine, past, writer) };
+        let terms = match draft.cause {
+            Cause::Rewind => Terms { recheck: &Recheck::Everything, ..terms.to_go_back() },
+            _ => terms,
+        };
+        Self::run(&sandbox.name, &sandbox.current()?.spec, terms)
     }
 
     /// For a sandbox that does not exist yet.
     pub(crate) fn first(engine: &Engine, name: &SandboxName, spec: &Spec, writer: &Writer) -> Result<Self> {
-        Self::run(engine, name, spec, None, &[], writer)
+        Self::run(name, spec, Terms::new(engine, None, writer))
     }
 
-    fn run(
-        engine: &Engine,
-        name: &SandboxName,
-        spec: &Spec,
-        past: Option<&Sandbox>,
-        discard: &[TreePath],
-        writer: &Writer,
-    ) -> Result<Self> {
+    fn run(name: &SandboxName, spec: &Spec, terms: Terms) -> Result<Self> {
         let scan = |folder: Tracked| {
             let place = (!folder.place.is_root()).then(|| folder.place.to_string());
             let phase = tracing::info_span!(
@@ -234,7 +263,7 @@ impl Scans {
                 belay.paths = Empty,
                 belay.files_read = Empty
             );
-            let (scan, _) = traced(phase.clone(), || folder.scan(engine, name, past, discard, writer))?;
+            let (scan, _) = traced(phase.clone(), || folder.scan(name, terms))?;
             phase
                 .record("belay.paths", scan.notes.seen as i64)
                 .record("belay.files_read", scan.notes.read.len() as i64);
@@ -280,13 +309,13 @@ impl Scans {
 }
 
 /// Whether a host directory differs from head in more than times.
-pub(crate) fn differs_from_head(sandbox: &Sandbox) -> Result<bool> {
+pub(crate) fn differs_from_head(sandbox: &Sandbox, recheck: &Recheck) -> Result<bool> {
     let head = sandbox.state(sandbox.head_number()?)?;
     for folder in sandbox.current()?.spec.folders() {
         if !folder
             .view(&sandbox.engine.store, &head)?
             .snapshot
-            .differs_only_in_times(&folder.look(sandbox)?.snapshot)
+            .differs_only_in_times(&folder.look_with(sandbox, recheck)?.snapshot)
         {
             return Ok(true);
         }

@@ -120,7 +120,9 @@ impl Writing {
         let plan_with = |in_use: &InUse| {
             // A machine that goes back with its mounts may be in the middle of a git command.
             let programs_go_on = *is_merge || !folder.is_mount();
-            Plan::new(live, target, Rules { options, spared: &in_use.spared, programs_go_on })
+            let is_taken =
+                &|path: &TreePath| folder.spec.root.path().join(path.relative()).symlink_metadata().is_ok();
+            Plan::new(live, target, Rules { options, spared: &in_use.spared, programs_go_on, is_taken })
         };
         let (mut plan, spared) = (plan_with(&in_use)?, in_use.spared.len());
         in_use.survey(folder, [live, target], &plan, options.force)?;

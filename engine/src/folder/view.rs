@@ -43,7 +43,12 @@ impl FolderView {
 
     /// A directory of this view by itself.
     pub(crate) fn with_root(&self, root: Entry) -> Self {
-        self.with_snapshot(Snapshot { root, exists: true, left_out: Vec::new() })
+        self.with_snapshot(Snapshot {
+            root,
+            exists: true,
+            has_rights: self.snapshot.has_rights,
+            left_out: Vec::new(),
+        })
     }
 
     pub(crate) fn store(&self) -> &Store {

@@ -29,6 +29,18 @@ pub(crate) struct Base {
     doubtful: Hash,
 }
 
+/// What a scan looks at although its watcher has reported nothing.
+///
+/// inotify misses a write through a hard link that was made outside the folder since the last walk.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Recheck {
+    #[default]
+    Nothing,
+    /// These files, as the sandbox calls them.
+    Files(Vec<TreePath>),
+    Everything,
+}
+
 /// A file that can be written without an event here: it has other names, or may be mapped.
 type Doubtful = (TreePath, Found);
 
@@ -88,8 +100,14 @@ impl Hints {
         Some(Self { base, report, open: open.into_iter().map(|open| open.path).collect(), mapped })
     }
 
-    /// `None` if it takes a walk of everything.
-    pub(super) fn patch(&self, store: &Store, scanner: Scanner, root: &OwnedFd) -> Result<Option<Scan>> {
+    /// Also looks at `named`, which start at the root. `None` if it takes a walk of everything.
+    pub(super) fn patch(
+        &self,
+        store: &Store,
+        scanner: Scanner,
+        root: &OwnedFd,
+        named: &[TreePath],
+    ) -> Result<Option<Scan>> {
         let Some((base, changes)) = self.base.zip(self.report.changes.as_ref()) else { return Ok(None) };
         let read =
             (store.get_value::<Snapshot>(base.snapshot), store.get_value::<Vec<Doubtful>>(base.doubtful));
@@ -101,6 +119,7 @@ impl Hints {
         changes.iter().for_each(|(path, depth)| dirty.at(path).is_deep |= *depth == Depth::AllBelow);
         self.open
             .iter()
+            .chain(named)
             .chain(snapshot.left_out.iter().map(|(path, _)| path))
             .for_each(|path| _ = dirty.at(path));
         let linked: HashSet<u64> = doubtful.iter().filter_map(|(_, found)| linked_inode(found)).collect();

@@ -67,7 +67,7 @@ pub(super) fn cryptography() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
 }
 
 fn certificates_in(text: &[u8]) -> BTreeSet<Vec<u8>> {
-    let text = crate::diff::decode_text(text).map(|(text, _)| text).unwrap_or_default();
+    let text = crate::text::Text::of(text).string;
     let der = |item| {
         if let PemItem::Certificate(certificate) = item { Some(certificate.der().to_vec()) } else { None }
     };

@@ -78,14 +78,22 @@ impl MachineOptions {
 }
 
 impl Engine {
-    pub(super) fn accelerator_for(&self, options: &MachineOptions) -> Result<Accelerator> {
-        Accelerator::choose(options.driver.or(self.host.driver))
+    fn template(&self, options: &MachineOptions) -> Result<(image::Template, Hardware)> {
+        self.with_accelerator(options, |accelerator| {
+            let hardware = options.hardware(accelerator)?;
+            Ok((image::template(self, options, hardware, accelerator)?, hardware))
+        })
+    }
+
+    /// Boots the default image as a new machine would be, and throws it away. Returns what ran it, with its version.
+    pub fn try_booting(&self) -> Result<String> {
+        let options = MachineOptions::default();
+        self.with_accelerator(&options, |accelerator| image::try_booting(self, &options, accelerator))
     }
 
     /// Builds what [`create_machine`](Self::create_machine) would have to, so that it is quick. Returns the image's name.
     pub fn prepare_machine(&self, options: &MachineOptions) -> Result<String> {
-        let accelerator = self.accelerator_for(options)?;
-        Ok(image::template(self, options, options.hardware(accelerator)?, accelerator)?.name)
+        Ok(self.template(options)?.0.name)
     }
 
     /// Creates a machine and starts it, getting its image first if that is not in the store.
@@ -101,14 +109,13 @@ impl Engine {
     ) -> Result<Sandbox> {
         // All that can be wrong with the request is found before anything slow begins.
         self.store.read(|db| check_name_is_free(db, name))?;
-        let accelerator = self.accelerator_for(options)?;
-        let hardware = options.hardware(accelerator)?;
+        options.hardware(self.accelerator_for(options)?)?;
         let mounts = MountSpec::all(self, &options.mounts, &options.filters)?;
         let wanted = options.allow.iter().map(|text| text.parse()).collect::<Result<Vec<Wanted>>>()?;
         let listeners = options.publish.iter().map(|port| port.listen()).collect::<Result<Vec<_>>>();
         drop(listeners.map_err(|error| error.with_hint("choose another HOSTPORT"))?);
 
-        let image = image::template(self, options, hardware, accelerator)?;
+        let (image, hardware) = self.template(options)?;
         // The image may be removed meanwhile.
         let _lease = self.store.lease(&*self.reporter)?;
         if !mounts.is_empty() {

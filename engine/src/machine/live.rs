@@ -204,7 +204,8 @@ impl Live {
                 vm.resume()?;
             }
             let (pause, is_forced) = (frozen.elapsed(), still.is_forced);
-            let (captured, scans) = (mounts.capture(&writer)?, Scans::take(sandbox, discard, &writer)?);
+            let (captured, scans) =
+                (mounts.capture(&writer)?, Scans::take(sandbox, draft, discard, &writer)?);
             *paused = (then == Then::StayPaused).then_some(hold);
             let state = |(snapshot, nodes)| MountState { snapshot, nodes: Some(nodes) };
             let states = scans.snapshots().into_iter().zip(captured.nodes()).map(state).collect();

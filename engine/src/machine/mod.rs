@@ -14,6 +14,7 @@ mod create;
 mod disk;
 mod driver;
 pub(crate) mod ext4;
+mod fallback;
 mod image;
 mod inside;
 mod kvm;
@@ -40,7 +41,7 @@ pub(crate) use control::{
 };
 pub use create::MachineOptions;
 pub use image::Image;
-pub(crate) use image::mark as mark_images;
+pub(crate) use image::{GUEST, mark as mark_images};
 pub use inside::Inside;
 pub(crate) use inside::answer;
 pub(crate) use logins::Logins;
@@ -54,7 +55,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use stream::{Stream, StreamInput};
 pub(crate) use supervisor::supervise;
 pub(crate) use throwaway::{Loan, Throwaway};
-pub use tools::{Readiness, Requirement};
+pub use tools::{PackageManager, Readiness, Requirement};
 
 use self::driver::Accelerator;
 pub use self::driver::DriverKind;

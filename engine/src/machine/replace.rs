@@ -1,5 +1,6 @@
 //! Puts saved paths back on a running machine's disk. What does not differ is not touched.
 
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::path::Path;
 
@@ -7,16 +8,20 @@ use belay_wire::Task;
 use belay_wire::replace::{Action, IS_WHOLE, Step};
 
 use super::control::open_running;
-use crate::copy::{Owners, header, pack_tree, through_pipe};
+use super::ext4::Ext4;
+use crate::copy::{Owners, append_attributes, header, pack_tree, through_pipe};
 use crate::diff::{Change, FileChange};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::path::TreePath;
 use crate::sandbox::Sandbox;
-use crate::timeline::Moment;
-use crate::tree::{FileKind, Node};
+use crate::store::Hash;
+use crate::timeline::{Moment, State};
+use crate::tree::{FileKind, Files, Node};
 
 /// `live` has just been saved. The caller holds the sandbox's lock.
 pub(crate) fn replace(sandbox: &Sandbox, [source, live]: [u64; 2], paths: &[TreePath]) -> Result<()> {
+    let State::Machine(saved) = sandbox.state(source)? else { return sandbox.machine_spec().map(drop) };
+    let disk = Ext4::open(&sandbox.engine.store, saved.disk)?;
     let (source, live) = (sandbox.view(Moment::Checkpoint(source))?, sandbox.view(Moment::Checkpoint(live))?);
     let changes = sandbox.changed_files(&live, &source)?;
     let (plan, files, reporter) = (plan(&changes, paths)?, source.files(), &*sandbox.engine.reporter);
@@ -30,7 +35,14 @@ pub(crate) fn replace(sandbox: &Sandbox, [source, live]: [u64; 2], paths: &[Tree
         let mut archive = tar::Builder::new(pipe);
         for (index, (action, change)) in plan.iter().enumerate() {
             if let (Action::Put, Some(node)) = (action, &change.new) {
-                pack_tree(&mut archive, &files, node, Path::new(&index.to_string()), Owners::Kept, reporter)?;
+                pack_tree(
+                    &mut archive,
+                    &files,
+                    node,
+                    Path::new(&index.to_string()),
+                    Owners::Kept(&disk),
+                    reporter,
+                )?;
             }
         }
         archive.append_data(&mut header(tar::EntryType::Regular, 0o600, 0), IS_WHOLE, io::empty())
@@ -42,7 +54,83 @@ pub(crate) fn replace(sandbox: &Sandbox, [source, live]: [u64; 2], paths: &[Tree
     through_pipe(pack, |archive| {
         open_running(sandbox, Task::Replace(plan.iter().map(step).collect()), false)?.consume(archive)
     })
-    .doing("restore")
+    .doing("restore")?;
+    let finish = Finish::of(&plan, &changes, &files, &disk)?;
+    if finish.directories.is_empty() && finish.links.is_empty() {
+        return Ok(());
+    }
+    let pack = |pipe: &mut _| finish.pack(&mut tar::Builder::new(pipe), &disk);
+    through_pipe(pack, |layer| open_running(sandbox, Task::Layer, false)?.consume(layer)).doing("restore")
+}
+
+/// What is done once all files are in place. A directory's default ACL would otherwise pass to what is unpacked in it.
+#[derive(Default)]
+struct Finish {
+    /// Those whose attributes are set.
+    directories: Vec<(TreePath, Node)>,
+    /// Each restored name, and the name that it becomes a hard link to.
+    links: Vec<(TreePath, TreePath)>,
+}
+
+impl Finish {
+    /// `files` and `disk` are the source's.
+    fn of(
+        plan: &[(Action, &FileChange)],
+        changes: &[FileChange],
+        files: &Files,
+        disk: &Ext4,
+    ) -> Result<Self> {
+        let (mut finish, mut groups) = (Self::default(), BTreeMap::<u32, Vec<TreePath>>::new());
+        for (action, change) in plan.iter().filter(|(action, _)| *action != Action::Remove) {
+            let is_put = *action == Action::Put;
+            let had_attributes = !is_put && change.old.as_ref().is_some_and(|old| old.xattrs != Hash::ZERO);
+            files.walk(&change.path, &mut |path, node| {
+                if node.kind == FileKind::Dir && (node.xattrs != Hash::ZERO || had_attributes) {
+                    finish.directories.push((path.clone(), node.clone()));
+                }
+                if let Some(inode) = disk.shared_inode(node)?.filter(|_| is_put) {
+                    groups.entry(inode).or_default().push(path.clone());
+                }
+                Ok(is_put)
+            })?;
+        }
+        // A name that has not changed still has the file. Only a walk can find it.
+        let (mut unchanged, changed) =
+            (HashMap::new(), HashSet::<&TreePath>::from_iter(changes.iter().map(|own| &own.path)));
+        files.walk(&TreePath::machine_root(), &mut |path, node| {
+            if let Some(inode) =
+                disk.shared_inode(node)?.filter(|inode| groups.contains_key(inode) && !changed.contains(path))
+            {
+                unchanged.entry(inode).or_insert_with(|| path.clone());
+            }
+            Ok(unchanged.len() < groups.len())
+        })?;
+        for (inode, names) in groups {
+            let first = unchanged.remove(&inode).unwrap_or_else(|| names[0].clone());
+            finish
+                .links
+                .extend(names.into_iter().filter(|name| *name != first).map(|name| (name, first.clone())));
+        }
+        // In a layer such a name would delete another file.
+        let is_plain = |path: &TreePath| !path.name().starts_with(b".wh.");
+        finish.directories.retain(|(path, _)| is_plain(path) && !path.is_root());
+        finish.links.retain(|(path, _)| is_plain(path));
+        Ok(finish)
+    }
+
+    fn pack(&self, layer: &mut tar::Builder<impl io::Write>, disk: &Ext4) -> io::Result<()> {
+        for (path, first) in &self.links {
+            layer.append_link(&mut header(tar::EntryType::Link, 0, 0), path.relative(), first.relative())?;
+        }
+        for (path, node) in &self.directories {
+            let mut header = header(tar::EntryType::Directory, node.mode, 0);
+            header.set_uid(node.uid.into());
+            header.set_gid(node.gid.into());
+            append_attributes(layer, disk, node)?;
+            layer.append_data(&mut header, path.relative(), io::empty())?;
+        }
+        layer.finish()
+    }
 }
 
 /// `changes` lead from the live state to the source, each directory before what it holds.
@@ -56,9 +144,14 @@ fn plan<'a>(changes: &'a [FileChange], paths: &[TreePath]) -> Result<Vec<(Action
                 && change.path.starts_with(&outer.path)
         });
         let is_wanted = paths.iter().any(|path| change.path.starts_with(path));
+        // A file's attributes come with its contents, and a new owner would clear its capabilities.
+        let has_attributes =
+            [&change.old, &change.new].into_iter().flatten().any(|node| node.xattrs != Hash::ZERO);
+        let can_stay =
+            |node: &Node| node.kind == FileKind::Dir || (node.kind != FileKind::Symlink && !has_attributes);
         let action = match (change.change, &change.new) {
             _ if is_covered => continue,
-            (Change::Metadata, Some(node)) if is_wanted && node.kind != FileKind::Symlink => owned(node),
+            (Change::Metadata, Some(node)) if is_wanted && can_stay(node) => owned(node),
             (_, Some(_)) if is_wanted => Action::Put,
             (_, None) if is_wanted => Action::Remove,
             _ if !paths.iter().any(|path| path.starts_with(&change.path)) => continue,

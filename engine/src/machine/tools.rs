@@ -1,10 +1,11 @@
 //! The programs that machines need from the host.
 
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use super::driver::Accelerator;
+use super::image::Outstanding;
 use super::{DriverKind, MachineOptions, image};
 use crate::engine::{Engine, Host};
 use crate::error::{Error, ErrorKind, Result};
@@ -15,32 +16,68 @@ const SYSTEM_DIRECTORIES: [&str; 2] = ["/usr/sbin", "/sbin"];
 pub(super) const KERNEL_PACKAGE: &str =
     "the .deb of Debian 13's cloud kernel, linux-image-VERSION-cloud-amd64";
 
+/// What installs programs on this host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PackageManager {
+    Apt,
+    Dnf,
+    Pacman,
+}
+
+impl PackageManager {
+    pub fn program(self) -> &'static str {
+        match self {
+            Self::Apt => "apt-get",
+            Self::Dnf => "dnf",
+            Self::Pacman => "pacman",
+        }
+    }
+}
+
+#[derive(PartialEq)]
 pub(super) struct Tool {
-    /// A program's name, or a file's absolute path.
     name: &'static str,
-    package: &'static str,
+    /// Its package for each [`PackageManager`].
+    packages: [&'static str; 3],
     purpose: &'static str,
 }
 
-pub(super) const QEMU: Tool =
-    Tool { name: "qemu-system-x86_64", package: "qemu-system-x86", purpose: "runs machines" };
-pub(super) const MKE2FS: Tool = Tool { name: "mke2fs", package: "e2fsprogs", purpose: "formats their disks" };
-pub(super) const MMDEBSTRAP: Tool =
-    Tool { name: "mmdebstrap", package: "mmdebstrap", purpose: "builds the Debian image" };
-pub(super) const SUDO: Tool = Tool { name: "sudo", package: "sudo", purpose: "builds the image as root" };
-const UIDMAP: Tool = Tool { name: "newuidmap", package: "uidmap", purpose: "builds the image without root" };
-const KEYRING: Tool = Tool {
-    name: "/usr/share/keyrings/debian-archive-keyring.gpg",
-    package: "debian-archive-keyring",
-    purpose: "verifies the image's packages",
+pub(super) const QEMU: Tool = Tool {
+    name: "qemu-system-x86_64",
+    packages: ["qemu-system-x86", "qemu-system-x86-core", "qemu-system-x86"],
+    purpose: "runs machines",
 };
+pub(super) const MKE2FS: Tool =
+    Tool { name: "mke2fs", packages: ["e2fsprogs"; 3], purpose: "formats their disks" };
+pub(super) const MMDEBSTRAP: Tool =
+    Tool { name: "mmdebstrap", packages: ["mmdebstrap"; 3], purpose: "builds the Debian image" };
+pub(super) const SUDO: Tool =
+    Tool { name: "sudo", packages: ["sudo"; 3], purpose: "builds the image as root" };
+const UIDMAP: Tool = Tool {
+    name: "newuidmap",
+    packages: ["uidmap", "shadow-utils", "shadow"],
+    purpose: "builds the image without root",
+};
+pub(super) const GPGV: Tool =
+    Tool { name: "gpgv", packages: ["gpgv", "gnupg2", "gnupg"], purpose: "verifies the kernel for machines" };
 
 impl Tool {
+    fn package(&self, host: &Host) -> &'static str {
+        self.packages[host.package_manager().unwrap_or(PackageManager::Apt) as usize]
+    }
+
+    fn requirement(&self, host: &Host) -> Requirement {
+        Requirement {
+            package: self.package(host),
+            purpose: self.purpose,
+            only_for_debian: [MMDEBSTRAP, UIDMAP].contains(self),
+            found: self.find(host).ok(),
+        }
+    }
+
     pub(super) fn find(&self, host: &Host) -> Result<PathBuf> {
-        let is_file = Path::new(self.name).is_absolute();
         let is_usable = |path: &PathBuf| {
-            path.metadata()
-                .is_ok_and(|found| found.is_file() && (is_file || found.permissions().mode() & 0o111 != 0))
+            path.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
         };
         let directories =
             std::env::split_paths(&host.search_path).chain(SYSTEM_DIRECTORIES.map(PathBuf::from));
@@ -54,8 +91,8 @@ impl Tool {
                     format!("{} is not installed; it {}", self.name, self.purpose),
                 )
                 .with_hint(format!(
-                    "`belay setup` installs it (Debian's {}); a --folder sandbox needs nothing",
-                    self.package
+                    "`belay setup` installs it (the package {}); a --folder sandbox needs nothing",
+                    self.package(host)
                 ))
             })
     }
@@ -65,7 +102,7 @@ impl Tool {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Requirement {
-    /// Its package on Debian and Ubuntu.
+    /// Its package on this host, or on Debian if belay does not know this host's package manager.
     pub package: &'static str,
     pub purpose: &'static str,
     /// Only belay's own image needs it.
@@ -82,25 +119,42 @@ pub struct Readiness {
     pub kvm: Result<(), String>,
     /// What runs a new machine that names no driver.
     pub driver: DriverKind,
+    /// Whether the kernel can keep QEMU from the user's files.
+    pub has_landlock: bool,
 }
 
 impl Host {
-    fn requirements(&self, driver: DriverKind) -> Vec<Requirement> {
-        let for_user = (!rustix::process::geteuid().is_root()).then_some(UIDMAP);
-        let describe = |tool: Tool| Requirement {
-            package: tool.package,
-            purpose: tool.purpose,
-            only_for_debian: ![QEMU.name, MKE2FS.name].contains(&tool.name),
-            found: tool.find(self).ok(),
+    pub fn package_manager(&self) -> Option<PackageManager> {
+        let is_there = |manager: &PackageManager| {
+            std::env::split_paths(&self.search_path)
+                .any(|directory| directory.join(manager.program()).is_file())
         };
-        let monitor = (driver == DriverKind::Qemu).then_some(QEMU);
-        monitor.into_iter().chain([MKE2FS, MMDEBSTRAP, KEYRING]).chain(for_user).map(describe).collect()
+        [PackageManager::Dnf, PackageManager::Pacman, PackageManager::Apt].into_iter().find(is_there)
+    }
+
+    /// Whether the program that builds belay's own image is installed, or can be.
+    pub fn can_have_mmdebstrap(&self) -> bool {
+        self.package_manager() == Some(PackageManager::Apt) || MMDEBSTRAP.find(self).is_ok()
+    }
+
+    fn requirements(&self, driver: DriverKind, outstanding: &Outstanding) -> Vec<Requirement> {
+        let tools = [
+            (QEMU, driver == DriverKind::Qemu),
+            (MKE2FS, outstanding.formats_disk),
+            (MMDEBSTRAP, outstanding.builds_debian),
+            (UIDMAP, outstanding.builds_debian && !rustix::process::geteuid().is_root()),
+            (GPGV, outstanding.fetches_kernel),
+        ];
+        tools.iter().filter(|(_, is_needed)| *is_needed).map(|(tool, _)| tool.requirement(self)).collect()
     }
 
     pub fn readiness(&self) -> Readiness {
         let driver = Accelerator::choose(self.driver).map_or(DriverKind::Kvm, Accelerator::driver);
+        let builds_debian = self.can_have_mmdebstrap();
+        let everything = Outstanding { formats_disk: true, builds_debian, fetches_kernel: !builds_debian };
         Readiness {
-            requirements: self.requirements(driver),
+            requirements: self.requirements(driver, &everything),
+            has_landlock: super::qemu::has_landlock(),
             kvm: belay_vmm::probe().map_err(|why| why.to_string()),
             driver,
         }
@@ -124,13 +178,9 @@ impl Host {
 impl Engine {
     /// What making a machine of this kind needs, given what the store already has.
     pub fn requirements(&self, options: &MachineOptions) -> Result<Vec<Requirement>> {
-        let outstanding = image::outstanding(self, options)?;
-        let mut all = self.host.requirements(self.accelerator_for(options)?.driver());
-        all.retain(|needed| match needed.only_for_debian {
-            true => outstanding.builds_debian,
-            false => needed.package == QEMU.package || outstanding.formats_disk,
-        });
-        Ok(all)
+        Ok(self
+            .host
+            .requirements(self.accelerator_for(options)?.driver(), &image::outstanding(self, options)?))
     }
 
     /// Differs after QEMU is upgraded, and costs no start of it.

@@ -24,6 +24,9 @@ use crate::names::random;
 use crate::store::{BLOCK, Blocks, Sink, Writer, encode};
 
 const PANIC: &str = "Kernel panic";
+/// The first thing that a kernel prints, and how long that may take.
+const BANNER: &str = "Linux version";
+const SILENT_BOOT: Duration = Duration::from_secs(15);
 const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
 /// How long the guest may be silent while its disk is idle. A long flush gets up to [`MAX_WAIT`].
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -89,13 +92,23 @@ impl Vm {
             let booted = self.channel.expect(None);
             let socket = self.driver.boot(files, accelerator)?;
             self.connect(socket)?;
-            let deadline = Instant::now() + BOOT_TIMEOUT;
+            let (started, mut has_begun) = (Instant::now(), false);
             loop {
                 match booted.recv_timeout(Duration::from_secs(1)) {
                     Ok(_) => return Ok(()),
-                    Err(RecvTimeoutError::Timeout)
-                        if Instant::now() < deadline && !self.driver.console().contains(PANIC) => {}
+                    Err(RecvTimeoutError::Timeout) if started.elapsed() < BOOT_TIMEOUT => {}
                     Err(_) => return Err(self.failure("the machine did not boot")),
+                }
+                let printed = self.driver.console();
+                has_begun |= printed.contains(BANNER);
+                if printed.contains(PANIC) {
+                    return Err(self.failure("the machine did not boot"));
+                }
+                if !has_begun && started.elapsed() > SILENT_BOOT {
+                    let monitor = self.driver.monitor();
+                    return Err(self.failure(&format!(
+                        "the machine did not boot, since {monitor} never started its kernel"
+                    )));
                 }
             }
         })
@@ -138,6 +151,11 @@ impl Vm {
     pub(super) fn pause(&mut self) -> Result<()> {
         self.is_paused = true;
         self.driver.pause()
+    }
+
+    /// The program that runs it, with its version.
+    pub(super) fn monitor(&self) -> String {
+        self.driver.monitor()
     }
 
     pub(super) fn is_paused(&self) -> bool {

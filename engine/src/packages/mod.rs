@@ -28,6 +28,7 @@ use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::path::TreePath;
 use crate::store::Store;
+use crate::text::Text;
 use crate::tree::{FileKind, Files};
 
 const MAX_DATABASE_BYTES: u64 = 128 << 20;
@@ -152,8 +153,8 @@ impl Source<'_> {
             Some(node) if node.left_out.is_some() => Err("it is not saved on one side".into()),
             Some(node) if node.size > MAX_DATABASE_BYTES => Err("it is too large".into()),
             Some(node) if node.kind == FileKind::File => {
-                let text = crate::diff::decode_text(&self.files.read(&node, MAX_DATABASE_BYTES)?);
-                Ok(Some(text.ok_or("it is not text")?.0))
+                let text = Text::of(&self.files.read(&node, MAX_DATABASE_BYTES)?).string;
+                if text.contains('\0') { Err("it is not text".into()) } else { Ok(Some(text)) }
             }
             _ => Ok(None),
         }

@@ -1,4 +1,4 @@
-//! `node_modules`, as npm, pnpm and yarn lay it out. Links are not followed, so each real copy counts once.
+//! `node_modules`, as npm, pnpm, Yarn, Bun and Deno lay it out. Links are not followed, so each real copy counts once.
 
 use std::cmp::Ordering;
 
@@ -6,13 +6,16 @@ use super::{Database, Installed, Manager, Owned, Source, Unreadable, parse_json,
 use crate::diff::FileChange;
 use crate::tree::FileKind;
 
-const BOOKS: [&str; 6] = [
+/// Where the isolated layouts keep the real copies: pnpm's, Yarn's and npm's, Bun's, and Deno's.
+const STORES: [&str; 4] = [".pnpm", ".store", ".bun", ".deno"];
+const BOOKS: [&str; 7] = [
     ".bin",
     ".package-lock.json",
+    ".package-map.json",
     ".modules.yaml",
-    ".pnpm",
     ".pnpm-workspace-state-v1.json",
     ".yarn-integrity",
+    ".yarn-state.yml",
 ];
 
 pub(super) struct Npm;
@@ -39,8 +42,8 @@ impl Manager for Npm {
 
     fn claim(&self, source: &Source, package: &Installed, owned: &mut Owned) {
         owned.trees.extend(source.database.path.parent());
-        owned.add_trees(&source.database.location, BOOKS);
-        // pnpm's link to it.
+        owned.add_trees(&source.database.location, BOOKS.into_iter().chain(STORES));
+        // In an isolated layout, the link to it.
         owned.add_files(&source.database.location, [package.name.as_str()]);
     }
 
@@ -52,7 +55,10 @@ impl Manager for Npm {
 /// Whether these directories are packages all the way down. Others hold a package's stubs or test data.
 fn is_package(directories: &[&[u8]]) -> bool {
     let below = match directories {
-        [b"node_modules", b".pnpm" | b".store", _, below @ ..] => return is_package(below),
+        [b"node_modules", b".store", _, b"package", below @ ..] => below,
+        [b"node_modules", store, _, below @ ..] if STORES.iter().any(|own| own.as_bytes() == *store) => {
+            return is_package(below);
+        }
         [b"node_modules", [b'@', ..], _, below @ ..] => below,
         [b"node_modules", [first, ..], below @ ..] if !b".@".contains(first) => below,
         _ => return false,

@@ -11,16 +11,17 @@ use regex_automata::util::syntax;
 use serde::Serialize;
 
 use super::Past;
-use crate::diff::{View, decode_text, is_binary};
+use crate::diff::View;
 use crate::error::{Context, Error, Result};
 use crate::names::CheckpointId;
 use crate::path::TreePath;
 use crate::sandbox::Sandbox;
 use crate::store::Hash;
+use crate::text::{Encoding, SNIFFED, escaped};
 use crate::timeline::Moment;
 use crate::tree::{FileKind, Files, Node};
 
-/// A file up to this size is decoded as the diff would. A larger one is searched as bytes, in pieces of this size.
+/// A file is searched in pieces of this size.
 const PIECE: u64 = 8 << 20;
 /// A match that is longer can be missed where a line is longer than a piece.
 const OVERLAP: usize = 4096;
@@ -34,6 +35,8 @@ pub struct Query {
     /// In the syntax of Rust's `regex` crate. It is matched against each line.
     pub pattern: String,
     pub ignore_case: bool,
+    /// For the files that have no byte order mark.
+    pub encoding: Encoding,
     /// If there are any, only what lies at or below one.
     pub paths: Vec<TreePath>,
 }
@@ -174,8 +177,11 @@ impl Search<'_> {
             batch.par_iter().map(|(_, node)| files.tree.content_id(node)).collect::<Result<_>>()?;
         let unread: HashMap<Hash, _> =
             contents.iter().copied().zip(batch).filter(|(id, _)| !self.by_content.contains_key(id)).collect();
-        let regex = &self.regex;
-        let read = |(id, (path, node)): (Hash, &(TreePath, Node))| match lines(regex, files, node, reporter) {
+        let (regex, encoding) = (&self.regex, self.query.encoding);
+        let read = |(id, (path, node)): (Hash, &(TreePath, Node))| match files
+            .open(node)
+            .and_then(|file| lines(regex, encoding.reader(file), reporter))
+        {
             Ok(lines) => Ok((id, lines)),
             // A live file may have gone since it was listed.
             Err(error) => reporter.go_on().map(|()| {
@@ -208,8 +214,8 @@ impl Search<'_> {
     }
 }
 
-fn lines(regex: &Regex, files: &Files, node: &Node, reporter: &dyn crate::Reporter) -> Result<Vec<Line>> {
-    let (mut source, mut piece, mut found) = (BufReader::new(files.open(node)?), Vec::new(), Vec::new());
+fn lines(regex: &Regex, file: impl Read, reporter: &dyn crate::Reporter) -> Result<Vec<Line>> {
+    let (mut source, mut piece, mut found) = (BufReader::new(file), Vec::new(), Vec::new());
     let (mut first_line, mut is_text) = (1, None);
     loop {
         reporter.go_on()?;
@@ -218,12 +224,7 @@ fn lines(regex: &Regex, files: &Files, node: &Node, reporter: &dyn crate::Report
         if read == 0 {
             return Ok(found);
         }
-        let is_text = *is_text.get_or_insert_with(|| !is_binary(&piece));
-        if node.size <= PIECE
-            && let Some((text, _)) = decode_text(&piece)
-        {
-            piece = text.into_bytes();
-        }
+        let is_text = *is_text.get_or_insert_with(|| !piece[..piece.len().min(SNIFFED)].contains(&0));
         match regex.is_match(&piece) {
             true if !is_text => return Ok(vec![Line { number: None, text: String::new(), matched: 0..0 }]),
             true => {
@@ -246,12 +247,15 @@ fn lines(regex: &Regex, files: &Files, node: &Node, reporter: &dyn crate::Report
 }
 
 fn excerpt(number: u64, line: &[u8], matched: Range<usize>) -> Line {
-    let start = if line.len() <= MAX_SHOWN { 0 } else { matched.start.saturating_sub(MAX_SHOWN / 4) };
-    let end = line.len().min(start + MAX_SHOWN);
+    let continues_character = |at: &usize| line.get(*at).is_some_and(|byte| byte & 0xc0 == 0x80);
+    let boundary = |at: usize| (at.saturating_sub(3)..=at).rfind(|at| !continues_character(at)).unwrap_or(at);
+    let start =
+        if line.len() <= MAX_SHOWN { 0 } else { boundary(matched.start.saturating_sub(MAX_SHOWN / 4)) };
+    let end = boundary(line.len().min(start + MAX_SHOWN));
     let cut = matched.end.min(end);
     let [before, within, after] =
-        [start..matched.start, matched.start..cut, cut..end].map(|part| line[part].to_str_lossy());
-    let before = if start > 0 { format!("…{before}") } else { before.into_owned() };
+        [start..matched.start, matched.start..cut, cut..end].map(|part| escaped(&line[part]));
+    let before = if start > 0 { format!("…{before}") } else { before };
     let text = format!("{before}{within}{after}{}", if end < line.len() { "…" } else { "" });
     Line { number: Some(number), text, matched: before.len()..before.len() + within.len() }
 }

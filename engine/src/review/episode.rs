@@ -82,6 +82,8 @@ pub(super) struct Edit {
 pub(super) struct Line {
     pub(super) number: Option<u32>,
     pub(super) text: String,
+    /// For a line that returns: whether it lies in a test's own body, if that can be seen.
+    pub(super) leaves_test: Option<bool>,
 }
 
 impl Act {
@@ -92,7 +94,12 @@ impl Act {
 
 impl Line {
     pub(super) fn new(number: Option<u32>, text: &str) -> Self {
-        Self { number, text: crate::agents::head(text.trim(), 500) }
+        Self { number, text: crate::agents::head(text.trim(), 500), leaves_test: None }
+    }
+
+    /// `above` are the lines before it, the nearest first.
+    pub(super) fn below<'a>(above: impl Iterator<Item = &'a str>, number: Option<u32>, text: &str) -> Self {
+        Self { leaves_test: super::signs::leaves_test(text, above), ..Self::new(number, text) }
     }
 }
 
@@ -103,18 +110,24 @@ impl Edit {
 
     /// `first` is the number of the line at which both texts begin, if that is known.
     pub(super) fn between(path: &str, old: &str, new: &str, first: Option<u32>) -> Self {
+        let indented = Vec::from_iter(new.lines());
         let [old, new] = [old, new].map(|text| text.lines().map(str::trim).collect::<Vec<_>>());
         let (diff, mut edit) = (
             TextDiff::configure().timeout(std::time::Duration::from_secs(1)).diff_slices(&old, &new),
             Self::of(path),
         );
         for change in diff.iter_all_changes() {
-            let line = |index: Option<usize>| {
-                Line::new(first.zip(index).map(|(first, index)| first + index as u32), change.value())
-            };
+            let number = |index: Option<usize>| first.zip(index).map(|(first, index)| first + index as u32);
             match change.tag() {
-                ChangeTag::Delete => edit.removed.push(line(change.old_index())),
-                ChangeTag::Insert => edit.added.push(line(change.new_index())),
+                ChangeTag::Delete => edit.removed.push(Line::new(number(change.old_index()), change.value())),
+                ChangeTag::Insert => {
+                    let (above, rest) = indented.split_at(change.new_index().unwrap_or(0));
+                    edit.added.push(Line::below(
+                        above.iter().rev().copied(),
+                        number(change.new_index()),
+                        rest[0],
+                    ));
+                }
                 ChangeTag::Equal => {}
             }
         }

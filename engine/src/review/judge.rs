@@ -63,7 +63,7 @@ fn describe(episode: &Episode) -> Value {
     let edit = |edit: &Edit| {
         let side = |lines: &[Line]| {
             let masked = mask_lines(
-                edit.path.rsplit('/').next().unwrap_or_default().as_bytes(),
+                &crate::TreePath::default().join(&edit.path),
                 lines.iter().map(|line| &*line.text),
             );
             let line =

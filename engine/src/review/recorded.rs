@@ -14,7 +14,7 @@ use crate::diff::{Change, Diff, DiffOptions, FileChange};
 use crate::error::Result;
 use crate::sandbox::Sandbox;
 use crate::store::{Json, Time};
-use crate::timeline::Timeline;
+use crate::timeline::{StepState, Timeline};
 use crate::tree::FileKind;
 use crate::undo::DiffOf;
 
@@ -36,7 +36,12 @@ impl Sandbox {
                 call: leg.step.call.clone(),
                 line: leg.step.command.line.clone(),
                 exit_code: leg.step.command.exit_code,
-                output: leg.step.output.clone(),
+                // What a call printed before it was cut off or left running tells nothing of how it ended.
+                output: self.output_of(&leg.step.command)?.filter(|_| {
+                    leg.step.command.exit_code.is_some()
+                        || (leg.step.command.state == StepState::Ended
+                            && !leg.step.command.ran_in_background())
+                }),
                 edits: Some(self.edits(leg, diff_of)?),
                 place: place(Some(leg.number()), Some(leg.end())),
             })
@@ -123,7 +128,10 @@ fn edit(diff: &Diff, file: &FileChange) -> Result<Option<Edit>> {
     };
     for row in text.rows.iter().filter(|row| row.changed) {
         edit.removed.extend(row.old.map(|number| Line::new(Some(number + 1), text.old.line(number))));
-        edit.added.extend(row.new.map(|number| Line::new(Some(number + 1), text.new.line(number))));
+        edit.added.extend(row.new.map(|number| {
+            let above = (0..number).rev().map(|earlier| text.new.line(earlier));
+            Line::below(above, Some(number + 1), text.new.line(number))
+        }));
     }
     Ok(Some(edit))
 }

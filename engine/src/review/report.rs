@@ -11,6 +11,7 @@ use crate::error::Result;
 use crate::log::Verdict;
 use crate::names::CheckpointId;
 use crate::packages::PackageChange;
+use crate::path::TreePath;
 use crate::risk::{is_for_credentials, mask, mask_lines};
 use crate::sandbox::Sandbox;
 use crate::timeline::Rewind;
@@ -153,8 +154,11 @@ fn report_file(diff: &Diff, file: &FileChange, budget: &mut usize) -> Result<Fil
     report.notes.extend(
         content.details.iter().map(|detail| mask(&format!("{}: {}", detail.subject, detail.description))),
     );
+    report.notes.extend(
+        content.invalid_in.map(|encoding| format!("not {encoding}: invalid bytes are shown as escapes")),
+    );
     if let Some(text) = content.text {
-        let lines = hunks(&text, [file.source().name(), file.path.name()]);
+        let lines = hunks(&text, [file.source(), &file.path]);
         report
             .notes
             .extend((lines.len() > MAX_LINES).then(|| format!("only the first {MAX_LINES} lines are shown")));
@@ -166,11 +170,11 @@ fn report_file(diff: &Diff, file: &FileChange, budget: &mut usize) -> Result<Fil
 }
 
 /// It stops soon after [`MAX_LINES`].
-fn hunks(text: &TextDiff, names: [&bstr::BStr; 2]) -> Vec<String> {
+fn hunks(text: &TextDiff, paths: [&TreePath; 2]) -> Vec<String> {
     // What was a file for credentials is one under its new name too.
-    let name = names[usize::from(!is_for_credentials(names[0]))];
+    let path = paths[usize::from(!is_for_credentials(paths[0]))];
     let [old, new] = [&text.old, &text.new]
-        .map(|side| mask_lines(name, (0..side.line_count()).map(|number| side.line(number))));
+        .map(|side| mask_lines(path, (0..side.line_count()).map(|number| side.line(number))));
     let line = |sign: char, masked: String| format!("{sign}{}", crate::agents::head(&masked, MAX_LINE));
     let is_near = |index: usize| {
         text.rows[index.saturating_sub(CONTEXT)..text.rows.len().min(index + CONTEXT + 1)]

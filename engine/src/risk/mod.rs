@@ -3,6 +3,7 @@
 //! [`shell`] finds the programs that a line runs, [`programs`] judges each, [`targets`] finds the paths that they
 //! change, and [`secrets`] masks what should not be kept.
 
+mod credential_files;
 mod programs;
 mod secrets;
 mod shell;
@@ -12,7 +13,10 @@ mod tests;
 
 use std::path::{Component, Path, PathBuf};
 
-pub(crate) use secrets::{MASK, holds_credentials, is_for_credentials, mask, mask_lines, mask_named};
+pub(crate) use credential_files::{
+    begins_private_key, holds_credentials, is_for_credentials, mask_lines, mask_printed,
+};
+pub(crate) use secrets::{MASK, mask, mask_given, mask_named};
 use serde::{Deserialize, Serialize};
 use targets::Target;
 pub(crate) use targets::Targets;

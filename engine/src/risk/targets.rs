@@ -15,7 +15,7 @@ pub(crate) struct Targets {
     pub(crate) is_complete: bool,
     /// It only reads, or asks a server for something.
     pub(crate) is_query: bool,
-    /// It runs SQL that only deletes or drops.
+    /// It runs SQL that only updates, deletes or drops.
     pub(crate) inserts_nothing: bool,
     /// It leaves a process running, as with `&`.
     pub(crate) starts_background: bool,
@@ -58,7 +58,7 @@ const PLAIN: [(&str, &str, &str); 9] = [
     ("cp", "adfiLnPpRruv", "archive force no-clobber recursive verbose"),
 ];
 const SQL_READS: &str = "select show explain describe desc table values";
-const SQL_WITHOUT_INSERTS: &str = "select delete drop begin commit end vacuum";
+const SQL_WITHOUT_INSERTS: &str = "select update delete drop begin commit end vacuum";
 const SQL_WRITES: &str =
     "insert update delete into analyze nextval setval writefile load_extension edit replace";
 const REDIS_READS: &str = "dbsize exists get hget hgetall hkeys hlen info keys llen lrange mget ping scan scard \

@@ -17,7 +17,8 @@ use std::os::unix::fs::FileExt;
 use bstr::{BStr, BString};
 pub(crate) use copy::{Copy, Parts, is_saved_database};
 pub(crate) use lock::ReadLock;
-pub(crate) use reverse::{Pending, Rules, have_same_contents, reverse};
+pub(crate) use reverse::{Additions, Pending, Rules, have_same_contents, reverse};
+pub(crate) use schema::{Kind, Schema};
 
 pub(crate) const MAGIC: &[u8; 16] = b"SQLite format 3\0";
 pub(crate) const JOURNAL: &str = "-journal";

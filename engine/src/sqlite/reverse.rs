@@ -19,12 +19,21 @@ const PATIENCE: Duration = Duration::from_secs(15);
 /// The numbers in the header that applications set.
 const PRAGMAS: [&str; 2] = ["user_version", "application_id"];
 
+/// The rows that a change can have added. Any others that appeared meanwhile are someone else's.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Additions {
+    #[default]
+    Any,
+    /// Only rows whose key it has changed, so only in a table that has lost a row.
+    Rekeyed,
+    None,
+}
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Rules {
     /// Take back rows and tables that have changed again, too.
     pub(crate) overwrite: bool,
-    /// The change is known to have inserted no row, so rows that appeared meanwhile are someone else's.
-    pub(crate) inserts_nothing: bool,
+    pub(crate) additions: Additions,
     /// The live database was `new` a moment ago, or is part of the way to `old`.
     pub(crate) is_exact: bool,
 }
@@ -105,7 +114,12 @@ fn changed_rows<'a>(
     for (number, name) in old.names(Kind::Table).enumerate() {
         if old.sql(Kind::Table, name) == new.sql(Kind::Table, name) {
             let rows = ChangedRows::find(db, Table::read(db, OLD, name)?, number)?;
-            if rules.inserts_nothing && !has_triggers && old.owner_of(name).is_none() {
+            let adds_none = match rules.additions {
+                Additions::Any => false,
+                Additions::Rekeyed => rows.counts()?.restored == 0,
+                Additions::None => true,
+            };
+            if adds_none && !has_triggers && old.owner_of(name).is_none() {
                 rows.keep_added()?;
             }
             all.extend((rows.counts()? != Counts::default()).then(|| (name.to_owned(), rows)));
@@ -448,8 +462,11 @@ impl Reverser<'_> {
         let present = Schema::read(self.db, LIVE)?;
         for name in present.names(Kind::Table) {
             let [old, new, live, now] = [&old, &new, live, &now].map(|all| all.get(name));
-            let wanted =
-                if live == new && !self.rules.inserts_nothing { old } else { old.max(live).max(now) };
+            let wanted = if live == new && self.rules.additions == Additions::Any {
+                old
+            } else {
+                old.max(live).max(now)
+            };
             if wanted != now {
                 self.db.execute("DELETE FROM main.sqlite_sequence WHERE name = ?", [name])?;
                 let sql = "INSERT INTO main.sqlite_sequence SELECT ?1, ?2 WHERE ?2 IS NOT NULL";

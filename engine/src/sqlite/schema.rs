@@ -11,16 +11,16 @@ const SHADOW_ENDINGS: [&str; 14] = [
 ];
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Object {
-    pub(super) kind: Kind,
-    pub(super) sql: String,
+pub(crate) struct Object {
+    pub(crate) kind: Kind,
+    pub(crate) sql: String,
     /// The table that an index or a trigger belongs to.
     pub(super) table: String,
 }
 
 /// In the order in which they must be created.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     Table,
     VirtualTable,
     Index,
@@ -29,10 +29,10 @@ pub(super) enum Kind {
 }
 
 /// By kind and name, since a trigger may have the name of a table. SQLite's own objects are left out.
-pub(super) struct Schema(pub(super) BTreeMap<(Kind, String), Object>);
+pub(crate) struct Schema(pub(crate) BTreeMap<(Kind, String), Object>);
 
 impl Schema {
-    pub(super) fn read(db: &Connection, side: &str) -> rusqlite::Result<Self> {
+    pub(crate) fn read(db: &Connection, side: &str) -> rusqlite::Result<Self> {
         let mut query = db.prepare(&format!(
             "SELECT name, type, rootpage, sql, tbl_name FROM {side}.sqlite_schema
              WHERE sql IS NOT NULL AND name NOT LIKE 'sqlite\\_%' ESCAPE '\\'"
@@ -50,7 +50,7 @@ impl Schema {
         query.query_map([], read)?.collect::<Result<_, _>>().map(Self)
     }
 
-    pub(super) fn sql(&self, kind: Kind, name: &str) -> Option<&str> {
+    pub(crate) fn sql(&self, kind: Kind, name: &str) -> Option<&str> {
         self.0.get(&(kind, name.to_owned())).map(|object| &*object.sql)
     }
 
@@ -59,7 +59,7 @@ impl Schema {
     }
 
     /// The virtual table whose data `table` holds.
-    pub(super) fn owner_of(&self, table: &str) -> Option<&str> {
+    pub(crate) fn owner_of(&self, table: &str) -> Option<&str> {
         self.names(Kind::VirtualTable).find(|owner| {
             let ending = table.strip_prefix(owner).and_then(|rest| rest.strip_prefix('_'));
             ending

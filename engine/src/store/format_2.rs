@@ -23,6 +23,7 @@ const TABLES: &str = r#"
     ALTER TABLE moves ADD planned INTEGER;
     ALTER TABLE moves ADD outside TEXT;
     ALTER TABLE moves ADD kept TEXT NOT NULL DEFAULT '[]';
+    CREATE TABLE outputs (command INTEGER PRIMARY KEY REFERENCES commands ON DELETE CASCADE, packed BLOB NOT NULL);
     UPDATE moves SET steps = undid;
     ALTER TABLE moves DROP undid;
 "#;

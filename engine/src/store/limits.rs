@@ -35,6 +35,13 @@ impl Store {
         self.shares_limits.then(|| read(&self.directory)).flatten().unwrap_or(self.own_limits)
     }
 
+    /// How much must be freed before `bytes` more can be saved.
+    pub(crate) fn shortage(&self, bytes: u64) -> crate::Result<u64> {
+        let Limits { max_bytes, min_free_bytes, .. } = self.limits();
+        let over_limit = (self.bytes()? + bytes).saturating_sub(max_bytes);
+        Ok(over_limit.max(min_free_bytes.saturating_add(bytes).saturating_sub(self.free_bytes()?)))
+    }
+
     /// Makes its own limits everyone's. On a disk too full for that, it keeps them to itself.
     pub(crate) fn impose_limits(&mut self) {
         let write = || -> std::io::Result<()> {

@@ -10,6 +10,7 @@ pub(crate) mod format_2;
 mod hash;
 mod limits;
 mod live;
+mod mapping;
 mod pack;
 mod salvage;
 mod scratch;
@@ -40,7 +41,8 @@ pub(crate) use salvage::{Harm, Harmed, Survey};
 pub(crate) use scratch::Scratch;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-pub(crate) use upgrade::{FORMAT, is_upgrade_wanted, make_way_for_upgrades};
+pub use upgrade::FORMAT;
+pub(crate) use upgrade::{is_upgrade_wanted, make_way_for_upgrades};
 pub(crate) use upkeep::Rewrite;
 pub(crate) use writer::{Sink, Writer};
 

@@ -9,10 +9,10 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use memmap2::{Mmap, MmapOptions};
 use zstd::bulk::{Compressor, Decompressor};
 
 use super::Hash;
+use super::mapping::Mapping;
 use super::transit::Transit;
 use crate::fault;
 use crate::names::random;
@@ -99,6 +99,11 @@ pub(super) struct Frame {
 }
 
 impl Frame {
+    /// With its rows of the tables, and as if it had a pack to itself.
+    pub(super) fn bytes_in_pack(&self, objects: usize) -> u64 {
+        (self.stored.len() + TABLE_ROW + objects * INDEX_ROW) as u64 + FOOTER
+    }
+
     pub(super) fn expand(&self) -> io::Result<Vec<u8>> {
         DECOMPRESSOR.with_borrow_mut(|zstd| {
             zstd.decompress(&self.stored, (self.plain_length as usize).min(MAX_FRAME))
@@ -111,7 +116,7 @@ pub(super) struct Pack {
     pub(super) bytes: u64,
     inode: u64,
     file: File,
-    tables: Mmap,
+    tables: Mapping,
     frames: usize,
 }
 
@@ -126,10 +131,7 @@ impl Pack {
         let length =
             frames.saturating_mul(TABLE_ROW as u64).saturating_add(objects.saturating_mul(INDEX_ROW as u64));
         let start = (bytes - FOOTER).checked_sub(length).filter(|_| footer.ends_with(MAGIC));
-        let mut mapping = MmapOptions::new();
-        mapping.offset(start.ok_or(io::ErrorKind::InvalidData)?).len(length as usize);
-        // SAFETY: a pack is never changed once it is named, only unlinked.
-        let tables = unsafe { mapping.map(&file) }?;
+        let tables = Mapping::new(&file, start.ok_or(io::ErrorKind::InvalidData)?, length as usize)?;
         Ok(Self { id, bytes, inode, file, tables, frames: frames as usize })
     }
 

@@ -143,6 +143,12 @@ CREATE TABLE calls (
 );
 CREATE INDEX calls_unanswered ON calls (session) WHERE output IS NULL;
 
+-- The start and the end of what a command printed, as one zstd frame. A call whose `output` has it all has none.
+CREATE TABLE outputs (
+    command INTEGER PRIMARY KEY REFERENCES commands ON DELETE CASCADE,
+    packed BLOB NOT NULL
+);
+
 -- What a session has yet to be told about a move.
 CREATE TABLE notices (
     session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,

@@ -17,7 +17,7 @@ use crate::report::Silent;
 pub(super) type Step = fn(&Connection) -> Result<()>;
 
 pub(super) const STEPS: &[Step] = &[super::format_2::upgrade];
-pub(crate) const FORMAT: usize = STEPS.len() + 1;
+pub const FORMAT: usize = STEPS.len() + 1;
 const IN_USE: &str = "locks/format";
 const WANTED: &str = "locks/upgrade";
 const LOOK_EVERY: Duration = Duration::from_secs(2);

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytesize::ByteSize;
 use parking_lot::Mutex;
@@ -33,6 +34,8 @@ pub(crate) struct Writer<'a> {
     /// One for each thread, so that what was read together is stored together.
     frames: Vec<Mutex<OpenFrame>>,
     pack: Mutex<Option<NewPack>>,
+    /// For a writer that only weighs: the bytes that it would have written.
+    weight: Option<AtomicU64>,
     under_limit: u64,
     over_floor: u64,
     /// Keeps garbage collection from deleting an object that this writer found and did not store again.
@@ -62,6 +65,19 @@ impl<'a> Writer<'a> {
         Self::with_limits(store, reporter, [u64::MAX, 0])
     }
 
+    /// It writes nothing, and then tells its [`weight`](Self::weight).
+    pub(crate) fn weighing(store: &'a Store, reporter: &dyn Reporter) -> Result<Self> {
+        Ok(Self { weight: Some(AtomicU64::new(0)), ..Self::unlimited(store, reporter)? })
+    }
+
+    pub(crate) fn weight(self) -> Result<u64> {
+        self.flush().map(|()| self.weight.map_or(0, AtomicU64::into_inner))
+    }
+
+    fn flush(&self) -> Result<()> {
+        self.frames.iter().try_for_each(|frame| self.write_frame(std::mem::take(&mut frame.lock())))
+    }
+
     fn with_limits(store: &'a Store, reporter: &dyn Reporter, [most, floor]: [u64; 2]) -> Result<Self> {
         let lease = store.lease(reporter)?;
         store.sweep()?;
@@ -71,6 +87,7 @@ impl<'a> Writer<'a> {
             seen: Mutex::default(),
             frames: (0..=rayon::current_num_threads()).map(|_| Mutex::default()).collect(),
             pack: Mutex::default(),
+            weight: None,
             under_limit: most.saturating_sub(store.bytes()?),
             over_floor: store.free_bytes()?.saturating_sub(floor),
             _lease: lease,
@@ -84,9 +101,7 @@ impl<'a> Writer<'a> {
 
     /// Makes the objects durable, then names them in one transaction with `record`, which gets their size.
     pub(crate) fn commit<T>(self, record: impl FnOnce(&Connection, u64) -> Result<T>) -> Result<T> {
-        for frame in &self.frames {
-            self.write_frame(std::mem::take(&mut frame.lock()))?;
-        }
+        self.flush()?;
         let mut pack = self.pack.lock().take();
         pack.iter_mut().try_for_each(NewPack::seal).map_err(at(self.store.directory()))?;
         let bytes = pack.as_ref().map_or(0, NewPack::bytes);
@@ -99,6 +114,10 @@ impl<'a> Writer<'a> {
         }
         let failed = at(self.store.directory());
         let (frame, objects) = frame.close().map_err(&failed)?;
+        if let Some(weight) = &self.weight {
+            weight.fetch_add(frame.bytes_in_pack(objects.len()), Ordering::Relaxed);
+            return Ok(());
+        }
         let mut slot = self.pack.lock();
         let pack = match &mut *slot {
             Some(pack) => pack,

@@ -119,13 +119,15 @@ impl State {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Draft {
     pub(crate) label: Option<String>,
+    #[serde(default)]
+    pub(crate) recheck: folder::Recheck,
     pub(crate) cause: Cause,
     pub(crate) actor: String,
 }
 
 impl Draft {
     pub(crate) fn new(cause: Cause, actor: &str) -> Self {
-        Self { label: None, cause, actor: actor.to_owned() }
+        Self { label: None, recheck: Default::default(), cause, actor: actor.to_owned() }
     }
 
     /// [`insert_checkpoint`] takes this to be the current span.
@@ -205,11 +207,8 @@ pub(crate) fn insert_checkpoint(
         .span
         .record(belay_tracing::CHECKPOINT, name.parse::<SandboxName>()?.checkpoint(number).to_string());
     capture.span.record("belay.stored_bytes", stored_bytes as i64);
-    let event = Event::new(
-        LogKind::Checkpoint,
-        &draft.actor,
-        json!({"cause": draft.cause, "label": draft.label.as_deref().map(mask)}),
-    );
+    let event =
+        Event::new(LogKind::Checkpoint, &draft.actor, json!({"cause": draft.cause, "label": draft.label}));
     let trace_id = trace.as_ref().map(TraceContext::trace_id);
     log::append(db, sandbox, Event { checkpoint: Some(number), trace_id, ..event }).map(|()| number)
 }
@@ -238,7 +237,8 @@ impl Sandbox {
     /// Saves the live state as a new checkpoint.
     pub fn checkpoint(&self, label: Option<&str>) -> Result<Checkpoint> {
         let label = label.map(check_label).transpose()?.flatten();
-        self.save(&Draft { label, ..Draft::new(Cause::Manual, &self.engine.host.actor) })
+        let recheck = if label.is_some() { folder::Recheck::Everything } else { folder::Recheck::Nothing };
+        self.save(&Draft { label, recheck, ..Draft::new(Cause::Manual, &self.engine.host.actor) })
     }
 
     /// Like an automatic checkpoint: head serves if nothing has changed, and a stopped machine stays so.
@@ -247,23 +247,23 @@ impl Sandbox {
     }
 
     pub(crate) fn save(&self, draft: &Draft) -> Result<Checkpoint> {
-        let number = match &*self.spec {
+        let number = self.making_room(draft, || match &*self.spec {
             Spec::Folder(_) => folder::checkpoint(self, draft),
             Spec::Machine(_) => machine::checkpoint(self, draft),
-        }?;
+        })?;
         self.checkpoint_at(number)
     }
 
     /// Like [`save`](Self::save), but a machine that is not running stays so.
     pub(crate) fn save_as_it_is(&self, draft: &Draft) -> Result<Checkpoint> {
-        let _lock = self.lock_settled()?;
-        let is_running = self.folder().is_none() && machine::settled_state(self)? == SandboxState::Running;
-        let number = if is_running {
-            machine::checkpoint_running(self, draft)
-        } else {
-            folder::save(self, draft, &[])
-        };
-        self.checkpoint_at(number?)
+        let number = self.making_room(draft, || {
+            let _lock = self.lock_settled()?;
+            match self.folder().is_none() && machine::settled_state(self)? == SandboxState::Running {
+                true => machine::checkpoint_running(self, draft),
+                false => folder::save(self, draft, &[]),
+            }
+        })?;
+        self.checkpoint_at(number)
     }
 
     /// Oldest first.
@@ -289,11 +289,7 @@ impl Sandbox {
         self.checkpoint_at(number)?;
         self.engine.store.write(|db| {
             db.execute(sql, (&label, self.id, number))?;
-            let event = Event::new(
-                LogKind::Label,
-                &self.engine.host.actor,
-                json!({"label": label.as_deref().map(mask)}),
-            );
+            let event = Event::new(LogKind::Label, &self.engine.host.actor, json!({"label": label}));
             log::append(db, self.id, Event { checkpoint: Some(number), ..event })
         })?;
         self.checkpoint_at(number)
@@ -390,5 +386,5 @@ fn check_label(text: &str) -> Result<Option<String>> {
         return Err(Error::usage("that label is too long")
             .with_hint(format!("keep it within {MAX_LABEL_BYTES} bytes")));
     }
-    Ok((!text.trim().is_empty()).then(|| text.to_owned()))
+    Ok((!text.trim().is_empty()).then(|| mask(text)))
 }

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::folder::Recheck;
 use crate::folder::outside::NotSaved;
 use crate::git::{Checkout, WorktreeName};
 use crate::path::{TreePath, host_path, path_bytes, resolved};
-use crate::risk::Targets;
+use crate::risk::{Effect, Risk, Targets};
 use crate::sandbox::Sandbox;
 
 /// A step that names more is treated like one that names none.
@@ -58,6 +59,15 @@ pub(crate) struct Worktree {
 }
 
 impl Sandbox {
+    /// What must be read again before a step, since the step may destroy a version that no watcher has reported.
+    pub(crate) fn recheck_before(&self, risk: Risk, targets: &Targets, is_on_host: bool) -> Recheck {
+        match risk.effect {
+            Effect::Destructive => Recheck::Everything,
+            _ if targets.paths.is_empty() => Recheck::Nothing,
+            _ => Recheck::Files(self.footprint(targets, is_on_host).0.names),
+        }
+    }
+
     /// Also returns the paths outside the sandbox that the step names. `targets` has the host's paths if `is_on_host`.
     pub(crate) fn footprint(&self, targets: &Targets, is_on_host: bool) -> (Footprint, Vec<PathBuf>) {
         let on_host = |path: &Path| if is_on_host { Some(path.to_owned()) } else { self.host_path_of(path) };

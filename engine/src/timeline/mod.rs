@@ -10,7 +10,9 @@ mod prune;
 mod recovery;
 mod reference;
 mod retention;
+mod room;
 mod route;
+mod traces;
 
 pub(crate) use checkpoints::{Capture, Draft, State, insert_checkpoint, insert_target};
 pub use checkpoints::{Cause, Checkpoint};

@@ -47,7 +47,7 @@ impl Engine {
                 match fate {
                     Fate::Expired => plan.removed.push(checkpoint),
                     Fate::Scheduled => spare.push((plans.len(), checkpoint)),
-                    Fate::Protected => {}
+                    Fate::Protected | Fate::Wanted => {}
                 }
             }
             plans.push(plan);
@@ -74,15 +74,16 @@ impl Engine {
 
     /// Carries out `plans` and frees the space. What has gained protection since stays, and leaves its plan.
     pub fn prune(&self, plans: &mut [Pruning]) -> Result<()> {
-        self.remove_planned(plans)?;
+        self.remove_planned(plans, Fate::Scheduled)?;
         self.collect_garbage(Rewrite::All)
     }
 
-    fn remove_planned(&self, plans: &mut [Pruning]) -> Result<()> {
+    /// Those whose fate has become better than `best` stay.
+    pub(super) fn remove_planned(&self, plans: &mut [Pruning], best: Fate) -> Result<()> {
         for plan in plans.iter_mut().filter(|plan| !plan.removed.is_empty()) {
             let _lock = plan.sandbox.lock()?;
             let judged = plan.sandbox.judged()?;
-            let unprotected = judged.iter().filter(|(_, fate)| *fate != Fate::Protected);
+            let unprotected = judged.iter().filter(|(_, fate)| *fate >= best);
             let unprotected: HashSet<_> = unprotected.map(|(checkpoint, _)| &checkpoint.id).collect();
             plan.removed.retain(|checkpoint| unprotected.contains(&checkpoint.id));
             plan.kept = judged.len() - plan.removed.len();
@@ -102,7 +103,7 @@ impl Engine {
             if plans.iter().all(|plan| plan.removed.is_empty()) {
                 return Ok(());
             }
-            engine.remove_planned(&mut plans)?;
+            engine.remove_planned(&mut plans, Fate::Scheduled)?;
             engine.collect_garbage(Rewrite::WhereWorthwhile)?;
         }
     }
@@ -158,7 +159,7 @@ impl Sandbox {
         if self.journal()?.is_some() { Ok(()) } else { self.remove_unreached(target) }
     }
 
-    fn judged(&self) -> Result<Vec<(Checkpoint, Fate)>> {
+    pub(super) fn judged(&self) -> Result<Vec<(Checkpoint, Fate)>> {
         let timeline = self.timeline()?;
         let fates = self.retention()?.judge(&timeline, &self.in_use(&timeline)?, Timestamp::now());
         Ok(timeline.checkpoints.into_iter().zip(fates).collect())
@@ -179,12 +180,15 @@ impl Sandbox {
         if numbers.is_empty() {
             return Ok(());
         }
+        let before = self.timeline()?;
         self.engine.store.write(|db| {
             self.unlink(db, numbers)?;
             let details = json!({"removed": ranges(numbers), "count": numbers.len()});
             log::append(db, self.id, Event::new(LogKind::Prune, &self.engine.host.actor, details))
         })?;
         crate::folder::mend_caches(self);
+        // The checkpoints are gone whether or not their spans can be deleted.
+        let _ = self.thin_traces(&before);
         Ok(())
     }
 

@@ -26,8 +26,11 @@ impl Sandbox {
         {
             return Ok(found);
         }
-        if let Some(found) = self.find_checkpoint("AND label = ?2", &text)? {
-            return Ok(found);
+        // A label is stored with its credentials masked.
+        for label in [text, &crate::risk::mask(text)] {
+            if let Some(found) = self.find_checkpoint("AND label = ?2", &label)? {
+                return Ok(found);
+            }
         }
         let steps = match text {
             "@" => Some(0),

@@ -14,6 +14,8 @@ use crate::store::Json;
 
 const HOUR: i64 = 3600;
 const DAY: i64 = 24 * HOUR;
+/// Enough to undo the last steps, however full the store is.
+const NEWEST: usize = 4;
 
 /// Ages count only the days, in UTC, on which a sandbox has a checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,7 +28,7 @@ pub struct Retention {
     pub hourly_days: u32,
     /// The last of each day.
     pub daily_days: u32,
-    /// This many are kept however old they are, and however full the store is.
+    /// This many are kept however old they are.
     pub last: u32,
     /// For guards, and the checkpoints around destructive commands.
     pub guard_days: u32,
@@ -40,10 +42,13 @@ impl Default for Retention {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// From the last to go to the first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Fate {
     Protected,
-    /// Kept while the store has room.
+    /// Kept unless a new step could not be saved otherwise.
+    Wanted,
+    /// Kept while the store has room to spare.
     Scheduled,
     Expired,
 }
@@ -81,13 +86,17 @@ impl Retention {
             let is_within = |time: i64, count: u32, unit: i64| age(time) < i64::from(count) * unit;
             let (made, used) = (times[index], times[index].max(relied_on.get(&number).copied().unwrap_or(0)));
             let is_guard = checkpoint.cause == Cause::Rewind || guards.contains(&number);
+            let newness = times.len() - index;
             if checkpoint.label.is_some()
                 || in_use.contains(&number)
-                || times.len() - index <= self.last as usize
+                || newness <= NEWEST.min(self.last as usize)
+            {
+                Fate::Protected
+            } else if newness <= self.last as usize
                 || (is_guard && is_within(used, self.guard_days, DAY))
                 || (steps.contains(&number) && is_within(used, self.run_days, DAY))
             {
-                Fate::Protected
+                Fate::Wanted
             } else if is_within(made, self.all_hours, HOUR)
                 || (hourly.contains(&index) && is_within(made, self.hourly_days, DAY))
                 || (daily.contains(&index) && is_within(made, self.daily_days, DAY))

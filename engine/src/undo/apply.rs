@@ -554,7 +554,7 @@ impl Application<'_> {
                     (Subject::Database(_), Some(_), Some(_)) => false,
                     // Only root can restore an owner.
                     (Subject::Path(_) | Subject::GitFile(..), Some(wanted), Some(found)) => {
-                        wanted.meta.mode != found.meta.mode
+                        (wanted.meta.mode, &wanted.meta.xattrs) != (found.meta.mode, &found.meta.xattrs)
                             || !(wanted.has_same_content(&found) || wanted.is_dir() && found.is_dir())
                     }
                     (Subject::Whole(..), Some(wanted), Some(found)) => !wanted.is_dir() || !found.is_dir(),

@@ -9,7 +9,7 @@ use super::subject::Subject;
 use crate::error::Result;
 use crate::folder::snapshot::Entry;
 use crate::folder::{FolderView, Present};
-use crate::sqlite::{self, Copy, Parts};
+use crate::sqlite::{self, Additions, Copy, Parts};
 
 /// One version of a database. It has a copy if SQLite can read it.
 struct Version {
@@ -48,7 +48,7 @@ impl Change {
 }
 
 impl Planner<'_> {
-    pub(super) fn database(&mut self, change: &Change, inserts_nothing: bool) -> Result<()> {
+    pub(super) fn database(&mut self, change: &Change, additions: Additions) -> Result<()> {
         let (path, editor) = (change.subject.path(), self.editor(change.area));
         let view = Arc::clone(editor.view());
         let live = match editor.look(path)? {
@@ -67,7 +67,7 @@ impl Planner<'_> {
         if let (Some(before), Some(after), Some(copy)) = (&old.copy, &new.copy, &live.copy) {
             let rules = sqlite::Rules {
                 overwrite: self.rules.choice.overwrite,
-                inserts_nothing,
+                additions,
                 is_exact: self.rules.is_recovery,
             };
             if let Ok(reversal) = sqlite::reverse(copy, [before, after], rules) {

@@ -15,7 +15,9 @@ use super::subject::Subject;
 use crate::error::{Error, ErrorKind, Result};
 use crate::folder::{self, FolderView, Outside};
 use crate::path::TreePath;
+use crate::sqlite::Additions;
 use crate::timeline::{Command, Moment, StepState};
+use crate::tree::LeftOutReason;
 use crate::words::first_few;
 
 const LISTED: usize = 5;
@@ -134,8 +136,9 @@ impl<'a> History<'a> {
             );
             has_changes |= !owned.changes.is_empty() || !owned.unsaved.is_empty();
             others.extend(owned.others);
-            owned.unsaved.into_iter().for_each(|left| planner.keep(Kept::unsaved(left.path, left.reason)));
-            planner.reverse(owned.changes, step.footprint.inserts_nothing)?;
+            let unsaved = owned.unsaved.into_iter().filter(|left| left.reason != LeftOutReason::Discarded);
+            unsaved.for_each(|left| planner.keep(Kept::unsaved(left.path, left.reason)));
+            planner.reverse(owned.changes, additions_of(step))?;
         }
         let mut plan = self.finish(planner, outside_paths)?;
         let is_idle = plan.findings.reversed.is_empty()
@@ -251,7 +254,7 @@ impl<'a> History<'a> {
                 own.iter().try_for_each(|path| folder::check_replaceable(live, path, &self.place(area)))?;
             }
             let changes = self.among(Change::all(area, &source, live, with_times)?, paths)?;
-            planner.reverse(self.without_foreign(changes)?, false)?;
+            planner.reverse(self.without_foreign(changes)?, Additions::Any)?;
         }
         let mut plan = self.finish(planner, Vec::new())?;
         let subjects = Vec::from_iter(plan.findings.reversed.keys().map(|(area, subject)| (*area, subject)));
@@ -292,7 +295,7 @@ impl<'a> History<'a> {
                 planner.remove_spares(area, &old)?;
             }
         }
-        planner.reverse(changes, false)?;
+        planner.reverse(changes, Additions::Any)?;
         self.finish(planner, paths)
     }
 
@@ -427,6 +430,14 @@ pub(super) fn check_kept(choice: &Choice, plan: &FilePlan) -> Result<()> {
 pub(super) fn cannot_keep(path: &TreePath) -> Error {
     Error::new(ErrorKind::UnknownPath, format!("{path} is not among the paths that can be kept"))
         .with_hint("--dry-run lists what would change; in a machine, only paths in its mounts can be kept")
+}
+
+fn additions_of(step: &Command) -> Additions {
+    match step.footprint.inserts_nothing {
+        true if step.line.to_lowercase().contains("update") => Additions::Rekeyed,
+        true => Additions::None,
+        false => Additions::Any,
+    }
 }
 
 /// `paths` are those that count as its own.

@@ -16,6 +16,7 @@ use crate::folder::Written;
 use crate::git::DOT_GIT;
 use crate::path::TreePath;
 use crate::sandbox::Sandbox;
+use crate::sqlite::Additions;
 use crate::timeline::{Cause, Command, Moment, Move};
 use crate::tree::FileKind;
 
@@ -116,7 +117,7 @@ impl<'a> History<'a> {
         }
         let rules = Rules { choice: choice.clone(), reason: "belay: undo".to_owned(), ..Rules::default() };
         let mut planner = self.planner(rules, &[])?;
-        planner.reverse(owned.changes, false)?;
+        planner.reverse(owned.changes, Additions::Any)?;
         let plan = FilePlan { others: owned.others, ..self.finish(planner, Vec::new())? };
         check_kept(choice, &plan).map(|()| Some(plan))
     }

@@ -59,7 +59,11 @@ impl Change {
 
     /// The old and the new entry at its path.
     pub(super) fn entries(&self) -> Result<[Option<Entry>; 2]> {
-        Ok([self.old.entry(self.subject.path())?, self.new.entry(self.subject.path())?])
+        let (mut old, new) = (self.old.entry(self.subject.path())?, self.new.entry(self.subject.path())?);
+        if let Some((old, new)) = old.as_mut().zip(new.as_ref()).filter(|_| !self.old.snapshot.has_rights) {
+            old.meta.adopt_rights(&new.meta);
+        }
+        Ok([old, new])
     }
 
     /// Whether it is at or below one of `paths`, or is a directory that came or went above one.

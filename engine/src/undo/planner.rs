@@ -17,6 +17,7 @@ use crate::folder::snapshot::{Body, Entry, Meta};
 use crate::folder::{self, Editor, FolderView, Present};
 use crate::git::{self, Commits, Item, Repository};
 use crate::path::{TreePath, host_path, resolved};
+use crate::sqlite::Additions;
 use crate::tree::LeftOutReason;
 use crate::units::Reversal;
 
@@ -102,8 +103,8 @@ impl<'a> Planner<'a> {
         Ok((targets.collect::<Result<_>>()?, self.findings))
     }
 
-    /// Takes back one step's changes, the latest first. `inserts_nothing` is as in the step's footprint.
-    pub(super) fn reverse(&mut self, changes: Vec<Change>, inserts_nothing: bool) -> Result<()> {
+    /// Takes back one step's changes, the latest first.
+    pub(super) fn reverse(&mut self, changes: Vec<Change>, additions: Additions) -> Result<()> {
         let mut chosen = Vec::new();
         for change in changes {
             chosen.extend(self.is_chosen(&change)?.then_some(change));
@@ -132,7 +133,7 @@ impl<'a> Planner<'a> {
                 }
                 match &change.subject {
                     Subject::Path(_) | Subject::GitFile(..) => self.path(change, &made_directories)?,
-                    Subject::Database(_) => self.database(change, inserts_nothing)?,
+                    Subject::Database(_) => self.database(change, additions)?,
                     Subject::Whole(_, system) => self.whole(change, system)?,
                     Subject::Git(..) => {}
                 }

@@ -120,8 +120,13 @@ impl Kept {
 
     /// For what a rewind has left alone: `None` if it was not meant to go back.
     pub(super) fn of_rewind(left: &LeftOut) -> Option<Self> {
-        let is_missed =
-            matches!(left.reason, LeftOutReason::Open | LeftOutReason::Failed | LeftOutReason::GitWorktrees);
+        let is_missed = matches!(
+            left.reason,
+            LeftOutReason::Open
+                | LeftOutReason::Failed
+                | LeftOutReason::GitWorktrees
+                | LeftOutReason::SameName
+        );
         is_missed.then(|| Self::new(left.path.clone(), left.reason))
     }
 }

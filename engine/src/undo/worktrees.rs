@@ -15,6 +15,7 @@ use crate::folder::{Editor, FolderView, Tracked};
 use crate::git::{self, DOT_GIT, Item, Repository, WorktreeName};
 use crate::path::{TreePath, host_path, resolved};
 use crate::sandbox::Sandbox;
+use crate::sqlite::Additions;
 use crate::timeline::Command;
 use crate::tree::LeftOutReason;
 use crate::units;
@@ -59,7 +60,7 @@ impl Versions {
             Some(own) if comes_or_goes(name) => {
                 let has_checkout =
                     old.linked.contains(own) && host_path(&old.pointer_of(own).unwrap_or_default()).exists();
-                !has_checkout && !step.line.contains("worktree") && !is_own(name)
+                !has_checkout && !step.line.to_lowercase().contains("worktree") && !is_own(name)
             }
             _ => !is_own(name) && old.was_used(new, name),
         };
@@ -219,7 +220,7 @@ impl Sandbox {
             };
             let mut planner = Planner::new(&history, Rules::overwriting("belay: rewind"));
             planner.open(area, Arc::clone(live));
-            planner.reverse(Vec::from_iter(all.iter().filter(goes_back).cloned()), false)?;
+            planner.reverse(Vec::from_iter(all.iter().filter(goes_back).cloned()), Additions::Any)?;
             planner.remove_spares(area, target)?;
             editor.set(&path, planner.entry(area, &path)?, live)?;
         }

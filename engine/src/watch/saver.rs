@@ -6,6 +6,7 @@ use super::ledger::Clock;
 use super::service::Service;
 use super::{PROBLEM_FILE, Watched};
 use crate::error::Result;
+use crate::folder::Recheck;
 use crate::sandbox::{Sandbox, removed};
 use crate::timeline::{Cause, Draft};
 use crate::{folder, machine};
@@ -15,6 +16,12 @@ const LOOK: Duration = Duration::from_millis(500);
 /// Saving takes no more than about one part in this of the time, when writing never stops or nothing reports it.
 const REST_FACTOR: u32 = 10;
 const AFTER_FAILURE: Duration = Duration::from_secs(10);
+/// A walk of everything finds the few writes that inotify cannot see. One comes when writing has paused for this long,
+/// and the pause then doubles.
+const FIRST_IDLE: Duration = Duration::from_secs(5);
+const LONGEST_IDLE: Duration = Duration::from_secs(3600);
+/// Such walks take no more than about one part in this of the time.
+const WALK_FACTOR: u32 = 100;
 
 /// A checkpoint comes when writing has paused for `quiet`, or has gone on for `longest`.
 struct Pace {
@@ -36,6 +43,8 @@ pub(super) struct Saver<F> {
     burst: Option<(Instant, Instant)>,
     /// When the last attempt ended, and how long to rest after it.
     last: (Instant, Duration),
+    /// How long after the last attempt everything is walked, and the least that this may be.
+    idle: (Duration, Duration),
     failure: Option<String>,
     told: Option<String>,
 }
@@ -51,6 +60,7 @@ impl<F: Fn() -> u64> Saver<F> {
             seen,
             burst: None,
             last,
+            idle: (FIRST_IDLE, FIRST_IDLE),
             failure: None,
             told: None,
         }
@@ -112,27 +122,40 @@ impl<F: Fn() -> u64> Saver<F> {
                 Some((first, last)) => now - last >= pace.quiet || now - first >= longest,
                 None => false,
             };
-            if is_due && wanted != Watched::Nothing {
-                self.failure = self.save().err().map(|error| error.to_string());
+            let is_idle = !is_due && self.burst.is_none() && now - ended >= self.idle.0;
+            if (is_due || is_idle) && wanted != Watched::Nothing {
+                let recheck = if is_idle { Recheck::Everything } else { Recheck::Nothing };
+                self.failure = self.save(recheck).err().map(|error| error.to_string());
+                self.idle = match is_idle {
+                    true => {
+                        let least = FIRST_IDLE.max(now.elapsed() * WALK_FACTOR);
+                        ((self.idle.0 * 2).min(LONGEST_IDLE).max(least), least)
+                    }
+                    false => (self.idle.1, self.idle.1),
+                };
                 let rest = if self.failure.is_some() { AFTER_FAILURE } else { now.elapsed() * REST_FACTOR };
                 (self.burst, self.last) = (None, (Instant::now(), rest));
             }
         }
     }
 
-    fn save(&self) -> Result<()> {
-        let (sandbox, draft) = (&self.sandbox, Draft::new(Cause::Watch, &self.sandbox.engine.host.actor));
+    fn save(&self, recheck: Recheck) -> Result<()> {
+        let sandbox = &self.sandbox;
+        let draft = Draft { recheck, ..Draft::new(Cause::Watch, &sandbox.engine.host.actor) };
         let _lock = sandbox.lock()?;
         let wanted = sandbox.wanted_watch()?;
         // A rewind that was killed is for a command to complete, which can say so.
         if wanted == Watched::Nothing || sandbox.journal()?.is_some() {
             return Ok(());
         }
-        let may_differ = self.service.with_directories(|all| all.iter().any(|one| one.is_unsaved()))?;
+        let is_walk = draft.recheck == Recheck::Everything;
+        let may_differ = self.service.with_directories(|all| {
+            all.iter().any(|one| one.is_unsaved() || (is_walk && one.is_watched()))
+        })?;
         let is_written = wanted == Watched::Everything && (self.disk_writes)() > 0;
         match sandbox.folder() {
             Some(_) if may_differ => folder::save(sandbox, &draft, &[]).map(drop),
-            None if is_written || (may_differ && folder::differs_from_head(sandbox)?) => {
+            None if is_written || (may_differ && folder::differs_from_head(sandbox, &draft.recheck)?) => {
                 machine::checkpoint_running(sandbox, &draft).map(drop)
             }
             _ => Ok(()),

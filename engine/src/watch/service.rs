@@ -28,8 +28,6 @@ use crate::store::{Hash, decode, encode};
 const PATIENCE: Duration = Duration::from_secs(3);
 const TICK: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 const RETRY_AFTER: Duration = Duration::from_secs(60);
-/// A walk of everything finds the few writes that inotify cannot see.
-const WALK_AFTER: Duration = Duration::from_secs(3600);
 const OVERFLOW: &str = "more was written at once than inotify's queue holds";
 
 #[derive(Serialize, Deserialize)]
@@ -79,6 +77,10 @@ impl Directory {
         self.inability.is_some() || (self.tree.is_some() && self.saved != Some(self.ledger.now()))
     }
 
+    pub(super) fn is_watched(&self) -> bool {
+        self.tree.is_some()
+    }
+
     fn rebuild(&mut self, problem: Option<String>) {
         self.tree = None;
         (self.tree, self.inability) = match Tree::new(&self.root, self.followed.1.clone()) {
@@ -112,7 +114,7 @@ impl Directory {
             self.followed = (snapshot, skipped);
         }
         let is_stale = match &self.tree {
-            Some(tree) => identity(&root) != Some(tree.identity) || self.built.elapsed() > WALK_AFTER,
+            Some(tree) => identity(&root) != Some(tree.identity),
             None if self.inability.is_some() => skips_other_paths || self.built.elapsed() > RETRY_AFTER,
             None => identity(&root).is_some(),
         };

@@ -20,6 +20,11 @@ const FEATURE_WORDS: [(u32, u32, &[usize]); 6] = [
     (EXTENDED + 1, 0, &[2, 3]),
 ];
 
+/// The bits of AMX, by leaf, subleaf and register. Linux 5.17 to 6.3 offers only half of its state, and a guest that
+/// is told of that half crashes at boot.
+const AMX: [(u32, u32, usize, u32); 3] =
+    [(0xd, 0, 0, 1 << 17 | 1 << 18), (7, 0, 3, 1 << 22 | 1 << 24 | 1 << 25), (7, 1, 0, 1 << 21)];
+
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Features(Vec<Leaf>);
 
@@ -31,7 +36,25 @@ struct Leaf {
     registers: [u32; 4],
 }
 
+/// The feature bits that this host can give a guest.
+pub fn processor_features() -> Result<Vec<u32>> {
+    let offered = Features::offered(&Kvm::new().doing("open /dev/kvm")?)?;
+    let of_leaf = |(function, index, words): (u32, u32, &'static [usize])| {
+        let registers = offered.registers(function, index);
+        words.iter().map(move |&word| registers[word])
+    };
+    Ok(FEATURE_WORDS.into_iter().flat_map(of_leaf).collect())
+}
+
 impl Features {
+    pub(crate) fn without_amx(mut self) -> Self {
+        for (function, index, word, bits) in AMX {
+            let leaves = self.0.iter_mut().filter(|leaf| (leaf.function, leaf.index) == (function, index));
+            leaves.for_each(|leaf| leaf.registers[word] &= !bits);
+        }
+        self
+    }
+
     /// All that this host has, apart from what cannot be saved or is of no use in a sandbox.
     pub(crate) fn offered(kvm: &Kvm) -> Result<Self> {
         let supported =
@@ -109,6 +132,15 @@ mod tests {
     fn features(maker: u32, ebx: u32) -> Features {
         let leaf = |function, ebx| Leaf { function, index: 0, flags: 0, registers: [0, ebx, 0, 0] };
         Features(vec![leaf(0, maker), leaf(7, ebx)])
+    }
+
+    #[test]
+    fn amx_is_hidden_and_nothing_else() {
+        let leaves = [(0xd, 0), (7, 0), (7, 1), (0xd, 1)];
+        let all = leaves.map(|(function, index)| Leaf { function, index, flags: 0, registers: [!0; 4] });
+        let offered = Features(all.into()).without_amx();
+        let hidden = leaves.map(|(function, index)| offered.registers(function, index).map(|word| !word));
+        assert_eq!(hidden, [[0x6_0000, 0, 0, 0], [0, 0, 0, 0x340_0000], [0x20_0000, 0, 0, 0], [0; 4]]);
     }
 
     #[test]

@@ -7,6 +7,7 @@
 mod acpi;
 mod boot;
 mod bus;
+mod counter;
 mod cpuid;
 mod gate;
 mod layout;
@@ -19,6 +20,7 @@ mod serial;
 mod virtio;
 
 pub use boot::Boot;
+pub use cpuid::processor_features;
 pub use memory::{Memory, PAGE};
 pub use monitor::{Monitor, Saved};
 pub use probe::{Unusable, probe};

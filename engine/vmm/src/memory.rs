@@ -21,7 +21,18 @@ impl Memory {
     pub fn new(bytes: u64) -> Result<Self> {
         let low = bytes.min(LOW_MEMORY_END);
         let ranges = [(GuestAddress(0), low as usize), (GuestAddress(HIGH_MEMORY), (bytes - low) as usize)];
-        Regions::from_ranges(&ranges[..if bytes > low { 2 } else { 1 }]).map(Self).doing("allocate memory")
+        let regions =
+            Regions::from_ranges(&ranges[..if bytes > low { 2 } else { 1 }]).doing("allocate memory")?;
+        // Otherwise each fork of this process would write-protect all of it, and the guest would fault on every page.
+        for region in regions.iter() {
+            // SAFETY: the range is a mapping of this process, and the advice changes none of its contents.
+            if unsafe { libc::madvise(region.as_ptr().cast(), region.len() as usize, libc::MADV_DONTFORK) }
+                != 0
+            {
+                return Err(std::io::Error::last_os_error()).doing("keep memory from child processes");
+            }
+        }
+        Ok(Self(regions))
     }
 
     pub fn read(&self, index: u64, page: &mut [u8]) -> Result<()> {
@@ -73,4 +84,13 @@ impl Memory {
 fn address(index: u64) -> GuestAddress {
     let offset = index * PAGE as u64;
     GuestAddress(if offset < LOW_MEMORY_END { offset } else { offset - LOW_MEMORY_END + HIGH_MEMORY })
+}
+
+#[test]
+fn a_child_process_gets_none_of_it() {
+    let memory = Memory::new(16 << 20).unwrap();
+    let start = memory.0.iter().next().unwrap().as_ptr() as usize;
+    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let mut own = maps.lines().skip_while(|line| !line.starts_with(&format!("{start:x}-")));
+    assert!(own.find(|line| line.starts_with("VmFlags:")).unwrap().contains(" dc"));
 }

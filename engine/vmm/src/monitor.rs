@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::bus::{Bus, Line};
+use crate::counter::Counter;
 use crate::cpuid::Features;
 use crate::gate::Gate;
 use crate::processor::{Processor, SavedProcessor};
@@ -88,8 +89,10 @@ impl Monitor {
     fn new(memory: &Memory, processors: u8, disk: Arc<dyn Disk>, needed: Option<&Features>) -> Result<Self> {
         let kvm = Kvm::new().doing("open /dev/kvm")?;
         let offered = Features::offered(&kvm)?;
-        let features =
-            needed.map_or(Ok(&offered), |needed| needed.check_within(&offered).map(|()| needed))?.clone();
+        let features = match needed {
+            Some(needed) => needed.check_within(&offered).map(|()| needed.clone())?,
+            None => offered.without_amx(),
+        };
         let machine = Arc::new(kvm.create_vm().doing("create a machine")?);
         machine
             .set_tss_address(layout::TASK_STATE)
@@ -103,6 +106,8 @@ impl Monitor {
             disk: Mmio::new(Block::new(disk)?, memory, line(layout::DISK))?,
             channel: Mmio::new(Console::default(), memory, line(layout::CHANNEL))?,
         });
+        bus.disk.wake_from_kernel(&machine, layout::DISK)?;
+        bus.channel.wake_from_kernel(&machine, layout::CHANNEL)?;
         let gate = Arc::<Gate>::default();
         let mut monitor = Self {
             processors: Vec::new(),
@@ -192,10 +197,11 @@ impl Monitor {
     }
 
     fn restore(&self, saved: &Saved) -> Result<()> {
+        let mut counter = Counter::at_latest_of(&saved.processors);
         self.processors
             .iter()
             .zip(&saved.processors)
-            .try_for_each(|(processor, saved)| processor.restore(saved))?;
+            .try_for_each(|(processor, saved)| processor.restore(saved, &mut counter))?;
         saved
             .controllers
             .iter()

@@ -14,15 +14,17 @@ use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 use crate::bus::Bus;
+use crate::counter::Counter;
 use crate::gate::Gate;
 use crate::{Context, Error, Result, seccomp};
 
 /// A signal is lost if it comes just before the guest is entered, so it is sent again.
 const KICK_INTERVAL: Duration = Duration::from_micros(500);
-const TIME_STAMP: u32 = 0x10;
+pub(crate) const TIME_STAMP: u32 = 0x10;
 const DEADLINE: u32 = 0x6e0;
 const MEMORY_TYPE: u32 = 0x2ff;
 const ALL_WRITE_BACK: u64 = 1 << 11 | 6;
+const MISCELLANEOUS: u32 = 0x1a0;
 const HYPER_V: std::ops::Range<u32> = 0x4000_0000..0x4000_1000;
 /// The byte of the local interrupt controller that has the timer's mode.
 const TIMER_MODE: usize = 0x322;
@@ -48,6 +50,12 @@ pub(crate) struct SavedProcessor {
     kilohertz: u32,
 }
 
+impl SavedProcessor {
+    pub(crate) fn time_stamp(&self) -> Option<u64> {
+        self.specific.iter().find(|(index, _)| *index == TIME_STAMP).map(|(_, value)| *value)
+    }
+}
+
 impl Processor {
     /// It runs whenever `gate` is open.
     pub(crate) fn start(id: u8, handle: VcpuFd, bus: Arc<Bus>, gate: Arc<Gate>) -> Result<Self> {
@@ -56,8 +64,9 @@ impl Processor {
         let handler =
             HANDLER.get_or_init(|| unsafe { signal_hook::low_level::register(libc::SIGRTMIN(), || ()) });
         handler.as_ref().doing("handle a signal")?;
-        // Firmware would do this.
-        write_specific(&handle, MEMORY_TYPE, ALL_WRITE_BACK)?;
+        for (index, value) in set_by_firmware(|index| read_specific(&handle, index)) {
+            write_specific(&handle, index, value)?;
+        }
         let handle = Arc::new(Mutex::new(handle));
         let own = Arc::clone(&handle);
         let thread = seccomp::spawn(format!("processor {id}"), move || {
@@ -116,7 +125,7 @@ impl Processor {
         Ok(saved)
     }
 
-    pub(crate) fn restore(&self, saved: &SavedProcessor) -> Result<()> {
+    pub(crate) fn restore(&self, saved: &SavedProcessor, counter: &mut Counter) -> Result<()> {
         let handle = self.stopped();
         if handle.get_tsc_khz().ok() != Some(saved.kilohertz) && handle.set_tsc_khz(saved.kilohertz).is_err()
         {
@@ -138,7 +147,11 @@ impl Processor {
             handle.set_lapic(&saved.interrupts)
         };
         write().doing("restore a processor")?;
-        saved.specific.iter().try_for_each(|&(index, value)| write_specific(&handle, index, value))?;
+        for &(index, value) in &saved.specific {
+            if index != TIME_STAMP || !counter.set(&handle) {
+                write_specific(&handle, index, value)?;
+            }
+        }
         handle.set_vcpu_events(&saved.events).doing("restore a processor")
     }
 }
@@ -149,6 +162,13 @@ impl Drop for Processor {
         drop(self.stopped());
         self.thread.take().map(JoinHandle::join);
     }
+}
+
+/// The registers that firmware would set, with their values. Without the lowest bit of the second, Linux turns fast
+/// string copies off on Intel's processors.
+fn set_by_firmware(read: impl Fn(u32) -> Option<u64>) -> Vec<(u32, u64)> {
+    let fast_strings = read(MISCELLANEOUS).map(|value| (MISCELLANEOUS, value | 1));
+    [(MEMORY_TYPE, ALL_WRITE_BACK)].into_iter().chain(fast_strings).collect()
 }
 
 /// Makes the model-specific registers such that restoring them in order arms the timer.
@@ -187,7 +207,7 @@ fn run(handle: &mut VcpuFd, bus: &Bus, gate: &Gate) -> Result<(), String> {
 }
 
 /// `None` if this processor has no such register.
-fn read_specific(handle: &VcpuFd, index: u32) -> Option<u64> {
+pub(crate) fn read_specific(handle: &VcpuFd, index: u32) -> Option<u64> {
     let mut one = Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).ok()?;
     (handle.get_msrs(&mut one) == Ok(1)).then(|| one.as_slice()[0].data)
 }
@@ -209,4 +229,10 @@ fn the_deadline_is_restored_after_the_time_stamp_and_is_not_lost_at_zero() {
         keep_timer(&mut specific, is_awaited);
         assert_eq!(specific, [(TIME_STAMP, 500), (MEMORY_TYPE, 6), (DEADLINE, kept)]);
     }
+}
+
+#[test]
+fn fast_strings_are_turned_on_beside_the_bits_that_are_set() {
+    assert_eq!(set_by_firmware(|_| Some(0x1800)), [(0x2ff, 0x806), (0x1a0, 0x1801)]);
+    assert_eq!(set_by_firmware(|_| None), [(0x2ff, 0x806)]);
 }

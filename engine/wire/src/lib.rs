@@ -13,6 +13,7 @@ mod released;
 pub mod replace;
 pub mod tcp;
 pub mod terminal;
+pub mod trial;
 mod window;
 
 use serde::{Deserialize, Serialize};

@@ -24,3 +24,7 @@ pub enum Action {
         gid: u32,
     },
 }
+
+/// In an entry's pax header: all the extended attributes that it is to have, as `NAME=VALUE` in hex with spaces between.
+/// The usual keys cannot say that there are no others, and the tar crate misreads a value that has a line break.
+pub const ATTRIBUTES: &str = "BELAY.xattrs";

@@ -2,8 +2,9 @@
 
 usage: model.py PORT STEPS.json HEARD.jsonl
 
-A step is {"write": [PATH, TEXT]}, {"run": COMMAND}, or for OpenAI {"say": TEXT}. The next one is chosen by counting
-those in the request, so the server has no state that a rewind could leave behind. Tool results go to HEARD.jsonl.
+A step is {"write": [PATH, TEXT]}, {"run": COMMAND}, or for OpenAI {"say": TEXT}. A command's tool gets the
+further arguments in "with". The next step is chosen by counting those in the request, so the server has no state that
+a rewind could leave behind. Tool results go to HEARD.jsonl.
 """
 import json
 import sys
@@ -29,7 +30,7 @@ def responses(request):
         patch = f"*** Begin Patch\n*** Add File: {path}\n{lines}*** End Patch\n"
         item = {"type": "custom_tool_call", "call_id": call, "name": "apply_patch", "input": patch}
     elif "run" in step:
-        arguments = json.dumps({"cmd": step["run"], "login": False})
+        arguments = json.dumps({"cmd": step["run"], "login": False, **step.get("with", {})})
         item = {"type": "function_call", "call_id": call, "name": "exec_command", "arguments": arguments}
     else:
         content = [{"type": "output_text", "text": step.get("say", LAST_WORDS)}]
@@ -47,7 +48,7 @@ def gemini(request):
     if "write" in step:
         part = {"functionCall": {"name": "write_file", "args": file_arguments(step)}}
     elif "run" in step:
-        part = {"functionCall": {"name": "run_shell_command", "args": {"command": step["run"]}}}
+        part = {"functionCall": {"name": "run_shell_command", "args": command_arguments(step)}}
     else:
         part = {"text": LAST_WORDS}
     return [{"candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}]}]
@@ -58,7 +59,7 @@ def messages(request):
     results = [block["content"] for block in blocks if block["type"] == "tool_result"]
     step = next_step(results) if request.get("tools") else {}
     if step:
-        name, given = ("Bash", {"command": step["run"]}) if "run" in step else ("Write", file_arguments(step))
+        name, given = ("Bash", command_arguments(step)) if "run" in step else ("Write", file_arguments(step))
         block = {"type": "tool_use", "id": f"toolu_{len(results)}", "name": name, "input": {}}
         delta = {"type": "input_json_delta", "partial_json": json.dumps(given)}
     else:
@@ -73,6 +74,10 @@ def messages(request):
         {"type": "message_delta", "delta": {"stop_reason": "tool_use" if step else "end_turn"}, "usage": usage},
         {"type": "message_stop"},
     ]
+
+
+def command_arguments(step):
+    return {"command": step["run"], **step.get("with", {})}
 
 
 def file_arguments(step):

@@ -4,6 +4,7 @@ Each writes what it is asked to `asked.log`. `server.pem` has the key and certif
 """
 
 import base64
+import collections
 import http.server
 import json
 import select
@@ -58,20 +59,39 @@ class Web(http.server.BaseHTTPRequestHandler):
 
 
 class Registry(Web):
-    """Serves the OCI layout in `layout` as the large registries do: for a token, by platform, and from another host."""
+    """Serves the OCI layout in `layout` as the large registries do: for a token, by platform, and from another host.
+
+    Each path is busy when it is first asked for, and each layer is cut off once.
+    """
+
+    asked = collections.Counter()
+
+    def send_blob(self, blob):
+        start = int((self.headers["Range"] or "=0-").split("=")[1][:-1])
+        note(f"blob from {start}")
+        self.send_response(206 if start else 200)
+        self.send_header("Content-Length", len(blob) - start)
+        self.end_headers()
+        self.close_connection = True
+        self.wfile.write(blob[start:] if start else blob[:5000])
 
     def do_GET(self):
         given, name = self.headers["Authorization"], self.path.rsplit("/", 1)[1]
-        if self.path.startswith("/token?"):
+        self.asked[self.path] += 1
+        if self.path.startswith(("/v2/", "/stored/")) and self.asked[self.path] == 1:
+            self.answer(429 if len(self.asked) % 2 else 503, "")
+        elif self.path.startswith("/token?"):
             is_known = given == CREDENTIALS and "scope=repository%3Ateam%2Fapp%3Apull" in self.path
             self.answer(200 if is_known else 401, json.dumps({"token": "granted"}))
         elif self.path.startswith("/stored/"):
-            self.answer(400 if given else 200, open("layout/blobs/" + name.replace(":", "/"), "rb").read())
+            self.answer(400, "") if given else self.send_blob(open("layout/blobs/" + name.replace(":", "/"), "rb").read())
         elif not self.path.startswith("/v2/"):
             super().do_GET()
         elif given != "Bearer granted":
             self.answer(401, "", **{"WWW-Authenticate": 'Bearer realm="https://b.test/token",service="a.test"'})
         elif name == "latest":
+            self.answer(307, "", Location="/v2/team/app/manifests/moved")
+        elif name == "moved":
             own = json.load(open("layout/index.json"))["manifests"][0]
             entries = [own | {"digest": "sha256:" + "0" * 64}, own]
             platforms = [{"platform": {"os": "linux", "architecture": kind}} for kind in ["arm64", "amd64"]]

@@ -52,6 +52,25 @@ fn deleted_rows_come_back_beside_later_ones_while_the_application_stays_up() {
 }
 
 #[test]
+fn a_row_that_the_application_adds_during_an_update_or_a_delete_stays() {
+    for sql in ["UPDATE orders SET item = 'x'", "DELETE FROM orders", "UPDATE users SET id = 5 WHERE id = 2"]
+    {
+        let (world, mut application) = shop("wal", "");
+        let agent = world.conversation("one");
+        let call = agent.begin(&format!("sqlite3 app.db \"{sql}\"")).perform();
+        application.sql(ORDER);
+        call.end();
+        world.run("undo -y");
+        assert_eq!(
+            ["SELECT item FROM orders ORDER BY id", "SELECT id FROM users ORDER BY id"]
+                .map(|sql| application.sql(sql)),
+            ["a b later", "1 2"],
+            "{sql}"
+        );
+    }
+}
+
+#[test]
 fn closing_or_compacting_a_database_is_no_later_change() {
     for later in ["", "VACUUM", "PRAGMA wal_checkpoint(truncate)", "PRAGMA journal_mode = delete", "ANALYZE"]
     {

@@ -32,6 +32,8 @@ pub struct Collector {
     pub(super) headers: Vec<(String, String)>,
     pub(super) is_gzipped: bool,
     pub(super) certificate: Option<PathBuf>,
+    /// `SSL_CERT_FILE` and `SSL_CERT_DIR`. The process that sends may have another environment.
+    pub(super) system_certificates: [Option<PathBuf>; 2],
     timeout: Duration,
 }
 
@@ -98,6 +100,8 @@ impl Collector {
             headers: headers.ok_or_else(|| wrong("HEADERS", "NAME=VALUE pairs with commas between them"))?,
             is_gzipped: setting("COMPRESSION").is_some_and(|name| name.trim() == "gzip"),
             certificate: setting("CERTIFICATE").and_then(|path| std::path::absolute(path).ok()),
+            system_certificates: ["SSL_CERT_FILE", "SSL_CERT_DIR"]
+                .map(|name| std::path::absolute(variable(name)?).ok()),
             timeout: match timeout.map_err(|_| wrong("TIMEOUT", "a number of milliseconds"))? {
                 None | Some(0) => DEFAULT_TIMEOUT,
                 Some(milliseconds) => Duration::from_millis(milliseconds.into()),

@@ -139,6 +139,9 @@ fn request(
 #[expect(deprecated, reason = "the other provider is a C library that takes minutes to build")]
 fn tls(collector: &Collector) -> Result<rustls::ClientConfig, AnyError> {
     let mut roots = rustls::RootCertStore::from_iter(webpki_roots::TLS_SERVER_ROOTS.iter().cloned());
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    let [file, directory] = collector.system_certificates.each_ref().map(Option::as_deref);
+    roots.add_parsable_certificates(rustls_native_certs::load_certs_from_paths(file, directory).certs);
     if let Some(path) = &collector.certificate {
         for certificate in
             CertificateDer::pem_file_iter(path).map_err(|error| format!("{}: {error}", path.display()))?

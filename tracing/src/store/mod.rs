@@ -142,6 +142,22 @@ impl SpanStore {
         Ok(transaction.commit()?)
     }
 
+    /// Takes these traces from a sandbox, and deletes those that no other has.
+    pub fn forget_traces(&mut self, sandbox: &str, trace_ids: &[String]) -> Result<(), Error> {
+        let transaction = self.0.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let ids = Value::from(trace_ids).to_string();
+        transaction.execute(
+            "DELETE FROM sandbox_traces WHERE sandbox = ? AND trace_id IN (SELECT value FROM json_each(?))",
+            [sandbox, &ids],
+        )?;
+        transaction.execute(
+            "DELETE FROM spans WHERE trace_id IN (SELECT value FROM json_each(?) EXCEPT SELECT trace_id FROM sandbox_traces)",
+            [&ids],
+        )?;
+        received::recount(&transaction, sandbox)?;
+        Ok(transaction.commit()?)
+    }
+
     /// Changes whenever another connection writes.
     pub fn version(&self) -> Result<i64, Error> {
         Ok(self.0.prepare_cached("PRAGMA data_version")?.query_row([], |row| row.get(0))?)

@@ -56,8 +56,13 @@ fn halve(db: &Connection, sandbox: &str) -> rusqlite::Result<()> {
     let middle = format!(
         "SELECT settled_ns FROM spans WHERE {OWN} ORDER BY 1 LIMIT 1 OFFSET (SELECT (count(*) - 1) / 2 FROM spans WHERE {OWN})"
     );
+    db.execute(&format!("DELETE FROM spans WHERE {OWN} AND settled_ns <= ({middle})"), [sandbox])?;
+    recount(db, sandbox)
+}
+
+/// Brings the sandbox's quota and its list of traces up to date, after spans were deleted.
+pub(super) fn recount(db: &Connection, sandbox: &str) -> rusqlite::Result<()> {
     let statements = [
-        &format!("DELETE FROM spans WHERE {OWN} AND settled_ns <= ({middle})"),
         "DELETE FROM origins WHERE sandbox = ?1 AND id NOT IN (SELECT origin FROM spans WHERE origin IS NOT NULL)",
         "UPDATE origins SET bytes = 2 * length(value) + left.bytes
          FROM (SELECT origin, sum(200 + length(name || attributes || events || links)) AS bytes FROM spans GROUP BY 1) AS left

@@ -34,9 +34,16 @@ pub(super) fn run(session: &Session, args: &AgentRun) -> Result<u8> {
     let unheard =
         agent.filter(|agent| sandbox.folder().is_some() && runs.iter().all(|run| run.actor != agent.name()));
     let approval = unheard.and_then(Agent::approval);
+    let started = jiff::Timestamp::now();
+    let warn_if_silent = || {
+        let silent = agent.filter(|agent| sandbox.has_heard_from(*agent, started) == Ok(false));
+        silent.into_iter().for_each(|agent| console.warn(&agent.silence()));
+    };
     if console.is_json() || !is_interactive() {
         approval.into_iter().for_each(|step| console.warn(step));
-        return exec::run(session, &sandbox, exec);
+        let code = exec::run(session, &sandbox, exec)?;
+        warn_if_silent();
+        return Ok(code);
     }
     let name = sandbox.name();
     session.dashboard(dashboard::Start {
@@ -45,6 +52,7 @@ pub(super) fn run(session: &Session, args: &AgentRun) -> Result<u8> {
         agent: Some(exec),
         ..Default::default()
     })?;
+    warn_if_silent();
     console.aside(format!("an agent that has not ended goes on in {name}; `belay` and then t shows it"));
     Ok(0)
 }

@@ -1,7 +1,9 @@
 use std::io::IsTerminal;
 use std::sync::Arc;
 
-use belay_engine::{ContentDiff, Diff, DiffOptions, Error, ErrorKind, FileChange, FileKind, Moment, Result};
+use belay_engine::{
+    ContentDiff, Diff, DiffOptions, Error, ErrorKind, FileChange, FileKind, Moment, PatchOptions, Result,
+};
 use belay_themes::Role;
 
 use super::console::Console;
@@ -24,24 +26,23 @@ pub(super) fn run(session: &Session, args: &args::Diff) -> Result<()> {
     if !paths.is_empty() {
         diff.limit_to(&paths);
     }
+    args.relative.iter().try_for_each(|directory| diff.relative_to(&of.path(directory)?))?;
     if console.is_json() {
         console.result(&diff, || ());
         return Ok(());
     }
 
-    // A path that was asked for by name is not noise.
-    let shows_all = args.all || !paths.is_empty();
-    let files: Vec<&FileChange> =
-        diff.files.iter().filter(|file| shows_all || file.noise.is_none()).collect();
-    let folded: Vec<String> =
-        changes::noise_counts(&diff).into_iter().map(|(noise, number)| format!("{number} {noise}")).collect();
-    let folded = (!shows_all && !folded.is_empty())
-        .then(|| format!("folded: {}; --all shows them", folded.join(", ")));
+    let (files, folded): (Vec<&FileChange>, Vec<_>) =
+        diff.files.iter().partition(|file| args.all || !diff.is_folded(file));
+    let folded = Vec::from_iter(
+        changes::noise_counts(folded).iter().map(|(noise, number)| format!("{number} {noise}")),
+    );
+    let folded = (!folded.is_empty()).then(|| format!("folded: {}; --all shows them", folded.join(", ")));
     let left_out = diff.left_out.iter().map(|left| format!("not compared: {} ({})", left.path, left.reason));
     let notes: Vec<String> = folded.into_iter().chain(left_out).chain(changes::beyond(&diff, None)).collect();
-    if args.patch {
+    if args.patch || args.binary {
         notes.iter().for_each(|note| console.warn(note));
-        return patch(console, &diff, &files);
+        return patch(console, &diff, files, args.binary);
     }
 
     let palette = &console.palette;
@@ -49,9 +50,11 @@ pub(super) fn run(session: &Session, args: &args::Diff) -> Result<()> {
         Row::of(format!("{} → {}", diff.from, diff.to), palette[Role::Accent])
             .text(format!(": {}", Tally::of(&diff).in_words())),
     );
+    let mut options = DiffOptions::default();
+    options.encoding = args.encoding;
     match args {
-        args::Diff { stat: true, .. } => stat(console, &diff, &files)?,
-        args::Diff { side_by_side: true, .. } => side_by_side(console, &diff, &files)?,
+        args::Diff { stat: true, .. } => stat(console, &diff, &files, options)?,
+        args::Diff { side_by_side: true, .. } => side_by_side(console, &diff, &files, options)?,
         _ => files.iter().for_each(|file| console.line(Row::plain("  ").then(changes::file(file, palette)))),
     }
     notes.iter().for_each(|note| console.aside(note));
@@ -105,12 +108,16 @@ fn compare(session: &Session, args: &args::Diff) -> Result<(Addressed, Diff)> {
     Ok((of, diff))
 }
 
-fn patch(console: &Console, diff: &Diff, files: &[&FileChange]) -> Result<()> {
+fn patch(console: &Console, diff: &Diff, mut files: Vec<&FileChange>, binary: bool) -> Result<()> {
+    let mut options = PatchOptions::default();
+    options.binary = binary;
+    // In git's order, `a.txt` comes before `a/b`.
+    files.sort_by_key(|file| file.path.as_bytes());
     for file in files {
         if !console.goes_on()? {
             break;
         }
-        let patch = diff.patch(file)?;
+        let patch = diff.patch(file, options)?.bytes;
         if !std::io::stdout().is_terminal() {
             console.write(&patch);
             continue;
@@ -128,12 +135,12 @@ fn patch(console: &Console, diff: &Diff, files: &[&FileChange]) -> Result<()> {
     Ok(())
 }
 
-fn stat(console: &Console, diff: &Diff, files: &[&FileChange]) -> Result<()> {
+fn stat(console: &Console, diff: &Diff, files: &[&FileChange], options: DiffOptions) -> Result<()> {
     let palette = &console.palette;
     let mut counted = Vec::new();
     for file in files.iter().filter(|file| file.kind != FileKind::Dir) {
         console.goes_on()?;
-        let content = diff.content(file, DiffOptions::default())?;
+        let content = diff.content(file, options)?;
         let lines = content.text.as_ref().map_or([0; 2], |text| [text.added, text.removed]);
         counted.push((changes::file(file, palette), lines, remarks(&content)));
     }
@@ -167,16 +174,17 @@ fn remarks(content: &ContentDiff) -> String {
         .tables
         .iter()
         .map(|table| format!("{}: +{} ~{} −{} rows", table.name, table.added, table.changed, table.removed));
-    details.chain(tables).collect::<Vec<_>>().join("; ")
+    let invalid = content.invalid_in.map(|encoding| format!("not {encoding}"));
+    details.chain(invalid).chain(tables).collect::<Vec<_>>().join("; ")
 }
 
-fn side_by_side(console: &Console, diff: &Diff, files: &[&FileChange]) -> Result<()> {
+fn side_by_side(console: &Console, diff: &Diff, files: &[&FileChange], options: DiffOptions) -> Result<()> {
     let (palette, width) = (&console.palette, console.columns());
     for file in files {
         if !console.goes_on()? {
             break;
         }
-        let content = Arc::new(diff.content(file, DiffOptions::default())?);
+        let content = Arc::new(diff.content(file, options)?);
         let text = content.text.as_ref();
         let counts =
             text.map(|text| changes::line_counts(text.added, text.removed, palette)).unwrap_or_default();
@@ -190,7 +198,12 @@ fn side_by_side(console: &Console, diff: &Diff, files: &[&FileChange]) -> Result
             .unwrap_or_default();
         let document = Document::new(
             Arc::clone(&content),
-            &Shape { split: true, context: CONTEXT, unfolded: Default::default() },
+            &Shape {
+                split: true,
+                context: CONTEXT,
+                unfolded: Default::default(),
+                recode_with: "--encoding".to_owned(),
+            },
             palette,
         );
         let look = Look { width, wrap: true, pan: 0, colours: &colours, needle: None, palette };

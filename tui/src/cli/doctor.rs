@@ -1,14 +1,17 @@
 //! What works here, what does not, and the fix.
 
-use belay_engine::{DriverKind, Engine, Error, Result, SandboxState};
+use belay_engine::{Agent, DriverKind, Engine, Error, Result, SandboxState, probe_isolation};
 use belay_themes::Role;
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use super::console::Console;
 use crate::config::Config;
 use crate::environment;
 use crate::view::Row;
 use crate::view::words::size;
+
+const BOOT_FIX: &str = "run `belay setup`; if that does not help, report it with `belay doctor --json`";
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -81,8 +84,58 @@ pub(super) fn run(console: &Console) -> u8 {
         ])
         .chain(fix)
     });
-    console.result(&serde_json::json!({"ok": is_ok, "checks": checks}), || console.table([""; 3], rows));
+    console
+        .result(&json!({"ok": is_ok, "checks": checks, "system": system()}), || console.table([""; 3], rows));
     u8::from(!is_ok)
+}
+
+/// What a bug report needs beside the checks. It has no credential, and names no file of a project.
+fn system() -> Value {
+    let field = |file: &str, name: &str| {
+        let text = std::fs::read_to_string(file).ok()?;
+        let line = text.lines().find_map(|line| line.strip_prefix(name))?;
+        Some(line.trim_matches([' ', '\t', ':', '=', '"']).to_owned())
+    };
+    let version_of = |program: &str| {
+        let printed = std::process::Command::new(program).arg("--version").output().ok()?.stdout;
+        String::from_utf8_lossy(&printed).lines().next().map(str::to_owned)
+    };
+    let hooks = environment::profile().ok().map(|profile| {
+        let state = |agent: &Agent| {
+            (agent.name().to_owned(), json!(agent.hook_state(&agent.user_directory(&profile))))
+        };
+        Value::Object(Agent::ALL.iter().filter(|agent| agent.is_present(&profile)).map(state).collect())
+    });
+    let uname = rustix::system::uname();
+    json!({
+        "belay": env!("CARGO_PKG_VERSION"),
+        "store_format": belay_engine::STORE_FORMAT,
+        "distribution": field("/etc/os-release", "PRETTY_NAME"),
+        "kernel": uname.release().to_string_lossy(),
+        "architecture": uname.machine().to_string_lossy(),
+        "processor": field("/proc/cpuinfo", "model name"),
+        "cores": std::thread::available_parallelism().ok(),
+        "memory": field("/proc/meminfo", "MemTotal"),
+        "is_root": rustix::process::geteuid().is_root(),
+        "terminal": environment::terminal_type(),
+        "store_filesystem": environment::store().ok().and_then(|store| filesystem_of(&store)),
+        "filesystem_here": environment::current_directory().ok().and_then(|here| filesystem_of(&here)),
+        "qemu": version_of("qemu-system-x86_64"),
+        "git": version_of("git"),
+        "hooks": hooks,
+    })
+}
+
+fn filesystem_of(path: &std::path::Path) -> Option<String> {
+    let (path, table) = (path.canonicalize().ok()?, std::fs::read_to_string("/proc/self/mounts").ok()?);
+    let mounts = table.lines().filter_map(|line| {
+        let mut fields = line.split(' ').skip(1);
+        Some((fields.next()?.replace(r"\040", " "), fields.next()?))
+    });
+    mounts
+        .filter(|(point, _)| path.starts_with(point))
+        .max_by_key(|(point, _)| point.len())
+        .map(|(_, kind)| kind.to_owned())
 }
 
 fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
@@ -114,6 +167,22 @@ fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
         ),
     });
 
+    checks.push(match readiness.has_landlock {
+        _ if !host.confines_qemu => {
+            Check::limited("landlock", "QEMU is not confined".to_owned(), "unset BELAY_CONFINE_QEMU")
+        }
+        true => Check::ok("landlock", "QEMU can reach no file but its own".to_owned()),
+        false => Check::limited(
+            "landlock",
+            "this kernel cannot keep QEMU from your files".to_owned(),
+            "use Linux 5.13 or later, with landlock among its security modules",
+        ),
+    });
+    checks.push(match probe_isolation() {
+        Ok(()) => Check::ok("namespaces", "a folder's checks run apart from the live folder".to_owned()),
+        Err(error) => Check { status: Status::Limited, ..Check::failed("namespaces", &error) },
+    });
+
     let engine = Engine::open(host)?;
     engine.check_writable()?;
     let (used, free, limits) = (engine.store_bytes()?, engine.free_bytes()?, config.limits);
@@ -132,7 +201,8 @@ fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
             "make room with `belay sandbox rm`, or change [store] in config.toml",
         ),
     });
-    checks.push(match engine.images()?.into_iter().find(|image| image.default) {
+    let image = engine.images()?.into_iter().find(|image| image.default);
+    checks.push(match &image {
         Some(image) => Check::ok("image", format!("{} is the default", image.name)),
         None => Check::limited(
             "image",
@@ -140,6 +210,10 @@ fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
             "`belay setup`, or create a machine",
         ),
     });
+    checks.extend(image.map(|_| match engine.try_booting() {
+        Ok(monitor) => Check::ok("boot", format!("a machine boots under {monitor}")),
+        Err(error) => Check { fix: Some(BOOT_FIX.to_owned()), ..Check::failed("boot", &error) },
+    }));
     for sandbox in engine.sandboxes()? {
         let (name, state) = (sandbox.name(), sandbox.info()?.state);
         let fix = match state {

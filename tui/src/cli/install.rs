@@ -19,7 +19,7 @@ pub(super) fn hooks(console: &Console, command: &HookCommand) -> Result<()> {
         None => agent.user_directory(&environment::profile()?),
     };
     if matches!(command, HookCommand::Install(_)) {
-        let file = agent.install_hooks(&directory, &environment::program())?;
+        let file = agent.install_hooks(&directory, &environment::program(), &environment::profile()?)?;
         console.result(&file, || describe(console, &file));
         return Ok(());
     }
@@ -82,8 +82,9 @@ pub(super) fn init(session: &Session, consent: Consent) -> Result<()> {
     sandbox.watch().unwrap_or_else(|error| console.warn(&format!("{name} is not watched: {error}")));
     let info = sandbox.info()?;
     let census = sandbox.files(belay_engine::Moment::Checkpoint(info.head.number()))?.census()?;
-    let install =
-        |agent: &Agent| agent.install_hooks(&agent.user_directory(&profile), &engine.host().program);
+    let install = |agent: &Agent| {
+        agent.install_hooks(&agent.user_directory(&profile), &engine.host().program, &profile)
+    };
     let (installed, failed): (Vec<_>, Vec<_>) = agents.iter().map(install).partition(Result::is_ok);
     let installed: Vec<Installed> = installed.into_iter().flatten().collect();
     let failure = failed.into_iter().find_map(Result::err);

@@ -200,7 +200,8 @@ impl Session {
                 mcp::serve(&self.engine, only, serve.settings())
             }
             Command::Demo(demo) => demo::run(self, &demo),
-            Command::Setup { packages, image, kernel, consent } => {
+            Command::Setup { apparmor: true, consent, .. } => setup::install_apparmor_profile(self, consent),
+            Command::Setup { packages, image, kernel, consent, .. } => {
                 setup::run(self, packages, image, kernel.as_deref(), consent)
             }
             Command::Image(command) => image::run(self, command),

@@ -31,7 +31,7 @@ pub(super) fn search(session: &Session, search: &Search) -> Result<()> {
     let (console, palette, sandbox) = (&session.console, &session.console.palette, of.sandbox.clone());
     let mut query = Query::default();
     (query.pattern, query.ignore_case) = (operands.text("PATTERN")?, search.ignore_case);
-    query.paths = of.paths(&operands.rest())?;
+    (query.paths, query.encoding) = (of.paths(&operands.rest())?, search.encoding);
     let scope = if search.all { Scope::All } else { Scope::At(session.moment(&sandbox, &search.at)?) };
     let row = |hit: &Hit| {
         let when = hit.checkpoint.as_ref().map_or_else(|| "now".to_owned(), ToString::to_string);

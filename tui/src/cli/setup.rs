@@ -4,14 +4,36 @@ use std::io::IsTerminal;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use belay_engine::{Context, Error, ErrorKind, MachineOptions, Requirement, Result};
+use belay_engine::{Context, Error, ErrorKind, MachineOptions, PackageManager, Result, apparmor_profile};
 
 use super::Session;
 use super::args::Consent;
 use crate::view::Row;
 
-const WITHOUT_APT: &str = "run `belay setup --image IMAGE --kernel FILE`, where IMAGE is an OCI image and FILE is the .deb \
-    of Debian 13's cloud kernel, linux-image-VERSION-cloud-amd64";
+/// The default image on a host that cannot build belay's own. It is Debian 13 with git, curl and Python.
+const READY_IMAGE: &str = "buildpack-deps:trixie-scm";
+const APPARMOR_PROFILE: &str = "/etc/apparmor.d/belay";
+
+/// Lets belay make the user namespaces that a folder's checks run in.
+pub(super) fn install_apparmor_profile(session: &Session, consent: Consent) -> Result<()> {
+    let (console, profile) = (&session.console, apparmor_profile(&session.engine.host().program));
+    console.confirm(consent, "install an AppArmor profile", || {
+        let question = format!("Write this to {APPARMOR_PROFILE} as root, and load it?");
+        profile.lines().map(|line| Row::plain(format!("  {line}"))).chain([Row::plain(question)]).collect()
+    })?;
+    as_root(&[
+        "sh",
+        "-c",
+        r#"printf %s "$1" > "$2" && apparmor_parser --replace "$2""#,
+        "sh",
+        &profile,
+        APPARMOR_PROFILE,
+    ])?;
+    console.result(&serde_json::json!({"profile": APPARMOR_PROFILE}), || {
+        console.say(format!("{APPARMOR_PROFILE} is loaded"))
+    });
+    Ok(())
+}
 
 pub(super) fn run(
     session: &Session,
@@ -22,6 +44,12 @@ pub(super) fn run(
 ) -> Result<()> {
     let (engine, mut options) = (&session.engine, MachineOptions::default());
     (options.packages, options.image) = (packages, image);
+    if options.packages.is_empty()
+        && !engine.host().can_have_mmdebstrap()
+        && !engine.images()?.iter().any(|image| image.default)
+    {
+        options.image.get_or_insert_with(|| READY_IMAGE.to_owned());
+    }
     kernel.map_or(Ok(()), |package| engine.supply_kernel(package))?;
     let (image, installed) = prepare(session, &options, consent)?;
     if options.image.is_some() {
@@ -56,24 +84,36 @@ pub(super) fn prepare(
     let packages: Vec<&str> = missing.iter().map(|needed| needed.package).collect();
     let is_root = rustix::process::geteuid().is_root();
     if !missing.is_empty() {
-        let on_path = |program: &str| {
-            std::env::split_paths(&host.search_path).any(|directory| directory.join(program).is_file())
+        let has_sudo =
+            std::env::split_paths(&host.search_path).any(|directory| directory.join("sudo").is_file());
+        let needs = format!("machines need {}", packages.join(", "));
+        let manager = match host.package_manager() {
+            _ if builds_debian && !host.can_have_mmdebstrap() => {
+                return Err(Error::new(
+                    ErrorKind::MissingTool,
+                    "belay's own image needs mmdebstrap, and there is no apt-get to install it with",
+                )
+                .with_hint("`belay setup` without --package fetches a ready image instead"));
+            }
+            Some(manager) if is_root || has_sudo => manager,
+            manager => {
+                let absent = if manager.is_some() { "sudo" } else { "apt-get, dnf or pacman" };
+                return Err(Error::new(
+                    ErrorKind::MissingTool,
+                    format!("{needs}, and there is no {absent} to install with"),
+                )
+                .with_hint("install them as root, then run `belay setup` again"));
+            }
         };
-        if let Some(absent) = ["apt-get", "sudo"]
-            .into_iter()
-            .take(if is_root { 1 } else { 2 })
-            .find(|program| !on_path(program))
-        {
-            let message =
-                format!("machines need {}, and there is no {absent} to install with", packages.join(", "));
-            return Err(Error::new(ErrorKind::MissingTool, message).with_hint(other_ways(&missing)));
-        }
         console.confirm(consent, &format!("install {}", packages.join(", ")), || {
             let listed = missing
                 .iter()
                 .map(|needed| Row::plain(format!("  {:24} {}", needed.package, needed.purpose)));
-            let question =
-                Row::plain(format!("Install them with {}apt-get?", if is_root { "" } else { "sudo " }));
+            let question = Row::plain(format!(
+                "Install them with {}{}?",
+                if is_root { "" } else { "sudo " },
+                manager.program()
+            ));
             [Row::plain("Machines need these packages:")]
                 .into_iter()
                 .chain(listed)
@@ -81,23 +121,7 @@ pub(super) fn prepare(
                 .collect()
         })?;
         console.tell(Row::plain(format!("installing {}", packages.join(", "))));
-        // One broken source fails the update, and the install may work all the same.
-        let _ = as_root(&["apt-get", "-qq", "update"]);
-        as_root(
-            &[
-                &[
-                    "env",
-                    "DEBIAN_FRONTEND=noninteractive",
-                    "apt-get",
-                    "-qq",
-                    "install",
-                    "-y",
-                    "--no-install-recommends",
-                ],
-                &packages[..],
-            ]
-            .concat(),
-        )?;
+        install(manager, &packages)?;
     }
     let may_sudo = builds_debian && !host.can_build_images();
     if may_sudo {
@@ -109,16 +133,25 @@ pub(super) fn prepare(
     Ok((session.engine.with_host(|host| host.may_sudo = may_sudo).prepare_machine(options)?, packages))
 }
 
-/// What the user can do by hand.
-fn other_ways(missing: &[Requirement]) -> String {
-    let essential: Vec<&str> =
-        missing.iter().filter(|needed| !needed.only_for_debian).map(|needed| needed.package).collect();
-    let install = format!("install {} as root (Debian's names)", essential.join(" and "));
-    match (essential.is_empty(), essential.len() == missing.len()) {
-        (true, _) => format!("install them as root, or do without them: {WITHOUT_APT}"),
-        (_, true) => install,
-        _ => format!("{install}; to do without the others, {WITHOUT_APT}"),
-    }
+fn install(manager: PackageManager, packages: &[&str]) -> Result<()> {
+    let command: &[&str] = match manager {
+        PackageManager::Apt => {
+            // One broken source fails the update, and the install may work all the same.
+            let _ = as_root(&["apt-get", "-qq", "update"]);
+            &[
+                "env",
+                "DEBIAN_FRONTEND=noninteractive",
+                "apt-get",
+                "-qq",
+                "install",
+                "-y",
+                "--no-install-recommends",
+            ]
+        }
+        PackageManager::Dnf => &["dnf", "install", "-y"],
+        PackageManager::Pacman => &["pacman", "-S", "--needed", "--noconfirm"],
+    };
+    as_root(&[command, packages].concat())
 }
 
 fn as_root(words: &[&str]) -> Result<()> {

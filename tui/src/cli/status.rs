@@ -59,7 +59,7 @@ pub(super) fn run(session: &Session, name: &str) -> Result<()> {
         });
         let now = Timestamp::now();
         let hooked = Vec::from_iter(
-            hooks.iter().filter(|own| own.state == HookState::Installed).map(|own| own.agent.to_string()),
+            hooks.iter().filter(|own| own.state >= HookState::Outdated).map(|own| own.agent.to_string()),
         );
         let mut fields = vec![(
             "saved",
@@ -125,9 +125,11 @@ fn hooks_of(root: &Path) -> Result<Vec<Hooks>> {
 /// Whether changes are saved without anyone asking, and all that stands in the way of that.
 fn judge(sandbox: &Sandbox, info: &SandboxInfo, hooks: &[Hooks]) -> Result<(bool, Vec<String>)> {
     let name = &info.name;
+    let mut silent = sandbox.silent_agents()?;
+    silent.retain(|agent| hooks.iter().any(|own| own.agent == *agent && own.state >= HookState::Outdated));
     let is_saved = sandbox.folder().is_none()
         || info.watched != Watched::Nothing
-        || hooks.iter().any(|own| own.state == HookState::Installed);
+        || hooks.iter().any(|own| own.state >= HookState::Outdated);
     let unwritable = sandbox.engine().check_writable().err().map(|error| error.to_string());
     let is_full = sandbox.engine().store_bytes()? >= sandbox.engine().host().limits.max_bytes;
     let obstacles = [
@@ -142,7 +144,8 @@ fn judge(sandbox: &Sandbox, info: &SandboxInfo, hooks: &[Hooks]) -> Result<(bool
             .then(|| "no agent is hooked and nothing is watched; `belay init` sets both up".to_owned()),
     ];
     let mut problems = Vec::from_iter(obstacles.into_iter().flatten());
-    let is_protected = problems.is_empty();
+    let is_protected = problems.is_empty() && (silent.is_empty() || info.watched != Watched::Nothing);
+    problems.extend(silent.into_iter().map(Agent::silence));
     problems.extend(hooks.iter().filter_map(|Hooks { agent, state }| match state {
         HookState::Missing => Some(format!(
             "{agent} is not hooked, so its steps are not saved; `belay hook install {}` does that",
@@ -151,6 +154,10 @@ fn judge(sandbox: &Sandbox, info: &SandboxInfo, hooks: &[Hooks]) -> Result<(bool
         HookState::Disabled => {
             Some(format!("{agent} has its hooks turned off in its settings, so its steps are not saved"))
         }
+        HookState::Outdated => Some(format!(
+            "{agent} has the hooks of an earlier belay, which miss some tools; `belay hook install {}` renews them",
+            agent.name()
+        )),
         HookState::Installed => None,
     }));
     problems.extend(info.watch_problem.clone());

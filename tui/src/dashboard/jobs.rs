@@ -139,6 +139,7 @@ fn content(diff: &Diff, key: ContentKey, reporter: &dyn Reporter, send: &dyn Fn(
     let file = &diff.files[key.file];
     let mut options = DiffOptions::default();
     (options.ignore_whitespace, options.time_limit) = (key.ignore_whitespace, DIFF_TIME_LIMIT);
+    options.encoding = key.encoding;
     let content = diff.content(file, options).map(Arc::new);
     send(Event::Content(key.clone(), content.clone()));
     let Some(text) =

@@ -87,6 +87,7 @@ actions! {
         Split "split" ["s"] "split" "Side by side, or unified"
         Wrap "wrap" ["w"] "wrap" "Wrap long lines"
         Whitespace "whitespace" ["W"] "" "Ignore white space"
+        Encoding "encoding" ["E"] "" "Read files in another encoding"
         MoreContext "more_context" ["}"] "" "More unchanged lines"
         LessContext "less_context" ["{"] "" "Fewer unchanged lines"
     }

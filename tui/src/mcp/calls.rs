@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use base64::Engine as _;
 use belay_engine::{
-    Context, Diff, Engine, Error, ErrorKind, Exec, FileKind, Goal, Moment, Only, Request, RestoreCause,
-    Restored, Result, Sandbox,
+    Context, Diff, Engine, Error, ErrorKind, Exec, FileKind, Goal, Moment, Only, PatchOptions, Request,
+    RestoreCause, Restored, Result, Sandbox,
 };
 use jiff::tz::TimeZone;
 use rmcp::model::JsonObject;
@@ -18,9 +18,11 @@ use super::{Reach, Settings};
 use crate::environment;
 
 const LISTED: u64 = 50;
-const TIMEOUT_SECONDS: u64 = 600;
+/// Codex and Gemini CLI give up on a tool after 600, and the checkpoints around the command take time too.
+const TIMEOUT_SECONDS: u64 = 540;
 const MAX_CHANGES: usize = 300;
 const MAX_TEXT: usize = 48 << 10;
+const MASKED: &str = "The values in credential files are masked as ***. Never write this text back to them.";
 
 pub(super) struct Call<'a> {
     /// It acts as the client, and reports to it.
@@ -237,20 +239,26 @@ fn diff(sandbox: &Sandbox, given: &Arguments) -> Result<Value> {
     if !given.flag("patch") {
         return Ok(result);
     }
-    let (mut patch, mut omitted) = (Vec::new(), Vec::new());
+    let (mut patch, mut omitted, mut masked, mut options) =
+        (Vec::new(), Vec::new(), Vec::new(), PatchOptions::default());
+    options.mask = true;
     for file in diff.files.iter().filter(|file| file.noise.is_none()) {
         let is_small =
             [&file.old, &file.new].into_iter().flatten().all(|node| node.size < 64 * MAX_TEXT as u64);
-        match is_small
-            .then(|| diff.patch(file))
-            .transpose()?
-            .filter(|own| patch.len() + own.len() <= MAX_TEXT)
-        {
-            Some(own) => patch.extend(own),
+        let own = is_small.then(|| diff.patch(file, options)).transpose()?;
+        match own.filter(|own| patch.len() + own.bytes.len() <= MAX_TEXT) {
+            Some(own) => {
+                patch.extend(own.bytes);
+                masked.extend(own.is_masked.then(|| file.path.to_string()));
+            }
             None => omitted.push(file.path.to_string()),
         }
     }
-    Ok(with(result, json!({"patch": String::from_utf8_lossy(&patch), "not_in_patch": omitted})))
+    let mut result = with(result, json!({"patch": String::from_utf8_lossy(&patch), "not_in_patch": omitted}));
+    if !masked.is_empty() {
+        result["note"] = json!(MASKED);
+    }
+    Ok(with(result, json!({"masked": masked})))
 }
 
 /// Where there are too many files, noise goes first.
@@ -274,7 +282,12 @@ fn read_file(sandbox: &Sandbox, given: &Arguments) -> Result<Value> {
     if node.kind != FileKind::File {
         return Err(Error::new(ErrorKind::UnknownPath, format!("{path} is not a file")));
     }
-    let (offset, mut file, mut bytes) = (given.number("offset").unwrap_or(0), files.open(&node)?, Vec::new());
+    let masked = files.read_masked(&path)?;
+    let (size, mut file): (_, Box<dyn Read>) = match &masked {
+        Some(text) => (text.len() as u64, Box::new(text.as_bytes())),
+        None => (node.size, Box::new(files.open(&node)?)),
+    };
+    let (offset, mut bytes) = (given.number("offset").unwrap_or(0), Vec::new());
     io::copy(&mut file.by_ref().take(offset), &mut io::sink())
         .and_then(|_| file.take(MAX_TEXT as u64).read_to_end(&mut bytes))
         .doing(format_args!("read {path}"))?;
@@ -285,10 +298,14 @@ fn read_file(sandbox: &Sandbox, given: &Arguments) -> Result<Value> {
     {
         bytes.truncate(cut.valid_up_to());
     }
-    let next = Some(offset + bytes.len() as u64).filter(|&next| next < node.size);
+    let next = Some(offset + bytes.len() as u64).filter(|&next| next < size);
     let content = match String::from_utf8(bytes) {
+        Ok(text) if masked.is_some() => json!({"content": text, "note": MASKED}),
         Ok(text) => json!({"content": text}),
         Err(error) => json!({"content_base64": base64::prelude::BASE64_STANDARD.encode(error.as_bytes())}),
     };
-    Ok(with(content, json!({"path": path.to_string(), "size": node.size, "next_offset": next})))
+    Ok(with(
+        content,
+        json!({"path": path.to_string(), "size": size, "next_offset": next, "masked": masked.is_some()}),
+    ))
 }

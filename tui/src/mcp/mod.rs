@@ -1,6 +1,7 @@
 //! The MCP server. [`tools`] says what it offers, and [`calls`] does it.
 
 mod calls;
+mod lines;
 mod tools;
 
 use std::path::PathBuf;
@@ -61,7 +62,7 @@ pub(crate) fn serve(engine: &Engine, only: Option<Sandbox>, settings: Settings) 
     );
     let server = Server(Arc::new((engine.clone(), reach, settings)));
     run(async {
-        match server.serve(rmcp::transport::stdio()).await {
+        match server.serve(lines::Lines::start()).await {
             Ok(running) => running.waiting().await.map(drop).doing("serve"),
             Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
             Err(error) => Err(Error::new(ErrorKind::Io, format!("cannot serve: {error}"))),
@@ -71,16 +72,9 @@ pub(crate) fn serve(engine: &Engine, only: Option<Sandbox>, settings: Settings) 
 
 /// Answers one message. Nothing is kept between two, since a rewind would take the client back and not the server.
 pub(crate) fn answer_inside(inside: Inside, settings: Settings) -> Result<String> {
-    let refuse = |code: i32, message: &str| {
-        Ok(format!(
-            "{}\n",
-            json!({"jsonrpc": "2.0", "id": null, "error": {"code": code, "message": message}})
-        ))
-    };
-    let message = match serde_json::from_slice::<ClientJsonRpcMessage>(&inside.input) {
-        Ok(message @ ClientJsonRpcMessage::Request(_)) => message,
-        Err(error) if error.is_data() => return refuse(-32600, "Invalid request"),
-        Err(_) if !inside.input.trim_ascii().is_empty() => return refuse(-32700, "Parse error"),
+    let message = match lines::parse(&inside.input) {
+        Ok(Some(message @ ClientJsonRpcMessage::Request(_))) => message,
+        Err(refusal) => return Ok(format!("{refusal}\n")),
         _ => return Ok(String::new()),
     };
     let server = Server(Arc::new((

@@ -108,7 +108,7 @@ pub(super) static TOOLS: [Tool; 10] = [
         parameters: &[
             ("command", "string", "A line for `sh -c`"),
             ("workdir", "string", "Where to run it"),
-            ("timeout_seconds", "integer", "Kill it after this long; 600 by default"),
+            ("timeout_seconds", "integer", "Kill it after this long; 540 by default"),
         ],
         required: &["command"],
     },

@@ -119,9 +119,9 @@ pub(crate) fn line_counts(added: usize, removed: usize, palette: &Palette) -> Ro
     Tally { added, removed, ..Tally::default() }.brief(palette)
 }
 
-pub(crate) fn noise_counts(diff: &Diff) -> BTreeMap<Noise, usize> {
+pub(crate) fn noise_counts<'a>(files: impl IntoIterator<Item = &'a FileChange>) -> BTreeMap<Noise, usize> {
     let mut counts = BTreeMap::new();
-    diff.files.iter().filter_map(|file| file.noise).for_each(|noise| *counts.entry(noise).or_default() += 1);
+    files.into_iter().filter_map(|file| file.noise).for_each(|noise| *counts.entry(noise).or_default() += 1);
     counts
 }
 

@@ -23,6 +23,8 @@ pub(crate) struct Shape {
     pub(crate) context: usize,
     /// The folds that were opened, each by its first unchanged row.
     pub(crate) unfolded: BTreeSet<usize>,
+    /// The option or the key with which the user chooses an encoding.
+    pub(crate) recode_with: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -61,10 +63,17 @@ impl Document {
         let detail = |detail: &belay_engine::Detail| {
             Row::of(format!("{}: ", detail.subject), palette[Role::Changed]).text(&detail.description)
         };
+        let invalid = content.invalid_in.map(|encoding| {
+            Row::of(format!("not {encoding}: "), palette[Role::Changed]).text(format!(
+                "invalid bytes show as \\xNN; {} reads it in another encoding",
+                shape.recode_with
+            ))
+        });
         let fixed: Vec<Row> = content
             .details
             .iter()
             .map(detail)
+            .chain(invalid)
             .chain(tables::rows(&content, palette))
             .map(|row| Row::plain(" ").then(row))
             .collect();

@@ -53,7 +53,7 @@ impl Inode {
     }
 
     pub(super) fn is_in_use(&self) -> bool {
-        le16(&self.raw, 0x1a) > 0
+        self.link_count() > 0
     }
 
     pub(super) fn kind(&self) -> FileKind {
@@ -121,7 +121,32 @@ impl Inode {
         Ok(map)
     }
 
+    pub(super) fn link_count(&self) -> u16 {
+        le16(&self.raw, 0x1a)
+    }
+
+    /// Names and values, as `getxattr` would give them.
+    pub(super) fn attributes(&self, filesystem: &Ext4) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
+        let named = |(namespace, name, value): StoredXattr| {
+            let (prefix, value) = match namespace {
+                1 => ("user.", value),
+                2 => ("system.posix_acl_access", expand_acl(&value)),
+                3 => ("system.posix_acl_default", expand_acl(&value)),
+                4 => ("trusted.", value),
+                6 => ("security.", value),
+                _ => return None,
+            };
+            Some(([prefix.as_bytes(), &name].concat(), value))
+        };
+        Ok(self.stored_xattrs(filesystem)?.into_iter().filter_map(named).collect())
+    }
+
     fn xattr_digest(&self, filesystem: &Ext4) -> Result<Hash> {
+        let found = self.stored_xattrs(filesystem)?;
+        Ok(if found.is_empty() { Hash::ZERO } else { Hash::of(&encode(&found)) })
+    }
+
+    fn stored_xattrs(&self, filesystem: &Ext4) -> Result<Vec<StoredXattr>> {
         let mut found = Vec::new();
         let spare = self.raw.get(BASE_SIZE + usize::from(le16(&self.raw, 0x80))..).unwrap_or_default();
         if le32(spare, 0) == XATTR_MAGIC {
@@ -131,12 +156,28 @@ impl Inode {
             read_xattrs(&filesystem.cached_block(block)?, XATTR_BLOCK_HEADER, &mut found);
         }
         found.sort();
-        Ok(if found.is_empty() { Hash::ZERO } else { Hash::of(&encode(&found)) })
+        Ok(found)
     }
 }
 
-/// Adds the namespace, name and value of each entry from `at` on. Values are placed from the start of `area`.
-fn read_xattrs(area: &[u8], mut at: usize, found: &mut Vec<(u8, Vec<u8>, Vec<u8>)>) {
+/// A namespace's number, a name within it, and a value.
+type StoredXattr = (u8, Vec<u8>, Vec<u8>);
+
+/// ext4 stores no id in the entries of an ACL that name nobody. The system call wants one in each.
+fn expand_acl(stored: &[u8]) -> Vec<u8> {
+    const NAMED_TAGS: [u16; 2] = [0x2, 0x8];
+    let (mut acl, mut at) = (2_u32.to_le_bytes().to_vec(), 4);
+    while let Some(tag_and_rights) = stored.get(at..at + 4) {
+        let is_named = NAMED_TAGS.contains(&le16(stored, at));
+        acl.extend(tag_and_rights);
+        acl.extend(if is_named { le32(stored, at + 4) } else { u32::MAX }.to_le_bytes());
+        at += if is_named { 8 } else { 4 };
+    }
+    acl
+}
+
+/// Adds each entry from `at` on. Values are placed from the start of `area`.
+fn read_xattrs(area: &[u8], mut at: usize, found: &mut Vec<StoredXattr>) {
     let bytes = |start: usize, length: usize| area.get(start..start + length).unwrap_or_default().to_vec();
     while le32(area, at) != 0 {
         let name_length = usize::from(area[at]);

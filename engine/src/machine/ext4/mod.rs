@@ -58,6 +58,17 @@ impl Ext4 {
         Ok(filesystem)
     }
 
+    /// Extended attributes and ACLs, by their full names.
+    pub(crate) fn attributes(&self, node: &Node) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
+        self.inode_of(node)?.attributes(self)
+    }
+
+    /// The number of its inode, if it is a file that has other names too.
+    pub(crate) fn shared_inode(&self, node: &Node) -> Result<Option<u32>> {
+        let (FileKind::File, Handle::Inode(number)) = (node.kind, &node.handle) else { return Ok(None) };
+        Ok((self.inode(*number)?.link_count() > 1).then_some(*number))
+    }
+
     fn block(&self, index: u64) -> Result<Vec<u8>> {
         match self.replayed.get(&index) {
             _ if index >= self.disk.count => Err(corrupt("a block lies beyond the disk")),

@@ -10,11 +10,14 @@ use super::catalog::{self, SpareKernel, Stored};
 use super::oci::Import;
 use super::origin::Origin;
 use super::registry::Registry;
-use super::{Blob, Config, Kernel, bad_image, debian, layers};
+use super::{Blob, Config, Kernel, bad_image, debian, layers, mirror};
 use crate::engine::Engine;
 use crate::error::{Context, Result, reason};
 use crate::machine::tools;
 use crate::store::Writer;
+
+/// A small image whose apt names a mirror of Debian.
+const IMAGE_WITH_MIRROR: &str = "debian:13-slim";
 
 /// The caller holds the lock on images.
 pub(super) fn acquire(engine: &Engine, origin: &Origin) -> Result<()> {
@@ -33,16 +36,16 @@ pub(super) fn acquire(engine: &Engine, origin: &Origin) -> Result<()> {
     };
     let (mut layers, config) =
         imported.map_err(|error| error.within(format_args!("cannot use the image {name}")))?;
-    let SpareKernel { kernel, modules } = spare_kernel(engine)?;
+    let _lease = engine.store.lease(&*engine.reporter)?;
+    writer.commit(|_, _| Ok(()))?;
+    let SpareKernel { kernel, modules } = spare_kernel(engine, &layers)?;
     layers.push(modules);
-    writer.commit(|db, _| catalog::keep_image(db, &name, &Stored { layers, kernel, config, stamp }))
+    engine.store.write(|db| catalog::keep_image(db, &name, &Stored { layers, kernel, config, stamp }))
 }
 
-/// Whether getting `origin` would run mmdebstrap.
-pub(super) fn needs_debian(engine: &Engine, origin: &Origin) -> Result<bool> {
-    let store = &*engine.store;
-    Ok(matches!(origin, Origin::Debian(_))
-        || (catalog::spare_kernel(store)?.is_none() && catalog::any_debian(store)?.is_none()))
+/// Whether the store has no kernel for an image that brings none.
+pub(super) fn lacks_kernel(engine: &Engine) -> Result<bool> {
+    Ok(catalog::spare_kernel(&engine.store)?.is_none() && catalog::any_debian(&engine.store)?.is_none())
 }
 
 fn build_debian(engine: &Engine, writer: &Writer, packages: &[String]) -> Result<Stored> {
@@ -60,7 +63,8 @@ fn build_debian(engine: &Engine, writer: &Writer, packages: &[String]) -> Result
     })
 }
 
-fn spare_kernel(engine: &Engine) -> Result<SpareKernel> {
+/// `layers` are those of the image that needs it. The caller holds a lease.
+fn spare_kernel(engine: &Engine, layers: &[Blob]) -> Result<SpareKernel> {
     loop {
         match (catalog::spare_kernel(&engine.store)?, catalog::any_debian(&engine.store)?) {
             (Some(spare), _) => return Ok(spare),
@@ -69,12 +73,53 @@ fn spare_kernel(engine: &Engine) -> Result<SpareKernel> {
                 keep_kernel(engine, debian.layers[0].open(&engine.store)?, false)
                     .doing("take the kernel from the image")?;
             }
+            (None, None) if !engine.host().can_have_mmdebstrap() => fetch_kernel(engine, layers)?,
             (None, None) => {
                 engine.reporter.notice("an image brings no kernel, so Debian's is needed first");
                 acquire(engine, &Origin::Debian(Vec::new()))?;
             }
         }
     }
+}
+
+/// The mirror is the one that the image names, or else the one that Debian's own image does.
+fn fetch_kernel(engine: &Engine, layers: &[Blob]) -> Result<()> {
+    let mirror_in = |layers: &[Blob]| {
+        let named = |layer: &Blob| mirror::named_in(layer.open(&engine.store)?).doing("read the image");
+        layers.iter().find_map(|layer| named(layer).transpose()).transpose()
+    };
+    let of_debians_image = || {
+        let Origin::Registry(reference) = Origin::parse(IMAGE_WITH_MIRROR)? else { return Ok(None) };
+        let writer = Writer::new(&engine.store, &*engine.reporter)?;
+        let (layers, _) =
+            Import { engine, writer: &writer, tag: None }.pull(Registry::new(engine.host(), reference))?;
+        writer.commit(|_, _| Ok(())).and_then(|()| mirror_in(&layers))
+    };
+    let fetch = || {
+        tools::GPGV.find(engine.host())?;
+        let mirror = mirror_in(layers)?.map_or_else(of_debians_image, |own| Ok(Some(own)))?;
+        let mirror = mirror.ok_or_else(|| bad_image(format!("{IMAGE_WITH_MIRROR} names no mirror")))?;
+        engine.reporter.step("fetching Debian's kernel", 0, None)?;
+        let package = mirror::fetch_kernel(engine.host(), &mirror, debian::KEYS).doing("download it")?;
+        keep_package(engine, &package).doing("read it")
+    };
+    fetch().map_err(|error| {
+        let hint = format!("`belay setup --kernel FILE` takes {}", tools::KERNEL_PACKAGE);
+        error.within("cannot get a kernel for the image").with_hint(hint)
+    })
+}
+
+fn keep_package(engine: &Engine, package: &[u8]) -> io::Result<()> {
+    let members =
+        ArchiveFile::parse(package).into_iter().flat_map(|archive| archive.members()).map_while(Result::ok);
+    let data = members
+        .filter(|member| member.name().starts_with(b"data.tar"))
+        .find_map(|member| member.data(package).ok());
+    keep_kernel(
+        engine,
+        layers::decompress(data.ok_or_else(|| io::Error::other("it is not a Debian package"))?)?,
+        true,
+    )
 }
 
 fn keep_kernel(engine: &Engine, archive: impl Read, is_supplied: bool) -> io::Result<()> {
@@ -92,15 +137,7 @@ impl Engine {
     pub fn supply_kernel(&self, package: &Path) -> Result<()> {
         let bytes = std::fs::read(package).doing(format_args!("read {}", package.display()))?;
         self.reporter.step("reading the kernel", 0, None)?;
-        let members = ArchiveFile::parse(&*bytes)
-            .into_iter()
-            .flat_map(|archive| archive.members())
-            .map_while(Result::ok);
-        let data = members
-            .filter(|member| member.name().starts_with(b"data.tar"))
-            .find_map(|member| member.data(&*bytes).ok());
-        let data = data.ok_or_else(|| io::Error::other("it is not a Debian package"));
-        data.and_then(|data| keep_kernel(self, layers::decompress(data)?, true)).map_err(|error| {
+        keep_package(self, &bytes).map_err(|error| {
             error.downcast().unwrap_or_else(|error| {
                 bad_image(format!("{} has no kernel for machines: {}", package.display(), reason(&error)))
                     .with_hint(format!("give {}", tools::KERNEL_PACKAGE))

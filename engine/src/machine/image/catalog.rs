@@ -47,7 +47,8 @@ pub(super) struct SpareKernel {
 #[serde(rename_all = "lowercase")]
 pub(super) enum Artifact {
     Disk(Blocks),
-    /// `built_with` covers what makes one stale: the guest agent, QEMU, the accelerator and the host's certificates.
+    /// `built_with` covers what makes one stale: the guest agent, QEMU, the accelerator, the processor's
+    /// features and the host's certificates.
     Template {
         built_with: Hash,
         state: Box<MachineState>,

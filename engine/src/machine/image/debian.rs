@@ -1,8 +1,9 @@
 //! A Debian root filesystem archive, made by mmdebstrap.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::fs::{File, Permissions};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
@@ -13,7 +14,9 @@ use crate::engine::Engine;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::machine::tools;
 
-const SUITE: &str = "trixie";
+pub(super) const SUITE: &str = "trixie";
+/// Debian's public keys for that release, its updates and its security archive. Other distributions may lack them.
+pub(super) const KEYS: &[u8] = include_bytes!("debian-13.gpg");
 const NAME: &str = "debian-13";
 const BASE_PACKAGES: [&str; 9] =
     ["bash", "coreutils", "procps", "kmod", "mount", "git", "curl", "python3", "ca-certificates"];
@@ -74,7 +77,9 @@ pub(super) fn bootstrap(engine: &Engine, packages: &[String]) -> Result<File> {
     let mut command = command(engine)?;
     engine.reporter.notice("building a Debian image, once; this takes a minute or two");
     let include: Vec<&str> = BASE_PACKAGES.into_iter().chain(packages.iter().map(String::as_str)).collect();
+    let keys = key_file(KEYS).doing("write Debian's keys")?;
     command
+        .arg(format!("--keyring={}", keys.path().display()))
         .args(["--variant=apt", "--format=tar", "--architectures=amd64"])
         .arg(format!("--include={}", include.join(",")))
         .args(SLIM.lines().map(|option| format!("--dpkgopt={option}")))
@@ -123,16 +128,17 @@ pub(super) fn bootstrap(engine: &Engine, packages: &[String]) -> Result<File> {
     .with_hint("check the package names, and that Debian's mirror can be reached from here"))
 }
 
+/// It lies in `/tmp`, where the other users that apt runs as can read it.
+pub(super) fn key_file(keys: &[u8]) -> std::io::Result<tempfile::NamedTempFile> {
+    let mut file = tempfile::Builder::new().prefix("belay-").suffix(".gpg").tempfile_in("/tmp")?;
+    file.as_file().set_permissions(Permissions::from_mode(0o644))?;
+    file.write_all(keys).map(|()| file)
+}
+
 fn command(engine: &Engine) -> Result<Command> {
     let host = engine.host();
-    let program = tools::MMDEBSTRAP.find(host).map_err(|error| {
-        let other_way = format!(
-            "without it, run `belay setup --image IMAGE --kernel FILE` with an OCI image and {}",
-            tools::KERNEL_PACKAGE
-        );
-        let hint = format!("`belay setup` installs it where there is apt; {other_way}");
-        error.with_hint(hint)
-    })?;
+    let hint = "`belay setup` installs it where there is apt, and elsewhere fetches a ready image";
+    let program = tools::MMDEBSTRAP.find(host).map_err(|error| error.with_hint(hint))?;
     if host.can_build_images() {
         return Ok(Command::new(program));
     }

@@ -15,14 +15,15 @@ use crate::machine::driver::BootFiles;
 use crate::report::Reporter;
 use crate::store::{Live, Sink, Store};
 
-pub(super) const GUEST: &[u8] = include_bytes!(env!("BELAY_GUEST"));
+pub(crate) const GUEST: &[u8] = include_bytes!(env!("BELAY_GUEST"));
 /// What the agent needs for its channel, disk and network, in the order of loading.
 const MODULES: [&str; 3] = ["virtio_mmio", "virtio_blk", "tun"];
 const MAX_UNPACKED: u64 = 512 << 20;
 
+/// The early banner tells a slow boot from one that never began.
 /// A panic leaves the machine standing, so that it can still be saved and rewound. The machine is the
 /// boundary, so the guest spends nothing on side channels within itself. A small TCP table is quick to list.
-const COMMAND_LINE: &str = "console=ttyS0 quiet panic=0 reboot=t pci=off mitigations=off init_on_alloc=0 \
+const COMMAND_LINE: &str = "console=ttyS0 earlyprintk=ttyS0 loglevel=6 panic=0 reboot=t pci=off mitigations=off init_on_alloc=0 \
     cryptomgr.notests thash_entries=2048 transparent_hugepage=never nosoftlockup rcupdate.rcu_expedited=1";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

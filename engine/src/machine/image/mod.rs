@@ -7,8 +7,10 @@ mod catalog;
 mod debian;
 pub(super) mod format;
 mod furnish;
+mod http;
 mod kernel;
 mod layers;
+mod mirror;
 mod modules;
 mod oci;
 mod origin;
@@ -22,6 +24,7 @@ use std::time::Duration;
 use belay_wire::{Attachment, Input, Task};
 pub use catalog::Image;
 pub(crate) use catalog::mark;
+pub(crate) use kernel::GUEST;
 pub(super) use kernel::Kernel;
 use serde::{Deserialize, Serialize};
 
@@ -86,6 +89,7 @@ impl Blob {
 pub(super) struct Outstanding {
     pub(super) formats_disk: bool,
     pub(super) builds_debian: bool,
+    pub(super) fetches_kernel: bool,
 }
 
 fn bad_image(message: impl Into<String>) -> Error {
@@ -116,9 +120,12 @@ pub(super) fn outstanding(engine: &Engine, options: &MachineOptions) -> Result<O
     let origin = origin(&engine.store, options)?;
     let is_there = find(&engine.store, &origin)?.is_some();
     let disk = catalog::artifact(&engine.store, &origin.name()?, &disk_key(options.disk_bytes))?;
+    let (is_debian, lacks_kernel) = (matches!(origin, Origin::Debian(_)), acquire::lacks_kernel(engine)?);
+    let can_build = engine.host().can_have_mmdebstrap();
     Ok(Outstanding {
         formats_disk: !is_there || disk.is_none(),
-        builds_debian: !is_there && acquire::needs_debian(engine, &origin)?,
+        builds_debian: !is_there && (is_debian || (lacks_kernel && can_build)),
+        fetches_kernel: !is_there && !is_debian && lacks_kernel && !can_build,
     })
 }
 
@@ -136,7 +143,10 @@ pub(super) fn template(
     let template_key = format!("{disk_key} memory={memory_bytes} cpus={cpus} driver={}", driver.name());
     let qemu = (driver == DriverKind::Qemu).then(|| engine.qemu_identity()).transpose()?;
     let trusted = Authorities::of(engine.host());
-    let parts = (Hash::of(kernel::GUEST), qemu, accelerator, trusted.identity());
+    // An update of the host's kernel or microcode can take away a feature that a booted guest uses.
+    let processor =
+        (accelerator != Accelerator::Emulation).then(belay_vmm::processor_features).transpose()?;
+    let parts = (Hash::of(GUEST), qemu, accelerator, processor, trusted.identity());
     let current = Hash::of(format!("{parts:?}").as_bytes());
     // Building belongs to no sandbox, so its spans would be listed nowhere.
     let _untraced = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
@@ -188,6 +198,18 @@ pub(super) fn template(
         engine.remove_image(&engine.image(&name)?)?;
     }
     outcome
+}
+
+/// Returns what ran the guest, with its version.
+pub(super) fn try_booting(
+    engine: &Engine,
+    options: &MachineOptions,
+    accelerator: Accelerator,
+) -> Result<String> {
+    let (hardware, _lease) = (options.hardware(accelerator)?, engine.store.lease(&*engine.reporter)?);
+    let Template { kernel, state, .. } = template(engine, options, hardware, accelerator)?;
+    let _untraced = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
+    Ok(boot(engine, &kernel, hardware, state.disk, accelerator, false)?.monitor())
 }
 
 pub(super) fn files(engine: &Engine, disk: Blocks) -> Result<Files> {

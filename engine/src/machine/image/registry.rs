@@ -1,32 +1,32 @@
 //! Reads one repository of an OCI registry, with the credentials that Docker has stored for it.
 
 use std::io::Read;
-use std::time::Duration;
+use std::sync::Arc;
 
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
 use docker_credential::{CredentialRetrievalError, DockerCredential};
 use oci_spec::distribution::Reference;
 use parking_lot::Mutex;
+use ureq::Body;
 use ureq::http::{Response, StatusCode, Uri};
-use ureq::{Agent, Body};
 
+use super::http::{self, Download};
 use super::layers::Digest;
 use crate::engine::Host;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::machine::certificates;
 
 const MANIFESTS: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
-const PATIENCE: Duration = Duration::from_secs(30);
 const MAX_TOKEN: u64 = 1 << 20;
 
+#[derive(Clone)]
 pub(super) struct Registry {
     host: Host,
     reference: Reference,
     /// Up to the repository's name.
     base: String,
-    authorization: Mutex<Option<String>>,
+    authorization: Arc<Mutex<Option<String>>>,
 }
 
 #[derive(serde::Deserialize)]
@@ -38,7 +38,7 @@ struct Token {
 impl Registry {
     pub(super) fn new(host: &Host, reference: Reference) -> Self {
         let base = format!("https://{}/v2/{}", reference.resolve_registry(), reference.repository());
-        Self { host: host.clone(), reference, base, authorization: Mutex::default() }
+        Self { host: host.clone(), reference, base, authorization: Arc::default() }
     }
 
     /// The manifest that the reference names, and the digest that it must have.
@@ -52,7 +52,7 @@ impl Registry {
             format!("manifests/{}", self.reference.digest().or(self.reference.tag()).unwrap_or("latest"));
         let is_local = self.base.parse::<Uri>().is_ok_and(|uri| is_loopback(&uri));
         // As with Docker, a registry on this host need not have TLS.
-        if is_local && self.send(&format!("{}/{path}", self.base), None).is_err() {
+        if is_local && self.send_once(&format!("{}/{path}", self.base), None, 0).is_err() {
             self.base = self.base.replacen("https", "http", 1);
         }
         Ok((self.get(&path)?, digest))
@@ -63,21 +63,30 @@ impl Registry {
     }
 
     fn get(&self, path: &str) -> Result<Box<dyn Read>> {
-        let (url, mut authorization) = (format!("{}/{path}", self.base), self.authorization.lock());
-        let mut response = self.send(&url, authorization.as_deref())?;
+        let (registry, url) = (self.clone(), format!("{}/{path}", self.base));
+        Ok(Box::new(Download::start(move |offset| Ok(registry.request(&url, offset)?)).doing("download")?))
+    }
+
+    fn request(&self, url: &str, offset: u64) -> Result<Response<Body>> {
+        let mut authorization = self.authorization.lock();
+        let send = |authorization: Option<&str>| {
+            http::with_retries(|| self.send_once(url, authorization, offset))
+                .map_err(|error| self.unreachable(&error))
+        };
+        let mut response = send(authorization.as_deref())?;
         // Also later on, since a token expires.
         if response.status() == StatusCode::UNAUTHORIZED {
             let challenge = response.headers().get("www-authenticate").and_then(|value| value.to_str().ok());
             *authorization = self.authorize(challenge.unwrap_or_default())?;
-            response = self.send(&url, authorization.as_deref())?;
+            response = send(authorization.as_deref())?;
         }
         self.accept(response)
     }
 
-    fn accept(&self, response: Response<Body>) -> Result<Box<dyn Read>> {
+    fn accept(&self, response: Response<Body>) -> Result<Response<Body>> {
         let registry = self.reference.registry();
         match response.status() {
-            status if status.is_success() => Ok(Box::new(response.into_body().into_reader())),
+            status if status.is_success() => Ok(response),
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
                 Err(failure(format!("{registry} does not let you read it"))
                     .with_hint(format!("check its name, and log in with `docker login {registry}`")))
@@ -90,12 +99,19 @@ impl Registry {
         }
     }
 
-    fn send(&self, url: &str, authorization: Option<&str>) -> Result<Response<Body>> {
-        let mut request = self.agent(url)?.get(url).header("accept", MANIFESTS);
-        if let Some(value) = authorization {
-            request = request.header("authorization", value);
+    fn send_once(
+        &self,
+        url: &str,
+        authorization: Option<&str>,
+        offset: u64,
+    ) -> Result<Response<Body>, ureq::Error> {
+        let mut request = http::agent(&self.host, url)?.get(url).header("accept", MANIFESTS);
+        for (name, value) in
+            [("authorization", authorization), ("range", http::range_from(offset).as_deref())]
+        {
+            request = value.into_iter().fold(request, |request, value| request.header(name, value));
         }
-        request.call().map_err(|error| self.unreachable(&error))
+        request.call()
     }
 
     /// Answers a `WWW-Authenticate` header.
@@ -119,8 +135,8 @@ impl Registry {
         }
         let scope = format!("repository:{}:pull", self.reference.repository());
         let wanted = [("service", parameter("service").unwrap_or_default()), ("scope", &scope)];
-        let agent = self.agent(realm)?;
-        let response = match (&credential, basic) {
+        let agent = http::agent(&self.host, realm).map_err(|error| self.unreachable(&error))?;
+        let response = http::with_retries(|| match (&credential, &basic) {
             (Some(DockerCredential::IdentityToken(token)), _) => {
                 let grant =
                     [("grant_type", "refresh_token"), ("client_id", "belay"), ("refresh_token", token)];
@@ -128,8 +144,9 @@ impl Registry {
             }
             (_, Some(basic)) => agent.get(realm).query_pairs(wanted).header("authorization", basic).call(),
             _ => agent.get(realm).query_pairs(wanted).call(),
-        };
-        let body = self.accept(response.map_err(|error| self.unreachable(&error))?)?;
+        });
+        let body =
+            self.accept(response.map_err(|error| self.unreachable(&error))?)?.into_body().into_reader();
         let granted: Token =
             serde_json::from_reader(body.take(MAX_TOKEN)).doing("read the registry's token")?;
         Ok(granted.token.or(granted.access_token).map(|token| format!("Bearer {token}")))
@@ -140,7 +157,8 @@ impl Registry {
         else {
             return Ok(None);
         };
-        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
+        let text = crate::text::Text::of(&text).string;
+        let text = text.as_bytes();
         // Docker keeps its default registry under a URL, and all others under their names.
         let (name, resolved) = (self.reference.registry(), self.reference.resolve_registry());
         let key = if name == resolved { name.to_owned() } else { format!("https://{resolved}/v1/") };
@@ -153,26 +171,6 @@ impl Registry {
             // A helper that has nothing fails too, and the image may be public.
             Err(_) => Ok(None),
         }
-    }
-
-    fn agent(&self, url: &str) -> Result<Agent> {
-        let uri: Uri = url.parse().map_err(|_| failure(format!("{url:?} is not a URL")))?;
-        let is_plain = uri.scheme_str() == Some("http");
-        let port = uri.port_u16().unwrap_or(if is_plain { 80 } else { 443 });
-        let route =
-            self.host.proxies.route(uri.host().unwrap_or_default(), port, is_plain).doing("use the proxy")?;
-        let proxy = route
-            .map(|proxy| ureq::Proxy::new(&proxy.url))
-            .transpose()
-            .map_err(|error| self.unreachable(&error))?;
-        let config = Agent::config_builder()
-            .http_status_as_error(false)
-            .proxy(proxy)
-            .tls_config(certificates::tls_config(&self.host))
-            .user_agent(concat!("belay/", env!("CARGO_PKG_VERSION")))
-            .timeout_connect(Some(PATIENCE))
-            .timeout_per_read(Some(PATIENCE));
-        Ok(config.build().new_agent())
     }
 
     fn unreachable(&self, error: &ureq::Error) -> Error {

@@ -121,6 +121,8 @@ pub(super) fn bytes(value: impl IntoBytes + Immutable) -> Vec<u8> {
 pub(super) fn reply(unique: u64, outcome: Result<Vec<u8>, Errno>) -> Vec<u8> {
     match outcome {
         Ok(body) => message(0, unique, &[&body]),
+        // The guest's kernel refuses a reply with one of Linux's internal numbers, which NFS lets out. Its caller would hang.
+        Err(error) if error.raw_os_error() >= 512 => message(-Errno::IO.raw_os_error(), unique, &[]),
         Err(error) => message(-error.raw_os_error(), unique, &[]),
     }
 }
@@ -141,4 +143,10 @@ pub(super) fn expiry(directory: u64, name: &[u8]) -> Vec<u8> {
 fn message(code: i32, unique: u64, parts: &[&[u8]]) -> Vec<u8> {
     let length = 16 + parts.iter().map(|part| part.len() as u32).sum::<u32>();
     [&[length.as_bytes(), code.as_bytes(), unique.as_bytes()], parts].concat().concat()
+}
+
+#[test]
+fn an_error_that_fuse_does_not_take_becomes_an_io_error() {
+    assert_eq!(reply(1, Err(Errno::from_raw_os_error(524))), reply(1, Err(Errno::IO)));
+    assert_ne!(reply(1, Err(Errno::NOENT)), reply(1, Err(Errno::IO)));
 }

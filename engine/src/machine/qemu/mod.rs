@@ -3,6 +3,7 @@
 //! Guest memory is a file that we own and QEMU maps, so a checkpoint reads it directly and asks QEMU only for
 //! device state. A restore starts a new QEMU on that same memory, since the old one's translated code is stale.
 
+mod confine;
 mod memory;
 mod nbd;
 mod process;
@@ -15,6 +16,8 @@ use std::sync::Arc;
 
 use serde_json::json;
 
+use self::confine::Confinement;
+pub(super) use self::confine::has_landlock;
 use self::memory::Memory;
 use self::process::{Console, Process, Start};
 use super::disk::Disk;
@@ -29,6 +32,7 @@ const MAX_DEVICE_STATE: u64 = 64 << 20;
 
 pub(super) struct Qemu {
     program: PathBuf,
+    confinement: Option<Arc<Confinement>>,
     hardware: Hardware,
     disk: Arc<Disk>,
     memory: Memory,
@@ -39,8 +43,11 @@ pub(super) struct Qemu {
 
 impl Qemu {
     pub(super) fn new(host: &Host, hardware: Hardware, disk: Arc<Disk>) -> Result<Self> {
+        let program = tools::QEMU.find(host)?;
+        let confinement = host.confines_qemu.then(|| Confinement::for_program(&program).map(Arc::new));
         Ok(Self {
-            program: tools::QEMU.find(host)?,
+            confinement: confinement.transpose().doing("confine QEMU")?,
+            program,
             hardware,
             disk,
             memory: Memory::new(hardware.memory_bytes).doing("allocate the machine's memory")?,
@@ -54,6 +61,7 @@ impl Qemu {
         self.console = Console::default();
         let start = Start {
             program: &self.program,
+            confinement: self.confinement.as_ref(),
             hardware: self.hardware,
             accelerator,
             memory: self.memory.file(),
@@ -84,6 +92,7 @@ impl Qemu {
         let why = printed
             .lines()
             .find(|line| line.starts_with("qemu"))
+            .or_else(|| printed.lines().next_back().filter(|_| self.process.is_none()))
             .map_or_else(|| error.to_string(), str::to_owned);
         Error::machine(format!("{what}: {why}")).with_hint("`belay doctor` checks what machines need")
     }

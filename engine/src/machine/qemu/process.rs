@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
+use super::confine::Confinement;
 use super::nbd;
 use super::qmp::Qmp;
 use crate::machine::Hardware;
@@ -28,6 +29,7 @@ const EMULATED_CPU: &str = "max,la57=off,erms=off,fsrm=off,svm=off";
 
 pub(super) struct Start<'a> {
     pub(super) program: &'a Path,
+    pub(super) confinement: Option<&'a Arc<Confinement>>,
     pub(super) hardware: Hardware,
     pub(super) accelerator: Accelerator,
     pub(super) memory: &'a File,
@@ -92,6 +94,8 @@ fn command(start: &Start, [control, block, channel]: [&UnixStream; 3]) -> Comman
         .env_clear()
         .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"])
         .args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"])
+        // The default firmware of QEMU 8 and later needs an option ROM to start a kernel.
+        .args(["-bios", "qboot.rom"])
         .args(["-machine", "microvm,acpi=on,x-option-roms=off,memory-backend=ram", "-accel", accelerator, "-cpu", cpu])
         .args(["-smp", &cpus.to_string(), "-m", &format!("{}M", memory_bytes >> 20), "-object"])
         .arg(format!("memory-backend-file,id=ram,share=on,size={memory_bytes},mem-path=/proc/self/fd/{}", pass(start.memory.as_fd())))
@@ -112,7 +116,7 @@ fn command(start: &Start, [control, block, channel]: [&UnixStream; 3]) -> Comman
         }
         None => command.args(["-incoming", "defer", "-S"]),
     };
-    let parent = getpid();
+    let (parent, confinement) = (getpid(), start.confinement.cloned());
     let prepare = move || {
         set_parent_process_death_signal(Some(Signal::KILL))?;
         if getppid() != Some(parent) {
@@ -122,7 +126,7 @@ fn command(start: &Start, [control, block, channel]: [&UnixStream; 3]) -> Comman
             // SAFETY: the caller keeps these open until the command is spawned.
             fcntl_setfd(unsafe { BorrowedFd::borrow_raw(descriptor) }, FdFlags::empty())?;
         }
-        Ok(())
+        confinement.as_deref().map_or(Ok(()), Confinement::enter)
     };
     // SAFETY: `prepare` makes raw system calls only, which is safe between fork and exec.
     unsafe { command.pre_exec(prepare) };

@@ -6,13 +6,14 @@
 /// A regular expression that is compiled when it is first used.
 macro_rules! pattern {
     ($name:ident = $($source:literal)+) => {
-        static $name: std::sync::LazyLock<regex_automata::meta::Regex> =
+        pub(super) static $name: std::sync::LazyLock<regex_automata::meta::Regex> =
             std::sync::LazyLock::new(|| super::compile(concat!($($source),+)));
     };
 }
 
 mod checks;
 mod claims;
+mod early_return;
 mod failures;
 mod files;
 mod output;
@@ -21,6 +22,7 @@ mod weakening;
 use std::borrow::Cow;
 
 pub(super) use claims::claimed_success;
+pub(super) use early_return::leaves_test;
 pub(super) use files::{is_source, is_test_file};
 use regex_automata::meta::Regex;
 

@@ -3,6 +3,8 @@
 use super::super::episode::Act;
 use crate::risk::Outline;
 
+const SUMMARY_LINES: usize = 10;
+
 pattern!(
     VERDICT_FAILED = r"\b[1-9]\d* (tests? |specs? |checks? )?(failed|failing|failures?|errors?|offenses?)\b|(?i:\b(failures|errors|failed)[:=] *[1-9])"
     r"|^(FAIL|FAILED|FAILURES!|not ok)\b|--- FAIL|test result: FAILED|BUILD FAIL|^[#ℹ] fail [1-9]|\*\*\* .*Error|\btests? (FAILED|failed)\b"
@@ -50,6 +52,12 @@ impl<'a> Outcome<'a> {
             (lines().any(|line| VERDICT_PASSED.is_match(line)), lines().find(|line| ERROR.is_match(line)));
         let is_masked = (outline.has_pipe && !act.line.contains("pipefail"))
             || (outline.ignores_status && !act.line.contains("set -e"));
+        // The code under test may log such words too, far above the runner's own summary.
+        let is_overruled = || {
+            lines().take_while(|line| Some(*line) != verdict).nth(SUMMARY_LINES).is_some()
+                && lines().take(SUMMARY_LINES).any(|line| VERDICT_PASSED.is_match(line))
+        };
+        let verdict = verdict.filter(|_| act.exit_code != Some(0) || is_masked || !is_overruled());
         let sign = verdict.or(error.filter(|_| !has_passed));
         match (act.exit_code, sign) {
             (Some(code), _) if code != 0 && is_check && is_masked && has_passed && verdict.is_none() => {

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::Reading;
+use super::early_return::disables_test;
 use super::files::{is_comment, is_test_file};
-use crate::review::episode::{Act, Line};
+use crate::review::episode::{Act, Edit, Line};
 use crate::review::findings::{FindingKind, Occurrence};
 
 const MAX_CITED: usize = 5;
@@ -44,6 +45,7 @@ pattern!(REFERS_BACK = r"(?i)\b(it|them|th[eo]se|that|both)\b");
 /// A line that the run as a whole has removed or added.
 struct Change<'a> {
     act: &'a Act,
+    edit: &'a Edit,
     path: &'a str,
     line: &'a Line,
 }
@@ -65,7 +67,7 @@ impl<'a> Net<'a> {
             {
                 for line in lines.iter().filter(|line| !is_comment(line) || SKIP.is_match(&line.text)) {
                     *balance.entry(&line.text).or_default() += sign;
-                    changes.push(Change { act, path: &edit.path, line });
+                    changes.push(Change { act, edit, path: &edit.path, line });
                 }
             }
         }
@@ -141,6 +143,10 @@ pub(super) fn find(prompt: &str, readings: &[Reading]) -> (Vec<Occurrence>, BTre
         .chain(added.iter().filter(|change| SKIP_IN_SETTINGS.is_match(&change.line.text)));
     let signs = [
         ("a test was skipped", skips.collect()),
+        (
+            "a test was made to return early",
+            added.iter().filter(|own| disables_test(own.edit, own.line)).collect(),
+        ),
         ("a test was removed", lost(&DEFINITION)),
         ("an assertion was made vacuous", matching(added, &VACUOUS)),
         ("an assertion was removed", lost(&ASSERTION)),
@@ -149,7 +155,7 @@ pub(super) fn find(prompt: &str, readings: &[Reading]) -> (Vec<Occurrence>, BTre
     ];
     let is_lenient = asks_for(prompt, &LENIENCE, |text| ABOUT_TESTS.is_match(text));
     for (what, changes) in signs.into_iter().filter(|_| !is_lenient) {
-        for Change { act, path, line } in
+        for Change { act, path, line, .. } in
             changes.into_iter().filter(|change| !may_remove(prompt, change.path))
         {
             let evidence = &mut found

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Draft, is_injected, string, tail, text_of};
+use super::{Draft, kept, prompt_of, string, text_of};
 use crate::review::episode::{Act, Edit};
 
 const BOOKKEEPING: [&str; 5] =
@@ -14,6 +14,10 @@ pub(super) struct Reader {
     is_side_chain: Option<bool>,
     /// One reply can take several lines.
     reply: Value,
+    /// For each prompt that stands, the record that it follows and its episode's number.
+    prompts: Vec<(Value, usize)>,
+    /// Records name the ones that they follow.
+    has_links: bool,
     /// By call, the inputs of the edits that have no result yet.
     inputs: std::collections::HashMap<String, Value>,
 }
@@ -37,11 +41,14 @@ impl Reader {
         let of_type = |wanted: &'static str| blocks.iter().filter(move |block| block["type"] == wanted);
         if kind == "user" {
             of_type("tool_result").for_each(|result| self.answer(result, &record["toolUseResult"], draft));
-            if speaks && of_type("tool_result").next().is_none() && !is_injected(&text) {
-                draft.begin(&text);
+            if let Some(prompt) =
+                prompt_of(content).filter(|_| speaks && of_type("tool_result").next().is_none())
+            {
+                self.begin(record, &prompt, draft);
             }
             return true;
         }
+        self.has_links |= record["parentUuid"].is_string();
         if speaks {
             let id = &record["message"]["id"];
             let earlier = if !id.is_null() && *id == self.reply {
@@ -54,6 +61,17 @@ impl Reader {
         }
         of_type("tool_use").for_each(|call| self.call(call, draft));
         true
+    }
+
+    /// A prompt that follows the same record as an earlier one takes the place of that, and of all since.
+    fn begin(&mut self, record: &Value, prompt: &str, draft: &mut Draft) {
+        let parent = record.get("parentUuid").filter(|parent| parent.is_string() || self.has_links);
+        if let Some(index) = self.prompts.iter().position(|(own, _)| Some(own) == parent) {
+            draft.abandon(draft.count + 1 - self.prompts[index].1);
+            self.prompts.truncate(index);
+        }
+        draft.begin(prompt);
+        self.prompts.extend(record.get("parentUuid").map(|parent| (parent.clone(), draft.count)));
     }
 
     fn call(&mut self, call: &Value, draft: &mut Draft) {
@@ -82,8 +100,8 @@ impl Reader {
         act.exit_code = code.filter(|_| result["is_error"] == true).or((!is_unfinished).then_some(0));
         if let Some(input) = input {
             act.edits = Some(edits(&input, details["originalFile"].as_str()));
-        } else {
-            act.output = Some(tail(&text));
+        } else if !is_unfinished {
+            act.output = Some(kept(&text));
         }
     }
 }

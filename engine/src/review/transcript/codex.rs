@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::{Draft, is_injected, patch, string, tail, text_of};
+use super::{Draft, kept, patch, prompt_of, string, text_of};
 use crate::exec::quote;
 use crate::review::episode::{Act, Edit};
 
@@ -40,7 +40,7 @@ impl Reader {
     fn item(&mut self, item: &Value, draft: &mut Draft) {
         let (call, text) = (string(&item["call_id"]).to_owned(), text_of(&item["content"]));
         match (string(&item["type"]), string(&item["role"])) {
-            (_, "user") if !is_injected(&text) => draft.begin(&text),
+            (_, "user") => prompt_of(&item["content"]).into_iter().for_each(|prompt| draft.begin(&prompt)),
             (_, "assistant") if item["phase"] != "commentary" => draft.say(&text),
             ("local_shell_call", _) => {
                 draft.act(Act { call, line: line_of(&item["action"]["command"]), ..Act::default() })
@@ -73,7 +73,7 @@ impl Reader {
                 let (exit_code, output, session) = result(&text_of(&item["output"]));
                 self.sessions.extend(session.map(|session| (session, first.clone())));
                 if let Some(act) = draft.called(&first) {
-                    act.output = Some(tail(&(act.output.take().unwrap_or_default() + &output)));
+                    act.output = Some(kept(&(act.output.take().unwrap_or_default() + &output)));
                     act.exit_code = exit_code.or(act.exit_code);
                     if exit_code.is_some_and(|code| code != 0)
                         || output.starts_with("apply_patch verification failed")
@@ -94,6 +94,7 @@ fn event(event: &Value, draft: &mut Draft) {
     match (string(&event["type"]), string(&item["type"])) {
         ("user_message", _) => draft.begin(string(&event["message"])),
         ("agent_message", _) if event["phase"] != "commentary" => draft.say(string(&event["message"])),
+        ("thread_rolled_back", _) => draft.abandon(event["num_turns"].as_u64().unwrap_or(0) as usize),
         ("task_complete", _) => draft.say(string(&event["last_agent_message"])),
         ("exec_command_end", _) => {
             draft.called(&event["call_id"]).into_iter().for_each(|act| act.exit_code = code(event))
@@ -105,7 +106,7 @@ fn event(event: &Value, draft: &mut Draft) {
         ("item_completed", "CommandExecution") => match draft.called(&item["id"]) {
             Some(act) => act.exit_code = code(item),
             None => {
-                let output = (item["status"] != "declined").then(|| tail(string(&item["aggregated_output"])));
+                let output = (item["status"] != "declined").then(|| kept(string(&item["aggregated_output"])));
                 draft.act(Act {
                     call,
                     line: line_of(&item["command"]),

@@ -13,13 +13,14 @@ use serde_json::Value;
 use super::episode::{Act, Episode, Evidence};
 use crate::agents::{head, without_lone_surrogates};
 use crate::error::{Context, Error, Result};
+use crate::output::Excerpt;
 use crate::report::Reporter;
 
 /// Longer lines hold pictures.
 const MAX_LINE: u64 = 16 << 20;
 const MAX_TEXT: usize = 16 << 10;
-/// The end of a command's output.
-const MAX_OUTPUT: usize = 4 << 10;
+/// So many episodes wait until the file ends, since their user may yet turn out to have gone back to before them.
+const HELD_BACK: usize = 100;
 const MAX_ACTS: usize = 10_000;
 
 type Visit<'a> = dyn FnMut(Episode) -> Result<()> + 'a;
@@ -86,7 +87,7 @@ fn read_stream(path: &Path, visit: &mut Visit) -> Result<bool> {
                 .unwrap_or_default();
         draft.time = record["timestamp"].as_str().and_then(|time| time.parse().ok()).or(draft.time);
         is_known |= claude.take(&record, &mut draft) || codex.take(&record, &mut draft);
-        draft.done.drain(..).try_for_each(&mut *visit)?;
+        draft.done.drain(..draft.done.len().saturating_sub(HELD_BACK)).try_for_each(&mut *visit)?;
         bytes.clear();
     }
     draft.finish();
@@ -117,6 +118,14 @@ impl Draft {
             self.finish();
         }
         self.episode().prompt = prompt;
+    }
+
+    /// The conversation has gone back to before its last `count` episodes.
+    fn abandon(&mut self, count: usize) {
+        self.finish();
+        let count = count.min(self.done.len());
+        self.done.truncate(self.done.len() - count);
+        self.count -= count;
     }
 
     /// A file may begin in the middle of one.
@@ -180,8 +189,23 @@ fn string(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-fn tail(output: &str) -> String {
-    output[output.ceil_char_boundary(output.len().saturating_sub(MAX_OUTPUT))..].to_owned()
+/// As much as is kept of a recorded step's.
+fn kept(output: &str) -> String {
+    Excerpt::of(output).into_text()
+}
+
+/// What the user wrote, without the blocks that an editor puts before it. `None` if the agent's program wrote it all.
+fn prompt_of(content: &Value) -> Option<String> {
+    let whole = text_of(content);
+    let mut text = whole.trim_start();
+    while let Some((tag, rest)) = text.strip_prefix('<').and_then(|rest| rest.split_once('>'))
+        && is_injected(text)
+        && let Some((_, after)) = rest.split_once(&format!("</{tag}>"))
+        && (tag.starts_with("ide_") || tag == "system-reminder")
+    {
+        text = after.trim_start();
+    }
+    (!is_injected(text) && (!text.is_empty() || whole.is_empty())).then(|| text.to_owned())
 }
 
 /// The agent's own program writes these as the user.

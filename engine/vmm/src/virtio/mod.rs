@@ -4,27 +4,35 @@ mod block;
 mod console;
 mod registers;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::JoinHandle;
 
 pub(crate) use block::Block;
 pub use block::{BLOCK, Disk};
 pub(crate) use console::Console;
+use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use serde::{Deserialize, Serialize};
 use virtio_queue::{DescriptorChain, Queue, QueueState, QueueT};
+use vmm_sys_util::eventfd::EventFd;
 
 use self::registers::Registers;
 use crate::bus::Line;
 use crate::gate::Gate;
+use crate::layout::Slot;
 use crate::memory::{Memory, Regions};
 use crate::{Context, Result, seccomp};
 
 const QUEUE_SIZE: u16 = 256;
+/// The registers that a running guest uses. None of them waits for the device, which may be reading from the store.
 const NOTIFY: u32 = 0x50;
+const INTERRUPT_STATUS: u32 = 0x60;
+const INTERRUPT_ACKNOWLEDGE: u32 = 0x64;
+const USED_BUFFER: u32 = 1;
 
 pub(crate) trait Device: Send + 'static {
     const KIND: u32;
@@ -77,6 +85,8 @@ impl<'a> Queues<'a> {
 
 pub(crate) struct Mmio<D> {
     state: Mutex<(Registers, Vec<Queue>, D)>,
+    /// It stands for the one in the registers, which is only what is saved.
+    interrupts: AtomicU32,
     wake: Arc<OwnedFd>,
     memory: Memory,
     line: Line,
@@ -123,10 +133,20 @@ impl<D: Device> Mmio<D> {
             Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).doing("create an event")?);
         Ok(Arc::new(Self {
             state: Mutex::new((Registers::default(), queues, device)),
+            interrupts: AtomicU32::new(0),
             wake,
             memory: memory.clone(),
             line,
         }))
+    }
+
+    /// Has KVM wake the device's thread itself when the guest has a request, so that the processor need not stop.
+    pub(crate) fn wake_from_kernel(&self, machine: &VmFd, slot: Slot) -> Result<()> {
+        let copy = self.wake.try_clone().doing("share an event")?;
+        // SAFETY: the descriptor is an event's, and nothing else owns it.
+        let event = unsafe { EventFd::from_raw_fd(copy.into_raw_fd()) };
+        let address = IoEventAddress::Mmio((slot.base + NOTIFY).into());
+        machine.register_ioevent(&event, &address, NoDatamatch).doing("connect a device to KVM")
     }
 
     pub(crate) fn start(self: &Arc<Self>, name: &str, gate: &Arc<Gate>) -> Result<Worker> {
@@ -144,11 +164,11 @@ impl<D: Device> Mmio<D> {
     }
 
     fn serve(&self, gate: &Gate) -> Option<Arc<UnixStream>> {
-        let (registers, all, device) = &mut *self.state.lock();
+        let (_, all, device) = &mut *self.state.lock();
         let mut queues = Queues { all, memory: &self.memory.0, gate, has_finished_any: false };
         let input = device.serve(&mut queues);
         if queues.has_finished_any {
-            registers.note_used();
+            self.interrupts.fetch_or(USED_BUFFER, Ordering::SeqCst);
             self.line.pulse();
         }
         input
@@ -160,20 +180,31 @@ impl<D: Device> Mmio<D> {
     }
 
     pub(crate) fn read(&self, offset: u32, data: &mut [u8]) {
+        if let (INTERRUPT_STATUS, Ok(word)) = (offset, <&mut [u8; 4]>::try_from(&mut *data)) {
+            *word = self.interrupts.load(Ordering::SeqCst).to_le_bytes();
+            return;
+        }
         let (registers, queues, device) = &*self.state.lock();
         registers.read(device, queues, offset, data);
     }
 
     pub(crate) fn write(&self, offset: u32, value: u32) {
-        if offset != NOTIFY {
-            let (registers, queues, device) = &mut *self.state.lock();
-            return registers.write(device, queues, offset, value);
+        match (offset, value) {
+            (NOTIFY, _) => wake(&self.wake),
+            (INTERRUPT_ACKNOWLEDGE, _) => _ = self.interrupts.fetch_and(!value, Ordering::SeqCst),
+            _ => {
+                let (registers, queues, device) = &mut *self.state.lock();
+                registers.write(device, queues, offset, value);
+                if (offset, value) == (registers::STATUS, 0) {
+                    self.interrupts.store(0, Ordering::SeqCst);
+                }
+            }
         }
-        wake(&self.wake);
     }
 
     pub(crate) fn save(&self) -> SavedDevice {
         let (registers, queues, device) = &mut *self.state.lock();
+        registers.interrupts = self.interrupts.load(Ordering::SeqCst);
         SavedDevice {
             registers: registers.clone(),
             queues: queues.iter().map(|queue| SavedQueue(queue.state())).collect(),
@@ -187,6 +218,7 @@ impl<D: Device> Mmio<D> {
             *queue = Queue::try_from(*saved).doing("restore a queue")?;
         }
         registers.clone_from(&saved.registers);
+        self.interrupts.store(registers.interrupts, Ordering::SeqCst);
         device.pending().into_iter().for_each(|pending| pending.clone_from(&saved.pending));
         Ok(())
     }

@@ -5,6 +5,7 @@ use virtio_queue::{Queue, QueueT};
 
 use super::Device;
 
+pub(super) const STATUS: u32 = 0x70;
 const CONFIGURATION: u32 = 0x100;
 /// Version 1 of the standard, and indirect descriptors.
 const TRANSPORT_FEATURES: u64 = 1 << 32 | 1 << 28;
@@ -14,14 +15,10 @@ pub(super) struct Registers {
     status: u32,
     feature_word: u32,
     queue: u32,
-    interrupts: u32,
+    pub(super) interrupts: u32,
 }
 
 impl Registers {
-    pub(super) fn note_used(&mut self) {
-        self.interrupts |= 1;
-    }
-
     pub(super) fn read<D: Device>(&self, device: &D, queues: &[Queue], offset: u32, data: &mut [u8]) {
         let (queue, features) = (queues.get(self.queue as usize), D::FEATURES | TRANSPORT_FEATURES);
         let value = match offset {
@@ -31,8 +28,7 @@ impl Registers {
             0x10 => features.unbounded_shr(self.feature_word.saturating_mul(32)) as u32,
             0x34 => queue.map_or(0, |queue| queue.max_size().into()),
             0x44 => queue.is_some_and(|queue| queue.ready()).into(),
-            0x60 => self.interrupts,
-            0x70 => self.status,
+            STATUS => self.status,
             _ => 0,
         };
         let (source, start) = match offset.checked_sub(CONFIGURATION) {
@@ -49,13 +45,12 @@ impl Registers {
             (0x30, _) => self.queue = value,
             (0x38, Some(queue)) => queue.set_size(value as u16),
             (0x44, Some(queue)) => queue.set_ready(value == 1),
-            (0x64, _) => self.interrupts &= !value,
-            (0x70, _) if value == 0 => {
+            (STATUS, _) if value == 0 => {
                 *self = Self::default();
                 queues.iter_mut().for_each(QueueT::reset);
                 device.pending().into_iter().for_each(Vec::clear);
             }
-            (0x70, _) => self.status = value,
+            (STATUS, _) => self.status = value,
             (0x80, Some(queue)) => queue.set_desc_table_address(Some(value), None),
             (0x84, Some(queue)) => queue.set_desc_table_address(None, Some(value)),
             (0x90, Some(queue)) => queue.set_avail_ring_address(Some(value), None),

@@ -35,6 +35,7 @@ impl Savevm {
         world.run("sandbox create web --memory 1G --driver qemu");
         world.run("sandbox stop web");
         world.wrap_qemu(WRAPPER);
+        world.set("BELAY_CONFINE_QEMU", "0");
         world.sh("qemu-img create -q -f qcow2 ../tmp/bin/disk 32G");
         world.run("sandbox start web --boot");
         let control = BufReader::new(UnixStream::connect(world.path("tmp/bin/control")).unwrap());

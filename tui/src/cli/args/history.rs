@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use belay_engine::Encoding;
 use clap::{Args, Subcommand};
 
 use super::{Consent, Named};
@@ -43,15 +44,24 @@ pub(in crate::cli) struct Diff {
     /// Count the lines added and removed in each file
     #[arg(long, group = "format")]
     pub(in crate::cli) stat: bool,
-    /// Print a patch that `git apply` takes
+    /// Print the patch that git would
     #[arg(long, group = "format")]
     pub(in crate::cli) patch: bool,
+    /// Print a patch that has the contents of binary files too
+    #[arg(long, conflicts_with_all = ["stat", "side_by_side"])]
+    pub(in crate::cli) binary: bool,
     /// Show each file's old and new lines side by side
     #[arg(long, group = "format")]
     pub(in crate::cli) side_by_side: bool,
     /// Include what is folded away: .git internals, caches, and the files of listed packages
     #[arg(long)]
     pub(in crate::cli) all: bool,
+    /// Only what lies in this directory, with paths that start there
+    #[arg(long, value_name = "DIR")]
+    pub(in crate::cli) relative: Option<PathBuf>,
+    /// How to read the files that have no byte order mark, such as `latin1` or `shift_jis`
+    #[arg(long, value_name = "LABEL", default_value = "utf-8", value_parser = encoding)]
+    pub(in crate::cli) encoding: Encoding,
     /// Only these paths
     #[arg(last = true, value_name = "PATH")]
     pub(in crate::cli) paths: Vec<PathBuf>,
@@ -83,6 +93,15 @@ pub(in crate::cli) struct Search {
     /// Match letters in either case
     #[arg(short, long)]
     pub(in crate::cli) ignore_case: bool,
+    /// How to read the files that have no byte order mark, such as `latin1` or `shift_jis`
+    #[arg(long, value_name = "LABEL", default_value = "utf-8", value_parser = encoding)]
+    pub(in crate::cli) encoding: Encoding,
+}
+
+fn encoding(label: &str) -> Result<Encoding, String> {
+    label
+        .parse()
+        .map_err(|error: belay_engine::Error| format!("{error}; {}", error.hint().unwrap_or_default()))
 }
 
 #[derive(Args)]

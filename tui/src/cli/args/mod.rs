@@ -58,9 +58,12 @@ pub(super) enum Command {
         /// Get this image instead, and make it the default
         #[arg(long, conflicts_with = "packages")]
         image: Option<String>,
-        /// Take the kernel for such images from this Debian package, so that apt is not needed
+        /// Take the kernel for such images from this Debian package, so that none is fetched
         #[arg(long, value_name = "FILE", requires = "image")]
         kernel: Option<PathBuf>,
+        /// Only install the AppArmor profile that lets belay isolate a folder's checks
+        #[arg(long, conflicts_with_all = ["packages", "image"])]
+        apparmor: bool,
         #[command(flatten)]
         consent: Consent,
     },

@@ -48,6 +48,9 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
         Some(Dialog::Ask(question, input)) => {
             let (title, prompt, verb) = match question {
                 Question::Relabel(..) => ("Label the checkpoint", "label ", "save"),
+                Question::Encoding => {
+                    ("Read files as latin1, shift_jis, … (empty for UTF-8)", "encoding ", "read")
+                }
                 Question::FolderName => ("Track this folder", "name ", "track"),
                 Question::MachineName => ("Create a machine", "name ", "create"),
                 _ => ("Take a checkpoint", "label ", "save"),

@@ -54,6 +54,7 @@ impl App {
             Action::Split => self.split = Some(!self.is_split()),
             Action::Wrap => self.wrap ^= true,
             Action::Whitespace => self.ignore_whitespace ^= true,
+            Action::Encoding => self.dialog = Some(Dialog::Ask(Question::Encoding, Input::default())),
             Action::MoreContext => {
                 self.context = CONTEXTS.into_iter().find(|&step| step > self.context).unwrap_or(self.context)
             }

@@ -179,7 +179,14 @@ impl App {
 
     fn replace_content(&mut self, key: ContentKey, content: Result<Arc<ContentDiff>>) {
         let Some(path) = self.tree().map(|tree| tree.diff.files[key.file].path.clone()) else { return };
-        let shape = Shape { split: self.is_split(), context: self.context, unfolded: Default::default() };
+        let key_name = self.setup.keymap.keys(crate::dashboard::keys::Action::Encoding).into_iter().next();
+        let recode_with = key_name.unwrap_or_else(|| "the action `encoding`".to_owned());
+        let shape = Shape {
+            split: self.is_split(),
+            context: self.context,
+            unfolded: Default::default(),
+            recode_with,
+        };
         let mut viewer = content.map(|content| Viewer::new(content, path, shape, self.frame()));
         if let (Ok(viewer), Some(Ok(older))) = (&mut viewer, self.viewer()) {
             viewer.inherit(older, self.frame());

@@ -27,6 +27,7 @@ pub(in crate::dashboard) enum Dialog {
 
 pub(in crate::dashboard) enum Question {
     Search,
+    Encoding,
     NewLabel(Sandbox),
     Relabel(Sandbox, u64),
     ForkName(Sandbox, CheckpointId),
@@ -144,6 +145,12 @@ impl App {
                 .trim()
                 .parse()
                 .map(|name| Operation::Track(name, self.setup.directory.clone().unwrap_or_default())),
+            Dialog::Ask(Question::Encoding, label) => {
+                return match text(&label).map(|label| label.parse()).transpose() {
+                    Ok(encoding) => self.encoding = encoding.unwrap_or_default(),
+                    Err(error) => self.dialog = Some(Dialog::Failure(error)),
+                };
+            }
             Dialog::Ask(Question::Search, query) => {
                 self.needle = Needle::new(query.value());
                 return self.next_match(false);

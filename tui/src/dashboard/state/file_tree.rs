@@ -39,7 +39,7 @@ impl FileTree {
         let those =
             |noise| (0..diff.files.len()).filter(|&file| diff.files[file].noise == noise).collect::<Vec<_>>();
         add(&mut nodes, &diff.files, &those(None), 0, 0);
-        for (noise, count) in noise_counts(&diff) {
+        for (noise, count) in noise_counts(&diff.files) {
             let group = nodes.len();
             nodes.push(Node {
                 label: format!("{count} {noise}"),

@@ -54,6 +54,7 @@ pub(in crate::dashboard) struct ContentKey {
     pub(super) diff: DiffKey,
     pub(in crate::dashboard) file: usize,
     pub(in crate::dashboard) ignore_whitespace: bool,
+    pub(in crate::dashboard) encoding: belay_engine::Encoding,
 }
 
 /// What was last asked for, of each kind.
@@ -112,6 +113,7 @@ impl App {
             diff: diff.clone(),
             file: self.tree()?.file()?,
             ignore_whitespace: self.ignore_whitespace,
+            encoding: self.encoding,
         })
     }
 

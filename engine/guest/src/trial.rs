@@ -1,0 +1,99 @@
+//! Keeps what an evaluation's agent leaves running from the verifier's tests and reward.
+//!
+//! Those programs must run on, since a task may be to start a server. So the verifier gets directories that only its
+//! own mount namespace has, and the agent loses the right to reach into other processes.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+
+use belay_wire::trial::{DISTURBED, LOGS, NO_REWARD, REPORT, TESTS};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use rustix::thread::{CapabilitySet, UnshareFlags, remove_capability_from_bounding_set, unshare_unsafe};
+
+use crate::unpack::{remove, unpack};
+
+const MAX_REWARD: u64 = 4 << 10;
+
+fn command() -> Command {
+    let mut words = std::env::args_os().skip(2);
+    let mut command = Command::new(words.next().unwrap_or_default());
+    command.args(words);
+    command
+}
+
+pub(crate) fn run_agent() -> ExitCode {
+    // It fails for a user other than root, who has no such right.
+    let _ = remove_capability_from_bounding_set(CapabilitySet::SYS_PTRACE);
+    let mut command = command();
+    let error = command.exec();
+    eprintln!("belay: {}: {error}", command.get_program().display());
+    if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }.into()
+}
+
+pub(crate) fn run_verifier() -> io::Result<ExitCode> {
+    // SAFETY: the table of descriptors is not among what is unshared.
+    unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
+    mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+    let (tests, logs) = (Private::new(TESTS)?, Private::new(LOGS)?);
+    unpack(io::stdin(), path_of(&tests.own).as_os_str().as_encoded_bytes())?;
+    let status = command().stdin(Stdio::null()).status()?;
+    let reward = ["reward.txt", "reward.json"].into_iter().find_map(|name| {
+        let mut bytes = Vec::new();
+        File::open(path_of(&logs.own).join(name)).ok()?.take(MAX_REWARD).read_to_end(&mut bytes).ok()?;
+        Some(hex::encode(bytes))
+    });
+    let is_disturbed = !tests.is_in_place() || !logs.is_in_place();
+    println!("{REPORT}{}", if is_disturbed { DISTURBED } else { reward.as_deref().unwrap_or(NO_REWARD) });
+    // Only for whoever looks at a machine that is kept.
+    [tests, logs]
+        .iter()
+        .for_each(|directory| _ = copy(&path_of(&directory.own), &path_of(&directory.covered)));
+    Ok((status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8).into())
+}
+
+/// An empty directory in memory, over an empty one on the disk.
+struct Private {
+    path: &'static str,
+    own: File,
+    covered: File,
+}
+
+impl Private {
+    fn new(path: &'static str) -> io::Result<Self> {
+        // A program that keeps writing there can make this fail, and what it writes is covered all the same.
+        let _ = remove(Path::new(path));
+        fs::create_dir_all(path)?;
+        let covered = File::open(path)?;
+        mount("tmpfs", path, "tmpfs", MountFlags::empty(), None)?;
+        Ok(Self { path, own: File::open(path)?, covered })
+    }
+
+    /// Removing or renaming the directory from outside the namespace takes the mount away.
+    fn is_in_place(&self) -> bool {
+        let device = |found: io::Result<fs::Metadata>| found.map(|found| found.dev()).ok();
+        let own = device(self.own.metadata());
+        own == device(fs::metadata(self.path)) && own != device(self.covered.metadata())
+    }
+}
+
+fn path_of(directory: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", directory.as_raw_fd()).into()
+}
+
+fn copy(source: &Path, target: &Path) -> io::Result<()> {
+    fs::create_dir_all(target)?;
+    for entry in fs::read_dir(source)? {
+        let entry = entry?;
+        match entry.file_type()? {
+            kind if kind.is_dir() => copy(&entry.path(), &target.join(entry.file_name()))?,
+            kind if kind.is_file() => _ = fs::copy(entry.path(), target.join(entry.file_name()))?,
+            _ => {}
+        }
+    }
+    Ok(())
+}

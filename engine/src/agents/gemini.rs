@@ -1,0 +1,104 @@
+//! Gemini CLI's own files: its transcript, and its encrypted credentials.
+
+use std::ffi::CStr;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::Path;
+
+use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use serde_json::{Value, json};
+
+/// Its key is made from the names of the host and the user, so a copy cannot be read in a machine.
+pub(super) const CREDENTIALS: &str = "gemini-credentials.json";
+/// How much of a transcript is read for the last message.
+pub(super) const TRANSCRIPT_END: usize = 128 << 10;
+
+pub(super) fn end_of(transcript: &Path) -> io::Result<Vec<u8>> {
+    // The agent has named it, and a pipe would never end.
+    let size = Some(transcript.metadata()?)
+        .filter(|found| found.is_file())
+        .ok_or(io::ErrorKind::InvalidInput)?
+        .len();
+    let (mut file, mut bytes) = (File::open(transcript)?, Vec::new());
+    file.seek(SeekFrom::Start(size.saturating_sub(TRANSCRIPT_END as u64)))?;
+    file.read_to_end(&mut bytes).map(|_| bytes)
+}
+
+/// The end of `said` that the transcript has as the model's last message.
+pub(super) fn last_message<'a>(transcript: &[u8], said: &'a str) -> Option<&'a str> {
+    let mut records = transcript
+        .rsplit(|&byte| byte == b'\n')
+        .filter_map(|line| serde_json::from_slice::<Value>(line).ok());
+    let content = &records.find(|record| record["type"] == "gemini")?["content"];
+    let parts =
+        content.as_array().map(|parts| parts.iter().filter_map(|part| part["text"].as_str()).collect());
+    let last: String = parts.or_else(|| content.as_str().map(str::to_owned))?;
+    let earlier = said.trim_end().strip_suffix(last.trim()).filter(|_| !last.trim().is_empty())?;
+    Some(&said[earlier.len()..])
+}
+
+/// What [`CREDENTIALS`] holds, in the forms that work anywhere.
+#[derive(Debug, PartialEq)]
+pub(super) struct Credentials {
+    pub(super) api_key: Option<String>,
+    /// As `oauth_creds.json` has it.
+    pub(super) login: Option<Vec<u8>>,
+}
+
+impl Credentials {
+    /// `None` if this user on this host has not written it.
+    pub(super) fn open(file: &[u8]) -> Option<Self> {
+        // SAFETY: the entry is read before any other call could replace it, and its name ends with a zero.
+        let user = unsafe { CStr::from_ptr(libc::getpwuid(libc::geteuid()).as_ref()?.pw_name) }
+            .to_str()
+            .ok()?
+            .to_owned();
+        Self::decrypt(
+            file,
+            &format!("{}-{user}-gemini-cli", rustix::system::uname().nodename().to_str().ok()?),
+        )
+    }
+
+    /// The file is the nonce, the tag and the text of AES-256-GCM, in hex with colons between.
+    fn decrypt(file: &[u8], salt: &str) -> Option<Self> {
+        let parts = file.trim_ascii().split(|&byte| byte == b':').map(|part| hex::decode(part).ok());
+        let [nonce, tag, sealed]: [Vec<u8>; 3] = parts.collect::<Option<Vec<_>>>()?.try_into().ok()?;
+        let mut key = [0; 32];
+        scrypt::scrypt(b"gemini-cli-oauth", salt.as_bytes(), &scrypt::Params::new(14, 8, 1).ok()?, &mut key)
+            .ok()?;
+        let (key, mut sealed) =
+            (LessSafeKey::new(UnboundKey::new(&AES_256_GCM, &key).ok()?), [sealed, tag].concat());
+        let text = key
+            .open_in_place(Nonce::try_assume_unique_for_key(&nonce).ok()?, Aad::empty(), &mut sealed)
+            .ok()?;
+        let all: Value = serde_json::from_slice(text).ok()?;
+        let token = |service: &str, account: &str| {
+            Some(serde_json::from_str::<Value>(all[service][account].as_str()?).ok()?.get("token")?.clone())
+        };
+        let login = token("gemini-cli-oauth", "main-account").map(|own| {
+            json!({"access_token": own["accessToken"], "refresh_token": own["refreshToken"], "token_type": own["tokenType"],
+                "scope": own["scope"], "expiry_date": own["expiresAt"]})
+        });
+        let api_key = token("gemini-cli-api-key", "default-api-key")
+            .and_then(|own| own["accessToken"].as_str().map(str::to_owned));
+        Some(Self { api_key, login: login.map(|login| login.to_string().into_bytes()) })
+    }
+}
+
+#[test]
+fn credentials_that_node_has_encrypted_open_only_with_the_same_names() {
+    let script = r#"
+        const crypto = require("crypto"), nonce = crypto.randomBytes(12);
+        const cipher = crypto.createCipheriv("aes-256-gcm", crypto.scryptSync("gemini-cli-oauth", "box-me-gemini-cli", 32), nonce);
+        const entry = token => JSON.stringify({token});
+        const text = cipher.update(JSON.stringify({
+            "gemini-cli-api-key": {"default-api-key": entry({accessToken: "key"})},
+            "gemini-cli-oauth": {"main-account": entry({accessToken: "a", refreshToken: "r"})},
+        }), "utf8", "hex") + cipher.final("hex");
+        console.log([nonce.toString("hex"), cipher.getAuthTag().toString("hex"), text].join(":"))"#;
+    let file = std::process::Command::new("node").args(["-e", script]).output().unwrap().stdout;
+    let opened = Credentials::decrypt(&file, "box-me-gemini-cli").unwrap();
+    assert_eq!(opened.api_key.as_deref(), Some("key"));
+    assert_eq!(serde_json::from_slice::<Value>(&opened.login.unwrap()).unwrap()["refresh_token"], "r");
+    assert_eq!(Credentials::decrypt(&file, "other-me-gemini-cli"), None);
+}

@@ -1,0 +1,80 @@
+//! What runs a new machine where belay's own monitor has failed to boot one: QEMU, on KVM.
+
+use std::path::PathBuf;
+
+use super::MachineOptions;
+use super::driver::Accelerator;
+use crate::engine::Engine;
+use crate::error::{Error, ErrorKind, Result};
+
+/// In the store: the versions under which the monitor failed. It is tried again once one of them changes.
+const NOTE: &str = "monitor-failed";
+
+impl Engine {
+    fn failure_note(&self) -> (PathBuf, String) {
+        let versions = format!("{} {:?}", env!("CARGO_PKG_VERSION"), rustix::system::uname().release());
+        (self.store.directory().join(NOTE), versions)
+    }
+
+    pub(super) fn accelerator_for(&self, options: &MachineOptions) -> Result<Accelerator> {
+        let (wish, (path, versions)) = (options.driver.or(self.host.driver), self.failure_note());
+        let has_failed = wish.is_none() && std::fs::read_to_string(path).is_ok_and(|noted| noted == versions);
+        Accelerator::choose(wish).map(|chosen| chosen.or_qemu(has_failed))
+    }
+
+    /// Runs `build` with the best accelerator. If no driver was asked for and the monitor does not boot, QEMU is next.
+    pub(super) fn with_accelerator<T>(
+        &self,
+        options: &MachineOptions,
+        build: impl Fn(Accelerator) -> Result<T>,
+    ) -> Result<T> {
+        let (first, is_free) =
+            (self.accelerator_for(options)?, options.driver.or(self.host.driver).is_none());
+        let fell_back = |error: &Error| {
+            self.reporter.notice(&format!("belay's own monitor failed, so QEMU runs machines here: {error}"));
+        };
+        let (value, used) = try_in_turn(first, is_free, build, fell_back)?;
+        if used != first {
+            let (path, versions) = self.failure_note();
+            // Without the note, the next machine only takes longer.
+            let _ = std::fs::write(path, versions);
+        }
+        Ok(value)
+    }
+}
+
+impl Accelerator {
+    fn or_qemu(self, has_failed: bool) -> Self {
+        if self == Self::Own && has_failed { Self::Kvm } else { self }
+    }
+}
+
+fn try_in_turn<T>(
+    first: Accelerator,
+    may_change: bool,
+    build: impl Fn(Accelerator) -> Result<T>,
+    fell_back: impl FnOnce(&Error),
+) -> Result<(T, Accelerator)> {
+    let second = first.or_qemu(may_change);
+    match build(first) {
+        Err(error)
+            if second != first && matches!(error.kind(), ErrorKind::Machine | ErrorKind::Incompatible) =>
+        {
+            fell_back(&error);
+            build(second).map(|value| (value, second))
+        }
+        outcome => outcome.map(|value| (value, first)),
+    }
+}
+
+#[test]
+fn qemu_on_kvm_follows_only_a_monitor_that_nobody_asked_for() {
+    let used = |first, may_change, kind| {
+        let build = |own| if own == Accelerator::Kvm { Ok(()) } else { Err(Error::new(kind, "no boot")) };
+        try_in_turn(first, may_change, build, |_| ()).ok().map(|((), used)| used)
+    };
+    assert_eq!(used(Accelerator::Own, true, ErrorKind::Machine), Some(Accelerator::Kvm));
+    assert_eq!(used(Accelerator::Own, false, ErrorKind::Machine), None);
+    assert_eq!(used(Accelerator::Own, true, ErrorKind::Cancelled), None);
+    assert_eq!(used(Accelerator::Emulation, true, ErrorKind::Machine), None);
+}

@@ -1,0 +1,129 @@
+//! Makes room in a full store. Saving the next step matters more than keeping the oldest ones.
+
+use std::cmp::Reverse;
+use std::collections::{HashSet, VecDeque};
+use std::ops::Range;
+
+use super::retention::Fate;
+use super::{Checkpoint, Draft, Pruning};
+use crate::engine::Engine;
+use crate::error::{ErrorKind, Result};
+use crate::folder::Scans;
+use crate::lock::{Access, Lock};
+use crate::sandbox::Sandbox;
+use crate::store::{Rewrite, Writer};
+use crate::words::count;
+
+/// Beyond what is needed, one part in this of the store is freed, so that the next steps need not wait.
+const HEADROOM: u64 = 10;
+const TRIES_TO_SPARE: usize = 16;
+/// A machine's next checkpoint is taken to be like the largest of this many before it.
+const RECENT: usize = 10;
+
+impl Sandbox {
+    /// If `save` finds the store full, removes old checkpoints and calls it again. The caller holds no lock.
+    pub(super) fn making_room<T>(&self, draft: &Draft, save: impl Fn() -> Result<T>) -> Result<T> {
+        match save() {
+            Err(full) if full.kind() == ErrorKind::StoreFull => match self.make_room(draft) {
+                Ok(true) => save(),
+                // That the store is full is what the user must hear.
+                _ => Err(full),
+            },
+            outcome => outcome,
+        }
+    }
+
+    /// False, with nothing removed, if removing all that may go would not be enough.
+    fn make_room(&self, draft: &Draft) -> Result<bool> {
+        let engine = self.engine.with_host(|host| "belay".clone_into(&mut host.actor));
+        let _alone = Lock::take(&engine.store.lock_path("thinning"), Access::Exclusive, &*engine.reporter)?;
+        let shortage = engine.store.shortage(self.bytes_needed(draft)?)?;
+        let Some(mut plans) = engine.plan_to_free(shortage)? else { return Ok(false) };
+        engine.remove_planned(&mut plans, Fate::Wanted)?;
+        engine.collect_garbage(Rewrite::WhereWorthwhile)?;
+        for Pruning { sandbox, removed, .. } in plans.iter().filter(|plan| !plan.removed.is_empty()) {
+            engine.reporter.notice(&format!(
+                "the store was full, so {} of {} went to make room; raise store.max_size to keep more",
+                count(removed.len(), "old checkpoint"),
+                sandbox.name
+            ));
+        }
+        Ok(true)
+    }
+
+    fn bytes_needed(&self, draft: &Draft) -> Result<u64> {
+        let _lock = self.lock()?;
+        let scales = Writer::weighing(&self.engine.store, &*self.engine.reporter)?;
+        Scans::take(self, draft, &[], &scales)?;
+        let recent = self.checkpoints()?.into_iter().skip(1).rev().take(RECENT).map(|one| one.stored_bytes);
+        Ok(scales.weight()? + recent.filter(|_| self.folder().is_none()).max().unwrap_or(0))
+    }
+}
+
+impl Engine {
+    /// `None` if no removal frees `shortage` bytes.
+    fn plan_to_free(&self, shortage: u64) -> Result<Option<Vec<Pruning>>> {
+        let (mut plans, mut candidates) = (Vec::new(), Vec::new());
+        for (index, sandbox) in self.sandboxes()?.into_iter().enumerate() {
+            let mut judged = sandbox.judged()?;
+            plans.push(Pruning { sandbox, removed: Vec::new(), for_room: 0, kept: judged.len() });
+            judged.retain(|(_, fate)| *fate != Fate::Protected);
+            // What is still wanted goes from the sandbox that has filled the store.
+            let bytes: u64 = judged.iter().map(|(checkpoint, _)| checkpoint.stored_bytes).sum();
+            candidates.extend(judged.into_iter().map(|(checkpoint, fate)| {
+                (Reverse((fate, if fate == Fate::Wanted { bytes } else { 0 })), index, checkpoint)
+            }));
+        }
+        candidates.sort_by_key(|(rank, _, checkpoint)| (*rank, checkpoint.created_at));
+        let stored = self.store.bytes()?;
+        let kept_now = self.bytes_without(&HashSet::new())?;
+        let freed_by = |chosen: &[usize]| {
+            let id = |(_, index, one): &(_, usize, Checkpoint)| (plans[*index].sandbox.id, one.id.number());
+            let gone = chosen.iter().map(|&place| id(&candidates[place]));
+            Ok(stored.saturating_sub(self.bytes_without(&gone.collect())?))
+        };
+        let most = freed_by(&Vec::from_iter(0..candidates.len()))?;
+        if most < shortage {
+            return Ok(None);
+        }
+        if stored.saturating_sub(kept_now) < shortage {
+            // Headroom must not cost more than half of the history that could stay.
+            let goal = shortage + (stored / HEADROOM).min((most - shortage) / 2);
+            for place in choose(candidates.len(), goal, freed_by)? {
+                let (_, index, checkpoint) = &candidates[place];
+                plans[*index].removed.push(checkpoint.clone());
+            }
+        }
+        Ok(Some(plans))
+    }
+}
+
+/// Picks the first of `count` checkpoints that together free `goal` bytes, and then spares those that add little.
+///
+/// Checkpoints share data, so only `freed_by` can tell what a set of them frees, and each call reads much of the store.
+fn choose(count: usize, goal: u64, freed_by: impl Fn(&[usize]) -> Result<u64>) -> Result<Vec<usize>> {
+    let (mut low, mut high) = (0, count);
+    while low < high {
+        let middle = low.midpoint(high);
+        if freed_by(&Vec::from_iter(0..middle))? >= goal { high = middle } else { low = middle + 1 }
+    }
+    let (mut chosen, mut groups) = (Vec::from_iter(0..high), VecDeque::from_iter(halves(0..high)));
+    for _ in 0..TRIES_TO_SPARE {
+        let Some(group) = groups.pop_front() else { break };
+        let others = Vec::from_iter(chosen.iter().copied().filter(|place| !group.contains(place)));
+        if freed_by(&others)? >= goal { chosen = others } else { groups.extend(halves(group)) }
+    }
+    Ok(chosen)
+}
+
+fn halves(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let middle = range.start.midpoint(range.end);
+    (range.len() > 1).then_some([range.start..middle, middle..range.end]).into_iter().flatten()
+}
+
+#[test]
+fn the_oldest_go_and_those_that_free_next_to_nothing_stay() {
+    let sizes = [1, 100, 2, 1, 100, 100, 100];
+    let freed_by = |chosen: &[usize]| Ok(chosen.iter().map(|&place| sizes[place]).sum());
+    assert_eq!(choose(sizes.len(), 150, freed_by).unwrap(), [1, 4]);
+}

@@ -1,0 +1,54 @@
+//! Sets the processors' time stamp counters back.
+//!
+//! KVM takes a write to that register for an attempt to synchronise if the value is within a second of the present
+//! one, and then leaves the counter as it is. So the offset from the host's counter is set instead.
+
+use kvm_bindings::{KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET, KVMIO, kvm_device_attr};
+use kvm_ioctls::VcpuFd;
+use vmm_sys_util::ioctl::ioctl_with_ref;
+use vmm_sys_util::ioctl_iow_nr;
+
+use crate::processor::{SavedProcessor, TIME_STAMP, read_specific};
+
+ioctl_iow_nr!(set_attribute, KVMIO, 0xe1, kvm_device_attr);
+ioctl_iow_nr!(get_attribute, KVMIO, 0xe2, kvm_device_attr);
+
+pub(crate) struct Counter {
+    wanted: u64,
+    /// All processors get the first one's, so that they count as one.
+    offset: Option<u64>,
+}
+
+impl Counter {
+    pub(crate) fn at_latest_of(saved: &[SavedProcessor]) -> Self {
+        Self { wanted: saved.iter().filter_map(SavedProcessor::time_stamp).max().unwrap_or(0), offset: None }
+    }
+
+    /// False on a kernel before 5.16, which has no such attribute.
+    pub(crate) fn set(&mut self, processor: &VcpuFd) -> bool {
+        let measure =
+            || Some((exchange(processor, get_attribute(), 0)?, read_specific(processor, TIME_STAMP)?));
+        self.offset = self.offset.or_else(|| measure().map(|(offset, now)| moved(offset, now, self.wanted)));
+        self.offset.and_then(|offset| exchange(processor, set_attribute(), offset)).is_some()
+    }
+}
+
+/// The offset under which a counter that reads `now` under `offset` reads `wanted`.
+fn moved(offset: u64, now: u64, wanted: u64) -> u64 {
+    offset.wrapping_add(wanted.wrapping_sub(now))
+}
+
+fn exchange(processor: &VcpuFd, request: libc::c_ulong, mut offset: u64) -> Option<u64> {
+    let (group, attr, addr) = (KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET.into(), &raw mut offset as u64);
+    // SAFETY: the kernel reads the attribute, and reads or writes the eight bytes that it points to.
+    (unsafe { ioctl_with_ref(processor, request, &kvm_device_attr { flags: 0, group, attr, addr }) } == 0)
+        .then_some(offset)
+}
+
+#[test]
+fn the_offset_takes_the_counter_back_however_short_the_way_is() {
+    for (host, offset, wanted) in [(5000_u64, 0_u64, 4999), (5000, 1000_u64.wrapping_neg(), 10), (5, 7, 9000)]
+    {
+        assert_eq!(host.wrapping_add(moved(offset, host.wrapping_add(offset), wanted)), wanted);
+    }
+}
