@@ -40,7 +40,7 @@ fn each_mistake_gives_one_message_with_a_hint_and_changes_nothing() {
         ("sandbox create app --folder .", 1, "name_taken", "already a sandbox named app", "another name"),
         ("sandbox create app", 1, "name_taken", "already a sandbox named app", "another name"),
         ("sandbox create ls --folder .", 2, "usage", "belay's own words", "other than"),
-        ("sandbox create new --folder . --exclude '{a'", 2, "usage", "{a", ".gitignore"),
+        ("sandbox create new --folder . --exclude '[z-a]'", 2, "usage", "[z-a]", ".gitignore"),
         ("sandbox create new --memory 2", 2, "usage", "2 B of memory", "unit"),
         ("rewind app", 1, "not_confirmed", "no terminal to ask", "-y"),
         ("sandbox rm app", 1, "not_confirmed", "no terminal to ask", "-y"),
