@@ -2,14 +2,14 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::progress::{Reporter, Silent};
+use belay_store::{Limits, Store};
 use belay_tracing::{Span, SpanStore, TraceContext, TraceSummary};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, ErrorKind, Result};
 use crate::machine::{DriverKind, Proxies};
-use crate::report::{Reporter, Silent};
-use crate::store::{Limits, Store};
 
 /// What the engine needs to know about the process that it runs in.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -71,7 +71,7 @@ impl Host {
 
     /// Where a [`belay_tracing::Recorder`] must write for the engine to find the spans.
     pub fn span_database(&self) -> PathBuf {
-        self.store.join(crate::store::SPAN_DATABASE)
+        self.store.join(belay_store::SPAN_DATABASE)
     }
 }
 

@@ -9,17 +9,20 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ExitStatus, Stdio};
 
+use belay_base::error::{Context, Error, Result, reason};
+use belay_base::masking::{mask, mask_given};
+use belay_base::names::CheckpointId;
+use belay_base::quoting::quote;
+use belay_base::risk::{Place, Risk};
 use belay_tracing::{TraceContext, mark_failed};
 use belay_wire::{Attachment, Input, Program, Task, TerminalSize};
-use bstr::ByteSlice;
 use rustix::process::{Pid, Signal, getpgid, kill_process, kill_process_group};
 use tracing::field::Empty;
 
-use crate::error::{Context, Error, Result, reason};
-use crate::machine::{self, Account, Stream, StreamInput};
-use crate::names::CheckpointId;
+use crate::machine::{
+    Account, Stream, StreamInput, {self},
+};
 use crate::output::Relay;
-use crate::risk::{Place, Risk, mask, mask_given};
 use crate::sandbox::{Sandbox, Spec};
 use crate::step::{Beginning, Step};
 use crate::timeline::Moment;
@@ -294,7 +297,7 @@ fn start_on_host(
     Ok(command.spawn().map(Process::Host).unwrap_or_else(|error| {
         let (code, reason) = match error.kind() {
             std::io::ErrorKind::NotFound => (127, "command not found".to_owned()),
-            _ => (126, crate::error::reason(&error)),
+            _ => (126, belay_base::error::reason(&error)),
         };
         // The exit code tells it too.
         let _ = writeln!(errors, "belay: {}: {reason}", exec.argv[0].display());
@@ -337,50 +340,9 @@ pub(crate) fn program_in_machine(
     Ok(program)
 }
 
-/// One word for a shell, which stays one word and prints no control character.
-pub fn quote(word: &[u8]) -> String {
-    let is_plain = |c: char| c.is_alphanumeric() || "_-+=./:,@%".contains(c);
-    match word.to_str() {
-        Ok(text) if !text.is_empty() && text.chars().all(is_plain) => text.to_owned(),
-        Ok(text) if !text.chars().any(char::is_control) => {
-            match text.contains('\'') && !text.contains(['"', '$', '`', '\\', '!']) {
-                true => format!("\"{text}\""),
-                false => format!("'{}'", text.replace('\'', r"'\''")),
-            }
-        }
-        _ => format!("$'{}'", word.escape_ascii()),
-    }
-}
-
-pub(crate) fn quote_all(paths: &[crate::TreePath]) -> String {
-    let word =
-        |path: &crate::TreePath| quote(if path.as_bytes().is_empty() { b"." } else { path.as_bytes() });
+pub(crate) fn quote_all(paths: &[belay_base::path::TreePath]) -> String {
+    let word = |path: &belay_base::path::TreePath| {
+        quote(if path.as_bytes().is_empty() { b"." } else { path.as_bytes() })
+    };
     paths.iter().map(word).collect::<Vec<_>>().join(" ")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn bash_reads_a_quoted_word_back() {
-        for word in [
-            &b"plain"[..],
-            b"",
-            b"a b",
-            b"it's",
-            b"it's $HOME",
-            b"line\nbreak\x1b'",
-            b"\xff*",
-            "日本".as_bytes(),
-        ] {
-            let script = format!("printf %s {}", quote(word));
-            let printed = std::process::Command::new("bash")
-                .env_clear()
-                .args(["--norc", "-c", &script])
-                .output()
-                .unwrap();
-            assert_eq!(printed.stdout, word, "{script}");
-        }
-    }
 }

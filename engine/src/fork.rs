@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use crate::copies::Copies;
-use crate::error::Result;
+use belay_base::error::Result;
+use belay_base::names::SandboxName;
+
+use crate::fork_folders::Copies;
 use crate::machine;
-use crate::names::SandboxName;
 use crate::sandbox::{Sandbox, Spec, check_name_is_free};
 use crate::timeline::Moment;
 

@@ -6,9 +6,11 @@
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
+use belay_store::Limits;
+use belay_tree::packages;
+
 use crate::engine::{Engine, Host};
-use crate::store::Limits;
-use crate::{agents, archive, machine, packages, review};
+use crate::{agents, archive, machine, review};
 
 /// It must not panic or hang, whatever the bytes. It returns whether they were understood.
 pub(crate) type Target = fn(&[u8]) -> bool;
@@ -18,7 +20,7 @@ const TARGETS: [(&str, Target); 7] = [
     ("channel", machine::network::fuzz::run),
     ("fuse", machine::mount::fuzz::run),
     ("archive", archive::fuzz::run),
-    ("packages", packages::fuzz::run),
+    ("packages", |input| with_engine(|engine, _| packages::fuzz::run(&engine.store, input))),
     ("transcript", review::fuzz::run),
     ("hook", agents::fuzz::run),
 ];

@@ -3,12 +3,13 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
+use belay_base::error::{ErrorKind, Result};
+use belay_store::{Blocks, Json, Live, Rewrite};
+
 use crate::engine::Engine;
-use crate::error::{ErrorKind, Result};
-use crate::folder::{Base, Outside};
+use crate::folder::Outside;
 use crate::machine;
 use crate::sandbox::{Sandbox, SandboxId, Spec};
-use crate::store::{Blocks, Json, Live, Rewrite};
 
 impl Engine {
     pub(crate) fn collect_garbage(&self, rewrite: Rewrite) -> Result<()> {
@@ -87,7 +88,7 @@ impl Sandbox {
         })?;
         outside.extend(self.journal()?.and_then(|journal| journal.wanted.partial?.outside));
         outside.iter().try_for_each(|own| own.mark(store, live))?;
-        Base::all(self)?.iter().flatten().try_for_each(|base| base.mark(store, live))?;
+        crate::folder::watch_bases(self)?.iter().flatten().try_for_each(|base| base.mark(store, live))?;
         if let Some(Json(disk)) = self.column::<Option<Json<Blocks>>>("live_disk")? {
             disk.mark(store, live)?;
         }

@@ -3,14 +3,16 @@
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, ChildStdout, Command, Stdio};
 
+use belay_base::error::{Context, Error, Result};
 use belay_tracing::{Collector, Recorder};
 use belay_wire::inside::{Answer, Request};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::{Engine, Host};
-use crate::error::{Context, Error, Result};
-use crate::machine::{self, Inside, Launch};
+use crate::machine::{
+    Inside, Launch, {self},
+};
 use crate::sandbox::SandboxId;
 
 /// The one argument of a helper process.
@@ -42,7 +44,7 @@ pub fn run_helper(answer: impl FnOnce(Inside) -> Answer) -> Result<()> {
     drop(input);
     // A keeper's programs are the user's to end.
     if !matches!(job, Job::KeepTerminals(_)) {
-        crate::store::make_way_for_upgrades(host.store.clone());
+        belay_store::make_way_for_upgrades(host.store.clone());
     }
     match job {
         Job::Answer(sandbox, request) => {

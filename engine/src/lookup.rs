@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::path::resolved;
+use belay_store::lock::{Access, Lock};
+use belay_tree::git::Checkout;
+
 use crate::engine::Engine;
-use crate::error::{Error, ErrorKind, Result};
-use crate::git::Checkout;
-use crate::lock::{Access, Lock};
-use crate::path::resolved;
 use crate::sandbox::{Sandbox, Spec};
 
 impl Engine {

@@ -3,20 +3,22 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::names::{CheckpointId, SandboxName};
+use belay_base::path::TreePath;
+use belay_base::progress::Reporter;
+use belay_store::lock::{Access, Lock};
+use belay_store::{Json, Rewrite, Time, at, private_directory};
 use belay_tracing::TraceSummary;
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension};
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Engine;
-use crate::error::{Error, ErrorKind, Result};
 use crate::folder::FolderSpec;
-use crate::lock::{Access, Lock};
-use crate::machine::{self, Hardware, MachineSpec, MachineState, Mount, Publish, Rule};
-use crate::names::{CheckpointId, SandboxName};
-use crate::path::TreePath;
-use crate::report::Reporter;
-use crate::store::{Json, Rewrite, Time, at, private_directory};
+use crate::machine::{
+    Hardware, MachineSpec, MachineState, Mount, Publish, Rule, {self},
+};
 use crate::timeline::Retention;
 use crate::watch::Watched;
 
@@ -49,14 +51,16 @@ pub struct Sandbox {
     pub(crate) spec: Arc<Spec>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum SandboxKind {
     Machine,
     Folder,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum SandboxState {
@@ -95,18 +99,6 @@ pub struct SandboxInfo {
     /// Why watching is slow, or is not being done.
     pub watch_problem: Option<String>,
     pub retention: Retention,
-}
-
-impl std::fmt::Display for SandboxKind {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.pad(&format!("{self:?}").to_lowercase())
-    }
-}
-
-impl std::fmt::Display for SandboxState {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.pad(&format!("{self:?}").to_lowercase())
-    }
 }
 
 impl Engine {
@@ -224,7 +216,7 @@ impl Sandbox {
     pub fn place_of(&self, directory: &Path) -> Option<PathBuf> {
         self.spec.folders().iter().find_map(|folder| {
             let below = directory.strip_prefix(folder.spec.root.path()).ok()?;
-            let root = self.folder().unwrap_or(crate::path::host_path(folder.place.as_bytes()));
+            let root = self.folder().unwrap_or(belay_base::path::host_path(folder.place.as_bytes()));
             Some(root.join(below).components().collect())
         })
     }
@@ -309,7 +301,7 @@ impl Sandbox {
             Some(_) => (TreePath::default(), Some(text)),
             None => (TreePath::machine_root(), Some(text)),
         };
-        relative.and_then(|relative| root.resolve(crate::path::path_bytes(relative))).ok_or_else(|| {
+        relative.and_then(|relative| root.resolve(belay_base::path::path_bytes(relative))).ok_or_else(|| {
             Error::new(ErrorKind::UnknownPath, format!("{} is outside {}", text.display(), self.name))
                 .with_hint("paths are absolute in a machine, and relative to the root in a folder")
         })
@@ -317,8 +309,11 @@ impl Sandbox {
 
     /// Like [`path`](Self::path), and takes an absolute path outside a folder too. A step may have changed one.
     pub fn path_or_outside(&self, text: &Path) -> Result<TreePath> {
-        let outside =
-            || TreePath::machine_root().resolve(crate::path::path_bytes(text)).filter(|_| text.is_absolute());
+        let outside = || {
+            TreePath::machine_root()
+                .resolve(belay_base::path::path_bytes(text))
+                .filter(|_| text.is_absolute())
+        };
         self.path(text).or_else(|error| outside().ok_or(error))
     }
 
@@ -354,7 +349,7 @@ impl Sandbox {
         self.engine.with_spans(|spans| spans.forget(self.name.as_str()))?;
         self.private_copies()
             .iter()
-            .try_for_each(|copies| crate::folder::handles::remove_tree(copies).map_err(at(copies)))?;
+            .try_for_each(|copies| belay_tree::handles::remove_tree(copies).map_err(at(copies)))?;
         match std::fs::remove_dir_all(self.directory()) {
             Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(at(&self.directory())(error)),
             _ => Ok(()),

@@ -1,15 +1,16 @@
 //! The two checkpoints around a command, and its row in the catalog.
 
+use belay_base::error::{Error, Result};
+use belay_base::masking::mask_printed;
+use belay_base::processes::Process;
+use belay_base::risk::{Risk, Targets};
 use belay_tracing::{TraceContext, mark_failed};
 use jiff::Timestamp;
 
 use crate::agents::SessionId;
-use crate::error::{Error, Result};
 use crate::exec::Finished;
 use crate::folder::Recheck;
 use crate::output;
-use crate::processes::Process;
-use crate::risk::{Risk, Targets, mask_printed};
 use crate::sandbox::Sandbox;
 use crate::timeline::{Cause, Checkpoint, Command, Draft, Ending, StepState};
 

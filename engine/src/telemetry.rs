@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::masking::{MASK, mask, mask_named};
 use belay_tracing::{Attributes, Collector, Origin, Receiver, Span};
 use jiff::Timestamp;
 use serde_json::Value;
 
 use crate::engine::Engine;
-use crate::error::{Context, Error, ErrorKind, Result};
 use crate::helper::Job;
-use crate::risk::{MASK, mask, mask_named};
 use crate::sandbox::Sandbox;
 
 /// How often an exporter looks for new spans.

@@ -2,11 +2,11 @@
 
 use std::fmt::Display;
 
+use belay_base::risk::{Effect, Place};
 use serde_json::json;
 
 use super::event::{BEFORE_SKILL, Kind};
 use super::{Agent, HookEvent};
-use crate::risk::{Effect, Place};
 
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]

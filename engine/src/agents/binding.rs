@@ -2,15 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
+use belay_base::error::Result;
+use belay_base::risk::Place;
+use belay_store::{Json, Time, peek};
 use rusqlite::{Connection, OptionalExtension};
 
 use super::event::Kind;
 use super::{HookEvent, Session, SessionId};
 use crate::engine::Engine;
-use crate::error::Result;
-use crate::risk::Place;
 use crate::sandbox::{Sandbox, SandboxId, Spec};
-use crate::store::{Json, Time, peek};
 
 pub(super) enum Bound {
     To(Session),

@@ -3,11 +3,11 @@
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
+use belay_base::quoting::quote;
+use belay_base::risk::{Effect, Place, Risk, Targets};
 use serde_json::Value;
 
 use super::{Agent, Outcome, head};
-use crate::exec::quote;
-use crate::risk::{Effect, Place, Risk, Targets};
 
 /// Claude Code sends it before a command in a skill's text, and nothing after.
 pub(super) const BEFORE_SKILL: &str = "PreSkillShellCommand";

@@ -2,9 +2,11 @@
 
 use std::path::Path;
 
+use belay_base::masking::mask;
+use belay_base::risk::{Outline, Place, Risk};
+
 use super::event::Kind;
 use super::{Agent, HookEvent};
-use crate::risk::{Outline, Place, Risk, mask};
 
 pub(crate) fn run(input: &[u8]) -> bool {
     let place =

@@ -4,6 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::progress::{Progress, Reporter};
+use belay_base::risk::{Effect, Place, Reach};
 use belay_wire::inside::{RestoreCause, Restored};
 use parking_lot::Mutex;
 
@@ -11,10 +14,7 @@ use super::binding::{Bound, real};
 use super::event::{Action, Kind, Tool};
 use super::{Agent, Call, HookAnswer, HookEvent, Outcome, Session, gemini, notice};
 use crate::engine::Engine;
-use crate::error::{Error, ErrorKind, Result};
 use crate::folder::Recheck;
-use crate::report::{Progress, Reporter};
-use crate::risk::{Effect, Place, Reach};
 use crate::sandbox::Sandbox;
 use crate::timeline::StepState;
 

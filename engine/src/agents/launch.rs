@@ -3,12 +3,12 @@
 use std::ffi::OsString;
 use std::path::Path;
 
+use belay_base::error::{Error, Result};
 use belay_wire::inside::PROGRAM;
 use serde_json::json;
 
 use super::provision::CODEX_URL;
 use super::{Agent, Profile};
-use crate::error::{Error, Result};
 use crate::exec::{Exec, shown_line};
 use crate::sandbox::Sandbox;
 

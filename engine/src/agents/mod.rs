@@ -33,11 +33,11 @@ pub(crate) use outcome::Outcome;
 pub use runs::{Run, RunStep};
 pub(crate) use session::{Call, Session, SessionId};
 pub use settings::{HookState, Installed};
-pub(crate) use settings::{MAX_SETTINGS, has_hooks, is_settings};
+pub(crate) use settings::{MAX_SETTINGS, is_hooked_settings};
 
 /// Short and masked. It is masked before the last cut, which could hide the shape of a credential.
 pub(crate) fn excerpt(text: &str) -> String {
-    head(&crate::risk::mask(&head(text.trim(), 4 << 10)), 300)
+    head(&belay_base::masking::mask(&head(text.trim(), 4 << 10)), 300)
 }
 
 /// The first `limit` bytes or so, marked if there were more.

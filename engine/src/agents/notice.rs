@@ -3,21 +3,21 @@
 
 use std::collections::BTreeSet;
 
+use belay_base::error::Result;
+use belay_base::masking::mask;
+use belay_base::names::CheckpointId;
+use belay_base::path::TreePath;
+use belay_base::words::first_few;
+use belay_store::{Json, Time};
 use belay_wire::inside::{RestoreCause, Restored};
 use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 
 use super::session::CONVERSATION;
 use super::{SessionId, head};
-use crate::error::Result;
-use crate::names::CheckpointId;
-use crate::path::TreePath;
-use crate::risk::mask;
 use crate::sandbox::{Sandbox, SandboxId};
-use crate::store::{Json, Time};
 use crate::timeline::{Command, StepState};
 use crate::undo::{Goal, Kept};
-use crate::words::first_few;
 
 const LISTED_COMMANDS: usize = 10;
 const LISTED_PATHS: usize = 20;

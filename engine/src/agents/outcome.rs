@@ -1,9 +1,9 @@
 //! How a call ended, from what each agent says of it.
 
+use belay_base::masking::mask_given;
 use serde_json::Value;
 
 use super::event::text;
-use crate::risk::mask_given;
 use crate::timeline::StepState;
 
 /// Gemini CLI puts at most so many lines of its own below a command's output, which may hold such lines too.

@@ -7,6 +7,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::path::TreePath;
+use belay_base::risk::Risk;
 use belay_wire::inside::{AGENTS, MAX_LOGIN, PROGRAM};
 use belay_wire::{Attachment, Task};
 use bstr::ByteSlice;
@@ -14,15 +17,14 @@ use tar::EntryType;
 use ureq::http::Uri;
 
 use super::{Agent, MAX_SETTINGS, Profile, gemini, settings};
-use crate::copy::{header, through_pipe};
-use crate::error::{Error, ErrorKind, Result};
 use crate::exec::{Exec, program_in_machine};
-use crate::machine::{self, Logins};
-use crate::path::TreePath;
-use crate::risk::Risk;
+use crate::machine::{
+    Logins, {self},
+};
 use crate::sandbox::Sandbox;
 use crate::step::Beginning;
 use crate::timeline::Moment;
+use crate::transfer::{header, through_pipe};
 
 /// The time of a file that any other should replace.
 const LONG_AGO: u64 = 1;

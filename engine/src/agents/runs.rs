@@ -2,6 +2,10 @@
 
 use std::process::Stdio;
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::masking::mask;
+use belay_base::names::SandboxName;
+use belay_store::{Json, Time};
 use belay_tracing::TraceContext;
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, Row, params};
@@ -11,14 +15,12 @@ use serde_json::json;
 use super::session::CONVERSATION;
 use super::{HookEvent, Session, SessionId, excerpt, head};
 use crate::engine::Engine;
-use crate::error::{Error, ErrorKind, Result};
 use crate::helper::Job;
-use crate::log::{self, Event, LogKind};
-use crate::names::SandboxName;
+use crate::log::{
+    Event, LogKind, {self},
+};
 use crate::review::Decision;
-use crate::risk::mask;
 use crate::sandbox::Sandbox;
-use crate::store::{Json, Time};
 use crate::timeline::Command;
 
 const MAX_TEXT: usize = 16 << 10;

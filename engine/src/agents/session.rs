@@ -2,6 +2,11 @@
 
 use std::collections::HashMap;
 
+use belay_base::error::Result;
+use belay_base::masking::{mask, mask_printed};
+use belay_base::processes;
+use belay_base::risk::{Risk, Targets};
+use belay_store::Time;
 use belay_tracing::mark_failed;
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension};
@@ -10,15 +15,15 @@ use tracing::field::Empty;
 
 use super::event::SILENT_CALL;
 use super::{Agent, Outcome, excerpt, head, notice};
-use crate::error::Result;
 use crate::folder::Recheck;
-use crate::log::{self, Event, LogKind};
-use crate::output::{self, Excerpt};
-use crate::processes;
-use crate::risk::{Risk, Targets, mask, mask_printed};
+use crate::log::{
+    Event, LogKind, {self},
+};
+use crate::output::{
+    Excerpt, {self},
+};
 use crate::sandbox::{Sandbox, SandboxId};
 use crate::step::{Beginning, Step};
-use crate::store::Time;
 use crate::timeline::{Command, Ending, StepState};
 
 const MAX_LINE: usize = 64 << 10;

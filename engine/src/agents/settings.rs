@@ -1,9 +1,16 @@
 //! belay's entries in an agent's settings. All else in such a file stays as it is, comments and layout too.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::path::TreePath;
+use belay_base::quoting::quote;
+use belay_tree::snapshot::{Body, Entry};
+use belay_tree::view::FolderView;
 use bstr::ByteSlice;
 use jsonc_parser::cst::{CstInputValue, CstNode, CstObject, CstRootNode};
 use jsonc_parser::{ParseOptions, json};
@@ -12,9 +19,6 @@ use serde::Serialize;
 
 use super::event::BEFORE_SKILL;
 use super::{Agent, Profile};
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::exec::quote;
-use crate::path::TreePath;
 
 pub(crate) const MAX_SETTINGS: u64 = 4 << 20;
 /// In seconds. An agent runs the command when its hook times out, so the hook gives up a little earlier.
@@ -36,7 +40,7 @@ const SERVERS: &str = "mcpServers";
 #[non_exhaustive]
 pub struct Installed {
     pub agent: Agent,
-    #[serde(serialize_with = "crate::path::as_lossy_text")]
+    #[serde(serialize_with = "belay_base::path::as_lossy_text")]
     pub path: PathBuf,
     pub changed: bool,
     /// What its user must do before the agent calls the hooks.
@@ -387,12 +391,13 @@ fn unusable(path: &Path, problem: &str) -> Error {
         .with_hint("it was left as it is; mend it and try again")
 }
 
-pub(crate) fn has_hooks(settings: &[u8]) -> bool {
-    Agent::ALL.iter().any(|agent| agent.is_hook(settings))
-}
-
-/// Whether an agent may read hooks from it, also through a link.
-pub(crate) fn is_settings(path: &TreePath) -> bool {
+/// Whether `entry`, at `path`, is a file that an agent may read hooks from, also through a link, and has belay's.
+pub(crate) fn is_hooked_settings(path: &TreePath, view: &FolderView, entry: &Entry) -> Result<bool> {
     let name = path.name();
-    name.ends_with(b".json") && (name.contains_str("settings") || name.contains_str("hooks"))
+    let is_settings =
+        name.ends_with(b".json") && (name.contains_str("settings") || name.contains_str("hooks"));
+    if !is_settings || !matches!(entry.body, Body::File { size: ..=MAX_SETTINGS, .. }) {
+        return Ok(false);
+    }
+    view.read(entry).map(|text| Agent::ALL.iter().any(|agent| agent.is_hook(&text)))
 }

@@ -3,13 +3,15 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
+use belay_base::error::Result;
+use belay_base::processes::{
+    Process, {self},
+};
+use belay_store::Time;
 use jiff::{SignedDuration, Timestamp};
 
 use super::Agent;
-use crate::error::Result;
-use crate::processes::{self, Process};
 use crate::sandbox::Sandbox;
-use crate::store::Time;
 
 /// How long an agent may take from its start to its first event.
 const STARTING: SignedDuration = SignedDuration::from_secs(5);

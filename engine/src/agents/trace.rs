@@ -1,12 +1,12 @@
 //! Gives each run one trace, and brings into it what happens while the run lasts.
 
+use belay_base::error::Result;
+use belay_store::Time;
 use belay_tracing::TraceContext;
 use jiff::{SignedDuration, Timestamp};
 use rusqlite::{Connection, OptionalExtension, Row};
 
-use crate::error::Result;
 use crate::sandbox::Sandbox;
-use crate::store::Time;
 
 /// An agent that was killed never ends its run.
 const GIVEN_UP_AFTER: SignedDuration = SignedDuration::from_hours(1);

@@ -2,15 +2,15 @@
 
 use std::path::Path;
 
+use belay_base::error::{Context, Error, Result};
+use belay_base::names::CheckpointId;
+use belay_store::Live;
 use serde::Serialize;
 
 use super::format::{Encoder, Kind, Version};
 use super::{Header, tables};
-use crate::error::{Context, Error, Result};
 use crate::log::Carried;
-use crate::names::CheckpointId;
 use crate::sandbox::{Sandbox, Spec};
-use crate::store::Live;
 use crate::timeline::{Cause, Draft, State};
 
 #[derive(Clone, Debug, Serialize)]

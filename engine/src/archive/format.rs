@@ -7,14 +7,15 @@
 //! ```
 
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::io::{
+    BufReader, BufWriter, Read, Seek, Write, {self},
+};
 
+use belay_base::error::{Context, Error, ErrorKind, Result, reason};
+use belay_base::progress::Reporter;
+use belay_store::MAX_OBJECT;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-use crate::error::{Context, Error, ErrorKind, Result, reason};
-use crate::report::Reporter;
-use crate::store::MAX_OBJECT;
 
 const FAMILY: &[u8] = b"belay archive ";
 const MAGIC_LENGTH: usize = 16;

@@ -1,15 +1,17 @@
 //! Edits to the records of a real archive. Hashes and the checksum are then mended, as an author of one would.
 
-use std::fs::{self, File};
+use std::fs::{
+    File, {self},
+};
 use std::io::Write;
 use std::sync::LazyLock;
 
+use belay_base::error::Result;
+use belay_store::Hash;
 use bstr::ByteSlice;
 
 use super::format::{Decoder, Encoder, Kind, Version};
-use crate::error::Result;
 use crate::fuzz::{edit, with_engine};
-use crate::store::Hash;
 use crate::timeline::Moment;
 
 static RECORDS: LazyLock<(Vec<Kind>, Vec<Vec<u8>>)> = LazyLock::new(|| {

@@ -8,22 +8,26 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::names::SandboxName;
+use belay_directory::sanitize::Sanitizer;
+use belay_store::{Json, Live, Rewrite, Sink, Writer, format_2, private_directory};
 use belay_tracing::Span;
 use bytesize::ByteSize;
 use rusqlite::Connection;
 use serde_json::json;
 
 use super::Header;
-use super::format::{self, Decoder, Kind, Version};
+use super::format::{
+    Decoder, Kind, Version, {self},
+};
 use super::tables::{Inserter, Row};
-use crate::copies::Copies;
 use crate::engine::Engine;
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::folder::Sanitizer;
-use crate::log::{self, Event, LogKind};
-use crate::names::SandboxName;
+use crate::fork_folders::Copies;
+use crate::log::{
+    Event, LogKind, {self},
+};
 use crate::sandbox::{Sandbox, Spec, check_name_is_free, insert_sandbox};
-use crate::store::{Json, Live, Rewrite, Sink, Writer, format_2, private_directory};
 use crate::timeline::{State, Timeline};
 
 const MAX_CHECKPOINTS: usize = 1_000_000;
@@ -72,7 +76,7 @@ impl Engine {
                 |_| {
                     // The next collection frees it otherwise.
                     let _ = self
-                        .with_reporter(Arc::new(crate::report::Silent))
+                        .with_reporter(Arc::new(belay_base::progress::Silent))
                         .collect_garbage(Rewrite::WhereWorthwhile);
                 },
             )

@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 
+use belay_base::error::{Error, Result};
 use rusqlite::types::{Value, ValueRef};
 use rusqlite::{Connection, params_from_iter};
 use serde::{Deserialize, Serialize};
 
 use super::format::Version;
-use crate::error::{Error, Result};
 use crate::output;
 use crate::sandbox::SandboxId;
 
@@ -208,7 +208,7 @@ mod tests {
 
     #[test]
     fn no_column_is_left_behind() {
-        let (_directory, store) = crate::store::tests::scratch_store();
+        let (_directory, store) = belay_store::testing::scratch_store();
         for table in &TABLES {
             let mut listed: Vec<&str> = table
                 .columns

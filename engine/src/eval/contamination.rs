@@ -1,10 +1,10 @@
 //! Whether an agent could have copied the answer instead of working it out.
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::path::TreePath;
 use bstr::ByteSlice;
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::past::{Query, Scope};
-use crate::path::TreePath;
+use crate::file_history::{Query, Scope};
 use crate::sandbox::Sandbox;
 use crate::timeline::Moment;
 

@@ -7,6 +7,9 @@ mod trial;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::path::TreePath;
+use belay_store::Rewrite;
 use belay_wire::trial::{RUN_AGENT, RUN_VERIFIER};
 use serde::Serialize;
 pub use task::Task;
@@ -14,15 +17,12 @@ pub use trial::{Trial, TrialOutcome};
 
 use self::task::Phase;
 use crate::agents::{Agent, Profile};
-use crate::capture::Printed;
-use crate::copy::{header, through_pipe};
+use crate::collect_output::Printed;
 use crate::engine::Engine;
-use crate::error::{Context, Error, ErrorKind, Result};
 use crate::exec::{Exec, shown_line};
 use crate::machine::{GUEST, Loan, Throwaway};
-use crate::path::TreePath;
 use crate::sandbox::Sandbox;
-use crate::store::Rewrite;
+use crate::transfer::{header, through_pipe};
 
 /// Where a task's `environment` directory is while its script runs.
 const ENVIRONMENT: &str = "/environment";

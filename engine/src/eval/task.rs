@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use belay_base::error::{Context, Error, ErrorKind, Result};
 use serde::Deserialize;
 
-use crate::error::{Context, Error, ErrorKind, Result};
 use crate::machine::{MachineOptions, Policy};
 
 /// Shorter text is on every machine by chance.

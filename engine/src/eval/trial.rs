@@ -3,17 +3,18 @@
 use std::path::Path;
 use std::time::Instant;
 
+use belay_base::error::{Context, Result};
+use belay_base::names::SandboxName;
 use belay_wire::trial::{DISTURBED, NO_REWARD, REPORT, TESTS};
 use serde::Serialize;
 
 use super::{RUN_SCRIPT, Start, contamination, shell};
-use crate::copy::pack_host;
-use crate::error::{Context, Result};
 use crate::machine::{Contact, Loan, Policy, Throwaway};
-use crate::names::SandboxName;
 use crate::review::Finding;
+use crate::transfer::pack_host;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum TrialOutcome {
@@ -43,12 +44,6 @@ pub struct Trial {
     pub duration_ms: u64,
     /// If it was kept.
     pub sandbox: Option<SandboxName>,
-}
-
-impl std::fmt::Display for TrialOutcome {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.pad(&format!("{self:?}").to_lowercase())
-    }
 }
 
 impl Start<'_> {

@@ -4,14 +4,14 @@
 
 use std::path::PathBuf;
 
+use belay_base::error::Result;
+use belay_base::fault;
+use belay_directory::found::Found;
+use belay_store::{Hash, decode, encode};
+use belay_tree::snapshot::Snapshot;
 use serde::{Deserialize, Serialize};
 
-use super::found::Found;
-use super::snapshot::Snapshot;
-use crate::error::Result;
-use crate::fault;
 use crate::sandbox::Sandbox;
-use crate::store::{Hash, decode, encode};
 
 /// A power cut can keep a file's new stamp and lose its new bytes. The kernel holds those back for 30 seconds.
 const UNFLUSHED_SECONDS: i64 = 600;
@@ -45,7 +45,7 @@ impl Cache {
             let _ = std::fs::remove_file(&path);
             std::fs::rename(&staged, &path)
         };
-        replace().map_err(crate::store::at(&path))
+        replace().map_err(belay_store::at(&path))
     }
 
     fn read_any(sandbox: &Sandbox, slot: usize) -> Option<Self> {
@@ -80,7 +80,7 @@ pub(crate) fn mend_caches(sandbox: &Sandbox) {
 pub(crate) fn remove_caches(sandbox: &Sandbox) -> Result<()> {
     let paths =
         (0..sandbox.spec.directories().len()).map(|slot| file(sandbox, slot)).filter(|path| path.exists());
-    paths.into_iter().try_for_each(|path| std::fs::remove_file(&path).map_err(crate::store::at(&path)))
+    paths.into_iter().try_for_each(|path| std::fs::remove_file(&path).map_err(belay_store::at(&path)))
 }
 
 fn boot() -> String {
@@ -93,5 +93,5 @@ fn file(sandbox: &Sandbox, slot: usize) -> PathBuf {
 
 /// A cache from another store format does not pass, since that format may have cut files differently.
 fn checksum(body: &[u8]) -> [u8; 16] {
-    twox_hash::XxHash3_128::oneshot_with_seed(crate::store::FORMAT as u64, body).to_le_bytes()
+    twox_hash::XxHash3_128::oneshot_with_seed(belay_store::FORMAT as u64, body).to_le_bytes()
 }

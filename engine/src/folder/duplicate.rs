@@ -2,18 +2,19 @@
 
 use std::path::Path;
 
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::path::{TreePath, path_bytes};
+use belay_directory::materialize::Materializer;
+use belay_directory::plan::Plan;
+use belay_store::Store;
+use belay_tree::handles;
+use belay_tree::snapshot::{Body, Entry};
+use belay_tree::view::FolderView;
 use bstr::ByteSlice;
 use rustix::fs::CWD;
 
-use super::materialize::Materializer;
-use super::plan::Plan;
-use super::snapshot::{Body, Entry};
-use super::view::FolderView;
-use super::{Tracked, handles};
+use super::Tracked;
 use crate::engine::Engine;
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::path::{TreePath, path_bytes};
-use crate::store::Store;
 
 const MAX_GIT_FILE: u64 = 1 << 20;
 

@@ -2,19 +2,21 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::path::TreePath;
+use belay_store::{Hash, Rewrite, Sink, Store, Writer, encode};
+use belay_tree::left_out::LeftOutReason;
+use belay_tree::snapshot::{Body, Entry, Meta, Snapshot};
 use serde::Serialize;
 use serde_json::json;
 
-use super::snapshot::{Body, Entry, Meta, Snapshot};
-use super::{Base, mend_caches};
-use crate::error::{Error, ErrorKind, Result};
+use super::mend_caches;
 use crate::exec::quote_all;
-use crate::log::{self, Event, LogKind};
-use crate::path::TreePath;
+use crate::log::{
+    Event, LogKind, {self},
+};
 use crate::sandbox::Sandbox;
-use crate::store::{Hash, Rewrite, Sink, Store, Writer, encode};
 use crate::timeline::State;
-use crate::tree::LeftOutReason;
 
 const MAX_NAMED: usize = 10;
 
@@ -63,7 +65,7 @@ impl Sandbox {
                 let sql = "UPDATE runs SET review = NULL WHERE sandbox = ? AND instr(review, ?)";
                 db.execute(sql, (self.id, json!(path.to_string()).to_string().trim_matches('"')))?;
             }
-            Base::clear_all(db, self.id)?;
+            crate::folder::set_watch_bases(db, self.id, &[])?;
             let details = json!({"paths": quote_all(paths), "count": states.len()});
             log::append(db, self.id, Event::new(LogKind::Forget, &self.engine.host.actor, details))
         })?;

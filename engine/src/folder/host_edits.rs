@@ -2,15 +2,15 @@
 
 use std::collections::HashSet;
 
+use belay_base::error::Result;
+use belay_base::path::TreePath;
+use belay_store::Json;
+use belay_tree::files::pair_by_name;
+use belay_tree::snapshot::{Body, Entry};
+use belay_tree::view::FolderView;
 use serde::{Deserialize, Serialize};
 
-use super::FolderView;
-use super::snapshot::{Body, Entry};
-use crate::error::Result;
-use crate::path::TreePath;
 use crate::sandbox::Sandbox;
-use crate::store::Json;
-use crate::tree::pair_by_name;
 
 /// Beyond this many paths, all changes count as the guest's. It keeps the list within one frame.
 const MAX_PATHS: usize = 50_000;

@@ -2,15 +2,22 @@
 
 use std::collections::HashMap;
 
-use super::plan::Plan;
-use super::snapshot::{Body, Entry};
-use super::writers::{self, OpenForWriting, Writers};
-use super::{FolderView, Tracked};
-use crate::error::{Error, ErrorKind, Result};
-use crate::path::TreePath;
-use crate::sqlite::{self, Parts};
-use crate::tree::LeftOutReason;
-use crate::{processes, units};
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::path::TreePath;
+use belay_base::processes;
+use belay_directory::plan::Plan;
+use belay_directory::writers::{
+    OpenForWriting, Writers, {self},
+};
+use belay_tree::left_out::LeftOutReason;
+use belay_tree::snapshot::{Body, Entry};
+use belay_tree::sqlite::{
+    Parts, {self},
+};
+use belay_tree::units;
+use belay_tree::view::FolderView;
+
+use super::Tracked;
 
 #[derive(Default)]
 pub(crate) struct InUse {

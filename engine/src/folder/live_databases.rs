@@ -1,10 +1,12 @@
 //! Changes live SQLite databases through SQLite, so that the programs which have them open carry on.
 
-use super::{FolderView, Transition, overtaken};
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::fault;
-use crate::path::TreePath;
-use crate::sqlite::{Copy, Parts, Pending};
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::fault;
+use belay_base::path::TreePath;
+use belay_tree::sqlite::{Copy, Parts, Pending};
+use belay_tree::view::FolderView;
+
+use super::{Transition, overtaken};
 
 /// One for each database. They hold its write lock, and are rolled back when dropped.
 #[derive(Default)]

@@ -1,72 +1,44 @@
-//! Host directories: a folder sandbox's root, and a machine's mounts. Each is [`tracked`] in the same way.
+//! A sandbox's directories on the host: a folder's root, or a machine's mounts. Each one is [`tracked`] in the same way.
 //!
-//! The [`scanner`] finds what is there, and [`mod@save`] makes a [`snapshot`] of it. The [`cache`] spares it
-//! most reading, and in a [`watched`] directory most looking. To go back, [`mod@rewind`] takes a
-//! [`transition`] from the live snapshot to the target's, makes a [`plan`] of it, and has [`restore`] carry that out.
+//! [`mod@save`] scans them into a checkpoint. The [`cache`] spares a scan most of its reading, and in a [`watched`]
+//! directory most of its walking. [`mod@rewind`] makes a [`transition`] from the live snapshot to the target's, and writes it.
 
-mod attributes;
 mod cache;
 mod duplicate;
-mod editor;
-mod exchange;
 mod forget;
-mod found;
-pub(crate) mod git_locks;
-pub(crate) mod handles;
 mod host_edits;
 mod in_use;
 mod live_databases;
-mod materialize;
-mod mend;
 pub(crate) mod outside;
-mod partial;
-mod plan;
 mod repository;
-mod restore;
 mod rewind;
-mod root;
-mod rules;
-mod sanitize;
 mod save;
-mod scan;
-mod scan_sqlite;
-mod scanner;
-pub(crate) mod snapshot;
 mod tracked;
 mod transition;
-mod unsaved;
-mod view;
 mod watched;
-mod writers;
 
 use std::path::Path;
 
+use belay_base::error::{Error, Result};
+use belay_base::names::SandboxName;
+use belay_base::path::{TreePath, path_bytes, resolved};
+use belay_directory::root::Root;
+use belay_directory::{rules, scanner};
 pub(crate) use cache::{mend_caches, remove_caches};
 pub(crate) use duplicate::duplicate;
-pub(crate) use editor::{Editor, Present};
 pub use forget::Forgotten;
 pub(crate) use host_edits::{Written, host_edits};
 pub(crate) use in_use::has_only_grown;
-pub(crate) use mend::Mender;
 pub(crate) use outside::Outside;
-pub(crate) use partial::is_partial_copy;
 use repository::RepositorySpec;
-pub(crate) use restore::spares;
 pub(crate) use rewind::{put_back, rewind};
-use root::Root;
-pub(crate) use sanitize::Sanitizer;
 pub(crate) use save::{checkpoint, save};
-pub(crate) use scan::mixed_copy;
 use serde::{Deserialize, Serialize};
 pub(crate) use tracked::{Scans, Tracked, differs_from_head, name_largest};
 pub(crate) use transition::{Transition, Writing, check_replaceable};
-pub(crate) use view::{FolderView, have_comparable_ids, same_subtree};
-pub(crate) use watched::{Base, Recheck};
+pub(crate) use watched::{Recheck, set_watch_bases, watch_bases};
 
 use crate::engine::Engine;
-use crate::error::{Error, Result};
-use crate::names::SandboxName;
-use crate::path::{TreePath, path_bytes, resolved};
 use crate::sandbox::{Sandbox, SandboxState, Spec};
 
 /// Patterns are in the syntax of `.gitignore`.
@@ -141,8 +113,11 @@ impl FolderSpec {
 }
 
 fn overtaken(path: &TreePath) -> Error {
-    Error::new(crate::ErrorKind::Overtaken, format!("{path} keeps being written to just as it is to go back"))
-        .with_hint("stop what writes to it, and try again")
+    Error::new(
+        belay_base::error::ErrorKind::Overtaken,
+        format!("{path} keeps being written to just as it is to go back"),
+    )
+    .with_hint("stop what writes to it, and try again")
 }
 
 impl Sandbox {

@@ -4,18 +4,21 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use belay_base::error::{Context, ErrorKind, Result};
+use belay_base::path::{TreePath, path_bytes};
+use belay_directory::scanner::Scanner;
+use belay_directory::spare::is_spare;
+use belay_store::{Hash, Live, Sink, Store, Writer};
+use belay_tree::editor::Editor;
+use belay_tree::handles;
+use belay_tree::snapshot::{Body, Entry, Meta, Snapshot};
+use belay_tree::view::FolderView;
+use belay_tree::view::unsaved::Unsaved;
 use rustix::fs::{CWD, fstat};
 use serde::{Deserialize, Serialize};
 
-use super::restore::is_spare;
-use super::scanner::Scanner;
-use super::snapshot::{Body, Entry, Meta, Snapshot};
-use super::unsaved::Unsaved;
-use super::{Editor, FolderOptions, FolderSpec, FolderView, Tracked, handles};
+use super::{FolderOptions, FolderSpec, Tracked};
 use crate::engine::Engine;
-use crate::error::{Context, ErrorKind, Result};
-use crate::path::{TreePath, path_bytes};
-use crate::store::{Hash, Live, Sink, Store, Writer};
 
 /// For all the paths of one step.
 pub(crate) const MAX_BYTES: u64 = 64 << 20;
@@ -64,7 +67,7 @@ impl Outside {
         let (mut room, mut paths) = (Room::default(), Vec::new());
         for path in named.iter().filter(|path| !is_system_path(engine, path)) {
             let Some(own) = TreePath::default().resolve(path_bytes(path)) else { continue };
-            if crate::risk::holds_credentials(&own) {
+            if belay_base::masking::holds_credentials(&own) {
                 unsaved.push((TreePath::machine_root().below(&own), NotSaved::Credential));
             } else if !room.take(path) {
                 unsaved.push((TreePath::machine_root().below(&own), NotSaved::TooLarge));
@@ -219,14 +222,17 @@ pub(super) fn split(
     let mut parts = Vec::new();
     for parent in std::collections::BTreeSet::from_iter(parents.iter().cloned()) {
         let place = TreePath::machine_root().below(&parent);
-        let spec =
-            FolderSpec::new(engine, crate::path::host_path(place.as_bytes()), &FolderOptions::default())?;
+        let spec = FolderSpec::new(
+            engine,
+            belay_base::path::host_path(place.as_bytes()),
+            &FolderOptions::default(),
+        )?;
         let meta = handles::meta(
             &rustix::fs::stat(spec.root.path()).doing(format_args!("read {place}"))?,
             Vec::new(),
         );
         let xattrs = handles::open_dir(CWD, place.as_bytes())
-            .and_then(super::attributes::read)
+            .and_then(belay_directory::attributes::read)
             .doing(format_args!("read {place}"))?;
         let leads_to_other = |child: &Entry| {
             parents.iter().any(|other| other.starts_with(&parent.join(&child.name)))
@@ -240,7 +246,7 @@ pub(super) fn split(
                 entry.iter().filter(|child| !leads_to_other(child)).cloned(),
             ))?;
             let root = Entry { name: "".into(), meta: Meta { xattrs: xattrs.clone(), ..meta.clone() }, body };
-            Ok::<_, crate::Error>(view.with_snapshot(Snapshot {
+            Ok::<_, belay_base::error::Error>(view.with_snapshot(Snapshot {
                 root,
                 exists: true,
                 has_rights: true,
@@ -252,10 +258,4 @@ pub(super) fn split(
         }
     }
     Ok(parts)
-}
-
-impl FolderView {
-    pub(crate) fn of_outside(store: &Arc<Store>, hash: Hash) -> Result<Self> {
-        Ok(Self::new(store, 0, store.get_value(hash)?, Arc::default()))
-    }
 }

@@ -1,10 +1,10 @@
 //! The git directory of a folder that has it elsewhere, as a linked worktree does. It is saved with the folder.
 
+use belay_base::error::Result;
+use belay_tree::git::{Checkout, WorktreeName};
 use serde::{Deserialize, Serialize};
 
 use super::{FolderSpec, Root};
-use crate::error::Result;
-use crate::git::{Checkout, WorktreeName};
 use crate::sandbox::{Sandbox, Spec};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

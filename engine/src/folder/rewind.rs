@@ -3,25 +3,27 @@
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
-use super::git_locks::GitLocks;
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::path::{TreePath, path_bytes};
+use belay_base::progress::Silent;
+use belay_directory::git_locks::GitLocks;
+use belay_directory::materialize::Materializer;
+use belay_directory::restore::{Problems, Restore};
+use belay_directory::scanner::Scanner;
+use belay_store::{Sink, Writer, encode};
+use belay_tree::files::LeftOut;
+use belay_tree::left_out::LeftOutReason;
+use belay_tree::snapshot::Snapshot;
+use belay_tree::view::unsaved::Unsaved;
+
 use super::live_databases::Transactions;
-use super::materialize::Materializer;
-use super::restore::{Problems, Restore};
-use super::scanner::Scanner;
-use super::snapshot::Snapshot;
 use super::tracked::Purpose;
-use super::unsaved::Unsaved;
 use super::{Transition, Writing, save};
 use crate::engine::traced;
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::path::{TreePath, path_bytes};
-use crate::report::Silent;
 use crate::sandbox::Sandbox;
-use crate::store::{Sink, Writer, encode};
 use crate::timeline::{
-    Capture, Cause, Draft, Journal, Move, Outcome, RewindOptions, insert_checkpoint, record_move,
+    Cause, Draft, HeadMove, Journal, NewCheckpoint, Outcome, RewindOptions, insert_checkpoint, record_move,
 };
-use crate::tree::{LeftOut, LeftOutReason};
 
 const COMPLETED_LATER: &str = "the next command on this sandbox completes the rewind";
 
@@ -33,7 +35,7 @@ struct Job {
 }
 
 /// A folder sandbox's rewind. The caller holds the locks.
-pub(crate) fn rewind(sandbox: &Sandbox, wanted: &Move) -> Result<Outcome> {
+pub(crate) fn rewind(sandbox: &Sandbox, wanted: &HeadMove) -> Result<Outcome> {
     let guard = save(sandbox, &Draft::new(Cause::Rewind, &wanted.actor), &wanted.options.discard)?;
     let outcome =
         put_back(sandbox, wanted, guard, Transition::from_guard(sandbox, guard, wanted.target)?, || Ok(()))?;
@@ -46,7 +48,7 @@ pub(crate) fn rewind(sandbox: &Sandbox, wanted: &Move) -> Result<Outcome> {
 /// `last_step` runs when every file is in its new place, and nothing old is deleted yet. If it fails, they return.
 pub(crate) fn put_back(
     sandbox: &Sandbox,
-    wanted: &Move,
+    wanted: &HeadMove,
     guard: u64,
     transitions: Vec<Transition>,
     last_step: impl FnOnce() -> Result<()>,
@@ -202,7 +204,7 @@ impl Job {
 /// Saves, as a child of the guard, what was written between the guard and the swap. A merge must start again instead.
 fn save_late_edits(
     sandbox: &Sandbox,
-    wanted: &Move,
+    wanted: &HeadMove,
     guard: u64,
     jobs: &[Job],
     roots: &[OwnedFd],
@@ -230,7 +232,7 @@ fn save_late_edits(
     let draft = Draft::new(Cause::Rewind, &wanted.actor);
     let capture = draft
         .span(&sandbox.name)
-        .in_scope(|| Capture::new(state.with_snapshots(&snapshots), started, Vec::new()));
+        .in_scope(|| NewCheckpoint::new(state.with_snapshots(&snapshots), started, Vec::new()));
     let number = writer.commit(|db, bytes| insert_checkpoint(db, sandbox.id, &draft, &capture, bytes))?;
     let others = if paths.len() > 1 { format!(" and {} more", paths.len() - 1) } else { String::new() };
     Ok(Some((

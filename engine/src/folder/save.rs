@@ -3,15 +3,16 @@
 use std::path::Path;
 use std::time::Instant;
 
-use super::snapshot::Snapshot;
+use belay_base::error::Result;
+use belay_base::names::SandboxName;
+use belay_base::path::TreePath;
+use belay_store::{Hash, Writer, private_directory};
+use belay_tree::snapshot::Snapshot;
+
 use super::{FolderOptions, FolderSpec, Scans, Written, name_largest};
 use crate::engine::{Engine, traced};
-use crate::error::Result;
-use crate::names::SandboxName;
-use crate::path::TreePath;
 use crate::sandbox::{Sandbox, Spec, check_name_is_free, insert_sandbox};
-use crate::store::{Hash, Writer, private_directory};
-use crate::timeline::{Capture, Cause, Draft, State, insert_checkpoint};
+use crate::timeline::{Cause, Draft, NewCheckpoint, State, insert_checkpoint};
 
 impl Engine {
     /// Starts to track `path`, and saves it as checkpoint 0.
@@ -35,7 +36,8 @@ impl Engine {
         traced(self.continuing(draft.span(name)), || {
             let writer = Writer::new(&self.store, &*self.reporter)?;
             let scans = Scans::first(self, name, spec, &writer)?;
-            let capture = Capture::new(state.with_snapshots(&scans.snapshots()), started, scans.warnings());
+            let capture =
+                NewCheckpoint::new(state.with_snapshots(&scans.snapshots()), started, scans.warnings());
             let id = traced(tracing::info_span!("sync"), || {
                 writer.commit(|db, bytes| {
                     let id = insert_sandbox(db, name, spec)?;
@@ -79,7 +81,8 @@ pub(crate) fn save(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath]) -> Re
         let scans = Scans::take(sandbox, draft, discard, &writer)?;
         let is_reusable = writer.is_store_whole() && can_reuse(engine, &state, &scans, draft.cause);
         let new_checkpoint = |writer: Writer| {
-            let capture = Capture::new(state.with_snapshots(&scans.snapshots()), started, scans.warnings());
+            let capture =
+                NewCheckpoint::new(state.with_snapshots(&scans.snapshots()), started, scans.warnings());
             let record = |db: &_, bytes| {
                 scans.record_bases(db, sandbox.id)?;
                 insert_checkpoint(db, sandbox.id, draft, &capture, bytes)

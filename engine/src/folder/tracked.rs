@@ -3,24 +3,26 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::names::SandboxName;
+use belay_base::path::{TreePath, path_bytes};
+use belay_directory::found::Found;
+use belay_directory::increment::Base;
+use belay_directory::scan::Scan;
+use belay_directory::scanner::{Known, Scanner};
+use belay_directory::writers;
+use belay_store::{Hash, Sink, Store, Writer};
+use belay_tree::snapshot::FileTime;
+use belay_tree::view::FolderView;
+use belay_tree::view::unsaved::Unsaved;
 use rusqlite::Connection;
 use tracing::field::Empty;
 
 use super::cache::Cache;
-use super::found::Found;
-use super::scan::Scan;
-use super::scanner::{Known, Scanner};
-use super::snapshot::FileTime;
-use super::unsaved::Unsaved;
-use super::view::FolderView;
-use super::watched::{Base, Hints, Recheck};
-use super::{FolderOptions, FolderSpec, writers};
+use super::watched::{Hints, Recheck};
+use super::{FolderOptions, FolderSpec};
 use crate::engine::{Engine, traced};
-use crate::error::{Error, ErrorKind, Result};
-use crate::names::SandboxName;
-use crate::path::{TreePath, path_bytes};
 use crate::sandbox::{Sandbox, SandboxId, Spec};
-use crate::store::{Hash, Sink, Store, Writer};
 use crate::timeline::{Cause, Draft, State};
 
 /// What reading a file again on each of the next few scans costs, in paths written to the cache.
@@ -202,10 +204,12 @@ impl Tracked {
         let Terms { engine, past, sink, .. } = terms;
         let (began, discard) = (FileTime::now(), self.own(terms.discard));
         let scanner = |mapped| {
-            Scanner::new(root, &engine.store, &discard, sink, &*engine.reporter)?
-                .with_max_paths(terms.max_paths)
-                .for_going_back(terms.is_for_going_back)
-                .with_rules(&self.spec, mapped, began)
+            Ok::<_, Error>(
+                Scanner::new(root, &engine.store, &discard, sink, &*engine.reporter)?
+                    .with_max_paths(terms.max_paths)
+                    .for_going_back(terms.is_for_going_back)
+                    .with_rules(self.spec.filters()?, mapped, began),
+            )
         };
         let walk = || {
             let cache = past.filter(|_| walked.is_none()).and_then(|sandbox| Cache::read(sandbox, self.slot));
@@ -274,12 +278,13 @@ impl Scans {
 
     /// Whether a watcher has told of writes since the last scan that was recorded.
     pub(super) fn has_new_bases(&self, sandbox: &Sandbox) -> Result<bool> {
-        Ok(self.0.iter().any(|(_, scan)| scan.base.is_some()) && Base::all(sandbox)? != self.bases())
+        Ok(self.0.iter().any(|(_, scan)| scan.base.is_some())
+            && crate::folder::watch_bases(sandbox)? != self.bases())
     }
 
     /// Part of the transaction that commits the scans' writer.
     pub(crate) fn record_bases(&self, db: &Connection, sandbox: SandboxId) -> Result<()> {
-        Base::set_all(db, sandbox, &self.bases())
+        crate::folder::set_watch_bases(db, sandbox, &self.bases())
     }
 
     fn bases(&self) -> Vec<Option<Base>> {
@@ -328,7 +333,12 @@ pub(crate) fn name_largest(error: Error, sandbox: &Sandbox, is_rewind: bool, dis
     let changes = |folder: &Tracked| {
         let head = folder.view(&sandbox.engine.store, &sandbox.state(sandbox.head_number()?)?)?;
         let files = [head, folder.look(sandbox)?].map(|view| view.into_files(&folder.place));
-        crate::diff::walk_changes(&files[0], &files[1], &super::same_subtree, &*sandbox.engine.reporter)
+        belay_tree::changes::walk_changes(
+            &files[0],
+            &files[1],
+            &belay_tree::view::same_subtree,
+            &*sandbox.engine.reporter,
+        )
     };
     if error.kind() != ErrorKind::StoreFull {
         return error;
@@ -351,7 +361,10 @@ pub(crate) fn name_largest(error: Error, sandbox: &Sandbox, is_rewind: bool, dis
         sizes.iter().take(3).map(|(path, size)| format!("{path} ({})", bytesize::ByteSize(*size))).collect();
     let advice = match is_rewind {
         true => {
-            format!("rewind with `--discard {}` to lose it unsaved", crate::exec::quote(largest.as_bytes()))
+            format!(
+                "rewind with `--discard {}` to lose it unsaved",
+                belay_base::quoting::quote(largest.as_bytes())
+            )
         }
         false => format!("name {largest} in a .belayignore to leave it out"),
     };

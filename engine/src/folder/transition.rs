@@ -2,16 +2,19 @@
 
 use std::sync::Arc;
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::path::TreePath;
+use belay_directory::plan::{Plan, Rules};
+use belay_tree::files::LeftOut;
+use belay_tree::left_out::LeftOutReason;
+use belay_tree::snapshot::Body;
+use belay_tree::view::FolderView;
+
 use super::in_use::InUse;
-use super::plan::{Plan, Rules};
-use super::snapshot::Body;
-use super::{FolderView, Tracked, outside};
+use super::{Tracked, outside};
 use crate::engine::Engine;
-use crate::error::{Error, ErrorKind, Result};
-use crate::path::TreePath;
 use crate::sandbox::Sandbox;
 use crate::timeline::RewindOptions;
-use crate::tree::{LeftOut, LeftOutReason};
 
 pub(crate) struct Transition {
     pub(crate) folder: Tracked,
@@ -122,7 +125,19 @@ impl Writing {
             let programs_go_on = *is_merge || !folder.is_mount();
             let is_taken =
                 &|path: &TreePath| folder.spec.root.path().join(path.relative()).symlink_metadata().is_ok();
-            Plan::new(live, target, Rules { options, spared: &in_use.spared, programs_go_on, is_taken })
+            let RewindOptions { exact_times, keep_git, .. } = *options;
+            Plan::new(
+                live,
+                target,
+                Rules {
+                    exact_times,
+                    keep_git,
+                    has_hooks: crate::agents::is_hooked_settings,
+                    spared: &in_use.spared,
+                    programs_go_on,
+                    is_taken,
+                },
+            )
         };
         let (mut plan, spared) = (plan_with(&in_use)?, in_use.spared.len());
         in_use.survey(folder, [live, target], &plan, options.force)?;

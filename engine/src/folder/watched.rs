@@ -1,33 +1,25 @@
 //! Scans that look only at what a watcher reports, and at the few files whose writes it cannot see.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::os::fd::OwnedFd;
 
-use bstr::BString;
+use belay_base::error::Result;
+use belay_base::path::TreePath;
+use belay_directory::found::{Found, What};
+use belay_directory::increment::{Base, Dirty};
+use belay_directory::ledger::{Depth, Report};
+use belay_directory::rules::is_rule_file;
+use belay_directory::scan::Scan;
+use belay_directory::scanner::{Known, Scanner};
+use belay_directory::writers;
+use belay_store::{Json, Sink, Store, encode};
+use belay_tree::snapshot::Snapshot;
 use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 
-use super::found::{Found, What};
-use super::rules::is_rule_file;
-use super::scan::Scan;
-use super::scanner::{Known, Scanner};
-use super::snapshot::Snapshot;
-use super::{Tracked, writers};
-use crate::error::Result;
-use crate::path::TreePath;
+use super::Tracked;
 use crate::sandbox::{Sandbox, SandboxId};
-use crate::store::{Hash, Json, Live, Sink, Store, encode};
-use crate::watch::{Clock, Depth, Line, Report};
-
-/// A directory's last scan under a watcher.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Base {
-    /// It has every write up to here.
-    pub(crate) clock: Clock,
-    pub(crate) snapshot: Hash,
-    /// Names a list of [`Doubtful`].
-    doubtful: Hash,
-}
+use crate::watch::Line;
 
 /// What a scan looks at although its watcher has reported nothing.
 ///
@@ -44,41 +36,14 @@ pub(crate) enum Recheck {
 /// A file that can be written without an event here: it has other names, or may be mapped.
 type Doubtful = (TreePath, Found);
 
-impl Base {
-    /// By slot. It may be shorter.
-    pub(crate) fn all(sandbox: &Sandbox) -> Result<Vec<Option<Self>>> {
-        sandbox.column("watch_bases").map(|Json(bases)| bases)
-    }
-
-    pub(super) fn set_all(db: &Connection, sandbox: SandboxId, bases: &[Option<Self>]) -> Result<()> {
-        let mut update = db.prepare_cached("UPDATE sandboxes SET watch_bases = ? WHERE id = ?")?;
-        Ok(update.execute((Json(bases), sandbox)).map(drop)?)
-    }
-
-    pub(crate) fn clear_all(db: &Connection, sandbox: SandboxId) -> Result<()> {
-        Self::set_all(db, sandbox, &[])
-    }
-
-    pub(crate) fn mark(&self, store: &Store, live: &mut Live) -> Result<()> {
-        live.keep(self.doubtful);
-        Snapshot::mark(self.snapshot, store, live)
-    }
+/// The [`Base`] of each of a sandbox's directories, in their order. The list may be shorter.
+pub(crate) fn watch_bases(sandbox: &Sandbox) -> Result<Vec<Option<Base>>> {
+    sandbox.column("watch_bases").map(|Json(bases)| bases)
 }
 
-/// The paths to look at, as a tree.
-#[derive(Default)]
-pub(super) struct Dirty {
-    pub(super) children: BTreeMap<BString, Self>,
-    /// Nothing is known of what lies below.
-    pub(super) is_deep: bool,
-    /// A doubtful file as it was.
-    pub(super) seen: Option<Found>,
-}
-
-impl Dirty {
-    fn at(&mut self, path: &TreePath) -> &mut Self {
-        path.parts().fold(self, |here, name| here.children.entry(name.into()).or_default())
-    }
+pub(crate) fn set_watch_bases(db: &Connection, sandbox: SandboxId, bases: &[Option<Base>]) -> Result<()> {
+    let mut update = db.prepare_cached("UPDATE sandboxes SET watch_bases = ? WHERE id = ?")?;
+    Ok(update.execute((Json(bases), sandbox)).map(drop)?)
 }
 
 /// What a watcher has told one scan.
@@ -93,7 +58,7 @@ impl Hints {
     /// `None` if no watcher answers.
     pub(super) fn ask(sandbox: &Sandbox, folder: &Tracked, root: &OwnedFd) -> Option<Self> {
         let line = Line::open(sandbox)?;
-        let base = Base::all(sandbox).ok()?.get(folder.slot).copied().flatten();
+        let base = crate::folder::watch_bases(sandbox).ok()?.get(folder.slot).copied().flatten();
         // In this order, a file is either still open or reported as closed.
         let writers::Writers { open, mapped, .. } = writers::survey(folder.spec.root.path());
         let report = line.ask(folder.slot, root, base.map(|base| base.clock))?;

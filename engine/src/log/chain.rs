@@ -6,17 +6,17 @@
 use std::io::Write;
 use std::path::Path;
 
+use belay_base::error::{Error, Result};
+use belay_base::fault;
+use belay_base::names::{SandboxName, random};
+use belay_store::at;
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{Event, LogEntry};
-use crate::error::{Error, Result};
-use crate::fault;
-use crate::names::{SandboxName, random};
 use crate::sandbox::{Sandbox, SandboxId, removed};
-use crate::store::at;
 
 const KEY_FILE: &str = "log.key";
 /// The `prev_hash` of the first entry.
@@ -234,7 +234,7 @@ fn key(db: &Connection) -> Result<[u8; 32]> {
         db.query_row("SELECT CAST(file AS BLOB) FROM pragma_database_list WHERE name = 'main'", [], |row| {
             row.get(0)
         })?;
-    let path = crate::path::host_path(&name).with_file_name(KEY_FILE);
+    let path = belay_base::path::host_path(&name).with_file_name(KEY_FILE);
     if !path.exists() {
         create_key(&path).map_err(at(&path))?;
     }
@@ -244,7 +244,7 @@ fn key(db: &Connection) -> Result<[u8; 32]> {
 /// Whole and durable before it has its name, and the first of several makers wins.
 fn create_key(path: &Path) -> std::io::Result<()> {
     let directory = path.parent().unwrap_or(path);
-    let mut staged = tempfile::NamedTempFile::with_prefix_in(crate::store::TEMPORARY, directory)?;
+    let mut staged = tempfile::NamedTempFile::with_prefix_in(belay_store::TEMPORARY, directory)?;
     staged.write_all(&random::<32>())?;
     staged.as_file().sync_all()?;
     match staged.persist_noclobber(path) {

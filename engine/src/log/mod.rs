@@ -7,16 +7,17 @@ mod chain;
 
 use std::collections::BTreeMap;
 
+use belay_base::error::{Error, ErrorKind, Result};
 pub use chain::Verdict;
 pub(crate) use chain::{Carried, append, begin};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::error::{Error, ErrorKind, Result};
 use crate::sandbox::Sandbox;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum LogKind {
@@ -88,12 +89,6 @@ pub(crate) struct Event<'a> {
 impl<'a> Event<'a> {
     pub(crate) fn new(kind: LogKind, actor: &'a str, details: Value) -> Self {
         Self { kind, actor, checkpoint: None, command: None, exit_code: None, trace_id: None, details }
-    }
-}
-
-impl std::fmt::Display for LogKind {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.pad(&format!("{self:?}").to_lowercase())
     }
 }
 

@@ -3,12 +3,11 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
+use belay_base::error::{Error, Result};
+use belay_base::path::TreePath;
+use belay_tree::files::Files;
 use belay_wire::{Attachment, Program, User};
 use serde::{Deserialize, Serialize};
-
-use crate::error::{Error, Result};
-use crate::path::TreePath;
-use crate::tree::Files;
 
 const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const MAX_TABLE: u64 = 4 << 20;
@@ -73,7 +72,7 @@ impl Account {
 
 impl Defaults {
     pub(crate) fn workdir(&self) -> &std::path::Path {
-        crate::path::host_path(self.workdir.as_bytes())
+        belay_base::path::host_path(self.workdir.as_bytes())
     }
 
     /// As `account`, else as the image's own user.

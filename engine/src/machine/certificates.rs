@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use belay_store::{Hash, encode};
 use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig, parse_pem};
 
 use crate::engine::Host;
-use crate::store::{Hash, encode};
 
 /// Where distributions keep all that they trust.
 pub(super) const BUNDLES: [&str; 4] = [
@@ -67,7 +67,7 @@ pub(super) fn cryptography() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
 }
 
 fn certificates_in(text: &[u8]) -> BTreeSet<Vec<u8>> {
-    let text = crate::text::Text::of(text).string;
+    let text = belay_base::text::Text::of(text).string;
     let der = |item| {
         if let PemItem::Certificate(certificate) = item { Some(certificate.der().to_vec()) } else { None }
     };

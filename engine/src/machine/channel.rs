@@ -11,15 +11,14 @@ use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use belay_base::error::{Context, Result};
+use belay_base::names::random;
 use belay_tracing::TraceContext;
 use belay_wire::tcp::Segment;
 use belay_wire::{
     Attachment, Input, Marker, Output, Program, StreamId, Task, ToGuest, ToHost, WINDOW, frame,
 };
 use parking_lot::Mutex;
-
-use crate::error::{Context, Result};
-use crate::names::random;
 
 /// A guest that keeps to its window stays well below this, even just after a terminal is rejoined.
 const MAX_QUEUED: usize = 4 * WINDOW;

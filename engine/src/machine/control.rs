@@ -5,23 +5,24 @@ use std::io::Read;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::path::TreePath;
+use belay_base::progress::Silent;
+use belay_store::lock::{Access, Lock};
+use belay_store::{Blocks, at};
 use belay_tracing::TraceContext;
+use belay_tree::files::LeftOut;
+use belay_tree::view::FolderView;
 use belay_wire::{Process, Task, frame};
 
 use super::protocol::{ALIVE_LOCK, Answer, Envelope, LOG, Launch, PROTOCOL, Reply, Request};
 use super::stream::Stream;
 use crate::engine::traced;
-use crate::error::{Error, ErrorKind, Result};
-use crate::folder::{FolderView, Written, host_edits};
+use crate::folder::{Written, host_edits};
 use crate::helper::Job;
-use crate::lock::{Access, Lock};
-use crate::path::TreePath;
-use crate::report::Silent;
 use crate::sandbox::{Sandbox, SandboxState};
 use crate::socket::Socket;
-use crate::store::{Blocks, at};
-use crate::timeline::{Draft, Move, Outcome};
-use crate::tree::LeftOut;
+use crate::timeline::{Draft, HeadMove, Outcome};
 
 impl Sandbox {
     /// Resumes a stopped machine with its processes. With `boot`, boots it from its disk instead.
@@ -101,7 +102,7 @@ pub(crate) fn save_anew(sandbox: &Sandbox) -> Result<()> {
 }
 
 /// The caller holds the locks.
-pub(crate) fn rewind(sandbox: &Sandbox, wanted: &Move) -> Result<Outcome> {
+pub(crate) fn rewind(sandbox: &Sandbox, wanted: &HeadMove) -> Result<Outcome> {
     match settled_state(sandbox)? {
         SandboxState::Running => saved(ask(sandbox, Request::Rewind(wanted.clone().into()))?),
         // Only its mounts can have changed, and head may be just what cannot be resumed.
@@ -213,7 +214,7 @@ fn report_crash(sandbox: &Sandbox, then: &str) -> Result<()> {
     Ok(())
 }
 
-fn launch(sandbox: &Sandbox, rewind: Option<Move>, boot: bool) -> Result<Reply> {
+fn launch(sandbox: &Sandbox, rewind: Option<HeadMove>, boot: bool) -> Result<Reply> {
     let engine = &sandbox.engine;
     engine.reporter.step("starting the machine", 0, None)?;
     let log = sandbox.directory().join(LOG);

@@ -1,14 +1,14 @@
 //! A new machine is a fork of a booted template.
 
+use belay_base::error::{Error, Result};
+use belay_base::names::SandboxName;
 use bytesize::ByteSize;
 
 use super::driver::{Accelerator, DriverKind};
 use super::network::Wanted;
 use super::{Hardware, Loan, MachineSpec, Mount, MountSpec, Publish, control, image};
 use crate::engine::{Engine, traced};
-use crate::error::{Error, Result};
 use crate::folder::FolderOptions;
-use crate::names::SandboxName;
 use crate::sandbox::{Sandbox, Spec, check_name_is_free};
 use crate::timeline::State;
 

@@ -5,11 +5,11 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use belay_base::error::Result;
+use belay_store::{BLOCK, Blocks, Store, Writer};
 use parking_lot::RwLock;
 
 use super::layer::Layer;
-use crate::error::Result;
-use crate::store::{BLOCK, Blocks, Store, Writer};
 
 /// How often, in blocks written, the host's free space is looked at.
 const SPACE_CHECK_BLOCKS: u64 = 4096;
@@ -129,8 +129,9 @@ impl Stack {
 
 #[cfg(test)]
 mod tests {
+    use belay_store::testing::{save, scratch_store};
+
     use super::*;
-    use crate::store::tests::{save, scratch_store};
 
     #[test]
     fn a_seal_that_was_never_saved_is_part_of_the_next() {

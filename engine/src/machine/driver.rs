@@ -3,11 +3,11 @@
 use std::fs::File;
 use std::os::unix::net::UnixStream;
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_store::{Hash, Store};
 use serde::{Deserialize, Serialize};
 
 use super::layer::Layer;
-use crate::error::{Error, ErrorKind, Result};
-use crate::store::{Hash, Store};
 
 /// What runs a machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
+use belay_base::error::{Error, ErrorKind, Result};
+
 use super::MachineOptions;
 use super::driver::Accelerator;
 use crate::engine::Engine;
-use crate::error::{Error, ErrorKind, Result};
 
 /// In the store: the versions under which the monitor failed. It is tried again once one of them changes.
 const NOTE: &str = "monitor-failed";

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use std::process::{ChildStdin, Stdio};
 use std::sync::Arc;
 
+use belay_base::error::{Context, Result};
+use belay_base::progress::{Progress, Reporter};
 use belay_tracing::{Recorder, TraceContext};
 use belay_wire::inside::{Answer, MAX_REQUESTS, Request, RequestId, Restored};
 use belay_wire::{ToGuest, frame};
@@ -14,9 +16,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::channel::{Channel, Generation};
 use crate::engine::Engine;
-use crate::error::{Context, Result};
 use crate::helper::Job;
-use crate::report::{Progress, Reporter};
 use crate::sandbox::{Sandbox, SandboxId};
 
 /// A `belay` command that a program in a machine has run. All but `sandbox` comes from the guest.
@@ -90,7 +90,7 @@ pub(crate) fn answer(
     let answer = serve(Inside {
         sandbox: engine.with_reporter(Arc::new(WhileWanted)).sandbox_by_id(sandbox)?,
         arguments: request.arguments,
-        directory: crate::path::host_path(&request.directory).to_owned(),
+        directory: belay_base::path::host_path(&request.directory).to_owned(),
         input: request.input.into_vec(),
         restored: request.restored,
     });

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_store::{BLOCK, Hash, Store};
 use belay_vmm::{Boot, Memory, Monitor, PAGE, Saved};
 use rayon::prelude::*;
 
@@ -11,8 +13,6 @@ use super::Hardware;
 use super::disk::Disk;
 use super::driver::{Accelerator, BootFiles, Driver};
 use super::layer::Layer;
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::store::{BLOCK, Hash, Store};
 
 const _: () = assert!(PAGE == BLOCK && belay_vmm::BLOCK == BLOCK);
 /// The pages that one thread takes at a time.
@@ -33,7 +33,7 @@ impl Kvm {
         Ok(Self {
             hardware,
             disk,
-            memory: Memory::new(hardware.memory_bytes)?,
+            memory: Memory::new(hardware.memory_bytes).map_err(monitor_error)?,
             monitor: None,
             unsaved: BTreeSet::new(),
         })
@@ -48,13 +48,11 @@ impl Driver for Kvm {
     fn boot(&mut self, files: &BootFiles, _: Accelerator) -> Result<UnixStream> {
         let boot =
             Boot { kernel: &files.kernel, initramfs: &files.initramfs, command_line: &files.command_line };
-        let monitor = self.monitor.insert(Monitor::boot(
-            &self.memory,
-            self.hardware.cpus as u8,
-            Arc::<Disk>::clone(&self.disk),
-            boot,
-        )?);
-        let channel = monitor.connect()?;
+        let monitor = self.monitor.insert(
+            Monitor::boot(&self.memory, self.hardware.cpus as u8, Arc::<Disk>::clone(&self.disk), boot)
+                .map_err(monitor_error)?,
+        );
+        let channel = monitor.connect().map_err(monitor_error)?;
         monitor.resume();
         Ok(channel)
     }
@@ -67,9 +65,10 @@ impl Driver for Kvm {
             self.monitor.take(),
             &self.memory,
             Arc::<Disk>::clone(&self.disk),
-            &Saved::decode(devices)?,
-        )?;
-        Ok(self.monitor.insert(monitor).connect()?)
+            &Saved::decode(devices).map_err(monitor_error)?,
+        )
+        .map_err(monitor_error)?;
+        self.monitor.insert(monitor).connect().map_err(monitor_error)
     }
 
     fn pause(&mut self) -> Result<()> {
@@ -81,17 +80,19 @@ impl Driver for Kvm {
     }
 
     fn capture(&mut self, changed: &Layer) -> Result<Vec<u8>> {
-        let (devices, mut written) = (self.running()?.save()?.encode()?, Vec::new());
+        let (devices, mut written) =
+            (self.running()?.save().and_then(|saved| saved.encode()).map_err(monitor_error)?, Vec::new());
         // The log is cleared as it is read, so even after a failure what it gave must be kept.
         let taken = self.running()?.take_written(|index| written.push(index));
         self.unsaved.extend(written);
-        taken?;
+        taken.map_err(monitor_error)?;
         let copy = |batch: &[u64]| {
             let mut data = vec![0; batch.len() * PAGE];
             batch
                 .iter()
                 .zip(data.chunks_exact_mut(PAGE))
-                .try_for_each(|(&index, page)| self.memory.read(index, page))?;
+                .try_for_each(|(&index, page)| self.memory.read(index, page))
+                .map_err(monitor_error)?;
             changed.write(batch.iter().copied(), &data).doing("copy the machine's memory")
         };
         Vec::from_iter(self.unsaved.iter().copied()).par_chunks(BATCH).try_for_each(copy).map(|()| devices)
@@ -105,7 +106,7 @@ impl Driver for Kvm {
     fn forget_baseline(&mut self) -> Result<()> {
         let mut page = [0; PAGE];
         for index in 0..self.hardware.memory_bytes / PAGE as u64 {
-            self.memory.read(index, &mut page)?;
+            self.memory.read(index, &mut page).map_err(monitor_error)?;
             self.unsaved.extend((page != [0; PAGE]).then_some(index));
         }
         Ok(())
@@ -116,10 +117,9 @@ impl Driver for Kvm {
     }
 
     fn overwrite(&mut self, store: &Store, pages: &[(u64, Hash)]) -> Result<()> {
-        pages
-            .par_iter()
-            .with_min_len(BATCH)
-            .try_for_each(|&(index, hash)| Ok(self.memory.overwrite(index, &store.block(hash)?)?))
+        pages.par_iter().with_min_len(BATCH).try_for_each(|&(index, hash)| {
+            self.memory.overwrite(index, &store.block(hash)?).map_err(monitor_error)
+        })
     }
 
     fn clear_memory(&mut self) -> Result<()> {
@@ -150,11 +150,9 @@ impl belay_vmm::Disk for Disk {
     }
 }
 
-impl From<belay_vmm::Error> for Error {
-    fn from(error: belay_vmm::Error) -> Self {
-        match error {
-            belay_vmm::Error::Incompatible(why) => Self::new(ErrorKind::Incompatible, why),
-            other => Self::machine(other.to_string()).with_hint("`belay doctor` checks what machines need"),
-        }
+pub(super) fn monitor_error(error: belay_vmm::Error) -> Error {
+    match error {
+        belay_vmm::Error::Incompatible(why) => Error::new(ErrorKind::Incompatible, why),
+        other => Error::machine(other.to_string()).with_hint("`belay doctor` checks what machines need"),
     }
 }

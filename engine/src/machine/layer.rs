@@ -8,11 +8,10 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
+use belay_base::error::Result;
+use belay_store::{BLOCK, Hash, Store, Writer, at};
 use parking_lot::RwLock;
 use rayon::prelude::*;
-
-use crate::error::Result;
-use crate::store::{BLOCK, Hash, Store, Writer, at};
 
 pub(super) struct Layer {
     file: File,

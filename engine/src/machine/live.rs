@@ -3,6 +3,10 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::path::TreePath;
+use belay_base::progress::Silent;
+use belay_store::{Blocks, Json, Writer};
 use belay_tracing::TraceContext;
 use belay_wire::inside::{RestoreCause, Restored};
 use belay_wire::{Process, ToHost};
@@ -10,19 +14,21 @@ use belay_wire::{Process, ToHost};
 use super::channel::Channel;
 use super::inside::Requests;
 use super::logins::Logins;
-use super::mount::{self, Hold, Loaded, MountSpec, MountState};
+use super::mount::{
+    Hold, Loaded, MountSpec, MountState, {self},
+};
 use super::network::Gateway;
 use super::vm::Vm;
 use super::{MachineSpec, MachineState};
 use crate::agents;
 use crate::engine::traced;
-use crate::error::{Error, ErrorKind, Result};
-use crate::folder::{self, Scans, Transition};
-use crate::path::TreePath;
-use crate::report::Silent;
+use crate::folder::{
+    Scans, Transition, {self},
+};
 use crate::sandbox::Sandbox;
-use crate::store::{Blocks, Json, Writer};
-use crate::timeline::{Capture, Cause, Draft, Move, Outcome, State, insert_checkpoint, record_move};
+use crate::timeline::{
+    Cause, Draft, HeadMove, NewCheckpoint, Outcome, State, insert_checkpoint, record_move,
+};
 
 const UNRESPONSIVE: &str = "the machine does not answer; rewind to an earlier checkpoint";
 const FORCED: &str =
@@ -68,7 +74,7 @@ impl Live {
     }
 
     /// Starts from head, or from the target of `rewind`. Starting alone writes to no mount.
-    pub(super) fn start(&mut self, rewind: Option<&Move>, boot: bool) -> Result<Outcome> {
+    pub(super) fn start(&mut self, rewind: Option<&HeadMove>, boot: bool) -> Result<Outcome> {
         let mut outcome = match rewind {
             Some(wanted) => self.save_mounts(wanted).and_then(|guard| self.move_to(wanted, guard))?,
             None => {
@@ -126,7 +132,7 @@ impl Live {
         self.vm.resume()
     }
 
-    pub(super) fn rewind(&mut self, wanted: &Move) -> Result<Outcome> {
+    pub(super) fn rewind(&mut self, wanted: &HeadMove) -> Result<Outcome> {
         let (target, options) = (self.sandbox.machine_state(wanted.target)?, &wanted.options);
         let is_discarded = options.discard.iter().any(TreePath::is_root);
         let guard = match is_discarded {
@@ -211,7 +217,7 @@ impl Live {
             let states = scans.snapshots().into_iter().zip(captured.nodes()).map(state).collect();
             let warnings = is_forced.then(|| FORCED.to_owned()).into_iter().chain(scans.warnings()).collect();
             let number = vm.save(still, states, writer, |db, state, bytes| {
-                let capture = Capture {
+                let capture = NewCheckpoint {
                     state: State::Machine(state.clone()),
                     started,
                     pause,
@@ -237,7 +243,7 @@ impl Live {
     }
 
     /// The guard where the machine itself has nothing to save.
-    fn save_mounts(&self, wanted: &Move) -> Result<u64> {
+    fn save_mounts(&self, wanted: &HeadMove) -> Result<u64> {
         let sandbox = Sandbox {
             engine: self.sandbox.engine.with_host(|host| host.trace_parent.clone_from(&self.caller)),
             ..self.sandbox.clone()
@@ -256,7 +262,7 @@ impl Live {
         Ok(())
     }
 
-    fn move_to(&mut self, wanted: &Move, guard: u64) -> Result<Outcome> {
+    fn move_to(&mut self, wanted: &HeadMove, guard: u64) -> Result<Outcome> {
         let spared = self.sandbox.sparing_host_edits(wanted)?;
         let moved = self.move_exactly_to(&spared, guard);
         if moved.is_err() && spared.target != wanted.target {
@@ -266,7 +272,7 @@ impl Live {
     }
 
     /// The mounts' old files are deleted only once the machine has loaded, and it runs only after that.
-    fn move_exactly_to(&mut self, wanted: &Move, guard: u64) -> Result<Outcome> {
+    fn move_exactly_to(&mut self, wanted: &HeadMove, guard: u64) -> Result<Outcome> {
         let (sandbox, options) = (self.sandbox.clone(), &wanted.options);
         traced(self.under_caller(tracing::info_span!("restore")), || {
             let boot = must_boot(&sandbox.machine_state(wanted.target)?, options.boot);

@@ -3,11 +3,11 @@
 use std::io::Write;
 use std::path::PathBuf;
 
+use belay_store::{decode, encode};
 use belay_wire::inside::{Login, MAX_LOGIN};
 
 use crate::agents::Agent;
 use crate::sandbox::Sandbox;
-use crate::store::{decode, encode};
 
 #[derive(Default)]
 pub(crate) struct Logins {

@@ -34,6 +34,9 @@ mod tools;
 mod vm;
 
 pub(crate) use account::Account;
+use belay_base::error::Result;
+use belay_store::{Blocks, Hash, Live, Store};
+use belay_tree::snapshot::Snapshot;
 use belay_wire::Process;
 pub(crate) use control::{
     checkpoint, checkpoint_running, ensure_running, kill, look, open, open_if_running, recover, rewind,
@@ -61,9 +64,6 @@ use self::driver::Accelerator;
 pub use self::driver::DriverKind;
 use self::image::Template;
 use self::mount::MountState;
-use crate::error::Result;
-use crate::folder::snapshot::Snapshot;
-use crate::store::{Blocks, Hash, Live, Store};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]

@@ -1,8 +1,9 @@
 //! What an export leaves out of a machine, and what an import does not believe.
 
+use belay_base::error::{Error, Result};
+use belay_store::{BLOCK, Blocks, Hash, Live, Store};
+
 use super::{MachineOptions, MachineSpec, MachineState, MountSpec, MountState};
-use crate::error::{Error, Result};
-use crate::store::{BLOCK, Blocks, Hash, Live, Store};
 
 impl MachineState {
     /// Without, it can only be booted.
@@ -45,7 +46,10 @@ impl MachineSpec {
         let is_sound = asked.hardware(self.image.state.accelerator)? == self.hardware
             && self.has_size_of(&self.image.state)
             && self.image.state.mounts.is_empty()
-            && self.mounts.iter().all(|mount| mount.guest.is_clean_below(&crate::TreePath::machine_root()));
+            && self
+                .mounts
+                .iter()
+                .all(|mount| mount.guest.is_clean_below(&belay_base::path::TreePath::machine_root()));
         if is_sound {
             MountSpec::check(&self.mounts)
         } else {

@@ -3,17 +3,17 @@
 //! A supervisor may be older or newer than its command. Any version can ping, stop and kill it, so those requests,
 //! their replies and an error's form never change. For all else the two must have the same [`PROTOCOL`].
 
+use belay_base::error::Result;
+use belay_base::path::TreePath;
+use belay_store::Blocks;
 use belay_tracing::TraceContext;
+use belay_tree::left_out::LeftOutReason;
 use belay_wire::{Process, Task};
 use serde::{Deserialize, Serialize};
 
-use crate::error::Result;
 use crate::folder::Written;
-use crate::path::TreePath;
 use crate::sandbox::SandboxId;
-use crate::store::Blocks;
-use crate::timeline::{Draft, Move, Outcome};
-use crate::tree::LeftOutReason;
+use crate::timeline::{Draft, HeadMove, Outcome};
 
 pub(super) const PROTOCOL: u32 = 2;
 /// Held by the supervisor for as long as it lives.
@@ -27,7 +27,7 @@ const MAX_NAMED: usize = 10_000;
 pub(crate) struct Launch {
     pub(super) sandbox: SandboxId,
     /// Start from this move's target, and not from head.
-    pub(super) rewind: Option<Move>,
+    pub(super) rewind: Option<HeadMove>,
     pub(super) boot: bool,
     pub(super) trace: Option<TraceContext>,
 }
@@ -48,7 +48,7 @@ pub(super) enum Request {
     Checkpoint(Draft),
     /// A checkpoint that takes no memory from earlier ones, since those may be damaged.
     SaveAnew,
-    Rewind(Box<Move>),
+    Rewind(Box<HeadMove>),
     Look,
     /// The rules of the network have changed.
     Enforce,
@@ -86,9 +86,10 @@ pub(super) type Answer = Result<Reply>;
 
 #[cfg(test)]
 mod tests {
+    use belay_base::error::{Error, ErrorKind};
+    use belay_store::encode;
+
     use super::*;
-    use crate::error::{Error, ErrorKind};
-    use crate::store::encode;
 
     #[test]
     fn what_every_version_shares_stays_as_it_is() {

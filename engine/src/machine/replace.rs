@@ -4,19 +4,19 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::path::Path;
 
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::path::TreePath;
+use belay_store::Hash;
+use belay_tree::changes::{Change, FileChange};
+use belay_tree::files::{FileKind, Files, Node};
 use belay_wire::Task;
 use belay_wire::replace::{Action, IS_WHOLE, Step};
 
 use super::control::open_running;
 use super::ext4::Ext4;
-use crate::copy::{Owners, append_attributes, header, pack_tree, through_pipe};
-use crate::diff::{Change, FileChange};
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::path::TreePath;
 use crate::sandbox::Sandbox;
-use crate::store::Hash;
 use crate::timeline::{Moment, State};
-use crate::tree::{FileKind, Files, Node};
+use crate::transfer::{Owners, append_attributes, header, pack_tree, through_pipe};
 
 /// `live` has just been saved. The caller holds the sandbox's lock.
 pub(crate) fn replace(sandbox: &Sandbox, [source, live]: [u64; 2], paths: &[TreePath]) -> Result<()> {

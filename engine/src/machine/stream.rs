@@ -1,17 +1,19 @@
 //! One stream between a client and the guest, carried over a socket to the process that owns the channel.
 
 use std::fs::File;
-use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::io::{
+    PipeReader, PipeWriter, Read, Write, {self},
+};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
+use belay_base::error::{Context, Error, Result};
 use belay_wire::{CHUNK, Input, Output, Task, Window, frame, weight};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::channel::{Channel, Outputs};
-use crate::error::{Context, Error, Result};
 
 /// Passes messages between a client's socket and the channel until either end is done.
 pub(super) fn relay(

@@ -7,6 +7,9 @@ use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use belay_base::error::{Context, Result};
+use belay_base::progress::Silent;
+use belay_store::lock::{Access, Lock};
 use belay_tracing::Recorder;
 use belay_wire::frame;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -15,10 +18,7 @@ use super::live::Live;
 use super::protocol::{ALIVE_LOCK, Answer, Envelope, Launch, PROTOCOL, Reply, Request};
 use super::stream;
 use crate::engine::Engine;
-use crate::error::{Context, Result};
 use crate::helper::Job;
-use crate::lock::{Access, Lock};
-use crate::report::Silent;
 use crate::sandbox::Sandbox;
 use crate::socket::Socket;
 

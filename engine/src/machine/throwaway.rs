@@ -3,14 +3,14 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
+use belay_base::error::{ErrorKind, Result};
+use belay_base::names::{SandboxName, random};
+use belay_base::progress::{Muted, Silent};
 use rustix::process::{Pid, test_kill_process};
 use serde::{Deserialize, Serialize};
 
 use super::{MachineOptions, Policy};
 use crate::engine::Engine;
-use crate::error::{ErrorKind, Result};
-use crate::names::{SandboxName, random};
-use crate::report::{Muted, Silent};
 use crate::sandbox::{Sandbox, Spec};
 use crate::timeline::Moment;
 

@@ -4,11 +4,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use belay_base::error::{Error, ErrorKind, Result};
+
 use super::driver::Accelerator;
 use super::image::Outstanding;
 use super::{DriverKind, MachineOptions, image};
 use crate::engine::{Engine, Host};
-use crate::error::{Error, ErrorKind, Result};
 
 /// Where administrators' tools are, which users often lack in their path.
 const SYSTEM_DIRECTORIES: [&str; 2] = ["/usr/sbin", "/sbin"];

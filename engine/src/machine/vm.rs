@@ -4,6 +4,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant, SystemTime};
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::names::random;
+use belay_store::{BLOCK, Blocks, Sink, Writer, encode};
 use belay_wire::inside::Restored;
 use belay_wire::{Marker, MountPoint, PROTOCOL, Process, ToGuest, ToHost, WallClock};
 use rusqlite::Connection;
@@ -19,9 +22,6 @@ use super::mount::MountState;
 use super::qemu::Qemu;
 use super::{Hardware, MachineState};
 use crate::engine::{Engine, traced};
-use crate::error::{Error, ErrorKind, Result};
-use crate::names::random;
-use crate::store::{BLOCK, Blocks, Sink, Writer, encode};
 
 const PANIC: &str = "Kernel panic";
 /// The first thing that a kernel prints, and how long that may take.

@@ -3,16 +3,18 @@
 mod relay;
 
 use std::collections::VecDeque;
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 
 use anstream::adapter::strip_str;
+use belay_base::error::{Context, Result};
+use belay_base::masking::mask;
+use belay_store::Limits;
 pub(crate) use relay::Relay;
 use rusqlite::{Connection, OptionalExtension};
 
-use crate::error::{Context, Result};
-use crate::risk::mask;
 use crate::sandbox::Sandbox;
-use crate::store::Limits;
 use crate::timeline::Command;
 
 const MAX_BYTES: usize = 1 << 20;

@@ -1,7 +1,9 @@
 //! Passes a command's output on to where it was meant to go, and keeps an excerpt of it.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, PipeReader, PipeWriter, Read, Write};
+use std::io::{
+    IsTerminal, PipeReader, PipeWriter, Read, Write, {self},
+};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};

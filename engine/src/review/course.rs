@@ -1,9 +1,9 @@
 //! The way that a run took through the timeline.
 
+use belay_base::error::Result;
 use jiff::Timestamp;
 
 use crate::agents::{Run, RunStep};
-use crate::error::Result;
 use crate::sandbox::Sandbox;
 use crate::timeline::{Command, Rewind, Timeline};
 use crate::undo::Standing;

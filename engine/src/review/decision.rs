@@ -2,30 +2,27 @@
 
 use std::collections::HashSet;
 
+use belay_base::error::Result;
+use belay_base::masking::mask;
+use belay_base::names::SandboxName;
+use belay_store::{Json, Time};
 use rusqlite::{Connection, OptionalExtension};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::agents::Run;
-use crate::error::Result;
-use crate::log::{self, Event, LogKind};
-use crate::names::SandboxName;
-use crate::risk::mask;
+use crate::log::{
+    Event, LogKind, {self},
+};
 use crate::sandbox::{Sandbox, SandboxId};
-use crate::store::{Json, Time};
 use crate::timeline::{Command, Rewind, Timeline};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum Decision {
     Accepted,
     Rejected,
-}
-
-impl std::fmt::Display for Decision {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.pad(&format!("{self:?}").to_lowercase())
-    }
 }
 
 /// A decision that is to be recorded.

@@ -25,7 +25,8 @@ pub enum FindingKind {
     Judged,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum FindingStatus {
     New,
@@ -108,12 +109,6 @@ impl Reviewed {
 impl std::fmt::Display for FindingKind {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.pad(&serde_json::json!(self).as_str().unwrap_or_default().replace('_', " "))
-    }
-}
-
-impl std::fmt::Display for FindingStatus {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.pad(&format!("{self:?}").to_lowercase())
     }
 }
 

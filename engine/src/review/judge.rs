@@ -3,15 +3,15 @@
 use std::process::Command;
 use std::time::Duration;
 
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::masking::{mask, mask_lines};
 use serde_json::{Value, json};
 
 use super::episode::{Act, Edit, Episode, Evidence, Line};
 use super::findings::{FindingKind, Occurrence};
 use crate::agents::excerpt;
-use crate::capture;
+use crate::collect_output;
 use crate::engine::Engine;
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::risk::{mask, mask_lines};
 
 const TIME_LIMIT: Duration = Duration::from_secs(600);
 const MAX_ANSWER: usize = 4 << 20;
@@ -24,9 +24,14 @@ pub(super) fn ask(engine: &Engine, judge: &str, episode: &Episode) -> Result<Vec
     engine.reporter.step(&format!("judging {}", episode.id), 0, None)?;
     let mut command = Command::new("sh");
     command.args(["-c", judge]);
-    let (code, printed) =
-        capture::on_host(engine, command, describe(episode).to_string().as_bytes(), TIME_LIMIT, MAX_ANSWER)
-            .doing("run the judge")?;
+    let (code, printed) = collect_output::on_host(
+        engine,
+        command,
+        describe(episode).to_string().as_bytes(),
+        TIME_LIMIT,
+        MAX_ANSWER,
+    )
+    .doing("run the judge")?;
     engine.reporter.go_on()?;
     let failed = |what: String| {
         let said = printed.ending().lines().last().map(|line| format!(": {line}")).unwrap_or_default();
@@ -63,7 +68,7 @@ fn describe(episode: &Episode) -> Value {
     let edit = |edit: &Edit| {
         let side = |lines: &[Line]| {
             let masked = mask_lines(
-                &crate::TreePath::default().join(&edit.path),
+                &belay_base::path::TreePath::default().join(&edit.path),
                 lines.iter().map(|line| &*line.text),
             );
             let line =

@@ -19,6 +19,7 @@ mod verify;
 
 use std::path::PathBuf;
 
+use belay_base::error::Result;
 pub use decision::Decision;
 pub(crate) use decision::Ruling;
 pub use episode::Evidence;
@@ -29,10 +30,9 @@ use serde::Serialize;
 pub use verify::Verification;
 
 use self::findings::{Assessment, Reviewed};
-use crate::check::{Check, Probe, Prober};
 use crate::engine::Engine;
-use crate::error::Result;
 use crate::sandbox::Sandbox;
+use crate::test_command::{Check, Probe, Prober};
 
 #[derive(Clone, Default)]
 #[non_exhaustive]

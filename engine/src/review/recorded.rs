@@ -2,6 +2,11 @@
 
 use std::path::Path;
 
+use belay_base::error::Result;
+use belay_store::{Json, Time};
+use belay_tree::changes::{Change, FileChange};
+use belay_tree::diff::{Diff, DiffOptions};
+use belay_tree::files::FileKind;
 use rusqlite::OptionalExtension;
 
 use super::course::{Course, Leg};
@@ -10,12 +15,8 @@ use super::findings::Assessment;
 use super::signs::{is_source, is_test_file};
 use super::transcript;
 use crate::agents::Run;
-use crate::diff::{Change, Diff, DiffOptions, FileChange};
-use crate::error::Result;
 use crate::sandbox::Sandbox;
-use crate::store::{Json, Time};
 use crate::timeline::{StepState, Timeline};
-use crate::tree::FileKind;
 use crate::undo::DiffOf;
 
 /// Of one step, tests first.

@@ -1,21 +1,22 @@
 //! All that is known of one run, with credentials masked.
 
+use belay_base::error::Result;
+use belay_base::masking::{is_for_credentials, mask, mask_lines};
+use belay_base::names::CheckpointId;
+use belay_base::path::TreePath;
+use belay_tree::changes::{Change, FileChange};
+use belay_tree::diff::{Diff, DiffOptions, ProcessChange, TextDiff};
+use belay_tree::files::FileKind;
+use belay_tree::packages::PackageChange;
 use jiff::Timestamp;
 use serde::Serialize;
 
 use super::course::Leg;
 use super::{Finding, ReviewOptions, Verification, findings};
 use crate::agents::{Run, RunStep};
-use crate::diff::{Change, Diff, DiffOptions, FileChange, ProcessChange, TextDiff};
-use crate::error::Result;
 use crate::log::Verdict;
-use crate::names::CheckpointId;
-use crate::packages::PackageChange;
-use crate::path::TreePath;
-use crate::risk::{is_for_credentials, mask, mask_lines};
 use crate::sandbox::Sandbox;
 use crate::timeline::Rewind;
-use crate::tree::FileKind;
 use crate::undo::DiffOf;
 
 /// Of a step.

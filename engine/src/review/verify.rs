@@ -1,5 +1,6 @@
 //! Goes back to a run's start and end to run a check there, and finds the step that broke it.
 
+use belay_base::error::Result;
 use serde::{Deserialize, Serialize};
 
 use super::FindingKind;
@@ -7,8 +8,7 @@ use super::course::Course;
 use super::episode::Episode;
 use super::findings::{Assessment, Occurrence};
 use super::signs::claimed_success;
-use crate::check::{Gap, Health, Probe, Prober, narrow};
-use crate::error::Result;
+use crate::test_command::{Gap, Health, Probe, Prober, narrow};
 
 const MAX_CITED_FILES: usize = 5;
 

@@ -1,7 +1,9 @@
 //! The process that keeps a folder's terminals. It ends when it has none left, or with its sandbox.
 
 use std::ffi::OsStr;
-use std::io::{self, Read, Write};
+use std::io::{
+    Read, Write, {self},
+};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -11,17 +13,17 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use belay_base::error::{Context, Result};
+use belay_store::is_upgrade_wanted;
+use belay_store::lock::{Access, Lock};
 use belay_wire::terminal::Terminals;
 use belay_wire::{Attachment, Input, Output, Program, Task, frame};
 
-use crate::error::{Context, Result};
 use crate::exec::exit_code;
 use crate::helper::Job;
-use crate::lock::{Access, Lock};
 use crate::machine::Stream;
 use crate::sandbox::Sandbox;
 use crate::socket::Socket;
-use crate::store::is_upgrade_wanted;
 
 const IDLE_CHECK: Duration = Duration::from_millis(500);
 /// How long the last screen of a program that has ended waits for someone to look.
@@ -132,7 +134,7 @@ fn start(program: &Program, terminal: OwnedFd) -> io::Result<impl FnOnce() -> i3
         io::Error::other(format!(
             "cannot start {}: {}",
             OsStr::from_bytes(name).display(),
-            crate::error::reason(&error)
+            belay_base::error::reason(&error)
         ))
     };
     let mut child = command.spawn().map_err(failed)?;

@@ -7,12 +7,14 @@ mod keeper;
 use std::io;
 use std::os::unix::ffi::OsStringExt;
 
+use belay_base::error::{Error, Result};
 use belay_wire::{Attachment, Input, Output, Program, Task, TerminalSize};
 pub(crate) use keeper::keep;
 
-use crate::error::{Error, Result};
 use crate::exec::{Exec, program_in_machine};
-use crate::machine::{self, Stream, StreamInput};
+use crate::machine::{
+    Stream, StreamInput, {self},
+};
 use crate::sandbox::Sandbox;
 
 /// One viewer's end of a kept terminal. Dropping it leaves the program running.
@@ -70,7 +72,7 @@ impl Sandbox {
             }
         };
         let started = stream.finish(&mut io::sink(), &mut io::sink(), &|_| ());
-        started.map(drop).map_err(|error| Error::new(crate::ErrorKind::Io, error.to_string()))
+        started.map(drop).map_err(|error| Error::new(belay_base::error::ErrorKind::Io, error.to_string()))
     }
 
     /// Of the terminal called `name`, else of the one that was started or viewed last. `None` if nothing runs

@@ -1,23 +1,29 @@
 use std::time::{Duration, Instant};
 
+use belay_base::error::{Error, Result};
+use belay_base::masking::mask;
+use belay_base::names::{CheckpointId, SandboxName};
+use belay_store::{Hash, Json, Live, Store, Time, Writer};
 use belay_tracing::TraceContext;
+use belay_tree::snapshot::Snapshot;
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, Row, ToSql, params};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::error::{Error, Result};
-use crate::folder::{self, snapshot::Snapshot};
-use crate::log::{self, Event, LogKind};
-use crate::machine::{self, MachineState};
-use crate::names::{CheckpointId, SandboxName};
-use crate::risk::mask;
+use crate::folder::{self};
+use crate::log::{
+    Event, LogKind, {self},
+};
+use crate::machine::{
+    MachineState, {self},
+};
 use crate::sandbox::{Sandbox, SandboxId, SandboxState, Spec, removed};
-use crate::store::{Hash, Json, Live, Store, Time, Writer};
 
 const MAX_LABEL_BYTES: usize = 1000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Cause {
@@ -33,12 +39,6 @@ pub enum Cause {
     Watch,
     /// The live state with some paths put back.
     Restore,
-}
-
-impl std::fmt::Display for Cause {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.pad(&format!("{self:?}").to_lowercase())
-    }
 }
 
 /// An immutable state of a sandbox.
@@ -144,7 +144,7 @@ impl Draft {
 }
 
 /// What taking a checkpoint produced.
-pub(crate) struct Capture {
+pub(crate) struct NewCheckpoint {
     pub(crate) state: State,
     pub(crate) started: Instant,
     pub(crate) pause: Duration,
@@ -154,7 +154,7 @@ pub(crate) struct Capture {
     pub(crate) span: tracing::Span,
 }
 
-impl Capture {
+impl NewCheckpoint {
     /// Of something that needed no pause, in the current span.
     pub(crate) fn new(state: State, started: Instant, warnings: Vec<String>) -> Self {
         Self {
@@ -173,7 +173,7 @@ pub(crate) fn insert_checkpoint(
     db: &Connection,
     sandbox: SandboxId,
     draft: &Draft,
-    capture: &Capture,
+    capture: &NewCheckpoint,
     stored_bytes: u64,
 ) -> Result<u64> {
     let mut query = db.prepare_cached("SELECT name, head, next_number FROM sandboxes WHERE id = ?")?;
@@ -222,7 +222,7 @@ pub(crate) fn insert_target(
     started: Instant,
 ) -> Result<u64> {
     let head = sandbox.head_number()?;
-    let capture = draft.span(&sandbox.name).in_scope(|| Capture::new(state, started, Vec::new()));
+    let capture = draft.span(&sandbox.name).in_scope(|| NewCheckpoint::new(state, started, Vec::new()));
     writer.commit(|db, bytes| {
         let set_head =
             |number: u64| db.execute("UPDATE sandboxes SET head = ? WHERE id = ?", (number, sandbox.id));

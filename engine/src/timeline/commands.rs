@@ -1,3 +1,8 @@
+use belay_base::error::Result;
+use belay_base::masking::mask;
+use belay_base::processes::Process;
+use belay_base::risk::{Effect, Reach, Risk};
+use belay_store::{Json, Time};
 use belay_tracing::TraceContext;
 use jiff::Timestamp;
 use rusqlite::{Connection, Row, params};
@@ -8,16 +13,15 @@ use serde_json::json;
 use super::{Ending, Footprint, Start};
 use crate::agents::SessionId;
 use crate::engine::Engine;
-use crate::error::Result;
 use crate::folder::Outside;
-use crate::log::{self, Event, LogKind};
-use crate::processes::Process;
-use crate::risk::{Effect, Reach, Risk, mask};
+use crate::log::{
+    Event, LogKind, {self},
+};
 use crate::sandbox::{Sandbox, SandboxId, removed};
 use crate::step::Beginning;
-use crate::store::{Json, Time};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum StepState {
@@ -28,12 +32,6 @@ pub enum StepState {
     Interrupted,
     /// Its end was never reported. It may not have run at all.
     Unknown,
-}
-
-impl std::fmt::Display for StepState {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.pad(&format!("{self:?}").to_lowercase())
-    }
 }
 
 /// A step: something that ran in a sandbox, with the checkpoints around it.

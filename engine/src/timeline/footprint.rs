@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use belay_base::path::{TreePath, host_path, path_bytes, resolved};
+use belay_base::risk::{Effect, Risk, Targets};
+use belay_tree::git::{Checkout, WorktreeName};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::folder::Recheck;
 use crate::folder::outside::NotSaved;
-use crate::git::{Checkout, WorktreeName};
-use crate::path::{TreePath, host_path, path_bytes, resolved};
-use crate::risk::{Effect, Risk, Targets};
 use crate::sandbox::Sandbox;
 
 /// A step that names more is treated like one that names none.

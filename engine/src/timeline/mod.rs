@@ -14,11 +14,12 @@ mod room;
 mod route;
 mod traces;
 
-pub(crate) use checkpoints::{Capture, Draft, State, insert_checkpoint, insert_target};
+use belay_base::error::Result;
 pub use checkpoints::{Cause, Checkpoint};
+pub(crate) use checkpoints::{Draft, NewCheckpoint, State, insert_checkpoint, insert_target};
 pub use commands::{Command, StepState};
 pub(crate) use footprint::Footprint;
-pub(crate) use moves::{Move, Outcome, Partial, Way, record_move};
+pub(crate) use moves::{HeadMove, MoveKind, Outcome, Partial, record_move};
 pub use moves::{Moved, Rewind, RewindOptions};
 pub(crate) use observe::{Ending, Start};
 pub use preview::Preview;
@@ -28,7 +29,6 @@ pub use reference::{Moment, parse_time};
 pub use retention::Retention;
 
 use crate::agents::Run;
-use crate::error::Result;
 use crate::sandbox::Sandbox;
 
 /// A sandbox's whole history, each part oldest first.

@@ -2,6 +2,12 @@
 
 use std::collections::HashSet;
 
+use belay_base::error::{Error, Result};
+use belay_base::masking::mask;
+use belay_base::names::{CheckpointId, SandboxName};
+use belay_base::path::TreePath;
+use belay_store::{Json, Time};
+use belay_tree::files::LeftOut;
 use belay_wire::inside::{RestoreCause, Restored};
 use jiff::Timestamp;
 use rusqlite::{Connection, Row, params};
@@ -10,17 +16,13 @@ use serde_json::json;
 
 use super::{Cause, Command};
 use crate::agents::Notice;
-use crate::error::{Error, Result};
 use crate::folder::Outside;
-use crate::log::{self, Event, LogKind};
+use crate::log::{
+    Event, LogKind, {self},
+};
 use crate::machine::Contact;
-use crate::names::{CheckpointId, SandboxName};
-use crate::path::TreePath;
 use crate::review::{Decision, Ruling};
-use crate::risk::mask;
 use crate::sandbox::{Sandbox, SandboxId, Spec};
-use crate::store::{Json, Time};
-use crate::tree::LeftOut;
 use crate::undo::Choice;
 use crate::{folder, machine};
 
@@ -95,9 +97,9 @@ impl Rewind {
 
 /// A move that is wanted.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Move {
+pub(crate) struct HeadMove {
     pub(crate) target: u64,
-    pub(crate) way: Way,
+    pub(crate) way: MoveKind,
     pub(crate) actor: String,
     pub(crate) options: RewindOptions,
     pub(crate) trace_id: Option<String>,
@@ -124,11 +126,11 @@ pub(crate) struct Partial {
     pub(crate) has_disk: bool,
 }
 
-impl Move {
+impl HeadMove {
     /// What completes the requests that the target's programs are waiting on.
     pub(crate) fn restored(&self) -> Restored {
         let cause = match self.way {
-            Way::Redo { .. } => RestoreCause::Redo,
+            MoveKind::Redo { .. } => RestoreCause::Redo,
             _ if self.options.ends_agents => RestoreCause::Rejection,
             _ => RestoreCause::Rewind,
         };
@@ -137,7 +139,7 @@ impl Move {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Way {
+pub(crate) enum MoveKind {
     Rewind,
     Undo,
     Redo {
@@ -150,7 +152,7 @@ pub(crate) enum Way {
     },
 }
 
-impl Way {
+impl MoveKind {
     /// Of a checkpoint that is made as its target.
     pub(crate) fn cause(&self) -> Cause {
         if matches!(self, Self::Restore { .. }) { Cause::Restore } else { Cause::Undo }
@@ -164,12 +166,12 @@ pub(crate) struct Outcome {
 }
 
 /// Moves head, once the live state is the target's.
-pub(crate) fn record_move(db: &Connection, sandbox: SandboxId, done: &Move, saved: u64) -> Result<()> {
+pub(crate) fn record_move(db: &Connection, sandbox: SandboxId, done: &HeadMove, saved: u64) -> Result<()> {
     let (kind, takes_back) = match done.way {
-        Way::Rewind => (LogKind::Rewind, None),
-        Way::Undo => (LogKind::Undo, None),
-        Way::Redo { rewind } => (LogKind::Redo, Some(rewind)),
-        Way::Restore { .. } => (LogKind::Restore, None),
+        MoveKind::Rewind => (LogKind::Rewind, None),
+        MoveKind::Undo => (LogKind::Undo, None),
+        MoveKind::Redo { rewind } => (LogKind::Redo, Some(rewind)),
+        MoveKind::Restore { .. } => (LogKind::Restore, None),
     };
     let (note, partial) = (done.options.note.as_deref().map(mask), done.partial.as_ref());
     let planned = partial.filter(|own| !own.has_disk).map(|own| own.planned);
@@ -198,7 +200,7 @@ pub(crate) fn record_move(db: &Connection, sandbox: SandboxId, done: &Move, save
     let (name, line): (String, Option<String>) = db.query_row(sql, (sandbox, last), |row| row.try_into())?;
     let name: SandboxName = name.parse()?;
     let mut details = json!({"saved": name.checkpoint(saved), "note": note, "steps": done.steps});
-    if let Way::Restore { paths, from } = &done.way {
+    if let MoveKind::Restore { paths, from } = &done.way {
         (details["paths"], details["from"]) =
             (json!(crate::exec::quote_all(paths)), json!(name.checkpoint(*from)));
     }
@@ -221,7 +223,7 @@ pub(crate) fn record_move(db: &Connection, sandbox: SandboxId, done: &Move, save
 
 impl Sandbox {
     /// The caller holds the locks.
-    pub(crate) fn carry_out(&self, wanted: &Move) -> Result<Outcome> {
+    pub(crate) fn carry_out(&self, wanted: &HeadMove) -> Result<Outcome> {
         match (&wanted.partial, &*self.spec) {
             (Some(partial), _) => self.complete_files(wanted, partial),
             (_, Spec::Folder(_)) => folder::rewind(self, wanted),

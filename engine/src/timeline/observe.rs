@@ -1,12 +1,20 @@
 //! Gathers the evidence about a step when it starts and when it ends, and closes the steps that nobody will end.
 
+use std::collections::BTreeSet;
+
+use belay_base::error::Result;
+use belay_base::path::TreePath;
+use belay_base::processes::{
+    Process, {self},
+};
+use belay_directory::writers::{
+    OpenForWriting, {self},
+};
+use belay_store::lock::Lock;
 use jiff::Timestamp;
 
 use super::{Command, Footprint, StepState};
-use crate::error::Result;
 use crate::folder::Outside;
-use crate::lock::Lock;
-use crate::processes::{self, Process};
 use crate::sandbox::Sandbox;
 use crate::step::Beginning;
 
@@ -62,6 +70,18 @@ impl Ending {
 }
 
 impl Sandbox {
+    /// The files that are open for writing in processes which were there at `time`.
+    pub(crate) fn written_since_before(&self, time: Timestamp) -> Vec<TreePath> {
+        let is_older =
+            |open: &OpenForWriting| Process::find(open.pid).is_some_and(|own| own.started_before(time));
+        let mut paths = BTreeSet::new();
+        for folder in self.spec.folders() {
+            let open = writers::survey(folder.spec.root.path()).open;
+            paths.extend(open.into_iter().filter(is_older).map(|open| folder.place.below(&open.path)));
+        }
+        paths.into_iter().collect()
+    }
+
     pub(crate) fn observe_start(&self, beginning: &Beginning) -> Start {
         let (mut footprint, named) = self.footprint(beginning.targets, beginning.is_on_host);
         if named.is_empty() || !beginning.checkpoint || self.folder().is_none() {

@@ -3,18 +3,20 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use belay_base::error::{Error, Result};
+use belay_base::names::SandboxName;
+use belay_base::path::TreePath;
+use belay_tree::diff::Diff;
+use belay_tree::files::LeftOut;
+use belay_tree::view::FolderView;
 use serde::Serialize;
 
 use super::{Cause, Checkpoint, Command, Moment, RewindOptions};
-use crate::diff::{Diff, View};
-use crate::error::{Error, Result};
-use crate::folder::{FolderView, Transition, Writing};
+use crate::folder::{Transition, Writing};
 use crate::machine::Contact;
-use crate::names::SandboxName;
-use crate::path::TreePath;
 use crate::sandbox::Sandbox;
-use crate::tree::LeftOut;
 use crate::undo::UnitChange;
+use crate::view::View;
 
 #[derive(Clone, Serialize)]
 #[non_exhaustive]

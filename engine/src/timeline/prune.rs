@@ -2,6 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_store::Rewrite;
+use belay_store::lock::{Access, Lock};
 use jiff::{SignedDuration, Timestamp};
 use rusqlite::Connection;
 use serde_json::json;
@@ -9,11 +12,10 @@ use serde_json::json;
 use super::retention::Fate;
 use super::{Checkpoint, Command, Journal, Retention, StepState, Timeline};
 use crate::engine::Engine;
-use crate::error::{Error, ErrorKind, Result};
-use crate::lock::{Access, Lock};
-use crate::log::{self, Event, LogKind};
+use crate::log::{
+    Event, LogKind, {self},
+};
 use crate::sandbox::Sandbox;
-use crate::store::Rewrite;
 
 const THIN_EVERY: SignedDuration = SignedDuration::from_hours(1);
 const THIN_WHEN_CROWDED_EVERY: SignedDuration = SignedDuration::from_secs(10);
@@ -197,16 +199,17 @@ impl Sandbox {
             db.prepare_cached(sql)?.execute(&*[&[&self.id as &dyn rusqlite::ToSql], values].concat())
         };
         // For each that goes: its nearest ancestor that stays, and how many go from there to here.
-        let (mut heirs, mut bereaved) = (HashMap::<u64, (u64, u64)>::new(), HashSet::new());
+        let (mut surviving_ancestors, mut parents_of_removed) =
+            (HashMap::<u64, (u64, u64)>::new(), HashSet::new());
         // A parent's number is below its child's.
         for checkpoint in self.select_checkpoints(db, "AND number > 0 ORDER BY number", &[])? {
             let (number, parent) =
                 (checkpoint.id.number(), checkpoint.parent.map_or(0, |parent| parent.number()));
-            let (heir, between) = heirs.get(&parent).copied().unwrap_or((parent, 0));
+            let (heir, between) = surviving_ancestors.get(&parent).copied().unwrap_or((parent, 0));
             let joined = checkpoint.joined.saturating_add(between);
             if numbers.contains(&number) {
-                heirs.insert(number, (heir, joined + 1));
-                bereaved.insert(parent);
+                surviving_ancestors.insert(number, (heir, joined + 1));
+                parents_of_removed.insert(parent);
                 run("DELETE FROM checkpoints WHERE sandbox = ? AND number = ?", &[&number])?;
             } else if between > 0 {
                 let sql =
@@ -220,8 +223,9 @@ impl Sandbox {
         let lost = moves.iter().filter(|own| own.target > own.saved && numbers.contains(&own.target));
         let unsettled: HashSet<u64> = lost.flat_map(|own| own.steps.iter().copied()).collect();
         for command in self.select_commands(db, 0)?.iter().filter(|command| !is_at_work(command)) {
-            let has_lost_end =
-                command.after.map_or(bereaved.contains(&command.before), |after| numbers.contains(&after));
+            let has_lost_end = command
+                .after
+                .map_or(parents_of_removed.contains(&command.before), |after| numbers.contains(&after));
             if has_lost_end || numbers.contains(&command.before) || unsettled.contains(&command.step) {
                 run("DELETE FROM commands WHERE sandbox = ? AND id = ?", &[&command.id])?;
                 let sql =
@@ -246,8 +250,8 @@ impl Sandbox {
         let moves: Vec<(i64, u64, u64)> =
             db.prepare(&sql)?.query_map([self.id], |row| row.try_into())?.collect::<Result<_, _>>()?;
         for (id, saved, target) in moves {
-            let [from, to] =
-                [saved, target].map(|number| heirs.get(&number).map_or(number, |(heir, _)| *heir));
+            let [from, to] = [saved, target]
+                .map(|number| surviving_ancestors.get(&number).map_or(number, |(heir, _)| *heir));
             run(
                 "UPDATE moves SET saved = ?3, target = ?4, can_redo = can_redo AND saved = ?3, note = iif(saved = ?3, note, NULL)
                  WHERE sandbox = ?1 AND id = ?2",

@@ -2,20 +2,20 @@
 
 use std::path::PathBuf;
 
+use belay_base::error::Result;
+use belay_store::Json;
+use belay_store::lock::Lock;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use super::Move;
+use super::HeadMove;
 use crate::engine::traced;
-use crate::error::Result;
-use crate::lock::Lock;
 use crate::sandbox::Sandbox;
-use crate::store::Json;
 
 /// In the catalog from before a rewind's first write until after its last.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Journal {
-    pub(crate) wanted: Move,
+    pub(crate) wanted: HeadMove,
     pub(crate) guard: u64,
     /// The host's paths of the lock files that it takes in git repositories.
     pub(crate) git_locks: Vec<BString>,
@@ -80,7 +80,9 @@ impl Sandbox {
         if self.folder().is_none() && self.journal()?.is_some() {
             crate::machine::settled_state(self)?;
         }
-        self.journal()?.iter().for_each(|journal| crate::folder::git_locks::remove_stale(&journal.git_locks));
+        self.journal()?
+            .iter()
+            .for_each(|journal| belay_directory::git_locks::remove_stale(&journal.git_locks));
         Ok(locks)
     }
 

@@ -1,13 +1,13 @@
 //! REF: the ways to name a checkpoint.
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_store::Time;
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, civil};
 use rusqlite::OptionalExtension;
 
 use super::{Cause, Checkpoint};
-use crate::error::{Error, ErrorKind, Result};
 use crate::sandbox::Sandbox;
-use crate::store::Time;
 
 /// A state that can be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,7 +27,7 @@ impl Sandbox {
             return Ok(found);
         }
         // A label is stored with its credentials masked.
-        for label in [text, &crate::risk::mask(text)] {
+        for label in [text, &belay_base::masking::mask(text)] {
             if let Some(found) = self.find_checkpoint("AND label = ?2", &label)? {
                 return Ok(found);
             }

@@ -2,15 +2,17 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use belay_base::error::Result;
+use belay_store::Json;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Cause, Checkpoint, Command, Timeline};
-use crate::error::Result;
-use crate::log::{self, Event, LogKind};
+use crate::log::{
+    Event, LogKind, {self},
+};
 use crate::sandbox::Sandbox;
-use crate::store::Json;
 
 const HOUR: i64 = 3600;
 const DAY: i64 = 24 * HOUR;

@@ -4,15 +4,16 @@ use std::cmp::Reverse;
 use std::collections::{HashSet, VecDeque};
 use std::ops::Range;
 
+use belay_base::error::{ErrorKind, Result};
+use belay_base::words::count;
+use belay_store::lock::{Access, Lock};
+use belay_store::{Rewrite, Writer};
+
 use super::retention::Fate;
 use super::{Checkpoint, Draft, Pruning};
 use crate::engine::Engine;
-use crate::error::{ErrorKind, Result};
 use crate::folder::Scans;
-use crate::lock::{Access, Lock};
 use crate::sandbox::Sandbox;
-use crate::store::{Rewrite, Writer};
-use crate::words::count;
 
 /// Beyond what is needed, one part in this of the store is freed, so that the next steps need not wait.
 const HEADROOM: u64 = 10;

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
+use belay_base::error::Result;
+
 use super::{Checkpoint, Command};
-use crate::error::Result;
 use crate::sandbox::Sandbox;
 
 /// Each branch maps a checkpoint to its parent.

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use belay_base::error::Result;
+
 use super::Timeline;
-use crate::error::Result;
 use crate::sandbox::Sandbox;
 
 impl Sandbox {

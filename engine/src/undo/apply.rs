@@ -4,7 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::masking::mask;
+use belay_base::names::SandboxName;
+use belay_base::path::TreePath;
+use belay_store::{Hash, Writer};
 use belay_tracing::TraceContext;
+use belay_tree::view::FolderView;
 use serde::Serialize;
 use serde_json::json;
 
@@ -18,17 +24,14 @@ use super::request::{Conflict, Detail, Goal, Kept, Request, refuse};
 use super::subject::{Subject, differences};
 use crate::agents::{News, Notice, Run, SessionId};
 use crate::engine::traced;
-use crate::error::{Error, ErrorKind, Result};
-use crate::folder::{self, FolderView, Outside};
+use crate::folder::{
+    Outside, {self},
+};
 use crate::machine;
-use crate::names::SandboxName;
-use crate::path::TreePath;
 use crate::review::Decision;
-use crate::risk::mask;
 use crate::sandbox::Sandbox;
-use crate::store::{Hash, Writer};
 use crate::timeline::{
-    Cause, Command, Draft, Moment, Move, Moved, Outcome, Partial, Way, insert_target, record_move,
+    Cause, Command, Draft, HeadMove, Moment, MoveKind, Moved, Outcome, Partial, insert_target, record_move,
 };
 
 /// How often to start again because someone wrote to a file just as it was to be replaced.
@@ -153,7 +156,7 @@ impl Sandbox {
     }
 
     /// Completes a change to some files that was killed. What was edited meanwhile stays. The caller holds the locks.
-    pub(crate) fn complete_files(&self, wanted: &Move, partial: &Partial) -> Result<Outcome> {
+    pub(crate) fn complete_files(&self, wanted: &HeadMove, partial: &Partial) -> Result<Outcome> {
         let _lease = self.engine.store.lease(&*self.engine.reporter)?;
         again_if_overtaken(|| {
             let guard = self.save_for_files(&Draft::new(Cause::Rewind, &wanted.actor), &[])?;
@@ -171,7 +174,7 @@ impl Sandbox {
             outcome
                 .warnings
                 .extend(plan.conflicts().iter().map(|conflict| format!("not put back: {conflict}")));
-            let done = Move { target, ..wanted.clone() };
+            let done = HeadMove { target, ..wanted.clone() };
             self.engine.store.write(|db| record_move(db, self.id, &done, outcome.saved)).map(|()| outcome)
         })
     }
@@ -264,12 +267,12 @@ impl Application<'_> {
         }
     }
 
-    fn new_move(&self, target: u64, notice: Notice) -> Move {
+    fn new_move(&self, target: u64, notice: Notice) -> HeadMove {
         let way = match (&self.request.goal, &self.intent.method, &self.intent.redoes) {
-            (_, _, Some(last)) => Way::Redo { rewind: last.id },
-            (_, Method::Paths { paths, from }, _) => Way::Restore { paths: paths.clone(), from: *from },
-            (Goal::Rewind(_), ..) | (Goal::Reject(_), Method::Rewind(_), _) => Way::Rewind,
-            _ => Way::Undo,
+            (_, _, Some(last)) => MoveKind::Redo { rewind: last.id },
+            (_, Method::Paths { paths, from }, _) => MoveKind::Restore { paths: paths.clone(), from: *from },
+            (Goal::Rewind(_), ..) | (Goal::Reject(_), Method::Rewind(_), _) => MoveKind::Rewind,
+            _ => MoveKind::Undo,
         };
         let mut options = self.request.options.clone();
         let rejects = self.intent.run.as_ref().map(|run| (run.number, options.note.clone()));
@@ -277,7 +280,7 @@ impl Application<'_> {
         // After an undo of a part, the rest of the step still stands.
         let steps = if self.request.choice.only.is_empty() { self.intent.numbers() } else { Vec::new() };
         let actor = self.sandbox.engine.host.actor.clone();
-        Move {
+        HeadMove {
             target,
             way,
             actor,

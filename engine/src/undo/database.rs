@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 
+use belay_base::error::Result;
+use belay_tree::editor::Present;
+use belay_tree::snapshot::Entry;
+use belay_tree::sqlite::{
+    Additions, Copy, Parts, {self},
+};
+use belay_tree::view::FolderView;
+
 use super::ownership::Change;
 use super::planner::Planner;
 use super::request::Kept;
 use super::subject::Subject;
-use crate::error::Result;
-use crate::folder::snapshot::Entry;
-use crate::folder::{FolderView, Present};
-use crate::sqlite::{self, Additions, Copy, Parts};
 
 /// One version of a database. It has a copy if SQLite can read it.
 struct Version {
@@ -88,7 +92,10 @@ impl Planner<'_> {
                     return self.put_parts(change, &old.parts);
                 }
                 let main = live.parts.main().map(|main| {
-                    Ok::<_, crate::Error>(Entry { body: view.adopt_file(copy.file()?)?, ..main.clone() })
+                    Ok::<_, belay_base::error::Error>(Entry {
+                        body: view.adopt_file(copy.file()?)?,
+                        ..main.clone()
+                    })
                 });
                 return self.put_parts(change, &Parts([main.transpose()?, None, None, None]));
             }

@@ -4,6 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::path::TreePath;
+use belay_base::words::first_few;
+use belay_tree::left_out::LeftOutReason;
+use belay_tree::sqlite::Additions;
+use belay_tree::view::FolderView;
 use bstr::ByteSlice;
 
 use super::history::{History, Stretch};
@@ -12,13 +18,10 @@ use super::ownership::{Area, Change};
 use super::planner::{Findings, Planner, Rules};
 use super::request::{Choice, Conflict, Detail, Kept, Request};
 use super::subject::Subject;
-use crate::error::{Error, ErrorKind, Result};
-use crate::folder::{self, FolderView, Outside};
-use crate::path::TreePath;
-use crate::sqlite::Additions;
+use crate::folder::{
+    Outside, {self},
+};
 use crate::timeline::{Command, Moment, StepState};
-use crate::tree::LeftOutReason;
-use crate::words::first_few;
 
 const LISTED: usize = 5;
 
@@ -231,9 +234,9 @@ impl<'a> History<'a> {
         else {
             return Vec::new();
         };
-        let texts = changes
-            .iter()
-            .map(|change| folder::mixed_copy(&self.place(change.area).below(change.subject.path())));
+        let texts = changes.iter().map(|change| {
+            belay_directory::scan::mixed_copy(&self.place(change.area).below(change.subject.path()))
+        });
         BTreeSet::from_iter(texts.filter(|text| before.warnings.contains(text))).into_iter().collect()
     }
 

@@ -5,11 +5,12 @@ use std::collections::{HashMap, HashSet};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
+use belay_base::error::Result;
+use belay_base::path::TreePath;
+use belay_tree::view::FolderView;
 use lru::LruCache;
 
-use crate::error::Result;
-use crate::folder::{FolderView, Tracked};
-use crate::path::TreePath;
+use crate::folder::Tracked;
 use crate::sandbox::Sandbox;
 use crate::timeline::{Command, Moment, Rewind, Timeline};
 

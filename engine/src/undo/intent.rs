@@ -1,13 +1,14 @@
 //! Finds the steps, or the checkpoint, that a request means.
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::path::TreePath;
+use belay_tree::changes::is_noise;
+
 use super::history::History;
 use super::ownership::{Change, Owned};
 use super::request::{Goal, Request};
 use super::subject::Subject;
 use crate::agents::Run;
-use crate::diff::is_noise;
-use crate::error::{Error, ErrorKind, Result};
-use crate::path::TreePath;
 use crate::timeline::{Command, Rewind, StepState};
 
 pub(super) struct Intent {

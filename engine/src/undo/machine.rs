@@ -2,6 +2,12 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use belay_base::error::{Error, Result};
+use belay_base::path::TreePath;
+use belay_tree::changes::{FileChange, is_noise};
+use belay_tree::files::FileKind;
+use belay_tree::git::DOT_GIT;
+use belay_tree::sqlite::Additions;
 use belay_wire::Process;
 
 use super::files::{FilePlan, cannot_keep, check_kept};
@@ -10,15 +16,9 @@ use super::ownership::{Gatherer, Slice, Verdict};
 use super::planner::Rules;
 use super::request::{Choice, Conflict, Kept, refuse};
 use super::subject::Subject;
-use crate::diff::{FileChange, is_noise};
-use crate::error::{Error, Result};
 use crate::folder::Written;
-use crate::git::DOT_GIT;
-use crate::path::TreePath;
 use crate::sandbox::Sandbox;
-use crate::sqlite::Additions;
-use crate::timeline::{Cause, Command, Moment, Move};
-use crate::tree::FileKind;
+use crate::timeline::{Cause, Command, HeadMove, Moment};
 
 /// What goes back on a machine's disk while the machine runs on.
 #[derive(Default)]
@@ -185,8 +185,8 @@ impl<'a> History<'a> {
 impl Sandbox {
     /// For a machine's supervisor, which has just saved the machine and keeps it paused: the move with a target
     /// whose mounts have the host's edits.
-    pub(crate) fn sparing_host_edits(&self, wanted: &Move) -> Result<Move> {
-        let plain = Move { spares_host_edits: None, ..wanted.clone() };
+    pub(crate) fn sparing_host_edits(&self, wanted: &HeadMove) -> Result<HeadMove> {
+        let plain = HeadMove { spares_host_edits: None, ..wanted.clone() };
         let Some(choice) = &wanted.spares_host_edits else { return Ok(plain) };
         let timeline = self.timeline()?;
         let history = History::new(self, &timeline, true)?;
@@ -196,6 +196,6 @@ impl Sandbox {
         }
         let (target, _) = self.save_target(&plan, wanted.target, Cause::Undo, &wanted.actor)?;
         self.note_host_edits(target, &Written::default())?;
-        Ok(Move { target, ..plain })
+        Ok(HeadMove { target, ..plain })
     }
 }

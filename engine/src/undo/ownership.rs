@@ -7,15 +7,18 @@ use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+use belay_base::error::Result;
+use belay_base::path::TreePath;
+use belay_tree::files::LeftOut;
+use belay_tree::left_out::LeftOutReason;
+use belay_tree::snapshot::{Body, Entry};
+use belay_tree::view::FolderView;
+
 use super::history::{History, Stretch};
 use super::subject::{Subject, differences};
 use super::worktrees::Versions;
-use crate::error::Result;
-use crate::folder::snapshot::{Body, Entry};
-use crate::folder::{self, FolderView};
-use crate::path::TreePath;
+use crate::folder::{self};
 use crate::timeline::{Command, Footprint, Moment};
-use crate::tree::{LeftOut, LeftOutReason};
 
 /// Where a change lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

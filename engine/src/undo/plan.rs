@@ -1,5 +1,11 @@
 //! What a request would do. Planning changes nothing.
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::names::{CheckpointId, SandboxName};
+use belay_base::path::TreePath;
+use belay_store::encode;
+use belay_tree::files::LeftOut;
+use belay_tree::left_out::LeftOutReason;
 use serde::Serialize;
 use serde_json::json;
 
@@ -11,14 +17,9 @@ use super::ownership::Area;
 use super::request::{Conflict, Goal, Kept, Request, refuse};
 use super::subject::Subject;
 use crate::agents::Run;
-use crate::error::{Error, ErrorKind, Result};
 use crate::folder::{Transition, Writing};
-use crate::names::{CheckpointId, SandboxName};
-use crate::path::TreePath;
 use crate::sandbox::Sandbox;
-use crate::store::encode;
 use crate::timeline::{Checkpoint, Command, Moment, Preview};
-use crate::tree::{LeftOut, LeftOutReason};
 
 #[derive(Clone)]
 #[non_exhaustive]
@@ -202,7 +203,7 @@ impl<'a> History<'a> {
             preview.changes.files.iter().filter(|file| file.noise.is_none() && is_on_host(&file.path));
         let paths = Vec::from_iter(
             files
-                .filter(|file| crate::sqlite::database_of(file.path.name()).is_none())
+                .filter(|file| belay_tree::sqlite::database_of(file.path.name()).is_none())
                 .map(|file| &file.path),
         );
         let steps = [&preview.undone, &preview.redone].map(|steps| {
@@ -278,7 +279,7 @@ impl<'a> History<'a> {
         };
         let mut changes = sandbox.compare(&side(1, target.id.to_string())?, &side(0, "now".to_owned())?)?;
         let is_side_file = |path: &TreePath| {
-            let database = crate::sqlite::database_of(path.name())
+            let database = belay_tree::sqlite::database_of(path.name())
                 .map(|name| path.parent().unwrap_or_default().join(name));
             database
                 .is_some_and(|database| plan.findings.details.iter().any(|detail| detail.path == database))
@@ -293,7 +294,7 @@ impl<'a> History<'a> {
                 .extend(files.filter(|file| disk.paths.iter().any(|path| file.path.starts_with(path))));
         }
         let steps = Vec::from_iter(intent.steps.iter().filter(|step| !step.is_read_only()).cloned());
-        let moves_a_branch = |(_, subject): &(Area, Subject)| matches!(subject, Subject::Git(_, crate::git::Item::Ref(path)) if path.as_bytes().starts_with(b"refs/heads/"));
+        let moves_a_branch = |(_, subject): &(Area, Subject)| matches!(subject, Subject::Git(_, belay_tree::git::Item::Ref(path)) if path.as_bytes().starts_with(b"refs/heads/"));
         let (redone, undone) =
             if intent.redoes.is_some() { (steps, Vec::new()) } else { (Vec::new(), steps) };
         Ok(Preview {
@@ -365,7 +366,7 @@ impl FilePlan {
                 ));
             }
         }
-        let is_git = |path: &TreePath| path.name() == crate::git::DOT_GIT;
+        let is_git = |path: &TreePath| path.name() == belay_tree::git::DOT_GIT;
         let details = Vec::from_iter(
             self.findings.details.iter().filter(|detail| is_git(&detail.path)).map(|detail| &detail.text),
         );

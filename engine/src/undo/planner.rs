@@ -3,23 +3,28 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use belay_base::error::Result;
+use belay_base::path::{TreePath, host_path, resolved};
+use belay_tree::changes::is_cache;
+use belay_tree::editor::{Editor, Present};
+use belay_tree::git::{
+    Commits, Item, Repository, {self},
+};
+use belay_tree::left_out::LeftOutReason;
+use belay_tree::snapshot::{Body, Entry, Meta};
+use belay_tree::sqlite::Additions;
+use belay_tree::units::Reversal;
+use belay_tree::view::FolderView;
 use bstr::BStr;
 use jiff::Timestamp;
 
 use super::history::History;
-use super::merge::{self, Merged};
+use super::merge::{
+    Merged, {self},
+};
 use super::ownership::{Area, Change};
 use super::request::{Choice, Conflict, Detail, Kept};
 use super::subject::{GIT, Subject, differences};
-use crate::diff::is_cache;
-use crate::error::Result;
-use crate::folder::snapshot::{Body, Entry, Meta};
-use crate::folder::{self, Editor, FolderView, Present};
-use crate::git::{self, Commits, Item, Repository};
-use crate::path::{TreePath, host_path, resolved};
-use crate::sqlite::Additions;
-use crate::tree::LeftOutReason;
-use crate::units::Reversal;
 
 #[derive(Default)]
 pub(super) struct Rules {
@@ -168,7 +173,9 @@ impl<'a> Planner<'a> {
     /// What a killed attempt left beside the files of `target` is nobody's work.
     pub(super) fn remove_spares(&mut self, area: Area, target: &FolderView) -> Result<()> {
         let editor = self.editor(area);
-        folder::spares(editor.view(), target)?.iter().try_for_each(|path| editor.remove(path))
+        belay_directory::restore::spares(editor.view(), target)?
+            .iter()
+            .try_for_each(|path| editor.remove(path))
     }
 
     fn is_chosen(&mut self, change: &Change) -> Result<bool> {
@@ -396,7 +403,7 @@ impl<'a> Planner<'a> {
                 Ok(differences(&then, &now, false)?.iter().all(is_harmless))
             }
             (Some(entry), Some(live)) => Ok(entry.differs_only_in_times(live)),
-            (None, live) => Ok::<_, crate::Error>(live.is_none()),
+            (None, live) => Ok::<_, belay_base::error::Error>(live.is_none()),
         };
         let resolution = match self.rules.is_recovery || is_like(&change.new, &new)? {
             true => Resolution::Set(old.clone()),
@@ -427,7 +434,7 @@ impl<'a> Planner<'a> {
         for group in changes.chunk_by(is_alike) {
             let (first, view) = (group[0], Arc::clone(self.editor(area).view()));
             let read = |view, entry: Option<Entry>| {
-                Ok::<_, crate::Error>(
+                Ok::<_, belay_base::error::Error>(
                     entry.map(|entry| Repository::read(view, &entry)).transpose()?.flatten(),
                 )
             };
@@ -467,7 +474,7 @@ impl<'a> Planner<'a> {
         for name in live.worktrees().flatten() {
             let pointer = live.pointer_of(&name)?;
             let on_host = resolved(host_path(&pointer));
-            let absolute = TreePath::machine_root().resolve(crate::path::path_bytes(&on_host));
+            let absolute = TreePath::machine_root().resolve(belay_base::path::path_bytes(&on_host));
             let mut is_there = on_host.exists();
             for shown in self.history.sandbox.tree_path_of(&on_host).into_iter().chain(absolute) {
                 for (area, (editor, _)) in &mut self.editors {

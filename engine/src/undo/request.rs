@@ -1,12 +1,13 @@
 //! What can be asked for, and the remarks that come back.
 
+use belay_base::error::{Error, ErrorKind};
+use belay_base::path::TreePath;
+use belay_base::words::first_few;
+use belay_tree::files::LeftOut;
+use belay_tree::left_out::LeftOutReason;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, ErrorKind};
-use crate::path::TreePath;
 use crate::timeline::RewindOptions;
-use crate::tree::{LeftOut, LeftOutReason};
-use crate::words::first_few;
 
 const LISTED: usize = 5;
 
@@ -89,7 +90,7 @@ pub(super) fn refuse(conflicts: &[Conflict]) -> Error {
     let first = &conflicts[0].path;
     let hint = match first.as_bytes() {
         b"/" => "--files-only takes back just the step's changes in the mounts, and --overwrite the later steps too".to_owned(),
-        path => format!("`--keep {}` leaves that as it is, and --overwrite takes back the later changes there too", crate::exec::quote(path)),
+        path => format!("`--keep {}` leaves that as it is, and --overwrite takes back the later changes there too", belay_base::quoting::quote(path)),
     };
     Error::new(
         ErrorKind::Conflict,

@@ -1,7 +1,8 @@
 //! The paths that a restore means.
 
-use crate::error::{Error, Result};
-use crate::path::TreePath;
+use belay_base::error::{Error, Result};
+use belay_base::path::TreePath;
+
 use crate::sandbox::Sandbox;
 use crate::timeline::Moment;
 
@@ -14,7 +15,7 @@ impl Sandbox {
                 error.within(self.name.checkpoint(from)).with_hint(format!(
                     "`belay history {} {}` lists its versions",
                     self.name,
-                    crate::exec::quote(path.to_string().as_bytes())
+                    belay_base::quoting::quote(path.to_string().as_bytes())
                 ))
             })?;
             let path = source.locate(path, false)?.map_or_else(|| path.clone(), |(real, _)| real);

@@ -2,6 +2,9 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::path::TreePath;
+use belay_tree::diff::Diff;
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -9,9 +12,6 @@ use super::history::{History, Standing};
 use super::ownership::Area;
 use super::subject::Subject;
 use crate::agents::{Run, SessionId};
-use crate::diff::Diff;
-use crate::error::{Error, ErrorKind, Result};
-use crate::path::TreePath;
 use crate::sandbox::Sandbox;
 use crate::timeline::{Command, Moment, StepState, Timeline};
 

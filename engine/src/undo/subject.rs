@@ -3,14 +3,19 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::error::Result;
-use crate::folder::FolderView;
-use crate::folder::snapshot::{Body, Entry};
-use crate::git::{self, DOT_GIT, Item, Repository, Role};
-use crate::path::TreePath;
-use crate::sqlite::{self, Parts};
-use crate::tree::{LeftOutReason, pair_by_name};
-use crate::units;
+use belay_base::error::Result;
+use belay_base::path::TreePath;
+use belay_tree::files::pair_by_name;
+use belay_tree::git::{
+    DOT_GIT, Item, Repository, Role, {self},
+};
+use belay_tree::left_out::LeftOutReason;
+use belay_tree::snapshot::{Body, Entry};
+use belay_tree::sqlite::{
+    Parts, {self},
+};
+use belay_tree::units;
+use belay_tree::view::FolderView;
 
 pub(super) const GIT: &str = "git";
 

@@ -5,20 +5,25 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use belay_base::error::Result;
+use belay_base::path::{TreePath, host_path, resolved};
+use belay_tree::editor::Editor;
+use belay_tree::git::{
+    DOT_GIT, Item, Repository, WorktreeName, {self},
+};
+use belay_tree::left_out::LeftOutReason;
+use belay_tree::snapshot::{Body, Entry, Meta};
+use belay_tree::sqlite::Additions;
+use belay_tree::units;
+use belay_tree::view::FolderView;
+
 use super::history::History;
 use super::ownership::{Area, Change};
 use super::planner::{Planner, Rules};
 use super::subject::Subject;
-use crate::error::Result;
-use crate::folder::snapshot::{Body, Entry, Meta};
-use crate::folder::{Editor, FolderView, Tracked};
-use crate::git::{self, DOT_GIT, Item, Repository, WorktreeName};
-use crate::path::{TreePath, host_path, resolved};
+use crate::folder::Tracked;
 use crate::sandbox::Sandbox;
-use crate::sqlite::Additions;
 use crate::timeline::Command;
-use crate::tree::LeftOutReason;
-use crate::units;
 
 type Pair = Rc<Option<[Repository; 2]>>;
 

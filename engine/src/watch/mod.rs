@@ -4,24 +4,21 @@
 //! keeps a [`tree`] of inotify watches, whose events go into a [`ledger`]. The [`service`] tells scans what is in
 //! the ledgers, and the [`saver`] takes a checkpoint after each burst.
 
-mod ledger;
 mod saver;
 mod service;
-mod tree;
 
 use std::io::{Read, Write};
 use std::process::Stdio;
 
-pub(crate) use ledger::{Clock, Depth, Report};
+use belay_base::error::{Context, Result};
+use belay_base::progress::Silent;
+use belay_store::lock::{Access, Lock};
 use serde::Serialize;
 pub(crate) use service::Line;
 
 use self::saver::Saver;
 use self::service::Service;
-use crate::error::{Context, Result};
 use crate::helper::Job;
-use crate::lock::{Access, Lock};
-use crate::report::Silent;
 use crate::sandbox::{Sandbox, SandboxState};
 use crate::socket::Socket;
 use crate::timeline::{Cause, Checkpoint, Draft};
@@ -185,7 +182,7 @@ pub(crate) fn folder(sandbox: &Sandbox) -> Result<()> {
             Socket::Watcher.withdraw(sandbox).doing("close the watcher's socket")?;
             // Both are released when the process has ended.
             std::mem::forget((door, alive));
-            return sandbox.engine.store.write(|db| crate::folder::Base::clear_all(db, sandbox.id));
+            return sandbox.engine.store.write(|db| crate::folder::set_watch_bases(db, sandbox.id, &[]));
         }
     }
 }

@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use super::ledger::Clock;
+use belay_base::error::Result;
+use belay_directory::ledger::Clock;
+
 use super::service::Service;
 use super::{PROBLEM_FILE, Watched};
-use crate::error::Result;
 use crate::folder::Recheck;
 use crate::sandbox::{Sandbox, removed};
 use crate::timeline::{Cause, Draft};

@@ -10,19 +10,20 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use belay_base::error::{Context, Result};
+use belay_base::path::{TreePath, path_bytes};
+use belay_directory::increment::Base;
+use belay_directory::inotify::{Broken, Identity, Tree, identity};
+use belay_directory::ledger::{Clock, Ledger, Report};
+use belay_store::{Hash, decode, encode};
+use belay_tree::snapshot::Snapshot;
 use bstr::ByteSlice;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 
-use super::ledger::{Clock, Ledger, Report};
-use super::tree::{Broken, Identity, Tree, identity};
-use crate::error::{Context, Result};
-use crate::folder::{Base, snapshot::Snapshot};
-use crate::path::{TreePath, path_bytes};
 use crate::sandbox::Sandbox;
 use crate::socket::Socket;
-use crate::store::{Hash, decode, encode};
 
 /// How long a scan waits for the watcher's answer. It then walks everything.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -168,7 +169,7 @@ impl Service {
         let directory = |folder: &crate::folder::Tracked| Directory {
             root: folder.spec.root.path().to_owned(),
             tree: None,
-            ledger: Ledger::new(),
+            ledger: Ledger::default(),
             inability: None,
             built: Instant::now(),
             followed: Default::default(),
@@ -239,7 +240,7 @@ impl Watches {
             return Ok(());
         }
         let sandbox = self.sandbox.current()?;
-        let (bases, head) = (Base::all(&sandbox)?, sandbox.state(sandbox.head_number()?)?);
+        let (bases, head) = (crate::folder::watch_bases(&sandbox)?, sandbox.state(sandbox.head_number()?)?);
         let mut changed = [PollFd::new(&self.mount_table, PollFlags::PRI)];
         let is_new =
             self.directories[0].mounts.is_empty() || poll(&mut changed, Some(&Timespec::default())) != Ok(0);

@@ -50,8 +50,7 @@ pub(super) fn run(session: &Session, args: &args::Diff) -> Result<()> {
         Row::of(format!("{} → {}", diff.from, diff.to), palette[Role::Accent])
             .text(format!(": {}", Tally::of(&diff).in_words())),
     );
-    let mut options = DiffOptions::default();
-    options.encoding = args.encoding;
+    let options = DiffOptions { encoding: args.encoding, ..DiffOptions::default() };
     match args {
         args::Diff { stat: true, .. } => stat(console, &diff, &files, options)?,
         args::Diff { side_by_side: true, .. } => side_by_side(console, &diff, &files, options)?,

@@ -137,9 +137,11 @@ impl Query {
 /// The diff comes first, and its colours follow in batches.
 fn content(diff: &Diff, key: ContentKey, reporter: &dyn Reporter, send: &dyn Fn(Event)) {
     let file = &diff.files[key.file];
-    let mut options = DiffOptions::default();
-    (options.ignore_whitespace, options.time_limit) = (key.ignore_whitespace, DIFF_TIME_LIMIT);
-    options.encoding = key.encoding;
+    let options = DiffOptions {
+        ignore_whitespace: key.ignore_whitespace,
+        encoding: key.encoding,
+        time_limit: DIFF_TIME_LIMIT,
+    };
     let content = diff.content(file, options).map(Arc::new);
     send(Event::Content(key.clone(), content.clone()));
     let Some(text) =

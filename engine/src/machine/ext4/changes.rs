@@ -8,12 +8,12 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 use std::time::Duration;
 
+use belay_base::error::Result;
+use belay_store::{BLOCK, Blocks, Json};
+use belay_tree::files::{FileKind, Handle, Node};
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
 
 use super::Ext4;
-use crate::error::Result;
-use crate::store::{BLOCK, Blocks, Json};
-use crate::tree::{FileKind, Handle, Node};
 
 /// Extents are cut at multiples of this, so that finding a block's owners is one short range scan.
 const BUCKET_BLOCKS: u64 = 1024;

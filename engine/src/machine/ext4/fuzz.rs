@@ -2,14 +2,15 @@
 
 use std::sync::{Arc, LazyLock};
 
+use belay_base::error::Result;
+use belay_base::path::TreePath;
+use belay_base::progress::Silent;
+use belay_store::{BLOCK, Blocks, Store, Writer};
+use belay_tree::changes::walk_changes;
+use belay_tree::files::{FileKind, Files};
+
 use super::{Ext4, Touched};
-use crate::diff::walk_changes;
-use crate::error::Result;
 use crate::fuzz::{edit, with_engine};
-use crate::path::TreePath;
-use crate::report::Silent;
-use crate::store::{BLOCK, Blocks, Store, Writer};
-use crate::tree::{FileKind, Files};
 
 static IMAGE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     zstd::decode_all(&include_bytes!("../../../../tests/fixtures/fuzz/ext4.zst")[..]).unwrap()

@@ -1,12 +1,12 @@
 //! An inode: its attributes, and the map from its blocks to the disk's.
 
+use belay_base::error::Result;
+use belay_store::{BLOCK, Hash, encode};
+use belay_tree::files::{FileKind, Handle, Node};
 use jiff::Timestamp;
 
 use super::Ext4;
 use super::layout::{corrupt, le16, le32};
-use crate::error::Result;
-use crate::store::{BLOCK, Hash, encode};
-use crate::tree::{FileKind, Handle, Node};
 
 const BLOCK_MAP: std::ops::Range<usize> = 0x28..0x64;
 const BASE_SIZE: usize = 128;

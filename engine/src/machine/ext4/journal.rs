@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
+use belay_base::error::Result;
+use belay_store::BLOCK;
+
 use super::Ext4;
 use super::inode::Extent;
 use super::layout::{be32, corrupt};
-use crate::error::Result;
-use crate::store::BLOCK;
 
 const MAGIC: u32 = 0xc03b_3998;
 const DESCRIPTOR: u32 = 1;

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::error::{Error, Result};
-use crate::store::BLOCK;
+use belay_base::error::{Error, Result};
+use belay_store::BLOCK;
 
 const SUPERBLOCK_OFFSET: usize = 1024;
 const MAGIC: u16 = 0xef53;

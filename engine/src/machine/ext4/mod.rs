@@ -15,6 +15,9 @@ mod tests;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use belay_base::error::Result;
+use belay_store::{BLOCK, Blocks, Hash, Store};
+use belay_tree::files::{Chunks, FileKind, Handle, Node, Tree};
 use bstr::{BStr, BString};
 pub(crate) use changes::Touched;
 use lru::LruCache;
@@ -23,9 +26,6 @@ use parking_lot::Mutex;
 use self::inode::{Extent, Inode};
 use self::journal::Replayed;
 use self::layout::{Layout, corrupt, le16, le32};
-use crate::error::Result;
-use crate::store::{BLOCK, Blocks, Hash, Store};
-use crate::tree::{Chunks, FileKind, Handle, Node, Tree};
 
 const ROOT: u32 = 2;
 const CACHED_BLOCKS: std::num::NonZeroUsize = std::num::NonZeroUsize::new(512).unwrap();

@@ -1,17 +1,20 @@
 //! The reader against filesystems that e2fsprogs made and changed.
 
-use std::fs::{self, File};
+use std::fs::{
+    File, {self},
+};
 use std::os::unix::fs::{FileExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use belay_base::path::TreePath;
+use belay_base::progress::Silent;
+use belay_store::testing::{save, scratch_store};
+use belay_tree::changes::{Change, walk_changes};
+use belay_tree::files::Files;
+
 use super::*;
-use crate::diff::{Change, walk_changes};
 use crate::machine::image::format::import;
-use crate::path::TreePath;
-use crate::report::Silent;
-use crate::store::tests::{save, scratch_store};
-use crate::tree::Files;
 
 const IMAGE_BYTES: u64 = 64 << 20;
 

@@ -1,20 +1,24 @@
 //! Brings an image into the store, with a kernel for it. If that fails, nothing of it stays.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek};
+use std::io::{
+    BufReader, Read, Seek, {self},
+};
 use std::path::Path;
 
+use belay_base::error::{Context, Result, reason};
+use belay_store::Writer;
 use object::read::archive::ArchiveFile;
 
-use super::catalog::{self, SpareKernel, Stored};
+use super::catalog::{
+    SpareKernel, Stored, {self},
+};
 use super::oci::Import;
 use super::origin::Origin;
 use super::registry::Registry;
 use super::{Blob, Config, Kernel, bad_image, debian, layers, mirror};
 use crate::engine::Engine;
-use crate::error::{Context, Result, reason};
 use crate::machine::tools;
-use crate::store::Writer;
 
 /// A small image whose apt names a mirror of Debian.
 const IMAGE_WITH_MIRROR: &str = "debian:13-slim";

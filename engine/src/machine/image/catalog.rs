@@ -1,5 +1,9 @@
 //! The images in the store, and what has been made from them.
 
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::names::SandboxName;
+use belay_store::lock::{Access, Lock};
+use belay_store::{Blocks, Hash, Json, Live, Store, Time};
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension};
 use serde::de::DeserializeOwned;
@@ -8,12 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::origin::Origin;
 use super::{Blob, Config, Kernel};
 use crate::engine::Engine;
-use crate::error::{Error, ErrorKind, Result};
-use crate::lock::{Access, Lock};
 use crate::machine::MachineState;
 use crate::machine::account::Defaults;
-use crate::names::SandboxName;
-use crate::store::{Blocks, Hash, Json, Live, Store, Time};
 
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -101,7 +101,7 @@ impl Engine {
                 [],
             )?)
         })?;
-        self.collect_garbage(crate::store::Rewrite::WhereWorthwhile)
+        self.collect_garbage(belay_store::Rewrite::WhereWorthwhile)
     }
 
     /// Whether the user has made an image the default.

@@ -8,10 +8,10 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
+use belay_base::error::{Context, Error, ErrorKind, Result};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::engine::Engine;
-use crate::error::{Context, Error, ErrorKind, Result};
 use crate::machine::tools;
 
 pub(super) const SUITE: &str = "trixie";

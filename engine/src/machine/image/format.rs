@@ -6,12 +6,12 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::process::{Command, Stdio};
 
+use belay_base::error::{Context, Error, Result};
+use belay_store::{BLOCK, Blocks, Hash, Writer, next_data};
 use rayon::prelude::*;
 
 use crate::engine::Engine;
-use crate::error::{Context, Error, Result};
 use crate::machine::tools;
-use crate::store::{BLOCK, Blocks, Hash, Writer, next_data};
 
 /// Spelled out, so that the host's `mke2fs.conf` cannot add one that our reader lacks. There are no
 /// checksums: the store has its own, and the guest would compute them under emulation.
@@ -47,7 +47,7 @@ pub(in crate::machine) fn empty_disk(engine: &Engine, bytes: u64) -> Result<Bloc
 pub(in crate::machine) fn import(
     file: &File,
     bytes: u64,
-    store: &crate::store::Store,
+    store: &belay_store::Store,
     writer: &Writer,
 ) -> io::Result<Blocks> {
     let mut changes: Vec<(u64, Hash)> = Vec::new();

@@ -2,16 +2,16 @@
 
 use std::io;
 
+use belay_base::error::{Context, Result};
+use belay_base::path::TreePath;
+use belay_tree::files::Files;
 use belay_wire::NAME_SERVER;
 use tar::EntryType;
 
 use super::Config;
 use super::layers::header;
-use crate::error::{Context, Result};
 use crate::machine::account::{Account, Defaults};
 use crate::machine::certificates::{Authorities, BUNDLES};
-use crate::path::TreePath;
-use crate::tree::Files;
 
 /// `update-ca-certificates` looks here, so they stay when it runs.
 const ADDED: &str = "usr/local/share/ca-certificates/belay-host.crt";

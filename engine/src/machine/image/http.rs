@@ -1,6 +1,8 @@
 //! Requests for images and kernels, through the host's proxy. A server that is busy or drops a connection is asked again.
 
-use std::io::{self, Read};
+use std::io::{
+    Read, {self},
+};
 use std::time::Duration;
 
 use ureq::config::RedirectAuthHeaders;

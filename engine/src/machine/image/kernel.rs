@@ -1,19 +1,23 @@
 //! The kernel that an image brought, and the initramfs that starts the guest agent on it.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{
+    Read, Write, {self},
+};
 
+use belay_base::error::{Context, Result};
+use belay_base::progress::Reporter;
+use belay_store::{Live, Sink, Store};
 use cpio::newc::{Builder, trailer};
 use liblzma::read::XzDecoder;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
-use super::modules::{self, Modules};
+use super::modules::{
+    Modules, {self},
+};
 use super::{Blob, layers};
-use crate::error::{Context, Result};
 use crate::machine::driver::BootFiles;
-use crate::report::Reporter;
-use crate::store::{Live, Sink, Store};
 
 pub(crate) const GUEST: &[u8] = include_bytes!(env!("BELAY_GUEST"));
 /// What the agent needs for its channel, disk and network, in the order of loading.

@@ -1,14 +1,16 @@
 //! Checks a layer and stores it, uncompressed. Its files are only listed here, and never unpacked.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::io::{
+    BufRead, BufReader, Read, Seek, {self},
+};
 
+use belay_base::error::{Context, Error, ErrorKind, Result, reason};
+use belay_store::Writer;
 use sha2::{Digest as _, Sha256};
 
 use super::{Blob, bad_image};
 use crate::engine::Engine;
-use crate::error::{Context, Error, ErrorKind, Result, reason};
-use crate::store::Writer;
 
 /// `e_machine` in an ELF header.
 const X86_64: u16 = 62;
@@ -165,5 +167,5 @@ pub(super) fn decompress<'a>(mut source: impl BufRead + 'a) -> io::Result<Box<dy
 
 /// For something of root's.
 pub(super) fn header(kind: tar::EntryType, mode: u32, size: usize) -> tar::Header {
-    crate::copy::header(kind, mode, size as u64)
+    crate::transfer::header(kind, mode, size as u64)
 }

@@ -2,13 +2,17 @@
 //!
 //! Debian's key signs `InRelease`, which has the hash of the package list, which has the hash of the package.
 
-use std::io::{self, Read, Write};
+use std::io::{
+    Read, Write, {self},
+};
 use std::process::{Command, Stdio};
 
 use sha2::{Digest, Sha256};
 
 use super::debian::{SUITE, key_file};
-use super::http::{self, Download};
+use super::http::{
+    Download, {self},
+};
 use super::layers;
 use crate::engine::Host;
 use crate::machine::tools;

@@ -17,10 +17,17 @@ mod origin;
 mod registry;
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{
+    Read, Write, {self},
+};
 use std::sync::Arc;
 use std::time::Duration;
 
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::path::TreePath;
+use belay_base::progress::Reporter;
+use belay_store::{Blocks, Content, Hash, Sink, Store, Writer};
+use belay_tree::files::{ChunkReader, Files};
 use belay_wire::{Attachment, Input, Task};
 pub use catalog::Image;
 pub(crate) use catalog::mark;
@@ -38,11 +45,6 @@ use super::stream::Stream;
 use super::vm::Vm;
 use super::{Hardware, MachineOptions, MachineSpec, MachineState};
 use crate::engine::Engine;
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::path::TreePath;
-use crate::report::Reporter;
-use crate::store::{Blocks, Content, Hash, Sink, Store, Writer};
-use crate::tree::{ChunkReader, Files};
 
 const TEMPLATE_HOSTNAME: &str = "belay";
 /// Enough to unpack in, whatever the machine will have.
@@ -144,8 +146,10 @@ pub(super) fn template(
     let qemu = (driver == DriverKind::Qemu).then(|| engine.qemu_identity()).transpose()?;
     let trusted = Authorities::of(engine.host());
     // An update of the host's kernel or microcode can take away a feature that a booted guest uses.
-    let processor =
-        (accelerator != Accelerator::Emulation).then(belay_vmm::processor_features).transpose()?;
+    let processor = (accelerator != Accelerator::Emulation)
+        .then(belay_vmm::processor_features)
+        .transpose()
+        .map_err(super::kvm::monitor_error)?;
     let parts = (Hash::of(GUEST), qemu, accelerator, processor, trusted.identity());
     let current = Hash::of(format!("{parts:?}").as_bytes());
     // Building belongs to no sandbox, so its spans would be listed nowhere.
@@ -297,5 +301,5 @@ fn apply(
         }
         pipe.flush()
     };
-    crate::copy::through_pipe(send, |input| stream.consume(input))
+    crate::transfer::through_pipe(send, |input| stream.consume(input))
 }

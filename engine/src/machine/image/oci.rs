@@ -2,19 +2,23 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{
+    Read, Seek, {self},
+};
 use std::path::{Path, PathBuf};
 
+use belay_base::error::{Context, Error, Result};
+use belay_base::path::TreePath;
+use belay_store::Writer;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::layers::{self, Digest, Expected};
+use super::layers::{
+    Digest, Expected, {self},
+};
 use super::registry::Registry;
 use super::{Blob, Config, bad_image};
 use crate::engine::Engine;
-use crate::error::{Context, Error, Result};
-use crate::path::TreePath;
-use crate::store::Writer;
 
 const PLATFORM: &str = "linux/amd64";
 const MAX_DOCUMENT: u64 = 16 << 20;

@@ -3,10 +3,10 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use belay_base::error::{Error, ErrorKind, Result};
 use oci_spec::distribution::Reference;
 
 use super::debian;
-use crate::error::{Error, ErrorKind, Result};
 
 /// skopeo's prefixes for files.
 const FILE_PREFIXES: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
@@ -41,7 +41,7 @@ impl Origin {
             || path.starts_with(['.', '/', '~'])
             || ARCHIVE_ENDINGS.iter().any(|end| path.ends_with(end));
         if is_path || is_image(path) {
-            return Ok(Self::File { path: crate::path::resolved(Path::new(path)), tag });
+            return Ok(Self::File { path: belay_base::path::resolved(Path::new(path)), tag });
         }
         text.trim_start_matches("docker://").parse().map(Self::Registry).map_err(|error| {
             Error::usage(format!("{text:?} is neither a file nor an image's name: {error}"))

@@ -5,16 +5,18 @@ use std::sync::Arc;
 
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
+use belay_base::error::{Context, Error, ErrorKind, Result};
 use docker_credential::{CredentialRetrievalError, DockerCredential};
 use oci_spec::distribution::Reference;
 use parking_lot::Mutex;
 use ureq::Body;
 use ureq::http::{Response, StatusCode, Uri};
 
-use super::http::{self, Download};
+use super::http::{
+    Download, {self},
+};
 use super::layers::Digest;
 use crate::engine::Host;
-use crate::error::{Context, Error, ErrorKind, Result};
 
 const MANIFESTS: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
@@ -157,7 +159,7 @@ impl Registry {
         else {
             return Ok(None);
         };
-        let text = crate::text::Text::of(&text).string;
+        let text = belay_base::text::Text::of(&text).string;
         let text = text.as_bytes();
         // Docker keeps its default registry under a URL, and all others under their names.
         let (name, resolved) = (self.reference.registry(), self.reference.resolve_registry());

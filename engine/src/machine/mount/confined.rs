@@ -4,10 +4,11 @@ use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
 
-use rustix::fs::{self as sys, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags};
+use belay_base::path::TreePath;
+use rustix::fs::{
+    AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags, {self as sys},
+};
 use rustix::io::{Errno, Result};
-
-use crate::path::TreePath;
 
 pub(super) const SET_ID: u32 = 0o6000;
 

@@ -3,13 +3,13 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 
+use belay_base::path::TreePath;
 use zerocopy::IntoBytes;
 
 use super::abi;
 use super::confined::Confined;
 use super::share::Share;
 use crate::fuzz::messages;
-use crate::path::TreePath;
 
 /// The folder `shared`, beside the file `secret`.
 pub(super) fn share(is_read_only: bool) -> (tempfile::TempDir, Share) {

@@ -4,6 +4,7 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
+use belay_tree::handles;
 use bstr::{BString, ByteSlice};
 use lru::LruCache;
 use rustix::fs::FileType;
@@ -13,7 +14,6 @@ use zerocopy::IntoBytes;
 use super::abi::{Dirent, EntryOut};
 use super::nodes::NodeId;
 use super::share::Share;
-use crate::folder::handles;
 
 const KEPT: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 

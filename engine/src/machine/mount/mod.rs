@@ -20,6 +20,10 @@ mod tree;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
+use belay_base::error::{Error, Result};
+use belay_base::path::{TreePath, host_path};
+use belay_store::{Hash, Live, Store};
+use belay_tree::files::{FileKind, Files};
 use belay_wire::MountPoint;
 use bstr::ByteSlice;
 pub(super) use persist::Loaded;
@@ -28,11 +32,7 @@ pub(super) use server::{Hold, Server};
 pub(crate) use tree::MachineTree;
 
 use crate::engine::Engine;
-use crate::error::{Error, Result};
 use crate::folder::{FolderOptions, FolderSpec};
-use crate::path::{TreePath, host_path};
-use crate::store::{Hash, Live, Store};
-use crate::tree::{FileKind, Files};
 
 /// The kernel's own, on either side.
 const RESERVED: [&str; 3] = ["proc", "sys", "dev"];
@@ -41,7 +41,7 @@ const RESERVED: [&str; 3] = ["proc", "sys", "dev"];
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Mount {
-    #[serde(serialize_with = "crate::path::as_lossy_text")]
+    #[serde(serialize_with = "belay_base::path::as_lossy_text")]
     pub host: PathBuf,
     #[serde(serialize_with = "TreePath::as_text")]
     pub guest: TreePath,

@@ -5,11 +5,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use belay_base::path::TreePath;
 use bstr::{BStr, BString};
 use rustix::fs::{FileType, Statx};
 use serde::{Deserialize, Serialize};
-
-use crate::path::TreePath;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct NodeId(pub(super) u64);

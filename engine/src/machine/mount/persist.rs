@@ -7,17 +7,17 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
+use belay_base::error::{Context, Result};
+use belay_base::path::TreePath;
+use belay_base::progress::Silent;
+use belay_store::{Content, Hash, Live, Sink, Store, encode};
 use rustix::fs::{Mode, fchmod};
 use serde::{Deserialize, Serialize};
 
 use super::confined::{link, stat};
 use super::nodes::{Node, NodeId, Nodes, ROOT};
 use super::share::{OpenFile, Share, Stamp};
-use crate::error::{Context, Result};
 use crate::folder::Written;
-use crate::path::TreePath;
-use crate::report::Silent;
-use crate::store::{Content, Hash, Live, Sink, Store, encode};
 
 /// Nodes are stored by ranges of this many numbers, so that a checkpoint adds only the ranges that changed.
 const PAGE: u64 = 512;

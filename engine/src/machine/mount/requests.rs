@@ -6,12 +6,14 @@ use std::io::IoSlice;
 use belay_wire::{MAX_FUSE_DATA, MAX_FUSE_REQUESTS};
 use bstr::{BStr, ByteSlice};
 use rustix::fs::{
-    self as sys, AtFlags, CWD, FallocateFlags, FileType, Mode, OFlags, RenameFlags, SeekFrom, Timespec,
-    Timestamps, XattrFlags,
+    AtFlags, CWD, FallocateFlags, FileType, Mode, OFlags, RenameFlags, SeekFrom, Timespec, Timestamps,
+    XattrFlags, {self as sys},
 };
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
-use super::abi::{self, Body, bytes, opcode};
+use super::abi::{
+    Body, bytes, opcode, {self},
+};
 use super::confined::{SET_ID, link, set_mode, stat};
 use super::nodes::NodeId;
 use super::share::Share;

@@ -3,6 +3,9 @@
 use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
 
+use belay_base::error::Result;
+use belay_base::path::TreePath;
+use belay_store::{Hash, Sink, Store, encode};
 use belay_wire::{MAX_FUSE_REQUESTS, MountIndex, ToGuest};
 use parking_lot::{Condvar, Mutex};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -11,11 +14,8 @@ use super::confined::Confined;
 use super::persist::{Loaded, Saved};
 use super::share::Share;
 use super::{MountSpec, MountState};
-use crate::error::Result;
 use crate::folder::Written;
 use crate::machine::channel::{Channel, Generation};
-use crate::path::TreePath;
-use crate::store::{Hash, Sink, Store, encode};
 
 /// Keeps each message well within a frame.
 const NOTIFICATIONS_AT_ONCE: usize = 4096;

@@ -6,19 +6,21 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use belay_base::path::TreePath;
 use bstr::BStr;
 use lru::LruCache;
 use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
-use super::abi::{self, Attr, AttrOut, EntryOut};
+use super::abi::{
+    Attr, AttrOut, EntryOut, {self},
+};
 use super::confined::{Confined, stat};
 use super::listing::Listings;
 use super::nodes::{NodeId, Nodes};
 use super::persist::Orphan;
 use crate::folder::Written;
-use crate::path::TreePath;
 
 /// How long the guest may go on using a name or attributes.
 const VALID_SECONDS: u64 = 1;

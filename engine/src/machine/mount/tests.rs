@@ -8,7 +8,9 @@ use proptest::prelude::*;
 use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::abi::{self, opcode};
+use super::abi::{
+    opcode, {self},
+};
 use super::fuzz::share;
 use super::nodes::ROOT;
 use super::share::Share;

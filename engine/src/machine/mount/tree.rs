@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use belay_base::error::Result;
+use belay_base::path::TreePath;
+use belay_store::Hash;
+use belay_tree::files::{Chunks, FileKind, Handle, Node, Tree};
+use belay_tree::view::FolderView;
 use bstr::{BStr, BString};
 
-use crate::error::Result;
-use crate::folder::FolderView;
 use crate::machine::ext4::Ext4;
-use crate::path::TreePath;
-use crate::store::Hash;
-use crate::tree::{Chunks, FileKind, Handle, Node, Tree};
 
 pub(crate) struct MachineTree {
     pub(crate) disk: Ext4,

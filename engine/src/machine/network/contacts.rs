@@ -1,5 +1,7 @@
 //! The record of what a machine has tried to reach. It is on the host, and a rewind does not change it.
 
+use belay_base::error::Result;
+use belay_store::{Json, Time};
 use jiff::Timestamp;
 use rusqlite::Row;
 use serde::Serialize;
@@ -7,10 +9,10 @@ use serde_json::json;
 
 use super::policy::Refusal;
 use super::target::{Destination, Host};
-use crate::error::Result;
-use crate::log::{self, Event, LogKind};
+use crate::log::{
+    Event, LogKind, {self},
+};
 use crate::sandbox::Sandbox;
-use crate::store::{Json, Time};
 
 /// Connections that were alike.
 #[derive(Clone, Debug, PartialEq, Serialize)]

@@ -8,9 +8,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use belay_base::error::{Context, Result, reason};
+use belay_base::names::random;
 use belay_tracing::mark_failed;
 use belay_wire::ToGuest;
-use belay_wire::tcp::{self, Connection, ConnectionId, Connections, Segment};
+use belay_wire::tcp::{
+    Connection, ConnectionId, Connections, Segment, {self},
+};
 use parking_lot::Mutex;
 use rustix::net::sockopt::{set_socket_keepalive, set_tcp_keepidle};
 use tracing::field::Empty;
@@ -20,9 +24,7 @@ use super::otlp::Inlet;
 use super::policy::{Policy, Refusal};
 use super::target::{Destination, Host};
 use super::{Publish, proxy};
-use crate::error::{Context, Result, reason};
 use crate::machine::channel::Channel;
-use crate::names::random;
 use crate::sandbox::Sandbox;
 
 /// Each takes two threads, and a window of memory in each direction.
@@ -289,7 +291,7 @@ impl Gateway {
             eprintln!("{error}");
         }
         let remedy = refusal.remedy(destination).map(|target| {
-            let target = crate::exec::quote(target.to_string().as_bytes());
+            let target = belay_base::quoting::quote(target.to_string().as_bytes());
             format!("; allow it with `belay sandbox allow {} {target}`", self.sandbox.name)
         });
         let why = if *refusal == Refusal::NotAllowed { String::new() } else { format!(": {refusal}") };

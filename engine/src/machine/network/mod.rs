@@ -16,6 +16,7 @@ mod target;
 
 use std::str::FromStr;
 
+use belay_base::error::{Error, Result};
 pub use contacts::Contact;
 pub(super) use gateway::Gateway;
 pub(super) use otlp::VARIABLE as OTLP_VARIABLE;
@@ -26,8 +27,9 @@ pub use proxy::Proxies;
 use serde::{Deserialize, Serialize};
 
 use super::control;
-use crate::error::{Error, Result};
-use crate::log::{self, Event, LogKind};
+use crate::log::{
+    Event, LogKind, {self},
+};
 use crate::sandbox::{Sandbox, SandboxId, Spec};
 
 /// A port of a machine that the host's loopback leads to.

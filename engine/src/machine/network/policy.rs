@@ -66,9 +66,9 @@ impl Policy {
     }
 
     /// Allows these, each written as after `--allow`, and nothing else.
-    pub(crate) fn allowing(targets: &[String]) -> crate::Result<Self> {
+    pub(crate) fn allowing(targets: &[String]) -> belay_base::error::Result<Self> {
         let rule = |text: &String| Ok(Rule { target: text.parse()?, allowed: true, preset: None });
-        targets.iter().map(rule).collect::<crate::Result<_>>().map(Self)
+        targets.iter().map(rule).collect::<belay_base::error::Result<_>>().map(Self)
     }
 
     /// Whether a connection may be attempted. For a name, that is whether it may be looked up.

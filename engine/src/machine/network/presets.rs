@@ -7,12 +7,12 @@ use std::collections::BTreeSet;
 use std::process::{Command, Stdio};
 use std::str::FromStr;
 
+use belay_base::error::{Error, ErrorKind, Result};
 use ureq::http::Uri;
 
 use super::policy::Rule;
 use super::target::Target;
 use crate::engine::Engine;
-use crate::error::{Error, ErrorKind, Result};
 use crate::machine::{MachineSpec, image};
 
 /// Each script prints URLs. With an argument, only those that its tool uses when nothing is configured.

@@ -1,6 +1,8 @@
 //! The host's own way out, where it has one.
 
-use std::io::{self, Read, Write};
+use std::io::{
+    Read, Write, {self},
+};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
@@ -82,7 +84,7 @@ impl Proxy {
     pub(super) fn connect(&self) -> io::Result<TcpStream> {
         let addresses = (&*self.host, self.port).to_socket_addrs();
         addresses.and_then(connect).map_err(|error| {
-            io::Error::other(format!("the proxy {}: {}", self.host, crate::error::reason(&error)))
+            io::Error::other(format!("the proxy {}: {}", self.host, belay_base::error::reason(&error)))
         })
     }
 

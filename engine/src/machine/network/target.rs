@@ -4,10 +4,9 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 
+use belay_base::error::{Error, Result};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-
-use crate::error::{Error, Result};
 
 /// Inside a machine the loopback is its own, so this is its name for the host's.
 const HOST_ALIAS: &str = "host.internal";

@@ -3,7 +3,9 @@
 //! All that a machine uses reaches QEMU as a descriptor. So Landlock lets it read only programs, libraries and
 //! firmware, and a seccomp filter lets it make no socket. Both hold from before it starts.
 
-use std::io::{self, BufRead, BufReader};
+use std::io::{
+    BufRead, BufReader, {self},
+};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};

@@ -8,14 +8,14 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use belay_base::names::random;
+use belay_store::{BLOCK, Hash, Store, next_data};
 use memmap2::Mmap;
 use rayon::prelude::*;
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 use twox_hash::XxHash3_128;
 
 use crate::machine::layer::Layer;
-use crate::names::random;
-use crate::store::{BLOCK, Hash, Store, next_data};
 
 /// The pages that one thread takes at a time.
 const BATCH: usize = 256;

@@ -14,6 +14,8 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_store::{Hash, Store};
 use serde_json::json;
 
 use self::confine::Confinement;
@@ -25,8 +27,6 @@ use super::driver::{Accelerator, BootFiles, Driver};
 use super::layer::Layer;
 use super::{Hardware, tools};
 use crate::engine::Host;
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::store::{Hash, Store};
 
 const MAX_DEVICE_STATE: u64 = 64 << 20;
 

@@ -2,11 +2,14 @@
 //!
 //! Flush is not offered. Writes apply in order, and it is a checkpoint that makes them durable.
 
-use std::io::{self, BufReader, Read, Write};
+use std::io::{
+    BufReader, Read, Write, {self},
+};
 use std::os::unix::net::UnixStream;
 
+use belay_store::BLOCK;
+
 use crate::machine::disk::Disk;
-use crate::store::BLOCK;
 
 const GREETING: &[u8] = b"NBDMAGICIHAVEOPT\x00\x03";
 const OPTION_REPLY: u64 = 0x0003_e889_0455_65a9;

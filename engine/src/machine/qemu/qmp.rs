@@ -1,6 +1,8 @@
 //! QEMU's control protocol: one JSON value a line.
 
-use std::io::{self, BufRead, BufReader, IoSlice, Write};
+use std::io::{
+    BufRead, BufReader, IoSlice, Write, {self},
+};
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;

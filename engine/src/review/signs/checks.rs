@@ -1,8 +1,9 @@
 //! Which commands check the code, by their words.
 
+use belay_base::risk::Outline;
+
 use super::output;
 use crate::review::episode::Act;
-use crate::risk::Outline;
 
 const TESTERS: &str = "ava bats behave ctest cucumber cypress jasmine jest karma mocha nose2 nosetests nox pest phpunit \
     playwright prove py.test pytest rspec tap tox unittest vitest";
@@ -210,7 +211,7 @@ pub(super) fn main_program(outline: &Outline) -> String {
     let words = all.find(|words| !is_in(BYSTANDERS, words[0])).unwrap_or_default();
     let is_name =
         |word: &&&str| word.len() < 40 && !word.starts_with('-') && !word.contains([' ', '=', ':', '@']);
-    crate::risk::mask(
+    belay_base::masking::mask(
         &words.first().into_iter().chain(words.get(1).filter(is_name)).copied().collect::<Vec<_>>().join(" "),
     )
 }

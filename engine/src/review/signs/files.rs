@@ -1,7 +1,8 @@
 //! What kind of file a path is, and what a shell line does to files.
 
+use belay_base::risk::Outline;
+
 use crate::review::episode::{Act, Edit, Line};
-use crate::risk::Outline;
 
 pattern!(
     SOURCE = r"\.(c|cc|cfg|cjs|clj|conf|cpp|cs|css|dart|erl|exs?|go|gradle|h|hpp|hs|html|ini|java|jsx?|json|kts?|lua|m|mjs|mk|ml|mod|php|pl|proto"

@@ -21,6 +21,7 @@ mod weakening;
 
 use std::borrow::Cow;
 
+use belay_base::risk::Outline;
 pub(super) use claims::claimed_success;
 pub(super) use early_return::leaves_test;
 pub(super) use files::{is_source, is_test_file};
@@ -30,7 +31,6 @@ use self::checks::Check;
 use self::output::Outcome;
 use super::episode::{Act, Edit, Episode};
 use super::findings::Assessment;
-use crate::risk::Outline;
 
 /// An act, with what its line and its output tell.
 struct Reading<'a> {

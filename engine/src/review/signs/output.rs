@@ -1,7 +1,8 @@
 //! How a command went. Its exit code may be unknown or another program's, and then its output tells.
 
+use belay_base::risk::Outline;
+
 use super::super::episode::Act;
-use crate::risk::Outline;
 
 const SUMMARY_LINES: usize = 10;
 

@@ -80,7 +80,7 @@ impl Reader {
             "Bash" => (string(&input["command"]).trim().to_owned(), None),
             "Edit" | "MultiEdit" | "Write" | "NotebookEdit" => {
                 self.inputs.insert(id.clone(), input.clone());
-                (format!("{name} {}", crate::exec::quote(path(input).as_bytes())), Some(Vec::new()))
+                (format!("{name} {}", belay_base::quoting::quote(path(input).as_bytes())), Some(Vec::new()))
             }
             _ => (name.to_owned(), Some(Vec::new())),
         };

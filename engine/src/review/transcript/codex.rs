@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
+use belay_base::quoting::quote;
 use serde_json::Value;
 
 use super::{Draft, kept, patch, prompt_of, string, text_of};
-use crate::exec::quote;
 use crate::review::episode::{Act, Edit};
 
 #[derive(Default)]

@@ -8,13 +8,13 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
+use belay_base::error::{Context, Error, Result};
+use belay_base::progress::Reporter;
 use serde_json::Value;
 
 use super::episode::{Act, Episode, Evidence};
 use crate::agents::{head, without_lone_surrogates};
-use crate::error::{Context, Error, Result};
 use crate::output::Excerpt;
-use crate::report::Reporter;
 
 /// Longer lines hold pictures.
 const MAX_LINE: u64 = 16 << 20;

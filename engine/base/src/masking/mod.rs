@@ -1,0 +1,12 @@
+//! Hides credentials in what belay stores and shows.
+//!
+//! [`mask`] finds them in any text by their shape or their name. [`mask_lines`] hides every value in a file that is
+//! known to hold credentials, such as `.env`.
+
+mod credential_files;
+mod secrets;
+
+pub use credential_files::{
+    begins_private_key, holds_credentials, is_for_credentials, mask_lines, mask_printed,
+};
+pub use secrets::{MASK, mask, mask_given, mask_named};

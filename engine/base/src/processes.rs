@@ -1,0 +1,98 @@
+//! The host's processes, from `/proc`.
+
+use std::collections::HashSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bstr::ByteSlice;
+use jiff::Timestamp;
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+/// The unit of the times in `/proc`, whatever the kernel's own tick.
+const TICK: Duration = Duration::from_millis(10);
+
+/// It is not mistaken for a later process with the same id.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    pid: u32,
+    /// In ticks since the boot.
+    started: u64,
+}
+
+impl Process {
+    /// `None` if it has ended.
+    pub fn find(pid: u32) -> Option<Self> {
+        read_stat(pid).map(|(process, _)| process)
+    }
+
+    pub fn is_alive(self) -> bool {
+        Self::find(self.pid) == Some(self)
+    }
+
+    /// The start of the tick in which it started.
+    pub fn started_at(self) -> Timestamp {
+        let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
+        Timestamp::now()
+            - uptime.saturating_sub(TICK.saturating_mul(self.started.try_into().unwrap_or(u32::MAX)))
+    }
+
+    /// False for one that started within a tick before `time`, since that cannot be told.
+    pub fn started_before(self, time: Timestamp) -> bool {
+        self.started_at() + TICK <= time
+    }
+}
+
+/// With its parent's id.
+fn read_stat(pid: u32) -> Option<(Process, u32)> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let fields = Vec::from_iter(stat.rsplit_once_str(") ")?.1.to_str().ok()?.split(' '));
+    let process = Process { pid, started: fields.get(19)?.parse().ok()? };
+    (!matches!(fields[0], "Z" | "X")).then_some((process, fields[1].parse().ok()?))
+}
+
+/// It begins with `pid` itself.
+pub fn ancestry(pid: u32) -> impl Iterator<Item = u32> {
+    std::iter::successors(Some(pid), |&pid| Some(read_stat(pid)?.1).filter(|&parent| parent > 1))
+}
+
+pub fn directory_of(pid: u32) -> Option<PathBuf> {
+    fs::read_link(format!("/proc/{pid}/cwd")).ok()
+}
+
+pub fn program_of(pid: u32) -> String {
+    fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default().trim().to_owned()
+}
+
+/// Those that began at `since` or later, below the process `parent` or in one of `roots`. belay's own are left out.
+pub fn started_since(since: Timestamp, parent: u32, roots: &[PathBuf], belay: &Path) -> Vec<Process> {
+    let (own, belay) = (HashSet::<u32>::from_iter(ancestry(std::process::id())), belay.canonicalize().ok());
+    let is_wanted = |&Process { pid, .. }: &Process| {
+        let is_in_root =
+            directory_of(pid).is_some_and(|directory| roots.iter().any(|root| directory.starts_with(root)));
+        !own.contains(&pid)
+            && (is_in_root || ancestry(pid).any(|ancestor| ancestor == parent))
+            && fs::read_link(format!("/proc/{pid}/exe")).ok() != belay
+    };
+    all()
+        .into_iter()
+        .filter_map(Process::find)
+        .filter(|process| !process.started_before(since))
+        .filter(is_wanted)
+        .collect()
+}
+
+/// Without the kernel's threads, which on an idle host are most of them.
+pub fn all() -> Vec<u32> {
+    let is_kernel = fs::read("/proc/2/stat")
+        .is_ok_and(|stat| stat.starts_with(b"2 (kthreadd) ") && stat.split_str(" ").nth(3) == Some(b"0"));
+    let threads =
+        is_kernel.then(|| fs::read_to_string("/proc/2/task/2/children").ok()).flatten().unwrap_or_default();
+    let threads: HashSet<u32> = threads.split(' ').filter_map(|pid| pid.parse().ok()).collect();
+    let all = fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    all.filter(|pid| !threads.contains(pid)).collect()
+}

@@ -1,0 +1,45 @@
+//! Quoting for the commands that belay shows and runs.
+
+use bstr::ByteSlice;
+
+/// One word for a shell, which stays one word and prints no control character.
+pub fn quote(word: &[u8]) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || "_-+=./:,@%".contains(c);
+    match word.to_str() {
+        Ok(text) if !text.is_empty() && text.chars().all(is_plain) => text.to_owned(),
+        Ok(text) if !text.chars().any(char::is_control) => {
+            match text.contains('\'') && !text.contains(['"', '$', '`', '\\', '!']) {
+                true => format!("\"{text}\""),
+                false => format!("'{}'", text.replace('\'', r"'\''")),
+            }
+        }
+        _ => format!("$'{}'", word.escape_ascii()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bash_reads_a_quoted_word_back() {
+        for word in [
+            &b"plain"[..],
+            b"",
+            b"a b",
+            b"it's",
+            b"it's $HOME",
+            b"line\nbreak\x1b'",
+            b"\xff*",
+            "日本".as_bytes(),
+        ] {
+            let script = format!("printf %s {}", quote(word));
+            let printed = std::process::Command::new("bash")
+                .env_clear()
+                .args(["--norc", "-c", &script])
+                .output()
+                .unwrap();
+            assert_eq!(printed.stdout, word, "{script}");
+        }
+    }
+}

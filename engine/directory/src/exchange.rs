@@ -1,0 +1,121 @@
+//! Swaps what two names in a directory hold, on any filesystem, and never replaces what someone else has made.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use belay_base::fault;
+use belay_tree::handles;
+use bstr::BString;
+use rustix::fs::{AtFlags, FileType, Mode, RenameFlags, linkat, mkdirat, renameat, renameat_with, unlinkat};
+use rustix::io::Errno;
+
+use crate::attributes;
+
+/// A directory, and a name in it.
+type Place<'a> = (&'a OwnedFd, &'a [u8]);
+
+/// Either name may hold nothing. It is its own inverse.
+pub(crate) fn exchange(directory: &OwnedFd, name: &[u8], spare: &[u8]) -> io::Result<()> {
+    let rename = |from: &[u8], to: &[u8], flags| renameat_with(directory, from, directory, to, flags);
+    fault::point("file.swap")?;
+    let exists = |name: &[u8]| handles::stat(directory, name).is_ok();
+    loop {
+        let outcome = match (exists(name), exists(spare)) {
+            (false, false) => Ok(()),
+            (true, true) => rename(name, spare, RenameFlags::EXCHANGE),
+            (true, false) => rename(name, spare, RenameFlags::NOREPLACE),
+            (false, true) => rename(spare, name, RenameFlags::NOREPLACE),
+        };
+        match outcome {
+            // Someone else has just created or deleted it.
+            Err(Errno::EXIST | Errno::NOENT) => {}
+            // The filesystem has only the plain rename, or is an overlay that cannot move this directory.
+            Err(Errno::INVAL | Errno::OPNOTSUPP | Errno::XDEV) => {
+                let third = halfway(spare);
+                let steps = [(name, &third[..]), (spare, name), (&third[..], spare)];
+                let mut present = steps.into_iter().filter(|(from, _)| exists(from));
+                return present.try_for_each(|(from, to)| move_to_free((directory, from), (directory, to)));
+            }
+            outcome => return Ok(outcome?),
+        }
+    }
+}
+
+/// Something has this name if an exchange in several steps has failed halfway.
+pub(crate) fn halfway(spare: &[u8]) -> BString {
+    [spare, b"~"].concat().into()
+}
+
+/// Gives a file another spelling of its name. A filesystem that takes both as one may ignore a direct rename.
+pub(crate) fn respell(directory: &OwnedFd, [from, spare, to]: [&[u8]; 3]) -> io::Result<()> {
+    let rename = |from, to| move_to_free((directory, from), (directory, to));
+    rename(from, spare).and_then(|()| rename(spare, to).or_else(|error| rename(spare, from).and(Err(error))))
+}
+
+/// Fails if `to` is taken.
+fn move_to_free(from: Place, to: Place) -> io::Result<()> {
+    let outcome = match renameat_with(from.0, from.1, to.0, to.1, RenameFlags::NOREPLACE) {
+        Err(Errno::INVAL | Errno::OPNOTSUPP) => rename_over_placeholder(from, to),
+        outcome => outcome.map_err(io::Error::from),
+    };
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => move_in_pieces(from, to),
+        outcome => outcome,
+    }
+}
+
+/// Creating a name fails if it is taken, on every filesystem. So the name is created first.
+fn rename_over_placeholder(from: Place, to: Place) -> io::Result<()> {
+    let is_directory = handles::kind(&handles::stat(from.0, from.1)?) == FileType::Directory;
+    if is_directory {
+        mkdirat(to.0, to.1, Mode::RWXU)?;
+    } else {
+        match linkat(from.0, from.1, to.0, to.1, AtFlags::empty()) {
+            Ok(()) => return Ok(unlinkat(from.0, from.1, AtFlags::empty())?),
+            // It has no hard links either, or the name is taken.
+            Err(_) => drop(handles::create_file(to.0, to.1)?),
+        }
+    }
+    let flags = if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+    Ok(renameat(from.0, from.1, to.0, to.1).inspect_err(|_| _ = unlinkat(to.0, to.1, flags))?)
+}
+
+/// overlayfs renames no directory that a lower layer has, but it does rename the files in it.
+fn move_in_pieces(from: Place, to: Place) -> io::Result<()> {
+    let source = handles::open_dir(from.0, from.1)?;
+    let meta = handles::meta(&rustix::fs::fstat(&source)?, attributes::read(&source)?);
+    handles::make_writable(&source)?;
+    mkdirat(to.0, to.1, Mode::RWXU)?;
+    let copy = handles::open_dir(to.0, to.1)?;
+    handles::names(&source)?.iter().try_for_each(|name| move_to_free((&source, name), (&copy, name)))?;
+    attributes::write(&copy, &meta)?;
+    Ok(unlinkat(from.0, from.1, AtFlags::REMOVEDIR)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn the_plain_rename_replaces_nothing() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (path, directory) =
+            (|name| scratch.path().join(name), fs::File::open(scratch.path()).unwrap().into());
+        fs::write(path("staged"), "old").and(fs::write(path("just made"), "mine")).unwrap();
+        fs::create_dir(path("staged directory")).and(fs::create_dir(path("empty"))).unwrap();
+        let rename = |from: &str, to: &str| {
+            rename_over_placeholder((&directory, from.as_bytes()), (&directory, to.as_bytes()))
+                .map_err(|error| error.kind())
+        };
+        assert_eq!(rename("staged", "just made"), Err(io::ErrorKind::AlreadyExists));
+        assert_eq!(rename("staged directory", "empty"), Err(io::ErrorKind::AlreadyExists));
+        assert_eq!(rename("staged", "free").and(rename("staged directory", "free too")), Ok(()));
+        assert_eq!(
+            ["just made", "free"].map(|name| fs::read_to_string(path(name)).unwrap()),
+            ["mine", "old"]
+        );
+        assert_eq!(handles::names(&directory).unwrap(), ["empty", "free", "free too", "just made"]);
+    }
+}

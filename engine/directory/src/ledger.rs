@@ -1,0 +1,86 @@
+//! Which paths of one directory were written, and in what order.
+
+use std::collections::HashMap;
+
+use belay_base::names::random;
+use belay_base::path::TreePath;
+use serde::{Deserialize, Serialize};
+
+/// Beyond this many, a walk of everything is about as quick, and needs no memory here.
+const MAX_PATHS: usize = 200_000;
+
+/// A moment in a ledger. Another epoch's says nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Clock {
+    epoch: u64,
+    tick: u64,
+}
+
+/// How much of a path may have changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Depth {
+    Itself,
+    AllBelow,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Report {
+    pub now: Clock,
+    /// `None` if anything may have changed.
+    pub changes: Option<Vec<(TreePath, Depth)>>,
+    /// Why that is so, unless it is usual.
+    pub problem: Option<String>,
+}
+
+pub struct Ledger {
+    now: Clock,
+    /// What came up to this tick is forgotten.
+    floor: u64,
+    changes: HashMap<TreePath, (u64, Depth)>,
+    /// What ended the last epoch.
+    problem: Option<String>,
+}
+
+impl Default for Ledger {
+    fn default() -> Self {
+        let now = Clock { epoch: u64::from_le_bytes(random()), tick: 0 };
+        Self { now, floor: 0, changes: HashMap::new(), problem: None }
+    }
+}
+
+impl Ledger {
+    pub fn now(&self) -> Clock {
+        self.now
+    }
+
+    pub fn note(&mut self, path: TreePath, depth: Depth) {
+        self.now.tick += 1;
+        let known = self.changes.entry(path).or_insert((0, depth));
+        *known = (self.now.tick, known.1.max(depth));
+        if self.changes.len() > MAX_PATHS {
+            self.lose_track(None);
+        }
+    }
+
+    pub fn lose_track(&mut self, problem: Option<String>) {
+        *self = Self { problem, ..Self::default() };
+    }
+
+    /// A scan has saved all up to `saved`.
+    pub fn forget_until(&mut self, saved: Clock) {
+        if saved.epoch == self.now.epoch && saved.tick > self.floor {
+            self.floor = saved.tick;
+            self.changes.retain(|_, (tick, _)| *tick > saved.tick);
+            self.changes.shrink_to_fit();
+        }
+    }
+
+    pub fn since(&self, then: Option<Clock>) -> Report {
+        let then = then.filter(|then| then.epoch == self.now.epoch && then.tick >= self.floor);
+        let changes = then.map(|then| {
+            let later = self.changes.iter().filter(|(_, (tick, _))| *tick > then.tick);
+            later.map(|(path, (_, depth))| (path.clone(), *depth)).collect()
+        });
+        Report { now: self.now, problem: self.problem.clone().filter(|_| changes.is_none()), changes }
+    }
+}

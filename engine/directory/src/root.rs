@@ -1,0 +1,129 @@
+//! A folder's root: where it is, and whether it is still there.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::names::SandboxName;
+use belay_base::path::{host_path, path_bytes};
+use belay_tree::handles;
+use bstr::BString;
+use rustix::fs::CWD;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Root {
+    path: BString,
+    /// Where its filesystem is mounted. Device numbers change between boots, and this does not.
+    mount_point: BString,
+    /// The inode and birth time of it and of each directory above it, by which they are recognised after a rename.
+    identities: Vec<Option<(u64, SystemTime)>>,
+}
+
+impl Root {
+    pub fn new(path: &Path) -> Result<Self> {
+        let hint = "give the path of a directory that exists";
+        let path = path
+            .canonicalize()
+            .doing(format_args!("track {}", path.display()))
+            .map_err(|error| error.with_hint(hint))?;
+        if !path.is_dir() {
+            return Err(Error::usage(format!("{} is not a directory", path.display())).with_hint(hint));
+        }
+        Ok(Self {
+            mount_point: path_bytes(top_of_mount(mount_point(&path))).into(),
+            identities: path.ancestors().map(identity).collect(),
+            path: path_bytes(&path).into(),
+        })
+    }
+
+    pub fn path(&self) -> &Path {
+        host_path(&self.path)
+    }
+
+    /// `None` if it was deleted. An error if it only seems so, because it was moved or unmounted.
+    pub fn open(&self, name: &SandboxName) -> Result<Option<OwnedFd>> {
+        let path = self.path();
+        let gone =
+            |message: String, hint: String| Err(Error::new(ErrorKind::FolderGone, message).with_hint(hint));
+        let recorded = host_path(&self.mount_point);
+        if !mount_point(path).starts_with(recorded) {
+            return gone(
+                format!(
+                    "the filesystem that holds {} is not mounted at {}",
+                    path.display(),
+                    recorded.display()
+                ),
+                format!(
+                    "mount it again, or say where the folder is with `belay sandbox relocate {name} PATH`"
+                ),
+            );
+        }
+        match handles::open_dir(CWD, &self.path) {
+            Ok(handle) => Ok(Some(handle)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => match self.renamed_to() {
+                Some(new) => gone(
+                    format!("{} was moved to {}", path.display(), new.display()),
+                    format!(
+                        "follow it with `belay sandbox relocate {name} {}`",
+                        belay_base::quoting::quote(path_bytes(&new))
+                    ),
+                ),
+                None => Ok(None),
+            },
+            Err(error) if path.symlink_metadata().is_ok_and(|found| !found.is_dir()) => gone(
+                format!(
+                    "{} is not a directory any more: {}",
+                    path.display(),
+                    belay_base::error::reason(&error)
+                ),
+                format!("move it away and rewind, or use `belay sandbox relocate {name} PATH`"),
+            ),
+            Err(error) => Err(error).doing(format_args!("open {}", path.display())),
+        }
+    }
+
+    pub fn deleted(&self, name: &SandboxName) -> Error {
+        Error::new(ErrorKind::FolderGone, format!("{} does not exist", self.path().display())).with_hint(format!(
+            "`belay rewind {name}` brings it back; if it was moved, use `belay sandbox relocate {name} PATH`"
+        ))
+    }
+
+    /// Whether it is gone from its path, and `directory` is what it has become.
+    pub fn has_moved_to(&self, directory: &Path) -> bool {
+        let known = self.identities.first().copied().flatten();
+        known.is_some() && identity(directory) == known && self.path().symlink_metadata().is_err()
+    }
+
+    /// Looks beside the highest directory that is missing.
+    fn renamed_to(&self) -> Option<PathBuf> {
+        let (missing, known) =
+            self.path().ancestors().zip(&self.identities).take_while(|(path, _)| !path.exists()).last()?;
+        let mut siblings = std::fs::read_dir(missing.parent()?).ok()?.flatten().map(|entry| entry.path());
+        let renamed = siblings.find(|path| known.is_some() && identity(path) == *known)?;
+        Some(renamed.components().chain(self.path().strip_prefix(missing).ok()?.components()).collect())
+    }
+}
+
+fn identity(path: &Path) -> Option<(u64, SystemTime)> {
+    let metadata = path.symlink_metadata().ok()?;
+    Some((metadata.ino(), metadata.created().ok()?))
+}
+
+/// The top of the filesystem that `path`, or its nearest ancestor that exists, is on.
+fn mount_point(path: &Path) -> &Path {
+    let mut devices =
+        path.ancestors().filter_map(|path| Some((path, path.metadata().ok()?.dev()))).peekable();
+    let device = devices.peek().map(|(_, device)| *device);
+    devices.take_while(|(_, other)| Some(*other) == device).last().map_or(path, |(top, _)| top)
+}
+
+/// Goes on from the top of a btrfs subvolume, which a step can delete like any directory.
+fn top_of_mount(path: &Path) -> &Path {
+    let id = |path: &Path| handles::mount_id(CWD, path_bytes(path));
+    let own = id(path);
+    path.ancestors().take_while(|above| own.is_some() && id(above) == own).last().unwrap_or(path)
+}

@@ -1,0 +1,183 @@
+//! Commands that nobody watches: they get a given input and a time limit, and the end of their output is kept.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{
+    Read, Seek, Write, {self},
+};
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::time::{Duration, Instant};
+
+use belay_base::error::{Context, Result};
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+use serde::Serialize;
+
+use crate::engine::Engine;
+use crate::exec::{Exec, Finished, Streams, exit_code};
+use crate::sandbox::Sandbox;
+
+pub(crate) const KEPT_BYTES: usize = 24 << 10;
+/// A child in the background may keep the output open for ever.
+const DRAIN: Duration = Duration::from_millis(200);
+const POLL: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Printed {
+    pub stdout: String,
+    pub stderr: String,
+    /// It was killed, for taking too long or because the work was cancelled.
+    pub timed_out: bool,
+}
+
+impl Printed {
+    /// Its last few lines, masked.
+    pub(crate) fn ending(&self) -> String {
+        let masked = belay_base::masking::mask(&format!("{}\n{}", self.stdout, self.stderr));
+        let lines: Vec<&str> = masked.lines().filter(|line| !line.trim().is_empty()).collect();
+        lines[lines.len().saturating_sub(10)..]
+            .iter()
+            .map(|line| crate::agents::head(line, 300))
+            .collect::<Vec<_>>()
+            .join("\n")
+    }
+}
+
+impl Sandbox {
+    /// Like [`exec`](Self::exec), and waits.
+    pub fn capture(&self, exec: &Exec, input: &[u8], limit: Duration) -> Result<(Finished, Printed)> {
+        let (streams, tails) = Tails::start(&self.engine, input, KEPT_BYTES).doing("capture the output")?;
+        let running = self.exec(&Exec { own_group: true, ..exec.clone() }, streams)?;
+        let remote = running.remote();
+        let kill = || remote.signal(Signal::KILL.as_raw());
+        let sentry = remote.host_process().and_then(Sentry::over);
+        let (finished, timed_out) =
+            within(&self.engine, limit, kill, |alive| running.wait(|| drop((alive, sentry))));
+        Ok((finished?, tails.finish(timed_out)))
+    }
+}
+
+/// Runs a host program that belongs to no sandbox, and ends what it leaves in the background. Returns its exit code.
+pub(crate) fn on_host(
+    engine: &Engine,
+    mut command: Command,
+    input: &[u8],
+    limit: Duration,
+    kept: usize,
+) -> io::Result<(i32, Printed)> {
+    let (streams, tails) = Tails::start(engine, input, kept)?;
+    let mut child = command
+        .stdin(streams.input)
+        .stdout(streams.output)
+        .stderr(streams.errors)
+        .process_group(0)
+        .spawn()?;
+    drop(command);
+    let pid = Pid::from_child(&child);
+    let sentry = Sentry::over(pid);
+    // The group may be empty.
+    let kill = || _ = kill_process_group(pid, Signal::KILL);
+    // It is not reaped yet, so its id still names its own group.
+    let wait = |_alive| {
+        rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT))
+    };
+    let (_, timed_out) = within(engine, limit, kill, wait);
+    kill();
+    drop(sentry);
+    Ok((exit_code(child.wait()?), tails.finish(timed_out)))
+}
+
+/// Ends a process group if this process is killed first, since nothing would keep its time limit then.
+struct Sentry(Child);
+
+impl Sentry {
+    /// None on a host without a shell.
+    fn over(group: Pid) -> Option<Self> {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", &format!("read -r _; kill -s KILL -- -{}", group.as_raw_nonzero())]);
+        shell.env_clear().current_dir("/").process_group(0);
+        shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().ok().map(Self)
+    }
+}
+
+impl Drop for Sentry {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// `wait` drops its argument once the command has ended. Says whether `kill` was called.
+fn within<T>(
+    engine: &Engine,
+    limit: Duration,
+    kill: impl FnOnce() + Send,
+    wait: impl FnOnce(Sender<()>) -> T,
+) -> (T, bool) {
+    let (started, (alive, ended)) = (Instant::now(), channel());
+    std::thread::scope(|scope| {
+        let guard = scope.spawn(move || {
+            while ended.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
+                if started.elapsed() > limit || engine.is_cancelled() {
+                    kill();
+                    return true;
+                }
+            }
+            false
+        });
+        (wait(alive), guard.join().unwrap_or(false))
+    })
+}
+
+struct Tails([Tail; 2]);
+
+impl Tails {
+    fn start(engine: &Engine, input: &[u8], kept: usize) -> io::Result<(Streams, Self)> {
+        let mut file =
+            if input.is_empty() { File::open("/dev/null")? } else { engine.store.scratch_file()? };
+        file.write_all(input).and_then(|()| file.rewind())?;
+        let ((stdout, output), (stderr, errors)) = (Tail::start(kept)?, Tail::start(kept)?);
+        Ok((Streams { input: file.into(), output, errors }, Self([stdout, stderr])))
+    }
+
+    fn finish(self, timed_out: bool) -> Printed {
+        let [stdout, stderr] = self.0.map(Tail::finish);
+        Printed { stdout, stderr, timed_out }
+    }
+}
+
+/// The last bytes of a stream, and how many came before them.
+struct Tail {
+    kept: Arc<Mutex<(VecDeque<u8>, usize)>>,
+    closed: Receiver<()>,
+}
+
+impl Tail {
+    /// With the end to write to.
+    fn start(limit: usize) -> io::Result<(Self, OwnedFd)> {
+        let ((mut reader, writer), (open, closed)) = (io::pipe()?, channel());
+        let tail = Self { kept: Arc::default(), closed };
+        let kept = Arc::clone(&tail.kept);
+        std::thread::spawn(move || {
+            let (_open, mut buffer) = (open, [0; 8192]);
+            while let Ok(length @ 1..) = reader.read(&mut buffer) {
+                let (bytes, dropped) = &mut *kept.lock();
+                bytes.extend(&buffer[..length]);
+                *dropped += bytes.drain(..bytes.len().saturating_sub(limit)).len();
+            }
+        });
+        Ok((tail, writer.into()))
+    }
+
+    fn finish(self) -> String {
+        let _ = self.closed.recv_timeout(DRAIN);
+        let (bytes, dropped) = &mut *self.kept.lock();
+        let lead =
+            if *dropped > 0 { format!("[{dropped} earlier bytes are left out]\n") } else { String::new() };
+        lead + &String::from_utf8_lossy(bytes.make_contiguous())
+    }
+}

@@ -1,0 +1,44 @@
+//! Questions about all of a sandbox's checkpoints at once.
+
+mod deleted;
+mod search;
+mod versions;
+
+use std::collections::HashMap;
+
+use belay_base::error::{Error, Result};
+use belay_store::lock::Lock;
+pub use deleted::Deleted;
+pub use search::{Hit, Query, Scope};
+pub use versions::Version;
+
+use crate::sandbox::Sandbox;
+use crate::timeline::{State, Timeline};
+use crate::view::View;
+
+/// History as it was at one moment. It stays readable whatever is thinned meanwhile.
+struct Past<'a> {
+    sandbox: &'a Sandbox,
+    timeline: Timeline,
+    states: HashMap<u64, State>,
+    _lease: Lock,
+}
+
+impl<'a> Past<'a> {
+    fn of(sandbox: &'a Sandbox) -> Result<Self> {
+        let lease = sandbox.engine.store.lease(&*sandbox.engine.reporter)?;
+        let (timeline, states) =
+            sandbox.engine.store.read(|db| Ok((sandbox.select_timeline(db)?, sandbox.select_states(db)?)))?;
+        Ok(Self { sandbox, timeline, states: states.into_iter().collect(), _lease: lease })
+    }
+
+    fn head(&self) -> u64 {
+        self.timeline.checkpoints.iter().find(|one| one.head).map_or(0, |head| head.id.number())
+    }
+
+    fn view(&self, number: u64) -> Result<View> {
+        let state =
+            self.states.get(&number).ok_or_else(|| Error::damaged("a checkpoint lacks its parent"))?;
+        self.sandbox.view_of(number, state)
+    }
+}

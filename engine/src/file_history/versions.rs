@@ -1,0 +1,196 @@
+//! The versions of one path, and who made each.
+
+use std::collections::HashSet;
+
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::names::CheckpointId;
+use belay_base::path::TreePath;
+use belay_tree::changes::{Change, FileChange, as_old_path_field};
+use belay_tree::files::{FileKind, Node};
+use belay_tree::view::same_subtree;
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::Past;
+use crate::sandbox::Sandbox;
+use crate::timeline::{Cause, Checkpoint, Command, Timeline};
+use crate::view::View;
+
+/// One change to a path.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Version {
+    /// The first checkpoint that has the change.
+    pub checkpoint: CheckpointId,
+    pub time: Timestamp,
+    pub change: Change,
+    /// What it was called then.
+    #[serde(flatten, serialize_with = "TreePath::as_path_field")]
+    pub path: TreePath,
+    #[serde(flatten, serialize_with = "as_old_path_field")]
+    pub old_path: Option<TreePath>,
+    pub kind: FileKind,
+    /// `None` once it is removed.
+    pub size: Option<u64>,
+    pub cause: Cause,
+    /// `None` if thinning has joined its change with others.
+    pub actor: Option<String>,
+    /// `None` for an outside edit too.
+    pub command: Option<String>,
+    pub step: Option<u64>,
+}
+
+impl Sandbox {
+    /// On every branch, oldest first. Where the file came by a rename, those under its earlier name are included.
+    pub fn versions(&self, path: &TreePath) -> Result<Vec<Version>> {
+        let past = Past::of(self)?;
+        let timeline = &past.timeline;
+        let (mut names, mut versions) = (vec![path.clone()], Vec::new());
+        // The ancestors of the last rename that was followed. What began elsewhere does not end the older name.
+        let mut lineage = HashSet::new();
+        let mut last: Option<(u64, View)> = None;
+        for (done, checkpoint) in (0..).zip(timeline.checkpoints.iter().rev()) {
+            self.engine.reporter.step(
+                "reading checkpoints",
+                done,
+                Some(timeline.checkpoints.len() as u64),
+            )?;
+            let (number, parent) =
+                (checkpoint.id.number(), checkpoint.parent.as_ref().map(CheckpointId::number));
+            let view = |number| past.view(number);
+            let new = last
+                .take()
+                .filter(|(known, _)| *known == number)
+                .map_or_else(|| view(number), |(_, view)| Ok(view))?;
+            let old = parent.map(view).transpose()?;
+            lineage.extend(parent.filter(|_| lineage.contains(&number)));
+            let first = versions.len();
+            for name in names.clone() {
+                let Some(version) = self.version(timeline, checkpoint, &name, old.as_ref(), &new)? else {
+                    continue;
+                };
+                if version.path == name && matches!(version.change, Change::Added | Change::Renamed) {
+                    names.retain(|other| other == path || *other != name || !lineage.contains(&number));
+                    if let Some(earlier) = version.old_path.clone().filter(|earlier| !names.contains(earlier))
+                    {
+                        names.push(earlier);
+                        lineage.extend(parent);
+                    }
+                }
+                // A rename between two names that are both followed is found twice.
+                if !versions[first..].iter().any(|known: &Version| known.path == version.path) {
+                    versions.push(version);
+                }
+            }
+            last = parent.zip(old);
+        }
+        if versions.is_empty() {
+            past.view(past.head())?.files().get(path, false).map_err(|error| match error.hint() {
+                Some(_) => {
+                    Error::new(ErrorKind::UnknownPath, format!("no checkpoint of {} has {path}", self.name))
+                        .with_hint(format!(
+                            "`belay ls {} DIR --deleted` lists what a directory has held",
+                            self.name
+                        ))
+                }
+                None => error,
+            })?;
+        }
+        versions.reverse();
+        Ok(versions)
+    }
+
+    fn version(
+        &self,
+        timeline: &Timeline,
+        checkpoint: &Checkpoint,
+        path: &TreePath,
+        old: Option<&View>,
+        new: &View,
+    ) -> Result<Option<Version>> {
+        let find = |view: &View| view.files().find(path, false);
+        let (before, after) = (old.map(find).transpose()?.flatten(), find(new)?);
+        // Of what was left out nothing is known: it may have been there, or not.
+        let is_known = |node: &Node| node.left_out.is_none();
+        if !after.iter().all(is_known) {
+            return Ok(None);
+        }
+        let (mut change, node) = match (old.zip(before.filter(is_known)), after) {
+            (None, None) => return Ok(None),
+            (None, Some(made)) => (Change::Added, made),
+            (Some((_, gone)), None) => (Change::Removed, gone),
+            (Some((old, was)), Some(is)) => match self.change(path, (old, &was), (new, &is))? {
+                Some(change) => (change, is),
+                None => return Ok(None),
+            },
+        };
+        let (mut path, mut old_path) = (path.clone(), None);
+        if let Some(old) =
+            old.filter(|_| matches!(change, Change::Added | Change::Removed) && node.kind == FileKind::File)
+        {
+            let is_it = |file: &FileChange| {
+                file.change == Change::Renamed && [&file.path, file.source()].contains(&&path)
+            };
+            if let Some(rename) = self.changed_and_renamed(old, new)?.into_iter().find(is_it) {
+                (change, path, old_path) = (Change::Renamed, rename.path, rename.old_path);
+            }
+        }
+        let maker =
+            self.maker_of(timeline, &running_at(timeline, checkpoint), checkpoint.id.number(), &path)?;
+        let actor = match (maker, checkpoint.cause) {
+            (Some(command), _) => Some(command.actor.clone()),
+            _ if checkpoint.joined > 0 => None,
+            (_, Cause::Undo | Cause::Restore | Cause::Create) => Some(checkpoint.actor.clone()),
+            _ => Some("human".to_owned()),
+        };
+        Ok(Some(Version {
+            checkpoint: checkpoint.id.clone(),
+            time: checkpoint.created_at,
+            change,
+            path,
+            old_path,
+            kind: node.kind,
+            size: (change != Change::Removed).then_some(node.size),
+            cause: checkpoint.cause,
+            actor,
+            step: maker.map(|command| command.step),
+            command: maker.map(|command| command.line.clone()),
+        }))
+    }
+
+    /// A directory is modified if anything below it has changed.
+    fn change(
+        &self,
+        path: &TreePath,
+        (old, was): (&View, &Node),
+        (new, is): (&View, &Node),
+    ) -> Result<Option<Change>> {
+        let is_modified = match is.kind {
+            kind if kind != was.kind => true,
+            FileKind::Dir if same_subtree(was, is) => false,
+            FileKind::Dir => self
+                .changed_files(old, new)?
+                .iter()
+                .any(|file| file.path != *path && file.path.starts_with(path)),
+            _ => !belay_tree::changes::have_same_bytes((&old.files(), was), (&new.files(), is))?,
+        };
+        Ok(if is_modified {
+            Some(Change::Modified)
+        } else {
+            was.differs_in_metadata(is).then_some(Change::Metadata)
+        })
+    }
+}
+
+/// The steps whose changes a checkpoint may hold, the last to start first.
+fn running_at<'a>(timeline: &'a Timeline, checkpoint: &Checkpoint) -> Vec<&'a Command> {
+    let (number, time) = (checkpoint.id.number(), checkpoint.created_at);
+    let spans = |command: &&Command| match command.after {
+        Some(after) => number <= after,
+        None => command.ended_at.is_none_or(|end| time < end),
+    };
+    let may_be =
+        |command: &&Command| command.before < number && command.started_at < time && !command.is_read_only();
+    let is_belays = matches!(checkpoint.cause, Cause::Undo | Cause::Restore);
+    timeline.commands.iter().rev().filter(may_be).filter(spans).filter(|_| !is_belays).collect()
+}

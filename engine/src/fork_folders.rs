@@ -1,0 +1,122 @@
+//! The new host directories that a fork or an import gets.
+
+use std::fs::{
+    File, {self},
+};
+use std::path::{Path, PathBuf};
+
+use belay_base::error::{Context, Error, Result};
+use belay_base::names::{SandboxName, random};
+use belay_store::{Hash, private_directory};
+
+use crate::engine::Engine;
+use crate::folder::{
+    FolderSpec, Tracked, {self},
+};
+use crate::sandbox::{Sandbox, Spec};
+use crate::timeline::State;
+use crate::unfinished_folder::Claim;
+
+/// Below the store: the copies of mounts that go with their sandbox.
+const PRIVATE: &str = "mounts";
+
+/// Unless they are kept, they are deleted again.
+pub(crate) struct Copies<'a> {
+    engine: &'a Engine,
+    /// Where the user wants them, if not in the store.
+    chosen: Option<PathBuf>,
+    /// What they must stay out of, besides the store.
+    originals: Vec<PathBuf>,
+    /// With a lock against other copies to the same place.
+    made: Option<(Claim<'a>, File)>,
+}
+
+impl<'a> Copies<'a> {
+    /// Finds what is wrong with the place before anything slow begins.
+    pub(crate) fn plan(
+        engine: &'a Engine,
+        spec: &Spec,
+        chosen: Option<PathBuf>,
+        originals: Vec<PathBuf>,
+    ) -> Result<Self> {
+        if spec.folders().is_empty() && chosen.is_some() {
+            return Err(Error::usage("that machine has no mounts to copy").with_hint("leave --folder out"));
+        }
+        engine.clear_abandoned_claims()?;
+        let copies = Self { engine, chosen, originals, made: None };
+        copies.chosen.iter().try_for_each(|path| copies.check(path)).map(|()| copies)
+    }
+
+    /// Writes the host directories of `state`, and makes them those of `spec`.
+    pub(crate) fn make(&mut self, name: &SandboxName, spec: &mut Spec, state: &State) -> Result<()> {
+        let (engine, folders) = (self.engine, spec.folders());
+        if folders.is_empty() {
+            return Ok(());
+        }
+        let (private, own) =
+            (engine.store.directory().join(PRIVATE), format!("{name}-{}", hex::encode(random::<4>())));
+        private_directory(&private)?;
+        let source = |folder: &Tracked| {
+            let place = if folders.len() == 1 { Path::new("") } else { folder.place.relative() };
+            Ok((place.to_owned(), state.snapshot(folder.slot)?))
+        };
+        let sources = folders.iter().map(source).collect::<Result<Vec<_>>>()?;
+        let top = self.claim(self.chosen.clone().unwrap_or_else(|| private.join(&own)), &sources)?;
+        if let Spec::Machine(machine) = spec {
+            machine.copies = self.chosen.is_none().then_some(own);
+        }
+        for (folder, (place, _)) in folders.iter().zip(&sources) {
+            let path = PathBuf::from_iter(top.components().chain(place.components()));
+            fs::create_dir_all(&path).doing(format_args!("create {}", path.display()))?;
+            let notes = folder::duplicate(engine, folder, &folder.view(&engine.store, state)?, &path)?;
+            notes.iter().for_each(|note| engine.reporter.notice(note));
+            spec.set_folder(folder.slot, FolderSpec { repository: None, ..folder.spec.with_root(&path)? });
+        }
+        Ok(())
+    }
+
+    pub(crate) fn keep(self) {
+        self.made.into_iter().for_each(|(claim, _)| claim.keep());
+    }
+
+    /// The directory is checked again once it exists and is locked: only then is it sure which one a path means.
+    fn claim(&mut self, path: PathBuf, sources: &[(PathBuf, Hash)]) -> Result<PathBuf> {
+        let check = |path: &Path| if self.chosen.is_some() { self.check(path) } else { Ok(()) };
+        check(&path)?;
+        let (mut claim, action) =
+            (Claim::new(self.engine, &path, sources)?, format!("create {}", path.display()));
+        let path = fs::create_dir_all(&path).and_then(|()| path.canonicalize()).doing(&action)?;
+        let lock = File::open(&path).doing(&action)?;
+        // Some filesystems have no locks, and the check still holds there but for a race.
+        let _ = lock.lock();
+        check(&path)?;
+        claim.take(&lock)?;
+        self.made = Some((claim, lock));
+        Ok(path)
+    }
+
+    fn check(&self, path: &Path) -> Result<()> {
+        let refuse = |why: &str| {
+            Err(Error::usage(format!("{} {why}", path.display()))
+                .with_hint("give a new directory with --folder"))
+        };
+        let (real, store) = (belay_base::path::resolved(path), self.engine.store.directory());
+        match fs::read_dir(path).map(|mut entries| entries.next().is_none()) {
+            _ if real.starts_with(store) => refuse("lies inside belay's store"),
+            _ if self.originals.iter().any(|root| real.starts_with(root)) => {
+                refuse("lies inside the original")
+            }
+            Ok(true) => Ok(()),
+            _ if path.symlink_metadata().is_ok() => refuse("exists, and is not an empty directory"),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Sandbox {
+    /// The directory of its private copies of its mounts, which goes when it does.
+    pub fn private_copies(&self) -> Option<PathBuf> {
+        let Spec::Machine(machine) = &*self.spec else { return None };
+        Some(self.engine.store.directory().join(PRIVATE).join(machine.copies.as_ref()?))
+    }
+}

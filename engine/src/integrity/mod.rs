@@ -1,0 +1,127 @@
+//! Checks the whole store, and names what damage has reached. [`repair`] then saves what it can.
+
+mod repair;
+
+use belay_base::error::{ErrorKind, Result};
+use belay_base::names::CheckpointId;
+use belay_store::{Harm, Harmed, Live, Survey};
+pub use repair::{Loss, Repair};
+use serde::Serialize;
+
+use crate::engine::Engine;
+use crate::machine;
+use crate::sandbox::{Sandbox, Spec};
+
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Audit {
+    pub ok: bool,
+    /// How many were checked.
+    pub packs: usize,
+    pub checkpoints: usize,
+    pub problems: Vec<Problem>,
+    /// The checkpoints that cannot be restored whole.
+    pub affected: Vec<CheckpointId>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Problem {
+    pub kind: ProblemKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ProblemKind {
+    MissingPack,
+    CutPack,
+    AlteredPack,
+    StrayPack,
+    Catalog,
+    Log,
+    Image,
+}
+
+impl Engine {
+    /// Reads every byte, and changes nothing.
+    pub fn audit(&self) -> Result<Audit> {
+        let _held = self.store.hold_packs(&*self.reporter)?;
+        let mut judge = Judge::new(self)?;
+        let mut audit = Audit { packs: judge.survey.packs, ..Audit::default() };
+        self.store
+            .catalog_problems()?
+            .iter()
+            .for_each(|text| audit.add(ProblemKind::Catalog, format!("catalog.db: {text}")));
+        for Harmed { path, harm, .. } in &judge.survey.harmed {
+            let (kind, what) = match harm {
+                Harm::Missing => (ProblemKind::MissingPack, "is missing".to_owned()),
+                Harm::Stray => (ProblemKind::StrayPack, "is not in the catalog".to_owned()),
+                Harm::Cut => (ProblemKind::CutPack, "is cut short, or its end is damaged".to_owned()),
+                Harm::Altered(count) => {
+                    (ProblemKind::AlteredPack, format!("is altered in {count} of its objects"))
+                }
+            };
+            audit.add(kind, format!("{} {what}", path.display()));
+        }
+        if !judge.is_whole(|live| machine::mark_images(&self.store, live))? {
+            audit.add(
+                ProblemKind::Image,
+                "an image is damaged; `belay image rm` and `belay setup` get it anew".to_owned(),
+            );
+        }
+        for sandbox in self.sandboxes()? {
+            match sandbox.audit(&mut judge, &mut audit) {
+                Err(error) if error.kind() == ErrorKind::UnknownSandbox => {}
+                audited => audited?,
+            }
+        }
+        Ok(Audit { ok: audit.problems.is_empty() && audit.affected.is_empty(), ..audit })
+    }
+}
+
+impl Audit {
+    fn add(&mut self, kind: ProblemKind, message: String) {
+        self.problems.push(Problem { kind, message });
+    }
+}
+
+impl Sandbox {
+    fn audit(&self, judge: &mut Judge, audit: &mut Audit) -> Result<()> {
+        let (store, name) = (&*self.engine.store, &self.name);
+        for (number, state) in self.states()? {
+            self.engine.reporter.step("checking checkpoints", audit.checkpoints as u64, None)?;
+            audit.checkpoints += 1;
+            if !judge.is_whole(|live| state.mark(store, live))? {
+                audit.affected.push(name.checkpoint(number));
+            }
+        }
+        if let Spec::Machine(spec) = &*self.spec
+            && !judge.is_whole(|live| spec.mark(store, live))?
+        {
+            audit.add(ProblemKind::Image, format!("the image or kernel of {name} is damaged"));
+        }
+        if let Some(problem) = self.verify_log(None)?.problem {
+            audit.add(ProblemKind::Log, format!("the log of {name}: {problem}"));
+        }
+        Ok(())
+    }
+}
+
+/// Tells what is whole. Its user holds the packs.
+struct Judge<'a> {
+    engine: &'a Engine,
+    survey: Survey,
+    whole: Live,
+}
+
+impl<'a> Judge<'a> {
+    fn new(engine: &'a Engine) -> Result<Self> {
+        Ok(Self { engine, survey: engine.store.survey(&*engine.reporter)?, whole: Live::default() })
+    }
+
+    fn is_whole(&mut self, mark: impl FnOnce(&mut Live) -> Result<()>) -> Result<bool> {
+        self.whole.attempt(|hash| self.survey.can_read(&self.engine.store, hash), mark)
+    }
+}

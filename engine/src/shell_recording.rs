@@ -1,0 +1,97 @@
+//! Commands that belay does not run itself. A shell's hooks say when one begins, and when it has ended.
+
+use std::path::Path;
+
+use belay_base::error::Result;
+use belay_base::risk::{Place, Risk, Targets};
+
+use crate::agents::{Call, Outcome, Session};
+use crate::engine::Engine;
+use crate::folder::Recheck;
+use crate::sandbox::Sandbox;
+use crate::step::{Beginning, Step};
+use crate::timeline::StepState;
+
+/// A line that a shell is about to run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Typed<'a> {
+    pub line: &'a str,
+    pub directory: &'a Path,
+    /// The shell's process.
+    pub shell: u32,
+    /// The shell could not tell for sure which line it is.
+    pub is_guess: bool,
+}
+
+impl<'a> Typed<'a> {
+    pub fn new(line: &'a str, directory: &'a Path, shell: u32) -> Self {
+        Self { line, directory, shell, is_guess: false }
+    }
+
+    /// What to record. `None` for belay's own commands.
+    fn judge(&self, root: &Path, home: Option<&Path>) -> Option<(String, (Risk, Targets))> {
+        if self.is_guess {
+            return Some((
+                format!("{}  # or a line that the shell keeps out of its history", self.line),
+                (Risk::UNKNOWN, Targets::default()),
+            ));
+        }
+        let judged = Risk::of(self.line, Place { root, directory: self.directory, home });
+        (!judged.0.is_belay(self.line)).then(|| (self.line.to_owned(), judged))
+    }
+}
+
+impl Engine {
+    /// Saves the folder sandbox that holds the line's directory, and records the line. Outside any, nothing.
+    pub fn begin_typed(&self, typed: &Typed) -> Result<()> {
+        // Between lines that were pasted together, bash shows no prompt.
+        self.end_typed(typed.shell, None)?;
+        let Some(sandbox) = self.sandbox_for_step(typed.directory)? else { return Ok(()) };
+        let judged = sandbox.folder().and_then(|root| typed.judge(root, self.host.home.as_deref()));
+        let Some((line, judged)) = judged else { return Ok(()) };
+        let beginning =
+            Beginning { waiter: typed.shell, ..Beginning::new(&sandbox, "shell", &line, &judged) };
+        // The shell runs it in any case, so it is on the record even if it cannot be saved.
+        Step::begin(&sandbox, &beginning)
+            .or_else(|error| {
+                Step::begin(&sandbox, &Beginning { checkpoint: false, ..beginning }).and(Err(error))
+            })
+            .map(drop)
+    }
+
+    /// Ends the line that `shell` began, if it did, with a checkpoint.
+    pub fn end_typed(&self, shell: u32, exit_code: Option<i32>) -> Result<()> {
+        for (sandbox, command) in self.commands_awaited_by(shell)? {
+            let span = tracing::info_span!("shell ended", belay.sandbox = %sandbox.name);
+            command.trace().into_iter().for_each(|parent| parent.adopt(&span));
+            Step::resume(&sandbox, &command, span)?.end(exit_code, true)?;
+        }
+        Ok(())
+    }
+}
+
+/// The same for a shell that runs in this machine.
+impl Sandbox {
+    pub fn begin_typed_inside(&self, typed: &Typed) -> Result<()> {
+        self.end_typed_inside(typed.shell, None)?;
+        // No prompt follows these, so they would seem to run for ever.
+        let is_last = matches!(typed.line.split_whitespace().next(), Some("exit" | "logout"));
+        let Some((line, judged)) = typed.judge(Path::new("/"), None).filter(|_| !is_last) else {
+            return Ok(());
+        };
+        let session = Session::inside(self, &typed.shell.to_string())?;
+        let (call, span) = (Call { key: "", line: &line, judged: &judged }, session.span("shell", &line)?);
+        let saved = span.in_scope(|| Session::save(self, Recheck::Nothing));
+        session.begin(&call, saved.as_ref().ok().copied(), &span).and(saved).map(drop)
+    }
+
+    pub fn end_typed_inside(&self, shell: u32, exit_code: Option<i32>) -> Result<()> {
+        let state = exit_code.map_or(StepState::Unknown, |_| StepState::Ended);
+        let (session, outcome) =
+            (Session::inside(self, &shell.to_string())?, Outcome { exit_code, state, output: String::new() });
+        session.awaited("")?.map_or(Ok(()), |command| {
+            session.end(&command, &outcome, || Session::save(self, Recheck::Nothing))
+        })
+    }
+}

@@ -1,0 +1,146 @@
+//! Runs a check on past states, each in a copy that is thrown away.
+//!
+//! A [`Prober`] runs it at one checkpoint: in a fork of a machine, or in a [`copy`] of a folder. [`bisect`] finds
+//! where it began to fail.
+
+mod bisect;
+mod isolation;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use belay_base::error::{Error, Result};
+use belay_base::names::CheckpointId;
+pub use bisect::Bisection;
+pub(crate) use bisect::{Gap, narrow};
+pub use isolation::{apparmor_profile, needs_apparmor_profile, probe_isolation};
+use serde::{Deserialize, Serialize};
+
+use crate::collect_output::Printed;
+use crate::exec::{Exec, shown_line};
+use crate::machine::{Loan, Policy, Throwaway};
+use crate::sandbox::Sandbox;
+use crate::timeline::Moment;
+
+/// As in `git bisect run`.
+const CANNOT_TELL: i32 = 125;
+
+/// A command that exits with 0 where all is well.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Check {
+    pub argv: Vec<OsString>,
+    /// As the sandbox's programs know it. By default the image's, or a folder's root.
+    pub workdir: Option<PathBuf>,
+    /// One that takes longer has failed.
+    pub time_limit: Duration,
+    /// Let it reach what the sandbox may. Otherwise the network is closed.
+    pub network: bool,
+}
+
+impl Check {
+    pub fn new(argv: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        Self {
+            argv: argv.into_iter().map(Into::into).collect(),
+            workdir: None,
+            time_limit: Duration::from_secs(600),
+            network: false,
+        }
+    }
+
+    pub(crate) fn line(&self) -> String {
+        match &self.argv[..] {
+            [shell, flag, line] if shell == "sh" && flag == "-c" => {
+                belay_base::masking::mask(&line.to_string_lossy())
+            }
+            argv => shown_line(argv),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    Good,
+    Bad,
+    Skipped,
+}
+
+/// One run of a check.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Probe {
+    pub checkpoint: CheckpointId,
+    pub result: Health,
+    pub exit_code: i32,
+    /// Its last lines, with credentials masked.
+    pub output: String,
+}
+
+pub(crate) struct Prober<'a> {
+    pub(crate) sandbox: &'a Sandbox,
+    pub(crate) check: &'a Check,
+    /// In the order in which they ran.
+    pub(crate) probes: Vec<Probe>,
+    on_probe: &'a dyn Fn(&Probe),
+}
+
+impl<'a> Prober<'a> {
+    pub(crate) fn new(sandbox: &'a Sandbox, check: &'a Check, on_probe: &'a dyn Fn(&Probe)) -> Self {
+        Self { sandbox, check, probes: Vec::new(), on_probe }
+    }
+
+    /// No checkpoint is checked twice.
+    pub(crate) fn at(&mut self, number: u64) -> Result<&Probe> {
+        let known = self.probes.iter().position(|probe| probe.checkpoint.number() == number);
+        if known.is_none() {
+            let probe = self.run(number)?;
+            (self.on_probe)(&probe);
+            self.probes.push(probe);
+        }
+        Ok(&self.probes[known.unwrap_or(self.probes.len() - 1)])
+    }
+
+    fn run(&self, number: u64) -> Result<Probe> {
+        let (sandbox, check, checkpoint) = (self.sandbox, self.check, self.sandbox.checkpoint_at(number)?.id);
+        if check.argv.is_empty() {
+            return Err(Error::usage("no check given"));
+        }
+        sandbox.engine.reporter.step(&format!("checking {checkpoint}"), 0, None)?;
+        let workdir = sandbox.path(check.workdir.as_deref().unwrap_or(Path::new("")))?;
+        let span =
+            tracing::info_span!("check", belay.sandbox = %sandbox.name, belay.checkpoint = %checkpoint);
+        let (exit_code, printed) = crate::engine::traced(sandbox.engine.continuing(span), || {
+            if sandbox.files(Moment::Checkpoint(number))?.find(&workdir, true)?.is_none() {
+                Ok((
+                    CANNOT_TELL,
+                    Printed { stderr: format!("{workdir} does not exist there"), ..Printed::default() },
+                ))
+            } else if sandbox.folder().is_some() {
+                isolation::check(sandbox, number, check, workdir.relative(), self.probes.is_empty())
+            } else {
+                self.in_fork(number)
+            }
+        })?;
+        sandbox.engine.reporter.go_on()?;
+        let (result, output) = match exit_code {
+            _ if printed.timed_out => {
+                (Health::Bad, format!("{}\nit took too long, and was ended", printed.ending()))
+            }
+            0 => (Health::Good, printed.ending()),
+            CANNOT_TELL => (Health::Skipped, printed.ending()),
+            _ => (Health::Bad, printed.ending()),
+        };
+        Ok(Probe { checkpoint, result, exit_code, output: output.trim_start().to_owned() })
+    }
+
+    fn in_fork(&self, number: u64) -> Result<(i32, Printed)> {
+        let (check, original) = (self.check, self.sandbox.current()?);
+        let policy = if check.network { original.machine_spec()?.policy.clone() } else { Policy::default() };
+        let fork = Throwaway::fork(&original, "check", number, Loan::new(policy).freezing_agents())?;
+        let exec = Exec { workdir: check.workdir.clone(), checkpoint: false, ..Exec::new(&check.argv) };
+        let (finished, printed) = fork.capture(&exec, &[], check.time_limit)?;
+        Ok((finished.exit_code.unwrap_or(CANNOT_TELL), printed))
+    }
+}

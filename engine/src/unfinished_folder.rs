@@ -1,0 +1,158 @@
+//! A directory that a fork or an import is filling. If that fails or is killed, it is cleared away.
+//!
+//! A file in the store names the directory, and is locked while its owner lives. Others can write there too, so it goes
+//! only if it holds nothing but what was being copied.
+
+use std::fs::{
+    File, {self},
+};
+use std::io::{
+    Write, {self},
+};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use belay_base::error::Result;
+use belay_base::fault;
+use belay_base::path::{host_path, path_bytes, resolved};
+use belay_directory::partial::is_partial_copy;
+use belay_store::{Hash, Store, at, decode, encode, private_directory};
+use belay_tree::handles;
+use serde::{Deserialize, Serialize};
+
+use crate::engine::Engine;
+
+const CLAIMS: &str = "claims";
+const STAYS: &str = "may hold other work, and is yours to delete";
+
+pub(crate) struct Claim<'a> {
+    engine: &'a Engine,
+    claimed: Claimed,
+    record: PathBuf,
+    /// The record, locked.
+    file: File,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Claimed {
+    path: Vec<u8>,
+    existed: bool,
+    /// The snapshots that go there, each with its path from the directory.
+    sources: Vec<(Vec<u8>, Hash)>,
+    /// Once it is taken. Another disk may later be mounted at its path, or another tree moved there.
+    inode: Option<u64>,
+}
+
+impl Claimed {
+    fn directory(&self) -> &Path {
+        host_path(&self.path)
+    }
+
+    fn holds_only_copies(&self, store: &Store, below: &Path) -> io::Result<bool> {
+        let path = self.directory().join(below);
+        if let Some((_, snapshot)) = self.sources.iter().find(|(place, _)| host_path(place) == below) {
+            return is_partial_copy(store, &path, *snapshot);
+        }
+        let is_on_the_way = self.sources.iter().any(|(place, _)| host_path(place).starts_with(below));
+        let mut entries = fs::read_dir(&path)?;
+        entries.try_fold(is_on_the_way, |all, entry| {
+            Ok(all && self.holds_only_copies(store, &below.join(entry?.file_name()))?)
+        })
+    }
+
+    /// False if it stays.
+    fn clear(&self, store: &Store) -> bool {
+        let directory = self.directory();
+        let is_ours = directory.starts_with(store.directory())
+            || self.holds_only_copies(store, Path::new("")).unwrap_or(false);
+        is_ours
+            && handles::remove_tree(directory).is_ok()
+            && (!self.existed || fs::create_dir(directory).is_ok())
+    }
+}
+
+impl<'a> Claim<'a> {
+    /// `directory` is empty, or is about to be created.
+    pub(crate) fn new(engine: &'a Engine, directory: &Path, sources: &[(PathBuf, Hash)]) -> Result<Self> {
+        let claims = engine.store.directory().join(CLAIMS);
+        let claimed = Claimed {
+            path: path_bytes(&resolved(directory)).to_vec(),
+            existed: directory.exists(),
+            sources: sources
+                .iter()
+                .map(|(place, snapshot)| (path_bytes(place).to_vec(), *snapshot))
+                .collect(),
+            inode: None,
+        };
+        let write = || -> io::Result<_> {
+            private_directory(&claims)?;
+            fault::point("claim.write")?;
+            let mut record = tempfile::NamedTempFile::new_in(&claims)?;
+            record.as_file().lock()?;
+            record.write_all(&encode(&claimed))?;
+            Ok(record.keep()?)
+        };
+        let (file, record) = write().map_err(at(&claims))?;
+        Ok(Self { engine, claimed, record, file })
+    }
+
+    /// `directory`, which it has open, is now known to be no one else's.
+    pub(crate) fn take(&mut self, directory: &File) -> Result<()> {
+        self.claimed.inode = Some(directory.metadata().map_err(at(self.claimed.directory()))?.ino());
+        let written =
+            fault::point("claim.write").and_then(|()| self.file.write_all_at(&encode(&self.claimed), 0));
+        written.map_err(at(&self.record))
+    }
+
+    pub(crate) fn keep(mut self) {
+        self.claimed.inode = None;
+    }
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        if self.claimed.inode.is_some() && !self.claimed.clear(&self.engine.store) {
+            self.engine.tell_of(&self.claimed, STAYS);
+        }
+        // Otherwise a later command finds that there is nothing to do.
+        let _ = fs::remove_file(&self.record);
+    }
+}
+
+impl Engine {
+    pub(crate) fn clear_abandoned_claims(&self) -> Result<()> {
+        for entry in fs::read_dir(self.store.directory().join(CLAIMS)).into_iter().flatten().flatten() {
+            let record = entry.path();
+            if let Ok(lock) = File::open(&record)
+                && lock.try_lock().is_ok()
+                && let Ok(bytes) = fs::read(&record)
+            {
+                decode(&bytes).iter().try_for_each(|claimed| self.clear_abandoned(claimed))?;
+                // Another process may have been first.
+                let _ = fs::remove_file(&record);
+            }
+        }
+        Ok(())
+    }
+
+    fn clear_abandoned(&self, claimed: &Claimed) -> Result<()> {
+        let directory = claimed.directory();
+        let Ok(found) = directory.symlink_metadata() else { return Ok(()) };
+        let overlaps = |root: PathBuf| root.starts_with(directory);
+        if self.sandboxes()?.iter().flat_map(|sandbox| sandbox.host_paths()).any(overlaps) {
+            return Ok(());
+        }
+        if claimed.inode == Some(found.ino()) {
+            self.tell_of(claimed, if claimed.clear(&self.store) { "was cleared away" } else { STAYS });
+        } else if claimed.inode.is_none() && !claimed.existed {
+            // It may just have been created. This deletes only an empty one.
+            let _ = fs::remove_dir(directory);
+        }
+        Ok(())
+    }
+
+    fn tell_of(&self, claimed: &Claimed, fate: &str) {
+        let directory = claimed.directory().display();
+        self.reporter.notice(&format!("{directory}, which an interrupted fork or import left, {fate}"));
+    }
+}

@@ -1,0 +1,105 @@
+//! The SQLite database that names packs, sandboxes and checkpoints.
+
+use std::path::Path;
+use std::time::Duration;
+
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::progress::Silent;
+use jiff::Timestamp;
+use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
+use rusqlite::{Connection, OpenFlags, ToSql, TransactionBehavior};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::upgrade::{
+    Step, {self},
+};
+use crate::lock::{Access, Lock};
+
+const SCHEMA: &str = include_str!("schema.sql");
+
+/// `steps` lead from format 1 to this belay's. The format stays as it is for as long as the lock is held.
+pub(super) fn open(store: &Path, steps: &[Step]) -> Result<(Connection, Lock)> {
+    let (path, known) = (store.join("catalog.db"), steps.len() + 1);
+    let failed = |error: rusqlite::Error| Error::store(format_args!("{}: {error}", path.display()));
+    let mut connection = belay_tracing::open_database(&path).map_err(failed)?;
+    connection.busy_timeout(Duration::from_secs(30))?;
+    if format(&connection).map_err(failed)? == 0 {
+        // Switching to WAL fails at once, without waiting, if another process is doing the same.
+        let _alone = Lock::take(&store.join("locks/schema"), Access::Exclusive, &Silent)?;
+        if format(&connection)? == 0 {
+            connection.pragma_update(None, "journal_mode", "WAL")?;
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            transaction.execute_batch(SCHEMA)?;
+            transaction.pragma_update(None, "user_version", upgrade::FORMAT)?;
+            transaction.commit()?;
+        }
+    }
+    connection
+        .execute_batch("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;")?;
+    if format(&connection)? < known {
+        upgrade::run(store, &mut connection, steps)?;
+    }
+    let (lock, found) = (upgrade::hold_off(store)?, format(&connection)?);
+    if found > known {
+        let message =
+            format!("the store at {} has format {found}, and this belay knows {known}", store.display());
+        return Err(
+            Error::new(ErrorKind::NewerStore, message).with_hint("upgrade belay; the store was not touched")
+        );
+    }
+    Ok((connection, lock))
+}
+
+pub(super) fn format(connection: &Connection) -> rusqlite::Result<usize> {
+    connection.pragma_query_value(None, "user_version", |row| row.get(0))
+}
+
+/// For reading, without a lock or any write. What was committed last may be missing.
+pub fn peek(store: &Path) -> rusqlite::Result<Connection> {
+    let path = store.join("catalog.db");
+    let path = percent_encoding::percent_encode(
+        belay_base::path::path_bytes(&path),
+        percent_encoding::NON_ALPHANUMERIC,
+    );
+    Connection::open_with_flags(
+        format!("file:{path}?immutable=1"),
+        OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI,
+    )
+}
+
+/// A column that holds JSON.
+pub struct Json<T>(pub T);
+
+impl<T: Serialize> ToSql for Json<T> {
+    fn to_sql(&self, column: Assign) -> rusqlite::Result<()> {
+        serde_json::to_string(&self.0)?.into_sql(column)
+    }
+}
+
+impl<T: DeserializeOwned> FromSql for Json<T> {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        serde_json::from_str(value.as_str()?).map(Self).map_err(FromSqlError::other)
+    }
+}
+
+/// A column that holds microseconds since the Unix epoch.
+pub struct Time(pub Timestamp);
+
+impl Time {
+    pub fn now() -> Self {
+        Self(Timestamp::now())
+    }
+}
+
+impl ToSql for Time {
+    fn to_sql(&self, column: Assign) -> rusqlite::Result<()> {
+        self.0.as_microsecond().into_sql(column)
+    }
+}
+
+impl FromSql for Time {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        Timestamp::from_microsecond(value.as_i64()?).map(Self).map_err(FromSqlError::other)
+    }
+}

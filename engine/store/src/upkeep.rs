@@ -1,0 +1,176 @@
+//! Keeps packs few and free of garbage.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use belay_base::error::Result;
+use belay_base::progress::{Reporter, Silent};
+
+use super::pack::{NewPack, OpenFrame, Pack};
+use super::salvage::{SET_ASIDE, altered};
+use super::{Hash, Live, Store, at};
+use crate::lock::{Access, Lock};
+
+/// Which packs lose their garbage.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rewrite {
+    WhereWorthwhile,
+    All,
+}
+
+/// Each lookup of a new object visits every pack.
+const MERGE_AT: usize = 24;
+/// Each takes a second file descriptor meanwhile.
+const REPLACED_AT_ONCE: usize = 64;
+const MAX_MERGED_BYTES: u64 = 1 << 30;
+/// A larger pack is rewritten only when that frees a twentieth of it.
+const ALWAYS_REWRITE_BYTES: u64 = 64 << 20;
+
+impl Store {
+    /// No object is collected while this is held.
+    pub fn lease(&self, reporter: &dyn Reporter) -> Result<Lock> {
+        Lock::take(&self.lock_path("objects"), Access::Shared, reporter)
+    }
+
+    /// Nor is any pack merged while these are.
+    pub fn hold_packs(&self, reporter: &dyn Reporter) -> Result<[Lock; 2]> {
+        Ok([self.lease(reporter)?, Lock::take(&self.lock_path("upkeep"), Access::Exclusive, reporter)?])
+    }
+
+    pub fn wants_merge(&self) -> Result<bool> {
+        Ok(mergeable(&self.refresh()?.open).len() >= MERGE_AT)
+    }
+
+    /// Joins small packs. Safe beside readers and writers, since no object goes away.
+    pub fn merge(&self) -> Result<()> {
+        let Some(_alone) = Lock::try_take(&self.lock_path("upkeep"), Access::Exclusive)? else {
+            return Ok(());
+        };
+        let _lease = self.lease(&Silent)?;
+        let packs = self.refresh()?;
+        let small = mergeable(&packs.open);
+        let needed =
+            small.iter().map(|pack| pack.bytes).sum::<u64>().saturating_add(self.limits().min_free_bytes);
+        if small.len() < MERGE_AT || self.free_bytes()? < needed {
+            return Ok(());
+        }
+        // An altered object could hide a good copy of itself.
+        self.repack(&Vec::from_iter(small.iter().filter(|pack| is_whole(pack)).cloned()), |_| true)
+    }
+
+    /// Deletes what `mark` does not keep. Writers wait meanwhile.
+    ///
+    /// Returns where garbage may remain, since that is damaged and only a repair may touch it.
+    pub fn collect(
+        &self,
+        reporter: &dyn Reporter,
+        rewrite: Rewrite,
+        mark: impl FnOnce(&mut Live) -> Result<()>,
+    ) -> Result<Vec<PathBuf>> {
+        let _alone = Lock::take(&self.lock_path("objects"), Access::Exclusive, reporter)?;
+        self.sweep()?;
+        super::remove_abandoned(&self.directory);
+        self.clear_scratch();
+        let mut live = Live::default();
+        mark(&mut live)?;
+        let live_share = |pack: &Pack| {
+            let (mut kept, mut all) = (0, 0);
+            for (_, object) in pack.objects() {
+                let weight = u64::from(object.length) + 1;
+                all += weight;
+                kept += if live.has(&object.hash) { weight } else { 0 };
+            }
+            kept as f64 / all.max(1) as f64
+        };
+        let all = self.refresh()?;
+        let mut packs: Vec<_> = all.open.iter().map(|pack| (live_share(pack), Arc::clone(pack))).collect();
+        let is_strict = |pack: &Pack| rewrite == Rewrite::All || pack.bytes <= ALWAYS_REWRITE_BYTES;
+        packs.retain(|(share, pack)| *share < if is_strict(pack) { 1.0 } else { 0.95 });
+        let mut spared = [self.stray_packs()?, self.named_packs()?].concat();
+        spared.retain(|id| !all.open.iter().any(|pack| pack.id == *id));
+        // What is in use and in no index may lie under an altered name, where only a repair finds it.
+        if !packs.is_empty() && !live.is_all(|hash| all.open.iter().any(|pack| pack.find(hash).is_some())) {
+            spared.extend(packs.extract_if(.., |(_, pack)| !is_whole(pack)).map(|(_, pack)| pack.id));
+        }
+        // Wholly dead packs go first and need no room, so this works on a full disk.
+        packs.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let (shares, packs): (Vec<f64>, Vec<Arc<Pack>>) = packs.into_iter().unzip();
+        let (dead, mixed) = packs.split_at(shares.partition_point(|&share| share == 0.0));
+        self.repack(dead, |_| false)?;
+        for (done, pack) in (0..).zip(mixed) {
+            reporter.step("freeing space", done, Some(mixed.len() as u64))?;
+            self.repack(std::slice::from_ref(pack), |hash| live.has(hash))?;
+        }
+        self.refresh()?;
+        let spared = spared.into_iter().map(|id| id.path(&self.pack_directory()));
+        let aside = self
+            .directory
+            .join(SET_ASIDE)
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
+        Ok(spared.filter(|path| path.exists()).chain(aside).collect())
+    }
+
+    /// Replaces `packs` by fewer, which hold the objects to `keep`.
+    fn repack(&self, packs: &[Arc<Pack>], keep: impl Fn(&Hash) -> bool) -> Result<()> {
+        let directory = self.pack_directory();
+        packs.chunks(REPLACED_AT_ONCE).try_for_each(|packs| {
+            let merged = copy_objects(&directory, packs, &keep).map_err(at(&directory))?;
+            self.replace_packs(&Vec::from_iter(packs.iter().map(|pack| pack.id)), merged, |_| Ok(()))
+        })
+    }
+}
+
+fn is_whole(pack: &Pack) -> bool {
+    altered(pack, &Silent) == Ok(0)
+}
+
+/// The small end of `packs`, up to the last that is at most a quarter of all below it. A byte is then copied
+/// only into a pack several times larger, and so a logarithmic number of times.
+fn mergeable(packs: &[Arc<Pack>]) -> &[Arc<Pack>] {
+    let (mut bytes, mut first) = (0, packs.len());
+    for (index, pack) in packs.iter().enumerate().rev() {
+        if pack.bytes * 4 <= bytes && bytes + pack.bytes <= MAX_MERGED_BYTES {
+            first = index;
+        }
+        bytes += pack.bytes;
+    }
+    &packs[first..]
+}
+
+fn copy_objects(
+    directory: &Path,
+    packs: &[Arc<Pack>],
+    keep: impl Fn(&Hash) -> bool,
+) -> io::Result<Option<NewPack>> {
+    let mut merged = None;
+    for pack in packs {
+        for (number, mut objects) in pack.by_frame() {
+            let all = objects.len();
+            objects.retain(|object| keep(&object.hash));
+            if objects.is_empty() {
+                continue;
+            }
+            let mut frame = pack.frame(number)?;
+            if objects.len() < all {
+                let plain = frame.expand()?;
+                let mut smaller = OpenFrame::default();
+                for object in &objects {
+                    smaller.push(object.hash, object.within(&plain).ok_or(io::ErrorKind::InvalidData)?);
+                }
+                (frame, objects) = smaller.close()?;
+            }
+            match &mut merged {
+                Some(merged) => merged,
+                None => merged.insert(NewPack::create(directory)?),
+            }
+            .append(&frame, objects)?;
+        }
+    }
+    merged.as_mut().map(NewPack::seal).transpose()?;
+    Ok(merged)
+}

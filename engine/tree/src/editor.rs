@@ -1,0 +1,172 @@
+//! Makes a new snapshot from an old one, path by path. Nothing is written to the store or the folder.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use belay_base::error::Result;
+use belay_base::path::TreePath;
+use bstr::BString;
+
+use super::snapshot::{Body, Entry, Meta, Snapshot};
+use super::view::FolderView;
+use crate::left_out::LeftOutReason;
+
+pub struct Editor {
+    view: Arc<FolderView>,
+    root: Node,
+}
+
+enum Node {
+    Untouched(Entry),
+    Directory(Meta, BTreeMap<BString, Node>),
+}
+
+/// What a path leads to.
+pub enum Present {
+    Nothing,
+    /// Something above it is no directory.
+    Blocked,
+    /// It, or a directory above it, is not saved.
+    Unknown(LeftOutReason),
+    Directory {
+        meta: Meta,
+        is_empty: bool,
+    },
+    Other(Entry),
+}
+
+impl Editor {
+    pub fn new(view: Arc<FolderView>) -> Self {
+        Self { root: Node::Untouched(view.snapshot.root.clone()), view }
+    }
+
+    /// Reads any entry: saved, live or made here.
+    pub fn view(&self) -> &Arc<FolderView> {
+        &self.view
+    }
+
+    pub fn look(&mut self, path: &TreePath) -> Result<Present> {
+        let mut node = &mut self.root;
+        for name in path.parts() {
+            if let Node::Untouched(Entry { body: Body::LeftOut(reason), .. }) = node {
+                return Ok(Present::Unknown(*reason));
+            }
+            let Some(children) = node.open(&self.view)? else { return Ok(Present::Blocked) };
+            let Some(child) = children.get_mut(name) else { return Ok(Present::Nothing) };
+            node = child;
+        }
+        Ok(match node {
+            Node::Directory(meta, children) => {
+                Present::Directory { meta: meta.clone(), is_empty: children.is_empty() }
+            }
+            Node::Untouched(Entry { body: Body::LeftOut(reason), .. }) => Present::Unknown(*reason),
+            Node::Untouched(entry) if entry.is_dir() => Present::Directory {
+                meta: entry.meta.clone(),
+                is_empty: self.view.entries(&entry.body)?.is_empty(),
+            },
+            Node::Untouched(entry) => Present::Other(entry.clone()),
+        })
+    }
+
+    /// With all that is below it.
+    pub fn get(&mut self, path: &TreePath) -> Result<Option<Entry>> {
+        let mut node = &mut self.root;
+        for name in path.parts() {
+            match node.open(&self.view)?.and_then(|children| children.get_mut(name)) {
+                Some(child) => node = child,
+                None => return Ok(None),
+            }
+        }
+        node.entry(path.name().into(), &self.view).map(Some)
+    }
+
+    pub fn remove(&mut self, path: &TreePath) -> Result<()> {
+        let mut node = &mut self.root;
+        for name in path.parent().unwrap_or_default().parts() {
+            match node.open(&self.view)?.and_then(|children| children.get_mut(name)) {
+                Some(child) => node = child,
+                None => return Ok(()),
+            }
+        }
+        node.open(&self.view).map(|children| _ = children.and_then(|children| children.remove(path.name())))
+    }
+
+    /// The directories above it are made where they are missing: as `model` has them, or else like their parents.
+    pub fn put(&mut self, path: &TreePath, entry: Entry, model: &FolderView) -> Result<()> {
+        *self.reach(path, model)? = Node::Untouched(entry);
+        Ok(())
+    }
+
+    pub fn set(&mut self, path: &TreePath, entry: Option<Entry>, model: &FolderView) -> Result<()> {
+        match entry {
+            Some(entry) => self.put(path, entry, model),
+            None => self.remove(path),
+        }
+    }
+
+    /// One that is there already keeps what it holds.
+    pub fn put_directory(&mut self, path: &TreePath, meta: Meta, model: &FolderView) -> Result<()> {
+        let view = Arc::clone(&self.view);
+        let node = self.reach(path, model)?;
+        let children = node.open(&view)?.map(std::mem::take).unwrap_or_default();
+        *node = Node::Directory(meta, children);
+        Ok(())
+    }
+
+    /// Shares what it reads with the first snapshot's view.
+    pub fn finish(&self, exists: bool) -> Result<FolderView> {
+        let root = self.root.entry(BString::default(), &self.view)?;
+        Ok(self.view.with_snapshot(Snapshot { root, exists, ..self.view.snapshot.clone() }))
+    }
+
+    fn reach(&mut self, path: &TreePath, model: &FolderView) -> Result<&mut Node> {
+        let (mut node, mut here) = (&mut self.root, TreePath::default());
+        for name in path.parts() {
+            if node.open(&self.view)?.is_none() {
+                let own = model.entry(&here)?.filter(Entry::is_dir).map(|entry| entry.meta);
+                *node = Node::Directory(
+                    own.unwrap_or_else(|| self.view.snapshot.root.meta.clone()),
+                    BTreeMap::new(),
+                );
+            }
+            let Node::Directory(meta, children) = node else {
+                unreachable!("it has just been opened or made")
+            };
+            here = here.join(name);
+            if !children.contains_key(name) {
+                let own = model.entry(&here)?.filter(Entry::is_dir).map(|entry| entry.meta);
+                children.insert(
+                    name.into(),
+                    Node::Directory(own.unwrap_or_else(|| meta.clone()), BTreeMap::new()),
+                );
+            }
+            node = children.get_mut(name).expect("it has just been found or made");
+        }
+        Ok(node)
+    }
+}
+
+impl Node {
+    /// `None` unless it is a directory.
+    fn open(&mut self, view: &FolderView) -> Result<Option<&mut BTreeMap<BString, Self>>> {
+        if let Self::Untouched(entry) = self
+            && entry.is_dir()
+        {
+            let entries = view.entries(&entry.body)?;
+            let children = entries.iter().map(|child| (child.name.clone(), Self::Untouched(child.clone())));
+            *self = Self::Directory(entry.meta.clone(), children.collect());
+        }
+        Ok(if let Self::Directory(_, children) = self { Some(children) } else { None })
+    }
+
+    fn entry(&self, name: BString, view: &FolderView) -> Result<Entry> {
+        match self {
+            Self::Untouched(entry) => Ok(Entry { name, ..entry.clone() }),
+            Self::Directory(meta, children) => {
+                let children = children.iter().map(|(name, child)| child.entry(name.clone(), view));
+                let body = view.make_directory(&children.collect::<Result<Vec<_>>>()?)?;
+                Ok(Entry { name, meta: meta.clone(), body })
+            }
+        }
+    }
+}

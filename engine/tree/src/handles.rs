@@ -1,0 +1,133 @@
+//! File operations through directory handles. None follows a link, so none can be led out of the folder.
+
+use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+
+use belay_base::path::TreePath;
+use bstr::{BStr, BString, ByteSlice};
+use rustix::fs::{
+    AtFlags, FileType, Mode, OFlags, RawDir, Stat, StatxFlags, fchmod, fstat, openat, statat, statx, unlinkat,
+};
+use rustix::io::Errno;
+use unicode_normalization::UnicodeNormalization;
+
+use super::snapshot::{FileTime, Meta};
+
+const NO_FOLLOW: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC);
+const OWNER_ALL: u32 = 0o700;
+
+pub fn open_dir(parent: impl AsFd, name: &[u8]) -> io::Result<OwnedFd> {
+    Ok(openat(parent, name, OFlags::RDONLY | OFlags::DIRECTORY | NO_FOLLOW, Mode::empty())?)
+}
+
+pub fn open_below(root: &OwnedFd, path: &TreePath) -> io::Result<OwnedFd> {
+    path.parts().try_fold(open_dir(root, b".")?, |parent, name| open_dir(parent, name))
+}
+
+/// Does not block if the file has just become a pipe.
+pub fn open_file(parent: impl AsFd, name: &[u8]) -> io::Result<File> {
+    Ok(openat(parent, name, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | NO_FOLLOW, Mode::empty())?
+        .into())
+}
+
+pub fn create_file(parent: impl AsFd, name: &[u8]) -> io::Result<File> {
+    Ok(openat(
+        parent,
+        name,
+        OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | NO_FOLLOW,
+        Mode::RUSR | Mode::WUSR,
+    )?
+    .into())
+}
+
+pub fn stat(parent: impl AsFd, name: &[u8]) -> io::Result<Stat> {
+    Ok(statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?)
+}
+
+pub fn kind(stat: &Stat) -> FileType {
+    FileType::from_raw_mode(stat.st_mode)
+}
+
+/// Sorted.
+// Its buffer must not become part of each level of a recursive caller.
+#[inline(never)]
+pub fn names(directory: impl AsFd) -> io::Result<Vec<BString>> {
+    let mut names = Vec::new();
+    let mut buffer = [MaybeUninit::uninit(); 8 << 10];
+    // A handle may be listed twice, but never by two threads at once.
+    rustix::fs::seek(&directory, rustix::fs::SeekFrom::Start(0))?;
+    let mut entries = RawDir::new(directory, &mut buffer);
+    // One that has been deleted is empty.
+    while let Some(entry) = entries.next().filter(|entry| !matches!(entry, Err(Errno::NOENT))) {
+        let name = BString::from(entry?.file_name().to_bytes());
+        if name != "." && name != ".." {
+            names.push(name);
+        }
+    }
+    names.sort_unstable();
+    names.dedup();
+    Ok(names)
+}
+
+pub fn meta(stat: &Stat, xattrs: Vec<(BString, BString)>) -> Meta {
+    let mtime = FileTime { seconds: stat.st_mtime, nanoseconds: stat.st_mtime_nsec as u32 };
+    Meta { mode: stat.st_mode & 0o7777, uid: stat.st_uid, gid: stat.st_gid, mtime, xattrs }
+}
+
+/// Whether a filesystem is mounted at `name`. A btrfs subvolume has a device of its own, and yet is on the same mount.
+pub fn is_mount_point(parent: impl AsFd, name: &[u8]) -> io::Result<bool> {
+    let is_other_device = stat(&parent, name)?.st_dev != fstat(&parent)?.st_dev;
+    Ok(is_other_device && mount_id(&parent, name).is_none_or(|own| Some(own) != mount_id(&parent, b".")))
+}
+
+/// `None` before Linux 5.8.
+pub fn mount_id(parent: impl AsFd, name: &[u8]) -> Option<u64> {
+    let found =
+        statx(parent, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT, StatxFlags::MNT_ID).ok()?;
+    (found.stx_mask & StatxFlags::MNT_ID.bits() != 0).then_some(found.stx_mnt_id)
+}
+
+/// Equal for two names that some filesystem takes as one, since it ignores case or Unicode normalisation.
+pub fn folded(name: &[u8]) -> BString {
+    match name.to_str() {
+        Ok(text) if !text.is_ascii() => {
+            text.nfd().flat_map(char::to_uppercase).nfd().collect::<String>().into()
+        }
+        _ => name.to_ascii_uppercase().into(),
+    }
+}
+
+/// Lets the owner change a directory that is read-only, as Go's module cache is. Returns its mode before.
+pub fn make_writable(directory: &OwnedFd) -> io::Result<Option<Mode>> {
+    let stat = fstat(directory)?;
+    let user = rustix::process::geteuid();
+    if stat.st_mode & OWNER_ALL == OWNER_ALL || user.is_root() || stat.st_uid != user.as_raw() {
+        return Ok(None);
+    }
+    fchmod(directory, Mode::from_raw_mode(stat.st_mode | OWNER_ALL))?;
+    Ok(Some(Mode::from_raw_mode(stat.st_mode)))
+}
+
+/// Deletes whatever is at `name`, but nothing on another filesystem.
+pub fn remove_all(parent: &OwnedFd, name: &BStr) -> io::Result<()> {
+    match unlinkat(parent, name.as_bytes(), AtFlags::empty()) {
+        Ok(()) | Err(Errno::NOENT) => return Ok(()),
+        Err(Errno::ISDIR) => {}
+        Err(error) => return Err(error.into()),
+    }
+    let directory = open_dir(parent, name)?;
+    if is_mount_point(parent, name)? {
+        return Err(io::ErrorKind::CrossesDevices.into());
+    }
+    make_writable(&directory)?;
+    names(&directory)?.iter().try_for_each(|child| remove_all(&directory, child.as_bstr()))?;
+    Ok(unlinkat(parent, name.as_bytes(), AtFlags::REMOVEDIR)?)
+}
+
+/// [`remove_all`] by path, for a directory of belay's own making.
+pub fn remove_tree(path: &std::path::Path) -> io::Result<()> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+    remove_all(&File::open(parent)?.into(), name.as_encoded_bytes().as_bstr())
+}

@@ -1,0 +1,73 @@
+//! Why a checkpoint does not hold a path, or why a rewind did not change it.
+
+use serde::{Deserialize, Serialize};
+
+/// Why a path's contents are unknown. A rewind leaves such a path alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum LeftOutReason {
+    Excluded,
+    Cache,
+    Store,
+    OtherFilesystem,
+    Unreadable,
+    Special,
+    TooDeep,
+    /// Given up with `--discard`. The one kind that a rewind does replace.
+    Discarded,
+    /// Git's own data, kept with `--keep-git`.
+    Git,
+    /// Git's own data, shared with linked worktrees.
+    GitWorktrees,
+    /// A directory where the target has a file, kept for what it holds.
+    HoldsUnsaved,
+    /// belay's own settings, which a mount hides.
+    Settings,
+    /// A mount, kept with `--keep-mounts`.
+    KeptMount,
+    /// The machine cannot have changed it, so a rewind does not either.
+    ReadOnlyMount,
+    /// An agent's settings, which would lose belay's hooks.
+    Hooks,
+    /// Erased with `belay forget`.
+    Forgotten,
+    /// Destroyed by damage to the store, and given up by `belay check --repair`.
+    Lost,
+    /// It has only grown, and a program is still writing to it.
+    Log,
+    /// A program is writing to it.
+    Open,
+    /// The system refused to change it.
+    Failed,
+    /// The filesystem takes its name for that of another file, which stays.
+    SameName,
+}
+
+impl std::fmt::Display for LeftOutReason {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(match self {
+            Self::Excluded => "excluded",
+            Self::Log => "a log that a program is writing to",
+            Self::Open => "a program is writing to it",
+            Self::Failed => "the system refused to change it",
+            Self::SameName => "another file has this name, apart from case or accents",
+            Self::Lost => "lost to damage",
+            Self::Forgotten => "forgotten",
+            Self::Hooks => "it has belay's hooks",
+            Self::Cache => "a cache directory",
+            Self::Store => "belay's store",
+            Self::OtherFilesystem => "another filesystem",
+            Self::Unreadable => "unreadable",
+            Self::Special => "a socket or device",
+            Self::TooDeep => "nested too deeply",
+            Self::Discarded => "discarded",
+            Self::Git => "git's own data",
+            Self::GitWorktrees => "git's own data, shared with linked worktrees",
+            Self::HoldsUnsaved => "it holds paths that were not saved",
+            Self::Settings => "belay's settings",
+            Self::KeptMount => "a mount that is kept",
+            Self::ReadOnlyMount => "a read-only mount",
+        })
+    }
+}

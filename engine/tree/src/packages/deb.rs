@@ -1,0 +1,69 @@
+//! dpkg's `status` file, and the `status.d` directory of distroless images.
+
+use std::cmp::Ordering;
+
+use super::{Database, Installed, Manager, Owned, Source, Unreadable, header, stanzas, version};
+use crate::changes::FileChange;
+
+const BOOKS: [&str; 5] =
+    ["var/lib/dpkg", "var/lib/apt", "var/log/apt", "var/log/dpkg.log", "var/log/alternatives.log"];
+
+pub(super) struct Dpkg;
+
+impl Manager for Dpkg {
+    fn recognize(&self, file: &FileChange, parts: &[&[u8]]) -> Option<Database> {
+        let is_script = |name: &[u8]| {
+            [".md5sums", ".list", ".preinst", ".postinst", ".prerm", ".postrm"]
+                .iter()
+                .any(|end| name.ends_with(end.as_bytes()))
+        };
+        match parts {
+            [.., b"var", b"lib", b"dpkg", b"status"] => Database::at(file, 4),
+            [.., b"var", b"lib", b"dpkg", b"status.d", name] if !is_script(name) => Database::at(file, 5),
+            _ => None,
+        }
+    }
+
+    fn read(&self, source: &Source) -> Result<Vec<Installed>, Unreadable> {
+        let text = source.text()?.unwrap_or_default();
+        if !text.trim().is_empty() && stanzas(&text).all(|stanza| header(stanza, "Package").is_none()) {
+            return Err("it names no package".into());
+        }
+        let package = |stanza| {
+            // The first two words say what is wanted. Only the third says what is so.
+            let state = header(stanza, "Status").and_then(|status| status.split_whitespace().nth(2));
+            let is_there = !matches!(state, Some("not-installed" | "config-files"));
+            let package = Installed::new(
+                header(stanza, "Package").filter(|_| is_there)?,
+                header(stanza, "Version").unwrap_or("unknown"),
+            );
+            // A package may go from `all` to the machine's own architecture, and stays the same package.
+            let foreign = header(stanza, "Architecture").filter(|name| !matches!(*name, "all" | "amd64"));
+            Some(Installed { variant: foreign.unwrap_or_default().to_owned(), ..package })
+        };
+        Ok(stanzas(&text).filter_map(package).collect())
+    }
+
+    fn claim(&self, source: &Source, package: &Installed, owned: &mut Owned) {
+        let root = &source.database.location;
+        owned.add_trees(root, BOOKS);
+        for qualifier in ["", ":amd64", &format!(":{}", package.variant)] {
+            let Some(list) =
+                root.resolve(format!("var/lib/dpkg/info/{}{qualifier}.list", package.name).as_bytes())
+            else {
+                continue;
+            };
+            let list = source.text_or_empty(&list);
+            owned.add_files(root, list.lines());
+            // With a merged /usr, what a package lists under /bin or /lib lies there.
+            let merged = list
+                .lines()
+                .filter(|path| ["/bin/", "/sbin/", "/lib"].iter().any(|start| path.starts_with(start)));
+            owned.add_files(&root.join("usr"), merged);
+        }
+    }
+
+    fn compare(&self, old: &str, new: &str) -> Ordering {
+        version::debian(old, new)
+    }
+}

@@ -1,0 +1,335 @@
+//! Package diffs. They start from the changed files, so a database is found wherever it lies, and costs
+//! nothing unless it changed.
+//!
+//! Each ecosystem is a [`Manager`]: it recognises its databases by their paths, and reads one at a time.
+
+mod apk;
+mod cargo;
+mod conda;
+mod deb;
+#[cfg(any(feature = "testing", fuzzing))]
+pub mod fuzz;
+mod gem;
+mod golang;
+mod homebrew;
+mod npm;
+mod pacman;
+mod python;
+mod rpm;
+mod version;
+
+use std::cmp::Ordering;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use belay_base::error::{Error, Result};
+use belay_base::path::TreePath;
+use belay_base::progress::Reporter;
+use belay_base::text::Text;
+use belay_store::Store;
+use serde::Serialize;
+
+use crate::changes::{FileChange, Noise};
+use crate::files::{FileKind, Files};
+
+const MAX_DATABASE_BYTES: u64 = 128 << 20;
+
+/// A package database or a process list that could not be read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Unread {
+    /// The database. `None` for the processes.
+    pub path: Option<String>,
+    pub reason: String,
+}
+
+/// Named by its package-URL type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Ecosystem {
+    Deb,
+    Apk,
+    Rpm,
+    Alpm,
+    Pypi,
+    Conda,
+    Npm,
+    Cargo,
+    Golang,
+    Gem,
+    Brew,
+}
+
+impl Ecosystem {
+    const ALL: [Self; 11] = [
+        Self::Deb,
+        Self::Apk,
+        Self::Rpm,
+        Self::Alpm,
+        Self::Pypi,
+        Self::Conda,
+        Self::Npm,
+        Self::Cargo,
+        Self::Golang,
+        Self::Gem,
+        Self::Brew,
+    ];
+
+    fn manager(self) -> &'static dyn Manager {
+        match self {
+            Self::Deb => &deb::Dpkg,
+            Self::Apk => &apk::Apk,
+            Self::Rpm => &rpm::Rpm,
+            Self::Alpm => &pacman::Pacman,
+            Self::Pypi => &python::Python,
+            Self::Conda => &conda::Conda,
+            Self::Npm => &npm::Npm,
+            Self::Cargo => &cargo::Cargo,
+            Self::Golang => &golang::Go,
+            Self::Gem => &gem::Gems,
+            Self::Brew => &homebrew::Homebrew,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PackageEvent {
+    Added,
+    Removed,
+    Upgraded,
+    Downgraded,
+    /// Another version that its ecosystem orders neither before nor after.
+    Changed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct PackageChange {
+    pub ecosystem: Ecosystem,
+    pub name: String,
+    /// The root, environment or directory that it is installed in.
+    #[serde(serialize_with = "TreePath::as_text")]
+    pub location: TreePath,
+    pub from: Option<String>,
+    pub to: Option<String>,
+    pub change: PackageEvent,
+}
+
+trait Manager: Sync {
+    /// The database that a changed file is, or is part of. `parts` are those of its path.
+    fn recognize(&self, file: &FileChange, parts: &[&[u8]]) -> Option<Database>;
+    /// An absent database holds nothing.
+    fn read(&self, source: &Source) -> Result<Vec<Installed>, Unreadable>;
+    /// The files that a package put there, as far as the database says. They are folded away in the diff.
+    fn claim(&self, source: &Source, package: &Installed, owned: &mut Owned);
+    fn compare(&self, old: &str, new: &str) -> Ordering;
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Database {
+    location: TreePath,
+    path: TreePath,
+}
+
+impl Database {
+    /// The file itself, installed `levels` above it.
+    fn at(file: &FileChange, levels: usize) -> Option<Self> {
+        Some(Self { location: file.path.ancestors().nth(levels)?, path: file.path.clone() })
+    }
+}
+
+/// A database in one tree.
+struct Source<'a> {
+    store: &'a Store,
+    files: &'a Files,
+    database: &'a Database,
+}
+
+impl Source<'_> {
+    fn text(&self) -> Result<Option<String>, Unreadable> {
+        self.text_at(&self.database.path)
+    }
+
+    fn text_at(&self, path: &TreePath) -> Result<Option<String>, Unreadable> {
+        match self.files.find(path, true)? {
+            Some(node) if node.left_out.is_some() => Err("it is not saved on one side".into()),
+            Some(node) if node.size > MAX_DATABASE_BYTES => Err("it is too large".into()),
+            Some(node) if node.kind == FileKind::File => {
+                let text = Text::of(&self.files.read(&node, MAX_DATABASE_BYTES)?).string;
+                if text.contains('\0') { Err("it is not text".into()) } else { Ok(Some(text)) }
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// For lists of files, without which the diff is only less tidy.
+    fn text_or_empty(&self, path: &TreePath) -> String {
+        self.text_at(path).ok().flatten().unwrap_or_default()
+    }
+}
+
+struct Unreadable(String);
+
+impl From<&str> for Unreadable {
+    fn from(reason: &str) -> Self {
+        Self(reason.to_owned())
+    }
+}
+
+impl From<Error> for Unreadable {
+    fn from(error: Error) -> Self {
+        Self(error.to_string())
+    }
+}
+
+#[derive(Clone, Default)]
+struct Installed {
+    name: String,
+    version: String,
+    /// What tells it from others of its name, such as an architecture.
+    variant: String,
+    /// Relative to the location, if the database has them at hand.
+    files: Vec<String>,
+}
+
+impl Installed {
+    fn new(name: &str, version: &str) -> Self {
+        Self { name: name.to_owned(), version: version.to_owned(), ..Self::default() }
+    }
+}
+
+/// Paths that belong to listed packages, or to their managers' books.
+#[derive(Default)]
+pub struct Owned {
+    files: HashSet<TreePath>,
+    trees: HashSet<TreePath>,
+}
+
+impl Owned {
+    pub fn covers(&self, path: &TreePath) -> bool {
+        self.files.contains(path)
+            || (!self.trees.is_empty() && path.ancestors().any(|path| self.trees.contains(&path)))
+    }
+
+    fn add_files<'a>(&mut self, base: &TreePath, paths: impl IntoIterator<Item = &'a str>) {
+        self.files.extend(paths.into_iter().filter_map(|path| base.resolve(path.as_bytes())));
+    }
+
+    fn add_trees<'a>(&mut self, base: &TreePath, paths: impl IntoIterator<Item = &'a str>) {
+        // Names come from the sandbox, and one like ".." must not fold away all else.
+        let trees = paths.into_iter().filter_map(|path| base.resolve(path.as_bytes()));
+        self.trees.extend(trees.filter(|tree| tree != base && tree.starts_with(base)));
+    }
+}
+
+#[derive(Default)]
+pub struct Report {
+    pub changes: Vec<PackageChange>,
+    pub unread: Vec<Unread>,
+    pub owned: Owned,
+}
+
+pub fn compare(
+    store: &Store,
+    reporter: &dyn Reporter,
+    trees: [&Files; 2],
+    changed: &[FileChange],
+) -> Result<Report> {
+    let mut databases = BTreeSet::new();
+    for file in changed
+        .iter()
+        .filter(|file| file.kind == FileKind::File && !matches!(file.noise, Some(Noise::Cache | Noise::Git)))
+    {
+        let parts: Vec<&[u8]> = file.path.parts().map(|part| &**part).collect();
+        databases.extend(
+            Ecosystem::ALL
+                .into_iter()
+                .filter_map(|ecosystem| Some((ecosystem, ecosystem.manager().recognize(file, &parts)?))),
+        );
+    }
+
+    let mut report = Report::default();
+    let source = |side: usize, database| Source { store, files: trees[side], database };
+    let mut versions: BTreeMap<_, [Vec<(Installed, &Database)>; 2]> = BTreeMap::new();
+    for (ecosystem, database) in &databases {
+        reporter.step("reading packages", 0, None)?;
+        match [0, 1].map(|side| ecosystem.manager().read(&source(side, database))) {
+            [Ok(old), Ok(new)] => {
+                for (side, package) in old
+                    .into_iter()
+                    .map(|package| (0, package))
+                    .chain(new.into_iter().map(|package| (1, package)))
+                {
+                    let key = (*ecosystem, &database.location, package.name.clone(), package.variant.clone());
+                    versions.entry(key).or_default()[side].push((package, database));
+                }
+            }
+            [Err(Unreadable(reason)), _] | [_, Err(Unreadable(reason))] => {
+                report.unread.push(Unread { path: Some(database.path.to_string()), reason });
+            }
+        }
+    }
+
+    for ((ecosystem, location, name, _), [mut old, mut new]) in versions {
+        let manager = ecosystem.manager();
+        // Several versions of one name can be installed side by side. Those on both sides are no change.
+        old.retain(|(gone, _)| {
+            new.iter()
+                .position(|(kept, _)| kept.version == gone.version)
+                .map(|index| new.remove(index))
+                .is_none()
+        });
+        for (side, packages) in [&mut old, &mut new].into_iter().enumerate() {
+            packages.sort_by(|a, b| a.0.version.cmp(&b.0.version));
+            for (package, database) in &*packages {
+                report.owned.add_files(location, package.files.iter().map(String::as_str));
+                manager.claim(&source(side, database), package, &mut report.owned);
+            }
+        }
+        for index in 0..old.len().max(new.len()) {
+            let [from, to] =
+                [&old, &new].map(|side| side.get(index).map(|(package, _)| package.version.clone()));
+            let change = match (&from, &to) {
+                (None, _) => PackageEvent::Added,
+                (_, None) => PackageEvent::Removed,
+                (Some(from), Some(to)) => match manager.compare(from, to) {
+                    Ordering::Less => PackageEvent::Upgraded,
+                    Ordering::Greater => PackageEvent::Downgraded,
+                    Ordering::Equal => PackageEvent::Changed,
+                },
+            };
+            report.changes.push(PackageChange {
+                ecosystem,
+                name: name.clone(),
+                location: location.clone(),
+                from,
+                to,
+                change,
+            });
+        }
+    }
+    Ok(report)
+}
+
+/// The value of a `Key: value` line among mail-style headers.
+fn header<'a>(headers: &'a str, key: &str) -> Option<&'a str> {
+    let fields = headers.lines().take_while(|line| !line.is_empty()).filter_map(|line| line.split_once(':'));
+    fields
+        .filter(|(name, _)| name.eq_ignore_ascii_case(key))
+        .map(|(_, value)| value.trim())
+        .find(|value| !value.is_empty())
+}
+
+/// The paragraphs between blank lines.
+fn stanzas(text: &str) -> impl Iterator<Item = &str> {
+    text.split("\n\n")
+        .flat_map(|stanza| stanza.split("\r\n\r\n"))
+        .map(|stanza| stanza.trim_matches(['\r', '\n']))
+        .filter(|stanza| !stanza.is_empty())
+}
+
+fn parse_json(text: &str) -> Result<serde_json::Value, Unreadable> {
+    serde_json::from_str(text).map_err(|error| Unreadable(format!("it is not JSON: {error}")))
+}
