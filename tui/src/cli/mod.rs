@@ -13,6 +13,7 @@ mod diff;
 mod doctor;
 mod eval;
 mod exec;
+mod help;
 mod hook;
 mod image;
 mod inside;
@@ -88,6 +89,9 @@ pub(crate) fn main() -> ExitCode {
 }
 
 fn reject(error: &clap::Error) -> ExitCode {
+    if error.kind() == clap::error::ErrorKind::DisplayHelp {
+        help::grouped().get_matches();
+    }
     let wants_json =
         std::env::args_os().take_while(|argument| argument != "--").any(|argument| argument == "--json");
     if !error.use_stderr() || !wants_json {
