@@ -1,6 +1,7 @@
 //! A folder's checkpoints and rewinds while things go wrong around them.
 
 use std::fs::{self, File};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
@@ -90,12 +91,20 @@ fn a_cancelled_rewind_leaves_the_old_state() {
 fn killed_checkpoints_leave_nothing_behind_and_miss_nothing() {
     let world = World::new();
     world.track();
-    for round in 0..12 {
-        world.sh("head -c 6000000 /dev/urandom > data");
-        let mut child = world.belay(["checkpoint", "app"]).stdout(Stdio::null()).spawn().unwrap();
-        std::thread::sleep(Duration::from_millis(round * 6));
-        child.kill().unwrap();
-        child.wait().unwrap();
+    // Each is killed once it has begun to write its pack. One that ends before the signal arrives does not count.
+    for _ in 0..4 {
+        let kill_one = || {
+            world.sh("head -c 6000000 /dev/urandom > data");
+            let before = packs(&world);
+            let mut child = world.belay(["checkpoint", "app"]).stdout(Stdio::null()).spawn().unwrap();
+            eventually(
+                || "a new pack".to_owned(),
+                || packs(&world).into_iter().find(|pack| !before.contains(pack)),
+            );
+            child.kill().unwrap();
+            child.wait().unwrap().signal()
+        };
+        eventually(|| "a checkpoint that is killed while it writes".to_owned(), kill_one);
     }
     let expected = inventory(&world.project(), Times::Without);
     world.run("checkpoint app");
