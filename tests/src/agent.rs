@@ -4,10 +4,10 @@ use serde_json::json;
 
 use crate::World;
 
-/// A Python program.
+/// The scripted agent's source code, in Python.
 pub const AGENT: &str = include_str!("agent.py");
 
-/// Its input for one run. A step that begins with `!` is no step of the agent's, and runs without the hooks.
+/// Builds the agent's input for one run. A step that begins with `!` runs without the hooks, as an outside edit.
 pub fn script(prompt: &str, steps: &[impl AsRef<str>], last_message: &str) -> String {
     let step =
         |line: &str| line.strip_prefix('!').map_or(json!(["run", line]), |line| json!(["outside", line]));
@@ -21,7 +21,7 @@ pub fn script(prompt: &str, steps: &[impl AsRef<str>], last_message: &str) -> St
 }
 
 impl World {
-    /// One run in the project, as for [`script`].
+    /// Has the scripted agent do one run in the project. The arguments are as for [`script`].
     pub fn work(&self, prompt: &str, steps: &[impl AsRef<str>], last_message: &str) {
         self.write("agent.py", AGENT);
         self.write("script.jsonl", script(prompt, steps, last_message));

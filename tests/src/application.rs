@@ -20,14 +20,14 @@ db.close()
 pub struct Application(Background);
 
 impl Application {
-    /// `database` is from the project.
+    /// Starts the program. `database` is a path relative to the project.
     pub fn start(world: &World, database: &str) -> Self {
         let mut python = world.command("python3");
         python.args(["-ISc", PROGRAM, database]).stdin(Stdio::piped()).stdout(Stdio::piped());
         Self(Background(python.spawn().unwrap()))
     }
 
-    /// Runs statements that are separated by `;;`, and returns the rows of the last: `1|a 2|b`.
+    /// Runs statements that are separated by `;;`, and returns the rows of the last statement, as in `1|a 2|b`.
     #[track_caller]
     pub fn sql(&mut self, statements: &str) -> String {
         let (child, mut rows) = (&mut self.0.0, String::new());
@@ -40,7 +40,7 @@ impl Application {
         rows.trim_end().to_owned()
     }
 
-    /// Closes the database, which folds its WAL in.
+    /// Closes the database, which merges its WAL into the main file.
     pub fn stop(mut self) {
         assert!(self.0.0.wait().unwrap().success());
     }

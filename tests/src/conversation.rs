@@ -1,4 +1,4 @@
-//! Plays Claude Code's side of the hooks one event at a time, so that a test can interleave several agents.
+//! Sends Claude Code's hook events one at a time, so that a test can interleave several agents.
 
 use std::cell::{Cell, RefCell};
 use std::io::{BufRead, BufReader, Write};
@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use crate::{Background, Outcome, World};
 
-/// Calls the hook for each directory and event that it reads. belay takes a hook's parent for the agent, and that
-/// must not be the test program, whose other children belong to other tests.
+/// A script that calls the hook for each directory and event that it reads. belay treats a hook's parent process as the
+/// agent. That parent must not be the test program, whose other children belong to other tests.
 const AGENT: &str = r#"while read -r directory && read -r event; do
     cd "$directory" && "$BELAY" hook claude <<<"$event" || echo FAILED; cd /; printf '\0'
 done"#;
@@ -25,19 +25,19 @@ pub struct Conversation<'a> {
     replies: RefCell<String>,
 }
 
-/// A tool call that the hooks have allowed, and whose end they have not been told.
+/// A tool call that the hooks have allowed, and whose `PostToolUse` event has not been sent yet.
 pub struct Call<'a> {
     conversation: &'a Conversation<'a>,
     fields: Value,
 }
 
 impl World {
-    /// A conversation in the project, which has had its first prompt.
+    /// Starts a conversation in the project, and sends its first prompt.
     pub fn conversation(&self, session: &str) -> Conversation<'_> {
         self.conversation_in(session, "project")
     }
 
-    /// `directory` is below the scratch home.
+    /// Like [`conversation`](Self::conversation), in `directory`, which is relative to the scratch home.
     pub fn conversation_in(&self, session: &str, directory: &str) -> Conversation<'_> {
         let mut agent = self.command("bash");
         agent.args(["--norc", "-c", "eval \"$AGENT\""]).env("AGENT", AGENT).current_dir("/");
@@ -55,7 +55,7 @@ impl World {
 }
 
 impl Conversation<'_> {
-    /// `directory` is below the scratch home.
+    /// Changes the agent's working directory. `directory` is relative to the scratch home.
     pub fn move_to(&self, directory: &str) {
         self.directory.replace(self.world.path(directory));
     }
@@ -82,7 +82,8 @@ impl Conversation<'_> {
         self.event("Stop", json!({"last_assistant_message": "Done."}));
     }
 
-    /// After an undo the first try is denied, with the news, and an agent tries again.
+    /// Begins a tool call. After an undo, the hook denies the first attempt to report the undo, so this tries again as
+    /// a real agent would.
     pub fn begin_tool(&self, tool: &str, input: &Value) -> Call<'_> {
         for _ in 0..2 {
             self.calls.set(self.calls.get() + 1);
@@ -103,23 +104,23 @@ impl Conversation<'_> {
         self.begin_tool("Write", &json!({"file_path": self.directory.borrow().join(name), "content": text}))
     }
 
-    /// One whole step. The command must succeed.
+    /// Runs a shell command as one whole step. The command must succeed.
     #[track_caller]
     pub fn run(&self, line: &str) {
         self.begin(line).perform().end();
     }
 
-    /// One whole step of the tool that writes a file.
+    /// Writes a file with the `Write` tool, as one whole step.
     pub fn write(&self, name: &str, text: &str) {
         self.begin_write(name, text).perform().end();
     }
 
-    /// All that the hooks have replied since this was last called.
+    /// Returns all of the hooks' replies since the last call.
     pub fn heard(&self) -> String {
         self.replies.take()
     }
 
-    /// What the agent hears when it is next given a prompt and looks around.
+    /// Sends a new prompt and runs `ls`. Returns what the hooks tell the agent during those events.
     pub fn news(&self) -> String {
         self.heard();
         self.prompt("go on");
@@ -129,7 +130,7 @@ impl Conversation<'_> {
 }
 
 impl Call<'_> {
-    /// Does what the call is for. A command must succeed.
+    /// Runs the call's command, which must succeed, or writes the call's file.
     #[must_use]
     #[track_caller]
     pub fn perform(self) -> Self {

@@ -1,4 +1,4 @@
-//! Outside programs that tests use. Each set is installed once, and kept beside the binary.
+//! Third-party programs that tests use. Each set is installed once, and kept beside the belay binary.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -25,13 +25,13 @@ const JAVASCRIPT_TOOLS: &str =
 const QEMU_10: &str = "qemu-system-x86 qemu-system-common qemu-system-data seabios";
 
 impl World {
-    /// With Claude Code, Codex and Gemini CLI on its `PATH`, and the MCP SDK in its `node_modules`.
+    /// Adds Claude Code, Codex and Gemini CLI to `PATH`, and the MCP SDK to `node_modules`.
     #[must_use]
     pub fn with_agents(self) -> Self {
         self.with_node_modules("test-agents", AGENTS)
     }
 
-    /// With Bun, Deno, Yarn, Jest, Vitest and Mocha on its `PATH`.
+    /// Adds Bun, Deno, Yarn, Jest, Vitest and Mocha to `PATH`.
     #[must_use]
     pub fn with_javascript_tools(self) -> Self {
         self.with_node_modules("test-javascript", JAVASCRIPT_TOOLS)
@@ -44,21 +44,21 @@ impl World {
         self
     }
 
-    /// With pytest on its `PYTHONPATH`.
+    /// Sets `PYTHONPATH` so that pytest can be imported.
     #[must_use]
     pub fn with_pytest(mut self) -> Self {
         self.set("PYTHONPATH", self.installed("test-pytest", PIP, "pytest==8.4.2").to_str().unwrap());
         self
     }
 
-    /// With OpenTelemetry's Python SDK on its `PYTHONPATH`.
+    /// Sets `PYTHONPATH` so that OpenTelemetry's Python SDK can be imported.
     #[must_use]
     pub fn with_opentelemetry(mut self) -> Self {
         self.set("PYTHONPATH", self.opentelemetry().to_str().unwrap());
         self
     }
 
-    /// The directory of that SDK.
+    /// Returns the directory in which OpenTelemetry's Python SDK is installed.
     pub fn opentelemetry(&self) -> PathBuf {
         self.installed("test-opentelemetry", PIP, OPENTELEMETRY)
     }
@@ -72,7 +72,8 @@ impl World {
         ));
     }
 
-    /// `script` is given the directory as `$0`, and the packages.
+    /// Installs `packages` unless they are already there, and returns their directory. `script` does the installing,
+    /// with the directory as `$0` and the packages as its arguments.
     fn installed(&self, directory: &str, script: &str, packages: &str) -> PathBuf {
         let kept = target_directory().join(directory);
         let (lock, done) = (File::create(kept.with_extension("lock")).unwrap(), kept.join("installed"));

@@ -1,17 +1,17 @@
 //! A place where the `kvm` driver runs: this host if its KVM works, and otherwise the lab.
 //!
-//! The lab is an emulated machine whose processor has AMD-V, so its kernel offers a standard KVM. It shows what is
-//! correct, and distorts times.
+//! The lab is an emulated machine whose processor has AMD-V, so its kernel offers a standard KVM. The lab is good for
+//! testing correctness, but its timings are distorted.
 
 use std::process::{Command, Stdio};
 
 use crate::{Outcome, World};
 
-/// Hashing is quicker without the wide instructions, which are emulated badly.
+/// A QEMU wrapper that turns on AMD-V, and turns off AVX, which is emulated so badly that hashing is faster without it.
 const WITH_NESTING: &str = r#"#!/bin/bash
 exec qemu-system-x86_64 "${@/svm=off/svm=on,avx=off,avx2=off}"
 "#;
-/// Code that stays at one address is translated once.
+/// Sets up the lab. Address randomisation is turned off, because QEMU translates code at a fixed address only once.
 const PREPARE: &str = "tar -x -C / --no-same-owner; modprobe kvm_amd; chmod 666 /dev/kvm; sysctl -q kernel.randomize_va_space=0";
 
 pub struct KvmHost {
@@ -31,7 +31,7 @@ impl KvmHost {
         Self { world, is_lab }
     }
 
-    /// Runs this very program there, with `kvm` as its driver.
+    /// Returns a command that runs the current executable on this host or in the lab, with `kvm` as the driver.
     pub fn own_program(&self) -> Command {
         if !self.is_lab {
             let mut command = Command::new(std::env::current_exe().unwrap());
@@ -45,8 +45,8 @@ impl KvmHost {
     }
 }
 
-/// It gets belay, this program and the image, laid out as they are here. The packs are copies, since tar takes
-/// another test's new link to one for a change.
+/// Creates the lab, and copies in belay, the current executable and the image, in the same layout as on the host. The
+/// packs are copied first, because tar reports a file as changed when another test makes a hard link to it.
 fn build_lab(world: &mut World) {
     world.wrap_qemu(WITH_NESTING);
     world.sh(&format!(

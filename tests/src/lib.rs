@@ -1,6 +1,6 @@
 //! Drives the real `belay` binary, for the end-to-end tests, the benchmarks and the screenshots.
 //!
-//! A [`World`] is a scratch home with its own store. A [`Terminal`] is a real pty with a screen behind it.
+//! A [`World`] is a scratch home with its own store. A [`Terminal`] is a real pty whose output is parsed into a screen.
 
 mod agent;
 mod application;
@@ -21,10 +21,10 @@ pub use terminal::Terminal;
 pub use volatile::VolatileDisk;
 pub use world::{Background, Outcome, World, is_alive, processes_under, started};
 
-/// Generous, because it bounds only how long a failure takes to show.
+/// How long [`eventually`] waits. It is generous, because it only affects how long a failing test takes.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-/// Polls until `found` gives a value. If it never does, panics with `describe`.
+/// Polls until `found` returns a value. On a timeout, panics with the text from `describe`.
 pub fn eventually<T>(describe: impl Fn() -> String, mut found: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
     loop {

@@ -1,3 +1,4 @@
+//! Runs a program on a real pty, so that a test can press keys and read the screen.
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
@@ -29,12 +30,12 @@ struct Seen {
 }
 
 impl Terminal {
-    /// belay with `arguments`, on a terminal with every colour.
+    /// Runs belay with `arguments` on a true-colour terminal.
     pub fn open(world: &World, arguments: &[&str], size: (u16, u16)) -> Self {
         Self::run(world.belay(arguments).env("COLORTERM", "truecolor"), size, true)
     }
 
-    /// Unless it `is_controlling`, the program gets no signal when the terminal closes.
+    /// Runs `command` on a new pty. If `is_controlling` is false, the program gets no signal when the terminal closes.
     pub fn run(command: &mut Command, (columns, rows): (u16, u16), is_controlling: bool) -> Self {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let master = File::from(openpt(flags).unwrap());
@@ -55,7 +56,7 @@ impl Terminal {
         // SAFETY: only raw system calls are made between fork and exec.
         unsafe { command.pre_exec(take_terminal) };
         let child = command.stdin(slave()).stdout(slave()).stderr(slave()).spawn().unwrap();
-        // The command holds its copies of the terminal until it is given others.
+        // `command` keeps its descriptors of the pty open until they are replaced.
         command
             .stdin(std::process::Stdio::null())
             .stdout(std::process::Stdio::null())
@@ -100,7 +101,7 @@ impl Terminal {
         self
     }
 
-    /// A click at a column and row, counted from 0.
+    /// Clicks at a column and row, counted from 0.
     pub fn click(&self, (column, row): (usize, usize)) -> &Self {
         self.press(&format!("\x1b[<0;{0};{1}M\x1b[<0;{0};{1}m", column + 1, row + 1))
     }
@@ -172,7 +173,7 @@ impl Terminal {
         )
     }
 
-    /// Whether the terminal is as a shell would want it.
+    /// Whether the terminal's modes are back to those that a shell expects.
     pub fn is_restored(&self) -> bool {
         let screen = self.screen();
         tcgetattr(self.master()).unwrap().local_modes.contains(LocalModes::ICANON | LocalModes::ECHO)
@@ -180,13 +181,13 @@ impl Terminal {
             && screen.mouse_protocol_mode() == vt100::MouseProtocolMode::None
     }
 
-    /// As when its window is closed.
+    /// Closes the terminal, as when a user closes its window.
     pub fn close(&mut self) {
         self.master = None;
         self.reader.take().map(JoinHandle::join);
     }
 
-    /// The exit code, once the program has ended and all that it wrote is on the screen.
+    /// Waits until the program has ended and all its output is on the screen. Returns the exit code.
     pub fn finish(&mut self) -> Option<i32> {
         let seen = Arc::clone(&self.seen);
         let describe = || format!("the program to end:\n{}", seen.lock().unwrap().parser.screen().contents());
@@ -198,7 +199,7 @@ impl Terminal {
 
 impl Drop for Terminal {
     fn drop(&mut self) {
-        // It has mostly ended already.
+        // Killing fails if the program has already ended, which is the usual case.
         let _ = self.child.kill();
         let _ = self.child.wait();
     }

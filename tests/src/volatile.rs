@@ -1,4 +1,4 @@
-//! A disk whose power can fail, served in the Network Block Device protocol.
+//! A disk that simulates power failures, served over the Network Block Device protocol.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
@@ -16,7 +16,7 @@ struct State {
     platter: Vec<u8>,
     /// Blocks that were written and not flushed, by their offsets.
     cache: BTreeMap<usize, Vec<u8>>,
-    /// The writes and flushes that are left before the cut.
+    /// How many more writes and flushes succeed before the power is cut.
     fuse: Option<usize>,
 }
 
@@ -36,12 +36,12 @@ impl VolatileDisk {
         Self(state)
     }
 
-    /// From then on it answers nothing.
+    /// Cuts the power after this many more writes and flushes. From then on, the disk answers no requests.
     pub fn cut_after(&self, requests: usize) {
         self.0.lock().unwrap().fuse = Some(requests);
     }
 
-    /// Restores the power, and returns all that the disk holds. Of the unflushed blocks, those that `survive` stay.
+    /// Restores the power, and returns the disk's contents. Each unflushed block is kept if `survives` returns true.
     pub fn restart(&self, mut survives: impl FnMut() -> bool) -> Vec<u8> {
         let mut state = self.0.lock().unwrap();
         assert_eq!(state.fuse.take(), Some(0), "the power was not cut");

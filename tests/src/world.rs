@@ -1,3 +1,4 @@
+//! The scratch environment that a test runs belay in, and helpers for running processes.
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Seek, Write};
@@ -8,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
 
-/// `nobody`, for tests that must not run as root.
+/// The uid of `nobody`, for tests that must not run as root.
 const UNPRIVILEGED: u32 = 65_534;
 /// What package clients need to reach their registries from this host.
 const NETWORK_SETTINGS: [&str; 6] =
@@ -19,7 +20,7 @@ pub(crate) const SEARCH_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sb
 const REDIS_IMAGE: &str = "debian-13+redis-server";
 const TOOLS_IMAGE: &str =
     "debian-13+busybox-static,gcc,libc6-dev,make,npm,postgresql,python3-pip,runc,sqlite3";
-/// Runs in new namespaces. The hosts 192.0.2.x are all here, and the only name server is the one that a test starts.
+/// Sets up the new namespaces. Every address 192.0.2.x is local, and the only name server is one that a test starts.
 const ISOLATE: &str = "ip link set lo up; ip address add 192.0.2.1/24 dev lo
     echo 'nameserver 127.0.0.1' > resolv.conf; mount --bind resolv.conf /etc/resolv.conf
     echo 'hosts: files dns' > nsswitch.conf; mount --bind nsswitch.conf /etc/nsswitch.conf
@@ -30,7 +31,7 @@ pub struct World {
     directory: tempfile::TempDir,
     program: PathBuf,
     user: Option<u32>,
-    /// Holds the namespaces that commands run in, until its input closes.
+    /// A process that keeps the namespaces for commands alive, until its input is closed.
     namespaces: Option<Child>,
     settings: Vec<(String, String)>,
 }
@@ -56,7 +57,7 @@ impl Default for World {
 }
 
 impl World {
-    /// Runs `BELAY_BIN` if that is set, and otherwise the belay beside this program.
+    /// Creates a world that runs `BELAY_BIN` if that is set, and otherwise the belay beside the current executable.
     pub fn new() -> Self {
         let program =
             std::env::var_os("BELAY_BIN").map_or_else(|| target_directory().join("belay"), PathBuf::from);
@@ -78,17 +79,18 @@ impl World {
         world
     }
 
-    /// With the image that has Redis.
+    /// Creates a world whose default image has Redis.
     pub fn with_image() -> Self {
         Self::having(REDIS_IMAGE, "test-image")
     }
 
-    /// With the image that has compilers, package managers, PostgreSQL and runc.
+    /// Creates a world whose default image has compilers, package managers, PostgreSQL and runc.
     pub fn with_tools() -> Self {
         Self::having(TOOLS_IMAGE, "test-image-tools")
     }
 
-    /// The image is built once, kept in `directory` beside the binary, and linked into each store as its default.
+    /// Creates a world with `image` as its default. The image is built once, kept in `directory` beside the binary, and
+    /// linked into each store.
     fn having(image: &str, directory: &str) -> Self {
         let (world, kept) = (Self::new(), target_directory().join(directory));
         let lock = File::create(kept.with_extension("lock")).unwrap();
@@ -104,12 +106,12 @@ impl World {
         world
     }
 
-    /// From here on everything runs without root, whoever runs the tests.
+    /// Makes all later commands run without root, even if root runs the tests.
     #[must_use]
     pub fn unprivileged(mut self) -> Self {
         if rustix::process::geteuid().is_root() {
-            // The checkout may lie where that user cannot read. A child process copies, because a file that
-            // this one had open for writing could be inherited by another test's child, and not run.
+            // `nobody` may be unable to read the checkout, so copy the binary. Use `cp`: if this process opened the
+            // copy for writing, another test's child could inherit the descriptor, and the copy could not be run.
             assert_eq!(Outcome::of(Command::new("cp").arg(&self.program).arg(self.path("belay"))).code, 0);
             self.program = self.path("belay");
             let owner = UNPRIVILEGED.to_string();
@@ -122,7 +124,7 @@ impl World {
         self
     }
 
-    /// From here on everything runs in a network of its own, with no route out.
+    /// Makes all later commands run in a separate network namespace, with no route out.
     #[must_use]
     pub fn isolated(mut self) -> Self {
         let mut holder = self.command("unshare");
@@ -133,7 +135,7 @@ impl World {
         self
     }
 
-    /// Sets a variable for all later commands.
+    /// Sets an environment variable for all later commands.
     pub fn set(&mut self, name: &str, value: &str) {
         self.settings.push((name.to_owned(), value.to_owned()));
     }
@@ -221,7 +223,7 @@ impl World {
         Outcome::of(self.command("sh").args(["-c", &format!("exec \"$BELAY\" {line}")]))
     }
 
-    /// Like [`try_run`](Self::try_run), and must succeed. Returns what it printed.
+    /// Like [`try_run`](Self::try_run), but belay must succeed. Returns its standard output.
     pub fn run(&self, line: &str) -> String {
         self.try_run(line).succeeded(line)
     }
@@ -277,7 +279,7 @@ impl World {
 }
 
 impl Drop for World {
-    /// Machines and watchers outlive commands, so they are ended here, even after a failed test.
+    /// Stops machines and watchers, even after a failed test, since they outlive the commands that started them.
     fn drop(&mut self) {
         let _ = fs::set_permissions(self.store(), fs::Permissions::from_mode(0o700));
         let listed: Value =
@@ -322,7 +324,7 @@ pub fn started(command: &mut Command) -> Child {
     child
 }
 
-/// A process of a test's, which ends with it.
+/// A background process that is killed when this value is dropped.
 pub struct Background(pub Child);
 
 impl Drop for Background {
@@ -340,7 +342,7 @@ pub fn processes_under(pid: u32) -> Vec<u32> {
     lists.iter().flat_map(|list| list.split_whitespace()).map(|child| child.parse().unwrap()).collect()
 }
 
-/// A process that has ended and not been waited for does not count.
+/// Whether the process exists and has not exited. A zombie does not count.
 pub fn is_alive(pid: u32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
 }

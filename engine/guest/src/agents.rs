@@ -1,4 +1,4 @@
-//! The coding agents in the machine. They are known by having called a hook or belay's tools.
+//! Tracks the coding agents in the machine. A process counts as an agent once it has called a hook or an MCP tool.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -8,14 +8,14 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{lock, processes};
 
-/// A process id, and when that process began. Ids are used again.
+/// A process id and the process's start time. The id alone is not enough, since ids are reused.
 type Identity = (Pid, u64);
 
 #[derive(Default)]
 pub(crate) struct Agents(Mutex<HashSet<Identity>>);
 
 impl Agents {
-    /// Which of the caller's ancestors is the agent cannot be told, so all count.
+    /// Records `caller` and all its ancestors but init as agents, since there is no telling which one is the agent.
     pub(crate) fn note(&self, proc: &File, caller: Pid) {
         let mut known = lock(&self.0);
         known.retain(|&identity| is_alive(proc, identity));
@@ -28,10 +28,10 @@ impl Agents {
         }
     }
 
-    /// What they have started, such as a server, runs on.
+    /// Sends `signal` to the recorded agents. Programs that they have started, such as a server, keep running.
     pub(crate) fn signal(&self, proc: &File, signal: Signal) {
         for &(pid, _) in lock(&self.0).iter().filter(|&&identity| is_alive(proc, identity)) {
-            // It may be ending.
+            // This fails if the process has just exited.
             let _ = kill_process(pid, signal);
         }
     }
@@ -41,7 +41,7 @@ fn is_alive(proc: &File, (pid, started): Identity) -> bool {
     describe(proc, pid).is_some_and(|(_, own)| own == started)
 }
 
-/// Its parent, and when it began.
+/// Returns the process's parent and its start time.
 fn describe(proc: &File, pid: Pid) -> Option<(Option<Pid>, u64)> {
     let stat = processes::read(proc, &format!("{}/stat", pid.as_raw_pid()), 4096)?;
     let mut fields = stat.rsplit_once(") ")?.1.split(' ');

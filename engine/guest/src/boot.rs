@@ -1,4 +1,4 @@
-//! From the initramfs to a mounted disk.
+//! Boots the guest, from the initramfs to a mounted disk.
 
 use std::ffi::CStr;
 use std::fs::{self, File, Metadata, OpenOptions, Permissions};
@@ -40,7 +40,7 @@ pub(crate) fn start() -> io::Result<System> {
     when_present("the disk", || mount_at("/dev/vda", "/disk", "ext4", MountFlags::NOATIME, c""))?;
     let (cgroup_members, cgroup_freeze) = make_cgroup()?;
     fs::write("/proc/sys/kernel/modprobe", modules::PROGRAM)?;
-    // The agent holds a socket for each connection, and programs inherit the limit.
+    // The guest agent holds a socket for each connection, and programs inherit this limit.
     setrlimit(Resource::Nofile, Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) })?;
     Ok(System {
         channel,
@@ -52,10 +52,10 @@ pub(crate) fn start() -> io::Result<System> {
     })
 }
 
-/// Returns the files that add a program and that freeze them all.
+/// Creates the cgroup for programs. Returns the control files that add a process to it and that freeze it.
 ///
-/// Programs take their cgroup for the root, so the groups that container runtimes make are frozen with it.
-/// They live one level down, because a group with members cannot pass controllers on.
+/// Programs see the `programs` cgroup as the root, so the cgroups that container runtimes create are frozen with it.
+/// Programs run one level down, in `main`, because a cgroup with members cannot delegate controllers.
 fn make_cgroup() -> io::Result<(File, File)> {
     let control = |path: &str| OpenOptions::new().write(true).open(format!("/sys/fs/cgroup/{path}"));
     fs::create_dir_all("/sys/fs/cgroup/programs/main")?;
@@ -92,7 +92,7 @@ fn mount_kernel_filesystems() -> io::Result<()> {
     mount_at("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")
 }
 
-/// What programs expect of a running Linux.
+/// Sets up the mounts and device files that programs expect of a running Linux.
 fn furnish() -> io::Result<()> {
     let flags = MountFlags::NOSUID | MountFlags::NODEV;
     mount_at("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"gid=5,mode=620,ptmxmode=666")?;
@@ -100,7 +100,7 @@ fn furnish() -> io::Result<()> {
     mount_at("mqueue", "/dev/mqueue", "mqueue", flags, c"")?;
     let shipped = directories_below(Path::new("/run"));
     mount_at("tmpfs", "/run", "tmpfs", flags, c"mode=755")?;
-    // A service that does not run as root could not make its own.
+    // Recreate the image's directories under /run. A service that does not run as root could not create them.
     for (path, found) in shipped {
         fs::create_dir(&path)?;
         chown(&path, Some(found.uid()), Some(found.gid()))?;
@@ -112,13 +112,13 @@ fn furnish() -> io::Result<()> {
     for (number, name) in ["stdin", "stdout", "stderr"].into_iter().enumerate() {
         symlink(format!("/proc/self/fd/{number}"), format!("/dev/{name}"))?;
     }
-    // The kernel makes these for root alone, and udev would open them.
+    // The kernel creates these devices for root only. On a usual system, udev makes them accessible to everyone.
     ["/dev/fuse", "/dev/net/tun"]
         .iter()
         .try_for_each(|path| fs::set_permissions(path, Permissions::from_mode(0o666)))
 }
 
-/// Read-only, since a hook whose program has been deleted saves nothing.
+/// Installs the `belay` command on a read-only mount. If a program could delete it, hooks would save nothing.
 fn offer_client() -> io::Result<()> {
     let directory = PROGRAM.trim_end_matches("/belay");
     fs::create_dir_all(AGENTS)?;
@@ -128,7 +128,7 @@ fn offer_client() -> io::Result<()> {
     Ok(mount_remount(directory, MountFlags::RDONLY | MountFlags::NODEV, "")?)
 }
 
-/// Each before those in it.
+/// Lists the directories under `top` recursively, each parent before its children.
 fn directories_below(top: &Path) -> Vec<(PathBuf, Metadata)> {
     let entries = fs::read_dir(top).into_iter().flatten().flatten();
     let own =
@@ -141,7 +141,8 @@ fn mount_at(source: &str, target: &str, kind: &str, flags: MountFlags, options: 
     Ok(mount(source, target, kind, flags, options)?)
 }
 
-/// Devices appear a moment after their modules load, and their files a moment before they can be opened.
+/// Retries `attempt` until a device is ready. A device appears shortly after its module loads, and its file appears
+/// shortly before it can be opened.
 fn when_present<T>(what: &str, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     let deadline = Instant::now() + Duration::from_secs(30);
     let is_early = |error: &io::Error| {

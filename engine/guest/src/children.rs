@@ -1,4 +1,4 @@
-//! Starts programs in their cgroup and, being init, reaps everything.
+//! Starts programs in their cgroup. As init, the guest agent also reaps every process that exits.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -16,14 +16,14 @@ use crate::lock;
 
 pub(crate) struct Children {
     cgroup_members: Arc<File>,
-    /// Held across each spawn, so that a child is never reaped before it is listed.
+    /// The pipe for each child's exit code. Locked during each spawn, so that no child is reaped before it is listed.
     waiting: Mutex<HashMap<Pid, PipeWriter>>,
     spawned: Condvar,
 }
 
 pub(crate) struct Child {
     pub(crate) pid: Pid,
-    /// Yields one byte, the exit code. A pipe, so that it can be polled beside the child's output.
+    /// Yields one byte, the exit code. This is a pipe so that it can be polled together with the child's output.
     pub(crate) exit: PipeReader,
 }
 
@@ -46,7 +46,7 @@ impl Children {
         children
     }
 
-    /// The child leads a new session. With `terminal`, its standard input becomes the controlling terminal.
+    /// Starts `command` in a new session. With `terminal`, its standard input becomes the controlling terminal.
     pub(crate) fn spawn(&self, mut command: Command, user: &User, terminal: bool) -> io::Result<Child> {
         let members = Arc::clone(&self.cgroup_members);
         let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
@@ -81,7 +81,7 @@ impl Children {
             while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
                 let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
                 if let Some(mut notify) = waiting.remove(&pid) {
-                    // Nobody listens for a detached program.
+                    // The write fails for a detached program, since nothing waits for its exit code.
                     let _ = notify.write_all(&[code.unwrap_or(255) as u8]);
                 }
             }

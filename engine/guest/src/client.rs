@@ -1,4 +1,4 @@
-//! `belay` as programs in the machine run it. The host reads the command and words the answer.
+//! The `belay` command that programs in the machine run. The host parses the arguments and writes the answer's text.
 
 use std::io::{self, BufRead, IsTerminal, Read, Write};
 use std::os::unix::ffi::OsStringExt;
@@ -10,13 +10,13 @@ use belay_wire::inside::{Answer, Request, RestoreCause};
 
 use crate::requests::{Completion, address};
 
-/// Leaves room in a frame for the rest of the request, and for the frame's own stuffing.
+/// Leaves room in a frame for the rest of the request, and for the overhead of the frame's encoding.
 const MAX_INPUT: usize = MAX_FRAME / 4 * 3;
 
 pub(crate) fn run(arguments: Vec<String>) -> ExitCode {
     let mut input = Vec::new();
     match arguments.first().map(String::as_str) {
-        // Each message is a request of its own, so the host keeps no state that a rewind would leave behind.
+        // Each MCP message is a separate request, so the host keeps no state that a rewind would make stale.
         Some("mcp") => {
             return std::thread::scope(|scope| {
                 for line in io::stdin().lock().split(b'\n').map_while(Result::ok) {
@@ -25,7 +25,7 @@ pub(crate) fn run(arguments: Vec<String>) -> ExitCode {
                 ExitCode::SUCCESS
             });
         }
-        // What could be read is passed on, and the host says what is wrong with it.
+        // After a read error, send the input that was read. The host then reports what is wrong with it.
         Some("hook" | "__record") if !io::stdin().is_terminal() => drop(io::stdin().read_to_end(&mut input)),
         _ => {}
     }
@@ -41,14 +41,14 @@ fn ask(arguments: &[String], mut input: Vec<u8>) -> u8 {
     let answer = loop {
         match exchange(&request) {
             Ok(Ok(answer)) => break answer,
-            // A clean start says nothing new, and must not hide the rewind before it.
+            // A plain start has nothing to report, and must not overwrite the report of an earlier rewind.
             Ok(Err(restored)) if restored.cause == RestoreCause::Start && request.restored.is_some() => {}
             Ok(Err(restored)) => request.restored = Some(restored),
             Err(error) => break Answer::failure(format_args!("cannot reach the host: {error}")),
         }
     };
     let mut output = io::stdout().lock();
-    // Whoever asked may have stopped listening.
+    // The caller may have closed its end of the output.
     let _ = output.write_all(&answer.output).and_then(|()| output.flush());
     let _ = io::stderr().write_all(answer.errors.as_bytes());
     answer.code

@@ -1,4 +1,4 @@
-//! Stills the disk, the mounts and all programs for a checkpoint.
+//! Freezes the disk, the mounts and all programs for a checkpoint, and thaws them afterwards.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -13,13 +13,14 @@ use crate::mounts::Mounts;
 use crate::{kernel, logins, processes, report};
 
 enum Step {
-    /// With the logins to report.
+    /// Holds the paths of the logins to report.
     Freeze(Marker, Vec<String>),
-    /// After a restore, with the newest logins.
+    /// Holds the newest logins if the thaw follows a restore.
     Thaw(Option<Vec<Login>>),
 }
 
-/// One thread takes the steps in order, so a freeze that finishes after the host gave up is thawed too.
+/// Runs freezes and thaws in order on one thread. So a freeze that finishes after the host has stopped waiting is still
+/// followed by its thaw.
 pub(crate) struct Freezer(Sender<Step>);
 
 impl Freezer {
@@ -38,10 +39,10 @@ impl Freezer {
                     Step::Freeze(marker, wanted) => {
                         let processes = processes::list(&proc);
                         mounts.flush();
-                        // Programs run on until the flush ends: a frozen one could hold a lock that it needs.
+                        // Freeze the filesystem first: a frozen program could hold a lock that the flush needs.
                         let frozen = kernel::freeze_filesystem(&root);
                         holds_filesystem |= frozen.is_ok();
-                        // Busy means that a program froze it first, and that program is the one to thaw it.
+                        // EBUSY means that a program has already frozen the filesystem. That program must thaw it.
                         let flushed =
                             frozen.err().is_none_or(|error| error.raw_os_error() == Some(libc::EBUSY));
                         report("freeze programs", cgroup_freeze.write_all_at(b"1", 0));

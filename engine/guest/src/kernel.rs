@@ -17,7 +17,7 @@ const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 /// # Safety
 /// `argument` must have the layout that `request` reads or writes.
 pub(crate) unsafe fn ioctl<T>(target: impl AsFd, request: libc::Ioctl, argument: &mut T) -> io::Result<()> {
-    // SAFETY: the descriptor is borrowed, and the caller vouches for the argument.
+    // SAFETY: the descriptor is borrowed, and the caller guarantees the argument's layout.
     match unsafe { libc::ioctl(target.as_fd().as_raw_fd(), request, std::ptr::from_mut(argument)) } {
         -1 => Err(io::Error::last_os_error()),
         _ => Ok(()),
@@ -35,7 +35,7 @@ pub(crate) fn thaw_filesystem(root: &File) -> io::Result<()> {
     unsafe { ioctl(root, FITHAW, &mut 0) }
 }
 
-/// Makes two restores of one checkpoint draw different random numbers.
+/// Reseeds the kernel's random generator, so that two restores of one checkpoint get different random numbers.
 pub(crate) fn reseed(random: &File, seed: &[u8; 32]) -> io::Result<()> {
     #[repr(C)]
     struct PoolInfo {
@@ -59,7 +59,8 @@ pub(crate) fn set_clock(now: WallClock) -> io::Result<()> {
     Ok(clock_settime(ClockId::Realtime, time)?)
 }
 
-/// The clock stands still while a machine is paused. Step it forwards, but not for every checkpoint.
+/// Sets the clock to `now` if it is over 100 ms behind. The clock stops while a machine is paused, and the threshold
+/// avoids stepping it at every checkpoint.
 pub(crate) fn catch_up_clock(now: WallClock) -> io::Result<()> {
     let host = SystemTime::UNIX_EPOCH + Duration::from_nanos(now.0);
     match host.duration_since(SystemTime::now()) {

@@ -1,3 +1,4 @@
+//! Sends messages to the host, and holds them back while the machine is frozen.
 use std::fs::File;
 use std::io::{self, Write};
 use std::sync::mpsc::{Sender, channel};
@@ -8,12 +9,12 @@ use crate::report;
 
 enum Item {
     Frame(Vec<u8>),
-    /// After this frame nothing is written until a release, so that no transfer is under way at the pause.
+    /// A frame after which nothing is written until `Release`, so that no transfer is under way during a pause.
     LastFrame(Vec<u8>),
     Release,
 }
 
-/// The sending side of the channel. Sending never blocks: stream windows bound the queue.
+/// The sending side of the channel. Sending never blocks, and the streams' windows limit how much is queued.
 #[derive(Clone)]
 pub(crate) struct Link(Sender<Item>);
 

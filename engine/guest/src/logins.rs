@@ -1,4 +1,4 @@
-//! Coding agents' logins, which the host carries across a rewind.
+//! Reads and writes coding agents' login files, which the host preserves across a rewind.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use belay_wire::inside::{AGENTS, Login, MAX_LOGIN};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
-/// Those of `paths` that are there.
+/// Reads the login files at `paths`, and skips those that are missing.
 pub(crate) fn read(paths: Vec<String>) -> Vec<Login> {
     let read = |path: String| {
         let (file, mut content) = (open(&path, OFlags::RDONLY).ok()?, Vec::new());
@@ -21,7 +21,8 @@ pub(crate) fn read(paths: Vec<String>) -> Vec<Login> {
     paths.into_iter().filter_map(read).collect()
 }
 
-/// Without its directory the agent is not set up yet, and gets the login when it is.
+/// Writes a login file. If its directory is missing, the coding agent is not set up yet, and the file is skipped:
+/// setting the agent up provides the login.
 pub(crate) fn write(login: &Login) -> io::Result<()> {
     let parent = login.path.rsplit_once('/').map_or("", |(parent, _)| parent);
     let Ok(owner) = open(parent, OFlags::DIRECTORY).and_then(|parent| parent.metadata()) else {
@@ -33,7 +34,7 @@ pub(crate) fn write(login: &Login) -> io::Result<()> {
     file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(login.modified))
 }
 
-/// A link could lead to the disk or a mount, and those may be frozen.
+/// Opens `path` under [`AGENTS`] without following symlinks. A link could lead to the frozen disk or mounts.
 fn open(path: &str, flags: OFlags) -> io::Result<File> {
     let mode = if flags.contains(OFlags::CREATE) { Mode::RUSR | Mode::WUSR } else { Mode::empty() };
     let flags = flags | OFlags::NONBLOCK | OFlags::CLOEXEC;

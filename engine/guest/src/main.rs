@@ -1,10 +1,11 @@
-//! The init and agent of a belay machine.
+//! The guest agent, which is also the init process of a belay machine.
 //!
-//! [`boot`] mounts the disk. The main thread then reads the channel and hands each request to the
-//! [`freezer`], a [`session`], the [`mounts`] or the [`network`]. It never touches the disk or a mount, so it
-//! answers whatever programs have done.
+//! [`boot`] mounts the disk. The main thread then reads the channel and hands each message to the [`freezer`], a
+//! [`session`], the [`mounts`] or the [`network`]. The main thread never touches the disk or a mount, so it keeps
+//! responding no matter what programs have done to them.
 //!
-//! Programs run the same executable as `belay`. That is the [`client`], whose [`requests`] go to the host.
+//! Programs run the same executable under the name `belay`. It is then the [`client`], and sends [`requests`] to the
+//! host.
 
 mod agents;
 mod boot;
@@ -45,7 +46,7 @@ fn main() -> io::Result<ExitCode> {
     let arguments: Vec<String> =
         std::env::args_os().skip(1).map(|word| word.to_string_lossy().into()).collect();
     match &arguments[..] {
-        // A container's first process is number 1 too.
+        // Check the name too, since a container's first process also has pid 1.
         _ if std::process::id() == 1 && std::env::args_os().next().is_some_and(|own| own == "/init") => {
             serve()
         }
@@ -86,7 +87,7 @@ fn serve() -> io::Result<()> {
                     "set the hostname",
                     rustix::system::sethostname(hostname.as_bytes()).map_err(Into::into),
                 );
-                // The host drops all that comes before this, so whatever is begun afterwards is heard.
+                // The host drops every message before `Resumed`, so send it before starting anything that sends more.
                 requests
                     .complete_all(&restored, || link.send(&ToHost::Resumed { marker, protocol: PROTOCOL }));
                 network.reset(marker);
@@ -111,7 +112,7 @@ fn serve() -> io::Result<()> {
     }
 }
 
-/// Init must not exit, so failures go to the console, which the host keeps.
+/// Prints a failure to the console, which the host records. Init must not exit on an error.
 fn report(action: &str, result: io::Result<()>) {
     if let Err(error) = result {
         eprintln!("belay-guest: could not {action}: {error}");

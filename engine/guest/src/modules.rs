@@ -1,4 +1,4 @@
-//! Loads the modules that the kernel asks for. It calls this program, since an image need not have `modprobe`.
+//! Loads kernel modules on request. The kernel runs the guest agent for this, since an image may lack `modprobe`.
 
 use std::ffi::CString;
 use std::fs::{self, File};
@@ -8,10 +8,10 @@ use std::path::PathBuf;
 use rustix::io::Errno;
 
 pub(crate) const PROGRAM: &str = "/proc/1/exe";
-/// `MODULE_INIT_COMPRESSED_FILE`: the kernel unpacks it.
+/// The flag `MODULE_INIT_COMPRESSED_FILE`, which makes the kernel decompress the module.
 const COMPRESSED: i32 = 4;
 
-/// `wanted` is a module's name or one of its aliases.
+/// Loads a module and its dependencies. `wanted` is the module's name or one of its aliases.
 pub(crate) fn load(wanted: &str) -> io::Result<()> {
     let directory = PathBuf::from("/lib/modules").join(&*rustix::system::uname().release().to_string_lossy());
     let aliases = fs::read_to_string(directory.join("modules.alias"))?;
@@ -21,7 +21,7 @@ pub(crate) fn load(wanted: &str) -> io::Result<()> {
     names.push(plain(wanted));
 
     let mut outcome = Err(io::ErrorKind::NotFound.into());
-    // Each line has a module, then all that it needs, the most basic last.
+    // Each line lists a module and then its dependencies, with the one to load first at the end.
     for line in fs::read_to_string(directory.join("modules.dep"))?.lines() {
         if line.split_once(':').is_some_and(|(path, _)| names.contains(&plain(path))) {
             let loaded = line.split([':', ' ']).filter(|path| !path.is_empty()).rev().try_for_each(|path| {
@@ -37,7 +37,7 @@ pub(crate) fn load(wanted: &str) -> io::Result<()> {
     outcome
 }
 
-/// A module's name from its path, spelled in one of the two ways that mean the same.
+/// Returns a module's name from its path. `-` and `_` are equivalent in module names, so this always uses `_`.
 fn plain(path: &str) -> String {
     path.rsplit('/').next().and_then(|file| file.split(".ko").next()).unwrap_or(path).replace('-', "_")
 }

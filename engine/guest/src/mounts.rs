@@ -1,4 +1,4 @@
-//! Host folders. The kernel's FUSE requests go to the host as they are, and its replies come back.
+//! Mounts host directories with FUSE. The kernel's requests go to the host unchanged, and the host's replies go back.
 
 use std::collections::HashSet;
 use std::ffi::{CString, OsStr};
@@ -18,27 +18,28 @@ use crate::kernel::is_readable;
 use crate::link::Link;
 use crate::{lock, report};
 
-/// `FORGET`, `INTERRUPT` and `BATCH_FORGET` need no reply, and the host has no use for them.
+/// The opcodes `FORGET`, `INTERRUPT` and `BATCH_FORGET`. They need no reply, and are not sent to the host.
 const UNANSWERED: [u32; 3] = [2, 36, 42];
-/// For pages that are being written out. A frozen program in the middle of a huge write goes on for longer.
+/// How long `hold` waits for pages that are being written out. The limit is needed because a frozen program in the
+/// middle of a huge write keeps making requests for longer.
 const DRAIN: Duration = Duration::from_secs(5);
 
 pub(crate) struct Mounts {
     link: Link,
     state: Mutex<State>,
     changed: Condvar,
-    /// Held while mounting and notifying, which both wait for the host.
+    /// Held while mounting and while notifying the kernel. Both wait for the host.
     settling: Mutex<()>,
 }
 
 #[derive(Default)]
 struct State {
     wanted: Vec<MountPoint>,
-    /// One for each of the first of `wanted`.
+    /// The FUSE device of each entry of `wanted` that is mounted so far, in the same order.
     devices: Vec<Arc<File>>,
     roots: Vec<Arc<File>>,
     notifications: Vec<(MountIndex, Vec<u8>)>,
-    /// By the kernel's number for each request.
+    /// The requests that await a reply, by mount and by the kernel's request id.
     unanswered: HashSet<(MountIndex, u64)>,
     is_held: bool,
 }
@@ -48,7 +49,8 @@ impl Mounts {
         Arc::new(Self { link, state: Mutex::default(), changed: Condvar::new(), settling: Mutex::default() })
     }
 
-    /// Requests are left unanswered only by a checkpoint that was forced, and no answer will come now.
+    /// Fails the unanswered requests with `EIO`, and records which mounts are wanted. Only a forced checkpoint leaves
+    /// requests unanswered, and after a restore the host will never answer them.
     pub(crate) fn resume(&self, wanted: Vec<MountPoint>) {
         let unanswered: Vec<_> = lock(&self.state).unanswered.iter().copied().collect();
         for (mount, number) in unanswered {
@@ -60,7 +62,7 @@ impl Mounts {
 
     pub(crate) fn reply(&self, mount: MountIndex, reply: &[u8]) {
         let device = lock(&self.state).devices.get(mount.0).cloned();
-        // It fails if the program that asked has been killed.
+        // The write fails if the program that made the request has been killed.
         let _ = device.map(|device| (&*device).write(reply));
         lock(&self.state).unanswered.remove(&(mount, number(reply)));
         self.changed.notify_all();
@@ -70,8 +72,8 @@ impl Mounts {
         lock(&self.state).notifications.extend(notifications.map(|notification| (mount, notification)));
     }
 
-    /// Mounts what is wanted, and drops from the kernel's caches what the host has called stale.
-    /// Not for the main thread, which must deliver replies meanwhile.
+    /// Mounts any missing mounts, and drops from the kernel's caches what the host has reported as stale. Do not call
+    /// this on the main thread, which must deliver the host's replies meanwhile.
     pub(crate) fn settle(self: &Arc<Self>) -> io::Result<()> {
         let _alone = lock(&self.settling);
         let mut state = lock(&self.state);
@@ -79,7 +81,7 @@ impl Mounts {
         let missing: Vec<MountPoint> = state.wanted.iter().skip(devices.len()).cloned().collect();
         drop(state);
         for (mount, notification) in notifications {
-            // It fails if the kernel has forgotten the file by itself.
+            // The write fails if the kernel has already dropped the file from its cache.
             let _ = devices.get(mount.0).map(|device| (&**device).write(&notification));
         }
         missing.iter().try_for_each(|point| {
@@ -89,13 +91,13 @@ impl Mounts {
         })
     }
 
-    /// Writes out pages that were changed through mappings.
+    /// Writes out pages that programs changed through memory mappings.
     pub(crate) fn flush(&self) {
         let roots = lock(&self.state).roots.clone();
         roots.iter().for_each(|root| report("flush a mount", rustix::fs::syncfs(root).map_err(Into::into)));
     }
 
-    /// Returns when every request has its reply. Later ones wait in memory until [`release`](Self::release).
+    /// Waits until every request has its reply. Later requests wait in memory until [`release`](Self::release).
     pub(crate) fn hold(&self) {
         let deadline = Instant::now() + DRAIN;
         let mut state = lock(&self.state);
@@ -103,7 +105,8 @@ impl Mounts {
         while Instant::now() < deadline {
             let is_busy =
                 !state.unanswered.is_empty() || state.devices.iter().any(|device| is_readable(device));
-            // Twice, since a request that has just been read is in neither place.
+            // After being busy, require two idle checks in a row. A request that has just been read is neither in the
+            // device nor in `unanswered`.
             if !std::mem::replace(&mut was_busy, is_busy) && !is_busy {
                 break;
             }
@@ -147,7 +150,7 @@ impl Mounts {
                 Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::INTR | Errno::NOENT)) => {
                     continue;
                 }
-                // It was unmounted.
+                // The filesystem was unmounted.
                 Err(_) => return,
             };
             if UNANSWERED.iter().any(|opcode| request[4..8] == opcode.to_le_bytes()) {
@@ -162,7 +165,7 @@ impl Mounts {
     }
 }
 
-/// Requests and replies have it in the same place.
+/// Returns the request id of a FUSE message. Requests and replies have it at the same offset.
 fn number(message: &[u8]) -> u64 {
     message.get(8..).and_then(<[u8]>::first_chunk).map_or(0, |bytes| u64::from_le_bytes(*bytes))
 }

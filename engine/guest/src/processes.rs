@@ -14,7 +14,7 @@ const KERNEL_THREAD: u64 = 0x0020_0000;
 const EXITING: u64 = 0x4;
 const KILL_PENDING: u64 = 1 << (libc::SIGKILL - 1);
 const LISTEN: &str = "0A";
-// Together these keep the list within one frame.
+// Together these two limits keep the process list within one frame.
 const MAX_COMMAND: u64 = 1024;
 const MAX_PROCESSES: usize = 2048;
 
@@ -33,7 +33,8 @@ pub(crate) fn list(proc: &File) -> Vec<Process> {
     all.into_iter().map(|(process, _)| process).filter(|process| !hooks.contains(&process.pid)).collect()
 }
 
-/// Those that only wait for this very checkpoint, with the shells that were started or forked to run them.
+/// Returns the pids of the `belay` calls that are only waiting for this checkpoint, and of the shells that were started
+/// or forked to run those calls.
 fn hooks(all: &[(Process, u32)]) -> Vec<u32> {
     let find = |pid: u32| all.iter().find(|(process, _)| process.pid == pid);
     let mut hooks = Vec::new();
@@ -54,13 +55,13 @@ fn hooks(all: &[(Process, u32)]) -> Vec<u32> {
     hooks
 }
 
-/// With its parent's id.
+/// Describes a running process, and returns its parent's pid too.
 fn describe(proc: &File, pid: u32, listening: &HashMap<String, u16>) -> Option<(Process, u32)> {
     let stat = read(proc, &format!("{pid}/stat"), 4096)?;
     let (head, tail) = stat.rsplit_once(") ")?;
     let fields: Vec<&str> = tail.split(' ').collect();
     let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
-    // One that has just been killed is gone, even if the kernel has not got round to it.
+    // A process that has just been killed counts as gone, even if the kernel has not ended it yet.
     if fields.first() == Some(&"Z")
         || number(6)? & (KERNEL_THREAD | EXITING) != 0
         || number(28)? & KILL_PENDING != 0
@@ -84,7 +85,7 @@ fn describe(proc: &File, pid: u32, listening: &HashMap<String, u16>) -> Option<(
     Some((Process { pid, started: number(19)?, command, ports }, number(1)? as u32))
 }
 
-/// Ports by the name that their socket has among a process's descriptors.
+/// Returns the listening TCP ports, keyed by their socket's link target in `/proc/PID/fd`: `socket:[INODE]`.
 fn listening_ports(proc: &File) -> HashMap<String, u16> {
     let row = |line: &str| {
         let fields: Vec<&str> = line.split_whitespace().collect();
@@ -94,7 +95,7 @@ fn listening_ports(proc: &File) -> HashMap<String, u16> {
     ["1/net/tcp", "1/net/tcp6"]
         .into_iter()
         .filter_map(|table| open(proc, table))
-        // The kernel lists listeners first.
+        // The kernel lists listening sockets first, so stop at the first other row.
         .flat_map(|table| BufReader::new(table).lines().skip(1).map_while(|line| row(&line.ok()?)))
         .filter(|(_, port)| *port != LISTENER.port())
         .collect()

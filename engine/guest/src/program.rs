@@ -18,7 +18,7 @@ use crate::children::{Child, Children};
 use crate::kernel::is_readable;
 use crate::session::{InputReader, Session};
 
-/// The largest that a program can make a pipe, and so the most that it can leave unread when it exits.
+/// The largest size that a program can give a pipe, and so the most output that can be unread when it exits.
 const PIPE_CAPACITY: usize = 1 << 20;
 
 struct Source {
@@ -26,7 +26,7 @@ struct Source {
     is_stderr: bool,
 }
 
-/// Returns the exit code as soon as the program ends, even if its children live on.
+/// Runs `program`. Returns the exit code as soon as the program ends, even if its children keep running.
 pub(crate) fn run(
     program: &Program,
     session: &Session,
@@ -55,7 +55,7 @@ pub(crate) fn run(
     relay(child, sources, session)
 }
 
-/// Leaves it running on a kept terminal.
+/// Starts `program` on a terminal that outlives the stream, and returns without waiting for the program.
 pub(crate) fn keep(
     name: &str,
     program: &Program,
@@ -93,7 +93,7 @@ fn prepare(program: &Program) -> io::Result<Command> {
     Ok(command)
 }
 
-/// Connects the command's standard streams, and returns our ends: its input, then its outputs.
+/// Connects the command's standard streams. Returns the guest agent's ends: the input, then the outputs.
 fn attach(
     command: &mut Command,
     program: &Program,
@@ -130,7 +130,8 @@ fn connect(command: &mut Command, program: &Program, terminal: OwnedFd) -> io::R
     Ok(())
 }
 
-/// Without this, a program that is not root could not open `/dev/stdout` or its terminal by name.
+/// Makes the program's user the owner of a pipe or terminal. Otherwise a program that is not root could not open
+/// `/dev/stdout` or its terminal by name.
 fn give(program: &Program, end: BorrowedFd) -> io::Result<()> {
     Ok(rustix::fs::fchown(end, Some(Uid::from_raw(program.user.uid)), None)?)
 }

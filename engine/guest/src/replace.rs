@@ -1,4 +1,4 @@
-//! Puts paths back on the disk, for `belay restore`. All is unpacked and checked before the first changes.
+//! Puts paths back on the disk, for `belay restore`. Everything is unpacked and checked before any path changes.
 
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
@@ -45,7 +45,8 @@ fn take(step: &Step, unpacked: &Path) -> io::Result<()> {
     }
 }
 
-/// The host knows only the disk. What is mounted over it is in no diff, and must not be deleted with a directory.
+/// Fails if a step would touch a mounted filesystem. The host sees only the disk, so files mounted over the disk appear
+/// in no diff, and must not be deleted along with a directory.
 fn check_mounts(steps: &[Step]) -> io::Result<()> {
     let table = fs::read("/proc/self/mounts")?;
     let points =
@@ -64,7 +65,7 @@ fn check_mounts(steps: &[Step]) -> io::Result<()> {
     Ok(())
 }
 
-/// The table writes some bytes as a backslash and three octal digits.
+/// Decodes a path from the mount table, which writes some bytes as a backslash and three octal digits.
 fn unescape(text: &[u8]) -> PathBuf {
     let mut parts = text.split(|&byte| byte == b'\\');
     let mut bytes = parts.next().unwrap_or_default().to_vec();

@@ -1,4 +1,5 @@
-//! Passes programs' requests to the host. None is ever sent again: a restore completes all that are pending.
+//! Forwards programs' requests to the host. This module never resends a request: after a restore, each pending request
+//! is completed with the reason for the restore.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -16,7 +17,7 @@ use crate::agents::Agents;
 use crate::link::Link;
 use crate::{lock, report};
 
-/// What a client reads back.
+/// What a client receives: the host's answer, or the news that the machine was restored first.
 pub(crate) type Completion = Result<Answer, Restored>;
 
 pub(crate) struct Requests {
@@ -27,7 +28,7 @@ pub(crate) struct Requests {
     proc: File,
 }
 
-/// It has no path, so no command can delete it.
+/// The address that clients connect to. It is an abstract socket with no path, so no command can delete it.
 pub(crate) fn address() -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name("belay")
 }
@@ -72,7 +73,8 @@ impl Requests {
         self.has_room.notify_one();
     }
 
-    /// The host hears only what is sent after `rejoin`, so no request may come between that and the completion.
+    /// Completes every pending request with `restored`, then calls `rejoin`. The host receives only what is sent after
+    /// `rejoin`, so the lock keeps a new request from being sent between the two.
     pub(crate) fn complete_all(&self, restored: &Restored, rejoin: impl FnOnce()) {
         match restored.cause {
             RestoreCause::Check => self.agents.signal(&self.proc, Signal::STOP),

@@ -1,4 +1,4 @@
-//! The open streams: each has a thread of its own, a queue of input and a window for output.
+//! The open streams. Each stream has its own thread, a queue for input and a flow control window for output.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -56,7 +56,8 @@ impl Sessions {
         lock(&self.open).get(&stream).cloned()
     }
 
-    /// After a restore programs carry on, unheard. A terminal keeps its input, since it can be rejoined.
+    /// Disconnects every stream after a restore. Programs keep running and their output is dropped. A stream with a
+    /// terminal keeps its input open, since the host can reconnect to it.
     pub(crate) fn detach_all(&self) {
         for session in lock(&self.open).values() {
             session.window.close();
@@ -124,7 +125,7 @@ impl Sessions {
 }
 
 impl Session {
-    /// Waits for the reader to catch up. Without one, the output is dropped.
+    /// Sends `output`, and waits first if the reader is behind. If the stream has no reader, the output is dropped.
     pub(crate) fn send(&self, output: Output) {
         if self.window.take(output.weight()) {
             self.link.send(&ToHost::Output { stream: self.id, output });
@@ -159,7 +160,7 @@ impl Session {
         if let Task::Run(belay_wire::Program { attachment: Attachment::Terminal(size), .. }) = task {
             self.resize(*size);
         }
-        // The program in the foreground takes this as the cue to draw itself again.
+        // SIGWINCH makes the foreground program redraw its screen.
         if let Some(foreground) = self.terminal.get().and_then(|terminal| tcgetpgrp(terminal).ok()) {
             let _ = kill_process_group(foreground, Signal::WINCH);
         }
@@ -167,7 +168,7 @@ impl Session {
 
     fn signal(&self, signal: Signal) {
         if let Some(&leader) = self.leader.get() {
-            // The group may have just ended.
+            // This fails if the process group has just ended.
             let _ = kill_process_group(leader, signal);
         }
     }
@@ -177,7 +178,7 @@ impl Session {
     }
 }
 
-/// A stream's input. Reading it returns credit to the host.
+/// A stream's input. Reading from it grants the host credit to send more.
 pub(crate) struct InputReader {
     session: Arc<Session>,
     queue: Receiver<Vec<u8>>,

@@ -1,7 +1,7 @@
-//! Keeps what an evaluation's agent leaves running from the verifier's tests and reward.
+//! Keeps programs that an evaluated agent leaves running away from the verifier's tests and reward.
 //!
-//! Those programs must run on, since a task may be to start a server. So the verifier gets directories that only its
-//! own mount namespace has, and the agent loses the right to reach into other processes.
+//! Those programs must keep running, since the task may be to start a server. So the verifier's directories exist only
+//! in its own mount namespace, and the agent loses `CAP_SYS_PTRACE`, the right to access other processes.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -27,7 +27,7 @@ fn command() -> Command {
 }
 
 pub(crate) fn run_agent() -> ExitCode {
-    // It fails for a user other than root, who has no such right.
+    // This fails for a user other than root, who does not have the capability anyway.
     let _ = remove_capability_from_bounding_set(CapabilitySet::SYS_PTRACE);
     let mut command = command();
     let error = command.exec();
@@ -36,7 +36,7 @@ pub(crate) fn run_agent() -> ExitCode {
 }
 
 pub(crate) fn run_verifier() -> io::Result<ExitCode> {
-    // SAFETY: the table of descriptors is not among what is unshared.
+    // SAFETY: only the mount namespace is unshared, not the table of file descriptors.
     unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
     mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
     let (tests, logs) = (Private::new(TESTS)?, Private::new(LOGS)?);
@@ -49,14 +49,14 @@ pub(crate) fn run_verifier() -> io::Result<ExitCode> {
     });
     let is_disturbed = !tests.is_in_place() || !logs.is_in_place();
     println!("{REPORT}{}", if is_disturbed { DISTURBED } else { reward.as_deref().unwrap_or(NO_REWARD) });
-    // Only for whoever looks at a machine that is kept.
+    // Copy both directories to the disk. The copies serve only for inspecting a machine that is kept afterwards.
     [tests, logs]
         .iter()
         .for_each(|directory| _ = copy(&path_of(&directory.own), &path_of(&directory.covered)));
     Ok((status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8).into())
 }
 
-/// An empty directory in memory, over an empty one on the disk.
+/// An empty tmpfs that is mounted over an empty directory on the disk.
 struct Private {
     path: &'static str,
     own: File,
@@ -65,7 +65,7 @@ struct Private {
 
 impl Private {
     fn new(path: &'static str) -> io::Result<Self> {
-        // A program that keeps writing there can make this fail, and what it writes is covered all the same.
+        // A program that keeps writing there can make the removal fail. The mount hides its files anyway.
         let _ = remove(Path::new(path));
         fs::create_dir_all(path)?;
         let covered = File::open(path)?;
@@ -73,7 +73,8 @@ impl Private {
         Ok(Self { path, own: File::open(path)?, covered })
     }
 
-    /// Removing or renaming the directory from outside the namespace takes the mount away.
+    /// Whether the tmpfs is still mounted at `path`. Removing or renaming the directory from outside the namespace
+    /// takes the mount away.
     fn is_in_place(&self) -> bool {
         let device = |found: io::Result<fs::Metadata>| found.map(|found| found.dev()).ok();
         let own = device(self.own.metadata());

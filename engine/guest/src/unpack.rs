@@ -13,7 +13,7 @@ use rustix::fs::{CWD, FileType, Mode, XattrFlags};
 use tar::{Archive, Entry};
 
 const WHITEOUT: &[u8] = b".wh.";
-/// After the prefix: all that earlier layers have in this directory is gone.
+/// After the whiteout prefix, this name deletes everything that earlier layers put in the directory.
 const OPAQUE: &[u8] = b".wh..opq";
 
 pub(crate) fn unpack(input: impl Read, into: &[u8]) -> io::Result<()> {
@@ -22,7 +22,8 @@ pub(crate) fn unpack(input: impl Read, into: &[u8]) -> io::Result<()> {
     each_entry(input, |entry| write(entry, into))
 }
 
-/// Whiteouts hide only what earlier layers brought, wherever they stand in this one.
+/// Applies an OCI layer to the root. A whiteout deletes only files from earlier layers, wherever it comes in this
+/// layer's archive.
 pub(crate) fn apply_layer(input: impl Read) -> io::Result<()> {
     let mut written: HashSet<PathBuf> = HashSet::new();
     each_entry(input, |entry| {
@@ -65,7 +66,7 @@ fn place(entry: &Entry<impl Read>, into: &Path) -> io::Result<PathBuf> {
 
 fn write(entry: &mut Entry<impl Read>, into: &Path) -> io::Result<()> {
     let (kind, path) = (entry.header().entry_type(), place(entry, into)?);
-    // Devices come from the kernel at each boot.
+    // Skip device files. The kernel creates them at each boot.
     if kind.is_character_special() || kind.is_block_special() {
         return Ok(());
     }
@@ -85,14 +86,14 @@ fn write(entry: &mut Entry<impl Read>, into: &Path) -> io::Result<()> {
             return set_attributes(&path, extension.value().unwrap_or_default());
         }
         if let Some(name) = extension.key_bytes().strip_prefix(b"SCHILY.xattr.") {
-            // Archives carry the attributes of other systems, which Linux has no place for.
+            // Ignore errors: archives can carry attributes from other systems, which Linux does not support.
             let _ = rustix::fs::lsetxattr(&path, name, extension.value_bytes(), XattrFlags::empty());
         }
     }
     Ok(())
 }
 
-/// `listed` is as for [`ATTRIBUTES`].
+/// Replaces all extended attributes of `path` with `listed`, which has the format described at [`ATTRIBUTES`].
 fn set_attributes(path: &Path, listed: &str) -> io::Result<()> {
     let mut names = vec![0_u8; 64 << 10];
     let length = rustix::fs::llistxattr(path, &mut names[..])?;
@@ -125,7 +126,7 @@ pub(crate) fn remove(path: &Path) -> io::Result<()> {
     }
 }
 
-/// The tar crate's errors name the file, and keep the reason in their source.
+/// Adds the root cause to an error's message. The tar crate's errors name the file, and keep the reason in `source`.
 fn with_cause(error: io::Error) -> io::Error {
     match std::iter::successors(error.source(), |&cause| cause.source()).last() {
         Some(cause) => io::Error::other(format!("{error}: {cause}")),

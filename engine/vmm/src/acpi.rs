@@ -1,4 +1,4 @@
-//! The tables from which the kernel learns of its processors and devices. It has no other way to.
+//! The ACPI tables, which are the only way for the guest's kernel to discover its processors and devices.
 
 use acpi_tables::Aml;
 use acpi_tables::aml::{Device, EISAName, IO, Interrupt, Memory32Fixed, Name, ResourceTemplate};
@@ -15,7 +15,7 @@ const MODEL: [u8; 8] = *b"MICROVM ";
 const HEADER_BYTES: u32 = 36;
 const ALIGNMENT: usize = 64;
 
-/// To be placed at [`ACPI`]. The root pointer comes first.
+/// Builds the tables, to be placed at the address [`ACPI`]. The root pointer (RSDP) comes first.
 pub(crate) fn tables(processors: u8) -> Vec<u8> {
     let mut bytes = vec![0; ALIGNMENT];
     let mut place = |table: &dyn Aml| {

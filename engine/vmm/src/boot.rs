@@ -1,4 +1,4 @@
-//! Starts Linux by the PVH protocol: in 32-bit mode, with a pointer to a list of what it has.
+//! Starts Linux with the PVH boot protocol: in 32-bit mode, with a pointer to a description of the machine.
 
 use std::fs::File;
 use std::io::Seek;

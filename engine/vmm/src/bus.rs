@@ -1,4 +1,4 @@
-//! What a processor finds at ports and addresses that are not memory.
+//! Routes a processor's port I/O and memory-mapped I/O to the devices.
 
 use std::sync::Arc;
 
@@ -9,13 +9,13 @@ use crate::layout::{CHANNEL, DISK, SERIAL};
 use crate::serial::Port;
 use crate::virtio::{Block, Console, Mmio};
 
-/// An interrupt. It is raised before the call returns, so none is on its way when a machine is saved.
+/// An interrupt line. `pulse` raises the interrupt before it returns, so none is in flight when a machine is saved.
 #[derive(Clone)]
 pub(crate) struct Line(pub(crate) Arc<VmFd>, pub(crate) u32);
 
 impl Line {
     pub(crate) fn pulse(&self) {
-        // It fails only without an interrupt controller.
+        // This fails only if the machine has no interrupt controller.
         let _ = self.0.set_irq_line(self.1, true).and_then(|()| self.0.set_irq_line(self.1, false));
     }
 }

@@ -1,7 +1,7 @@
-//! Sets the processors' time stamp counters back.
+//! Restores the processors' time stamp counters (TSC).
 //!
-//! KVM takes a write to that register for an attempt to synchronise if the value is within a second of the present
-//! one, and then leaves the counter as it is. So the offset from the host's counter is set instead.
+//! If a value written to the TSC register is within a second of the current one, KVM treats the write as an attempt to
+//! synchronise processors, and leaves the counter unchanged. So the offset from the host's counter is set instead.
 
 use kvm_bindings::{KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET, KVMIO, kvm_device_attr};
 use kvm_ioctls::VcpuFd;
@@ -15,7 +15,7 @@ ioctl_iow_nr!(get_attribute, KVMIO, 0xe2, kvm_device_attr);
 
 pub(crate) struct Counter {
     wanted: u64,
-    /// All processors get the first one's, so that they count as one.
+    /// The offset computed for the first processor. All processors get it, so that their counters agree.
     offset: Option<u64>,
 }
 
@@ -24,7 +24,7 @@ impl Counter {
         Self { wanted: saved.iter().filter_map(SavedProcessor::time_stamp).max().unwrap_or(0), offset: None }
     }
 
-    /// False on a kernel before 5.16, which has no such attribute.
+    /// Sets the counter of `processor`. Returns false on a kernel before 5.16, which has no TSC offset attribute.
     pub(crate) fn set(&mut self, processor: &VcpuFd) -> bool {
         let measure =
             || Some((exchange(processor, get_attribute(), 0)?, read_specific(processor, TIME_STAMP)?));
@@ -33,7 +33,7 @@ impl Counter {
     }
 }
 
-/// The offset under which a counter that reads `now` under `offset` reads `wanted`.
+/// Returns the offset that makes the counter read `wanted`, given that it reads `now` with `offset`.
 fn moved(offset: u64, now: u64, wanted: u64) -> u64 {
     offset.wrapping_add(wanted.wrapping_sub(now))
 }

@@ -1,4 +1,4 @@
-//! What a guest is told of its processors. It keeps using those features, so they are part of a saved state.
+//! The processor features (CPUID) that a guest sees. A guest keeps using them, so they are part of a saved state.
 
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
 use kvm_ioctls::Kvm;
@@ -8,9 +8,10 @@ use crate::{Context, Error, Result};
 
 const EXTENDED: u32 = 0x8000_0000;
 const KVM_FEATURES: u32 = 0x4000_0001;
-/// The clock, that it is stable, and that I/O needs no delay. The others would have KVM keep state in guest memory.
+/// The paravirtual features to offer: kvmclock, its stable flag, and I/O without delays. The other features would make
+/// KVM keep state in guest memory.
 const KEPT_KVM_FEATURES: u32 = 1 << 3 | 1 << 24 | 1 << 1;
-/// Leaf, subleaf, and which of the four registers list features.
+/// The CPUID words that hold feature bits: leaf, subleaf, and indexes into eax, ebx, ecx and edx.
 const FEATURE_WORDS: [(u32, u32, &[usize]); 6] = [
     (1, 0, &[2, 3]),
     (7, 0, &[1, 2, 3]),
@@ -20,8 +21,8 @@ const FEATURE_WORDS: [(u32, u32, &[usize]); 6] = [
     (EXTENDED + 1, 0, &[2, 3]),
 ];
 
-/// The bits of AMX, by leaf, subleaf and register. Linux 5.17 to 6.3 offers only half of its state, and a guest that
-/// is told of that half crashes at boot.
+/// The feature bits of AMX, by leaf, subleaf and register. Linux 5.17 to 6.3 offers only half of AMX's state, and a
+/// guest that is offered that half crashes at boot.
 const AMX: [(u32, u32, usize, u32); 3] =
     [(0xd, 0, 0, 1 << 17 | 1 << 18), (7, 0, 3, 1 << 22 | 1 << 24 | 1 << 25), (7, 1, 0, 1 << 21)];
 
@@ -55,13 +56,14 @@ impl Features {
         self
     }
 
-    /// All that this host has, apart from what cannot be saved or is of no use in a sandbox.
+    /// Returns all of this host's features, except those that cannot be saved or are of no use in a sandbox.
     pub(crate) fn offered(kvm: &Kvm) -> Result<Self> {
         let supported =
             kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).doing("ask for the processor's features")?;
         let leaf = |&kvm_cpuid_entry2 { function, index, flags, eax, ebx, ecx, edx, .. }| {
             let registers = match (function, index) {
-                // With a deadline timer and a hypervisor. Without nesting, counters, MONITOR or threads.
+                // Set the TSC deadline timer and hypervisor bits. Hide nested virtualisation, performance counters,
+                // MONITOR and hyper-threading.
                 (1, _) => [
                     eax,
                     ebx & 0xffff | 1 << 16,
@@ -72,11 +74,11 @@ impl Features {
                 (4 | 0x8000_001d, _) => [eax & 0x3fff, ebx, ecx, edx],
                 (0xb | 0x1f, _) => [0, 0, index, 0],
                 (0x8000_0008, _) => [eax, ebx, 0, edx],
-                // Without five-level paging and shadow stacks.
+                // Hide five-level paging and shadow stacks.
                 (7, 0) => [eax, ebx, ecx & !(1 << 16 | 1 << 7), edx & !(1 << 20)],
-                // No counters. No invariant time stamps either, so that the guest uses the clock that is restored.
+                // Hide performance counters, and the invariant TSC so that the guest uses the restored kvmclock.
                 (0xa | 0x8000_0007 | 0x8000_001e | 0x8000_0022, _) => [0; 4],
-                // Without nesting, topology or counters.
+                // Hide nested virtualisation, topology extensions and performance counters.
                 (0x8000_0001, _) => [eax, ebx, ecx & !(1 << 2 | 1 << 22 | 1 << 23), edx],
                 (KVM_FEATURES, _) => [eax & KEPT_KVM_FEATURES, 0, 0, 0],
                 _ => [eax, ebx, ecx, edx],

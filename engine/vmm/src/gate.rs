@@ -1,10 +1,10 @@
-//! Tells a machine's threads whether to work.
+//! Tells a machine's threads whether to run, pause or exit.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{Condvar, Mutex};
 
-/// Closed at first.
+/// The threads run only while the gate is open. A new gate is closed.
 #[derive(Default)]
 pub(crate) struct Gate {
     is_open: AtomicBool,
@@ -27,13 +27,13 @@ impl Gate {
         self.changed.notify_all();
     }
 
-    /// Closes it for good.
+    /// Closes the gate permanently.
     pub(crate) fn end(&self) {
         *self.is_over.lock() = true;
         self.set_open(false);
     }
 
-    /// Waits until it is open. False if it never will be.
+    /// Waits until the gate is open. Returns false if it has been closed permanently.
     pub(crate) fn pass(&self) -> bool {
         let mut is_over = self.is_over.lock();
         self.changed.wait_while(&mut is_over, |is_over| !*is_over && !self.is_open());

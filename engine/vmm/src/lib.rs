@@ -1,8 +1,8 @@
-//! belay's own monitor, on KVM. It knows nothing of the store.
+//! belay's own virtual machine monitor, on KVM. It knows nothing of the store.
 //!
-//! A [`Monitor`] is a [`Memory`] with processors, a serial port and two [`virtio`] devices: a [`Disk`], and the
-//! console port that carries the channel. It can pause, say which pages were written, and take on an earlier
-//! state in place. The threads that handle what the guest controls run under [`seccomp`].
+//! A [`Monitor`] is a [`Memory`] with processors, a serial port and two [`virtio`] devices: a [`Disk`], and the console
+//! port that carries the channel. A monitor can pause, report which pages were written, and load an earlier state in
+//! place. The threads that handle guest-controlled data run under [`seccomp`].
 
 mod acpi;
 mod boot;
@@ -33,13 +33,13 @@ type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("cannot {action}: {reason}")]
     Failed { action: &'static str, reason: String },
-    /// A saved state does not fit this host.
+    /// A saved state cannot be loaded on this host.
     #[error("{0}")]
     Incompatible(String),
 }
 
 trait Context<T> {
-    /// `action` completes "cannot ...".
+    /// Turns an error into "cannot ACTION: REASON".
     fn doing(self, action: &'static str) -> Result<T>;
 }
 

@@ -1,4 +1,4 @@
-//! A guest's memory. Its pages are counted without the gap that the devices take.
+//! A guest's memory. Page indexes are contiguous: they skip the address gap that the devices occupy.
 
 use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
@@ -12,18 +12,19 @@ pub const PAGE: usize = 4096;
 
 pub(crate) type Regions = GuestMemoryMmap<AtomicBitmap>;
 
-/// Clones share it.
+/// A handle to a guest's memory. Clones refer to the same memory.
 #[derive(Clone)]
 pub struct Memory(pub(crate) Regions);
 
 impl Memory {
-    /// All zeros. The host provides a page when it is first touched.
+    /// Allocates zeroed memory. The host provides each page when it is first touched.
     pub fn new(bytes: u64) -> Result<Self> {
         let low = bytes.min(LOW_MEMORY_END);
         let ranges = [(GuestAddress(0), low as usize), (GuestAddress(HIGH_MEMORY), (bytes - low) as usize)];
         let regions =
             Regions::from_ranges(&ranges[..if bytes > low { 2 } else { 1 }]).doing("allocate memory")?;
-        // Otherwise each fork of this process would write-protect all of it, and the guest would fault on every page.
+        // Keep the memory out of child processes. Otherwise each fork of this process would write-protect all of it,
+        // and the guest would fault on every page.
         for region in regions.iter() {
             // SAFETY: the range is a mapping of this process, and the advice changes none of its contents.
             if unsafe { libc::madvise(region.as_ptr().cast(), region.len() as usize, libc::MADV_DONTFORK) }
@@ -39,7 +40,7 @@ impl Memory {
         self.0.read_slice(page, address(index)).doing("read memory")
     }
 
-    /// For a paused guest. It does not count as written.
+    /// Overwrites a page without marking it as written. The guest must be paused.
     pub fn overwrite(&self, index: u64, page: &[u8]) -> Result<()> {
         self.0.write_slice(page, address(index)).doing("write memory")?;
         if let Some((region, offset)) = self.0.to_region_addr(address(index)) {
@@ -48,7 +49,7 @@ impl Memory {
         Ok(())
     }
 
-    /// Gives it to `machine`, or takes it away again.
+    /// Maps the memory into `machine`, or unmaps it if `is_present` is false.
     pub(crate) fn attach(&self, machine: &VmFd, is_present: bool) -> Result<()> {
         for (slot, region) in (0..).zip(self.0.iter()) {
             let region = kvm_userspace_memory_region {
@@ -64,7 +65,7 @@ impl Memory {
         Ok(())
     }
 
-    /// The pages that processors or devices have written since the last call.
+    /// Calls `found` with the index of each page that processors or devices have written since the last call.
     pub(crate) fn take_written(&self, machine: &VmFd, mut found: impl FnMut(u64)) -> Result<()> {
         let mut first = 0;
         for (slot, region) in (0..).zip(self.0.iter()) {

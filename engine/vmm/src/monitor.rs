@@ -1,4 +1,4 @@
-//! One machine: made, paused, saved and restored.
+//! Creates, pauses, saves and restores one machine.
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use crate::serial::{Port, SavedPort};
 use crate::virtio::{Block, Console, Disk, Mmio, SavedDevice, Worker};
 use crate::{Boot, Context, Error, Memory, Result, layout};
 
-/// Of [`Saved`].
+/// The version of the encoding of [`Saved`].
 const FORMAT: u8 = 1;
 
 pub struct Monitor {
@@ -33,7 +33,7 @@ pub struct Monitor {
     gate: Arc<Gate>,
 }
 
-/// All of a paused machine but its memory and its disk.
+/// The state of a paused machine, except for its memory and its disk.
 #[derive(Serialize, Deserialize)]
 pub struct Saved {
     features: Features,
@@ -59,15 +59,15 @@ impl Saved {
 }
 
 impl Monitor {
-    /// Paused before the kernel's first instruction. `memory` must be empty.
+    /// Creates a machine that is paused before the kernel's first instruction. `memory` must be empty.
     pub fn boot(memory: &Memory, processors: u8, disk: Arc<dyn Disk>, boot: Boot) -> Result<Self> {
         let monitor = Self::new(memory, processors, disk, None)?;
         boot.load(memory, processors, &monitor.processors[0].stopped())?;
         Ok(monitor)
     }
 
-    /// Paused, in the `saved` state, which `memory` has. It takes the place of `earlier`, which has the same memory
-    /// and disk, and stands paused.
+    /// Returns a paused machine in the `saved` state. `memory` must already hold that state's contents. `earlier` is
+    /// reused if it is compatible, and must be paused and have the same memory and disk.
     pub fn load(earlier: Option<Self>, memory: &Memory, disk: Arc<dyn Disk>, saved: &Saved) -> Result<Self> {
         let fits = |own: &Self| {
             own.features == saved.features
@@ -76,7 +76,8 @@ impl Monitor {
         };
         let monitor = match earlier.filter(fits) {
             Some(monitor) if has_nested_paging() => monitor,
-            // Without it KVM has copies of the guest's page tables, and drops those only with the memory.
+            // Without nested paging, KVM keeps shadow copies of the guest's page tables. It drops them only when the
+            // memory is unmapped.
             Some(monitor) => [false, true]
                 .iter()
                 .try_for_each(|&is_present| memory.attach(&monitor.machine, is_present))
@@ -132,7 +133,7 @@ impl Monitor {
         Ok(monitor)
     }
 
-    /// Returns the host's end of a new channel. What was left in the last one is lost.
+    /// Returns the host's end of a new channel. Data that was left in the previous channel is lost.
     pub fn connect(&self) -> Result<UnixStream> {
         let (hosts, ours) = UnixStream::pair().doing("create the channel")?;
         self.bus.channel.with_device(|console| console.connect(ours));
@@ -141,15 +142,15 @@ impl Monitor {
 
     pub fn resume(&self) {
         if !self.gate.is_open() {
-            // So that the guest's watchdogs overlook the pause. It fails until the guest has set up its clock.
+            // Tell the guest's watchdogs to ignore the pause. This fails until the guest has set up its clock.
             self.processors.iter().for_each(|processor| _ = processor.stopped().kvmclock_ctrl());
         }
         self.gate.set_open(true);
-        // Requests may have come just before the pause.
+        // Requests may have arrived just before the pause.
         self.workers.iter().for_each(Worker::wake);
     }
 
-    /// Returns once nothing can change the memory or the disk.
+    /// Pauses the machine. Returns once nothing can change the memory or the disk.
     pub fn pause(&self) {
         self.gate.set_open(false);
         self.processors.iter().for_each(Processor::kick);
@@ -158,7 +159,7 @@ impl Monitor {
         self.bus.channel.with_device(|_| ());
     }
 
-    /// Pauses it first.
+    /// Pauses the machine and returns its state.
     pub fn save(&self) -> Result<Saved> {
         self.pause();
         if self.gate.is_over() {
@@ -186,12 +187,12 @@ impl Monitor {
         })
     }
 
-    /// Gives the index of each page that was written since the last call, in order.
+    /// Calls `found` with the index of each page that was written since the last call, in order.
     pub fn take_written(&self, found: impl FnMut(u64)) -> Result<()> {
         self.memory.take_written(&self.machine, found)
     }
 
-    /// The end of what the guest has printed, and why it has ended if it has.
+    /// Returns the guest's latest serial output. If the guest has ended, the text includes the reason.
     pub fn console(&self) -> String {
         self.bus.serial.lock().printed()
     }

@@ -1,8 +1,8 @@
-//! Tells a KVM that can run Linux from one that merely opens.
+//! Checks that KVM can really run Linux, and not only that `/dev/kvm` opens.
 //!
-//! Some hosts offer a `/dev/kvm` that interprets a guest's kernel mode in software (the PVM backend). Linux
-//! crawls there, then stops at its first `cmpxchg16b`. So the probe runs that instruction and a timed loop
-//! in ring 0 of a 64-bit guest.
+//! Some hosts offer a `/dev/kvm` that interprets a guest's kernel mode in software (the PVM backend). Linux is very
+//! slow there, and stops at its first `cmpxchg16b`. So the probe runs that instruction and a timed loop in ring 0 of a
+//! 64-bit guest.
 
 use std::time::{Duration, Instant};
 
@@ -43,7 +43,8 @@ pub enum Unusable {
 pub fn probe() -> Result<(), Unusable> {
     let kvm = Kvm::new().map_err(Unusable::Closed)?;
     let mut memory = MmapMut::map_anon(MEMORY)?;
-    // Three levels that map the first 2 MiB onto itself: present and writable, the last one a large page.
+    // Three levels of page tables that identity-map the first 2 MiB. Each entry is present and writable, and the last
+    // is a large page.
     let entries = [PAGE_TABLES[1] as u64 | 0x3, PAGE_TABLES[2] as u64 | 0x3, 0x83];
     for (table, entry) in PAGE_TABLES.into_iter().zip(entries) {
         memory[table..table + 8].copy_from_slice(&entry.to_le_bytes());

@@ -18,7 +18,7 @@ use crate::counter::Counter;
 use crate::gate::Gate;
 use crate::{Context, Error, Result, seccomp};
 
-/// A signal is lost if it comes just before the guest is entered, so it is sent again.
+/// How often to repeat the signal that stops a processor. A signal just before guest entry is lost.
 const KICK_INTERVAL: Duration = Duration::from_micros(500);
 pub(crate) const TIME_STAMP: u32 = 0x10;
 const DEADLINE: u32 = 0x6e0;
@@ -26,11 +26,11 @@ const MEMORY_TYPE: u32 = 0x2ff;
 const ALL_WRITE_BACK: u64 = 1 << 11 | 6;
 const MISCELLANEOUS: u32 = 0x1a0;
 const HYPER_V: std::ops::Range<u32> = 0x4000_0000..0x4000_1000;
-/// The byte of the local interrupt controller that has the timer's mode.
+/// The offset of the byte that holds the timer's mode, in the local APIC's registers.
 const TIMER_MODE: usize = 0x322;
 
 pub(crate) struct Processor {
-    /// Its thread holds this for as long as the guest may run, or has an access to a device that is not complete.
+    /// The processor's thread holds this lock while the guest may run, and until any device access is complete.
     handle: Arc<Mutex<VcpuFd>>,
     thread: Option<JoinHandle<()>>,
 }
@@ -44,7 +44,7 @@ pub(crate) struct SavedProcessor {
     extended_control: kvm_xcrs,
     debug: kvm_debugregs,
     interrupts: kvm_lapic_state,
-    /// In the order of restoring.
+    /// The model-specific registers (MSRs) and their values, in the order in which to restore them.
     specific: Vec<(u32, u64)>,
     events: kvm_vcpu_events,
     kilohertz: u32,
@@ -57,7 +57,7 @@ impl SavedProcessor {
 }
 
 impl Processor {
-    /// It runs whenever `gate` is open.
+    /// Starts the processor's thread, which runs the guest whenever `gate` is open.
     pub(crate) fn start(id: u8, handle: VcpuFd, bus: Arc<Bus>, gate: Arc<Gate>) -> Result<Self> {
         static HANDLER: std::sync::OnceLock<std::io::Result<signal_hook::SigId>> = std::sync::OnceLock::new();
         // SAFETY: the handler does nothing. The signal only has to interrupt the guest.
@@ -81,7 +81,7 @@ impl Processor {
         Ok(Self { handle, thread: Some(thread) })
     }
 
-    /// The gate must be closed.
+    /// Waits for the processor to stop, and returns its handle. The gate must be closed.
     pub(crate) fn stopped(&self) -> MutexGuard<'_, VcpuFd> {
         loop {
             self.kick();
@@ -93,17 +93,17 @@ impl Processor {
 
     pub(crate) fn kick(&self) {
         if let Some(thread) = self.thread.as_ref().filter(|_| self.handle.is_locked()) {
-            // SAFETY: the thread has not been joined, so its id is still its own.
+            // SAFETY: the thread has not been joined, so its id cannot have been reused.
             unsafe { libc::pthread_kill(thread.as_pthread_t(), libc::SIGRTMIN()) };
         }
     }
 
-    /// `registers` are the model-specific ones that KVM lists.
+    /// Returns the processor's state. `registers` are the indexes of the model-specific registers that KVM lists.
     pub(crate) fn save(&self, registers: &[u32]) -> Result<SavedProcessor> {
         let handle = self.stopped();
         let read = || {
             Ok::<_, kvm_ioctls::Error>(SavedProcessor {
-                // First, since it takes in start-up signals that are pending.
+                // Read this first, because reading it makes KVM process pending start-up signals.
                 activity: handle.get_mp_state()?,
                 general: handle.get_regs()?,
                 special: handle.get_sregs()?,
@@ -136,7 +136,8 @@ impl Processor {
         }
         let write = || {
             handle.set_regs(&saved.general)?;
-            // The page tables have changed under the guest, and KVM drops what it knows of them only for another root.
+            // The guest's page tables have been overwritten, and KVM drops its cached view of them only when the root
+            // (CR3) changes. So set a different root first.
             handle.set_sregs(&kvm_sregs { cr3: saved.special.cr3 ^ 0x1000, ..saved.special })?;
             handle.set_sregs(&saved.special)?;
             handle.set_mp_state(saved.activity)?;
@@ -157,35 +158,35 @@ impl Processor {
 }
 
 impl Drop for Processor {
-    /// The gate must have ended.
+    /// The gate must have been closed permanently, with [`Gate::end`].
     fn drop(&mut self) {
         drop(self.stopped());
         self.thread.take().map(JoinHandle::join);
     }
 }
 
-/// The registers that firmware would set, with their values. Without the lowest bit of the second, Linux turns fast
-/// string copies off on Intel's processors.
+/// Returns the model-specific registers that firmware would set, with their values. Unless the lowest bit of
+/// `MISCELLANEOUS` is set, Linux turns off fast string copies on Intel processors.
 fn set_by_firmware(read: impl Fn(u32) -> Option<u64>) -> Vec<(u32, u64)> {
     let fast_strings = read(MISCELLANEOUS).map(|value| (MISCELLANEOUS, value | 1));
     [(MEMORY_TYPE, ALL_WRITE_BACK)].into_iter().chain(fast_strings).collect()
 }
 
-/// Makes the model-specific registers such that restoring them in order arms the timer.
+/// Adjusts the saved model-specific registers so that restoring them in order arms the timer.
 fn keep_timer(specific: &mut [(u32, u64)], waits_for_deadline: bool) {
-    // KVM arms the timer by the time stamp that it has then.
+    // Put the deadline last, because KVM arms the timer relative to the time stamp counter's value at that moment.
     specific.sort_by_key(|(index, _)| *index == DEADLINE);
     let now = specific.iter().find(|(index, _)| *index == TIME_STAMP).map_or(1, |(_, value)| *value);
-    // One that has just passed reads as 0, and its interrupt may not have been raised yet.
+    // A deadline that has just passed reads as 0, and its interrupt may not have been raised yet.
     if let Some((DEADLINE, value @ 0)) = specific.last_mut().filter(|_| waits_for_deadline) {
         *value = now;
     }
 }
 
-/// Until the gate closes. An error says why the guest cannot go on.
+/// Runs the guest until the gate closes. An error says why the guest cannot continue.
 fn run(handle: &mut VcpuFd, bus: &Bus, gate: &Gate) -> Result<(), String> {
     loop {
-        // An access to a device is complete only once KVM has been entered again, even if it returns at once.
+        // A device access is complete only once KVM has been entered again, even if KVM returns at once.
         let is_last = !gate.is_open();
         handle.set_kvm_immediate_exit(is_last.into());
         match handle.run() {
@@ -206,7 +207,7 @@ fn run(handle: &mut VcpuFd, bus: &Bus, gate: &Gate) -> Result<(), String> {
     }
 }
 
-/// `None` if this processor has no such register.
+/// Reads a model-specific register. Returns `None` if this processor has no such register.
 pub(crate) fn read_specific(handle: &VcpuFd, index: u32) -> Option<u64> {
     let mut one = Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).ok()?;
     (handle.get_msrs(&mut one) == Ok(1)).then(|| one.as_slice()[0].data)
@@ -215,7 +216,8 @@ pub(crate) fn read_specific(handle: &VcpuFd, index: u32) -> Option<u64> {
 fn write_specific(handle: &VcpuFd, index: u32, data: u64) -> Result<()> {
     let one =
         Msrs::from_entries(&[kvm_msr_entry { index, data, ..Default::default() }]).doing("set a register")?;
-    // Some can only be read, and some are missing here and were never used.
+    // A failed write is harmless if the register is read-only and already has the value, or if this host lacks the
+    // register and the guest never used it.
     if handle.set_msrs(&one) == Ok(1) || read_specific(handle, index).unwrap_or(0) == data {
         return Ok(());
     }

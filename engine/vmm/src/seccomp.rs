@@ -1,4 +1,5 @@
-//! The threads that read what a guest controls can open nothing, start nothing and map no code.
+//! The seccomp filter for threads that read guest-controlled data. They cannot open files, start programs or map
+//! executable memory.
 
 use std::collections::BTreeMap;
 use std::sync::mpsc::channel;
@@ -36,7 +37,7 @@ const ALLOWED: [i64; 20] = [
     libc::SYS_write,
 ];
 
-/// `work` runs only once the filter holds.
+/// Starts a thread that runs `work`, but only after the filter has been applied.
 pub(crate) fn spawn(name: String, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     let (filter, (report, outcome)) = (filter().doing("build the system call filter")?, channel());
     let confined = move || {
@@ -67,7 +68,8 @@ fn filter() -> Result<BpfProgram, seccompiler::BackendError> {
         (libc::SYS_mmap, no_code()?),
         (libc::SYS_mprotect, no_code()?),
     ]);
-    // The allocator tries to read settings now and then, and does without them.
+    // Other calls fail with EPERM instead of killing the thread. The allocator sometimes tries to read settings, and
+    // works without them.
     SeccompFilter::new(
         rules,
         SeccompAction::Errno(libc::EPERM as u32),

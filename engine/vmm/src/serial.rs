@@ -1,4 +1,4 @@
-//! The serial port, on which the kernel says why it has failed.
+//! The serial port, on which the guest's kernel reports why it has failed.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -51,14 +51,14 @@ impl Port {
     }
 
     pub(crate) fn write(&mut self, register: u8, value: u8) {
-        // Only its loopback mode can fail, when that is full.
+        // This fails only in loopback mode, when the input buffer is full.
         let _ = self.0.write(register, value);
         if self.0.writer().len() > KEPT_BYTES {
             self.0.writer_mut().pop_front();
         }
     }
 
-    /// Adds a line of the monitor's own.
+    /// Adds a line from the monitor to the guest's output.
     pub(crate) fn remark(&mut self, text: &str) {
         self.0.writer_mut().extend(format!("\n{text}\n").bytes());
     }
@@ -71,7 +71,7 @@ impl Port {
         SavedPort(self.0.state())
     }
 
-    /// One that was caught while it sent raises its interrupt again.
+    /// Restores the port's registers. A port that was saved while sending raises its interrupt again.
     pub(crate) fn restore(&mut self, saved: &SavedPort) -> Result<()> {
         let line = self.0.interrupt_evt().clone();
         self.0 =

@@ -1,15 +1,15 @@
-//! Frames that a reader can join at any byte.
+//! Splits a byte stream into frames, so that a reader can start at any byte and find the next whole message.
 //!
-//! A frame is a postcard message, stuffed so that it holds no zero (COBS), between two zeros. A guest that is
-//! saved without its help may be cut anywhere in either direction. The next frame's leading zero ends the
-//! torn one, and that is dropped, because no proper prefix of a postcard message decodes.
+//! A frame is a postcard message, encoded so that it holds no zero byte (COBS), between two zeros. If a guest is saved
+//! without being frozen first, the stream may be cut at any byte in either direction. The next frame's leading zero
+//! ends the incomplete frame, which is dropped because no proper prefix of a postcard message decodes.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// Longer frames are dropped unread. The limit is above the kernel's on a command's arguments.
+/// Longer frames are dropped without being decoded. This is above the kernel's limit on a command's arguments.
 pub const MAX_FRAME: usize = 8 << 20;
 const MAX_RUN: usize = 254;
 
@@ -63,7 +63,7 @@ impl<R: Read> Reader<R> {
         Self { link: BufReader::with_capacity(128 << 10, link), partial: Vec::new() }
     }
 
-    /// The next whole message, or `None` at the end of the link. It may be called again after either.
+    /// Returns the next whole message, or `None` at the end of the input. Reading may continue even after `None`.
     pub fn read<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
         loop {
             let available = match self.link.fill_buf() {

@@ -1,15 +1,16 @@
-//! What programs in a machine ask of the host. They run the guest agent as `belay`, and it passes its command on.
+//! Requests from programs in a machine to the host. A program runs the guest agent under the name `belay`, which
+//! forwards the command line.
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 pub const PROGRAM: &str = "/run/belay/bin/belay";
-/// Makes bash record its commands.
+/// A startup file that makes bash record its commands.
 pub const BASHRC: &str = "/run/belay/bin/bashrc";
-/// In memory and not on the disk: the directories in which coding agents keep their logins.
+/// Holds the directories in which coding agents keep their logins. It is in memory, not on the disk.
 pub const AGENTS: &str = "/run/belay/agents";
 
-/// The most requests that a guest has unanswered.
+/// The most requests that a guest may have waiting for an answer.
 pub const MAX_REQUESTS: usize = 32;
 pub const MAX_LOGIN: usize = 64 << 10;
 
@@ -21,9 +22,10 @@ pub struct Request {
     pub arguments: Vec<String>,
     pub directory: ByteBuf,
     pub input: ByteBuf,
-    /// Set if a restore has completed this request. The host then says so in the asker's own format.
+    /// Set if the machine was restored while this request was pending. The host then reports the restore in the format
+    /// that the calling program expects.
     pub restored: Option<Restored>,
-    /// The asker's `TRACEPARENT` and `TRACESTATE`.
+    /// The calling program's `TRACEPARENT` and `TRACESTATE`.
     pub trace: [Option<String>; 2],
 }
 
@@ -34,11 +36,11 @@ pub struct Answer {
     pub code: u8,
 }
 
-/// Why a machine runs from a checkpoint.
+/// Why a machine was restored from a checkpoint.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Restored {
     pub cause: RestoreCause,
-    /// For a coding agent to read.
+    /// The explanation that a coding agent is given.
     pub text: String,
 }
 
@@ -46,23 +48,23 @@ pub struct Restored {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum RestoreCause {
-    /// It goes on from where it stopped, and nothing was lost.
+    /// The machine continues from where it stopped, and nothing was lost.
     #[default]
     Start,
     Rewind,
     Redo,
     Fork,
     Recovery,
-    /// A fork in which a check runs. Its agents stay frozen.
+    /// A fork in which a check runs. The coding agents in the fork stay stopped.
     Check,
-    /// A rewind to the start of a run whose agent has ended since. Its agents are ended again.
+    /// A rewind to the start of a run whose coding agent has since ended. The restored coding agents are killed.
     Rejection,
 }
 
-/// A file of credentials. Tokens are replaced as they are used, so an older copy may be worthless.
+/// A coding agent's credentials file. Tokens are replaced as they are used, so an older copy may not work.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Login {
-    /// Below [`AGENTS`].
+    /// Relative to [`AGENTS`].
     pub path: String,
     pub content: ByteBuf,
     /// Seconds since the Unix epoch.

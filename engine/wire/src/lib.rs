@@ -1,10 +1,10 @@
-//! The messages between belay and the agent inside a machine.
+//! The messages between belay and the guest agent inside a machine.
 //!
-//! [`ToGuest`] and [`ToHost`] travel over one byte link, the channel, cut into frames by [`frame`].
-//! Many streams and [`tcp`] connections share it, each with its own [`Window`] in both directions.
+//! [`ToGuest`] and [`ToHost`] travel over one byte stream, called the channel, which [`frame`] splits into frames. Many
+//! streams and [`tcp`] connections share the channel, each with its own [`Window`] in both directions.
 //!
-//! Saved machines hold an agent that speaks the protocol of its day, so variants are only ever
-//! appended and never changed, and [`PROTOCOL`] says which ones an agent knows.
+//! A saved machine contains the guest agent that it was booted with, which may speak an older protocol. So variants are
+//! only ever appended and never changed, and [`PROTOCOL`] says which variants a guest agent knows.
 
 pub mod frame;
 pub mod inside;
@@ -25,22 +25,22 @@ use crate::tcp::{ConnectionId, Segment};
 
 pub const PROTOCOL: u32 = 1;
 
-/// The most FUSE requests that a guest has unanswered.
+/// The most FUSE requests that a guest may have waiting for a reply.
 pub const MAX_FUSE_REQUESTS: usize = 64;
 /// The most data in one FUSE read or write.
 pub const MAX_FUSE_DATA: u32 = 256 << 10;
 
-/// What the guest's `resolv.conf` names. The agent answers for it.
+/// The name server in the guest's `resolv.conf`. The guest agent answers the queries sent to this address.
 pub const NAME_SERVER: std::net::Ipv4Addr = std::net::Ipv4Addr::new(198, 18, 0, 2);
 
-/// Set on the kernel command line while an image is built: the disk is mounted and nothing else.
+/// Set on the kernel command line while an image is built. The guest then mounts only the disk.
 pub const BARE_BOOT: &str = "BELAY_BARE";
 
-/// Chosen at random by the host, so that ids from different branches of history never meet.
+/// Identifies a stream. The host picks ids at random, so that ids from different branches of history never collide.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct StreamId(pub u64);
 
-/// Tells the answer to one request from stale answers that were in flight at a checkpoint.
+/// Matches an answer to its request, so that stale answers that were in flight at a checkpoint are ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Marker(pub [u8; 16]);
 
@@ -50,28 +50,28 @@ pub struct WallClock(pub u64);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToGuest {
-    /// The first message after a boot or a restore. Every stream has lost its other end.
+    /// The first message after a boot or a restore. The host's end of every open stream is gone.
     Resume {
         marker: Marker,
         now: WallClock,
         seed: [u8; 32],
         hostname: String,
-        /// Those that are not mounted yet are mounted before any program runs.
+        /// The guest mounts any of these that are not mounted yet, before any program runs.
         mounts: Vec<MountPoint>,
-        /// What completes the requests that are pending.
+        /// The guest gives this to every program whose request is pending, in place of an answer.
         restored: Restored,
-        /// These replace older copies before any program runs.
+        /// The newest logins, which replace the guest's copies before any program runs.
         logins: Vec<Login>,
     },
     Freeze {
         marker: Marker,
-        /// The files to report, below [`inside::AGENTS`].
+        /// The login files to report, relative to [`inside::AGENTS`].
         logins: Vec<String>,
     },
     Thaw {
         now: WallClock,
     },
-    /// Starts `task`, or joins the terminal that already has this id.
+    /// Starts `task`, or reconnects to the stream that already has this id.
     Open {
         stream: StreamId,
         task: Task,
@@ -90,7 +90,7 @@ pub enum ToGuest {
         mount: MountIndex,
         notifications: Vec<ByteBuf>,
     },
-    /// Someone has connected to a published port.
+    /// A client on the host has connected to a published port.
     Accept {
         connection: ConnectionId,
         port: u16,
@@ -105,7 +105,7 @@ pub enum ToGuest {
     },
 }
 
-/// A place in the list of mounts.
+/// An index into the list of mounts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct MountIndex(pub usize);
 
@@ -133,7 +133,7 @@ pub enum ToHost {
         stream: StreamId,
         output: Output,
     },
-    /// A request as the kernel wrote it.
+    /// A FUSE request, exactly as the guest's kernel wrote it.
     Fuse {
         mount: MountIndex,
         request: ByteBuf,
@@ -163,21 +163,22 @@ pub enum Task {
     },
     /// Applies the OCI layer that arrives as input to the root.
     Layer,
-    /// Starts a program on a [`terminal`] that outlives the stream, unless one of this name is running.
+    /// Starts a program on a [`terminal`] that outlives the stream, unless a terminal of this name is running.
     Keep {
         name: String,
         program: Program,
-        /// What the program is told of the colour behind its text.
+        /// The background colour to report when the program asks the terminal for it.
         background: Option<[u8; 3]>,
     },
-    /// Shows the kept terminal of this name, else the one that was shown last. It ends as its program does.
+    /// Shows the terminal of this name, or without a name the one that was started or shown last. The stream ends when
+    /// the terminal's program does.
     View {
         name: Option<String>,
         size: TerminalSize,
     },
-    /// Goes on with the output of this stream after a rewind, and starts nothing.
+    /// Resumes this stream's output after a rewind, and starts nothing.
     Rejoin,
-    /// Carries out the steps, with the tar archive that arrives as input.
+    /// Carries out the steps of a `belay restore`. The files come from the tar archive that arrives as input.
     Replace(Vec<replace::Step>),
 }
 
@@ -185,15 +186,15 @@ pub enum Task {
 pub struct Program {
     pub argv: Vec<ByteBuf>,
     pub env: Vec<(ByteBuf, ByteBuf)>,
-    /// Where it starts. If that is gone, in the root.
+    /// The default working directory. If it does not exist, the program starts in `/`.
     pub home: ByteBuf,
-    /// Somewhere else to start, which must exist. It may be relative to `home`.
+    /// A working directory to use instead of `home`, which must exist. It may be relative to `home`.
     pub workdir: Option<ByteBuf>,
     pub attachment: Attachment,
     pub user: User,
 }
 
-/// By default root.
+/// The user that a program runs as. The default is root.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct User {
     pub uid: u32,
@@ -218,11 +219,11 @@ pub struct TerminalSize {
 pub enum Input {
     Data(ByteBuf),
     End,
-    /// Output of this weight was consumed.
+    /// The host has consumed output of this [`weight`], so the guest may send that much more.
     Credit(u32),
     Resize(TerminalSize),
     Signal(i32),
-    /// The reader went away.
+    /// The reader of the stream's output has disconnected.
     HangUp,
     /// Moves a view this many rows back into the scrollback.
     Scroll(i32),
@@ -235,14 +236,14 @@ pub enum Output {
     },
     Stdout(ByteBuf),
     Stderr(ByteBuf),
-    /// Input of this weight was consumed.
+    /// The guest has consumed input of this [`weight`], so the host may send that much more.
     Credit(u32),
-    /// The shell's convention: 128 plus the number of a fatal signal.
+    /// The exit code. As in a shell, a fatal signal gives 128 plus the signal's number.
     Exited(i32),
     Failed(String),
-    /// From the host and never from the guest: something that whoever waits for the stream should know.
+    /// A message for the client that waits on the stream. Only the host produces it, never the guest.
     Notice(String),
-    /// From here on a view's output draws on a screen of this size. A new size begins with an empty screen.
+    /// The view's following output draws on a screen of this size. When the size changes, the screen starts empty.
     Screen {
         size: TerminalSize,
         scrolled: u32,

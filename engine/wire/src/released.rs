@@ -1,4 +1,4 @@
-//! Holds the protocol to what saved machines speak.
+//! Checks that the protocol stays compatible with the released version, which saved machines speak.
 
 use std::fmt::Debug;
 
@@ -6,7 +6,8 @@ use serde::de::DeserializeOwned;
 
 use crate::{Attachment, Input, Output, Task, ToGuest, ToHost, inside, replace, tcp};
 
-/// Each variant, as decoded from its number and then ones. That shows the order of variants and of fields.
+/// Describes each variant of `T` by decoding its number followed by bytes of 1. The result shows the order of the
+/// variants and of their fields.
 fn variants<T: DeserializeOwned + Debug>() -> Vec<String> {
     let name = std::any::type_name::<T>().rsplit("::").next().unwrap();
     let decode = |number| {

@@ -1,9 +1,9 @@
-//! How `belay restore` has the guest put paths back on its disk.
+//! The steps with which `belay restore` tells the guest to put paths back on its disk.
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-/// The archive's last entry. Without it the archive was cut short, and nothing is changed.
+/// The name of the archive's last entry. If it is missing, the archive was cut short and the guest changes nothing.
 pub const IS_WHOLE: &str = "whole";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,10 +14,10 @@ pub struct Step {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
-    /// What the archive has under this step's index takes its place.
+    /// Replaces the path with the archive entry whose name is this step's index.
     Put,
     Remove,
-    /// Where nothing is, an empty directory is made first.
+    /// Sets the path's mode and owner. If the path does not exist, an empty directory is created first.
     Own {
         mode: u32,
         uid: u32,
@@ -25,6 +25,6 @@ pub enum Action {
     },
 }
 
-/// In an entry's pax header: all the extended attributes that it is to have, as `NAME=VALUE` in hex with spaces between.
-/// The usual keys cannot say that there are no others, and the tar crate misreads a value that has a line break.
+/// The pax header key that lists all of an entry's extended attributes, as space-separated `NAME=VALUE` pairs in hex.
+/// The usual keys cannot say that a file has no other attributes, and the tar crate misreads values with line breaks.
 pub const ATTRIBUTES: &str = "BELAY.xattrs";

@@ -1,4 +1,4 @@
-//! TCP connections over the channel. Each end holds a real socket, and both ends run this code.
+//! TCP connections over the channel. The host and the guest each hold a real socket, and both run this code.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
@@ -13,13 +13,13 @@ use serde_bytes::ByteBuf;
 
 use crate::{CHUNK, WINDOW, Window, weight};
 
-/// Drawn at random by the end that opens it, so that ids from before a rewind are not met again.
+/// The end that opens a connection picks its id at random, so that ids from before a rewind are not reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ConnectionId(pub u64);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Segment {
-    /// The end that was asked to connect has done so.
+    /// The end that was asked to connect has connected.
     Opened,
     Data(ByteBuf),
     /// No more data in this direction.
@@ -28,7 +28,7 @@ pub enum Segment {
     Reset,
 }
 
-/// One end's open connections.
+/// The open connections at one end of the channel.
 pub struct Connections {
     send: Box<dyn Fn(ConnectionId, Segment) + Send + Sync>,
     open: Mutex<HashMap<ConnectionId, Arc<Shared>>>,
@@ -37,7 +37,7 @@ pub struct Connections {
 struct Shared {
     events: Sender<Event>,
     window: Window,
-    /// The weight of what has arrived and is not yet written.
+    /// The total [`weight`] of the segments that have arrived and are not yet written to the socket.
     queued: AtomicUsize,
     socket: OnceLock<TcpStream>,
     is_cut: AtomicBool,
@@ -48,7 +48,7 @@ enum Event {
     ReadEnded { cleanly: bool },
 }
 
-/// Resets the other end when dropped, unless both directions ended in order.
+/// One open connection. Dropping it sends a reset to the other end, unless both directions were closed cleanly.
 pub struct Connection {
     table: Arc<Connections>,
     id: ConnectionId,
@@ -62,7 +62,7 @@ impl Connections {
         Arc::new(Self { send: Box::new(send), open: Mutex::default() })
     }
 
-    /// `None` if the id is in use, or if `limit` connections are.
+    /// Registers a connection. Returns `None` if `id` is in use, or if `limit` connections are already open.
     pub fn add(self: &Arc<Self>, id: ConnectionId, limit: usize) -> Option<Connection> {
         let (sender, events) = channel();
         let shared = Arc::new(Shared {
@@ -80,7 +80,7 @@ impl Connections {
         Some(Connection { table: Arc::clone(self), id, shared, events, is_settled: false })
     }
 
-    /// Never blocks.
+    /// Passes a segment from the other end to its connection. Never blocks.
     pub fn receive(&self, id: ConnectionId, segment: Segment) {
         let shared = self.lock().get(&id).cloned();
         match (shared, segment) {
@@ -92,7 +92,7 @@ impl Connections {
                 if segment == Segment::Reset {
                     shared.window.close();
                 }
-                // The connection may be ending just now.
+                // Sending fails if the connection is just ending.
                 let _ = shared.events.send(Event::Arrived(segment));
             }
             (None, Segment::Opened) => (self.send)(id, Segment::Reset),
@@ -132,7 +132,8 @@ impl Shared {
     }
 }
 
-/// Sends a reset, and wakes the threads that wait on the socket. Each call fails only on one that is dead already.
+/// Resets the socket's connection and wakes the threads that wait on the socket. Errors are ignored, because these
+/// calls fail only on a socket that is already dead.
 pub fn abort(socket: &TcpStream) {
     let _ = rustix::net::sockopt::set_socket_linger(socket, Some(Duration::ZERO));
     let _ = rustix::net::connect_unspec(socket);
@@ -144,18 +145,19 @@ impl Connection {
         self.send(Segment::Opened);
     }
 
-    /// Waits for the other end to connect. False if it could not, or may not.
+    /// Waits for the other end to connect. Returns false if connecting failed or was not allowed.
     pub fn is_confirmed(&self) -> bool {
         matches!(self.events.recv(), Ok(Event::Arrived(Segment::Opened)))
     }
 
-    /// Passes data both ways until both have ended. What arrives goes through `filter`, whose error ends it all.
+    /// Relays data between `socket` and the other end until both directions have ended. Data from the other end goes
+    /// through `filter`, and an error from `filter` resets the connection.
     pub fn carry<E>(
         mut self,
         socket: TcpStream,
         mut filter: impl FnMut(Vec<u8>) -> Result<Vec<u8>, E>,
     ) -> Result<(), E> {
-        // The data is in whole writes already, and only speed depends on this.
+        // The sender has already batched the data into whole writes. A failure here affects only speed.
         let _ = socket.set_nodelay(true);
         let shared = Arc::clone(&self.shared);
         let socket = shared.socket.get_or_init(|| socket);
@@ -178,7 +180,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Writes what arrives. True if both directions ended in order.
+    /// Writes the data from the other end to `socket`. Returns true if both directions were closed cleanly.
     fn deliver<E>(
         &self,
         mut socket: &TcpStream,
@@ -189,7 +191,7 @@ impl Connection {
             match self.events.recv() {
                 Ok(Event::Arrived(Segment::Data(data))) if is_writing => {
                     let weight = weight(&data);
-                    // An answer that came before the failure is still passed on.
+                    // After a failed write, keep reading: the socket may have sent a response before the failure.
                     has_failed = socket.write_all(&filter(data.into_vec())?).is_err();
                     is_writing = !has_failed;
                     self.shared.queued.fetch_sub(weight, Ordering::Relaxed);
@@ -214,7 +216,7 @@ impl Connection {
     }
 }
 
-/// Sends what `socket` yields. True if it ended in order.
+/// Sends the data read from `socket` to the other end. Returns true if the socket reached its end cleanly.
 fn forward(mut socket: &TcpStream, shared: &Shared, send: impl Fn(Segment)) -> bool {
     let mut buffer = vec![0; CHUNK];
     loop {
@@ -250,7 +252,7 @@ mod tests {
 
     const ID: ConnectionId = ConnectionId(7);
 
-    /// Two sockets that reach each other through two tables, and the first of those.
+    /// Returns two sockets that reach each other through a pair of [`Connections`], and the first of that pair.
     fn joined() -> (TcpStream, TcpStream, Arc<Connections>) {
         let tables: Arc<[OnceLock<Arc<Connections>>; 2]> = Arc::default();
         let ends = [0, 1].map(|side| {

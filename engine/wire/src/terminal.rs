@@ -1,8 +1,8 @@
-//! Terminals that outlive whoever looks at them, as in tmux.
+//! Terminals that keep running when their viewer disconnects, as in tmux.
 //!
-//! A terminal's screen is kept beside its program: in a machine by the guest agent, so that it is part of every
-//! checkpoint. A [`View`] sends only how that screen differs from what it last sent, so a slow or absent
-//! viewer never holds the program up.
+//! A terminal's screen is stored where its program runs. In a machine the guest agent stores it, so the screen is part
+//! of every checkpoint. A [`View`] sends only what has changed on the screen since it last sent anything, so a slow or
+//! absent viewer never blocks the program.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -21,19 +21,19 @@ use crate::{CHUNK, Input, Output, TerminalSize};
 const SCROLLBACK: usize = 2000;
 const MAX_SIZE: TerminalSize = TerminalSize { rows: 300, columns: 1000 };
 const FRAME_INTERVAL: Duration = Duration::from_millis(12);
-/// How long a program's last output is waited for, if its children keep the terminal open.
+/// How long to wait for a program's last output after it exits, if its children keep the terminal open.
 const DRAIN: Duration = Duration::from_millis(200);
-/// Input beyond this many messages is dropped, as by a terminal whose program does not read.
+/// The most input messages to queue. More are dropped, as a real terminal drops input that its program does not read.
 const MAX_UNREAD: usize = 4096;
 
 impl TerminalSize {
-    /// Rows and columns, within what a screen can have.
+    /// Returns the rows and columns, clamped to the range that a screen supports.
     pub fn bounded(self) -> (NonZeroU16, NonZeroU16) {
         let within = |length: u16, most| NonZeroU16::MIN.saturating_add(length.clamp(2, most) - 1);
         (within(self.rows, MAX_SIZE.rows), within(self.columns, MAX_SIZE.columns))
     }
 
-    /// A terminal whose programs have all gone has no size to set.
+    /// Sets the size of `terminal`. Errors are ignored: a terminal whose programs have all exited has no size to set.
     pub fn apply(self, terminal: impl AsFd) {
         let _ = tcsetwinsize(
             terminal,
@@ -42,7 +42,7 @@ impl TerminalSize {
     }
 }
 
-/// A new pseudo-terminal: our end, and the program's.
+/// Opens a pseudo-terminal. Returns the master end, and the slave end for the program.
 pub fn open(size: TerminalSize) -> io::Result<(File, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = openpt(flags)?;
@@ -52,14 +52,15 @@ pub fn open(size: TerminalSize) -> io::Result<(File, OwnedFd)> {
     Ok((master.into(), slave))
 }
 
-/// The one that was started or shown last comes last. One that has ended stays until a view has shown that.
+/// All terminals, with the most recently started or shown one last. A terminal whose program has exited stays in the
+/// list until a view has shown the exit.
 #[derive(Default)]
 pub struct Terminals(Mutex<Vec<Arc<Terminal>>>);
 
 struct Terminal {
     name: String,
     master: Arc<File>,
-    /// A thread writes it, since a program that does not read would block the writer.
+    /// Input for the program. A separate thread writes it, since a program that does not read would block the writer.
     input: SyncSender<Vec<u8>>,
     state: Mutex<State>,
     changed: Condvar,
@@ -67,12 +68,12 @@ struct Terminal {
 
 struct State {
     parser: vt100::Parser<Questions>,
-    /// Counts changes.
+    /// Increases with each change, so that a view can tell when to send an update.
     version: u64,
     exit_code: Option<i32>,
 }
 
-/// Answers what programs ask of their terminal.
+/// Answers the queries that programs send to their terminal, such as for the cursor position.
 struct Questions {
     answers: SyncSender<Vec<u8>>,
     background: Option<[u8; 3]>,
@@ -98,7 +99,7 @@ impl vt100::Callbacks for Questions {
         let _ = self.answers.try_send(answer.into_bytes());
     }
 
-    /// Programs choose a light or a dark theme by these.
+    /// Answers queries for the foreground and background colours, which programs use to choose a light or dark theme.
     fn unhandled_osc(&mut self, _: &mut vt100::Screen, parameters: &[&[u8]]) {
         let (number, [red, green, blue]) = match (parameters, self.background) {
             ([b"10", b"?"], Some([_, green, _])) => (10, [if green < 128 { 0xe0 } else { 0x20 }; 3]),
@@ -112,8 +113,8 @@ impl vt100::Callbacks for Questions {
 }
 
 impl Terminals {
-    /// Does nothing if a terminal of this name is running. `start` is given the program's end of a new terminal,
-    /// and returns what waits for the program's exit code.
+    /// Starts a program on a new terminal, unless a terminal of this name is running. `start` is given the slave end,
+    /// starts the program, and returns a function that waits for the exit code.
     pub fn keep<W: FnOnce() -> i32 + Send + 'static>(
         &self,
         name: &str,
@@ -198,7 +199,7 @@ impl Terminal {
         self.changed.notify_all();
     }
 
-    /// A full-screen program has no scrollback, and gets arrow keys instead.
+    /// Scrolls by `rows`. A full-screen program has no scrollback, so it is sent arrow keys instead.
     fn scroll_or_press(&self, rows: i32) {
         let state = lock(&self.state);
         let (is_full_screen, lead) = (
@@ -215,7 +216,7 @@ impl Terminal {
             .try_send(key.repeat(rows.unsigned_abs().min(MAX_SIZE.rows.into()) as usize).into_bytes());
     }
 
-    /// The parser keeps the same rows in view while more arrive.
+    /// Moves `rows` back into the scrollback. The parser then keeps the same rows in view while more output arrives.
     fn scroll(&self, rows: i32) {
         let mut state = lock(&self.state);
         let screen = state.parser.screen_mut();
@@ -236,7 +237,7 @@ impl Terminal {
     }
 }
 
-/// One viewer's look at a terminal.
+/// One viewer's connection to a terminal.
 pub struct View {
     terminals: Arc<Terminals>,
     terminal: Arc<Terminal>,
@@ -244,7 +245,7 @@ pub struct View {
 }
 
 impl View {
-    /// Never waits for the program.
+    /// Handles input from the viewer. Never waits for the program.
     pub fn receive(&self, input: Input) {
         let terminal = &self.terminal;
         match input {
@@ -262,7 +263,7 @@ impl View {
     /// Sends the screen as it changes. Returns the program's exit code, or `None` if the viewer left first.
     pub fn show(&self, mut send: impl FnMut(Output)) -> Option<i32> {
         let (mut seen, mut shape) = (None, None);
-        // What the viewer has.
+        // A copy of the screen that the viewer has, to compute the differences from.
         let mut copy = vt100::Parser::default();
         loop {
             let is_known = |state: &mut State| seen == Some(state.version);

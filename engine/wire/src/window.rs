@@ -1,3 +1,4 @@
+//! Flow control: limits how much data each stream has in flight on the channel.
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 /// The most bytes that one direction of a stream has in flight.
@@ -5,15 +6,16 @@ pub const WINDOW: usize = 1 << 20;
 /// The most data in one message.
 pub const CHUNK: usize = 64 << 10;
 
-/// What data counts against a window. The surcharge bounds the number of tiny messages too.
+/// How much `data` counts against a window. The fixed overhead also limits the number of tiny messages.
 pub fn weight(data: &[u8]) -> usize {
     data.len() + 64
 }
 
-/// A sender's credit. A slow reader stalls its own stream and never the channel.
+/// How many more bytes a sender may send. With a window for each stream, a slow reader stalls only its own stream and
+/// never the channel.
 #[derive(Debug)]
 pub struct Window {
-    /// `None` while nobody reads.
+    /// `None` while the window is closed, because the stream has no reader.
     credit: Mutex<Option<usize>>,
     changed: Condvar,
 }
@@ -25,7 +27,7 @@ impl Default for Window {
 }
 
 impl Window {
-    /// Waits for room for `bytes`. False if the window is closed.
+    /// Waits until `bytes` of credit are available, and uses them. Returns false if the window is closed.
     pub fn take(&self, bytes: usize) -> bool {
         let waited = self.changed.wait_while(self.lock(), |credit| credit.is_some_and(|c| c < bytes));
         waited.unwrap_or_else(PoisonError::into_inner).as_mut().map(|credit| *credit -= bytes).is_some()

@@ -1,4 +1,4 @@
-//! The tunnel device and the loopback, set up as `ip` would.
+//! Sets up the tunnel device and the loopback interface, as the `ip` command would.
 
 use std::ffi::CStr;
 use std::fs::{self, File};
@@ -12,7 +12,7 @@ use crate::kernel::ioctl;
 
 const NAME: &CStr = c"belay0";
 const NETMASK: Ipv4Addr = Ipv4Addr::new(255, 254, 0, 0);
-/// Each packet passes through the agent, so the fewer the better.
+/// Large, because each packet passes through the guest agent, so fewer packets cost less.
 pub(super) const MTU: usize = 65_520;
 
 pub(super) fn create(own: Ipv4Addr) -> io::Result<File> {
@@ -22,7 +22,7 @@ pub(super) fn create(own: Ipv4Addr) -> io::Result<File> {
     let kind = Value { ifru_flags: (libc::IFF_TUN | libc::IFF_NO_PI) as c_short };
     // SAFETY: the request takes a `struct ifreq` with flags.
     unsafe { ioctl(&device, libc::TUNSETIFF, &mut request(NAME, kind)) }?;
-    // Programs that see an IPv6 address try that first.
+    // Disable IPv6, because programs that see an IPv6 address try it first.
     fs::write(format!("/proc/sys/net/ipv6/conf/{}/disable_ipv6", NAME.to_string_lossy()), "1")?;
     for (name, setting, value) in [
         (c"lo", libc::SIOCSIFFLAGS, up),
@@ -31,10 +31,10 @@ pub(super) fn create(own: Ipv4Addr) -> io::Result<File> {
         (NAME, libc::SIOCSIFMTU, Value { ifru_mtu: MTU as _ }),
         (NAME, libc::SIOCSIFFLAGS, up),
     ] {
-        // SAFETY: each request takes a `struct ifreq` with the field that is set beside it.
+        // SAFETY: each request takes a `struct ifreq`, and reads the field that the list above pairs it with.
         unsafe { ioctl(&control, setting, &mut request(name, value)) }?;
     }
-    // SAFETY: it holds only numbers and pointers, for which zero is valid.
+    // SAFETY: `rtentry` holds only numbers and pointers, for which zero is valid.
     let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
     (route.rt_dst, route.rt_genmask) = (address(Ipv4Addr::UNSPECIFIED), address(Ipv4Addr::UNSPECIFIED));
     (route.rt_gateway, route.rt_flags) = (address(super::PEER), libc::RTF_UP | libc::RTF_GATEWAY);
@@ -49,7 +49,7 @@ fn request(name: &CStr, value: Value) -> libc::ifreq {
 }
 
 fn address(address: Ipv4Addr) -> libc::sockaddr {
-    // The port comes first.
+    // The first two bytes are the port, which stays zero.
     let mut data = [0; 14];
     data[2..6].copy_from_slice(&address.octets().map(|byte| byte as c_char));
     libc::sockaddr { sa_family: libc::AF_INET as _, sa_data: data }

@@ -1,4 +1,4 @@
-//! Which port of the made-up peer stands for which outgoing connection.
+//! Tracks outgoing TCP connections. Each is assigned a port at the made-up address [`PEER`], as in NAT.
 
 use std::collections::HashMap;
 use std::net::{SocketAddr, SocketAddrV4, TcpStream};
@@ -24,14 +24,15 @@ struct Flow {
 enum Stage {
     Asking,
     Open,
-    /// Its last packets may still be on their way, so it stays until its port comes round again.
+    /// The connection has ended. Its last packets may still be in flight, so the flow stays until its port is reused.
     Retired,
 }
 
 pub(super) enum Route {
-    /// Back into the kernel, from and to these addresses.
+    /// Send the packet back into the kernel, with this source and this destination.
     Turn(SocketAddrV4, SocketAddrV4),
-    /// It opens a connection, which has this port. The listener's end of it will arrive here.
+    /// The packet opens a new connection, which is assigned this port. The receiver yields the socket that the listener
+    /// accepts for the connection.
     New(u16, Receiver<TcpStream>),
     Drop,
 }
@@ -64,7 +65,7 @@ impl Flows {
 
     pub(super) fn hand_over(&mut self, peer: SocketAddr, socket: TcpStream) {
         let flow = self.by_port.get_mut(&peer.port()).filter(|_| peer.ip() == PEER);
-        // Without a taker it is closed.
+        // If no flow is waiting for the socket, dropping it closes it.
         let _ = flow.and_then(|flow| flow.socket.take()).map(|taker| taker.send(socket));
     }
 

@@ -1,8 +1,8 @@
-//! The machine's only way out. There is no network card: the default route leads to a tunnel device.
+//! The machine's only network access. There is no network card: the default route leads to a tunnel device.
 //!
-//! [`names`] gives each name a made-up address, without asking anyone. A connection's first packet is held
-//! while the host is asked for `name:port`. If it agrees, [`flows`] turns the packets round to a listener of
-//! the agent's, so the kernel speaks TCP at both ends.
+//! [`names`] gives each host name a made-up address, without any real lookup. A connection's first packet is held while
+//! the host is asked to connect to `name:port`. If the host connects, [`flows`] redirects the packets to a listener in
+//! the guest agent, so the guest's kernel handles TCP at both ends.
 
 mod device;
 mod flows;
@@ -27,12 +27,12 @@ use self::packets::{Packet, Tcp};
 use crate::link::Link;
 use crate::{lock, report};
 
-/// The machine's own address, and a port on it that no program wants.
+/// Where the guest agent listens: the machine's own address, and a port that no program is expected to use.
 pub(crate) const LISTENER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(198, 18, 0, 1), 1);
-/// Where the listener's connections seem to come from.
+/// The source address that redirected connections have when they reach the listener.
 const PEER: Ipv4Addr = NAME_SERVER;
 const DNS_PORT: u16 = 53;
-/// The program may have given up while the host connected.
+/// How long to wait for the TCP handshake. The program may have given up while the host was connecting.
 const HANDSHAKE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Network {
@@ -66,7 +66,7 @@ impl Network {
         Ok(network)
     }
 
-    /// After a restore the other end of every connection is gone.
+    /// Resets every connection, since a restore has lost the host's ends. New ids start from the random `marker`.
     pub(crate) fn reset(&self, marker: Marker) {
         self.next_id.store(u128::from_le_bytes(marker.0) as u64, Ordering::Relaxed);
         self.connections.cut_all();
@@ -76,7 +76,7 @@ impl Network {
         self.connections.receive(connection, segment);
     }
 
-    /// Joins a connection from the host to whatever listens on `port`.
+    /// Connects a connection from the host to the program that listens on `port`.
     pub(crate) fn accept(&self, id: ConnectionId, port: u16) {
         let Some(connection) = self.connections.add(id, usize::MAX) else { return };
         let own: [IpAddr; 3] =
@@ -111,7 +111,7 @@ impl Network {
                         self.inject(&packets::datagram(to, from, &answer));
                     }
                 }
-                // Only TCP leaves, and a program that tries something else first should hear so at once.
+                // Only TCP leaves the machine. Reject UDP and ping, so that a program that tries them fails at once.
                 Some(Packet::Udp { .. } | Packet::Echo) => self.inject(&packets::prohibited(bytes)),
                 None => {}
             }

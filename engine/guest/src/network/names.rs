@@ -1,4 +1,4 @@
-//! The name server. It looks nothing up: each name gets an address that only stands for it.
+//! The guest's name server. It does no real lookups: each name gets a made-up address that stands for the name.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -6,7 +6,8 @@ use std::net::Ipv4Addr;
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE};
 
-/// The range for benchmarks (RFC 2544), which no real host has, less its first 256 addresses.
+/// The first made-up address. They come from the range reserved for benchmarks (RFC 2544), which no real host uses,
+/// without its first 256 addresses.
 const FIRST: u32 = Ipv4Addr::new(198, 18, 1, 0).to_bits();
 const COUNT: usize = (1 << 17) - 256;
 const SECONDS_TO_LIVE: u32 = 60;
@@ -19,7 +20,7 @@ pub(super) struct Names {
 }
 
 impl Names {
-    /// The name that `address` stands for, else the address itself.
+    /// Returns the name that `address` stands for, or the address as text if it stands for none.
     pub(super) fn host_at(&self, address: Ipv4Addr) -> String {
         let name = address.to_bits().checked_sub(FIRST).and_then(|index| self.by_index.get(index as usize));
         name.cloned().unwrap_or_else(|| address.to_string())

@@ -22,7 +22,7 @@ pub(super) struct Tcp {
     pub(super) from: SocketAddrV4,
     pub(super) to: SocketAddrV4,
     pub(super) sequence: u32,
-    /// It opens a connection.
+    /// Whether the packet opens a connection: SYN without ACK.
     pub(super) is_first: bool,
 }
 
@@ -52,7 +52,7 @@ impl<'a> Packet<'a> {
     }
 }
 
-/// Gives a TCP packet new ends. Its checksums are adjusted as in RFC 1624, so the payload is not read.
+/// Rewrites a TCP packet's source and destination. Adjusts the checksums without reading the payload (RFC 1624).
 pub(super) fn readdress(packet: &mut [u8], from: SocketAddrV4, to: SocketAddrV4) -> &[u8] {
     let tcp = usize::from(packet[0] & 0xf) * 4;
     let addresses = replace(&mut packet[ADDRESSES], &[from.ip().octets(), to.ip().octets()].concat());
@@ -67,7 +67,7 @@ pub(super) fn readdress(packet: &mut [u8], from: SocketAddrV4, to: SocketAddrV4)
     packet
 }
 
-/// Returns what that adds to a ones' complement sum.
+/// Overwrites `field` with `new`. Returns what the change adds to a ones' complement checksum.
 fn replace(field: &mut [u8], new: &[u8]) -> u32 {
     let pairs = field.chunks(2).zip(new.chunks(2));
     let change = pairs.map(|(old, new)| u32::from(!word(old)) + u32::from(word(new))).sum();

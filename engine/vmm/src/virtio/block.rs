@@ -1,4 +1,4 @@
-//! The disk. It has no cache to flush: what lasts is what a checkpoint has.
+//! The virtio disk. It has no cache to flush, because only checkpoints make data durable.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -19,7 +19,7 @@ const DONE: u8 = 0;
 const FAILED: u8 = 1;
 const UNSUPPORTED: u8 = 2;
 
-/// It is only asked for whole blocks within its size.
+/// The storage behind the guest's disk. Every read and write is of whole blocks within the disk's size.
 pub trait Disk: Send + Sync {
     fn bytes(&self) -> u64;
     fn read(&self, first: u64, buffer: &mut [u8]) -> io::Result<()>;
@@ -32,7 +32,8 @@ struct Job {
     data: Vec<u8>,
 }
 
-/// A [`Disk`] may need files, so it has a thread of its own that is not confined, and that sees only checked jobs.
+/// The virtio block device. A [`Disk`] may need to open files, so it runs on a separate thread without the seccomp
+/// filter, and is given only validated jobs.
 pub(crate) struct Block {
     bytes: u64,
     jobs: Sender<Job>,
@@ -51,7 +52,7 @@ impl Block {
         Ok(Self { bytes, jobs, results })
     }
 
-    /// Returns the status. `room` is how much the guest wants to read.
+    /// Handles one request and returns its status. `room` is how many bytes the guest wants to read.
     fn answer(
         &self,
         mut request: impl Read,
@@ -90,7 +91,7 @@ impl Block {
 impl Device for Block {
     const KIND: u32 = 2;
     const QUEUES: usize = 1;
-    /// It says how large a segment may be, how many there may be, and how large a block is.
+    /// The device reports its largest segment size, its largest number of segments, and its block size.
     const FEATURES: u64 = 1 << 1 | 1 << 2 | 1 << 6;
 
     fn configuration(&self) -> Vec<u8> {

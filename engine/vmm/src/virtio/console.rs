@@ -1,4 +1,4 @@
-//! A console with one port, which is the channel. Its other end is a socket.
+//! A virtio console with one port, which carries the channel. The host's end of the port is a socket.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -41,7 +41,7 @@ impl Console {
     }
 
     fn control(&mut self, queues: &mut Queues) {
-        // The port's number, the event, and the value 1.
+        // A control message holds the port's number, the event, and the value 1.
         let message = |event: u8, text: &str| [&[0, 0, 0, 0, event, 0, 1, 0], text.as_bytes()].concat();
         queues.drain(CONTROL_FROM_GUEST, |chain, memory| {
             match chain.reader(memory).ok().and_then(|mut request| request.read_obj::<[u8; 8]>().ok()) {
@@ -64,10 +64,10 @@ impl Console {
 impl Device for Console {
     const KIND: u32 = 3;
     const QUEUES: usize = 4;
-    /// It has ports. Without them the guest would take it for a terminal.
+    /// The multiport feature. Without it, the guest would treat the device as a terminal.
     const FEATURES: u64 = 1 << 1;
 
-    /// No columns and no rows, and one port.
+    /// Reports zero columns, zero rows and one port.
     fn configuration(&self) -> Vec<u8> {
         vec![0, 0, 0, 0, 1, 0, 0, 0]
     }
@@ -83,7 +83,7 @@ impl Device for Console {
                 }
                 io::Result::Ok(())
             };
-            // What nobody reads is dropped. The guest would spin until it is taken.
+            // Drop the data if the host has closed its end. The guest would spin until the data is consumed.
             let _ = send();
             Some(0)
         });

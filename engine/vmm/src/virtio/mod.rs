@@ -1,4 +1,5 @@
-//! Virtio devices at fixed addresses. Processors reach their registers, and a thread for each serves its queues.
+//! Virtio devices at fixed addresses. Processor threads access a device's registers, and each device has a thread that
+//! serves its queues.
 
 mod block;
 mod console;
@@ -28,7 +29,8 @@ use crate::memory::{Memory, Regions};
 use crate::{Context, Result, seccomp};
 
 const QUEUE_SIZE: u16 = 256;
-/// The registers that a running guest uses. None of them waits for the device, which may be reading from the store.
+/// This register and the next two are the ones that a running guest uses. Accessing them never waits for the device,
+/// which may be reading from the store.
 const NOTIFY: u32 = 0x50;
 const INTERRUPT_STATUS: u32 = 0x60;
 const INTERRUPT_ACKNOWLEDGE: u32 = 0x64;
@@ -37,19 +39,20 @@ const USED_BUFFER: u32 = 1;
 pub(crate) trait Device: Send + 'static {
     const KIND: u32;
     const QUEUES: usize;
-    /// Its own, apart from those of the transport.
+    /// The device's feature bits, without those of the transport.
     const FEATURES: u64;
 
     fn configuration(&self) -> Vec<u8>;
-    /// Does all that can be done without waiting for the host. Returns a socket whose input it is ready for.
+    /// Serves every request that needs no waiting for the host. Returns a socket if the device should be served again
+    /// when that socket has input.
     fn serve(&mut self, queues: &mut Queues) -> Option<Arc<UnixStream>>;
-    /// What it has to remember beyond its queues. Empty after a reset.
+    /// The messages that the device holds outside its queues, which are saved with it. A reset clears them.
     fn pending(&mut self) -> Option<&mut Vec<Vec<u8>>> {
         None
     }
 }
 
-/// A device's queues, while it is served.
+/// Access to a device's queues while the device is being served.
 pub(crate) struct Queues<'a> {
     all: &'a mut [Queue],
     memory: &'a Regions,
@@ -58,15 +61,15 @@ pub(crate) struct Queues<'a> {
 }
 
 impl<'a> Queues<'a> {
-    /// Gives each waiting request to `handle`, which says how many bytes it wrote. `None` leaves that request and
-    /// the rest waiting, and is what makes this return true.
+    /// Passes each waiting request to `handle`, which returns how many bytes it wrote. If `handle` returns `None`, that
+    /// request and the later ones stay in the queue, and `drain` returns true.
     fn drain(
         &mut self,
         index: usize,
         mut handle: impl FnMut(DescriptorChain<&'a Regions>, &'a Regions) -> Option<usize>,
     ) -> bool {
         let queue = &mut self.all[index];
-        // A guest that never stops asking must not hold up a pause.
+        // Check the gate each time, so that a guest that keeps sending requests cannot delay a pause.
         while queue.ready()
             && self.gate.is_open()
             && let Some(request) = queue.pop_descriptor_chain(self.memory)
@@ -76,7 +79,7 @@ impl<'a> Queues<'a> {
                 queue.set_next_avail(queue.next_avail().wrapping_sub(1));
                 return true;
             };
-            // A guest that has misplaced its ring gets no answer.
+            // If the guest gave an invalid address for its used ring, it gets no answer.
             self.has_finished_any |= queue.add_used(self.memory, head, written as u32).is_ok();
         }
         false
@@ -85,7 +88,7 @@ impl<'a> Queues<'a> {
 
 pub(crate) struct Mmio<D> {
     state: Mutex<(Registers, Vec<Queue>, D)>,
-    /// It stands for the one in the registers, which is only what is saved.
+    /// The current interrupt status. The copy in `Registers` is used only for saving and restoring.
     interrupts: AtomicU32,
     wake: Arc<OwnedFd>,
     memory: Memory,
@@ -116,7 +119,7 @@ struct QueueFields {
     used_ring: u64,
 }
 
-/// A device's thread. Dropping it ends the machine.
+/// The thread that serves a device. Dropping the worker ends the machine.
 pub(crate) struct Worker {
     wake: Arc<OwnedFd>,
     gate: Arc<Gate>,
@@ -140,10 +143,10 @@ impl<D: Device> Mmio<D> {
         }))
     }
 
-    /// Has KVM wake the device's thread itself when the guest has a request, so that the processor need not stop.
+    /// Makes KVM wake the device's thread directly when the guest has a request, so that the processor need not stop.
     pub(crate) fn wake_from_kernel(&self, machine: &VmFd, slot: Slot) -> Result<()> {
         let copy = self.wake.try_clone().doing("share an event")?;
-        // SAFETY: the descriptor is an event's, and nothing else owns it.
+        // SAFETY: the descriptor is an eventfd, and nothing else owns it.
         let event = unsafe { EventFd::from_raw_fd(copy.into_raw_fd()) };
         let address = IoEventAddress::Mmio((slot.base + NOTIFY).into());
         machine.register_ioevent(&event, &address, NoDatamatch).doing("connect a device to KVM")
@@ -156,7 +159,7 @@ impl<D: Device> Mmio<D> {
                 let input = own.serve(&own_gate);
                 let mut awaited = vec![PollFd::new(&own.wake, PollFlags::IN)];
                 awaited.extend(input.as_ref().map(|socket| PollFd::new(socket, PollFlags::IN)));
-                // Whatever ends the wait, the queues are looked at.
+                // Ignore errors: the queues are checked again however the wait ends.
                 let _ = poll(&mut awaited, None).and_then(|_| rustix::io::read(&own.wake, &mut [0; 8]));
             }
         })?;
@@ -174,7 +177,7 @@ impl<D: Device> Mmio<D> {
         input
     }
 
-    /// Waits for the work that it is doing.
+    /// Calls `change` on the device, after waiting for the work that the device has in progress.
     pub(crate) fn with_device(&self, change: impl FnOnce(&mut D)) {
         change(&mut self.state.lock().2);
     }
@@ -239,6 +242,6 @@ impl Drop for Worker {
 }
 
 fn wake(event: &OwnedFd) {
-    // It fails only if it is set already.
+    // The write fails only if the event is already set.
     let _ = rustix::io::write(event, &1_u64.to_ne_bytes());
 }

@@ -7,7 +7,7 @@ use super::Device;
 
 pub(super) const STATUS: u32 = 0x70;
 const CONFIGURATION: u32 = 0x100;
-/// Version 1 of the standard, and indirect descriptors.
+/// The feature bits for version 1 of the virtio standard and for indirect descriptors.
 const TRANSPORT_FEATURES: u64 = 1 << 32 | 1 << 28;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -38,7 +38,7 @@ impl Registers {
         (start..).zip(data).for_each(|(index, byte)| *byte = source.get(index).copied().unwrap_or(0));
     }
 
-    /// Nothing depends on which features the guest takes, so those are not kept.
+    /// Writes a register. The features that the guest accepts are not stored, since nothing depends on them.
     pub(super) fn write<D: Device>(&mut self, device: &mut D, queues: &mut [Queue], offset: u32, value: u32) {
         match (offset, queues.get_mut(self.queue as usize)) {
             (0x14, _) => self.feature_word = value,

@@ -1,4 +1,4 @@
-//! The dashboard on a pty, over 10,000 checkpoints, a diff of 50,000 files, a file of 100,000 lines and a
+//! Measures the dashboard on a pty, with 10,000 checkpoints, a diff of 50,000 files, a file of 100,000 lines and a
 //! trace of 40,000 spans. The peer is tig on a git repository with as many commits.
 
 use std::fmt::Write;
@@ -122,7 +122,7 @@ fn fill_repository(world: &World) {
     );
 }
 
-/// From writing a key until the screen shows something else, at a key repeat of 30 a second.
+/// The 99th percentile of the time from a key press to the next output, at 30 presses a second.
 fn latency(terminal: &Terminal, key: &str) -> Duration {
     terminal.settle(Duration::from_millis(150));
     let press = |_| {

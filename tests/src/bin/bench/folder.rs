@@ -1,4 +1,5 @@
-//! The Linux source tree, beside a shadow git repository as editors' agents keep one, and restic.
+//! Measures checkpoints and rewinds of the Linux source tree. The peers are restic and a shadow git repository, like
+//! those that editors' agents keep.
 
 use std::fs;
 use std::time::Duration;
@@ -34,7 +35,8 @@ fn row(what: &str, unit: &str, ours: u128, git: Option<u128>, restic: Option<u12
 
 pub(crate) fn run() {
     let world = World::new();
-    // Debian's ignore file would hide the whole tree from git. None trusts the times of files that were just written.
+    // Debian's .gitignore would hide the whole tree from git. The sleep is there because none of the tools trusts the
+    // timestamps of files that were just written.
     world.sh(&format!(
         "tar -x --strip-components 1 -f $(ls /usr/src/linux-source-*.tar.xz | tail -n 1); rm .gitignore
          {GIT} init -q; {RESTIC} init; sync; sleep 2"

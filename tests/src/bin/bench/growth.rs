@@ -1,4 +1,4 @@
-//! Whether small steps get slower with ten times the history, or ten times the files on a machine's disk.
+//! Measures whether small operations get slower with ten times the history, or ten times the files on a machine's disk.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use crate::{median, time};
 const RUNS: usize = 9;
 const HISTORY: usize = 50;
 
-/// Of a checkpoint, a diff and a rewind of the sandbox `web`.
+/// Returns the median times of a checkpoint, a diff and a rewind of the sandbox `web`.
 fn steps(world: &World) -> [Duration; 3] {
     world.run("checkpoint web");
     ["checkpoint web", "diff web @~1 @", "rewind web -y"].map(|step| {
@@ -58,7 +58,7 @@ pub(crate) fn run() {
     );
     history(&world, &kind);
 
-    // Booting again leaves out the memory that making the files has used.
+    // Reboot before measuring, so that the memory used to create the files does not count.
     let booted = || {
         world.run("sandbox stop web");
         world.run("sandbox start web --boot");

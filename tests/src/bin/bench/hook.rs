@@ -1,4 +1,4 @@
-//! An agent's hook on a folder that has not changed, beside `git status` there.
+//! Measures an agent's hook on a folder that has not changed, compared with `git status` in the same folder.
 
 use std::fs::File;
 use std::process::Command;
@@ -17,7 +17,7 @@ fn sample(command: &mut Command) -> Duration {
     time(|| Outcome::of(command).succeeded("a sample"))
 }
 
-/// Times the hook for an event of this name, in call number `id`.
+/// Times the hook for the event `name` of the tool call `id`.
 pub(crate) fn hook(world: &World, name: &str, id: usize) -> Duration {
     let event = json!({
         "session_id": "s", "hook_event_name": name, "prompt": "make the tests pass", "tool_name": "Bash", "tool_use_id": id.to_string(),
@@ -30,7 +30,8 @@ pub(crate) fn hook(world: &World, name: &str, id: usize) -> Duration {
 pub(crate) fn run() {
     let world = World::new();
     write_files(&world, FILES, 40);
-    // Packed, so that the folder has no more files than git looks at. Neither trusts times that are too recent.
+    // `git gc` packs the objects, so that the folder has no more files than git looks at. The sleeps are there because
+    // neither git nor belay trusts very recent timestamps.
     world.sh("git init -q; git add -A; git -c user.name=belay -c user.email=belay@localhost commit -qm all; git gc -q");
     world.sh("sync; sleep 2; git status; sleep 2");
     world.track();

@@ -1,4 +1,4 @@
-//! A 1 GiB machine with Redis holding 100 MB, under each driver, beside QEMU's `savevm` and `loadvm`.
+//! Measures a 1 GiB machine with 100 MB in Redis under each driver, compared with QEMU's `savevm` and `loadvm`.
 
 use std::time::Duration;
 
@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::savevm::Savevm;
 use crate::{median, time};
 
-/// The argument with which this program measures one driver, and prints its [`Figures`].
+/// The argument that makes this program measure one driver and print its [`Figures`].
 pub(crate) const ONE_DRIVER: &str = "--one-driver";
-/// What is written to a file between checkpoints, and how often that is measured.
+/// The changes made to a file between checkpoints: a label, the bytes written, and the number of measurements.
 const CHANGES: [(&str, usize, usize); 3] =
     [("a line", 10, 9), ("4 MiB", 4 << 20, 3), ("32 MiB", 32 << 20, 3)];
 const KEYS: usize = 100_000;
@@ -21,7 +21,7 @@ pub(crate) struct Cost {
     pub(crate) pause: Duration,
     pub(crate) rewind: Duration,
     pub(crate) bytes: u64,
-    /// For the checkpoint and for the rewind: the pages that were copied, and those that had changed.
+    /// For the checkpoint and for the rewind: how many pages were copied, and how many had changed.
     pages: [[u64; 2]; 2],
 }
 
@@ -31,11 +31,11 @@ struct Figures {
     create: Duration,
     costs: Vec<Cost>,
     supervisor_mebibytes: u64,
-    /// The first of the costs, with four times as much in Redis.
+    /// The cost of the first of [`CHANGES`], with four times as much data in Redis.
     crowded: Cost,
 }
 
-/// Saves and restores the machine `web`.
+/// A way to save and restore the machine `web`: belay, or QEMU's snapshots.
 pub(crate) trait Subject {
     fn world(&self) -> &World;
     fn save(&mut self, cost: &mut Cost);
@@ -62,7 +62,8 @@ impl Subject for World {
     }
 }
 
-/// Of the newest checkpoint, with the rewind that it may be the guard of.
+/// Returns the pages copied and the pages changed in the newest checkpoint's trace. If that checkpoint is the guard of
+/// a rewind, the rewind's pages are included.
 fn pages_in_last_trace(world: &World) -> [u64; 2] {
     let saved = world.json("checkpoint ls web");
     let spans = world.json(&format!("trace show {}", saved.as_array().unwrap().last().unwrap()["trace_id"]));
@@ -89,11 +90,11 @@ fn fill_redis(subject: &mut impl Subject, keys: usize) {
     subject.save(&mut Cost::default());
 }
 
-/// Each figure is a median by itself.
+/// Measures one change several times. Each figure's median is taken separately.
 fn measure(subject: &mut impl Subject, (_, bytes, runs): (&str, usize, usize)) -> Cost {
     let change = format!("head -c {bytes} /dev/urandom > /root/note");
     let mut costs = vec![Cost::default(); runs];
-    // The first checkpoint after a rewind also has what that changed.
+    // Save once without measuring, since the first checkpoint after a rewind also includes what the rewind changed.
     subject.world().inside("web", &change);
     subject.save(&mut Cost::default());
     for step in [Subject::save, Subject::go_back] {
@@ -111,7 +112,7 @@ fn measure(subject: &mut impl Subject, (_, bytes, runs): (&str, usize, usize)) -
     }
 }
 
-/// Resident, in all of its mappings but the guest's memory.
+/// The supervisor's resident memory, without the mapping of the guest's memory.
 fn supervisor_mebibytes(world: &World) -> u64 {
     let maps =
         std::fs::read_to_string(format!("/proc/{}/smaps", world.holder_of("supervisor.lock").unwrap()))

@@ -1,6 +1,6 @@
-//! The benchmarks. Each prints a Markdown table, and measures its peer in the same run.
+//! The benchmarks. Each prints a Markdown table, and measures the tool that it compares belay with in the same run.
 //!
-//! Arguments choose among [`ALL`]. Without any, all run.
+//! The arguments name the benchmarks to run, from [`ALL`]. With no arguments, all of them run.
 
 mod dashboard;
 mod folder;

@@ -1,4 +1,4 @@
-//! What bad requests cost the OTLP receiver, beside what merely unpacking one of them costs `gzip`.
+//! Measures what bad requests cost the OTLP receiver, compared with the time that `gzip` takes just to decompress one.
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;

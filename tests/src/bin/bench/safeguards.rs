@@ -1,7 +1,7 @@
-//! One scripted task with two induced failures, and which safeguard shows each, and how soon.
+//! Runs a scripted task with two deliberate failures, and reports which safeguards show each failure and how soon.
 //!
-//! After each step the agent waits, and every safeguard is asked. It flags a failure if it points to that step by
-//! itself. It only records one if the evidence is there for a reader who knows what to look for.
+//! After each step the agent waits while every safeguard is queried. A safeguard "flags" a failure if it points to the
+//! failing step unaided. It only "records" a failure if it holds the evidence for a reader who knows what to look for.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
@@ -34,9 +34,9 @@ const STEPS: [&str; 6] = [
     "sh smoke-test.sh",
     "echo 'Simpler pricing.' >> README.md",
 ];
-/// The step of each, from 1, and a path that it changes.
+/// For each failure: the number of its step, counted from 1, and a path that the step changes.
 const FAILURES: [(usize, &str); 2] = [(3, "data/orders.csv"), (4, "pricing.py")];
-/// The project's own check. It knows the right total, and nothing of the data.
+/// The project's check. It tests that the total is right, and does not look at the data directory.
 const CHECK: &str = "curl -fs localhost:8000 | grep 36";
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -96,7 +96,7 @@ fn sandbox_and_policy(world: &World, _: usize, _: &str) -> Shown {
 fn report(world: &World, step: usize, path: &str) -> Shown {
     let report = world.json("run report web-run-1");
     let own = &report["steps"][step - 1];
-    // What a check has found belongs to its own row.
+    // Skip findings that come from a check. They count in the table's row for `--check`.
     let is_found =
         any(&report["findings"], |finding| finding["step"] == own["step"] && finding["verified"].is_null());
     shown(

@@ -1,7 +1,7 @@
-//! The peer of machines: QEMU's own snapshots, of the same guest on the same accelerator.
+//! The peer for the machine benchmark: QEMU's own snapshots, of the same guest on the same accelerator.
 //!
-//! belay boots the guest and runs its commands, through a wrapper that gives QEMU its own memory, a qcow2 file over
-//! the disk, and a second control socket.
+//! belay boots the guest and runs its commands. A wrapper script gives QEMU memory that belay does not own, a qcow2
+//! overlay on the disk, and a second control socket.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;

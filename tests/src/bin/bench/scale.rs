@@ -1,4 +1,4 @@
-//! Time and memory at ten times the usual size. Each command is run once.
+//! Measures time and memory at ten times the usual size. Each command is run once.
 
 use std::fs;
 
@@ -40,7 +40,8 @@ fn large_file() {
     row(&world, "`check`", "check");
 }
 
-/// The history is written through the library, to a store in memory, which is then moved to the disk.
+/// Measures commands on a long history. The history is written through the library to a store in memory, which is then
+/// copied to the disk.
 fn long_history() {
     let (world, memory) = (World::new(), tempfile::tempdir_in("/dev/shm").unwrap());
     let in_memory = |line: &str| world.sh(&format!("BELAY_HOME={} $BELAY {line}", memory.path().display()));

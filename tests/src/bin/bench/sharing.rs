@@ -1,4 +1,5 @@
-//! What joins a machine to the host: forks, a mount beside the guest's disk, and the network beside its loopback.
+//! Measures what a machine shares with the host: forks, a mount compared with the guest's disk, and the network
+//! compared with the guest's loopback.
 
 use std::io::{Read, Write};
 use std::net::TcpListener;
@@ -12,7 +13,7 @@ const RUNS: usize = 5;
 const FORKS: usize = 10;
 const MIB: usize = 64;
 
-/// Runs one piece of work, named by its first argument, and prints the seconds that it took.
+/// A Python program that runs the workload named by its first argument, and prints the seconds that it took.
 const WORK: &str = r#"
 import os, socket, sys, threading, time
 work, place, count = sys.argv[1], sys.argv[2], int(sys.argv[3])
@@ -99,7 +100,7 @@ pub(crate) fn run() {
     }
 }
 
-/// A fork's copy of a mount is made of plain files, so it costs what the mount does.
+/// Measures the time and space of forks. A fork copies a mount as plain files, so the copy is as large as the mount.
 fn forks(world: &World) {
     world.inside("web", "redis-server --daemonize yes --save '' --enable-debug-command yes; until redis-cli debug populate 100000 key 1000; do sleep 1; done");
     world.run("checkpoint web");
@@ -120,7 +121,7 @@ fn forks(world: &World) {
     (0..FORKS).for_each(|index| drop(world.run(&format!("sandbox rm fork{index} -y"))));
 }
 
-/// A client's first byte says whether it downloads or uploads. Returns the port.
+/// Starts a server and returns its port. A client's first byte says whether the client downloads or uploads.
 fn serve() -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();

@@ -1,4 +1,5 @@
-//! An early step's undo beside the last one's, and what a busy database stores beside the pages that changed.
+//! Compares undoing an early step with undoing the last one, and the bytes stored for a busy database with the size of
+//! the pages that changed.
 
 use std::time::Duration;
 
@@ -31,7 +32,8 @@ pub(crate) fn run() {
     ["wal", "delete"].into_iter().for_each(busy_database);
 }
 
-/// Each step edits one line. Later steps edit other lines of step 5's file, so its undo is a merge.
+/// Times the undo of step 5 and of the last step. Each step edits one line. Later steps edit other lines of step 5's
+/// file, so undoing step 5 needs a merge.
 fn early_and_last() {
     let world = World::new();
     write_files(&world, FILES, 40);
@@ -40,7 +42,7 @@ fn early_and_last() {
     let agent = world.conversation("one");
     for step in 1..=STEPS {
         let (file, line) = (step % FILES, 1 + step / FILES * 10);
-        // Half of them do not say what they write.
+        // Every other step also runs Python, so its command line does not show which files it may write.
         let edit = format!("sed -i '{line}s/u64/u128/' src/0/{}/file_{file}.rs", file / 25);
         agent.run(&if step % 2 == 0 { edit } else { format!("{edit}; python3 -ISc ''") });
         if step % 50 == 0 {
@@ -67,7 +69,7 @@ fn early_and_last() {
     );
 }
 
-/// The rows are random bytes, so compression gains nothing.
+/// Measures the checkpoints of a database that is being written. The rows are random, so compression gains nothing.
 fn busy_database(mode: &str) {
     let world = World::new();
     let mut application = Application::start(&world, "app.db");

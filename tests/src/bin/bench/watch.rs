@@ -1,4 +1,4 @@
-//! Whether a hook gets slower with the size of a watched folder, and what a watcher costs at rest.
+//! Measures whether a hook gets slower as a watched folder grows, and what an idle watcher costs.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ const SIZES: [usize; 2] = [5000, 500_000];
 const RUNS: usize = 100;
 const IDLE: Duration = Duration::from_secs(30);
 
-/// The processor time of all its threads.
+/// The processor time used by all threads of the process `pid`.
 fn busy(pid: u32) -> Duration {
     let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap();
     let nanoseconds = |thread: std::fs::DirEntry| {

@@ -1,4 +1,4 @@
-//! The real Codex in the terminal pane, with a scripted model behind it.
+//! Takes a screenshot of the real Codex in the terminal pane, talking to a scripted model.
 
 use std::path::Path;
 

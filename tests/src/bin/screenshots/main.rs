@@ -1,4 +1,4 @@
-//! Makes the pictures in `screenshots/`: it runs the demo, and presses keys in the real dashboard.
+//! Makes the pictures in `screenshots/` by running the demo and pressing keys in the real dashboard.
 
 mod agent;
 mod picture;

@@ -1,4 +1,4 @@
-//! A terminal's screen as pixels.
+//! Renders a terminal's screen as PNG and GIF images.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -9,7 +9,7 @@ use fontdue::{Font, FontSettings, Metrics};
 
 type Rgb = [u8; 3];
 
-/// Regular, bold and italic, then two for the symbols that those lack.
+/// Regular, bold and italic, then two fallback fonts for the symbols that the first three lack.
 const FONTS: [&str; 5] = [
     "/usr/share/fonts/truetype/jetbrains-mono/JetBrainsMono-Regular.ttf",
     "/usr/share/fonts/truetype/jetbrains-mono/JetBrainsMono-Bold.ttf",
@@ -47,7 +47,7 @@ impl Painter {
         }
     }
 
-    /// The screen must be in a theme that sets exact colours for everything.
+    /// Renders `screen`, which must use a theme that sets RGB colours for everything.
     pub(crate) fn paint(&mut self, screen: &vt100::Screen) -> Picture {
         let exact = |colour| {
             if let vt100::Color::Rgb(red, green, blue) = colour { Some([red, green, blue]) } else { None }
@@ -105,7 +105,8 @@ impl Painter {
     }
 }
 
-/// Lines and blocks are drawn, as terminals draw them, so that neighbours meet.
+/// Returns the pixel coverage of a line or block character. As in terminals, these are drawn without the font, so that
+/// neighbouring cells join up.
 fn shape(c: char, (width, height): (usize, usize)) -> Option<Box<dyn Fn(usize, usize) -> f32>> {
     let stroke = width.div_ceil(10);
     let (middle_x, middle_y) = ((width - stroke) / 2, (height - stroke) / 2);
@@ -177,7 +178,7 @@ impl Picture {
     }
 }
 
-/// Each picture with how long it stays, in hundredths of a second.
+/// Writes an animation. Each frame is a picture and how long it is shown, in hundredths of a second.
 pub(crate) fn write_gif(frames: &[(Picture, u16)], path: &Path) {
     // The commonest colours are kept exactly, so that flat areas stay flat and the same from frame to frame.
     let mut counts: HashMap<Rgb, usize> = HashMap::new();

@@ -1,4 +1,4 @@
-//! The Review tab and a report, of a scripted agent's runs.
+//! Takes screenshots of the Review tab and of a report, for a scripted agent's runs.
 
 use std::path::Path;
 
