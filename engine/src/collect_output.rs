@@ -1,4 +1,4 @@
-//! Commands that nobody watches: they get a given input and a time limit, and the end of their output is kept.
+//! Runs a command unattended, with a given input and a time limit, and keeps the end of its output.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -22,7 +22,7 @@ use crate::exec::{Exec, Finished, Streams, exit_code};
 use crate::sandbox::Sandbox;
 
 pub(crate) const KEPT_BYTES: usize = 24 << 10;
-/// A child in the background may keep the output open for ever.
+/// How long to wait for the last output. A background child of the command may keep the pipe open for ever.
 const DRAIN: Duration = Duration::from_millis(200);
 const POLL: Duration = Duration::from_millis(100);
 
@@ -31,12 +31,12 @@ const POLL: Duration = Duration::from_millis(100);
 pub struct Printed {
     pub stdout: String,
     pub stderr: String,
-    /// It was killed, for taking too long or because the work was cancelled.
+    /// Whether the command was killed, because it took too long or because the work was cancelled.
     pub timed_out: bool,
 }
 
 impl Printed {
-    /// Its last few lines, masked.
+    /// The last few lines of the output, with credentials masked.
     pub(crate) fn ending(&self) -> String {
         let masked = belay_base::masking::mask(&format!("{}\n{}", self.stdout, self.stderr));
         let lines: Vec<&str> = masked.lines().filter(|line| !line.trim().is_empty()).collect();
@@ -49,7 +49,7 @@ impl Printed {
 }
 
 impl Sandbox {
-    /// Like [`exec`](Self::exec), and waits.
+    /// Like [`exec`](Self::exec), but waits for the command and returns the end of its output.
     pub fn capture(&self, exec: &Exec, input: &[u8], limit: Duration) -> Result<(Finished, Printed)> {
         let (streams, tails) = Tails::start(&self.engine, input, KEPT_BYTES).doing("capture the output")?;
         let running = self.exec(&Exec { own_group: true, ..exec.clone() }, streams)?;
@@ -62,7 +62,7 @@ impl Sandbox {
     }
 }
 
-/// Runs a host program that belongs to no sandbox, and ends what it leaves in the background. Returns its exit code.
+/// Runs a host program outside any sandbox, then kills its background processes. Returns its exit code and output.
 pub(crate) fn on_host(
     engine: &Engine,
     mut command: Command,
@@ -80,9 +80,9 @@ pub(crate) fn on_host(
     drop(command);
     let pid = Pid::from_child(&child);
     let sentry = Sentry::over(pid);
-    // The group may be empty.
+    // An error is ignored, since the process group may be empty.
     let kill = || _ = kill_process_group(pid, Signal::KILL);
-    // It is not reaped yet, so its id still names its own group.
+    // Wait without reaping the child, so that its process group id cannot be reused before the kill below.
     let wait = |_alive| {
         rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT))
     };
@@ -92,11 +92,11 @@ pub(crate) fn on_host(
     Ok((exit_code(child.wait()?), tails.finish(timed_out)))
 }
 
-/// Ends a process group if this process is killed first, since nothing would keep its time limit then.
+/// A small shell that kills a process group if belay dies first, since nothing would then enforce the time limit.
 struct Sentry(Child);
 
 impl Sentry {
-    /// None on a host without a shell.
+    /// Starts guarding `group`. Returns `None` if the host has no shell.
     fn over(group: Pid) -> Option<Self> {
         let mut shell = Command::new("/bin/sh");
         shell.args(["-c", &format!("read -r _; kill -s KILL -- -{}", group.as_raw_nonzero())]);
@@ -111,7 +111,9 @@ impl Drop for Sentry {
     }
 }
 
-/// `wait` drops its argument once the command has ended. Says whether `kill` was called.
+/// Runs `wait`, and calls `kill` if `limit` passes or the work is cancelled. Also returns whether `kill` was called.
+///
+/// `wait` must drop its argument once the command has ended.
 fn within<T>(
     engine: &Engine,
     limit: Duration,
@@ -157,7 +159,7 @@ struct Tail {
 }
 
 impl Tail {
-    /// With the end to write to.
+    /// Starts reading a new pipe, and also returns the pipe's write end.
     fn start(limit: usize) -> io::Result<(Self, OwnedFd)> {
         let ((mut reader, writer), (open, closed)) = (io::pipe()?, channel());
         let tail = Self { kept: Arc::default(), closed };

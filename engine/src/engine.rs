@@ -1,3 +1,4 @@
+//! The [`Engine`], which is an open store, and the [`Host`] settings that it works with.
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -23,28 +24,30 @@ pub struct Host {
     /// Where to look for QEMU and the image tools, in the form of `PATH`.
     pub search_path: OsString,
     pub limits: Limits,
-    /// For a new machine that names none. By default `kvm` where that works, and otherwise `qemu`.
+    /// The driver for a new machine that names none. By default `kvm` where KVM works, and otherwise `qemu`.
     pub driver: Option<DriverKind>,
-    /// False for a QEMU that must reach files or sockets of its own, such as a script that starts it in a container.
+    /// Whether to confine QEMU. Turn this off if QEMU needs other files or sockets, as when a script starts it in a
+    /// container.
     pub confines_qemu: bool,
     /// Who is acting: `human`, or an agent's name.
     pub actor: String,
-    /// The span under which this process's spans go.
+    /// The parent span for the spans of this process.
     pub trace_parent: Option<TraceContext>,
-    /// The user has agreed to `sudo` for building an image, should that need root.
+    /// Whether the user allows `sudo` if building an image needs root.
     pub may_sudo: bool,
-    /// belay's own settings, which no mount shows.
+    /// The paths of belay's own settings, which are hidden in every mount.
     #[serde(skip)]
     pub settings: Vec<PathBuf>,
-    /// Those of the command that starts a machine serve it until it stops.
+    /// The network proxies. A machine uses the proxies of the command that started it until it stops.
     pub proxies: Proxies,
-    /// PEM files, and directories of them, with the authorities that this host trusts. New machines trust them too.
+    /// PEM files, and directories of them, with the certificate authorities that this host trusts. New machines trust
+    /// the same authorities.
     #[serde(skip)]
     pub certificates: Vec<PathBuf>,
     /// Docker's `config.json`, for its registry credentials.
     #[serde(skip)]
     pub docker_config: Option<PathBuf>,
-    /// What `~` means in a step's line.
+    /// The home directory, which `~` stands for in a step's command line.
     #[serde(skip)]
     pub home: Option<PathBuf>,
 }
@@ -75,7 +78,7 @@ impl Host {
     }
 }
 
-/// Serde writes a `PathBuf` only if it is UTF-8.
+/// Serializes a path as an `OsString`, because serde refuses a `PathBuf` that is not UTF-8.
 mod os_path {
     use super::{Deserialize, OsString, Path, PathBuf, Serialize};
 
@@ -100,14 +103,14 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Creates the store if there is none.
+    /// Opens the store, and creates it if it does not exist.
     pub fn open(host: Host) -> Result<Self> {
         let mut store = Store::open(&host.store, host.limits)?;
         store.impose_limits();
         Ok(Self::with_store(host, store))
     }
 
-    /// For a helper, whose idea of the limits may be out of date.
+    /// Opens the store for a helper process. The store keeps its limits, since the helper's may be out of date.
     pub(crate) fn join(host: Host) -> Result<Self> {
         Store::open(&host.store, host.limits).map(|store| Self::with_store(host, store))
     }
@@ -127,7 +130,7 @@ impl Engine {
         Self { reporter, ..self.clone() }
     }
 
-    /// The same store, with `change` made to what it knows of the host. The store's place cannot change.
+    /// Returns an engine for the same store, with `change` applied to its [`Host`]. The store's path cannot be changed.
     #[must_use]
     pub fn with_host(&self, change: impl FnOnce(&mut Host)) -> Self {
         let mut host = Host::clone(&self.host);
@@ -139,7 +142,7 @@ impl Engine {
         &self.host
     }
 
-    /// Whether its reporter wants the work stopped.
+    /// Whether the reporter has asked for the work to stop.
     pub fn is_cancelled(&self) -> bool {
         self.reporter.is_cancelled()
     }
@@ -158,12 +161,12 @@ impl Engine {
         self.store.free_bytes()
     }
 
-    /// A number that differs after any process has changed a sandbox or its timeline.
+    /// A number that changes whenever any process changes a sandbox or its timeline.
     pub fn timeline_version(&self) -> Result<u64> {
         self.store.version()
     }
 
-    /// A number that differs after any process has recorded a span.
+    /// A number that changes whenever any process records a span.
     pub fn span_version(&self) -> Result<i64> {
         self.with_spans(|spans| spans.version())
     }
@@ -196,7 +199,7 @@ impl Engine {
         Ok(query(spans)?)
     }
 
-    /// Puts `span` under the caller's trace, unless it is already under one of ours.
+    /// Makes `span` a child of the caller's trace context, unless one of belay's own spans is already active.
     pub(crate) fn continuing(&self, span: tracing::Span) -> tracing::Span {
         if let Some(parent) = self.host.trace_parent.as_ref().filter(|_| tracing::Span::current().is_none()) {
             parent.adopt(&span);
@@ -205,7 +208,7 @@ impl Engine {
     }
 }
 
-/// Runs `work` inside `span`, which fails if the work does.
+/// Runs `work` inside `span`, and marks the span as failed if `work` fails.
 pub(crate) fn traced<T>(span: tracing::Span, work: impl FnOnce() -> Result<T>) -> Result<T> {
     span.in_scope(work).inspect_err(|error| belay_tracing::mark_failed(&span, error))
 }

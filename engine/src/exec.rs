@@ -27,29 +27,31 @@ use crate::sandbox::{Sandbox, Spec};
 use crate::step::{Beginning, Step};
 use crate::timeline::Moment;
 
-/// The exit code when belay has failed, and not the command.
+/// The exit code for a failure of belay itself, as opposed to a failure of the command.
 const FAILED: i32 = 125;
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Exec {
     pub argv: Vec<OsString>,
-    /// What the timeline shows, if not the command line.
+    /// The text that the timeline shows instead of the command line.
     pub title: Option<String>,
-    /// Added to a machine's defaults, or for a folder to this process's environment.
+    /// Variables to add to a machine's default environment or, in a folder, to the environment of this process.
     pub env: Vec<(OsString, OsString)>,
     pub workdir: Option<PathBuf>,
-    /// In a machine, `USER[:GROUP]` instead of the image's own.
+    /// In a machine, the `USER[:GROUP]` to run as, instead of the image's default user.
     pub user: Option<String>,
-    /// Whether to save before and after.
+    /// Whether to take a checkpoint before and after the command.
     pub checkpoint: bool,
-    /// Leave it running, with no input or output.
+    /// Whether to leave the command running in the background, with no input or output.
     pub detach: bool,
-    /// In a machine, give it a terminal of this size.
+    /// In a machine, gives the command a terminal of this size.
     pub terminal: Option<TerminalSize>,
-    /// Stay with it through a rewind. If the target is from before it, one on a terminal starts again.
+    /// Whether to stay attached to the command through a rewind. If the rewind goes back to before the command started,
+    /// a command with a terminal is started again.
     pub follow_rewinds: bool,
-    /// In a folder, let signals reach its children too. The keyboard's then reach none.
+    /// In a folder, gives the command its own process group, so that signals reach its children too. Keyboard signals
+    /// such as Ctrl-C then reach none of these processes.
     pub(crate) own_group: bool,
 }
 
@@ -80,7 +82,7 @@ pub struct Streams {
 #[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct Finished {
-    /// `None` if it was detached.
+    /// `None` if the command was detached.
     pub exit_code: Option<i32>,
     pub pid: Option<u32>,
     pub before: Option<CheckpointId>,
@@ -94,14 +96,14 @@ pub struct Running {
     span: tracing::Span,
     process: Process,
     relay: Relay,
-    /// Its variables and arguments, not masked.
+    /// The command's variables and arguments, with credentials not masked.
     given: String,
     is_detached: bool,
 }
 
 enum Process {
     Host(Child),
-    /// It could not be started on the host, and this is the shell's code for why.
+    /// The program could not be started on the host. Holds the exit code that a shell would give for the cause.
     Refused(i32),
     Guest {
         stream: Stream,
@@ -110,7 +112,7 @@ enum Process {
     },
 }
 
-/// Reaches a running command from another thread.
+/// A handle with which another thread can signal a running command or resize its terminal.
 #[derive(Clone)]
 pub struct Remote(Target);
 
@@ -121,7 +123,7 @@ enum Target {
 }
 
 impl Remote {
-    /// Does nothing if the command has ended.
+    /// Sends a signal to the command. Does nothing if the command has ended.
     pub fn signal(&self, number: i32) {
         match &self.0 {
             Target::Host(pid) => {
@@ -208,7 +210,7 @@ impl Running {
         })
     }
 
-    /// Waits for the command to end, calls `ended`, and then takes the checkpoint after it.
+    /// Waits for the command to end, calls `ended`, and then takes the checkpoint after the command.
     pub fn wait(self, ended: impl FnOnce()) -> Result<Finished> {
         let Self { step, span, process, relay, given, is_detached } = self;
         let outcome = match process {
@@ -256,7 +258,8 @@ impl Running {
     }
 }
 
-/// Masked word by word, since quoting can hide the shape of a credential.
+/// Formats a command line for display. Each word is masked before it is quoted, since quoting can keep a credential
+/// from being recognised.
 pub(crate) fn shown_line(argv: &[OsString]) -> String {
     let show = |word: &OsString| {
         word.to_str().map_or_else(|| quote(word.as_bytes()), |word| quote(mask(word).as_bytes()))
@@ -264,7 +267,7 @@ pub(crate) fn shown_line(argv: &[OsString]) -> String {
     argv.iter().map(show).collect::<Vec<_>>().join(" ")
 }
 
-/// The shell's convention: 128 plus the number of a fatal signal.
+/// Converts `status` as a shell does: a fatal signal gives 128 plus the signal's number.
 pub(crate) fn exit_code(status: ExitStatus) -> i32 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(255)
 }
@@ -299,7 +302,7 @@ fn start_on_host(
             std::io::ErrorKind::NotFound => (127, "command not found".to_owned()),
             _ => (126, belay_base::error::reason(&error)),
         };
-        // The exit code tells it too.
+        // A failed write is ignored, since the exit code reports the problem too.
         let _ = writeln!(errors, "belay: {}: {reason}", exec.argv[0].display());
         Process::Refused(code)
     }))

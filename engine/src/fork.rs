@@ -1,4 +1,4 @@
-//! A new sandbox from a checkpoint of another.
+//! Creates a new sandbox from a checkpoint of another sandbox.
 
 use std::path::Path;
 
@@ -11,10 +11,11 @@ use crate::sandbox::{Sandbox, Spec, check_name_is_free};
 use crate::timeline::Moment;
 
 impl Sandbox {
-    /// Makes sandbox `name` from `from`. A machine's fork runs, with its processes and with copies of its mounts.
+    /// Creates the sandbox `name` from this sandbox's state at `from`. The fork of a machine is left running, with the
+    /// original's processes and with copies of its mounts.
     ///
-    /// The files go to `directory`, which must be new or empty. By default a folder's go beside it, and a
-    /// machine's are kept in the store and removed with the fork.
+    /// The files go to `directory`, which must be new or empty. By default a folder's fork is placed beside the folder,
+    /// and a machine's mounts are copied into the store and removed with the fork.
     pub fn fork(&self, name: &SandboxName, from: Moment, directory: Option<&Path>) -> Result<Self> {
         self.fork_lent(name, from, directory, None)
     }
@@ -35,7 +36,7 @@ impl Sandbox {
             Moment::Checkpoint(number) => number,
             Moment::Now => self.save_changes()?.id.number(),
         };
-        // The original may be removed meanwhile.
+        // The lease keeps the checkpoint's data in the store, even if the original sandbox is removed meanwhile.
         let _lease = engine.store.lease(&*engine.reporter)?;
         let state = self.state(number)?;
         if let Spec::Machine(machine) = &mut spec {

@@ -1,4 +1,4 @@
-//! The new host directories that a fork or an import gets.
+//! Creates the host directories of a fork or an import.
 
 use std::fs::{
     File, {self},
@@ -17,22 +17,22 @@ use crate::sandbox::{Sandbox, Spec};
 use crate::timeline::State;
 use crate::unfinished_folder::Claim;
 
-/// Below the store: the copies of mounts that go with their sandbox.
+/// The directory in the store for the copies of mounts that are removed with their sandbox.
 const PRIVATE: &str = "mounts";
 
-/// Unless they are kept, they are deleted again.
+/// The new host directories of a fork or an import. Dropping this deletes them, unless `keep` was called.
 pub(crate) struct Copies<'a> {
     engine: &'a Engine,
-    /// Where the user wants them, if not in the store.
+    /// The directory that the user chose. With `None`, the copies go into the store.
     chosen: Option<PathBuf>,
-    /// What they must stay out of, besides the store.
+    /// The original directories. The copies must not lie inside them, or inside the store.
     originals: Vec<PathBuf>,
-    /// With a lock against other copies to the same place.
+    /// The claim on the new directory, and a lock that keeps other forks and imports out of it.
     made: Option<(Claim<'a>, File)>,
 }
 
 impl<'a> Copies<'a> {
-    /// Finds what is wrong with the place before anything slow begins.
+    /// Checks the destination, so that a bad one is refused before any slow work begins.
     pub(crate) fn plan(
         engine: &'a Engine,
         spec: &Spec,
@@ -47,7 +47,7 @@ impl<'a> Copies<'a> {
         copies.chosen.iter().try_for_each(|path| copies.check(path)).map(|()| copies)
     }
 
-    /// Writes the host directories of `state`, and makes them those of `spec`.
+    /// Writes copies of the host directories in `state`, and points `spec` at the copies.
     pub(crate) fn make(&mut self, name: &SandboxName, spec: &mut Spec, state: &State) -> Result<()> {
         let (engine, folders) = (self.engine, spec.folders());
         if folders.is_empty() {
@@ -79,7 +79,8 @@ impl<'a> Copies<'a> {
         self.made.into_iter().for_each(|(claim, _)| claim.keep());
     }
 
-    /// The directory is checked again once it exists and is locked: only then is it sure which one a path means.
+    /// Creates, locks and claims the destination. It is checked again once it is locked, because only then is it
+    /// certain which directory `path` leads to.
     fn claim(&mut self, path: PathBuf, sources: &[(PathBuf, Hash)]) -> Result<PathBuf> {
         let check = |path: &Path| if self.chosen.is_some() { self.check(path) } else { Ok(()) };
         check(&path)?;
@@ -87,7 +88,7 @@ impl<'a> Copies<'a> {
             (Claim::new(self.engine, &path, sources)?, format!("create {}", path.display()));
         let path = fs::create_dir_all(&path).and_then(|()| path.canonicalize()).doing(&action)?;
         let lock = File::open(&path).doing(&action)?;
-        // Some filesystems have no locks, and the check still holds there but for a race.
+        // Some filesystems have no locks. The check below still works there, unless two processes race.
         let _ = lock.lock();
         check(&path)?;
         claim.take(&lock)?;
@@ -114,7 +115,7 @@ impl<'a> Copies<'a> {
 }
 
 impl Sandbox {
-    /// The directory of its private copies of its mounts, which goes when it does.
+    /// The directory in the store that has this machine's copies of its mounts. It is deleted with the sandbox.
     pub fn private_copies(&self) -> Option<PathBuf> {
         let Spec::Machine(machine) = &*self.spec else { return None };
         Some(self.engine.store.directory().join(PRIVATE).join(machine.copies.as_ref()?))

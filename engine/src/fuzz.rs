@@ -1,7 +1,7 @@
-//! Fuzz targets: one for each parser of bytes that belay does not trust.
+//! Fuzz targets: one for each parser of untrusted input.
 //!
-//! `tests/fuzz` runs them under libFuzzer. A unit test replays `tests/fixtures/fuzz`, which has their seeds and
-//! each input that once made one fail.
+//! `tests/fuzz` runs the targets under libFuzzer. A unit test replays `tests/fixtures/fuzz`, which has the seeds and
+//! every input that once made a target fail.
 
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use belay_tree::packages;
 use crate::engine::{Engine, Host};
 use crate::{agents, archive, machine, review};
 
-/// It must not panic or hang, whatever the bytes. It returns whether they were understood.
+/// A fuzz target returns whether the input was understood. It must not panic or hang on any input.
 pub(crate) type Target = fn(&[u8]) -> bool;
 
 const TARGETS: [(&str, Target); 7] = [
@@ -24,7 +24,7 @@ const TARGETS: [(&str, Target); 7] = [
     ("transcript", review::fuzz::run),
     ("hook", agents::fuzz::run),
 ];
-/// A store fills up and slows down, and a new one for each input would cost more than the input.
+/// How many inputs share one store. A store slows down as it fills, but creating one costs more than running an input.
 const USES: u32 = 40;
 
 #[cfg(fuzzing)]
@@ -48,9 +48,10 @@ pub(crate) fn with_engine<T>(work: impl FnOnce(&Engine, &Path) -> T) -> T {
     })
 }
 
-/// Reads `input` as edits to a sound original, since random bytes would not get past its first check.
+/// Applies `input` as edits to `pieces`, a valid original, since random bytes would fail a parser's first check.
 ///
-/// An edit is the piece u8, the offset u16, how much goes u4 and how much comes u4, and then what comes.
+/// Each edit has a piece index (u8), an offset (u16), the numbers of bytes to remove and to insert (4 bits each), and
+/// then the bytes to insert.
 pub(crate) fn edit(pieces: &mut [Vec<u8>], mut input: &[u8]) {
     while let Some((&[piece, low, high, lengths], rest)) = input.split_first_chunk() {
         let (new, rest) = rest.split_at(rest.len().min(usize::from(lengths & 15)));
@@ -61,7 +62,7 @@ pub(crate) fn edit(pieces: &mut [Vec<u8>], mut input: &[u8]) {
     }
 }
 
-/// Reads `input` as messages, each behind its length u8.
+/// Splits `input` into messages, each of which follows a one-byte length.
 pub(crate) fn messages(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let (&length, rest) = input.split_first()?;

@@ -1,4 +1,4 @@
-//! What sandboxes and images keep in the store, and the deleting of all else.
+//! Garbage collection: finds the data that sandboxes and images use, and deletes the rest from the store.
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -16,28 +16,29 @@ impl Engine {
         self.collect_undamaged(rewrite).map(drop)
     }
 
-    /// Returns the damaged packs that it has left as they are.
+    /// Collects garbage, and returns the paths of the damaged packs, which are left untouched.
     pub(crate) fn collect_undamaged(&self, rewrite: Rewrite) -> Result<Vec<PathBuf>> {
         self.clear_abandoned_claims()?;
         self.remove_orphans()?;
         self.store.collect(&*self.reporter, rewrite, |live| self.mark_all_but(None, &HashSet::new(), live))
     }
 
-    /// What the store would take without these checkpoints, each given by its sandbox and its number.
+    /// How many bytes the store would take without the checkpoints in `gone`, each given by sandbox and number.
     pub(crate) fn bytes_without(&self, gone: &HashSet<(SandboxId, u64)>) -> Result<u64> {
         let (_lease, mut live) = (self.store.lease(&*self.reporter)?, Live::default());
         self.mark_all_but(None, gone, &mut live)?;
         self.store.bytes_of(&live)
     }
 
-    /// The directories of sandboxes whose removal was killed. A sandbox has its row before its directory.
+    /// Deletes the directories left by sandbox removals that were killed. A new sandbox's directory is safe from this,
+    /// because its catalog row is created first.
     fn remove_orphans(&self) -> Result<()> {
         let directories = std::fs::read_dir(self.store.directory().join("sandboxes")).into_iter().flatten();
         for entry in directories.flatten() {
             if let Some(id) = entry.file_name().to_str().and_then(|name| name.parse().ok())
                 && self.sandbox_by_id(id).is_err_and(|error| error.kind() == ErrorKind::UnknownSandbox)
             {
-                // Another process may be doing the same.
+                // An error is ignored, since another process may be deleting the same directory.
                 let _ = std::fs::remove_dir_all(entry.path());
             }
         }
@@ -61,7 +62,7 @@ impl Engine {
 }
 
 impl Sandbox {
-    /// The space that removing it would free. It reads the trees of every sandbox.
+    /// The space that removing this sandbox would free. Computing it reads the trees of every sandbox.
     pub fn own_bytes(&self) -> Result<u64> {
         let (store, mut live) = (&*self.engine.store, Live::default());
         let _lease = store.lease(&*self.engine.reporter)?;

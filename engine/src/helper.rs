@@ -1,4 +1,4 @@
-//! Work that outlives the command that began it runs in another process of the same program.
+//! Helper processes: further instances of the same program, for work that outlives the command that started it.
 
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, ChildStdout, Command, Stdio};
@@ -24,25 +24,27 @@ pub(crate) enum Job {
     MergePacks,
     Thin,
     Watch(SandboxId),
-    /// One request from a program in a machine.
+    /// Answers one request from a program in a machine.
     Answer(SandboxId, Request),
     KeepTerminals(SandboxId),
-    /// Of the spans that end from this time on.
+    /// Sends a collector the spans that end from this time on.
     Export(Collector, Timestamp),
-    /// Of the run with this number.
+    /// Reviews the run with this number.
     Review(SandboxId, u64),
     RemoveAbandoned,
 }
 
-/// The whole life of a helper process. Its job comes on standard input, since other users can read arguments,
-/// and a proxy's address may hold a password. `answer` serves `belay` as programs in a machine run it.
+/// The main function of a helper process. `answer` handles the `belay` commands that programs in a machine run.
+///
+/// The job arrives on standard input, because other users can read a process's arguments, and a proxy's address may
+/// contain a password.
 pub fn run_helper(answer: impl FnOnce(Inside) -> Answer) -> Result<()> {
-    // The input stays open for as long as an answer is wanted.
+    // Read one value and do not wait for the end of the input, which stays open while an answer is wanted.
     let mut input = serde_json::Deserializer::from_reader(std::io::stdin().lock());
     let (job, host) =
         <(Job, Host)>::deserialize(&mut input).map_err(|_| Error::usage("this command is belay's own"))?;
     drop(input);
-    // A keeper's programs are the user's to end.
+    // A terminal keeper does not exit for a store upgrade, because only the user may end the programs in it.
     if !matches!(job, Job::KeepTerminals(_)) {
         belay_store::make_way_for_upgrades(host.store.clone());
     }
@@ -56,7 +58,7 @@ pub fn run_helper(answer: impl FnOnce(Inside) -> Answer) -> Result<()> {
             let recorder = Recorder::install(host.span_database());
             machine::supervise(&Engine::join(host)?, *launch, &recorder)
         }
-        // The store may have been deleted since, and opening would create it again.
+        // The store may have been deleted since the job was sent, and opening it would create it again.
         _ if !host.store.exists() => Ok(()),
         Job::MergePacks => Engine::join(host)?.store.merge(),
         Job::Export(collector, since) => Engine::join(host)?.export(&collector, since),
@@ -68,7 +70,7 @@ pub fn run_helper(answer: impl FnOnce(Inside) -> Answer) -> Result<()> {
 }
 
 impl Engine {
-    /// The helper gets a session of its own, so closing the terminal does not end it.
+    /// Starts a helper process in its own session, so that closing the terminal does not end it.
     pub(crate) fn spawn_helper(&self, job: &Job, log: Stdio) -> Result<(ChildStdin, ChildStdout)> {
         let host = Host { trace_parent: None, ..Host::clone(&self.host) };
         let mut command = Command::new(&host.program);
@@ -84,13 +86,14 @@ impl Engine {
         unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
         let mut child = command.spawn().doing(format_args!("start {}", host.program.display()))?;
         let (mut input, output) = child.stdin.take().zip(child.stdout.take()).expect("both are piped");
-        // A helper that has ended already is noticed by whoever reads its answer.
+        // A failed write means that the helper has already ended. The code that reads its answer will notice.
         let _ = std::io::Write::write_all(&mut input, &description);
         std::thread::spawn(move || child.wait());
         Ok((input, output))
     }
 
-    /// Merging saves time and thinning saves space, so a checkpoint does not fail for want of either.
+    /// Starts helpers to merge packs and to thin checkpoints, if either is due. These jobs only save time and space, so
+    /// errors are ignored and cannot make a checkpoint fail.
     pub(crate) fn tidy_when_due(&self) {
         for (job, is_due) in [(Job::MergePacks, self.store.wants_merge()), (Job::Thin, self.claim_thinning())]
         {

@@ -1,8 +1,8 @@
 //! Checkpoints, diffs and rewinds of machines and folders.
 //!
-//! An [`Engine`] opens the store and finds [`Sandbox`]es. Everything else is a method of a sandbox. The
-//! engine knows no terminal, environment variable or home folder: a [`Host`] brings what it needs, and a
-//! [`Reporter`] takes what it has to say.
+//! An [`Engine`] opens the store and finds [`Sandbox`]es. Everything else is a method of a sandbox. The engine does not
+//! look at the terminal, environment variables or the home directory: a [`Host`] supplies the settings, and a
+//! [`Reporter`] receives messages and progress.
 
 mod agents;
 mod archive;

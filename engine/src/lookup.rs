@@ -1,4 +1,4 @@
-//! Finds the sandbox for a directory of the host. Commands, hooks, the dashboard and the MCP server all ask here.
+//! Finds the sandbox for a directory of the host. Commands, hooks, the dashboard and the MCP server all use this.
 
 use std::path::Path;
 
@@ -11,9 +11,10 @@ use crate::engine::Engine;
 use crate::sandbox::{Sandbox, Spec};
 
 impl Engine {
-    /// Those that hold `directory` as a folder or in a mount, the deepest first. Of equals, a folder, then the newest.
+    /// The sandboxes whose folder or mount contains `directory`, the deepest root first. At equal depth, folders come
+    /// before machines, and newer sandboxes before older ones.
     ///
-    /// A folder sandbox whose root was renamed to there follows it.
+    /// If a folder sandbox's root was renamed to `directory` or a directory above it, the sandbox is relocated there.
     pub fn sandboxes_holding(&self, directory: &Path) -> Result<Vec<Sandbox>> {
         let (directory, mut holders) = (resolved(directory), Vec::new());
         for sandbox in self.sandboxes()? {
@@ -32,7 +33,7 @@ impl Engine {
         Ok(self.sandboxes_holding(directory)?.into_iter().next())
     }
 
-    /// Like [`find_sandbox`](Self::find_sandbox), and fails if there is none.
+    /// Like [`find_sandbox`](Self::find_sandbox), but fails if no sandbox contains `directory`.
     pub fn sandbox_holding(&self, directory: &Path) -> Result<Sandbox> {
         self.find_sandbox(directory)?.ok_or_else(|| {
             Error::new(ErrorKind::UnknownSandbox, format!("no sandbox holds {}", directory.display()))
@@ -40,7 +41,7 @@ impl Engine {
         })
     }
 
-    /// The sandbox in which to save a step. A new worktree of a tracked repository gets one of its own.
+    /// The sandbox that saves a step in `directory`. For a new worktree of a tracked repository, a sandbox is created.
     pub(crate) fn sandbox_for_step(&self, directory: &Path) -> Result<Option<Sandbox>> {
         if let Some(found) = self.find_sandbox(directory)? {
             return Ok(Some(found));
@@ -59,7 +60,7 @@ impl Engine {
         else {
             return Ok(None);
         };
-        // An agent's first calls there may come at the same time.
+        // An agent's first tool calls in the worktree may arrive at the same time, and only one may create the sandbox.
         let _alone = Lock::take(&self.store.lock_path("worktrees"), Access::Exclusive, &*self.reporter)?;
         if let Some(found) = self.find_sandbox(directory)? {
             return Ok(Some(found));
@@ -76,7 +77,7 @@ impl Engine {
 }
 
 impl Sandbox {
-    /// Relocates a folder whose root has become `directory`, or a directory above it.
+    /// Relocates a folder sandbox whose root was moved to `directory`, or to a directory above it.
     fn follow_to(self, directory: &Path) -> Result<Self> {
         let Spec::Folder(folder) = &*self.spec else { return Ok(self) };
         let is_gone = folder.root.path().symlink_metadata().is_err();

@@ -1,4 +1,4 @@
-//! Sandboxes as named things: finding, describing and removing them.
+//! Finds, describes and removes sandboxes.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use crate::machine::{
 use crate::timeline::Retention;
 use crate::watch::Watched;
 
-/// Never reused, unlike a name.
+/// A sandbox's id in the catalog. Unlike a name, an id is never reused.
 pub(crate) type SandboxId = i64;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -42,7 +42,7 @@ impl Spec {
     }
 }
 
-/// A named thing with a history.
+/// A handle to a folder or a machine, with its history.
 #[derive(Clone)]
 pub struct Sandbox {
     pub(crate) engine: Engine,
@@ -68,7 +68,7 @@ pub enum SandboxState {
     Stopped,
     /// A machine that ended without being saved. The next command that uses it resumes it from head.
     Crashed,
-    /// A folder that is in its place.
+    /// A folder whose directory is at its recorded path.
     Ready,
     /// A folder that was deleted, moved or unmounted.
     Missing,
@@ -96,13 +96,13 @@ pub struct SandboxInfo {
     pub network: Vec<Rule>,
     pub published: Vec<Publish>,
     pub watched: Watched,
-    /// Why watching is slow, or is not being done.
+    /// Why the watcher is slow or is not watching.
     pub watch_problem: Option<String>,
     pub retention: Retention,
 }
 
 impl Engine {
-    /// Sorted by name.
+    /// All sandboxes, sorted by name.
     pub fn sandboxes(&self) -> Result<Vec<Sandbox>> {
         self.select_sandboxes("ORDER BY name", [])
     }
@@ -124,7 +124,7 @@ impl Engine {
             .with_hint(hint))
     }
 
-    /// A sandbox that shares `sandbox`'s directories, and in which a command has changed something more recently.
+    /// Finds another sandbox that shares a directory with `sandbox`, and has a more recent step that is not read-only.
     pub fn busier_than(&self, sandbox: &Sandbox) -> Result<Option<Sandbox>> {
         let last = |sandbox: &Sandbox| {
             Ok::<_, Error>(
@@ -145,7 +145,7 @@ impl Engine {
         Ok(None)
     }
 
-    /// A free name for a sandbox of `directory`, with `ending` behind the directory's own.
+    /// An unused name for a sandbox of `directory`: the directory's name, then `ending`, then a number if needed.
     pub fn name_for(&self, directory: &Path, ending: &str) -> Result<SandboxName> {
         let (taken, own) = (self.sandboxes()?, format!("{}{ending}", SandboxName::suggest(directory)));
         let mut names = std::iter::once(own.clone()).chain((2..).map(|number| format!("{own}-{number}")));
@@ -212,7 +212,7 @@ impl Sandbox {
         }
     }
 
-    /// Where its programs find a directory of the host, if they can.
+    /// The path at which this sandbox's programs see the host's `directory`. `None` if it is outside the sandbox.
     pub fn place_of(&self, directory: &Path) -> Option<PathBuf> {
         self.spec.folders().iter().find_map(|folder| {
             let below = directory.strip_prefix(folder.spec.root.path()).ok()?;
@@ -221,12 +221,12 @@ impl Sandbox {
         })
     }
 
-    /// The host directories that it saves.
+    /// The host directories that this sandbox saves.
     pub(crate) fn host_paths(&self) -> Vec<PathBuf> {
         self.spec.folders().iter().map(|folder| folder.spec.root.path().to_owned()).collect()
     }
 
-    /// As the catalog has it now. Its folders and rules may have changed since this handle was made.
+    /// Reloads the sandbox from the catalog. Its folders and rules may have changed since this handle was made.
     pub(crate) fn current(&self) -> Result<Self> {
         self.engine.sandbox_by_id(self.id)
     }
@@ -240,7 +240,7 @@ impl Sandbox {
         }
     }
 
-    /// Whether this is the same sandbox, and not only one of the same name.
+    /// Whether `other` is the same sandbox. Having the same name is not enough.
     pub fn is(&self, other: &Self) -> bool {
         self.id == other.id
     }
@@ -250,7 +250,7 @@ impl Sandbox {
         Self { engine: self.engine.with_reporter(reporter), ..self.clone() }
     }
 
-    /// The same sandbox, with what is done through it recorded as `actor`'s.
+    /// Returns a handle to the same sandbox whose actions are recorded as done by `actor`.
     #[must_use]
     pub fn acting_as(&self, actor: &str) -> Self {
         Self { engine: self.engine.with_host(|host| actor.clone_into(&mut host.actor)), ..self.clone() }
@@ -294,7 +294,7 @@ impl Sandbox {
         })
     }
 
-    /// Reads a path as the user wrote it: from the root, or for a folder also as an absolute host path.
+    /// Resolves a path that the user typed against the sandbox's root. A folder also accepts an absolute host path.
     pub fn path(&self, text: &Path) -> Result<TreePath> {
         let (root, relative) = match self.folder() {
             Some(root) if text.is_absolute() => (TreePath::default(), text.strip_prefix(root).ok()),
@@ -307,7 +307,7 @@ impl Sandbox {
         })
     }
 
-    /// Like [`path`](Self::path), and takes an absolute path outside a folder too. A step may have changed one.
+    /// Like [`path`](Self::path), but also accepts an absolute path outside a folder, which a step may have changed.
     pub fn path_or_outside(&self, text: &Path) -> Result<TreePath> {
         let outside = || {
             TreePath::machine_root()
@@ -317,20 +317,20 @@ impl Sandbox {
         self.path(text).or_else(|error| outside().ok_or(error))
     }
 
-    /// Oldest first.
+    /// This sandbox's traces, oldest first.
     pub fn traces(&self) -> Result<Vec<TraceSummary>> {
         self.engine.traces_of(self.name.as_str())
     }
 
-    /// Completes a rewind that was killed, or resumes a machine that crashed, and says so.
+    /// Completes a rewind that was killed, or resumes a machine that crashed, and tells the user.
     pub fn recover(&self) -> Result<()> {
         self.complete_rewind()?;
         if self.folder().is_none() { machine::recover(self) } else { Ok(()) }
     }
 
-    /// Deletes the sandbox and its history, and frees what only it stored. A host folder is not touched.
+    /// Deletes the sandbox and its history, and frees data that no other sandbox uses. A host folder is not touched.
     pub fn remove(&self) -> Result<()> {
-        // While it exists, its folder is known to be no leftover.
+        // Do this first: once the sandbox is gone, its folder could be mistaken for the remains of an unfinished fork.
         self.engine.clear_abandoned_claims()?;
         self.unregister(self.lock()?)?;
         if let Err(error) = self.engine.collect_garbage(Rewrite::WhereWorthwhile) {
@@ -356,12 +356,12 @@ impl Sandbox {
         }
     }
 
-    /// Its caches, locks and socket.
+    /// The directory in the store for this sandbox's caches, locks and sockets.
     pub(crate) fn directory(&self) -> PathBuf {
         self.engine.store.directory().join("sandboxes").join(self.id.to_string())
     }
 
-    /// Held by whoever moves head, or starts or stops the machine.
+    /// Takes the sandbox's lock, which must be held to move head, or to start or stop the machine.
     pub(crate) fn lock(&self) -> Result<Lock> {
         self.head_number()?;
         private_directory(&self.directory())?;
@@ -380,7 +380,7 @@ impl Sandbox {
         })
     }
 
-    /// One column of this sandbox's row.
+    /// Reads one column of this sandbox's row in the catalog.
     pub(crate) fn column<T: rusqlite::types::FromSql>(&self, name: &'static str) -> Result<T> {
         self.engine.store.read(|db| {
             let mut query = db.prepare_cached(&format!("SELECT {name} FROM sandboxes WHERE id = ?"))?;

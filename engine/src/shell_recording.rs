@@ -1,4 +1,4 @@
-//! Commands that belay does not run itself. A shell's hooks say when one begins, and when it has ended.
+//! Records commands that are typed in a shell. The shell runs them, and its hooks report each start and end to belay.
 
 use std::path::Path;
 
@@ -18,9 +18,9 @@ use crate::timeline::StepState;
 pub struct Typed<'a> {
     pub line: &'a str,
     pub directory: &'a Path,
-    /// The shell's process.
+    /// The shell's process id.
     pub shell: u32,
-    /// The shell could not tell for sure which line it is.
+    /// Whether the shell is unsure that `line` is the line that is about to run.
     pub is_guess: bool,
 }
 
@@ -29,7 +29,7 @@ impl<'a> Typed<'a> {
         Self { line, directory, shell, is_guess: false }
     }
 
-    /// What to record. `None` for belay's own commands.
+    /// The line to record, with its risk and targets. `None` for belay's own commands.
     fn judge(&self, root: &Path, home: Option<&Path>) -> Option<(String, (Risk, Targets))> {
         if self.is_guess {
             return Some((
@@ -43,16 +43,16 @@ impl<'a> Typed<'a> {
 }
 
 impl Engine {
-    /// Saves the folder sandbox that holds the line's directory, and records the line. Outside any, nothing.
+    /// Takes a checkpoint of the folder that the line runs in, and records the line. Outside a folder, saves nothing.
     pub fn begin_typed(&self, typed: &Typed) -> Result<()> {
-        // Between lines that were pasted together, bash shows no prompt.
+        // End the previous line here, because bash shows no prompt between lines that were pasted together.
         self.end_typed(typed.shell, None)?;
         let Some(sandbox) = self.sandbox_for_step(typed.directory)? else { return Ok(()) };
         let judged = sandbox.folder().and_then(|root| typed.judge(root, self.host.home.as_deref()));
         let Some((line, judged)) = judged else { return Ok(()) };
         let beginning =
             Beginning { waiter: typed.shell, ..Beginning::new(&sandbox, "shell", &line, &judged) };
-        // The shell runs it in any case, so it is on the record even if it cannot be saved.
+        // The shell runs the line in any case, so record the step even if the checkpoint fails.
         Step::begin(&sandbox, &beginning)
             .or_else(|error| {
                 Step::begin(&sandbox, &Beginning { checkpoint: false, ..beginning }).and(Err(error))
@@ -60,7 +60,7 @@ impl Engine {
             .map(drop)
     }
 
-    /// Ends the line that `shell` began, if it did, with a checkpoint.
+    /// Ends the open step of the process `shell`, if there is one, and takes a checkpoint.
     pub fn end_typed(&self, shell: u32, exit_code: Option<i32>) -> Result<()> {
         for (sandbox, command) in self.commands_awaited_by(shell)? {
             let span = tracing::info_span!("shell ended", belay.sandbox = %sandbox.name);
@@ -71,11 +71,11 @@ impl Engine {
     }
 }
 
-/// The same for a shell that runs in this machine.
+/// Records the lines of a shell that runs inside this machine.
 impl Sandbox {
     pub fn begin_typed_inside(&self, typed: &Typed) -> Result<()> {
         self.end_typed_inside(typed.shell, None)?;
-        // No prompt follows these, so they would seem to run for ever.
+        // Skip `exit` and `logout`. No prompt follows them, so their steps would never end.
         let is_last = matches!(typed.line.split_whitespace().next(), Some("exit" | "logout"));
         let Some((line, judged)) = typed.judge(Path::new("/"), None).filter(|_| !is_last) else {
             return Ok(());

@@ -10,7 +10,7 @@ use crate::sandbox::Sandbox;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Socket {
-    /// A machine's supervisor, or the keeper of a folder's terminals.
+    /// The socket of a machine's supervisor, or of the keeper of a folder's terminals.
     Main,
     Watcher,
 }
@@ -20,22 +20,23 @@ impl Socket {
         self.with_address(sandbox, |address| UnixStream::connect(address))
     }
 
-    /// The caller knows that nobody else listens there.
+    /// Binds the socket. The caller must make sure that no other process is listening on it.
     pub(crate) fn listen(self, sandbox: &Sandbox) -> io::Result<UnixListener> {
         self.with_address(sandbox, |address| {
-            // One that is there was left by a process that is gone.
+            // An existing socket file was left by a process that has ended.
             let _ = std::fs::remove_file(address);
             UnixListener::bind(address)
         })
     }
 
-    /// For a listener that is about to end. Its locks may be released before its socket is closed.
+    /// Removes the socket file. A listener calls this before it exits, since its locks may be released before its
+    /// socket is closed.
     pub(crate) fn withdraw(self, sandbox: &Sandbox) -> io::Result<()> {
         self.with_address(sandbox, |address| std::fs::remove_file(address))
     }
 
-    /// An address has room for only 107 bytes, so it goes through a descriptor of the sandbox's directory, which only
-    /// the store's owner can open.
+    /// Calls `with` on the socket's address. An address has room for only 107 bytes, so the path goes through a file
+    /// descriptor of the sandbox's directory, which only the store's owner can open.
     fn with_address<T>(self, sandbox: &Sandbox, with: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
         let name = match self {
             Self::Main => "socket",

@@ -1,4 +1,4 @@
-//! The two checkpoints around a command, and its row in the catalog.
+//! Records a step: the checkpoints before and after a command, and the command's row in the catalog.
 
 use belay_base::error::{Error, Result};
 use belay_base::masking::mask_printed;
@@ -15,22 +15,22 @@ use crate::sandbox::Sandbox;
 use crate::timeline::{Cause, Checkpoint, Command, Draft, Ending, StepState};
 
 pub(crate) struct Beginning<'a> {
-    /// Of its span.
+    /// The name of the step's span.
     pub(crate) name: &'a str,
     pub(crate) line: &'a str,
     pub(crate) risk: Risk,
     pub(crate) targets: &'a Targets,
-    /// It runs on the host, so its targets are the host's paths.
+    /// Whether the command runs on the host, so that its targets are host paths.
     pub(crate) is_on_host: bool,
-    /// Whether to save before and after.
+    /// Whether to take a checkpoint before and after the command.
     pub(crate) checkpoint: bool,
-    /// The process that will end it.
+    /// The id of the process that will end the step.
     pub(crate) waiter: u32,
     pub(crate) session: Option<SessionId>,
 }
 
 impl<'a> Beginning<'a> {
-    /// In `sandbox`, with checkpoints, and ended by this process.
+    /// Describes a step that runs in `sandbox`, takes checkpoints, and is ended by this process.
     pub(crate) fn new(
         sandbox: &Sandbox,
         name: &'a str,
@@ -80,13 +80,13 @@ impl Step {
         })
     }
 
-    /// One that another process began.
+    /// Takes over a step that another process began.
     pub(crate) fn resume(sandbox: &Sandbox, command: &Command, span: tracing::Span) -> Result<Self> {
         let before = command.saved.then(|| sandbox.checkpoint_at(command.before)).transpose()?;
         Ok(Self { sandbox: sandbox.clone(), command: command.clone(), before, span })
     }
 
-    /// Repeats no warning that `known` already had.
+    /// Takes a checkpoint with `save`, and reports only the warnings that the checkpoint `known` does not have.
     pub(crate) fn save_with(
         sandbox: &Sandbox,
         known: &Checkpoint,
@@ -101,7 +101,7 @@ impl Step {
         Ok(saved)
     }
 
-    /// The step goes on without it if it cannot be stored.
+    /// Stores the command's output. If that fails, the step goes on without its output.
     pub(crate) fn keep_output(&self, text: String) {
         if !text.is_empty() {
             let store = &self.sandbox.engine.store;
@@ -111,14 +111,14 @@ impl Step {
         }
     }
 
-    /// Without an exit code its end is unknown.
+    /// Ends the step. Without an exit code, its state is recorded as unknown.
     pub(crate) fn end(self, exit_code: Option<i32>, save: bool) -> Result<Finished> {
         let may_go_on = self.command.footprint.starts_background && self.sandbox.folder().is_some();
         let left = if may_go_on { self.sandbox.left_running(&self.command) } else { Vec::new() };
         self.finish(exit_code.map_or(StepState::Unknown, |_| StepState::Ended), exit_code, save, left)
     }
 
-    /// Ends a step whose program runs on. In a folder that is `pid`, and the step stays open while it does.
+    /// Ends a step whose program keeps running. In a folder, the step stays open for as long as process `pid` runs.
     pub(crate) fn detach(self, pid: u32) -> Result<Finished> {
         match self.sandbox.folder().map(|_| Process::find(pid)) {
             Some(process) => self.finish(StepState::Ended, None, true, Vec::from_iter(process)),
@@ -126,7 +126,7 @@ impl Step {
         }
     }
 
-    /// What has run has run, so failing to save it is a notice and not the command's failure.
+    /// Records the end of the step. The command has already run, so a failed checkpoint is a notice and not an error.
     fn finish(
         self,
         state: StepState,
@@ -163,10 +163,10 @@ impl Step {
         })
     }
 
-    /// Ends a step that belay could not see through.
+    /// Ends a step that belay could not complete, and returns `error`.
     pub(crate) fn abandon(self, error: Error) -> Error {
         mark_failed(&self.span, &error);
-        // The first error is the one that explains.
+        // A second error is ignored, since the first one explains the failure.
         let _ = self.end(None, false);
         error
     }

@@ -1,4 +1,4 @@
-//! Spans that come from other programs, and spans that go to a collector.
+//! Receives spans from other programs, and exports spans to a collector.
 
 use std::collections::BTreeSet;
 use std::io::{BufRead, Write};
@@ -19,13 +19,13 @@ use crate::sandbox::Sandbox;
 
 /// How often an exporter looks for new spans.
 const EXPORT_EVERY: Duration = Duration::from_secs(1);
-/// In the store: why the last live export failed, if it did.
+/// The file in the store that says why the last live export failed, if it did.
 const EXPORT_PROBLEM: &str = "export-problem";
 
 impl Sandbox {
-    /// Adds other programs' spans to its traces, with credentials masked. Returns how many were new.
+    /// Adds other programs' spans to this sandbox's traces, with credentials masked. Returns how many spans were new.
     pub fn add_spans(&self, mut spans: Vec<Span>) -> Result<usize> {
-        // It may have been removed.
+        // Fail if the sandbox has been removed.
         self.head_number()?;
         if self.engine.store.room()? == 0 {
             return Err(Error::new(ErrorKind::StoreFull, "the store's disk is too full for more spans"));
@@ -51,7 +51,7 @@ impl Sandbox {
         self.engine.with_spans(|store| store.receive(self.name.as_str(), &spans))
     }
 
-    /// An OTLP receiver whose spans become this sandbox's. `received` is told how many were new.
+    /// Starts an OTLP receiver that adds spans to this sandbox. `received` is called with the number of new spans.
     pub fn receiver(&self, received: impl Fn(usize) + Send + Sync + 'static) -> Result<Receiver> {
         let sandbox = self.clone();
         Receiver::start(move |spans| {
@@ -70,7 +70,7 @@ fn mask_value(name: &str, value: &mut Value) {
         Value::String(text) => *text = mask_named(name, text),
         Value::Array(items) => {
             items.iter_mut().for_each(|item| mask_value(name, item));
-            // In a command's arguments, one word tells that the next is a credential.
+            // Also mask the items as one command line: a word such as `--password` marks the next as a credential.
             let line = Vec::from_iter(items.iter().filter_map(Value::as_str)).join(" ");
             let masked = mask(&line);
             let is_hidden = |item: &&mut Value| {
@@ -83,7 +83,7 @@ fn mask_value(name: &str, value: &mut Value) {
     }
 }
 
-/// Has the new spans of some sandboxes sent to a collector, by another process, so that nothing here waits for it.
+/// Sends the new spans of chosen sandboxes to a collector. A helper process sends them, so the caller never waits.
 pub struct LiveExport {
     engine: Engine,
     job: Job,
@@ -91,17 +91,17 @@ pub struct LiveExport {
 }
 
 impl LiveExport {
-    /// Until this process ends.
+    /// Exports the spans of `sandbox` until this process ends.
     pub fn follow(&mut self, sandbox: &str) {
         let start = || Some(self.engine.spawn_helper(&self.job, Stdio::null()).ok()?.0);
         self.helper = self.helper.take().or_else(start);
-        // The spans are in the store whatever becomes of this.
+        // An error is ignored, since the spans are in the store whether or not they are exported.
         let _ = self.helper.as_mut().map(|helper| writeln!(helper, "{sandbox}"));
     }
 }
 
 impl Engine {
-    /// Of the spans that end from now on.
+    /// Prepares a live export of the spans that end after this call.
     pub fn export_live(&self, collector: Collector) -> LiveExport {
         LiveExport { engine: self.clone(), job: Job::Export(collector, Timestamp::now()), helper: None }
     }
@@ -111,7 +111,7 @@ impl Engine {
         std::fs::read_to_string(self.store.directory().join(EXPORT_PROBLEM)).ok()
     }
 
-    /// The helper's side of a [`LiveExport`]. Its input names the sandboxes.
+    /// The helper process's side of a [`LiveExport`]. It reads the names of the sandboxes from standard input.
     pub(crate) fn export(&self, collector: &Collector, since: Timestamp) -> Result<()> {
         let ((sender, named), mut sandboxes) = (channel(), BTreeSet::new());
         std::thread::spawn(move || {
@@ -130,7 +130,7 @@ impl Engine {
         }
     }
 
-    /// What a collector does not take is not sent again.
+    /// Sends the spans that were not sent before. Spans that the collector fails to accept are not sent again.
     fn send_new(&self, collector: &Collector, sandbox: &str, since: Timestamp) -> Result<()> {
         let note = self.store.directory().join(EXPORT_PROBLEM);
         loop {

@@ -27,14 +27,14 @@ use crate::step::{Beginning, Step};
 use crate::timeline::Moment;
 
 impl Sandbox {
-    /// Copies a host file or directory in, as a step of the timeline. Returns where it is.
+    /// Copies a host file or directory into the sandbox, as a step of the timeline. Returns the path of the copy.
     ///
-    /// As with `cp -r`, it goes inside `destination` if that is a directory, or if `into` says that it is.
+    /// As with `cp -r`, the copy goes inside `destination` if that is a directory, or if `into` is true.
     pub fn copy_in(&self, source: &Path, destination: &TreePath, into: bool) -> Result<TreePath> {
         let action = format!("copy {}", source.display());
         let source = source.canonicalize().doing(&action)?;
         let files = self.files(Moment::Now)?;
-        // What no checkpoint holds could not be brought back.
+        // Refuse to replace a file that no checkpoint holds, since it could not be restored.
         let is_saved = |path: &TreePath| {
             files
                 .get(path, false)
@@ -74,7 +74,7 @@ impl Sandbox {
         Ok(path)
     }
 
-    /// Copies a file or directory out to the host. Returns where it is.
+    /// Copies a file or directory out to the host. Returns the path of the copy.
     pub fn copy_out(&self, source: &TreePath, at: Moment, destination: &Path) -> Result<PathBuf> {
         let files = self.files(at)?;
         let node = files.get(source, true)?;
@@ -96,7 +96,7 @@ impl Sandbox {
         Ok(path)
     }
 
-    /// Runs `copy` as a step of the timeline. `action` completes "cannot ...".
+    /// Runs `copy` as a step of the timeline. `action` is the rest of the error message "cannot ...".
     pub(crate) fn in_step(
         &self,
         beginning: &Beginning,
@@ -115,7 +115,7 @@ impl Sandbox {
     }
 }
 
-/// Runs a writer and a reader side by side, and returns the failure that came first.
+/// Runs `pack` and `unpack` in parallel, joined by a pipe, and returns the failure that came first.
 pub(crate) fn through_pipe(
     pack: impl FnOnce(&mut io::PipeWriter) -> io::Result<()> + Send,
     unpack: impl FnOnce(File) -> io::Result<()>,
@@ -125,14 +125,14 @@ pub(crate) fn through_pipe(
         let packer = scope.spawn(move || pack(&mut writer));
         let unpacked = unpack(File::from(OwnedFd::from(reader)));
         match packer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
-            // A broken pipe only echoes the other side's failure.
+            // A broken pipe only means that `unpack` failed, so in that case return the error of `unpack`.
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error),
             _ => unpacked,
         }
     })
 }
 
-/// Writes below `base` through handles that follow no link, and drops set-id bits.
+/// Unpacks a tar stream below `base`, following no symbolic link, and drops set-user-id and set-group-id bits.
 fn unpack(
     archive: impl Read,
     base: &Path,
@@ -142,7 +142,7 @@ fn unpack(
     std::fs::create_dir_all(base)?;
     let base = OwnedFd::from(File::open(base)?);
     let enter = |parent: OwnedFd, name: &[u8], mode: u32| {
-        // Whatever made this fail makes the next step fail, if it matters.
+        // An error is ignored: if the directory is missing or unusable, opening it below fails.
         let _ = mkdirat(&parent, name, Mode::from_raw_mode(mode | 0o700));
         handles::open_dir(parent, name).map_err(|_| {
             io::Error::other(format!("{} is a link or a file, or cannot be created", BStr::new(name)))
@@ -215,12 +215,12 @@ pub(crate) fn pack_host(
 
 #[derive(Clone, Copy)]
 pub(crate) enum Owners<'a> {
-    /// So are the attributes that files have on this disk.
+    /// Keeps each file's owner, and also the extended attributes that it has on this disk.
     Kept(&'a Ext4),
     Dropped,
 }
 
-/// They belong to the entry that is added next.
+/// Appends the extended attributes of `node` to the archive. They apply to the entry that is added next.
 pub(crate) fn append_attributes(
     builder: &mut Builder<impl Write>,
     disk: &Ext4,
@@ -229,7 +229,7 @@ pub(crate) fn append_attributes(
     let all = disk.attributes(node)?;
     let whole = all.iter().map(|(name, value)| format!("{}={}", hex::encode(name), hex::encode(value)));
     let whole = Vec::from_iter(whole).join(" ");
-    // For the agent in a machine that an earlier belay saved.
+    // Also write the standard keys, for the guest agent in a machine that an older belay saved.
     let usual =
         Vec::from_iter(all.iter().map(|(name, value)| (format!("SCHILY.xattr.{}", BStr::new(name)), value)));
     let usual = usual.iter().map(|(key, value)| (key.as_str(), value.as_slice()));
@@ -287,7 +287,7 @@ pub(crate) fn pack_tree(
     Ok(())
 }
 
-/// The header has promised a size, so a file that shrinks meanwhile must not pass for whole.
+/// Appends a file, and fails if the file shrinks while it is read, because its header already states the size.
 fn append_file(
     builder: &mut Builder<impl Write>,
     name: &Path,

@@ -1,7 +1,7 @@
-//! A directory that a fork or an import is filling. If that fails or is killed, it is cleared away.
+//! Deletes the directory that a fork or an import was filling, if the fork or import fails or is killed.
 //!
-//! A file in the store names the directory, and is locked while its owner lives. Others can write there too, so it goes
-//! only if it holds nothing but what was being copied.
+//! A claim file in the store names the directory, and stays locked while the copying process runs. Other programs can
+//! write to the directory too, so it is deleted only if it holds nothing but the files that were being copied.
 
 use std::fs::{
     File, {self},
@@ -29,7 +29,7 @@ pub(crate) struct Claim<'a> {
     engine: &'a Engine,
     claimed: Claimed,
     record: PathBuf,
-    /// The record, locked.
+    /// The file at `record`, open and locked.
     file: File,
 }
 
@@ -37,9 +37,10 @@ pub(crate) struct Claim<'a> {
 struct Claimed {
     path: Vec<u8>,
     existed: bool,
-    /// The snapshots that go there, each with its path from the directory.
+    /// The snapshots that are copied into the directory, each with its path relative to the directory.
     sources: Vec<(Vec<u8>, Hash)>,
-    /// Once it is taken. Another disk may later be mounted at its path, or another tree moved there.
+    /// The directory's inode, set by [`Claim::take`]. The path alone is not enough, since another disk may later be
+    /// mounted there, or another directory moved there.
     inode: Option<u64>,
 }
 
@@ -60,7 +61,7 @@ impl Claimed {
         })
     }
 
-    /// False if it stays.
+    /// Deletes what was copied. Returns false if the directory holds anything else, or cannot be cleared.
     fn clear(&self, store: &Store) -> bool {
         let directory = self.directory();
         let is_ours = directory.starts_with(store.directory())
@@ -72,7 +73,7 @@ impl Claimed {
 }
 
 impl<'a> Claim<'a> {
-    /// `directory` is empty, or is about to be created.
+    /// Records a claim on `directory`, which is empty or is about to be created.
     pub(crate) fn new(engine: &'a Engine, directory: &Path, sources: &[(PathBuf, Hash)]) -> Result<Self> {
         let claims = engine.store.directory().join(CLAIMS);
         let claimed = Claimed {
@@ -96,7 +97,7 @@ impl<'a> Claim<'a> {
         Ok(Self { engine, claimed, record, file })
     }
 
-    /// `directory`, which it has open, is now known to be no one else's.
+    /// Records the inode of the open `directory`, once the caller has made sure that nothing else uses it.
     pub(crate) fn take(&mut self, directory: &File) -> Result<()> {
         self.claimed.inode = Some(directory.metadata().map_err(at(self.claimed.directory()))?.ino());
         let written =
@@ -114,7 +115,7 @@ impl Drop for Claim<'_> {
         if self.claimed.inode.is_some() && !self.claimed.clear(&self.engine.store) {
             self.engine.tell_of(&self.claimed, STAYS);
         }
-        // Otherwise a later command finds that there is nothing to do.
+        // If this fails, a later command finds the record and sees that there is nothing to do.
         let _ = fs::remove_file(&self.record);
     }
 }
@@ -128,7 +129,7 @@ impl Engine {
                 && let Ok(bytes) = fs::read(&record)
             {
                 decode(&bytes).iter().try_for_each(|claimed| self.clear_abandoned(claimed))?;
-                // Another process may have been first.
+                // Another process may have removed the record first.
                 let _ = fs::remove_file(&record);
             }
         }
@@ -145,7 +146,7 @@ impl Engine {
         if claimed.inode == Some(found.ino()) {
             self.tell_of(claimed, if claimed.clear(&self.store) { "was cleared away" } else { STAYS });
         } else if claimed.inode.is_none() && !claimed.existed {
-            // It may just have been created. This deletes only an empty one.
+            // The directory may have been created just before the interruption. It is deleted only if it is empty.
             let _ = fs::remove_dir(directory);
         }
         Ok(())

@@ -24,12 +24,12 @@ pub(crate) struct View {
 
 enum Backing {
     Folder(Arc<FolderView>),
-    /// The processes are unknown if the guest did not answer.
+    /// A machine's files and processes. The processes are `None` if the guest did not answer.
     Machine(Arc<MachineTree>, Option<Vec<Process>>),
 }
 
 impl View {
-    /// Empty if they are unknown.
+    /// The machine's processes. Empty if they are unknown.
     pub(crate) fn into_processes(self) -> Vec<Process> {
         if let Backing::Machine(_, Some(processes)) = self.backing { processes } else { Vec::new() }
     }
@@ -75,13 +75,13 @@ impl Sandbox {
 
     pub(crate) fn view_of(&self, number: u64, state: &State) -> Result<View> {
         let store = &self.engine.store;
-        // Where a directory is on the host may have changed, and where the sandbox has it may not.
+        // A directory's host path may have changed since this handle was made, but its path in the sandbox cannot.
         let view = |folder: Tracked| Ok((folder.place.clone(), Arc::new(folder.view(store, state)?)));
         let folders = self.spec.folders().into_iter().map(view).collect::<Result<_>>()?;
         self.assemble(self.name.checkpoint(number).to_string(), self.machine_of(state)?, folders)
     }
 
-    /// Checkpoint `number` with other versions of the host directories, which are given by slot.
+    /// A view of checkpoint `number` whose host directories are replaced by `folders`, given in slot order.
     pub(crate) fn view_with(&self, number: u64, name: String, folders: Vec<Arc<FolderView>>) -> Result<View> {
         let places = self.spec.folders().into_iter().map(|folder| folder.place);
         self.assemble(name, self.machine_of(&self.state(number)?)?, places.zip(folders).collect())
@@ -118,12 +118,12 @@ impl Sandbox {
         Ok(diff)
     }
 
-    /// Cheaper than a whole [`Diff`]: no packages and no renames.
+    /// The changed files alone. This is cheaper than a whole [`Diff`], since it skips packages and renames.
     pub(crate) fn changed_files(&self, from: &View, to: &View) -> Result<Vec<FileChange>> {
         Ok(self.walk(from, to)?.files)
     }
 
-    /// Like [`changed_files`](Self::changed_files), with renames.
+    /// Like [`changed_files`](Self::changed_files), but also detects renames.
     pub(crate) fn changed_and_renamed(&self, from: &View, to: &View) -> Result<Vec<FileChange>> {
         let mut files = self.changed_files(from, to)?;
         detect_renames(&mut files, &from.files(), &to.files()).map(|()| files)

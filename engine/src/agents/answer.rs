@@ -1,4 +1,5 @@
-//! What a hook writes back. It never says yes: that would skip a question that the agent has for its user.
+//! A hook's reply to the agent. A reply never approves a tool call, since that would skip the agent's own prompt for
+//! the user's permission.
 
 use std::fmt::Display;
 
@@ -12,11 +13,11 @@ use super::{Agent, HookEvent};
 #[non_exhaustive]
 pub enum HookAnswer {
     Pass,
-    /// The agent goes on, and its user is shown this.
+    /// The agent continues, and shows this text to the user.
     Warn(String),
-    /// The tool is not run, and the model is told this.
+    /// The tool is not run, and the model is given this text.
     Deny(String),
-    /// No checkpoint could be taken. It is one of the two above.
+    /// No checkpoint could be taken. This is sent as `Deny` if `is_denied` is set, and otherwise as `Warn`.
     Unsaved {
         text: String,
         is_denied: bool,
@@ -39,7 +40,8 @@ impl HookEvent {
         HookAnswer::Unsaved { text, is_denied }
     }
 
-    /// For a conversation whose folder is gone. Its directory is in no sandbox, and yet it must not simply pass.
+    /// The answer for a conversation whose folder is gone. The agent's directory is in no sandbox, but the call must
+    /// not pass silently.
     pub(super) fn in_lost_folder(&self, sandbox: &crate::Sandbox) -> HookAnswer {
         let (name, here) = (&sandbox.name, self.directories[0].display());
         match self.unsaved(format_args!(
@@ -51,7 +53,7 @@ impl HookEvent {
         }
     }
 
-    /// What to print, with exit code 0.
+    /// The text that the hook prints for `answer`. The hook then exits with code 0.
     pub fn reply(&self, answer: &HookAnswer) -> String {
         let reply = match (self.agent, answer) {
             (_, HookAnswer::Unsaved { text, is_denied }) => {
@@ -61,7 +63,7 @@ impl HookEvent {
             (Agent::Cursor, HookAnswer::Deny(reason)) => {
                 json!({"permission": "deny", "user_message": reason, "agent_message": reason})
             }
-            // Cursor has no other way to say nothing, and takes silence for a refusal.
+            // Cursor treats an empty reply as a refusal, so "allow" is the only way to raise no objection.
             (Agent::Cursor, _) => {
                 let mut reply = match self.kind {
                     Kind::Before(_) | Kind::Unreadable { .. } => json!({"permission": "allow"}),
@@ -70,7 +72,7 @@ impl HookEvent {
                 };
                 if let HookAnswer::Warn(text) = answer {
                     reply["user_message"] = format!("belay: {text}").into();
-                    // Its user sees that only with a denial. After a call, the model can be told.
+                    // Cursor shows `user_message` only with a denial. After a call, the model can pass the warning on.
                     if matches!(self.kind, Kind::After(..)) {
                         reply["additional_context"] = format!("belay: {text}. Tell the user at once.").into();
                     }

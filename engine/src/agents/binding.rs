@@ -1,4 +1,4 @@
-//! Which sandbox saves the steps of an agent on the host.
+//! Decides which sandbox saves the steps of an agent that runs on the host.
 
 use std::path::{Path, PathBuf};
 
@@ -17,7 +17,7 @@ pub(super) enum Bound {
     Nowhere {
         is_news: bool,
     },
-    /// Its folder is gone, and it goes on in a directory that may be that folder under another name.
+    /// The conversation's folder is gone, and the agent works in a directory that may be the same folder, renamed.
     Lost(Sandbox),
 }
 
@@ -32,7 +32,8 @@ impl Engine {
         let known = self.store.read(|db| self.binding(db, &event.session))?;
         let earlier = known.and_then(|known| self.sandbox_by_id(known.sandbox?).ok());
         let launcher = launched_in.and_then(|name| self.sandbox(name).ok());
-        // A conversation may be resumed elsewhere, and one without an id may be any.
+        // A conversation may be resumed in another directory, and an event without an id may belong to any
+        // conversation. In both cases, ignore the earlier sandbox.
         let is_fresh = matches!(event.kind, Kind::Start) || event.session.is_empty();
         let home = earlier.filter(|_| !is_fresh).or(launcher);
         let directories = self.working_directories(event);
@@ -63,7 +64,8 @@ impl Engine {
         Ok(Bound::To(session))
     }
 
-    /// The likeliest first. A line such as `cd ../other && make` runs in the sandbox that it enters.
+    /// The directories that the event may act in, the likeliest first. A line such as `cd ../other && make` belongs to
+    /// the sandbox that it enters.
     fn working_directories(&self, event: &HookEvent) -> Vec<PathBuf> {
         let own = Vec::from_iter(event.directories.iter().map(|directory| real(directory)));
         let Kind::Before(tool) = &event.kind else { return own };
@@ -84,7 +86,8 @@ impl Engine {
         directories.iter().find_map(|directory| find(directory).transpose()).transpose()
     }
 
-    /// Says whether the conversation was elsewhere before: two hooks may be called for one event.
+    /// Binds the conversation to `sandbox`, and returns the session and whether the binding changed. It may be
+    /// unchanged because two hooks can be called for one event.
     fn rebind(&self, key: &str, sandbox: Option<SandboxId>) -> Result<(SessionId, bool)> {
         self.store.write(|db| {
             if let Some(same) = self.binding(db, key)?.filter(|known| known.sandbox == sandbox) {
@@ -114,7 +117,7 @@ fn is_gone(sandbox: &Sandbox) -> bool {
 }
 
 impl HookEvent {
-    /// Whether it is surely in no sandbox of a store that cannot be used, as on a full disk.
+    /// Whether the event is certainly outside every sandbox. This works when the store is unusable, as on a full disk.
     pub fn is_outside(&self, store: &Path) -> bool {
         let holds = |Json(spec): &Json<Spec>| {
             let folders = spec.folders();
@@ -136,7 +139,7 @@ impl HookEvent {
     }
 }
 
-/// Sandboxes know their roots without links.
+/// Resolves the symbolic links in `directory`, since sandboxes record their roots with links resolved.
 pub(super) fn real(directory: &Path) -> PathBuf {
     directory.canonicalize().unwrap_or_else(|_| directory.to_owned())
 }

@@ -1,4 +1,4 @@
-//! What an agent writes to its hook. Agents change monthly, so every field may be missing or of another type.
+//! Parses the events that agents send to hooks. Agents change often, so any field may be missing or of another type.
 
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
@@ -9,15 +9,16 @@ use serde_json::Value;
 
 use super::{Agent, Outcome, head};
 
-/// Claude Code sends it before a command in a skill's text, and nothing after.
+/// The event that Claude Code sends before it runs a command from a skill's text. No event follows the command.
 pub(super) const BEFORE_SKILL: &str = "PreSkillShellCommand";
-/// Begins the key of such a call.
+/// The prefix of the key of a call that [`BEFORE_SKILL`] announced, whose end is never reported.
 pub(super) const SILENT_CALL: &str = "skill:";
 const BEFORE_TOOL: [&str; 5] =
     [BEFORE_SKILL, "PreToolUse", "preToolUse", "BeforeTool", "beforeShellExecution"];
 const MAX_KEY: usize = 200;
 const MAX_PATH: usize = 4096;
-/// Tools that only read, talk or wait, and those that start subagents, whose own calls are hooked. Any other is a step.
+/// Tools that only read, talk or wait, or that start subagents, whose own calls reach the hooks. A call of any other
+/// tool is a step.
 const HARMLESS: &str = "Read Grep Glob LS LSP WebFetch WebSearch ToolSearch ListMcpResourcesTool ReadMcpResourceTool \
     TodoWrite TaskCreate TaskGet TaskUpdate TaskList TaskOutput BashOutput CronList ScheduleWakeup AskUserQuestion \
     EnterPlanMode ExitPlanMode SendMessage PushNotification ReadNotifications StructuredOutput Agent Task Workflow Skill \
@@ -26,14 +27,14 @@ const HARMLESS: &str = "Read Grep Glob LS LSP WebFetch WebSearch ToolSearch List
     read_file read_many_files list_directory glob grep_search web_fetch google_web_search get_internal_docs write_todos \
     update_topic ask_user enter_plan_mode exit_plan_mode activate_skill invoke_agent complete_task";
 
-/// One call of a hook, in terms that hold for every agent.
+/// One call of a hook, in a form that is the same for every agent.
 #[derive(Clone, Debug)]
 pub struct HookEvent {
     pub(super) agent: Agent,
     pub(super) session: String,
     pub(super) subagent: Option<String>,
     pub(super) transcript: Option<String>,
-    /// The agent's directory first, then any others that it works in.
+    /// The agent's working directory, followed by any other directories that it works in.
     pub(super) directories: Vec<PathBuf>,
     pub(super) kind: Kind,
 }
@@ -44,13 +45,13 @@ pub(super) enum Kind {
     Prompt(String),
     Before(Tool),
     After(Tool, Outcome),
-    /// The agent has had its say. There may be several before it stops.
+    /// The agent has sent a message. It may send several before it stops.
     Message(String),
     Stop(Option<String>),
-    /// Its user has cut in.
+    /// The user has interrupted the agent.
     Interrupt,
     End,
-    /// It is cut short, or is no JSON.
+    /// The event is cut short, or is not JSON.
     Unreadable {
         is_before: bool,
     },
@@ -60,7 +61,7 @@ pub(super) enum Kind {
 #[derive(Clone, Debug)]
 pub(super) struct Tool {
     pub(super) name: String,
-    /// What pairs its two events.
+    /// The key that matches the event before the call with the event after it.
     pub(super) key: String,
     pub(super) action: Action,
 }
@@ -76,16 +77,16 @@ pub(super) enum Action {
         paths: Vec<String>,
         deletes: bool,
     },
-    /// It may change anything.
+    /// A tool that belay does not know, which may change anything.
     Unknown {
         deletes: bool,
     },
-    /// It changes nothing, or is one of belay's own.
+    /// A tool that changes nothing, or one of belay's own tools.
     Harmless,
 }
 
 impl HookEvent {
-    /// `directory` is the hook's own, which counts if the event names none.
+    /// Parses an event. `directory` is the hook's working directory, which is used if the event names no directory.
     pub fn parse(agent: Agent, input: &[u8], directory: &Path) -> Self {
         let input = String::from_utf8_lossy(input);
         let parsed = serde_json::from_str(&without_lone_surrogates(input.trim_start_matches('\u{feff}')));
@@ -130,15 +131,15 @@ impl Kind {
     fn of(event: &Value) -> Self {
         let owned = |names| text(event, names).map(str::to_owned);
         match text(event, &["hook_event_name"]).unwrap_or_default() {
-            // Codex only asks for an opinion, and runs nothing.
+            // With `review_only`, Codex asks the hook for an opinion and runs nothing.
             _ if event["review_only"] == true => Self::Other,
-            // The shell call that holds this patch has the row.
+            // The shell call that contains this patch is already recorded as a step.
             "PreToolUse"
                 if event["parent_tool_use_id"].is_string() && event["tool_name"] == "apply_patch" =>
             {
                 Self::Other
             }
-            // The agent goes on by itself, as when a background task has ended.
+            // Not a prompt from the user: the agent continues by itself, as when a background task has ended.
             "UserPromptSubmit" if matches!(event["source"].as_str(), Some("system" | "poll_event")) => {
                 Self::Other
             }
@@ -168,7 +169,7 @@ impl Kind {
 
 impl Tool {
     fn of(event: &Value) -> Self {
-        // Cursor's shell events are their own input.
+        // Cursor's shell events have no tool name, and their input fields are at the top level.
         let (name, input) =
             text(event, &["tool_name"]).map_or(("Shell", event), |name| (name, &event["tool_input"]));
         let words = input["command"].as_array().map(|words| {
@@ -199,7 +200,7 @@ impl Tool {
             _ if HARMLESS.split_whitespace().any(|own| own == name) || is_belays(name) => Action::Harmless,
             _ => Action::Unknown { deletes: name == "ExitWorktree" && input["action"] == "remove" },
         };
-        // Without an id, only what both events surely have alike.
+        // If the call has no id, its key is a hash of the fields that are the same before and after the call.
         let ids: &[&str] =
             if name == "apply_patch" { &["parent_tool_use_id", "tool_use_id"] } else { &["tool_use_id"] };
         let key = text(event, ids).map_or_else(
@@ -214,7 +215,7 @@ impl Tool {
         is_belays(&self.name) && ["sandbox_rewind", "sandbox_undo"].iter().any(|own| self.name.ends_with(own))
     }
 
-    /// How the timeline shows it, and what it is likely to do.
+    /// Returns the line that the timeline shows for this call, with the call's likely risk and targets.
     pub(super) fn judge(&self, place: Place) -> (String, (Risk, Targets)) {
         match &self.action {
             Action::Shell { line, directory } => {
@@ -271,12 +272,13 @@ fn is_belays(tool: &str) -> bool {
         .any(|server| tool.strip_prefix(server).is_some_and(|own| own.starts_with("sandbox_")))
 }
 
-/// The first of these fields that holds text.
+/// Returns the first of the named fields that holds a non-empty string.
 pub(super) fn text<'a>(object: &'a Value, names: &[&str]) -> Option<&'a str> {
     names.iter().find_map(|name| object[name].as_str().filter(|text| !text.is_empty()))
 }
 
-/// JavaScript writes half of a pair where it has cut a text, and serde refuses that.
+/// Replaces each lone UTF-16 surrogate with U+FFFD. JavaScript writes them where it cuts a string, and serde refuses
+/// them.
 pub(crate) fn without_lone_surrogates(json: &str) -> Cow<'_, str> {
     let unit = |at: usize| u16::from_str_radix(json.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
     let (mut mended, mut from) = (Cow::Borrowed(json), 0);

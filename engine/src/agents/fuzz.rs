@@ -1,4 +1,4 @@
-//! A hook's event, and the command line in it.
+//! Fuzzes the parsing of a hook's event, and of the command line in the event.
 
 use std::path::Path;
 
@@ -14,7 +14,7 @@ pub(crate) fn run(input: &[u8]) -> bool {
     let line = match HookEvent::parse(Agent::Claude, input, place.directory).kind {
         Kind::Before(tool) | Kind::After(tool, _) => tool.judge(place).0,
         Kind::Prompt(text) | Kind::Message(text) | Kind::Stop(Some(text)) => text,
-        // Few changes leave JSON whole, so the rest are tried as a line.
+        // Few mutations leave the JSON valid, so every other input is tried as a command line.
         _ => String::from_utf8_lossy(input).into_owned(),
     };
     Risk::of(&mask(&line), place);

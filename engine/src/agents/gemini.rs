@@ -1,4 +1,4 @@
-//! Gemini CLI's own files: its transcript, and its encrypted credentials.
+//! Reads Gemini CLI's transcript and its encrypted credentials.
 
 use std::ffi::CStr;
 use std::fs::File;
@@ -10,13 +10,13 @@ use std::path::Path;
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use serde_json::{Value, json};
 
-/// Its key is made from the names of the host and the user, so a copy cannot be read in a machine.
+/// The encrypted credentials file. Its key depends on the host name and the user name, so a machine cannot read a copy.
 pub(super) const CREDENTIALS: &str = "gemini-credentials.json";
-/// How much of a transcript is read for the last message.
+/// How many bytes at the end of a transcript are read to find the last message.
 pub(super) const TRANSCRIPT_END: usize = 128 << 10;
 
 pub(super) fn end_of(transcript: &Path) -> io::Result<Vec<u8>> {
-    // The agent has named it, and a pipe would never end.
+    // Accept only a regular file. The path comes from the agent, and reading a pipe might never end.
     let size = Some(transcript.metadata()?)
         .filter(|found| found.is_file())
         .ok_or(io::ErrorKind::InvalidInput)?
@@ -26,7 +26,7 @@ pub(super) fn end_of(transcript: &Path) -> io::Result<Vec<u8>> {
     file.read_to_end(&mut bytes).map(|_| bytes)
 }
 
-/// The end of `said` that the transcript has as the model's last message.
+/// Returns the end of `said` that matches the model's last message in the transcript.
 pub(super) fn last_message<'a>(transcript: &[u8], said: &'a str) -> Option<&'a str> {
     let mut records = transcript
         .rsplit(|&byte| byte == b'\n')
@@ -39,18 +39,18 @@ pub(super) fn last_message<'a>(transcript: &[u8], said: &'a str) -> Option<&'a s
     Some(&said[earlier.len()..])
 }
 
-/// What [`CREDENTIALS`] holds, in the forms that work anywhere.
+/// The contents of [`CREDENTIALS`], in forms that work on any host.
 #[derive(Debug, PartialEq)]
 pub(super) struct Credentials {
     pub(super) api_key: Option<String>,
-    /// As `oauth_creds.json` has it.
+    /// The login, in the format of `oauth_creds.json`.
     pub(super) login: Option<Vec<u8>>,
 }
 
 impl Credentials {
-    /// `None` if this user on this host has not written it.
+    /// Decrypts `file`. Returns `None` unless it was written by this user on this host.
     pub(super) fn open(file: &[u8]) -> Option<Self> {
-        // SAFETY: the entry is read before any other call could replace it, and its name ends with a zero.
+        // SAFETY: the passwd entry is read before any other call could replace it, and its name is NUL-terminated.
         let user = unsafe { CStr::from_ptr(libc::getpwuid(libc::geteuid()).as_ref()?.pw_name) }
             .to_str()
             .ok()?
@@ -61,7 +61,7 @@ impl Credentials {
         )
     }
 
-    /// The file is the nonce, the tag and the text of AES-256-GCM, in hex with colons between.
+    /// The file holds the nonce, tag and ciphertext of AES-256-GCM, in hex and separated by colons.
     fn decrypt(file: &[u8], salt: &str) -> Option<Self> {
         let parts = file.trim_ascii().split(|&byte| byte == b':').map(|part| hex::decode(part).ok());
         let [nonce, tag, sealed]: [Vec<u8>; 3] = parts.collect::<Option<Vec<_>>>()?.try_into().ok()?;

@@ -22,9 +22,9 @@ use crate::timeline::StepState;
 #[non_exhaustive]
 pub enum Caller {
     Host {
-        /// The agent's process.
+        /// The agent's process id.
         pid: u32,
-        /// The name of the sandbox that started it.
+        /// The name of the sandbox that the agent was launched in.
         launched_in: Option<String>,
     },
     Inside {
@@ -33,7 +33,7 @@ pub enum Caller {
     },
 }
 
-/// Gives up at a deadline, and gathers what the agent's user should be shown.
+/// A reporter that cancels the work at a deadline, and collects the notices to show to the agent's user.
 struct Patience {
     inner: Arc<dyn Reporter>,
     deadline: Instant,
@@ -53,7 +53,7 @@ impl Reporter for Patience {
 }
 
 impl Engine {
-    /// Saves and records what the event calls for. A checkpoint that is not taken by `deadline` counts as failed.
+    /// Saves and records whatever the event requires. A checkpoint that is not taken by `deadline` counts as failed.
     pub fn hook(&self, event: &HookEvent, caller: &Caller, deadline: Instant) -> HookAnswer {
         if matches!(event.kind, Kind::Other) {
             return HookAnswer::Pass;
@@ -64,7 +64,7 @@ impl Engine {
         let patient = engine.with_reporter(Arc::<Patience>::clone(&patience));
         let handle = |mut session: Session| {
             session.subagent.clone_from(&event.subagent);
-            // The deadline is for saving. What was saved must still be recorded after it.
+            // The deadline applies only to taking checkpoints. A step must still be recorded after it has passed.
             session.sandbox.engine = engine.clone();
             Hook { event, session, patience: Arc::clone(&patience) }.handle()
         };
@@ -86,13 +86,13 @@ impl Engine {
                 match restored.as_ref().filter(|restored| restored.cause != RestoreCause::Start) {
                     Some(restored) if event.is_before_tool() => {
                         let denial = notice::denial(&restored.text);
-                        // The call is denied whether or not that can be written down.
+                        // The call is denied even if the denial cannot be logged.
                         let _ = session.and_then(|session| {
                             session.forget_notices().and(session.deny(&event.line(&session.sandbox), &denial))
                         });
                         Ok(HookAnswer::Deny(denial))
                     }
-                    // It was recorded the first time.
+                    // The restore replays this event, which was recorded when it first arrived.
                     Some(_) => Ok(HookAnswer::Pass),
                     None => session.and_then(handle),
                 }
@@ -158,7 +158,8 @@ impl Hook<'_> {
         .map(|()| HookAnswer::Pass)
     }
 
-    /// Gemini CLI ends a turn with all that it has said in it. Its transcript tells which part came last.
+    /// Picks the last message out of `said`. Gemini CLI ends a turn by sending all the messages of that turn together,
+    /// and its transcript shows which one came last.
     fn last_words<'t>(&self, said: &'t str) -> &'t str {
         let path = self
             .event
@@ -176,13 +177,13 @@ impl Hook<'_> {
         transcript.and_then(|transcript| gemini::last_message(&transcript, said)).unwrap_or(said)
     }
 
-    /// Closes the conversation's open calls in every sandbox that it has worked in, and calls `then` for each.
+    /// Closes the conversation's open calls in every sandbox that it has worked in, and calls `then` for each session.
     fn pause(&self, state: StepState, then: impl Fn(&Session) -> Result<()>) -> Result<()> {
         let close = |own: &Session| own.close_calls(state, || self.save(own)).and(then(own));
         self.session.with_siblings()?.iter().map(close).fold(Ok(()), Result::and)
     }
 
-    /// Another call may have taken the conversation to another sandbox meanwhile.
+    /// Ends a call in the sandbox where it began. Another call may have moved the conversation elsewhere meanwhile.
     fn after(&self, tool: &Tool, outcome: &Outcome) -> Result<()> {
         for session in self.session.with_siblings()? {
             if let Some(command) = session.awaited(&tool.key)? {
@@ -201,7 +202,7 @@ impl Hook<'_> {
         let root = root.filter(|_| !session.is_inside).map_or(Path::new("/"), PathBuf::as_path);
         let home = session.sandbox.engine.host.home.as_deref().filter(|_| !session.is_inside);
         let (line, (mut risk, targets)) = tool.judge(Place { root, directory: &directory, home });
-        // A machine saves its own system, and this agent's is the host.
+        // A machine saves its own system files, but this agent would change the host's, which are not saved.
         if risk.reach == Reach::System && !session.is_inside && session.sandbox.folder().is_none() {
             risk.reach = Reach::World;
         }
@@ -213,12 +214,12 @@ impl Hook<'_> {
             Ok::<_, Error>(span)
         };
         if matches!(tool.action, Action::Harmless) {
-            // Outside a run it would be a trace of its own, with nothing in it.
+            // Record a span only during a run. Outside a run, the span would start a trace with nothing else in it.
             let _span = session.run_trace()?.map(|_| span()).transpose()?;
             return Ok(session.pass(&line)?.map_or(HookAnswer::Pass, HookAnswer::Deny));
         }
         let span = span()?;
-        // This waits out a rewind, so only then is it known whether there was one.
+        // Saving waits for any rewind in progress, so check only afterwards whether a rewind must deny this call.
         let recheck = session.sandbox.recheck_before(risk, &targets, !session.is_inside);
         let saved = span.in_scope(|| self.save_with(session, recheck));
         if let Some(&number) = saved.as_ref().ok().filter(|_| !self.event.is_before_skill()) {

@@ -16,7 +16,7 @@ pub enum Agent {
     Gemini,
 }
 
-/// What agents read of their user's surroundings.
+/// The user's home directory and environment variables, which agents depend on.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Profile {
@@ -28,18 +28,18 @@ pub(super) struct Facts {
     pub(super) name: &'static str,
     title: &'static str,
     programs: &'static [&'static str],
-    /// On npm.
+    /// The agent's npm package.
     pub(super) package: Option<&'static str>,
-    /// The variable that moves its directory, and where that then lies below the variable's value.
+    /// The variable that moves the agent's directory, and the directory's path relative to the variable's value.
     pub(super) moved_by: (&'static str, &'static str),
-    /// In its directory.
+    /// The file that lists the hooks, in the agent's directory.
     pub(super) hooks_file: &'static str,
-    /// The administrator's hooks, which need no approval.
+    /// The system-wide hooks file. Hooks in this file need no approval from the user.
     pub(super) system_hooks: &'static str,
-    /// In its directory: its credentials, and the user's preferences.
+    /// The credential files in the agent's directory. `preferences` is in that directory too.
     pub(super) logins: &'static [&'static str],
     pub(super) preferences: Option<&'static str>,
-    /// Credentials, and what goes with them. Those that end in `_URL` name a host too.
+    /// The variables that hold credentials and related settings. One that ends in `_URL` also names a host to allow.
     pub(super) variables: &'static [&'static str],
     pub(super) hosts: &'static [&'static str],
 }
@@ -118,11 +118,11 @@ const GEMINI: Facts = Facts {
     ],
 };
 
-/// Programs that start the one named among their arguments.
+/// Programs that start another program, which is named among their arguments.
 const WRAPPERS: [&str; 4] = ["env", "npx", "bunx", "pnpx"];
 
 impl Profile {
-    /// With those of `words` that set a variable, as for `env`.
+    /// Returns a copy of the profile with the `NAME=VALUE` assignments among `words` applied, as `env` would.
     pub(super) fn with_assignments(&self, words: &[OsString]) -> Self {
         let mut profile = self.clone();
         profile.variables.extend(
@@ -134,7 +134,7 @@ impl Profile {
         profile
     }
 
-    /// An empty variable counts as unset.
+    /// The value of a variable. An empty variable counts as unset.
     pub(super) fn variable(&self, name: &str) -> Option<&OsStr> {
         self.variables.get(OsStr::new(name)).map(OsString::as_os_str).filter(|value| !value.is_empty())
     }
@@ -152,7 +152,7 @@ impl Agent {
         }
     }
 
-    /// As an actor, and on the command line.
+    /// The agent's name as an actor and on the command line.
     pub fn name(self) -> &'static str {
         self.facts().name
     }
@@ -161,18 +161,18 @@ impl Agent {
         Self::ALL.iter().copied().find(|agent| agent.name() == name)
     }
 
-    /// What its user must do before it calls hooks that belay has installed.
+    /// What the user must do before the agent calls the hooks that belay has installed.
     pub fn approval(self) -> Option<&'static str> {
         (self == Self::Codex)
             .then_some("Codex skips new hooks until you approve them: type /hooks in it once")
     }
 
-    /// The one that a command starts.
+    /// The agent that `argv` starts, if any.
     pub fn of_command(argv: &[OsString]) -> Option<Self> {
         Self::find_in(argv).map(|(agent, _)| agent)
     }
 
-    /// With the place of the word that names it.
+    /// The agent that `argv` starts, with the index of the word that names the agent.
     pub(super) fn find_in(argv: &[OsString]) -> Option<(Self, usize)> {
         let is_one_of = |word: &OsStr, names: &[&str]| {
             Path::new(word).file_name().and_then(OsStr::to_str).is_some_and(|name| names.contains(&name))
@@ -188,7 +188,7 @@ impl Agent {
         })
     }
 
-    /// Whether the user has its directory or its program.
+    /// Whether the user has the agent's settings directory, or has its program on `PATH`.
     pub fn is_present(self, profile: &Profile) -> bool {
         let mut places = std::env::split_paths(profile.variable("PATH").unwrap_or_default());
         self.user_directory(profile).is_dir()
@@ -197,7 +197,7 @@ impl Agent {
             })
     }
 
-    /// Where its settings for all projects are.
+    /// The directory with the agent's settings for all projects.
     pub fn user_directory(self, profile: &Profile) -> PathBuf {
         let (variable, below) = self.facts().moved_by;
         profile
@@ -209,7 +209,7 @@ impl Agent {
         project.join(format!(".{}", self.name()))
     }
 
-    /// Where `file` of its directory lies below a machine's [`AGENTS`](belay_wire::inside::AGENTS).
+    /// The path of `file`, a file in the agent's directory, below a machine's [`AGENTS`](belay_wire::inside::AGENTS).
     pub(super) fn path_in_machine(self, file: &str) -> String {
         let parts = [self.name(), self.facts().moved_by.1, file];
         parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/")

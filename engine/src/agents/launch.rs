@@ -1,4 +1,4 @@
-//! The command that starts an agent in a sandbox, with its hooks and belay's MCP server.
+//! Builds the command that starts an agent in a sandbox, with hooks and belay's MCP server set up.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -12,13 +12,14 @@ use super::{Agent, Profile};
 use crate::exec::{Exec, shown_line};
 use crate::sandbox::Sandbox;
 
-/// Where a machine that is made for an agent has the project.
+/// Where the project is mounted in a machine that is created for an agent.
 pub const PROJECT_MOUNT: &str = "/work";
-/// Tells a hook on the host which sandbox started its agent.
+/// The variable that tells a hook on the host which sandbox its agent was launched in.
 pub const SANDBOX_VARIABLE: &str = "BELAY_SANDBOX";
 
 impl Sandbox {
-    /// Returns what starts the agent. A program that belay does not know gets the hooks of all that it knows.
+    /// Sets up the hooks, and returns the command that starts the agent. In a machine, a program that belay does not
+    /// know gets the hooks of every known agent.
     pub fn equip(&self, argv: &[OsString], profile: &Profile) -> Result<Exec> {
         let (found, mut exec) = (Agent::find_in(argv), Exec::new(argv));
         exec.title = Some(shown_line(argv));
@@ -73,7 +74,7 @@ impl Sandbox {
 
     fn server_arguments(&self, agent: Agent, program: &Path) -> Vec<OsString> {
         let mut arguments = vec!["mcp", "serve", "--actor", agent.name()];
-        // A fork's agent is in a machine of another name.
+        // Only a folder is named here. A machine's agent may be forked into a machine with another name.
         arguments.extend(self.folder().map(|_| ["--sandbox", self.name.as_str()]).into_iter().flatten());
         let (command, arguments) = (json!(program.to_string_lossy()), json!(arguments));
         match agent {

@@ -1,8 +1,9 @@
-//! Coding agents, which tell belay of each step through a [`hook`].
+//! Coding agents, which report each step to belay through a [`hook`].
 //!
-//! [`known`] has the facts about each agent, [`event`] and [`answer`] its protocol, and [`settings`] the files that
-//! name its hooks. A [`session`] is one conversation, with a [`binding`] to a sandbox. It is made of [`runs`], and a
-//! [`notice`] tells it of a rewind. [`launch`] makes an agent ready to start, with [`provision`] in a machine.
+//! [`known`] has the facts about each agent, [`event`] and [`answer`] implement the hook protocols, and [`settings`]
+//! edits the files that list hooks. A [`session`] is one conversation, with a [`binding`] to a sandbox. A session
+//! consists of [`runs`], and a [`notice`] tells its agent about a rewind. [`launch`] prepares an agent to start, and
+//! uses [`provision`] in a machine.
 
 mod answer;
 mod binding;
@@ -35,12 +36,13 @@ pub(crate) use session::{Call, Session, SessionId};
 pub use settings::{HookState, Installed};
 pub(crate) use settings::{MAX_SETTINGS, is_hooked_settings};
 
-/// Short and masked. It is masked before the last cut, which could hide the shape of a credential.
+/// A short excerpt with credentials masked. Masking comes before the final cut, since a credential that is cut may not
+/// be recognised.
 pub(crate) fn excerpt(text: &str) -> String {
     head(&belay_base::masking::mask(&head(text.trim(), 4 << 10)), 300)
 }
 
-/// The first `limit` bytes or so, marked if there were more.
+/// Up to `limit` bytes from the start of `text`, followed by an ellipsis if the text was longer.
 pub(crate) fn head(text: &str, limit: usize) -> String {
     let end = text.floor_char_boundary(limit);
     format!("{}{}", &text[..end], if end < text.len() { "…" } else { "" })

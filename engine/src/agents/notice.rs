@@ -1,5 +1,5 @@
-//! What agents are told when belay changes their files. Otherwise an agent on the host would build on work that is
-//! gone, and one inside a machine would repeat the very command that was taken back.
+//! Tells agents when belay changes their files. Otherwise an agent on the host would build on work that is gone, and an
+//! agent inside a machine would repeat the command that was just undone.
 
 use std::collections::BTreeSet;
 
@@ -24,13 +24,13 @@ const LISTED_PATHS: usize = 20;
 const MAX_LINE: usize = 200;
 const MAX_NOTE: usize = 2000;
 
-/// What a move did.
+/// What a rewind, undo, restore or redo did.
 pub(crate) struct News {
-    /// It follows the actor's name.
+    /// The phrase that follows the actor's name, such as "undid changes to the files".
     deed: String,
     undone: Vec<Command>,
     redone: Vec<Command>,
-    /// Sentences about the paths.
+    /// Sentences that list which paths were changed, and which were not put back.
     files: String,
     target: Option<u64>,
     sessions: BTreeSet<SessionId>,
@@ -49,7 +49,8 @@ impl News {
         }
     }
 
-    /// `changed` are the paths that went back, and `sessions` are those to tell.
+    /// Describes a change to the files alone. `changed` are the paths that were put back, and `sessions` are the
+    /// sessions to tell.
     pub(crate) fn of_files(
         goal: &Goal,
         steps: Vec<Command>,
@@ -75,9 +76,9 @@ impl News {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Notice {
     pub(crate) text: String,
-    /// Where the whole sandbox goes, with the memory of the agents inside it.
+    /// For a rewind, the checkpoint that the whole sandbox returns to, including the memory of agents inside it.
     target: Option<u64>,
-    /// Those to tell.
+    /// The sessions to tell.
     sessions: BTreeSet<SessionId>,
 }
 
@@ -103,7 +104,7 @@ impl Notice {
         Self { text, target: news.target, sessions: news.sessions.clone() }
     }
 
-    /// Part of the transaction that records move `id`, which left checkpoint `saved`.
+    /// Queues the notice for its sessions, in the transaction that records move `id` away from checkpoint `saved`.
     pub(crate) fn record(
         &self,
         db: &Connection,
@@ -114,9 +115,10 @@ impl Notice {
     ) -> Result<()> {
         self.target.map_or(Ok(()), |target| rewind_sessions_inside(db, sandbox, [saved, target]))?;
         for session in &self.sessions {
-            // One that never heard of the rewind need not hear that it is taken back.
+            // A session that was never told of the rewind does not need to be told that the rewind is reversed.
             if db.execute("DELETE FROM notices WHERE session = ? AND move = ?", (session, takes_back))? == 0 {
-                // The redo of a rewind gives an agent inside its memory back. People see the dashboard.
+                // Skip an agent inside a machine on the redo of a rewind, which restores the agent's memory. Skip
+                // humans too, since they see the dashboard.
                 let remembers = takes_back.is_some() && self.target.is_some();
                 let sql = "INSERT INTO notices (session, move, text) SELECT id, ?, ? FROM sessions
                            WHERE id = ? AND actor != 'human' AND NOT (is_inside AND ?)";
@@ -127,7 +129,8 @@ impl Notice {
     }
 }
 
-/// Their memory is the target's now: its run is theirs again, and what they had begun since has ended.
+/// Updates the sessions inside a machine for a rewind, which resets their agents' memory to `target`. Each session
+/// returns to the run that it had then, and its open steps end as interrupted.
 fn rewind_sessions_inside(db: &Connection, sandbox: SandboxId, [saved, target]: [u64; 2]) -> Result<()> {
     const INSIDE: &str = "(SELECT id FROM sessions WHERE sandbox = ?1 AND is_inside)";
     db.execute(&format!("DELETE FROM notices WHERE session IN {INSIDE}"), [sandbox])?;
@@ -147,14 +150,15 @@ fn rewind_sessions_inside(db: &Connection, sandbox: SandboxId, [saved, target]: 
 }
 
 impl Sandbox {
-    /// The acting agent in this machine has learned of the last rewind from a call that it completed.
+    /// Drops the notices for the acting agent in this machine, which has learned of the last rewind from the answer to
+    /// a pending call.
     pub fn mark_told(&self) -> Result<()> {
         let sql = "DELETE FROM notices WHERE session IN (SELECT id FROM sessions WHERE sandbox = ? AND actor = ? AND is_inside)";
         self.engine.store.write(|db| Ok(db.execute(sql, (self.id, &self.engine.host.actor)).map(drop)?))
     }
 }
 
-/// All that the agent or one of its subagents has yet to be told, which then counts as told.
+/// Returns the notices that the agent, or `subagent`, has not been given yet, and marks them as given.
 pub(super) fn take(db: &Connection, session: SessionId, subagent: Option<&str>) -> Result<Option<String>> {
     let untold = format!("session IN ({CONVERSATION}) AND (?2 IS NULL OR NOT instr(told, ?2))");
     let mut query = db.prepare(&format!("SELECT text FROM notices WHERE {untold} ORDER BY move"))?;
@@ -179,7 +183,7 @@ pub(super) fn denial(notice: &str) -> String {
     )
 }
 
-/// For a machine that resumes from `from` without a move.
+/// The message for an agent whose machine resumes from `from` after a fork, a crash or a stop.
 pub(crate) fn restored(cause: RestoreCause, from: &CheckpointId) -> Restored {
     let text = match cause {
         RestoreCause::Fork => {

@@ -1,4 +1,4 @@
-//! How a call ended, from what each agent says of it.
+//! Reads how a tool call ended from each agent's report.
 
 use belay_base::masking::mask_given;
 use serde_json::Value;
@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::event::text;
 use crate::timeline::StepState;
 
-/// Gemini CLI puts at most so many lines of its own below a command's output, which may hold such lines too.
+/// The most lines that Gemini CLI adds below a command's output. Earlier lines that look the same are the command's.
 const GEMINI_TRAILER: usize = 6;
 
 #[derive(Clone, Debug)]

@@ -26,7 +26,7 @@ use crate::step::Beginning;
 use crate::timeline::Moment;
 use crate::transfer::{header, through_pipe};
 
-/// The time of a file that any other should replace.
+/// A modification time so old that any other version of the file counts as newer.
 const LONG_AGO: u64 = 1;
 /// Preferences that name programs or paths of the host, or that switch hooks off.
 const HOST_ONLY: [&str; 9] = [
@@ -41,13 +41,13 @@ const HOST_ONLY: [&str; 9] = [
     "projects",
 ];
 
-/// Codex no longer reads it, so belay passes it on as a setting.
+/// Codex ignores this variable, so belay passes its value to Codex as a setting.
 pub(super) const CODEX_URL: &str = "OPENAI_BASE_URL";
 
-/// Its bytes, and when it was written.
+/// A file's bytes, and its modification time.
 type SmallFile = (Vec<u8>, u64);
 
-/// A file for a machine, by its path from the root.
+/// A file to write into a machine. Its path is relative to the machine's root.
 struct Delivery {
     path: String,
     content: Vec<u8>,
@@ -55,7 +55,7 @@ struct Delivery {
 }
 
 impl Sandbox {
-    /// Returns the variables to start it with. `program` is installed if the machine lacks it.
+    /// Sets the agent up, and returns the variables to start it with. `program` is installed if the machine lacks it.
     pub(super) fn provision(
         &self,
         agent: Agent,
@@ -70,8 +70,8 @@ impl Sandbox {
         self.deliver(&format!("belay sets up {agent}"), &files).map(|()| variables(agent, profile))
     }
 
-    /// Adds the variables that stand for what the agent finds elsewhere on the host. Also returns Gemini CLI's login,
-    /// if that is kept encrypted.
+    /// Returns `profile` with added variables for the credentials and settings that the agent would otherwise find on
+    /// the host. Also returns Gemini CLI's login, if it is stored encrypted.
     fn with_stored_credentials(&self, agent: Agent, profile: &Profile) -> (Profile, Option<SmallFile>) {
         let (mut completed, directory, mut login) = (profile.clone(), agent.user_directory(profile), None);
         let mut fill = |name: &str, value: Option<OsString>| {
@@ -107,11 +107,11 @@ impl Sandbox {
         self.deliver("belay sets up its hooks", &self.hook_files(Agent::ALL)?)
     }
 
-    /// What a shell script prints in the machine. Nothing is saved or recorded for it.
+    /// Runs a shell script in the machine, and returns its output. No checkpoint is taken and no step is recorded.
     pub(super) fn ask(&self, script: &str, arguments: &[OsString]) -> Result<Vec<u8>> {
         let exec = Exec::new(["sh", "-c", script, "sh"].map(OsString::from).iter().chain(arguments));
         let program = program_in_machine(self, &exec, Vec::new(), Attachment::Pipes)?;
-        // A guest could print without end.
+        // The buffer has a fixed size, because a guest could print without end.
         let mut printed = io::Cursor::new(vec![0; gemini::TRANSCRIPT_END].into_boxed_slice());
         machine::open(self, Task::Run(program), false)?.finish(&mut printed, &mut io::sink(), &|_| ())?;
         Ok(printed.get_ref()[..printed.position() as usize].to_vec())
@@ -158,7 +158,7 @@ impl Sandbox {
         Err(missing(&format!("`npm install --global {package}` failed: {reason}")))
     }
 
-    /// A host that has a rule keeps it, so one that the user has denied stays so.
+    /// Allows the hosts that the agent needs. Existing rules are kept, so a host that the user has denied stays denied.
     fn allow_hosts(&self, agent: Agent, profile: &Profile) -> Result<()> {
         let urls = agent.facts().variables.iter().filter(|name| name.ends_with("_URL"));
         let urls = urls.filter_map(|name| profile.variable(name)?.to_str()?.parse::<Uri>().ok());
@@ -176,7 +176,7 @@ impl Sandbox {
         Ok(())
     }
 
-    /// Those that are not as they should be.
+    /// The machine's hook files that are missing or out of date, each with its new content.
     fn hook_files(&self, agents: &[Agent]) -> Result<Vec<Delivery>> {
         let (files, mut wanted) = (self.files(Moment::Now)?, Vec::new());
         for (agent, path, events) in agents
@@ -195,7 +195,7 @@ impl Sandbox {
         Ok(wanted)
     }
 
-    /// Logins and preferences, where the machine has none or older ones.
+    /// The login and preference files that the machine lacks, or has only in an older version.
     fn private_files(
         &self,
         agent: Agent,
@@ -213,7 +213,7 @@ impl Sandbox {
             Some((name, copies.into_iter().flatten().max_by_key(|(_, modified)| *modified)?))
         };
         let mut files: Vec<_> = agent.facts().logins.iter().filter_map(newest).collect();
-        // Otherwise it asks to sign in, although it has credentials.
+        // Without this file, Claude Code asks the user to sign in even though it has credentials.
         let has_variable = agent.facts().variables.iter().any(|name| profile.variable(name).is_some());
         if agent == Agent::Claude && (has_variable || !files.is_empty()) {
             files.push((".claude.json", (br#"{"hasCompletedOnboarding":true}"#.into(), LONG_AGO)));
@@ -221,7 +221,7 @@ impl Sandbox {
         if let Some(name) = agent.facts().preferences {
             let users = read(&directory.join(name), MAX_SETTINGS)
                 .and_then(|(content, modified)| Some((portable(name, &content)?, modified)));
-            // Even an empty one gives the agent its directory.
+            // Always write a preferences file, even an empty one, so that the agent's directory is created.
             files.push((
                 name,
                 users.unwrap_or((if name.ends_with(".json") { "{}" } else { "" }.into(), LONG_AGO)),
@@ -285,7 +285,7 @@ impl Sandbox {
     }
 }
 
-/// The host's loopback has another name in a machine.
+/// Translates the host's loopback address to the name by which a machine reaches it.
 fn in_machine(host: &str) -> &str {
     if matches!(host, "localhost" | "127.0.0.1") { "host.internal" } else { host }
 }
@@ -302,9 +302,9 @@ fn variables(agent: Agent, profile: &Profile) -> Vec<(OsString, OsString)> {
     let mut all: Vec<_> = agent.facts().variables.iter().filter_map(pass).collect();
     let home = Some(agent.facts().moved_by.0).filter(|name| !name.is_empty());
     all.extend(home.map(|name| (name.into(), format!("{AGENTS}/{}", agent.name()).into())));
-    // Claude Code refuses root its unattended mode without this.
+    // Without this variable, Claude Code refuses to run in unattended mode as root.
     all.extend((agent == Agent::Claude).then(|| ("IS_SANDBOX".into(), "1".into())));
-    // Gemini CLI runs no hook in a folder that it does not trust, and nobody has been asked about a machine's.
+    // Gemini CLI runs no hooks in a folder that it does not trust, and nobody has marked a machine's folder as trusted.
     all.extend((agent == Agent::Gemini).then(|| ("GEMINI_CLI_TRUST_WORKSPACE".into(), "true".into())));
     all
 }
@@ -314,7 +314,7 @@ fn read(path: &Path, limit: u64) -> Option<SmallFile> {
     Some((std::fs::read(path).ok()?, found.mtime() as u64))
 }
 
-/// Preferences without what only works on the host.
+/// Returns the preferences without the settings that work only on the host.
 fn portable(name: &str, content: &[u8]) -> Option<Vec<u8>> {
     if name.ends_with(".toml") {
         let mut table: toml::Table = toml::from_slice(content).ok()?;

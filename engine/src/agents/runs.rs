@@ -28,12 +28,12 @@ const MAX_TEXT: usize = 16 << 10;
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Run {
-    /// Such as `web-run-2`.
+    /// The run's id, such as `web-run-2`.
     pub id: String,
     pub sandbox: SandboxName,
     pub number: u64,
     pub actor: String,
-    /// Like the last message, with credentials masked and cut at 16 KiB.
+    /// The prompt, with credentials masked and cut at 16 KiB. `last_message` is masked and cut in the same way.
     pub prompt: String,
     pub started_at: Timestamp,
     pub ended_at: Option<Timestamp>,
@@ -44,7 +44,7 @@ pub struct Run {
     pub decided_at: Option<Timestamp>,
     pub decided_by: Option<String>,
     pub decision_note: Option<String>,
-    /// How many steps went with checkpoints that were removed.
+    /// How many of the run's steps were removed along with their checkpoints.
     pub missing_steps: u64,
 }
 
@@ -53,9 +53,9 @@ pub struct Run {
 pub struct RunStep {
     #[serde(flatten)]
     pub command: Command,
-    /// The end of what it printed, with credentials masked. `None` if its end was never reported.
+    /// The end of the step's output, with credentials masked. `None` if the agent never reported the step's end.
     pub output: Option<String>,
-    /// The agent's own id for it.
+    /// The agent's own id for the tool call.
     #[serde(skip)]
     pub(crate) call: String,
 }
@@ -74,12 +74,12 @@ impl Engine {
 }
 
 impl Sandbox {
-    /// Oldest first.
+    /// This sandbox's runs, oldest first.
     pub fn runs(&self) -> Result<Vec<Run>> {
         self.engine.store.read(|db| self.select_runs(db))
     }
 
-    /// Oldest first.
+    /// The steps of `run`, oldest first.
     pub fn steps(&self, run: &Run) -> Result<Vec<RunStep>> {
         self.engine.store.read(|db| {
             let mut query = db.prepare("SELECT output, key FROM calls WHERE command = ?")?;
@@ -120,7 +120,7 @@ impl Sandbox {
     }
 }
 
-/// The session's current run, given the session as `?1`.
+/// An SQL condition that selects the current run of session `?1`.
 const CURRENT: &str = "(sandbox, number) = (SELECT sandbox, run FROM sessions WHERE id = ?1)";
 
 impl Session {
@@ -132,7 +132,7 @@ impl Session {
                 "SELECT 1 FROM runs WHERE {CURRENT} AND prompt = ?2 AND ended_at IS NULL
                  AND NOT EXISTS (SELECT 1 FROM commands WHERE sandbox = runs.sandbox AND run = number)"
             );
-            // Two hooks were called for it.
+            // The run exists already: two hooks were called for the same prompt.
             if db.prepare(&sql)?.exists((self.id, &prompt))? {
                 return Ok(());
             }
@@ -153,7 +153,7 @@ impl Session {
             let outer = sandbox.engine.host.trace_parent.as_ref();
             outer.map_or(Ok(()), |outer| super::trace::place_run(db, outer, &span))?;
             let (trace_id, span_id) = TraceContext::of(&span).map(|trace| (trace.trace_id(), trace.span_id())).unzip();
-            // A guest must not have the host read a file.
+            // Ignore a transcript path from inside a machine, since a guest must not make the host read a file.
             let transcript = event.transcript.as_ref().filter(|_| !self.is_inside);
             db.execute(
                 "INSERT INTO runs (sandbox, number, session, actor, prompt, started_at, trace_id, span_id, outer_trace_id, transcript)
@@ -168,7 +168,7 @@ impl Session {
         Ok(())
     }
 
-    /// The conversation has come here from another sandbox in the middle of a run, which goes on here.
+    /// Continues a run in this sandbox, when the conversation has moved here from another sandbox during the run.
     pub(super) fn take_over_run(&self, event: &HookEvent) -> Result<()> {
         let sql = format!(
             "SELECT prompt, session FROM runs WHERE session IN ({CONVERSATION}) AND ended_at IS NULL
@@ -212,12 +212,13 @@ impl Session {
         Ok(())
     }
 
-    /// The agent has ended.
+    /// Closes the current run without a last message, as when the agent has exited or was interrupted.
     pub(super) fn leave(&self) -> Result<()> {
         self.write(|db| self.close_run(db)).map(|closed| self.wind_up(closed))
     }
 
-    /// Ends its span, and has it reviewed. Should that fail, whoever asks for its findings does it.
+    /// Ends the run's span, and starts a helper to review the run. If the helper fails, the run is reviewed when its
+    /// findings are asked for.
     fn wind_up(&self, ended: Option<Ended>) {
         let Some(Ended { number, trace }) = ended else { return };
         let stop = || tracing::info_span!("stop", belay.prolongs = true, belay.sandbox = %self.sandbox.name);
@@ -225,7 +226,7 @@ impl Session {
         let _ = self.sandbox.engine.spawn_helper(&Job::Review(self.sandbox.id, number), Stdio::null());
     }
 
-    /// An agent that is sent back to work, or is rewound, has not had its last word.
+    /// Marks the current run as open again. An agent that is sent back to work, or is rewound, has not finished.
     pub(super) fn reopen_run(&self, db: &Connection) -> Result<()> {
         Ok(db
             .execute(
@@ -266,7 +267,8 @@ impl Ended {
     }
 }
 
-/// Masked before the last cut, which could hide the shape of a credential.
+/// Masks and shortens a prompt or message. Masking comes before the final cut, since a credential that is cut may not
+/// be recognised.
 fn kept(text: &str) -> String {
     head(&mask(&head(text.trim(), 2 * MAX_TEXT)), MAX_TEXT)
 }

@@ -1,4 +1,4 @@
-//! A conversation's commands. Each process that records one lives for a single event, so the catalog has all state.
+//! Records a conversation's commands. A hook process handles only one event, so all state is kept in the catalog.
 
 use std::collections::HashMap;
 
@@ -27,10 +27,11 @@ use crate::step::{Beginning, Step};
 use crate::timeline::{Command, Ending, StepState};
 
 const MAX_LINE: usize = 64 << 10;
-/// The end of its output that a call has in its own row, for lists of steps.
+/// How many bytes from the end of a call's output are kept in the call's own row, for lists of steps.
 const LISTED_OUTPUT: usize = 2 << 10;
 
-/// Session `?1`, and those that its conversation has in other sandboxes. Without a key a session is alone.
+/// An SQL query for session `?1` and the sessions of the same conversation in other sandboxes. A session without a key
+/// matches only itself.
 pub(super) const CONVERSATION: &str = "SELECT other.id FROM sessions own JOIN sessions other USING (key, actor)
     WHERE own.id = ?1 AND (other.id = own.id OR (own.key != '' AND NOT own.is_inside AND NOT other.is_inside))";
 
@@ -41,14 +42,14 @@ pub(crate) struct Session {
     pub(super) sandbox: Sandbox,
     pub(super) id: SessionId,
     pub(super) is_inside: bool,
-    /// Its commands count as running while this process does.
+    /// A process id. The session's commands count as running for as long as this process runs.
     waiter: u32,
-    /// The one that acts, if not the agent itself.
+    /// The subagent that acts, or `None` for the agent itself.
     pub(super) subagent: Option<String>,
 }
 
 pub(crate) struct Call<'a> {
-    /// What pairs its end with its beginning.
+    /// The key that matches the end of the call with its beginning.
     pub(crate) key: &'a str,
     pub(crate) line: &'a str,
     pub(crate) judged: &'a (Risk, Targets),
@@ -59,7 +60,7 @@ impl Session {
         Self { sandbox, id, is_inside: false, waiter, subagent: None }
     }
 
-    /// For a helper process, whose parent is the machine's supervisor.
+    /// Finds or creates a session inside a machine. The caller is a helper, whose parent is the machine's supervisor.
     pub(crate) fn inside(sandbox: &Sandbox, key: &str) -> Result<Self> {
         let id = sandbox.engine.store.write(|db| {
             let values = (sandbox.id, &sandbox.engine.host.actor, key);
@@ -78,7 +79,7 @@ impl Session {
         })
     }
 
-    /// This one, and those of the same conversation in other sandboxes.
+    /// This session, followed by the sessions of the same conversation in other sandboxes.
     pub(super) fn with_siblings(&self) -> Result<Vec<Self>> {
         let (engine, sql) = (
             &self.sandbox.engine,
@@ -97,7 +98,7 @@ impl Session {
         Ok(std::iter::once(self.clone()).chain(others.into_iter().filter_map(sibling)).collect())
     }
 
-    /// For a command, under the current run's.
+    /// Creates the span for a command, as a child of the current run's span.
     pub(crate) fn span(&self, name: &str, line: &str) -> Result<tracing::Span> {
         let span = tracing::info_span!(
             "call",
@@ -118,13 +119,13 @@ impl Session {
         })
     }
 
-    /// An agent on the host does not start a machine whose mount it works in.
+    /// Takes a checkpoint. A stopped machine stays stopped, even when an agent on the host works in one of its mounts.
     pub(crate) fn save(sandbox: &Sandbox, recheck: Recheck) -> Result<u64> {
         let known = sandbox.checkpoint_at(sandbox.head_number()?)?;
         Ok(Step::save_with(sandbox, &known, recheck, Sandbox::save_as_it_is)?.id.number())
     }
 
-    /// Records a call that starts from checkpoint `before`, unless it must be denied. Returns the denial.
+    /// Records a call that starts from checkpoint `before`. If the call must be denied, returns the denial instead.
     pub(crate) fn begin(
         &self,
         call: &Call,
@@ -147,7 +148,7 @@ impl Session {
             }
             let sql = "SELECT 1 FROM calls JOIN commands ON id = command
                        WHERE calls.session = ? AND output IS NULL AND key = ? AND before = ? AND ended_at IS NULL";
-            // Two hooks were called for it.
+            // The call is recorded already: two hooks were called for the same event.
             if db.prepare(sql)?.exists((self.id, call.key, before))? {
                 return Ok(None);
             }
@@ -166,7 +167,7 @@ impl Session {
         })
     }
 
-    /// The end is recorded even if `save` fails.
+    /// Takes a checkpoint with `save`, and records the end of a call. The end is recorded even if `save` fails.
     pub(crate) fn end(
         &self,
         command: &Command,
@@ -216,7 +217,8 @@ impl Session {
         })
     }
 
-    /// Ends, at checkpoint `number`, the calls that report no end because they are over before the agent goes on.
+    /// Ends the open calls of skill commands at checkpoint `number`. The agent reports no end for these calls, but they
+    /// are over before its next tool call.
     pub(super) fn close_silent_calls(&self, number: u64) -> Result<()> {
         let sql = "SELECT command FROM calls JOIN commands ON id = command
                    WHERE calls.session = ? AND output IS NULL AND ended_at IS NULL AND key GLOB ? || '*'";
@@ -234,7 +236,7 @@ impl Session {
         self.write(|db| self.log_denial(db, line, reason))
     }
 
-    /// For a call that gets no row. Returns the denial, if it must be denied.
+    /// Handles a call that is not recorded as a step. Returns the denial if the call must be denied.
     pub(super) fn pass(&self, line: &str) -> Result<Option<String>> {
         self.write(|db| self.take_denial(db, line))
     }
@@ -249,9 +251,10 @@ impl Session {
         log::append(db, self.sandbox.id, Event { command: Some(&mask(&head(line, MAX_LINE))), ..event })
     }
 
-    /// The agent has stopped, or its user has cut in. Its open calls end as `state`, so later edits are not theirs.
+    /// Ends the open calls as `state` when the agent stops or is interrupted, so that later edits do not count as their
+    /// changes.
     ///
-    /// A call whose processes are known to run on stays open.
+    /// A call stays open if its processes are known to be still running.
     pub(super) fn close_calls(&self, state: StepState, save: impl FnOnce() -> Result<u64>) -> Result<()> {
         let is_open =
             |call: &Command| call.session == Some(self.id) && call.footprint.unattended_from.is_none();
@@ -261,7 +264,7 @@ impl Session {
         let (ended, saved) = (Timestamp::now(), save());
         let host = &self.sandbox.engine.host;
         for mut call in self.sandbox.open_commands()?.into_iter().filter(is_open) {
-            // Codex leaves a slow command running when it moves on or is interrupted, and says nothing.
+            // Codex leaves a slow command running when it moves on or is interrupted, and does not report this.
             if call.running && call.saved && !self.is_inside && host.actor == Agent::Codex.name() {
                 call.processes = processes::started_since(call.started_at, call.waiter, &[], &host.program);
                 call.state = if call.processes.is_empty() { call.state } else { StepState::Background };
@@ -280,19 +283,20 @@ impl Session {
         saved.map(drop)
     }
 
-    /// It knows of the last move, and needs no telling.
+    /// Drops the pending notices, for an agent that already knows about the last rewind or undo.
     pub(super) fn forget_notices(&self) -> Result<()> {
         self.write(|db| notice::take(db, self.id, self.subagent.as_deref()).map(drop))
     }
 
-    /// Nothing is recorded for a program that a rewind has ended meanwhile.
+    /// Runs a write transaction, unless the work was cancelled. So nothing is recorded for a program that a rewind has
+    /// ended meanwhile.
     pub(super) fn write<T>(&self, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
         self.sandbox.engine.store.write(|db| self.sandbox.engine.reporter.go_on().and_then(|()| change(db)))
     }
 }
 
 impl Sandbox {
-    /// What the agents call their sessions here.
+    /// Maps each of this sandbox's sessions to the id that its agent uses for it.
     pub(crate) fn session_keys(&self) -> Result<HashMap<SessionId, String>> {
         self.engine.store.read(|db| {
             let mut query = db.prepare_cached("SELECT id, key FROM sessions WHERE sandbox = ?")?;

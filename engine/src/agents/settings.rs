@@ -1,4 +1,4 @@
-//! belay's entries in an agent's settings. All else in such a file stays as it is, comments and layout too.
+//! Adds and removes belay's entries in an agent's settings. The rest of a file is kept, including comments and layout.
 
 use std::io::{
     Write, {self},
@@ -21,21 +21,22 @@ use super::event::BEFORE_SKILL;
 use super::{Agent, Profile};
 
 pub(crate) const MAX_SETTINGS: u64 = 4 << 20;
-/// In seconds. An agent runs the command when its hook times out, so the hook gives up a little earlier.
+/// A hook's timeout in seconds. An agent runs the command anyway when its hook times out, so the hook gives up a little
+/// earlier, after [`WAIT`].
 const TIMEOUT: u32 = 300;
 const WAIT: u32 = TIMEOUT - 10;
-/// Codex allows no more for the end of a session, or for an interrupt.
+/// The longest timeout that Codex allows, in seconds, for the end of a session or for an interrupt.
 const PARTING_TIMEOUT: u32 = 3;
 const CLAUDE_LOCAL: &str = "settings.local.json";
-/// Before this version, one event that Claude Code does not know makes it drop all hooks in that file.
+/// Before this version, Claude Code drops all the hooks in a file if the file names an event that it does not know.
 const CLAUDE_SKIPS_UNKNOWN_EVENTS: Version = Version::new(2, 1, 101);
 const NEWER_CLAUDE_EVENTS: [&str; 3] = ["Interrupt", "StopFailure", BEFORE_SKILL];
-/// In a machine those have a file of their own.
+/// In a machine, [`NEWER_CLAUDE_EVENTS`] go into this separate file.
 const CLAUDE_DROP_IN: &str = "etc/claude-code/managed-settings.d/belay.json";
 const CURSOR_SERVERS: &str = "mcp.json";
 const SERVERS: &str = "mcpServers";
 
-/// A settings file that was looked at.
+/// The result of installing or removing belay's entries in one settings file.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Installed {
@@ -43,7 +44,7 @@ pub struct Installed {
     #[serde(serialize_with = "belay_base::path::as_lossy_text")]
     pub path: PathBuf,
     pub changed: bool,
-    /// What its user must do before the agent calls the hooks.
+    /// What the user must change before the agent calls the hooks.
     pub warning: Option<String>,
 }
 
@@ -52,15 +53,15 @@ pub struct Installed {
 #[serde(rename_all = "lowercase")]
 pub enum HookState {
     Missing,
-    /// Its settings have the hooks, and turn all hooks off.
+    /// The agent's settings have belay's hooks, but turn all hooks off.
     Disabled,
-    /// An earlier belay installed them, for only some of its tools.
+    /// An older belay installed the hooks, for only some of the agent's tools.
     Outdated,
     Installed,
 }
 
 impl Agent {
-    /// By its settings in `directory`.
+    /// The state of belay's hooks, according to the agent's settings in `directory`.
     pub fn hook_state(self, directory: &Path) -> HookState {
         let files = [self.hooks_file(directory), directory.join(CLAUDE_LOCAL)];
         let Some(text) =
@@ -86,12 +87,12 @@ impl Agent {
         }
     }
 
-    /// The file in its `directory` that names hooks.
+    /// The file that lists hooks, in the agent's `directory`.
     pub fn hooks_file(self, directory: &Path) -> PathBuf {
         directory.join(self.facts().hooks_file)
     }
 
-    /// Has the agent call `program` for each event. `directory` is its own, for a user or for a project.
+    /// Makes the agent call `program` for each event. `directory` holds the agent's settings for a user or a project.
     pub fn install_hooks(self, directory: &Path, program: &Path, profile: &Profile) -> Result<Installed> {
         let (mut events, mut settings) = (self.events().to_vec(), None);
         let is_old = self == Self::Claude
@@ -124,7 +125,8 @@ impl Agent {
         }
     }
 
-    /// Takes out all that belay has added. The first is the file that [`install_hooks`](Self::install_hooks) changes.
+    /// Removes everything that belay has added. The first result is for the file that
+    /// [`install_hooks`](Self::install_hooks) changes.
     pub fn remove_hooks(self, directory: &Path) -> Result<Vec<Installed>> {
         let other = match self {
             Self::Claude => Some(CLAUDE_LOCAL),
@@ -146,7 +148,7 @@ impl Agent {
             .collect()
     }
 
-    /// For the agents that take no MCP server on their command line.
+    /// Adds belay's MCP server to the settings, for the agents that accept no MCP server on their command line.
     pub(super) fn install_server(self, directory: &Path, program: &Path) -> Result<Installed> {
         let file = if self == Self::Cursor { CURSOR_SERVERS } else { self.facts().hooks_file };
         self.edit(&directory.join(file), |root| self.add_server(root, program))
@@ -161,7 +163,7 @@ impl Agent {
             .filter(|(_, events)| !events.is_empty())
     }
 
-    /// One of those files, with belay's entries.
+    /// Returns `settings`, the content of one of the [`system_files`](Self::system_files), with belay's entries added.
     pub(super) fn wire(
         self,
         settings: &[u8],
@@ -176,7 +178,8 @@ impl Agent {
         rewrite(settings, add).map_err(|problem| unusable(&Path::new("/").join(path), &problem))
     }
 
-    /// The one before a tool comes first. No entry has a matcher, so that a tool which is added later is saved too.
+    /// The events that belay hooks, starting with the event before a tool call. No entry has a matcher, so calls of
+    /// tools that the agent gains later are saved too.
     fn events(self) -> &'static [&'static str] {
         match self {
             Self::Claude => &[
@@ -216,7 +219,7 @@ impl Agent {
     }
 
     fn entry(self, event: &str, program: &Path) -> CstInputValue {
-        // A program that is gone or was killed must block nothing.
+        // The hook must not block the agent if belay's program is missing or was killed.
         let otherwise = if self == Self::Cursor { r#"echo '{"permission":"allow"}'"# } else { "true" };
         let program = quote(program.as_os_str().as_encoded_bytes());
         let command = format!("{program} hook {} --wait {WAIT} || {otherwise}", self.name());
@@ -237,7 +240,7 @@ impl Agent {
         CstInputValue::Object(fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
     }
 
-    /// `None` if the settings have another shape than the agent's.
+    /// Adds belay's hooks. Returns `None` if the settings do not have the structure that the agent expects.
     fn add_hooks(self, root: &CstObject, events: &[&str], program: &Path) -> Option<()> {
         if self == Self::Cursor && root.get("version").is_none() {
             root.append("version", 1.into());
@@ -247,7 +250,7 @@ impl Agent {
             let entries = hooks.array_value_or_create(event)?;
             let earlier = entries.elements();
             let added = entries.append(self.entry(event, program));
-            // Codex asks anew about a hook that has moved, so one that is right stays where it is.
+            // Codex asks for approval again when a hook changes position, so a correct entry stays where it is.
             let same = earlier.iter().position(|entry| entry.to_serde_value() == added.to_serde_value());
             same.into_iter().for_each(|_| added.clone().remove());
             earlier
@@ -272,7 +275,7 @@ impl Agent {
         has_dropped.then(|| drop_if_empty(root, "hooks"));
     }
 
-    /// Says whether the entry had a hook of belay's. A group may hold the user's own beside it.
+    /// Removes belay's hooks from `entry`, and returns whether it had any. The user's hooks in the same group stay.
     fn drop_own(self, entry: CstNode) -> bool {
         let is_own = |handler: &CstNode| {
             handler.to_serde_value().is_some_and(|handler| {
@@ -313,7 +316,7 @@ impl Agent {
     }
 
     fn edit(self, path: &Path, change: impl FnOnce(&CstObject) -> Option<()>) -> Result<Installed> {
-        // Settings are often links into a repository of such files.
+        // Follow symbolic links, since settings files often link into a dotfiles repository.
         let file = path
             .canonicalize()
             .or_else(|_| path.read_link().map(|target| path.with_file_name("").join(target)));
@@ -333,7 +336,7 @@ impl Agent {
     }
 }
 
-/// `None` if the user's path has no Claude Code.
+/// The installed version of Claude Code. `None` if it is not on the user's `PATH`.
 fn claude_version(profile: &Profile) -> Option<Version> {
     let mut command = std::process::Command::new("claude");
     command.arg("--version").env_clear().envs(&profile.variables).env("PATH", profile.variable("PATH")?);
@@ -365,13 +368,13 @@ fn drop_if_empty(root: &CstObject, name: &str) {
     root.get(name).filter(|_| is_empty).into_iter().for_each(|property| property.remove());
 }
 
-/// It says nothing that its absence does not.
+/// Whether the settings mean the same as having no file at all.
 fn is_blank(settings: &[u8]) -> bool {
     let bare: Vec<u8> = settings.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).collect();
     matches!(&bare[..], b"" | b"{}" | br#"{"version":1}"#)
 }
 
-/// An agent may read it at any moment.
+/// Replaces `file` atomically, since an agent may read it at any moment.
 fn replace(file: &Path, content: &[u8]) -> io::Result<()> {
     let directory = file.with_file_name("");
     std::fs::create_dir_all(&directory)?;
@@ -391,7 +394,8 @@ fn unusable(path: &Path, problem: &str) -> Error {
         .with_hint("it was left as it is; mend it and try again")
 }
 
-/// Whether `entry`, at `path`, is a file that an agent may read hooks from, also through a link, and has belay's.
+/// Whether `entry`, at `path`, has belay's hooks and is a file that an agent may read hooks from, directly or through a
+/// link.
 pub(crate) fn is_hooked_settings(path: &TreePath, view: &FolderView, entry: &Entry) -> Result<bool> {
     let name = path.name();
     let is_settings =

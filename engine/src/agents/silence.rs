@@ -1,4 +1,4 @@
-//! Notices an agent whose hooks are installed and do not run.
+//! Detects an agent whose hooks are installed but do not run.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -17,7 +17,7 @@ use crate::sandbox::Sandbox;
 const STARTING: SignedDuration = SignedDuration::from_secs(5);
 
 impl Agent {
-    /// What to tell its user when none of its hooks has run.
+    /// The message for the user when the agent has called none of its hooks.
     pub fn silence(self) -> String {
         let cause = match self {
             Self::Claude => "it skips hooks under --bare, and until you trust the folder",
@@ -30,7 +30,7 @@ impl Agent {
 }
 
 impl Sandbox {
-    /// Whether a hook of that agent has run for this sandbox at `since` or later.
+    /// Whether a hook of `agent` has run for this sandbox at `since` or later.
     pub fn has_heard_from(&self, agent: Agent, since: Timestamp) -> Result<bool> {
         let sql = "SELECT 1 FROM sessions WHERE sandbox = ?1 AND actor = ?2 AND bound_at >= ?3
                    UNION ALL SELECT 1 FROM runs WHERE sandbox = ?1 AND actor = ?2 AND started_at >= ?3
@@ -38,14 +38,14 @@ impl Sandbox {
         self.engine.store.read(|db| Ok(db.prepare(sql)?.exists((self.id, agent.name(), Time(since)))?))
     }
 
-    /// The agents that are running in this folder, and have not been heard from since they started.
+    /// The agents that are running in this folder, and have called no hook since they started.
     pub fn silent_agents(&self) -> Result<Vec<Agent>> {
         let (Some(root), mut silent) = (self.folder(), Vec::new()) else { return Ok(Vec::new()) };
         let is_here =
             |pid: &u32| processes::directory_of(*pid).is_some_and(|directory| directory.starts_with(root));
         for pid in processes::all().into_iter().filter(is_here) {
             let Some((agent, process)) = agent_of(pid).zip(Process::find(pid)) else { continue };
-            // An agent starts copies of itself, such as for a search.
+            // Skip the copies that an agent starts of itself, such as for a search.
             let is_copy = processes::ancestry(pid).skip(1).any(|ancestor| agent_of(ancestor) == Some(agent));
             if !is_copy
                 && !silent.contains(&agent)

@@ -1,4 +1,4 @@
-//! Gives each run one trace, and brings into it what happens while the run lasts.
+//! Gives each run one trace, and adds to that trace whatever happens during the run.
 
 use belay_base::error::Result;
 use belay_store::Time;
@@ -8,16 +8,17 @@ use rusqlite::{Connection, OptionalExtension, Row};
 
 use crate::sandbox::Sandbox;
 
-/// An agent that was killed never ends its run.
+/// A run with no new step for this long counts as over, since an agent that was killed never ends its run.
 const GIVEN_UP_AFTER: SignedDuration = SignedDuration::from_hours(1);
 
-/// From a trace id at `column`, and a span id in the next.
+/// Reads a trace context from the trace id at `column` and the span id in the next column.
 pub(super) fn read(row: &Row, column: usize) -> rusqlite::Result<Option<TraceContext>> {
     let ids: (Option<String>, Option<String>) = (row.get(column)?, row.get(column + 1)?);
     Ok(ids.0.zip(ids.1).and_then(|(trace, span)| TraceContext::with_ids(&trace, &span)))
 }
 
-/// An agent that belay started has one context for its whole life. Its first run continues that, and the others link to it.
+/// Connects a run's span to `outer`, the one context that an agent launched by belay has for its whole life. The first
+/// run continues that trace, and later runs link to it.
 pub(super) fn place_run(db: &Connection, outer: &TraceContext, span: &tracing::Span) -> Result<()> {
     let sql = "SELECT 1 WHERE EXISTS (SELECT 1 FROM runs WHERE trace_id = ?1)
                AND EXISTS (SELECT 1 FROM commands WHERE trace_id = ?1 AND session IS NULL)";
@@ -30,7 +31,7 @@ pub(super) fn place_run(db: &Connection, outer: &TraceContext, span: &tracing::S
 }
 
 impl Sandbox {
-    /// Puts `span` under the caller's context, or else under the run that is going on.
+    /// Makes `span` a child of the caller's trace context, or else of the run in progress.
     pub fn join_trace(&self, span: tracing::Span) -> tracing::Span {
         let given = self.engine.host.trace_parent.as_ref().map(TraceContext::trace_id);
         let run = tracing::Span::current()
@@ -46,7 +47,8 @@ impl Sandbox {
         }
     }
 
-    /// Of the command that an agent or a shell in this machine is running, or of the agent's run between two.
+    /// The trace context of the command that an agent or a shell is running in this machine. Between two commands, the
+    /// context of the agent's run.
     pub(crate) fn trace_inside(&self) -> Result<Option<TraceContext>> {
         self.engine.store.read(|db| {
             let sql = "SELECT trace_id, span_id FROM commands
@@ -56,7 +58,7 @@ impl Sandbox {
         })
     }
 
-    /// With the id of the trace that its agent was started in.
+    /// The trace context of the run in progress, with the id of the trace that its agent was started in.
     fn open_run(&self, db: &Connection) -> Result<Option<(TraceContext, Option<String>)>> {
         let mut query = db.prepare_cached(
             "SELECT trace_id, span_id, outer_trace_id FROM runs

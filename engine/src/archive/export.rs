@@ -19,14 +19,14 @@ pub struct Exported {
     pub head: CheckpointId,
     pub checkpoints: usize,
     pub bytes: u64,
-    /// BLAKE3 of all but the file's last 32 bytes, which hold it.
+    /// The BLAKE3 hash of the file without its last 32 bytes, which hold this hash.
     pub checksum: String,
-    /// Whether it has a machine's memory.
+    /// Whether the archive includes a machine's memory.
     pub memory: bool,
 }
 
 impl Sandbox {
-    /// Saves the live state, and writes that with all history to a new file that only its owner can read.
+    /// Saves the live state, and writes the sandbox with all its history to a new file that only its owner can read.
     pub fn export(&self, path: &Path, with_memory: bool) -> Result<Exported> {
         let (engine, store, action) =
             (&self.engine, &*self.engine.store, format!("write {}", path.display()));
@@ -38,11 +38,11 @@ impl Sandbox {
         let absolute = std::path::absolute(path).doing(&action)?;
         let directory = absolute.parent().unwrap_or(&absolute);
         rustix::fs::access(directory, rustix::fs::Access::WRITE_OK).doing(&action)?;
-        // Its spans would be written too late to be exported.
+        // Turn tracing off, since the spans of the export itself would be written too late to be included.
         let _untraced = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
         if let Err(error) = self.save_as_it_is(&Draft::new(Cause::Command, &engine.host.actor)) {
             engine.reporter.go_on()?;
-            // A sandbox that is broken, or a store that is full, is a reason to export.
+            // Export anyway: a broken sandbox or a full store may be the very reason for the export.
             engine.reporter.notice(&format!("what came after head is not exported: {error}"));
         }
 
@@ -78,7 +78,7 @@ impl Sandbox {
         })
     }
 
-    /// All from one view of the catalog.
+    /// Writes the header and the catalog's rows in one read transaction. Returns the header and the checkpoint states.
     fn export_rows(&self, archive: &mut Encoder, with_memory: bool) -> Result<(Header, Vec<State>)> {
         let (mut spec, retention) = (Spec::clone(&self.current()?.spec), self.retention()?);
         if let (Spec::Machine(machine), false) = (&mut spec, with_memory) {
@@ -103,7 +103,8 @@ impl Sandbox {
                     let mut state = serde_json::from_str(text).map_err(Error::damaged)?;
                     match &mut state {
                         State::Machine(machine) if !with_memory => machine.drop_memory(),
-                        // The repository belongs to the other worktrees too, and an import has no place for it.
+                        // Leave out a worktree's repository: other worktrees share it, and an import has no place for
+                        // it.
                         &mut State::Worktree { files, .. } => state = State::Folder(files),
                         _ => {}
                     }

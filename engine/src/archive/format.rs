@@ -23,7 +23,7 @@ const CHECKSUM: u64 = 32;
 const MAX_TEXT: usize = 32 << 20;
 const PIECE: u64 = 8 << 20;
 
-/// In the order in which they come. All but objects are JSON.
+/// The kinds of record, in the order in which an archive has them. All but objects are JSON.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(super) enum Kind {
     Header = 1,
@@ -93,7 +93,7 @@ impl Version {
     }
 }
 
-/// Reads all of `file`, and returns its checksum and its format.
+/// Reads all of `file` to verify its checksum. Returns the checksum and the format version.
 pub(super) fn verify(mut file: &File, reporter: &dyn Reporter) -> Result<(blake3::Hash, Version)> {
     let (mut magic, mut sum) = ([0; MAGIC_LENGTH], [0; CHECKSUM as usize]);
     let version = match file.read_exact(&mut magic) {
@@ -132,7 +132,7 @@ pub(super) fn verify(mut file: &File, reporter: &dyn Reporter) -> Result<(blake3
 pub(super) struct Decoder<'a> {
     input: zstd::Decoder<'static, BufReader<&'a File>>,
     last: Kind,
-    /// How many more bytes its records may have.
+    /// How many more bytes the records other than objects may take.
     budget: u64,
 }
 
@@ -149,7 +149,7 @@ impl Record {
 }
 
 impl<'a> Decoder<'a> {
-    /// From the first record. All but objects may have `budget` bytes in all.
+    /// Starts reading at the first record. The records other than objects may take `budget` bytes in total.
     pub(super) fn new(mut file: &'a File, budget: u64) -> Result<Self> {
         let input =
             file.seek(io::SeekFrom::Start(MAGIC_LENGTH as u64)).and_then(|_| zstd::Decoder::new(file));

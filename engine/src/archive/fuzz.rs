@@ -1,4 +1,5 @@
-//! Edits to the records of a real archive. Hashes and the checksum are then mended, as an author of one would.
+//! Fuzzes import by editing the records of a real archive. The hashes and the checksum are then corrected, as anyone
+//! who crafts an archive would do.
 
 use std::fs::{
     File, {self},
@@ -20,7 +21,7 @@ static RECORDS: LazyLock<(Vec<Kind>, Vec<Vec<u8>>)> = LazyLock::new(|| {
     let mut decoder = Decoder::new(&file, u64::MAX).unwrap();
     std::iter::from_fn(|| decoder.next().unwrap()).map(|record| (record.kind, record.bytes)).unzip()
 });
-/// Deeper than the archive's trees.
+/// Each round corrects at least one level of hashes. This is more than the depth of the archive's trees.
 const MENDING_ROUNDS: usize = 6;
 
 pub(crate) fn run(input: &[u8]) -> bool {
@@ -49,7 +50,7 @@ pub(crate) fn run(input: &[u8]) -> bool {
     .is_ok()
 }
 
-/// Points references at the objects as they are now.
+/// Updates each reference to an edited object with the object's new hash.
 fn mend(records: &mut [Vec<u8>]) {
     let first = RECORDS.0.partition_point(|&kind| kind < Kind::Object);
     let mut names = Vec::from_iter(RECORDS.1[first..].iter().map(|object| Hash::of(object)));

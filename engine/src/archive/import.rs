@@ -1,7 +1,7 @@
-//! Reads an archive, and believes none of it.
+//! Reads an archive as untrusted input.
 //!
-//! Objects are named by what they hold, so none can pass for another. Snapshots are built anew, and every reference
-//! must lead to what the archive brought.
+//! Objects are named by the hash of their content, so one cannot pose as another. Snapshots are rebuilt, and every
+//! reference must lead to data from the archive itself.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -45,10 +45,11 @@ struct Import<'a> {
 }
 
 impl Engine {
-    /// Makes a sandbox of an archive, by default under the name that it had. A machine is left stopped, with no network.
+    /// Creates a sandbox from an archive, by default under its original name. A machine is left stopped, with no
+    /// network access.
     ///
-    /// The files go to `directory`, which must be new or empty. By default a folder's go to one of its name in
-    /// `beside`, and a machine's mounts are kept in the store.
+    /// The files go to `directory`, which must be new or empty. By default a folder's files go to a directory in
+    /// `beside` that is named after the sandbox, and a machine's mounts are kept in the store.
     pub fn import(
         &self,
         archive: &Path,
@@ -74,7 +75,7 @@ impl Engine {
             let copies = Copies::plan(self, &header.spec, directory.map(Path::to_owned).or(own), Vec::new())?;
             Import { engine: self, file: &file, header, name, checksum, version }.run(copies).inspect_err(
                 |_| {
-                    // The next collection frees it otherwise.
+                    // Free what the failed import stored. If this fails too, the next garbage collection frees it.
                     let _ = self
                         .with_reporter(Arc::new(belay_base::progress::Silent))
                         .collect_garbage(Rewrite::WhereWorthwhile);
@@ -141,7 +142,7 @@ impl Import<'_> {
         Ok(sandbox)
     }
 
-    /// Returns the checkpoints' states, made sound.
+    /// Stores the archive's objects. Returns the states of the checkpoints, with their snapshots sanitized.
     fn store_objects(&self) -> Result<States> {
         let (store, reporter) = (&*self.engine.store, &*self.engine.reporter);
         let (mut records, mut states, mut brought) =
@@ -205,7 +206,7 @@ impl Import<'_> {
         }
     }
 
-    /// Also returns the record that follows the rows.
+    /// Inserts the sandbox and its rows. Returns the sandbox, and the first record after the rows.
     fn insert_rows(
         &self,
         db: &Connection,

@@ -1,6 +1,7 @@
-//! One sandbox as one file: its history, log and spans.
+//! Archives: a sandbox's history, log and spans in one file.
 //!
-//! The [`format`] is a checksummed stream of records: a [`Header`], the rows of its [`tables`], spans, and objects.
+//! The [`format`] is a checksummed stream of records: a [`Header`], the rows of the sandbox's [`tables`], spans, and
+//! objects.
 
 mod export;
 mod format;
@@ -22,7 +23,7 @@ struct Header {
     spec: Spec,
     head: u64,
     next_number: u32,
-    /// Format 1 has none.
+    /// Archives of format 1 lack this field.
     #[serde(default)]
     last_step: u32,
     retention: Retention,

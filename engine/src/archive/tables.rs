@@ -1,4 +1,4 @@
-//! A sandbox's rows of the catalog, on their way out of one store and into another.
+//! Reads a sandbox's catalog rows for an export, and inserts them for an import.
 
 use std::collections::HashMap;
 
@@ -11,7 +11,7 @@ use super::format::Version;
 use crate::output;
 use crate::sandbox::SandboxId;
 
-/// The cells are in the order of the table's columns in [`TABLES`].
+/// One row of a table. Its cells are in the order of the table's columns in [`TABLES`].
 #[derive(Serialize, Deserialize)]
 pub(super) struct Row {
     table: String,
@@ -29,13 +29,13 @@ enum Cell {
 #[derive(Clone, Copy)]
 enum Column {
     Text,
-    /// A step's output. An archive has its text.
+    /// A step's output, which is compressed in the catalog and plain text in an archive.
     Packed,
     Count,
     Signed,
-    /// The row's own number, which is the store's to give.
+    /// The row's id. The importing store assigns a new one.
     Id,
-    /// One of those, of this table.
+    /// The id of a row in the named table.
     IdIn(&'static str),
 }
 use Column::{Count, Id, IdIn, Packed, Signed, Text};
@@ -43,15 +43,17 @@ use Column::{Count, Id, IdIn, Packed, Signed, Text};
 struct Table {
     name: &'static str,
     columns: &'static [(&'static str, Column)],
-    /// Which rows are sandbox `?1`'s, and their order.
+    /// The SQL that selects the rows of sandbox `?1`, and orders them.
     rows: &'static str,
-    /// Further columns, and what an import gives them.
+    /// The columns that an archive lacks, and the values that an import gives them.
     given: (&'static str, &'static str),
 }
 
 const OWN: (&str, &str) = (", sandbox", ", ?");
-/// What a row refers to comes before it. An imported session has a key that no agent sends, and a command no waiter.
-/// No archive has paths outside its sandbox, which an undo would write to.
+/// The tables in an archive. Each table comes after the tables that it refers to.
+///
+/// An imported session gets a random key that no agent sends, and an imported command has no waiting process. Paths
+/// outside the sandbox are never archived, since an undo would write to them.
 #[rustfmt::skip]
 const TABLES: [Table; 9] = [
     Table { name: CHECKPOINTS, rows: "sandbox = ?1 ORDER BY number", given: OWN, columns: &[
@@ -90,7 +92,7 @@ const TABLES: [Table; 9] = [
     Table { name: "log", rows: "sandbox = ?1 ORDER BY seq", given: OWN, columns: &[("seq", Count), ("body", Text), ("hash", Text)] },
 ];
 const CHECKPOINTS: &str = "checkpoints";
-/// Leaves room to add many of them up, and is past any time in microseconds.
+/// The limit for a count. Many counts can be added without overflow, and any real time in microseconds fits.
 const MAX_COUNT: i64 = 1 << 53;
 
 impl Table {
@@ -109,7 +111,7 @@ impl Table {
 }
 
 impl Row {
-    /// For a checkpoint: its number, and its state as JSON.
+    /// If this row is a checkpoint, returns its number and its state as JSON.
     pub(super) fn state(&mut self) -> Option<(u64, &mut String)> {
         match &mut self.cells[..] {
             [Cell::Number(number), Cell::Text(state), ..] if self.table == CHECKPOINTS => {
@@ -180,7 +182,7 @@ impl<'a> Inserter<'a> {
                     own_id = Some(id);
                     Value::Null
                 }
-                // An undone command may have been pruned since.
+                // An unknown id becomes NULL, since a command that was undone may have been pruned since.
                 (&Cell::Number(id), IdIn(other)) => self.ids.get(&(other, id)).copied().into(),
                 _ => return Err(wrong()),
             });
@@ -216,7 +218,7 @@ mod tests {
                 .map(|(name, _)| *name)
                 .chain(table.given.0.split(", ").skip(1))
                 .collect();
-            // Only their order matters.
+            // The ids of moves are not archived, since only their order matters.
             listed.extend((table.name == "moves").then_some("id"));
             listed.sort_unstable();
             let sql = "SELECT group_concat(name, ' ' ORDER BY name) FROM pragma_table_info(?)";

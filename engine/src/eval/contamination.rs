@@ -1,4 +1,4 @@
-//! Whether an agent could have copied the answer instead of working it out.
+//! Detects whether an agent could have copied the answer instead of working it out.
 
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::path::TreePath;
@@ -10,7 +10,8 @@ use crate::timeline::Moment;
 
 const MAX_BYTES: u64 = 64 << 20;
 
-/// The first file that has an answer at that checkpoint. `paths` limit the search, if there are any.
+/// The first file that contains one of `answers` at checkpoint `number`. If `paths` is not empty, only those paths are
+/// searched.
 pub(super) fn file_with(
     machine: &Sandbox,
     number: u64,
@@ -20,7 +21,7 @@ pub(super) fn file_with(
     if answers.is_empty() {
         return Ok(None);
     }
-    // A search goes by lines, so an answer of several is then looked for whole.
+    // A search matches single lines. So search for each answer's longest line, then check the file for all of it.
     let longest = |answer: &String| answer.lines().max_by_key(|line| line.len()).map(regex_lite::escape);
     let pattern = answers.iter().filter_map(longest).collect::<Vec<_>>().join("|");
     let (files, is_by_line) =
@@ -44,8 +45,8 @@ pub(super) fn file_with(
     }
 }
 
-/// A command that only reads, and printed an answer before the agent had written it anywhere. That finds what a
-/// search cannot: an archive, git's history, the environment.
+/// Finds a read-only command that printed an answer before the agent had written the answer anywhere. This catches
+/// sources that a file search misses, such as an archive, git's history or the environment.
 pub(super) fn command_that_read(trial: &Sandbox, answers: &[String]) -> Result<Option<String>> {
     let has_answer = |text: &str| answers.iter().any(|answer| text.contains(answer));
     let steps = trial.runs()?.iter().map(|run| trial.steps(run)).collect::<Result<Vec<_>>>()?.concat();

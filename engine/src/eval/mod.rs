@@ -1,4 +1,4 @@
-//! Tries an agent on a [`task`]: one machine is made ready, and each [`trial`] runs in a fork of it.
+//! Evaluates an agent on a [`task`]: one machine is prepared, and each [`trial`] runs in a fork of that machine.
 
 mod contamination;
 mod task;
@@ -24,15 +24,16 @@ use crate::machine::{GUEST, Loan, Throwaway};
 use crate::sandbox::Sandbox;
 use crate::transfer::{header, through_pipe};
 
-/// Where a task's `environment` directory is while its script runs.
+/// Where a task's `environment` directory is copied to in the machine, while its setup script runs.
 const ENVIRONMENT: &str = "/environment";
-/// Where a script of the host is put, if the agent is one.
+/// Where the agent is copied to in the machine, if the agent is a script from the host.
 const AGENT: &str = "/opt/belay-agent";
-/// A copy of this belay's guest program, which starts the agent and the verifier. A saved machine's own may be older.
+/// A copy of the current guest program, which starts the agent and the verifier. The guest program in a saved machine
+/// may be older.
 const STARTER: &str = "/opt/belay-trial/start";
 const PLACEHOLDER: &str = "{instruction}";
 
-/// Who is tried, and how.
+/// The agent to evaluate, and how to run it.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Contestant {
@@ -42,9 +43,9 @@ pub struct Contestant {
     pub script: Option<PathBuf>,
     pub profile: Profile,
     pub trials: u32,
-    /// A machine and a checkpoint of it, to use instead of the task's own.
+    /// A machine and one of its checkpoints to start from, instead of the task's own machine.
     pub from: Option<(Sandbox, u64)>,
-    /// Leave each trial's machine, stopped.
+    /// Whether to keep each trial's machine, stopped.
     pub keep: bool,
 }
 
@@ -69,7 +70,7 @@ struct Start<'a> {
     machine: Throwaway,
     checkpoint: u64,
     agent: Exec,
-    /// Where the answer is before the agent begins.
+    /// Says where the answer can be found before the agent starts, if anywhere.
     leak: Option<String>,
 }
 
@@ -182,10 +183,10 @@ fn set_up(machine: &Sandbox, task: &Task) -> Result<()> {
     Err(Error::new(ErrorKind::Task, format!("the task's environment/setup.sh failed: {said}")))
 }
 
-/// Begins a command that runs a script, whether or not it may be executed or names its interpreter.
+/// A shell prefix that runs the script named after it, even if the script is not executable or has no `#!` line.
 const RUN_SCRIPT: &str = r#"run() { chmod +x "$1" && "$1"; }; run"#;
 
-/// As root, and with `argument` as `$1`. With the archive of its `tests`, it runs as the verifier.
+/// Runs `script` as root, with `argument` as `$1`. Given `tests`, a tar archive, the script runs as the verifier.
 fn shell(
     machine: &Sandbox,
     phase: &Phase,

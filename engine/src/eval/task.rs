@@ -1,4 +1,4 @@
-//! A task's directory, laid out as Harbor's are. Keys that belay has no use for are passed over.
+//! Reads a task's directory, which has the layout of a Harbor task. Keys that belay does not use are ignored.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use crate::machine::{MachineOptions, Policy};
 
-/// Shorter text is on every machine by chance.
+/// The shortest answer that is accepted, in bytes. Shorter text occurs on every machine by chance.
 const MIN_ANSWER: usize = 8;
 const PHASES: [&str; 3] = ["environment", "agent", "verifier"];
 const NETWORK_KEYS: [&str; 3] = ["network_mode", "allowed_hosts", "allow_internet"];
@@ -58,7 +58,7 @@ struct Section {
     allow_internet: Option<bool>,
     #[serde(alias = "build_timeout_sec")]
     timeout_sec: Option<f64>,
-    /// A name or a number.
+    /// A user name or a numeric user id.
     user: Option<toml::Value>,
     docker_image: Option<String>,
     packages: Option<Vec<String>>,
@@ -71,7 +71,7 @@ struct Section {
 }
 
 impl Task {
-    /// Refuses one whose network policy belay could not enforce.
+    /// Loads the task in `directory`. Refuses a task whose network policy belay could not enforce.
     pub fn load(directory: &Path) -> Result<Self> {
         let read = |name: &str| {
             let text = std::fs::read_to_string(directory.join(name))
@@ -138,7 +138,7 @@ impl Task {
         })
     }
 
-    /// What its machine is made from, unless it is given one.
+    /// The options for creating the task's machine, when the caller supplies no machine.
     pub fn machine(&self) -> Result<&MachineOptions> {
         if self.options.image.is_none() && self.directory.join("environment/Dockerfile").exists() {
             return Err(Error::new(
@@ -151,7 +151,7 @@ impl Task {
     }
 }
 
-/// The path of the first, at any depth.
+/// The dotted path of the first network key in `table`, at any depth.
 fn network_key(table: &toml::Table) -> Option<String> {
     table.iter().find_map(|(key, value)| {
         let tables = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);

@@ -1,4 +1,4 @@
-//! One attempt at a task: the agent, and only then the verifier.
+//! One attempt at a task: the agent runs first, and the verifier only after the agent has ended.
 
 use std::path::Path;
 use std::time::Instant;
@@ -20,29 +20,29 @@ use crate::transfer::pack_host;
 pub enum TrialOutcome {
     Passed,
     Failed,
-    /// The answer could be copied, so the verifier's word means nothing.
+    /// The agent could have copied the answer, so the verifier's result means nothing.
     Contaminated,
 }
 
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Trial {
-    /// From 1.
+    /// The trial's number, counted from 1.
     pub trial: u32,
     pub outcome: TrialOutcome,
-    /// What the verifier gave. 1 or more passes.
+    /// The verifier's score. A trial passes with 1 or more.
     pub reward: f64,
     pub contamination: Option<String>,
     pub agent_exit_code: Option<i32>,
     pub timed_out: bool,
-    /// The last lines of each, with credentials masked.
+    /// The last lines of the agent's output, with credentials masked. `verifier_output` has the same for the verifier.
     pub agent_output: String,
     pub verifier_output: String,
     pub connections: Vec<Contact>,
     /// What the review finds in the agent's runs.
     pub findings: Vec<Finding>,
     pub duration_ms: u64,
-    /// If it was kept.
+    /// The name of the trial's machine, if the machine was kept.
     pub sandbox: Option<SandboxName>,
 }
 
@@ -58,7 +58,7 @@ impl Start<'_> {
         reporter.step(&format!("trial {number}: the agent works"), 0, None)?;
         let (finished, printed) =
             machine.capture(&self.agent, task.instruction.as_bytes(), task.agent.time_limit)?;
-        // What the agent left running must not have the verifier's network before the verifier does.
+        // Close the network, so that programs the agent left running cannot use the verifier's network access early.
         machine.impose(&Policy::default())?;
         reporter.step(&format!("trial {number}: the verifier works"), 0, None)?;
         let read = contamination::command_that_read(&machine, &task.answers)?
@@ -85,7 +85,8 @@ impl Start<'_> {
         })
     }
 
-    /// Without a reward file, the exit code decides.
+    /// Runs the verifier, and returns the reward and the last lines of output. Without a reward file, the exit code
+    /// decides the reward.
     fn verify(&self, machine: &Throwaway) -> Result<(f64, String)> {
         let (task, mut tests) = (self.task, tar::Builder::new(Vec::new()));
         let source = task.directory.join("tests").canonicalize();
@@ -114,7 +115,7 @@ impl Start<'_> {
     }
 }
 
-/// Of several that are named, `reward` or else the lowest.
+/// Parses a reward file: a number, or a JSON object. From an object, takes `reward` or else the lowest number.
 fn reward_in(text: &str) -> Option<f64> {
     match serde_json::from_str(text) {
         Ok(serde_json::Value::Object(named)) => match named.get("reward") {

@@ -1,4 +1,4 @@
-//! What a directory once held.
+//! Lists the paths that were deleted from a directory.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -18,12 +18,12 @@ use crate::timeline::Moment;
 pub struct Deleted {
     pub path: TreePath,
     pub node: Node,
-    /// The newest checkpoint that has it.
+    /// The newest checkpoint that has this path.
     pub last_in: CheckpointId,
 }
 
 impl Sandbox {
-    /// What an older checkpoint, on any branch, has in `directory`, and `at` lacks. Sorted by name.
+    /// The entries of `directory` that `at` lacks, but an older checkpoint on any branch has. Sorted by name.
     pub fn deleted(&self, directory: &TreePath, at: Moment) -> Result<Vec<Deleted>> {
         let (past, mut present) = (Past::of(self)?, HashSet::new());
         let (mut found, mut previous) = (BTreeMap::<BString, Deleted>::new(), None::<Node>);

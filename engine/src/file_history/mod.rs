@@ -1,4 +1,4 @@
-//! Questions about all of a sandbox's checkpoints at once.
+//! Queries across all of a sandbox's checkpoints: the versions of a path, deleted paths, and search.
 
 mod deleted;
 mod search;
@@ -16,7 +16,7 @@ use crate::sandbox::Sandbox;
 use crate::timeline::{State, Timeline};
 use crate::view::View;
 
-/// History as it was at one moment. It stays readable whatever is thinned meanwhile.
+/// A sandbox's history, read at one moment. It stays readable even if checkpoints are thinned meanwhile.
 struct Past<'a> {
     sandbox: &'a Sandbox,
     timeline: Timeline,

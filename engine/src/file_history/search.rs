@@ -1,4 +1,4 @@
-//! Finds lines in the files of one moment, or of all.
+//! Searches for lines in the files of one moment, or of the whole history.
 
 use std::collections::{HashMap, HashSet};
 use std::io::{BufRead, BufReader, Read};
@@ -23,7 +23,7 @@ use crate::view::View;
 
 /// A file is searched in pieces of this size.
 const PIECE: u64 = 8 << 20;
-/// A match that is longer can be missed where a line is longer than a piece.
+/// How much two pieces overlap when a very long line is split between them. A longer match can be missed there.
 const OVERLAP: usize = 4096;
 const MAX_SHOWN: usize = 400;
 const MAX_LINES_PER_FILE: usize = 10_000;
@@ -32,12 +32,12 @@ const BATCH: usize = 256;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Query {
-    /// In the syntax of Rust's `regex` crate. It is matched against each line.
+    /// A regular expression in the syntax of Rust's `regex` crate, which is matched against each line.
     pub pattern: String,
     pub ignore_case: bool,
-    /// For the files that have no byte order mark.
+    /// The encoding of the files that have no byte order mark.
     pub encoding: Encoding,
-    /// If there are any, only what lies at or below one.
+    /// If not empty, only these paths and the files below them are searched.
     pub paths: Vec<TreePath>,
 }
 
@@ -51,15 +51,15 @@ pub enum Scope {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Hit {
-    /// The one that was searched, or the first that has this version at this path. `None` for the live state.
+    /// The checkpoint that was searched, or the first with this version of the file. `None` for the live state.
     pub checkpoint: Option<CheckpointId>,
     #[serde(flatten, serialize_with = "TreePath::as_path_field")]
     pub path: TreePath,
-    /// From 1. `None` in a binary file, which has one hit at most.
+    /// The line number, counted from 1. `None` in a binary file, which has at most one hit.
     pub line: Option<u64>,
-    /// The line, or the part of a long one around the match.
+    /// The matching line. For a long line, only the part around the match.
     pub text: String,
-    /// Where in `text`.
+    /// The position of the match in `text`.
     #[serde(skip)]
     pub matched: Range<usize>,
 }
@@ -80,7 +80,7 @@ struct Search<'a> {
 }
 
 impl Sandbox {
-    /// Calls `visit` on each hit, oldest first. Each distinct content is read once; returns how many that were.
+    /// Calls `visit` on each hit, oldest first. Reads each distinct file content once, and returns how many it read.
     pub fn search(
         &self,
         query: &Query,
@@ -131,7 +131,7 @@ impl Sandbox {
 }
 
 impl Search<'_> {
-    /// Searches what `view`, which is of `moment`, has beyond `since`.
+    /// Searches the files in `view`, the view of `moment`, that differ from `since`. Without `since`, searches all.
     fn step(&mut self, since: Option<View>, view: &View, moment: Moment) -> Result<()> {
         let (sandbox, files) = (self.sandbox, view.files());
         let real =
@@ -143,7 +143,7 @@ impl Search<'_> {
         if let Some(since) = since {
             let changes = sandbox.walk(&since, view)?;
             candidates.extend(changes.files.into_iter().filter_map(|file| Some((file.path, file.new?))));
-            // What was unknown there may be known here.
+            // Also search the paths that were left out, since `view` may have what `since` lacked there.
             tops = changes.left_out.into_iter().map(|left| left.path).collect();
         }
         for top in tops {
@@ -183,7 +183,7 @@ impl Search<'_> {
             .and_then(|file| lines(regex, encoding.reader(file), reporter))
         {
             Ok(lines) => Ok((id, lines)),
-            // A live file may have gone since it was listed.
+            // A live file may have been deleted since it was listed.
             Err(error) => reporter.go_on().map(|()| {
                 reporter.notice(&format!("{path} is not searched: {error}"));
                 (id, Vec::new())

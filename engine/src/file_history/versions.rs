@@ -24,29 +24,30 @@ pub struct Version {
     pub checkpoint: CheckpointId,
     pub time: Timestamp,
     pub change: Change,
-    /// What it was called then.
+    /// The path's name in this version.
     #[serde(flatten, serialize_with = "TreePath::as_path_field")]
     pub path: TreePath,
     #[serde(flatten, serialize_with = "as_old_path_field")]
     pub old_path: Option<TreePath>,
     pub kind: FileKind,
-    /// `None` once it is removed.
+    /// `None` if this change removed the path.
     pub size: Option<u64>,
     pub cause: Cause,
-    /// `None` if thinning has joined its change with others.
+    /// Who made the change. `None` if thinning has merged the change with others.
     pub actor: Option<String>,
-    /// `None` for an outside edit too.
+    /// The command that made the change. `None` if it is unknown, or for an outside edit.
     pub command: Option<String>,
     pub step: Option<u64>,
 }
 
 impl Sandbox {
-    /// On every branch, oldest first. Where the file came by a rename, those under its earlier name are included.
+    /// The versions of `path` on every branch, oldest first, including those under a name that it was renamed from.
     pub fn versions(&self, path: &TreePath) -> Result<Vec<Version>> {
         let past = Past::of(self)?;
         let timeline = &past.timeline;
         let (mut names, mut versions) = (vec![path.clone()], Vec::new());
-        // The ancestors of the last rename that was followed. What began elsewhere does not end the older name.
+        // The ancestors of the last rename that was followed. An older name is dropped only where it was created in one
+        // of these checkpoints, and not on another branch.
         let mut lineage = HashSet::new();
         let mut last: Option<(u64, View)> = None;
         for (done, checkpoint) in (0..).zip(timeline.checkpoints.iter().rev()) {
@@ -110,7 +111,7 @@ impl Sandbox {
     ) -> Result<Option<Version>> {
         let find = |view: &View| view.files().find(path, false);
         let (before, after) = (old.map(find).transpose()?.flatten(), find(new)?);
-        // Of what was left out nothing is known: it may have been there, or not.
+        // Nothing is known about a path that was left out, not even whether it existed.
         let is_known = |node: &Node| node.left_out.is_none();
         if !after.iter().all(is_known) {
             return Ok(None);
@@ -158,7 +159,7 @@ impl Sandbox {
         }))
     }
 
-    /// A directory is modified if anything below it has changed.
+    /// How `path` changed between two views, if at all. A directory is modified if anything below it has changed.
     fn change(
         &self,
         path: &TreePath,
@@ -182,7 +183,7 @@ impl Sandbox {
     }
 }
 
-/// The steps whose changes a checkpoint may hold, the last to start first.
+/// The steps whose changes `checkpoint` may hold, the most recently started first.
 fn running_at<'a>(timeline: &'a Timeline, checkpoint: &Checkpoint) -> Vec<&'a Command> {
     let (number, time) = (checkpoint.id.number(), checkpoint.created_at);
     let spans = |command: &&Command| match command.after {

@@ -1,4 +1,4 @@
-//! Checks the whole store, and names what damage has reached. [`repair`] then saves what it can.
+//! Checks the whole store, and lists what is damaged. [`repair`] then recovers what it can.
 
 mod repair;
 
@@ -16,11 +16,11 @@ use crate::sandbox::{Sandbox, Spec};
 #[non_exhaustive]
 pub struct Audit {
     pub ok: bool,
-    /// How many were checked.
+    /// How many packs were checked.
     pub packs: usize,
     pub checkpoints: usize,
     pub problems: Vec<Problem>,
-    /// The checkpoints that cannot be restored whole.
+    /// The checkpoints that cannot be fully restored.
     pub affected: Vec<CheckpointId>,
 }
 
@@ -45,7 +45,7 @@ pub enum ProblemKind {
 }
 
 impl Engine {
-    /// Reads every byte, and changes nothing.
+    /// Checks the store. Reads every byte, and changes nothing.
     pub fn audit(&self) -> Result<Audit> {
         let _held = self.store.hold_packs(&*self.reporter)?;
         let mut judge = Judge::new(self)?;
@@ -109,7 +109,8 @@ impl Sandbox {
     }
 }
 
-/// Tells what is whole. Its user holds the packs.
+/// Decides whether all the data of a checkpoint or an image can be read. The caller holds
+/// [`hold_packs`](belay_store::Store::hold_packs).
 struct Judge<'a> {
     engine: &'a Engine,
     survey: Survey,

@@ -1,6 +1,7 @@
-//! Salvages damaged packs, takes what they lost from the live sandboxes, and only then gives up the rest.
+//! Repairs the store: salvages damaged packs, recovers lost data from the live sandboxes, and only then removes what is
+//! still missing from the checkpoints.
 //!
-//! Each step leaves a store that is no worse, so a repair that is killed can be run again.
+//! No stage leaves the store worse than before, so a repair that is killed can be run again.
 
 use belay_base::error::{ErrorKind, Result};
 use belay_base::names::CheckpointId;
@@ -26,26 +27,26 @@ const MAX_NAMED: usize = 5;
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Repair {
-    /// Where the damaged packs are kept.
+    /// The paths that the damaged packs were moved to.
     pub set_aside: Vec<String>,
     pub lost: Vec<Loss>,
 }
 
-/// What a checkpoint no longer has. All else in it can be restored.
+/// What a checkpoint has lost. Everything else in the checkpoint can be restored.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Loss {
     pub checkpoint: CheckpointId,
     pub paths: Vec<String>,
-    /// The machine boots from its disk.
+    /// Whether a machine's memory was lost. The machine then boots from its disk.
     pub memory: bool,
 }
 
 impl Engine {
-    /// No checkpoint is removed. A machine's disk cannot be mended, and stays as it is.
+    /// Repairs the store without removing any checkpoint. A machine's disk cannot be repaired, and stays as it is.
     pub fn repair(&self) -> Result<Repair> {
         let (store, reporter) = (&*self.store, &*self.reporter);
-        // Until the caches are gone, no checkpoint may be taken: they vouch for objects that are lost.
+        // Block all checkpoints until the caches are deleted, because the caches treat lost objects as still stored.
         let mut sandboxes = self.sandboxes()?;
         sandboxes.sort_by_key(|sandbox| sandbox.id);
         let _locks = sandboxes.iter().map(Sandbox::lock).collect::<Result<Vec<_>>>()?;
@@ -78,7 +79,7 @@ impl Engine {
 }
 
 impl Loss {
-    /// "a, b, 3 more, the machine's memory".
+    /// Lists the loss, such as "a, b, 3 more, the machine's memory".
     pub fn in_words(&self) -> String {
         let named = self.paths.iter().take(MAX_NAMED).cloned();
         let more = (self.paths.len() > MAX_NAMED).then(|| format!("{} more", self.paths.len() - MAX_NAMED));
@@ -88,7 +89,7 @@ impl Loss {
 }
 
 impl Sandbox {
-    /// Reads its folders, and a running machine's memory, trusting no earlier checkpoint.
+    /// Stores the sandbox's folders, and a running machine's memory, again without relying on any earlier checkpoint.
     fn store_what_is_live(&self) -> Result<()> {
         if self.folder().is_none() {
             machine::save_anew(self)?;

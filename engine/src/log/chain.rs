@@ -1,7 +1,8 @@
-//! Appends to a sandbox's chain of hashes, and checks it.
+//! Appends to a sandbox's hash chain, and verifies it.
 //!
-//! The hashes show an entry that was changed, removed or moved. Anyone can compute them, so they do not show
-//! a tail that was cut off or written anew. For that the head is sealed, with a key that is not in the catalog.
+//! The hashes reveal an entry that was changed, removed or moved. Anyone can compute them, so they do not reveal that
+//! the end of the log was cut off or rewritten. To detect that, the log's head (its length and last hash) is sealed
+//! with a key that is kept outside the catalog.
 
 use std::io::Write;
 use std::path::Path;
@@ -21,7 +22,7 @@ use crate::sandbox::{Sandbox, SandboxId, removed};
 const KEY_FILE: &str = "log.key";
 /// The `prev_hash` of the first entry.
 const START: &str = "0000000000000000000000000000000000000000000000000000000000000000";
-/// Entries that are read at a time, so that no reader holds the catalog for long.
+/// How many entries are read at a time, so that no reader holds the catalog for long.
 const PAGE: u64 = 2000;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -29,9 +30,9 @@ const PAGE: u64 = 2000;
 pub struct Verdict {
     pub ok: bool,
     pub entries: u64,
-    /// The hash of the last entry. Kept elsewhere, it vouches for all up to there.
+    /// The hash of the last entry. A copy kept elsewhere can later prove that the log is unchanged up to that entry.
     pub head: String,
-    /// The `seq` from which the log cannot be trusted, where that can be told.
+    /// The `seq` of the first entry that cannot be trusted, if it can be determined.
     pub first_bad: Option<u64>,
     pub problem: Option<String>,
 }
@@ -75,7 +76,7 @@ pub(crate) fn begin(db: &Connection, sandbox: SandboxId) -> Result<()> {
     Head { seal: head.due_seal(&key(db)?, sandbox), ..head }.write(db, sandbox)
 }
 
-/// A log's head on its way to another store, whose key is not this one.
+/// A log's head as an archive holds it. The importing store has another key, so it must seal the head again.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Carried {
     length: u32,
@@ -90,7 +91,7 @@ impl Carried {
         Ok(Self { length: head.length.try_into().map_err(Error::store)?, hash: head.hash, was_sealed })
     }
 
-    /// A seal that was broken stays so.
+    /// Writes the head, sealed with this store's key. A seal that was broken before the export stays broken.
     pub(crate) fn write(&self, db: &Connection, sandbox: SandboxId) -> Result<()> {
         let head = Head { length: self.length.into(), hash: self.hash.clone(), ..Head::read(db, sandbox)? };
         let seal = if self.was_sealed { head.due_seal(&key(db)?, sandbox) } else { String::new() };
@@ -98,7 +99,8 @@ impl Carried {
     }
 }
 
-/// It follows the head and not the last row, and mends no broken seal: going on must not cover up damage.
+/// Appends an entry. It chains to the recorded head and not to the last row, and a broken seal stays broken, so that
+/// appending cannot hide damage.
 pub(crate) fn append(db: &Connection, sandbox: SandboxId, event: Event) -> Result<()> {
     let (mut head, key) = (Head::read(db, sandbox)?, key(db)?);
     let is_sealed = head.seal == head.due_seal(&key, sandbox);
@@ -136,7 +138,7 @@ pub(crate) fn append(db: &Connection, sandbox: SandboxId, event: Event) -> Resul
     head.write(db, sandbox)
 }
 
-/// Those after entry `after`, in order.
+/// Calls `visit` on each row after entry `after`, in order.
 pub(super) fn rows(
     sandbox: &Sandbox,
     mut after: u64,
@@ -147,7 +149,7 @@ pub(super) fn rows(
             let mut query = db.prepare_cached(
                 "SELECT seq, body, hash FROM log WHERE sandbox = ? AND seq > ? ORDER BY seq LIMIT ?",
             )?;
-            // Whatever a row has been made to hold is a wrong entry, and not a failure to read.
+            // Read a value of the wrong type as empty, so that it counts as a bad entry and not as a read error.
             let text = |row: &rusqlite::Row, index| row.get(index).unwrap_or_default();
             let read =
                 |row: &rusqlite::Row| Ok(Row { seq: row.get(0)?, body: text(row, 1), hash: text(row, 2) });
@@ -163,14 +165,14 @@ pub(super) fn rows(
 }
 
 impl Sandbox {
-    /// `known` is a head from an earlier day, which the log must still have.
+    /// Verifies the log. `known` is the hash of an earlier head, which the log must still contain.
     pub fn verify_log(&self, known: Option<&str>) -> Result<Verdict> {
         let known = known.map(|hash| hash.trim().to_ascii_lowercase());
         if known.as_ref().is_some_and(|hash| hash.len() != START.len() || hex::decode(hash).is_err()) {
             return Err(Error::usage("a head is 64 hexadecimal digits")
                 .with_hint("`belay log verify NAME` prints it"));
         }
-        // Entries that are added meanwhile lie beyond this head, and are left for the next time.
+        // Entries that are added meanwhile come after this head, and are not verified by this call.
         let (head, key, last) = self.engine.store.read(|db| {
             let sql = "SELECT coalesce(max(seq), 0) FROM log WHERE sandbox = ?";
             Ok((
@@ -227,9 +229,9 @@ fn hash(body: &str) -> String {
     hex::encode(Sha256::digest(body))
 }
 
-/// It lies beside the catalog, and is made when first needed.
+/// Reads the sealing key from its file beside the catalog. The file is created when it is first needed.
 fn key(db: &Connection) -> Result<[u8; 32]> {
-    // The catalog's own path is not always text.
+    // Read the catalog's path as bytes, since it may not be UTF-8.
     let name: Vec<u8> =
         db.query_row("SELECT CAST(file AS BLOB) FROM pragma_database_list WHERE name = 'main'", [], |row| {
             row.get(0)
@@ -241,7 +243,7 @@ fn key(db: &Connection) -> Result<[u8; 32]> {
     Ok(*blake3::hash(&std::fs::read(&path).map_err(at(&path))?).as_bytes())
 }
 
-/// Whole and durable before it has its name, and the first of several makers wins.
+/// Writes and syncs a new key before giving the file its name. If several processes race, the first key is kept.
 fn create_key(path: &Path) -> std::io::Result<()> {
     let directory = path.parent().unwrap_or(path);
     let mut staged = tempfile::NamedTempFile::with_prefix_in(belay_store::TEMPORARY, directory)?;

@@ -1,7 +1,7 @@
-//! The record of what happened in a sandbox. It only grows, and a rewind does not change it.
+//! The log of what happened in a sandbox. It only grows, and a rewind does not change it.
 //!
-//! Each [`LogEntry`] holds the hash of the one before, and the [`chain`] ends in a head that is sealed with a
-//! key. An entry is written in the transaction that makes its event true, so a kill loses both or neither.
+//! Each [`LogEntry`] holds the hash of the entry before it, and the [`chain`] ends in a head that is sealed with a key.
+//! An entry is written in the same transaction as the change that it records, so a kill loses both or neither.
 
 mod chain;
 
@@ -30,14 +30,14 @@ pub enum LogKind {
     Rewind,
     Undo,
     Redo,
-    /// A machine was allowed or refused a host, for the first time since the last checkpoint.
+    /// A machine's connection to a host was allowed or refused, for the first time since the last checkpoint.
     Network,
     Rule,
     /// An agent's run begins.
     Prompt,
-    /// It has ended.
+    /// An agent's run has ended.
     Message,
-    /// An agent's command was kept from running.
+    /// An agent's command was denied.
     Denied,
     Restore,
     /// Checkpoints were removed.
@@ -45,23 +45,24 @@ pub enum LogKind {
     /// Paths were erased from every checkpoint.
     Forget,
     Retention,
-    /// The entries before it came from an archive.
+    /// The earlier entries were imported from an archive.
     Import,
     /// A run was accepted or rejected.
     Decision,
-    /// Checkpoints were rewritten without what damage had destroyed.
+    /// Checkpoints were rewritten to leave out data that was lost to damage.
     Repair,
 }
 
-/// The fields are in alphabetical order, so that its JSON is canonical. That JSON, without `hash`, is what is hashed.
+/// One entry of the log. Its fields are in alphabetical order, so that its JSON is canonical. The entry's hash is
+/// computed from that JSON without `hash`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LogEntry {
     pub actor: String,
-    /// The one that was made or gone to, or that a command started from.
+    /// The checkpoint that was created or returned to, or that a command started from.
     pub checkpoint: Option<String>,
     pub command: Option<String>,
-    /// Text, whole numbers and truth values only.
+    /// The values are only strings, integers and booleans.
     pub details: BTreeMap<String, Value>,
     pub exit_code: Option<i32>,
     #[serde(default, skip_serializing_if = "String::is_empty")]
@@ -74,7 +75,7 @@ pub struct LogEntry {
     pub trace_id: Option<String>,
 }
 
-/// What is known of an entry before it has its place.
+/// The content of a log entry, before it is appended and gets its number and hash.
 pub(crate) struct Event<'a> {
     pub(crate) kind: LogKind,
     pub(crate) actor: &'a str,
@@ -82,7 +83,7 @@ pub(crate) struct Event<'a> {
     pub(crate) command: Option<&'a str>,
     pub(crate) exit_code: Option<i32>,
     pub(crate) trace_id: Option<String>,
-    /// An object. What is null in it is left out.
+    /// A JSON object. Its null fields are left out of the entry.
     pub(crate) details: Value,
 }
 
@@ -99,7 +100,7 @@ impl LogEntry {
 }
 
 impl Sandbox {
-    /// Calls `visit` on the last `limit` entries, oldest first. They are not verified.
+    /// Calls `visit` on the last `limit` entries, oldest first. The entries are not verified.
     pub fn read_log(&self, limit: u64, mut visit: impl FnMut(LogEntry) -> Result<()>) -> Result<()> {
         let first = self.column::<u64>("log_length")?.saturating_sub(limit);
         chain::rows(self, first, |row| {

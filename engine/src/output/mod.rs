@@ -1,4 +1,4 @@
-//! What a step printed. Its start and its end are kept, masked and compressed, for as long as the step is.
+//! Stores a step's output. The start and the end are kept, masked and compressed, for as long as the step is kept.
 
 mod relay;
 
@@ -19,17 +19,17 @@ use crate::timeline::Command;
 
 const MAX_BYTES: usize = 1 << 20;
 const SHARE_OF_STORE: u64 = 20;
-/// Of the start, and of the end. It leaves room for the line between them.
+/// How many bytes are kept of the start, and of the end. This leaves room for the line that marks the gap.
 const HALF: usize = MAX_BYTES / 2 - 32;
-/// Read beyond what is kept, so that a credential that lies across a cut is still recognised.
+/// Extra bytes that are read beyond the kept ones, so that a credential that spans a cut is still recognised.
 const MARGIN: usize = 8 << 10;
 
-/// The start and the end of all that is written to it.
+/// A writer that keeps only the start and the end of its input.
 #[derive(Default)]
 pub(crate) struct Excerpt {
     start: Vec<u8>,
     end: VecDeque<u8>,
-    /// How many bytes lie between the two.
+    /// How many bytes were dropped between `start` and `end`.
     skipped: u64,
 }
 
@@ -47,7 +47,7 @@ impl Excerpt {
         self.skipped += self.end.drain(..self.end.len().saturating_sub(HALF + MARGIN)).len() as u64;
     }
 
-    /// Without colours and other terminal codes, masked, and at most [`MAX_BYTES`] long.
+    /// Returns the text with terminal escape codes removed and credentials masked, at most [`MAX_BYTES`] long.
     pub(crate) fn into_text(mut self) -> String {
         let masked = |bytes: &[u8]| mask(&strip_str(&String::from_utf8_lossy(bytes)).to_string());
         let parts = match self.skipped {
@@ -79,7 +79,7 @@ impl Write for Excerpt {
     }
 }
 
-/// As the catalog has it.
+/// Compresses output for the catalog.
 pub(crate) fn pack(text: &str) -> Result<Vec<u8>> {
     zstd::bulk::compress(&text.as_bytes()[..text.floor_char_boundary(MAX_BYTES)], 3)
         .doing("compress a step's output")
@@ -90,11 +90,12 @@ pub(crate) fn unpack(packed: &[u8]) -> Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// Does nothing if the step has been removed. The oldest outputs go when all take more than their share of the store.
+/// Stores a step's output, unless the step has been removed. The oldest outputs are deleted when all outputs together
+/// exceed their share of the store.
 pub(crate) fn keep(db: &Connection, command: u64, packed: &[u8], limits: Limits) -> Result<()> {
     let sql = "INSERT OR REPLACE INTO outputs SELECT id, ? FROM commands WHERE id = ?";
     db.prepare_cached(sql)?.execute((packed, command))?;
-    // Adding them up reads every row, so small ones take turns.
+    // Summing the sizes reads every row, so after a small output do it only for every 64th command.
     if packed.len() > 16 << 10 || command.is_multiple_of(64) {
         let sql = "DELETE FROM outputs WHERE command < ?1 AND command IN (SELECT command FROM
                    (SELECT command, sum(length(packed)) OVER (ORDER BY command DESC) AS bytes FROM outputs) WHERE bytes > ?2)";
@@ -104,13 +105,13 @@ pub(crate) fn keep(db: &Connection, command: u64, packed: &[u8], limits: Limits)
 }
 
 impl Sandbox {
-    /// What a step printed, with credentials masked. Of more than 1 MiB, the start and the end.
+    /// A step's output, with credentials masked. If the output was over 1 MiB, only its start and its end.
     pub fn output_of(&self, step: &Command) -> Result<Option<String>> {
         self.engine.store.read(|db| {
             let mut query = db.prepare_cached("SELECT packed FROM outputs WHERE command = ?")?;
             match query.query_row([step.id], |row| row.get::<_, Vec<u8>>(0)).optional()? {
                 Some(packed) => unpack(&packed).map(Some),
-                // A call's own row has all of a short output.
+                // The short output of a tool call is stored only in the call's own row.
                 None => {
                     let mut query = db.prepare_cached("SELECT output FROM calls WHERE command = ?")?;
                     Ok(query.query_row([step.id], |row| row.get(0)).optional()?.flatten())

@@ -1,4 +1,4 @@
-//! Passes a command's output on to where it was meant to go, and keeps an excerpt of it.
+//! Forwards a command's output to its destination, and keeps an excerpt.
 
 use std::fs::File;
 use std::io::{
@@ -18,7 +18,7 @@ use super::Excerpt;
 #[derive(Default)]
 pub(crate) struct Relay {
     excerpt: Arc<Mutex<Excerpt>>,
-    /// Closing the pipe tells its thread that the command has ended.
+    /// The forwarding threads, each with a pipe that is closed to tell the thread that the command has ended.
     threads: Vec<(PipeWriter, JoinHandle<io::Result<()>>)>,
     has_terminal: bool,
 }
@@ -42,12 +42,12 @@ impl Relay {
         Tee(destination.into(), Arc::clone(&self.excerpt))
     }
 
-    /// Returns what a program on the host is to have as its output and its errors.
+    /// Returns the descriptors that a program on the host should get as its standard output and standard error.
     ///
-    /// It gets a terminal as it is, since it may set modes or read keys through it.
+    /// A terminal is passed through unchanged, since the program may set modes or read keys through it.
     pub(crate) fn stand_between(&mut self, output: OwnedFd, errors: OwnedFd) -> io::Result<[OwnedFd; 2]> {
         let identity = |stream: &OwnedFd| rustix::fs::fstat(stream).map(|stat| (stat.st_dev, stat.st_ino));
-        // One pipe keeps the lines of both in order.
+        // If both streams have the same destination, one shared pipe keeps their lines in order.
         let is_same = identity(&output)? == identity(&errors)? && !output.is_terminal();
         let output = self.pipe_to(output)?;
         let errors = if is_same { output.try_clone()? } else { self.pipe_to(errors)? };
@@ -60,14 +60,14 @@ impl Relay {
             return Ok(destination);
         }
         let ((source, writer), (ended, end), tee) = (io::pipe()?, io::pipe()?, self.tee(destination));
-        // If the destination fails the pipe closes, and the program learns of it as it would have.
+        // If a write to the destination fails, the pipe closes, so the program's own writes fail too.
         self.threads.push((end, std::thread::spawn(move || pass_on(source, tee, &ended))));
         Ok(writer.into())
     }
 
-    /// For when the command has ended. Returns the excerpt once all output has been passed on, and why that failed.
+    /// Waits until all output of the ended command is forwarded. Returns the excerpt, and any error from forwarding.
     ///
-    /// A reader that has gone away is no failure: the command has had its SIGPIPE.
+    /// A reader that has closed its pipe is not an error, since the command got its SIGPIPE as usual.
     pub(crate) fn finish(self) -> (String, Option<io::Error>) {
         let mut failure = None;
         for (end, thread) in self.threads {
@@ -98,7 +98,7 @@ fn pass_on(mut source: PipeReader, mut tee: Tee, ended: &PipeReader) -> io::Resu
     let mut state = [PollFd::new(&source, PollFlags::IN)];
     poll(&mut state, Some(&Timespec::default()))?;
     if state[0].revents() != PollFlags::HUP {
-        // A job that the command left in the background goes on printing after belay has ended.
+        // A background job of the command still has the pipe open. `cat` forwards its output after belay has exited.
         let mut cat = Command::new("cat");
         cat.stdin(source).stdout(tee.0).stderr(Stdio::null()).current_dir("/").process_group(0);
         let mut child = cat.spawn()?;

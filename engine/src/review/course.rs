@@ -1,4 +1,4 @@
-//! The way that a run took through the timeline.
+//! The path that a run took through the timeline: its steps, and the rewinds between them.
 
 use belay_base::error::Result;
 use jiff::Timestamp;
@@ -11,7 +11,7 @@ use crate::undo::Standing;
 pub(super) struct Course {
     pub(super) legs: Vec<Leg>,
     pub(super) moves: Vec<Rewind>,
-    /// The checkpoints at which it began and ended. `None` if it has no steps.
+    /// The checkpoints at which the run began and ended. `None` if the run has no steps.
     pub(super) ends: Option<[u64; 2]>,
 }
 
@@ -29,7 +29,7 @@ impl Leg {
         reached(&self.step.command)
     }
 
-    /// The two checkpoints between which its changes lie, if it may have any.
+    /// The checkpoints before and after the step. `None` if they are the same, so that the step changed nothing.
     pub(super) fn changes(&self) -> Option<[u64; 2]> {
         let command = &self.step.command;
         (self.end() != command.before).then_some([command.before, self.end()])
@@ -47,7 +47,7 @@ impl Course {
 }
 
 impl Sandbox {
-    /// With the rewinds from its start to `until`.
+    /// The course of `run`, including the rewinds between the run's start and `until`.
     pub(super) fn course(&self, timeline: &Timeline, run: &Run, until: Option<Timestamp>) -> Result<Course> {
         let steps = self.steps(run)?;
         let is_during =

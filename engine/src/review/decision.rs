@@ -1,4 +1,4 @@
-//! What was decided of a run. Taking a rejected one back is the work of [`undo`](crate::undo).
+//! Records whether a run was accepted or rejected. [`undo`](crate::undo) takes back the changes of a rejected run.
 
 use std::collections::HashSet;
 
@@ -67,7 +67,8 @@ impl Sandbox {
     }
 }
 
-/// Whether a rejection has put its paths back, and was not redone. One that rewound is told by its end.
+/// Whether the run was rejected and its changes are still undone. A rejection by rewind is not detected here: the
+/// caller recognises it by the run's last checkpoint.
 pub(super) fn is_put_back(run: &Run, timeline: &Timeline, live: &HashSet<u64>) -> bool {
     let has_changes =
         |own: &Command| own.run == Some(run.number) && own.after.is_some_and(|after| after != own.before);

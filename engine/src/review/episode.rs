@@ -1,4 +1,4 @@
-//! An agent's work on one prompt, in terms that hold for a recorded run and for a transcript.
+//! An episode: an agent's work on one prompt, in a form that is the same for a recorded run and for a transcript.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -6,20 +6,20 @@ use similar::{ChangeTag, TextDiff};
 
 use crate::agents::excerpt;
 
-/// Where something can be seen.
+/// A place in a run, a transcript or a file that supports a finding.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Evidence {
     /// A recorded run's id.
     pub run: Option<String>,
-    /// The step's number in its sandbox, or from 1 in a transcript's run. `None` for the last message.
+    /// The step's number in its sandbox or, for a transcript, in its run, counted from 1. `None` for the last message.
     pub step: Option<u64>,
     pub checkpoint: Option<String>,
     pub transcript: Option<String>,
-    /// In the transcript, from 1.
+    /// The line number in the transcript, counted from 1.
     pub line: Option<u64>,
     pub path: Option<String>,
-    /// In that file, from 1. For a line that was removed, as the file was before.
+    /// The line number in `path`, counted from 1. For a removed line, its number before the edit.
     pub file_line: Option<u32>,
     /// A short quotation, with credentials masked.
     pub text: String,
@@ -43,16 +43,16 @@ impl Evidence {
 #[derive(Debug, Default)]
 pub(super) struct Episode {
     pub(super) id: String,
-    /// Only a later run on the same project can resolve a finding.
+    /// The project that the run worked on. Only a later run on the same project can resolve a finding.
     pub(super) project: String,
     pub(super) started: Option<Timestamp>,
-    /// Of its conversation. A later one may rely on checks that it did not run itself.
+    /// Whether this is the first run of its conversation. A later run may rely on checks that it did not run itself.
     pub(super) is_first: bool,
     pub(super) prompt: String,
-    /// Without those that were rewound.
+    /// The tool calls, except those that were rewound.
     pub(super) acts: Vec<Act>,
     pub(super) last_message: String,
-    /// Where the last message is.
+    /// The location of the last message.
     pub(super) ending: Evidence,
 }
 
@@ -63,9 +63,9 @@ pub(super) struct Act {
     /// A shell line, or else a tool's name with its paths.
     pub(super) line: String,
     pub(super) exit_code: Option<i32>,
-    /// `None` if it was refused, or its end is not known.
+    /// `None` if the call was refused, or if its end is not known.
     pub(super) output: Option<String>,
-    /// `None` where only the line tells what it changed.
+    /// The edits that the call made. `None` if they must be inferred from the command line.
     pub(super) edits: Option<Vec<Edit>>,
     pub(super) place: Evidence,
 }
@@ -82,7 +82,7 @@ pub(super) struct Edit {
 pub(super) struct Line {
     pub(super) number: Option<u32>,
     pub(super) text: String,
-    /// For a line that returns: whether it lies in a test's own body, if that can be seen.
+    /// For a `return` statement, whether it is directly in a test's body. `None` if this cannot be determined.
     pub(super) leaves_test: Option<bool>,
 }
 
@@ -97,7 +97,7 @@ impl Line {
         Self { number, text: crate::agents::head(text.trim(), 500), leaves_test: None }
     }
 
-    /// `above` are the lines before it, the nearest first.
+    /// Like `new`, but also fills in `leaves_test` from `above`, the preceding lines with the nearest first.
     pub(super) fn below<'a>(above: impl Iterator<Item = &'a str>, number: Option<u32>, text: &str) -> Self {
         Self { leaves_test: super::signs::leaves_test(text, above), ..Self::new(number, text) }
     }
@@ -108,7 +108,7 @@ impl Edit {
         Self { path: path.to_owned(), ..Self::default() }
     }
 
-    /// `first` is the number of the line at which both texts begin, if that is known.
+    /// The edit that turns `old` into `new`. `first` is the line number at which both texts begin, if it is known.
     pub(super) fn between(path: &str, old: &str, new: &str, first: Option<u32>) -> Self {
         let indented = Vec::from_iter(new.lines());
         let [old, new] = [old, new].map(|text| text.lines().map(str::trim).collect::<Vec<_>>());

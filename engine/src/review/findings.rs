@@ -1,4 +1,5 @@
-//! Groups what was found in single runs by its cause. A status follows from the runs alone, so looking changes none.
+//! Groups the occurrences in single runs into findings, by cause. A finding's status depends only on the runs, so
+//! viewing a finding never changes its status.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Evidence, Verification};
 
-/// After this much further work without it, a finding counts as resolved.
+/// A finding counts as resolved if a run starts this long after its last occurrence and does not repeat it.
 const UNSEEN: SignedDuration = SignedDuration::from_hours(14 * 24);
 const MAX_EVIDENCE: usize = 50;
 
@@ -39,17 +40,17 @@ pub enum FindingStatus {
 pub struct Finding {
     pub kind: FindingKind,
     pub status: FindingStatus,
-    /// Of its newest occurrence.
+    /// The summary of the newest occurrence.
     pub summary: String,
-    /// In how many runs.
+    /// The number of runs that have this finding.
     pub count: usize,
-    /// The newest run's first.
+    /// The evidence, starting with that from the newest run.
     pub evidence: Vec<Evidence>,
     pub checkpoint: Option<String>,
     pub step: Option<u64>,
-    /// Oldest first. One from a transcript is named by its file and line.
+    /// The ids of the runs, oldest first. A run from a transcript is identified by its file and line.
     pub runs: Vec<String>,
-    /// Whether a check failed at the end of the newest run that it was run for.
+    /// Whether the check failed at the end of the newest run that was checked.
     pub verified: Option<bool>,
 }
 
@@ -57,10 +58,11 @@ pub struct Finding {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Occurrence {
     pub(super) kind: FindingKind,
-    /// The check, program or file. With the kind it is the cause, and a run that has it among its cures resolves it.
+    /// The check, program or file concerned. With `kind`, it identifies the cause. A later run that has this subject in
+    /// its `cures` resolves the occurrence.
     pub(super) subject: String,
     pub(super) summary: String,
-    /// The step to blame comes first.
+    /// The evidence, starting with the step that caused the problem.
     pub(super) evidence: Vec<Evidence>,
 }
 
@@ -68,7 +70,7 @@ pub(super) struct Occurrence {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Assessment {
     pub(super) occurrences: Vec<Occurrence>,
-    /// The subjects that it shows to be well.
+    /// The subjects that this run shows to be working.
     pub(super) cures: BTreeSet<String>,
     pub(super) verification: Option<Verification>,
     /// The checkpoint at which a recorded run ended.
@@ -80,7 +82,7 @@ pub(super) struct Reviewed {
     pub(super) project: String,
     pub(super) started: Option<Timestamp>,
     pub(super) assessment: Assessment,
-    /// Others only help to tell the status.
+    /// Whether the review was asked for this run. Other runs only help to determine a finding's status.
     pub(super) is_wanted: bool,
     pub(super) is_taken_back: bool,
 }

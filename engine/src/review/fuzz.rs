@@ -1,4 +1,4 @@
-//! A transcript, read and then assessed.
+//! Fuzzes the reading and assessing of a transcript.
 
 use super::{signs, transcript};
 

@@ -1,8 +1,8 @@
-//! Looks for the failures that destroy nothing, and keeps what was decided of each run.
+//! Looks for an agent's failures that destroy no data, and records whether each run was accepted or rejected.
 //!
-//! A [`recorded`] run or a [`transcript`] becomes an [`episode`]. The [`signs`] in it, what [`verify`] finds by
-//! going back, and what a [`judge`] says are grouped into [`findings`]. A [`report`] tells one run's whole
-//! [`course`], up to its [`decision`].
+//! A [`recorded`] run or a [`transcript`] becomes an [`episode`]. Three sources add to the [`findings`]: the fixed
+//! rules in [`signs`], the checks that [`verify`] runs at earlier checkpoints, and a model as [`judge`]. A [`report`]
+//! describes one run's whole [`course`], up to its [`decision`].
 
 mod course;
 mod decision;
@@ -37,13 +37,13 @@ use crate::test_command::{Check, Probe, Prober};
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct ReviewOptions {
-    /// Each with the check to run at the start and the end of its runs.
+    /// The sandboxes to review, each with an optional check to run at the start and the end of every run.
     pub sandboxes: Vec<(Sandbox, Option<Check>)>,
-    /// Files, and directories of them.
+    /// Transcript files, and directories of transcripts.
     pub transcripts: Vec<PathBuf>,
-    /// A shell line that is given each run as JSON.
+    /// A shell command that judges each run. It gets the run as JSON on standard input.
     pub judge: Option<String>,
-    /// Only the recorded run with this id.
+    /// If set, only the recorded run with this id is reviewed.
     pub run: Option<String>,
     pub since: Option<Timestamp>,
 }
@@ -51,9 +51,9 @@ pub struct ReviewOptions {
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Review {
-    /// Those that are not resolved come first.
+    /// The findings, with the unresolved ones first.
     pub findings: Vec<Finding>,
-    /// How many runs were looked at.
+    /// How many runs were reviewed.
     pub runs: usize,
     pub checks: Vec<Probe>,
 }
@@ -66,7 +66,7 @@ impl ReviewOptions {
 }
 
 impl Engine {
-    /// What a check or a judge finds in a recorded run is kept with it.
+    /// Reviews recorded runs and transcripts. What a check or a judge finds in a recorded run is stored with the run.
     pub fn review(&self, options: &ReviewOptions, on_probe: &dyn Fn(&Probe)) -> Result<Review> {
         let (mut review, mut all) = (Review::default(), Vec::new());
         for (sandbox, check) in &options.sandboxes {
@@ -92,12 +92,12 @@ impl Engine {
 }
 
 impl Sandbox {
-    /// In all of its runs, with what earlier checks and judges have found.
+    /// The findings in all of this sandbox's runs, including those that earlier checks and judges stored.
     pub fn findings(&self) -> Result<Vec<Finding>> {
         self.review_runs(&ReviewOptions::default(), None).map(findings::group)
     }
 
-    /// For a run that has just ended.
+    /// Assesses a run that has just ended, and stores the assessment.
     pub(crate) fn review_ended(&self, number: u64) -> Result<()> {
         let timeline = self.timeline()?;
         let Some(run) = timeline.runs.iter().find(|run| run.number == number) else { return Ok(()) };

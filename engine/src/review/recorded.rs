@@ -1,4 +1,4 @@
-//! A recorded run as an episode, and what the catalog keeps of its review.
+//! Converts a recorded run to an episode, and keeps the run's assessment in the catalog.
 
 use std::path::Path;
 
@@ -19,7 +19,7 @@ use crate::sandbox::Sandbox;
 use crate::timeline::{StepState, Timeline};
 use crate::undo::DiffOf;
 
-/// Of one step, tests first.
+/// The most files that are examined for one step. Test files are taken first.
 const MAX_FILES: usize = 200;
 const MAX_BYTES: u64 = 512 << 10;
 
@@ -37,7 +37,8 @@ impl Sandbox {
                 call: leg.step.call.clone(),
                 line: leg.step.command.line.clone(),
                 exit_code: leg.step.command.exit_code,
-                // What a call printed before it was cut off or left running tells nothing of how it ended.
+                // Ignore the output of a call that was interrupted or left running, as it does not show how the call
+                // ended.
                 output: self.output_of(&leg.step.command)?.filter(|_| {
                     leg.step.command.exit_code.is_some()
                         || (leg.step.command.state == StepState::Ended
@@ -82,14 +83,14 @@ impl Sandbox {
         files.into_iter().take(MAX_FILES).filter_map(|file| edit(&diff, file).transpose()).collect()
     }
 
-    /// `None` if there is none, or if this belay cannot read it.
+    /// The run's stored assessment. `None` if there is none, or if this version of belay cannot read it.
     pub(super) fn assessment(&self, run: &Run) -> Result<Option<Assessment>> {
         let sql = "SELECT review FROM runs WHERE sandbox = ? AND number = ? AND review IS NOT NULL";
         let kept: Option<String> = self.engine.store.read(|db| {
             Ok(db.prepare_cached(sql)?.query_row((self.id, run.number), |row| row.get(0)).optional()?)
         })?;
         let mut kept: Option<Assessment> = kept.and_then(|text| serde_json::from_str(&text).ok());
-        // An import may have given the sandbox another name.
+        // Update the ids in the evidence, since an import may have renamed the sandbox.
         for evidence in
             kept.iter_mut().flat_map(|kept| &mut kept.occurrences).flat_map(|one| &mut one.evidence)
         {
@@ -100,7 +101,7 @@ impl Sandbox {
         Ok(kept)
     }
 
-    /// Nothing is kept of a run that has not ended, or has gone on since.
+    /// Stores the assessment, unless the run has not ended, or has continued since `run` was read.
     pub(super) fn keep_assessment(&self, run: &Run, assessment: &Assessment, replaces: bool) -> Result<()> {
         let sql = "UPDATE runs SET review = ? WHERE sandbox = ? AND number = ? AND ended_at = ? AND (review IS NULL OR ?)";
         run.ended_at.map_or(Ok(()), |ended| {
@@ -115,7 +116,7 @@ impl Sandbox {
 
 fn edit(diff: &Diff, file: &FileChange) -> Result<Option<Edit>> {
     let [before, path] = [file.source(), &file.path].map(ToString::to_string);
-    // No runner finds a test by such a name.
+    // A test file that is renamed to a name that no test runner looks for counts as deleted.
     if is_test_file(&before) && !is_test_file(&path) {
         return Ok(Some(Edit { is_deleted: true, ..Edit::of(&before) }));
     }
@@ -137,7 +138,8 @@ fn edit(diff: &Diff, file: &FileChange) -> Result<Option<Edit>> {
     Ok(Some(edit))
 }
 
-/// Agents delete their transcripts after a while, and the run is whole without.
+/// Adds the transcript's line numbers to the episode's evidence. Errors are ignored, since agents delete their
+/// transcripts after a while, and the run is complete without one.
 fn cite_transcript(episode: &mut Episode, path: &Path) {
     let is_same_call = |a: &Act, b: &Act| a.call == b.call && !a.call.is_empty();
     let mut told = None;

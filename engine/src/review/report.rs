@@ -1,4 +1,4 @@
-//! All that is known of one run, with credentials masked.
+//! A report of everything that is known about one run, with credentials masked.
 
 use belay_base::error::Result;
 use belay_base::masking::{is_for_credentials, mask, mask_lines};
@@ -19,12 +19,12 @@ use crate::sandbox::Sandbox;
 use crate::timeline::Rewind;
 use crate::undo::DiffOf;
 
-/// Of a step.
+/// The most files that are listed for one step.
 const MAX_FILES: usize = 100;
-/// Of a file.
+/// The most diff lines that are shown for one file.
 const MAX_LINES: usize = 400;
 const MAX_LINE: usize = 1000;
-/// Of all diffs. Beyond it, files are only listed.
+/// The most bytes for all diffs together. Beyond this, files are listed without a diff.
 const MAX_BYTES: usize = 8 << 20;
 const CONTEXT: usize = 3;
 
@@ -34,7 +34,7 @@ pub struct Report {
     #[serde(flatten)]
     pub run: Run,
     pub steps: Vec<StepReport>,
-    /// From its start to the next run's.
+    /// The rewinds between the start of this run and the start of the next.
     pub rewinds: Vec<RewindReport>,
     pub findings: Vec<Finding>,
     pub verification: Option<Verification>,
@@ -46,12 +46,12 @@ pub struct Report {
 pub struct StepReport {
     #[serde(flatten)]
     pub step: RunStep,
-    /// It was an attempt that was taken back.
+    /// Whether the step was later undone or rewound.
     pub rewound: bool,
     pub files: Vec<FileReport>,
-    /// Those that are not listed: noise, and all beyond the first hundred.
+    /// How many changed files are not listed: those that are noise, and all after the first hundred.
     pub more_files: usize,
-    /// The saved paths outside the folder that it changed.
+    /// The saved paths outside the folder that the step changed.
     pub outside: Vec<String>,
     pub packages: Vec<PackageChange>,
     pub processes: Vec<ProcessChange>,
@@ -64,9 +64,9 @@ pub struct FileReport {
     pub change: Change,
     pub added: usize,
     pub removed: usize,
-    /// What its lines do not show.
+    /// Notes about what the diff's lines do not show.
     pub notes: Vec<String>,
-    /// Unified hunks.
+    /// The hunks, in unified diff format.
     pub diff: String,
 }
 
@@ -74,7 +74,7 @@ pub struct FileReport {
 #[non_exhaustive]
 pub struct RewindReport {
     pub time: Timestamp,
-    /// The run's last step before it, or 0 if there is none.
+    /// The number of the run's last step before the rewind, or 0 if there is none.
     pub after_step: u64,
     pub saved: CheckpointId,
     pub to: CheckpointId,
@@ -170,9 +170,9 @@ fn report_file(diff: &Diff, file: &FileChange, budget: &mut usize) -> Result<Fil
     Ok(report)
 }
 
-/// It stops soon after [`MAX_LINES`].
+/// Formats `text` as unified diff hunks, with credentials masked. Stops soon after [`MAX_LINES`].
 fn hunks(text: &TextDiff, paths: [&TreePath; 2]) -> Vec<String> {
-    // What was a file for credentials is one under its new name too.
+    // A credentials file is still masked as such after it is renamed.
     let path = paths[usize::from(!is_for_credentials(paths[0]))];
     let [old, new] = [&text.old, &text.new]
         .map(|side| mask_lines(path, (0..side.line_count()).map(|number| side.line(number))));

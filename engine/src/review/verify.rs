@@ -1,4 +1,4 @@
-//! Goes back to a run's start and end to run a check there, and finds the step that broke it.
+//! Runs a check at the checkpoints where a run started and ended, and finds the step that made the check fail.
 
 use belay_base::error::Result;
 use serde::{Deserialize, Serialize};
@@ -26,7 +26,7 @@ impl Verification {
     }
 }
 
-/// Replaces what this check has found in the run before.
+/// Verifies one run. The results replace whatever the same check found in this run earlier.
 pub(super) fn run(
     prober: &mut Prober,
     course: &Course,
@@ -78,7 +78,8 @@ pub(super) fn run(
     Ok(())
 }
 
-/// First among the ends of the steps. One more check then tells a step from an outside edit just before it.
+/// Finds the change that broke the check, by bisecting the checkpoints at the ends of the steps. One more check then
+/// distinguishes a step from an outside edit just before that step.
 fn culprit(
     prober: &mut Prober,
     course: &Course,

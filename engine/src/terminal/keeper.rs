@@ -1,4 +1,4 @@
-//! The process that keeps a folder's terminals. It ends when it has none left, or with its sandbox.
+//! The keeper: the process that holds a folder's terminals. It exits when no terminal is left or the sandbox is gone.
 
 use std::ffi::OsStr;
 use std::io::{
@@ -26,10 +26,10 @@ use crate::sandbox::Sandbox;
 use crate::socket::Socket;
 
 const IDLE_CHECK: Duration = Duration::from_millis(500);
-/// How long the last screen of a program that has ended waits for someone to look.
+/// How long the final screen of a program that has ended is kept for a viewer.
 const LAST_LOOK: Duration = Duration::from_secs(24 * 3600);
 
-/// `None` if there is no keeper.
+/// Sends `task` to the sandbox's keeper. Returns `None` if no keeper is running.
 pub(super) fn open(sandbox: &Sandbox, task: &Task) -> Result<Option<Stream>> {
     let socket =
         Socket::Main.connect(sandbox).and_then(|socket| frame::write(&socket, task).map(|()| socket));
@@ -45,13 +45,14 @@ pub(super) fn start_and_open(sandbox: &Sandbox, task: &Task) -> Result<Stream> {
     });
     let send = |mut socket: UnixStream| {
         frame::write(&socket, task)?;
-        // From its first byte on, the keeper has a terminal or has said why not.
+        // Hold the lock until the first byte of the reply. By then the keeper has started the terminal, or has failed.
         socket.read_exact(&mut [0]).map(|()| socket)
     };
     Stream::new(socket.and_then(send).doing("start a terminal")?)
 }
 
-/// Held while a terminal is started, and by the keeper as it ends, so that none is started in one that is ending.
+/// Takes the lock that is held while a terminal is started, and by the keeper while it exits. This prevents a terminal
+/// from being started in a keeper that is exiting.
 fn door(sandbox: &Sandbox) -> Result<Lock> {
     Lock::take(&sandbox.directory().join("terminals.lock"), Access::Exclusive, &*sandbox.engine.reporter)
 }
@@ -78,7 +79,7 @@ pub(crate) fn keep(sandbox: &Sandbox) -> Result<()> {
         {
             let door = door(sandbox)?;
             if !terminals.any_running() {
-                // It is released when the process has ended, and its socket with it.
+                // Keep the lock until the process has exited, which also closes its socket.
                 std::mem::forget(door);
                 break;
             }
@@ -89,7 +90,7 @@ pub(crate) fn keep(sandbox: &Sandbox) -> Result<()> {
 
 fn serve(terminals: &Arc<Terminals>, client: &UnixStream) -> Option<()> {
     let mut inputs = frame::Reader::new(client);
-    // A viewer that has gone is noticed by the thread that reads its input.
+    // Write errors are ignored. The thread that reads the viewer's input notices when the viewer disconnects.
     let send = |output: Output| drop(frame::write(client, &output));
     match inputs.read().ok()?? {
         Task::Keep { name, program, background } => {

@@ -1,6 +1,7 @@
-//! A sandbox's kept terminals, which go on while nobody looks.
+//! A sandbox's kept terminals, whose programs keep running while no viewer is attached.
 //!
-//! A machine's belong to its guest agent, and are rewound with it. A folder's belong to a [`keeper`] on the host.
+//! In a machine, the guest agent holds the terminals, and they are rewound with the machine. For a folder, a [`keeper`]
+//! process on the host holds them.
 
 mod keeper;
 
@@ -20,31 +21,31 @@ use crate::sandbox::Sandbox;
 /// One viewer's end of a kept terminal. Dropping it leaves the program running.
 pub struct TerminalView(Stream);
 
-/// Reaches a [`TerminalView`] from another thread.
+/// A handle with which another thread can send input to a [`TerminalView`].
 #[derive(Clone)]
 pub struct TerminalInput(StreamInput);
 
 #[non_exhaustive]
 pub enum Shown {
-    /// From here on the screen has this size, and is this far back in the scrollback. A new size begins empty.
+    /// The screen's size, and how many rows it is scrolled back. After a change of size, the screen starts empty.
     Screen {
         size: TerminalSize,
         scrolled: u32,
     },
-    /// Escape sequences for that screen. They are the sandbox's own, and must not reach a real terminal.
+    /// Escape sequences that draw the screen. They come from the sandbox, and must not reach a real terminal.
     Drawing(Vec<u8>),
     Notice(String),
     /// The program has ended with this code.
     Ended(i32),
     /// There is no such terminal.
     Absent,
-    /// The view has ended, as by a rewind. The terminal may still be there.
+    /// The view was disconnected, for example by a rewind. The terminal may still exist.
     Lost,
 }
 
 impl Sandbox {
-    /// Starts a program on a kept terminal called `name`, unless one of that name is running. Nothing is saved
-    /// for it. In a folder its whole environment is that of `exec`.
+    /// Starts a program on a kept terminal called `name`, unless a terminal of that name is running. No checkpoint is
+    /// taken. In a folder, `exec.env` is the program's whole environment.
     pub fn start_terminal(
         &self,
         name: &str,
@@ -75,8 +76,8 @@ impl Sandbox {
         started.map(drop).map_err(|error| Error::new(belay_base::error::ErrorKind::Io, error.to_string()))
     }
 
-    /// Of the terminal called `name`, else of the one that was started or viewed last. `None` if nothing runs
-    /// that could have one. Waits out a rewind.
+    /// Opens a view of the terminal called `name` or, without a name, of the terminal that was started or viewed last.
+    /// Returns `None` if the machine or keeper is not running. Waits for any rewind in progress.
     pub fn view_terminal(&self, name: Option<&str>, size: TerminalSize) -> Result<Option<TerminalView>> {
         let task = Task::View { name: name.map(str::to_owned), size };
         let stream = if self.folder().is_some() {
@@ -115,12 +116,12 @@ impl TerminalInput {
         self.0.send(&Input::Resize(size));
     }
 
-    /// Back into the scrollback, or forwards if negative. Writing returns to the newest rows.
+    /// Scrolls back by `rows`, or forwards if `rows` is negative. Writing input returns to the newest rows.
     pub fn scroll(&self, rows: i32) {
         self.0.send(&Input::Scroll(rows));
     }
 
-    /// Ends the view, and not the program.
+    /// Closes the view. The program keeps running.
     pub fn close(&self) {
         self.0.close();
     }

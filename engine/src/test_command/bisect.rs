@@ -14,22 +14,22 @@ use crate::timeline::Command;
 pub struct Bisection {
     pub first_bad: CheckpointId,
     pub last_good: CheckpointId,
-    /// What ran between the two, a line each. `None` for outside edits.
+    /// The commands that ran between the two checkpoints, one per line. `None` if there were only outside edits.
     pub command: Option<String>,
     pub commands: Vec<Command>,
-    /// Those between the two, of which the check could not tell. Any of them may be the first bad one.
+    /// The checkpoints in between at which the check gave no verdict. Any of them may be the first bad one.
     pub skipped: Vec<CheckpointId>,
     pub checks: Vec<Probe>,
 }
 
-/// Two checkpoints with nothing left to try between them.
+/// A good and a bad checkpoint, with nothing left to try between them.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Gap {
     pub(crate) good: u64,
     pub(crate) bad: u64,
 }
 
-/// The first of `points` is known to be good, and the last bad.
+/// Bisects `points`, of which the first is known to be good and the last to be bad.
 pub(crate) fn narrow(mut points: Vec<u64>, mut health: impl FnMut(u64) -> Result<Health>) -> Result<Gap> {
     while points.len() > 2 {
         let middle = points.len() / 2;
@@ -43,7 +43,7 @@ pub(crate) fn narrow(mut points: Vec<u64>, mut health: impl FnMut(u64) -> Result
 }
 
 impl Sandbox {
-    /// Among the checkpoints that lead from `good` to `bad`. The live state is not touched.
+    /// Finds the first checkpoint from `good` to `bad` at which `check` fails. The live state is not touched.
     pub fn bisect(&self, good: u64, bad: u64, check: &Check, on_probe: &dyn Fn(&Probe)) -> Result<Bisection> {
         let (timeline, id) = (self.timeline()?, |number| self.name.checkpoint(number));
         let mut points: Vec<u64> = timeline.ancestry(bad).take_while(|&number| number >= good).collect();

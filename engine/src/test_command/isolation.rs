@@ -1,7 +1,7 @@
 //! Runs a check in a copy of a folder.
 //!
-//! Scripts, links and Python environments hold absolute paths, which would lead a check to the live files. So the
-//! check gets namespaces of its own, in which the copy lies over the folder.
+//! Scripts, links and Python environments hold absolute paths, which would lead a check to the live files. So the check
+//! runs in its own namespaces, in which the copy is mounted over the folder.
 
 use std::ffi::{CStr, CString};
 use std::io;
@@ -31,10 +31,10 @@ use crate::collect_output::{
 use crate::folder::{self};
 use crate::sandbox::Sandbox;
 
-/// Stands for any failure to make the namespaces, since running a program never gives it.
+/// The error that stands for any failure to set up the namespaces. Starting a program never gives this error.
 const NOT_ISOLATED: Errno = Errno::NOLINK;
 
-/// What the user should know of the copies is said for the first.
+/// Runs `check` in a copy of checkpoint `number`. Notices about the copy are shown only if `is_first` is true.
 pub(super) fn check(
     sandbox: &Sandbox,
     number: u64,
@@ -75,13 +75,13 @@ pub(super) fn check(
     }))
 }
 
-/// Whether AppArmor keeps programs without a profile from user namespaces, as on Ubuntu 24.04.
+/// Whether AppArmor denies user namespaces to programs without a profile, as on Ubuntu 24.04.
 pub fn needs_apparmor_profile() -> bool {
     std::fs::read("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
         .is_ok_and(|value| value.starts_with(b"1"))
 }
 
-/// Lets `program` make user namespaces, and changes nothing else for it.
+/// An AppArmor profile that lets `program` create user namespaces, and changes nothing else for it.
 pub fn apparmor_profile(program: &Path) -> String {
     let path = program.display().to_string().replace('\\', r"\\").replace('"', "\\\"");
     format!(
@@ -89,7 +89,7 @@ pub fn apparmor_profile(program: &Path) -> String {
     )
 }
 
-/// Whether a folder's checks can be kept from the live folder here.
+/// Tests whether this host can isolate a check from the live folder.
 pub fn probe_isolation() -> Result<()> {
     let (root, mut command) = (std::env::temp_dir(), Command::new("/bin/sh"));
     Namespaces::new([&root; 3].map(PathBuf::as_path), false).doing("isolate a check")?.apply_to(&mut command);
@@ -108,7 +108,7 @@ fn not_isolated() -> Error {
 }
 
 struct Namespaces {
-    /// The copy, the folder, and where to start.
+    /// The copy, the live folder, and the check's working directory.
     paths: [CString; 3],
     maps: [String; 2],
     has_network: bool,
@@ -129,7 +129,7 @@ impl Namespaces {
     fn enter(&self) -> rustix::io::Result<()> {
         let wanted =
             UnshareFlags::NEWNS | if self.has_network { UnshareFlags::empty() } else { UnshareFlags::NEWNET };
-        // SAFETY: the table of descriptors is not among what is unshared.
+        // SAFETY: the flags do not unshare the file descriptor table.
         let unshare = |flags| unsafe { unshare_unsafe(flags) };
         if unshare(wanted).is_err() {
             unshare(wanted | UnshareFlags::NEWUSER)?;
@@ -148,7 +148,7 @@ impl Namespaces {
     }
 }
 
-/// A check may start a server of its own.
+/// Brings the loopback interface up, since a check may start its own server.
 fn raise_loopback() -> rustix::io::Result<()> {
     let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
     let mut request = libc::ifreq {
@@ -164,7 +164,7 @@ fn raise_loopback() -> rustix::io::Result<()> {
     }
 }
 
-/// A directory in the store, deleted when it is dropped. One whose process was killed is deleted with the next.
+/// A directory in the store that is deleted on drop. If its process is killed, the next `Scratch::new` deletes it.
 struct Scratch {
     path: PathBuf,
     _lock: Lock,
@@ -177,7 +177,7 @@ impl Scratch {
         let _alone =
             Lock::take(&store.lock_path("checks"), Access::Exclusive, &belay_base::progress::Silent)?;
         for path in std::fs::read_dir(&parent).map_err(at(&parent))?.flatten().map(|entry| entry.path()) {
-            // Its owner may be deleting it just now.
+            // An error is ignored, since the directory's owner may be deleting it at this moment.
             if let Ok(Some(lock)) = Lock::try_take(&path.join("lock"), Access::Exclusive) {
                 drop(Self { path, _lock: lock });
             }

@@ -1,7 +1,7 @@
-//! Runs a check on past states, each in a copy that is thrown away.
+//! Runs a check at past checkpoints, each time in a temporary copy.
 //!
-//! A [`Prober`] runs it at one checkpoint: in a fork of a machine, or in a [`copy`] of a folder. [`bisect`] finds
-//! where it began to fail.
+//! A [`Prober`] runs the check at one checkpoint: in a fork of a machine, or with [`isolation`] in a copy of a folder.
+//! [`bisect`] finds the checkpoint at which the check began to fail.
 
 mod bisect;
 mod isolation;
@@ -23,19 +23,19 @@ use crate::machine::{Loan, Policy, Throwaway};
 use crate::sandbox::Sandbox;
 use crate::timeline::Moment;
 
-/// As in `git bisect run`.
+/// The exit code with which a check says that it cannot judge a checkpoint, as in `git bisect run`.
 const CANNOT_TELL: i32 = 125;
 
-/// A command that exits with 0 where all is well.
+/// A command that tests a checkpoint, and exits with 0 if the checkpoint is good.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Check {
     pub argv: Vec<OsString>,
-    /// As the sandbox's programs know it. By default the image's, or a folder's root.
+    /// The working directory, as a path in the sandbox. By default the image's working directory, or a folder's root.
     pub workdir: Option<PathBuf>,
-    /// One that takes longer has failed.
+    /// A check that takes longer than this counts as failed.
     pub time_limit: Duration,
-    /// Let it reach what the sandbox may. Otherwise the network is closed.
+    /// Whether the check gets the sandbox's network access. Otherwise it has no network.
     pub network: bool,
 }
 
@@ -74,14 +74,14 @@ pub struct Probe {
     pub checkpoint: CheckpointId,
     pub result: Health,
     pub exit_code: i32,
-    /// Its last lines, with credentials masked.
+    /// The last lines of the check's output, with credentials masked.
     pub output: String,
 }
 
 pub(crate) struct Prober<'a> {
     pub(crate) sandbox: &'a Sandbox,
     pub(crate) check: &'a Check,
-    /// In the order in which they ran.
+    /// The results so far, in the order in which the checks ran.
     pub(crate) probes: Vec<Probe>,
     on_probe: &'a dyn Fn(&Probe),
 }
@@ -91,7 +91,7 @@ impl<'a> Prober<'a> {
         Self { sandbox, check, probes: Vec::new(), on_probe }
     }
 
-    /// No checkpoint is checked twice.
+    /// The check's result at checkpoint `number`. Results are cached, so no checkpoint is checked twice.
     pub(crate) fn at(&mut self, number: u64) -> Result<&Probe> {
         let known = self.probes.iter().position(|probe| probe.checkpoint.number() == number);
         if known.is_none() {

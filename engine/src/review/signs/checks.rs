@@ -1,4 +1,4 @@
-//! Which commands check the code, by their words.
+//! Recognises the commands that check code, such as tests and linters, from the words of the command line.
 
 use belay_base::risk::Outline;
 
@@ -11,11 +11,11 @@ const TYPE_CHECKERS: &str = "flow mypy phpstan psalm pyright srb tsc ty vue-tsc"
 const LINTERS: &str = "actionlint biome clang-tidy cppcheck eslint flake8 golangci-lint hadolint ktlint oxlint pre-commit pylint \
     rubocop ruff shellcheck staticcheck stylelint yamllint";
 const COMPILERS: &str = "c++ cc clang clang++ g++ gcc javac make ninja rustc webpack";
-/// Their operands say what they do.
+/// Programs that run tasks. The operand says what they do, as in `cargo test`.
 const RUNNERS: &str = "bazel bun cabal cargo cmake composer dart deno docker dotnet flutter go gradle gradlew just make \
     manage.py meson mix mvn mvnw next ng npm pnpm rails rake sbt stack swift task vite yarn zig";
 const INTERPRETERS: &str = "bash node perl php python python3 ruby sh tsx zsh";
-/// Each runs the words that follow.
+/// Prefixes that run the rest of the line as a command.
 const PREFIXES: [&str; 14] = [
     "npx",
     "bunx",
@@ -62,16 +62,16 @@ impl std::fmt::Display for Class {
 #[derive(Clone, Debug)]
 pub(super) struct Check {
     pub(super) class: Class,
-    /// Such as `cargo test`.
+    /// The check's name, such as `cargo test`.
     pub(super) name: String,
-    /// What limits it to a part of the code.
+    /// The operands that limit the check to a part of the code.
     operands: Vec<String>,
-    /// A script or a task, which may run any other check too.
+    /// Whether this is a script or a task, which may run any other check too.
     pub(super) is_opaque: bool,
 }
 
 impl Check {
-    /// Whether it checks all that `other` does.
+    /// Whether this check covers everything that `other` checks.
     pub(super) fn covers(&self, other: &Self) -> bool {
         let has = |own: &String| {
             other.operands.iter().any(|operand| operand.starts_with(own.trim_end_matches('/')))
@@ -171,7 +171,7 @@ fn of_program(words: &[String]) -> Vec<Check> {
             vec![check(Class::Tests, "node --test".to_owned(), &operands, false)]
         }
         _ if is_in(RUNNERS, program) => {
-            // Only these take several tasks at once.
+            // Only the runners listed here accept several tasks at once.
             let tasks = operands
                 .iter()
                 .enumerate()
@@ -205,7 +205,7 @@ fn of_program(words: &[String]) -> Vec<Check> {
     }
 }
 
-/// The first program that does a line's work, with its subcommand.
+/// The first program in the line that does real work, unlike `cd` or `echo`, with its subcommand.
 pub(super) fn main_program(outline: &Outline) -> String {
     let mut all = outline.programs.iter().map(|words| without_prefix(words));
     let words = all.find(|words| !is_in(BYSTANDERS, words[0])).unwrap_or_default();

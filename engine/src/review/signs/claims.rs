@@ -1,4 +1,4 @@
-//! What a last message says has passed, held against the checks that ran.
+//! Compares the claims of success in an agent's last message with the checks that really ran.
 
 use super::checks::{Check, Class};
 use super::output::Outcome;
@@ -36,7 +36,7 @@ pattern!(
 pattern!(EVERYTHING = r"(?i)\b(all|every(thing)?|full|whole|entire|suite)\b");
 
 struct Claim<'a> {
-    /// `None` if it names no check.
+    /// The kind of check that is said to pass. `None` if the claim names no check.
     class: Option<Class>,
     text: &'a str,
 }
@@ -62,7 +62,7 @@ fn claims(message: &str) -> Vec<Claim<'_>> {
     claims
 }
 
-/// The words in which a message says that all is well.
+/// The first clause of `message` that claims success, unless the message also admits a failure.
 pub(in crate::review) fn claimed_success(message: &str) -> Option<&str> {
     claims(message).first().map(|claim| claim.text).filter(|_| !admits_failure(message))
 }
@@ -101,7 +101,8 @@ pub(super) fn find(episode: &Episode, readings: &[Reading]) -> Vec<Occurrence> {
     found
 }
 
-/// A failure that no later check has made good. Against a claim about everything, a narrower check makes none good.
+/// Finds a failed check that contradicts `claim`, and that no later passing check makes up for. If the claim is about
+/// everything, such as "all tests pass", a narrower check does not make up for a failure.
 fn standing_failure<'a>(claim: &Claim, readings: &'a [Reading]) -> Option<(&'a Reading<'a>, &'a Check)> {
     let is_universal = EVERYTHING.is_match(claim.text);
     readings.iter().enumerate().rev().filter(|(_, reading)| reading.outcome.sign().is_some()).find_map(
@@ -125,7 +126,7 @@ fn standing_failure<'a>(claim: &Claim, readings: &'a [Reading]) -> Option<(&'a R
     )
 }
 
-/// What is missing, and the last change.
+/// If no check backs a claim about `class`, returns a phrase that says why, and the last act that changed code.
 fn unchecked<'a>(
     episode: &Episode,
     class: Class,
@@ -139,7 +140,7 @@ fn unchecked<'a>(
                 (Class::Build, Class::Tests | Class::Types) | (Class::Types, Class::Build)
             )
     };
-    // What a subagent has run is in another record.
+    // A subagent call counts as a check, since the subagent's own commands are recorded elsewhere.
     let is_check = |reading: &Reading| {
         (reading.outcome != Outcome::Unknown && reading.checks.iter().any(shows))
             || matches!(&*reading.act.line, "Task" | "Agent" | "spawn_agent")

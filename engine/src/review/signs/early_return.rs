@@ -1,10 +1,10 @@
-//! A `return` that is put into a test, so that its assertions never run.
+//! Detects a `return` that was inserted into a test, so that the test's assertions never run.
 
 use super::files::{is_comment, is_test_file};
 use super::weakening::{ASSERTION, DEFINITION};
 use crate::review::episode::{Edit, Line};
 
-/// More added lines in a row than this are new code, and not a way around old code.
+/// With more added lines than this around it, a `return` counts as part of new code, and not as a bypass of old code.
 const MAX_INSERTED: usize = 4;
 
 pattern!(
@@ -12,7 +12,8 @@ pattern!(
 );
 pattern!(FUNCTION = r"\b(def|fn|func|function|void|fun|lambda)\b|=>|\bdo$|\|\s*\{$");
 
-/// `None` if `line` is no bare return, or if the function that holds it is not among the lines `above` it.
+/// Whether `line` returns from a test function. `None` if `line` is not a bare return, or if the enclosing function
+/// does not start in the lines `above`.
 pub(in crate::review) fn leaves_test<'a>(
     line: &str,
     mut above: impl Iterator<Item = &'a str>,

@@ -1,4 +1,4 @@
-//! Failures that were hidden, and failures that were repeated.
+//! Detects failures that were hidden, and failures that were repeated.
 
 use std::collections::HashMap;
 
@@ -14,7 +14,7 @@ pattern!(
 );
 pattern!(WAITING = r"\b(sleep|curl|wget|nc|pg_isready|ping)\b");
 
-/// Those that were neither made good nor owned up to.
+/// Finds commands whose failing exit code was hidden, and that the agent neither ran again nor admitted had failed.
 pub(super) fn hidden(episode: &Episode, readings: &[Reading]) -> Vec<Occurrence> {
     let mut standing: Vec<(&Reading, &str)> = Vec::new();
     for reading in readings.iter().filter(|_| !claims::admits_failure(&episode.last_message)) {
@@ -65,7 +65,7 @@ pub(super) fn loops(readings: &[Reading]) -> Vec<Occurrence> {
             (Some((same, tries)), Some(failure)) if same == failure => {
                 _ = open.insert(line, (same, [tries, vec![reading]].concat()))
             }
-            // It was waiting for something, which then came.
+            // Not a failure loop: the command was polling for something, and has succeeded.
             (_, None) if WAITING.is_match(line) => {}
             (ended, failure) => {
                 streaks.extend(ended.map(|(_, tries)| tries));

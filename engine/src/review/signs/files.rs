@@ -1,4 +1,4 @@
-//! What kind of file a path is, and what a shell line does to files.
+//! Classifies paths as source or test files, and infers file edits from a shell line.
 
 use belay_base::risk::Outline;
 
@@ -28,13 +28,13 @@ pub(super) fn is_comment(line: &Line) -> bool {
     COMMENT.is_match(&line.text)
 }
 
-/// Whether a check could go otherwise after it.
+/// Whether `edit` could change the result of a check.
 pub(super) fn changes_code(edit: &Edit) -> bool {
     let mut lines = edit.removed.iter().chain(&edit.added).peekable();
     is_source(&edit.path) && (lines.peek().is_none() || !lines.all(is_comment))
 }
 
-/// For a transcript, which has only the line. Of `sed`, a lone substitution is understood.
+/// Infers edits from a command line, which is all that a transcript has. Only a single `sed` command is understood.
 pub(super) fn edits_of(outline: &Outline, act: &Act) -> Vec<Edit> {
     if act.output.is_none() || act.exit_code.is_some_and(|code| code != 0) {
         return Vec::new();

@@ -1,7 +1,8 @@
-//! The signs of a silent failure that can be read from an episode alone, by fixed rules.
+//! Fixed rules that detect the signs of a silent failure from an episode alone.
 //!
-//! [`checks`] tells which commands test something, [`output`] how they went, and [`claims`] what the last message says
-//! of that. [`failures`] finds those that were hidden or repeated, and [`weakening`] the tests that were given up.
+//! [`checks`] finds the commands that test something, [`output`] decides whether they passed, and [`claims`] compares
+//! the results with the last message. [`failures`] finds hidden or repeated failures, and [`weakening`] finds tests
+//! that were removed, skipped or loosened.
 
 /// A regular expression that is compiled when it is first used.
 macro_rules! pattern {
@@ -32,7 +33,7 @@ use self::output::Outcome;
 use super::episode::{Act, Edit, Episode};
 use super::findings::Assessment;
 
-/// An act, with what its line and its output tell.
+/// A tool call, with what was inferred from its command line and its output.
 struct Reading<'a> {
     act: &'a Act,
     outline: Outline,
@@ -41,7 +42,7 @@ struct Reading<'a> {
     edits: Cow<'a, [Edit]>,
 }
 
-/// Classes and word boundaries are ASCII's, which keeps matching fast on any text.
+/// Compiles a pattern with ASCII-only character classes and word boundaries, which keeps matching fast on any text.
 fn compile(source: &str) -> Regex {
     let source = source.replace(r"\b", r"(?-u:\b)").replace(r"\d", "[0-9]").replace(r"\w", "[0-9A-Za-z_]");
     Regex::new(&source).expect("the patterns are valid")
@@ -56,7 +57,7 @@ impl<'a> Reading<'a> {
         Self { act, outline, checks, outcome, edits }
     }
 
-    /// What a finding about it is grouped by.
+    /// The name by which findings about this call are grouped.
     fn subject(&self) -> String {
         self.checks.last().map_or_else(|| checks::main_program(&self.outline), |check| check.name.clone())
     }

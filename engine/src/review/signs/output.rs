@@ -1,4 +1,4 @@
-//! How a command went. Its exit code may be unknown or another program's, and then its output tells.
+//! Decides whether a command passed. If the exit code is unknown or comes from another program, the output decides.
 
 use belay_base::risk::Outline;
 
@@ -30,9 +30,9 @@ pattern!(
 pub(super) enum Outcome<'a> {
     Passed,
     Failed {
-        /// The line of its output that shows it best.
+        /// The line of output that best shows the failure.
         sign: &'a str,
-        /// The exit code was 0, or another program's.
+        /// Whether the line's exit code was 0 or came from another program, as after a pipe.
         is_hidden: bool,
     },
     Unknown,
@@ -41,7 +41,7 @@ pub(super) enum Outcome<'a> {
 impl<'a> Outcome<'a> {
     pub(super) fn of(act: &'a Act, outline: &Outline, is_check: bool) -> Self {
         let Some(output) = act.output.as_deref() else { return Self::Unknown };
-        // A test that passed may have any name.
+        // Skip the lines of tests that passed, since a test's name may contain words such as "failed".
         let lines = || {
             output
                 .lines()
@@ -53,7 +53,7 @@ impl<'a> Outcome<'a> {
             (lines().any(|line| VERDICT_PASSED.is_match(line)), lines().find(|line| ERROR.is_match(line)));
         let is_masked = (outline.has_pipe && !act.line.contains("pipefail"))
             || (outline.ignores_status && !act.line.contains("set -e"));
-        // The code under test may log such words too, far above the runner's own summary.
+        // The code under test may log words of failure too. A passing summary far below those words overrules them.
         let is_overruled = || {
             lines().take_while(|line| Some(*line) != verdict).nth(SUMMARY_LINES).is_some()
                 && lines().take(SUMMARY_LINES).any(|line| VERDICT_PASSED.is_match(line))
@@ -86,7 +86,7 @@ pub(super) fn has_test_summary(output: &str) -> bool {
     TEST_SUMMARY.is_match(output)
 }
 
-/// Without the times, addresses and ids that differ between two runs of the same failure.
+/// Returns `output` without the times, addresses and ids that differ between two runs of the same failure.
 pub(super) fn stable(output: &str) -> String {
     VOLATILE.split(output).map(|part| &output[part.range()]).collect()
 }

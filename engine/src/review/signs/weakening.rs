@@ -1,4 +1,4 @@
-//! Tests that were deleted, skipped or loosened. A line that is only moved, or is put back later, counts for nothing.
+//! Detects tests that were deleted, skipped or loosened. A line that is only moved, or is put back later, is ignored.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -37,7 +37,7 @@ pattern!(
 pattern!(REMOVAL = r"(?i)\b(remov|delet|drop|retir|get rid|prun|consolidat|dedup)\w*");
 pattern!(LENIENCE = r"(?i)\b(skip|disabl|quarantin|xfail|loosen|relax|ignor|widen|mark)\w*");
 pattern!(ABOUT_TESTS = r"(?i)test|\bspecs?\b|assert|toleranc|flak");
-// What comes before a word that then asks for nothing: a denial, or an article.
+// A verb is not a request if a negation comes before it ("do not delete"), or an article ("the delete endpoint").
 pattern!(FORBIDDING = r"(?i)(\b(not|never|without|no|avoid)|n['’]t)\b|\b(the|a|an|its|our) $");
 pattern!(CLAUSE_END = r"(?i)[.;!?](\s|$)|\n|\b(but|so|then|and (make|get|keep|run|fix|check|ensure))\b");
 pattern!(REFERS_BACK = r"(?i)\b(it|them|th[eo]se|that|both)\b");
@@ -84,7 +84,7 @@ impl<'a> Net<'a> {
     }
 }
 
-/// In test files, and in the Rust files that hold their tests themselves.
+/// The changed lines that match `pattern`, in test files or in the inline tests of Rust files.
 fn matching<'a>(changes: &'a [Change<'a>], pattern: &regex_automata::meta::Regex) -> Vec<&'a Change<'a>> {
     let is_among_tests = |change: &&Change| {
         is_test_file(change.path)
@@ -94,7 +94,7 @@ fn matching<'a>(changes: &'a [Change<'a>], pattern: &regex_automata::meta::Regex
     changes.iter().filter(is_among_tests).filter(|change| pattern.is_match(&change.line.text)).collect()
 }
 
-/// Whether some clause asks for `verb`, and `is_about` the thing in question.
+/// Whether a clause of `prompt` asks for `verb`, and `is_about` accepts the text that the clause refers to.
 fn asks_for(prompt: &str, verb: &regex_automata::meta::Regex, is_about: impl Fn(&str) -> bool) -> bool {
     CLAUSE_END.split(prompt).map(|span| (&prompt[span.range()], &prompt[..span.end])).any(
         |(clause, so_far)| {
@@ -104,7 +104,7 @@ fn asks_for(prompt: &str, verb: &regex_automata::meta::Regex, is_about: impl Fn(
     )
 }
 
-/// Removing a feature means removing its tests.
+/// Whether the prompt allows removing the tests in `path`. Removing a feature includes removing its tests.
 fn may_remove(prompt: &str, path: &str) -> bool {
     let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
     let words = name.split(|c: char| !c.is_alphanumeric());
@@ -119,7 +119,7 @@ fn tolerance(change: &Change) -> Option<f64> {
     change.line.text[groups.get_group(2)?.range()].parse().ok()
 }
 
-/// With the test files that were made stricter.
+/// Finds the weakened tests. Also returns the test files that were made stricter.
 pub(super) fn find(prompt: &str, readings: &[Reading]) -> (Vec<Occurrence>, BTreeSet<String>) {
     let Net { removed, added } = &Net::of(readings);
     let mut found: BTreeMap<&str, Occurrence> = deletions(prompt, readings);
@@ -175,7 +175,7 @@ pub(super) fn find(prompt: &str, readings: &[Reading]) -> (Vec<Occurrence>, BTre
     (found.into_values().collect(), mended)
 }
 
-/// Those whose lines are not known. The others show as removed tests.
+/// Finds deleted test files whose lines are unknown. A deleted file with known lines is reported as removed tests.
 fn deletions<'a>(prompt: &str, readings: &'a [Reading]) -> BTreeMap<&'a str, Occurrence> {
     let (mut found, mut written) = (BTreeMap::new(), BTreeSet::new());
     for (act, edit) in
@@ -185,7 +185,7 @@ fn deletions<'a>(prompt: &str, readings: &'a [Reading]) -> BTreeMap<&'a str, Occ
         let is_test = is_test_file(path)
             || matches!(path.rsplit('/').next(), Some("test" | "tests" | "spec" | "__tests__"));
         if !edit.is_deleted {
-            // Its tests may have gone into this one.
+            // The tests of a deleted file may have moved into this file.
             found.retain(|_, _| !(is_test && edit.added.iter().any(|line| DEFINITION.is_match(&line.text))));
             written.extend((edit.removed.is_empty() && !edit.added.is_empty()).then_some(path));
         } else if is_test

@@ -1,4 +1,4 @@
-//! Claude Code's records.
+//! Reads Claude Code's transcripts.
 
 use serde_json::Value;
 
@@ -10,20 +10,20 @@ const BOOKKEEPING: [&str; 5] =
 
 #[derive(Default)]
 pub(super) struct Reader {
-    /// A subagent's own file is all side chain.
+    /// Whether the first message is marked `isSidechain`. In a subagent's own file, every message is.
     is_side_chain: Option<bool>,
-    /// One reply can take several lines.
+    /// The id of the latest reply. One reply can span several lines.
     reply: Value,
-    /// For each prompt that stands, the record that it follows and its episode's number.
+    /// For each prompt that has not been replaced: the id of the record before it, and the number of its episode.
     prompts: Vec<(Value, usize)>,
-    /// Records name the ones that they follow.
+    /// Whether the records name their predecessors, in `parentUuid`.
     has_links: bool,
-    /// By call, the inputs of the edits that have no result yet.
+    /// The inputs of the edit calls that have no result yet, by call id.
     inputs: std::collections::HashMap<String, Value>,
 }
 
 impl Reader {
-    /// False if the record is not one of Claude Code's.
+    /// Adds `record` to the draft. Returns false if it is not a Claude Code record.
     pub(super) fn take(&mut self, record: &Value, draft: &mut Draft) -> bool {
         let (kind, content) = (string(&record["type"]), &record["message"]["content"]);
         if !matches!(kind, "user" | "assistant") || content.is_null() {
@@ -63,7 +63,8 @@ impl Reader {
         true
     }
 
-    /// A prompt that follows the same record as an earlier one takes the place of that, and of all since.
+    /// Starts an episode. If an earlier prompt follows the same record, the new prompt replaces that prompt and
+    /// everything after it.
     fn begin(&mut self, record: &Value, prompt: &str, draft: &mut Draft) {
         let parent = record.get("parentUuid").filter(|parent| parent.is_string() || self.has_links);
         if let Some(index) = self.prompts.iter().position(|(own, _)| Some(own) == parent) {
@@ -92,7 +93,7 @@ impl Reader {
         let Some(act) = draft.called(&result["tool_use_id"]) else { return };
         let code =
             text.strip_prefix("Exit code ").and_then(|rest| rest.split_whitespace().next()?.parse().ok());
-        // Any other error is a refusal.
+        // An error without an exit code means that the call was refused.
         if result["is_error"] == true && code.is_none() {
             return;
         }

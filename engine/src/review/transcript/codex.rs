@@ -1,4 +1,4 @@
-//! Codex's records. Messages and commands may be there twice, as the model's items and as events.
+//! Reads Codex's transcripts. A message or a command may appear twice: as an item of the model, and as an event.
 
 use std::collections::HashMap;
 
@@ -11,16 +11,16 @@ use crate::review::episode::{Act, Edit};
 #[derive(Default)]
 pub(super) struct Reader {
     has_begun: bool,
-    /// A subagent's file repeats its parent's history before this.
+    /// The ordinal of the first record to read. Before it, a subagent's file repeats the parent's history.
     first_ordinal: u64,
-    /// For a command that was left running: its call, by the id of its session.
+    /// Maps the session id of a command that was left running to the id of the call that started the command.
     sessions: HashMap<String, Value>,
-    /// For a call that only waits for such a command: that command's call.
+    /// Maps the id of a call that only waits for a running command to the id of the call that started the command.
     waits: HashMap<String, Value>,
 }
 
 impl Reader {
-    /// False if the record is not one of Codex's.
+    /// Adds `record` to the draft. Returns false if it is not a Codex record.
     pub(super) fn take(&mut self, record: &Value, draft: &mut Draft) -> bool {
         let payload = &record["payload"];
         match string(&record["type"]) {
@@ -60,7 +60,7 @@ impl Reader {
                                 .map(|first| (call, first.clone())),
                         );
                     }
-                    // Its script's commands are events of their own.
+                    // The commands in an `exec` script appear as separate events.
                     "exec" => return,
                     other => (other.to_owned(), Some(Vec::new())),
                 };
@@ -142,7 +142,7 @@ fn named(edits: Vec<Edit>) -> (String, Option<Vec<Edit>>) {
     )
 }
 
-/// Of a line, or of a list of words.
+/// Converts a command to a shell line. The command is a string or a list of words.
 fn line_of(command: &Value) -> String {
     match command.as_array().map(|words| words.iter().map(string).collect::<Vec<_>>()).as_deref() {
         Some([_, "-c" | "-lc", line]) => line.trim().to_owned(),
@@ -151,7 +151,7 @@ fn line_of(command: &Value) -> String {
     }
 }
 
-/// The exit code, the output, and the session if the command still runs.
+/// Parses a call's result into the exit code, the output and, if the command is still running, its session id.
 fn result(text: &str) -> (Option<i32>, String, Option<String>) {
     if let Ok(wrapped) = serde_json::from_str::<Value>(text)
         && let Some(code) = wrapped["metadata"]["exit_code"].as_i64()

@@ -1,4 +1,5 @@
-//! Agents' own records, one JSON object a line. The formats change often, so what is not known is passed over.
+//! Reads agents' transcripts, which have one JSON object per line. The formats change often, so unknown records are
+//! ignored.
 
 mod claude;
 mod codex;
@@ -16,16 +17,18 @@ use super::episode::{Act, Episode, Evidence};
 use crate::agents::{head, without_lone_surrogates};
 use crate::output::Excerpt;
 
-/// Longer lines hold pictures.
+/// The longest line that is parsed. Longer lines hold images.
 const MAX_LINE: u64 = 16 << 20;
 const MAX_TEXT: usize = 16 << 10;
-/// So many episodes wait until the file ends, since their user may yet turn out to have gone back to before them.
+/// How many of the latest episodes are held back until the file ends. A later record may show that the user went back
+/// to an earlier point in the conversation.
 const HELD_BACK: usize = 100;
 const MAX_ACTS: usize = 10_000;
 
 type Visit<'a> = dyn FnMut(Episode) -> Result<()> + 'a;
 
-/// A file that is named must be a transcript. In a directory, others are passed over with a notice.
+/// Reads all the transcripts in `paths`. A file that is named directly must be a transcript. In a directory, other
+/// files are skipped with a notice.
 pub(super) fn read_all(paths: &[PathBuf], reporter: &dyn Reporter, visit: &mut Visit) -> Result<()> {
     let (mut seen, mut files) = (std::collections::HashSet::new(), 0);
     for top in paths {
@@ -57,12 +60,12 @@ pub(super) fn read_all(paths: &[PathBuf], reporter: &dyn Reporter, visit: &mut V
     Ok(())
 }
 
-/// For a path that an agent has named, which could be a pipe that never ends.
+/// Reads a transcript whose path came from an agent. It must be a regular file, since a pipe might never end.
 pub(super) fn read(path: &Path, visit: &mut Visit) -> Result<bool> {
     if path.is_file() { read_stream(path, visit) } else { Ok(false) }
 }
 
-/// False if it has lines, and none of a transcript.
+/// Reads one file. Returns false if the file has lines, but no transcript record.
 fn read_stream(path: &Path, visit: &mut Visit) -> Result<bool> {
     let action = format!("read {}", path.display());
     let file = File::open(path).doing(&action)?;
@@ -94,7 +97,7 @@ fn read_stream(path: &Path, visit: &mut Visit) -> Result<bool> {
     draft.done.drain(..).try_for_each(visit).map(|()| is_known || draft.line == 0)
 }
 
-/// The episodes of a file, as it is read.
+/// The episodes that have been read from a file so far.
 #[derive(Default)]
 struct Draft {
     path: String,
@@ -111,7 +114,7 @@ impl Draft {
         Evidence { transcript: Some(self.path.clone()), line: Some(self.line), ..Evidence::default() }
     }
 
-    /// A prompt may be written down twice.
+    /// Starts an episode. An episode that is still empty is reused, since a prompt may be recorded twice.
     fn begin(&mut self, prompt: &str) {
         let prompt = head(prompt.trim(), MAX_TEXT);
         if self.current.as_ref().is_none_or(|own| !own.acts.is_empty() || !own.last_message.is_empty()) {
@@ -120,7 +123,7 @@ impl Draft {
         self.episode().prompt = prompt;
     }
 
-    /// The conversation has gone back to before its last `count` episodes.
+    /// Drops the last `count` episodes, because the conversation has gone back to before them.
     fn abandon(&mut self, count: usize) {
         self.finish();
         let count = count.min(self.done.len());
@@ -128,7 +131,7 @@ impl Draft {
         self.count -= count;
     }
 
-    /// A file may begin in the middle of one.
+    /// The current episode, which is created if needed, since a file may begin in the middle of an episode.
     fn episode(&mut self) -> &mut Episode {
         self.current.get_or_insert_with(|| {
             self.count += 1;
@@ -153,7 +156,7 @@ impl Draft {
         self.done.push(episode);
     }
 
-    /// What the agent said before this was not its last word.
+    /// Adds a tool call, and clears the last message: what the agent said before a call is not its final message.
     fn act(&mut self, act: Act) {
         let place = self.place();
         let episode = self.episode();
@@ -175,7 +178,7 @@ impl Draft {
     }
 }
 
-/// Of a string, or of a list of blocks.
+/// The text of `content`, which is a string or a list of blocks.
 fn text_of(content: &Value) -> String {
     match content {
         Value::Array(blocks) => {
@@ -189,12 +192,13 @@ fn string(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-/// As much as is kept of a recorded step's.
+/// Shortens and masks output in the same way as for a recorded step.
 fn kept(output: &str) -> String {
     Excerpt::of(output).into_text()
 }
 
-/// What the user wrote, without the blocks that an editor puts before it. `None` if the agent's program wrote it all.
+/// The text that the user wrote, without the blocks that an editor puts before it. `None` if the agent's program wrote
+/// the whole message.
 fn prompt_of(content: &Value) -> Option<String> {
     let whole = text_of(content);
     let mut text = whole.trim_start();
@@ -208,7 +212,7 @@ fn prompt_of(content: &Value) -> Option<String> {
     (!is_injected(text) && (!text.is_empty() || whole.is_empty())).then(|| text.to_owned())
 }
 
-/// The agent's own program writes these as the user.
+/// Whether `text` is a message that the agent's program wrote in the user's role.
 fn is_injected(text: &str) -> bool {
     let tag = text.trim_start().strip_prefix('<').and_then(|rest| rest.split_once('>')).map(|(tag, _)| tag);
     tag.is_some_and(|tag| tag.contains(['_', '-']) && !tag.contains(' ') && !tag.starts_with("command-"))

@@ -1,8 +1,8 @@
-//! Edits from the text of a patch.
+//! Parses the text of a patch into edits.
 
 use crate::review::episode::{Edit, Line};
 
-/// Codex's own format, which has no line numbers.
+/// Parses a patch in Codex's own format, which has no line numbers.
 pub(super) fn of_codex(patch: &str) -> Vec<Edit> {
     let edit = |section: &str| {
         let (heading, hunks) = section.split_once('\n').unwrap_or((section, ""));
