@@ -1,4 +1,4 @@
-//! `config.toml`.
+//! Reads the user's settings from `config.toml`.
 
 use std::path::PathBuf;
 
@@ -14,7 +14,7 @@ pub(crate) struct Config {
     pub(crate) limits: Limits,
     pub(crate) keymap: Keymap,
     pub(crate) mouse: bool,
-    /// The name asked for, and the error for when there is no such theme.
+    /// The name of the configured theme, and the error to report if there is no such theme.
     theme: Option<(String, belay_themes::Error)>,
 }
 
@@ -77,7 +77,8 @@ impl Config {
         Ok(config)
     }
 
-    /// Every theme, with the one to start with first. Under `NO_COLOR` that is `mono`, unless one is chosen here.
+    /// Returns every theme, with the starting theme first. Under `NO_COLOR` that is `mono`, unless
+    /// a theme is configured.
     pub(crate) fn themes(&self) -> Result<Vec<Theme>> {
         let directory = environment::config_file().and_then(|(file, _)| Some(file.parent()?.join("themes")));
         let mut themes = Theme::all(&directory.unwrap_or_default()).map_err(wrong)?;
@@ -94,7 +95,7 @@ impl Config {
     }
 }
 
-/// Units are powers of 1024, however they are spelled.
+/// Parses a size such as `20G` into bytes. Units are powers of 1024, however they are spelled.
 pub(crate) fn parse_size(text: &str) -> Result<u64, String> {
     let lower = text.trim().to_lowercase();
     let (number, unit) =

@@ -1,4 +1,4 @@
-//! What belay takes from its process's environment. The engine reads none of this itself.
+//! Reads belay's settings from the process's environment. The engine reads none of this itself.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ use crate::config::Config;
 
 const CERTIFICATE_VARIABLES: [&str; 5] =
     ["SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT"];
-/// Where administrators add authorities, on Debian, Fedora, SUSE and Arch.
+/// The directories where administrators add certificate authorities, on Debian, Fedora, SUSE and Arch.
 const ADDED_CERTIFICATES: [&str; 4] = [
     "/usr/local/share/ca-certificates",
     "/etc/pki/ca-trust/source/anchors",
@@ -21,7 +21,7 @@ const ADDED_CERTIFICATES: [&str; 4] = [
     "/etc/ca-certificates/trust-source/anchors",
 ];
 
-/// An empty variable counts as unset.
+/// Reads an environment variable. An empty variable counts as unset.
 fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
@@ -61,7 +61,8 @@ pub(crate) fn host(config: &Config) -> Result<Host> {
     host.confines_qemu = text("BELAY_CONFINE_QEMU").as_deref() != Some("0");
     host.trace_parent =
         text("TRACEPARENT").and_then(|parent| TraceContext::parse(&parent, text("TRACESTATE").as_deref()));
-    // belay's own directory holds themes too. A file that the user named may lie among others.
+    // Hide belay's whole config directory from mounts, since it holds themes too. If the user named the file, hide only
+    // that file, because its directory may hold unrelated files.
     let settings =
         config_file().map(|(path, is_named)| if is_named { path } else { path.with_file_name("") });
     host.settings = settings.and_then(|path| std::path::absolute(path).ok()).into_iter().collect();
@@ -79,7 +80,7 @@ pub(crate) fn host(config: &Config) -> Result<Host> {
     Ok(host)
 }
 
-/// The one that OpenTelemetry's variables name, unless `endpoint` takes its place.
+/// Returns the collector that OpenTelemetry's variables configure. `endpoint` overrides their address.
 pub(crate) fn collector(endpoint: Option<&str>, protocol: Option<Protocol>) -> Result<Option<Collector>> {
     let is_off = text("OTEL_SDK_DISABLED").is_some_and(|flag| flag.eq_ignore_ascii_case("true"))
         || text("OTEL_TRACES_EXPORTER").is_some_and(|names| !names.contains("otlp"));
@@ -89,7 +90,7 @@ pub(crate) fn collector(endpoint: Option<&str>, protocol: Option<Protocol>) -> R
     Collector::configured(text, endpoint, protocol).map_err(|problem| Error::new(ErrorKind::Config, problem))
 }
 
-/// This executable, even after an upgrade has replaced its file.
+/// Returns a path to this executable that works even after an upgrade has replaced its file.
 pub(crate) fn program() -> PathBuf {
     std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into())
 }
@@ -119,7 +120,7 @@ pub(crate) fn colour_depth() -> Depth {
     }
 }
 
-/// For output that does not go to a terminal.
+/// Returns the width in `COLUMNS`, for output that does not go to a terminal.
 pub(crate) fn columns() -> Option<usize> {
     text("COLUMNS")?.parse().ok().filter(|columns| (20..=10_000).contains(columns))
 }
@@ -132,7 +133,7 @@ pub(crate) fn profile() -> Result<Profile> {
     Ok(profile)
 }
 
-/// The sandbox that started the agent that runs this process.
+/// Returns the name of the sandbox that launched the agent under which this process runs.
 pub(crate) fn launching_sandbox() -> Option<String> {
     text(belay_engine::SANDBOX_VARIABLE)
 }
@@ -141,7 +142,7 @@ pub(crate) fn login_shell() -> OsString {
     variable("SHELL").unwrap_or_else(|| "sh".into())
 }
 
-/// As `nohup` has it.
+/// Whether this process ignores `signal`, as it ignores SIGHUP under `nohup`.
 pub(crate) fn ignores(signal: i32) -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask =

@@ -1,7 +1,7 @@
 //! belay: undo for AI coding agents.
 //!
-//! The [`cli`], the [`dashboard`] and the [`mcp`] server all call the engine. The first two show its results
-//! through [`view`].
+//! The [`cli`], the [`dashboard`] and the [`mcp`] server all call the engine. The CLI and the
+//! dashboard format its results with [`view`].
 
 mod cli;
 mod config;

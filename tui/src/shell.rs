@@ -1,4 +1,4 @@
-//! How a sandbox's shell starts so that its commands are recorded, and what a program on its terminals is told.
+//! Starts a sandbox's shell so that its commands are recorded, and sets the environment of programs in its terminals.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -7,16 +7,16 @@ use belay_engine::{Context, Exec, MACHINE_BASHRC, Result, Sandbox};
 
 use crate::environment;
 
-/// The image has no entry for most terminals, and all of them understand this one.
+/// The `TERM` that programs get. The image has no terminfo entry for most terminals, and they all understand this type.
 pub(crate) const TERMINAL_TYPE: &str = "xterm-256color";
-/// They describe the terminal that belay is on.
+/// Variables that describe the terminal that belay itself runs in, and so are not passed on.
 const OUTER_VARIABLES: [&str; 6] =
     ["COLUMNS", "LINES", "TERM_PROGRAM", "TERM_PROGRAM_VERSION", "TMUX", "TMUX_PANE"];
 
 const BASHRC: &str = r#"[ -r ~/.bashrc ] && . ~/.bashrc
 eval "$("$BELAY_PROGRAM" shell-init bash)"
 "#;
-/// zsh reads its other files from the directory that this one leaves it with.
+/// belay's `.zshenv`. It restores the user's `ZDOTDIR`, from which zsh then reads its other startup files.
 const ZSHENV: &str = r#"if [[ -n $BELAY_ZDOTDIR ]]; then ZDOTDIR=$BELAY_ZDOTDIR; else unset ZDOTDIR; fi
 unset BELAY_ZDOTDIR
 [[ -r ${ZDOTDIR:-~}/.zshenv ]] && source ${ZDOTDIR:-~}/.zshenv
@@ -24,7 +24,7 @@ if [[ -o interactive ]]; then eval "$("$BELAY_PROGRAM" shell-init zsh)"; fi
 "#;
 
 pub(crate) fn command(sandbox: &Sandbox, store: &Path) -> Result<Exec> {
-    // bash may have been removed. A login shell would replace the image's `PATH`.
+    // Fall back to sh, since bash may have been removed. Avoid a login shell, which would replace the image's `PATH`.
     let in_machine = format!("command -v bash >/dev/null && exec bash --rcfile {MACHINE_BASHRC}; exec sh");
     let mut exec =
         if sandbox.folder().is_some() { on_host(store)? } else { Exec::new(["sh", "-c", &in_machine]) };
@@ -57,12 +57,12 @@ fn on_host(store: &Path) -> Result<Exec> {
     Ok(exec)
 }
 
-/// For [`Sandbox::start_terminal`].
+/// Adds the environment that a program needs when it is started with [`Sandbox::start_terminal`].
 pub(crate) fn on_kept_terminal(sandbox: &Sandbox, mut exec: Exec) -> Exec {
     let is_inherited = |(name, _): &(OsString, OsString)| {
         sandbox.folder().is_some() && OUTER_VARIABLES.iter().all(|outer| name != outer)
     };
-    // The screen has no second character set for drawing lines.
+    // The emulated screen has no alternate character set for drawing lines, so make ncurses use Unicode.
     let own = [("TERM", TERMINAL_TYPE), ("NCURSES_NO_UTF8_ACS", "1")]
         .map(|(name, value)| (name.into(), value.into()));
     exec.env = std::env::vars_os().filter(is_inherited).chain(own).chain(exec.env).collect();

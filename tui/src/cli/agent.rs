@@ -14,7 +14,7 @@ use crate::{dashboard, environment};
 
 const PRESETS: [&str; 4] = ["@apt", "@pip", "@npm", "@cargo"];
 
-/// Returns the exit code.
+/// Runs `belay agent run`, and returns the exit code.
 pub(super) fn run(session: &Session, args: &AgentRun) -> Result<u8> {
     let (console, env) = (&session.console, exec::variables(&args.env)?);
     let project = match &args.folder {
@@ -25,7 +25,7 @@ pub(super) fn run(session: &Session, args: &AgentRun) -> Result<u8> {
     let mut profile = environment::profile()?;
     profile.variables.extend(env.clone());
     let mut exec = sandbox.equip(&args.command, &profile)?;
-    // What belay has set, it has set from these.
+    // `equip` saw these variables through the profile, so any value that it has set takes priority.
     let others: Vec<_> =
         env.into_iter().filter(|(name, _)| exec.env.iter().all(|(own, _)| own != name)).collect();
     exec.env.extend(others);
@@ -57,7 +57,7 @@ pub(super) fn run(session: &Session, args: &AgentRun) -> Result<u8> {
     Ok(0)
 }
 
-/// Where the sandbox has that directory, or else its project.
+/// Returns the sandbox's path for the host directory `project`. Falls back to the project mount, if there is one.
 pub(super) fn workdir(sandbox: &Sandbox, project: &Path) -> Result<Option<PathBuf>> {
     let has_project =
         sandbox.info()?.mounts.iter().any(|mount| mount.guest.as_bytes() == PROJECT_MOUNT.as_bytes());
@@ -146,7 +146,7 @@ fn create(session: &Session, args: &AgentRun, kind: SandboxKind, project: &Path)
         if options.mounts.iter().all(|mount| mount.guest.as_bytes() != PROJECT_MOUNT.as_bytes()) {
             options.mounts.insert(0, Mount::of_project(project));
         }
-        // Known agents come from npm. Another default image is the user's choice, and takes no packages.
+        // Known agents are installed from npm. A default image that the user chose gets no extra packages.
         if options.image.is_none()
             && Agent::of_command(&args.command).is_some()
             && !engine.has_chosen_image()?
@@ -166,7 +166,7 @@ fn create(session: &Session, args: &AgentRun, kind: SandboxKind, project: &Path)
     Ok(sandbox)
 }
 
-/// `-y` opens nothing that was not named.
+/// Asks whether the machine may reach the package registries. `-y` allows only hosts that the user named.
 fn offer_presets(session: &Session, args: &AgentRun, sandbox: &Sandbox) -> Result<()> {
     let (console, listed) = (&session.console, PRESETS.join(", "));
     let question = vec![Row::plain(format!("Let it install packages, from the hosts of {listed}?"))];

@@ -1,4 +1,4 @@
-//! `export` and `import`.
+//! The `export` and `import` commands.
 
 use belay_engine::Result;
 use serde_json::json;

@@ -1,4 +1,4 @@
-//! `ls`, `cat` and `cp`.
+//! The `ls`, `cat` and `cp` commands.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{BufRead, BufReader, IsTerminal, Read};
@@ -32,7 +32,7 @@ struct Listed {
     node: Node,
     target: Option<String>,
     deleted: bool,
-    /// For a deleted one, the newest checkpoint that has it.
+    /// For a deleted path, the newest checkpoint that contains it.
     last_in: Option<CheckpointId>,
 }
 
@@ -148,7 +148,7 @@ pub(super) fn cat(session: &Session, operands: &[OsString], at: &str) -> Result<
     Ok(())
 }
 
-/// A line of a file for a person to read: tabs are blanks, and escape sequences are shown and not obeyed.
+/// Prepares a line of a file for a terminal: tabs become spaces, and escape sequences are shown as text.
 pub(super) fn terminal_line(line: &str) -> Row {
     Row::plain(line.replace('\t', "    "))
 }

@@ -9,7 +9,7 @@ use super::console::Console;
 use crate::view::Row;
 use crate::view::words::count;
 
-/// Returns the exit code.
+/// Verifies the store, repairs it if `repairs` is set, and returns the exit code.
 pub(super) fn run(session: &Session, repairs: bool) -> Result<u8> {
     let (console, found) = (&session.console, session.engine.audit()?);
     if found.ok || !repairs {
@@ -23,7 +23,7 @@ pub(super) fn run(session: &Session, repairs: bool) -> Result<u8> {
         return Ok(u8::from(!found.ok));
     }
     let repair = session.engine.repair()?;
-    // Before the second check, which may be cut short.
+    // Print the repair's results first, because the second check may be interrupted.
     if !console.is_json() {
         show(console, &found);
         show_repair(console, &repair);
@@ -71,7 +71,7 @@ fn show_repair(console: &Console, repair: &Repair) {
     }
 }
 
-/// "app-ckpt-3 to app-ckpt-7, web-ckpt-1".
+/// Lists the ids, with consecutive ones as a range: "app-ckpt-3 to app-ckpt-7, web-ckpt-1".
 fn ranges<'a>(ids: impl Iterator<Item = &'a CheckpointId>) -> String {
     let ids = Vec::from_iter(ids);
     let runs = ids.chunk_by(|a, b| a.sandbox() == b.sandbox() && a.number() + 1 == b.number());

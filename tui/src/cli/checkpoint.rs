@@ -1,3 +1,4 @@
+//! `belay checkpoint`: takes, lists, labels and removes checkpoints.
 use belay_engine::{Checkpoint, Result};
 use belay_themes::Role;
 use jiff::Timestamp;

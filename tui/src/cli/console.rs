@@ -17,21 +17,21 @@ use super::args::Consent;
 use crate::environment;
 use crate::view::Row;
 
-/// Quicker work shows no bar.
+/// How long work runs before a progress bar appears.
 const PROGRESS_DELAY: Duration = Duration::from_millis(700);
 const DEFAULT_COLUMNS: usize = 120;
 
 pub(super) struct Console {
     json: bool,
-    /// The terminal's own colours: unlike the dashboard, these lines lie among the shell's.
+    /// Uses the terminal's own colours, because this output appears among the shell's, unlike the dashboard.
     pub(super) palette: Palette,
-    /// After its first failure, that failure.
+    /// Standard output. After a write fails, this holds that error instead.
     output: Mutex<io::Result<BufWriter<Stdout>>>,
     progress: Mutex<Option<(Instant, Option<ProgressBar>)>>,
     shows_progress: bool,
     writes_to_terminal: bool,
     colours: [bool; 2],
-    /// Set by a first signal. While it is set, a signal ends the process.
+    /// Set by the first signal, to cancel the work. While it is set, another signal ends the process.
     cancelled: Arc<AtomicBool>,
 }
 
@@ -55,7 +55,7 @@ impl Console {
         }
     }
 
-    /// Ctrl-C, or a terminal that closes, stops work at the next safe point. A second signal does not wait.
+    /// Makes Ctrl-C or a closed terminal stop work at the next safe point. A second signal ends belay at once.
     pub(super) fn cancel_on_signals(&self) -> Result<()> {
         for signal in [SIGINT, SIGTERM].into_iter().chain((!environment::ignores(SIGHUP)).then_some(SIGHUP)) {
             signal_hook::flag::register_conditional_default(signal, Arc::clone(&self.cancelled))
@@ -106,12 +106,12 @@ impl Console {
         self.line(Row::plain(text));
     }
 
-    /// An indented, dimmed line under a result.
+    /// Prints an indented, dimmed line under a result.
     pub(super) fn aside(&self, text: impl AsRef<str>) {
         self.line(Row::plain("  ").and(text, self.palette[Role::Dim]));
     }
 
-    /// Rows in aligned columns. Empty headers are not printed.
+    /// Prints rows in aligned columns. The header row is left out if all headers are empty.
     pub(super) fn table<const N: usize>(&self, headers: [&str; N], rows: impl IntoIterator<Item = [Row; N]>) {
         let headers = headers
             .iter()
@@ -136,7 +136,7 @@ impl Console {
         self.with_output(Write::flush);
     }
 
-    /// False once nobody reads. An error once the user has cancelled.
+    /// Returns whether to keep working: false once output cannot be written, and an error if the user cancelled.
     pub(super) fn goes_on(&self) -> Result<bool> {
         if self.is_cancelled() {
             Err(Error::new(ErrorKind::Cancelled, "cancelled"))
@@ -145,7 +145,7 @@ impl Console {
         }
     }
 
-    /// A line on standard error.
+    /// Prints a line on standard error.
     pub(super) fn tell(&self, row: Row) {
         self.to_stderr(&render(row, self.colours[1]));
     }
@@ -158,7 +158,7 @@ impl Console {
         self.fail_with(error, serde_json::json!({}));
     }
 
-    /// `value` is an object with further fields for the JSON.
+    /// Reports an error. `value` is a JSON object with extra fields to print under `--json`.
     pub(super) fn fail_with(&self, error: &Error, mut value: serde_json::Value) {
         value["error"] =
             serde_json::json!({"kind": error.kind(), "message": error.to_string(), "hint": error.hint()});
@@ -171,7 +171,7 @@ impl Console {
         });
     }
 
-    /// Shows `question` and waits for a yes. The answer is typed on its last row.
+    /// Shows `question`, and fails unless the user agrees or passed `-y`. The answer is typed on the last row.
     pub(super) fn confirm(
         &self,
         consent: Consent,
@@ -189,13 +189,13 @@ impl Console {
         if self.ask(question(), false)? { Ok(()) } else { Err(refused("nothing was changed".to_owned())) }
     }
 
-    /// A question of yes or no. An empty line is `default`.
+    /// Asks a yes-or-no question. An empty answer means `default`.
     pub(super) fn ask(&self, question: Vec<Row>, default: bool) -> Result<bool> {
         let text: String = question.into_iter().map(|row| render(row, self.colours[1])).collect();
         self.goes_on()?;
         self.to_stderr(&format!("{} {} ", text.trim_end(), if default { "[Y/n]" } else { "[y/N]" }));
         let mut answer = String::new();
-        // There is nothing to wind down while asking, so let Ctrl-C end the process.
+        // Nothing needs cleaning up during a question, so set the flag that lets Ctrl-C end the process at once.
         self.cancel();
         let read = io::stdin().read_line(&mut answer);
         self.cancelled.store(false, Ordering::Relaxed);
@@ -212,7 +212,7 @@ impl Console {
         }
     }
 
-    /// A reader or a terminal that went away is no failure.
+    /// Flushes the output, and returns any write error. A closed pipe or terminal does not count as an error.
     pub(super) fn finish(&self) -> Result<()> {
         self.flush();
         match &*self.output.lock() {
@@ -233,9 +233,9 @@ impl Console {
 
     fn to_stderr(&self, text: &str) {
         self.flush();
-        // While a machine's program has the terminal, a line feed does not return the cursor.
+        // While a machine's program uses the terminal, it is in raw mode, where `\n` does not return to column 0.
         let is_raw = crossterm::terminal::is_raw_mode_enabled().unwrap_or(false);
-        // There is nowhere left to report this.
+        // If standard error cannot be written, there is nowhere to report that.
         let _ = io::stderr().write_all(text.replace('\n', if is_raw { "\r\n" } else { "\n" }).as_bytes());
     }
 }
@@ -248,7 +248,7 @@ impl Reporter for Console {
     fn progress(&self, progress: Progress<'_>) {
         let Some(mut slot) = self.progress.try_lock().filter(|_| self.shows_progress) else { return };
         let (since, bar) = slot.get_or_insert_with(|| (Instant::now(), None));
-        // Work that knows its length is long, or reports again soon.
+        // Work with a total of 100 or more is likely to be long, so it gets a bar at once. Other work waits.
         if since.elapsed() < PROGRESS_DELAY && bar.is_none() && progress.total.is_none_or(|total| total < 100)
         {
             return;
@@ -279,7 +279,7 @@ impl Reporter for Console {
     }
 }
 
-/// With a line ending, and without trailing blanks.
+/// Turns a row into text that ends in a newline, without trailing spaces.
 fn render(row: Row, colour: bool) -> String {
     let styled = |span: &ratatui::text::Span| match span.style {
         style if style == ratatui::style::Style::new() || !colour => span.content.to_string(),

@@ -1,4 +1,4 @@
-//! `belay demo`: a small shop is set up, improved and then wrecked, by commands that really run.
+//! `belay demo`: runs real commands that set up a small shop, improve it and then wreck it.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -72,7 +72,7 @@ const IN_MACHINE: &[Step] = &[
     Step::Run(PROBE, false),
 ];
 
-/// Only what every Linux has.
+/// The demo's steps in a folder. They use only programs that every Linux system has.
 const IN_FOLDER: &[Step] = &[
     Step::Run(&["sh", "install.sh", "venv", "prices=1.2.0", "receipts=0.9.4"], true),
     Step::Run(&["sh", "-c", "mkdir data && seq -f 'order %g' 40 > data/orders.txt"], true),
@@ -141,7 +141,7 @@ pub(super) fn run(session: &Session, args: &args::Demo) -> Result<()> {
     })
 }
 
-/// Only what an earlier demo made is removed.
+/// Removes the sandbox and folder of an earlier demo. Fails if the user made the sandbox with that name.
 fn remove_earlier(engine: &Engine) -> Result<()> {
     let earlier = match engine.sandbox(NAME) {
         Err(error) if error.kind() == ErrorKind::UnknownSandbox => return Ok(()),

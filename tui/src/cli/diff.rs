@@ -1,3 +1,4 @@
+//! `belay diff`: prints changes as a list, as statistics, as a patch or side by side.
 use std::io::IsTerminal;
 use std::sync::Arc;
 
@@ -16,7 +17,7 @@ use crate::view::{Row, syntax};
 
 const CONTEXT: usize = 3;
 const MAX_BAR: usize = 30;
-/// Later lines are left plain, so that a huge file prints without delay.
+/// Only this many lines of a file get syntax colour, so that a huge file prints without delay.
 const COLOURED_LINES: usize = 5000;
 
 pub(super) fn run(session: &Session, args: &args::Diff) -> Result<()> {
@@ -110,7 +111,7 @@ fn compare(session: &Session, args: &args::Diff) -> Result<(Addressed, Diff)> {
 fn patch(console: &Console, diff: &Diff, mut files: Vec<&FileChange>, binary: bool) -> Result<()> {
     let mut options = PatchOptions::default();
     options.binary = binary;
-    // In git's order, `a.txt` comes before `a/b`.
+    // Sort by bytes as git does, so that `a.txt` comes before `a/b`.
     files.sort_by_key(|file| file.path.as_bytes());
     for file in files {
         if !console.goes_on()? {

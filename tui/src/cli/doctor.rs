@@ -1,4 +1,4 @@
-//! What works here, what does not, and the fix.
+//! `belay doctor`: checks what works on this host, and says how to fix what does not.
 
 use belay_engine::{Agent, DriverKind, Engine, Error, Result, SandboxState, probe_isolation};
 use belay_themes::Role;
@@ -17,7 +17,7 @@ const BOOT_FIX: &str = "run `belay setup`; if that does not help, report it with
 #[serde(rename_all = "lowercase")]
 enum Status {
     Ok,
-    /// belay works, with less.
+    /// belay works, but with limitations.
     Limited,
     Failed,
 }
@@ -48,7 +48,7 @@ impl Check {
     }
 }
 
-/// Returns the exit code: 1 if something keeps belay from working at all.
+/// Runs the checks, and returns the exit code: 1 if something keeps belay from working at all.
 pub(super) fn run(console: &Console) -> u8 {
     let mut checks = Vec::new();
     let config = Config::load().and_then(|config| Ok((config.themes()?, config)));
@@ -89,7 +89,7 @@ pub(super) fn run(console: &Console) -> u8 {
     u8::from(!is_ok)
 }
 
-/// What a bug report needs beside the checks. It has no credential, and names no file of a project.
+/// Collects the system details that a bug report needs. They include no credentials and no project file names.
 fn system() -> Value {
     let field = |file: &str, name: &str| {
         let text = std::fs::read_to_string(file).ok()?;

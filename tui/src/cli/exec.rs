@@ -1,4 +1,4 @@
-//! `exec` and `shell`: this process's terminal and signals, passed on to a command.
+//! The `exec` and `shell` commands, which pass this process's terminal and signals on to a command.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -36,7 +36,7 @@ pub(super) fn variables(settings: &[OsString]) -> Result<Vec<(OsString, OsString
     settings.iter().filter_map(|setting| variable(setting).transpose()).collect()
 }
 
-/// `K=V`, or `K` for the caller's own value. `None` if the caller has none.
+/// Parses `K=V`, or a bare `K`, which takes its value from belay's environment. `None` if `K` is not set there.
 fn variable(setting: &OsStr) -> Result<Option<(OsString, OsString)>> {
     let text = |bytes| OsStr::from_bytes(bytes).to_owned();
     match setting.as_bytes().split_once_str("=") {
@@ -55,7 +55,7 @@ pub(super) fn run(session: &Session, sandbox: &Sandbox, mut exec: Exec) -> Resul
         let is_dumb = environment::terminal_type() == "dumb";
         exec.env.insert(0, ("TERM".into(), if is_dumb { "dumb" } else { shell::TERMINAL_TYPE }.into()));
     }
-    // Files, not pipes: a child that stays in the background would keep a pipe open.
+    // Capture into files, because a child that stays in the background would keep a pipe open.
     let capture = || tempfile::tempfile_in(&session.engine.host().store);
     let mut captured = console
         .is_json()
@@ -70,7 +70,7 @@ pub(super) fn run(session: &Session, sandbox: &Sandbox, mut exec: Exec) -> Resul
     console.clear_progress();
     remote.get_or_init(|| running.remote());
     let is_raw = exec.terminal.is_some() && terminal::enable_raw_mode().is_ok();
-    // A terminal that is gone has no mode to restore.
+    // Ignore a failure to leave raw mode: a closed terminal has no mode to restore.
     let finished = running.wait(|| drop(is_raw.then(terminal::disable_raw_mode)))?;
 
     let mut result = serde_json::json!(finished);
@@ -84,7 +84,7 @@ pub(super) fn run(session: &Session, sandbox: &Sandbox, mut exec: Exec) -> Resul
             console.say(format!("started in {} as pid {pid}", sandbox.name()));
         }
     });
-    // A guest can claim any code, and none but 0 may come out as 0.
+    // A guest can report any exit code. One outside 0 to 255 must not wrap round to 0 and look like success.
     Ok(finished.exit_code.map_or(0, |code| u8::try_from(code).unwrap_or(u8::MAX)))
 }
 
@@ -96,12 +96,13 @@ fn streams(captured: Option<&[File; 2]>) -> io::Result<Streams> {
     Ok(Streams { input: io::stdin().as_fd().try_clone_to_owned()?, output, errors })
 }
 
-/// Until the command has started, a signal cancels it. A third signal ends belay, should the command ignore them.
+/// Forwards signals to the command. Before the command has started, a signal cancels it instead. The third signal ends
+/// belay, in case the command ignores signals.
 fn forward_signals(session: &Session, remote: Arc<OnceLock<Remote>>, is_machine: bool) -> io::Result<()> {
     let hang_up = (!environment::ignores(SIGHUP)).then_some(SIGHUP);
     let mut signals = Signals::new([SIGINT, SIGQUIT, SIGTERM, SIGWINCH].into_iter().chain(hang_up))?;
     let console = Arc::clone(&session.console);
-    // A host command in the terminal's foreground gets the keyboard's signals by itself.
+    // A host command in the terminal's foreground gets Ctrl-C and Ctrl-\ directly, so they are not forwarded.
     let hears_keyboard = !is_machine
         && File::open("/dev/tty")
             .is_ok_and(|tty| rustix::termios::tcgetpgrp(tty) == Ok(rustix::process::getpgrp()));

@@ -15,7 +15,7 @@ const TASKS: [(&str, &str); 8] = [
     ("Connect other tools", "hook mcp shell-init completions"),
 ];
 
-/// The command line, with its help grouped. It is slower to build than the plain one, which every hook parses.
+/// Builds the clap command with its help grouped by task. This is slower than the plain one, which hooks use.
 pub(super) fn grouped() -> Command {
     let whole = Cli::command();
     let list = |(task, names): (&'static str, &str)| {

@@ -1,5 +1,5 @@
-//! `belay hook AGENT`. It answers in time and with exit code 0, whatever goes wrong: agents take other codes
-//! for a refusal, and run the command unsaved once they have waited long enough.
+//! `belay hook AGENT`. The hook always answers in time and with exit code 0, whatever goes wrong. Agents treat other
+//! codes as a refusal, and after their timeout they run the command without a checkpoint.
 
 use std::io::{IsTerminal, Read, Write};
 use std::process::ExitCode;
@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::environment;
 
 const MAX_EVENT: u64 = 64 << 20;
-/// Beyond the deadline, for recording that it has passed.
+/// Extra time after the deadline, in which the hook can record that it missed the deadline.
 const GRACE: Duration = Duration::from_secs(2);
 
 pub(super) fn run(agent: Agent, wait: u16) -> ExitCode {
@@ -24,7 +24,7 @@ pub(super) fn run(agent: Agent, wait: u16) -> ExitCode {
         eprintln!("{agent} calls this with an event; `belay hook install {}` sets that up", agent.name());
         return super::USAGE_ERROR.into();
     }
-    // What could be read counts as an event that is cut short.
+    // After a read error, treat the bytes read so far as a truncated event.
     let _ = std::io::stdin()
         .take(MAX_EVENT)
         .read_to_end(&mut input)
@@ -37,16 +37,16 @@ pub(super) fn run(agent: Agent, wait: u16) -> ExitCode {
         environment::launching_sandbox().is_none()
             && environment::store().map_or(true, |store| event.is_outside(&store))
     };
-    // Where belay saves nothing, its trouble is not the agent's.
+    // Outside every sandbox belay saves nothing anyway, so do not report its failure to the agent.
     if matches!(answer, HookAnswer::Unsaved { .. }) && is_outside() {
         answer = HookAnswer::Pass;
     }
-    // An agent that has stopped listening needs no answer.
+    // Ignore a write error: an agent that has stopped listening needs no answer.
     let _ = std::io::stdout().write_all(event.reply(&answer).as_bytes());
     ExitCode::SUCCESS
 }
 
-/// For a call that does not parse. `None` if it is no agent's.
+/// Handles a hook call whose arguments do not parse. Returns `None` if the command line is not a hook call.
 pub(super) fn despite(error: &clap::Error) -> Option<ExitCode> {
     let words: Vec<String> =
         std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
@@ -74,30 +74,30 @@ pub(super) fn answer_inside(inside: Inside, agent: Agent, wait: u16) -> Answer {
 }
 
 fn on_host(event: &HookEvent, deadline: Instant) -> Result<HookAnswer> {
-    // glibc would grow each thread's heap a page at a time, with a system call for each.
+    // Without this padding, glibc grows each thread's heap a page at a time, with a system call for each page.
     #[cfg(target_env = "gnu")]
-    // SAFETY: it takes two integers, and only tunes the allocator.
+    // SAFETY: `mallopt` takes two integers, and only tunes the allocator.
     unsafe {
         libc::mallopt(libc::M_TOP_PAD, 16 << 20)
     };
-    // A typo in the keys is no reason to stop saving.
+    // A mistake in the config file, such as in a key binding, must not stop the hook from saving.
     let engine = Engine::open(environment::host(&Config::load().unwrap_or_default())?)?;
     let recorder = Recorder::install(engine.host().span_database());
-    // Other commands say what is wrong with the variables.
+    // Ignore mistakes in the OpenTelemetry variables here. Other commands report them.
     let _ = super::trace::export_live(&engine, &recorder);
     let answer = engine.hook(
         event,
         &Caller::Host { pid: agent_process(), launched_in: environment::launching_sandbox() },
         deadline,
     );
-    // Spans are not worth troubling the agent's user for.
+    // A failure to record spans is not worth a warning to the agent's user.
     let _ = recorder.flush();
-    // Closing the catalog would sync it three times more.
+    // Leave the catalog open, because closing it would cost three more disk syncs.
     std::mem::forget(engine);
     Ok(answer)
 }
 
-/// Work that is late is left behind, to end with the process.
+/// Runs `work` on a thread, and answers without it if it is late. A late thread ends when the process exits.
 fn in_time(
     event: &HookEvent,
     deadline: Instant,
@@ -114,7 +114,7 @@ fn in_time(
     }
 }
 
-/// The parent, unless that is only the shell that was started for this hook.
+/// Returns the agent's pid: the parent process, or the grandparent if the parent is a shell started for this hook.
 fn agent_process() -> u32 {
     let parent = std::os::unix::process::parent_id();
     let read = |file: &str| std::fs::read(format!("/proc/{parent}/{file}")).ok();

@@ -1,3 +1,4 @@
+//! `belay image`: lists and removes images.
 use belay_engine::{Image, Result};
 use jiff::Timestamp;
 

@@ -1,4 +1,4 @@
-//! `belay` as programs in a machine run it: the few commands that they have, for that machine alone.
+//! Answers `belay` commands that are run inside a machine. Only a few are offered, and only for that machine.
 
 use std::path::Path;
 
@@ -45,7 +45,8 @@ pub(super) fn printing(text: String) -> Answer {
     Answer { output: text.into_bytes().into(), ..Answer::default() }
 }
 
-/// It fails when a rewind completes it, so that `belay checkpoint && CMD` does not run CMD again.
+/// Takes a checkpoint for the guest. If a rewind returns to the moment of this request, the request fails, so that
+/// `belay checkpoint && CMD` does not run CMD again.
 fn checkpoint(inside: &Inside, label: Option<&str>, json: bool) -> Result<Answer> {
     if let Some(restored) = inside.restored.as_ref().filter(|restored| restored.cause != RestoreCause::Start)
     {

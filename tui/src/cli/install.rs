@@ -1,4 +1,4 @@
-//! `init` and `hook install`: belay's place in a folder and in the agents' settings.
+//! The `init` and `hook install` commands, which track a folder and add belay's hooks to agents' settings.
 
 use belay_engine::{Agent, Context, FolderOptions, Installed, Result};
 use belay_themes::Role;
@@ -26,7 +26,7 @@ pub(super) fn hooks(console: &Console, command: &HookCommand) -> Result<()> {
     let files = agent.remove_hooks(&directory)?;
     let changed: Vec<&Installed> = files.iter().filter(|file| file.changed).collect();
     if settings.project.is_some() && !changed.is_empty() {
-        // It stays unless it held nothing else.
+        // Remove the settings directory only if it is empty.
         let _ = std::fs::remove_dir(&directory);
     }
     console.result(changed.first().unwrap_or(&&files[0]), || {

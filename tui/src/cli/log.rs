@@ -1,3 +1,4 @@
+//! `belay log`: lists, verifies and exports a sandbox's log.
 use belay_engine::{Context, LogEntry, Result, Sandbox};
 use belay_themes::Role;
 use serde::ser::{Error as _, Serialize, SerializeSeq, Serializer};
@@ -6,7 +7,7 @@ use super::Session;
 use super::args::LogCommand;
 use crate::view::{Row, log};
 
-/// The last so many, as an array that is read while it is written. A log can be larger than memory.
+/// The given number of last log entries. They are serialized as they are read, since a log can be larger than memory.
 struct Entries<'a>(&'a Sandbox, u64);
 
 impl Serialize for Entries<'_> {
@@ -25,7 +26,7 @@ impl Serialize for Entries<'_> {
 pub(super) fn list(session: &Session, name: &str, last: Option<u64>) -> Result<()> {
     let (console, sandbox, last) = (&session.console, session.open(name)?, last.unwrap_or(u64::MAX));
     if console.is_json() {
-        // An entry that cannot be read must give the error, and not half an array.
+        // Read the entries once first, so that an unreadable entry gives an error instead of half an array.
         sandbox.read_log(last, |_| Ok(()))?;
         console.result(&Entries(&sandbox, last), || ());
         return Ok(());
@@ -37,7 +38,7 @@ pub(super) fn list(session: &Session, name: &str, last: Option<u64>) -> Result<(
     })
 }
 
-/// Returns the exit code.
+/// Runs `log verify` or `log export`, and returns the exit code.
 pub(super) fn run(session: &Session, command: LogCommand) -> Result<u8> {
     let console = &session.console;
     match command {

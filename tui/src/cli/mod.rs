@@ -1,4 +1,4 @@
-//! The command line: [`args`] in, a call to the engine, and [`console`] out.
+//! The command line: parses the [`args`], calls the engine, and prints through the [`console`].
 
 mod agent;
 mod archive;
@@ -51,10 +51,11 @@ use crate::config::Config;
 use crate::{dashboard, environment, mcp};
 
 const USAGE_ERROR: u8 = 2;
-/// As with `env` and `timeout`, so that it is not taken for the command's own code.
+/// The exit code when belay itself fails in `exec` or `shell`. As with `env` and `timeout`, 125 is used so that it is
+/// not mistaken for the command's own code.
 const EXEC_ERROR: u8 = 125;
 
-/// What every command works with.
+/// The engine, console and settings that commands use.
 struct Session {
     engine: Engine,
     console: Arc<Console>,
@@ -104,7 +105,7 @@ fn reject(error: &clap::Error) -> ExitCode {
         &Error::new(ErrorKind::Usage, message.split_whitespace().collect::<Vec<_>>().join(" "))
             .with_hint("see `belay --help`"),
     );
-    // The exit code says it, should nobody be reading.
+    // Ignore a write error: the exit code still reports the failure.
     let _ = console.finish();
     USAGE_ERROR.into()
 }
@@ -125,7 +126,7 @@ fn run(cli: Cli, console: &Arc<Console>) -> Result<u8> {
             recorder::print_script(console, *shell);
             Ok(0)
         }
-        // A shell asks before every command, and that is no reason to make a store.
+        // The shell recorder calls this before every command, which must not create a store.
         Some(Command::Record(_)) if !environment::store()?.exists() => Ok(0),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
@@ -152,7 +153,7 @@ fn run(cli: Cli, console: &Arc<Console>) -> Result<u8> {
     }
 }
 
-/// The generators offer hidden commands too, so they get a command line without them.
+/// Builds the clap command without its hidden subcommands, which the completion generators would otherwise offer.
 fn completed_command() -> clap::Command {
     let whole = Cli::command();
     let shown = whole.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
@@ -260,7 +261,7 @@ impl Session {
         dashboard::run(&self.engine, &self.config, start)
     }
 
-    /// Finds a sandbox, and does nothing to it.
+    /// Finds a sandbox by name, or by the current directory for `.`. Changes nothing.
     fn find(&self, name: &str) -> Result<Sandbox> {
         match name {
             "." => self.engine.sandbox_holding(&environment::current_directory()?),
@@ -268,10 +269,10 @@ impl Session {
         }
     }
 
-    /// Finds a sandbox, and completes a rewind that was killed.
+    /// Finds a sandbox, and completes its interrupted rewind, if there is one.
     fn open(&self, name: &str) -> Result<Sandbox> {
         let sandbox = self.find(name)?;
-        // What is saved can be read all the same, and a new rewind is the way out.
+        // Only warn on failure: checkpoints can still be read, and a new rewind replaces the failing one.
         if let Err(error) = sandbox.complete_rewind() {
             self.console.warn(&format!("{error}; {}", error.hint().unwrap_or_default()));
         }
@@ -288,13 +289,13 @@ impl Session {
         opened.and_then(|mut file| file.write_all(bytes)).doing(format_args!("write {}", path.display()))
     }
 
-    /// Runs `work`, and says by how many bytes the store shrank meanwhile.
+    /// Runs `work`, and also returns how many bytes the store shrank meanwhile.
     fn freeing<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(T, u64)> {
         let (before, value) = (self.engine.store_bytes()?, work()?);
         Ok((value, before.saturating_sub(self.engine.store_bytes()?)))
     }
 
-    /// Resolves a REF for reading. The live state of a machine that crashed is that of its recovery.
+    /// Resolves a REF for reading. If it names the live state of a crashed machine, the machine is recovered first.
     fn moment(&self, sandbox: &Sandbox, reference: &str) -> Result<belay_engine::Moment> {
         let moment = sandbox.resolve_moment(reference, &TimeZone::system())?;
         if moment == belay_engine::Moment::Now && sandbox.folder().is_none() {

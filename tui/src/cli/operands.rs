@@ -1,4 +1,4 @@
-//! The operands of a command whose NAME may be left out, and the paths among them.
+//! Parses the operands of commands whose sandbox NAME is optional, and resolves the paths among them.
 
 use std::collections::VecDeque;
 use std::ffi::{OsStr, OsString};
@@ -9,22 +9,23 @@ use belay_engine::{Error, ErrorKind, Result, Sandbox, TreePath};
 use super::Session;
 use crate::environment;
 
-/// The sandbox that a command is for. How it was given decides where relative paths start.
+/// The sandbox that a command applies to. Whether the user named it decides where relative paths start.
 pub(super) struct Addressed {
     pub(super) sandbox: Sandbox,
     pub(super) is_named: bool,
 }
 
-/// Those after NAME.
+/// The operands that follow NAME.
 pub(super) struct Operands(VecDeque<OsString>);
 
 impl Session {
-    /// `name` may be `.`. A rewind that was killed is completed.
+    /// Opens the sandbox `name`, which may be `.`, and completes its interrupted rewind, if there is one.
     pub(super) fn address(&self, name: &str) -> Result<Addressed> {
         Ok(Addressed { sandbox: self.open(name)?, is_named: name != "." })
     }
 
-    /// The first word is NAME if a sandbox has that name, or if there are more than the `most` that may follow it.
+    /// Splits `words` into a sandbox and at most `most` operands. The first word is NAME if a sandbox has that name, or
+    /// if there are more than `most` words.
     pub(super) fn split(&self, words: &[OsString], most: usize) -> Result<(Addressed, Operands)> {
         let mut rest = VecDeque::from_iter(words.iter().cloned());
         let first = words.first().map(|word| word.to_string_lossy());
@@ -38,7 +39,7 @@ impl Session {
                 .with_hint("see `belay --help`"));
         }
         let addressed = self.address(name.unwrap_or(".")).or_else(|error| match &first {
-            // Outside every sandbox, it was more likely meant as a name.
+            // The current directory is in no sandbox, so the first word was probably meant as a sandbox's name.
             Some(first)
                 if name.is_none()
                     && error.kind() == ErrorKind::UnknownSandbox
@@ -57,7 +58,7 @@ impl Operands {
         self.0.pop_front()
     }
 
-    /// `what` is its name in the usage.
+    /// Takes the next operand, which is required. `what` is its name in the usage text, for the error.
     pub(super) fn next(&mut self, what: &str) -> Result<OsString> {
         self.optional().ok_or_else(|| {
             Error::new(ErrorKind::Usage, format!("{what} is missing"))
@@ -75,7 +76,7 @@ impl Operands {
         self.0.into()
     }
 
-    /// At least one.
+    /// Resolves the remaining operands as paths. At least one is required.
     pub(super) fn paths(mut self, of: &Addressed) -> Result<Vec<TreePath>> {
         of.paths(&[vec![self.next("PATH")?], self.rest()].concat())
     }
@@ -90,12 +91,13 @@ impl Addressed {
         texts.iter().map(|text| self.path(text)).collect()
     }
 
-    /// For the paths that a step may have changed.
+    /// Like `path`, but also accepts an absolute path outside the folder, which a step may have changed.
     pub(super) fn path_or_outside(&self, text: &Path) -> Result<TreePath> {
         self.sandbox.path_or_outside(&self.anchored(text)?)
     }
 
-    /// Without a NAME a path starts at the current directory, as in git. With one it starts at the root.
+    /// Resolves a relative path. Without a NAME it starts at the current directory, as in git. With
+    /// a NAME it starts at the sandbox's root.
     fn anchored(&self, text: &Path) -> Result<PathBuf> {
         let here = environment::current_directory()
             .ok()

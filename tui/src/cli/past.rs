@@ -1,4 +1,4 @@
-//! `history` and `search`.
+//! The `history` and `search` commands.
 
 use std::ffi::OsString;
 

@@ -1,4 +1,4 @@
-//! The command reference in the manual is made from the command line's own definition.
+//! Generates the manual's command reference from the clap definitions, and tests that the page is up to date.
 
 use clap::{Arg, Command, CommandFactory};
 

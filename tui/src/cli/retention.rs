@@ -1,4 +1,4 @@
-//! All that removes history: `prune`, `checkpoint rm`, `forget`, and `sandbox retain`.
+//! The commands that remove history: `prune`, `checkpoint rm`, `forget`, and `sandbox retain`.
 
 use belay_engine::{Pruning, Result, Sandbox};
 use belay_themes::Role;

@@ -7,7 +7,7 @@ use super::{Session, bisect, time};
 use crate::view::findings;
 use crate::view::words::count;
 
-/// Of each finding. JSON has more.
+/// How many pieces of evidence are printed for each finding. The JSON output is not cut to this number.
 const SHOWN_EVIDENCE: usize = 6;
 
 pub(super) fn run(session: &Session, args: &Review) -> Result<()> {

@@ -15,7 +15,7 @@ use crate::view::{Row, findings};
 
 const SHOWN_OUTPUT: usize = 3;
 
-/// Returns the exit code.
+/// Runs a `belay run` subcommand, and returns the exit code.
 pub(super) fn run(session: &Session, command: RunCommand) -> Result<u8> {
     match command {
         RunCommand::Ls { name, since } => list(session, name.as_deref(), time(since.as_deref())?),
@@ -29,7 +29,7 @@ pub(super) fn run(session: &Session, command: RunCommand) -> Result<u8> {
     .map(|()| 0)
 }
 
-/// The newest run in the sandbox that holds the current directory. In a worktree, the newest that worked there.
+/// Finds the newest run in the current directory's sandbox. In a git worktree, finds the newest run that worked there.
 pub(super) fn last(session: &Session) -> Result<(Sandbox, Run)> {
     let here = session.open(".")?;
     let sandbox = session.engine.busier_than(&here)?.unwrap_or(here);

@@ -1,3 +1,4 @@
+//! The `sandbox` and `fork` commands.
 use std::path::PathBuf;
 
 use belay_engine::{
@@ -41,7 +42,7 @@ pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
         }
         SandboxCommand::Relocate { operands } => {
             let (sandbox, path) = match &operands[..] {
-                // Until it is relocated, a rewind that was killed cannot be completed.
+                // Use `find` and not `open`: an interrupted rewind cannot be completed before the relocation.
                 [name, path] => (session.find(&name.to_string_lossy())?, PathBuf::from(path)),
                 _ => session
                     .split(&operands, 1)
@@ -154,7 +155,7 @@ fn targets<'a>(rules: impl IntoIterator<Item = &'a Rule>) -> String {
     rules.into_iter().map(Rule::target).collect::<Vec<_>>().join(", ")
 }
 
-/// What joins a machine to the world, each with a word for it.
+/// Lists a machine's mounts, network rules and published ports, each as a label and a description.
 pub(super) fn ties(info: &SandboxInfo) -> Vec<(&'static str, String)> {
     let mount = |mount: &Mount| {
         (
@@ -220,7 +221,7 @@ fn show(session: &Session, sandbox: &Sandbox) -> Result<()> {
             ),
         ),
     ];
-    // A damaged sandbox, this one or another, does not keep the rest from being shown.
+    // Measuring can fail if any sandbox is damaged. Show the other fields anyway.
     let own_bytes =
         sandbox.own_bytes().inspect_err(|error| console.warn(&format!("its space is unknown: {error}"))).ok();
     fields

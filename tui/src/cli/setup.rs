@@ -14,7 +14,7 @@ use crate::view::Row;
 const READY_IMAGE: &str = "buildpack-deps:trixie-scm";
 const APPARMOR_PROFILE: &str = "/etc/apparmor.d/belay";
 
-/// Lets belay make the user namespaces that a folder's checks run in.
+/// Installs an AppArmor profile that lets belay create the user namespaces in which a folder's checks run.
 pub(super) fn install_apparmor_profile(session: &Session, consent: Consent) -> Result<()> {
     let (console, profile) = (&session.console, apparmor_profile(&session.engine.host().program));
     console.confirm(consent, "install an AppArmor profile", || {
@@ -71,7 +71,7 @@ pub(super) fn run(
     Ok(())
 }
 
-/// Returns the image's name, and the packages that it installed on the host.
+/// Installs missing host packages and prepares the image. Returns the image's name and the packages installed.
 pub(super) fn prepare(
     session: &Session,
     options: &MachineOptions,
@@ -127,7 +127,7 @@ pub(super) fn prepare(
     if may_sudo {
         let question = "This user has no user namespace with subordinate ids. Run mmdebstrap through sudo, once, to build the image?";
         console.confirm(consent, "build the image through sudo", || vec![Row::plain(question)])?;
-        // Asks for the password now, and not from behind the progress bar.
+        // Make sudo ask for the password here, before the progress bar can hide its prompt.
         as_root(&["true"])?;
     }
     Ok((session.engine.with_host(|host| host.may_sudo = may_sudo).prepare_machine(options)?, packages))
@@ -136,7 +136,7 @@ pub(super) fn prepare(
 fn install(manager: PackageManager, packages: &[&str]) -> Result<()> {
     let command: &[&str] = match manager {
         PackageManager::Apt => {
-            // One broken source fails the update, and the install may work all the same.
+            // One broken package source fails the update, but the install may still work.
             let _ = as_root(&["apt-get", "-qq", "update"]);
             &[
                 "env",

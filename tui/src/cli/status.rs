@@ -110,7 +110,7 @@ pub(super) fn run(session: &Session, name: &str) -> Result<()> {
     Ok(())
 }
 
-/// For each agent that the user has. The project's settings count as much as the user's.
+/// Returns the hook state of each agent that the user has. Hooks count in either the project's or the user's settings.
 fn hooks_of(root: &Path) -> Result<Vec<Hooks>> {
     let profile = environment::profile()?;
     let hooks = |&agent: &Agent| {
@@ -122,7 +122,7 @@ fn hooks_of(root: &Path) -> Result<Vec<Hooks>> {
     Ok(Agent::ALL.iter().filter_map(hooks).collect())
 }
 
-/// Whether changes are saved without anyone asking, and all that stands in the way of that.
+/// Returns whether the sandbox's changes are saved automatically, and a list of the problems found.
 fn judge(sandbox: &Sandbox, info: &SandboxInfo, hooks: &[Hooks]) -> Result<(bool, Vec<String>)> {
     let name = &info.name;
     let mut silent = sandbox.silent_agents()?;

@@ -18,7 +18,7 @@ use crate::view::Row;
 use crate::view::waterfall::{Scale, Trace};
 use crate::view::words::{age, count, duration};
 
-/// OTLP's own, for HTTP and for gRPC. Each takes both here.
+/// OTLP's standard ports for HTTP and for gRPC. belay accepts both protocols on each.
 const PORTS: [u16; 2] = [4318, 4317];
 
 pub(super) fn run(session: &Session, command: TraceCommand) -> Result<()> {
@@ -158,7 +158,7 @@ fn import(session: &Session, sandbox: &Sandbox, file: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Until a signal comes.
+/// Receives spans for the sandbox until a signal arrives.
 fn serve(session: &Session, sandbox: &Sandbox, chosen: &[SocketAddr]) -> Result<()> {
     let (console, total) = (&session.console, Arc::new(AtomicUsize::new(0)));
     let counted = Arc::clone(&total);

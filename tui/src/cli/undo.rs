@@ -16,7 +16,7 @@ use super::operands::Addressed;
 use crate::environment;
 use crate::view::{Row, outcome, preview};
 
-/// The exit code when something that was to go back did not.
+/// The exit code when some paths that should have been put back were not.
 const IN_PART: u8 = 3;
 
 pub(super) fn rewind(session: &Session, name: &str, to: Option<&str>, how: &Travel) -> Result<u8> {
@@ -55,7 +55,7 @@ fn last_step(session: &Session, Addressed { sandbox, is_named }: &Addressed) -> 
     Ok(Goal::UndoLast(worktree.filter(|root| !is_named || !root.is_root())))
 }
 
-/// Reads PATH or PATH:LINE. A file whose own name ends like that is a PATH.
+/// Parses PATH or PATH:LINE. If a file exists whose name ends in a colon and a number, the whole text is a PATH.
 fn only(of: &Addressed, text: &Path) -> Result<Only> {
     let split = text.as_os_str().as_bytes().rsplit_once_str(":").filter(|_| text.symlink_metadata().is_err());
     match split.and_then(|(path, line)| Some((path, line.to_str().ok()?.parse().ok()?))) {
@@ -119,7 +119,7 @@ impl Conflicts {
     }
 }
 
-/// Returns the exit code.
+/// Shows the plan of a dry run, or else confirms and applies the request. Returns the exit code.
 fn carry_out(
     session: &Session,
     sandbox: &Sandbox,
@@ -148,7 +148,7 @@ fn carry_out(
     }
 }
 
-/// Asks again for as long as the plan keeps changing while the question waits.
+/// Shows the plan, asks, and applies it. Asks again whenever the plan changed while the user was deciding.
 fn ask_and_apply(session: &Session, sandbox: &Sandbox, request: &Request) -> Result<Applied> {
     let mut request = request.clone();
     loop {

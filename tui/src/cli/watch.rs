@@ -1,3 +1,4 @@
+//! `belay watch`: starts or stops watching a sandbox, or watches it in the foreground.
 use std::time::Duration;
 
 use belay_engine::{Checkpoint, Moment, Reporter, Result, Sandbox, Watched};
@@ -33,7 +34,7 @@ pub(super) fn run(session: &Session, watch: &Watch) -> Result<()> {
     Ok(())
 }
 
-/// Until Ctrl-C. The JSON is the checkpoints that were taken meanwhile.
+/// Watches until Ctrl-C, and prints each new checkpoint. Under `--json`, prints them all at the end.
 fn follow(session: &Session, sandbox: &Sandbox) -> Result<()> {
     let (console, mut watching) = (&session.console, sandbox.watch_meanwhile()?);
     console.tell(Row::of(format!("watching {} until Ctrl-C", sandbox.name()), console.palette[Role::Dim]));

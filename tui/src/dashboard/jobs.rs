@@ -1,4 +1,4 @@
-//! All of the dashboard's I/O. A [`Query`] reads and an [`Operation`] changes; each answers with events.
+//! The dashboard's I/O jobs. A [`Query`] reads and an [`Operation`] makes changes. Both report back with events.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::view::waterfall::Trace;
 use crate::view::{outcome, preview, syntax};
 
 const DIFF_TIME_LIMIT: Duration = Duration::from_secs(3);
-/// After this the rest of a file stays without syntax colour.
+/// After this long, the rest of a file is left without syntax colour.
 const COLOUR_TIME_LIMIT: Duration = Duration::from_secs(8);
 const COLOUR_BATCH: u32 = 300;
 const LOG_ENTRIES: u64 = 2000;
@@ -24,7 +24,7 @@ pub(super) enum Query {
     Sandboxes,
     History(Sandbox),
     Diff(Sandbox, Arc<Timeline>, DiffKey),
-    /// How the live state differs from head, in numbers.
+    /// Counts the changes between head and the live state.
     Live(Sandbox, Pair),
     Tallies(Sandbox, Arc<Timeline>, Vec<Pair>),
     Content(Arc<Diff>, ContentKey),
@@ -38,10 +38,10 @@ pub(super) enum Query {
 pub(super) enum Operation {
     Checkpoint(Sandbox, Option<String>),
     Label(Sandbox, u64, String),
-    /// With the plan that the user has agreed to.
+    /// Applies a request. The plan, if there is one, is the one that the user confirmed.
     Apply(Sandbox, Box<Request>, Option<Box<Plan>>),
     RewindUnlessEdited(Sandbox, u64),
-    /// With the directory that the dashboard was opened in.
+    /// Plans an undo of the last step. The path is the directory that the dashboard was opened in.
     FindUndo(Sandbox, Option<PathBuf>),
     Accept(Sandbox, Box<Run>),
     PlanRejection(Sandbox, u64),
@@ -53,9 +53,9 @@ pub(super) enum Operation {
     CreateMachine(SandboxName),
 }
 
-/// What an operation came to.
+/// The result of an operation.
 pub(super) enum Done {
-    /// Head has moved, and the selection follows it.
+    /// Head has moved, so the dashboard selects it and shows this message.
     Moved(String),
     Said(String),
     Created(SandboxName),
@@ -79,7 +79,7 @@ impl Query {
         let started = Instant::now();
         match self {
             Self::Sandboxes => {
-                // One that has just been removed has nothing to tell.
+                // Skip a sandbox whose details cannot be read, as happens when it has just been removed.
                 let describe = |sandbox: Sandbox| Some(Listed { info: sandbox.info().ok()?, sandbox });
                 let listed = engine.sandboxes().map(|all| all.into_iter().filter_map(describe).collect());
                 send(Event::Sandboxes(listed.and_then(|listed| Ok((listed, engine.store_bytes()?)))));
@@ -119,7 +119,7 @@ impl Query {
             }
             Self::Log(sandbox) => {
                 let (reading, mut entries) = (sandbox.with_reporter(Arc::clone(reporter)), Vec::new());
-                // An entry that cannot be read ends the list, and the verdict names it.
+                // An unreadable entry ends the list. `verify_log` below reports that entry.
                 let _ = reading.read_log(LOG_ENTRIES, |entry| {
                     entries.push(entry);
                     Ok(())
@@ -134,7 +134,7 @@ impl Query {
     }
 }
 
-/// The diff comes first, and its colours follow in batches.
+/// Sends a file's diff first, and then its syntax colours in batches.
 fn content(diff: &Diff, key: ContentKey, reporter: &dyn Reporter, send: &dyn Fn(Event)) {
     let file = &diff.files[key.file];
     let options = DiffOptions {

@@ -1,4 +1,4 @@
-//! The one table of actions. It drives the keys, the hint bar, the help, the palette and the manual's key page.
+//! The table of all actions. The key bindings, hint bar, help, palette and the manual's key page are built from it.
 
 use belay_themes::Setting;
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
@@ -6,10 +6,10 @@ use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 pub(super) struct Entry {
     pub(super) action: Action,
     pub(super) group: &'static str,
-    /// As in `[keys]`.
+    /// The action's name in the `[keys]` section of `config.toml`.
     pub(super) name: &'static str,
     defaults: &'static [&'static str],
-    /// For the hint bar.
+    /// The action's short label in the hint bar.
     pub(super) hint: &'static str,
     pub(super) description: &'static str,
 }
@@ -19,7 +19,7 @@ macro_rules! actions {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub(super) enum Action { $($($action,)*)* }
 
-        /// In the order of [`Action`].
+        /// One entry for each [`Action`], in the same order.
         pub(super) const ACTIONS: &[Entry] = &[$($(
             Entry { action: Action::$action, group: $group, name: $name, defaults: &[$($key),*], hint: $hint, description: $description },
         )*)*];
@@ -113,18 +113,18 @@ impl Action {
         &ACTIONS[self as usize]
     }
 
-    /// Whether `--readonly` disables it.
+    /// Whether this action can change something, so that `--readonly` disables it.
     pub(super) fn changes_something(self) -> bool {
         self.entry().group == ACTIONS[0].group || self.is_for_terminal()
     }
 
-    /// The terminal's keys are a set of their own.
+    /// Whether this action belongs to the terminal pane, which has a separate set of keys.
     pub(super) fn is_for_terminal(self) -> bool {
         self.entry().group == Self::LeaveTerminal.entry().group
     }
 }
 
-/// Shift is part of the character, or of back-tab.
+/// A key with its modifiers. Shift is folded into the character or into back-tab.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Key(KeyCode, KeyModifiers);
 
@@ -134,7 +134,7 @@ impl From<KeyEvent> for Key {
         let unshifted = event.modifiers - KeyModifiers::SHIFT;
         match event.code {
             KeyCode::Char(c) if shifted => Self(KeyCode::Char(c.to_ascii_uppercase()), unshifted),
-            // A terminal sends the same byte for both.
+            // A terminal sends the same byte for Ctrl-5 and Ctrl-].
             KeyCode::Char('5') if event.modifiers == KeyModifiers::CONTROL => {
                 Self(KeyCode::Char(']'), event.modifiers)
             }
@@ -145,7 +145,7 @@ impl From<KeyEvent> for Key {
 }
 
 impl Key {
-    /// A lone character is taken as it is. Names are read in any letter case.
+    /// Parses a key's name, in any letter case. A single character stands for itself, and keeps its case.
     pub(super) fn parse(text: &str) -> Option<KeyEvent> {
         if let [c] = text.chars().collect::<Vec<_>>()[..] {
             return Some(KeyCode::Char(c).into());
@@ -195,7 +195,7 @@ impl Default for Keymap {
 }
 
 impl Keymap {
-    /// Each setting replaces one action's keys.
+    /// Builds the default keymap with the user's settings applied. Each setting replaces one action's keys.
     pub(crate) fn with_overrides(settings: &[Setting]) -> Result<Self, belay_themes::Error> {
         let mut keymap = Self::default();
         keymap.0.retain(|(_, action)| settings.iter().all(|setting| setting.name != action.entry().name));
@@ -222,7 +222,7 @@ impl Keymap {
         Ok(keymap)
     }
 
-    /// Outside the terminal, its keys work too unless they mean something else.
+    /// Looks up a key outside the terminal pane. That pane's keys work here too, unless another action uses them.
     pub(super) fn action(&self, key: Key) -> Option<Action> {
         self.find(key, false).or_else(|| self.in_terminal(key))
     }

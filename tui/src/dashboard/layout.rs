@@ -1,31 +1,31 @@
-//! Where the panes are. Drawing, paging and the mouse all ask here.
+//! Computes where the panes are. Drawing, paging and mouse handling all use this layout.
 
 use ratatui::layout::{Constraint, Layout, Margin, Rect};
 
 use super::state::Pane;
 
-/// Narrower than this, the panes stack.
+/// On a screen narrower than this, the detail pane goes below the other panes.
 const SIDE_BY_SIDE_FROM: u16 = 110;
-/// Narrower than this, a diff is unified unless the user says otherwise.
+/// In an area narrower than this, a diff is unified unless the user chooses side by side.
 pub(super) const SPLIT_FROM: u16 = 80;
 const MIN_TREE: u16 = 18;
 
-/// A pane that is hidden is empty.
+/// The screen area of each pane. A hidden pane has an empty area.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Areas {
     pub(super) header: Rect,
     pub(super) body: Rect,
-    /// These three include their borders.
+    /// `sandboxes`, `timeline` and `detail` include their borders.
     pub(super) sandboxes: Rect,
     pub(super) timeline: Rect,
     pub(super) detail: Rect,
-    /// Within `detail`: the line that says what is compared, and all below it.
+    /// Inside `detail`, `heading` is the line that says what is compared, and `tab` is the area below it.
     pub(super) heading: Rect,
     pub(super) tab: Rect,
-    /// `tab` as the Files tab divides it. The file's name is on the row above `diff`.
+    /// The Files tab divides `tab` into `tree` and `diff`. The file's name is on the row above `diff`.
     pub(super) tree: Rect,
     pub(super) diff: Rect,
-    /// `tab` as the Trace tab divides it. The ruler is on the row above `spans`.
+    /// The Trace tab divides `tab` into `spans` and `attributes`. The ruler is on the row above `spans`.
     pub(super) spans: Rect,
     pub(super) attributes: Rect,
     /// All of `detail` within its border.
@@ -38,12 +38,12 @@ pub(super) fn inside(area: Rect) -> Rect {
 }
 
 impl Areas {
-    /// `tree` is the width that the tree of files could use.
+    /// Lays out the screen. `tree` is the width that the file tree needs to show its rows in full.
     pub(super) fn new(screen: Rect, focus: Pane, is_zoomed: bool, sandboxes: usize, tree: u16) -> Self {
         use Constraint::{Fill, Length};
         let [header, body, footer] = Layout::vertical([Length(1), Fill(1), Length(1)]).areas(screen);
         let mut areas = Self { header, body, footer, ..Self::default() };
-        // Half of a narrow screen is no use to a terminal.
+        // Half of a narrow screen is too small for a terminal, so the terminal pane takes all of it.
         let zoomed =
             (is_zoomed || (focus == Pane::Terminal && screen.width < SIDE_BY_SIDE_FROM)).then_some(focus);
         match zoomed {

@@ -1,4 +1,4 @@
-//! The line to a sandbox's terminal. One thread reads and one writes, so a paused machine never holds the dashboard up.
+//! The connection to a sandbox's terminal. Threads read and write it, so a paused machine never blocks the dashboard.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -25,25 +25,25 @@ pub(super) enum Order {
 
 pub(super) struct Wanted {
     pub(super) sandbox: Sandbox,
-    /// Its title names its terminal. Without one, the last terminal is shown, else a new shell.
+    /// The agent to run. Its title names its terminal. With `None`, the last terminal is shown, or else a new shell.
     pub(super) agent: Option<Exec>,
     pub(super) size: TerminalSize,
     pub(super) background: Option<Rgb>,
     pub(super) picture: Arc<Picture>,
 }
 
-/// What the reader makes and the dashboard draws. They share it, so that a flood of output piles up nowhere.
+/// The screen that the reader thread updates and the dashboard draws. It is shared, so heavy output never queues up.
 #[derive(Default)]
 pub(super) struct Picture {
     pub(super) seen: Mutex<Seen>,
-    /// An event is on its way that says it has changed.
+    /// Set while a `TerminalChanged` event is waiting to be handled, so that no second one is sent.
     pub(super) is_announced: AtomicBool,
 }
 
 #[derive(Default)]
 pub(super) struct Seen {
     pub(super) parser: vt100::Parser,
-    /// How far back in the scrollback it is.
+    /// How many rows the view is scrolled back.
     pub(super) scrolled: u32,
     pub(super) status: Status,
 }
@@ -53,7 +53,7 @@ pub(super) enum Status {
     #[default]
     Connecting,
     Live,
-    /// With why.
+    /// The connection has ended, for the given reason.
     Over(String),
 }
 
@@ -62,7 +62,7 @@ pub(super) struct Link {
     line: Arc<Line>,
 }
 
-/// What the two threads share.
+/// The state that the reader and writer threads share.
 struct Line {
     state: Mutex<LineState>,
     changed: Condvar,
@@ -102,7 +102,7 @@ impl Link {
         Self { orders, line }
     }
 
-    /// What was sent before the link is dropped still arrives.
+    /// Queues an order for the writer thread. Queued orders are still delivered after the link is dropped.
     pub(super) fn send(&self, order: Order) {
         if let Order::Resize(size) = order {
             self.line.state.lock().size = size;
@@ -112,14 +112,14 @@ impl Link {
 }
 
 impl Line {
-    /// Waits until there is a terminal. `None` if there will be none.
+    /// Waits until the terminal is connected, and returns its input. `None` if the connection has been closed.
     fn input(&self) -> Option<TerminalInput> {
         let mut state = self.state.lock();
         self.changed.wait_while(&mut state, |state| state.input.is_none() && !state.is_closed);
         state.input.clone()
     }
 
-    /// Says whether it is still wanted.
+    /// Sets or clears the terminal's input. Returns false if the connection has been closed.
     fn connect(&self, input: Option<TerminalInput>) -> bool {
         let mut state = self.state.lock();
         state.input = input;
@@ -144,7 +144,7 @@ struct Reader {
 }
 
 impl Reader {
-    /// Stays with the terminal through rewinds. Returns why it is over.
+    /// Reads the terminal's output, and reconnects after each rewind. Returns the reason why the connection ended.
     fn follow(&self) -> Result<String> {
         let Wanted { sandbox, agent, .. } = &self.wanted;
         let (mut may_start, name) =

@@ -1,8 +1,8 @@
 //! The dashboard.
 //!
-//! An event goes into the [`state`], which answers with effects. [`workers`] run the [`jobs`] among them and
-//! send the results back as events. [`draw`] only reads the state, and runs when it has changed. The
-//! terminal pane has a [`link`] of its own.
+//! Each event updates the [`state`], which returns effects. [`workers`] run the effects that are [`jobs`], and send the
+//! results back as events. [`draw`] only reads the state, and runs when the state has changed. The terminal pane has
+//! its own connection, in [`link`].
 
 mod draw;
 mod jobs;
@@ -34,18 +34,18 @@ use self::workers::Workers;
 use crate::config::Config;
 use crate::environment;
 
-/// How long a frame waits for answers that would at once replace it.
+/// How long drawing waits for pending results, to avoid a frame that would be replaced at once.
 const GRACE: Duration = Duration::from_millis(4);
-/// The same for the first frame, which would otherwise be empty.
+/// Like [`GRACE`], for the first frame, which would otherwise be empty.
 const FIRST_GRACE: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub(crate) struct Start {
-    /// By default the one that holds the current directory, else the one that was saved last.
+    /// The sandbox to select. By default the one that holds the current directory, or else the one saved last.
     pub(crate) sandbox: Option<SandboxName>,
     pub(crate) greeting: Option<String>,
     pub(crate) readonly: bool,
-    /// To start in the terminal pane, unless it is running there.
+    /// An agent to start in the terminal pane, unless it is already running there.
     pub(crate) agent: Option<Exec>,
 }
 
@@ -64,11 +64,11 @@ pub(crate) fn run(engine: &Engine, config: &Config, mut start: Start) -> Result<
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().doing("start the dashboard")?;
     let exit = runtime.block_on(show(engine, App::new(setup, start, Timestamp::now()), config.mouse));
-    // Queries only read, and no operation is left by now.
+    // There is no need to wait for jobs: queries only read, and no operation is left at this point.
     runtime.shutdown_background();
     match exit.doing("draw the dashboard")? {
         Exit::Quit => Ok(()),
-        // As a new program, so that no thread of this one goes on reading the keys.
+        // Replace this process, so that none of the dashboard's threads keeps reading the keyboard.
         Exit::Demo => {
             Err(std::process::Command::new(environment::program()).arg("demo").exec()).doing("start the demo")
         }
@@ -103,7 +103,7 @@ async fn show(engine: &Engine, mut app: App, mouse: bool) -> io::Result<Exit> {
                 received => received.ok(),
             };
         }
-        // A terminal that has closed says so through an event, and an operation may have to finish first.
+        // If the terminal has closed, quit through an event, because an operation may have to finish first.
         if app.take_dirty() && screen.terminal.draw(|frame| draw::draw(frame, &app)).is_err() {
             let _ = sender.send(Event::Terminate);
         }

@@ -1,4 +1,4 @@
-//! The terminal: its modes, its input, and its going away.
+//! The user's terminal: sets its modes, reads its input, and notices when it closes.
 
 use std::io::{self, BufWriter, Stdout, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,25 +18,26 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::state::Event;
 use crate::environment;
 
-/// Presses and the wheel, in the form that has no limit on coordinates. Motion would only wake us for nothing.
+/// Enables reports of clicks and the wheel, in the SGR format, which has no limit on coordinates. Mouse motion stays
+/// off, because it would wake the dashboard for nothing.
 const ENABLE_CLICKS: &str = "\x1b[?1000h\x1b[?1006h";
 const ASK_BACKGROUND: &str = "\x1b]11;?\x1b\\";
 
-/// Whether the modes are ours. A static, because the panic hook must see it.
+/// Whether the dashboard's terminal modes are set. This is a static because the panic hook must see it.
 static IS_ENTERED: AtomicBool = AtomicBool::new(false);
 
 pub(super) struct Screen {
-    /// Ratatui's own drop panics if the terminal has gone, and [`leave`] does its work.
+    /// Never dropped: ratatui's drop panics if the terminal has closed, and [`leave`] does the same cleanup.
     pub(super) terminal: std::mem::ManuallyDrop<Terminal<CrosstermBackend<BufWriter<Stdout>>>>,
     mouse: bool,
 }
 
 impl Screen {
     pub(super) fn enter(mouse: bool) -> io::Result<Self> {
-        // Under NO_COLOR crossterm would write resets that clear bold and reverse too. The theme honours it.
+        // Under NO_COLOR crossterm writes resets that also clear bold and reverse. The theme handles NO_COLOR instead.
         crossterm::style::force_color_output(true);
         let (report, main) = (std::panic::take_hook(), std::thread::current().id());
-        // A job's panic is caught and shown on screen.
+        // Leave the terminal alone when a job's thread panics: that panic is caught and shown in the dashboard.
         std::panic::set_hook(Box::new(move |panic| {
             if std::thread::current().id() == main || !IS_ENTERED.load(Ordering::Relaxed) {
                 leave();
@@ -55,26 +56,27 @@ impl Screen {
         terminal::enable_raw_mode()?;
         let mut output = io::stdout();
         output.write_all(if self.mouse { ENABLE_CLICKS.as_bytes() } else { b"" })?;
-        // The answer comes in with the keys, so the first frame does not wait for it. Linux's console has none.
+        // Ask for the background colour. The reply arrives among the keys, so the first frame does not wait for it. The
+        // Linux console does not reply.
         output.write_all(if environment::terminal_type() == "linux" {
             b""
         } else {
             ASK_BACKGROUND.as_bytes()
         })?;
         execute!(output, EnterAlternateScreen, EnableBracketedPaste)?;
-        // Clears without asking where the cursor is, and makes the next frame a whole one.
+        // `resize` clears the screen without asking for the cursor's position, and forces a full redraw.
         let size = self.terminal.size()?;
         self.terminal.resize(size.into())
     }
 
-    /// Returns when the shell brings us back.
+    /// Suspends the process, and returns when the shell resumes it.
     pub(super) fn suspend(&mut self) -> io::Result<()> {
         leave();
         signal_hook::low_level::raise(signal_hook::consts::SIGSTOP)?;
         self.set_modes()
     }
 
-    /// Through the terminal (OSC 52), so that it works over SSH too.
+    /// Copies `text` to the clipboard through the terminal (OSC 52), so that it works over SSH too.
     pub(super) fn copy(text: &str) -> io::Result<()> {
         write!(io::stdout(), "\x1b]52;c;{}\x07", base64::prelude::BASE64_STANDARD.encode(text))?;
         io::stdout().flush()
@@ -89,7 +91,7 @@ impl Drop for Screen {
 
 fn leave() {
     if IS_ENTERED.swap(false, Ordering::Relaxed) {
-        // These fail only if the terminal has gone.
+        // These calls fail only if the terminal has closed.
         let _ = execute!(
             io::stdout(),
             DisableBracketedPaste,
@@ -101,7 +103,7 @@ fn leave() {
     }
 }
 
-/// Sends the terminal's input as events until it closes.
+/// Starts threads that send the terminal's input as events, until the terminal closes.
 pub(super) fn listen(events: &UnboundedSender<Event>) {
     let (input, hang_up) = (events.clone(), events.clone());
     std::thread::spawn(move || {
@@ -118,7 +120,7 @@ pub(super) fn listen(events: &UnboundedSender<Event>) {
         }
         input.send(Event::Terminate).ok()
     });
-    // crossterm does not return from a terminal that has closed, and no SIGHUP need come.
+    // Watch for a hang-up separately: crossterm's read never returns from a closed terminal, and SIGHUP may not come.
     std::thread::spawn(move || {
         let stdin = io::stdin();
         rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&stdin, PollFlags::empty())], None)).ok()?;
@@ -126,7 +128,8 @@ pub(super) fn listen(events: &UnboundedSender<Event>) {
     });
 }
 
-/// crossterm reads `ESC ] 11;rgb:RRRR/GGGG/BBBB ESC \` as keys. They are taken out here, however late they come.
+/// Picks the terminal's background colour reply out of the input, however late it comes. crossterm reads that reply,
+/// `ESC ] 11;rgb:RRRR/GGGG/BBBB ESC \`, as key presses.
 #[derive(Default)]
 struct BackgroundAnswer(Option<String>);
 

@@ -1,4 +1,4 @@
-//! Scripts keys against a real folder sandbox, with jobs run in place and time pinned, and looks at the screen.
+//! Sends scripted keys to a dashboard of a real folder, and checks the screen. Jobs run inline, and time is fixed.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -102,7 +102,7 @@ impl Fixture {
             .unwrap()
     }
 
-    /// A history with a branch, an outside edit, packages, a database, a failure and a mistake.
+    /// Creates a history with a branch, an outside edit, packages, a database, a failure and a mistake.
     fn shop() -> Self {
         let fixture = Self::empty();
         let numbered: String = (1..=30).map(|number| format!("LIMIT_{number} = {number}\n")).collect();
@@ -167,7 +167,7 @@ impl Fixture {
 struct Session<'a> {
     fixture: &'a Fixture,
     app: App,
-    /// Adds what only a machine has to what the folder gives.
+    /// Makes the folder look like a machine, by changing its kind and adding processes to its diffs.
     is_machine: bool,
 }
 
@@ -180,7 +180,7 @@ impl Session<'_> {
                 let (engine, reporter) = (&self.fixture.engine, &(Arc::new(Quiet) as _));
                 let send = |event| events.borrow_mut().push_back(event);
                 match effect {
-                    // Which changes are a step's depends on the real times.
+                    // Use the real timeline here, because a step's changes are worked out from the real times.
                     Effect::Query(Query::Diff(sandbox, _, key)) => {
                         Query::Diff(sandbox.clone(), sandbox.timeline().unwrap().into(), key)
                             .run(engine, reporter, &send)
@@ -190,7 +190,7 @@ impl Session<'_> {
                             .run(engine, reporter, &send)
                     }
                     Effect::Query(query) => query.run(engine, reporter, &send),
-                    // The one operation that changes nothing.
+                    // Run only this operation, which changes nothing.
                     Effect::Operate(operation) if matches!(*operation, Operation::FindUndo(..)) => {
                         send(Event::Finished(operation.run(engine, reporter)))
                     }

@@ -1,4 +1,4 @@
-//! Runs jobs off the thread that draws. Of each kind of query, the newest wins.
+//! Runs jobs in the background, so that drawing never waits. A new query cancels the older one of the same kind.
 
 use std::collections::HashMap;
 use std::mem::{Discriminant, discriminant};
@@ -15,7 +15,7 @@ use super::jobs::{Operation, Query};
 use super::link::{Link, Order};
 use super::state::Event;
 
-/// One job may still be winding down while its successor starts.
+/// Allows a new job to start while the cancelled one before it is still finishing.
 const JOBS_PER_KIND: usize = 2;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -28,7 +28,7 @@ pub(super) struct Workers {
     terminal: Option<Link>,
 }
 
-/// A job's line to the dashboard.
+/// Lets a job send events to the dashboard, and see whether it has been cancelled.
 struct Handle {
     events: UnboundedSender<Event>,
     is_cancelled: AtomicBool,
@@ -37,7 +37,7 @@ struct Handle {
 }
 
 impl Handle {
-    /// Nobody listens once the dashboard is closing.
+    /// Ignores a failure to send, which only happens while the dashboard is closing.
     fn send(&self, event: Event) {
         let _ = self.events.send(event);
     }
@@ -66,12 +66,12 @@ impl Reporter for Handle {
     }
 }
 
-/// glibc gives each thread a heap of its own and keeps what is freed there. Jobs run on whichever thread is
-/// free, so every large diff would stay resident.
+/// Makes all threads share one heap. By default glibc gives each thread its own heap, and keeps freed memory there.
+/// Jobs run on whichever thread is free, so every large diff would stay resident.
 fn share_memory_between_threads() {
     #[cfg(target_env = "gnu")]
     for (setting, value) in [(libc::M_ARENA_MAX, 1), (libc::M_MMAP_THRESHOLD, 256 << 10)] {
-        // SAFETY: it takes two integers, and only tunes the allocator.
+        // SAFETY: `mallopt` takes two integers, and only tunes the allocator.
         unsafe { libc::mallopt(setting, value) };
     }
 }
@@ -82,7 +82,7 @@ fn crashed(error: &tokio::task::JoinError) -> Error {
 }
 
 impl Workers {
-    /// Also begins to watch the store, which other processes write to.
+    /// Creates the workers, and starts a thread that polls the store for changes, since other processes write to it.
     pub(super) fn start(engine: &Engine, events: &UnboundedSender<Event>) -> Self {
         share_memory_between_threads();
         let (watched, changes) = (engine.clone(), events.clone());

@@ -1,4 +1,4 @@
-//! What each tool does. Results have the fields of `--json`, cut to what a model can read.
+//! Carries out each MCP tool. Results have the same fields as `--json`, shortened so that a model can read them.
 
 use std::io::{self, Read};
 use std::path::Path;
@@ -18,18 +18,19 @@ use super::{Reach, Settings};
 use crate::environment;
 
 const LISTED: u64 = 50;
-/// Codex and Gemini CLI give up on a tool after 600, and the checkpoints around the command take time too.
+/// The default time limit for a command. Codex and Gemini CLI give up on a tool after 600 seconds, and the checkpoints
+/// around the command take time too.
 const TIMEOUT_SECONDS: u64 = 540;
 const MAX_CHANGES: usize = 300;
 const MAX_TEXT: usize = 48 << 10;
 const MASKED: &str = "The values in credential files are masked as ***. Never write this text back to them.";
 
 pub(super) struct Call<'a> {
-    /// It acts as the client, and reports to it.
+    /// An engine that records the client as the actor, and sends its notices to the client.
     pub(super) engine: Engine,
     pub(super) reach: &'a Reach,
     pub(super) settings: &'a Settings,
-    /// Of the request, and of the protocol.
+    /// `id` is the JSON-RPC request's id, and `version` is the MCP protocol version.
     pub(super) id: String,
     pub(super) version: Option<String>,
 }
@@ -37,7 +38,7 @@ pub(super) struct Call<'a> {
 impl Call<'_> {
     pub(super) fn run(&self, tool: &Tool, arguments: JsonObject) -> Result<Value> {
         let given = tool.check(arguments)?;
-        // A span is kept, listed and removed with its sandbox.
+        // Spans are stored, listed and removed with their sandbox, so a call without a sandbox gets no span.
         let Ok(sandbox) = self.sandbox(given.text("sandbox")) else { return self.carry_out(tool, &given) };
         let span = sandbox.join_trace(tracing::info_span!(
             "mcp",
@@ -140,13 +141,13 @@ impl Call<'_> {
             Error::new(ErrorKind::UnknownSandbox, message)
                 .with_hint("sandbox_list lists those that it reaches")
         })?;
-        // A new rewind is the way out of one that cannot be completed.
+        // Ignore a failure here, so that the client can still replace a failing rewind with a new one.
         let _ = sandbox.complete_rewind();
         Ok(sandbox)
     }
 }
 
-/// The answer to a call that was waiting when its machine was saved.
+/// Answers a call that was pending when its machine was saved, after the machine has been restored to that moment.
 fn completed(sandbox: &Sandbox, job: Job, restored: &Restored) -> Result<Value> {
     sandbox.mark_told()?;
     if job != Job::Checkpoint {
@@ -171,7 +172,7 @@ fn moment(sandbox: &Sandbox, reference: Option<&str>) -> Result<Moment> {
     sandbox.resolve_moment(reference.unwrap_or("now"), &TimeZone::system())
 }
 
-/// `directory` is where it runs unless it is told otherwise.
+/// Runs the client's command. `directory` is the default working directory, and the base of a relative `workdir`.
 fn exec(sandbox: &Sandbox, given: &Arguments, directory: &Path) -> Result<Value> {
     let line = given.text("command").unwrap_or_default();
     let mut exec = Exec::new(["sh", "-c", line]);
@@ -261,7 +262,7 @@ fn diff(sandbox: &Sandbox, given: &Arguments) -> Result<Value> {
     Ok(with(result, json!({"masked": masked})))
 }
 
-/// Where there are too many files, noise goes first.
+/// Returns the diff as JSON, with at most `MAX_CHANGES` files and as many packages. Noise files are dropped first.
 fn shortened(diff: &mut Diff) -> Value {
     let counts = [diff.files.len(), diff.packages.len()];
     if diff.files.len() > MAX_CHANGES {
@@ -291,7 +292,7 @@ fn read_file(sandbox: &Sandbox, given: &Arguments) -> Result<Value> {
     io::copy(&mut file.by_ref().take(offset), &mut io::sink())
         .and_then(|_| file.take(MAX_TEXT as u64).read_to_end(&mut bytes))
         .doing(format_args!("read {path}"))?;
-    // A piece may end within a character.
+    // The size limit may have cut a UTF-8 character in two. Leave that character for the next read.
     if let Some(cut) = std::str::from_utf8(&bytes)
         .err()
         .filter(|error| error.error_len().is_none() && bytes.len() == MAX_TEXT)

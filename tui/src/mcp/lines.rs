@@ -1,5 +1,5 @@
-//! JSON-RPC on standard input and output, a message a line. A line that is no message gets an error, so that its
-//! sender does not wait for ever.
+//! JSON-RPC on standard input and output, one message per line. An invalid line gets an error
+//! reply, so that its sender does not wait for ever.
 
 use std::io::{self, BufRead, Write};
 
@@ -9,7 +9,7 @@ use rmcp::transport::Transport;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{Receiver, channel};
 
-/// `None` for a line that needs no answer. The error is the answer to send.
+/// Parses one line. Returns `None` for a line that needs no reply. An `Err` holds the error reply to send.
 pub(super) fn parse(line: &[u8]) -> Result<Option<ClientJsonRpcMessage>, Value> {
     let refusal = |id: &Value, code: i32, message: &str| json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message}});
     let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();

@@ -1,4 +1,4 @@
-//! The MCP server. [`tools`] says what it offers, and [`calls`] does it.
+//! The MCP server. [`tools`] describes the tools that it offers, and [`calls`] carries them out.
 
 mod calls;
 mod lines;
@@ -43,7 +43,7 @@ enum Reach {
         forks: Mutex<Vec<Sandbox>>,
     },
     Only(Sandbox),
-    /// The client runs in it. `restored` is set if a restore has completed its call.
+    /// Only the machine that the client runs in. `restored` is set if the machine was restored during the call.
     Inside {
         sandbox: Sandbox,
         directory: PathBuf,
@@ -54,7 +54,7 @@ enum Reach {
 #[derive(Clone)]
 struct Server(Arc<(Engine, Reach, Settings)>);
 
-/// Until standard input closes.
+/// Serves MCP requests until standard input closes.
 pub(crate) fn serve(engine: &Engine, only: Option<Sandbox>, settings: Settings) -> Result<()> {
     let reach = only.map_or_else(
         || Reach::From { directory: environment::current_directory().ok(), forks: Mutex::default() },
@@ -70,7 +70,8 @@ pub(crate) fn serve(engine: &Engine, only: Option<Sandbox>, settings: Settings) 
     })?
 }
 
-/// Answers one message. Nothing is kept between two, since a rewind would take the client back and not the server.
+/// Answers one message from a client inside a machine. The server keeps no state between messages, because a rewind
+/// would take the client back in time but not the server.
 pub(crate) fn answer_inside(inside: Inside, settings: Settings) -> Result<String> {
     let message = match lines::parse(&inside.input) {
         Ok(Some(message @ ClientJsonRpcMessage::Request(_))) => message,
@@ -104,7 +105,7 @@ impl Server {
         (tool.is_read_only() || !settings.readonly) && !leaves_machine
     }
 
-    /// No client may pass for a person.
+    /// Returns the actor name to record for a client. A client cannot pose as a person by using "human" or "you".
     fn actor(&self, client: Option<Implementation>) -> String {
         let own =
             self.0.2.actor.clone().or(client.map(|client| client.name)).unwrap_or_default().to_lowercase();
@@ -178,7 +179,7 @@ impl ServerHandler for Server {
     }
 }
 
-/// What the engine says during one call goes into its result.
+/// Collects the engine's notices during one call, to add them to the call's result.
 struct Listener {
     is_cancelled: Box<dyn Fn() -> bool + Send + Sync>,
     notices: Mutex<Vec<String>>,

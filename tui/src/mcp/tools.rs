@@ -1,4 +1,4 @@
-//! The tools, as a client is told of them.
+//! The MCP tools' names, descriptions and parameters, and the checking of a call's arguments.
 
 use belay_engine::{Error, ErrorKind, Result};
 use rmcp::model::{JsonObject, ToolAnnotations};
@@ -22,7 +22,7 @@ pub(super) struct Tool {
     pub(super) job: Job,
     pub(super) name: &'static str,
     description: &'static str,
-    /// Beside `sandbox`: name, JSON type and description.
+    /// The name, JSON type and description of each parameter other than `sandbox`.
     parameters: &'static [(&'static str, &'static str, &'static str)],
     required: &'static [&'static str],
 }
@@ -185,7 +185,7 @@ impl Tool {
         rmcp::model::Tool::new(self.name, self.description, schema).with_annotations(annotations)
     }
 
-    /// A misspelled `dry_run` must not pass for a rewind.
+    /// Validates a call's arguments. Unknown names are errors, so a misspelled `dry_run` cannot cause a real rewind.
     pub(super) fn check(&self, mut given: JsonObject) -> Result<Arguments> {
         given.retain(|_, value| !value.is_null());
         let names = || self.all_parameters().map(|(name, ..)| *name).collect::<Vec<_>>().join(", ");
@@ -199,7 +199,7 @@ impl Tool {
                 .ok_or_else(|| wrong(format!("there is no argument {name:?}")))?;
             match (*kind, &*value) {
                 ("string", Value::String(_)) | ("boolean", Value::Bool(_)) => {}
-                // A checkpoint's number.
+                // Accept a number for a string, since a checkpoint can be named by its number.
                 ("string", Value::Number(number)) => *value = number.to_string().into(),
                 ("array", Value::Array(items)) if items.iter().all(Value::is_string) => {}
                 ("integer", value) if value.is_u64() => {}
@@ -213,7 +213,7 @@ impl Tool {
     }
 }
 
-/// Those of a call, known to fit its tool.
+/// A call's arguments, already validated against its tool's parameters.
 pub(super) struct Arguments(JsonObject);
 
 impl Arguments {

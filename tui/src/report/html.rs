@@ -1,12 +1,13 @@
+//! Renders a run's report as one HTML page.
 use belay_engine::{FileReport, Finding, FindingStatus, Report, StepReport};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{change, checkpoints, decision, facts, lines, outcome, remarks, rewinds_after};
 use crate::view::{findings, visible};
 
-/// Should anything get past the escaping, it can neither run nor load.
+/// The content security policy. If any markup gets past the escaping, it can neither run scripts nor load anything.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'";
-/// A longer diff begins folded.
+/// A diff with more lines than this starts folded.
 const OPEN_LINES: usize = 40;
 
 pub(crate) fn html(report: &Report) -> String {

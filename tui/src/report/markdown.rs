@@ -1,3 +1,4 @@
+//! Renders a run's report as Markdown.
 use belay_engine::{Report, StepReport};
 
 use super::{change, checkpoints, decision, facts, lines, outcome, remarks, rewinds_after};
@@ -65,7 +66,7 @@ fn describe(report: &Report, step: &StepReport) -> Vec<String> {
     parts
 }
 
-/// An underscore inside a word means nothing, and is common in names.
+/// Escapes text for Markdown. An underscore inside a word is left alone: it is not markup, and is common in names.
 fn inline(text: &str) -> String {
     let characters: Vec<char> = visible(text).chars().collect();
     let is_letter = |index: Option<usize>| {
@@ -81,7 +82,7 @@ fn inline(text: &str) -> String {
     characters.iter().enumerate().map(escape).collect()
 }
 
-/// Its fence is longer than any that the text has.
+/// Puts text in a fenced code block. The fence is longer than any run of backticks in the text.
 fn block(language: &str, text: &str) -> String {
     let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
     let fence = "`".repeat(longest.max(2) + 1);

@@ -1,4 +1,4 @@
-//! A run's report as a document. All that is in it may be an agent's, so each form makes text of it.
+//! Renders a run's report as a document. An agent may have written any of its text, so each format escapes it all.
 
 mod html;
 mod markdown;
@@ -12,7 +12,8 @@ use crate::view::waterfall::milliseconds;
 use crate::view::words::{actor, count, duration, result};
 use crate::view::{findings, visible};
 
-/// With its lines and tabs, and with nothing that a terminal or a browser would obey.
+/// Splits text into lines, keeping tabs. Other control characters are made visible, so no terminal
+/// or browser obeys them.
 fn lines(text: &str) -> impl Iterator<Item = String> {
     text.trim_end().lines().map(|line| line.split('\t').map(visible).collect::<Vec<_>>().join("\t"))
 }
@@ -91,7 +92,7 @@ fn checkpoints(report: &Report, step: &StepReport) -> String {
     }
 }
 
-/// "modified, +2 −1".
+/// Describes a file's change, such as "modified, +2 −1".
 fn change(file: &FileReport) -> String {
     let verb = match file.change {
         Change::Metadata => "changed".to_owned(),
@@ -101,7 +102,7 @@ fn change(file: &FileReport) -> String {
     std::iter::once(verb).chain(counts).chain(file.notes.iter().cloned()).collect::<Vec<_>>().join(", ")
 }
 
-/// What a step changed beside the files that are listed.
+/// Describes what a step changed besides the listed files.
 fn remarks(step: &StepReport) -> Vec<String> {
     let packages = step.packages.iter().map(|package| {
         let [from, to] = [&package.from, &package.to].map(|version| version.as_deref().unwrap_or("none"));

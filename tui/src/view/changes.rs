@@ -13,7 +13,7 @@ use super::{Row, visible, width};
 
 const MAX_COLUMN: usize = 40;
 
-/// A diff in numbers. Noise and directories are counted apart.
+/// The counts of a diff's changes. Directories and noise (package, git and cache files) count only in `other`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Tally {
     pub(crate) added: usize,
@@ -58,12 +58,12 @@ impl Tally {
         self.added + self.changed + self.removed
     }
 
-    /// It took away more than it made.
+    /// Whether more files were removed than added, or more processes exited than started.
     pub(crate) fn is_destructive(self) -> bool {
         self.removed > self.added || self.exited > self.started
     }
 
-    /// "+2 ~1 −208 1pkg".
+    /// Formats the counts briefly, such as "+2 ~1 −208 1pkg".
     pub(crate) fn brief(self, palette: &Palette) -> Row {
         let parts = [
             (self.added, "+", "", Role::Added),
@@ -80,7 +80,7 @@ impl Tally {
         )
     }
 
-    /// "14 files, 2 packages, 1 process".
+    /// Formats the counts in words, such as "14 files, 2 packages, 1 process".
     pub(crate) fn in_words(self) -> String {
         let parts =
             [(self.files(), "file"), (self.packages, "package"), (self.started + self.exited, "process")];
@@ -114,7 +114,7 @@ pub(crate) fn file(file: &FileChange, palette: &Palette) -> Row {
     mark(file.change, palette).text(" ").and(source, palette[Role::Dim]).text(format!("{}{slash}", file.path))
 }
 
-/// "+31 −208".
+/// Formats the counts of added and removed lines, such as "+31 −208".
 pub(crate) fn line_counts(added: usize, removed: usize, palette: &Palette) -> Row {
     Tally { added, removed, ..Tally::default() }.brief(palette)
 }
@@ -125,7 +125,7 @@ pub(crate) fn noise_counts<'a>(files: impl IntoIterator<Item = &'a FileChange>) 
     counts
 }
 
-/// Grouped by ecosystem and location, then what could not be read.
+/// Lists package changes by ecosystem and location, followed by the package files that could not be read.
 pub(crate) fn packages(diff: &Diff, palette: &Palette) -> Vec<Row> {
     let widest = |text: fn(&PackageChange) -> &str| {
         diff.packages.iter().map(|package| width(&visible(text(package)))).max().unwrap_or(0).min(MAX_COLUMN)
@@ -205,7 +205,7 @@ pub(crate) fn processes(diff: &Diff, palette: &Palette) -> Vec<Row> {
         .collect()
 }
 
-/// What a step did beyond the files that its diff lists.
+/// Describes what a step did outside the sandbox, which the diff's list of files does not show.
 pub(crate) fn beyond(diff: &Diff, step: Option<&Command>) -> Option<String> {
     match step {
         _ if !diff.outside.is_empty() => {

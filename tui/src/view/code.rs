@@ -1,4 +1,4 @@
-//! One line of a file, cut into columns.
+//! Renders one line of a file: measures its columns, styles it, and cuts it to fit.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use super::text::{is_plain, visible_grapheme, width};
 
 const TAB: usize = 4;
 
-/// A line and the layers of style on it, lowest first.
+/// A line and its layers of style. Each later field is applied on top of the earlier ones.
 pub(super) struct Code<'a> {
     pub(super) text: &'a str,
     pub(super) base: Style,
@@ -20,7 +20,7 @@ pub(super) struct Code<'a> {
     pub(super) matches: &'a [Range<usize>],
 }
 
-/// Calls `visit` with the column, byte offset and text of each cell, until it says to stop. Returns the width so far.
+/// Calls `visit` with each cell's column, byte offset and text, until it returns false. Returns the width walked.
 fn walk(text: &str, mut visit: impl FnMut(usize, usize, &str) -> bool) -> usize {
     let mut column = 0;
     for (offset, grapheme) in text.grapheme_indices(true) {
@@ -40,14 +40,14 @@ pub(super) fn columns(text: &str) -> usize {
 }
 
 impl Code<'_> {
-    /// `count` rows of `stride` columns from column `first`. A wide character may make a row one wider.
+    /// Returns `count` rows of `stride` columns, from column `first`. A wide character may make a row one column wider.
     pub(super) fn rows(&self, first: usize, stride: usize, count: usize, palette: &Palette) -> Vec<Row> {
         let mut rows = vec![Row::new(); count];
         let end = first + stride * count;
         let mut put = |column: usize, offset: usize, cell: &str| {
             if (first..end).contains(&column) {
                 let row = &mut rows[(column - first) / stride];
-                // The cell before may have been wide and begun further left.
+                // Pad with a space if a wide character began just left of the view and was skipped.
                 if count == 1 && row.width() < column - first {
                     row.push(" ", self.base);
                 }

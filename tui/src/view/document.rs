@@ -19,9 +19,9 @@ const NEW: usize = 1;
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Shape {
     pub(crate) split: bool,
-    /// Unchanged lines around each change.
+    /// How many unchanged lines are shown around each change.
     pub(crate) context: usize,
-    /// The folds that were opened, each by its first unchanged row.
+    /// The folds that the user opened, each identified by the first row of its run of unchanged rows.
     pub(crate) unfolded: BTreeSet<usize>,
     /// The option or the key with which the user chooses an encoding.
     pub(crate) recode_with: String,
@@ -29,13 +29,13 @@ pub(crate) struct Shape {
 
 #[derive(Clone, Debug, PartialEq)]
 enum Item {
-    /// A detail or a table's row.
+    /// A row that is not part of the file's text, such as a detail or a database table's row.
     Fixed(usize),
-    /// Both sides of a row of the text.
+    /// The old and the new side of a row of the text, next to each other.
     Pair(usize),
-    /// One side of it, at full width.
+    /// One side of a row of the text, at full width. The fields are the row and the side.
     Single(usize, usize),
-    /// Unchanged rows that are hidden, and where their run begins.
+    /// Hidden unchanged rows. `run` is the first row of the unchanged run that they belong to.
     Fold { rows: Range<usize>, run: usize },
 }
 
@@ -46,7 +46,7 @@ pub(crate) struct Document {
     is_split: bool,
 }
 
-/// How items become rows.
+/// The display settings for turning items into rows.
 #[derive(Clone, Copy)]
 pub(crate) struct Look<'a> {
     pub(crate) width: usize,
@@ -78,7 +78,7 @@ impl Document {
             .map(|row| Row::plain(" ").then(row))
             .collect();
         let mut items: Vec<Item> = (0..fixed.len()).map(Item::Fixed).collect();
-        // A file that was added or deleted has nothing to face it.
+        // An added or deleted file has only one side, so it is never shown side by side.
         let is_split = shape.split
             && content
                 .text
@@ -151,7 +151,7 @@ impl Document {
         is_changed(index) && (index == 0 || !is_changed(index - 1))
     }
 
-    /// The lines of an item, for searching and copying.
+    /// Returns the text of an item's lines, for searching and measuring.
     pub(crate) fn texts(&self, index: usize) -> Vec<std::borrow::Cow<'_, str>> {
         match (&self.items[index], &self.content.text) {
             (Item::Fixed(row), _) => vec![self.fixed[*row].to_string().into()],
@@ -175,7 +175,7 @@ impl Document {
         if backwards { matches.next_back() } else { matches.next() }
     }
 
-    /// The column of what is worth seeing in an item: a match if there is one, else its first changed word.
+    /// Returns the column to scroll to in an item: the first search match, or else the first changed word.
     pub(crate) fn point_of_interest(&self, index: usize, needle: Option<&Needle>) -> usize {
         let found = |line: &str| Some(code::columns(&line[..needle?.find(line).first()?.start]));
         let changed = || {
@@ -187,9 +187,9 @@ impl Document {
         self.texts(index).iter().find_map(|line| found(line)).or_else(changed).unwrap_or(0)
     }
 
-    /// How many columns of a line fit.
+    /// Returns how many columns of a line's text fit in `width`.
     pub(crate) fn stride(&self, width: usize) -> usize {
-        // One is kept free, for a wide character at the edge or the sign that the line goes on.
+        // One column stays free, for a wide character at the edge or the mark that the line continues.
         self.cell_width(width).saturating_sub(self.gutter_width() + 1).max(1)
     }
 
@@ -207,7 +207,7 @@ impl Document {
         }
     }
 
-    /// Some of an item's rows, each exactly as wide as asked. `part` must lie within its height.
+    /// Renders the rows `part` of an item, each exactly `look.width` wide. `part` must lie within the item's height.
     pub(crate) fn rows(&self, index: usize, part: Range<usize>, look: Look) -> Vec<Row> {
         let palette = look.palette;
         let rows = match (&self.items[index], &self.content.text) {
@@ -242,7 +242,7 @@ impl Document {
             .map_or(1, |text| text.old.line_count().max(text.new.line_count()).max(10).ilog10() as usize + 1)
     }
 
-    /// Unified rows of a file that has both sides show both numbers.
+    /// Whether rows show both the old and the new line number, as they do in a unified diff with two sides.
     fn has_two_numbers(&self) -> bool {
         !self.is_split
             && self
@@ -260,7 +260,7 @@ impl Document {
         if self.is_split { width.saturating_sub(1) / 2 } else { width }
     }
 
-    /// One side of a row: its gutter and its code.
+    /// Renders one side of a row: its gutter (line numbers and sign) and its code.
     fn cells(&self, text: &TextDiff, row: usize, side: usize, part: Range<usize>, look: Look) -> Vec<Row> {
         let (pair, palette, width) = (text.rows[row], look.palette, self.cell_width(look.width));
         let Some((number, line)) = line_of(pair, side).zip(text_of(text, row, side)) else {
@@ -271,7 +271,7 @@ impl Document {
             OLD => ('−', [Role::Removed, Role::RemovedLine, Role::RemovedWord].map(|role| palette[role])),
             _ => ('+', [Role::Added, Role::AddedLine, Role::AddedWord].map(|role| palette[role])),
         };
-        // Without a tint behind it, a changed line needs its colour for itself.
+        // If the theme gives a changed line no background colour, colour its text instead, in place of syntax colour.
         let is_inked = pair.changed && ground.bg.is_none();
         let code = Code {
             text: line,

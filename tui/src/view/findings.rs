@@ -1,4 +1,4 @@
-//! Findings, their evidence, and how a run stands.
+//! Formats findings, their evidence, and the status of a run.
 
 use belay_engine::{Decision, Evidence, Finding, FindingStatus, Run};
 use belay_themes::{Palette, Role};
@@ -15,7 +15,7 @@ pub(crate) fn standing(run: &Run) -> &'static str {
     }
 }
 
-/// "new", "recurring in 3 runs, verified".
+/// Describes a finding's status, such as "new" or "recurring in 3 runs, verified".
 pub(crate) fn status(finding: &Finding) -> String {
     let runs = if finding.count > 1 { format!(" in {}", count(finding.count, "run")) } else { String::new() };
     let verified =
@@ -31,7 +31,7 @@ pub(crate) fn heading(finding: &Finding, palette: &Palette) -> Row {
         .text(&finding.summary)
 }
 
-/// "step 3, web-ckpt-4, tests/a.py:12", without the run and the transcript.
+/// Says where the evidence is, without its run or transcript, such as "step 3, web-ckpt-4, tests/a.py:12".
 pub(crate) fn place(evidence: &Evidence) -> String {
     let at = |name: &Option<String>, line: Option<u64>| {
         Some(format!("{}{}", name.as_ref()?, line.map(|line| format!(":{line}")).unwrap_or_default()))
@@ -42,7 +42,7 @@ pub(crate) fn place(evidence: &Evidence) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
-/// "session.jsonl:14".
+/// Returns the evidence's place in its transcript, such as "session.jsonl:14".
 pub(crate) fn transcript_line(evidence: &Evidence) -> Option<String> {
     Some(format!("{}:{}", evidence.transcript.as_ref()?, evidence.line?))
 }

@@ -1,4 +1,4 @@
-//! The log's entries, a row each.
+//! Formats each entry of the log as one row.
 
 use belay_engine::{LogEntry, LogKind, Verdict};
 use belay_themes::{Palette, Role};

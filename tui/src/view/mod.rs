@@ -1,4 +1,4 @@
-//! Results as styled [`Row`]s, for the command line and the dashboard alike. Nothing here does I/O.
+//! Formats results as styled [`Row`]s, for both the command line and the dashboard. Nothing here does I/O.
 
 pub(crate) mod changes;
 mod code;

@@ -7,13 +7,14 @@ use super::Row;
 use super::preview::{LISTED, connections, left_alone, paths};
 use super::words::{age, count, duration, first_few};
 
-/// What was to go back and did not. It is said before all else.
+/// Lists the paths that should have been put back and were not. Callers show this before anything else.
 pub(crate) fn shortfall(applied: &Applied) -> Option<String> {
     let missed = applied.kept.iter().filter(|kept| !kept.asked);
     (!applied.is_complete()).then(|| format!("not put back: {}", first_few(missed, 4 * LISTED)))
 }
 
-/// `resumed_from` is the time of the checkpoint that a machine's processes were resumed from.
+/// Says in one line what was done. `resumed_from` is the time of the checkpoint that a machine's
+/// processes resumed from.
 pub(crate) fn summary(applied: &Applied, resumed_from: Option<Timestamp>) -> String {
     let part = if applied.is_complete() { "" } else { "only part of " };
     let deed = match (&applied.goal, &applied.moved) {
@@ -68,7 +69,7 @@ fn quoted(step: &Command) -> String {
     format!("`{}`", Row::plain(&step.line).clip(60))
 }
 
-/// How the paths that were not simply put back were handled, and what stays.
+/// Describes the paths that needed special handling, and the paths that were left as they are.
 pub(crate) fn details(applied: &Applied) -> Vec<String> {
     let asked = Vec::from_iter(applied.kept.iter().filter(|kept| kept.asked).map(|kept| kept.path.clone()));
     let kept = (!asked.is_empty()).then(|| format!("kept {}", paths(&asked)));
@@ -80,7 +81,7 @@ pub(crate) fn details(applied: &Applied) -> Vec<String> {
     details.chain(kept).chain(others).collect()
 }
 
-/// All that the user should know beside the [`shortfall`].
+/// Returns the warnings to show in addition to the [`shortfall`].
 pub(crate) fn warnings(applied: &Applied) -> Vec<String> {
     let Some(Moved { irreversible, contacted, left_alone: left, warnings, .. }) = &applied.moved else {
         return Vec::new();

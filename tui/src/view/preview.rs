@@ -14,14 +14,14 @@ use super::words::{actor, age, count, duration, first_few};
 pub(super) const LISTED: usize = 5;
 const LISTED_PATHS: usize = 40;
 
-/// "web-ckpt-1 (before migration, 2m ago)".
+/// Describes a checkpoint, such as "web-ckpt-1 (before migration, 2m ago)".
 pub(crate) fn target(checkpoint: &Checkpoint, now: Timestamp, palette: &Palette) -> Row {
     let label = checkpoint.label.as_ref().map(|label| format!("{label}, ")).unwrap_or_default();
     Row::of(checkpoint.id.to_string(), palette[Role::Accent])
         .text(format!(" ({label}{} ago)", age(checkpoint.created_at, now)))
 }
 
-/// "step 3, `rm a`", or "steps 3, 5".
+/// Names the steps, such as "step 3, `rm a`" or "steps 3, 5".
 pub(crate) fn steps(steps: &[Command], columns: usize, palette: &Palette) -> Row {
     match steps {
         [only] => Row::plain(format!("step {}, ", only.step))
@@ -30,7 +30,7 @@ pub(crate) fn steps(steps: &[Command], columns: usize, palette: &Palette) -> Row
     }
 }
 
-/// Each row is at most `columns` wide, or is prose that may be wrapped.
+/// Describes a plan. Each row is at most `columns` wide, or is prose that the caller may wrap.
 pub(crate) fn of_plan(plan: &Plan, columns: usize, palette: &Palette) -> Vec<Row> {
     if !plan.has_effect {
         return vec![Row::plain("none of its changes is left, so this only records the decision")];
@@ -73,7 +73,7 @@ fn effects(preview: &Preview, has_conflicts: bool, columns: usize, palette: &Pal
         commands[earlier..].iter().rev().map(row).chain(more).collect::<Vec<_>>()
     };
     let tally = Tally::of(&preview.changes);
-    // The tally has neither conflicts, nor what goes back inside a repository or outside the folder.
+    // The tally omits conflicts, and changes inside a repository or outside the folder, so "no changes" can be wrong.
     let would_mislead = tally == Tally::default() && (has_conflicts || !preview.details.is_empty());
     let summary = match preview.undone.len() {
         0 if would_mislead => None,
@@ -131,7 +131,7 @@ fn effects(preview: &Preview, has_conflicts: bool, columns: usize, palette: &Pal
     rows
 }
 
-/// "2 connections to a.example, 1 to b.example".
+/// Counts the connections by host, such as "2 connections to a.example, 1 to b.example".
 pub(super) fn connections(contacts: &[Contact]) -> String {
     let mut hosts: Vec<(&str, usize)> = Vec::new();
     for contact in contacts {
@@ -149,12 +149,12 @@ pub(super) fn connections(contacts: &[Contact]) -> String {
     named.chain(more).collect::<Vec<_>>().join(", ")
 }
 
-/// The first few.
+/// Lists the first few paths.
 pub(crate) fn paths(paths: &[TreePath]) -> String {
     first_few(paths, LISTED)
 }
 
-/// The paths that a plan changes or has a conflict in, by which some can be kept.
+/// Returns the paths that a plan changes or has a conflict in. The user can choose among them which to keep.
 pub(crate) fn planned_paths(plan: &Plan) -> Vec<TreePath> {
     let previews = plan.preview.iter();
     let files = previews
@@ -171,7 +171,7 @@ pub(crate) fn planned_paths(plan: &Plan) -> Vec<TreePath> {
         .collect()
 }
 
-/// A directory that came or went stands for all that it holds.
+/// Skips the contents of an added or removed directory, since the directory stands for all of them.
 fn tops<'a>(files: impl Iterator<Item = &'a FileChange>) -> impl Iterator<Item = &'a FileChange> {
     let mut covering: Option<&FileChange> = None;
     files.filter(move |&file| {
@@ -184,10 +184,10 @@ fn tops<'a>(files: impl Iterator<Item = &'a FileChange>) -> impl Iterator<Item =
     })
 }
 
-/// The names of what comes back, what goes, and what changes.
+/// Three lists of names: what is restored, what is removed, and what is reverted.
 type Groups = [Vec<String>; 3];
 
-/// `changes` lead from the target to now.
+/// Sorts the changes by what taking them back does. `changes` is the diff from the target to the live state.
 fn groups(changes: &Diff) -> Groups {
     let mut groups = Groups::default();
     for file in tops(changes.files.iter().filter(|file| file.noise.is_none())) {
@@ -220,7 +220,7 @@ pub(super) fn left_alone(paths: &[LeftOut]) -> Option<String> {
     listed(paths).map(|paths| format!("left alone: {paths}"))
 }
 
-/// The first few, with their reasons.
+/// Lists the first few left-out paths with their reasons. `None` if there are none.
 pub(crate) fn listed(paths: &[LeftOut]) -> Option<String> {
     (!paths.is_empty())
         .then(|| first_few(paths.iter().map(|left| format!("{} ({})", left.path, left.reason)), LISTED))

@@ -1,3 +1,4 @@
+//! [`Row`], a line of styled text that can be measured, cut and wrapped.
 use ratatui::style::Style;
 use ratatui::text::{Line, Span};
 use unicode_segmentation::UnicodeSegmentation;
@@ -5,7 +6,7 @@ use unicode_width::UnicodeWidthChar;
 
 use super::text::{Needle, visible, width};
 
-/// One line of styled text. All text passes through here on its way to a terminal, and is made visible.
+/// One line of styled text. All text for a terminal passes through a `Row`, which makes control characters visible.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Row {
     spans: Vec<Span<'static>>,
@@ -53,7 +54,7 @@ impl Row {
         self
     }
 
-    /// The rows that are not empty, with `separator` between them.
+    /// Joins the rows that are not empty, with `separator` between them.
     pub(crate) fn join(rows: impl IntoIterator<Item = Self>, separator: &Self) -> Self {
         rows.into_iter()
             .filter(|row| row.width > 0)
@@ -65,7 +66,7 @@ impl Row {
         self.width
     }
 
-    /// Padded with blanks, or cut with an ellipsis, to exactly `columns`.
+    /// Pads the row with spaces, or cuts it with an ellipsis, to exactly `columns`.
     #[must_use]
     pub(crate) fn fit(self, columns: usize) -> Self {
         let row = self.clip(columns);
@@ -73,7 +74,7 @@ impl Row {
         row.text(" ".repeat(padding))
     }
 
-    /// Cut with an ellipsis if it is wider than `columns`.
+    /// Cuts the row with an ellipsis if it is wider than `columns`.
     #[must_use]
     pub(crate) fn clip(self, columns: usize) -> Self {
         if self.width <= columns {
@@ -84,21 +85,21 @@ impl Row {
         if columns == 0 { kept } else { kept.and("…", style) }
     }
 
-    /// Like [`clip`](Self::clip), but keeps the end, where a path has its name.
+    /// Like [`clip`](Self::clip), but keeps the end of the row, where a path has its file name.
     #[must_use]
     pub(crate) fn clip_start(self, columns: usize) -> Self {
         let excess = self.width.saturating_sub(columns);
         if excess == 0 { self } else { Self::plain("…").then(self.split_at(excess + 2).1).clip(columns) }
     }
 
-    /// This at the left and `right` at the right of `columns`. The left gives way first.
+    /// Aligns this row to the left and `right` to the right of `columns`. If both do not fit, this row is cut first.
     #[must_use]
     pub(crate) fn between(self, right: Self, columns: usize) -> Self {
         let right = if right.width == 0 { right } else { Self::plain(" ").then(right).clip(columns) };
         self.fit(columns - right.width).then(right)
     }
 
-    /// The first part is at most `columns` wide.
+    /// Splits the row in two, so that the first part is at most `columns` wide.
     pub(crate) fn split_at(self, columns: usize) -> (Self, Self) {
         let (mut left, mut right) = (Self::new(), Self::new());
         for span in self.spans {
@@ -114,7 +115,7 @@ impl Row {
         (left, right)
     }
 
-    /// Broken at blanks where there are any. Later lines keep the first one's indent.
+    /// Wraps the row to `columns`, at spaces where possible. Later lines keep the first line's indent.
     pub(crate) fn wrap(mut self, columns: usize) -> Vec<Self> {
         let columns = columns.max(4);
         let indent = self.to_string().chars().take_while(|&c| c == ' ').count().min(columns / 4);
@@ -130,7 +131,7 @@ impl Row {
         rows
     }
 
-    /// With `style` beneath each span's own.
+    /// Applies `style` as the base style, which each span's own style overrides.
     #[must_use]
     pub(crate) fn on(mut self, style: Style) -> Self {
         self.spans.iter_mut().for_each(|span| span.style = style.patch(span.style));
@@ -153,8 +154,8 @@ impl Row {
         marked
     }
 
-    /// Each character that takes room gets a cell of its own. In one cell, the second half of a flag would be
-    /// left on the screen by terminals that do not join it.
+    /// Converts the row for ratatui, with a separate cell for each character that has a width. If both halves of a flag
+    /// emoji shared a cell, terminals that do not join them would leave the second half on the screen.
     pub(crate) fn into_line(self) -> Line<'static> {
         let cells = |span: Span<'static>| {
             if span.content.is_ascii() {

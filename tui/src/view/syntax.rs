@@ -1,4 +1,4 @@
-//! Syntax colour as theme roles, so that one pass serves every theme.
+//! Syntax highlighting. Colours are given as theme roles, so a file needs no second pass for another theme.
 
 use std::sync::LazyLock;
 
@@ -6,11 +6,11 @@ use belay_engine::Side;
 use belay_themes::Role;
 use syntect::parsing::{ParseState, Scope, ScopeStack, SyntaxSet};
 
-/// A longer line is left plain: some grammars take quadratic time.
+/// A line longer than this is not highlighted, because some grammars take quadratic time.
 const MAX_LINE_BYTES: usize = 1000;
 
 static SYNTAXES: LazyLock<SyntaxSet> = LazyLock::new(two_face::syntax::extra_no_newlines);
-/// The first match wins.
+/// The theme role for each prefix of a syntax scope. The first match wins.
 static ROLES: LazyLock<Vec<(Scope, Option<Role>)>> = LazyLock::new(|| {
     let roles = [
         ("comment", Some(Role::Comment)),
@@ -33,13 +33,13 @@ static ROLES: LazyLock<Vec<(Scope, Option<Role>)>> = LazyLock::new(|| {
     roles.into_iter().filter_map(|(name, role)| Some((Scope::new(name).ok()?, role))).collect()
 });
 
-/// Runs of one role, each from a byte offset to the next run's.
+/// A line's colours, as pairs of a byte offset and the role that applies from there to the next offset.
 pub(crate) type LineColours = Box<[(u32, Option<Role>)]>;
 
-/// For the old side and the new, by line, as far as they have been worked out.
+/// The colours of each line highlighted so far, for the old side and the new side.
 pub(crate) type Colours = [Vec<LineColours>; 2];
 
-/// Colours for each line, in order from the start of the file. None if its language is not known.
+/// Yields each line's colours, from the start of the file. Yields nothing if the file's language is not known.
 pub(crate) fn colour<'a>(file_name: &str, side: &'a Side) -> impl Iterator<Item = LineColours> + use<'a> {
     let syntax = (SYNTAXES.find_syntax_by_extension(file_name))
         .or_else(|| SYNTAXES.find_syntax_by_extension(file_name.rsplit_once('.')?.1))

@@ -1,4 +1,4 @@
-//! Text from a sandbox, made safe to show. It stays text, and takes the columns that we count for it.
+//! Makes text from a sandbox safe to show: a terminal cannot take it for commands, and its width is predictable.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -7,11 +7,11 @@ use unicode_segmentation::UnicodeSegmentation;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 pub(super) fn is_plain(text: &str) -> bool {
-    // Without an early exit this is vectorised, which matters for lines of megabytes.
+    // A fold has no early exit, so the compiler can vectorise it. That matters for lines of several megabytes.
     text.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~'))
 }
 
-/// Control and invisible characters become visible ones.
+/// Replaces control and invisible characters with visible ones.
 pub(crate) fn visible(text: &str) -> Cow<'_, str> {
     if is_plain(text) {
         text.into()
@@ -32,18 +32,18 @@ pub(super) fn visible_grapheme(grapheme: &str) -> Cow<'_, str> {
     {
         return grapheme.chars().map(spell).collect();
     }
-    // Terminals disagree on joined emoji and variation selectors, so only their base is shown.
+    // Terminals disagree on the width of joined emoji and variation selectors, so show only the first character.
     let is_disputed = grapheme.chars().filter_map(UnicodeWidthChar::width).sum::<usize>() != grapheme.width()
         || grapheme.len() > 32;
     if is_disputed { grapheme[..first.len_utf8()].into() } else { grapheme.into() }
 }
 
-/// Of text that is already visible.
+/// Returns the width in columns of text that has already been through [`visible`].
 pub(crate) fn width(text: &str) -> usize {
     if text.is_ascii() { text.len() } else { text.graphemes(true).map(UnicodeWidthStr::width).sum() }
 }
 
-/// What is searched for. Without a capital in it, ASCII letters match in either case.
+/// The text to search for. Unless it contains a capital letter, ASCII letters match in either case.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Needle(String);
 

@@ -1,4 +1,4 @@
-//! The versions of a path, a row each.
+//! Formats each version of a path as one row.
 
 use belay_engine::{Cause, Change, FileKind, TreePath, Version};
 use belay_themes::{Palette, Role};
@@ -8,7 +8,7 @@ use jiff::tz::TimeZone;
 use super::Row;
 use super::words::{actor, one_line, size};
 
-/// When, what became of it, its size, and by whom. The time can be given back as a REF.
+/// Returns a version's time, kind of change, size and author. The time can be used as a REF.
 pub(crate) fn cells(version: &Version, asked: &TreePath, zone: &TimeZone, palette: &Palette) -> [Row; 4] {
     let change = match (version.change, &version.old_path) {
         (_, Some(old)) => Row::of(format!("{old} → {}", version.path), palette[Role::Renamed]),
@@ -32,7 +32,7 @@ pub(crate) fn cells(version: &Version, asked: &TreePath, zone: &TimeZone, palett
     let change =
         change.then(dim(&if is_elsewhere { format!(" as {}", version.path) } else { String::new() }));
     let bytes = version.size.filter(|_| version.kind == FileKind::File).map(size).unwrap_or_default();
-    // Rounded up, so that it is not before its own checkpoint.
+    // Round up to the millisecond, so that the time, used as a REF, is not earlier than its own checkpoint.
     let time =
         zone.to_datetime(version.time + SignedDuration::from_micros(999)).strftime("%F %T%.3f").to_string();
     [dim(&time), change, Row::plain(format!("{bytes:>9}")), maker]

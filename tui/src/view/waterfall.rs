@@ -12,11 +12,11 @@ use super::words::duration;
 const DURATION_COLUMNS: usize = 8;
 const TICK_SPACING: usize = 12;
 
-/// Spans in the order of a walk: each before its children, and siblings by start.
+/// A trace's spans in depth-first order: each span before its children, and siblings by start time.
 pub(crate) struct Trace {
     pub(crate) nodes: Vec<Node>,
     pub(crate) origin: Timestamp,
-    /// The latest start or end, in milliseconds from the origin.
+    /// The latest start or end of any span, in milliseconds from `origin`, the start of the first span.
     last_known: f64,
     pub(crate) is_running: bool,
 }
@@ -24,9 +24,9 @@ pub(crate) struct Trace {
 pub(crate) struct Node {
     pub(crate) span: Span,
     pub(crate) depth: usize,
-    /// The index after its last descendant.
+    /// The index after this node's last descendant.
     pub(crate) end: usize,
-    /// Had it been quicker, the whole trace would have been.
+    /// Whether the span is on the critical path: had it been quicker, the whole trace would have been quicker.
     is_critical: bool,
 }
 
@@ -40,7 +40,7 @@ pub(crate) struct Scale {
 }
 
 impl Scale {
-    /// The columns for names, and for bars.
+    /// Returns the width for the spans' names, and the width for their bars.
     fn columns(self) -> (usize, usize) {
         let names = (self.width * 3 / 10).clamp(16, 48).min(self.width);
         (names, self.width.saturating_sub(names + DURATION_COLUMNS + 2))
@@ -48,7 +48,7 @@ impl Scale {
 }
 
 impl Trace {
-    /// `spans` are sorted by start. One whose parent is missing becomes a root, as does one in a cycle.
+    /// Builds the tree. `spans` must be sorted by start. A span with a missing parent, or in a cycle, becomes a root.
     pub(crate) fn new(spans: Vec<Span>) -> Self {
         let index: HashMap<&str, usize> =
             spans.iter().enumerate().map(|(index, span)| (span.span_id.as_str(), index)).collect();
@@ -80,7 +80,7 @@ impl Trace {
         Self { nodes, origin, last_known: milliseconds(origin, last), is_running }
     }
 
-    /// Its length in milliseconds, which grows while a span runs.
+    /// Returns the trace's length in milliseconds, which grows while a span is running.
     pub(crate) fn length(&self, now: Timestamp) -> f64 {
         self.last_known.max(if self.is_running { milliseconds(self.origin, now) } else { 0.0 }).max(0.001)
     }
@@ -95,7 +95,7 @@ impl Trace {
 
     pub(crate) fn ruler(scale: Scale, palette: &Palette) -> Row {
         let (names, bars) = scale.columns();
-        // A round step: 1, 2 or 5 times a power of ten.
+        // Choose a round interval between ticks: 1, 2 or 5 times a power of ten.
         let least = scale.length * TICK_SPACING as f64 / bars.max(1) as f64;
         let power = 10_f64.powf(least.log10().floor());
         let step = [1.0, 2.0, 5.0]
@@ -118,7 +118,7 @@ impl Trace {
         Row::new().fit(names + DURATION_COLUMNS + 2).then(ticks).fit(scale.width)
     }
 
-    /// With `critical_only`, what is not on the critical path is drawn faintly.
+    /// Renders one span's row. With `critical_only`, a span that is not on the critical path is drawn faintly.
     pub(crate) fn row(
         &self,
         index: usize,
@@ -162,7 +162,7 @@ impl Trace {
             format!("{:>bars$}", "›")
         } else {
             let first = (column(start).max(0.0) as usize).min(bars.saturating_sub(1));
-            // Lower than a row, so that the bars of neighbouring spans stay apart.
+            // The bar is less than a full row high, so that the bars of neighbouring spans do not touch.
             let body = match (column(stop).min(bars as f64) - column(start).max(0.0)).round() as usize {
                 0 => "▏".to_owned(),
                 cells => if is_faint { "░" } else { "▆" }.repeat(cells),
@@ -180,7 +180,8 @@ pub(crate) fn milliseconds(from: Timestamp, to: Timestamp) -> f64 {
     to.duration_since(from).as_secs_f64() * 1000.0
 }
 
-/// From the end backwards: among siblings the one that ended last, then the last that ended before that began.
+/// Marks the spans on the critical path. Among siblings, it takes the span that ended last, then the last span that
+/// ended before that one began, and so on. It does the same among the children of each span taken.
 fn critical_path(spans: &[Span], roots: &[usize], children: &[Vec<usize>]) -> Vec<bool> {
     let mut critical = vec![false; spans.len()];
     let end = |index: usize| spans[index].end.unwrap_or(Timestamp::MAX);

@@ -4,7 +4,7 @@ use belay_engine::StepState;
 pub(crate) use belay_engine::{count, first_few};
 use jiff::Timestamp;
 
-/// "12s", "3m", "5h", "2d".
+/// Formats the time since `then`, such as "12s", "3m", "5h" or "2d".
 pub(crate) fn age(then: Timestamp, now: Timestamp) -> String {
     match now.duration_since(then).as_secs().max(0) {
         seconds @ ..60 => format!("{seconds}s"),
@@ -14,7 +14,7 @@ pub(crate) fn age(then: Timestamp, now: Timestamp) -> String {
     }
 }
 
-/// "840µs", "84ms", "1.31s", "2m05s".
+/// Formats a duration, such as "840µs", "84ms", "1.31s" or "2m05s".
 pub(crate) fn duration(milliseconds: f64) -> String {
     match milliseconds {
         ..=0.0 => "0ms".to_owned(),
@@ -26,12 +26,12 @@ pub(crate) fn duration(milliseconds: f64) -> String {
     }
 }
 
-/// "412 MiB".
+/// Formats a size, such as "412 MiB".
 pub(crate) fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).to_string().replace(".0 ", " ")
 }
 
-/// The actor as a person reads it.
+/// Returns an actor's name for display: "human" is shown as "you".
 pub(crate) fn actor(name: &str) -> &str {
     if name == "human" { "you" } else { name }
 }
@@ -51,12 +51,12 @@ pub(crate) fn place(info: &belay_engine::SandboxInfo) -> String {
     }
 }
 
-/// With each run of white space as one blank.
+/// Puts the first 500 words of `text` on one line, with a single space between them.
 pub(crate) fn one_line(text: &str) -> String {
     text.split_whitespace().take(500).collect::<Vec<_>>().join(" ")
 }
 
-/// What became of a command, unless it simply succeeded.
+/// Describes how a command ended, or that it is still running. `None` if it succeeded and was saved.
 pub(crate) fn result(command: &belay_engine::Command) -> Option<String> {
     match command.exit_code {
         _ if matches!(command.state, StepState::Running | StepState::Background | StepState::Interrupted) => {
@@ -68,7 +68,7 @@ pub(crate) fn result(command: &belay_engine::Command) -> Option<String> {
     }
 }
 
-/// The schedule, without what it protects.
+/// Describes the retention schedule, without the separate periods for guards and runs.
 pub(crate) fn retention(own: belay_engine::Retention) -> String {
     let [hours, hourly, daily] = [(own.all_hours, "hour"), (own.hourly_days, "day"), (own.daily_days, "day")]
         .map(|(n, unit)| count(n as usize, unit));

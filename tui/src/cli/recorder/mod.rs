@@ -1,4 +1,4 @@
-//! Records what a person types in a shell: the script for its profile, and the command that this calls.
+//! Records commands typed in a shell. Holds the script for the shell's profile, and the command that the script calls.
 
 use std::io::Read;
 use std::path::Path;
@@ -11,10 +11,10 @@ use super::console::Console;
 use crate::environment;
 
 const MAX_LINE: u64 = 1 << 20;
-/// The scripts know this code.
+/// The exit code that tells the shell scripts not to run the typed command.
 const DO_NOT_RUN: u8 = 3;
 
-/// It calls belay by its path, so that recording goes on when a command changes `PATH`.
+/// Returns the recorder script. It calls belay by its full path, so recording continues if a command changes `PATH`.
 pub(super) fn script(shell: Shell, program: &Path) -> String {
     let template = match shell {
         Shell::Bash => include_str!("init.bash"),
@@ -28,14 +28,14 @@ pub(super) fn print_script(console: &Console, shell: Shell) {
     console.result(&serde_json::json!({ "script": script }), || console.write(script.as_bytes()));
 }
 
-/// The line comes on standard input, since other users can read arguments.
+/// Records the start or end of a typed command. The line comes on standard input, since other users can read arguments.
 pub(super) fn record(session: &Session, record: &Record) -> Result<()> {
     if record.exit.is_some() {
         return session.engine.end_typed(record.shell, record.exit);
     }
     let mut line = Vec::new();
     std::io::stdin().take(MAX_LINE).read_to_end(&mut line).doing("read the command")?;
-    // A directory that has been deleted is in no sandbox.
+    // A deleted current directory is in no sandbox, so there is nothing to record.
     let Ok(directory) = environment::current_directory() else { return Ok(()) };
     begin(record, &line, &directory, |typed| session.engine.begin_typed(typed))
 }

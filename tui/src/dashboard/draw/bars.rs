@@ -1,4 +1,4 @@
-//! The top line and the bottom line.
+//! Draws the header and the footer.
 
 use std::path::Path;
 
@@ -67,7 +67,7 @@ pub(super) fn footer(canvas: &mut Canvas, area: Rect) {
         (_, Some(notice), _) => Row::of(" ✓ ", palette[Role::Added]).text(&notice.text),
         _ => hints(app, width),
     };
-    // A long notice is worth covering the panes' lower edge for.
+    // A long notice wraps upwards, over the bottom of the panes.
     let rows = row.clip(width * 4).wrap(width);
     let height = (rows.len() as u16).min(area.bottom());
     let area = Rect { y: area.bottom() - height, height, ..area };
@@ -96,7 +96,7 @@ fn hint(app: &App, action: Action, text: &str) -> Row {
         .unwrap_or_default()
 }
 
-/// Those that suit the pane, for as far as they fit. The ways out always do.
+/// Returns as many key hints for the focused pane as fit. The hints for help and for leaving are always shown.
 fn hints(app: &App, width: usize) -> Row {
     use Action::{
         Accept, Allow, Back, Checkpoint, Copy, CriticalPath, Cross, Mark, Next, NextError, NextTab, Open,

@@ -1,4 +1,4 @@
-//! The pane with the tabs, and the tabs that are lists.
+//! Draws the detail pane: its tabs, and the contents of each tab except Files.
 
 use belay_engine::SandboxKind;
 use belay_themes::Role;
@@ -118,7 +118,7 @@ fn list(canvas: &mut Canvas, areas: &Areas, has_focus: bool) {
     });
 }
 
-/// What the selected row is in full, and which states are compared.
+/// Builds the line that describes the selected timeline row, and says which states are compared.
 fn heading(app: &App, width: usize) -> Row {
     let palette = &app.palette;
     let Some((history, entry)) = app.entry() else { return Row::new() };
@@ -151,7 +151,7 @@ fn heading(app: &App, width: usize) -> Row {
                 .and(by.unwrap_or_default(), palette[Role::Dim])
         }
     };
-    // An unchanged folder needs no guard, so a rewind's note may belong to any row.
+    // A rewind of an unchanged folder saves no new guard checkpoint, so any row may carry a rewind's note.
     let note = history.note(entry).filter(|note| *note != history.title(entry));
     let left = left.and(note.map(|note| format!("  {note}")).unwrap_or_default(), palette[Role::Changed]);
     let right = match (app.tab, app.spans(), app.tree()) {
@@ -193,7 +193,7 @@ fn trace(canvas: &mut Canvas, areas: &Areas, spans: &Spans) {
         areas.attributes,
         [rule.and("─".repeat(width.into()), palette[Role::Border]).split_at(width.into()).0],
     );
-    // In as many columns as it takes, and as fit.
+    // Spread the span's details over as many columns as they need and the width allows.
     let details = waterfall::details(&spans.trace, span, palette);
     let per_column = usize::from(height.saturating_sub(1)).max(1);
     let columns = details.len().div_ceil(per_column).clamp(1, usize::from(width / 30).max(1)) as u16;

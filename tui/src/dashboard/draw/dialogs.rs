@@ -1,3 +1,4 @@
+//! Draws the dialogs that open over the panes.
 use std::path::Path;
 
 use belay_engine::Goal;
@@ -14,7 +15,7 @@ use crate::view::{Row, preview};
 
 const WIDTH: u16 = 76;
 const HELP_COLUMN: u16 = 68;
-/// A border and a blank on each side.
+/// The columns that a dialog's frame takes: a border and a space on each side.
 const CHROME: u16 = 4;
 const HISTORY_WIDTH: u16 = 110;
 const SAVED_FIRST: &str = "The current state is saved first, so redo takes this back.";
@@ -136,7 +137,7 @@ fn confirm(canvas: &mut Canvas, areas: &Areas, confirming: &Confirming) {
             [Row::of("… and more; `--dry-run` on the command line shows all", palette[Role::Dim])],
         );
     }
-    // Beside the timeline where there is room, so that the target stays in view.
+    // Put the dialog beside the timeline if there is room, so that the target row stays in view.
     let fits_beside = areas.detail.width > WIDTH + 2 && areas.detail.height == body.height;
     let verb = if confirming.can_confirm() || confirming.plan.is_none() { verb } else { "" };
     form(
@@ -149,7 +150,7 @@ fn confirm(canvas: &mut Canvas, areas: &Areas, confirming: &Confirming) {
     );
 }
 
-/// The paths that can be kept, and the keys for that.
+/// Builds the list of paths that the user can choose to keep, and the key hints for choosing.
 fn choices(canvas: &Canvas, confirming: &Confirming, columns: usize) -> Vec<Row> {
     let (palette, choice) = (canvas.palette, &confirming.request.choice);
     let key = |key: &str, text: &str| {
@@ -214,7 +215,7 @@ fn history(canvas: &mut Canvas, body: Rect, versions: &Versions) {
             crate::view::versions::cells(&all[index], &versions.path, &app.setup.zone, palette);
         let (number, change_width) =
             (Row::plain(format!("{:>4}", all[index].checkpoint.number())), change.width().max(8));
-        // To the second.
+        // Drop the milliseconds.
         let time = Row::of(&time.to_string()[..19], palette[Role::Dim]);
         Row::join([number, time, size, change.fit(change_width), maker], &Row::plain("  ")).clip(width)
     });
@@ -223,11 +224,11 @@ fn history(canvas: &mut Canvas, body: Rect, versions: &Versions) {
     canvas.rows(below, [Row::new(), hint.and(" restores the selected version", palette[Role::Dim])]);
 }
 
-/// Draws a dialog's frame, `width` wide with room for `rows`, and returns that room.
+/// Draws a dialog's frame, `width` wide with room for `rows`, and returns the area inside.
 fn open(canvas: &mut Canvas, body: Rect, (width, rows): (u16, u16), title: &str, verb: &str) -> Rect {
     let palette = canvas.palette;
     let area = body.centered(Constraint::Max(width), Constraint::Max(rows + 2));
-    // What lies behind steps back, and a blank column keeps wide characters off the border.
+    // Dim the panes behind the dialog. A blank column on each side keeps wide characters off its border.
     for position in body.intersection(canvas.buffer.area).positions() {
         let cell = &mut canvas.buffer[position];
         if Some(cell.fg) != palette[Role::Border].fg {
@@ -251,7 +252,7 @@ fn form_columns(body: Rect) -> usize {
     WIDTH.min(body.width).saturating_sub(CHROME).into()
 }
 
-/// Text, and below it a line to type on, which stays in view however small the screen.
+/// Draws a dialog with text and an optional input line. The input line stays in view however small the screen is.
 fn form(
     canvas: &mut Canvas,
     body: Rect,
@@ -275,7 +276,7 @@ fn form(
     }
 }
 
-/// The table of actions in one column, or two where they fit.
+/// Lays out the list of keys in one column, or in two if they fit.
 fn help(app: &App) -> Vec<Vec<Row>> {
     let row = |entry: &Entry| {
         let keys = app.setup.keymap.keys(entry.action).join(" ");

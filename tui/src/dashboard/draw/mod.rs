@@ -1,4 +1,4 @@
-//! Draws the state. Nothing here does I/O, and only the rows in view are made.
+//! Draws the dashboard's state. Nothing here does I/O, and only the rows in view are built.
 
 mod bars;
 mod detail;
@@ -46,14 +46,14 @@ struct Canvas<'a> {
     buffer: &'a mut Buffer,
     app: &'a App,
     palette: &'a Palette,
-    /// Where text is being typed.
+    /// Where to put the terminal's cursor, while text is being typed.
     caret: Option<(u16, u16)>,
 }
 
 impl Canvas<'_> {
-    /// From the top of `area`, for as long as they fit.
+    /// Draws as many of `rows` as fit, from the top of `area`.
     fn rows(&mut self, area: Rect, rows: impl IntoIterator<Item = Row>) {
-        // The terminal may have shrunk since the state last heard of it.
+        // The terminal may have shrunk since the last resize event.
         let area = area.intersection(self.buffer.area);
         for (y, row) in (area.top()..area.bottom()).zip(rows) {
             self.buffer.set_line(area.x, y, &row.clip(area.width.into()).into_line(), area.width);
@@ -81,14 +81,14 @@ impl Canvas<'_> {
         self.buffer.set_style(area, self.palette[Role::Text]);
     }
 
-    /// "1 Sandboxes", where the digit is the pane's key.
+    /// Builds a pane's title, such as "1 Sandboxes", where the digit is the key that focuses the pane.
     fn title(&self, key: super::keys::Action, name: &str, has_focus: bool) -> Row {
         let key = self.app.setup.keymap.keys(key).into_iter().next().map(|key| key + " ").unwrap_or_default();
         Row::of(key, self.palette[Role::Dim])
             .and(name, self.palette[if has_focus { Role::Accent } else { Role::Text }])
     }
 
-    /// `row` makes the row at an index, for a width.
+    /// Draws the visible part of a list. `row` builds one row from its index and the available width.
     fn list(
         &mut self,
         area: Rect,
@@ -112,7 +112,7 @@ impl Canvas<'_> {
         self.rows(area, rows.collect::<Vec<_>>());
     }
 
-    /// Wrapped, with a margin.
+    /// Draws `rows` wrapped, with a margin on each side.
     fn prose(&mut self, area: Rect, rows: impl IntoIterator<Item = Row>) {
         let area = area.inner(ratatui::layout::Margin::new(1, 0));
         self.rows(area, rows.into_iter().flat_map(|row| row.clip(2000).wrap(area.width.into())));
@@ -128,7 +128,7 @@ impl Canvas<'_> {
         std::iter::once(Row::of(error.to_string(), self.palette[Role::Removed])).chain(hint).collect()
     }
 
-    /// A line of typed text behind `prompt`, scrolled so that its caret shows.
+    /// Draws `prompt` and then the typed text, scrolled so that the cursor is in view.
     fn input(&mut self, area: Rect, prompt: Row, input: &tui_input::Input) {
         let room = usize::from(area.width).saturating_sub(prompt.width() + 1);
         let scrolled = input.visual_scroll(room);
@@ -139,7 +139,7 @@ impl Canvas<'_> {
     }
 }
 
-/// "3/120", if the list is longer than its pane.
+/// Returns the cursor's position, such as "3/120", if the list is longer than its pane.
 fn position(cursor: Cursor, length: usize, height: u16, palette: &Palette) -> Row {
     Row::of(
         if length > height.into() { format!("{}/{length}", cursor.at + 1) } else { String::new() },

@@ -1,4 +1,4 @@
-//! The sandboxes and the timeline.
+//! Draws the list of sandboxes and the timeline.
 
 use belay_engine::{Cause, SandboxKind, SandboxState};
 use belay_themes::{Palette, Role};
@@ -12,7 +12,7 @@ use crate::dashboard::state::{App, Entry, History, Kind, Pane};
 use crate::view::Row;
 use crate::view::words::{actor, age, result};
 
-/// Lanes further right share the last column.
+/// How many lanes (columns of the branch graph) are drawn. Lanes further right share the last column.
 const MAX_LANES: usize = 5;
 
 pub(super) fn sandboxes(canvas: &mut Canvas, area: Rect) {

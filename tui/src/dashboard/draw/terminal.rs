@@ -1,4 +1,4 @@
-//! The terminal pane. The sandbox's screen is copied cell by cell, so none of its escape sequences gets out.
+//! Draws the terminal pane. The screen is copied cell by cell, so no escape sequence reaches the user's terminal.
 
 use belay_themes::Role;
 use ratatui::style::{Color, Modifier, Style};
@@ -30,7 +30,7 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas, attached: &Attached) {
             continue;
         };
         let columns = 1 + u16::from(cell.is_wide());
-        // What would take other columns here than it does there would shift the rest of the row.
+        // Text with a different width here than on the sandbox's screen would shift the rest of the row.
         let fits = |text: &&str| {
             visible(text) == *text
                 && width(text) == usize::from(columns)

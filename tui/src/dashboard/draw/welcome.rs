@@ -1,4 +1,4 @@
-//! The first screen, for as long as there is no sandbox.
+//! Draws the welcome screen, which is shown while there is no sandbox.
 
 use belay_themes::Role;
 use ratatui::layout::{Constraint, Rect};

@@ -8,7 +8,7 @@ use super::{App, Busy, Confirming, Cursor, Dialog, Effect, Exit, FIRST_STEPS, Pa
 use crate::dashboard::jobs::Operation;
 use crate::dashboard::keys::Action;
 
-/// The steps of context. The last shows the whole file.
+/// The choices for how many unchanged lines surround a change. The last choice shows the whole file.
 const CONTEXTS: [usize; 7] = [0, 1, 3, 6, 12, 25, usize::MAX / 4];
 
 impl App {
@@ -86,7 +86,7 @@ impl App {
         }
     }
 
-    /// The actions that `--readonly` disables.
+    /// Carries out an action that `--readonly` disables.
     fn change(&mut self, action: Action) {
         let target = self.entry().and_then(|(history, entry)| history.target(entry)).cloned();
         let ask = |question, text: &str| Some(Dialog::Ask(question, text.into()));
@@ -164,7 +164,7 @@ impl App {
         self.effects.push(Effect::Operate(Box::new(operation)));
     }
 
-    /// A running operation is cancelled and waited for, unless the user asks twice.
+    /// Leaves the dashboard. A running operation is cancelled and waited for first, unless the user asks twice.
     pub(super) fn exit(&mut self, exit: Exit) {
         match self.busy.as_mut().map(|busy| busy.exit.replace(exit)) {
             Some(None) => self.effects.push(Effect::Cancel),
@@ -195,7 +195,7 @@ impl App {
             self.history().and_then(|history| history.position_of(history.head)).unwrap_or(0);
     }
 
-    /// A guard is part of its rewind, and that is the span to show.
+    /// Selects the span of the selected timeline row. For a guard checkpoint, selects the span of its rewind.
     pub(super) fn select_span(&mut self) {
         let Some((history, entry)) = self.entry() else { return };
         let is_guard = entry

@@ -1,4 +1,4 @@
-//! Takes in what jobs send back. An answer to a question that is out of date is dropped.
+//! Applies the results of jobs to the state. The result of an outdated query is dropped.
 
 use std::sync::Arc;
 
@@ -94,7 +94,8 @@ impl App {
         (self.current.asked.history, self.current.asked.log, self.current.asked.review) = Default::default();
     }
 
-    /// The selection stays on its entry, unless it is on the newest and that needs no answer.
+    /// Stores a reloaded log, and keeps the same entry selected. A selection on the newest entry moves to the new
+    /// newest entry instead, unless it is on a refused host that the user could allow.
     fn replace_log(&mut self, log: Result<Box<Log>>) {
         let at = self.current.list_cursor.at;
         let selected =
@@ -121,7 +122,8 @@ impl App {
     }
 
     fn replace_history(&mut self, mut history: Result<Box<History>>) {
-        // A look at a machine writes to the catalog too, and must not set off the next look.
+        // Skip an unchanged timeline. Reading a machine's live state also writes to the catalog, and that write must
+        // not trigger another read.
         if self.history().zip(history.as_ref().ok()).is_none_or(|(old, new)| old.timeline != new.timeline) {
             let selected = self.entry_id();
             if let (Some(old), Ok(new)) = (self.history(), &mut history) {
@@ -198,7 +200,7 @@ impl App {
         self.effects.extend(self.busy.take().and_then(|busy| busy.exit).map(Effect::Exit));
         self.reload();
         self.current.asked.look_again();
-        // What the engine said on the way matters more than that it succeeded.
+        // A warning from during the operation matters more than its success message, so keep the warning.
         let warning = self.notice.take().filter(|notice| notice.is_warning);
         let text = match outcome {
             Ok(Done::Moved(text)) => {

@@ -13,18 +13,18 @@ pub(in crate::dashboard) const PICKER_ROWS: u16 = 6;
 
 pub(in crate::dashboard) struct Confirming {
     pub(in crate::dashboard) sandbox: Sandbox,
-    /// Its goal is fixed when the dialog opens, so rows that arrive later cannot shift it.
+    /// The request's goal is fixed when the dialog opens, so timeline rows that arrive later cannot change it.
     pub(in crate::dashboard) request: Request,
     pub(in crate::dashboard) target: Checkpoint,
-    /// The last one that has arrived, with the request that it is for.
+    /// The latest plan received, with the request that it was made for.
     pub(in crate::dashboard) plan: Option<(Request, Result<Box<Plan>>)>,
     pub(in crate::dashboard) note: Input,
-    /// While the user chooses paths to keep.
+    /// The list of paths and its cursor, while the user chooses paths to keep.
     pub(in crate::dashboard) picker: Option<(Vec<TreePath>, Cursor)>,
 }
 
 impl Confirming {
-    /// Its plan is still to be worked out.
+    /// Creates the dialog without a plan. A query fetches the plan afterwards.
     pub(super) fn new(sandbox: Sandbox, goal: Goal, target: Checkpoint) -> Box<Self> {
         Box::new(Self {
             sandbox,
@@ -68,7 +68,7 @@ impl Confirming {
         self.plan.as_ref()?.1.as_deref().ok()
     }
 
-    /// A whole rewind keeps nothing.
+    /// Whether the user can choose paths to keep. A rewind of the whole sandbox cannot keep any.
     pub(in crate::dashboard) fn can_keep(&self) -> bool {
         self.shown().is_some_and(|plan| plan.has_effect && !plan.is_rewind || !plan.conflicts.is_empty())
     }
@@ -79,7 +79,8 @@ impl Confirming {
         }
     }
 
-    /// Nothing is confirmed that has not been shown. A sandbox too broken to read is just the one that needs a rewind.
+    /// Whether the user may confirm, which requires that the current plan is shown and can be applied. A rewind is
+    /// allowed even if planning failed, because a sandbox too broken to read is one that needs a rewind.
     pub(in crate::dashboard) fn can_confirm(&self) -> bool {
         let is_rewind = matches!(self.request.goal, Goal::Rewind(_));
         self.is_planned() && self.shown().map_or(is_rewind, |plan| plan.obstacle().is_none())

@@ -1,3 +1,4 @@
+//! The selection and scroll position in a list, and in a tree with folds.
 use std::ops::Range;
 
 /// A list's selected row, and the first row in view.
@@ -38,24 +39,24 @@ impl Cursor {
     }
 }
 
-/// Every index below `length` once, beginning next to `from` and going round.
+/// Yields every index below `length` once, starting next to `from` and wrapping round at the end.
 pub(super) fn round_from(from: usize, length: usize, backwards: bool) -> impl Iterator<Item = usize> {
     (1..=length).map(move |step| (from % length + if backwards { length - step } else { step }) % length)
 }
 
-/// A tree in walk order, some of whose nodes are folded.
+/// A tree in depth-first order, some of whose nodes are folded.
 #[derive(Default)]
 pub(in crate::dashboard) struct Outline {
     /// For each node, the index after its last descendant.
     ends: Vec<usize>,
     folded: Vec<bool>,
-    /// The nodes in view.
+    /// The nodes that no fold hides.
     pub(in crate::dashboard) shown: Vec<usize>,
     pub(in crate::dashboard) cursor: Cursor,
 }
 
 impl Outline {
-    /// `nodes` gives each one's end, and whether it starts folded.
+    /// `nodes` gives, for each node, the index after its last descendant and whether it starts folded.
     pub(super) fn new(nodes: impl Iterator<Item = (usize, bool)>) -> Self {
         let (ends, folded) = nodes.unzip();
         let mut outline = Self { ends, folded, ..Self::default() };
@@ -84,7 +85,7 @@ impl Outline {
         self.select(node);
     }
 
-    /// Takes over the folds of the nodes that `counterpart` finds in an older outline.
+    /// Copies the folds and the cursor from `older`. `counterpart` maps a node to the same node in `older`.
     pub(super) fn inherit(&mut self, older: &Self, counterpart: impl Fn(usize) -> Option<usize>) {
         for node in (0..self.ends.len()).filter(|&node| self.ends[node] > node + 1) {
             self.folded[node] = counterpart(node).map_or(self.folded[node], |old| older.folded[old]);
@@ -92,7 +93,7 @@ impl Outline {
         self.cursor = older.cursor;
     }
 
-    /// Opens whatever hides `node`.
+    /// Selects `node`, and opens any folds that hide it.
     pub(super) fn select(&mut self, node: usize) {
         self.shown.clear();
         let mut next = 0;
@@ -108,7 +109,7 @@ impl Outline {
         self.cursor.step(by, self.shown.len());
     }
 
-    /// Selects the next node that is wanted, folded away or not. False if there is none.
+    /// Selects the next node that `is_wanted` accepts, even inside a fold. Returns false if there is none.
     pub(super) fn seek(&mut self, backwards: bool, is_wanted: impl Fn(usize) -> bool) -> bool {
         let found = round_from(self.selected().unwrap_or(0), self.ends.len(), backwards)
             .find(|&node| is_wanted(node));

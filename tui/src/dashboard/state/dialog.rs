@@ -1,4 +1,4 @@
-//! What can lie on top of the panes and take the keys.
+//! Dialogs, which open over the panes and receive the keys.
 
 use std::path::Path;
 
@@ -20,7 +20,7 @@ pub(in crate::dashboard) enum Dialog {
     Versions(Versions),
     Ask(Question, Input),
     Palette(Input, Cursor),
-    /// With the number of rows scrolled.
+    /// The list of keys, with the number of rows that it is scrolled by.
     Help(usize),
     Failure(Error),
 }
@@ -48,7 +48,7 @@ impl Dialog {
         }
     }
 
-    /// Pasted text is only ever text. Its line breaks confirm nothing.
+    /// Inserts pasted text into the input. Control characters become spaces, so a line break cannot confirm.
     pub(super) fn paste(&mut self, text: &str) {
         if let Some(input) = self.input() {
             for c in text.trim().chars().take(MAX_PASTE) {
@@ -100,7 +100,8 @@ impl App {
                 }
                 None => return,
             },
-            // What is typed for a dialog that did not open must not reach the terminal's program.
+            // Keep the error open until Enter. Keys meant for a dialog that failed to open must not
+            // reach the program in the terminal pane.
             (Dialog::Failure(_), code) if self.attached.is_some() && code != KeyCode::Enter => {}
             (Dialog::Failure(_), _) => return,
             (Dialog::Confirm(confirming), KeyCode::Enter) if !confirming.can_confirm() => {}

@@ -1,4 +1,4 @@
-//! What reaches the state, and what it asks for in return.
+//! The events that update the state, and the effects that the state asks for in return.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,14 +28,14 @@ pub(in crate::dashboard) enum Event {
         timeline: bool,
         spans: bool,
     },
-    /// With the size of the store.
+    /// The list of sandboxes, and the size of the store in bytes.
     Sandboxes(Result<(Vec<Listed>, u64)>),
     History(Sandbox, Result<Box<History>>),
-    /// With how long it took.
+    /// A diff, and how long it took to compute.
     Diff(DiffKey, Result<Box<FileTree>>, Duration),
     Tally(Sandbox, Pair, Option<Tally>, Duration),
     Content(ContentKey, Result<Arc<ContentDiff>>),
-    /// For the next lines.
+    /// Syntax colours for the next batch of a file's lines.
     Colours(ContentKey, Colours),
     Trace(String, Result<Trace>),
     Plan(Box<Request>, Result<Box<Plan>>),

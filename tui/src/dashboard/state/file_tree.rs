@@ -1,4 +1,4 @@
-//! A diff's files as a tree with counts. Noise hangs below, in a folded group for each kind.
+//! A diff's files as a tree with counts. Noise (package, git and cache files) comes last, in a folded group per kind.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use bstr::BStr;
 use super::cursor::Outline;
 use crate::view::changes::{Tally, noise_counts};
 
-/// A directory that came or went with more files than this starts folded.
+/// An added or removed directory with more files than this starts folded.
 const FOLD_ABOVE: usize = 30;
 const MAX_DEPTH: usize = 256;
 
@@ -18,16 +18,16 @@ pub(in crate::dashboard) struct FileTree {
     pub(in crate::dashboard) tally: Tally,
     pub(in crate::dashboard) nodes: Vec<Node>,
     pub(in crate::dashboard) outline: Outline,
-    /// The columns that its rows need, noise aside.
+    /// The width that the rows need, not counting the files inside noise groups.
     pub(super) width: u16,
 }
 
 pub(in crate::dashboard) struct Node {
     pub(in crate::dashboard) label: String,
     pub(in crate::dashboard) depth: usize,
-    /// Its own change, as an index into the diff's files.
+    /// The change to this node's own path, as an index into the diff's files.
     pub(in crate::dashboard) file: Option<usize>,
-    /// For a directory or group: what it holds.
+    /// For a directory or group, the counts of the changes inside it.
     pub(in crate::dashboard) tally: Option<Tally>,
     pub(in crate::dashboard) is_noise: bool,
     pub(in crate::dashboard) end: usize,
@@ -57,7 +57,7 @@ impl FileTree {
                 || (node.file.is_some() && node.tally.is_some_and(|tally| tally.files() > FOLD_ABOVE))
         };
         let mut outline = Outline::new(nodes.iter().map(|node| (node.end, starts_folded(node))));
-        // An edit is more likely to be the point than the first name in the alphabet.
+        // Select the first modified file, which is more likely to matter than the first name in the alphabet.
         let shown = |wanted: &dyn Fn(&FileChange) -> bool| {
             outline.shown.iter().position(|&node| {
                 nodes[node].tally.is_none() && nodes[node].file.is_some_and(|file| wanted(&diff.files[file]))
@@ -78,7 +78,7 @@ impl FileTree {
         self.outline.selected().map(|node| &self.nodes[node]).filter(|node| node.tally.is_none())?.file
     }
 
-    /// Selects the same path as in the tree that this replaces, and with `same_folds` folds the same.
+    /// Selects the same path as in `older`, the tree that this one replaces. With `same_folds`, copies its folds too.
     pub(super) fn inherit(&mut self, older: &Self, same_folds: bool) {
         let kept = older.file().map(|file| &older.diff.files[file].path);
         let same_file = self
@@ -103,7 +103,7 @@ impl FileTree {
         self.outline.select(selected.unwrap_or(0));
     }
 
-    /// Selects the next file in view. False at the end.
+    /// Selects the next file that no fold hides. Returns false if there is none.
     pub(super) fn next_file(&mut self, backwards: bool) -> bool {
         let (shown, at) = (&self.outline.shown, self.outline.cursor.at);
         let is_file = |&row: &usize| self.nodes[shown[row]].tally.is_none();
@@ -112,7 +112,8 @@ impl FileTree {
     }
 }
 
-/// Adds `chosen`, which are in walk order and share their first `shared` parts. Returns what they count to.
+/// Adds nodes for the `chosen` files, and returns their total counts. The files are in depth-first order, and their
+/// paths have the first `shared` components in common.
 fn add(nodes: &mut Vec<Node>, files: &[FileChange], chosen: &[usize], shared: usize, depth: usize) -> Tally {
     let part = |file: usize, index: usize| -> Option<&BStr> { files[file].path.parts().nth(index) };
     let mut total = Tally::default();
@@ -135,7 +136,7 @@ fn add(nodes: &mut Vec<Node>, files: &[FileChange], chosen: &[usize], shared: us
             (!is_directory).then(|| total.add(files[file].change));
         }
         let Some((&first, &last)) = below.first().zip(below.last()) else { continue };
-        // Directories that only lead to one another share a row.
+        // A chain of directories that each hold only the next one shares a single row.
         let leads_on =
             |index: usize| part(first, index) == part(last, index) && part(first, index + 1).is_some();
         let end = (shared + 1..).find(|&index| directory.is_some() || !leads_on(index)).unwrap_or(shared + 1);
@@ -143,7 +144,7 @@ fn add(nodes: &mut Vec<Node>, files: &[FileChange], chosen: &[usize], shared: us
             (shared..end).filter_map(|index| part(first, index)).map(|name| format!("{name}/")).collect();
         let index = nodes.len();
         nodes.push(Node { label, depth, file: directory, tally: None, is_noise: false, end: 0 });
-        // What a guest nests deeper is only counted.
+        // A guest can nest directories without limit, so anything below `MAX_DEPTH` is only counted.
         let tally = if depth < MAX_DEPTH {
             add(nodes, files, &below, end, depth + 1)
         } else {

@@ -47,7 +47,7 @@ use super::layout::{Areas, SPLIT_FROM, inside};
 use crate::view::changes::Tally;
 use crate::view::{Needle, Row};
 
-/// What the first screen offers.
+/// The actions that the welcome screen offers.
 pub(super) const FIRST_STEPS: [Action; 3] = [Action::TrackFolder, Action::CreateMachine, Action::RunDemo];
 pub(super) const PALETTE_ROWS: u16 = 10;
 
@@ -58,7 +58,7 @@ pub(super) enum Pane {
     /// The tab's list: files, packages, processes, spans or entries.
     Detail,
     Diff,
-    /// It takes the place of the tabs.
+    /// The terminal pane, which is shown in place of the tabs.
     Terminal,
 }
 
@@ -78,7 +78,7 @@ impl Tab {
 }
 
 pub(super) struct Setup {
-    /// The one in use comes first.
+    /// All themes, with the one in use first.
     pub(super) themes: Vec<Theme>,
     pub(super) keymap: Keymap,
     pub(super) depth: Depth,
@@ -93,7 +93,7 @@ pub(super) struct Listed {
 }
 
 pub(super) struct Log {
-    /// The last ones, newest first.
+    /// The last entries of the log, newest first.
     pub(super) entries: Vec<LogEntry>,
     pub(super) verdict: Verdict,
 }
@@ -103,7 +103,7 @@ pub(super) struct Busy {
     pub(super) activity: String,
     pub(super) done: u64,
     pub(super) total: Option<u64>,
-    /// The user has asked to leave, and it is being waited for.
+    /// Set when the user has asked to leave, and the dashboard is waiting for the operation to end.
     exit: Option<Exit>,
     is_undo: bool,
 }
@@ -113,15 +113,15 @@ pub(super) struct Notice {
     pub(super) is_warning: bool,
 }
 
-/// All that belongs to the selected sandbox.
+/// The state that belongs to the selected sandbox.
 #[derive(Default)]
 pub(super) struct Current {
     pub(super) history: Option<Result<Box<History>>>,
     pub(super) cursor: Cursor,
     pub(super) mark: Option<RowId>,
-    /// `None` where the diff failed.
+    /// The counts of changes for each compared pair. `None` where the diff failed.
     pub(super) tallies: HashMap<Pair, Option<Tally>>,
-    /// The last diff that arrived. It stays in view until the next does.
+    /// The latest diff received. It stays in view until the next diff arrives.
     pub(super) changes: Option<(DiffKey, Result<Box<FileTree>>)>,
     /// The rows of the Packages, Processes, Log or Review tab.
     pub(super) list: Vec<Row>,
@@ -142,13 +142,13 @@ pub(super) struct App {
     pub(super) palette: Palette,
     size: Rect,
     pub(super) now: Timestamp,
-    /// `None` until they have been read.
+    /// `None` until the list of sandboxes has been read.
     pub(super) sandboxes: Option<Vec<Listed>>,
-    /// On the first screen, this is among [`FIRST_STEPS`].
+    /// The selected sandbox. On the welcome screen, this selects among [`FIRST_STEPS`] instead.
     pub(super) sandbox_cursor: Cursor,
     /// The sandbox to select once it is listed.
     wanted: Option<SandboxName>,
-    /// The agent to show then.
+    /// The agent to start in the terminal pane once that sandbox is selected.
     wanted_agent: Option<Exec>,
     pub(super) attached: Option<Attached>,
     pub(super) store_bytes: u64,
@@ -156,7 +156,7 @@ pub(super) struct App {
     pub(super) focus: Pane,
     pub(super) tab: Tab,
     pub(super) is_zoomed: bool,
-    /// `None` lets the width decide.
+    /// Whether diffs are side by side. With `None`, the width decides.
     split: Option<bool>,
     wrap: bool,
     pub(super) ignore_whitespace: bool,
@@ -166,7 +166,7 @@ pub(super) struct App {
     pub(super) needle: Option<Needle>,
     pub(super) dialog: Option<Dialog>,
     pub(super) busy: Option<Busy>,
-    /// Shown until the next key.
+    /// The message in the footer, shown until the next key press.
     pub(super) notice: Option<Notice>,
     /// When the list of sandboxes was last asked for.
     listed_at: Option<Timestamp>,
@@ -262,7 +262,7 @@ impl App {
         std::mem::take(&mut self.effects)
     }
 
-    /// Whether the screen is out of date.
+    /// Returns whether the screen needs redrawing, and clears that flag.
     pub(super) fn take_dirty(&mut self) -> bool {
         std::mem::take(&mut self.is_dirty)
     }
@@ -343,7 +343,7 @@ impl App {
         self.current.list = self.tree().map(|tree| rows(&tree.diff, &self.palette)).unwrap_or_default();
     }
 
-    /// Brings every selection into view.
+    /// Brings the focus, the terminal pane and the diff's layout up to date, and scrolls each selection into view.
     fn settle(&mut self) {
         self.settle_terminal();
         if self.focus == Pane::Diff && self.tab != Tab::Files {

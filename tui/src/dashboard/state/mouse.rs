@@ -1,3 +1,4 @@
+//! Handles mouse clicks and the wheel.
 use crossterm::event::{MouseButton, MouseEvent, MouseEventKind};
 use ratatui::layout::{Position, Rect};
 
@@ -6,7 +7,8 @@ use crate::dashboard::draw::tab_at;
 use crate::dashboard::layout::inside;
 
 impl App {
-    /// The wheel scrolls the pane under the pointer. A click focuses it and selects a row, or opens the selected one.
+    /// The wheel scrolls the pane under the pointer. A click focuses that pane and selects a row,
+    /// or opens a row that is already selected.
     pub(super) fn mouse(&mut self, event: MouseEvent) {
         if self.dialog.is_some() || self.is_first_screen() {
             return;

@@ -1,4 +1,4 @@
-//! Moving about within a pane: by steps, by folds, by hunks and by search.
+//! Movement within a pane: by rows, through folds, between hunks and between search matches.
 
 use super::cursor::{Outline, round_from};
 use super::{App, Cursor, Kind, Pane, Tab};
@@ -6,7 +6,7 @@ use crate::dashboard::keys::Action;
 use crate::dashboard::layout::inside;
 
 impl App {
-    /// How many rows an action moves by, if it is one that moves.
+    /// Returns how many rows `action` moves the selection by. `None` if it is not a movement.
     pub(super) fn distance(&self, action: Action, page: u16) -> Option<isize> {
         let page = page.saturating_sub(2).max(1) as isize;
         match action {
@@ -117,12 +117,12 @@ impl App {
         }
     }
 
-    /// `None` unless a run is selected.
+    /// Whether the selected run is folded. `None` if the selected row is not a run.
     fn is_run_folded(&self) -> Option<bool> {
         self.entry().and_then(|(history, entry)| Some(history.folded.contains(&history.run(entry)?.number)))
     }
 
-    /// Only rows below the selection come and go.
+    /// Folds or unfolds the selected run. Only rows below it change, so the cursor needs no adjusting.
     fn fold_run(&mut self, is_folded: bool) {
         let number = self.entry().and_then(|(history, entry)| Some(history.run(entry)?.number));
         if let (Some(number), Some(Ok(history))) = (number, &mut self.current.history) {
@@ -131,7 +131,7 @@ impl App {
         }
     }
 
-    /// Past a file's last hunk comes the next file.
+    /// Moves to the next hunk, or to the next file after a file's last hunk.
     pub(super) fn next_hunk(&mut self, backwards: bool) {
         if self.tab == Tab::Files
             && self.with_viewer(|viewer, frame| viewer.next_hunk(backwards, frame)) != Some(true)

@@ -1,5 +1,5 @@
-//! What the state needs from the store. After each event the needs are worked out afresh, and whatever
-//! differs from what was last asked for is asked for. So no action has to remember what it made stale.
+//! Decides what to read from the store. After each event, the state works out what it needs, and sends a query for
+//! whatever differs from its last request. So no action has to track which data it made stale.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,12 +11,12 @@ use super::{App, Dialog, Effect, Tab};
 use crate::dashboard::jobs::Query;
 use crate::dashboard::layout::inside;
 
-/// A machine's crash, or a folder's deletion, changes nothing in the store.
+/// How often the sandboxes are listed again, since a crashed machine or a deleted folder does not change the store.
 const RELIST_AFTER: Duration = Duration::from_secs(5);
 const MIN_FOLDER_REFRESH: Duration = Duration::from_millis(1500);
-/// A look at the live state waits this many times as long as the last one took, to stay under 1% of a core.
+/// The pause after reading a folder's live state, as a multiple of the time it took. This keeps CPU use under 1%.
 const REST_FACTOR: u32 = 400;
-/// A look at a machine freezes it for a moment, so it is taken only while the user is looking.
+/// How often a machine's live state is read. Each read briefly freezes it, so it is read only while it is shown.
 const MACHINE_REFRESH: Duration = Duration::from_secs(5);
 
 /// Two states to compare.
@@ -24,11 +24,11 @@ const MACHINE_REFRESH: Duration = Duration::from_secs(5);
 pub(in crate::dashboard) struct Pair {
     pub(in crate::dashboard) from: u64,
     pub(in crate::dashboard) to: Moment,
-    /// Whose changes to show, if not everyone's.
+    /// The step or run whose changes to show. `None` shows all changes.
     pub(in crate::dashboard) owner: Option<Owner>,
 }
 
-/// Each by its number.
+/// A step or a run, by its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::dashboard) enum Owner {
     Step(u64),
@@ -45,7 +45,7 @@ impl Pair {
 pub(in crate::dashboard) struct DiffKey {
     sandbox: belay_engine::SandboxName,
     pub(in crate::dashboard) pair: Pair,
-    /// Which look at the live state this is. 0 for checkpoints, which never change.
+    /// Counts the reads of the live state, so that each has a new key. 0 for checkpoints, which never change.
     look: u64,
 }
 
@@ -57,7 +57,7 @@ pub(in crate::dashboard) struct ContentKey {
     pub(in crate::dashboard) encoding: belay_engine::Encoding,
 }
 
-/// What was last asked for, of each kind.
+/// The last request of each kind of query, so that none is sent twice.
 #[derive(Default)]
 pub(super) struct Asked {
     pub(super) history: bool,
@@ -71,7 +71,7 @@ pub(super) struct Asked {
     plan: Option<Request>,
     look: u64,
     next_look: Option<Timestamp>,
-    /// Select head when the timeline arrives.
+    /// Whether to select head when the timeline arrives.
     pub(super) follow_head: bool,
 }
 
@@ -82,13 +82,13 @@ impl Asked {
     }
 }
 
-/// Notes `wanted`, and returns it if it is news.
+/// Stores `wanted` in `asked`, and returns it only if it differs from the previous request.
 fn news<T: Clone + PartialEq>(asked: &mut Option<T>, wanted: Option<T>) -> Option<T> {
     (std::mem::replace(asked, wanted.clone()) != wanted).then_some(wanted)?
 }
 
 impl App {
-    /// Between the marked row and the selected one, else what the selected one changed.
+    /// Returns the states to compare: the marked row and the selected row, or else the selected row's own changes.
     pub(in crate::dashboard) fn pair(&self) -> Option<Pair> {
         let (history, entry) = self.entry().filter(|_| self.attached.is_none())?;
         let marked = self
@@ -121,19 +121,19 @@ impl App {
         self.entry().and_then(|(history, entry)| history.span(entry)).map(|(trace, _)| trace)
     }
 
-    /// Whether the diff in view is of another row than the selected one.
+    /// Whether the selected row's diff is still awaited, so that any diff in view is another row's.
     pub(in crate::dashboard) fn is_comparing(&self) -> bool {
         self.pair() != self.current.changes.as_ref().map(|(key, _)| key.pair)
     }
 
-    /// Whether an answer is on its way that will change the screen.
+    /// Whether a pending query's result will change the screen.
     pub(in crate::dashboard) fn is_waiting(&self) -> bool {
         self.is_starting()
             || self.is_comparing()
             || (self.tab == Tab::Files && self.content_key().is_some() && self.viewer().is_none())
     }
 
-    /// Plans the next look at the live state, after one that took `cost`.
+    /// Schedules the next read of the live state, after a read that took `cost`.
     pub(super) fn looked(&mut self, cost: Duration) {
         let is_folder = self.sandbox().is_some_and(|sandbox| sandbox.kind() == SandboxKind::Folder);
         self.current.asked.next_look = Some(
@@ -171,7 +171,7 @@ impl App {
                 [self.current.cursor.window(inside(self.areas().timeline).height, history.entries.len())];
             let pairs =
                 rows.iter().flat_map(|entry| [history.pair(entry), history.folded_pair(entry)]).flatten();
-            // The selected row is counted by its own diff.
+            // Skip the selected row, whose counts come with its diff.
             let selected = self.pair();
             pairs.filter(|&pair| pair.to != Moment::Now && Some(pair) != selected).collect::<Vec<_>>()
         });
@@ -180,7 +180,8 @@ impl App {
             .filter(|_| self.tab == Tab::Files || self.current.asked.content == self.content_key());
         let files = self.tree().map(|tree| Arc::clone(&tree.diff));
         let trace = self.trace_id().filter(|_| self.tab == Tab::Trace).map(str::to_owned);
-        // For the number on its tab. A run that goes on is reviewed afresh each time, so that waits until it is wanted.
+        // Load the review early, for the count in its tab's label. An unfinished run would be reviewed again on every
+        // change, so in that case wait until the tab is open.
         let wants_review = self.tab == Tab::Review
             || self
                 .history()

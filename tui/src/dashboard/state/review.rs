@@ -1,4 +1,4 @@
-//! The Review tab: each run with its findings, and the way to their evidence.
+//! The Review tab: lists each run with its findings, and jumps to their evidence.
 
 use belay_engine::{Evidence, Finding, FindingStatus, Result, Run};
 use belay_themes::{Palette, Role};
@@ -11,12 +11,12 @@ use crate::view::{Row, findings};
 
 pub(in crate::dashboard) struct Review {
     findings: Vec<Finding>,
-    /// Newest first.
+    /// The sandbox's runs, newest first.
     runs: Vec<Run>,
     lines: Vec<Line>,
 }
 
-/// Indices: of a run, of one of the findings, and of that one's evidence.
+/// One row of the tab, as indices into the runs, the findings, and that finding's evidence.
 #[derive(Clone, Copy)]
 struct Line {
     run: usize,
@@ -80,7 +80,7 @@ impl Review {
         self.lines.iter().map(row).collect()
     }
 
-    /// A finding's row stands for its first evidence in that run.
+    /// Returns a row's run and evidence. A finding's row gives its first piece of evidence in that run.
     fn at(&self, row: usize) -> Option<(&Run, Option<&Evidence>)> {
         let line = self.lines.get(row)?;
         let index = line.evidence.or_else(|| self.lines.get(row + 1)?.evidence);
@@ -100,7 +100,7 @@ impl App {
         self.current.review.as_ref()?.as_deref().ok()
     }
 
-    /// The selection stays with its run.
+    /// Stores a reloaded review, and keeps the selection at the same place under the same run.
     pub(super) fn replace_review(&mut self, review: Result<Box<Review>>) {
         let at = self.current.list_cursor.at;
         let selected = self.review().and_then(|old| {
@@ -115,7 +115,7 @@ impl App {
         }
     }
 
-    /// Selects the step in the timeline, and its file among the changes.
+    /// Jumps to the selected evidence: selects its step in the timeline, and its file in the Files tab.
     pub(super) fn show_evidence(&mut self) {
         let Some((run, evidence)) = self.review().and_then(|review| review.at(self.current.list_cursor.at))
         else {
@@ -138,7 +138,7 @@ impl App {
         self.select_wanted_file();
     }
 
-    /// Once the diff of the selected row is there.
+    /// Selects `wanted_file` in the file tree, if the selected row's diff has arrived.
     pub(super) fn select_wanted_file(&mut self) {
         let is_there = !self.is_comparing();
         if let Some((path, tree)) = self.current.wanted_file.take_if(|_| is_there).zip(self.tree_mut()) {
@@ -148,7 +148,7 @@ impl App {
         }
     }
 
-    /// The run that is selected in the Review tab, or else in the timeline.
+    /// Accepts or starts to reject the run that is selected in the Review tab, or else in the timeline.
     pub(super) fn decide(&mut self, accepts: bool) {
         let run = match (self.focus, self.tab) {
             (Pane::Detail, Tab::Review) => {

@@ -1,4 +1,4 @@
-//! What is selected, and what has arrived for it.
+//! Accessors for the current selection, and for the data that has been loaded for it.
 
 use belay_engine::{Result, Sandbox};
 
@@ -55,7 +55,7 @@ impl App {
         self.current.log.as_ref()?.as_deref().ok()
     }
 
-    /// What to allow so that the selected entry of the log would not be refused.
+    /// Returns the host to allow, if the selected log entry is a refused connection that allowing would fix.
     pub(in crate::dashboard) fn remedy(&self) -> Option<&str> {
         self.log()
             .filter(|_| self.tab == Tab::Log)?

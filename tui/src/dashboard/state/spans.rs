@@ -15,12 +15,12 @@ pub(in crate::dashboard) struct Spans {
     pub(in crate::dashboard) trace: Trace,
     pub(in crate::dashboard) outline: Outline,
     pub(in crate::dashboard) zoom: f64,
-    /// The left edge of the view, in milliseconds from the origin.
+    /// The left edge of the view, in milliseconds from the start of the trace.
     start: f64,
 }
 
 impl Spans {
-    /// A newer reading of the same trace keeps the older one's place.
+    /// Creates the view. If `older` shows the same trace, its selection, folds and zoom are kept.
     pub(super) fn new(id: String, trace: Trace, older: Option<Self>) -> Self {
         let outline = Outline::new(trace.nodes.iter().map(|node| (node.end, false)));
         let mut spans = Self { id, trace, outline, zoom: 1.0, start: 0.0 };
@@ -54,7 +54,7 @@ impl Spans {
         self.outline.seek(backwards, |node| is_wanted(&self.trace.nodes[node].span))
     }
 
-    /// The checkpoint that the selected span, or the nearest above or below it, made or went to.
+    /// Returns the checkpoint id recorded on the selected span, or else on an ancestor, or else on a descendant.
     pub(super) fn checkpoint(&self) -> Option<&str> {
         let (nodes, selected) = (&self.trace.nodes, self.outline.selected()?);
         let above = std::iter::successors(Some(selected), |&node| self.outline.parent(node));
@@ -68,7 +68,7 @@ impl Spans {
         Scale { start: self.start.clamp(0.0, whole - length), length, now, width }
     }
 
-    /// Centres on the selected span, or shows its start if it does not fit.
+    /// Zooms, and centres the view on the selected span. Shows the span's start if the span does not fit.
     pub(super) fn zoom_by(&mut self, factor: f64, now: Timestamp) {
         self.zoom = (self.zoom * factor).clamp(1.0, MAX_ZOOM);
         let (start, end) = self.selected().map(|span| self.trace.extent(span, now)).unwrap_or_default();

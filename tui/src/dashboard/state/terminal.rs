@@ -1,4 +1,4 @@
-//! The terminal pane. While it shows, it has every key but those of its own group.
+//! The terminal pane. While it is shown, every key goes to its program, except the keys bound to the pane's actions.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -48,7 +48,7 @@ impl App {
         self.attached = Some(Attached { name, picture, size });
     }
 
-    /// The terminal shows for as long as it has the focus, with the newest rows of the timeline beside it.
+    /// Resizes the terminal, or detaches it if it has lost the focus. Beside it, the timeline shows its newest rows.
     pub(super) fn settle_terminal(&mut self) {
         let size = size_of(self.areas().terminal);
         match (&mut self.attached, self.focus) {
@@ -91,7 +91,7 @@ impl App {
             .is_none_or(|attached| matches!(attached.picture.seen.lock().status, Status::Over(_)));
         match (self.setup.keymap.in_terminal(key.into()), key.code) {
             (Some(action), _) => self.act(action),
-            // The first letters of a note must not reach the agent.
+            // The undo dialog is about to open. Keys typed early for its note must not reach the agent.
             (None, KeyCode::Esc) if self.is_undoing() => self.act(Action::Back),
             (None, _) if self.is_undoing() => {}
             (None, KeyCode::Enter | KeyCode::Esc) if is_over => self.leave_terminal(),
@@ -114,7 +114,7 @@ impl App {
         }
     }
 
-    /// Pasted text cannot end its own brackets.
+    /// Sends pasted text to the program. Escape characters are removed, so the text cannot end a bracketed paste.
     pub(super) fn paste_in_terminal(&mut self, text: &str) {
         let text = text
             .replace("\r\n", "\r")
@@ -153,7 +153,7 @@ impl App {
     }
 }
 
-/// As xterm sends it. Empty if xterm has no such key.
+/// Encodes a key or mouse event as xterm would send it. The result is empty if xterm has no such key.
 fn encode(event: crossterm::event::Event) -> Vec<u8> {
     let mut buffer = [0; 32];
     let length = to_terminput(event).ok().and_then(|event| event.encode(&mut buffer, Encoding::Xterm).ok());

@@ -1,4 +1,4 @@
-//! One file's history, and its restore.
+//! The dialog that lists the versions of one file, and the action that restores a file.
 
 use belay_engine::{Change, FileChange, Goal, Moment, Result, TreePath, Version};
 use ratatui::layout::Rect;
@@ -9,7 +9,7 @@ use crate::dashboard::keys::Action;
 
 pub(in crate::dashboard) struct Versions {
     pub(in crate::dashboard) path: TreePath,
-    /// Newest first.
+    /// The file's versions, newest first. `None` until they have been read.
     pub(in crate::dashboard) found: Option<Result<Vec<Version>>>,
     pub(in crate::dashboard) cursor: Cursor,
 }
@@ -19,7 +19,7 @@ impl Versions {
         self.found.as_ref().and_then(|found| found.as_deref().ok()).unwrap_or_default()
     }
 
-    /// The rows of its list.
+    /// Returns how many rows the list of versions takes on screen.
     pub(in crate::dashboard) fn height(&self, body: Rect) -> u16 {
         self.all().len().min(body.height.saturating_sub(4).into()) as u16
     }
@@ -40,7 +40,7 @@ impl App {
         self.dialog = Some(Dialog::Versions(Versions { path, found: None, cursor: Cursor::default() }));
     }
 
-    /// As it was before the change in view, or after it if that is where it began.
+    /// Offers to restore the selected file as it was before the change in view, or after it if that change added it.
     pub(super) fn restore_selected(&mut self) {
         let Some((file, pair)) = self.selected_change().zip(self.pair()) else {
             return self.warn("select a file first");

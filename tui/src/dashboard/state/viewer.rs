@@ -11,7 +11,7 @@ use crate::view::document::{Document, Look, Shape};
 use crate::view::syntax::Colours;
 use crate::view::{Needle, Row};
 
-/// Rows left above what is jumped to.
+/// How many rows stay in view above the target of a jump.
 const LEAD: isize = 3;
 
 /// What the viewer needs from the rest of the dashboard.
@@ -50,7 +50,7 @@ impl Viewer {
             landed: None,
         };
         viewer.landed = (0..viewer.document.len()).find(|&item| viewer.document.starts_hunk(item));
-        // Only a change far out is worth losing the starts of the lines for.
+        // Scroll sideways to the first change only if it is far to the right, since that hides the starts of the lines.
         if let Some(item) = viewer.landed.filter(|&item| viewer.document.point_of_interest(item, None) > 200)
         {
             viewer.land(item, Frame { needle: None, ..frame });
@@ -58,14 +58,14 @@ impl Viewer {
         viewer
     }
 
-    /// Keeps the place of an older diff of the same file.
+    /// Copies the scroll position and the opened folds from an older diff of the same file.
     pub(super) fn inherit(&mut self, older: &Self, frame: Frame) {
         self.shape.unfolded.clone_from(&older.shape.unfolded);
         self.document = Document::new(Arc::clone(&self.content), &self.shape, frame.palette);
         (self.top, self.pan, self.landed) = (older.top, older.pan, older.landed);
     }
 
-    /// Lays the diff out again if that is needed, or if `restyle` says that the palette changed.
+    /// Lays the diff out again if `split` or `context` changed, or if `restyle` says that the palette changed.
     pub(super) fn reshape(&mut self, split: bool, context: usize, restyle: bool, frame: Frame) {
         if restyle || (self.shape.split, self.shape.context) != (split, context) {
             (self.shape.split, self.shape.context) = (split, context);
@@ -94,7 +94,7 @@ impl Viewer {
         }
     }
 
-    /// The items in view, each with the part of its rows that is.
+    /// Returns the items in view, each with the range of its rows that is visible.
     fn window(&self, frame: Frame) -> Vec<(usize, std::ops::Range<usize>)> {
         let (mut room, mut skipped) = (usize::from(frame.area.height), self.top.1);
         let part = |item| {
@@ -114,13 +114,13 @@ impl Viewer {
             .collect()
     }
 
-    /// How far down the view is, if not all of the diff fits.
+    /// Returns how far down the view is, as a percentage. `None` if the whole diff fits.
     pub(in crate::dashboard) fn percent(&self, frame: Frame) -> Option<usize> {
         let last = self.window(frame).last()?.0 + 1;
         (self.top != (0, 0) || last < self.document.len()).then(|| last * 100 / self.document.len())
     }
 
-    /// The position `by` rows from `from`. It stops at the first row, and just after the last.
+    /// Returns the position `by` rows from the given one, limited to between the first row and just after the last.
     fn moved(&self, (mut item, mut row): (usize, usize), by: isize, frame: Frame) -> (usize, usize) {
         let (length, mut left) = (self.document.len(), by.unsigned_abs());
         let height = |item| self.document.height(item, self.look(frame));
@@ -152,14 +152,14 @@ impl Viewer {
         self.landed = self.landed.filter(|_| by == 0);
     }
 
-    /// False if it is at the left edge already.
+    /// Scrolls sideways. Returns false if the view did not move: it is at the left edge, or lines are wrapped.
     pub(super) fn pan(&mut self, rightwards: bool, frame: Frame) -> bool {
         let (before, step) = (self.pan, self.document.stride(frame.area.width.into()).div_ceil(3));
         self.pan = if rightwards { self.pan + step } else { self.pan.saturating_sub(step) };
         !frame.wrap && self.pan != before
     }
 
-    /// Opens the fold on the given row of the view, or else the first in view.
+    /// Opens the fold on the given row of the view. Without a row, opens the first fold in view.
     pub(super) fn unfold(&mut self, row: Option<u16>, frame: Frame) {
         let items = self.window(frame).into_iter().flat_map(|(item, part)| part.map(move |_| item));
         let mut wanted = items.zip(0..).filter(|(_, shown)| row.is_none_or(|row| row == *shown));
@@ -169,7 +169,7 @@ impl Viewer {
         }
     }
 
-    /// False if there is no hunk that way.
+    /// Jumps to the next hunk. Returns false if there is none in that direction.
     pub(super) fn next_hunk(&mut self, backwards: bool, frame: Frame) -> bool {
         let (from, is_hunk) =
             (self.landed.unwrap_or(self.top.0), |item: &usize| self.document.starts_hunk(*item));
@@ -178,7 +178,7 @@ impl Viewer {
         found.map(|item| self.land(item, frame)).is_some()
     }
 
-    /// Goes round the end, and opens the fold that hides a match. False if there is none.
+    /// Jumps to the next match, wrapping round and opening any fold that hides it. Returns false if there is none.
     pub(super) fn next_match(&mut self, needle: &Needle, backwards: bool, frame: Frame) -> bool {
         for mut item in round_from(self.landed.unwrap_or(self.top.0), self.document.len(), backwards) {
             if let Some(row) = self.document.hidden_match(item, needle, backwards) {

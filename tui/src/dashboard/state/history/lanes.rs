@@ -1,4 +1,4 @@
-//! Which checkpoints, commands and runs get a row, and in which lane.
+//! Decides which checkpoints, commands and runs get a row, and in which lane (column of the branch graph).
 
 use std::collections::{HashMap, HashSet};
 
@@ -6,12 +6,12 @@ use belay_engine::{Cause, Command, SandboxKind, Timeline};
 
 use super::{Entry, History, Kind};
 
-/// Rows in the order in which they happened, each with the row that it follows.
+/// The rows in chronological order, each with its checkpoint number and its parent row.
 #[derive(Default)]
 struct Graph {
     rows: Vec<(Kind, Option<u64>, Option<usize>)>,
     by_checkpoint: HashMap<u64, usize>,
-    /// The checkpoint that was head, and the last row that followed from it.
+    /// The checkpoint that was head at this point in the history, and the last row added on top of it.
     tip: Option<(u64, usize)>,
 }
 
@@ -54,7 +54,7 @@ impl History {
         let (mut idle, mut rewinds) = (idle.into_iter().peekable(), rewinds.iter().peekable());
 
         let mut graph = Graph::default();
-        // Commands that changed nothing, and rewinds, take their places by time.
+        // Add the commands that changed nothing, and account for the rewinds, in time order up to `until`.
         let mut catch_up = |graph: &mut Graph, until: jiff::Timestamp| loop {
             let next_rewind = rewinds.peek().map_or(until, |rewind| rewind.time.min(until));
             if let Some((index, command)) = idle.next_if(|(_, command)| command.started_at < next_rewind) {
@@ -106,7 +106,7 @@ impl History {
         graph
     }
 
-    /// The row of each run that has steps, by its number.
+    /// Returns the heading row of each run that has steps, keyed by the run's number.
     fn headings(&self) -> HashMap<u64, Kind> {
         let mut headings = HashMap::new();
         for (index, command) in self.timeline.commands.iter().enumerate() {
@@ -124,7 +124,7 @@ impl History {
     }
 
     pub(super) fn lay_out(&mut self) {
-        // For each lane, the row that it runs down to.
+        // For each lane, the row further down that the lane leads to.
         let mut lanes: Vec<Option<usize>> = Vec::new();
         self.entries.clear();
         let mut headings = self.headings();
@@ -146,12 +146,12 @@ impl History {
             let entry = Entry { kind, number, lane, passing: passing(&lanes) };
             let run = self.command(&entry).and_then(|command| command.run);
             let heading = run.and_then(|run| headings.remove(&run));
-            // A branch must keep a row to begin with.
+            // Hide the steps of a folded run, except one that starts a branch and has no heading to replace it.
             let is_hidden =
                 run.is_some_and(|run| self.folded.contains(&run)) && (heading.is_some() || !begins_lane);
             self.entries.extend(heading.map(|kind| Entry { kind, number: None, ..entry }));
             self.entries.extend((!is_hidden).then_some(entry));
-            // Two lanes that run to the same row become the left one of the two.
+            // Two lanes that lead to the same row merge into the left one.
             match lanes.iter().position(|&awaited| awaited.is_some() && awaited == parent) {
                 Some(other) => {
                     lanes[other] = None;

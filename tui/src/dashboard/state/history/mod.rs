@@ -1,4 +1,4 @@
-//! A sandbox's timeline as rows, newest first, and what each stands for. [`lanes`] lays them out.
+//! A sandbox's timeline as rows, newest first, and what each row stands for. [`lanes`] lays the rows out.
 
 mod lanes;
 
@@ -10,7 +10,7 @@ use belay_engine::{Cause, Checkpoint, Command, Moment, Run, SandboxKind, Timelin
 use super::{Owner, Pair};
 use crate::view::words::one_line;
 
-/// Holds a selection while rows come and go.
+/// Identifies a row, so that the selection stays on it while other rows are added or removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::dashboard) enum RowId {
     Now,
@@ -23,17 +23,18 @@ pub(in crate::dashboard) enum RowId {
 pub(in crate::dashboard) enum Kind {
     Now,
     Checkpoint,
-    /// A checkpoint before a command, which found changes that no command made.
+    /// A checkpoint that holds outside edits: changes that no recorded command made.
     Outside,
-    /// An index into the timeline's commands.
+    /// A command, by its index in the timeline's commands.
     Command(usize),
-    /// An agent's prompt, above its newest step. Each is an index: into the runs, and of its steps.
+    /// A run's heading with its prompt, above its newest step. `run` is an index into the timeline's runs. `first` and
+    /// `last` are the indices of its first and last step in the timeline's commands.
     Run {
         run: usize,
         first: usize,
         last: usize,
     },
-    /// The end of a branch, where its lane joins the one given. It cannot be selected.
+    /// The row where a branch's lane joins the given lane. This row cannot be selected.
     Join(usize),
 }
 
@@ -55,9 +56,10 @@ pub(in crate::dashboard) struct History {
     /// The runs whose steps are hidden.
     pub(in crate::dashboard) folded: HashSet<u64>,
     kind: SandboxKind,
-    /// A machine is saved before every command. Of those checkpoints, the ones known to hold outside edits.
+    /// The checkpoints of `saved_before` that are known to hold outside edits. A machine is saved before every command,
+    /// so most of these checkpoints need no row.
     edited: HashSet<u64>,
-    /// All of those checkpoints.
+    /// The checkpoints that hold the state just before a command.
     saved_before: HashSet<u64>,
 }
 
@@ -84,7 +86,7 @@ impl History {
         history
     }
 
-    /// Gives these checkpoints rows of their own, where they have none.
+    /// Marks these checkpoints as holding outside edits, which gives each a row of its own.
     pub(super) fn show_edits(&mut self, numbers: impl IntoIterator<Item = u64>) {
         let known = self.edited.len();
         self.edited.extend(numbers);
@@ -104,7 +106,7 @@ impl History {
         if let Kind::Run { run, .. } = entry.kind { self.timeline.runs.get(run) } else { None }
     }
 
-    /// Those of a run's row, oldest first.
+    /// Returns the steps of the run that `entry` stands for, oldest first.
     pub(in crate::dashboard) fn steps(&self, entry: &Entry) -> impl Iterator<Item = &Command> + Clone {
         let range = if let Kind::Run { first, last, .. } = entry.kind { first..last + 1 } else { 0..0 };
         let number = self.run(entry).map(|run| run.number);
@@ -143,7 +145,7 @@ impl History {
         }
     }
 
-    /// The row that stands for a checkpoint, or that it is folded into.
+    /// Finds a checkpoint's row, or else the row of the command or run that includes the checkpoint.
     pub(super) fn position_of(&self, number: u64) -> Option<usize> {
         let own = self.entries.iter().position(|entry| entry.number == Some(number));
         own.or_else(|| {
@@ -162,7 +164,7 @@ impl History {
         })
     }
 
-    /// What a row changed.
+    /// Returns the two states to compare to see what a row changed.
     pub(in crate::dashboard) fn pair(&self, entry: &Entry) -> Option<Pair> {
         match (entry.kind, self.command(entry)) {
             (Kind::Now, _) => Some(Pair::new(self.head, Moment::Now)),
@@ -180,12 +182,12 @@ impl History {
         }
     }
 
-    /// From a checkpoint's parent to it.
+    /// Returns the pair that compares a checkpoint's parent with the checkpoint.
     fn step_to(&self, number: u64) -> Option<Pair> {
         Some(Pair::new(self.parent(number)?, Moment::Checkpoint(number)))
     }
 
-    /// What happened just before a machine's command, which may turn out to deserve a row.
+    /// Returns the pair for the changes just before a machine's command. If files changed, they get their own row.
     pub(super) fn folded_pair(&self, entry: &Entry) -> Option<Pair> {
         self.step_to(
             self.command(entry).filter(|command| command.saved && self.kind == SandboxKind::Machine)?.before,
@@ -209,7 +211,8 @@ impl History {
         self.pair(entry).map(|pair| pair.to).or(own).unwrap_or(Moment::Now)
     }
 
-    /// Where a rewind on a row goes: to a checkpoint, and to just before anything else.
+    /// Returns the checkpoint that a rewind on this row goes to: the row's own checkpoint for a plain checkpoint row,
+    /// and the state just before the row for any other.
     pub(super) fn target(&self, entry: &Entry) -> Option<&Checkpoint> {
         self.checkpoint(match (entry.kind, self.command(entry)) {
             (Kind::Checkpoint, _) => entry.number?,
@@ -218,7 +221,7 @@ impl History {
         })
     }
 
-    /// A row's trace and its span there.
+    /// Returns a row's trace id and span id.
     pub(super) fn span(&self, entry: &Entry) -> Option<(&str, &str)> {
         let (trace, span) = match self.command(entry).or_else(|| self.steps(entry).next()) {
             Some(command) => (&command.trace_id, &command.span_id),
@@ -229,13 +232,13 @@ impl History {
         trace.as_deref().zip(span.as_deref())
     }
 
-    /// Why a rewind left this row's state.
+    /// Returns the note of the rewind that moved away from this row's checkpoint.
     pub(in crate::dashboard) fn note(&self, entry: &Entry) -> Option<String> {
         let rewind = self.timeline.rewinds.iter().rfind(|rewind| Some(rewind.saved) == entry.number)?;
         rewind.note.as_ref().map(|note| format!("rewound: {note}"))
     }
 
-    /// What a row says about itself.
+    /// Returns the text that the timeline shows for a row.
     pub(in crate::dashboard) fn title(&self, entry: &Entry) -> String {
         let checkpoint = entry.number.and_then(|number| self.checkpoint(number));
         match (entry.kind, self.command(entry), checkpoint) {
@@ -261,7 +264,7 @@ impl History {
         }
     }
 
-    /// The checkpoints in which a watcher saved some of a command's changes, before its end.
+    /// Returns the checkpoints that a watcher took while `command` ran, which hold some of its changes.
     fn parts<'a>(&'a self, command: &'a Command) -> impl Iterator<Item = u64> + 'a {
         let parent = |number: &u64| self.parent(*number);
         std::iter::successors(command.after.as_ref().and_then(parent), parent).take_while(|&number| {
