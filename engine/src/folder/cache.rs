@@ -1,6 +1,7 @@
-//! An earlier walk of a directory, which spares the next from reading what has the same stamp.
+//! The result of an earlier walk of a directory.
+//! The next walk need not read a file whose stamp (inode, size and times) is unchanged.
 //!
-//! Losing it costs only time, so it is checked on reading and never synced.
+//! Losing the cache costs only time, so it is verified when read and never synced to disk.
 
 use std::path::PathBuf;
 
@@ -13,14 +14,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::sandbox::Sandbox;
 
-/// A power cut can keep a file's new stamp and lose its new bytes. The kernel holds those back for 30 seconds.
+/// After a reboot, files that changed this shortly before the cache was written are read again. A power cut can keep a
+/// file's new stamp and lose its new bytes, which the kernel holds in memory for 30 seconds.
 const UNFLUSHED_SECONDS: i64 = 600;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Cache {
-    /// A checkpoint that holds every object named here, and that checkpoint's snapshot.
+    /// A checkpoint that holds every object that this cache refers to, and that checkpoint's snapshot.
     vouched_by: (u64, Hash),
-    /// The boot in which it was written, and when.
+    /// The boot id and the Unix time at which the cache was written.
     written: (String, i64),
     pub(super) root: Found,
 }
@@ -30,7 +32,7 @@ impl Cache {
         Self::read_any(sandbox, slot).filter(|cache| cache.is_vouched_for(sandbox, slot))
     }
 
-    /// Keeps as much of `root` as checkpoint `number` holds.
+    /// Writes the cache, with only the parts of `root` that checkpoint `number` holds.
     pub(super) fn write(sandbox: &Sandbox, slot: usize, mut root: Found, number: u64) -> Result<()> {
         let (store, snapshot) = (&*sandbox.engine.store, sandbox.state(number)?.snapshot(slot)?);
         root.keep_within(Some(&store.get_value::<Snapshot>(snapshot)?.root), store)?;
@@ -41,7 +43,7 @@ impl Cache {
         let replace = || {
             std::fs::write(&staged, [&checksum(&body)[..], &body].concat())?;
             fault::point("cache.replace")?;
-            // Renaming over a file makes ext4 flush it first, and that is not needed here.
+            // Remove the old cache first: renaming over a file makes ext4 flush the new one, which is not needed here.
             let _ = std::fs::remove_file(&path);
             std::fs::rename(&staged, &path)
         };
@@ -64,19 +66,20 @@ impl Cache {
     }
 }
 
-/// Has head vouch for the caches whose checkpoints were removed or rewritten. The caller holds the sandbox's lock.
+/// Makes the scan caches valid for head, if the checkpoints that they relied on were removed or rewritten.
+/// The caller holds the sandbox's lock.
 pub(crate) fn mend_caches(sandbox: &Sandbox) {
     for slot in 0..sandbox.spec.directories().len() {
         if let Some(cache) =
             Cache::read_any(sandbox, slot).filter(|cache| !cache.is_vouched_for(sandbox, slot))
         {
-            // As it stands, it is ignored.
+            // If this fails, the cache stays invalid and scans ignore it.
             let _ = sandbox.head_number().and_then(|head| Cache::write(sandbox, slot, cache.root, head));
         }
     }
 }
 
-/// For when objects were lost.
+/// Deletes the scan caches. A repair calls this, because the caches may refer to objects that were lost.
 pub(crate) fn remove_caches(sandbox: &Sandbox) -> Result<()> {
     let paths =
         (0..sandbox.spec.directories().len()).map(|slot| file(sandbox, slot)).filter(|path| path.exists());
@@ -91,7 +94,7 @@ fn file(sandbox: &Sandbox, slot: usize) -> PathBuf {
     sandbox.directory().join(format!("stat-cache-{slot}"))
 }
 
-/// A cache from another store format does not pass, since that format may have cut files differently.
+/// The checksum depends on the store format, because another format may split files into different chunks.
 fn checksum(body: &[u8]) -> [u8; 16] {
     twox_hash::XxHash3_128::oneshot_with_seed(belay_store::FORMAT as u64, body).to_le_bytes()
 }

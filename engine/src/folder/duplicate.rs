@@ -18,7 +18,7 @@ use crate::engine::Engine;
 
 const MAX_GIT_FILE: u64 = 1 << 20;
 
-/// `destination` is an empty directory. Returns what the user should know of the copy.
+/// Writes `source` into `destination`, which is an empty directory. Returns notes for the user on what was not copied.
 pub(crate) fn duplicate(
     engine: &Engine,
     folder: &Tracked,
@@ -80,7 +80,8 @@ pub(crate) fn duplicate(
 struct Survey {
     own: Option<TreePath>,
     paths: u64,
-    /// What would let git in the copy change the original, each with what is to take its place.
+    /// The paths that would let git in the copy change the original repository. Each has its replacement contents, or
+    /// `None` if it is to be removed.
     pointers: Vec<(TreePath, Option<Vec<u8>>)>,
 }
 
@@ -132,7 +133,7 @@ impl Survey {
     }
 }
 
-/// Empty if it is too large to be one of git's settings.
+/// Reads a file's contents. Returns no bytes if the file is too large to be one of git's settings files.
 fn read(store: &Store, file: &Entry) -> Result<Vec<u8>> {
     match file.body {
         Body::File { content, size: size @ ..=MAX_GIT_FILE, .. } => {

@@ -25,15 +25,15 @@ const MAX_NAMED: usize = 10;
 pub struct Forgotten {
     /// How many checkpoints had one of the paths.
     pub checkpoints: usize,
-    /// Where the same bytes still are, or will be again.
+    /// Warnings about where the same bytes still exist, or will be saved again.
     pub warnings: Vec<String>,
 }
 
-/// The checkpoints that have some paths.
+/// The checkpoints that hold any of the paths to forget.
 #[derive(Default)]
 struct Occurrences {
     states: Vec<(u64, State)>,
-    /// By slot and snapshot, with paths from its root.
+    /// The entries found, keyed by slot and snapshot. Paths are relative to the snapshot's root.
     entries: HashMap<(usize, Hash), Vec<(TreePath, Entry)>>,
 }
 
@@ -43,7 +43,8 @@ impl Sandbox {
         self.occurrences(paths).map(|found| found.states.len())
     }
 
-    /// The paths become unknown in those checkpoints, so a rewind to one leaves them alone. The live files stay.
+    /// Erases `paths` from every checkpoint. The paths become unknown in those checkpoints, so a rewind to one leaves
+    /// them alone. The live files are not touched.
     pub fn forget(&self, paths: &[TreePath]) -> Result<Forgotten> {
         let (store, lock) = (&*self.engine.store, self.lock_settled()?);
         let writer = Writer::unlimited(store, &*self.engine.reporter)?;
@@ -61,7 +62,7 @@ impl Sandbox {
             };
             self.replace_states(db, &Vec::from_iter(states.iter().map(rewrite)))?;
             for path in paths {
-                // Findings quote lines of files. They are worked out again when they are wanted.
+                // A review's findings quote lines of files, so delete them. They are computed again when needed.
                 let sql = "UPDATE runs SET review = NULL WHERE sandbox = ? AND instr(review, ?)";
                 db.execute(sql, (self.id, json!(path.to_string()).to_string().trim_matches('"')))?;
             }
@@ -71,7 +72,7 @@ impl Sandbox {
         })?;
         mend_caches(self);
         store.drop_old_pages();
-        // Collecting may have to wait long, and hooks must not wait with it.
+        // Garbage collection may wait for a long time. Release the lock so that hooks do not wait too.
         drop(lock);
         let damaged = self.engine.collect_undamaged(Rewrite::All).map_err(|error| {
             error.within("no checkpoint has it now, but the packs still may").with_hint("run `belay prune`")
@@ -94,7 +95,7 @@ impl Sandbox {
                     .with_hint("`belay checkpoint rm` and `belay sandbox rm` remove whole states"));
             }
         }
-        // What lies below another of them goes with that.
+        // Skip a path that is below another of `paths`: it is erased with that other path.
         let is_top = |path: &&TreePath| !paths.iter().any(|other| other != *path && path.starts_with(other));
         let tops = Vec::from_iter(paths.iter().filter(is_top).cloned().collect::<BTreeSet<_>>());
         let (mut found, mut unseen) = (Occurrences::default(), BTreeSet::from_iter(&tops));
@@ -177,7 +178,7 @@ impl Sandbox {
     }
 }
 
-/// The distinct pieces of the files in some trees, each with one of its paths. Empty files hold nothing to erase.
+/// The distinct pieces of file content in some trees, each with one path that has it. Empty files have no pieces.
 #[derive(Default)]
 struct Files {
     by_piece: HashMap<Hash, TreePath>,

@@ -1,4 +1,4 @@
-//! Which changes in a machine's mounts the host made. Those are the ones at paths that the guest did not write.
+//! Finds the changes that the host made in a machine's mounts: the changes at paths that the guest did not write.
 
 use std::collections::HashSet;
 
@@ -12,14 +12,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::sandbox::Sandbox;
 
-/// Beyond this many paths, all changes count as the guest's. It keeps the list within one frame.
+/// Beyond this many paths, whole directories, or even all paths, count as written by the guest. The limit keeps the
+/// list within one message frame.
 const MAX_PATHS: usize = 50_000;
 
-/// What a guest has written in its mounts, by the machine's paths.
+/// The paths that a guest has written in its mounts, as the machine names them.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Written {
     paths: HashSet<TreePath>,
-    /// With all that is below them.
+    /// The paths that count as written together with everything below them.
     trees: HashSet<TreePath>,
 }
 
@@ -34,7 +35,7 @@ impl Written {
         self.bound();
     }
 
-    /// `other` has its paths from `place`.
+    /// Adds all the paths of `other`, which are relative to `place`.
     pub(crate) fn add_all(&mut self, other: &Self, place: &TreePath) {
         self.paths.extend(other.paths.iter().map(|path| place.below(path)));
         self.trees.extend(other.trees.iter().map(|path| place.below(path)));
@@ -43,7 +44,7 @@ impl Written {
 
     fn bound(&mut self) {
         if self.paths.len() + self.trees.len() > MAX_PATHS {
-            // A package manager fills a few directories. Counting those as written keeps the rest apart.
+            // A package manager fills a few directories. Mark those as written, so that other paths stay distinct.
             let shorten =
                 |path: &TreePath| path.ancestors().find(|own| own.parts().count() <= 2).unwrap_or_default();
             let tops = HashSet::<TreePath>::from_iter(self.paths.iter().chain(&self.trees).map(shorten));
@@ -53,7 +54,7 @@ impl Written {
     }
 }
 
-/// The highest paths below which a mount at `place` has changed, and the guest has written nothing.
+/// The topmost changed paths in the mount at `place` at and below which the guest has written nothing.
 pub(crate) fn host_edits(
     place: &TreePath,
     [old, new]: [&FolderView; 2],
@@ -72,7 +73,7 @@ struct Search<'a> {
     new: &'a FolderView,
     place: &'a TreePath,
     written: &'a Written,
-    /// What was written, and the directories above that.
+    /// The paths that the guest wrote, and the directories above them.
     touched: HashSet<TreePath>,
     found: Vec<TreePath>,
 }
@@ -102,7 +103,7 @@ impl Search<'_> {
 }
 
 impl Sandbox {
-    /// `written` is what the guest wrote between checkpoint `number` and its parent.
+    /// Records the host's edits between checkpoint `number` and its parent. `written` is what the guest wrote then.
     pub(crate) fn note_host_edits(&self, number: u64, written: &Written) -> Result<()> {
         let (store, mounts) = (&self.engine.store, self.spec.folders());
         let Some(parent) = self.checkpoint_at(number)?.parent.filter(|_| !mounts.is_empty()) else {

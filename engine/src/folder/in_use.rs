@@ -1,4 +1,4 @@
-//! What to do about the files that a change would replace while a program is writing to them.
+//! Decides what to do when a rewind or an undo would replace files that a program is writing to.
 
 use std::collections::HashMap;
 
@@ -21,7 +21,7 @@ use super::Tracked;
 
 #[derive(Default)]
 pub(crate) struct InUse {
-    /// Files that stay as they are, and are named with the reason if they have one.
+    /// The files that are not replaced. A file that has a reason is reported to the user with that reason.
     pub(super) spared: HashMap<TreePath, Option<LeftOutReason>>,
     /// The databases that are written through SQLite.
     pub(crate) databases: Vec<TreePath>,
@@ -36,7 +36,8 @@ impl InUse {
         self.spared.extend(Parts::paths(path).map(|part| (part, None)));
     }
 
-    /// `plan` leads from `live` to `target`, with no regard to open files.
+    /// Finds the open files that `plan` would replace, and decides what to do about each. `plan` leads from `live` to
+    /// `target`, and takes no account of open files.
     pub(super) fn survey(
         &mut self,
         folder: &Tracked,
@@ -52,7 +53,7 @@ impl InUse {
             self.check_deleted(file, folder, target, plan, force)?;
         }
         open.extend(postgres_servers(folder, live, plan)?);
-        // What this process has open belongs to its own guest, which is rewound too.
+        // The files that this process has open belong to the guest that it runs, which is rewound too.
         open.retain(|open| open.pid != std::process::id());
         for file in &open {
             let database = main_file(&file.path);
@@ -91,7 +92,7 @@ impl InUse {
         Ok(())
     }
 
-    /// A program that still has a deleted file open never sees the one that is put back.
+    /// Refuses or warns if a program still has a deleted file open, because it would never see the restored file.
     fn check_deleted(
         &mut self,
         file: &OpenForWriting,
@@ -144,7 +145,7 @@ fn refuse(file: &OpenForWriting, path: &TreePath, how: &str) -> Error {
     Error::new(ErrorKind::FileInUse, message).with_hint(hint)
 }
 
-/// The highest directory above `path` that holds a database, and that database's system.
+/// The topmost directory above `path` that holds a database, and the name of that database system.
 fn database_directory(view: &FolderView, path: &TreePath) -> Result<Option<(TreePath, &'static str)>> {
     let mut found = None;
     for directory in path.ancestors().skip(1).filter(|directory| !directory.is_root()) {
@@ -157,7 +158,7 @@ fn database_directory(view: &FolderView, path: &TreePath) -> Result<Option<(Tree
     Ok(found)
 }
 
-/// An idle PostgreSQL may have none of its files open, so its lock file is read instead.
+/// Finds running PostgreSQL servers by their lock files, because an idle server may have none of its files open.
 fn postgres_servers(folder: &Tracked, live: &FolderView, plan: &Plan) -> Result<Vec<OpenForWriting>> {
     let mut servers = Vec::new();
     for directory in plan.touched_directories() {
@@ -175,7 +176,7 @@ fn postgres_servers(folder: &Tracked, live: &FolderView, plan: &Plan) -> Result<
     Ok(servers)
 }
 
-/// Whether the second version is a file that begins with all of the first, which may be absent.
+/// Whether `new` is a file that only appends to `old`. A newly created file counts too.
 pub(crate) fn has_only_grown(
     (old_view, old): (&FolderView, Option<Entry>),
     (new_view, new): (&FolderView, Option<Entry>),

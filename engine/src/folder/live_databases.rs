@@ -1,4 +1,4 @@
-//! Changes live SQLite databases through SQLite, so that the programs which have them open carry on.
+//! Changes live SQLite databases through SQLite, so that the programs which have them open keep working.
 
 use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::fault;
@@ -8,16 +8,16 @@ use belay_tree::view::FolderView;
 
 use super::{Transition, overtaken};
 
-/// One for each database. They hold its write lock, and are rolled back when dropped.
+/// One open transaction for each database. Each holds its database's write lock, and is rolled back when dropped.
 #[derive(Default)]
 pub(super) struct Transactions {
     pending: Vec<(TreePath, Pending)>,
-    /// A database that has been changed.
+    /// A database whose transaction has been committed, if there is one.
     committed: Option<TreePath>,
 }
 
 impl Transactions {
-    /// Makes the database at `path` as the transition's target has it, up to the commit.
+    /// Changes the database at `path` to match the transition's target, in a transaction that is not yet committed.
     pub(super) fn begin(&mut self, transition: &Transition, path: &TreePath) -> Result<()> {
         let shown = transition.folder.place.below(path);
         let copy = |view: &FolderView| {
@@ -41,7 +41,7 @@ impl Transactions {
         Ok(())
     }
 
-    /// Fails if it is too late for one of them.
+    /// Rolls back the open transactions. Fails if a transaction has been committed already.
     pub(super) fn roll_back(self) -> Result<()> {
         self.committed
             .map_or(Ok(()), |path| Err(Error::new(ErrorKind::Io, format!("{path} has gone back already"))))

@@ -1,7 +1,8 @@
-//! A sandbox's directories on the host: a folder's root, or a machine's mounts. Each one is [`tracked`] in the same way.
+//! A sandbox's directories on the host: a folder's root, or a machine's mounts. All are [`tracked`] in the same way.
 //!
-//! [`mod@save`] scans them into a checkpoint. The [`cache`] spares a scan most of its reading, and in a [`watched`]
-//! directory most of its walking. [`mod@rewind`] makes a [`transition`] from the live snapshot to the target's, and writes it.
+//! [`mod@save`] scans the directories into a checkpoint. The [`cache`] lets a scan skip reading most files, and in a
+//! [`watched`] directory the scan also skips most of the walk. [`mod@rewind`] builds a [`transition`] from the live
+//! snapshot to the target snapshot, and writes the files.
 
 mod cache;
 mod duplicate;
@@ -41,13 +42,13 @@ pub(crate) use watched::{Recheck, set_watch_bases, watch_bases};
 use crate::engine::Engine;
 use crate::sandbox::{Sandbox, SandboxState, Spec};
 
-/// Patterns are in the syntax of `.gitignore`.
+/// Which paths of a folder are saved. Patterns are in the syntax of `.gitignore`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct FolderOptions {
-    /// What to leave out.
+    /// Patterns for the paths to leave out.
     pub exclude: Vec<String>,
-    /// Cache directories to save all the same.
+    /// Patterns for cache directories to save, although caches are normally left out.
     pub include: Vec<String>,
 }
 
@@ -55,9 +56,9 @@ pub struct FolderOptions {
 pub(crate) struct FolderSpec {
     pub(crate) root: Root,
     pub(crate) options: FolderOptions,
-    /// For a mount: belay's own store and settings, where they lie in it.
+    /// For a mount: the paths of belay's own store and settings, if they are inside the mount.
     pub(crate) hidden: Vec<TreePath>,
-    /// For a folder sandbox whose git directory lies elsewhere.
+    /// The git directory of a folder sandbox, if that directory is outside the folder.
     pub(crate) repository: Option<Box<RepositorySpec>>,
 }
 
@@ -72,7 +73,8 @@ impl FolderSpec {
         spec.filters().map(|_| spec)
     }
 
-    /// Each is hidden where it is, and where the links that lead to it begin.
+    /// Hides belay's store and settings, both at their real paths and at the paths that reach them through symbolic
+    /// links.
     pub(crate) fn hiding_our_own(self, engine: &Engine) -> Self {
         let own = engine.host.settings.iter().chain([&engine.host.store]);
         let spellings = own.flat_map(|path| {
@@ -87,7 +89,8 @@ impl FolderSpec {
         Self { hidden, ..self }
     }
 
-    /// For one from an import, which is yet to be given a root.
+    /// Clears the hidden paths and the repository of an imported spec, and checks its patterns.
+    /// The spec gets its root later.
     pub(crate) fn confine(&mut self) -> Result<()> {
         (self.hidden, self.repository) = (Vec::new(), None);
         self.filters().map(drop)
@@ -121,7 +124,7 @@ fn overtaken(path: &TreePath) -> Error {
 }
 
 impl Sandbox {
-    /// Says where a folder's root, or the mount that has gone missing, is now. No file is touched.
+    /// Records `path` as the new location of a folder's root, or of a machine's missing mount. No file is touched.
     pub fn relocate(&self, path: &Path) -> Result<Self> {
         let mut folders = self.current()?.spec.folders();
         if folders.len() > 1 {
@@ -135,7 +138,7 @@ impl Sandbox {
         let mut new = FolderSpec { repository: old.repository.clone(), ..new };
         if self.folder().is_none() {
             new = new.hiding_our_own(&self.engine);
-            // Its supervisor serves the old path. The next command that needs the machine starts it again.
+            // The machine's supervisor still serves the old path. The next command that needs the machine restarts it.
             self.stop()?;
         }
         let _lock = self.lock()?;
@@ -153,7 +156,7 @@ impl Sandbox {
         })
     }
 
-    /// As the catalog has it now: the folder may have been relocated since this handle was made.
+    /// Reads the folder's spec from the catalog again, since the folder may have moved after this handle was made.
     pub(crate) fn folder_spec(&self) -> Result<FolderSpec> {
         match &*self.current()?.spec {
             Spec::Folder(spec) => Ok(spec.clone()),

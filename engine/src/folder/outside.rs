@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use super::{FolderOptions, FolderSpec, Tracked};
 use crate::engine::Engine;
 
-/// For all the paths of one step.
+/// The limits on what one step saves outside the folder, over all its paths.
 pub(crate) const MAX_BYTES: u64 = 64 << 20;
 pub(crate) const MAX_PATHS: u64 = 10_000;
 const NEVER_SAVED: [&str; 4] = ["/dev", "/proc", "/run", "/sys"];
@@ -28,12 +28,12 @@ const NEVER_SAVED: [&str; 4] = ["/dev", "/proc", "/run", "/sys"];
 /// Two versions of some paths outside the folder.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Outside {
-    /// From `/`, without the leading slash.
+    /// The paths, relative to `/`, without the leading slash.
     pub(crate) paths: Vec<TreePath>,
     pub(crate) before: Hash,
-    /// `None` until its step has ended.
+    /// The snapshot after the step. `None` until the step has ended.
     pub(crate) after: Option<Hash>,
-    /// These paths are all that its step can have changed outside the folder.
+    /// Whether these paths are all that the step can have changed outside the folder.
     pub(crate) is_everything: bool,
 }
 
@@ -56,8 +56,8 @@ impl std::fmt::Display for NotSaved {
 }
 
 impl Outside {
-    /// Saves those of `named` that may be saved, and adds the others to `unsaved`. `is_everything` is for all of them.
-    /// The caller holds a lease.
+    /// Saves the `named` paths before a step, and adds those that may not be saved to `unsaved`. `is_everything` says
+    /// that the step changes nothing else outside the folder. The caller holds a store lease.
     pub(crate) fn begin(
         engine: &Engine,
         named: &[PathBuf],
@@ -72,7 +72,7 @@ impl Outside {
             } else if !room.take(path) {
                 unsaved.push((TreePath::machine_root().below(&own), NotSaved::TooLarge));
             } else {
-                // What a step creates is saved from the first directory that it has to make.
+                // For a path that does not exist yet, track the topmost missing directory that the step has to create.
                 let missing = path.ancestors().take_while(|above| above.symlink_metadata().is_err());
                 paths.extend(TreePath::default().resolve(path_bytes(missing.last().unwrap_or(path))));
             }
@@ -84,14 +84,15 @@ impl Outside {
         Ok(Some(Self { before: save(engine, &paths)?, paths, after: None, is_everything }))
     }
 
-    /// `None` if the paths have grown too large to save. The caller holds a lease.
+    /// Saves the paths again after the step. `None` if they have grown too large. The caller holds a store lease.
     pub(crate) fn end(&self, engine: &Engine) -> Result<Option<Self>> {
         let mut room = Room::default();
         let fits = self.paths.iter().all(|path| room.take(&Path::new("/").join(path.relative())));
         fits.then(|| Ok(Self { after: Some(save(engine, &self.paths)?), ..self.clone() })).transpose()
     }
 
-    /// Damage to these copies must not stop the collection of garbage. An undo that needs one is refused.
+    /// Marks both snapshots as in use. Damage to them must not stop garbage collection, so it is ignored here. An undo
+    /// that needs a damaged snapshot is refused.
     pub(crate) fn mark(&self, store: &Store, live: &mut Live) -> Result<()> {
         self.after.into_iter().chain([self.before]).try_for_each(|hash| {
             match Snapshot::mark(hash, store, live) {
@@ -102,7 +103,7 @@ impl Outside {
     }
 }
 
-/// Whether it is, or holds, the store or one of the kernel's directories.
+/// Whether `path` is inside, or contains, the store or one of the kernel's directories.
 fn is_system_path(engine: &Engine, path: &Path) -> bool {
     let mut tops = NEVER_SAVED.iter().map(Path::new).chain([engine.store.directory()]);
     tops.any(|top| path.starts_with(top) || top.starts_with(path))
@@ -115,7 +116,7 @@ struct Room {
 }
 
 impl Room {
-    /// Counts what is at `path`, if all of it fits.
+    /// Adds everything at and below `path` to the totals. Returns false, and adds nothing, if that exceeds a limit.
     fn take(&mut self, path: &Path) -> bool {
         let (mut used, mut pending) = (*self, vec![path.to_owned()]);
         while let Some(path) = pending.pop() {
@@ -136,7 +137,7 @@ impl Room {
     }
 }
 
-/// The paths as they are. The caller holds a lease.
+/// Saves the current state of `paths`, and returns the snapshot's hash. The caller holds a store lease.
 pub(crate) fn save(engine: &Engine, paths: &[TreePath]) -> Result<Hash> {
     let writer = Writer::for_guard(&engine.store, &*engine.reporter)?;
     let view = scan(engine, paths, &writer, Arc::default())?;
@@ -144,7 +145,7 @@ pub(crate) fn save(engine: &Engine, paths: &[TreePath]) -> Result<Hash> {
     writer.commit(|_, _| Ok(hash))
 }
 
-/// The paths as they are. Nothing is written to the store.
+/// Reads the current state of `paths`. Nothing is written to the store.
 pub(crate) fn look(engine: &Engine, paths: &[TreePath]) -> Result<FolderView> {
     let unsaved = Arc::new(Unsaved::below(handles::open_dir(CWD, b"/").doing("read /")?));
     scan(engine, paths, &*unsaved, Arc::clone(&unsaved))
@@ -176,7 +177,7 @@ fn scan(engine: &Engine, paths: &[TreePath], sink: &dyn Sink, unsaved: Arc<Unsav
         }
         let scanner =
             Scanner::new(&parent, &engine.store, &[], sink, &*engine.reporter)?.without_credentials()?;
-        // What a killed undo left beside it is saved too, so that the next one can remove it.
+        // Also save the temporary files that a killed undo left beside the path, so that the next undo can remove them.
         let spares = handles::names(&parent)
             .unwrap_or_default()
             .into_iter()
@@ -191,19 +192,20 @@ fn scan(engine: &Engine, paths: &[TreePath], sink: &dyn Sink, unsaved: Arc<Unsav
     editor.finish(true)
 }
 
-/// A directory above a saved path. Only its mode and owner are kept, for when it must be made again.
+/// The metadata of a directory above a saved path: only its mode and owner, in case it must be created again.
 fn meta_of(directory: &OwnedFd) -> Result<Meta> {
     let meta = handles::meta(&fstat(directory).doing("read a directory")?, Vec::new());
     Ok(Meta { mtime: Default::default(), ..meta })
 }
 
-/// Without those that lie below another.
+/// The `paths` that are not below another of `paths`.
 fn tops(paths: &[TreePath]) -> Vec<&TreePath> {
     let is_top = |path: &&TreePath| !paths.iter().any(|other| other != *path && path.starts_with(other));
     Vec::from_iter(std::collections::BTreeSet::from_iter(paths.iter().filter(is_top)))
 }
 
-/// For each directory that has one of `paths` now, the part of the two snapshots that lies there.
+/// Splits the two snapshots of `/` into one pair for each directory that is the nearest existing parent of one of
+/// `paths`.
 pub(super) fn split(
     engine: &Engine,
     paths: &[TreePath],
@@ -218,7 +220,7 @@ pub(super) fn split(
             }
         }
     }
-    // Directories on other filesystems stay apart from the ones above them.
+    // Each parent is a separate part, because it may be on another filesystem than the directories above it.
     let mut parts = Vec::new();
     for parent in std::collections::BTreeSet::from_iter(parents.iter().cloned()) {
         let place = TreePath::machine_root().below(&parent);

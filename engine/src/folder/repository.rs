@@ -1,4 +1,4 @@
-//! The git directory of a folder that has it elsewhere, as a linked worktree does. It is saved with the folder.
+//! A git directory that is outside its folder, as for a linked worktree. That directory is saved with the folder.
 
 use belay_base::error::Result;
 use belay_tree::git::{Checkout, WorktreeName};
@@ -10,16 +10,17 @@ use crate::sandbox::{Sandbox, Spec};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct RepositorySpec {
     pub(crate) root: Root,
-    /// The folder's name in it.
+    /// The folder's name as a worktree of this repository.
     worktree: WorktreeName,
 }
 
 impl FolderSpec {
-    /// The one that the folder's `.git` points to, unless that is known already.
+    /// The outside repository that the folder's `.git` points to, unless that repository is already recorded.
     pub(super) fn new_repository(&self) -> Option<Box<RepositorySpec>> {
         let root = self.root.path();
         let checkout = Checkout::at(root).filter(|own| !own.repository.starts_with(root))?;
-        // A rewind must never write one repository's past into another.
+        // Switch repositories only if the recorded one is gone: a rewind must never write one repository's past into
+        // another.
         let is_new =
             self.repository.as_ref().is_none_or(|known| match known.root.path() == checkout.repository {
                 true => known.worktree != checkout.name,
@@ -31,7 +32,7 @@ impl FolderSpec {
 }
 
 impl Spec {
-    /// The folder's name in its repository.
+    /// The folder's name as a worktree of its repository.
     pub(crate) fn own_worktree(&self) -> WorktreeName {
         let Self::Folder(folder) = self else { return None };
         folder.repository.as_ref()?.worktree.clone()
@@ -39,7 +40,8 @@ impl Spec {
 }
 
 impl Sandbox {
-    /// A folder may have become a linked worktree, or its repository may have moved. The caller holds the lock.
+    /// Updates the recorded repository, since the folder may have become a linked worktree, or its repository may have
+    /// moved. The caller holds the lock.
     pub(super) fn follow_repository(&self) -> Result<()> {
         let Spec::Folder(folder) = &*self.current()?.spec else { return Ok(()) };
         let follow = |own| self.set_folder(0, FolderSpec { repository: Some(own), ..folder.clone() });

@@ -1,4 +1,4 @@
-//! Puts a sandbox's host directories back, all or none: check, journal, restore.
+//! Restores a sandbox's host directories, all or none: checks the plan, writes the journal, then replaces the files.
 
 use std::os::fd::OwnedFd;
 use std::time::Instant;
@@ -34,7 +34,7 @@ struct Job {
     paths: u64,
 }
 
-/// A folder sandbox's rewind. The caller holds the locks.
+/// Rewinds a folder sandbox. The caller holds the locks.
 pub(crate) fn rewind(sandbox: &Sandbox, wanted: &HeadMove) -> Result<Outcome> {
     let guard = save(sandbox, &Draft::new(Cause::Rewind, &wanted.actor), &wanted.options.discard)?;
     let outcome =
@@ -43,9 +43,10 @@ pub(crate) fn rewind(sandbox: &Sandbox, wanted: &HeadMove) -> Result<Outcome> {
     Ok(outcome)
 }
 
-/// Carries out `transitions`, which begin at `guard`. That has just been saved. The caller then records the move.
+/// Carries out `transitions`, which start from the newly saved checkpoint `guard`. The caller then records the move.
 ///
-/// `last_step` runs when every file is in its new place, and nothing old is deleted yet. If it fails, they return.
+/// `last_step` runs when every new file is in place and no old file is deleted yet.
+/// If it fails, the old files are put back.
 pub(crate) fn put_back(
     sandbox: &Sandbox,
     wanted: &HeadMove,
@@ -57,7 +58,7 @@ pub(crate) fn put_back(
     let interrupted = sandbox.journal()?.map(|journal| journal.guard);
     let mut outcome =
         Outcome { saved: interrupted.unwrap_or(guard), left_alone: Vec::new(), warnings: Vec::new() };
-    // No checkpoint refers to what is saved here.
+    // No checkpoint refers to the snapshots that are saved here, so a lease protects them from garbage collection.
     let _lease = transitions.iter().any(|own| own.is_made).then(|| store.lease(&Silent)).transpose()?;
     let mut jobs = Vec::new();
     for transition in transitions {
@@ -119,7 +120,7 @@ pub(crate) fn put_back(
                     };
                     outcome.left_alone.extend(problems.failed.drain(..).map(failed));
                 }
-                // A machine has been loaded by now, and must run.
+                // Only a folder fails here. A machine has already been loaded, and must run.
                 if problems.is_disk_failing && sandbox.folder().is_some() {
                     return Err(
                         Error::new(ErrorKind::Io, problems.warnings.join("; ")).with_hint(COMPLETED_LATER)
@@ -138,7 +139,7 @@ pub(crate) fn put_back(
         }
     })?;
     for job in jobs.iter().filter(|job| !job.transition.target.snapshot.exists) {
-        // It stays if it holds something that was left alone, which is named.
+        // This fails, and the root stays, if it holds a path that was left alone. That path is reported to the user.
         let _ = std::fs::remove_dir(job.transition.folder.spec.root.path());
     }
     Ok(outcome)
@@ -162,13 +163,13 @@ impl Job {
         Ok(Some(Self { transition, writing, paths }))
     }
 
-    /// By their paths on the host.
+    /// The host paths of the git lock files that this job takes.
     fn git_locks(&self) -> impl Iterator<Item = bstr::BString> {
         let root = self.transition.folder.spec.root.path();
         self.writing.plan.git_locks.iter().map(|path| path_bytes(&root.join(path.relative())).into())
     }
 
-    /// Creates it again if it was deleted.
+    /// Opens the root directory, and creates it again if it was deleted.
     fn open_root(&self, sandbox: &Sandbox) -> Result<OwnedFd> {
         let folder = &self.transition.folder;
         if folder.purpose == Purpose::Outside || folder.spec.root.open(&sandbox.name)?.is_some() {
@@ -201,7 +202,8 @@ impl Job {
     }
 }
 
-/// Saves, as a child of the guard, what was written between the guard and the swap. A merge must start again instead.
+/// Saves what was written between the guard and the swap, as a child of the guard. For a merge this fails instead,
+/// because the merge must start again.
 fn save_late_edits(
     sandbox: &Sandbox,
     wanted: &HeadMove,
@@ -211,7 +213,7 @@ fn save_late_edits(
     restores: &mut [Restore],
 ) -> Result<Option<(u64, String)>> {
     let (started, store) = (Instant::now(), &*sandbox.engine.store);
-    // Files are in their new places by now, so this step is not one to cancel.
+    // The new files are already in place, so this step must not be cancelled.
     let writer = Writer::for_guard(store, &Silent)?;
     let state = sandbox.state(guard)?;
     let (mut snapshots, mut paths) = (state.snapshots(), Vec::<TreePath>::new());

@@ -23,7 +23,7 @@ impl Engine {
         self.register(name, &spec, &State::Folder(Hash::ZERO), None)
     }
 
-    /// Adds a sandbox whose checkpoint 0 is `state` with its host directories as they are.
+    /// Adds a sandbox whose checkpoint 0 is `state` with the current contents of its host directories.
     pub(crate) fn register(
         &self,
         name: &SandboxName,
@@ -57,14 +57,16 @@ impl Engine {
 
 pub(crate) fn checkpoint(sandbox: &Sandbox, draft: &Draft) -> Result<u64> {
     let _lock = sandbox.lock_settled()?;
-    // A command may have deleted the root, and that is its change. Asked by hand, it is more likely a mistake.
+    // If a command deleted the root, the deletion is a change to save.
+    // For a manual checkpoint, a missing root is more likely a mistake.
     if draft.cause == Cause::Manual {
         sandbox.folder_spec()?.require_root(&sandbox.name)?;
     }
     save(sandbox, draft, &[])
 }
 
-/// Saves head with the host directories as they are. The caller holds the sandbox's lock.
+/// Saves a checkpoint with the current contents of the host directories, and the rest of head's state.
+/// The caller holds the sandbox's lock.
 pub(crate) fn save(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath]) -> Result<u64> {
     let (started, engine) = (Instant::now(), &sandbox.engine);
     if sandbox.spec.folders().is_empty() {
@@ -93,7 +95,7 @@ pub(crate) fn save(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath]) -> Re
             tracing::Span::current()
                 .record(belay_tracing::CHECKPOINT, sandbox.name.checkpoint(head).to_string());
             if scans.has_new_bases(sandbox)? {
-                // Otherwise the next scan looks at the same paths again.
+                // If this fails, the next scan only has to look at the same paths again.
                 let _ = writer.commit(|db, _| scans.record_bases(db, sandbox.id));
             }
             head
@@ -101,7 +103,8 @@ pub(crate) fn save(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath]) -> Re
             && writer.is_store_whole()
             && scans.0.iter().all(|(_, scan)| scan.is_idle())
         {
-            // An excluded file that comes or goes is no version. To compare, the listings must be in the store.
+            // Creating or deleting an excluded file does not deserve a checkpoint. Commit first, because the comparison
+            // reads the directory listings from the store.
             let _lease = engine.store.lease(&*engine.reporter)?;
             writer.commit(|db, _| scans.record_bases(db, sandbox.id))?;
             let [old, new] =
@@ -114,7 +117,7 @@ pub(crate) fn save(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath]) -> Re
             new_checkpoint(writer)?
         };
         scans.remember(sandbox, number);
-        // What a machine wrote before it crashed cannot be told from the host's edits.
+        // Skip this after a crash: what the machine wrote before it crashed cannot be told from the host's edits.
         if number != head && sandbox.folder().is_none() && !sandbox.column::<bool>("is_running")? {
             sandbox.note_host_edits(number, &Written::default())?;
         }
@@ -122,14 +125,14 @@ pub(crate) fn save(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath]) -> Re
     };
     let saved = traced(engine.continuing(draft.span(&sandbox.name)), attempt);
     engine.tidy_when_due();
-    // `sandbox show` says so if it stays away.
+    // If the watcher does not restart, `sandbox show` reports that.
     let _ = sandbox.revive_watcher();
     saved.map_err(|error| name_largest(error, sandbox, draft.cause == Cause::Rewind, discard))
 }
 
 fn can_reuse(engine: &Engine, head: &State, scans: &Scans, cause: Cause) -> bool {
     scans.0.iter().all(|(folder, scan)| match (cause, head.snapshot(folder.slot)) {
-        // A rewind and `git status` both change times, and neither is a step worth a row.
+        // A rewind and `git status` both change file times, which alone do not deserve a new checkpoint.
         (Cause::Command | Cause::Watch, Ok(head)) => engine
             .store
             .get_value::<Snapshot>(head)

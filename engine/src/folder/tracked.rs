@@ -25,20 +25,21 @@ use crate::engine::{Engine, traced};
 use crate::sandbox::{Sandbox, SandboxId, Spec};
 use crate::timeline::{Cause, Draft, State};
 
-/// What reading a file again on each of the next few scans costs, in paths written to the cache.
+/// The cost of reading a file again on each of the next few scans, measured in paths written to the cache.
 const PATHS_PER_READ: u64 = 2000;
 const BYTES_PER_PATH: u64 = 64;
 const RESCANS: usize = 3;
-/// Taking a step back is the way out of a folder that has too many paths. So that, and looking, may go up to this many.
+/// The path limit for rewinds, undos and scans that save nothing. It is high because undoing a step is the way to fix a
+/// folder that has too many paths.
 const MAX_PATHS_TO_GO_BACK: u64 = 8_000_000;
 
-/// How one scan is made.
+/// The settings for one scan.
 #[derive(Clone, Copy)]
 struct Terms<'a> {
     engine: &'a Engine,
     /// The sandbox, if its earlier scans can be relied on.
     past: Option<&'a Sandbox>,
-    /// As the sandbox calls them.
+    /// The sandbox paths that are to be replaced without being saved.
     discard: &'a [TreePath],
     recheck: &'a Recheck,
     max_paths: u64,
@@ -67,10 +68,10 @@ impl<'a> Terms<'a> {
 
 #[derive(Clone)]
 pub(crate) struct Tracked {
-    /// Its place among the snapshots of each checkpoint.
+    /// The index of this directory among the snapshots of each checkpoint.
     pub(crate) slot: usize,
     pub(crate) spec: FolderSpec,
-    /// Where the sandbox has it.
+    /// The sandbox path of this directory.
     pub(crate) place: TreePath,
     pub(crate) is_read_only: bool,
     pub(super) purpose: Purpose,
@@ -79,15 +80,15 @@ pub(crate) struct Tracked {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Purpose {
     Root,
-    /// The git directory of a root that has it elsewhere. Its place is its absolute path.
+    /// A git directory that is outside the folder's root. Its `place` is its absolute path.
     Repository,
     Mount,
-    /// It holds a path outside the folder that a step named, and has no slot.
+    /// A directory that holds a path outside the folder that a step named. It has no slot.
     Outside,
 }
 
 impl Spec {
-    /// The [`folders`](Self::folders), and after those a repository that lies elsewhere.
+    /// The [`folders`](Self::folders), followed by the git directory if that is outside the folder.
     pub(crate) fn directories(&self) -> Vec<Tracked> {
         let mut all = self.folders();
         if let Self::Folder(FolderSpec { repository: Some(repository), .. }) = self {
@@ -135,22 +136,22 @@ impl Tracked {
         self.purpose == Purpose::Repository
     }
 
-    /// A guest's locks on its files are not the host's.
+    /// Whether this is a machine's mount, where the guest's file locks are separate from the host's.
     pub(super) fn is_mount(&self) -> bool {
         self.purpose == Purpose::Mount
     }
 
-    /// Those of `paths` that lie in it, from its root.
+    /// The `paths` that are in this directory, made relative to its root.
     pub(super) fn own(&self, paths: &[TreePath]) -> Vec<TreePath> {
         paths.iter().filter_map(|path| path.strip_prefix(&self.place)).collect()
     }
 
-    /// Fails if it only seems deleted, having been moved or unmounted.
+    /// Fails if the directory was moved or unmounted. A directory that was really deleted passes.
     pub(crate) fn check_reach(&self, name: &SandboxName) -> Result<()> {
         self.spec.root.open(name).map(drop)
     }
 
-    /// As it is. Nothing is written to the store.
+    /// Scans the directory's current state. Nothing is written to the store.
     pub(crate) fn look(&self, sandbox: &Sandbox) -> Result<FolderView> {
         self.look_with(sandbox, &Recheck::Nothing)
     }
@@ -168,7 +169,7 @@ impl Tracked {
         Ok(FolderView::new(store, self.slot, snapshot, Arc::default()))
     }
 
-    /// A machine must be saved even if a mount was moved or unmounted, so that mount counts as unknown.
+    /// Scans the directory. A moved or unmounted mount counts as unknown, because its machine must still be saved.
     fn scan(&self, name: &SandboxName, terms: Terms) -> Result<(Scan, Option<OwnedFd>)> {
         match self.spec.root.open(name) {
             Ok(Some(root)) => Ok((self.read(&root, terms)?, Some(root))),
@@ -182,7 +183,7 @@ impl Tracked {
         }
     }
 
-    /// Scans again while a repository or a database's directory changes during the scan.
+    /// Scans the directory, and tries again a few times if a repository or a database's directory changed meanwhile.
     fn read(&self, root: &OwnedFd, terms: Terms) -> Result<Scan> {
         let mut scan = self.read_once(root, terms, None)?;
         for _ in 0..RESCANS {
@@ -199,7 +200,7 @@ impl Tracked {
         Ok(scan)
     }
 
-    /// `walked` is what a walk found a moment ago.
+    /// Scans the directory once. `walked` is the result of a walk a moment ago, which is used in place of the cache.
     fn read_once(&self, root: &OwnedFd, terms: Terms, walked: Option<&Found>) -> Result<Scan> {
         let Terms { engine, past, sink, .. } = terms;
         let (began, discard) = (FileTime::now(), self.own(terms.discard));
@@ -253,7 +254,7 @@ impl Scans {
         Self::run(&sandbox.name, &sandbox.current()?.spec, terms)
     }
 
-    /// For a sandbox that does not exist yet.
+    /// Scans the directories of a sandbox that does not exist yet.
     pub(crate) fn first(engine: &Engine, name: &SandboxName, spec: &Spec, writer: &Writer) -> Result<Self> {
         Self::run(name, spec, Terms::new(engine, None, writer))
     }
@@ -276,13 +277,13 @@ impl Scans {
         spec.directories().into_iter().map(scan).collect::<Result<_>>().map(Self)
     }
 
-    /// Whether a watcher has told of writes since the last scan that was recorded.
+    /// Whether a watcher has reported writes since the last scan that was recorded.
     pub(super) fn has_new_bases(&self, sandbox: &Sandbox) -> Result<bool> {
         Ok(self.0.iter().any(|(_, scan)| scan.base.is_some())
             && crate::folder::watch_bases(sandbox)? != self.bases())
     }
 
-    /// Part of the transaction that commits the scans' writer.
+    /// Records these scans as the starting points for the next. Call this in the transaction that commits their writer.
     pub(crate) fn record_bases(&self, db: &Connection, sandbox: SandboxId) -> Result<()> {
         crate::folder::set_watch_bases(db, sandbox, &self.bases())
     }
@@ -299,21 +300,21 @@ impl Scans {
         self.0.iter().flat_map(|(folder, scan)| scan.warnings(&folder.place)).collect()
     }
 
-    /// Checkpoint `number` holds all the contents that were found.
+    /// Updates the scan caches where that saves time. Checkpoint `number` must hold all the contents that were found.
     pub(crate) fn remember(self, sandbox: &Sandbox, number: u64) {
         for (folder, Scan { found, notes, is_walk, .. }) in self.0 {
             // In a large folder, reading a few files again is quicker than writing the whole cache.
             if is_walk
                 && notes.read.len() as u64 * PATHS_PER_READ + notes.bytes_read / BYTES_PER_PATH > notes.seen
             {
-                // The checkpoint is saved. Without a cache the next one is only slower.
+                // The checkpoint is already saved. Without a cache, the next checkpoint is only slower.
                 let _ = Cache::write(sandbox, folder.slot, found, number);
             }
         }
     }
 }
 
-/// Whether a host directory differs from head in more than times.
+/// Whether any host directory differs from head in more than file times.
 pub(crate) fn differs_from_head(sandbox: &Sandbox, recheck: &Recheck) -> Result<bool> {
     let head = sandbox.state(sandbox.head_number()?)?;
     for folder in sandbox.current()?.spec.folders() {
@@ -328,7 +329,7 @@ pub(crate) fn differs_from_head(sandbox: &Sandbox, recheck: &Recheck) -> Result<
     Ok(false)
 }
 
-/// Adds to a "store full" error which new paths in host directories are filling it.
+/// Adds the largest new paths in the host directories to a "store full" error. Other errors pass unchanged.
 pub(crate) fn name_largest(error: Error, sandbox: &Sandbox, is_rewind: bool, discard: &[TreePath]) -> Error {
     let changes = |folder: &Tracked| {
         let head = folder.view(&sandbox.engine.store, &sandbox.state(sandbox.head_number()?)?)?;

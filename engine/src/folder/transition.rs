@@ -1,4 +1,4 @@
-//! One host directory's way from the snapshot that it has to the one that it is to have.
+//! The change of one host directory from its live snapshot to a target snapshot.
 
 use std::sync::Arc;
 
@@ -20,11 +20,12 @@ pub(crate) struct Transition {
     pub(crate) folder: Tracked,
     pub(crate) live: Arc<FolderView>,
     pub(crate) target: Arc<FolderView>,
-    /// The target was worked out from the live snapshot, so it is wrong if a file that it replaces has changed since.
+    /// Whether the target was computed from the live snapshot.
+    /// If so, the target is wrong once a file that it replaces has changed.
     pub(super) is_merge: bool,
-    /// The store may lack parts of the two snapshots.
+    /// Whether the snapshots were built in memory, so that the store may lack parts of them.
     pub(super) is_made: bool,
-    /// Those that are written through SQLite even if no program has them open.
+    /// The databases that are written through SQLite even if no program has them open.
     databases: Vec<TreePath>,
 }
 
@@ -34,7 +35,7 @@ impl Transition {
         Self { folder, live, target, is_merge: true, is_made: false, databases }
     }
 
-    /// For two snapshots of `/` that have only `paths` in them.
+    /// The transitions for paths outside the folder. `sides` are two snapshots of `/` that hold only `paths`.
     pub(crate) fn outside(
         engine: &Engine,
         paths: &[TreePath],
@@ -51,7 +52,8 @@ impl Transition {
         Ok(outside::split(engine, paths, sides.map(|side| &**side))?.into_iter().map(part).collect())
     }
 
-    /// From the live directories, by slot, to checkpoint `number`. `is_saved` says that they have just been saved as head.
+    /// The transitions from the live directories, given by slot, to checkpoint `number`. `is_saved` says that the live
+    /// directories have just been saved as head.
     pub(crate) fn of_rewind(
         sandbox: &Sandbox,
         lives: &[Arc<FolderView>],
@@ -77,7 +79,7 @@ impl Transition {
         Ok(all)
     }
 
-    /// From checkpoint `guard`, which has just been saved.
+    /// The transitions from checkpoint `guard`, which has just been saved, to checkpoint `number`.
     pub(crate) fn from_guard(sandbox: &Sandbox, guard: u64, number: u64) -> Result<Vec<Self>> {
         let state = sandbox.state(guard)?;
         let directories = sandbox.current()?.spec.directories().into_iter().take(state.snapshots().len());
@@ -85,7 +87,7 @@ impl Transition {
         Self::of_rewind(sandbox, &lives.collect::<Result<Vec<_>>>()?, number, true)
     }
 
-    /// Why none of it is carried out.
+    /// The reason to leave the whole directory alone, if there is one.
     fn reason_to_skip(&self, options: &RewindOptions) -> Option<LeftOutReason> {
         match (&self.live.snapshot.root.body, &self.target.snapshot.root.body) {
             (Body::LeftOut(reason), _) | (_, Body::LeftOut(reason)) => Some(*reason),
@@ -104,7 +106,7 @@ pub(crate) struct Writing {
 }
 
 impl Writing {
-    /// `None` if the whole directory is left alone. Adds to `left_alone` what is.
+    /// Plans the writes, and adds the skipped paths to `left_alone`. `None` if the whole directory is left alone.
     pub(crate) fn plan(
         transition: &Transition,
         options: &RewindOptions,
@@ -121,7 +123,7 @@ impl Writing {
         let mut in_use = InUse::default();
         transition.databases.iter().filter(|_| !folder.is_mount()).for_each(|path| in_use.add_database(path));
         let plan_with = |in_use: &InUse| {
-            // A machine that goes back with its mounts may be in the middle of a git command.
+            // A machine that is rewound together with its mounts may be in the middle of a git command.
             let programs_go_on = *is_merge || !folder.is_mount();
             let is_taken =
                 &|path: &TreePath| folder.spec.root.path().join(path.relative()).symlink_metadata().is_ok();
@@ -155,7 +157,7 @@ impl Writing {
     }
 }
 
-/// Fails if a restore of `path` would replace something that is not saved. `place` is where the sandbox has `live`.
+/// Fails if restoring `path` would replace something that is not saved. `place` is the sandbox path of `live`.
 pub(crate) fn check_replaceable(live: &FolderView, path: &TreePath, place: &TreePath) -> Result<()> {
     for here in path.ancestors() {
         let Some(entry) = live.entry(&here)? else { continue };

@@ -28,15 +28,15 @@ use crate::watch::Line;
 pub(crate) enum Recheck {
     #[default]
     Nothing,
-    /// These files, as the sandbox calls them.
+    /// These files, given as sandbox paths.
     Files(Vec<TreePath>),
     Everything,
 }
 
-/// A file that can be written without an event here: it has other names, or may be mapped.
+/// A file that can be written without an inotify event here, because it has hard links or may be memory-mapped.
 type Doubtful = (TreePath, Found);
 
-/// The [`Base`] of each of a sandbox's directories, in their order. The list may be shorter.
+/// The last watched scan of each of a sandbox's directories, by slot. The list may have fewer entries than slots.
 pub(crate) fn watch_bases(sandbox: &Sandbox) -> Result<Vec<Option<Base>>> {
     sandbox.column("watch_bases").map(|Json(bases)| bases)
 }
@@ -55,17 +55,18 @@ pub(super) struct Hints {
 }
 
 impl Hints {
-    /// `None` if no watcher answers.
+    /// Asks the watcher what has changed in `folder`. `None` if no watcher answers.
     pub(super) fn ask(sandbox: &Sandbox, folder: &Tracked, root: &OwnedFd) -> Option<Self> {
         let line = Line::open(sandbox)?;
         let base = crate::folder::watch_bases(sandbox).ok()?.get(folder.slot).copied().flatten();
-        // In this order, a file is either still open or reported as closed.
+        // List the open files before asking the watcher. Then each file is either still open or reported as closed.
         let writers::Writers { open, mapped, .. } = writers::survey(folder.spec.root.path());
         let report = line.ask(folder.slot, root, base.map(|base| base.clock))?;
         Some(Self { base, report, open: open.into_iter().map(|open| open.path).collect(), mapped })
     }
 
-    /// Also looks at `named`, which start at the root. `None` if it takes a walk of everything.
+    /// Updates the last snapshot at the reported paths, and at the `named` paths, which are relative to the root.
+    /// `None` if a full walk is needed.
     pub(super) fn patch(
         &self,
         store: &Store,
@@ -89,13 +90,13 @@ impl Hints {
             .for_each(|path| _ = dirty.at(path));
         let linked: HashSet<u64> = doubtful.iter().filter_map(|(_, found)| linked_inode(found)).collect();
         doubtful.into_iter().for_each(|(path, found)| dirty.at(&path).seen = Some(found));
-        // The watcher says this of the root if it meets the root's directory under another name.
+        // The watcher marks the whole root as changed if it finds the root's directory under another name.
         if dirty.is_deep {
             return Ok(None);
         }
 
         let scan = scanner.run(root, Known::Patch(&snapshot.root, &dirty))?;
-        // Making a link raises no event for the name that the file already had.
+        // Creating a hard link raises no event for the file's existing name, so a new link needs a full walk.
         let mut has_new_link = false;
         scan.found.walk(&TreePath::default(), &mut |_, found| {
             has_new_link |= linked_inode(found).is_some_and(|inode| !linked.contains(&inode))
@@ -103,7 +104,7 @@ impl Hints {
         Ok((!has_new_link).then_some(scan))
     }
 
-    /// Makes `scan` one that the next can start from.
+    /// Records a [`Base`] in `scan`, so that the next scan can start from it.
     pub(super) fn conclude(self, scan: &mut Scan, sink: &dyn Sink) -> Result<()> {
         let mut doubtful = Vec::new();
         let names: HashSet<_> = self.open.iter().map(TreePath::name).collect();

@@ -1,3 +1,4 @@
+//! Checkpoints: what they hold, and how they are saved, labelled and read from the catalog.
 use std::time::{Duration, Instant};
 
 use belay_base::error::{Error, Result};
@@ -30,10 +31,10 @@ pub enum Cause {
     Create,
     Manual,
     Command,
-    /// The guard: the state that a rewind left.
+    /// The guard: the live state, saved just before a rewind or an undo.
     Rewind,
     Stop,
-    /// The live state without the changes of some steps, or with them again after a redo.
+    /// A watcher took the checkpoint after a burst of writes.
     Undo,
     /// It followed a burst of writes.
     Watch,
@@ -52,23 +53,23 @@ pub struct Checkpoint {
     pub cause: Cause,
     pub actor: String,
     pub created_at: Timestamp,
-    /// Whether the live state descends from it directly.
+    /// Whether this is head, the checkpoint that the live state directly descends from.
     pub head: bool,
     pub duration_ms: u64,
     /// How long programs were frozen.
     pub pause_ms: u64,
-    /// What it added to the store.
+    /// How many bytes this checkpoint added to the store.
     pub stored_bytes: u64,
     pub trace_id: Option<String>,
     pub span_id: Option<String>,
     pub warnings: Vec<String>,
-    /// The machine did not answer and was saved as it was, so its files may be behind its memory.
+    /// Whether the machine did not answer and was saved as it was. If so, its files may lack writes still in memory.
     pub forced: bool,
-    /// How many that lay between its parent and it were removed. Their changes show as its own.
+    /// How many checkpoints between this one and its parent were removed. Their changes show as this checkpoint's.
     pub joined: u64,
 }
 
-/// The roots of all that a checkpoint holds.
+/// The root hashes of everything that a checkpoint holds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum State {
@@ -82,7 +83,7 @@ pub(crate) enum State {
 }
 
 impl State {
-    /// Of its host directories, by slot.
+    /// The snapshot of each host directory, by slot.
     pub(crate) fn snapshots(&self) -> Vec<Hash> {
         match self {
             Self::Folder(snapshot) => vec![*snapshot],
@@ -130,7 +131,7 @@ impl Draft {
         Self { label: None, recheck: Default::default(), cause, actor: actor.to_owned() }
     }
 
-    /// [`insert_checkpoint`] takes this to be the current span.
+    /// Creates the span for taking this checkpoint. [`insert_checkpoint`] records the id and the size in that span.
     pub(crate) fn span(&self, sandbox: &SandboxName) -> tracing::Span {
         tracing::info_span!(
             "checkpoint",
@@ -150,12 +151,12 @@ pub(crate) struct NewCheckpoint {
     pub(crate) pause: Duration,
     pub(crate) warnings: Vec<String>,
     pub(crate) is_forced: bool,
-    /// The one from [`Draft::span`].
+    /// The span from [`Draft::span`].
     pub(crate) span: tracing::Span,
 }
 
 impl NewCheckpoint {
-    /// Of something that needed no pause, in the current span.
+    /// Describes a checkpoint that needed no pause. Uses the current span.
     pub(crate) fn new(state: State, started: Instant, warnings: Vec<String>) -> Self {
         Self {
             state,
@@ -213,7 +214,8 @@ pub(crate) fn insert_checkpoint(
     log::append(db, sandbox, Event { checkpoint: Some(number), trace_id, ..event }).map(|()| number)
 }
 
-/// Adds a child of `parent` that was never live. It becomes head only once the files are as it has them.
+/// Adds a child of `parent` with a state that was never live.
+/// Head does not move to the new checkpoint until the live files match it.
 pub(crate) fn insert_target(
     sandbox: &Sandbox,
     writer: Writer,
@@ -241,7 +243,7 @@ impl Sandbox {
         self.save(&Draft { label, recheck, ..Draft::new(Cause::Manual, &self.engine.host.actor) })
     }
 
-    /// Like an automatic checkpoint: head serves if nothing has changed, and a stopped machine stays so.
+    /// Like an automatic checkpoint: returns head if nothing has changed, and does not start a stopped machine.
     pub fn save_changes(&self) -> Result<Checkpoint> {
         self.save_as_it_is(&Draft::new(Cause::Command, &self.engine.host.actor))
     }
@@ -254,7 +256,7 @@ impl Sandbox {
         self.checkpoint_at(number)
     }
 
-    /// Like [`save`](Self::save), but a machine that is not running stays so.
+    /// Like [`save`](Self::save), but does not start a stopped machine.
     pub(crate) fn save_as_it_is(&self, draft: &Draft) -> Result<Checkpoint> {
         let number = self.making_room(draft, || {
             let _lock = self.lock_settled()?;
@@ -266,12 +268,12 @@ impl Sandbox {
         self.checkpoint_at(number)
     }
 
-    /// Oldest first.
+    /// All checkpoints of this sandbox, oldest first.
     pub fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
         self.engine.store.read(|db| self.select_checkpoints(db, "ORDER BY number", &[]))
     }
 
-    /// Those numbered `first` or higher, oldest first.
+    /// The checkpoints numbered `first` or higher, oldest first.
     pub(crate) fn checkpoints_from(&self, first: u64) -> Result<Vec<Checkpoint>> {
         self.engine
             .store
@@ -319,7 +321,7 @@ impl Sandbox {
         Ok(query.query_map([self.id], read)?.collect::<Result<_, _>>()?)
     }
 
-    /// For what rewrites history: `forget` and a repair.
+    /// Overwrites the states of existing checkpoints. Used by `forget` and by a repair, which rewrite history.
     pub(crate) fn replace_states(&self, db: &Connection, states: &[(u64, State)]) -> Result<()> {
         let mut update = db.prepare("UPDATE checkpoints SET state = ? WHERE sandbox = ? AND number = ?")?;
         states

@@ -1,3 +1,4 @@
+//! Steps: how they are recorded in the catalog, and read back.
 use belay_base::error::Result;
 use belay_base::masking::mask;
 use belay_base::processes::Process;
@@ -26,11 +27,11 @@ use crate::step::Beginning;
 #[non_exhaustive]
 pub enum StepState {
     Running,
-    /// Its caller has moved on, and it may still be at work.
+    /// The step's caller has moved on, and the step may still be running.
     Background,
     Ended,
     Interrupted,
-    /// Its end was never reported. It may not have run at all.
+    /// The step's end was never reported. It may not have run at all.
     Unknown,
 }
 
@@ -39,47 +40,47 @@ pub enum StepState {
 #[non_exhaustive]
 pub struct Command {
     pub id: u64,
-    /// Its number, which is never reused in its sandbox.
+    /// The step's number, which is never reused in its sandbox.
     pub step: u64,
     pub state: StepState,
     pub actor: String,
-    /// Quoted as for a shell, with credentials masked.
+    /// The command line, quoted as for a shell, with credentials masked.
     pub line: String,
     pub started_at: Timestamp,
     pub ended_at: Option<Timestamp>,
-    /// `None` if it runs, was detached, or was lost sight of.
+    /// `None` if the step is still running, was detached, or its end was not observed.
     pub exit_code: Option<i32>,
     pub running: bool,
-    /// The number of head when it started.
+    /// The number of the checkpoint that was head when the step started.
     pub before: u64,
-    /// Whether `before` was saved for it. If not, its changes are mixed with others.
+    /// Whether `before` was saved for this step. If not, the step's changes are mixed with other changes.
     pub saved: bool,
     pub after: Option<u64>,
     pub trace_id: Option<String>,
     pub span_id: Option<String>,
-    /// By its text, it deletes or overwrites something.
+    /// Whether the command line looks as if it deletes or overwrites something.
     pub destructive: bool,
-    /// By its text, it acts on something that the sandbox does not save.
+    /// Whether the command line looks as if it acts on something that the sandbox does not save.
     pub irreversible: bool,
-    /// The number of the agent's run that it belongs to.
+    /// The number of the agent's run that the step belongs to.
     pub run: Option<u64>,
-    /// Its agent never reported its end. Mostly that means it was refused or interrupted.
+    /// Whether the agent never reported the step's end. Usually that means the call was refused or interrupted.
     pub unanswered: bool,
     #[serde(skip)]
     pub(crate) session: Option<SessionId>,
-    /// The trace that its run's agent was started in.
+    /// The trace in which the step's agent was started.
     #[serde(skip)]
     pub(crate) outer_trace_id: Option<String>,
     #[serde(skip)]
     effect: Effect,
     #[serde(skip)]
     pub(crate) footprint: Footprint,
-    /// What it names outside a folder, as that was before and after it.
+    /// The paths outside the folder that the step names, with their snapshots before and after the step.
     #[serde(skip)]
     pub(crate) outside: Option<Outside>,
     #[serde(skip)]
     pub(crate) waiter: u32,
-    /// Those that it has left running. It ends with the last of them.
+    /// The processes that the step left running. The step ends when the last of them does.
     #[serde(skip)]
     pub(crate) processes: Vec<Process>,
 }
@@ -93,7 +94,7 @@ impl Command {
         self.effect == Effect::ReadOnly
     }
 
-    /// A command hands its trace to what it starts.
+    /// Whether the command `whole` started this step. A command passes its trace on to the programs that it starts.
     pub(crate) fn is_part_of(&self, whole: &Self) -> bool {
         whole.session.is_none()
             && whole.trace_id.is_some()
@@ -107,7 +108,7 @@ impl Command {
 }
 
 impl Engine {
-    /// Those that have not ended.
+    /// The running commands that process `waiter` is waiting for, each with its sandbox.
     pub(crate) fn commands_awaited_by(&self, waiter: u32) -> Result<Vec<(Sandbox, Command)>> {
         let rows: Vec<(SandboxId, u64)> = self.store.read(|db| {
             let mut query = db.prepare_cached(
@@ -125,7 +126,7 @@ impl Engine {
 }
 
 impl Sandbox {
-    /// `before` is the checkpoint that was taken for it, if one was.
+    /// Records the start of a step, and returns its id. `before` is the checkpoint taken for the step, if there is one.
     pub(crate) fn begin_command(
         &self,
         db: &Connection,
@@ -161,7 +162,7 @@ impl Sandbox {
         self.log_command(db, LogKind::Start, id).map(|()| id)
     }
 
-    /// One that goes on in the background stays open.
+    /// Records the end of a step. A step that continues in the background stays open.
     pub(crate) fn end_command(&self, db: &Connection, id: u64, ending: &Ending) -> Result<()> {
         let Ending { ended, state, exit_code, after, footprint, outside, processes, .. } = ending;
         let sql = "UPDATE commands SET ended_at = ?, state = ?, exit_code = ?, after = ?, footprint = ?, outside = ?, processes = ?
@@ -184,7 +185,7 @@ impl Sandbox {
         }
     }
 
-    /// Those that have not been recorded as ended, oldest first.
+    /// The steps whose end has not been recorded, oldest first.
     pub(crate) fn open_commands(&self) -> Result<Vec<Command>> {
         self.engine.store.read(|db| self.query_commands(db, "ended_at IS NULL AND id > ?2 ORDER BY id", 0))
     }
@@ -193,12 +194,12 @@ impl Sandbox {
         self.query_commands(db, "id = ?2", id)?.pop().ok_or_else(removed)
     }
 
-    /// Oldest first.
+    /// The steps of a run, oldest first.
     pub(crate) fn commands_of_run(&self, db: &Connection, run: u64) -> Result<Vec<Command>> {
         self.query_commands(db, "run = ?2 ORDER BY id", run)
     }
 
-    /// Those that may have ended at checkpoint `since` or later, oldest first.
+    /// The steps that may have ended at checkpoint `since` or later, oldest first.
     pub(super) fn select_commands(&self, db: &Connection, since: u64) -> Result<Vec<Command>> {
         self.query_commands(db, "(coalesce(after, before) >= ?2 OR ended_at IS NULL) ORDER BY id", since)
     }

@@ -1,4 +1,4 @@
-//! The evidence that is kept with each step, by which an undo tells the step's changes from others'.
+//! The evidence that is kept with each step. An undo uses it to tell the step's changes from other changes.
 
 use std::path::{Path, PathBuf};
 
@@ -12,37 +12,37 @@ use crate::folder::Recheck;
 use crate::folder::outside::NotSaved;
 use crate::sandbox::Sandbox;
 
-/// A step that names more is treated like one that names none.
+/// A step that names more paths than this is treated as if it could have changed any path.
 const MAX_NAMES: usize = 1000;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Footprint {
-    /// The paths in the sandbox that its text says it changes, with all below them.
+    /// The sandbox paths that the step's command line says it changes. Each includes everything below it.
     pub(crate) names: Vec<TreePath>,
-    /// These four are as in [`Targets`].
+    /// This field and the next three mean the same as in [`Targets`].
     pub(crate) is_complete: bool,
     pub(crate) is_query: bool,
     pub(crate) inserts_nothing: bool,
     pub(crate) starts_background: bool,
-    /// It ran on after its caller had moved on.
+    /// Whether the step kept running after its caller had moved on.
     pub(crate) is_background: bool,
-    /// It ran on the host, in a folder that a machine has mounted.
+    /// Whether the step ran on the host, in a folder that a machine has mounted.
     pub(crate) is_beside_machine: bool,
-    /// The worktrees that it ran in. Empty if that is not known.
+    /// The worktrees that the step ran in. Empty if that is not known.
     pub(crate) worktrees: Vec<Worktree>,
-    /// The files that processes from before it had open for writing when it ended.
+    /// The files that processes older than the step had open for writing when the step ended.
     pub(crate) logs: Vec<TreePath>,
-    /// The paths outside the folder that it names and that could not be saved.
+    /// The paths outside the folder that the step names and that could not be saved.
     pub(crate) unsaved_outside: Vec<(TreePath, NotSaved)>,
-    /// For a call that runs on in the background: the checkpoint at which its agent stopped.
+    /// For a step that continues in the background: the checkpoint at which its agent stopped or its caller moved on.
     pub(crate) unattended_from: Option<u64>,
-    /// When the checkpoint after it was complete.
+    /// When the checkpoint after the step was complete.
     pub(crate) saved_at: Option<Timestamp>,
 }
 
 impl Footprint {
-    /// Whether the step ran in the worktree that has this root. `None` stands for any.
+    /// Whether the step ran in the worktree that has this root. `None` matches any worktree.
     pub(crate) fn ran_in(&self, worktree: Option<&TreePath>) -> bool {
         let mut roots = self.worktrees.iter().filter_map(|own| own.root.as_ref()).peekable();
         worktree.is_none_or(|here| {
@@ -53,7 +53,7 @@ impl Footprint {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Worktree {
-    /// `None` if it lies outside the sandbox.
+    /// The sandbox path of the worktree's root. `None` if the worktree is outside the sandbox.
     pub(crate) root: Option<TreePath>,
     pub(crate) name: WorktreeName,
 }
@@ -68,7 +68,8 @@ impl Sandbox {
         }
     }
 
-    /// Also returns the paths outside the sandbox that the step names. `targets` has the host's paths if `is_on_host`.
+    /// Builds a step's footprint. Also returns the paths outside the sandbox that the step names. If `is_on_host` is
+    /// set, `targets` holds host paths.
     pub(crate) fn footprint(&self, targets: &Targets, is_on_host: bool) -> (Footprint, Vec<PathBuf>) {
         let on_host = |path: &Path| if is_on_host { Some(path.to_owned()) } else { self.host_path_of(path) };
         let mut paths = Vec::new();
@@ -79,7 +80,7 @@ impl Sandbox {
             }
         }
         if is_on_host {
-            // A program may change a link, or what the link leads to.
+            // A program may change a symbolic link or the link's target, so name both.
             let unlinked = |path: &PathBuf| {
                 path.parent().zip(path.file_name()).map(|(parent, name)| resolved(parent).join(name))
             };
@@ -127,7 +128,7 @@ impl Sandbox {
         (footprint, paths)
     }
 
-    /// The linked worktree that holds a directory of the host. Outside any, the sandbox's own.
+    /// The linked worktree that holds a host directory. If there is none, the sandbox's own worktree.
     fn worktree_at(&self, directory: &Path) -> Worktree {
         let linked = directory.ancestors().filter_map(Checkout::at).find(|checkout| checkout.name.is_some());
         let root = self.folder().unwrap_or(directory);
@@ -139,14 +140,14 @@ impl Sandbox {
         }
     }
 
-    /// The root of the worktree that holds a directory of the host, if that is in this folder.
+    /// The root of the worktree that holds a host directory, if the directory is in this folder.
     pub fn worktree_of(&self, directory: &Path) -> Option<TreePath> {
         self.folder()
             .filter(|root| directory.starts_with(root))
             .and_then(|_| self.worktree_at(directory).root)
     }
 
-    /// What the sandbox calls a path of the host, if it saves that.
+    /// Converts a host path to a sandbox path. `None` if the path is outside the sandbox's folder or mounts.
     pub fn tree_path_of(&self, path: &Path) -> Option<TreePath> {
         let folders = self.spec.folders();
         folders.iter().find_map(|folder| {
@@ -154,7 +155,7 @@ impl Sandbox {
         })
     }
 
-    /// Where the host has a path in one of a machine's mounts.
+    /// Converts a path in one of a machine's mounts to a host path.
     fn host_path_of(&self, path: &Path) -> Option<PathBuf> {
         let folders = self.spec.folders();
         folders.iter().find_map(|folder| {

@@ -47,14 +47,15 @@ impl Timeline {
         Some(&self.checkpoints[index.ok()?])
     }
 
-    /// That checkpoint, its parent, and so on.
+    /// Checkpoint `number`, then its parent, and so on.
     pub(crate) fn ancestry(&self, number: u64) -> impl Iterator<Item = u64> {
         std::iter::successors(Some(number), |&number| {
             Some(self.checkpoint(number)?.parent.as_ref()?.number())
         })
     }
 
-    /// The commands whose changes first show in one of these checkpoints. One that only started the others is left out.
+    /// The commands whose changes first appear in one of these checkpoints.
+    /// Skips a command that only launched an agent or a shell.
     pub(crate) fn commands_into(&self, numbers: &[u64]) -> Vec<&Command> {
         let is_into = |command: &&Command| {
             numbers.iter().filter_map(|&number| self.checkpoint(number)).any(|checkpoint| {

@@ -36,14 +36,14 @@ pub struct RewindOptions {
     pub keep_git: bool,
     /// Give restored files their recorded times, not the current one.
     pub exact_times: bool,
-    /// Paths to replace without saving them first. For a machine those in mounts, or its root, which
-    /// means its disk and memory.
+    /// Paths to replace without saving them first. For a machine these are paths in its mounts, or its root, which
+    /// stands for its disk and memory.
     pub discard: Vec<TreePath>,
     /// Replace files that host processes have open for writing.
     pub force: bool,
     /// Boot a machine from the checkpoint's disk instead of loading its memory.
     pub boot: bool,
-    /// The agents that the checkpoint has in it must not go on.
+    /// Whether the agents that were running in the target checkpoint must be ended.
     pub(crate) ends_agents: bool,
 }
 
@@ -53,20 +53,20 @@ pub struct RewindOptions {
 pub struct Moved {
     pub sandbox: SandboxName,
     pub to: CheckpointId,
-    /// The state that was left.
+    /// The checkpoint that holds the state from before the move.
     pub saved: CheckpointId,
     pub duration_ms: u64,
-    /// Whether a machine's processes are those of the target now.
+    /// Whether a machine resumed the processes that were saved in the target.
     pub resumed: bool,
     pub left_alone: Vec<LeftOut>,
-    /// These two are as in a [`Preview`](super::Preview).
+    /// This field and the next mean the same as in [`Preview`](super::Preview).
     pub irreversible: Vec<Command>,
     pub contacted: Vec<Contact>,
     pub warnings: Vec<String>,
     pub trace_id: Option<String>,
 }
 
-/// A move that happened. Checkpoints are given by number.
+/// The record of a past rewind, undo, restore or redo. Checkpoints are given by number.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Rewind {
@@ -75,13 +75,13 @@ pub struct Rewind {
     pub target: u64,
     pub note: Option<String>,
     pub(crate) id: i64,
-    /// The steps that it took back, or as a redo brought back.
+    /// The steps that the move took back or, for a redo, brought back.
     pub(crate) steps: Vec<u64>,
-    /// The paths at which the changes of those steps stayed.
+    /// The paths where the changes of `steps` were kept.
     pub(crate) kept: Vec<TreePath>,
     pub(crate) is_redo: bool,
     pub(crate) can_redo: bool,
-    /// For a change to some files: the checkpoint that differs from `saved` in just those.
+    /// If the move changed only some files: the checkpoint that differs from `saved` in just those files.
     pub(crate) planned: Option<u64>,
     pub(crate) outside: Option<Outside>,
     /// For a rejection, the run's number.
@@ -89,13 +89,13 @@ pub struct Rewind {
 }
 
 impl Rewind {
-    /// Whether it made a new checkpoint, and that is one of `lineage`.
+    /// Whether the move created a new checkpoint, and that checkpoint is in `lineage`.
     pub(crate) fn is_in(&self, lineage: &HashSet<u64>) -> bool {
         self.target > self.saved && lineage.contains(&self.target)
     }
 }
 
-/// A move that is wanted.
+/// A move of head that is yet to be carried out.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct HeadMove {
     pub(crate) target: u64,
@@ -104,15 +104,15 @@ pub(crate) struct HeadMove {
     pub(crate) options: RewindOptions,
     pub(crate) trace_id: Option<String>,
     pub(crate) notice: Notice,
-    /// These two are as in [`Rewind`].
+    /// This field and the next mean the same as in [`Rewind`].
     pub(crate) steps: Vec<u64>,
     #[serde(default)]
     pub(crate) kept: Vec<TreePath>,
-    /// The number of the run that it rejects, and the note with that decision.
+    /// The number of the run that the move rejects, and the note for that decision.
     pub(crate) rejects: Option<(u64, Option<String>)>,
     /// `None` if the whole sandbox goes to the target.
     pub(crate) partial: Option<Partial>,
-    /// For a machine: the host's edits in its mounts are merged into the target, as this says.
+    /// For a machine: if set, the host's edits in its mounts are merged into the target, following this choice.
     pub(crate) spares_host_edits: Option<Choice>,
 }
 
@@ -122,12 +122,12 @@ pub(crate) struct Partial {
     pub(crate) base: u64,
     pub(crate) planned: u64,
     pub(crate) outside: Option<Outside>,
-    /// A machine's disk was changed too, before `base`.
+    /// Whether a machine's disk was changed too, before `base` was saved.
     pub(crate) has_disk: bool,
 }
 
 impl HeadMove {
-    /// What completes the requests that the target's programs are waiting on.
+    /// The reply to the requests that programs in the target checkpoint are waiting on.
     pub(crate) fn restored(&self) -> Restored {
         let cause = match self.way {
             MoveKind::Redo { .. } => RestoreCause::Redo,
@@ -145,7 +145,7 @@ pub(crate) enum MoveKind {
     Redo {
         rewind: i64,
     },
-    /// Only these paths go back, to how checkpoint `from` has them.
+    /// Only these paths are restored, from checkpoint `from`.
     Restore {
         paths: Vec<TreePath>,
         from: u64,
@@ -153,7 +153,7 @@ pub(crate) enum MoveKind {
 }
 
 impl MoveKind {
-    /// Of a checkpoint that is made as its target.
+    /// The cause to record for a checkpoint that is created as the target of this kind of move.
     pub(crate) fn cause(&self) -> Cause {
         if matches!(self, Self::Restore { .. }) { Cause::Restore } else { Cause::Undo }
     }
@@ -165,7 +165,7 @@ pub(crate) struct Outcome {
     pub(crate) warnings: Vec<String>,
 }
 
-/// Moves head, once the live state is the target's.
+/// Records a finished move and sets head. Call this once the live state matches the target.
 pub(crate) fn record_move(db: &Connection, sandbox: SandboxId, done: &HeadMove, saved: u64) -> Result<()> {
     let (kind, takes_back) = match done.way {
         MoveKind::Rewind => (LogKind::Rewind, None),
@@ -222,7 +222,7 @@ pub(crate) fn record_move(db: &Connection, sandbox: SandboxId, done: &HeadMove, 
 }
 
 impl Sandbox {
-    /// The caller holds the locks.
+    /// Carries out a move and records it. The caller holds the locks.
     pub(crate) fn carry_out(&self, wanted: &HeadMove) -> Result<Outcome> {
         match (&wanted.partial, &*self.spec) {
             (Some(partial), _) => self.complete_files(wanted, partial),

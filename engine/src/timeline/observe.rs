@@ -1,4 +1,4 @@
-//! Gathers the evidence about a step when it starts and when it ends, and closes the steps that nobody will end.
+//! Gathers the evidence about a step when it starts and ends, and closes the steps whose end nobody will report.
 
 use std::collections::BTreeSet;
 
@@ -21,13 +21,13 @@ use crate::step::Beginning;
 pub(crate) struct Start {
     pub(super) footprint: Footprint,
     pub(super) outside: Option<Outside>,
-    /// Keeps what was saved for `outside` until the step's row refers to it.
+    /// Protects the data saved for `outside` from garbage collection until the step's row refers to it.
     _lease: Option<Lock>,
 }
 
-/// What a step's row becomes.
+/// The values to write to a step's row when the step ends or moves to the background.
 pub(crate) struct Ending {
-    /// `None` while it goes on in the background.
+    /// When the step ended. `None` while it continues in the background.
     pub(super) ended: Option<Timestamp>,
     pub(super) state: StepState,
     pub(super) exit_code: Option<i32>,
@@ -35,13 +35,14 @@ pub(crate) struct Ending {
     pub(super) footprint: Footprint,
     pub(super) outside: Option<Outside>,
     pub(super) processes: Vec<Process>,
-    /// The log has one entry for a step's end, from when its caller moved on.
+    /// Whether to write a log entry. A step's end is logged only once, when its caller moves on.
     pub(super) is_logged: bool,
     _lease: Option<Lock>,
 }
 
 impl Ending {
-    /// It goes on for as long as one of `processes` does. Without any, until its agent stops.
+    /// Marks `step` as running in the background for as long as one of `processes` runs. If `processes` is empty, the
+    /// step lasts until its agent stops.
     pub(crate) fn in_background(step: &Command, processes: Vec<Process>) -> Self {
         Self {
             ended: None,
@@ -56,7 +57,7 @@ impl Ending {
         }
     }
 
-    /// Nobody directs it after checkpoint `number`, so from there on it owns only the paths that it names.
+    /// Marks `step` as unattended after checkpoint `number`. From then on, the step owns only the paths that it names.
     pub(crate) fn unattended(step: &Command, number: u64) -> Self {
         let mut ending = Self::in_background(step, step.processes.clone());
         ending.footprint.unattended_from.get_or_insert(number);
@@ -70,7 +71,7 @@ impl Ending {
 }
 
 impl Sandbox {
-    /// The files that are open for writing in processes which were there at `time`.
+    /// The files that are open for writing in processes that started before `time`.
     pub(crate) fn written_since_before(&self, time: Timestamp) -> Vec<TreePath> {
         let is_older =
             |open: &OpenForWriting| Process::find(open.pid).is_some_and(|own| own.started_before(time));
@@ -93,7 +94,7 @@ impl Sandbox {
         Start { footprint, outside, _lease }
     }
 
-    /// `after` is the checkpoint that has just been saved for it.
+    /// Gathers the evidence at the end of `step`. `after` is the checkpoint that has just been saved for the step.
     pub(crate) fn observe_end(
         &self,
         step: &Command,
@@ -123,7 +124,8 @@ impl Sandbox {
         }
     }
 
-    /// The sandbox itself is saved, so the step goes ahead if this fails.
+    /// Saves the paths outside the folder with `save`.
+    /// A failure is only reported: the sandbox itself is saved, so the step can go ahead.
     fn save_outside(
         &self,
         save: impl FnOnce() -> Result<Option<Outside>>,
@@ -142,7 +144,7 @@ impl Sandbox {
         processes::started_since(step.started_at, step.waiter, &self.host_paths(), &self.engine.host.program)
     }
 
-    /// Takes a checkpoint with `save`, and ends there the steps whose processes had ended before it.
+    /// Takes a checkpoint with `save`, and records it as the end of the open steps whose processes had already ended.
     pub(crate) fn closing_steps(&self, save: impl FnOnce() -> Result<u64>) -> Result<u64> {
         let (open, now) = (self.open_commands()?, Timestamp::now());
         let number = save()?;
@@ -151,7 +153,7 @@ impl Sandbox {
                 StepState::Ended | StepState::Unknown => {
                     self.observe_end(&step, step.state, now, Some(number))
                 }
-                // Whoever started it by hand has gone on to other work.
+                // The user who started this step by hand has moved on to other work.
                 StepState::Background
                     if step.session.is_none() && step.footprint.unattended_from.is_none() =>
                 {
@@ -164,7 +166,7 @@ impl Sandbox {
         Ok(number)
     }
 
-    /// Another process may have recorded its end meanwhile.
+    /// Records the end of `step`, unless another process has recorded it meanwhile.
     pub(crate) fn end_if_open(&self, step: &Command, ending: &Ending) -> Result<()> {
         self.engine.store.write(|db| {
             let is_open = db

@@ -1,4 +1,4 @@
-//! What a rewind would do.
+//! Computes what a rewind would do, without changing anything.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -22,31 +22,31 @@ use crate::view::View;
 #[non_exhaustive]
 pub struct Preview {
     pub target: Checkpoint,
-    /// From the target to now: all that is taken back.
+    /// The diff from the target to the live state: everything that is taken back.
     pub changes: Diff,
     /// The commands whose effects are taken back.
     pub undone: Vec<Command>,
     /// The commands on another branch whose effects return.
     pub redone: Vec<Command>,
-    /// Commands that a machine was in the middle of at the target. They carry on.
+    /// The commands that were running in a machine at the target. They continue after the rewind.
     pub carried_on: Vec<Command>,
-    /// Whether it takes back file changes that no command made.
+    /// Whether the rewind takes back file changes that no command made.
     pub outside_edits: bool,
-    /// Whether it moves a git branch.
+    /// Whether the rewind moves a git branch.
     pub git_commits: bool,
-    /// The commands since the target that, by their text, acted beyond the sandbox. That cannot be undone.
+    /// The commands since the target that, judging by their text, acted outside the sandbox. That cannot be undone.
     pub irreversible: Vec<Command>,
     /// The outside hosts that a machine has reached since the target. That cannot be undone.
     pub contacted: Vec<Contact>,
     /// Sandboxes that share paths with this one.
     pub overlapping: Vec<SandboxName>,
     pub left_alone: Vec<LeftOut>,
-    /// For a folder: the only place where anything is taken back.
+    /// For a folder, its root directory. Nothing outside that directory is taken back.
     pub only_under: Option<String>,
-    /// What happens to a path beyond being put back.
+    /// What happens to each path besides being put back, such as a merge.
     pub details: Vec<UnitChange>,
     pub warnings: Vec<String>,
-    /// Why it cannot be done while programs have files open.
+    /// The error that the rewind would fail with because programs have files open.
     #[serde(serialize_with = "as_message")]
     pub refusal: Option<Error>,
 }
@@ -56,7 +56,7 @@ fn as_message<S: serde::Serializer>(error: &Option<Error>, serializer: S) -> Res
 }
 
 impl Sandbox {
-    /// Of a rewind. `mounts` is what a machine's mounts are to become, if not what the target has.
+    /// Previews a rewind to `target`. If `mounts` is given, a machine's mounts get those snapshots, not the target's.
     pub(crate) fn preview(
         &self,
         target: u64,
@@ -119,7 +119,8 @@ impl Sandbox {
         })
     }
 
-    /// What a preview would have warned of in the host's directories, for a rewind that has left checkpoint `saved`.
+    /// The warnings that a preview would have given about the host directories, for a finished rewind from checkpoint
+    /// `saved` to `target`.
     pub(crate) fn warnings_after_rewind(
         &self,
         saved: u64,
@@ -166,7 +167,7 @@ impl Sandbox {
         };
         let mut by_command = HashSet::new();
         for command in undone {
-            // A watcher may have saved its changes in parts.
+            // A watcher may have saved the command's changes over several checkpoints.
             let mut part = command.after;
             while let Some(number) = part {
                 by_command.insert(number);

@@ -1,4 +1,4 @@
-//! Removes checkpoints, and keeps the rest one tree.
+//! Removes checkpoints, and keeps the remaining ones connected in one tree.
 
 use std::collections::{HashMap, HashSet};
 
@@ -19,7 +19,7 @@ use crate::sandbox::Sandbox;
 
 const THIN_EVERY: SignedDuration = SignedDuration::from_hours(1);
 const THIN_WHEN_CROWDED_EVERY: SignedDuration = SignedDuration::from_secs(10);
-/// In tenths of the store's limit: where it counts as crowded, and how far thinning then goes.
+/// In tenths of the store's size limit: above `CROWDED` the store is nearly full, and is thinned down to `ROOMY`.
 const CROWDED: u64 = 9;
 const ROOMY: u64 = 8;
 
@@ -28,15 +28,15 @@ const ROOMY: u64 = 8;
 #[non_exhaustive]
 pub struct Pruning {
     pub sandbox: Sandbox,
-    /// Oldest first.
+    /// The checkpoints to remove, oldest first.
     pub removed: Vec<Checkpoint>,
-    /// How many of those go only because the store is nearly full.
+    /// How many of `removed` are removed only because the store is nearly full.
     pub for_room: usize,
     pub kept: usize,
 }
 
 impl Engine {
-    /// One for each sandbox. Changes nothing.
+    /// Plans what to remove from each sandbox. Changes nothing.
     pub fn plan_pruning(&self) -> Result<Vec<Pruning>> {
         let (mut plans, mut spare) = (Vec::new(), Vec::new());
         for sandbox in self.sandboxes()? {
@@ -74,13 +74,14 @@ impl Engine {
         Ok(plans)
     }
 
-    /// Carries out `plans` and frees the space. What has gained protection since stays, and leaves its plan.
+    /// Carries out `plans` and frees the space.
+    /// A checkpoint that has gained protection since planning is kept, and is dropped from its plan.
     pub fn prune(&self, plans: &mut [Pruning]) -> Result<()> {
         self.remove_planned(plans, Fate::Scheduled)?;
         self.collect_garbage(Rewrite::All)
     }
 
-    /// Those whose fate has become better than `best` stay.
+    /// Removes the planned checkpoints, except those whose current fate is more protected than `best`.
     pub(super) fn remove_planned(&self, plans: &mut [Pruning], best: Fate) -> Result<()> {
         for plan in plans.iter_mut().filter(|plan| !plan.removed.is_empty()) {
             let _lock = plan.sandbox.lock()?;
@@ -94,7 +95,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Prunes until there is nothing more to.
+    /// Prunes repeatedly until nothing is left to remove. Does nothing if another process is already thinning.
     pub(crate) fn thin(&self) -> Result<()> {
         let Some(_alone) = Lock::try_take(&self.store.lock_path("thinning"), Access::Exclusive)? else {
             return Ok(());
@@ -110,7 +111,7 @@ impl Engine {
         }
     }
 
-    /// True for one caller at each interval, if there may be anything to thin.
+    /// Whether the caller should thin the store. True for one caller per interval, if there may be anything to remove.
     pub(crate) fn claim_thinning(&self) -> Result<bool> {
         let (marker, now) = (self.store.lock_path("thinned"), Timestamp::now());
         let last = std::fs::read_to_string(&marker).ok().and_then(|text| text.parse::<Timestamp>().ok());
@@ -120,7 +121,7 @@ impl Engine {
         if since < THIN_WHEN_CROWDED_EVERY || (since < THIN_EVERY && !is_crowded()?) {
             return Ok(false);
         }
-        // On a full disk it is claimed each time, and the lock keeps that to one.
+        // On a full disk this write fails, so every caller claims the job. The lock in `thin` lets only one run.
         let _ = std::fs::write(&marker, now.to_string());
         let sql = "SELECT 1 FROM sandboxes WHERE next_number > coalesce(retention ->> 'last', ?)";
         self.store.read(|db| Ok(db.prepare(sql)?.exists([Retention::default().last])?))
@@ -128,7 +129,7 @@ impl Engine {
 }
 
 impl Sandbox {
-    /// Fails unless [`remove_checkpoint`](Self::remove_checkpoint) can remove it.
+    /// Fails unless [`remove_checkpoint`](Self::remove_checkpoint) can remove checkpoint `number`.
     pub fn check_removable(&self, number: u64) -> Result<()> {
         let checkpoint = self.checkpoint_at(number)?;
         let (why, hint) = match number {
@@ -142,7 +143,7 @@ impl Sandbox {
         Err(Error::new(ErrorKind::InUse, format!("{} {why}", checkpoint.id)).with_hint(hint))
     }
 
-    /// Its children become its parent's, and what only it stored is freed.
+    /// Removes a checkpoint, and frees the data that only it used. Its children become children of its parent.
     pub fn remove_checkpoint(&self, number: u64) -> Result<()> {
         let lock = self.lock()?;
         self.check_removable(number)?;
@@ -151,12 +152,12 @@ impl Sandbox {
         self.engine.collect_garbage(Rewrite::WhereWorthwhile)
     }
 
-    /// For a target that a failed move has made, which was never live. The caller holds the lock.
+    /// Removes the target checkpoint that a failed move created, and that was never live. The caller holds the lock.
     pub(crate) fn remove_unreached(&self, target: u64) -> Result<()> {
         self.remove_checkpoints(&HashSet::from([target]))
     }
 
-    /// Like [`remove_unreached`](Self::remove_unreached), unless the move is still to be completed.
+    /// Like [`remove_unreached`](Self::remove_unreached), but keeps the target if the move is still to be completed.
     pub(crate) fn drop_unreached(&self, target: u64) -> Result<()> {
         if self.journal()?.is_some() { Ok(()) } else { self.remove_unreached(target) }
     }
@@ -177,7 +178,7 @@ impl Sandbox {
         Ok(numbers)
     }
 
-    /// The caller holds the sandbox's lock.
+    /// Removes these checkpoints from the catalog, and logs the removal. The caller holds the sandbox's lock.
     fn remove_checkpoints(&self, numbers: &HashSet<u64>) -> Result<()> {
         if numbers.is_empty() {
             return Ok(());
@@ -198,10 +199,10 @@ impl Sandbox {
         let run = |sql: &str, values: &[&dyn rusqlite::ToSql]| {
             db.prepare_cached(sql)?.execute(&*[&[&self.id as &dyn rusqlite::ToSql], values].concat())
         };
-        // For each that goes: its nearest ancestor that stays, and how many go from there to here.
+        // For each removed checkpoint: its nearest surviving ancestor, and how many are removed on the way from there.
         let (mut surviving_ancestors, mut parents_of_removed) =
             (HashMap::<u64, (u64, u64)>::new(), HashSet::new());
-        // A parent's number is below its child's.
+        // Parents are visited first, because a parent's number is lower than its child's.
         for checkpoint in self.select_checkpoints(db, "AND number > 0 ORDER BY number", &[])? {
             let (number, parent) =
                 (checkpoint.id.number(), checkpoint.parent.map_or(0, |parent| parent.number()));
@@ -217,8 +218,9 @@ impl Sandbox {
                 run(sql, &[&number, &heir, &joined])?;
             }
         }
-        // Without both its ends, a command's changes cannot be told from others. The log still has it.
-        // Without the checkpoint that an undo or a redo made, it cannot be told whether its steps stand.
+        // Delete a step that has lost the checkpoint before or after it: its changes cannot be told from others. The
+        // log still has the step. Also delete the steps of an undo or a redo whose checkpoint was removed: it cannot be
+        // told whether they are in effect.
         let moves = self.select_rewinds(db)?;
         let lost = moves.iter().filter(|own| own.target > own.saved && numbers.contains(&own.target));
         let unsettled: HashSet<u64> = lost.flat_map(|own| own.steps.iter().copied()).collect();
@@ -234,14 +236,14 @@ impl Sandbox {
             }
         }
         let is_gone = |column| format!("{column} NOT IN (SELECT number FROM checkpoints WHERE sandbox = ?1)");
-        // A redo then goes back to the whole state before the move.
+        // Without `planned`, a redo rewinds the whole sandbox to the state before the move.
         let sql = format!(
             "UPDATE moves SET planned = NULL, outside = NULL WHERE sandbox = ?1 AND ({} OR {})",
             is_gone("saved"),
             is_gone("planned")
         );
         run(&sql, &[])?;
-        // Moves still tell which branch was live at a time.
+        // Keep the moves, and point them at surviving ancestors: they still tell which branch was live at a given time.
         let sql = format!(
             "SELECT id, saved, target FROM moves WHERE sandbox = ?1 AND ({} OR {})",
             is_gone("saved"),
@@ -266,7 +268,7 @@ fn is_at_work(step: &Command) -> bool {
     step.ended_at.is_none() && matches!(step.state, StepState::Running | StepState::Background)
 }
 
-/// "3-7, 9".
+/// Formats numbers as ranges, such as "3-7, 9".
 fn ranges(numbers: &HashSet<u64>) -> String {
     let mut sorted = Vec::from_iter(numbers.iter().copied());
     sorted.sort_unstable();

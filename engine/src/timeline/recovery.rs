@@ -1,4 +1,4 @@
-//! What keeps a rewind of host directories whole: its locks, its journal, and its completion after a kill.
+//! The locks and the journal that keep a rewind of host directories from staying half done, even after a kill.
 
 use std::path::PathBuf;
 
@@ -12,12 +12,12 @@ use super::HeadMove;
 use crate::engine::traced;
 use crate::sandbox::Sandbox;
 
-/// In the catalog from before a rewind's first write until after its last.
+/// The record of a rewind in progress. It is in the catalog from before the first write until after the last.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Journal {
     pub(crate) wanted: HeadMove,
     pub(crate) guard: u64,
-    /// The host's paths of the lock files that it takes in git repositories.
+    /// The host paths of the lock files that the rewind creates in git repositories.
     pub(crate) git_locks: Vec<BString>,
 }
 
@@ -31,15 +31,15 @@ impl Sandbox {
         self.engine.store.write(|db| Ok(db.execute(sql, (journal.map(Json), self.id)).map(drop)?))
     }
 
-    /// Completes a rewind that was killed, and says so.
+    /// Completes a rewind whose process was killed, and tells the user.
     pub fn complete_rewind(&self) -> Result<()> {
         if self.journal()?.is_none() {
             return Ok(());
         }
         let _locks = self.lock_for_rewind()?;
-        // With the locks ours, a journal that is still there has no living owner.
+        // This process holds the locks, so a journal that is still there was left by a process that has died.
         let Some(Journal { mut wanted, .. }) = self.journal()? else { return Ok(()) };
-        // What was given up may have been written again since, and would now be lost without anyone asking.
+        // The discarded paths may have been written again since. Discarding them again would lose that work unasked.
         wanted.options.discard.clear();
         let (name, target) = (&self.name, self.name.checkpoint(wanted.target));
         let span = tracing::info_span!("recover", belay.sandbox = %name, belay.checkpoint = %target);
@@ -59,7 +59,7 @@ impl Sandbox {
         Ok(())
     }
 
-    /// The sandbox's lock, with no rewind left half done.
+    /// Takes the sandbox's lock, after completing any interrupted rewind.
     pub(crate) fn lock_settled(&self) -> Result<Lock> {
         loop {
             self.complete_rewind()?;
@@ -70,11 +70,12 @@ impl Sandbox {
         }
     }
 
-    /// Also waits for a supervisor that is still at work for a command that was killed.
+    /// Locks this sandbox and every sandbox that shares host paths with it. Also waits for a supervisor that is still
+    /// working for a command that was killed.
     pub(crate) fn lock_for_rewind(&self) -> Result<Vec<Lock>> {
         let mut all = self.overlapping()?;
         all.push(self.clone());
-        // One order for everyone, so that two rewinds cannot wait for each other.
+        // Every process locks in the same order, so that two rewinds cannot deadlock.
         all.sort_by_key(|sandbox| sandbox.id);
         let locks = all.iter().map(Self::lock).collect::<Result<_>>()?;
         if self.folder().is_none() && self.journal()?.is_some() {

@@ -9,7 +9,7 @@ use rusqlite::OptionalExtension;
 use super::{Cause, Checkpoint};
 use crate::sandbox::Sandbox;
 
-/// A state that can be read.
+/// A state of a sandbox that can be read: a checkpoint or the live state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Moment {
     Checkpoint(u64),
@@ -18,7 +18,7 @@ pub enum Moment {
 }
 
 impl Sandbox {
-    /// Reads an id, a number, a label, `@`, `@~N` or a time in `zone`, tried in that order.
+    /// Finds a checkpoint by id, number, label, `@`, `@~N` or a time in `zone`, tried in that order.
     pub fn resolve(&self, text: &str, zone: &TimeZone) -> Result<Checkpoint> {
         let digits = text.strip_prefix(&format!("{}-ckpt-", self.name)).unwrap_or(text);
         if let Some(number) = parse_number(digits)
@@ -55,7 +55,7 @@ impl Sandbox {
         found.ok_or_else(|| self.unknown_ref(text))
     }
 
-    /// Like [`resolve`](Self::resolve), and takes `now` too.
+    /// Like [`resolve`](Self::resolve), but also accepts `now`.
     pub fn resolve_moment(&self, text: &str, zone: &TimeZone) -> Result<Moment> {
         match self.resolve(text, zone) {
             Err(error) if text == "now" && error.kind() == ErrorKind::UnknownRef => Ok(Moment::Now),
@@ -63,7 +63,7 @@ impl Sandbox {
         }
     }
 
-    /// The newest manual checkpoint among head and its ancestors, else the first.
+    /// The newest manual checkpoint among head and its ancestors, or checkpoint 0 if there is none.
     pub fn default_target(&self) -> Result<Checkpoint> {
         let mut lineage = self.lineage(self.head_number()?);
         let found =
@@ -119,12 +119,12 @@ pub fn parse_time(text: &str, now: Timestamp, zone: &TimeZone) -> Option<Timesta
                 .timestamp(),
         );
     }
-    // The compact forms of ISO 8601 would make a time of any unknown number.
+    // Require a separator. Otherwise the compact forms of ISO 8601 would read an unknown checkpoint number as a time.
     if !text.contains([':', '-']) {
         return None;
     }
     text.parse().ok().or_else(|| local(text.parse().ok()?)).or_else(|| {
-        // A time of day is the last time that the clock showed it.
+        // A time of day without a date means its most recent occurrence, today or yesterday.
         let time: civil::Time = format!("{text:0>5}").parse().ok()?;
         let today = zone.to_datetime(now).date();
         local(today.to_datetime(time))

@@ -16,25 +16,25 @@ use crate::sandbox::Sandbox;
 
 const HOUR: i64 = 3600;
 const DAY: i64 = 24 * HOUR;
-/// Enough to undo the last steps, however full the store is.
+/// How many of the newest checkpoints are protected however full the store is, so that the last steps can be undone.
 const NEWEST: usize = 4;
 
-/// Ages count only the days, in UTC, on which a sandbox has a checkpoint.
+/// How long checkpoints are kept. A checkpoint's age counts only the UTC days on which its sandbox has a checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Retention {
-    /// Every checkpoint is kept this long.
+    /// Every checkpoint is kept for this many hours.
     pub all_hours: u32,
-    /// The last of each hour.
+    /// The last checkpoint of each hour is kept for this many days.
     pub hourly_days: u32,
-    /// The last of each day.
+    /// The last checkpoint of each day is kept for this many days.
     pub daily_days: u32,
-    /// This many are kept however old they are.
+    /// This many of the newest checkpoints are kept, however old they are.
     pub last: u32,
-    /// For guards, and the checkpoints around destructive commands.
+    /// Guards, and the checkpoints around destructive commands, are kept for this many days.
     pub guard_days: u32,
-    /// For the steps of runs that are neither accepted nor rejected.
+    /// The checkpoints around the steps of a run that is neither accepted nor rejected are kept for this many days.
     pub run_days: u32,
 }
 
@@ -44,7 +44,7 @@ impl Default for Retention {
     }
 }
 
-/// From the last to go to the first.
+/// How readily a checkpoint is removed, ordered from most protected to least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Fate {
     Protected,
@@ -56,7 +56,7 @@ pub(super) enum Fate {
 }
 
 impl Retention {
-    /// One for each of the timeline's checkpoints.
+    /// Returns the fate of each of the timeline's checkpoints, in order.
     pub(super) fn judge(&self, timeline: &Timeline, in_use: &HashSet<u64>, now: Timestamp) -> Vec<Fate> {
         let times: Vec<i64> = timeline.checkpoints.iter().map(|one| one.created_at.as_second()).collect();
         let age = ages(&times, now.as_second());
@@ -66,12 +66,12 @@ impl Retention {
             by_period.into_values().collect()
         };
         let (hourly, daily) = (last_of(HOUR), last_of(DAY));
-        // An undo needs both ends of a command.
+        // An undo needs both the checkpoint before a command and the checkpoint after it.
         let around = |is_wanted: &dyn Fn(&Command) -> bool| -> HashSet<u64> {
             let commands = timeline.commands.iter().filter(|command| is_wanted(command));
             commands.flat_map(|command| command.after.into_iter().chain([command.before])).collect()
         };
-        // Where nothing had changed, an older checkpoint served as the guard.
+        // A guard's cause is not always `Cause::Rewind`: if nothing had changed, an older checkpoint was reused.
         let guards: HashSet<u64> = timeline
             .rewinds
             .iter()
@@ -112,7 +112,8 @@ impl Retention {
     }
 }
 
-/// When each checkpoint last stood for the live state, before a command or a rewind. That may be long after it was taken.
+/// When each checkpoint was last used as the state before a command or a rewind.
+/// That may be long after the checkpoint was taken.
 fn relied_on(timeline: &Timeline) -> HashMap<u64, i64> {
     let commands = timeline.commands.iter().map(|command| (command.started_at.as_second(), command.before));
     let rewinds = timeline.rewinds.iter().flat_map(|rewind| {
@@ -126,7 +127,7 @@ fn relied_on(timeline: &Timeline) -> HashMap<u64, i64> {
         .collect()
 }
 
-/// Gives the seconds from a time to `now` that fall on the days of `times`.
+/// Returns a function for the seconds from a given time to `now`. It counts only the days that contain one of `times`.
 fn ages(times: &[i64], now: i64) -> impl Fn(i64) -> i64 + use<> {
     let days = Vec::from_iter(times.iter().map(|time| time.div_euclid(DAY)).collect::<BTreeSet<_>>());
     let active = move |time: i64| match days.binary_search(&time.div_euclid(DAY)) {
@@ -141,7 +142,7 @@ impl Sandbox {
         Ok(self.column::<Option<Json<Retention>>>("retention")?.map(|Json(own)| own).unwrap_or_default())
     }
 
-    /// Nothing is removed before the next thinning.
+    /// Sets the retention rules. No checkpoint is removed until the next thinning.
     pub fn set_retention(&self, retention: Retention) -> Result<()> {
         self.engine.store.write(|db| {
             db.execute("UPDATE sandboxes SET retention = ? WHERE id = ?", (Json(retention), self.id))?;

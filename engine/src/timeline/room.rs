@@ -15,10 +15,10 @@ use crate::engine::Engine;
 use crate::folder::Scans;
 use crate::sandbox::Sandbox;
 
-/// Beyond what is needed, one part in this of the store is freed, so that the next steps need not wait.
+/// An extra `1 / HEADROOM` of the store is freed beyond what is needed, so that the next steps need not wait.
 const HEADROOM: u64 = 10;
 const TRIES_TO_SPARE: usize = 16;
-/// A machine's next checkpoint is taken to be like the largest of this many before it.
+/// The size of a machine's next checkpoint is estimated as the largest of this many recent checkpoints.
 const RECENT: usize = 10;
 
 impl Sandbox {
@@ -27,14 +27,15 @@ impl Sandbox {
         match save() {
             Err(full) if full.kind() == ErrorKind::StoreFull => match self.make_room(draft) {
                 Ok(true) => save(),
-                // That the store is full is what the user must hear.
+                // Report that the store is full, and not why making room failed.
                 _ => Err(full),
             },
             outcome => outcome,
         }
     }
 
-    /// False, with nothing removed, if removing all that may go would not be enough.
+    /// Removes old checkpoints so that the next one fits. Returns false, and removes nothing, if removing every
+    /// unprotected checkpoint would not be enough.
     fn make_room(&self, draft: &Draft) -> Result<bool> {
         let engine = self.engine.with_host(|host| "belay".clone_into(&mut host.actor));
         let _alone = Lock::take(&engine.store.lock_path("thinning"), Access::Exclusive, &*engine.reporter)?;
@@ -62,14 +63,14 @@ impl Sandbox {
 }
 
 impl Engine {
-    /// `None` if no removal frees `shortage` bytes.
+    /// Plans which checkpoints to remove to free `shortage` bytes. `None` if no removal frees that much.
     fn plan_to_free(&self, shortage: u64) -> Result<Option<Vec<Pruning>>> {
         let (mut plans, mut candidates) = (Vec::new(), Vec::new());
         for (index, sandbox) in self.sandboxes()?.into_iter().enumerate() {
             let mut judged = sandbox.judged()?;
             plans.push(Pruning { sandbox, removed: Vec::new(), for_room: 0, kept: judged.len() });
             judged.retain(|(_, fate)| *fate != Fate::Protected);
-            // What is still wanted goes from the sandbox that has filled the store.
+            // Checkpoints that are still wanted are removed first from the sandbox that takes up the most space.
             let bytes: u64 = judged.iter().map(|(checkpoint, _)| checkpoint.stored_bytes).sum();
             candidates.extend(judged.into_iter().map(|(checkpoint, fate)| {
                 (Reverse((fate, if fate == Fate::Wanted { bytes } else { 0 })), index, checkpoint)
@@ -99,7 +100,7 @@ impl Engine {
     }
 }
 
-/// Picks the first of `count` checkpoints that together free `goal` bytes, and then spares those that add little.
+/// Picks the shortest prefix of `count` checkpoints that frees `goal` bytes, then spares those that free little.
 ///
 /// Checkpoints share data, so only `freed_by` can tell what a set of them frees, and each call reads much of the store.
 fn choose(count: usize, goal: u64, freed_by: impl Fn(&[usize]) -> Result<u64>) -> Result<Vec<usize>> {

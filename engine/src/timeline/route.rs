@@ -1,4 +1,4 @@
-//! The way from one checkpoint to another, and the commands along it.
+//! The path through the tree from one checkpoint to another, and the commands along that path.
 
 use std::collections::HashMap;
 
@@ -7,19 +7,20 @@ use belay_base::error::Result;
 use super::{Checkpoint, Command};
 use crate::sandbox::Sandbox;
 
-/// Each branch maps a checkpoint to its parent.
+/// The two branches below the common ancestor `fork`: the one that is left, and the one that is entered.
+/// Each maps a checkpoint to its parent.
 pub(crate) struct Route {
     pub(super) left: HashMap<u64, u64>,
     entered: HashMap<u64, u64>,
     fork: u64,
-    /// All that may lie on either branch, oldest first.
+    /// The commands that may be on either branch, oldest first.
     pub(super) commands: Vec<Command>,
 }
 
 impl Sandbox {
     pub(crate) fn route(&self, mut from: u64, mut to: u64) -> Result<Route> {
         let (mut left, mut entered) = (HashMap::new(), HashMap::new());
-        // A parent's number is below its child's, so the higher of the two is never the fork.
+        // A parent's number is lower than its child's, so the higher of the two is never the common ancestor.
         while from != to {
             let (number, branch) = if from > to { (&mut from, &mut left) } else { (&mut to, &mut entered) };
             let parent = self.checkpoint_at(*number)?.parent.map_or(0, |parent| parent.number());
@@ -29,7 +30,7 @@ impl Sandbox {
         Ok(Route { left, entered, fork: from, commands })
     }
 
-    /// Those that a rewind from one checkpoint to the other takes back or brings back.
+    /// The steps that a rewind from `from` to `to` takes back or brings back.
     pub(crate) fn steps_between(&self, from: u64, to: u64) -> Result<Vec<Command>> {
         self.route(from, to).map(|route| route.those(|step| route.undoes(step) || route.redoes(step)))
     }
@@ -40,7 +41,8 @@ impl Route {
         ends_in(&self.left, command)
     }
 
-    /// One that was not saved after it ran belongs to whatever came next from where it started.
+    /// Whether following the route takes `command` back. A command with no checkpoint after it counts as part of
+    /// whatever followed the checkpoint that it started from.
     pub(crate) fn undoes(&self, command: &Command) -> bool {
         self.leaves(command)
             || (command.after.is_none() && command.before == self.fork && self.entered.is_empty())
@@ -50,7 +52,8 @@ impl Route {
         ends_in(&self.entered, command)
     }
 
-    /// In a folder, one that changed no file may still have reached beyond it.
+    /// The commands since `target` that cannot be undone. Times are compared too, because in a folder a command that
+    /// changed no file may still have acted outside the folder.
     pub(crate) fn irreversible_since(&self, target: &Checkpoint) -> Vec<Command> {
         self.those(|own| {
             own.irreversible

@@ -1,4 +1,4 @@
-//! Spans go when the checkpoints and steps that they describe do.
+//! Deletes the spans of checkpoints and steps that have been removed.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -8,7 +8,7 @@ use super::Timeline;
 use crate::sandbox::Sandbox;
 
 impl Sandbox {
-    /// `before` is the timeline from before checkpoints were removed.
+    /// Deletes the traces of removed checkpoints and steps. `before` is the timeline from before the removal.
     pub(super) fn thin_traces(&self, before: &Timeline) -> Result<()> {
         let now = self.timeline()?;
         let (kept, named) = (trace_ids(&now), trace_ids(before));
@@ -18,7 +18,7 @@ impl Sandbox {
         let name = self.name.as_str();
         self.engine.with_spans(|spans| {
             let mut traces = spans.traces(name)?;
-            // One that nothing names, such as a program's own, belongs to the checkpoint that came next.
+            // A trace that no checkpoint or step refers to, such as a program's own, belongs to the next checkpoint.
             traces.retain(|trace| {
                 let next = by_time.range(trace.start..).next();
                 !kept.contains(&*trace.trace_id)

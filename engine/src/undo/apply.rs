@@ -1,4 +1,4 @@
-//! Carries a request out: save the live state, work the plan out again, write it, and check the result.
+//! Carries out a request: saves the live state, computes the plan again, writes the files, and checks the result.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -34,35 +34,35 @@ use crate::timeline::{
     Cause, Command, Draft, HeadMove, Moment, MoveKind, Moved, Outcome, Partial, insert_target, record_move,
 };
 
-/// How often to start again because someone wrote to a file just as it was to be replaced.
+/// How many times to try a change when another program writes to a file just as belay is replacing it.
 const ATTEMPTS: usize = 5;
-/// How many of an agent's latest steps are looked at to tell whether a changed file is one of its own.
+/// Limits the search for agents to notify: how many recent steps with unknown paths, and how many paths, are checked.
 const RECENT_STEPS: usize = 200;
 
-/// What a request came to.
+/// The result of a request that was carried out.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Applied {
     pub sandbox: SandboxName,
     pub goal: Goal,
-    /// As in the [`Plan`].
+    /// The steps that were asked for, as in [`Plan::steps`].
     pub steps: Vec<Command>,
     pub run: Option<Run>,
     pub is_rewind: bool,
     /// `None` for a rejection that only recorded the decision.
     pub moved: Option<Moved>,
-    /// The files, databases and repositories that changed, where it was no rewind.
+    /// The files, databases and repositories that changed. Empty for a rewind.
     pub paths: Vec<TreePath>,
     pub details: Vec<Detail>,
     pub kept: Vec<Kept>,
-    /// Those that were overwritten.
+    /// The conflicts in which later changes were overwritten.
     pub conflicts: Vec<Conflict>,
-    /// What changed while the steps ran and stays, since it is not theirs.
+    /// The paths that changed while the steps ran, and that were kept because the steps did not change them.
     pub others: Vec<TreePath>,
 }
 
 impl Applied {
-    /// False if something was to go back and did not.
+    /// False if a change that should have been taken back is still there.
     pub fn is_complete(&self) -> bool {
         self.kept.iter().all(|kept| kept.asked)
     }
@@ -88,18 +88,18 @@ impl Serialize for Applied {
 struct Application<'a> {
     sandbox: &'a Sandbox,
     request: &'a Request,
-    /// Of the plan that the user has agreed to.
+    /// The fingerprint of the plan that the user agreed to.
     fingerprint: Option<blake3::Hash>,
-    /// What was found when the locks were taken.
+    /// The steps or checkpoint that the request meant when the locks were taken.
     intent: Intent,
     trace_id: Option<String>,
     started: Instant,
 }
 
 impl Sandbox {
-    /// Saves the live state, then does what is asked. [`Goal::Redo`] takes that back.
+    /// Saves the live state, then carries out `request`. [`Goal::Redo`] reverses the result.
     ///
-    /// `shown` is the plan that the user has agreed to. If the plan is another by now, nothing is changed, and the
+    /// `shown` is the plan that the user agreed to. If the current plan differs from it, nothing is changed, and the
     /// error is [`ErrorKind::PlanChanged`].
     pub fn apply(&self, request: &Request, shown: Option<&Plan>) -> Result<Applied> {
         let started = Instant::now();
@@ -137,9 +137,10 @@ impl Sandbox {
         })
     }
 
-    /// Saves what a plan makes of the host directories as a child of `parent`, which gives all else. Head stays.
+    /// Saves the planned host directories as a new child of checkpoint `parent`, which supplies the rest of the state.
+    /// Head does not move.
     ///
-    /// Also returns the two versions of the paths outside the folder.
+    /// Returns the new checkpoint's number, and the live and planned versions of the paths outside the folder.
     pub(super) fn save_target(
         &self,
         plan: &FilePlan,
@@ -155,7 +156,8 @@ impl Sandbox {
             .map(|number| (number, outside))
     }
 
-    /// Completes a change to some files that was killed. What was edited meanwhile stays. The caller holds the locks.
+    /// Completes a change to selected files after its process was killed. Edits made since then are kept.
+    /// The caller holds the locks.
     pub(crate) fn complete_files(&self, wanted: &HeadMove, partial: &Partial) -> Result<Outcome> {
         let _lease = self.engine.store.lease(&*self.engine.reporter)?;
         again_if_overtaken(|| {
@@ -179,7 +181,7 @@ impl Sandbox {
         })
     }
 
-    /// A stopped machine stays so.
+    /// Saves the live state before files are changed. A stopped machine is not started.
     fn save_for_files(&self, draft: &Draft, discard: &[TreePath]) -> Result<u64> {
         match self.folder().is_none() && machine::settled_state(self)? == crate::SandboxState::Running {
             true => machine::checkpoint_running(self, draft),
@@ -199,7 +201,8 @@ fn again_if_overtaken<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
 }
 
 impl FilePlan {
-    /// Returns the snapshots by slot, and the two versions of the paths outside the folder.
+    /// Stores the planned snapshots and returns their hashes by slot.
+    /// Also returns the live and planned versions of the paths outside the folder.
     fn save(&self, writer: &Writer) -> Result<(Vec<Hash>, Option<Outside>)> {
         let (mut snapshots, mut outside) = (Vec::new(), None);
         for (area, [live, target]) in &self.areas {
@@ -254,7 +257,7 @@ impl Application<'_> {
         })
     }
 
-    /// The note as the timeline and the agent get it.
+    /// The note for the timeline and the agent. For a rejection, it also names the run.
     fn note(&self) -> Option<String> {
         let note = self.request.options.note.as_deref();
         match &self.intent.run {
@@ -277,7 +280,7 @@ impl Application<'_> {
         let mut options = self.request.options.clone();
         let rejects = self.intent.run.as_ref().map(|run| (run.number, options.note.clone()));
         options.note = self.note();
-        // After an undo of a part, the rest of the step still stands.
+        // An undo with `--only` leaves the rest of the step in effect, so the step is not recorded as undone.
         let steps = if self.request.choice.only.is_empty() { self.intent.numbers() } else { Vec::new() };
         let actor = self.sandbox.engine.host.actor.clone();
         HeadMove {
@@ -337,7 +340,7 @@ impl Application<'_> {
         if !matches!(request.goal, Goal::Rewind(_) | Goal::Redo) && !request.options.keep_mounts {
             wanted.spares_host_edits = Some(request.choice.clone());
         }
-        // A machine too broken to look at is just the one that needs a rewind.
+        // Ignore errors here: a machine that is too broken to inspect must still be rewindable.
         wanted.options.ends_agents =
             intent.run.is_some() && history.has_lost_agent(target, &intent.steps).unwrap_or(false);
         let has_memory = sandbox.state(target)?.has_memory();
@@ -356,7 +359,7 @@ impl Application<'_> {
             contacted,
             ..self.moved(outcome)?
         };
-        // Whoever has seen no preview must still hear of this. The rewind itself is done in any case.
+        // A user who saw no preview must still get its warnings. The rewind is done, so errors here are ignored.
         if self.fingerprint.is_none() && matches!(request.goal, Goal::Rewind(_)) {
             moved
                 .warnings
@@ -379,7 +382,8 @@ impl Application<'_> {
         })
     }
 
-    /// `on_disk` is set once a machine's disk has been changed: to the checkpoint before that, and what was planned.
+    /// Makes one attempt to change the files. Once a machine's disk has been changed, `on_disk` holds the checkpoint
+    /// from before that change, and the plan for the disk.
     fn try_files(&self, on_disk: &mut Option<(u64, super::machine::DiskPlan)>) -> Result<Applied> {
         let (sandbox, request, actor) = (self.sandbox, self.request, &self.sandbox.engine.host.actor);
         let cause = if on_disk.is_some() { Cause::Restore } else { Cause::Rewind };
@@ -455,7 +459,7 @@ impl Application<'_> {
         paths.retain(|path| outcome.left_alone.iter().all(|left| left.path != *path));
         wanted.notice = notice(&paths, &kept);
         wanted.kept = kept.iter().map(|kept| kept.path.clone()).collect();
-        // Head must descend from a step of which something is left, or that could not be taken back later.
+        // If part of a step was kept, head must descend from that step. Otherwise the part could not be undone later.
         if earlier.is_some() && !kept.is_empty() && self.intent.redoes.is_none() {
             wanted.target = sandbox.save_target(&plan, guard, wanted.way.cause(), actor)?.0;
         }
@@ -474,7 +478,7 @@ impl Application<'_> {
         })
     }
 
-    /// The checkpoint that a folder is back at exactly, if going there leaves no other step behind.
+    /// The earlier checkpoint that a folder will match exactly, if moving head there would drop no other step.
     fn earlier_checkpoint(&self, history: &History, plan: &FilePlan) -> Result<Option<u64>> {
         let (origin, standing) = (history.origin(&self.intent), &history.standing);
         let is_left_behind = |step: &Command| step.after.is_none_or(|after| after > origin);
@@ -518,7 +522,8 @@ impl Application<'_> {
         Ok(can_go.then_some(origin).filter(|_| self.sandbox.folder().is_some()))
     }
 
-    /// The agents whose steps are taken back, share a change with those, or have written to one of the same paths.
+    /// The agent sessions to notify: those whose steps are taken back, share a change with such a step, or wrote to one
+    /// of the same paths.
     fn sessions_concerned(&self, history: &History, plan: &FilePlan) -> Result<BTreeSet<SessionId>> {
         let sharers =
             history.sharers(&plan.findings, &self.intent.numbers()).into_iter().map(|(step, _)| step);
@@ -540,7 +545,7 @@ impl Application<'_> {
         Ok(sessions)
     }
 
-    /// Reads the files again, and returns those that are not as the plan has them.
+    /// Reads the files again, and returns those that differ from the plan.
     fn missed(&self, history: &History, plan: &FilePlan) -> Result<Vec<Kept>> {
         let (sandbox, mut missed) = (self.sandbox, Vec::new());
         let directories = sandbox.current()?.spec.directories();
@@ -553,9 +558,9 @@ impl Application<'_> {
             });
             for subject in differences(target, &live, false)? {
                 let is_missed = match (&subject, target.entry(subject.path())?, live.entry(subject.path())?) {
-                    // Its transaction has checked the rows, and the application may have written since.
+                    // The database's transaction has checked the rows, and the application may have written more since.
                     (Subject::Database(_), Some(_), Some(_)) => false,
-                    // Only root can restore an owner.
+                    // Owners are not compared, because only root can restore them.
                     (Subject::Path(_) | Subject::GitFile(..), Some(wanted), Some(found)) => {
                         (wanted.meta.mode, &wanted.meta.xattrs) != (found.meta.mode, &found.meta.xattrs)
                             || !(wanted.has_same_content(&found) || wanted.is_dir() && found.is_dir())

@@ -1,4 +1,4 @@
-//! Takes a change to an SQLite database back: by rows where that can be done, and otherwise whole.
+//! Reverses a change to an SQLite database: row by row where possible, and otherwise by replacing the whole database.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use super::planner::Planner;
 use super::request::Kept;
 use super::subject::Subject;
 
-/// One version of a database. It has a copy if SQLite can read it.
+/// One version of a database. `copy` is set if SQLite can read that version.
 struct Version {
     parts: Parts,
     copy: Option<Copy>,
@@ -33,7 +33,8 @@ impl Version {
         Ok([read(&change.old)?, read(&change.new)?])
     }
 
-    /// Closing a database changes its bytes and none of its rows.
+    /// Whether two versions have the same contents.
+    /// Their bytes may differ, because closing a database changes its bytes but not its rows.
     fn is_like(&self, other: &Self) -> bool {
         match (&self.copy, &other.copy) {
             _ if self.parts.has_same_bytes(&other.parts) => true,

@@ -1,4 +1,4 @@
-//! Works out what an undo, a reject, a restore or a redo does to the files, where it is not a rewind.
+//! Plans the file changes of an undo, reject, restore or redo that is not done by a rewind.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -26,15 +26,15 @@ use crate::timeline::{Command, Moment, StepState};
 const LISTED: usize = 5;
 
 pub(super) struct FilePlan {
-    /// What each area is now, and what it is to become.
+    /// For each area, the live snapshot and the planned snapshot.
     pub(super) areas: BTreeMap<Area, [Arc<FolderView>; 2]>,
     pub(super) findings: Findings,
-    /// The paths that the outside area is made of.
+    /// The paths that make up [`Area::Outside`].
     pub(super) outside_paths: Vec<TreePath>,
-    /// What changed while the steps ran and is not theirs.
+    /// The paths that changed while the steps ran, but that the steps did not change.
     pub(super) others: BTreeSet<TreePath>,
     pub(super) warnings: Vec<String>,
-    /// It may take back edits that no step made.
+    /// Whether the plan may also take back edits that no step made.
     pub(super) may_lose_edits: bool,
 }
 
@@ -45,7 +45,8 @@ impl FilePlan {
 }
 
 impl<'a> History<'a> {
-    /// Opens all areas. The caller holds a lease if the live state is saved.
+    /// Creates a planner with all areas open. If the live state has been saved, the caller must hold a store lease,
+    /// which blocks garbage collection.
     pub(super) fn planner(&'a self, rules: Rules, outside_paths: &[TreePath]) -> Result<Planner<'a>> {
         let (engine, mut planner) = (&self.sandbox.engine, Planner::new(self, rules));
         (0..).zip(self.live()?).for_each(|(slot, live)| planner.open(Area::Saved(slot), Arc::clone(live)));
@@ -177,7 +178,7 @@ impl<'a> History<'a> {
         Ok(FilePlan { others, warnings, ..plan })
     }
 
-    /// Those of `changes` that lie at or below `paths`, which are as the sandbox calls them.
+    /// The `changes` that are at or below one of `paths`, which are sandbox paths.
     fn among(&self, changes: Vec<Change>, paths: &[TreePath]) -> Result<Vec<Change>> {
         let mut found = Vec::new();
         for change in changes {
@@ -186,7 +187,8 @@ impl<'a> History<'a> {
         Ok(found)
     }
 
-    /// A warning for each database that the step does not name and that an application had open all the while.
+    /// A warning for each changed database that the step does not name, and that another program had open throughout
+    /// the step.
     fn databases_in_use(&self, step: &Command, changes: &[Change]) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
         for change in changes.iter().filter(|change| matches!(change.subject, Subject::Database(_))) {
@@ -216,7 +218,7 @@ impl<'a> History<'a> {
         Error::new(ErrorKind::NothingToUndo, format!("step {numbers} changed no file here")).with_hint(hint)
     }
 
-    /// The other steps that may have a part in what is reversed, each with those paths.
+    /// The steps, other than `own`, that may have contributed to the reversed changes, each with the paths concerned.
     pub(super) fn sharers(&self, findings: &Findings, own: &[u64]) -> Vec<(&'a Command, BTreeSet<TreePath>)> {
         let mut paths: BTreeMap<u64, BTreeSet<TreePath>> = BTreeMap::new();
         for ((area, subject), shared) in &findings.reversed {
@@ -227,7 +229,7 @@ impl<'a> History<'a> {
         self.steps().iter().filter_map(|step| Some((step, paths.remove(&step.step)?))).collect()
     }
 
-    /// The warnings of the checkpoint before a step that are about what is to be put back from it.
+    /// Warnings for the paths to be restored that kept changing while the checkpoint before `step` was reading them.
     fn mixed_copies(&self, step: &Command, changes: &[Change]) -> Vec<String> {
         let Some(before) =
             self.standing.timeline.checkpoint(step.before).filter(|own| !own.warnings.is_empty())
@@ -272,7 +274,8 @@ impl<'a> History<'a> {
         Ok(plan)
     }
 
-    /// Takes back all that differs between two checkpoints, and between the two versions in `outside`.
+    /// Plans to reverse every difference between the two checkpoints in `ends`, and between the two versions in
+    /// `outside`.
     pub(super) fn plan_between(
         &'a self,
         rules: Rules,
@@ -339,7 +342,8 @@ impl<'a> History<'a> {
         })
     }
 
-    /// The steps since checkpoint `since` that changed one of `subjects`, and that stand. `except` are left out.
+    /// The steps that changed one of `subjects` since checkpoint `since` and are not undone.
+    /// Skips the steps in `except`.
     fn steps_changing(
         &self,
         subjects: &[(Area, &Subject)],
@@ -385,7 +389,7 @@ impl<'a> History<'a> {
         Ok(false)
     }
 
-    /// A quick test, which does not ask what other steps did meanwhile.
+    /// A quick test of whether `step` may have changed `subject`. It ignores what other steps did at the same time.
     fn may_have_changed(
         &self,
         step: &Command,
@@ -421,7 +425,7 @@ impl<'a> History<'a> {
     }
 }
 
-/// A misspelled path must not let the file that was meant go back.
+/// Fails if a `--keep` path matches nothing. Otherwise a typo would revert the file that the user meant to keep.
 pub(super) fn check_kept(choice: &Choice, plan: &FilePlan) -> Result<()> {
     let is_known = |path: &&TreePath| {
         let stay = plan.findings.kept.iter().map(|kept| &kept.path).chain(&plan.others);
@@ -443,7 +447,7 @@ fn additions_of(step: &Command) -> Additions {
     }
 }
 
-/// `paths` are those that count as its own.
+/// A warning if `step` may still be running, or if its changes are uncertain. `paths` are the paths attributed to it.
 fn doubt_about(step: &Command, paths: &BTreeSet<TreePath>) -> Option<String> {
     let doubt = match step.state {
         StepState::Running => "has reported no end; an undo does not stop it",

@@ -1,4 +1,5 @@
-//! A timeline as an undo reads it: where each step's changes lie, and whether the live state still has them.
+//! The timeline as an undo needs it: which checkpoints hold each step's changes, and whether those changes are still in
+//! the live state.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::{HashMap, HashSet};
@@ -16,23 +17,23 @@ use crate::timeline::{Command, Moment, Rewind, Timeline};
 
 const CACHED_VIEWS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
 
-/// By checkpoint and slot.
+/// Cached views of host directories, keyed by checkpoint number and slot.
 type Views = LruCache<(u64, usize), Option<Arc<FolderView>>>;
 
-/// A time in which a step ran and head did not move. `to` descends from `from`.
+/// A period in which a step ran and no rewind or undo happened. `to` descends from `from`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Stretch {
     pub(super) from: u64,
     pub(super) to: Moment,
 }
 
-/// Knows nothing of the store or the live files.
+/// Tells which steps are in effect and which are undone. It reads only the timeline, not the store or the live files.
 pub(crate) struct Standing<'a> {
     pub(super) timeline: &'a Timeline,
     pub(super) head: u64,
-    /// Head, and all that it descends from.
+    /// Head and all its ancestors.
     lineage: HashSet<u64>,
-    /// By step: the last undo or redo whose checkpoint is in the lineage.
+    /// For each step number, the step's last undo or redo whose checkpoint is in `lineage`.
     last_moves: HashMap<u64, &'a Rewind>,
     launchers: HashSet<u64>,
 }
@@ -47,7 +48,7 @@ impl<'a> Standing<'a> {
         Self::at(timeline, head)
     }
 
-    /// As if `head` were head.
+    /// Like [`new`](Self::new), but treats checkpoint `head` as the head.
     pub(crate) fn at(timeline: &'a Timeline, head: u64) -> Self {
         let lineage = HashSet::from_iter(timeline.ancestry(head));
         let moves = timeline.rewinds.iter().filter(|own| own.is_in(&lineage));
@@ -55,12 +56,12 @@ impl<'a> Standing<'a> {
         Self { timeline, head, lineage, last_moves, launchers: launchers(&timeline.commands) }
     }
 
-    /// Whether it only started an agent or a shell, whose own steps stand for it.
+    /// Whether `step` only launched an agent or a shell, whose commands are recorded as separate steps.
     pub(super) fn is_launcher(&self, step: &Command) -> bool {
         self.launchers.contains(&step.step)
     }
 
-    /// Whether an undo or a rewind has taken it back.
+    /// Whether an undo or a rewind has taken `step` back.
     pub(crate) fn is_undone(&self, step: &Command) -> bool {
         if let Some(last) = self.last_moves.get(&step.step) {
             return !last.is_redo;
@@ -72,12 +73,13 @@ impl<'a> Standing<'a> {
         }
     }
 
-    /// The paths that the step's last undo did not put back. Another undo of it takes back only those.
+    /// The paths that the step's last undo did not put back. Undoing the step again takes back only these paths.
     pub(super) fn kept_by_undo(&self, step: &Command) -> &'a [TreePath] {
         self.last_moves.get(&step.step).map_or(&[], |last| &last.kept)
     }
 
-    /// Whether a step from before checkpoint `number`, and not among `except`, was undone or redone after it.
+    /// Whether a step that ended by checkpoint `number` was undone or redone after that checkpoint.
+    /// Ignores the steps in `except`.
     pub(super) fn has_reversal_since(&self, number: u64, except: &[Command]) -> bool {
         let earlier = self
             .timeline
@@ -87,7 +89,7 @@ impl<'a> Standing<'a> {
         earlier.filter_map(|step| self.last_moves.get(&step.step)).any(|own| own.target > number)
     }
 
-    /// Those parts of its stretches whose changes the live state has, or had before an undo.
+    /// The parts of the step's stretches whose changes are in the live state, or were until an undo.
     pub(super) fn live_stretches(&self, step: &Command) -> Vec<Stretch> {
         let clip = |stretch: Stretch| match stretch.to {
             Moment::Checkpoint(to) if !self.last_moves.contains_key(&step.step) => {
@@ -100,10 +102,11 @@ impl<'a> Standing<'a> {
         self.stretches(step).into_iter().filter_map(clip).collect()
     }
 
-    /// Oldest first. What a rewind or an undo changed while the step ran lies between two of them.
+    /// The periods in which `step` ran, oldest first. A rewind or an undo during the step ends one stretch and starts
+    /// another, so its changes are in neither.
     pub(super) fn stretches(&self, step: &Command) -> Vec<Stretch> {
         let Timeline { commands, rewinds, .. } = self.timeline;
-        // Without a checkpoint of its own, its changes are in the one before the next step.
+        // If no checkpoint was taken after the step, its changes are in the checkpoint before the next step.
         let later = &commands[commands.partition_point(|other| other.id <= step.id)..];
         let next = |ended| later.iter().find(|next| next.saved && next.started_at > ended);
         let end = match (step.after, step.ended_at) {
@@ -124,7 +127,8 @@ impl<'a> Standing<'a> {
         self.sound(stretches)
     }
 
-    /// Thinning may have left a move with other checkpoints than it had.
+    /// Drops the stretches whose end does not descend from their start. Thinning can cause that, because it replaces
+    /// the checkpoints that a move refers to.
     fn sound(&self, mut stretches: Vec<Stretch>) -> Vec<Stretch> {
         stretches.retain(|stretch| self.chain(*stretch).first() == Some(&stretch.from));
         stretches
@@ -159,9 +163,9 @@ fn launchers(steps: &[Command]) -> HashSet<u64> {
 pub(super) struct History<'a> {
     pub(super) sandbox: &'a Sandbox,
     pub(super) standing: Standing<'a>,
-    /// The host directories that are saved, by slot.
+    /// The host directories that the sandbox saves, by slot.
     pub(super) directories: Vec<Tracked>,
-    /// The live state has just been saved as head.
+    /// Whether the live state has just been saved as head.
     pub(super) is_saved: bool,
     live: OnceCell<Vec<Arc<FolderView>>>,
     views: RefCell<Views>,
@@ -184,7 +188,7 @@ impl<'a> History<'a> {
         &self.standing.timeline.commands
     }
 
-    /// By slot.
+    /// The live state of each host directory, by slot.
     pub(super) fn live(&self) -> Result<&[Arc<FolderView>]> {
         if self.live.get().is_none() {
             let state = self.is_saved.then(|| self.sandbox.state(self.standing.head)).transpose()?;
@@ -198,7 +202,7 @@ impl<'a> History<'a> {
         Ok(self.live.get().map_or(&[], Vec::as_slice))
     }
 
-    /// `None` for a checkpoint from before the sandbox saved that directory.
+    /// The host directory in `slot` as it was at `at`. `None` if the sandbox did not yet save that directory then.
     pub(super) fn view(&self, at: Moment, slot: usize) -> Result<Option<Arc<FolderView>>> {
         let Moment::Checkpoint(number) = at else { return Ok(self.live()?.get(slot).cloned()) };
         let read = || {
@@ -209,7 +213,8 @@ impl<'a> History<'a> {
         self.views.borrow_mut().try_get_or_insert((number, slot), read).cloned()
     }
 
-    /// In a machine's mounts, the paths that only the host changed on the way to `at` from its parent, or from head.
+    /// The paths in a machine's mounts that only the host changed: between a checkpoint and its parent, or between head
+    /// and the live state.
     pub(super) fn host_edits(&self, at: Moment) -> Result<Vec<TreePath>> {
         match at {
             _ if self.sandbox.folder().is_some() => Ok(Vec::new()),

@@ -1,4 +1,4 @@
-//! Finds the steps, or the checkpoint, that a request means.
+//! Finds the steps, or the checkpoint, that a request refers to.
 
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::path::TreePath;
@@ -13,10 +13,10 @@ use crate::timeline::{Command, Rewind, StepState};
 
 pub(super) struct Intent {
     pub(super) method: Method,
-    /// Those that are taken back, or that a redo brings back. Oldest first.
+    /// The steps to take back, or that a redo brings back. Oldest first.
     pub(super) steps: Vec<Command>,
     pub(super) run: Option<Run>,
-    /// For a redo, what it takes back.
+    /// For a redo, the move that it reverses.
     pub(super) redoes: Option<Rewind>,
     /// What the user should know about the choice of steps.
     pub(super) notes: Vec<String>,
@@ -27,11 +27,11 @@ pub(super) enum Method {
     Rewind(u64),
     /// The changes that belong to the steps are reversed.
     Steps,
-    /// These paths, which lead through no link, become as the checkpoint has them.
+    /// These paths are restored from checkpoint `from`. Symbolic links in their parent directories are resolved.
     Paths { paths: Vec<TreePath>, from: u64 },
     /// What an earlier undo, reject or restore changed is reversed.
     Move,
-    /// A run is rejected, and the live state has none of its changes.
+    /// A run is rejected, but the live state has none of its changes, so only the decision is recorded.
     Nothing,
 }
 
@@ -46,7 +46,7 @@ impl Intent {
 }
 
 impl History<'_> {
-    /// `chosen` is the step that an earlier plan has found for [`Goal::UndoLast`].
+    /// Finds what `request` refers to. `chosen` holds the step that an earlier plan picked for [`Goal::UndoLast`].
     pub(super) fn intent(&self, request: &Request, chosen: Option<&[u64]>) -> Result<Intent> {
         let is_whole =
             self.sandbox.folder().is_none() && !request.choice.files_only && request.choice.only.is_empty();
@@ -90,7 +90,7 @@ impl History<'_> {
         Ok(steps)
     }
 
-    /// Also returns notes about the later steps that it passes over.
+    /// Finds the last step that can be undone. Also returns notes about the later steps that were skipped.
     fn last_step(&self, worktree: Option<&TreePath>, is_whole: bool) -> Result<(Command, Vec<String>)> {
         let (mut notes, mut elsewhere, mut has_named_mark) = (Vec::new(), None, false);
         for step in self.steps().iter().rev() {
@@ -140,7 +140,7 @@ impl History<'_> {
             return Ok(stretches.iter().any(|own| own.to != crate::Moment::Checkpoint(own.from)));
         }
         let Owned { changes, unsaved, .. } = self.owned(step, &stretches)?;
-        // A server may write its data while it answers a query.
+        // A server may write its own data while it answers a query. Such writes do not make the query a step to undo.
         let is_users = |change: &Change| matches!(&change.subject, Subject::Path(path) if !is_noise(path));
         let is_undone = |number: &u64| {
             self.sandbox

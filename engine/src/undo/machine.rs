@@ -1,4 +1,4 @@
-//! What is particular to taking steps back in a machine: its disk, and the host's edits in its mounts.
+//! The parts of an undo that apply only to a machine: its disk, and the host's edits in its mounts.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -20,7 +20,7 @@ use crate::folder::Written;
 use crate::sandbox::Sandbox;
 use crate::timeline::{Cause, Command, HeadMove, Moment};
 
-/// What goes back on a machine's disk while the machine runs on.
+/// The paths to restore on a machine's disk while the machine keeps running.
 #[derive(Default)]
 pub(super) struct DiskPlan {
     pub(super) from: u64,
@@ -33,10 +33,10 @@ impl<'a> History<'a> {
         self.slices(Stretch { from: start, to: Moment::Now }, None)
     }
 
-    /// The steps that stand, may have changed something since checkpoint `start`, and are not among `own`.
+    /// The steps, other than `own`, that are not undone and may have changed something since checkpoint `start`.
     pub(super) fn other_steps(&self, start: u64, own: &[Command]) -> Vec<&'a Command> {
         let first = own.first().map(|first| first.started_at);
-        // One that is of no run and began earlier is what started the agent.
+        // Skip a step that began earlier and belongs to no run: it is the command that launched the agent.
         let is_later = |other: &Command| {
             Some(other.started_at) > first
                 || (other.run.is_some() && other.after.is_none_or(|after| after > start))
@@ -50,7 +50,7 @@ impl<'a> History<'a> {
             .collect()
     }
 
-    /// Whether a rewind to `start` would take back more than `own`: another step, or an edit in a mount.
+    /// Whether a rewind to `start` would take back more than the steps in `own`: another step, or an edit in a mount.
     pub(super) fn has_other_work(&self, start: u64, own: &[Command]) -> Result<bool> {
         if !self.other_steps(start, own).is_empty() {
             return Ok(true);
@@ -70,7 +70,7 @@ impl<'a> History<'a> {
         Ok(false)
     }
 
-    /// A machine's disk and memory go back as a whole, so steps that came later are in the way.
+    /// A machine's disk and memory are rewound as a whole, so any step after those in `own` is a conflict.
     pub(super) fn later_steps_conflict(&self, start: u64, own: &[Command]) -> Option<Conflict> {
         let later = self
             .other_steps(start, own)
@@ -81,7 +81,8 @@ impl<'a> History<'a> {
         (!steps.is_empty()).then(|| Conflict { path: TreePath::machine_root(), reason, steps })
     }
 
-    /// The mounts without all that the machine has done to them since `start`. `None` if that is just how they were.
+    /// Plans to reverse what the machine did to its mounts since checkpoint `start`, and to keep the host's edits.
+    /// `None` if nothing is to be kept, so that a plain rewind is enough.
     pub(super) fn plan_mounts(&'a self, start: u64, choice: &Choice) -> Result<Option<FilePlan>> {
         if self.directories.is_empty() {
             return choice.keep.first().map_or(Ok(None), |path| Err(cannot_keep(path)));
@@ -92,7 +93,7 @@ impl<'a> History<'a> {
         }
         let mut gatherer = Gatherer::default();
         for slice in &slices {
-            // An agent on the host writes to the folder itself, and its steps go back too.
+            // An agent on the host writes to the mounted folder directly. Its steps are taken back too.
             let on_host = Vec::from_iter(
                 slice.beside.iter().filter(|step| step.footprint.is_beside_machine && step.before >= start),
             );
@@ -122,7 +123,8 @@ impl<'a> History<'a> {
         check_kept(choice, &plan).map(|()| Some(plan))
     }
 
-    /// The paths on the disk that only `own` steps changed go back. Those that other work changed too stay.
+    /// Plans to restore the paths on the disk that only the steps in `own` changed.
+    /// Paths that other work also changed are kept.
     pub(super) fn plan_disk(&self, own: &[Command]) -> Result<DiskPlan> {
         let Some(from) = own.first().map(|first| first.before) else { return Ok(DiskPlan::default()) };
         let (mut mine, mut others) = (HashSet::new(), HashSet::new());
@@ -137,7 +139,7 @@ impl<'a> History<'a> {
             mine.contains(&file.path) && !others.contains(&file.path) && repository(&file.path).is_none()
         };
         let all = self.on_disk(from, Moment::Now)?;
-        // A directory goes back as a whole.
+        // A directory is restored as a whole, so skip any directory that holds a path which must be kept.
         let held: HashSet<TreePath> =
             all.iter().filter(|file| !is_free(file)).flat_map(|file| file.path.ancestors()).collect();
         let (free, rest): (Vec<_>, Vec<_>) =
@@ -154,7 +156,7 @@ impl<'a> History<'a> {
         })
     }
 
-    /// What differs outside the mounts.
+    /// The files outside the mounts that differ between `from` and `to`.
     pub(super) fn on_disk(&self, from: u64, to: Moment) -> Result<Vec<FileChange>> {
         let to = if to == Moment::Now && self.is_saved { Moment::Checkpoint(self.standing.head) } else { to };
         let mut files = self
@@ -169,7 +171,7 @@ impl<'a> History<'a> {
         Ok(files)
     }
 
-    /// Whether a process that lived through all of `steps` has ended since, as their agent would have.
+    /// Whether a process that ran throughout `steps` has ended since. That process may have been their agent.
     pub(super) fn has_lost_agent(&self, start: u64, steps: &[Command]) -> Result<bool> {
         let end = steps.iter().filter_map(|step| step.after).max().unwrap_or(start);
         let [first, last, now] = [Moment::Checkpoint(start), Moment::Checkpoint(end), Moment::Now]
@@ -183,8 +185,8 @@ impl<'a> History<'a> {
 }
 
 impl Sandbox {
-    /// For a machine's supervisor, which has just saved the machine and keeps it paused: the move with a target
-    /// whose mounts have the host's edits.
+    /// Returns `wanted` with a target whose mounts keep the host's edits. A machine's supervisor calls this just after
+    /// it has saved the machine, while the machine is still paused.
     pub(crate) fn sparing_host_edits(&self, wanted: &HeadMove) -> Result<HeadMove> {
         let plain = HeadMove { spares_host_edits: None, ..wanted.clone() };
         let Some(choice) = &wanted.spares_host_edits else { return Ok(plain) };

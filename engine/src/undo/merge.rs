@@ -1,4 +1,4 @@
-//! Takes a change to a text back while keeping later edits: a three-way merge by lines.
+//! Reverses a change to a text file and keeps later edits, with a three-way merge by lines.
 //!
 //! Lines are matched as git matches them, and edits that touch count as a conflict, as they do in `git merge-file`.
 
@@ -6,13 +6,13 @@ use std::ops::Range;
 
 use gix_imara_diff::{Algorithm, Diff, InternedInput};
 
-/// Larger files go back whole or not at all.
+/// Larger files are not merged: they are restored whole or not at all.
 pub(super) const MAX_BYTES: u64 = 32 << 20;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Merged {
     Clean(Vec<u8>),
-    /// With the change taken back over the later edits of the same lines.
+    /// Later edits touch the same lines. Holds the text in which the reversal overwrites those edits.
     Conflict(Vec<u8>),
     NotText,
     /// The change has no hunk at the line that was asked for.
@@ -25,7 +25,8 @@ struct Edit {
     side: Range<usize>,
 }
 
-/// Takes the change from `old` to `new` back in `live`. With `only`, just the hunks at those lines of `live`.
+/// Reverses, in `live`, the change from `old` to `new`.
+/// If `only` is not empty, reverses just the hunks at those line numbers of `live`.
 pub(super) fn reverse([old, new, live]: [&[u8]; 3], only: &[u32]) -> Merged {
     let Some(newline) = newline_of(live)
         .filter(|own| [old, new].iter().all(|text| text.is_empty() || newline_of(text) == Some(own)))
@@ -36,7 +37,7 @@ pub(super) fn reverse([old, new, live]: [&[u8]; 3], only: &[u32]) -> Merged {
     let (mut back, mut later) =
         (edits(&base, &old).into_iter().peekable(), edits(&base, &live).into_iter().peekable());
     let (mut merged, mut has_conflict, mut has_hunk) = (Vec::<&[u8]>::new(), false, only.is_empty());
-    // How many lines of the base, of `old` and of `live` are dealt with.
+    // How many lines of the base, of `old` and of `live` have been processed.
     let (mut done, mut done_old, mut done_live) = (0, 0, 0);
     while let Some(start) =
         [back.peek(), later.peek()].into_iter().flatten().map(|edit| edit.base.start).min()
@@ -58,7 +59,7 @@ pub(super) fn reverse([old, new, live]: [&[u8]; 3], only: &[u32]) -> Merged {
         };
         (done, done_old, done_live) = (end, until(from_old, &last_back), until(from_live, &last_later));
         let (was, is) = (&old[from_old..done_old], &live[from_live..done_live]);
-        // Lines that were deleted lie between two of the live file's.
+        // Deleted lines have no number in the live file, so the line on either side of the gap selects them.
         let numbers = if is.is_empty() { from_live..=from_live + 1 } else { from_live + 1..=done_live };
         let is_wanted = last_back.is_some()
             && (only.is_empty() || only.iter().any(|&line| numbers.contains(&(line as usize))));
@@ -74,7 +75,7 @@ pub(super) fn reverse([old, new, live]: [&[u8]; 3], only: &[u32]) -> Merged {
     }
 }
 
-/// The bytes that end a line. `None` if it is not text.
+/// The bytes that end a line in `text`. `None` if `text` is binary.
 fn newline_of(text: &[u8]) -> Option<&'static [u8]> {
     match text {
         [0xff, 0xfe, ..] => Some(b"\n\0"),
@@ -83,7 +84,7 @@ fn newline_of(text: &[u8]) -> Option<&'static [u8]> {
     }
 }
 
-/// Each with its ending.
+/// Splits `text` into lines, each with its line ending.
 fn lines<'a>(text: &'a [u8], newline: &[u8]) -> Vec<&'a [u8]> {
     let ends = text.chunks(newline.len()).enumerate().filter(|(_, unit)| *unit == newline);
     let ends = ends.map(|(index, _)| (index + 1) * newline.len()).chain([text.len()]);
@@ -148,7 +149,7 @@ mod tests {
         }
     }
 
-    /// `None` if git reports a conflict.
+    /// The result of `git merge-file`, or `None` if git reports a conflict.
     fn merged_by_git([old, new, live]: [&[u8]; 3]) -> Option<Vec<u8>> {
         let directory = tempfile::tempdir().unwrap();
         [("old", old), ("new", new), ("live", live)]
@@ -161,7 +162,7 @@ mod tests {
         output.status.success().then_some(output.stdout)
     }
 
-    /// A text and two edits of it. Few kinds of line make many ways to match them up.
+    /// Generates a text and two edited versions. With few distinct lines, a diff can match them up in many ways.
     fn versions() -> impl Strategy<Value = [Vec<u8>; 3]> {
         prop_oneof![Just(3_u32), Just(8), Just(1000)].prop_flat_map(|kinds| {
             let lines = move |most| prop::collection::vec(0..kinds, 0..most);

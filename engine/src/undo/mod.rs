@@ -1,11 +1,12 @@
-//! Every way to change a sandbox back: rewind, undo, reject, restore and redo.
+//! Every way to return a sandbox to an earlier state: rewind, undo, reject, restore and redo.
 //!
-//! A front end describes what it wants as a [`Request`]. [`Sandbox::plan`](crate::Sandbox::plan) says what that would
-//! do, and [`Sandbox::apply`](crate::Sandbox::apply) does it, after working the plan out again under the lock.
+//! A front end describes what it wants as a [`Request`]. [`Sandbox::plan`](crate::Sandbox::plan) previews the request.
+//! [`Sandbox::apply`](crate::Sandbox::apply) computes the plan again under the lock, and carries it out.
 //!
-//! [`intent`] finds the steps or the checkpoint that a request means. A rewind then moves the whole sandbox. All else
-//! is one operation: [`ownership`] finds the changes that belong to the steps, by [`subject`], and the [`planner`]
-//! reverses those in a copy of the live snapshot. The result is saved as a checkpoint, and the files are made like it.
+//! [`intent`] finds the steps or the checkpoint that a request refers to. A rewind then moves the whole sandbox. Every
+//! other request works in the same way: [`ownership`] finds the changes that belong to the steps, grouped by
+//! [`subject`], and the [`planner`] reverses them in a copy of the live snapshot. The result is saved as a checkpoint,
+//! and the live files are changed to match it.
 
 mod apply;
 mod database;

@@ -1,4 +1,4 @@
-//! Which of the changes that happened while a step ran are that step's.
+//! Decides which of the changes that happened while a step ran belong to that step.
 //!
 //! The step's time is cut into slices wherever another step began or ended, and each changed path in a slice is
 //! judged by the first rule of [`Judge::verdict`] that fits.
@@ -20,12 +20,12 @@ use super::worktrees::Versions;
 use crate::folder::{self};
 use crate::timeline::{Command, Footprint, Moment};
 
-/// Where a change lies.
+/// The directory tree that a change is in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) enum Area {
-    /// In a path outside the folder that a step named.
+    /// The paths outside the folder that a step named.
     Outside,
-    /// In the host directory that has this slot.
+    /// The host directory with this slot, which is its index among a checkpoint's snapshots.
     Saved(usize),
 }
 
@@ -35,14 +35,14 @@ pub(super) struct Change {
     pub(super) subject: Subject,
     pub(super) old: Arc<FolderView>,
     pub(super) new: Arc<FolderView>,
-    /// Changes with a higher one came later.
+    /// Orders changes in time: a change with a higher round happened later.
     pub(super) round: usize,
-    /// The steps that ran at the same time, and may have made it.
+    /// The other steps that ran at the same time, and may have made this change.
     pub(super) shared: BTreeSet<u64>,
 }
 
 impl Change {
-    /// All that differs between two versions of an area.
+    /// All the changes between two versions of an area.
     pub(super) fn all(
         area: Area,
         old: &Arc<FolderView>,
@@ -60,7 +60,7 @@ impl Change {
         Ok(differences(old, new, with_times)?.into_iter().map(change).collect())
     }
 
-    /// The old and the new entry at its path.
+    /// The old and the new entry at the change's path.
     pub(super) fn entries(&self) -> Result<[Option<Entry>; 2]> {
         let (mut old, new) = (self.old.entry(self.subject.path())?, self.new.entry(self.subject.path())?);
         if let Some((old, new)) = old.as_mut().zip(new.as_ref()).filter(|_| !self.old.snapshot.has_rights) {
@@ -69,7 +69,7 @@ impl Change {
         Ok([old, new])
     }
 
-    /// Whether it is at or below one of `paths`, or is a directory that came or went above one.
+    /// Whether the change is at or below one of `paths`, or creates or deletes a directory above one of them.
     pub(super) fn is_among(&self, paths: &[TreePath]) -> Result<bool> {
         if paths.iter().any(|path| self.subject.lies_in(path)) {
             return Ok(true);
@@ -83,14 +83,14 @@ impl Change {
 #[derive(Default)]
 pub(super) struct Owned {
     pub(super) changes: Vec<Change>,
-    /// The paths, as the sandbox calls them, that changed meanwhile and are not the step's.
+    /// The sandbox paths that changed while the step ran, but that the step did not change.
     pub(super) others: BTreeSet<TreePath>,
-    /// What the step names and belay does not save.
+    /// The paths that the step names and that belay does not save.
     pub(super) unsaved: Vec<LeftOut>,
 }
 
 pub(super) enum Verdict {
-    /// With the steps that share it.
+    /// The change belongs to the step. Holds the other steps that may share it.
     Own(BTreeSet<u64>),
     Others,
 }
@@ -103,17 +103,18 @@ pub(super) struct Slice<'a> {
     pub(super) host_edits: Vec<TreePath>,
 }
 
-/// Gathers changes slice by slice, and joins those of one subject that nobody else's came between.
+/// Collects changes slice by slice. Joins the changes to one subject, unless someone else changed it in between.
 #[derive(Default)]
 pub(super) struct Gatherer {
     owned: Owned,
-    /// The subjects whose latest change is one of the gathered, with its index.
+    /// For each subject whose latest change was collected, the index of that change in `owned.changes`.
     latest: HashMap<(Area, Subject), usize>,
     round: usize,
 }
 
 impl Gatherer {
-    /// `changes` lead from the first version to the second.
+    /// Collects `change`, or notes its path as someone else's, as `verdict` says.
+    /// `place` is the sandbox path of the change's area.
     pub(super) fn add(&mut self, change: Change, verdict: Verdict, place: &TreePath) {
         let key = (change.area, change.subject.clone());
         match (verdict, self.latest.get(&key)) {
@@ -156,7 +157,7 @@ impl Gatherer {
 }
 
 impl<'a> History<'a> {
-    /// The step's changes in `stretches`, which are some or all of its own.
+    /// The changes that belong to `step` in `stretches`, which are some or all of that step's stretches.
     pub(super) fn owned(&self, step: &Command, stretches: &[Stretch]) -> Result<Owned> {
         let mut gatherer = Gatherer::default();
         if step.is_read_only() {
@@ -172,7 +173,7 @@ impl<'a> History<'a> {
             && self.names_hold(step, slices.iter().flat_map(|(changes, ..)| changes))?;
         let (logs, mut last_stretch) = (OnceCell::new(), None);
         for (changes, slice, stretch) in slices {
-            // What belay itself changed between two stretches is not the step's.
+            // A rewind or an undo lies between two stretches and is not the step's, so do not join changes across it.
             if last_stretch.replace(stretch) != Some(stretch) {
                 gatherer.latest.clear();
             }
@@ -198,7 +199,7 @@ impl<'a> History<'a> {
         Ok(owned)
     }
 
-    /// Where the sandbox has an area.
+    /// The sandbox path of an area's root.
     pub(super) fn place(&self, area: Area) -> TreePath {
         if let Area::Saved(slot) = area {
             self.directories[slot].place.clone()
@@ -207,7 +208,8 @@ impl<'a> History<'a> {
         }
     }
 
-    /// Those of `paths`, as the sandbox calls them, that have to do with an area, from that area's root.
+    /// Makes sandbox paths relative to an area's root.
+    /// A path above the area becomes the root, and unrelated paths are dropped.
     pub(super) fn within(&self, area: Area, paths: &[TreePath]) -> Vec<TreePath> {
         let place = self.place(area);
         let is_absolute = |path: &TreePath| path.as_bytes().starts_with(b"/");
@@ -232,13 +234,13 @@ impl<'a> History<'a> {
         Ok(changes)
     }
 
-    /// Oldest first. Without `own`, every step that ran in them counts as beside.
+    /// Cuts `stretch` into slices, oldest first. Each slice's `beside` lists the steps that ran in it, except `own`.
     pub(super) fn slices(&self, stretch: Stretch, own: Option<&Command>) -> Result<Vec<Slice<'a>>> {
         let chain = self.standing.chain(stretch);
         let ends = chain.iter().skip(1).map(|&number| Moment::Checkpoint(number));
         let ends = ends.chain((stretch.to == Moment::Now).then_some(Moment::Now));
         let last = chain.last().copied().unwrap_or(stretch.from);
-        // Each step that ran during the stretch, with the states that it led to.
+        // Each step that ran during the stretch, with the states that were reached while it ran.
         let mut beside: Vec<(&Command, HashSet<Moment>)> = Vec::new();
         for other in self.steps().iter().filter(|other| own.is_none_or(|own| own.id != other.id)) {
             let may_overlap = other.after.is_none_or(|after| after > stretch.from)
@@ -280,8 +282,8 @@ impl<'a> History<'a> {
         Ok(slices)
     }
 
-    /// False if the step's paths may not be what they seem: one leads through a link, or it seems to have run in
-    /// another directory than it was thought to.
+    /// Whether the paths that the step names can be trusted. False if a path goes through a symbolic link, or if the
+    /// step seems to have run in a different directory than was assumed.
     fn names_hold<'c>(
         &self,
         step: &Command,
@@ -296,7 +298,7 @@ impl<'a> History<'a> {
             };
             let here = || changes.clone().filter(|change| change.area == area).map(|change| &change.subject);
             for name in &names {
-                // On the host, links were followed when the step began.
+                // Only a machine needs this check. On the host, symbolic links were resolved when the step began.
                 for path in name.ancestors().filter(|_| self.sandbox.folder().is_none()) {
                     if matches!(before.entry(&path)?, Some(Entry { body: Body::Symlink(_), .. })) {
                         return Ok(false);
@@ -363,11 +365,11 @@ fn link_groups(change: &Change) -> Result<impl Iterator<Item = TreePath> + use<>
     Ok(change.entries()?.into_iter().flatten().filter_map(group))
 }
 
-/// Judges the changes of one slice for one step.
+/// Decides which changes in one slice belong to one step.
 struct Judge<'a> {
     history: &'a History<'a>,
     step: &'a Command,
-    /// The step changes no path that it does not name.
+    /// Whether the step changes only the paths that it names.
     is_complete: bool,
     slice: &'a Slice<'a>,
     links: HashSet<TreePath>,
@@ -393,7 +395,7 @@ impl Judge<'_> {
         let mut shared = BTreeSet::new();
         for &other in &self.slice.beside {
             let is_named_too = is_named_by(other)?;
-            // One that began later, or ended sooner, is the likelier maker of what both name.
+            // If both steps name the path, the one that began later or ended sooner more likely made the change.
             if is_named_too && other.footprint.is_complete && (!is_named || self.step.ran_in_background()) {
                 return Ok(Verdict::Others);
             }
@@ -416,7 +418,8 @@ impl Judge<'_> {
         Ok(Verdict::Own(shared))
     }
 
-    /// Of the worktrees that the steps of this slice ran in, whether the one that holds `change` is `step`'s.
+    /// Whether `change` is in a worktree that `step` ran in. Considers only the worktrees of this slice's steps, and is
+    /// true if none of them holds the change.
     fn is_in_worktree_of(&self, step: &Command, change: &Change) -> bool {
         let all =
             self.slice.beside.iter().copied().chain([self.step]).flat_map(|step| &step.footprint.worktrees);

@@ -1,4 +1,4 @@
-//! What a request would do. Planning changes nothing.
+//! Computes what a request would do, without changing anything.
 
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::names::{CheckpointId, SandboxName};
@@ -26,32 +26,32 @@ use crate::timeline::{Checkpoint, Command, Moment, Preview};
 pub struct Plan {
     pub sandbox: SandboxName,
     pub request: Request,
-    /// Those that are asked for, oldest first. A machine's undo may take back more, which the preview has.
+    /// The steps that were asked for, oldest first. An undo in a machine may take back more, which `preview` lists.
     pub steps: Vec<Command>,
     pub run: Option<Run>,
-    /// Where a rewind goes, where the first step began, or what a restore takes its paths from.
+    /// The checkpoint that a rewind returns to, that the first step began at, or that a restore takes its paths from.
     pub target: Checkpoint,
-    /// The whole sandbox goes back, and not only some files.
+    /// Whether the whole sandbox is rewound, and not only some files.
     pub is_rewind: bool,
     /// False for a rejection that only records the decision.
     pub has_effect: bool,
-    /// A sandbox that is too broken to read can still be rewound.
+    /// An error if the sandbox is too broken to read. Such a sandbox can still be rewound.
     pub preview: Result<Preview>,
     pub kept: Vec<Kept>,
     pub conflicts: Vec<Conflict>,
-    /// Equal for two plans that do the same.
+    /// A hash that is equal for two plans with the same effect.
     pub(super) fingerprint: Option<blake3::Hash>,
 }
 
 impl Plan {
-    /// Makes its request mean the same step from now on, though later ones may come.
+    /// Replaces "the last step" in the request with that step's number, so that newer steps cannot change its meaning.
     pub fn pin(&mut self) {
         if matches!(self.request.goal, Goal::UndoLast(_)) {
             self.request.goal = Goal::Undo(self.steps.iter().map(|step| step.step).collect());
         }
     }
 
-    /// Why applying it would fail.
+    /// The error that applying this plan would fail with, if any.
     pub fn obstacle(&self) -> Option<Error> {
         let conflict =
             (!self.conflicts.is_empty() && !self.request.choice.overwrite).then(|| refuse(&self.conflicts));
@@ -59,7 +59,7 @@ impl Plan {
     }
 }
 
-/// The value of `--dry-run`.
+/// The JSON output of `--dry-run`.
 impl Serialize for Plan {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (preview, to) = (self.preview.as_ref().ok(), Some(&self.target.id).filter(|_| self.has_effect));
@@ -77,7 +77,7 @@ impl Serialize for Plan {
     }
 }
 
-/// Adds the fields that depend on what was asked for.
+/// Adds the JSON fields that depend on the request's goal.
 pub(super) fn describe_goal(
     value: &mut serde_json::Value,
     (name, goal): (&SandboxName, &Goal),
@@ -122,7 +122,7 @@ impl Sandbox {
             }
         };
         self.engine.reporter.go_on()?;
-        // Only a sandbox that cannot be read goes without a preview.
+        // A plan may lack a preview only if the sandbox cannot be read. An unknown `--keep` path is an error.
         preview = match preview {
             Err(error) if error.kind() == ErrorKind::UnknownPath && !request.choice.keep.is_empty() => {
                 return Err(error);
@@ -165,7 +165,7 @@ impl Sandbox {
 }
 
 impl<'a> History<'a> {
-    /// The checkpoint that an intent goes back to, in whole or in part.
+    /// The checkpoint that `intent` returns to, in whole or in part.
     pub(super) fn origin(&self, intent: &Intent) -> u64 {
         match (&intent.method, &intent.redoes) {
             (Method::Rewind(number) | Method::Paths { from: number, .. }, _) => *number,
@@ -179,7 +179,7 @@ impl<'a> History<'a> {
             .then(|| self.later_steps_conflict(self.origin(intent), &intent.steps))?
     }
 
-    /// With the plan for a machine's mounts, if the host's edits there are to stay.
+    /// Previews a rewind. Also returns the plan for a machine's mounts, if edits there are to be kept.
     pub(super) fn preview_rewind(
         &'a self,
         request: &Request,
@@ -195,7 +195,8 @@ impl<'a> History<'a> {
         Ok((preview, mounts))
     }
 
-    /// A machine's disk changes all the time, so only the steps and the host's directories count.
+    /// Hashes the effect of a rewind.
+    /// A machine's disk changes all the time, so only the steps and the host directories count.
     pub(super) fn fingerprint_of_rewind(&self, preview: &Preview) -> blake3::Hash {
         let is_on_host =
             |path: &TreePath| self.directories.iter().any(|directory| path.starts_with(&directory.place));
@@ -228,7 +229,7 @@ impl<'a> History<'a> {
         }
     }
 
-    /// How the files get from the live state to the plan's.
+    /// The transitions that take the host directories from the live state to the planned state.
     pub(super) fn transitions(&self, plan: &FilePlan) -> Result<Vec<Transition>> {
         let databases = |area: Area| {
             Vec::from_iter(
@@ -329,7 +330,7 @@ impl<'a> History<'a> {
         })
     }
 
-    /// What the plan keeps, and what writing it must leave alone.
+    /// The changes that stay: those that the plan keeps, and those at the paths in `left_alone`.
     pub(super) fn kept(&self, plan: &FilePlan, left_alone: &[LeftOut]) -> Vec<Kept> {
         let missed = left_alone.iter().filter(|left| self.is_planned(plan, &left.path));
         let kept = |left: &LeftOut| Kept {
@@ -341,7 +342,7 @@ impl<'a> History<'a> {
     }
 }
 
-/// The steps that acted beyond what is saved of them.
+/// The steps with effects that belay did not save, and so cannot undo.
 pub(super) fn stays_done(steps: &[Command]) -> Vec<Command> {
     let is_saved = |step: &Command| step.outside.as_ref().is_some_and(|outside| outside.is_everything);
     steps
@@ -352,7 +353,8 @@ pub(super) fn stays_done(steps: &[Command]) -> Vec<Command> {
 }
 
 impl FilePlan {
-    /// A database's rows and a repository's reflog move all the time, so for those only the outline counts.
+    /// Hashes the effect of the plan. A database's rows and a repository's reflog change all the time, so the hash
+    /// covers which databases and git items change, but not their contents.
     pub(super) fn fingerprint(&self, intent: &Intent) -> Result<blake3::Hash> {
         let mut hasher = blake3::Hasher::new();
         hasher.update(&encode(&(intent.numbers(), intent.redoes.as_ref().map(|last| last.id))));

@@ -30,9 +30,10 @@ use super::subject::{GIT, Subject, differences};
 pub(super) struct Rules {
     pub(super) choice: Choice,
     pub(super) keep_git: bool,
-    /// A kill may have left a repository or a database half replaced, so that is replaced whatever it holds.
+    /// Set when completing a killed undo.
+    /// A repository or a database may be half replaced, so it is replaced whatever it holds.
     pub(super) is_recovery: bool,
-    /// For git's reflog.
+    /// The message to write to git's reflog.
     pub(super) reason: String,
 }
 
@@ -46,35 +47,35 @@ impl Rules {
     }
 }
 
-/// What a planner has done, and what it could not do. Paths are as the sandbox calls them.
+/// What a planner has done, and what it could not do. Paths without an [`Area`] are sandbox paths.
 #[derive(Default)]
 pub(super) struct Findings {
-    /// With the steps that may have a part in each.
+    /// The subjects that were reversed, each with the other steps that may have contributed to its change.
     pub(super) reversed: BTreeMap<(Area, Subject), BTreeSet<u64>>,
     pub(super) details: Vec<Detail>,
     pub(super) conflicts: Vec<(Area, Subject, Conflict)>,
     pub(super) kept: Vec<Kept>,
-    /// The directories that were to go, and stay for what others have put in them.
+    /// The directories that would have been removed, but stay because others have put files in them.
     pub(super) occupied: BTreeSet<TreePath>,
     /// The databases that must be written through SQLite.
     pub(super) databases: BTreeSet<(Area, TreePath)>,
-    /// The indexes of those of the choice's `only` that some change lies at.
+    /// The indexes of the entries in [`Choice::only`] that matched a change.
     pub(super) matched: BTreeSet<usize>,
 }
 
 pub(super) struct Planner<'a> {
     pub(super) history: &'a History<'a>,
     pub(super) rules: Rules,
-    /// Each with whether its root is to exist.
+    /// For each open area, its editor and whether its root directory should exist.
     editors: BTreeMap<Area, (Editor, bool)>,
     pub(super) findings: Findings,
 }
 
-/// What is to become of a path.
+/// What the plan does with one path.
 pub(super) enum Resolution {
     Leave,
     Set(Option<Entry>),
-    /// With what to set if the later change is to be overwritten.
+    /// Holds the reason for the conflict, and the entry to set if the later change is overwritten.
     Conflict(&'static str, Option<Entry>),
 }
 
@@ -83,7 +84,7 @@ impl<'a> Planner<'a> {
         Self { history, rules, editors: BTreeMap::new(), findings: Findings::default() }
     }
 
-    /// Changes can be reversed only in the areas that are open.
+    /// Opens an area, starting from its live snapshot. Changes can be reversed only in open areas.
     pub(super) fn open(&mut self, area: Area, live: Arc<FolderView>) {
         let exists = live.snapshot.exists;
         self.editors.insert(area, (Editor::new(live), exists));
@@ -101,7 +102,7 @@ impl<'a> Planner<'a> {
         self.editor(area).get(path)
     }
 
-    /// Returns what each area is to become.
+    /// Returns the planned snapshot of each area, and the findings.
     pub(super) fn finish(self) -> Result<(BTreeMap<Area, FolderView>, Findings)> {
         let targets =
             self.editors.into_iter().map(|(area, (editor, exists))| Ok((area, editor.finish(exists)?)));
@@ -119,7 +120,8 @@ impl<'a> Planner<'a> {
         for round in chosen.chunk_by(|a, b| a.round == b.round) {
             let is_path =
                 |change: &&Change| matches!(change.subject, Subject::Path(_) | Subject::GitFile(..));
-            // A name must be free before something of another kind takes it, and a directory is emptied from below.
+            // Removals come first, so that a name is free before an entry of another type takes it. They run from the
+            // bottom up, to empty each directory.
             let (mut removals, mut others) = (Vec::new(), Vec::new());
             for change in round {
                 self.history.sandbox.engine.reporter.go_on()?;
@@ -143,7 +145,7 @@ impl<'a> Planner<'a> {
                     Subject::Git(..) => {}
                 }
             }
-            // Whether a worktree can go depends on whether its files have.
+            // Git items come last: whether a worktree can be removed depends on whether its files were removed.
             let items =
                 Vec::from_iter(round.iter().filter(|change| matches!(change.subject, Subject::Git(..))));
             if items.iter().any(|change| matches!(change.subject, Subject::Git(_, Item::Worktree(_)))) {
@@ -156,7 +158,7 @@ impl<'a> Planner<'a> {
         self.remove_emptied(made_directories.into_iter())
     }
 
-    /// One that holds something of someone else's stays.
+    /// Removes the `directories` that are empty. A directory that holds someone else's files stays.
     fn remove_emptied<'c>(&mut self, directories: impl Iterator<Item = &'c Change>) -> Result<()> {
         let mut directories = Vec::from_iter(directories);
         directories.sort_by_key(|change| std::cmp::Reverse(change.subject.path()));
@@ -170,7 +172,7 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    /// What a killed attempt left beside the files of `target` is nobody's work.
+    /// Removes the temporary files that a killed attempt left beside the files of `target`. They are nobody's work.
     pub(super) fn remove_spares(&mut self, area: Area, target: &FolderView) -> Result<()> {
         let editor = self.editor(area);
         belay_directory::restore::spares(editor.view(), target)?
@@ -224,7 +226,7 @@ impl<'a> Planner<'a> {
         self.findings.details.extend((!self.findings.details.contains(&detail)).then_some(detail));
     }
 
-    /// Returns whether to overwrite the later change.
+    /// Records a conflict, and returns whether to overwrite the later change.
     pub(super) fn conflict(&mut self, change: &Change, reason: impl Into<String>) -> bool {
         let conflict = Conflict { path: self.shown(change), reason: reason.into(), steps: Vec::new() };
         if self.findings.conflicts.last().is_none_or(|(.., last)| *last != conflict) {
@@ -233,7 +235,7 @@ impl<'a> Planner<'a> {
         self.rules.choice.overwrite
     }
 
-    /// Returns whether it was carried out.
+    /// Records the outcome of reversing a database or a repository. Returns false if a conflict prevented the reversal.
     pub(super) fn note_reversal(&mut self, change: &Change, reversal: Reversal) -> bool {
         if !reversal.conflicts.is_empty() && !self.conflict(change, reversal.conflicts.join(", and ")) {
             return false;
@@ -248,7 +250,7 @@ impl<'a> Planner<'a> {
     fn resolve(&mut self, change: &Change, resolution: Resolution) -> Result<()> {
         let entry = match resolution {
             Resolution::Set(entry) => entry,
-            // Whatever wrote a cache again has no need of the old one.
+            // The program that wrote a cache file again does not need the old version, so this is no conflict.
             Resolution::Conflict(..) if is_cache(change.subject.path()) => return Ok(()),
             Resolution::Conflict(reason, entry) if self.conflict(change, reason) => entry,
             _ => return Ok(()),
@@ -264,7 +266,8 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    /// `made_directories` are those that the step created and that are still to be removed.
+    /// Reverses a change to one path.
+    /// `made_directories` are the directories that the step created and that are still to be removed.
     fn path(&mut self, change: &Change, made_directories: &[&Change]) -> Result<()> {
         let ([old, new], path) = (change.entries()?, change.subject.path());
         if new.as_ref().is_some_and(Entry::is_dir) && !old.as_ref().is_some_and(Entry::is_dir) {
@@ -296,7 +299,8 @@ impl<'a> Planner<'a> {
         self.resolve(change, resolution)
     }
 
-    /// The lines of this file that the choice names, each with its index there. Empty if all of the file is meant.
+    /// The line numbers that `--only` selects in this file, each with its index in [`Choice::only`].
+    /// Empty if the whole file is selected.
     fn lines_chosen(&self, change: &Change) -> Vec<(usize, u32)> {
         let (path, only) = (self.shown(change), &self.rules.choice.only);
         let is_whole = only.iter().any(|only| only.line.is_none() && path.starts_with(&only.path));
@@ -362,7 +366,7 @@ impl<'a> Planner<'a> {
         )
     }
 
-    /// Also returns the view in which to make the merged file.
+    /// Merges the three versions of a text file. Also returns the view in which to create the merged file.
     fn merge_text(
         &mut self,
         change: &Change,
@@ -425,7 +429,7 @@ impl<'a> Planner<'a> {
         self.resolve(change, resolution)
     }
 
-    /// `changes` are items of one repository.
+    /// Reverses `changes`, which are all items of one git repository.
     fn repository(&mut self, changes: &[&Change]) -> Result<()> {
         let (area, place) = (changes[0].area, changes[0].subject.path());
         let is_alike = |a: &&Change, b: &&Change| Arc::ptr_eq(&a.old, &b.old) && Arc::ptr_eq(&a.new, &b.new);
@@ -468,7 +472,7 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    /// The `.git` files of the repository's linked worktrees in which the plan so far leaves any file.
+    /// The paths of the `.git` files of the linked worktrees that will still hold files, given the plan so far.
     fn staying_checkouts(&mut self, live: &Repository) -> Result<Vec<bstr::BString>> {
         let mut staying = Vec::new();
         for name in live.worktrees().flatten() {
@@ -493,7 +497,7 @@ impl<'a> Planner<'a> {
     }
 }
 
-/// For a path that is not a regular file in all three versions.
+/// Decides what to do with a path that is not a regular file in at least one of the three versions.
 fn other_than_file(old: Option<Entry>, new: Option<Entry>, live: Present) -> Resolution {
     let is_like = |entry: &Option<Entry>| match (entry, &live) {
         (None, Present::Nothing | Present::Blocked) => true,
@@ -515,7 +519,7 @@ fn other_than_file(old: Option<Entry>, new: Option<Entry>, live: Present) -> Res
                 ),
             }
         }
-        // It has been made again, or is gone with its mode.
+        // Either the deleted directory was created again, or the directory whose mode changed is gone.
         (Some(_), None, Present::Directory { .. }) | (Some(_), Some(_), _) => Resolution::Leave,
         (_, _, Present::Unknown(_)) | (None, Some(_), Present::Directory { is_empty: true, .. }) => {
             Resolution::Set(old)
@@ -531,7 +535,8 @@ fn other_than_file(old: Option<Entry>, new: Option<Entry>, live: Present) -> Res
     }
 }
 
-/// Also says whether no later change to the same attribute was in the way.
+/// Reverses a change of mode, owner and extended attributes.
+/// The flag is false if a later change to the same attribute conflicts.
 fn merge_meta([old, new, live]: [&Meta; 3]) -> (Meta, bool) {
     fn pick<T: Clone + PartialEq>([old, new, live]: [&T; 3], is_clean: &mut bool) -> T {
         *is_clean &= old == new || live == new || live == old;

@@ -1,4 +1,4 @@
-//! What can be asked for, and the remarks that come back.
+//! The requests that a front end can make, and the conflicts, kept paths and details that it gets back.
 
 use belay_base::error::{Error, ErrorKind};
 use belay_base::path::TreePath;
@@ -35,22 +35,22 @@ pub enum Goal {
     Undo(Vec<u64>),
     /// Take back the run that has this number, and record that decision.
     Reject(u64),
-    /// Make these paths as the checkpoint has them.
+    /// Restore these paths from checkpoint `from`.
     Restore { paths: Vec<TreePath>, from: u64 },
-    /// Take back the last of the above.
+    /// Reverse the last rewind, undo, reject or restore.
     Redo,
 }
 
-/// Which of the changes go back.
+/// Selects which changes are taken back.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Choice {
-    /// If there are any, nothing else does.
+    /// If this is not empty, only these paths or hunks are taken back.
     pub only: Vec<Only>,
     pub keep: Vec<TreePath>,
-    /// Also where that loses later changes.
+    /// Take changes back even where that loses later changes.
     pub overwrite: bool,
-    /// In a machine, only those in its mounts. It runs on as it is.
+    /// In a machine, take back only the changes in its mounts. The machine keeps running as it is.
     pub files_only: bool,
 }
 
@@ -99,14 +99,14 @@ pub(super) fn refuse(conflicts: &[Conflict]) -> Error {
     .with_hint(hint)
 }
 
-/// A change that stays.
+/// A change that is not taken back.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Kept {
     #[serde(flatten, serialize_with = "TreePath::as_path_field")]
     pub path: TreePath,
     pub reason: String,
-    /// It stays because that was asked for, so the result still counts as complete.
+    /// Whether the user asked to keep the change. If so, the result still counts as complete.
     pub asked: bool,
 }
 
@@ -119,7 +119,7 @@ impl Kept {
         Self::new(path, format_args!("not saved: {reason}"))
     }
 
-    /// For what a rewind has left alone: `None` if it was not meant to go back.
+    /// Converts a path that a rewind left alone. `None` if the rewind was never meant to restore that path.
     pub(super) fn of_rewind(left: &LeftOut) -> Option<Self> {
         let is_missed = matches!(
             left.reason,
@@ -138,7 +138,7 @@ impl std::fmt::Display for Kept {
     }
 }
 
-/// What happens to a path beyond being put back: a merge, rows in a database, refs in a repository.
+/// What happens to a path besides being put back, such as a merge, or changes to database rows or git refs.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Detail {

@@ -1,4 +1,4 @@
-//! The paths that a restore means.
+//! Resolves and checks the paths that a restore is given.
 
 use belay_base::error::{Error, Result};
 use belay_base::path::TreePath;
@@ -7,7 +7,7 @@ use crate::sandbox::Sandbox;
 use crate::timeline::Moment;
 
 impl Sandbox {
-    /// Where `paths` lead in that checkpoint, if they can be restored.
+    /// Resolves symbolic links in the parents of `paths`, as in checkpoint `from`. Fails if a path cannot be restored.
     pub(super) fn real_paths(&self, paths: &[TreePath], from: u64) -> Result<Vec<TreePath>> {
         let (source, folders) = (self.files(Moment::Checkpoint(from))?, self.spec.folders());
         let real = |path: &TreePath| {

@@ -1,4 +1,4 @@
-//! Steps as they are listed and shown: by their numbers, and with the changes that are their own.
+//! Lists and shows steps: by number, and with only the changes that belong to each step.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -15,7 +15,7 @@ use crate::agents::{Run, SessionId};
 use crate::sandbox::Sandbox;
 use crate::timeline::{Command, Moment, StepState, Timeline};
 
-/// Gives a step's own changes.
+/// A function that returns the diff of the changes that belong to a step.
 pub(crate) type DiffOf<'a> = dyn Fn(&Command) -> Result<Diff> + 'a;
 
 #[derive(Clone, Debug, Serialize)]
@@ -50,7 +50,7 @@ pub struct SessionInfo {
 }
 
 impl SessionInfo {
-    /// Of these steps, the latest first.
+    /// The sessions that `steps` belong to, the most recently active first.
     pub fn of(steps: &[StepInfo]) -> Vec<Self> {
         let mut all: Vec<Self> = Vec::new();
         for step in steps.iter().rev() {
@@ -71,7 +71,7 @@ impl SessionInfo {
 }
 
 impl Sandbox {
-    /// Oldest first.
+    /// Describes every step of `timeline`, oldest first.
     pub fn list_steps(&self, timeline: &Timeline) -> Result<Vec<StepInfo>> {
         let (standing, keys): (_, HashMap<SessionId, String>) =
             (Standing::new(timeline), self.session_keys()?);
@@ -103,7 +103,8 @@ impl Sandbox {
         Ok(&timeline.commands[index])
     }
 
-    /// With the root of a worktree, the last one that has no steps or has one there.
+    /// The latest run.
+    /// Given the root of a worktree, the latest run that has a step there or has only read-only steps, if any.
     pub fn last_run(&self, worktree: Option<&TreePath>) -> Result<Option<Run>> {
         let Timeline { commands, mut runs, .. } = self.timeline()?;
         let is_here = |run: &Run| {
@@ -116,12 +117,13 @@ impl Sandbox {
         Ok(runs.iter().rposition(is_here).map(|index| runs.swap_remove(index)))
     }
 
-    /// From before the first of `steps` to after the last, without what others changed meanwhile.
+    /// The diff from before the first of `steps` to after the last, without what others changed meanwhile.
     pub fn diff_of_steps(&self, timeline: &Timeline, steps: &[&Command]) -> Result<Diff> {
         self.diff_by(&History::new(self, timeline, false)?, steps)
     }
 
-    /// One diff for each step, with less work than asking for each by itself.
+    /// Calls `work` with a function that returns the diff of one step. The diffs share caches, so this is cheaper than
+    /// calling [`diff_of_steps`](Self::diff_of_steps) for each step.
     pub(crate) fn with_step_diffs<T>(
         &self,
         timeline: &Timeline,
@@ -173,7 +175,7 @@ impl Sandbox {
         Ok(diff)
     }
 
-    /// Of the steps that ran when `path` became as checkpoint `number` has it, the one whose change that was.
+    /// Finds which of the `running` steps changed `path` between checkpoint `number` and its parent.
     pub(crate) fn maker_of<'a>(
         &self,
         timeline: &Timeline,

@@ -1,4 +1,4 @@
-//! What differs between two snapshots, in the units in which it is taken back.
+//! Splits the differences between two snapshots into subjects, the units that an undo takes back.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -21,11 +21,11 @@ pub(super) const GIT: &str = "git";
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) enum Subject {
-    /// A file or a link, or a directory without what it holds.
+    /// A file, a link, or a directory without its contents.
     Path(TreePath),
-    /// An SQLite database with its side files.
+    /// An SQLite database with its side files, such as its write-ahead log.
     Database(TreePath),
-    /// A directory that goes back whole or not at all, and the name of the program that keeps it.
+    /// A directory that is restored whole or not at all, and the name of the program that manages it.
     Whole(TreePath, &'static str),
     /// An item of the repository at this path.
     Git(TreePath, Item),
@@ -34,7 +34,7 @@ pub(super) enum Subject {
 }
 
 impl Subject {
-    /// The path by which it is named.
+    /// The path that identifies the subject.
     pub(super) fn path(&self) -> &TreePath {
         match self {
             Self::Path(path)
@@ -45,7 +45,7 @@ impl Subject {
         }
     }
 
-    /// The repository that it is, or is part of.
+    /// The git repository that the subject is, or is part of.
     pub(super) fn repository(&self) -> Option<&TreePath> {
         match self {
             Self::Whole(path, GIT) | Self::Git(path, _) | Self::GitFile(path, _) => Some(path),
@@ -53,12 +53,12 @@ impl Subject {
         }
     }
 
-    /// Objects are only ever added, so taking this back takes nothing from anyone.
+    /// Whether this is a repository's objects. An undo only ever adds objects, so it cannot lose anyone's work there.
     pub(super) fn is_git_objects(&self) -> bool {
         matches!(self, Self::Git(_, Item::Objects))
     }
 
-    /// The files or directories that it is kept in.
+    /// The files or directories that store the subject.
     pub(super) fn files(&self) -> Vec<TreePath> {
         match self {
             Self::Path(path) | Self::GitFile(_, path) | Self::Whole(path, _) => vec![path.clone()],
@@ -67,7 +67,8 @@ impl Subject {
         }
     }
 
-    /// Whether a change to one is a change to the other. Two refs are apart, though `packed-refs` may hold both.
+    /// Whether a change to one subject also changes the other.
+    /// Two refs do not overlap, even if `packed-refs` holds both.
     pub(super) fn overlaps(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Git(..), Self::Git(..)) => self == other && !self.is_git_objects(),
@@ -75,7 +76,7 @@ impl Subject {
         }
     }
 
-    /// Whether some or all of it is kept at `top` or below.
+    /// Whether some or all of the subject is stored at or below `top`.
     pub(super) fn lies_in(&self, top: &TreePath) -> bool {
         match self {
             Self::Path(path) | Self::GitFile(_, path) => path.starts_with(top),
@@ -84,7 +85,8 @@ impl Subject {
     }
 }
 
-/// Each directory comes before what it holds. With `with_times`, a file whose time alone differs is listed too.
+/// The subjects that differ between two snapshots, each directory before its contents. If `with_times` is set, also
+/// lists the files that differ only in their times.
 pub(super) fn differences(
     old: &Arc<FolderView>,
     new: &Arc<FolderView>,
@@ -123,7 +125,7 @@ impl Walk<'_> {
         );
         match (unknown, sides) {
             _ if self.is_same(sides) => return Ok(()),
-            // That it was deleted is known, though what it held is not.
+            // The old contents were left out, but it is still known that the path was deleted.
             ([Some(why), _], [_, None]) if why != LeftOutReason::Special => self.found.push(own),
             ([None, None], _) => return self.compare_known(path, sides, git, own),
             _ => {}
@@ -184,7 +186,7 @@ impl Walk<'_> {
         Ok(())
     }
 
-    /// `None` unless both sides can be read.
+    /// The items that differ between two versions of a repository. `None` unless both versions can be read.
     fn git_items(&self, sides: [Option<&Entry>; 2]) -> Result<Option<BTreeSet<Item>>> {
         let [Some(old), Some(new)] = sides else { return Ok(None) };
         let versions = Repository::read(self.old, old)?.zip(Repository::read(self.new, new)?);
@@ -221,12 +223,12 @@ impl Walk<'_> {
     }
 }
 
-/// Whether a path in a git directory goes back like any other file.
+/// Whether a path in a git directory is restored like any other file.
 fn is_plain_file((repository, items): (&TreePath, &BTreeSet<Item>), path: &TreePath, is_new: bool) -> bool {
     let own = path.strip_prefix(repository).unwrap_or_default();
     let is_in_whole_worktree =
         git::split_worktree(&own).0.is_some_and(|name| items.contains(&Item::Worktree(name)));
-    // Later commits may need these, like git's own objects.
+    // Keep new git-lfs and git-annex objects: like git's own objects, later commits may need them.
     let is_added_object = is_new && own.parts().next().is_some_and(|top| top == "lfs" || top == "annex");
     Role::of(&own) == Role::File && !is_in_whole_worktree && !is_added_object
 }

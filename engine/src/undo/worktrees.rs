@@ -1,4 +1,5 @@
-//! Which worktree a change to a repository belongs to, and what a rewind does with a repository that others share.
+//! Decides which worktree a change to a repository belongs to, and how to rewind a repository that is shared with
+//! worktrees outside the sandbox.
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -61,7 +62,8 @@ impl Versions {
             name.as_ref().is_some_and(|name| old.linked.contains(name) != new.linked.contains(name))
         };
         let is_others = |name: &WorktreeName| match name {
-            // Whatever takes a worktree's directory away breaks it, so that is taken back unless git did it cleanly.
+            // Removing a worktree's directory in the repository breaks that worktree. So the removal is taken back,
+            // unless git removed the worktree cleanly.
             Some(own) if comes_or_goes(name) => {
                 let has_checkout =
                     old.linked.contains(own) && host_path(&old.pointer_of(own).unwrap_or_default()).exists();
@@ -80,7 +82,8 @@ impl Versions {
             for name in &used {
                 holding.extend(old.has_logged(new, name, item)?.then(|| name.clone()));
             }
-            // Git logs nothing for a tag, so it goes to the only worktrees in which git is known to have run.
+            // Git keeps no reflog for a tag, so attribute the change to the worktrees in which git is known to have
+            // run.
             if holding.is_empty() && !step.line.contains("git") && !used.iter().any(is_own) {
                 holding.extend(used);
             }
@@ -98,7 +101,7 @@ fn read(view: &Arc<FolderView>, path: &TreePath) -> Result<Option<Repository>> {
         .flatten())
 }
 
-/// The worktrees that a subject is private to, or that have it checked out in one of `versions`.
+/// The worktrees that `subject` is private to, or that have it checked out as a branch in one of `versions`.
 fn holders(subject: &Subject, versions: &[&Repository]) -> BTreeSet<WorktreeName> {
     let private = match subject {
         Subject::Git(_, Item::Worktree(name)) => Some(Some(name.clone())),
@@ -115,7 +118,7 @@ fn holders(subject: &Subject, versions: &[&Repository]) -> BTreeSet<WorktreeName
 }
 
 impl History<'_> {
-    /// The worktrees of the live repository whose files the sandbox does not have.
+    /// The worktrees of the live repository whose files are outside the sandbox.
     fn foreign_worktrees(&self, slot: usize, live: &Repository) -> Result<BTreeSet<WorktreeName>> {
         let directory: &Tracked = &self.directories[slot];
         let mut foreign = BTreeSet::new();
@@ -137,7 +140,7 @@ impl History<'_> {
         Ok(foreign)
     }
 
-    /// Leaves out the changes that lead to the live state and that belong to a worktree outside the sandbox.
+    /// Drops the changes that belong to a worktree outside the sandbox. The new side of `changes` is the live state.
     pub(super) fn without_foreign(&self, changes: Vec<Change>) -> Result<Vec<Change>> {
         let (versions, mut own) = (Versions::default(), Vec::new());
         for change in changes {
@@ -157,11 +160,12 @@ impl History<'_> {
 }
 
 impl Sandbox {
-    /// What a rewind from `live` to `target`, which is checkpoint `number`, is to make of one directory.
+    /// The snapshot that one directory should have after a rewind from `live` to `target`, which is checkpoint
+    /// `number`. `None` means `target` itself.
     ///
-    /// That is `target`, but for the repositories that worktrees outside the sandbox share. In those only the
-    /// sandbox's own worktrees go back, with their branches and with all that its steps changed.
-    /// `is_saved` says that `live` has just been saved as head.
+    /// The result differs from `target` only in repositories that are shared with worktrees outside the sandbox. There,
+    /// only the sandbox's own worktrees, their branches, and the changes of the sandbox's steps are rewound. `is_saved`
+    /// says that `live` has just been saved as head.
     pub(crate) fn rewind_target(
         &self,
         directory: &Tracked,
@@ -235,7 +239,7 @@ impl Sandbox {
     }
 }
 
-/// The git directories that differ between the two, and that have linked worktrees in the first.
+/// Adds to `found` the git directories that differ between `live` and `target`, and have linked worktrees in `live`.
 fn find_shared(
     path: &TreePath,
     (live, now): (&FolderView, &Entry),

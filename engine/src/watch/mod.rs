@@ -1,8 +1,9 @@
-//! Checkpoints that follow writes, and the knowledge of what was written that makes every checkpoint quick.
+//! Takes a checkpoint after each burst of writes, and tracks the written paths so that every checkpoint is quick.
 //!
-//! A watcher is a process of its own for a folder, and a part of a machine's supervisor. For each host directory it
-//! keeps a [`tree`] of inotify watches, whose events go into a [`ledger`]. The [`service`] tells scans what is in
-//! the ledgers, and the [`saver`] takes a checkpoint after each burst.
+//! A folder's watcher is a separate process, and a machine's watcher is part of its supervisor. For each host
+//! directory, the watcher keeps a [`Tree`](belay_directory::inotify::Tree) of inotify watches, whose events go into a
+//! [`Ledger`](belay_directory::ledger::Ledger). The [`service`] tells scans what is in the ledgers, and the [`saver`]
+//! takes a checkpoint after each burst.
 
 mod saver;
 mod service;
@@ -25,13 +26,13 @@ use crate::timeline::{Cause, Checkpoint, Draft};
 
 /// Held by a folder's watcher for as long as it lives.
 const ALIVE_LOCK: &str = "watcher.lock";
-/// Held while a watcher is started, and by one that is ending, so that none is taken for running while it ends.
+/// Held while a watcher starts or exits, so that an exiting watcher is not mistaken for a running one.
 const DOOR_LOCK: &str = "watcher-door.lock";
-/// Held by one of those who want a watcher for as long as they live.
+/// Held by a process that wants the sandbox watched for as long as that process lives. Only one holds it at a time.
 const WANTED_LOCK: &str = "watcher-wanted.lock";
 const PROBLEM_FILE: &str = "watcher-problem";
 
-/// What takes checkpoints by itself.
+/// Which parts of a sandbox get a checkpoint automatically after writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -42,12 +43,12 @@ pub enum Watched {
     Everything,
 }
 
-/// Keeps a sandbox watched until it is dropped, or its process ends.
+/// Keeps a sandbox watched until this value is dropped, or its process ends.
 pub struct Watching {
     sandbox: Sandbox,
-    /// The first number that has not been told of.
+    /// The first checkpoint number that [`news`](Self::news) has not yet seen.
     next: u64,
-    /// `None` while another has it.
+    /// The [`WANTED_LOCK`], or `None` while another process holds it.
     wanted: Option<Lock>,
 }
 
@@ -71,30 +72,30 @@ impl Watching {
 }
 
 impl Sandbox {
-    /// From now on each burst of writes is followed by a checkpoint. After a reboot, any checkpoint resumes that.
+    /// Turns on a checkpoint after each burst of writes. After a reboot, any checkpoint restarts the watcher.
     pub fn watch(&self) -> Result<()> {
         self.start_watcher(|| self.set_watched(true))
     }
 
-    /// Like [`watch`](Self::watch), for a while.
+    /// Like [`watch`](Self::watch), but only until the returned [`Watching`] is dropped.
     pub fn watch_meanwhile(&self) -> Result<Watching> {
         let next = self.column("next_number")?;
         let wanted = self.start_watcher(|| Lock::claim(&self.directory().join(WANTED_LOCK)))?;
         Ok(Watching { sandbox: self.clone(), next, wanted })
     }
 
-    /// Takes back [`watch`](Self::watch), and the watching of a machine's mounts.
+    /// Turns off [`watch`](Self::watch), and also the default watching of a machine's mounts.
     pub fn unwatch(&self) -> Result<()> {
         self.set_watched(false)?;
         if self.wanted_watch()? == Watched::Nothing {
-            // These wait out a checkpoint that it has begun, and its end.
+            // Wait for the watcher to finish any checkpoint that it has begun, and then to exit.
             drop(self.lock()?);
             drop(self.watch_lock(ALIVE_LOCK, Access::Shared)?);
         }
         Ok(())
     }
 
-    /// What is watched right now, and what goes wrong with that.
+    /// What is being watched, and any problem with the watching.
     pub(crate) fn watch_state(&self, state: SandboxState) -> Result<(Watched, Option<String>)> {
         let is_alive = match self.folder() {
             Some(_) => Socket::Watcher.connect(self).is_ok(),
@@ -115,7 +116,7 @@ impl Sandbox {
         std::fs::read_to_string(self.directory().join(PROBLEM_FILE)).ok()
     }
 
-    /// Starts a folder's watcher if it is wanted and gone, and does not wait for it.
+    /// Starts a folder's watcher if it should be running and is not. Does not wait for the watcher to be ready.
     pub(crate) fn revive_watcher(&self) -> Result<()> {
         if self.folder().is_some()
             && self.wanted_watch()? == Watched::Everything
@@ -135,12 +136,12 @@ impl Sandbox {
         let wanted = want()?;
         if Socket::Watcher.connect(self).is_err() {
             let (_, mut ready) = self.engine.spawn_helper(&Job::Watch(self.id), Stdio::null())?;
-            // It says nothing if another has come first.
+            // The new watcher writes a byte when it is ready, or nothing if another watcher started first.
             let _ = ready.read_exact(&mut [0]);
             Socket::Watcher.connect(self).doing("start a watcher")?;
         }
         drop(door);
-        // What was written before now is a version too. The watcher tries again, and keeps the reason.
+        // Also save what was written before watching began. If that fails, the watcher retries and records the reason.
         if let Err(error) = self.save(&Draft::new(Cause::Watch, &self.engine.host.actor)) {
             self.engine.reporter.go_on()?;
             self.engine.reporter.notice(&format!("{} is watched, and not saved yet: {error}", self.name));
@@ -169,25 +170,26 @@ impl Sandbox {
     }
 }
 
-/// The life of a folder's watcher.
+/// The main loop of a folder's watcher process.
 pub(crate) fn folder(sandbox: &Sandbox) -> Result<()> {
     let Some(alive) = Lock::claim(&sandbox.directory().join(ALIVE_LOCK))? else { return Ok(()) };
     let mut saver = Saver::new(sandbox, Service::start(sandbox)?, || 0);
-    // Whoever revives a watcher does not listen.
+    // Signal readiness. The write may fail, because `revive_watcher` does not listen.
     let _ = std::io::stdout().write_all(b"\n");
     loop {
         saver.run_while(|wanted| wanted == Watched::Everything)?;
         let door = Lock::take(&sandbox.directory().join(DOOR_LOCK), Access::Exclusive, &Silent)?;
         if sandbox.wanted_watch()? != Watched::Everything {
             Socket::Watcher.withdraw(sandbox).doing("close the watcher's socket")?;
-            // Both are released when the process has ended.
+            // Hold both locks until the process has ended.
             std::mem::forget((door, alive));
             return sandbox.engine.store.write(|db| crate::folder::set_watch_bases(db, sandbox.id, &[]));
         }
     }
 }
 
-/// Watches a machine for as long as this process lives. `disk_writes` counts those that no checkpoint has.
+/// Watches a machine for as long as this process lives.
+/// `disk_writes` counts the disk writes that are not yet in a checkpoint.
 pub(crate) fn beside_machine(sandbox: &Sandbox, disk_writes: impl Fn() -> u64 + Send + 'static) {
     let (sandbox, service) = (sandbox.clone(), Service::start(sandbox));
     std::thread::spawn(move || {

@@ -14,37 +14,37 @@ use crate::{folder, machine};
 
 const GLANCE: Duration = Duration::from_millis(100);
 const LOOK: Duration = Duration::from_millis(500);
-/// Saving takes no more than about one part in this of the time, when writing never stops or nothing reports it.
+/// If writing never stops, or inotify cannot report it, saving takes at most about `1 / REST_FACTOR` of the time.
 const REST_FACTOR: u32 = 10;
 const AFTER_FAILURE: Duration = Duration::from_secs(10);
-/// A walk of everything finds the few writes that inotify cannot see. One comes when writing has paused for this long,
-/// and the pause then doubles.
+/// A full walk finds the few writes that inotify cannot see. The first walk comes when writing has paused for this
+/// long, and the wait doubles after each walk.
 const FIRST_IDLE: Duration = Duration::from_secs(5);
 const LONGEST_IDLE: Duration = Duration::from_secs(3600);
-/// Such walks take no more than about one part in this of the time.
+/// Full walks take at most about `1 / WALK_FACTOR` of the time.
 const WALK_FACTOR: u32 = 100;
 
-/// A checkpoint comes when writing has paused for `quiet`, or has gone on for `longest`.
+/// A checkpoint is taken when writing has paused for `quiet`, or has gone on for `longest`.
 struct Pace {
     quiet: Duration,
     longest: Duration,
 }
 
 const FOLDER: Pace = Pace { quiet: Duration::from_millis(300), longest: Duration::from_secs(5) };
-/// Each one freezes its programs for a moment.
+/// A machine is saved less often, because each checkpoint freezes its programs for a moment.
 const MACHINE: Pace = Pace { quiet: Duration::from_secs(2), longest: Duration::from_secs(30) };
 
 pub(super) struct Saver<F> {
     sandbox: Sandbox,
     service: Service,
     disk_writes: F,
-    /// What the ledgers and the disk showed at the last glance.
+    /// The clocks of the ledgers and the count of disk writes at the last check.
     seen: (Vec<Clock>, u64),
-    /// The first and the last write that are yet to be saved.
+    /// The times of the first and the last write that are not yet saved.
     burst: Option<(Instant, Instant)>,
-    /// When the last attempt ended, and how long to rest after it.
+    /// When the last attempt to save ended, and how long to rest after it.
     last: (Instant, Duration),
-    /// How long after the last attempt everything is walked, and the least that this may be.
+    /// How long to wait after the last attempt before a full walk, and the minimum for that wait.
     idle: (Duration, Duration),
     failure: Option<String>,
     told: Option<String>,
@@ -67,7 +67,7 @@ impl<F: Fn() -> u64> Saver<F> {
         }
     }
 
-    /// Fails once the sandbox is gone.
+    /// Saves after each burst of writes for as long as `goes_on` returns true. Fails once the sandbox is removed.
     pub(super) fn run_while(&mut self, goes_on: impl Fn(Watched) -> bool) -> Result<()> {
         let pace = if self.sandbox.folder().is_some() { FOLDER } else { MACHINE };
         loop {
@@ -86,7 +86,7 @@ impl<F: Fn() -> u64> Saver<F> {
         }
     }
 
-    /// What is to be watched, and whether some of it cannot be.
+    /// Returns what should be watched, and whether inotify is unable to watch some of it.
     fn look(&mut self) -> Result<(Watched, bool)> {
         self.sandbox.engine.store.release_packs()?;
         let inability = self.service.with_directories(|all| all.iter().find_map(|one| one.inability.clone()));
@@ -106,7 +106,7 @@ impl<F: Fn() -> u64> Saver<F> {
         }
     }
 
-    /// Returns after [`LOOK`].
+    /// Checks for writes, and saves when a checkpoint is due. Returns once the time [`LOOK`] has passed.
     fn save_when_due(&mut self, pace: &Pace, wanted: Watched, is_blind: bool) {
         let started = Instant::now();
         while started.elapsed() < LOOK {
@@ -145,7 +145,7 @@ impl<F: Fn() -> u64> Saver<F> {
         let draft = Draft { recheck, ..Draft::new(Cause::Watch, &sandbox.engine.host.actor) };
         let _lock = sandbox.lock()?;
         let wanted = sandbox.wanted_watch()?;
-        // A rewind that was killed is for a command to complete, which can say so.
+        // Leave an interrupted rewind for a command to complete, because a command can tell the user.
         if wanted == Watched::Nothing || sandbox.journal()?.is_some() {
             return Ok(());
         }
@@ -164,7 +164,7 @@ impl<F: Fn() -> u64> Saver<F> {
     }
 }
 
-/// Leaves word for `sandbox show` and the dashboard. On a full disk even that may fail.
+/// Records or clears the problem that `sandbox show` and the dashboard display. On a full disk even this may fail.
 pub(super) fn tell(sandbox: &Sandbox, problem: Option<&str>) {
     let path = sandbox.directory().join(PROBLEM_FILE);
     let _ = problem.map_or_else(|| std::fs::remove_file(&path), |text| std::fs::write(&path, text));

@@ -1,4 +1,4 @@
-//! Keeps a sandbox's trees and ledgers current, and answers the scans that ask what has changed.
+//! Keeps a sandbox's inotify watches and ledgers up to date, and answers the scans that ask what has changed.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -25,7 +25,7 @@ use serde::{Deserialize, Serialize};
 use crate::sandbox::Sandbox;
 use crate::socket::Socket;
 
-/// How long a scan waits for the watcher's answer. It then walks everything.
+/// How long a scan waits for the watcher's answer before it walks the whole directory.
 const PATIENCE: Duration = Duration::from_secs(3);
 const TICK: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 const RETRY_AFTER: Duration = Duration::from_secs(60);
@@ -47,7 +47,7 @@ impl Line {
         socket.set_read_timeout(Some(PATIENCE)).ok().map(|()| Self(socket))
     }
 
-    /// The answer has every write that was complete before this call.
+    /// Asks what was written since the clock `since`. The answer has every write that was complete before this call.
     pub(crate) fn ask(mut self, slot: usize, root: &OwnedFd, since: Option<Clock>) -> Option<Report> {
         let (root, mut answer) = (rustix::fs::fstat(root).ok()?, Vec::new());
         self.0.write_all(&encode(&Question { slot, root: (root.st_dev, root.st_ino), since })).ok()?;
@@ -56,24 +56,24 @@ impl Line {
     }
 }
 
-/// One host directory.
+/// The watcher's state for one host directory.
 pub(super) struct Directory {
     root: PathBuf,
-    /// `None` while the root is missing, or it cannot be watched.
+    /// The inotify watches. `None` while the root is missing or cannot be watched.
     tree: Option<Tree>,
     ledger: Ledger,
-    /// Why it cannot be watched.
+    /// Why the directory cannot be watched.
     pub(super) inability: Option<String>,
     built: Instant,
-    /// The snapshot whose left-out paths are skipped, and those.
+    /// The snapshot whose left-out paths are not watched, and those paths.
     followed: (Hash, HashSet<TreePath>),
     saved: Option<Clock>,
-    /// The lines of the mount table that concern it.
+    /// The lines of the mount table for mount points above, at or below the root.
     mounts: Vec<u8>,
 }
 
 impl Directory {
-    /// Whether it may have writes that the last scan lacks. A missing root has none.
+    /// Whether the directory may have writes that the last scan lacks. A missing root has none.
     pub(super) fn is_unsaved(&self) -> bool {
         self.inability.is_some() || (self.tree.is_some() && self.saved != Some(self.ledger.now()))
     }
@@ -102,7 +102,7 @@ impl Directory {
         }
     }
 
-    /// Takes in what the catalog says of it, and what has happened to it.
+    /// Updates the directory's state from the catalog, and reads its pending inotify events.
     fn catch_up(&mut self, sandbox: &Sandbox, root: PathBuf, base: Option<Base>, head: Hash) -> Result<()> {
         let snapshot = base.map_or(head, |base| base.snapshot);
         let mut skips_other_paths = false;
@@ -128,10 +128,10 @@ impl Directory {
         Ok(())
     }
 
-    /// Mounting raises no event, and hides the directories that are watched.
+    /// Rebuilds the watches if the mounts changed. Mounting raises no event, and hides the watched directories.
     fn check_mounts(&mut self, table: &[u8]) {
         let concerns = |line: &&[u8]| {
-            // The table escapes some characters, so only what comes before the first of those is compared.
+            // The table escapes some characters, so compare a mount point only up to its first escape.
             let point = line.fields().nth(4).unwrap_or_default();
             let (point, root) = (point.split_str("\\").next().unwrap_or_default(), path_bytes(&self.root));
             point.starts_with(root) || root.starts_with(point)
@@ -147,7 +147,7 @@ impl Directory {
         if self.tree.as_ref().is_none_or(|tree| tree.identity != question.root) {
             self.ledger.lose_track(self.inability.clone());
             let report = self.ledger.since(None);
-            // Nor can the next scan rely on the time in between.
+            // Reset the ledger again, so that the next scan does not rely on the unwatched time after this one.
             self.ledger.lose_track(None);
             return report;
         }
@@ -189,18 +189,19 @@ impl Service {
         Ok(service)
     }
 
-    /// `look` gets them up to date.
+    /// Brings the directories up to date, then passes them to `look`.
     pub(super) fn with_directories<T>(&self, look: impl FnOnce(&mut [Directory]) -> T) -> Result<T> {
         let mut watches = self.0.lock();
         watches.catch_up().map(|()| look(&mut watches.directories))
     }
 
-    /// Cheaper than [`with_directories`](Self::with_directories), and blind to what other scans have saved.
+    /// The clock of each ledger.
+    /// Cheaper than [`with_directories`](Self::with_directories), but does not learn what other scans have saved.
     pub(super) fn clocks(&self) -> Vec<Clock> {
         self.0.lock().directories.iter().map(|directory| directory.ledger.now()).collect()
     }
 
-    /// A thread for each, since a scan that is stopped must not hold up the next.
+    /// Answers each scan in a separate thread, so that a stopped scan cannot hold up the next.
     fn answer_all(&self, listener: &UnixListener) {
         for mut client in listener.incoming().flatten() {
             let service = self.clone();
@@ -226,9 +227,9 @@ impl Service {
                     .collect()
             };
             let mut ready: Vec<_> = queues.iter().map(|queue| PollFd::new(queue, PollFlags::IN)).collect();
-            // After a failure the next turn does what this one would have.
+            // If polling fails, the next iteration reads the events anyway.
             let _ = poll(&mut ready, Some(&TICK));
-            // Events that are alike merge while they wait.
+            // Pause briefly, because inotify merges identical events while they wait in its queue.
             std::thread::sleep(Duration::from_millis(2));
         }
     }
