@@ -1,4 +1,4 @@
-//! Colours as themes write them, and as terminals can show them.
+//! Parses the colours in a theme, and converts them to colours that a terminal can show.
 
 use ratatui::style::Color;
 
@@ -15,7 +15,7 @@ pub enum Depth {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Colour {
     Plain(Color),
-    /// This many percent of a colour, mixed into the background.
+    /// A colour mixed into the background, with the colour's share in percent.
     Tint(Rgb, u8),
 }
 
@@ -35,7 +35,8 @@ impl Colour {
         }
     }
 
-    /// `None` for a tint that cannot be shown.
+    /// Converts to the nearest colour at `depth`. `None` for a tint if the background is unknown or there are only 16
+    /// colours.
     pub(crate) fn fit(self, depth: Depth, background: Option<Rgb>) -> Option<Color> {
         let rgb = match self {
             Self::Plain(Color::Rgb(red, green, blue)) => [red, green, blue],
@@ -85,7 +86,8 @@ fn dominant(rgb: Rgb) -> Option<usize> {
     (0..3).find(|&i| (0..3).all(|other| other == i || rgb[other] < rgb[i]))
 }
 
-/// A faint tint is nearest to some grey, but must keep its hue to keep its meaning.
+/// Finds the nearest colour in the 256-colour palette. A tint is matched only with colours of its own hue, because a
+/// faint tint would otherwise turn grey and lose its meaning.
 fn nearest_index(rgb: Rgb, written: Colour) -> u8 {
     let hue = match written {
         Colour::Tint(pure, _) if chroma(pure) > 60 => dominant(pure),
@@ -100,7 +102,7 @@ fn nearest_index(rgb: Rgb, written: Colour) -> u8 {
         .unwrap_or(16)
 }
 
-/// By hue, since every terminal has its own idea of what these sixteen look like.
+/// Picks one of the 16 ANSI colours. The choice is by hue, because each terminal shows these colours differently.
 fn nearest_ansi(rgb: Rgb) -> Color {
     let top = rgb[0].max(rgb[1]).max(rgb[2]);
     if chroma(rgb) < 48 {

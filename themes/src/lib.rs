@@ -1,7 +1,7 @@
 //! belay's themes and their loader.
 //!
-//! A [`Theme`] is a TOML file that gives each [`Role`] a style. Fitted to a [`Terminal`] it becomes a
-//! [`Palette`], which drawing code indexes by role. [`Source`] reads a settings file as editors save them.
+//! A [`Theme`] is a TOML file that gives each [`Role`] a style. Converting a theme for a [`Terminal`] gives a
+//! [`Palette`], which drawing code indexes by role. [`Source`] reads a settings file, however an editor saved it.
 
 mod colour;
 mod role;

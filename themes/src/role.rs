@@ -1,17 +1,18 @@
-/// What a piece of the screen means. A theme names these in snake case.
+//! The roles that a theme gives styles to.
+/// What a piece of the screen means. A theme file writes role names in snake case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Role {
-    /// Everything starts from this, the screen's background too.
+    /// The base style for everything, including the screen's background.
     Text,
     Dim,
     Border,
-    /// The border of the pane that has the keys.
+    /// The border of the pane that has keyboard focus.
     Focus,
     Accent,
     Badge,
     Selection,
-    /// The selection in a pane that does not have the keys.
+    /// The selection in a pane that does not have keyboard focus.
     SelectionInactive,
     Added,
     Removed,
@@ -34,7 +35,7 @@ pub enum Role {
 }
 
 impl Role {
-    /// In the order of declaration, so that a role is its own index.
+    /// Every role with its name, in declaration order, so that `role as usize` is the role's index.
     pub(crate) const ALL: [(Self, &str); 25] = [
         (Self::Text, "text"),
         (Self::Dim, "dim"),

@@ -1,4 +1,4 @@
-//! A TOML settings file, read forgivingly, whose mistakes are reported by file and line.
+//! Reads a TOML settings file leniently, and reports mistakes with their file and line.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -45,7 +45,8 @@ impl Source {
         }
     }
 
-    /// Takes UTF-8, or what a byte order mark says, with any line endings. A comment may have any bytes.
+    /// Reads a file in UTF-8, or in the encoding that its byte order mark names, with any line endings. Comments may
+    /// contain invalid bytes.
     pub fn read(path: &Path) -> Result<Self, Error> {
         let bytes = std::fs::read(path).map_err(|error| Error {
             message: format!("cannot read {}: {error}", path.display()),
@@ -59,7 +60,7 @@ impl Source {
         Ok(source)
     }
 
-    /// In the order of the file.
+    /// Returns the top-level settings, in file order.
     pub fn settings(&self) -> Result<Vec<Setting<'_>>, Error> {
         let table = DeTable::parse(&self.text).map_err(|error| {
             self.error(
@@ -120,7 +121,7 @@ impl<'a> Setting<'a> {
             .ok_or_else(|| self.error(format!("{} must be text", self.name), "put the value in quotes"))
     }
 
-    /// One text, or a list of them.
+    /// Returns the value as a list of strings. A single value counts as a list of one.
     pub fn texts(&self) -> Result<Vec<&str>, Error> {
         match &self.value {
             DeValue::Array(items) => {

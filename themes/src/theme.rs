@@ -1,3 +1,4 @@
+//! Loads themes, and converts a theme to a palette for a terminal.
 use std::ops::Index;
 use std::path::{Path, PathBuf};
 
@@ -36,11 +37,11 @@ struct Written {
     modifiers: Modifier,
 }
 
-/// What a theme is fitted to.
+/// The properties of a terminal that decide how a theme's colours are shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Terminal {
     pub depth: Depth,
-    /// `None` until the terminal has told it.
+    /// The terminal's background colour. `None` until the terminal has reported it.
     pub background: Option<Rgb>,
 }
 
@@ -57,7 +58,7 @@ impl Index<Role> for Palette {
 }
 
 impl Theme {
-    /// One of belay's own, by its name in any letter case.
+    /// Finds a built-in theme by name, ignoring letter case.
     pub fn built_in(name: &str) -> Option<Self> {
         let wanted = plain_name(name);
         let (name, text) = BUILT_IN.into_iter().find(|(name, _)| plain_name(name) == wanted)?;
@@ -65,7 +66,8 @@ impl Theme {
         Some(blank.overridden(&Source::new(name, text)).expect("the built-in themes are tested"))
     }
 
-    /// The built-in themes, then those in `directory`. One there replaces a built-in one of its name.
+    /// Loads the built-in themes, then the themes in `directory`. A file there replaces the built-in theme of that
+    /// name.
     pub fn all(directory: &Path) -> Result<Vec<Self>, Error> {
         let mut themes: Vec<Self> = BUILT_IN.iter().filter_map(|(name, _)| Self::built_in(name)).collect();
         let mut paths: Vec<PathBuf> =
@@ -87,7 +89,7 @@ impl Theme {
         Ok(themes)
     }
 
-    /// What it does not set comes from the theme that it `extends`, or else from `terminal`.
+    /// Parses a theme. A style that is not set comes from the theme named by `extends`, or else from `terminal`.
     pub fn parse(name: &str, source: &Source) -> Result<Self, Error> {
         let mut base = Self::default();
         if let Some(extends) = source.settings()?.iter().find(|setting| setting.name == "extends") {
@@ -118,7 +120,7 @@ impl Theme {
             let fit = |colour: Option<Colour>| colour?.fit(terminal.depth, background);
             let style = Style { fg: fit(written.foreground), bg: fit(written.background), ..Style::new() }
                 .add_modifier(written.modifiers);
-            // What a tint would have shown must show some other way.
+            // If the background tint cannot be shown, use reverse or bold so that the highlight stays visible.
             match role {
                 _ if written.background.is_none() || style.bg.is_some() => style,
                 Role::Selection | Role::AddedWord | Role::RemovedWord | Role::Match | Role::Badge => {
@@ -128,7 +130,7 @@ impl Theme {
                 _ => style,
             }
         }));
-        // Among 256 colours, two tints of one hue often become the same.
+        // With only 256 colours, a word's tint often equals its line's tint, so mark the word another way.
         for (word, line) in [(Role::AddedWord, Role::AddedLine), (Role::RemovedWord, Role::RemovedLine)] {
             if palette[word] == palette[line] {
                 palette.0[word as usize] = palette[word].add_modifier(Modifier::BOLD | Modifier::UNDERLINED);

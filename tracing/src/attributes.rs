@@ -1,9 +1,10 @@
+//! A compact list of the named values on a span.
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
-/// Values by name, sorted. A map would take ten times the memory for the few that a span has.
+/// A span's attributes, sorted by name. A span has only a few, so a map would take ten times the memory.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "BTreeMap<String, Value>")]
 pub struct Attributes(Box<[(String, Value)]>);
@@ -30,7 +31,7 @@ impl From<BTreeMap<String, Value>> for Attributes {
     }
 }
 
-/// Of two values with one name, the later counts.
+/// If two values have the same name, the later value is kept.
 impl FromIterator<(String, Value)> for Attributes {
     fn from_iter<I: IntoIterator<Item = (String, Value)>>(pairs: I) -> Self {
         BTreeMap::from_iter(pairs).into()

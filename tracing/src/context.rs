@@ -7,12 +7,12 @@ use opentelemetry::trace::{SpanContext, SpanId, Status, TraceContextExt, TraceFl
 use serde::{Deserialize, Serialize};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-/// Sampled and random-id. Senders must clear the other bits.
+/// The `sampled` and `random-trace-id` flags. Senders must clear the other bits.
 const KNOWN_FLAGS: u8 = 0x03;
 const BLANKS: [char; 2] = [' ', '\t'];
 const MAX_MEMBERS: usize = 32;
 
-/// A span as another process sees it.
+/// The ids and state that let another process continue a span's trace.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TraceContext {
     trace_id: u128,
@@ -22,7 +22,7 @@ pub struct TraceContext {
 }
 
 impl TraceContext {
-    /// `None` for a `traceparent` that the specification rejects. A bad `tracestate` is dropped alone.
+    /// Parses the two W3C values. `None` if `traceparent` is invalid. An invalid `tracestate` is only ignored.
     pub fn parse(traceparent: &str, tracestate: Option<&str>) -> Option<Self> {
         let mut fields = traceparent.trim_matches(BLANKS).splitn(5, '-');
         let mut hex = |digits: usize| {
@@ -39,12 +39,12 @@ impl TraceContext {
         Some(Self { trace_id, span_id: span_id as u64, flags: flags as u8 & KNOWN_FLAGS, state })
     }
 
-    /// Of a span whose ids were stored.
+    /// Returns the context of a span, given its stored ids.
     pub fn with_ids(trace_id: &str, span_id: &str) -> Option<Self> {
         Self::parse(&format!("00-{trace_id}-{span_id}-01"), None)
     }
 
-    /// `None` when no [`Recorder`](crate::Recorder) is installed.
+    /// Returns the context of `span`. `None` if no [`Recorder`](crate::Recorder) is installed.
     pub fn of(span: &tracing::Span) -> Option<Self> {
         let context = span.context();
         let span = context.span();
@@ -57,13 +57,13 @@ impl TraceContext {
         })
     }
 
-    /// Makes `span`, which must not have been entered yet, a child of this one.
+    /// Makes `span`, which must not have been entered yet, a child of this context's span.
     pub fn adopt(&self, span: &tracing::Span) {
         // This fails only where spans are not recorded at all.
         let _ = span.set_parent(Context::new().with_remote_span_context(self.remote()));
     }
 
-    /// Has `span`, in another trace, point to this one.
+    /// Adds a link from `span`, which is in another trace, to this context's span.
     pub fn link_from(&self, span: &tracing::Span) {
         span.add_link(self.remote());
     }
@@ -87,7 +87,7 @@ impl TraceContext {
         format!("{:016x}", self.span_id)
     }
 
-    /// The variables that hand this context to a child process.
+    /// The environment variables that pass this context to a child process.
     pub fn environment(&self) -> Vec<(&'static str, String)> {
         let parent = ("TRACEPARENT", format!("00-{}-{}-{:02x}", self.trace_id(), self.span_id(), self.flags));
         let state = (!self.state.is_empty()).then(|| ("TRACESTATE", self.state.clone()));

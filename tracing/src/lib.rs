@@ -1,9 +1,9 @@
 //! Spans for belay: W3C trace context in and out, their storage, and OTLP.
 //!
-//! Code makes ordinary `tracing` spans. A [`Recorder`] turns them into OpenTelemetry spans and writes them to
-//! a [`SpanStore`], first when they start and again when they end. A [`TraceContext`] carries a span to
-//! another process. A [`Receiver`] takes the spans of other programs, and a [`Collector`] is sent belay's.
-//! This crate knows sandboxes only as the value of the `belay.sandbox` attribute.
+//! Code creates ordinary `tracing` spans. A [`Recorder`] turns them into OpenTelemetry spans and writes them to a
+//! [`SpanStore`], first when they start and again when they end. A [`TraceContext`] carries a span's ids to another
+//! process. A [`Receiver`] accepts spans from other programs, and belay exports spans to a [`Collector`]. This crate
+//! knows sandboxes only as the value of the `belay.sandbox` attribute.
 
 mod attributes;
 mod context;
@@ -23,9 +23,10 @@ pub use store::{Error, SpanStore};
 
 /// A trace is listed under every sandbox that one of belay's own spans names in this attribute.
 const SANDBOX: &str = "belay.sandbox";
-/// The id of the checkpoint that a span made or went to.
+/// The attribute that holds the id of the checkpoint that a span created or moved to.
 pub const CHECKPOINT: &str = "belay.checkpoint";
-/// Marks a span that had to end with its process, before what it stands for did.
+/// Marks a provisional span: one that had to end when its process exited, although the operation was still running.
 const PROVISIONAL: &str = "belay.provisional";
-/// Marks the span that ends its provisional parent. The grandparent lasts at least as long.
+/// Marks a span whose end time also becomes the end of its provisional parent. The grandparent is extended to last at
+/// least as long.
 const PROLONGS: &str = "belay.prolongs";

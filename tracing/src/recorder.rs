@@ -1,4 +1,4 @@
-//! From `tracing` spans, through OpenTelemetry, to the span store.
+//! Converts `tracing` spans to OpenTelemetry spans, and writes them to the span store.
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -30,7 +30,7 @@ type Observer = Box<dyn FnMut(&str) + Send>;
 pub struct Recorder(Sender<Job>);
 
 impl Recorder {
-    /// Becomes the process's subscriber. The database is opened when the first span arrives.
+    /// Installs a recorder as the global `tracing` subscriber. The database is opened when the first span arrives.
     pub fn install(database: PathBuf) -> Self {
         let (recorder, subscriber) = Self::subscriber(database);
         // A program that embeds belay may have a subscriber of its own, and keeps it.
@@ -43,7 +43,7 @@ impl Recorder {
         std::thread::spawn(move || write_spans(&database, &jobs));
         let recorder = Self(sender);
         let provider = SdkTracerProvider::builder()
-            // The caller's sampling decision is about its own collector. belay's timeline needs every span.
+            // The caller's sampling decision applies to the caller's collector. belay's timeline needs every span.
             .with_sampler(Sampler::AlwaysOn)
             .with_span_processor(recorder.clone())
             .build();
@@ -53,12 +53,12 @@ impl Recorder {
             .with_threads(false)
             .with_target(false)
             .with_tracked_inactivity(false);
-        // Libraries trace their own work too, and what they quote of it is not masked.
+        // Record only belay's spans. Libraries create spans too, and secrets in those spans are not masked.
         let own = tracing_subscriber::filter::filter_fn(|span| span.target().starts_with("belay"));
         (recorder, tracing_subscriber::registry().with(own).with(layer))
     }
 
-    /// From now on `observer` is told of each sandbox that a span names, once, on the recorder's thread.
+    /// Calls `observer` once for each sandbox that later spans name. The calls are made on the recorder's thread.
     pub fn observe(&self, observer: impl FnMut(&str) + Send + 'static) {
         let _ = self.0.send(Job::Observe(Box::new(observer)));
     }
@@ -101,7 +101,7 @@ fn write_spans(database: &std::path::Path, jobs: &Receiver<Job>) {
     let mut failure = None;
     let (mut observer, mut named) = (None::<Observer>, HashSet::new());
     while let Ok(first) = jobs.recv() {
-        // While the work that is traced goes on. A failure is reported below.
+        // Open the store early, while the traced work is still running. A failure to open it is reported below.
         if matches!(first, Job::Write(_)) {
             store = store.or_else(|| SpanStore::open(database).ok());
         }

@@ -1,3 +1,4 @@
+//! The data types of stored spans and traces.
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -13,10 +14,10 @@ pub struct Span {
     pub parent_span_id: Option<String>,
     pub name: String,
     pub start: Timestamp,
-    /// `None` while it runs.
+    /// `None` while the span is running.
     pub end: Option<Timestamp>,
     pub status: Status,
-    /// Why it failed.
+    /// Why the operation failed.
     pub status_message: Option<String>,
     pub attributes: Attributes,
     pub events: Vec<SpanEvent>,
@@ -24,7 +25,7 @@ pub struct Span {
     pub links: Vec<SpanLink>,
     /// W3C `tracestate`.
     pub trace_state: Option<String>,
-    /// `None` for belay's own.
+    /// The program that sent the span. `None` for belay's own spans.
     pub origin: Option<Arc<Origin>>,
 }
 
@@ -33,20 +34,20 @@ pub struct Span {
 #[non_exhaustive]
 pub struct Origin {
     pub resource: Attributes,
-    /// The library that made it.
+    /// The instrumentation library that created the span.
     pub scope: String,
     pub scope_version: String,
 }
 
 impl Span {
-    /// `None` for belay's own.
+    /// The name of the service that sent the span. `None` for belay's own spans.
     pub fn service(&self) -> Option<&str> {
         let name = self.origin.as_ref()?.resource.get("service.name");
         Some(name.and_then(serde_json::Value::as_str).unwrap_or("unknown_service"))
     }
 }
 
-/// With OTLP's numbers.
+/// The kind of a span. The discriminants are the numbers that OTLP uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum SpanKind {
@@ -79,7 +80,7 @@ impl Status {
     }
 }
 
-/// With OTLP's numbers.
+/// The outcome of a span. The discriminants are the numbers that OTLP uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
@@ -100,7 +101,7 @@ pub struct SpanEvent {
 #[non_exhaustive]
 pub struct TraceSummary {
     pub trace_id: String,
-    /// The name of its first span.
+    /// The name of the trace's first span.
     pub name: String,
     pub start: Timestamp,
     pub duration_ms: f64,

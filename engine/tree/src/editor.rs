@@ -21,12 +21,12 @@ enum Node {
     Directory(Meta, BTreeMap<BString, Node>),
 }
 
-/// What a path leads to.
+/// What the edited snapshot has at a path.
 pub enum Present {
     Nothing,
-    /// Something above it is no directory.
+    /// One of the path's ancestors is not a directory.
     Blocked,
-    /// It, or a directory above it, is not saved.
+    /// The path, or a directory above it, was left out of the snapshot.
     Unknown(LeftOutReason),
     Directory {
         meta: Meta,
@@ -40,7 +40,7 @@ impl Editor {
         Self { root: Node::Untouched(view.snapshot.root.clone()), view }
     }
 
-    /// Reads any entry: saved, live or made here.
+    /// The view that can read any entry, whether it is saved, live or created by this editor.
     pub fn view(&self) -> &Arc<FolderView> {
         &self.view
     }
@@ -68,7 +68,7 @@ impl Editor {
         })
     }
 
-    /// With all that is below it.
+    /// Returns the entry at `path`, including the edits made below it.
     pub fn get(&mut self, path: &TreePath) -> Result<Option<Entry>> {
         let mut node = &mut self.root;
         for name in path.parts() {
@@ -91,7 +91,8 @@ impl Editor {
         node.open(&self.view).map(|children| _ = children.and_then(|children| children.remove(path.name())))
     }
 
-    /// The directories above it are made where they are missing: as `model` has them, or else like their parents.
+    /// Puts `entry` at `path`. Missing parent directories are created with the metadata that they have in `model`, or
+    /// else with the metadata of their own parent.
     pub fn put(&mut self, path: &TreePath, entry: Entry, model: &FolderView) -> Result<()> {
         *self.reach(path, model)? = Node::Untouched(entry);
         Ok(())
@@ -104,7 +105,7 @@ impl Editor {
         }
     }
 
-    /// One that is there already keeps what it holds.
+    /// Puts a directory with `meta` at `path`. An existing directory keeps its contents.
     pub fn put_directory(&mut self, path: &TreePath, meta: Meta, model: &FolderView) -> Result<()> {
         let view = Arc::clone(&self.view);
         let node = self.reach(path, model)?;
@@ -113,7 +114,7 @@ impl Editor {
         Ok(())
     }
 
-    /// Shares what it reads with the first snapshot's view.
+    /// Returns a view of the edited snapshot. The new view shares its unsaved data with the original view.
     pub fn finish(&self, exists: bool) -> Result<FolderView> {
         let root = self.root.entry(BString::default(), &self.view)?;
         Ok(self.view.with_snapshot(Snapshot { root, exists, ..self.view.snapshot.clone() }))
@@ -147,7 +148,7 @@ impl Editor {
 }
 
 impl Node {
-    /// `None` unless it is a directory.
+    /// Returns this directory's children, and reads them on first use. `None` if the node is not a directory.
     fn open(&mut self, view: &FolderView) -> Result<Option<&mut BTreeMap<BString, Self>>> {
         if let Self::Untouched(entry) = self
             && entry.is_dir()

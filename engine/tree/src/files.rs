@@ -1,7 +1,7 @@
 //! A read-only view of a sandbox's files at one moment.
 //!
-//! A folder's snapshot and a machine's disk each provide a [`Tree`]. [`Files`] adds paths on top, and diffs,
-//! packages and copies are written once against that.
+//! A folder's snapshot and a machine's disk each provide a [`Tree`]. [`Files`] adds lookup by path, so the code for
+//! diffs, packages and copies is written once for both.
 
 use std::io::{
     Read, {self},
@@ -19,19 +19,20 @@ use crate::left_out::LeftOutReason;
 use crate::snapshot::Body;
 
 const MAX_LINKS: usize = 40;
-/// Directories nested deeper are named as left out. It bounds the stack and the open descriptors.
+/// Directories nested deeper than this are reported as left out. This limits stack use and open file descriptors.
 pub const MAX_DEPTH: usize = 200;
 
 pub type Chunks<'a> = Box<dyn Iterator<Item = Result<Vec<u8>>> + Send + 'a>;
 
 pub trait Tree: Send + Sync {
     fn root(&self) -> Result<Node>;
-    /// Sorted by name.
+    /// Lists a directory's entries, sorted by name.
     fn list(&self, directory: &Node) -> Result<Vec<(BString, Node)>>;
     fn child(&self, directory: &Node, name: &BStr) -> Result<Option<Node>>;
     /// A file's bytes, or a link's target.
     fn chunks(&self, node: &Node) -> Result<Chunks<'_>>;
-    /// Equal for two files, or two links, of one sandbox if their bytes are.
+    /// A hash that identifies the bytes of a file or a link. Within one sandbox, the same bytes give the same id,
+    /// unless only one of the two files was saved as SQLite pages.
     fn content_id(&self, node: &Node) -> Result<Hash>;
 }
 
@@ -61,9 +62,9 @@ pub struct Node {
     pub gid: u32,
     pub size: u64,
     pub modified: Timestamp,
-    /// Set if nothing else about it is known.
+    /// Why the path was left out. If this is set, nothing else about the node is known.
     pub left_out: Option<LeftOutReason>,
-    /// A digest of its extended attributes.
+    /// A hash of the extended attributes.
     #[serde(skip)]
     pub xattrs: Hash,
     #[serde(skip)]
@@ -71,19 +72,19 @@ pub struct Node {
 }
 
 impl Node {
-    /// Times do not count.
+    /// Whether the mode, owner, group or extended attributes differ. Times are ignored.
     pub fn differs_in_metadata(&self, other: &Self) -> bool {
         (self.mode, self.uid, self.gid, self.xattrs) != (other.mode, other.uid, other.gid, other.xattrs)
     }
 }
 
-/// What the tree that made a node needs to read it.
+/// The data that a tree needs to read one of its nodes.
 #[derive(Clone, Debug)]
 pub enum Handle {
-    /// In the host directory that has this slot.
+    /// An entry of a snapshot: the slot (index) of its host directory in the sandbox, and its body.
     Saved(usize, Box<Body>),
     Inode(u32),
-    /// A directory on the way to a mount: its path, and the disk's own directory there.
+    /// An ancestor directory of a mount: its path, and the directory that the machine's disk has there, if any.
     AboveMount(Box<(TreePath, Option<Node>)>),
 }
 
@@ -94,7 +95,7 @@ pub struct Files {
     pub root: TreePath,
 }
 
-/// How much a tree holds.
+/// The number and total size of a tree's files, and the paths that were left out.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Census {
@@ -104,12 +105,12 @@ pub struct Census {
 }
 
 impl Files {
-    /// What is at `path`. Links are followed on the way, and at the end too if `follow` is set.
+    /// Finds the node at `path`. Symlinks among the parents are followed, and a final symlink too if `follow` is set.
     pub fn find(&self, path: &TreePath, follow: bool) -> Result<Option<Node>> {
         Ok(self.locate(path, follow)?.map(|(_, node)| node))
     }
 
-    /// Like [`find`](Self::find), with the path that leads there through no link.
+    /// Like [`find`](Self::find), but also returns the node's path with symlinks resolved.
     pub fn locate(&self, path: &TreePath, follow: bool) -> Result<Option<(TreePath, Node)>> {
         let mut pending: Vec<BString> = path.parts().rev().map(BString::from).collect();
         let mut trail = vec![(self.root.clone(), self.tree.root()?)];
@@ -160,14 +161,14 @@ impl Files {
         if directory.kind == FileKind::Dir { self.tree.list(directory) } else { Ok(Vec::new()) }
     }
 
-    /// Visits what is at `top` and below it, in the order of names. `visit` says whether to enter a directory.
+    /// Visits `top` and everything below it, in name order. `visit` returns whether to enter a directory.
     pub fn walk(
         &self,
         top: &TreePath,
         visit: &mut dyn FnMut(&TreePath, &Node) -> Result<bool>,
     ) -> Result<()> {
         let mut pending = Vec::from_iter(self.find(top, false)?.map(|node| (top.clone(), node)));
-        // A guest's disk can hold a directory twice, or inside itself.
+        // A guest's disk is untrusted: one directory can appear at two paths, or inside itself.
         let mut entered = std::collections::HashSet::new();
         while let Some((path, node)) = pending.pop() {
             if visit(&path, &node)?

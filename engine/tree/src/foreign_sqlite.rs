@@ -1,4 +1,4 @@
-//! Opens SQLite databases that lie in a sandbox. They are untrusted, so only copies are opened, under limits.
+//! Opens the SQLite databases in a sandbox. They are untrusted, so only copies are opened, with size and time limits.
 
 use std::fs::File;
 use std::time::Instant;
@@ -55,12 +55,13 @@ impl DatabaseCopy {
         copy.set_deadline(deadline).map(|()| copy)
     }
 
-    /// A query that runs past it fails with [`Failure::TooSlow`].
+    /// Makes a query that runs past `deadline` fail with [`Failure::TooSlow`].
     pub(crate) fn set_deadline(&mut self, deadline: Instant) -> Result<(), Failure> {
         Ok(self.connection.progress_handler(10_000, Some(move || Instant::now() > deadline))?)
     }
 
-    /// Attaches the database at `path` as `schema`, with what is still in its write-ahead log. An absent one is empty.
+    /// Attaches a copy of the database at `path` as `schema`, including the data that is still in its write-ahead log.
+    /// A missing database is attached as an empty one.
     pub(crate) fn attach(&self, schema: &'static str, files: &Files, path: &TreePath) -> Result<(), Failure> {
         for suffix in ["", "-wal"] {
             let source = path.parent().unwrap_or_default().join([path.name(), suffix.as_bytes()].concat());

@@ -1,4 +1,5 @@
-//! File operations through directory handles. None follows a link, so none can be led out of the folder.
+//! File operations through directory handles. No operation follows a symlink, so a symlink cannot lead one outside the
+//! folder.
 
 use std::fs::File;
 use std::io;
@@ -26,7 +27,7 @@ pub fn open_below(root: &OwnedFd, path: &TreePath) -> io::Result<OwnedFd> {
     path.parts().try_fold(open_dir(root, b".")?, |parent, name| open_dir(parent, name))
 }
 
-/// Does not block if the file has just become a pipe.
+/// Opens a file for reading. Does not block if the file has just been replaced by a pipe.
 pub fn open_file(parent: impl AsFd, name: &[u8]) -> io::Result<File> {
     Ok(openat(parent, name, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | NO_FOLLOW, Mode::empty())?
         .into())
@@ -50,8 +51,8 @@ pub fn kind(stat: &Stat) -> FileType {
     FileType::from_raw_mode(stat.st_mode)
 }
 
-/// Sorted.
-// Its buffer must not become part of each level of a recursive caller.
+/// Lists the names in a directory, sorted.
+// If this were inlined, the buffer would take stack space in every frame of a recursive caller.
 #[inline(never)]
 pub fn names(directory: impl AsFd) -> io::Result<Vec<BString>> {
     let mut names = Vec::new();
@@ -59,7 +60,7 @@ pub fn names(directory: impl AsFd) -> io::Result<Vec<BString>> {
     // A handle may be listed twice, but never by two threads at once.
     rustix::fs::seek(&directory, rustix::fs::SeekFrom::Start(0))?;
     let mut entries = RawDir::new(directory, &mut buffer);
-    // One that has been deleted is empty.
+    // A directory that has been deleted counts as empty.
     while let Some(entry) = entries.next().filter(|entry| !matches!(entry, Err(Errno::NOENT))) {
         let name = BString::from(entry?.file_name().to_bytes());
         if name != "." && name != ".." {
@@ -76,20 +77,21 @@ pub fn meta(stat: &Stat, xattrs: Vec<(BString, BString)>) -> Meta {
     Meta { mode: stat.st_mode & 0o7777, uid: stat.st_uid, gid: stat.st_gid, mtime, xattrs }
 }
 
-/// Whether a filesystem is mounted at `name`. A btrfs subvolume has a device of its own, and yet is on the same mount.
+/// Whether a filesystem is mounted at `name`. A btrfs subvolume has its own device number, but is not a mount point.
 pub fn is_mount_point(parent: impl AsFd, name: &[u8]) -> io::Result<bool> {
     let is_other_device = stat(&parent, name)?.st_dev != fstat(&parent)?.st_dev;
     Ok(is_other_device && mount_id(&parent, name).is_none_or(|own| Some(own) != mount_id(&parent, b".")))
 }
 
-/// `None` before Linux 5.8.
+/// The id of the mount that holds `name`. `None` before Linux 5.8.
 pub fn mount_id(parent: impl AsFd, name: &[u8]) -> Option<u64> {
     let found =
         statx(parent, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT, StatxFlags::MNT_ID).ok()?;
     (found.stx_mask & StatxFlags::MNT_ID.bits() != 0).then_some(found.stx_mnt_id)
 }
 
-/// Equal for two names that some filesystem takes as one, since it ignores case or Unicode normalisation.
+/// Normalises a name, so that two names are equal if a filesystem that ignores case or Unicode normalisation would
+/// treat them as the same.
 pub fn folded(name: &[u8]) -> BString {
     match name.to_str() {
         Ok(text) if !text.is_ascii() => {
@@ -99,7 +101,7 @@ pub fn folded(name: &[u8]) -> BString {
     }
 }
 
-/// Lets the owner change a directory that is read-only, as Go's module cache is. Returns its mode before.
+/// Lets the owner change a read-only directory, such as Go's module cache. Returns the old mode if it was changed.
 pub fn make_writable(directory: &OwnedFd) -> io::Result<Option<Mode>> {
     let stat = fstat(directory)?;
     let user = rustix::process::geteuid();
@@ -126,7 +128,7 @@ pub fn remove_all(parent: &OwnedFd, name: &BStr) -> io::Result<()> {
     Ok(unlinkat(parent, name.as_bytes(), AtFlags::REMOVEDIR)?)
 }
 
-/// [`remove_all`] by path, for a directory of belay's own making.
+/// Like [`remove_all`], but takes a path. Meant for directories that belay itself created.
 pub fn remove_tree(path: &std::path::Path) -> io::Result<()> {
     let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
     remove_all(&File::open(parent)?.into(), name.as_encoded_bytes().as_bstr())

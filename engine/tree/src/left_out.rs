@@ -14,33 +14,33 @@ pub enum LeftOutReason {
     Unreadable,
     Special,
     TooDeep,
-    /// Given up with `--discard`. The one kind that a rewind does replace.
+    /// The user chose to lose the path with `--discard`. This is the only kind that a rewind does replace.
     Discarded,
     /// Git's own data, kept with `--keep-git`.
     Git,
     /// Git's own data, shared with linked worktrees.
     GitWorktrees,
-    /// A directory where the target has a file, kept for what it holds.
+    /// A directory where the target checkpoint has a file. The directory stays because it holds unsaved paths.
     HoldsUnsaved,
     /// belay's own settings, which a mount hides.
     Settings,
     /// A mount, kept with `--keep-mounts`.
     KeptMount,
-    /// The machine cannot have changed it, so a rewind does not either.
+    /// A read-only mount. The machine cannot have changed it, so a rewind does not change it either.
     ReadOnlyMount,
-    /// An agent's settings, which would lose belay's hooks.
+    /// An agent's settings file, which would lose belay's hooks if it were rewound.
     Hooks,
     /// Erased with `belay forget`.
     Forgotten,
-    /// Destroyed by damage to the store, and given up by `belay check --repair`.
+    /// Destroyed by damage to the store, and marked as lost by `belay check --repair`.
     Lost,
-    /// It has only grown, and a program is still writing to it.
+    /// The file has only been appended to, and a program is still writing to it.
     Log,
-    /// A program is writing to it.
+    /// A program is writing to the file.
     Open,
-    /// The system refused to change it.
+    /// The operating system refused to change the path.
     Failed,
-    /// The filesystem takes its name for that of another file, which stays.
+    /// The filesystem treats this name as the same as another file's name, and that other file stays.
     SameName,
 }
 

@@ -1,9 +1,10 @@
-//! Saved trees of files: reading them, comparing them and editing them. It knows nothing of sandboxes or of steps.
+//! Reads, compares and edits saved trees of files. This crate knows nothing of sandboxes or steps.
 //!
-//! A [`snapshot::Snapshot`] is a host directory as the store has it, and a [`view::FolderView`] reads one. That and a
-//! machine's disk each implement [`files::Tree`], and [`files::Files`] reads either by path. [`changes`] walks two trees,
-//! and a [`diff::Diff`] adds [`packages`] and the changed lines or rows. An [`editor::Editor`] builds a new snapshot from
-//! an old one. [`git`] and [`sqlite`] take a change to a repository or a database back without corrupting it.
+//! A [`snapshot::Snapshot`] is a host directory as saved in the store, and a [`view::FolderView`] reads a snapshot. A
+//! `FolderView` and a machine's disk both implement [`files::Tree`], and [`files::Files`] reads any tree by path.
+//! [`changes`] finds the paths that differ between two trees, and a [`diff::Diff`] adds [`packages`] and the changed
+//! lines or rows. An [`editor::Editor`] builds a new snapshot from an old one. [`git`] and [`sqlite`] reverse a change
+//! to a repository or a database without corrupting it.
 
 pub mod changes;
 pub mod diff;

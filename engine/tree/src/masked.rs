@@ -10,7 +10,7 @@ use crate::files::Files;
 const MAX_BYTES: u64 = 16 << 20;
 
 impl Files {
-    /// The text of a file that is for credentials, with its values masked. `None` for any other file.
+    /// Returns the text of a credentials file or a private key, with its values masked. `None` for any other file.
     pub fn read_masked(&self, path: &TreePath) -> Result<Option<String>> {
         let Some((real, node)) = self.locate(path, true)? else { return Ok(None) };
         let named = [path, &real].into_iter().find(|path| is_for_credentials(path));

@@ -12,7 +12,7 @@ pub const ACL: &str = "system.posix_acl_access";
 const DEFAULT_ACL: &str = "system.posix_acl_default";
 pub const CAPABILITIES: &str = "security.capability";
 
-/// Whether the extended attribute `name` is an access list or a set of capabilities.
+/// Whether the extended attribute `name` is an access control list (ACL) or a set of capabilities.
 pub fn grants_rights(name: &[u8]) -> bool {
     [ACL, DEFAULT_ACL, CAPABILITIES].iter().any(|own| own.as_bytes() == name)
 }
@@ -23,12 +23,12 @@ pub struct Snapshot {
     pub root: Entry,
     /// False if the folder itself had been deleted. The root is then empty.
     pub exists: bool,
-    /// False for one from store format 1, which saved no ACLs or capabilities.
+    /// False for a snapshot in store format 1, which saved no ACLs or capabilities.
     pub has_rights: bool,
     pub left_out: Vec<(TreePath, LeftOutReason)>,
 }
 
-/// A [`Snapshot`] as the store has it: bit 0 of the byte is `exists`, and bit 1 is `has_rights`.
+/// The stored form of a [`Snapshot`]. Bit 0 of the byte is `exists`, and bit 1 is `has_rights`.
 #[derive(Serialize, Deserialize)]
 struct Stored(Entry, u8, Vec<(TreePath, LeftOutReason)>);
 
@@ -57,7 +57,7 @@ pub struct Meta {
     pub uid: u32,
     pub gid: u32,
     pub mtime: FileTime,
-    /// Those in the `user` namespace, ACLs and capabilities, sorted.
+    /// The extended attributes in the `user` namespace, plus ACLs and capabilities, sorted.
     pub xattrs: Vec<(BString, BString)>,
 }
 
@@ -72,14 +72,14 @@ pub enum Body {
     File {
         size: u64,
         content: Content,
-        /// For hard links within the folder: the first of their paths, which all of them carry.
+        /// For a file with hard links inside the folder: the first of the linked paths. All the links store this path.
         link: Option<TreePath>,
     },
     Dir {
-        /// Names a sorted list of [`Entry`].
+        /// The hash of the directory's sorted list of [`Entry`] values.
         listing: Hash,
-        /// A hash of everything below but the times. A rewind gives files new times, so this is what tells
-        /// whether two directories differ.
+        /// A hash of everything below the directory except times. A rewind gives files new times, so this hash, and not
+        /// `listing`, tells whether two directories differ.
         shape: Hash,
     },
     Symlink(BString),
@@ -88,7 +88,7 @@ pub enum Body {
 }
 
 impl FileTime {
-    /// No file that is written from now on gets an earlier time.
+    /// The current time by the kernel's coarse clock. No file that is written afterwards gets an earlier time.
     pub fn now() -> Self {
         let now = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
         Self { seconds: now.tv_sec, nanoseconds: now.tv_nsec as u32 }
@@ -98,13 +98,13 @@ impl FileTime {
     pub fn wait_for_next_tick() {
         let exact = rustix::time::clock_gettime(rustix::time::ClockId::Realtime);
         let exact = Self { seconds: exact.tv_sec, nanoseconds: exact.tv_nsec as u32 };
-        // A tick is at most 10 ms. The bound is for a clock that is set back meanwhile.
+        // A clock tick is at most 10 ms. The loop is bounded in case the clock is set back meanwhile.
         for _ in (0..30).take_while(|_| Self::now() <= exact) {
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
     }
 
-    /// A file with a later time got it from another clock.
+    /// A time that is safely after the next clock tick. A file with a later time got that time from another clock.
     pub fn after_next_tick() -> Self {
         let now = Self::now();
         Self { seconds: now.seconds + 1, ..now }
@@ -112,7 +112,7 @@ impl FileTime {
 }
 
 impl Meta {
-    /// For metadata from a snapshot that saved no ACLs or capabilities: takes those from `live`.
+    /// Copies the ACLs and capabilities from `live`. Meant for metadata from a snapshot that did not save them.
     pub fn adopt_rights(&mut self, live: &Self) {
         self.xattrs.extend(live.xattrs.iter().filter(|(name, _)| grants_rights(name)).cloned());
         self.xattrs.sort();
@@ -155,7 +155,7 @@ impl Entry {
         if let Body::LeftOut(reason) = self.body { Some(reason) } else { None }
     }
 
-    /// Modes, owners, times and hard links do not count.
+    /// Whether two entries have the same content. Their own modes, owners, times and hard links are ignored.
     pub fn has_same_content(&self, other: &Self) -> bool {
         match (&self.body, &other.body) {
             (Body::File { content: a, .. }, Body::File { content: b, .. }) => a == b,
@@ -164,7 +164,7 @@ impl Entry {
         }
     }
 
-    /// Empty unless it is a directory.
+    /// Reads a directory's entries. Empty if this entry is not a directory.
     pub fn children(&self, store: &Store) -> Result<Vec<Self>> {
         match self.body {
             Body::Dir { listing, .. } => store.get_value(listing),
@@ -181,7 +181,8 @@ impl Entry {
             .try_fold(Some(self.clone()), |here, name| here.map_or(Ok(None), |here| here.child(store, name)))
     }
 
-    /// This directory with each of `replacements` at its path. `depth` parts of those paths lead here.
+    /// Returns a copy of this directory with each of `replacements` put at its path. The first `depth` components of
+    /// each path lead to this directory.
     pub fn with(
         &self,
         store: &Store,

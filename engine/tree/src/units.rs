@@ -1,11 +1,11 @@
-//! Files that only make sense together: a git repository, or a database.
+//! Groups of files that are only valid together: a git repository, or a database.
 
-/// A repository's own directory, such as `.git`.
+/// Whether a directory is a git directory, such as `.git`. `has` says whether the directory contains a name.
 pub fn is_git_directory(has: impl Fn(&str) -> bool) -> bool {
     ["HEAD", "objects", "refs"].into_iter().all(has)
 }
 
-/// The database system that keeps its data in a directory with these names, if any.
+/// The database system whose data directory contains these file names, if any.
 pub fn database_system<'a>(names: impl Iterator<Item = &'a [u8]> + Clone) -> Option<&'static str> {
     let has = |wanted: &str| names.clone().any(|name| name == wanted.as_bytes());
     names.clone().find_map(|name| match name {
@@ -19,12 +19,12 @@ pub fn database_system<'a>(names: impl Iterator<Item = &'a [u8]> + Clone) -> Opt
     })
 }
 
-/// What taking a change to a repository or a database back comes to, in words.
+/// The outcome of reversing a change to a repository or a database, as messages for the user.
 #[derive(Default)]
 pub struct Reversal {
     pub changes: Vec<String>,
-    /// What has changed again. Unless that is to be overwritten, nothing is changed if there is any.
+    /// Later changes that the reversal would lose. If there are any, nothing is changed unless overwriting is on.
     pub conflicts: Vec<String>,
-    /// What cannot go back even if later work is overwritten.
+    /// What cannot be reversed even if later work is overwritten.
     pub missed: Vec<String>,
 }

@@ -1,4 +1,4 @@
-//! Where spans are sent, as the `OTEL_EXPORTER_OTLP_*` variables describe it.
+//! Sends spans to the collector that the `OTEL_EXPORTER_OTLP_*` environment variables describe.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -14,7 +14,7 @@ use crate::Span;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const BATCH: usize = 512;
-/// gRPC servers take 4 MiB unless they are told otherwise.
+/// The size above which a request is split. By default, gRPC servers accept at most 4 MiB.
 const MAX_REQUEST: usize = 3 << 20;
 const RETRIES: u32 = 3;
 
@@ -32,13 +32,14 @@ pub struct Collector {
     pub(super) headers: Vec<(String, String)>,
     pub(super) is_gzipped: bool,
     pub(super) certificate: Option<PathBuf>,
-    /// `SSL_CERT_FILE` and `SSL_CERT_DIR`. The process that sends may have another environment.
+    /// The values of `SSL_CERT_FILE` and `SSL_CERT_DIR`, kept because the sending process may have another environment.
     pub(super) system_certificates: [Option<PathBuf>; 2],
     timeout: Duration,
 }
 
 impl Collector {
-    /// `None` unless an endpoint is set. `endpoint` and `protocol` take the place of their variables.
+    /// Reads the collector's settings through `variable`. `None` if no endpoint is set. `endpoint` and `protocol`
+    /// override their environment variables.
     pub fn configured(
         variable: impl Fn(&str) -> Option<String>,
         endpoint: Option<&str>,
@@ -109,12 +110,12 @@ impl Collector {
         }))
     }
 
-    /// Without the query, which may hold a key.
+    /// The collector's URL without its query string, which may hold a secret key.
     pub fn address(&self) -> &str {
         self.url.split('?').next().unwrap_or_default().trim_end_matches(GRPC_TRACES)
     }
 
-    /// Blocks. Returns how many spans the collector rejected.
+    /// Sends `spans` and blocks until done. Returns how many spans the collector rejected.
     pub fn send(&self, spans: &[Span]) -> Result<u64, String> {
         spans.chunks(BATCH).map(|batch| self.send_batch(batch)).sum()
     }

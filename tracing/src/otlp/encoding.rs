@@ -1,4 +1,5 @@
-//! Requests as bytes. Two bytes can decode to hundreds, so a request is weighed before it is decoded.
+//! Encodes and decodes OTLP requests. Two bytes can decode to hundreds, so the memory that a request would take (its
+//! weight) is estimated before the request is decoded.
 
 use std::io::{BufRead, BufReader, Read};
 
@@ -11,12 +12,12 @@ use serde_json::{Value, json};
 use super::{Batch, outgoing};
 use crate::Span;
 
-/// Of a request, before and after decompression.
+/// The largest size of a request, both before and after decompression.
 pub(super) const MAX_BYTES: usize = 16 << 20;
 /// About how much memory a decoded request may take.
 const MAX_WEIGHT: usize = 96 << 20;
 const MAX_FILE: u64 = 1 << 30;
-/// Beyond what the decoder itself follows.
+/// How deep the weight estimate follows nested messages. This is deeper than the protobuf decoder goes.
 const MAX_DEPTH: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +39,7 @@ fn malformed(error: impl ToString) -> Unusable {
 }
 
 impl Encoding {
-    /// One export request. In JSON it is one line.
+    /// Encodes `spans` as one export request. In JSON, the request is a single line.
     pub fn encode(self, spans: &[Span]) -> Vec<u8> {
         let request = outgoing::request(spans);
         match self {
@@ -78,7 +79,8 @@ impl Encoding {
     }
 }
 
-/// Takes every field that has a length for a message. Text seldom reads as one for long.
+/// Estimates the decoded size of protobuf fields. Every length-delimited field is treated as a nested message. A string
+/// adds little to the estimate, because text seldom parses as a message for long.
 fn weigh_fields(mut bytes: &[u8], depth: usize) -> usize {
     let mut weight = 0;
     while depth < MAX_DEPTH
@@ -97,7 +99,7 @@ fn weigh_fields(mut bytes: &[u8], depth: usize) -> usize {
             break;
         };
         if kind == WireType::LengthDelimited {
-            // Spans, and what holds them, are the largest.
+            // The top three levels are spans and their containers, which are the largest types.
             weight += if depth < 3 { 640 } else { 128 } + weigh_fields(field, depth + 1);
         }
         bytes = rest;
@@ -118,7 +120,8 @@ fn from_json(mut value: Value) -> Result<Request, Unusable> {
     Ok(Request { resource_spans: serde_json::from_value(spans).map_err(malformed)? })
 }
 
-/// OTLP lets a sender leave out defaults and write numbers as text, in more places than the generated types do.
+/// Rewrites JSON into the form that the generated types accept. OTLP lets a sender omit defaults and write numbers as
+/// strings in more places than those types allow.
 fn spell_out(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(spell_out),
@@ -145,7 +148,8 @@ fn spell_out(value: &mut Value) {
     }
 }
 
-/// Reads protobuf, or any number of requests in JSON, as a collector's file exporter writes them. Either may be gzipped.
+/// Reads a file of protobuf, or of any number of JSON requests as a collector's file exporter writes them. The file may
+/// be gzipped.
 pub fn read_file(file: impl Read) -> Result<Batch, String> {
     let (mut file, mut bytes) = (BufReader::new(file), Vec::new());
     let is_gzip = file.fill_buf().is_ok_and(|start| start.starts_with(&[0x1f, 0x8b]));
@@ -163,7 +167,7 @@ pub fn read_file(file: impl Read) -> Result<Batch, String> {
         Ok(all)
     };
     let as_protobuf = || Request::decode(&*bytes).map_err(malformed);
-    // Protobuf begins with a line feed, and its first length may read as a brace.
+    // Protobuf can look like JSON: its first byte is a line feed, and the length after that may be the byte `{`.
     let request = if text.starts_with(b"{") {
         as_json().or_else(|error| as_protobuf().or(Err(error)))
     } else {

@@ -1,4 +1,4 @@
-//! From an export request to spans.
+//! Converts an OTLP export request to spans.
 
 use std::sync::Arc;
 
@@ -13,11 +13,11 @@ use crate::{Attributes, Origin, Span, SpanEvent, SpanKind, SpanLink, Status};
 
 const MAX_NAME: usize = 1 << 10;
 const MAX_TEXT: usize = 32 << 10;
-/// Of attributes, events, links and the elements of a value.
+/// The most attributes, events or links that are kept in one list, and the most elements in one value.
 const MAX_ITEMS: usize = 256;
-/// Of values within values. JSON that is nested much deeper could not be read back.
+/// How deeply values may be nested. JSON that is nested much deeper could not be read back.
 const MAX_NESTING: usize = 16;
-/// Each span of it shares one, and each scope has a copy of it.
+/// The size limit for one resource's attributes. Each scope gets a copy of them, which the scope's spans share.
 const MAX_RESOURCE: usize = 16 << 10;
 const MAX_RESOURCES: usize = 32 << 20;
 
@@ -26,7 +26,7 @@ const MAX_RESOURCES: usize = 32 << 20;
 #[non_exhaustive]
 pub struct Batch {
     pub spans: Vec<Span>,
-    /// How many lacked valid ids.
+    /// How many spans were rejected because they lacked valid ids.
     pub rejected: usize,
 }
 
@@ -62,7 +62,7 @@ impl From<ExportTraceServiceRequest> for Batch {
     }
 }
 
-/// How many values it is made of.
+/// Counts a value and all the values nested in it.
 fn weight(value: Option<&AnyValue>) -> usize {
     1 + match value.and_then(|value| value.value.as_ref()) {
         Some(any_value::Value::ArrayValue(list)) => list.values.iter().map(|item| weight(Some(item))).sum(),

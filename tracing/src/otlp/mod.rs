@@ -16,7 +16,7 @@ pub use receiver::Receiver;
 const GRPC_TRACES: &str = "/opentelemetry.proto.collector.trace.v1.TraceService/Export";
 const GRPC: &str = "application/grpc";
 
-/// A message behind gRPC's flag of compression and its length.
+/// Prefixes a message with gRPC's compression flag and the message's length.
 fn grpc_frame(message: &[u8], is_compressed: bool) -> Vec<u8> {
     [&[is_compressed.into()], &(message.len() as u32).to_be_bytes()[..], message].concat()
 }

@@ -1,4 +1,4 @@
-//! From spans to an export request.
+//! Converts spans to an OTLP export request.
 
 use jiff::Timestamp;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::{Origin, Span, SpanEvent, SpanLink};
 
-/// A span that still runs ends now.
+/// Builds an export request. A span that is still running gets the current time as its end.
 pub(super) fn request(spans: &[Span]) -> ExportTraceServiceRequest {
     let version = env!("CARGO_PKG_VERSION");
     let resource = [("service.name", "belay"), ("service.version", version)];

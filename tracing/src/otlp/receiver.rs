@@ -1,4 +1,4 @@
-//! Takes spans over HTTP and gRPC, which may share a port. Senders are not trusted.
+//! Receives spans over HTTP and gRPC, which may share a port. Senders are not trusted.
 
 use std::convert::Infallible;
 use std::net::TcpStream;
@@ -28,11 +28,12 @@ use super::{Encoding, GRPC, GRPC_TRACES, grpc_frame};
 use crate::Span;
 
 const MAX_CONNECTIONS: usize = 256;
-/// Bodies in memory. One is decoded at a time.
+/// How many request bodies may be in memory at once. Only one body is decoded at a time.
 const MAX_BODIES: usize = 4;
-/// What a connection may hold beside a body.
+/// The buffer size for a connection, in addition to the memory for request bodies.
 const BUFFER: u32 = 128 << 10;
-/// For a request's head, its turn, and its body.
+/// How long to wait for a connection's first bytes, for room to hold a body, and for the body itself. HTTP/1 headers
+/// get six times as long.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// How much of a refused body is read and dropped. A sender that is cut off while it writes never sees the status.
 const MAX_DRAINED: usize = 1 << 30;
@@ -45,7 +46,7 @@ pub struct Receiver {
     shared: Arc<Shared>,
     connections: Arc<Semaphore>,
     runtime: tokio::runtime::Handle,
-    /// Its end ends the runtime.
+    /// Dropping this sender stops the runtime.
     _alive: tokio::sync::oneshot::Sender<()>,
 }
 
@@ -66,7 +67,7 @@ struct Refusal {
 }
 
 impl Receiver {
-    /// Works on a thread of its own. If `sink` fails, the sender is told to try again.
+    /// Starts a receiver on its own thread. If `sink` fails, the sender is told to try again.
     pub fn start(
         sink: impl Fn(Vec<Span>) -> Result<(), String> + Send + Sync + 'static,
     ) -> std::io::Result<Self> {
@@ -81,7 +82,7 @@ impl Receiver {
         })
     }
 
-    /// Returns at once. One connection too many is closed, which a sender takes as a reason to try again.
+    /// Serves `connection` in the background. Past the connection limit it is closed, which makes the sender try again.
     pub fn serve(&self, connection: TcpStream) {
         let Ok(place) = Arc::clone(&self.connections).try_acquire_owned() else { return };
         let shared = Arc::clone(&self.shared);
@@ -113,7 +114,7 @@ impl Shared {
         let (head, mut body) = request.into_parts();
         let dialect = Dialect::of(&head.headers);
         let outcome = self.take(&head, dialect, &mut body).await;
-        // One that waits to be asked for its body is not asked.
+        // Drain a refused body, unless the sender used `Expect` and is still waiting for permission to send the body.
         if outcome.is_err() && dialect != Some(Dialect::Grpc) && !head.headers.contains_key("expect") {
             let mut rest = Limited::new(body, MAX_DRAINED);
             let _ = timeout(PATIENCE / 5, async { while let Some(Ok(_)) = rest.frame().await {} }).await;
@@ -121,7 +122,7 @@ impl Shared {
         Ok(dialect.unwrap_or(Dialect::Http(Encoding::Protobuf)).reply(outcome))
     }
 
-    /// Returns how many spans were rejected.
+    /// Checks and decodes a request, and passes its spans to the sink. Returns how many spans were rejected.
     async fn take(
         &self,
         head: &hyper::http::request::Parts,
@@ -130,7 +131,8 @@ impl Shared {
     ) -> Result<usize, Refusal> {
         let (path, is_grpc) = (head.uri.path(), dialect == Some(Dialect::Grpc));
         let is_traces = path == if is_grpc { GRPC_TRACES } else { "/v1/traces" };
-        // One variable points an SDK's logs and metrics here too, and it would complain of each refusal.
+        // The same endpoint variable sends an SDK's logs and metrics here too. Accept and drop them, because the SDK
+        // would complain about each refusal.
         let is_dropped = ["/v1/logs", "/v1/metrics", ".LogsService/Export", ".MetricsService/Export"]
             .iter()
             .any(|own| path.ends_with(own));
@@ -173,7 +175,7 @@ impl Shared {
 }
 
 async fn read(body: &mut Incoming) -> Result<Vec<u8>, Unusable> {
-    // Frames are copied as they come, since each keeps a whole buffer alive.
+    // Copy each frame as it arrives, because holding a frame would keep its whole buffer allocated.
     let (mut body, mut bytes) = (Limited::new(body, MAX_BYTES), Vec::new());
     while let Some(frame) = body.frame().await {
         match frame {

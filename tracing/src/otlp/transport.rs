@@ -1,4 +1,4 @@
-//! One export request, on a connection of its own.
+//! Sends one export request to a collector, on a new connection.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -26,18 +26,18 @@ type AnyError = Box<dyn std::error::Error + Send + Sync>;
 
 pub(super) struct Failure {
     pub(super) why: String,
-    /// Set if it is worth trying again, after this long at least.
+    /// The shortest time to wait before a retry. `None` if a retry would not help.
     pub(super) retry: Option<Duration>,
 }
 
 struct Reply {
     status: StatusCode,
-    /// With the trailers.
+    /// The response's headers and trailers.
     headers: HeaderMap,
     body: Bytes,
 }
 
-/// Returns how many spans were rejected.
+/// Sends `message` to the collector. Returns how many spans the collector rejected.
 pub(super) fn post(
     collector: &Collector,
     encoding: Encoding,
@@ -52,7 +52,7 @@ pub(super) fn post(
     let reply = runtime.block_on(async {
         tokio::time::timeout_at(deadline.into(), exchange(collector, encoding, message)).await
     });
-    // A name that is still being looked up is not waited for.
+    // Do not wait for a DNS lookup that is still running.
     runtime.shutdown_background();
     let reply = reply
         .map_err(|_| lost("it did not answer in time".to_owned()))?
@@ -101,7 +101,8 @@ async fn exchange(collector: &Collector, encoding: Encoding, message: &[u8]) -> 
         send(socket, request, is_grpc).await
     };
     let (mut head, body) = response?.into_parts();
-    // Over HTTP the status has said whether the spans were taken, and they must not be sent twice.
+    // Over plain HTTP, ignore an unreadable body. The status already says whether the spans were accepted, and a retry
+    // would send them twice.
     let body = Limited::new(body, MAX_REPLY)
         .collect()
         .await

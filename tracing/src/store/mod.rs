@@ -1,4 +1,4 @@
-//! Spans in an SQLite database of their own, so that recording one never waits for a checkpoint's sync.
+//! Stores spans in a separate SQLite database, so that recording a span never waits for a checkpoint's sync.
 
 mod outbox;
 mod received;
@@ -50,9 +50,10 @@ impl SpanStore {
         Ok(transaction.commit()?)
     }
 
-    /// Adds spans from another store, whose sandbox `old` is `new` here. A trace that was here before stays as it is.
+    /// Imports spans from another store, and renames their sandbox from `old` to `new`. A trace that this store already
+    /// had keeps its spans unchanged.
     ///
-    /// `fresh` gathers the ids of the others, from one call to the next.
+    /// `fresh` collects the ids of the newly added traces. Pass the same set to every call of one import.
     pub fn adopt(
         &mut self,
         spans: Vec<Span>,
@@ -129,7 +130,7 @@ impl SpanStore {
         Ok(spans)
     }
 
-    /// Deletes the traces that only this sandbox has.
+    /// Removes a sandbox's traces and the spans that it received. A trace that another sandbox also lists is kept.
     pub fn forget(&mut self, sandbox: &str) -> Result<(), Error> {
         let transaction = self.0.transaction_with_behavior(TransactionBehavior::Immediate)?;
         transaction.execute(
@@ -142,7 +143,7 @@ impl SpanStore {
         Ok(transaction.commit()?)
     }
 
-    /// Takes these traces from a sandbox, and deletes those that no other has.
+    /// Removes these traces from a sandbox's list, and deletes the traces that no other sandbox lists.
     pub fn forget_traces(&mut self, sandbox: &str, trace_ids: &[String]) -> Result<(), Error> {
         let transaction = self.0.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let ids = Value::from(trace_ids).to_string();
@@ -158,13 +159,14 @@ impl SpanStore {
         Ok(transaction.commit()?)
     }
 
-    /// Changes whenever another connection writes.
+    /// A number that changes whenever another connection writes to the database.
     pub fn version(&self) -> Result<i64, Error> {
         Ok(self.0.prepare_cached("PRAGMA data_version")?.query_row([], |row| row.get(0))?)
     }
 }
 
-/// The parent ends with `last`, and fails with it. So do the parent's children whose own end never came.
+/// Extends the parent and grandparent of `last` to `end`, and marks the parent as failed if `last` failed. Also settles
+/// the parent and its provisional children, which means that their rows are final and can be exported.
 fn prolong(db: &Connection, last: &Span, end: Timestamp, now: Timestamp) -> rusqlite::Result<()> {
     let (trace, parent) = (&last.trace_id, &last.parent_span_id);
     db.execute(

@@ -1,4 +1,4 @@
-//! Which spans a collector has yet to get.
+//! Tracks which spans have not yet been sent to a collector.
 
 use jiff::{SignedDuration, Timestamp};
 use rusqlite::{TransactionBehavior, params};
@@ -8,11 +8,12 @@ use super::{Error, SpanStore};
 use crate::Span;
 
 const BATCH: usize = 512;
-/// No sender looks further back than this.
+/// Spans that settled longer ago than this are not sent, and older records of sent spans are deleted.
 const MEMORY: SignedDuration = SignedDuration::from_mins(10);
 
 impl SpanStore {
-    /// Some of a sandbox's spans that have settled since `since`, and that nobody has claimed for `collector`.
+    /// Claims and returns a batch of a sandbox's spans that no process has yet claimed for `collector`. Only spans that
+    /// settled (became final) at or after `since` are included.
     pub fn claim(&mut self, collector: &str, sandbox: &str, since: Timestamp) -> Result<Vec<Span>, Error> {
         let db = self.0.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let now = Timestamp::now();

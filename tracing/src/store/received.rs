@@ -1,4 +1,4 @@
-//! The spans of other programs. They replace nothing, and each sandbox has a quota of them.
+//! Stores spans received from other programs. They never replace a stored span, and each sandbox has a quota for them.
 
 use std::sync::Arc;
 
@@ -9,11 +9,12 @@ use super::{Error, SpanStore, rows};
 use crate::{Origin, Span};
 
 const QUOTA: usize = 256 << 20;
-/// The spans that sandbox `?1` has received.
+/// An SQL condition that selects the spans which sandbox `?1` has received.
 const OWN: &str = "origin IN (SELECT id FROM origins WHERE sandbox = ?1)";
 
 impl SpanStore {
-    /// Adds spans to a sandbox's traces, and returns how many were new. Past its quota, the older half goes.
+    /// Adds spans to a sandbox's traces, and returns how many were new. If the sandbox is over its quota, the older
+    /// half of its received spans is deleted first.
     pub fn receive(&mut self, sandbox: &str, spans: &[Span]) -> Result<usize, Error> {
         self.receive_within(QUOTA, sandbox, spans)
     }
@@ -34,7 +35,7 @@ impl SpanStore {
         {
             let value =
                 serde_json::json!(group[0].origin.as_deref().unwrap_or(&Origin::default())).to_string();
-            // It is stored twice, with its index.
+            // The origin's size counts twice, because the value is stored in both the table and its index.
             let sql = "INSERT INTO origins VALUES (NULL, ?1, ?2, 2 * length(?2)) ON CONFLICT DO UPDATE SET id = id RETURNING id";
             let origin: i64 = db.prepare_cached(sql)?.query_row([sandbox, &value], |row| row.get(0))?;
             let mut bytes = 0;
@@ -60,7 +61,7 @@ fn halve(db: &Connection, sandbox: &str) -> rusqlite::Result<()> {
     recount(db, sandbox)
 }
 
-/// Brings the sandbox's quota and its list of traces up to date, after spans were deleted.
+/// Recomputes the sandbox's quota usage and its list of traces, after spans were deleted.
 pub(super) fn recount(db: &Connection, sandbox: &str) -> rusqlite::Result<()> {
     let statements = [
         "DELETE FROM origins WHERE sandbox = ?1 AND id NOT IN (SELECT origin FROM spans WHERE origin IS NOT NULL)",

@@ -1,4 +1,4 @@
-//! A span as a row.
+//! Converts between spans and rows of the `spans` table.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,10 +11,10 @@ use serde_json::json;
 
 use crate::{Origin, Span, SpanKind, Status};
 
-/// About what a row's ids, times and index entry take.
+/// Roughly how many bytes a row's ids, times and index entry take.
 const OVERHEAD: usize = 200;
 
-/// `on_conflict` is SQLite's word. Returns about how many bytes were written.
+/// Inserts a span, and returns roughly how many bytes were written. `on_conflict` is the keyword after `INSERT OR`.
 pub(super) fn insert(
     db: &Connection,
     on_conflict: &str,

@@ -1,4 +1,4 @@
-//! Walks two trees side by side, stepping over what is known to be the same.
+//! Finds the changed paths by walking two trees side by side, and skips subtrees that are known to be the same.
 
 pub mod noise;
 mod renames;
@@ -16,7 +16,7 @@ use serde::{Serialize, Serializer};
 use crate::files::{FileKind, Files, Handle, LeftOut, Node, pair_by_name};
 use crate::view::have_comparable_ids;
 
-/// Bounds what a guest's nested directories can make us hold.
+/// Limits the memory that deeply nested directories on a guest's disk can make the walk use.
 const MAX_PATH_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -26,11 +26,11 @@ pub enum Change {
     Removed,
     Modified,
     Renamed,
-    /// Mode, owner or extended attributes. Times alone are no change.
+    /// Only the mode, owner or extended attributes changed. A new time alone does not count as a change.
     Metadata,
 }
 
-/// A path that changed kind, from a file to a directory say, is listed twice: removed, then added.
+/// One changed path. A path whose kind changed, say from a file to a directory, is listed twice: removed, then added.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct FileChange {
@@ -44,7 +44,7 @@ pub struct FileChange {
     pub old: Option<Node>,
     #[serde(skip)]
     pub new: Option<Node>,
-    /// Why it is folded away unless asked for.
+    /// Set if the change is noise, which a diff only counts unless the user asks to see it.
     pub noise: Option<Noise>,
 }
 
@@ -59,7 +59,7 @@ pub fn as_old_path_field<S: Serializer>(path: &Option<TreePath>, serializer: S) 
 }
 
 impl FileChange {
-    /// Where it was before.
+    /// The file's path in the old tree. It differs from `path` only for a rename.
     pub fn source(&self) -> &TreePath {
         self.old_path.as_ref().unwrap_or(&self.path)
     }
@@ -71,7 +71,8 @@ pub struct Changes {
     pub left_out: Vec<LeftOut>,
 }
 
-/// `is_same` may say that two nodes have the same contents. It need not know.
+/// Lists the paths that differ between two trees. `is_same` is a shortcut: it returns true if two nodes are known to
+/// have the same contents, and may return false when it cannot tell.
 pub fn walk_changes(
     old: &Files,
     new: &Files,

@@ -1,4 +1,4 @@
-//! Changes that are real but seldom the point. They are folded under a count, never dropped.
+//! Noise: changes that are real but seldom interesting. A diff folds them into a count, and never drops them.
 
 use belay_base::path::TreePath;
 use bstr::ByteSlice;
@@ -15,13 +15,13 @@ const MACHINE_CACHES: [&str; 2] = ["/var/cache", "/var/lib/apt/lists"];
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Noise {
-    /// Owned by a package that the diff lists, or kept by its manager.
+    /// A file of a package that the diff lists, or one of that package manager's own records.
     Package,
     Git,
     Cache,
 }
 
-/// Reads after a count: "412 in packages".
+/// The text is meant to follow a count, as in "412 in packages".
 impl std::fmt::Display for Noise {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.pad(match self {
@@ -45,7 +45,7 @@ pub fn by_name(path: &TreePath) -> Option<Noise> {
         |base: &str| path.as_bytes().strip_prefix(base.as_bytes()).is_some_and(|rest| rest.starts_with(b"/"));
     let parts: Vec<&[u8]> = path.parts().map(|part| part.as_bytes()).collect();
     match parts.iter().position(|part| part == b".git").map(|git| &parts[git + 1..]) {
-        // A repository that appears or goes is news, and so is what can make git run a program.
+        // Adding or removing a repository is not noise. Nor are the config and hooks, which can make git run a program.
         Some([] | [b"config"]) => None,
         Some([b"hooks", name]) if !name.ends_with(b".sample") => None,
         Some(_) => Some(Noise::Git),
@@ -56,9 +56,9 @@ pub fn by_name(path: &TreePath) -> Option<Noise> {
     }
 }
 
-/// A directory that came or went for the sake of packages' files is noise with them.
+/// Marks an added or removed directory as package noise if it holds a package's files and nothing but noise.
 pub(crate) fn fold_directories(files: &mut [FileChange]) {
-    // Backwards, so that a directory's own verdict is in before its parent asks.
+    // Go backwards, so that each directory is classified before its parent.
     for index in (0..files.len()).rev() {
         let (directory, later) = (&files[index], &files[index + 1..]);
         if directory.kind == FileKind::Dir

@@ -1,4 +1,4 @@
-//! Pairs removed files with added ones: those with the same bytes, then those with mostly the same lines.
+//! Detects renames by pairing removed files with added ones: first by identical bytes, then by mostly identical lines.
 
 use std::collections::{HashMap, HashSet};
 
@@ -9,7 +9,7 @@ use bstr::ByteSlice;
 use super::{Change, FileChange};
 use crate::files::{FileKind, Files, Node};
 
-/// Comparing lines takes every pair, so it is for a handful of files.
+/// Matching by lines compares every pair of files, so it is skipped if either side has more files than this.
 const MAX_SIMILAR_CANDIDATES: usize = 100;
 const MAX_SIMILAR_BYTES: u64 = 256 << 10;
 const MIN_SHARED_LINES: usize = 3;
@@ -58,7 +58,7 @@ fn identical(
         };
     let (mut sources, mut targets) = (by_content(removed, added.0)?, by_content(added, removed.0)?);
     let mut pairs = Vec::new();
-    // Among copies, a file that kept its name is the likelier source. Empty files have nothing else in common.
+    // Among identical files, one that kept its name is the likelier source. Empty files are paired only by name.
     for by_name in [true, false] {
         let key = |&(content, index): &(Hash, usize)| (content, by_name.then(|| files[index].path.name()));
         let mut waiting: HashMap<_, Vec<(Hash, usize)>> = HashMap::new();

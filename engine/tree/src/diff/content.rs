@@ -1,4 +1,4 @@
-//! One changed path in full: what changed about it, and its text or its tables.
+//! The full diff of one changed path: its changed metadata, and its changed text or database tables.
 
 use std::time::{Duration, Instant};
 
@@ -20,9 +20,9 @@ pub(super) const MAX_TEXT_BYTES: u64 = 16 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DiffOptions {
     pub ignore_whitespace: bool,
-    /// For the files that have no byte order mark.
+    /// The encoding of files that have no byte order mark.
     pub encoding: Encoding,
-    /// After this a text's diff gets coarser, and a table's is given up.
+    /// After this time, a text diff becomes less precise, and the comparison of a database table is abandoned.
     pub time_limit: Duration,
 }
 
@@ -37,7 +37,7 @@ impl Default for DiffOptions {
 pub struct ContentDiff {
     pub details: Vec<Detail>,
     pub text: Option<TextDiff>,
-    /// For an SQLite database.
+    /// The schema changes, if the file is an SQLite database.
     pub schema: Vec<SchemaChange>,
     pub tables: Vec<TableDiff>,
     /// The text has bytes that are invalid in this encoding.
@@ -67,7 +67,7 @@ impl ContentDiff {
 }
 
 impl FileChange {
-    /// "2 KiB → 3 KiB", or the one size of a file that is on one side.
+    /// The old and new sizes, as in "2 KiB → 3 KiB". An added or removed file has only one size.
     pub fn sizes(&self) -> String {
         let sizes: Vec<String> =
             self.nodes().into_iter().flatten().map(|node| ByteSize(node.size).to_string()).collect();
@@ -80,7 +80,7 @@ impl FileChange {
 }
 
 impl Diff {
-    /// `file` is one of this diff's.
+    /// Compares the two versions of `file`, which must be one of this diff's files.
     pub fn content(&self, file: &FileChange, options: DiffOptions) -> Result<ContentDiff> {
         let deadline = Instant::now() + options.time_limit;
         let mut content = ContentDiff::default();

@@ -1,6 +1,6 @@
 //! What differs between two trees.
 //!
-//! A [`Diff`] lists the changed files, packages and [`processes`], and gives the [`content`] of any one change on request.
+//! A [`Diff`] lists the changed files, packages and [`processes`], and computes one file's [`content`] diff on request.
 
 mod content;
 mod patch;
@@ -33,20 +33,21 @@ pub struct Diff {
     /// A checkpoint's id, or `now`.
     pub from: String,
     pub to: String,
-    /// In the order of a walk: each directory before what it holds, and names in byte order.
+    /// The changed paths. Each directory comes before its contents, and names are in byte order.
     pub files: Vec<FileChange>,
     pub packages: Vec<PackageChange>,
     pub processes: Vec<ProcessChange>,
-    /// What could not be compared.
+    /// The package databases and process lists that could not be compared.
     pub unread: Vec<Unread>,
-    /// Paths that are saved on one side at most, so that nothing can be said of them.
+    /// Paths that were left out on one side, so that it is unknown whether they changed.
     pub left_out: Vec<LeftOut>,
-    /// For a step's changes: the saved paths outside the folder that it changed.
+    /// In the diff of a step: the saved paths outside the folder that the step changed.
     pub outside: Vec<String>,
-    /// The directory that its paths start from.
+    /// The directory that the diff's paths are relative to.
     #[serde(skip)]
     base: TreePath,
-    /// The paths that were asked for by name, each with the kind of noise that it is itself.
+    /// The paths that the user named and that are noise themselves, each with its kind of noise. That kind is not
+    /// folded below that path.
     #[serde(skip)]
     unfolded: Vec<(TreePath, Noise)>,
     #[serde(skip)]

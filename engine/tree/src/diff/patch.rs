@@ -1,4 +1,4 @@
-//! A change as `git diff` prints it. It is made of the files' own bytes, so that `git apply` gives them back.
+//! Formats a change as `git diff` does. The patch uses the files' exact bytes, so that `git apply` reproduces them.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -19,7 +19,7 @@ use crate::changes::{Change, FileChange};
 use crate::files::{FileKind, Files, Node};
 
 const CONTEXT: u32 = 3;
-/// git takes a larger file for binary.
+/// git treats a larger file as binary.
 const MAX_TEXT_BYTES: u64 = 512 << 20;
 const MAX_HEADING: usize = 80;
 const SHORT_ID: usize = 7;
@@ -39,12 +39,13 @@ pub struct PatchOptions {
 #[non_exhaustive]
 pub struct Patch {
     pub bytes: Vec<u8>,
-    /// Values are hidden, so it does not apply.
+    /// True if secret values are hidden, in which case the patch cannot be applied.
     pub is_masked: bool,
 }
 
 impl Diff {
-    /// Empty for a change that git has no words for: directories, owners, most of a mode.
+    /// Returns the patch for one file. The patch is empty for a change that git cannot express: directories, owners and
+    /// most mode bits.
     pub fn patch(&self, file: &FileChange, options: PatchOptions) -> Result<Patch> {
         let modes = file.nodes().map(|node| node.map(git_mode));
         if matches!(file.kind, FileKind::Dir | FileKind::Other)
@@ -77,7 +78,7 @@ impl Diff {
         let secret = [file.source(), &file.path].map(|path| self.base.below(path));
         let secret = secret.into_iter().find(|path| options.mask && (is_key || is_for_credentials(path)));
         let has_literals = is_binary && options.binary && secret.is_none();
-        // A weak password could be found from the id of its file.
+        // Omit the blob ids of a secret file, because a weak password could be guessed from the file's hash.
         if secret.is_none() {
             let length = if has_literals { usize::MAX } else { SHORT_ID };
             let (old, new) = (blob_id(&self.old, file.old.as_ref())?, blob_id(&self.new, file.new.as_ref())?);
@@ -116,7 +117,8 @@ fn blob_id(files: &Files, node: Option<&Node>) -> Result<gix_hash::ObjectId> {
     hasher.try_finalize().map_err(|error| io::Error::other(error.to_string())).doing("write a patch")
 }
 
-/// git's measure: the share of the larger file that lies in pieces which both have. A piece is a line, or 64 bytes of one.
+/// git's similarity index: the percentage of the larger file that consists of pieces found in both files. A piece is a
+/// line, or up to 64 bytes of a longer line.
 fn similarity(sides: [Option<Vec<u8>>; 2]) -> usize {
     let sides = sides.map(Option::unwrap_or_default);
     let texts = sides
@@ -132,7 +134,7 @@ fn similarity(sides: [Option<Vec<u8>>; 2]) -> usize {
     shared * 100 / sides[0].len().max(sides[1].len()).max(1)
 }
 
-/// With `secret`, the lines are masked as those of a file at that path.
+/// Appends the hunks to `patch`. If `secret` is set, lines are masked by the rules for a file at that path.
 fn write_hunks(patch: &mut Vec<u8>, sides: &[Vec<u8>; 2], secret: Option<&TreePath>) {
     let input = InternedInput::new(&sides[0][..], &sides[1][..]);
     let mut diff = gix_imara_diff::Diff::compute(Algorithm::Myers, &input);
@@ -194,7 +196,8 @@ fn write_lines(patch: &mut Vec<u8>, sign: u8, lines: &[Cow<[u8]>], range: Range<
     }
 }
 
-/// Deflated, then in git's base 85. Each line begins with a letter for the number of bytes that it holds.
+/// Appends `bytes` as a git binary literal: deflated, then encoded in git's base 85. Each line begins with a letter
+/// that encodes how many bytes the line holds.
 fn write_literal(patch: &mut Vec<u8>, bytes: &[u8]) -> io::Result<()> {
     let mut deflated = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::fast());
     deflated.write_all(bytes)?;
@@ -218,7 +221,7 @@ fn git_mode(node: &Node) -> &'static str {
     }
 }
 
-/// In C quotes unless it is plain ASCII.
+/// Formats a path as git does: in quotes with C escapes, unless it is plain ASCII.
 fn quote(prefix: &str, path: &TreePath) -> String {
     let bytes = path_bytes(path.relative());
     let escape = |&byte: &u8| match byte {

@@ -1,3 +1,4 @@
+//! The processes that started or exited in a machine between two moments.
 use std::collections::HashMap;
 
 use belay_wire::Process;
@@ -10,7 +11,8 @@ pub enum ProcessEvent {
     Exited,
 }
 
-/// A process whose listening ports changed is listed twice under one pid: exited with the old, started with the new.
+/// A process that started or exited. A process whose listening ports changed is listed twice under one pid: as exited
+/// with the old ports, and as started with the new ports.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ProcessChange {

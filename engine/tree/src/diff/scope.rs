@@ -9,7 +9,7 @@ use crate::files::FileKind;
 use crate::git::DOT_GIT;
 
 impl Diff {
-    /// Keeps only what lies at or below one of `paths`. Processes have no path, and go.
+    /// Keeps only the changes at or below one of `paths`. Processes have no path, so they are removed.
     pub fn limit_to(&mut self, paths: &[TreePath]) {
         for path in paths {
             let is_packaged =
@@ -21,14 +21,15 @@ impl Diff {
         self.keep_below(paths);
     }
 
-    /// Whether a file is only counted. Naming a directory unfolds no repository, cache or package inside it.
+    /// Whether a file is folded, meaning counted instead of listed. Naming a directory does not unfold a repository,
+    /// cache or package inside that directory.
     pub fn is_folded(&self, file: &FileChange) -> bool {
         let path = self.base.below(&file.path);
         file.noise
             .is_some_and(|kind| !self.unfolded.iter().any(|(top, own)| *own == kind && path.starts_with(top)))
     }
 
-    /// Keeps only what lies below `directory`, with paths that start there.
+    /// Keeps only the changes below `directory`, and makes their paths relative to it.
     pub fn relative_to(&mut self, directory: &TreePath) -> Result<()> {
         let mut real = None;
         for files in [&self.old, &self.new] {

@@ -17,7 +17,7 @@ const SHOWN_ROWS: usize = 500;
 const SHOWN_VALUE_BYTES: usize = 200;
 const SIDES: [&str; 2] = ["before", "after"];
 
-/// A table, index, view or trigger, by the statements that created it.
+/// A changed table, index, view or trigger, with its old and new `CREATE` statements.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SchemaChange {
@@ -30,16 +30,17 @@ pub struct SchemaChange {
 #[non_exhaustive]
 pub struct TableDiff {
     pub name: String,
-    /// Those of both versions.
+    /// The columns that either version has.
     pub columns: Vec<String>,
     pub added: u64,
     pub changed: u64,
     pub removed: u64,
-    /// The first few hundred of each kind.
+    /// The added, changed and removed rows, up to `SHOWN_ROWS` of each kind.
     pub rows: Vec<RowChange>,
 }
 
-/// A value for each column, written as in SQL. It is empty where that version lacks the column.
+/// A row's old and new values, one for each column, written as in SQL. A value is the empty string if that version
+/// lacks the column.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RowChange {
@@ -47,7 +48,7 @@ pub struct RowChange {
     pub new: Option<Vec<String>>,
 }
 
-/// Adds what differs to `content`, and says whether that is all.
+/// Adds the differences to `content`. Returns true if the schema and row changes are all there is to report.
 ///
 /// `None` unless `file` is a database, or the write-ahead log of one that is not itself in the diff.
 pub(super) fn compare(
@@ -107,7 +108,7 @@ fn compare_attached(
         if old != new && owner.is_none() {
             content.schema.push(SchemaChange { name: name.clone(), old, new });
         }
-        // Views and virtual tables would run the file's own code, and their rows live in real tables anyway.
+        // Querying a view or a virtual table would run the untrusted file's code. Their data is in real tables anyway.
         if kind != Kind::Table {
             continue;
         }
@@ -130,13 +131,14 @@ fn compare_attached(
     Ok(content.details.len() == known)
 }
 
-/// A full-text table keeps its rows in `NAME_content`, as a rowid and numbered columns.
+/// Gives the diff of `NAME_content` the name and column names of the full-text table `NAME`. A full-text table keeps
+/// its rows in that content table, as a rowid and numbered columns.
 fn as_full_text_table(db: &Connection, mut table: TableDiff, name: &str, exists: [bool; 2]) -> TableDiff {
     let columns = || -> rusqlite::Result<Vec<String>> {
         let mut query = db.prepare("SELECT name FROM pragma_table_info(?, ?)")?;
         query.query_map((name, SIDES[usize::from(exists[1])]), |row| row.get(0))?.collect()
     };
-    // The numbers stay if the table needs a tokenizer that belay does not have.
+    // The columns keep their numbered names if the table needs a tokenizer that belay does not have.
     table.columns.iter_mut().skip(1).zip(columns().unwrap_or_default()).for_each(|(own, name)| *own = name);
     TableDiff { name: name.to_owned(), ..table }
 }
@@ -161,7 +163,7 @@ fn compare_table(db: &Connection, name: &str, exists: [bool; 2]) -> rusqlite::Re
         _ if exists != [true; 2] => Vec::new(),
         (old, new) if old.is_empty() && new.is_empty() => vec!["_rowid_".to_owned()],
         (old, new) if old == new => new,
-        // With another key, no row is the same row.
+        // If the primary key changed, no old row can be matched with a new row.
         _ => Vec::new(),
     };
     let same_row = key

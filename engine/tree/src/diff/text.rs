@@ -8,7 +8,8 @@ use std::time::Instant;
 use belay_base::text::Text;
 use similar::{Algorithm, DiffTag, capture_diff_slices_deadline};
 
-/// Larger blocks of replaced lines are paired by position, since pairing by likeness takes every pair.
+/// In a block of replaced lines with more possible pairs than this, lines are paired by position. Pairing by similarity
+/// has to compare every pair.
 const MAX_ALIGNED_PAIRS: usize = 2500;
 const MAX_ALIGNED_LINE: usize = 500;
 const MIN_LIKENESS: f32 = 0.4;
@@ -18,13 +19,13 @@ const MAX_WORD_DIFF_BYTES: usize = 10_000;
 #[derive(Debug, Default)]
 pub struct Side {
     text: String,
-    /// Without their endings.
+    /// The byte range of each line, without its line ending.
     lines: Vec<Range<u32>>,
-    /// As in [`Text`].
+    /// The offsets in `text` where the escapes of invalid bytes begin, as in [`Text`].
     escapes: Vec<usize>,
 }
 
-/// One row. Lines count from 0.
+/// One row of a diff: an old line, a new line or both. Line numbers start at 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LinePair {
     pub old: Option<u32>,
@@ -41,7 +42,7 @@ pub struct TextDiff {
     pub rows: Vec<LinePair>,
     pub added: usize,
     pub removed: usize,
-    /// Byte ranges by row, for the old line and the new.
+    /// For each row, the byte ranges of the changed words in the old line and in the new line.
     emphasis: HashMap<usize, [Vec<Range<usize>>; 2]>,
 }
 
@@ -52,7 +53,8 @@ impl Side {
         Self { text, lines, escapes }
     }
 
-    /// Two lines have the same key only if they have the same bytes: an invalid byte is not the text of its escape.
+    /// Returns the key by which each line is compared. A key includes the positions of escapes, so that an invalid byte
+    /// differs from literal text that looks like its escape.
     fn keys(&self, ignore_whitespace: bool) -> Vec<(Cow<'_, str>, Vec<usize>)> {
         let key = |range: &Range<u32>| {
             let [start, end] = [range.start as usize, range.end as usize];
@@ -78,7 +80,7 @@ impl Side {
         self.lines.len() as u32
     }
 
-    /// `None` if no line has an ending.
+    /// Names the style of line endings. `None` if no line has an ending.
     pub(super) fn line_endings(&self) -> Option<&'static str> {
         match (self.text.matches('\n').count(), self.text.matches("\r\n").count()) {
             (0, _) => None,
@@ -98,7 +100,7 @@ impl Side {
 }
 
 impl TextDiff {
-    /// Past the deadline the result is coarser, and still right.
+    /// Compares two texts. If the deadline passes, the result is less precise but still correct.
     pub(super) fn new(old: Side, new: Side, ignore_whitespace: bool, deadline: Instant) -> Self {
         let keys = [&old, &new].map(|side| side.keys(ignore_whitespace));
         let operations =
@@ -148,7 +150,8 @@ impl TextDiff {
         }
     }
 
-    /// Within a replaced block, the lines that are edits of each other: the best matching that keeps the order.
+    /// Finds the old and new lines in a replaced block that are edits of each other. Returns the pairing with the
+    /// highest total similarity that keeps the lines in order.
     fn anchors(&self, old: Range<u32>, new: Range<u32>, deadline: Instant) -> Vec<(u32, u32)> {
         if !(2..=MAX_ALIGNED_PAIRS).contains(&(old.len() * new.len())) || Instant::now() > deadline {
             return Vec::new();
@@ -188,7 +191,7 @@ impl TextDiff {
     }
 }
 
-/// Runs of word characters, and each other character by itself.
+/// Splits a line into runs of word characters and single other characters.
 fn words(mut line: &str) -> impl Iterator<Item = &str> {
     std::iter::from_fn(move || {
         let first = line.chars().next()?;
@@ -201,12 +204,12 @@ fn words(mut line: &str) -> impl Iterator<Item = &str> {
 }
 
 fn is_word(c: char) -> bool {
-    // Scripts without spaces would make a word of the whole line.
+    // Exclude scripts that use no spaces, such as Chinese, where a whole line would become one word.
     c == '_' || (c.is_alphanumeric() && c < '\u{2e80}')
 }
 
 fn changed_words(old: &str, new: &str, deadline: Instant) -> Option<[Vec<Range<usize>>; 2]> {
-    // Taking off the common ends first keeps a small change in a huge line cheap.
+    // Removing the common prefix and suffix first keeps a small change in a huge line cheap.
     let start: usize =
         words(old).zip(words(new)).take_while(|(a, b)| a == b).map(|(word, _)| word.len()).sum();
     let common = old[start..].chars().rev().zip(new[start..].chars().rev()).take_while(|(a, b)| a == b);
@@ -228,7 +231,7 @@ fn changed_words(old: &str, new: &str, deadline: Instant) -> Option<[Vec<Range<u
                 offsets[side] += tokens[side][range].iter().map(|word| word.len()).sum::<usize>();
                 match marks[side].last_mut() {
                     _ if operation.tag() == DiffTag::Equal || from == offsets[side] => {}
-                    // A lone blank or dot between two changed words reads better as part of them.
+                    // A single space or dot between two changed words is marked too, which is easier to read.
                     Some(last) if matches!(&[old, new][side][last.end..from], "" | " " | ".") => {
                         last.end = offsets[side]
                     }

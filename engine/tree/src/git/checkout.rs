@@ -1,4 +1,4 @@
-//! What belay reads of git on the live disk: which worktree a directory is in, and what a commit holds.
+//! Reads a live git repository on disk: which worktree a directory is in, and what a commit holds.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::hash_map::{Entry, HashMap};
@@ -25,7 +25,7 @@ pub struct Checkout {
 }
 
 impl Checkout {
-    /// The nearest one at or above `directory`.
+    /// Finds the nearest checkout at or above `directory`.
     pub fn holding(directory: &Path) -> Option<Self> {
         directory.ancestors().find_map(Self::at)
     }
@@ -61,7 +61,7 @@ fn read_line(path: &Path) -> Option<Vec<u8>> {
     Some(bytes.trim_ascii().to_vec())
 }
 
-/// A live repository's commits. They never change, so any version of the repository would give the same answers.
+/// Reads a live repository's commits. Commits never change, so the answers hold for any version of the repository.
 pub struct Commits {
     repository: PathBuf,
     objects: OnceCell<Option<gix_odb::Handle>>,
@@ -73,7 +73,7 @@ impl Commits {
         Self { repository, objects: OnceCell::new(), trees: RefCell::default() }
     }
 
-    /// The id of what `commit` has at `path`. The outer `None` means that it cannot be read.
+    /// The object id at `path` in `commit`. `Some(None)` if the commit lacks the path, and `None` if it cannot be read.
     pub fn find(&self, commit: ObjectId, path: &BStr) -> Option<Option<ObjectId>> {
         let open = || gix_odb::at(self.repository.join("objects"), commit.kind()).ok();
         let (objects, mut buffer) = (self.objects.get_or_init(open).as_ref()?, Vec::new());

@@ -10,17 +10,17 @@ use gix_index::entry::{Flags, Mode, Stat};
 
 use super::Repository;
 
-/// The flags that are stored, and that say something about the file.
+/// The entry flags that are stored in the index and that describe the file.
 const MEANINGFUL: Flags =
     Flags::STAGE_MASK.union(Flags::ASSUME_VALID).union(Flags::INTENT_TO_ADD).union(Flags::SKIP_WORKTREE);
 
-/// What the index says of one path. There are several during a merge conflict.
+/// One index entry for a path. During a merge conflict, a path has several entries.
 #[derive(Clone, Debug)]
 pub(super) struct Staged {
     flags: Flags,
     mode: Mode,
     id: ObjectId,
-    /// How git tells that the file has not changed. A refresh of it is no change to the index.
+    /// The stat data that git uses to tell that the file is unchanged. Refreshing it does not count as a change.
     stat: Stat,
 }
 
@@ -34,7 +34,7 @@ impl PartialEq for Staged {
 pub(super) struct Index(BTreeMap<BString, Vec<Staged>>);
 
 impl Index {
-    /// Empty if there is none. `None` if it is damaged, or is a split or a sparse index.
+    /// Reads the index at `path`. A missing index is empty. `None` if the index is damaged, split or sparse.
     pub(super) fn read(repository: &Repository, path: &TreePath) -> Result<Option<Self>> {
         let Some(file) = repository.entry(path)? else { return Ok(Some(Self::default())) };
         let options = gix_index::decode::Options { thread_limit: Some(1), ..Default::default() };
@@ -73,7 +73,8 @@ impl Index {
         all.filter(|path| self.get(path) != other.get(path)).collect()
     }
 
-    /// Whether the index has `path` just as a commit that has it with this id, or that lacks it.
+    /// Whether the index matches a commit at `path`. `committed` is the id in that commit, or `None` if the commit
+    /// lacks the path.
     pub(super) fn agrees_with(&self, path: &BStr, committed: Option<ObjectId>) -> bool {
         match self.get(path) {
             [] => committed.is_none(),
@@ -82,14 +83,14 @@ impl Index {
         }
     }
 
-    /// Git looks at the file again, since its stat data is left out.
+    /// Sets the entries for `path`. Their stat data is cleared, so git checks the file again.
     pub(super) fn set(&mut self, path: &BStr, staged: &[Staged]) {
         let unchecked =
             Vec::from_iter(staged.iter().map(|one| Staged { stat: Stat::default(), ..one.clone() }));
         _ = if staged.is_empty() { self.0.remove(path) } else { self.0.insert(path.into(), unchecked) };
     }
 
-    /// The paths that are files above `path`, or that lie below it. An index cannot have those and `path` too.
+    /// The indexed files that are ancestors or descendants of `path`. An index cannot hold both them and `path`.
     pub(super) fn in_the_way_of(&self, path: &BStr) -> Vec<BString> {
         let is_merged = |path: &BStr| self.get(path).iter().any(|one| one.flags.stage_raw() == 0);
         let prefix = BString::from([path, b"/".as_bstr()].map(|part| part.as_bytes()).concat());
@@ -102,7 +103,7 @@ impl Index {
         above.chain(below).filter(|other| is_merged(path) && is_merged(other)).map(BString::from).collect()
     }
 
-    /// Without the caches that git keeps in extensions. It builds them again.
+    /// Encodes the index, without the caches that git keeps in extensions. Git rebuilds those caches.
     pub(super) fn to_bytes(&self, hash: gix_hash::Kind) -> Result<Vec<u8>> {
         let mut state = gix_index::State::new(hash);
         for (path, staged) in &self.0 {

@@ -1,7 +1,8 @@
 //! Git repositories in snapshots, read and merged with the `gix` crates. belay runs no git.
 //!
-//! A [`Repository`] is one version of a git directory. Two versions differ in [`Item`]s, and [`reverse`] takes
-//! those back in a third. Files that git gives no special [`Role`], such as `config`, are left to the caller.
+//! A [`Repository`] is one version of a git directory. The differences between two versions are [`Item`]s, and
+//! [`reverse`] reverses them in a third version. Files with no special [`Role`], such as `config`, are left to the
+//! caller.
 
 mod checkout;
 mod index;
@@ -19,7 +20,7 @@ pub use reverse::{Context, reverse};
 
 pub const DOT_GIT: &str = ".git";
 const WORKTREES: &str = "worktrees";
-/// What git writes for its own convenience, and can do without.
+/// Files that git writes for its own convenience and does not need.
 const SCRATCH: [&str; 9] = [
     "ORIG_HEAD",
     "FETCH_HEAD",
@@ -32,7 +33,7 @@ const SCRATCH: [&str; 9] = [
     "lfs/tmp",
 ];
 
-/// What the worktrees of a repository have in common. See gitrepository-layout(5).
+/// The paths that all worktrees of a repository share. See gitrepository-layout(5).
 const SHARED: [&str; 17] = [
     "annex",
     "branches",
@@ -53,12 +54,12 @@ const SHARED: [&str; 17] = [
     WORKTREES,
 ];
 
-/// Something in a repository that a step can change, and that is taken back by itself.
+/// A part of a repository that a step can change, and that is reversed separately from the other parts.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Item {
-    /// The directory that git keeps for a linked worktree, which came or went.
+    /// The directory that git keeps for a linked worktree that was added or removed.
     Worktree(BString),
-    /// By its loose file's path, such as `refs/heads/main` or `worktrees/fix/HEAD`.
+    /// A ref, named by the path of its loose file, such as `refs/heads/main` or `worktrees/fix/HEAD`.
     Ref(TreePath),
     Stash,
     Index(TreePath),
@@ -69,7 +70,7 @@ pub enum Item {
 }
 
 impl Item {
-    /// The files and directories that it is kept in, from the git directory.
+    /// The files and directories that store this item, relative to the git directory.
     pub fn paths(&self) -> Vec<TreePath> {
         let shared = |path| in_worktree(&None, path);
         match self {
@@ -82,7 +83,7 @@ impl Item {
     }
 }
 
-/// The worktree that has a path of the git directory to itself. `None` if all share it.
+/// The worktree that a path in the git directory belongs to. `None` if all worktrees share the path.
 pub fn private_to(path: &TreePath) -> Option<WorktreeName> {
     let (worktree, own) = split_worktree(path);
     let is_shared = match Vec::from_iter(own.parts().map(|part| part.as_bytes()))[..] {
@@ -106,7 +107,7 @@ pub enum Role {
 }
 
 impl Role {
-    /// `path` is from the git directory.
+    /// Returns the role of `path`, which is relative to the git directory.
     pub fn of(path: &TreePath) -> Self {
         let own = split_worktree(path).1;
         let is_below = |top: &str| own.starts_with(&TreePath::default().join(top));
@@ -123,7 +124,7 @@ impl Role {
     }
 }
 
-/// The linked worktree whose directory holds `path`, and the path from there.
+/// Splits `path` into the linked worktree whose directory holds it, and the path relative to that directory.
 pub fn split_worktree(path: &TreePath) -> (WorktreeName, TreePath) {
     let mut parts = path.parts();
     match (parts.next(), parts.next()) {
@@ -140,7 +141,7 @@ fn in_worktree(name: &WorktreeName, path: &str) -> TreePath {
     top.unwrap_or_default().below(&TreePath::default().resolve(path.as_bytes()).unwrap_or_default())
 }
 
-/// "branch main", "tag v1", "HEAD of worktree fix".
+/// Describes a ref for the user, as in "branch main", "tag v1" or "HEAD of worktree fix".
 fn describe_ref(path: &TreePath) -> String {
     let (worktree, own) = split_worktree(path);
     let kinds = [("refs/heads/", "branch "), ("refs/tags/", "tag "), ("refs/remotes/", "")];

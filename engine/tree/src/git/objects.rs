@@ -1,4 +1,4 @@
-//! Finds the files that give a repository all the objects that an earlier version of it had.
+//! Finds the files to restore so that a repository has all the objects of an earlier version.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -10,7 +10,7 @@ use gix_hash::ObjectId;
 use super::{Repository, in_worktree};
 use crate::snapshot::{Body, Entry};
 
-/// A pack needs the first two. The others say how git is to treat it.
+/// The suffixes of a pack's files. The first two files are required. The others tell git how to treat the pack.
 const PACK_FILES: [&str; 5] = [".pack", ".idx", ".rev", ".promisor", ".mtimes"];
 
 type PackIndex = gix_pack::index::File<Vec<u8>>;
@@ -18,7 +18,7 @@ type PackIndex = gix_pack::index::File<Vec<u8>>;
 /// One version's `objects` directory.
 struct Objects<'a> {
     repository: &'a Repository,
-    /// The directories in it, by name.
+    /// The subdirectories of `objects`, by name.
     directories: BTreeMap<BString, Entry>,
 }
 
@@ -39,7 +39,7 @@ pub(super) fn lacking(old: &Repository, live: &Repository) -> Result<Vec<(TreePa
             );
         } else {
             let identify = |file: &Entry| Some((loose_id(name, &file.name)?, name, file.clone()));
-            // A loose object that is damaged hides a packed one.
+            // A damaged loose object must be restored even if it is also packed, because it hides the packed copy.
             let damaged = |file: &Entry| present.contains_key(&file.name);
             loose.extend(
                 files
@@ -94,7 +94,7 @@ impl<'a> Objects<'a> {
         Ok(ids)
     }
 
-    /// Of its whole packs, apart from those whose `.pack` files have these names.
+    /// Reads the indexes of the complete packs, except the packs whose `.pack` file is named in `except`.
     fn pack_indexes(&self, except: &HashSet<BString>) -> Result<Vec<PackIndex>> {
         let files = self.files(b"pack")?;
         let packs = stems(&files).map(|stem| Vec::from_iter(pack_files(stem, &files)));
@@ -113,7 +113,7 @@ fn loose_id(directory: &[u8], name: &[u8]) -> Option<ObjectId> {
     ObjectId::from_hex(&[directory, name].concat()).ok()
 }
 
-/// The names, without their endings, of the packs that have both their data and their index.
+/// The names, without suffixes, of the packs that have both a data file and an index file.
 fn stems(files: &BTreeMap<BString, Entry>) -> impl Iterator<Item = &[u8]> {
     let stems = files.keys().filter_map(|name| name.strip_suffix(b".pack"));
     stems.filter(|stem| files.contains_key([stem, &b".idx"[..]].concat().as_bstr()))

@@ -1,4 +1,4 @@
-//! Reflogs: the entry that belay adds, entries that a step erased, and the stash, which is a reflog.
+//! Edits reflogs: adds belay's entry, restores entries that a step erased, and reverses the stash, which is a reflog.
 
 use std::collections::HashSet;
 
@@ -10,7 +10,7 @@ use jiff::Timestamp;
 
 use super::{in_worktree, split_worktree};
 
-/// Where a ref's log is.
+/// The path of a ref's reflog.
 pub(super) fn path_of(reference: &TreePath) -> TreePath {
     let (worktree, own) = split_worktree(reference);
     in_worktree(&worktree, "logs").below(&own)
@@ -28,14 +28,14 @@ pub(super) fn entry([previous_oid, new_oid]: [ObjectId; 2], time: Timestamp, mes
     to_bytes([Line { previous_oid, new_oid, signature, message: message.into() }])
 }
 
-/// All of `old`, and then what only `live` has.
+/// Returns all lines of `old`, followed by the lines that only `live` has.
 pub(super) fn union(old: &[u8], live: &[u8]) -> Vec<u8> {
     let known = HashSet::<&[u8]>::from_iter(old.lines());
     let lines = old.lines().chain(live.lines().filter(|line| !known.contains(line)));
     lines.flat_map(|line| [line, b"\n"]).flatten().copied().collect()
 }
 
-/// Oldest first. Git skips a line that it cannot read, too.
+/// Parses a reflog, oldest entry first. Unreadable lines are skipped, as git does.
 pub(super) fn parse(log: &[u8]) -> Vec<Line> {
     gix_ref::file::log::iter::forward(log).flatten().map(|line| line.to_owned()).collect()
 }
@@ -47,7 +47,8 @@ pub(super) fn to_bytes(lines: impl IntoIterator<Item = Line>) -> Vec<u8> {
     bytes
 }
 
-/// The live stash without the entries that were added between `old` and `new`, and with those that were dropped.
+/// Returns the live stash with the change from `old` to `new` reversed: added entries are removed, and dropped entries
+/// are restored.
 pub(super) fn reverse_stash([old, new, live]: [&[Line]; 3]) -> Vec<Line> {
     let place = |all: &[Line], one: &Line| all.iter().position(|own| own.new_oid == one.new_oid);
     let was_added = |one: &Line| place(new, one).is_some() && place(old, one).is_none();

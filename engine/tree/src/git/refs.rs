@@ -1,4 +1,4 @@
-//! Takes back changes to refs and to the stash, and notes them in the reflogs.
+//! Reverses changes to refs and to the stash, and records the reversal in the reflogs.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use super::repository::{STASH, path_of};
 use super::reverse::Reverser;
 use super::{describe_ref, in_worktree, reflog};
 
-/// Git logs these by default.
+/// Git keeps reflogs for the refs with these prefixes by default.
 const LOGGED: [&str; 3] = ["refs/heads/", "refs/remotes/", "refs/notes/"];
 
 impl Reverser<'_> {
@@ -21,7 +21,8 @@ impl Reverser<'_> {
         for &path in changed {
             let [old, new, live] =
                 [self.old, self.new, &self.live].map(|version| version.refs.get(path).cloned());
-            // The files and the index go back with HEAD, so they must be at the commit that the step left.
+            // The files and the index are reversed along with HEAD, so HEAD must be at the commit where the step left
+            // it.
             let is_at_same_commit =
                 path.name() != "HEAD" || self.live.resolve(path) == self.new.resolve(path);
             if live != old
@@ -46,7 +47,7 @@ impl Reverser<'_> {
         }
         self.check_moves(&mut moves);
         self.unpack(&moves)?;
-        // A name must be free before a ref below it is written.
+        // Delete refs first: a ref such as `a` must be gone before `a/b` can be written.
         for (path, _) in moves.iter().filter(|(_, target)| target.is_none()) {
             self.remove(path).and_then(|()| self.remove(&reflog::path_of(path)))?;
             self.done.changes.push(format!("deletes {}", describe_ref(path)));
@@ -74,7 +75,8 @@ impl Reverser<'_> {
         Ok(())
     }
 
-    /// The files and the index go back to the commit that the old branch had, so that branch must still have it.
+    /// Reports a conflict if HEAD returns to a branch that has since moved or been deleted. The files and the index
+    /// return to that branch's old commit, so the branch must still point to that commit.
     fn check_branches_returned_to(&mut self, moves: &mut BTreeMap<TreePath, Option<Target>>) {
         for worktree in Vec::from_iter(self.live.worktrees()) {
             let is_switched = moves.contains_key(&in_worktree(&worktree, "HEAD"));
@@ -94,7 +96,8 @@ impl Reverser<'_> {
         }
     }
 
-    /// The live refs have the moves by now.
+    /// Reports a conflict for each moved branch that has been checked out since, and for each ref whose name blocks a
+    /// moved ref. `self.live.refs` must already include `moves`.
     fn check_moves(&mut self, moves: &mut BTreeMap<TreePath, Option<Target>>) {
         for worktree in Vec::from_iter(self.live.worktrees()) {
             let Some(branch) = self.live.branch(&worktree).filter(|branch| moves.contains_key(branch)) else {
@@ -118,7 +121,7 @@ impl Reverser<'_> {
         }
     }
 
-    /// Takes the refs that are deleted out of `packed-refs`. A loose file overrides the others.
+    /// Removes the deleted refs from `packed-refs`. Moved refs can stay there, because their loose files override it.
     fn unpack(&mut self, moves: &BTreeMap<TreePath, Option<Target>>) -> Result<()> {
         let path = in_worktree(&None, "packed-refs");
         let (text, mut is_deleted) = (self.current(&path)?, false);
@@ -134,7 +137,7 @@ impl Reverser<'_> {
         if kept == text { Ok(()) } else { self.write(&path, kept) }
     }
 
-    /// A ref that comes back gets its old log back, too.
+    /// Appends belay's entry to a ref's reflog. A deleted ref that is restored also gets its old reflog back.
     fn log(&mut self, reference: &TreePath, ids: [gix_hash::ObjectId; 2], existed: bool) -> Result<()> {
         let path = reflog::path_of(reference);
         let earlier = if existed { self.current(&path)? } else { self.old.bytes(&path)? };
@@ -152,7 +155,7 @@ impl Reverser<'_> {
         let [old, new, live] = [self.old.bytes(&path)?, self.new.bytes(&path)?, self.current(&path)?]
             .map(|log| reflog::parse(&log));
         let stash = reflog::reverse_stash([&old, &new, &live]);
-        // Git keeps the ref when all of its log has expired.
+        // Git keeps the stash ref even when all its reflog entries have expired.
         let unlogged = [(self.old, &old), (&self.live, &live)]
             .into_iter()
             .find_map(|(version, log)| version.resolve(&reference).filter(|_| log.is_empty()));

@@ -15,7 +15,7 @@ use super::{Item, Role, WORKTREES, in_worktree, objects, reflog, split_worktree}
 use crate::snapshot::{Body, Entry};
 use crate::view::FolderView;
 
-/// `None` for the main worktree.
+/// The name of a linked worktree, or `None` for the main worktree.
 pub type WorktreeName = Option<BString>;
 
 pub(super) const STASH: &str = "refs/stash";
@@ -25,7 +25,7 @@ pub struct Repository {
     pub(super) view: Arc<FolderView>,
     pub(super) root: Entry,
     pub(super) hash: gix_hash::Kind,
-    /// Loose and packed, by the path of the loose file.
+    /// All refs, loose and packed, keyed by the path that the loose file has or would have.
     pub(super) refs: BTreeMap<TreePath, Target>,
     /// The indexes and reflogs.
     files: BTreeMap<TreePath, Entry>,
@@ -33,7 +33,7 @@ pub struct Repository {
 }
 
 impl Repository {
-    /// `None` if it is wrecked, or has a format that is not known here.
+    /// Reads the git directory `root`. `None` if the repository is damaged or has an unsupported format.
     pub fn read(view: &Arc<FolderView>, root: &Entry) -> Result<Option<Self>> {
         let mut repository = Self {
             view: Arc::clone(view),
@@ -96,7 +96,7 @@ impl Repository {
     }
 
     fn read_loose_ref(&mut self, path: TreePath, name: &TreePath, file: &Entry) -> Result<bool> {
-        // Git ignores such a file too, as with `.DS_Store`.
+        // Ignore a file whose name is not a valid ref name, such as `.DS_Store`. Git does the same.
         let Ok(name) = FullName::try_from(name.as_bytes().as_bstr()) else { return Ok(true) };
         let parsed = gix_ref::file::loose::Reference::try_from_path(name, &self.view.read(file)?, self.hash);
         Ok(parsed.map(|reference| self.refs.insert(path, reference.target)).is_ok())
@@ -106,7 +106,7 @@ impl Repository {
         self.view.entry_below(&self.root, path)
     }
 
-    /// Empty if there is no such file.
+    /// Reads a file in the git directory. Empty if there is no such file.
     pub(super) fn bytes(&self, path: &TreePath) -> Result<Vec<u8>> {
         let file = self.entry(path)?.filter(|entry| matches!(entry.body, Body::File { .. }));
         file.map_or(Ok(Vec::new()), |file| self.view.read(&file))
@@ -116,7 +116,7 @@ impl Repository {
         std::iter::once(None).chain(self.linked.iter().cloned().map(Some))
     }
 
-    /// Where a linked worktree's `.git` file is, as git has noted it.
+    /// The path of a linked worktree's `.git` file, as git recorded it.
     pub fn pointer_of(&self, name: &BString) -> Result<BString> {
         Ok(self.bytes(&in_worktree(&Some(name.clone()), "gitdir"))?.trim_ascii().into())
     }
@@ -130,20 +130,20 @@ impl Repository {
         path_of(self.head(worktree)?.try_name()?.as_bstr())
     }
 
-    /// The object that a ref leads to.
+    /// The object that a ref points to, following symbolic refs.
     pub(super) fn resolve(&self, path: &TreePath) -> Option<ObjectId> {
         let follow = |target: &&Target| self.refs.get(&path_of(target.try_name()?.as_bstr())?);
         let mut way = std::iter::successors(self.refs.get(path), follow).take(MAX_SYMBOLIC_DEPTH);
         way.find_map(|target| target.try_id().map(ToOwned::to_owned))
     }
 
-    /// Whether git ran in that worktree between this version and `later`, by the traces that it leaves.
+    /// Whether git ran in `worktree` between this version and `later`, judging by its HEAD, HEAD's reflog and index.
     pub fn was_used(&self, later: &Self, worktree: &WorktreeName) -> bool {
         let differs = |name| !self.has_same_file(later, &in_worktree(worktree, name));
         self.head(worktree) != later.head(worktree) || ["logs/HEAD", "index"].into_iter().any(differs)
     }
 
-    /// Whether git's logs show that `item` was changed in that worktree, between this version and `later`.
+    /// Whether the reflogs show that `item` was changed from `worktree` between this version and `later`.
     pub fn has_logged(&self, later: &Self, worktree: &WorktreeName, item: &Item) -> Result<bool> {
         let differing = |log: &TreePath| {
             let [old, new] = [self.bytes(log)?, later.bytes(log)?].map(|bytes| reflog::parse(&bytes));
@@ -162,7 +162,7 @@ impl Repository {
         };
         let short = |path: &TreePath| path.as_bytes().strip_prefix(b"refs/heads/").map(<[u8]>::to_vec);
         Ok(match item {
-            // Git begins an entry with "WIP on BRANCH:" or "On BRANCH:".
+            // Git begins a stash entry's message with "WIP on BRANCH:" or "On BRANCH:".
             Item::Stash => {
                 let branches =
                     Vec::from_iter([self, later].iter().filter_map(|own| short(&own.branch(worktree)?)));

@@ -1,4 +1,4 @@
-//! Takes the changes between two versions of a repository back, in the live one.
+//! Reverses, in the live repository, the changes between two versions of that repository.
 
 use std::collections::BTreeSet;
 
@@ -16,23 +16,25 @@ use crate::snapshot::{Entry, Meta};
 use crate::units::Reversal;
 
 const LISTED: usize = 5;
-/// Git takes no directory for a repository without the first two, and expects the others.
+/// The standard directories of a repository. Git requires the first two to recognise a repository, and expects the
+/// rest.
 const SKELETON: [&str; 6] = ["objects", "refs", "objects/info", "objects/pack", "refs/heads", "refs/tags"];
 
-/// What a reversal needs to know beyond the three versions.
+/// What a reversal needs besides the old, new and live versions.
 pub struct Context<'a> {
-    /// Take back what has changed again, too.
+    /// Also reverse the items that have changed again since.
     pub overwrite: bool,
-    /// For the reflog.
+    /// The time to put in new reflog entries. `reason` is their message.
     pub time: Timestamp,
     pub reason: &'a str,
-    /// What a commit has at a path. The outer `None` means that the commit cannot be read.
+    /// Looks up the object id at a path in a commit. The outer `None` means that the commit cannot be read.
     pub committed: &'a dyn Fn(ObjectId, &BStr) -> Option<Option<ObjectId>>,
-    /// Whether a worktree whose `.git` file is at this path will still be there afterwards.
+    /// Whether the worktree whose `.git` file is at the given path will still exist after the reversal.
     pub checkout_stays: &'a dyn Fn(&BStr) -> bool,
 }
 
-/// Edits the git directory at `place`, which is `live` now. After a conflict it is edited only with `overwrite`.
+/// Reverses `items` by editing the git directory at `place`, whose current state is `live`. If there is a conflict, the
+/// edits are kept only with `context.overwrite`.
 pub fn reverse(
     (editor, place): (&mut Editor, &TreePath),
     [old, new]: [&Repository; 2],
@@ -55,7 +57,7 @@ pub(super) struct Reverser<'a> {
     place: &'a TreePath,
     pub(super) old: &'a Repository,
     pub(super) new: &'a Repository,
-    /// Its refs are kept up to date, and its files are not.
+    /// The live repository. Its refs are updated as the reversal proceeds, but its files do not show the edits.
     pub(super) live: Repository,
     pub(super) context: &'a Context<'a>,
     pub(super) done: Reversal,
@@ -85,7 +87,7 @@ impl Reverser<'_> {
         if self.done.changes.is_empty() && !items.contains(&Item::Objects) { Ok(()) } else { self.objects() }
     }
 
-    /// Returns whether to go on all the same.
+    /// Records a conflict. Returns true if the caller should overwrite the later change anyway.
     pub(super) fn conflict(&mut self, what: String) -> bool {
         self.done.conflicts.push(what);
         self.context.overwrite
@@ -95,7 +97,7 @@ impl Reverser<'_> {
         split_worktree(path).0.is_none_or(|name| self.live.linked.contains(&name))
     }
 
-    /// Whatever was taken from `old` may need any object that `old` had.
+    /// Restores all objects of `old` that the live repository lacks. Anything restored from `old` may need any of them.
     fn objects(&mut self) -> Result<()> {
         for path in SKELETON.map(|path| in_worktree(&None, path)) {
             if let (Some(Entry { meta, .. }), None) =
@@ -171,7 +173,7 @@ impl Reverser<'_> {
                 let committed = commit.map_or(Some(None), |commit| (self.context.committed)(commit, file));
                 committed.is_some_and(|committed| index.agrees_with(file, committed))
             };
-            // What was staged has been committed since. Taking it out of the index would stage its reversal.
+            // The staged change has been committed since. Reverting the index entry would stage the opposite change.
             let is_committed =
                 || old_head != live_head && is_clean(&live, live_head) && is_clean(&old, old_head);
             if live.get(file) == old.get(file) || is_committed() {
@@ -201,7 +203,7 @@ impl Reverser<'_> {
         }
     }
 
-    /// For an index that cannot be read entry by entry.
+    /// Restores the whole index file, for an index that cannot be read entry by entry.
     fn whole_index(&mut self, path: &TreePath) -> Result<()> {
         let [old, new, live] = [self.old.bytes(path)?, self.new.bytes(path)?, self.live.bytes(path)?];
         if live != old
@@ -213,7 +215,7 @@ impl Reverser<'_> {
         Ok(())
     }
 
-    /// A file's bytes, with the edits so far. Empty if there is none.
+    /// Reads a file, including the edits made so far. Empty if there is no such file.
     pub(super) fn current(&mut self, path: &TreePath) -> Result<Vec<u8>> {
         let file = self.editor.get(&self.place.below(path))?;
         file.map_or(Ok(Vec::new()), |file| self.editor.view().read(&file))

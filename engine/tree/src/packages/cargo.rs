@@ -1,4 +1,4 @@
-//! What `cargo install` has put under a root. Cargo trusts `.crates.toml` over its JSON twin, and so does this.
+//! Crates installed by `cargo install`. Like Cargo, this reader prefers `.crates.toml` to `.crates2.json`.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
@@ -13,7 +13,7 @@ pub(super) struct Cargo;
 
 #[derive(serde::Deserialize)]
 struct Listing {
-    /// From `name version (source)` to the names of its programs.
+    /// Maps a crate's `name version (source)` to the names of its programs.
     #[serde(default)]
     v1: BTreeMap<String, Vec<String>>,
 }

@@ -30,14 +30,14 @@ impl Manager for Dpkg {
             return Err("it names no package".into());
         }
         let package = |stanza| {
-            // The first two words say what is wanted. Only the third says what is so.
+            // `Status` has three words: the wanted state, an error flag and the actual state. Only the third matters.
             let state = header(stanza, "Status").and_then(|status| status.split_whitespace().nth(2));
             let is_there = !matches!(state, Some("not-installed" | "config-files"));
             let package = Installed::new(
                 header(stanza, "Package").filter(|_| is_there)?,
                 header(stanza, "Version").unwrap_or("unknown"),
             );
-            // A package may go from `all` to the machine's own architecture, and stays the same package.
+            // A package whose architecture changes from `all` to the machine's own is still the same package.
             let foreign = header(stanza, "Architecture").filter(|name| !matches!(*name, "all" | "amd64"));
             Some(Installed { variant: foreign.unwrap_or_default().to_owned(), ..package })
         };
@@ -55,7 +55,7 @@ impl Manager for Dpkg {
             };
             let list = source.text_or_empty(&list);
             owned.add_files(root, list.lines());
-            // With a merged /usr, what a package lists under /bin or /lib lies there.
+            // With a merged /usr, the files that a package lists under /bin, /sbin or /lib are really under /usr.
             let merged = list
                 .lines()
                 .filter(|path| ["/bin/", "/sbin/", "/lib"].iter().any(|start| path.starts_with(start)));

@@ -1,5 +1,5 @@
-//! Two trees of package databases. A file is its path, a newline and its bytes. A form feed ends it, and a file
-//! separator ends the older tree.
+//! Fuzzes the package readers. The input describes two trees. Each file is written as its path, a newline and its
+//! bytes, and ends with a form feed. An ASCII file separator (0x1c) ends the older tree.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::changes::walk_changes;
 use crate::files::{Chunks, FileKind, Files, Handle, Node, Tree};
 
 pub fn run(store: &Store, input: &[u8]) -> bool {
-    // These lie inside files that are too large to be inputs.
+    // Call these two parsers directly, because their data normally sits in files too large to be fuzzing inputs.
     let is_embedded = rpm::package_of(input).is_some() | matches!(golang::main_module(input), Ok(Some(_)));
     let (old, new) = input.split_once_str("\x1c").unwrap_or((b"", input));
     let [old, new] =
@@ -25,7 +25,7 @@ pub fn run(store: &Store, input: &[u8]) -> bool {
     is_embedded || !report.changes.is_empty()
 }
 
-/// The root comes first. What has no children is a file.
+/// A tree as a list of nodes, with the root first. Any other node without children is a file.
 struct Listed(Vec<(BTreeMap<BString, usize>, Vec<u8>)>);
 
 impl Listed {

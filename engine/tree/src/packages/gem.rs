@@ -1,4 +1,5 @@
-//! A gem home's `specifications`. They are Ruby programs, so only their stub comment and file name are read.
+//! Ruby gems, read from a gem home's `specifications` directory. The files there are Ruby programs, so only their stub
+//! comment and file name are read.
 
 use std::cmp::Ordering;
 

@@ -1,4 +1,4 @@
-//! Go keeps no database. Each program that it builds says in its own bytes which module it is.
+//! Go programs. Go keeps no package database, but each binary that it builds records its own module and version.
 
 use std::cmp::Ordering;
 use std::io::Read;
@@ -10,15 +10,15 @@ use super::{Database, Installed, Manager, Owned, Source, Unreadable, version};
 use crate::changes::FileChange;
 use crate::files::FileKind;
 
-/// Go's runtime alone is larger.
+/// A smaller file cannot be a Go program, because Go's runtime alone is larger.
 const MIN_PROGRAM_BYTES: u64 = 512 << 10;
 const MAX_PROGRAM_BYTES: u64 = 1 << 30;
-/// The type and owner of the ELF note with Go's build id, which lies in the first pages.
+/// The type and owner of the ELF note that holds Go's build id. The note is in the first pages of the file.
 const BUILD_NOTE: &[u8] = b"\x04\0\0\0Go\0\0";
 const MAGIC: &[u8] = b"\xff Go buildinf:";
 const HEADER: usize = 32;
 const HAS_INLINE_STRINGS: u8 = 0x2;
-/// The main module is named near the start of the module text, and the rest is not needed.
+/// How many bytes of the build information to read. The main module is named near the start.
 const WANTED: usize = 4096;
 const STEP: u64 = 1 << 20;
 
@@ -45,7 +45,7 @@ impl Manager for Go {
         let (mut program, mut window) = (source.files.open(&node)?.take(MAX_PROGRAM_BYTES), Vec::new());
         loop {
             let is_last = program.by_ref().take(STEP).read_to_end(&mut window).doing("read a program")? == 0;
-            // Whole multiples of 16 are dropped, so alignment in the window is alignment in the file.
+            // Bytes are dropped in multiples of 16, so an aligned offset in the window is also aligned in the file.
             let searched = if is_last { window.len() } else { window.len().saturating_sub(WANTED) / 16 * 16 };
             if let Some(at) = memchr::memmem::find_iter(&window, MAGIC)
                 .find(|&at| at < searched && at % 16 == 0 && window.get(at + 14) == Some(&8))
@@ -60,7 +60,7 @@ impl Manager for Go {
     }
 
     fn claim(&self, source: &Source, package: &Installed, owned: &mut Owned) {
-        // One built from a working copy is the user's own work, and stays in view.
+        // A program built from a working copy is the user's own work, so the diff does not fold it.
         if package.version != "(devel)" {
             owned.files.insert(source.database.path.clone());
         }
@@ -71,7 +71,8 @@ impl Manager for Go {
     }
 }
 
-/// After the header come Go's version and the module text, each behind its length.
+/// Reads the main module from a program's build information. After the header come Go's version and the module text,
+/// each prefixed with its length.
 pub(super) fn main_module(info: &[u8]) -> Result<Option<Installed>, Unreadable> {
     if info.get(15).is_none_or(|flags| flags & HAS_INLINE_STRINGS == 0) {
         return Err("it was built by a Go older than 1.18".into());
@@ -85,7 +86,7 @@ pub(super) fn main_module(info: &[u8]) -> Result<Option<Installed>, Unreadable> 
         let (prefix, length) = string(info.get(HEADER..)?)?;
         let rest = info.get(HEADER + prefix..)?.get(length..)?;
         let (prefix, length) = string(rest)?;
-        // Sixteen bytes of marker stand at each end.
+        // The module text has a 16-byte marker at each end.
         rest.get(prefix + 16..prefix.saturating_add(length).min(rest.len()))
     };
     let text = text().unwrap_or_default().to_str_lossy();

@@ -8,7 +8,7 @@ use crate::changes::FileChange;
 pub(super) struct Homebrew;
 
 impl Manager for Homebrew {
-    /// The database is the directory of one version.
+    /// The directory of one installed version serves as the database.
     fn recognize(&self, file: &FileChange, parts: &[&[u8]]) -> Option<Database> {
         let room = parts.iter().position(|part| matches!(*part, b"Cellar" | b"Caskroom"))?;
         let below = match &parts[room..] {

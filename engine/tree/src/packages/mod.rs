@@ -1,5 +1,5 @@
-//! Package diffs. They start from the changed files, so a database is found wherever it lies, and costs
-//! nothing unless it changed.
+//! Package diffs. Package databases are looked for among the changed files, so a database is found at any path, and
+//! costs nothing unless it changed.
 //!
 //! Each ecosystem is a [`Manager`]: it recognises its databases by their paths, and reads one at a time.
 
@@ -37,12 +37,12 @@ const MAX_DATABASE_BYTES: u64 = 128 << 20;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Unread {
-    /// The database. `None` for the processes.
+    /// The path of the database. `None` for the process list.
     pub path: Option<String>,
     pub reason: String,
 }
 
-/// Named by its package-URL type.
+/// A package ecosystem, named after its type in package URLs (purl).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
@@ -100,7 +100,7 @@ pub enum PackageEvent {
     Removed,
     Upgraded,
     Downgraded,
-    /// Another version that its ecosystem orders neither before nor after.
+    /// The version changed, but the ecosystem ranks the new version neither higher nor lower.
     Changed,
 }
 
@@ -109,7 +109,7 @@ pub enum PackageEvent {
 pub struct PackageChange {
     pub ecosystem: Ecosystem,
     pub name: String,
-    /// The root, environment or directory that it is installed in.
+    /// The root, environment or directory that the package is installed in.
     #[serde(serialize_with = "TreePath::as_text")]
     pub location: TreePath,
     pub from: Option<String>,
@@ -118,11 +118,12 @@ pub struct PackageChange {
 }
 
 trait Manager: Sync {
-    /// The database that a changed file is, or is part of. `parts` are those of its path.
+    /// Returns the database that a changed file is or belongs to, if any. `parts` are the components of the file's
+    /// path.
     fn recognize(&self, file: &FileChange, parts: &[&[u8]]) -> Option<Database>;
-    /// An absent database holds nothing.
+    /// Reads the installed packages. A missing database has no packages.
     fn read(&self, source: &Source) -> Result<Vec<Installed>, Unreadable>;
-    /// The files that a package put there, as far as the database says. They are folded away in the diff.
+    /// Adds the files that `package` installed to `owned`, as far as the database tells. The diff folds those files.
     fn claim(&self, source: &Source, package: &Installed, owned: &mut Owned);
     fn compare(&self, old: &str, new: &str) -> Ordering;
 }
@@ -134,7 +135,7 @@ struct Database {
 }
 
 impl Database {
-    /// The file itself, installed `levels` above it.
+    /// The database that is `file` itself, with its install location `levels` directories above the file.
     fn at(file: &FileChange, levels: usize) -> Option<Self> {
         Some(Self { location: file.path.ancestors().nth(levels)?, path: file.path.clone() })
     }
@@ -164,7 +165,8 @@ impl Source<'_> {
         }
     }
 
-    /// For lists of files, without which the diff is only less tidy.
+    /// Reads a text file, or returns an empty string on failure. Meant for a package's file list: without that list the
+    /// diff only folds fewer files.
     fn text_or_empty(&self, path: &TreePath) -> String {
         self.text_at(path).ok().flatten().unwrap_or_default()
     }
@@ -188,9 +190,9 @@ impl From<Error> for Unreadable {
 struct Installed {
     name: String,
     version: String,
-    /// What tells it from others of its name, such as an architecture.
+    /// What distinguishes the package from others with the same name, such as an architecture.
     variant: String,
-    /// Relative to the location, if the database has them at hand.
+    /// The package's files, relative to the install location. Empty unless the database itself lists them.
     files: Vec<String>,
 }
 
@@ -200,7 +202,7 @@ impl Installed {
     }
 }
 
-/// Paths that belong to listed packages, or to their managers' books.
+/// Paths that belong to the listed packages, or to their package managers' own records.
 #[derive(Default)]
 pub struct Owned {
     files: HashSet<TreePath>,
@@ -218,7 +220,7 @@ impl Owned {
     }
 
     fn add_trees<'a>(&mut self, base: &TreePath, paths: impl IntoIterator<Item = &'a str>) {
-        // Names come from the sandbox, and one like ".." must not fold away all else.
+        // These names come from the sandbox. A name such as ".." must not make the diff fold unrelated files.
         let trees = paths.into_iter().filter_map(|path| base.resolve(path.as_bytes()));
         self.trees.extend(trees.filter(|tree| tree != base && tree.starts_with(base)));
     }
@@ -274,7 +276,7 @@ pub fn compare(
 
     for ((ecosystem, location, name, _), [mut old, mut new]) in versions {
         let manager = ecosystem.manager();
-        // Several versions of one name can be installed side by side. Those on both sides are no change.
+        // Several versions of a package can be installed side by side. A version that both sides have is not a change.
         old.retain(|(gone, _)| {
             new.iter()
                 .position(|(kept, _)| kept.version == gone.version)

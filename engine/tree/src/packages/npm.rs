@@ -6,7 +6,7 @@ use super::{Database, Installed, Manager, Owned, Source, Unreadable, parse_json,
 use crate::changes::FileChange;
 use crate::files::FileKind;
 
-/// Where the isolated layouts keep the real copies: pnpm's, Yarn's and npm's, Bun's, and Deno's.
+/// The directories where isolated layouts keep the real packages. `.store` is used by both Yarn and npm.
 const STORES: [&str; 4] = [".pnpm", ".store", ".bun", ".deno"];
 const BOOKS: [&str; 7] = [
     ".bin",
@@ -43,7 +43,7 @@ impl Manager for Npm {
     fn claim(&self, source: &Source, package: &Installed, owned: &mut Owned) {
         owned.trees.extend(source.database.path.parent());
         owned.add_trees(&source.database.location, BOOKS.into_iter().chain(STORES));
-        // In an isolated layout, the link to it.
+        // In an isolated layout, this path is the symlink to the package.
         owned.add_files(&source.database.location, [package.name.as_str()]);
     }
 
@@ -52,7 +52,8 @@ impl Manager for Npm {
     }
 }
 
-/// Whether these directories are packages all the way down. Others hold a package's stubs or test data.
+/// Whether this path from `node_modules` consists only of package directories. A `package.json` anywhere else is one of
+/// a package's stubs or test data.
 fn is_package(directories: &[&[u8]]) -> bool {
     let below = match directories {
         [b"node_modules", b".store", _, b"package", below @ ..] => below,

@@ -1,4 +1,4 @@
-//! The metadata directly inside a `site-packages`: of the system, a venv, uv or pipx alike.
+//! Python packages, read from the metadata directly inside any `site-packages`: the system's, a venv's, uv's or pipx's.
 
 use std::cmp::Ordering;
 use std::str::FromStr;
@@ -14,7 +14,7 @@ impl Manager for Python {
     fn recognize(&self, file: &FileChange, parts: &[&[u8]]) -> Option<Database> {
         let ends = |name: &[u8], end: &str| name.to_ascii_lowercase().ends_with(end.as_bytes());
         let site = parts.iter().rposition(|part| matches!(*part, b"site-packages" | b"dist-packages"))?;
-        // conda unpacks what it downloads there, and installs from it by linking.
+        // Skip conda's `pkgs` cache. conda unpacks its downloads there, and installs them by linking.
         if matches!(&parts[..site], [.., b"pkgs", _] | [.., b"pkgs", _, b"lib", _]) {
             return None;
         }
@@ -30,7 +30,7 @@ impl Manager for Python {
 
     fn read(&self, source: &Source) -> Result<Vec<Installed>, Unreadable> {
         let Some(text) = source.text()? else { return Ok(Vec::new()) };
-        // `name-1.0.dist-info` says the same, for metadata that is empty or incomplete.
+        // If the metadata is empty or incomplete, take the name and version from a name like `name-1.0.dist-info`.
         let entry = source.entry().name().to_string();
         let mut from_entry = entry.rsplit_once('.').map_or("", |(stem, _)| stem).split('-');
         let (name, version) = (
@@ -64,7 +64,7 @@ impl Manager for Python {
 }
 
 impl Source<'_> {
-    /// The child of the location that holds the database.
+    /// The entry of `site-packages` that holds the metadata, such as `name-1.0.dist-info`.
     fn entry(&self) -> belay_base::path::TreePath {
         let Database { location, path } = self.database;
         path.ancestors().find(|path| path.parent().as_ref() == Some(location)).unwrap_or_else(|| path.clone())

@@ -1,4 +1,4 @@
-//! rpm's SQLite database, whose rows are package headers. Its two older formats are named as unread.
+//! rpm's SQLite database, whose rows are package headers. rpm's two older database formats are reported as unread.
 
 use std::cmp::Ordering;
 use std::time::{Duration, Instant};
@@ -78,7 +78,8 @@ pub(super) fn package_of(header: &[u8]) -> Option<Installed> {
     Header::new(header)?.package()
 }
 
-/// Big-endian: a count of entries, the length of the data, entries of tag, type, offset and count, the data.
+/// An rpm package header. Its big-endian layout is the number of entries, the length of the data, the entries, and the
+/// data. Each entry is a tag, a type, an offset and a count.
 struct Header<'a> {
     entries: &'a [[u8; 16]],
     data: &'a [u8],
@@ -94,7 +95,7 @@ impl<'a> Header<'a> {
         Some(Self { entries: entries.as_chunks().0, data })
     }
 
-    /// The data from a tag's offset on, and how many values it has.
+    /// Returns the data that starts at a tag's offset, and the tag's number of values.
     fn field(&self, tag: u32) -> Option<(&'a [u8], usize)> {
         let entry = self.entries.iter().find(|entry| number(*entry, 0) == Some(tag))?;
         Some((self.data.get(number(entry, 2)? as usize..)?, number(entry, 3)? as usize))

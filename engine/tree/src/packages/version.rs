@@ -1,15 +1,15 @@
-//! Each ecosystem's order of versions.
+//! Compares versions by the rules of each ecosystem.
 //!
-//! A version becomes a list of [`Piece`]s, and lists compare piece by piece. The ecosystems differ in where
-//! they cut, in where letters rank, and in what a list that has run out counts as.
+//! A version is split into a list of [`Piece`]s, and two lists are compared piece by piece. The ecosystems differ in
+//! where they split, in how letters rank, and in what stands in for the missing pieces of the shorter list.
 
 use std::cmp::Ordering;
 
-/// Ordered by rank, then by value.
+/// One part of a version. Pieces are ordered by rank, then by value.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Piece {
     rank: i32,
-    /// A number is its length and its digits, without leading zeros, so that none is too large.
+    /// A number is stored as its digit count and its digits, without leading zeros, so that it cannot overflow.
     value: (usize, String),
 }
 
@@ -30,7 +30,7 @@ fn compare(old: &[Piece], new: &[Piece], missing: &Piece) -> Ordering {
     orders.fold(Ordering::Equal, Ordering::then)
 }
 
-/// Runs of digits, runs of letters, and each other character by itself.
+/// Splits `text` into runs of digits, runs of letters and single other characters.
 fn runs(text: &str) -> impl Iterator<Item = &str> {
     let joined = |a: &u8, b: &u8| {
         a.is_ascii_digit() && b.is_ascii_digit() || a.is_ascii_alphabetic() && b.is_ascii_alphabetic()
@@ -42,7 +42,8 @@ fn is_number(run: &str) -> bool {
     run.starts_with(|c: char| c.is_ascii_digit())
 }
 
-/// Numbers have rank 0, as has the end, so `1.0` equals `1.0.0`. `rank` places each word before or after them.
+/// Compares versions as numbers and words. Numbers have rank 0 and missing pieces count as zero, so `1.0` equals
+/// `1.0.0`. `rank` says whether a word sorts before numbers (negative) or after them (positive).
 fn by_words(old: &str, new: &str, rank: impl Fn(&str) -> i32) -> Ordering {
     let pieces = |text: &str| {
         let mut pieces: Vec<Piece> = Vec::new();
@@ -53,9 +54,9 @@ fn by_words(old: &str, new: &str, rank: impl Fn(&str) -> i32) -> Ordering {
                 pieces.push(Piece::number(0, run));
                 continue;
             }
-            // `1.0.0rc1` is `1.0rc1`: a word follows the last number that counts.
+            // Drop the zeros just before a word, so that `1.0.0rc1` equals `1.0rc1`.
             while pieces.pop_if(|last| *last == Piece::number(0, "")).is_some() {}
-            // Below the next number, so that 1.0a and 1.0.post1 stay under 1.0.1.
+            // Pad with zeros, so that 1.0a and 1.0.post1 sort before 1.0.1.
             pieces.extend(std::iter::repeat_n(Piece::number(0, ""), 8_usize.saturating_sub(pieces.len())));
             pieces.push(Piece::word(rank(run), run));
         }
@@ -64,7 +65,7 @@ fn by_words(old: &str, new: &str, rank: impl Fn(&str) -> i32) -> Ordering {
     compare(&pieces(old), &pieces(new), &Piece::number(0, ""))
 }
 
-/// `[epoch:]version[-release]`, each part compared by `part`.
+/// Compares versions of the form `[epoch:]version[-release]`, using `part` for each of the three parts.
 fn by_parts(old: &str, new: &str, part: fn(&str, &str) -> Ordering) -> Ordering {
     fn split(text: &str) -> [&str; 3] {
         let (epoch, rest) = text.split_once(':').unwrap_or(("0", text));
@@ -74,12 +75,13 @@ fn by_parts(old: &str, new: &str, part: fn(&str, &str) -> Ordering) -> Ordering 
     split(old).into_iter().zip(split(new)).map(|(a, b)| part(a, b)).fold(Ordering::Equal, Ordering::then)
 }
 
-/// For what breaks its own ecosystem's rules.
+/// A lenient order, for versions that break their ecosystem's rules.
 pub(super) fn loose(old: &str, new: &str) -> Ordering {
     by_words(old, new, |word| if matches!(word, "alpha" | "beta" | "pre" | "rc" | "dev") { -1 } else { 1 })
 }
 
-/// Text and numbers alternate. In text, `~` comes before the end, and letters before other characters.
+/// Debian's order, where text and numbers alternate. In text, `~` sorts before the end of the text, and letters sort
+/// before other characters.
 pub(super) fn debian(old: &str, new: &str) -> Ordering {
     fn pieces(mut text: &str) -> Vec<Piece> {
         let rank = |byte: u8| match byte {
@@ -110,7 +112,7 @@ pub(super) fn debian(old: &str, new: &str) -> Ordering {
     by_parts(old, new, part)
 }
 
-/// In order: `~`, the end, `^`, words, numbers.
+/// rpm's order. From lowest to highest: `~`, the end of the version, `^`, words, numbers.
 pub(super) fn rpm(old: &str, new: &str) -> Ordering {
     fn piece(run: &str) -> Option<Piece> {
         match run {
@@ -127,7 +129,8 @@ pub(super) fn rpm(old: &str, new: &str) -> Ordering {
     by_parts(old, new, part)
 }
 
-/// Letters joined to a number come before the end, so `1.0rc` is older than `1.0`, and `1.0.a` newer.
+/// pacman's order. Letters directly after a number mark a pre-release, so `1.0rc` is older than `1.0`, while `1.0.a` is
+/// newer.
 pub(super) fn pacman(old: &str, new: &str) -> Ordering {
     fn pieces(text: &str) -> Vec<Piece> {
         let groups =
@@ -150,7 +153,7 @@ pub(super) fn alpine(old: &str, new: &str) -> Ordering {
     by_words(old.0, new.0, rank).then_with(|| loose(old.1, new.1))
 }
 
-/// Any letter makes a pre-release.
+/// RubyGems' order, where any letter marks a pre-release.
 pub(super) fn gem(old: &str, new: &str) -> Ordering {
     by_words(old, new, |_| -1)
 }
@@ -165,7 +168,7 @@ pub(super) fn conda(old: &str, new: &str) -> Ordering {
     loose(old.0, new.0).then_with(|| by_words(old.1, new.1, rank))
 }
 
-/// `_1` counts rebuilds of one version.
+/// Homebrew's order, where a suffix such as `_1` counts the rebuilds of one version.
 pub(super) fn homebrew(old: &str, new: &str) -> Ordering {
     let [old, new] = [old, new].map(|text| text.rsplit_once('_').unwrap_or((text, "0")));
     loose(old.0, new.0).then_with(|| loose(old.1, new.1))

@@ -41,12 +41,12 @@ impl Parts {
         self.main().map_or(Ok(false), |main| is_saved_database(view, main))
     }
 
-    /// Whether the main file is not all there is to the database.
+    /// Whether the journal or the WAL holds data, so that the main file alone is not the whole database.
     pub fn has_pending_writes(&self) -> bool {
         self.with_data().skip(1).any(|(_, entry)| entry.is_some())
     }
 
-    /// Whether both have the same bytes, apart from the WAL index, which SQLite builds again.
+    /// Whether two versions have the same bytes. The WAL index is ignored, because SQLite rebuilds it.
     pub fn has_same_bytes(&self, other: &Self) -> bool {
         self.with_data().zip(other.with_data()).all(|((_, a), (_, b))| match (a, b) {
             (Some(a), Some(b)) => a.has_same_content(b),
@@ -54,7 +54,7 @@ impl Parts {
         })
     }
 
-    /// An empty side file counts as absent.
+    /// The main file, the journal and the WAL, each with its suffix. An empty side file counts as absent.
     fn with_data(&self) -> impl Iterator<Item = (&'static str, Option<&Entry>)> {
         let has_data = |entry: &&Entry| !matches!(entry.body, Body::File { size: 0, .. });
         let [main, journal, wal, _] = &self.0;
@@ -80,7 +80,7 @@ pub struct Copy {
 }
 
 impl Copy {
-    /// The WAL or journal is folded in. The inner error says why SQLite cannot read it.
+    /// Copies a database and applies its WAL or journal to the copy. The inner error says why SQLite cannot read it.
     pub fn of(view: &FolderView, parts: &Parts) -> Result<rusqlite::Result<Self>> {
         let directory = view.store().scratch_directory()?;
         for (suffix, entry) in parts.with_data() {
@@ -100,20 +100,20 @@ impl Copy {
         db.pragma_update(None, "synchronous", false).map(|()| db)
     }
 
-    /// For reading only, so that a transaction takes no lock on it.
+    /// Attaches this copy to `db` as `name`. The copy is read-only there, so a transaction takes no lock on it.
     pub(super) fn attach(&self, db: &Connection, name: &str) -> rusqlite::Result<()> {
         let path =
             percent_encoding::percent_encode(path_bytes(&self.path), percent_encoding::NON_ALPHANUMERIC);
         db.execute(&format!("ATTACH ? AS {name}"), [format!("file:{path}?immutable=1")]).map(drop)
     }
 
-    /// It stays readable after the copy is dropped.
+    /// Opens the copy's main file. The returned file stays readable after the copy is dropped.
     pub fn file(&self) -> Result<File> {
         File::open(&self.path).doing("read a merged database")
     }
 }
 
-/// Changes made through it fire no trigger and no foreign key action.
+/// Opens a database. Changes made through the connection fire no triggers and no foreign key actions.
 pub(super) fn open(path: &Path) -> rusqlite::Result<Connection> {
     let flags =
         OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_URI | OpenFlags::SQLITE_OPEN_NOFOLLOW;

@@ -1,7 +1,7 @@
-//! The locks that an SQLite reader holds, taken without SQLite, which would write beside the database.
+//! Takes the locks of an SQLite reader without using SQLite, which would write files beside the database.
 //!
-//! They are open file description locks. Those exclude SQLite's POSIX locks, and are not dropped when this process
-//! closes another descriptor of the file. See <https://www.sqlite.org/walformat.html>.
+//! These are open file description locks. They conflict with SQLite's POSIX locks, and are not released when this
+//! process closes another descriptor of the file. See <https://www.sqlite.org/walformat.html>.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -16,11 +16,11 @@ const FIRST_READ_MARK: Bytes = (123, 1);
 /// While any other read mark is held, the WAL does not start again from its beginning.
 const LAST_READ_MARK: Bytes = (127, 1);
 
-/// While it lives, the database file does not change and its WAL only grows.
+/// While this lock is held, the database file does not change and its WAL only grows.
 pub struct ReadLock<'a>(Vec<(&'a File, Bytes)>);
 
 impl<'a> ReadLock<'a> {
-    /// `None` if a writer is in the way.
+    /// Takes the lock without waiting. `None` if a writer holds a conflicting lock.
     pub fn try_take(database: &'a File, wal_index: Option<&'a File>) -> Option<Self> {
         let marks =
             wal_index.into_iter().flat_map(|index| [(index, FIRST_READ_MARK), (index, LAST_READ_MARK)]);

@@ -1,4 +1,4 @@
-//! Takes back a change to a table's columns, and keeps the rows that were written since.
+//! Reverses a change to a table's columns, and keeps the rows that were written since.
 
 use rusqlite::Connection;
 
@@ -7,7 +7,7 @@ use super::rows::{
 };
 use super::schema::{Table, all, same_values};
 
-/// What has been written to the live table since the change. It is held while the table is built again.
+/// The writes to the live table since the change. Temporary tables hold them while the live table is rebuilt.
 pub(super) struct LaterRows<'a> {
     db: &'a Connection,
     old: Table,
@@ -17,7 +17,8 @@ pub(super) struct LaterRows<'a> {
 }
 
 impl<'a> LaterRows<'a> {
-    /// `None` if the table's versions tell rows apart in different ways.
+    /// Copies the later writes to temporary tables. `None` if the table's versions have different keys, or have no
+    /// column in common.
     pub(super) fn set_aside(db: &'a Connection, name: &str) -> rusqlite::Result<Option<Self>> {
         let (old, mut new, live) =
             (Table::read(db, OLD, name)?, Table::read(db, NEW, name)?, Table::read(db, LIVE, name)?);
@@ -49,7 +50,7 @@ impl<'a> LaterRows<'a> {
         Ok(Some(Self { db, old, new, shared }))
     }
 
-    /// Gives up the later writes to rows that the change itself has touched.
+    /// Discards the later writes to rows that the reversed change also modified.
     pub(super) fn drop_clashes(&self) -> rusqlite::Result<()> {
         let (name, same_key, key) = (&self.new.name, self.new.same_key("s", "t"), self.new.key.join(", "));
         let is_touched = format!(
@@ -62,7 +63,8 @@ impl<'a> LaterRows<'a> {
         ))
     }
 
-    /// False if a later value has no column in the old table, or if the change touched the same rows.
+    /// Whether the later writes fit the old table. False if a later value has no column there, or if the reversed
+    /// change modified the same rows.
     pub(super) fn fit_the_old_table(&self) -> rusqlite::Result<bool> {
         let (name, same_key) = (&self.new.name, self.new.same_key("s", "t"));
         let added = || {
@@ -84,7 +86,7 @@ impl<'a> LaterRows<'a> {
         self.db.query_row(&sql, [], |row| row.get(0))
     }
 
-    /// The live table is as in `old` by now.
+    /// Applies the later writes again. The live table must already have been restored to its version in `old`.
     pub(super) fn write_again(&self) -> rusqlite::Result<()> {
         let (name, key) = (&self.old.name, self.old.key.join(", "));
         let (shared, values) = (self.shared.join(", "), prefixed("s", &self.shared));
@@ -96,7 +98,7 @@ impl<'a> LaterRows<'a> {
              DELETE FROM temp.written WHERE {is_updated};",
             self.old.same_key("t", "s"),
         ))?;
-        // Without a primary key, a row may take another rowid. With one, a clash fails the insert.
+        // Without a primary key, a row may get a different rowid. With a primary key, a duplicate key fails the insert.
         rows::insert(self.db, &self.old, &self.shared, "temp.written s", false)
     }
 }

@@ -1,4 +1,4 @@
-//! Takes back what changed between two versions of a database, in a third version and in one transaction.
+//! Reverses the change between two versions of a database (`old` and `new`) in a third (`live`), in one transaction.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -16,27 +16,27 @@ use super::schema::{Kind, Schema, Table, quote};
 use super::soundness::{Orphan, broken_objects, orphans};
 use crate::units::Reversal;
 
-/// How long to wait for the application's own transaction.
+/// How long to wait for a transaction of the application that uses the database.
 const PATIENCE: Duration = Duration::from_secs(15);
-/// The numbers in the header that applications set.
+/// The fields of the database header that applications set.
 const PRAGMAS: [&str; 2] = ["user_version", "application_id"];
 
-/// The rows that a change can have added. Any others that appeared meanwhile are someone else's.
+/// Which rows the reversed change can have added. Any other rows that appeared meanwhile were added by someone else.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Additions {
     #[default]
     Any,
-    /// Only rows whose key it has changed, so only in a table that has lost a row.
+    /// Only rows whose key the change updated. Such rows can appear only in a table that also lost a row.
     Rekeyed,
     None,
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct Rules {
-    /// Take back rows and tables that have changed again, too.
+    /// Also reverse the rows and tables that have changed again since.
     pub overwrite: bool,
     pub additions: Additions,
-    /// The live database was `new` a moment ago, or is part of the way to `old`.
+    /// True if the live database matched `new` a moment ago, or has been partly changed from `new` to `old`.
     pub is_exact: bool,
 }
 
@@ -54,7 +54,7 @@ pub fn have_same_contents(old: &Copy, new: &Copy) -> rusqlite::Result<bool> {
     Ok(is_same)
 }
 
-/// Takes the change from `old` to `new` back in `live`.
+/// Reverses, in `live`, the change between `versions`, which are the old and the new version.
 pub fn reverse(live: &Copy, versions: [&Copy; 2], rules: Rules) -> rusqlite::Result<Reversal> {
     let (pending, reversal) = Pending::begin(attach(live.open()?, versions)?, rules)?;
     if reversal.conflicts.is_empty() || rules.overwrite {
@@ -67,9 +67,10 @@ pub fn reverse(live: &Copy, versions: [&Copy; 2], rules: Rules) -> rusqlite::Res
 pub struct Pending(Connection);
 
 impl Pending {
-    /// Makes the database at `path`, which was `from` a moment ago, like `to`. What was written since stays.
+    /// Starts a transaction that changes the database at `path` to match `to`. The database matched `from` a moment
+    /// ago, and anything written since then is kept.
     ///
-    /// `None` if something was written to the very rows that differ.
+    /// `None` if those later writes conflict with the change, for example by touching the same rows.
     pub fn transfer(path: &Path, from: &Copy, to: &Copy) -> rusqlite::Result<Option<Self>> {
         let db = copy::open(path)?;
         db.busy_timeout(PATIENCE)?;
@@ -85,7 +86,7 @@ impl Pending {
 
     fn begin(db: Connection, rules: Rules) -> rusqlite::Result<(Self, Reversal)> {
         let (old, new) = (Schema::read(&db, OLD)?, Schema::read(&db, NEW)?);
-        // This reads both versions whole, so it is done before the application is made to wait.
+        // This reads all of both versions, so do it before taking the write lock that blocks the application.
         let rows = changed_rows(&db, &old, &new, rules)?;
         db.execute_batch("BEGIN IMMEDIATE")?;
         let live = Schema::read(&db, LIVE)?;
@@ -104,7 +105,7 @@ fn pragma(db: &Connection, side: &str, name: &str) -> rusqlite::Result<i64> {
     db.query_row(&format!("PRAGMA {side}.{name}"), [], |row| row.get(0))
 }
 
-/// For the tables whose schema is the same in both versions, and whose rows are not.
+/// Finds the changed rows of each table that has the same schema in both versions.
 fn changed_rows<'a>(
     db: &'a Connection,
     old: &Schema,
@@ -134,7 +135,7 @@ struct Reverser<'a> {
     db: &'a Connection,
     old: Schema,
     new: Schema,
-    /// As it was when the transaction began.
+    /// The live schema as it was when the transaction began.
     live: Schema,
     rules: Rules,
     done: Reversal,
@@ -166,7 +167,8 @@ impl Reverser<'_> {
         self.check_references(were_orphans)
     }
 
-    /// A later view or trigger that needs what has just gone is a conflict. `known` were broken before.
+    /// Reports a conflict for each later view or trigger that needs a table or column which the reversal removed.
+    /// `known` holds the objects that were already broken.
     fn check_objects(&mut self, known: &BTreeSet<(Kind, String)>) -> rusqlite::Result<()> {
         for (kind, name) in broken_objects(self.db)?.difference(known) {
             let word = if *kind == Kind::View { "view" } else { "trigger" };
@@ -180,7 +182,8 @@ impl Reverser<'_> {
         Ok(())
     }
 
-    /// A foreign key that would break is a conflict, and overwriting deletes its row. `known` were broken before.
+    /// Reports a conflict if the reversal breaks a foreign key. Overwriting deletes the rows with the broken
+    /// references. `known` holds the references that were already broken.
     fn check_references(&mut self, mut known: Vec<Orphan>) -> rusqlite::Result<()> {
         let (now, at_first) = (orphans(self.db, LIVE)?, orphans(self.db, OLD)?);
         if now.len() <= known.len().max(at_first.len()) {
@@ -201,7 +204,7 @@ impl Reverser<'_> {
             return Ok(());
         }
         let mut removed: BTreeMap<(bool, String), usize> = BTreeMap::new();
-        // Each deleted row may have others that refer to it.
+        // Repeat, because other rows may refer to the rows that were just deleted.
         loop {
             let found =
                 BTreeSet::from_iter(orphans(db, LIVE)?.into_iter().filter(|own| !known.contains(own)));
@@ -232,7 +235,7 @@ impl Reverser<'_> {
         Ok(())
     }
 
-    /// Returns whether to go on all the same.
+    /// Records a conflict. Returns true if the caller should overwrite the later change anyway.
     fn conflict(&mut self, what: String) -> bool {
         self.done.conflicts.push(what);
         self.rules.overwrite
@@ -261,7 +264,7 @@ impl Reverser<'_> {
         Ok(())
     }
 
-    /// For a table that the change created, dropped or altered.
+    /// Reverses the change to a table that was created, dropped or altered.
     fn table(&mut self, name: &str) -> rusqlite::Result<()> {
         let db = self.db;
         let [old, new, live] = [&self.old, &self.new, &self.live].map(|schema| schema.sql(Kind::Table, name));
@@ -294,7 +297,8 @@ impl Reverser<'_> {
         )
     }
 
-    /// Overwriting keeps as much of the later rows as the old table has a place for.
+    /// Records `conflict` and, if overwriting is on, restores the old table. Rows written later are kept as far as they
+    /// fit the old table.
     fn replace_despite(&mut self, name: &str, conflict: String) -> rusqlite::Result<()> {
         if !self.conflict(conflict) {
             return Ok(());
@@ -329,7 +333,8 @@ impl Reverser<'_> {
         self.done.changes.push(format!("{verb} table {name}"));
     }
 
-    /// Its indexes and triggers go with it, and are created again later.
+    /// Replaces a live table with its old version, or drops it if there is none. The table's indexes and triggers are
+    /// dropped with it, and `create_missing` creates them again.
     fn replace_table(&self, name: &str) -> rusqlite::Result<()> {
         self.db.execute(&format!("DROP TABLE IF EXISTS main.{}", quote(name)), [])?;
         let Some(sql) = self.old.sql(Kind::Table, name) else { return Ok(()) };
@@ -337,7 +342,8 @@ impl Reverser<'_> {
         copy_old_rows(self.db, &Table::read(self.db, OLD, name)?)
     }
 
-    /// A virtual table's own tables go back together or not at all. Returns the search indexes to build again instead.
+    /// Makes sure that a virtual table's shadow tables are reversed together or not at all. Returns the search indexes
+    /// that must be rebuilt instead.
     fn virtual_tables(&mut self, rows: &mut BTreeMap<String, ChangedRows>) -> rusqlite::Result<Vec<String>> {
         let mut rebuilt = Vec::new();
         let owners =
@@ -372,7 +378,7 @@ impl Reverser<'_> {
         Ok(rebuilt)
     }
 
-    /// All but the ordinary tables, as they are to be.
+    /// Returns the SQL of each object that should exist after the reversal, except ordinary tables.
     fn wanted_objects(&mut self) -> BTreeMap<(Kind, String), String> {
         let all = [&self.old, &self.new, &self.live].into_iter().flat_map(|schema| schema.0.keys());
         let mut wanted = BTreeMap::new();
@@ -435,8 +441,8 @@ impl Reverser<'_> {
         Ok(())
     }
 
-    /// Virtual tables are added and removed as `.dump` does it. Their modules need not be known here, and their own
-    /// tables go back like any others.
+    /// Adds or removes a virtual table by editing `sqlite_schema`, as `.dump` does. This works without the table's
+    /// module, and its shadow tables are reversed like ordinary tables.
     fn edit_schema(&self, sql: &str, values: &[&String]) -> rusqlite::Result<()> {
         let version = pragma(self.db, LIVE, "schema_version")?;
         self.db.execute_batch("PRAGMA writable_schema = ON")?;
@@ -458,7 +464,8 @@ impl Reverser<'_> {
         query.query_map([], |row| row.try_into())?.collect()
     }
 
-    /// A counter goes back only if it has not moved since, so that no id is given out twice.
+    /// Reverses the `AUTOINCREMENT` counters. A counter is lowered only if it has not changed since, so that no id is
+    /// given out twice.
     fn restore_sequences(&self, live: &BTreeMap<String, i64>) -> rusqlite::Result<()> {
         let (old, new, now) = (self.sequences(OLD)?, self.sequences(NEW)?, self.sequences(LIVE)?);
         let present = Schema::read(self.db, LIVE)?;
@@ -491,7 +498,7 @@ impl Reverser<'_> {
         Ok(())
     }
 
-    /// False, with nothing changed, if the data or the schema does not allow it.
+    /// Runs `change` in a savepoint. Rolls back and returns false if the data or the schema does not allow the change.
     fn attempt(&self, change: impl FnOnce() -> rusqlite::Result<()>) -> rusqlite::Result<bool> {
         self.db.execute_batch("SAVEPOINT attempt")?;
         let is_refusal = |error: &rusqlite::Error| {

@@ -1,6 +1,6 @@
-//! Takes back the changes to one table's rows.
+//! Reverses the changes to one table's rows.
 //!
-//! The connection has the live database as `main`, and the versions around the change attached as `old` and `new`.
+//! The live database is `main`. The versions before and after the change are attached as `old` and `new`.
 
 use rusqlite::Connection;
 
@@ -10,7 +10,7 @@ pub(super) const LIVE: &str = "main";
 pub(super) const OLD: &str = "old";
 pub(super) const NEW: &str = "new";
 
-/// How many rows a reversal brings back, changes back and removes.
+/// How many deleted rows a reversal restores, updated rows it reverts, and added rows it removes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Counts {
     pub(super) restored: u64,
@@ -22,12 +22,13 @@ pub(super) struct Counts {
 pub(super) struct ChangedRows<'a> {
     db: &'a Connection,
     table: Table,
-    /// It has the keys as `k0`, `k1` and so on, and the flags `in_old` and `in_new`.
+    /// The temporary table's name. Its columns are the row's key as `k0`, `k1` and so on, and the flags `in_old` and
+    /// `in_new`.
     keys: String,
 }
 
 impl<'a> ChangedRows<'a> {
-    /// `number` sets its temporary table apart from the others.
+    /// Finds the rows of `table` that changed. `number` makes the temporary table's name unique.
     pub(super) fn find(db: &'a Connection, table: Table, number: usize) -> rusqlite::Result<Self> {
         let (keys, name) = (format!("temp.changed_{number}"), &table.name);
         let key_of = |row: &str| {
@@ -63,14 +64,15 @@ impl<'a> ChangedRows<'a> {
         })
     }
 
-    /// The rows that were added stay, since someone else added them.
+    /// Excludes the added rows from the reversal, because someone else added them.
     pub(super) fn keep_added(&self) -> rusqlite::Result<()> {
         self.forget("NOT in_old")
     }
 
-    /// Leaves out the rows that the live table already has as they were, and counts those that it has in a third form.
+    /// Counts the changed rows whose live state matches neither `old` nor `new`. Also excludes from the reversal the
+    /// rows that already match `old`.
     ///
-    /// Where rows are told apart only by their rowids, `is_exact` says that no rowid can have been reused.
+    /// For a table whose only key is the rowid, `is_exact` promises that no rowid has been reused.
     pub(super) fn count_conflicts(&self, is_exact: bool) -> rusqlite::Result<u64> {
         let is_as = |side: &str| {
             let (name, same) = (&self.table.name, same_values(&self.table.columns, "l", "s"));
@@ -85,7 +87,7 @@ impl<'a> ChangedRows<'a> {
         };
         let is_loose = !is_exact && !self.table.has_primary_key();
         if is_loose {
-            // A vacuum may have given a row another rowid, so one that seems gone counts only if its values are.
+            // `VACUUM` may have changed rowids, so an added row counts as gone only if no live row has its values.
             let (name, same) = (&self.table.name, same_values(&self.table.columns, "l", "s"));
             let moved = format!(
                 "EXISTS (SELECT 1 FROM new.{name} s, main.{name} l WHERE {} AND {same})",
@@ -95,13 +97,13 @@ impl<'a> ChangedRows<'a> {
         } else {
             self.forget(&is_as(OLD))?;
         }
-        // A deleted row whose rowid is in use again can have a new one.
+        // A deleted row whose rowid has been reused is not a conflict, because it can be restored with a new rowid.
         let can_clash = if is_loose { "in_new" } else { "1" };
         let sql = format!("SELECT count(*) FROM {} AS c WHERE {can_clash} AND NOT {}", self.keys, is_as(NEW));
         self.db.query_row(&sql, [], |row| row.get(0))
     }
 
-    /// With `overwrite`, a restored row replaces any that has one of its unique values.
+    /// Reverses the changed rows. With `overwrite`, a restored row replaces any row that shares a unique value with it.
     pub(super) fn take_back(&self, overwrite: bool) -> rusqlite::Result<()> {
         let (Table { name, key, .. }, keys) = (&self.table, &self.keys);
         let replaces = if self.table.has_primary_key() { "1" } else { "in_new" };
@@ -126,7 +128,7 @@ impl<'a> ChangedRows<'a> {
     }
 }
 
-/// Whether a table has the same rows on two sides, where it has the same schema.
+/// Whether a table has the same rows in two attached databases. Its schema must be the same in both.
 pub(super) fn have_same_rows(db: &Connection, table: &Table, [a, b]: [&str; 2]) -> rusqlite::Result<bool> {
     let (name, same_key, same) =
         (&table.name, table.same_key("a", "b"), same_values(&table.columns, "a", "b"));
@@ -143,7 +145,8 @@ pub(super) fn copy_old_rows(db: &Connection, table: &Table) -> rusqlite::Result<
     insert(db, table, &table.columns, &format!("old.{} s", table.name), false)
 }
 
-/// Inserts `columns` of the rows that `source` calls `s`. Each keeps its rowid if that is free.
+/// Inserts `columns` from the SQL `source`, which must give its rows the alias `s`. A row keeps its rowid if that rowid
+/// is free.
 pub(super) fn insert(
     db: &Connection,
     table: &Table,
@@ -151,7 +154,7 @@ pub(super) fn insert(
     source: &str,
     overwrite: bool,
 ) -> rusqlite::Result<()> {
-    // This overrides what the table itself says to do on a conflict.
+    // An explicit `OR` clause overrides the table's own `ON CONFLICT` clauses.
     let (verb, name) = (if overwrite { "INSERT OR REPLACE" } else { "INSERT OR ABORT" }, &table.name);
     let (own, values) = (columns.join(", "), prefixed("s", columns));
     let sql = match &table.hidden_rowid {

@@ -1,10 +1,10 @@
-//! What a database is made of, as `sqlite_schema` and the pragmas tell it.
+//! A database's schema, read from `sqlite_schema` and the pragmas.
 
 use std::collections::BTreeMap;
 
 use rusqlite::Connection;
 
-/// The endings of the tables in which SQLite's own virtual tables and common extensions keep their data.
+/// The name suffixes of shadow tables, where the virtual tables of SQLite and common extensions keep their data.
 const SHADOW_ENDINGS: [&str; 14] = [
     "data", "idx", "content", "docsize", "config", "segments", "segdir", "stat", "node", "parent", "rowid",
     "info", "chunks", "rowids",
@@ -18,7 +18,7 @@ pub(crate) struct Object {
     pub(super) table: String,
 }
 
-/// In the order in which they must be created.
+/// The kinds of schema object, in the order in which they must be created.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Table,
@@ -28,7 +28,8 @@ pub enum Kind {
     Trigger,
 }
 
-/// By kind and name, since a trigger may have the name of a table. SQLite's own objects are left out.
+/// A database's objects, keyed by kind and name because a trigger may have the same name as a table. SQLite's internal
+/// objects are omitted.
 pub(crate) struct Schema(pub BTreeMap<(Kind, String), Object>);
 
 impl Schema {
@@ -68,17 +69,17 @@ impl Schema {
     }
 }
 
-/// A table's stored columns, and what tells one row from another.
+/// A table's stored columns, and the key that identifies a row.
 #[derive(Clone)]
 pub(super) struct Table {
-    /// Quoted, as are the columns.
+    /// The table's name, quoted for SQL. The column names are quoted too.
     pub(super) name: String,
     pub(super) columns: Vec<String>,
     /// The SQL for each column's default value.
     pub(super) defaults: Vec<String>,
     /// The primary key, or else the rowid.
     pub(super) key: Vec<String>,
-    /// Set if rows have a rowid that is none of the columns.
+    /// The name to use for the rowid, if rows have a rowid that is not one of the columns.
     pub(super) hidden_rowid: Option<String>,
 }
 
@@ -125,7 +126,7 @@ pub(super) fn same_values(columns: &[String], a: &str, b: &str) -> String {
     }))
 }
 
-/// Paired up, since SQLite limits how deep an expression may be.
+/// Joins `conditions` with `AND`. They are put in groups, because SQLite limits the depth of an expression.
 pub(super) fn all(conditions: impl Iterator<Item = String>) -> String {
     let conditions = Vec::from_iter(conditions);
     let groups = Vec::from_iter(conditions.chunks(40).map(|group| format!("({})", group.join(" AND "))));

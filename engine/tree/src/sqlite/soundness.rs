@@ -1,4 +1,4 @@
-//! What SQLite lets a change break without an error: foreign keys, views and triggers.
+//! Finds broken foreign keys, views and triggers. SQLite lets a change break these without an error.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use rusqlite::config::DbConfig;
 use super::rows::LIVE;
 use super::schema::{Kind, Schema, Table, quote};
 
-/// A row that refers to a row which is not there.
+/// A row whose foreign key refers to a missing row.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Orphan {
     pub(super) table: String,
@@ -16,7 +16,7 @@ pub(super) struct Orphan {
     pub(super) rowid: Option<i64>,
 }
 
-/// One entry for each broken reference. A foreign key that is itself wrong gives none.
+/// Returns one entry for each broken reference. A table whose foreign key definition is invalid gives no entries.
 pub(super) fn orphans(db: &Connection, side: &str) -> rusqlite::Result<Vec<Orphan>> {
     let of_table = |table: &str| {
         let mut query = db.prepare("SELECT rowid FROM pragma_foreign_key_check(?, ?)")?;
@@ -30,7 +30,7 @@ pub(super) fn orphans(db: &Connection, side: &str) -> rusqlite::Result<Vec<Orpha
         .collect())
 }
 
-/// The live views and triggers that name a table or a column which is not there.
+/// Finds the views and triggers of the live database that name a missing table or column.
 pub(super) fn broken_objects(db: &Connection) -> rusqlite::Result<BTreeSet<(Kind, String)>> {
     let schema = Schema::read(db, LIVE)?;
     let is_broken = |sql: String| {
@@ -38,7 +38,7 @@ pub(super) fn broken_objects(db: &Connection) -> rusqlite::Result<BTreeSet<(Kind
         ["no such table", "no such column", "has no column"].iter().any(|words| problem.contains(words))
     };
     let mut broken = BTreeSet::new();
-    // SQLite compiles a table's triggers with each statement that would fire them. None is run here.
+    // SQLite compiles a table's triggers with each statement that would fire them. The statements are never run here.
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_TRIGGER, true)?;
     for (key @ (kind, name), object) in &schema.0 {
         let table = format!("main.{}", quote(&object.table));

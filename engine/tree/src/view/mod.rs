@@ -23,12 +23,12 @@ pub struct FolderView {
     slot: usize,
     pub snapshot: Snapshot,
     pub unsaved: Arc<Unsaved>,
-    /// Looking up many paths passes through the same few directories.
+    /// A cache of directory listings, since lookups of many paths pass through the same few directories.
     listings: Mutex<LruCache<Hash, Arc<Vec<Entry>>>>,
 }
 
 impl FolderView {
-    /// The stored snapshot `hash` of the paths that a step named outside its folder.
+    /// Opens the stored snapshot `hash`, which holds the paths outside the folder that a step named.
     pub fn of_outside(store: &Arc<Store>, hash: Hash) -> Result<Self> {
         Ok(Self::new(store, 0, store.get_value(hash)?, Arc::default()))
     }
@@ -43,12 +43,12 @@ impl FolderView {
         }
     }
 
-    /// It can read all that this view can.
+    /// Returns a view of `snapshot` that shares this view's store and unsaved data.
     pub fn with_snapshot(&self, snapshot: Snapshot) -> Self {
         Self::new(&self.store, self.slot, snapshot, Arc::clone(&self.unsaved))
     }
 
-    /// A directory of this view by itself.
+    /// Returns a view whose root is `root`, one of this view's directories.
     pub fn with_root(&self, root: Entry) -> Self {
         self.with_snapshot(Snapshot {
             root,
@@ -62,7 +62,7 @@ impl FolderView {
         &self.store
     }
 
-    /// No link is followed.
+    /// Finds the entry at `path`, without following symlinks.
     pub fn entry(&self, path: &TreePath) -> Result<Option<Entry>> {
         self.entry_below(&self.snapshot.root, path)
     }
@@ -79,12 +79,12 @@ impl FolderView {
         Ok(Some(here))
     }
 
-    /// By itself, with its root at `place`.
+    /// Turns this view into a [`Files`] that holds only this snapshot, with its root at `place`.
     pub fn into_files(self, place: &TreePath) -> Files {
         Files { tree: Arc::new(self), root: place.clone() }
     }
 
-    /// Empty unless `body` is a directory's.
+    /// Reads a directory's entries. Empty if `body` is not a directory.
     pub fn entries(&self, body: &Body) -> Result<Arc<Vec<Entry>>> {
         let &Body::Dir { listing, .. } = body else { return Ok(Arc::default()) };
         if let Some(entries) = self.listings.lock().get(&listing) {
@@ -96,7 +96,7 @@ impl FolderView {
         Ok(entries)
     }
 
-    /// All of a small file.
+    /// Reads a whole file into memory. Meant for small files.
     pub fn read(&self, file: &Entry) -> Result<Vec<u8>> {
         Ok(self.chunks_of(&file.body)?.collect::<Result<Vec<_>>>()?.concat())
     }
@@ -148,7 +148,7 @@ impl Tree for FolderView {
     }
 }
 
-/// Whether two directories hold the same, times aside.
+/// Whether two directories have the same contents, ignoring times.
 pub fn same_subtree(old: &Node, new: &Node) -> bool {
     matches!((body(old), body(new)), (Body::Dir { shape: a, .. }, Body::Dir { shape: b, .. }) if a == b)
 }
@@ -164,7 +164,7 @@ pub(crate) fn have_comparable_ids(old: &Node, new: &Node) -> bool {
 fn body(node: &Node) -> &Body {
     match &node.handle {
         Handle::Saved(_, body) => body,
-        // A node from another kind of tree holds nothing here.
+        // A node from another kind of tree is treated like a pipe, which has no bytes and no entries.
         _ => &Body::Fifo,
     }
 }

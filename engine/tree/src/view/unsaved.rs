@@ -1,4 +1,4 @@
-//! What a view holds beyond the store: what a look at the live folder found, and what a planner has made.
+//! A view's data that is not in the store: what a scan of the live folder found, and what the undo planner created.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -21,7 +21,7 @@ use crate::snapshot::{Body, Entry};
 #[derive(Default)]
 pub struct Unsaved {
     nodes: Mutex<HashMap<Hash, Vec<u8>>>,
-    /// Where the paths of [`Source::Live`] begin.
+    /// The directory that the paths of [`Source::Live`] are relative to.
     pub root: Option<OwnedFd>,
     pub files: Mutex<HashMap<Content, Source>>,
 }
@@ -30,7 +30,7 @@ pub struct Unsaved {
 #[derive(Clone)]
 pub enum Source {
     Live(TreePath),
-    /// A database that was copied while it held still, or that was merged.
+    /// A copy of a database, taken while nothing changed it, or the result of merging a database.
     Copy(Arc<File>),
     Bytes(Arc<[u8]>),
 }
@@ -56,12 +56,12 @@ impl Unsaved {
         Self { root: Some(root), ..Self::default() }
     }
 
-    /// `None` if the store has it.
+    /// Returns an unsaved directory listing. `None` means that the listing must be read from the store.
     pub fn listing(&self, hash: Hash) -> Option<Result<Vec<Entry>>> {
         self.nodes.lock().get(&hash).map(|bytes| decode(bytes))
     }
 
-    /// `None` if the store has it.
+    /// Returns the bytes of an unsaved file. `None` means that the file must be read from the store.
     pub fn chunks(&self, content: Content, size: u64) -> Result<Option<Chunks<'static>>> {
         let source = self.files.lock().get(&content).cloned();
         match (source, &self.root) {
@@ -100,7 +100,7 @@ impl FolderView {
         self.add_file(&self.as_file(&bytes)?, Source::Bytes(bytes.into()))
     }
 
-    /// Nobody may write to `file` any more.
+    /// Adds `file` to the view's unsaved data. Nothing may write to `file` afterwards.
     pub fn adopt_file(&self, file: File) -> Result<Body> {
         let file = Arc::new(file);
         self.add_file(&file, Source::Copy(Arc::clone(&file)))
@@ -110,7 +110,8 @@ impl FolderView {
         self.unsaved.files.lock().extend(files);
     }
 
-    /// Writes what was made in memory, and returns the snapshot's hash. No file may be one that was only looked at.
+    /// Writes the snapshot, and the directories and files created for it, to `sink`. Returns the snapshot's hash. The
+    /// snapshot must not contain a [`Source::Live`] file, because those files are not written.
     pub fn save(&self, sink: &dyn Sink) -> Result<Hash> {
         self.save_made(&self.snapshot.root.body, sink)?;
         sink.put_node(&encode(&self.snapshot))
@@ -147,7 +148,7 @@ impl FolderView {
     }
 }
 
-/// Cuts a file into pieces just as a scan would, so that both give it the same [`Content`].
+/// Splits a file into chunks exactly as a scan does, so that both give the file the same [`Content`].
 fn cut(file: &File, sink: &dyn Sink) -> Result<(Content, u64)> {
     file.metadata().and_then(|found| Content::save(file, &found, sink, &Silent)).doing("read a merged file")
 }
