@@ -1,3 +1,4 @@
+//! The engine's error type, which has a kind, a message and an optional hint for the user.
 use std::fmt::Display;
 use std::io;
 
@@ -44,29 +45,29 @@ pub enum ErrorKind {
     FolderGone,
     /// A host process is writing to a file that would be replaced.
     FileInUse,
-    /// A checkpoint that cannot be removed.
+    /// Something is still in use, such as a checkpoint that cannot be removed or a store that needs an upgrade.
     InUse,
     /// A file to import is damaged, or is not what belay exports.
     Archive,
     Machine,
     /// Saved memory does not load on this host.
     Incompatible,
-    /// A check does not tell the two ends of a bisection apart.
+    /// A check or a judge failed to run or to answer, or a check does not tell the ends of a bisection apart.
     Check,
     /// A task cannot be run as it is declared.
     Task,
-    /// A question had to be asked, and was not answered with yes.
+    /// The action needed confirmation, and the user did not give it.
     NotConfirmed,
     Cancelled,
     Io,
-    /// More than a stated limit allows.
+    /// A limit was exceeded, such as the number of paths in a folder.
     Limit,
     UnknownStep,
-    /// Taking a change back would lose a later one.
+    /// Undoing a change would lose a later change.
     Conflict,
-    /// The sandbox has changed since the plan was shown, and the plan would be another now.
+    /// The sandbox has changed since the plan was shown, and planning again gives a different plan.
     PlanChanged,
-    /// A file kept being written to just as it was to be replaced.
+    /// Another program kept writing to a file just as belay was about to replace the file.
     Overtaken,
 }
 
@@ -133,16 +134,16 @@ impl From<belay_tracing::Error> for Error {
     }
 }
 
-/// Lets an [`Error`] pass through `Read` and `Write`; [`Context::doing`] takes it out again.
+/// Lets an [`Error`] pass through `Read` and `Write` inside an `io::Error`. [`Context::doing`] unwraps it.
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         Self::other(error)
     }
 }
 
-/// Says what was being done when the system refused.
+/// Turns an I/O error into an [`Error`] that says which action failed.
 pub trait Context<T> {
-    /// `action` completes "cannot ...".
+    /// The message becomes "cannot `action`: reason". An [`Error`] inside the I/O error is returned unchanged.
     fn doing(self, action: impl Display) -> Result<T>;
 }
 
@@ -155,7 +156,7 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     }
 }
 
-/// The system's words for an error, without its number.
+/// The message of the error's root cause, without the "(os error N)" at its end.
 pub fn reason(error: &io::Error) -> String {
     let root = std::iter::successors(Some(error as &dyn std::error::Error), |cause| cause.source()).last();
     let text = root.map_or_else(String::new, ToString::to_string);

@@ -1,8 +1,9 @@
-//! Named points, at each durable step, where a test can make the step fail or the process die.
+//! Fault injection: named points at each durable write, where a test can make the write fail or kill the process.
 //!
-//! Release builds have none of this. A debug build obeys the directory `faults` in its store, since helpers inherit
-//! no environment. Each point that is passed adds a line to `trace` there. If `armed` holds `NAME N ACTION`, the
-//! Nth pass of NAME gets `kill`, `ENOSPC` or `EIO`.
+//! Release builds have no fault points. A debug build is controlled by the directory `faults` in its store,
+//! because helper processes inherit no environment. Each time a point is reached, its name is appended to
+//! `faults/trace`. If `faults/armed` holds `NAME N ACTION`, then ACTION (`kill`, `ENOSPC` or `EIO`) happens the
+//! Nth time that NAME is reached.
 
 #[cfg(not(debug_assertions))]
 pub use absent::*;

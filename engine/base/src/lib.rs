@@ -1,7 +1,7 @@
 //! What every other part of the engine builds on. It knows nothing of sandboxes or of the store.
 //!
-//! A function that can fail returns an [`error::Error`], which has a message and a hint for the user. One that takes long
-//! is given a [`progress::Reporter`], through which it shows progress and is cancelled. A [`path::TreePath`] names a file
+//! A function that can fail returns an [`error::Error`], which has a message and a hint for the user. A slow function
+//! takes a [`progress::Reporter`], through which it shows progress and is cancelled. A [`path::TreePath`] names a file
 //! inside a sandbox. [`risk`] reads a shell command to tell what it may change, and [`masking`] hides credentials.
 
 pub mod error;

@@ -1,3 +1,4 @@
+//! The names of sandboxes, checkpoints and runs, and random bytes for ids.
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -45,11 +46,11 @@ impl SandboxName {
         format!("{self}-run-{number}")
     }
 
-    /// The directory's own name, made fit for a sandbox.
+    /// Makes a valid sandbox name from the name of `directory`.
     pub fn suggest(directory: &std::path::Path) -> Self {
         let own = directory.file_name().unwrap_or_default().to_string_lossy();
         let plain = own.replace(|c: char| !c.is_ascii_alphanumeric() && !"._".contains(c), "-");
-        // Leaves room for an ending that tells two apart.
+        // Leave room for a suffix, in case the name is already taken.
         let short: String = plain.trim_matches(['-', '.', '_']).chars().take(50).collect();
         short.parse().unwrap_or_else(|_| Self("project".into()))
     }
@@ -67,7 +68,7 @@ impl Serialize for SandboxName {
     }
 }
 
-/// Written `web-ckpt-3`. Numbers give the order and are never reused.
+/// A checkpoint's id, written like `web-ckpt-3`. Numbers give the order of checkpoints and are never reused.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct CheckpointId {
     sandbox: SandboxName,

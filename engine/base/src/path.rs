@@ -1,3 +1,4 @@
+//! Paths inside a sandbox, and helpers for paths on the host.
 use std::ffi::OsStr;
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 /// A path inside a sandbox, as raw bytes: absolute in a machine, relative in a folder.
 ///
-/// It has no empty, `.` or `..` parts. A machine's root is `/`, and a folder's is empty.
+/// The path has no empty, `.` or `..` components. A machine's root is `/`, and a folder's root is the empty path.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct TreePath(BString);
 
@@ -19,14 +20,14 @@ impl TreePath {
         Self("/".into())
     }
 
-    /// `name` is one part, or several that are already clean.
+    /// Appends `name`, which is one component, or several without any empty, `.` or `..` component.
     #[must_use]
     pub fn join(&self, name: impl AsRef<[u8]>) -> Self {
         let separator: &[u8] = if self.is_root() { b"" } else { b"/" };
         Self([&self.0, separator, name.as_ref()].concat().into())
     }
 
-    /// Where `path`, from the root of a directory, lies if that directory is here.
+    /// Appends `path`, which is relative to the directory at `self`. If `path` is a root, returns `self`.
     pub fn below(&self, path: &Self) -> Self {
         if path.is_root() { self.clone() } else { self.join(&path.0) }
     }
@@ -37,7 +38,7 @@ impl TreePath {
         self.starts_with(base).then(|| rest.fold(Self::default(), |path, name| path.join(name)))
     }
 
-    /// Follows `relative` by its text alone. `None` if it climbs above the root.
+    /// Appends `relative` and resolves its `.` and `..` without reading the disk. `None` if it goes above the root.
     pub fn resolve(&self, relative: &[u8]) -> Option<Self> {
         relative.split_str("/").try_fold(self.clone(), |path, part| match part {
             b"" | b"." => Some(path),
@@ -46,7 +47,8 @@ impl TreePath {
         })
     }
 
-    /// For one that was read from an import, which need not be as this type promises.
+    /// Whether this path is below `root` and has no NUL byte and no empty, `.` or `..` component. A path from an
+    /// imported archive needs this check, because deserializing does not validate it.
     pub fn is_clean_below(&self, root: &Self) -> bool {
         root.resolve(&self.0).as_ref() == Some(self) && !self.0.contains(&0)
     }
@@ -72,7 +74,7 @@ impl TreePath {
         self.0.split(|&byte| byte == b'/').filter(|part| !part.is_empty()).map(BStr::new)
     }
 
-    /// This path and all above it, up to the root.
+    /// This path and each of its ancestors, up to the root.
     pub fn ancestors(&self) -> impl Iterator<Item = Self> + use<> {
         std::iter::successors(Some(self.clone()), Self::parent)
     }
@@ -86,12 +88,12 @@ impl TreePath {
         &self.0
     }
 
-    /// Without a machine's leading slash.
+    /// The path without the leading slash that it has in a machine.
     pub fn relative(&self) -> &Path {
         host_path(self.0.strip_prefix(b"/").unwrap_or(&self.0))
     }
 
-    /// Writes `key`, and `key_base64` beside it if JSON cannot hold the bytes.
+    /// Writes the path as text under `key`. If the path is not UTF-8, also writes its exact bytes under `{key}_base64`.
     pub fn write_json<M: SerializeMap>(&self, key: &str, map: &mut M) -> Result<(), M::Error> {
         map.serialize_entry(key, &self.to_string())?;
         if !self.0.is_utf8() {
@@ -112,7 +114,7 @@ impl TreePath {
     }
 }
 
-/// Lossy, and not safe for a terminal: it may hold control characters.
+/// Replaces invalid UTF-8. The text is not safe for a terminal, because it may hold control characters.
 impl fmt::Display for TreePath {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.0.is_empty() { formatter.pad(".") } else { formatter.pad(&self.0.to_str_lossy()) }
@@ -127,7 +129,7 @@ pub fn path_bytes(path: &Path) -> &[u8] {
     path.as_os_str().as_bytes()
 }
 
-/// Absolute, and without links as far as it exists.
+/// Makes `path` absolute, and resolves the symbolic links in the part of it that exists.
 pub fn resolved(path: &Path) -> PathBuf {
     let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
     let real = |top: &Path| {

@@ -10,19 +10,19 @@ use jiff::Timestamp;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-/// The unit of the times in `/proc`, whatever the kernel's own tick.
+/// The unit of the times in `/proc`. It does not depend on the kernel's timer frequency.
 const TICK: Duration = Duration::from_millis(10);
 
-/// It is not mistaken for a later process with the same id.
+/// A process, identified by its id and start time, so that a later process with the same id is not mistaken for it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Process {
     pid: u32,
-    /// In ticks since the boot.
+    /// The start time, in ticks since boot.
     started: u64,
 }
 
 impl Process {
-    /// `None` if it has ended.
+    /// `None` if the process has ended.
     pub fn find(pid: u32) -> Option<Self> {
         read_stat(pid).map(|(process, _)| process)
     }
@@ -31,20 +31,21 @@ impl Process {
         Self::find(self.pid) == Some(self)
     }
 
-    /// The start of the tick in which it started.
+    /// When the process started, rounded down to a tick.
     pub fn started_at(self) -> Timestamp {
         let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
         Timestamp::now()
             - uptime.saturating_sub(TICK.saturating_mul(self.started.try_into().unwrap_or(u32::MAX)))
     }
 
-    /// False for one that started within a tick before `time`, since that cannot be told.
+    /// Whether the process certainly started before `time`. False if it started within a tick of `time`, because
+    /// the order is then unknown.
     pub fn started_before(self, time: Timestamp) -> bool {
         self.started_at() + TICK <= time
     }
 }
 
-/// With its parent's id.
+/// The process and its parent's id. `None` if the process has ended.
 fn read_stat(pid: u32) -> Option<(Process, u32)> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let fields = Vec::from_iter(stat.rsplit_once_str(") ")?.1.to_str().ok()?.split(' '));
@@ -52,7 +53,7 @@ fn read_stat(pid: u32) -> Option<(Process, u32)> {
     (!matches!(fields[0], "Z" | "X")).then_some((process, fields[1].parse().ok()?))
 }
 
-/// It begins with `pid` itself.
+/// `pid`, its parent, its grandparent and so on, stopping before init.
 pub fn ancestry(pid: u32) -> impl Iterator<Item = u32> {
     std::iter::successors(Some(pid), |&pid| Some(read_stat(pid)?.1).filter(|&parent| parent > 1))
 }
@@ -65,7 +66,8 @@ pub fn program_of(pid: u32) -> String {
     fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default().trim().to_owned()
 }
 
-/// Those that began at `since` or later, below the process `parent` or in one of `roots`. belay's own are left out.
+/// The processes that started at `since` or later, and that descend from `parent` or have their working directory in
+/// one of `roots`. Leaves out this process, its ancestors, and any process that runs the program `belay`.
 pub fn started_since(since: Timestamp, parent: u32, roots: &[PathBuf], belay: &Path) -> Vec<Process> {
     let (own, belay) = (HashSet::<u32>::from_iter(ancestry(std::process::id())), belay.canonicalize().ok());
     let is_wanted = |&Process { pid, .. }: &Process| {
@@ -83,7 +85,7 @@ pub fn started_since(since: Timestamp, parent: u32, roots: &[PathBuf], belay: &P
         .collect()
 }
 
-/// Without the kernel's threads, which on an idle host are most of them.
+/// The ids of all processes except kernel threads, which are the majority on an idle host.
 pub fn all() -> Vec<u32> {
     let is_kernel = fs::read("/proc/2/stat")
         .is_ok_and(|stat| stat.starts_with(b"2 (kthreadd) ") && stat.split_str(" ").nth(3) == Some(b"0"));

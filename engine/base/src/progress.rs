@@ -1,12 +1,13 @@
+//! Progress reports, notices and cancellation for slow operations.
 use crate::error::{Error, Result};
 
-/// How the engine speaks while it works. A front end shows this, or drops it.
+/// Receives notices and progress while the engine works. A front end may show them or ignore them.
 pub trait Reporter: Send + Sync {
-    /// Something that the user should know, apart from the result.
+    /// Tells the user something that is not part of the result.
     fn notice(&self, text: &str);
-    /// Called often, from any thread.
+    /// Reports how far the work has got. Called often, from any thread.
     fn progress(&self, progress: Progress<'_>);
-    /// Polled wherever stopping is safe.
+    /// Whether the user has cancelled. The engine asks at each point where it can stop safely.
     fn is_cancelled(&self) -> bool;
 }
 
@@ -27,7 +28,7 @@ impl Reporter for Silent {
     }
 }
 
-/// Passes on all but notices.
+/// A reporter that drops notices, and forwards progress and cancellation.
 pub struct Muted(pub std::sync::Arc<dyn Reporter>);
 
 impl Reporter for Muted {

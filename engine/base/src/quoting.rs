@@ -2,7 +2,7 @@
 
 use bstr::ByteSlice;
 
-/// One word for a shell, which stays one word and prints no control character.
+/// Quotes `word` so that a shell reads it as one word. The result has no control characters, so it is safe to print.
 pub fn quote(word: &[u8]) -> String {
     let is_plain = |c: char| c.is_alphanumeric() || "_-+=./:,@%".contains(c);
     match word.to_str() {

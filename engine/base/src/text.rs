@@ -1,4 +1,5 @@
-//! Bytes as text. They are UTF-8, unless a byte order mark or the user says otherwise. Nothing is guessed.
+//! Decodes bytes as text. The encoding is UTF-8 unless a byte order mark or the user says
+//! otherwise. It is never guessed.
 
 use std::io::Read;
 
@@ -6,7 +7,7 @@ use encoding_rs::DecoderResult;
 
 use crate::error::Error;
 
-/// A NUL among this many bytes makes a file binary, as it does for git.
+/// A file is binary if it has a NUL within this many bytes of its start. Git has the same rule.
 pub const SNIFFED: usize = 8000;
 
 /// One of the encodings that browsers know, parsed from a label such as `latin1` or `shift_jis`.
@@ -38,22 +39,23 @@ impl std::fmt::Display for Encoding {
 
 #[derive(Debug, Default)]
 pub struct Text {
-    /// Each invalid byte is written like `\xE9`.
+    /// The decoded text, with each invalid byte written as an escape such as `\xE9`.
     pub string: String,
-    /// Where in `string` those escapes begin.
+    /// The offset in `string` of each escape for an invalid byte.
     pub escapes: Vec<usize>,
-    /// The one that it was read in.
+    /// The encoding that was used to decode the text.
     pub encoding: Encoding,
     pub has_mark: bool,
 }
 
 impl Text {
-    /// For a file that belay reads for itself.
+    /// Decodes `bytes` as UTF-8, or as their byte order mark says. Used where the user has not chosen an encoding.
     pub fn of(bytes: &[u8]) -> Self {
         Encoding::default().decode(bytes)
     }
 
-    /// The number of the first line that has an invalid byte and that `counts`.
+    /// The number of the first line that has an invalid byte and that `counts` accepts. `counts` gets the text from
+    /// the start of that line on.
     pub fn invalid_line(&self, counts: impl Fn(&str) -> bool) -> Option<usize> {
         let start_of_line = |at: usize| self.string[..at].rfind(['\r', '\n']).map_or(0, |end| end + 1);
         let start =
@@ -68,12 +70,12 @@ impl Encoding {
         Text { has_mark, ..decode_with(self.0.new_decoder(), bytes) }
     }
 
-    /// Judges by a file's start alone.
+    /// Whether a file is binary, judging only by its first [`SNIFFED`] bytes.
     pub fn is_binary(self, start: &[u8]) -> bool {
         self.0.decode(&start[..start.len().min(SNIFFED)]).0.contains('\0')
     }
 
-    /// Gives a file as UTF-8. The invalid bytes of a file that is UTF-8 already pass through.
+    /// Converts `file` to UTF-8 while reading. If the file is already UTF-8, its invalid bytes pass through unchanged.
     pub fn reader(self, file: impl Read) -> impl Read {
         encoding_rs_io::DecodeReaderBytesBuilder::new()
             .encoding(Some(self.0).filter(|&own| own != encoding_rs::UTF_8))
@@ -84,7 +86,7 @@ impl Encoding {
     }
 }
 
-/// Part of a UTF-8 file, with escapes for its invalid bytes.
+/// Decodes part of a UTF-8 file, writing each invalid byte as an escape such as `\xE9`.
 pub fn escaped(bytes: &[u8]) -> String {
     decode_with(encoding_rs::UTF_8.new_decoder_without_bom_handling(), bytes).string
 }
@@ -95,7 +97,7 @@ pub fn with_line_feeds(text: &str) -> String {
 
 fn decode_with(mut decoder: encoding_rs::Decoder, bytes: &[u8]) -> Text {
     let (mut text, mut done) = (Text::default(), 0);
-    // The decoder touches every page of the room that it is given, each time that it is called.
+    // Keep the buffer small, because on every call the decoder touches each memory page of its output buffer.
     let mut piece = String::with_capacity(4096);
     loop {
         let (result, read) = decoder.decode_to_string_without_replacement(&bytes[done..], &mut piece, true);

@@ -1,6 +1,6 @@
-//! Counts and lists in words.
+//! Formats counts and lists for messages.
 
-/// "1 file", "2 processes".
+/// A number with its noun in the singular or plural: "1 file", "2 processes".
 pub fn count<N: std::fmt::Display + PartialEq + From<u8>>(number: N, noun: &str) -> String {
     let ending = match noun {
         _ if number == N::from(1) => "",
@@ -10,7 +10,7 @@ pub fn count<N: std::fmt::Display + PartialEq + From<u8>>(number: N, noun: &str)
     format!("{number} {noun}{ending}")
 }
 
-/// "a, b, c and 2 more".
+/// Lists the first `most` items and counts the rest: "a, b, c and 2 more".
 pub fn first_few<T: std::fmt::Display>(all: impl IntoIterator<Item = T>, most: usize) -> String {
     let mut all = all.into_iter();
     let named = Vec::from_iter(all.by_ref().take(most).map(|one| one.to_string())).join(", ");

@@ -10,17 +10,17 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-/// The kernel's limit on a value, and on the list of names.
+/// The kernel's limit on the size of an extended attribute's value, and on the list of names.
 const MAX_BYTES: usize = 64 << 10;
-/// In an ACL, the tag of the entry for the file's own group.
+/// In an ACL, the tag of the entry for the file's owning group.
 const OWN_GROUP: [u8; 2] = [4, 0];
 
-/// Labels such as SELinux's are left to the system's own rules.
+/// Whether checkpoints save the extended attribute `name`. Labels such as SELinux's are left to the system's policy.
 pub(crate) fn is_saved(name: &[u8]) -> bool {
     name.starts_with(b"user.") || grants_rights(name)
 }
 
-/// The extended attributes that are saved, sorted.
+/// Reads those extended attributes of `file` that checkpoints save, sorted by name.
 pub fn read(file: impl AsFd) -> io::Result<Vec<(BString, BString)>> {
     if matches!(sys::flistxattr_query(&file), Ok(0) | Err(Errno::OPNOTSUPP)) {
         return Ok(Vec::new());
@@ -37,26 +37,28 @@ pub fn read(file: impl AsFd) -> io::Result<Vec<(BString, BString)>> {
     Ok(all)
 }
 
-/// Sets what differs, but for the time. Returns the rights that the system would not grant, in words.
+/// Sets the owner, extended attributes and mode where they differ from `meta`, but not the time. If the system refuses
+/// to set an ACL or capabilities, returns which it refused, worded for a message.
 pub(crate) fn write(file: impl AsFd, meta: &Meta) -> io::Result<Option<&'static str>> {
     let stat = sys::fstat(&file)?;
     if (stat.st_uid, stat.st_gid) != (meta.uid, meta.gid) {
-        // This comes first, since it clears the set-id bits and the capabilities.
+        // Set the owner first, because that clears the set-id bits and the capabilities.
         let (user, group) = owner(meta);
         if_permitted(sys::fchown(&file, user, group))?;
     }
     let (present, mut mode, mut refused) = (read(&file)?, meta.mode, None);
     if present != meta.xattrs {
-        // Attributes can only be written to a file that can be. Until its ACL is complete, the group gets nothing.
+        // Setting extended attributes needs a writable file. The group gets no access until the ACL is complete.
         sys::fchmod(&file, Mode::from_raw_mode(stat.st_mode & meta.mode & 0o707 | 0o600))?;
         for (name, _) in present.iter().filter(|own| !meta.xattrs.contains(own)) {
             match sys::fremovexattr(&file, name.as_bytes()) {
-                // Whoever may not remove capabilities may still clear them by setting the owner that there is.
+                // A user who may not remove capabilities can still clear them with a `chown` that changes nothing.
                 Err(Errno::PERM) if name == CAPABILITIES => sys::fchown(&file, None, None),
                 removed => removed,
             }?;
         }
-        // Setting the ACL sets the mode too, which may then forbid writing. So it comes after the user's attributes.
+        // Setting the ACL also sets the mode, which may forbid writing. The reverse order sets
+        // `user.` attributes first.
         for (name, value) in meta.xattrs.iter().rev().filter(|own| !present.contains(own)) {
             match sys::fsetxattr(&file, name.as_bytes(), value, XattrFlags::empty()) {
                 Err(Errno::PERM | Errno::OPNOTSUPP | Errno::INVAL) if grants_rights(name) => {
@@ -73,7 +75,8 @@ pub(crate) fn write(file: impl AsFd, meta: &Meta) -> io::Result<Option<&'static 
     Ok(refused)
 }
 
-/// With an ACL, a mode's group bits are the most that any entry grants. Without it, the group gets only its own entry.
+/// The mode to use when `acl` cannot be set. With an ACL, the group bits of a mode are the most that any entry grants.
+/// Without the ACL, the group must get only what its own entry granted.
 fn mode_without(acl: &[u8], mode: u32) -> u32 {
     let entries = acl.get(4..).unwrap_or_default().as_chunks::<8>().0;
     let rights = entries.iter().find(|entry| entry[..2] == OWN_GROUP).map_or(0, |entry| u32::from(entry[2]));
@@ -84,7 +87,7 @@ pub(crate) fn owner(meta: &Meta) -> (Option<Uid>, Option<Gid>) {
     (rustix::process::geteuid().is_root().then(|| Uid::from_raw(meta.uid)), Some(Gid::from_raw(meta.gid)))
 }
 
-/// Owners are kept where the system allows it: for root, and for a user's own groups.
+/// Ignores a refused change of owner. Root can set any owner, but other users can only choose among their own groups.
 pub(crate) fn if_permitted(outcome: Result<(), Errno>) -> io::Result<()> {
     match outcome {
         Ok(()) | Err(Errno::PERM | Errno::INVAL) => Ok(()),

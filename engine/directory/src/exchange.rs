@@ -1,4 +1,4 @@
-//! Swaps what two names in a directory hold, on any filesystem, and never replaces what someone else has made.
+//! Swaps two entries of a directory, on any filesystem, and never overwrites a file that another process has created.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -14,7 +14,7 @@ use crate::attributes;
 /// A directory, and a name in it.
 type Place<'a> = (&'a OwnedFd, &'a [u8]);
 
-/// Either name may hold nothing. It is its own inverse.
+/// Swaps the entries `name` and `spare`. Either may be missing. Calling this again reverses the swap.
 pub(crate) fn exchange(directory: &OwnedFd, name: &[u8], spare: &[u8]) -> io::Result<()> {
     let rename = |from: &[u8], to: &[u8], flags| renameat_with(directory, from, directory, to, flags);
     fault::point("file.swap")?;
@@ -27,9 +27,9 @@ pub(crate) fn exchange(directory: &OwnedFd, name: &[u8], spare: &[u8]) -> io::Re
             (false, true) => rename(spare, name, RenameFlags::NOREPLACE),
         };
         match outcome {
-            // Someone else has just created or deleted it.
+            // Another process has just created or deleted one of the entries, so try again.
             Err(Errno::EXIST | Errno::NOENT) => {}
-            // The filesystem has only the plain rename, or is an overlay that cannot move this directory.
+            // The filesystem supports no rename flags, or is an overlay that cannot move this directory.
             Err(Errno::INVAL | Errno::OPNOTSUPP | Errno::XDEV) => {
                 let third = halfway(spare);
                 let steps = [(name, &third[..]), (spare, name), (&third[..], spare)];
@@ -41,18 +41,19 @@ pub(crate) fn exchange(directory: &OwnedFd, name: &[u8], spare: &[u8]) -> io::Re
     }
 }
 
-/// Something has this name if an exchange in several steps has failed halfway.
+/// The temporary name for an exchange that takes several renames. If the name exists, such an exchange failed halfway.
 pub(crate) fn halfway(spare: &[u8]) -> BString {
     [spare, b"~"].concat().into()
 }
 
-/// Gives a file another spelling of its name. A filesystem that takes both as one may ignore a direct rename.
+/// Renames a file to another spelling of its name, such as another case. It goes by way of `spare`, because a
+/// filesystem that treats both spellings as one name may ignore a direct rename.
 pub(crate) fn respell(directory: &OwnedFd, [from, spare, to]: [&[u8]; 3]) -> io::Result<()> {
     let rename = |from, to| move_to_free((directory, from), (directory, to));
     rename(from, spare).and_then(|()| rename(spare, to).or_else(|error| rename(spare, from).and(Err(error))))
 }
 
-/// Fails if `to` is taken.
+/// Renames `from` to `to`. Fails if `to` exists.
 fn move_to_free(from: Place, to: Place) -> io::Result<()> {
     let outcome = match renameat_with(from.0, from.1, to.0, to.1, RenameFlags::NOREPLACE) {
         Err(Errno::INVAL | Errno::OPNOTSUPP) => rename_over_placeholder(from, to),
@@ -64,7 +65,8 @@ fn move_to_free(from: Place, to: Place) -> io::Result<()> {
     }
 }
 
-/// Creating a name fails if it is taken, on every filesystem. So the name is created first.
+/// Renames without overwriting, on a filesystem that lacks `RENAME_NOREPLACE`. It creates `to` first, which on every
+/// filesystem fails if the name exists.
 fn rename_over_placeholder(from: Place, to: Place) -> io::Result<()> {
     let is_directory = handles::kind(&handles::stat(from.0, from.1)?) == FileType::Directory;
     if is_directory {
@@ -72,7 +74,7 @@ fn rename_over_placeholder(from: Place, to: Place) -> io::Result<()> {
     } else {
         match linkat(from.0, from.1, to.0, to.1, AtFlags::empty()) {
             Ok(()) => return Ok(unlinkat(from.0, from.1, AtFlags::empty())?),
-            // It has no hard links either, or the name is taken.
+            // The filesystem has no hard links, or `to` exists.
             Err(_) => drop(handles::create_file(to.0, to.1)?),
         }
     }
@@ -80,7 +82,8 @@ fn rename_over_placeholder(from: Place, to: Place) -> io::Result<()> {
     Ok(renameat(from.0, from.1, to.0, to.1).inspect_err(|_| _ = unlinkat(to.0, to.1, flags))?)
 }
 
-/// overlayfs renames no directory that a lower layer has, but it does rename the files in it.
+/// Moves a directory one entry at a time. overlayfs cannot rename a directory that exists in a lower layer, but it can
+/// rename the files in the directory.
 fn move_in_pieces(from: Place, to: Place) -> io::Result<()> {
     let source = handles::open_dir(from.0, from.1)?;
     let meta = handles::meta(&rustix::fs::fstat(&source)?, attributes::read(&source)?);

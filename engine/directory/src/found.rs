@@ -1,4 +1,4 @@
-//! A folder as a scan saw it. It becomes a [`Snapshot`], and is kept in the [`cache`](super::cache).
+//! A folder as a scan saw it. The result becomes a [`Snapshot`], and the engine caches it for the next scan.
 
 use std::collections::HashMap;
 
@@ -26,7 +26,7 @@ pub enum What {
     Symlink(BString),
     Fifo,
     LeftOut(LeftOutReason),
-    /// Not looked at, since a watcher knows it to be as it was.
+    /// The path was not examined, because a watcher knows that it has not changed.
     Kept(Body),
 }
 
@@ -34,9 +34,10 @@ pub enum What {
 pub struct FoundDir {
     /// Sorted by name.
     pub children: Vec<Found>,
-    /// Set if an equal stamp will mean equal names.
+    /// Set only if an unchanged stamp at a later scan will prove that the directory has the same names.
     pub stamp: Option<Stamp>,
-    /// As a snapshot has it. Never set above a hard link, whose entry depends on other directories.
+    /// The directory's body in a snapshot. Never set if there is a hard link below the directory, because a hard link's
+    /// entry depends on other directories.
     pub body: Option<Body>,
 }
 
@@ -45,10 +46,10 @@ pub struct FoundFile {
     pub size: u64,
     pub content: Content,
     pub stamp: Stamp,
-    /// An equal stamp will mean equal contents.
+    /// An unchanged stamp at a later scan will prove that the contents are unchanged.
     pub is_settled: bool,
     pub has_other_names: bool,
-    /// Two btrfs subvolumes have the same inode numbers.
+    /// Needed to recognise hard links, because two btrfs subvolumes can use the same inode numbers.
     pub device: u64,
 }
 
@@ -58,7 +59,7 @@ impl FoundFile {
     }
 }
 
-/// What any write through a descriptor changes.
+/// The fields of `stat` that show whether a file has changed. Any write through a file descriptor changes them.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stamp {
     pub inode: u64,
@@ -78,7 +79,7 @@ impl Stamp {
     }
 }
 
-/// For each inode with several names in the folder, the first of them.
+/// The first path of each file that has several hard links in the folder.
 type Links = HashMap<(u64, u64, Content), TreePath>;
 
 impl Found {
@@ -93,7 +94,7 @@ impl Found {
         }
     }
 
-    /// Whether both are known to make the same entry.
+    /// Whether both are known to give the same snapshot entry.
     pub fn is_like(&self, other: &Self) -> bool {
         let is_same = match (&self.what, &other.what) {
             (What::Dir(a), What::Dir(b)) => a.body == b.body,
@@ -105,7 +106,7 @@ impl Found {
         is_same && self.stands_alone() && self.name == other.name && self.meta == other.meta
     }
 
-    /// Whether its entry is known without regard to the rest of the folder.
+    /// Whether this path's snapshot entry is known without looking at the rest of the folder.
     fn stands_alone(&self) -> bool {
         match &self.what {
             What::File(file) => !file.has_other_names,
@@ -114,7 +115,7 @@ impl Found {
         }
     }
 
-    /// Has the next scan read the files that changed at or after this Unix time.
+    /// Makes the next scan read every file that changed at or after the Unix time `seconds`.
     pub fn doubt_since(&mut self, seconds: i64) {
         match &mut self.what {
             What::File(file) => file.is_settled &= file.stamp.ctime.seconds < seconds,
@@ -125,7 +126,7 @@ impl Found {
         }
     }
 
-    /// Forgets all that `saved` does not hold.
+    /// Invalidates the cached contents and listings that differ from `saved`, so that the next scan stores them again.
     pub fn keep_within(&mut self, saved: Option<&Entry>, store: &Store) -> Result<()> {
         let body = saved.map(|saved| &saved.body);
         match &mut self.what {
@@ -146,7 +147,7 @@ impl Found {
         Ok(())
     }
 
-    /// Visits everything below this directory, which is at `path`, with the path of its parent.
+    /// Calls `visit` with each descendant of this directory and the path of its parent. This directory is at `path`.
     pub fn walk<'a>(&'a self, path: &TreePath, visit: &mut impl FnMut(&TreePath, &'a Self)) {
         for child in self.children() {
             visit(path, child);
@@ -173,7 +174,7 @@ impl Found {
         Ok(Snapshot { root: self.encode(&links, sink)?, exists, has_rights: true, left_out })
     }
 
-    /// As an entry by itself, without its hard links.
+    /// Converts this path to a snapshot entry, without recording hard links.
     pub fn entry(&mut self, sink: &dyn Sink) -> Result<Entry> {
         self.encode(&Links::new(), sink)
     }

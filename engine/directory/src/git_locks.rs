@@ -11,16 +11,16 @@ use belay_tree::handles;
 use bstr::BString;
 use rustix::fs::{AtFlags, unlinkat};
 
-/// What each one holds, so that one which a kill left behind is not taken for git's.
+/// The contents of belay's lock files. They tell a lock that a killed belay left from a lock of git's.
 const MARK: &[u8] = b"belay\n";
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// They are removed when this is dropped.
+/// The git lock files that belay holds. They are deleted when this value is dropped.
 #[derive(Default)]
 pub struct GitLocks<'a>(Vec<(&'a OwnedFd, TreePath)>);
 
 impl<'a> GitLocks<'a> {
-    /// `path` is the lock's own, from `root`, which the sandbox has at `place`.
+    /// Creates the lock file at `path`, relative to `root`. `place` is the path of `root` in the sandbox, for messages.
     pub fn take(&mut self, (root, place): (&'a OwnedFd, &TreePath), path: &TreePath) -> Result<()> {
         let (shown, deadline) = (place.below(path), Instant::now() + PATIENCE);
         let action = format!("create {shown}");
@@ -47,13 +47,13 @@ impl Drop for GitLocks<'_> {
     fn drop(&mut self) {
         for (root, path) in &self.0 {
             let parent = handles::open_below(root, &path.parent().unwrap_or_default());
-            // If this fails, git names the file.
+            // Ignore errors. If the lock file stays, git's error message tells the user its path.
             let _ = parent.map(|parent| unlinkat(parent, &**path.name(), AtFlags::empty()));
         }
     }
 }
 
-/// Removes the locks that a belay which was killed had meant to take. After a power cut they may be empty.
+/// Deletes the lock files among `paths` that a killed belay left. After a power cut they may be empty or hold zeros.
 pub fn remove_stale(paths: &[BString]) {
     for path in paths.iter().map(|path| host_path(path)) {
         let is_small =
@@ -61,7 +61,7 @@ pub fn remove_stale(paths: &[BString]) {
         if is_small
             && std::fs::read(path).is_ok_and(|bytes| bytes == MARK || bytes.iter().all(|&byte| byte == 0))
         {
-            // Taking it again says what is wrong.
+            // Ignore errors. If the lock file stays, the next attempt to take the lock reports it.
             let _ = std::fs::remove_file(path);
         }
     }

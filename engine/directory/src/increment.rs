@@ -1,4 +1,5 @@
-//! A watched directory is not walked again. Its next scan is its [`Base`], with only the [`Dirty`] paths read anew.
+//! Incremental scans of a watched directory. The next scan starts from the [`Base`], and reads
+//! only the [`Dirty`] paths.
 
 use std::collections::BTreeMap;
 
@@ -12,13 +13,13 @@ use serde::{Deserialize, Serialize};
 use crate::found::Found;
 use crate::ledger::Clock;
 
-/// A directory's last scan under a watcher.
+/// The last scan of a watched directory.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Base {
-    /// It has every write up to here.
+    /// The snapshot includes every write up to this clock.
     pub clock: Clock,
     pub snapshot: Hash,
-    /// Names the list of files that can be written without an event.
+    /// The hash of the list of files that can change without an inotify event: open files and hard links.
     pub doubtful: Hash,
 }
 
@@ -29,13 +30,13 @@ impl Base {
     }
 }
 
-/// The paths to look at, as a tree.
+/// The paths that a scan must examine, as a tree.
 #[derive(Default)]
 pub struct Dirty {
     pub children: BTreeMap<BString, Self>,
-    /// Nothing is known of what lies below.
+    /// Anything below this path may have changed.
     pub is_deep: bool,
-    /// A doubtful file as it was.
+    /// For a file in [`Base::doubtful`], what the last scan found.
     pub seen: Option<Found>,
 }
 

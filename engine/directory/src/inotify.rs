@@ -1,7 +1,7 @@
 //! An inotify watch on every directory below a root.
 //!
-//! It knows none of the rules for what is left out. It skips what the last scan left out, and each scan looks at
-//! those paths again.
+//! This module does not know the rules for leaving paths out. It skips the paths that the last scan left out, and each
+//! scan checks those paths again.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
@@ -22,7 +22,7 @@ use crate::ledger::{Depth, Ledger};
 
 const EVENTS: WatchFlags = WatchFlags::MODIFY
     .union(WatchFlags::ATTRIB)
-    // The only sign of a write through a mapping.
+    // This event is the only sign of a write through a memory mapping.
     .union(WatchFlags::CLOSE_WRITE)
     .union(WatchFlags::CREATE)
     .union(WatchFlags::DELETE)
@@ -34,19 +34,20 @@ const EVENTS: WatchFlags = WatchFlags::MODIFY
 const ARRIVED: ReadFlags = ReadFlags::CREATE.union(ReadFlags::MOVED_TO);
 const LEFT: ReadFlags = ReadFlags::DELETE.union(ReadFlags::MOVED_FROM);
 const SMALLEST_EVENT: u64 = 16;
-/// ext4, XFS, btrfs, tmpfs, overlayfs, ZFS, F2FS and bcachefs. Others may be written to from elsewhere.
+/// ext4, XFS, btrfs, tmpfs, overlayfs, ZFS, F2FS and bcachefs. Other filesystems may get writes that inotify does not
+/// see, such as from another host.
 const LOCAL_FILESYSTEMS: [u32; 8] =
     [0xef53, 0x5846_5342, 0x9123_683e, 0x0102_1994, 0x794c_7630, 0x2fc1_2fc1, 0xf2f5_2010, 0xca45_1a4e];
 
 /// A directory's device and inode.
 pub type Identity = (u64, u64);
 
-/// Why a tree cannot go on.
+/// Why a [`Tree`] cannot continue watching.
 pub enum Broken {
-    /// A new one may do.
+    /// The root directory was moved, deleted or replaced. A new [`Tree`] may work.
     RootChanged,
     Overflow,
-    /// A new one would do no better. The reason is for the user.
+    /// Watching is not possible, even with a new [`Tree`]. The text tells the user why.
     Unable(String),
 }
 
@@ -55,7 +56,7 @@ pub struct Tree {
     root: PathBuf,
     pub identity: Identity,
     paths: HashMap<i32, TreePath>,
-    /// Keyed by the path with a slash behind it, so that a subtree is one range.
+    /// The key is the path with a trailing slash, so that a subtree is one range of keys.
     watches: BTreeMap<Vec<u8>, i32>,
     skipped: HashSet<TreePath>,
     /// Directories that could not be read.
@@ -94,7 +95,7 @@ impl Tree {
         tree.add(TreePath::default(), &mut Ledger::default()).map(|()| tree)
     }
 
-    /// Notes all that was queued before this call.
+    /// Records in `ledger` every event that was queued before this call.
     pub fn drain(&mut self, ledger: &mut Ledger) -> Result<(), Broken> {
         let (events, mut buffer) = (Arc::clone(&self.events), [MaybeUninit::uninit(); 16 << 10]);
         let mut queued = rustix::io::ioctl_fionread(&events).map_err(|_| Broken::Overflow)? / SMALLEST_EVENT;
@@ -110,14 +111,14 @@ impl Tree {
         Ok(())
     }
 
-    /// Skips other paths from now on. What is no longer skipped has not been watched, so it counts as changed.
+    /// Replaces the set of skipped paths. A path that leaves the set has not been watched, so it counts as changed.
     pub fn skip(&mut self, skipped: &HashSet<TreePath>, ledger: &mut Ledger) -> Result<(), Broken> {
         let before = std::mem::replace(&mut self.skipped, skipped.clone());
         skipped.difference(&before).for_each(|path| self.remove(path));
         before.difference(skipped).try_for_each(|path| self.begin(path.clone(), ledger))
     }
 
-    /// What could not be read counts as changed until a scan has left it out.
+    /// Tries again to watch the unreadable directories. Each counts as changed until a scan has left it out.
     pub fn retry(&mut self, ledger: &mut Ledger) -> Result<(), Broken> {
         std::mem::take(&mut self.refused).into_iter().try_for_each(|path| self.begin(path, ledger))
     }
@@ -129,7 +130,7 @@ impl Tree {
         }
         let Some(directory) = self.paths.get(&event.wd()) else { return Ok(()) };
         let Some(name) = event.file_name() else {
-            // For any other directory, its parent reports the same.
+            // Only the root needs handling. For any other directory, the parent's watch reports the same event.
             match directory.is_root() {
                 true if !kind.contains(ReadFlags::ATTRIB) => return Err(Broken::RootChanged),
                 true => ledger.note(TreePath::default(), Depth::Itself),
@@ -139,7 +140,7 @@ impl Tree {
         };
         let path = directory.join(name.to_bytes());
         let is_skipped = self.skipped.contains(&path);
-        // Anything but a write may end the reason for which it was left out.
+        // Ignore writes to a skipped path. Any other event may remove the reason why the path was left out.
         if is_skipped && !kind.intersects(ARRIVED | LEFT | ReadFlags::ATTRIB) {
             return Ok(());
         }
@@ -147,7 +148,8 @@ impl Tree {
             ledger.note(path, Depth::Itself);
             return Ok(());
         }
-        // An exchange of two names reports each as having left after the other has arrived.
+        // Watch the path again even if the event says that it left. When two names are exchanged, a name can be
+        // reported as leaving after its replacement has arrived.
         self.remove(&path);
         self.begin(path, ledger)
     }
@@ -159,7 +161,8 @@ impl Tree {
         self.add(path, ledger)
     }
 
-    /// Each directory is watched before it is listed, so what arrives meanwhile is seen one way or the other.
+    /// Watches `top` and the directories below it. Each directory is watched before it is listed, so a new entry shows
+    /// up either in the listing or as an event.
     fn add(&mut self, top: TreePath, ledger: &mut Ledger) -> Result<(), Broken> {
         let mut pending = vec![top];
         while let Some(path) = pending.pop() {
@@ -187,7 +190,8 @@ impl Tree {
         Ok(())
     }
 
-    /// A directory has one watch, whatever it is called. It may have moved here before the news of that.
+    /// Records that `watch` is for `path`. A directory keeps its watch when it is renamed, so the watch may still be
+    /// recorded under an old path if the rename's event has not been read yet.
     fn keep(&mut self, watch: i32, path: &TreePath, ledger: &mut Ledger) -> Result<(), Broken> {
         if let Some(earlier) = self.paths.insert(watch, path.clone()).filter(|earlier| earlier != path) {
             let [old, new] = [&earlier, path].map(|path| identity(&self.root.join(path.relative())));
@@ -219,7 +223,8 @@ impl Tree {
     }
 }
 
-/// Its queue may be held open a while longer, and there may be no room for a successor's watches beside these.
+/// Removes the watches at once. The inotify descriptor may stay open a while longer, and these watches could keep the
+/// next [`Tree`] from fitting under the system's limit.
 impl Drop for Tree {
     fn drop(&mut self) {
         self.remove(&TreePath::default());

@@ -6,17 +6,18 @@ use belay_base::names::random;
 use belay_base::path::TreePath;
 use serde::{Deserialize, Serialize};
 
-/// Beyond this many, a walk of everything is about as quick, and needs no memory here.
+/// The most paths that a ledger tracks. With more, scanning everything is about as fast, and needs no memory here.
 const MAX_PATHS: usize = 200_000;
 
-/// A moment in a ledger. Another epoch's says nothing.
+/// A point in a ledger's history. The ledger starts a new epoch when it loses track, and
+/// ignores clocks of other epochs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Clock {
     epoch: u64,
     tick: u64,
 }
 
-/// How much of a path may have changed.
+/// Whether only a path itself may have changed, or also everything below it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Depth {
     Itself,
@@ -28,16 +29,16 @@ pub struct Report {
     pub now: Clock,
     /// `None` if anything may have changed.
     pub changes: Option<Vec<(TreePath, Depth)>>,
-    /// Why that is so, unless it is usual.
+    /// Why `changes` is `None`, if the cause is unusual.
     pub problem: Option<String>,
 }
 
 pub struct Ledger {
     now: Clock,
-    /// What came up to this tick is forgotten.
+    /// Changes up to and including this tick have been forgotten.
     floor: u64,
     changes: HashMap<TreePath, (u64, Depth)>,
-    /// What ended the last epoch.
+    /// The problem that ended the previous epoch, if any.
     problem: Option<String>,
 }
 
@@ -66,7 +67,7 @@ impl Ledger {
         *self = Self { problem, ..Self::default() };
     }
 
-    /// A scan has saved all up to `saved`.
+    /// Forgets the changes up to the clock `saved`, which a scan has saved.
     pub fn forget_until(&mut self, saved: Clock) {
         if saved.epoch == self.now.epoch && saved.tick > self.floor {
             self.floor = saved.tick;

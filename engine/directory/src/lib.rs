@@ -3,8 +3,8 @@
 //! A [`scanner::Scanner`] walks a [`root::Root`] under its ignore [`rules`], and gives a [`scan::Scan`]. If [`inotify`]
 //! watches the directory, a [`ledger::Ledger`] lists what was written, and the scan reads only that [`increment`].
 //!
-//! To go back, a [`plan::Plan`] lists what differs between the live snapshot and the target, and a [`restore::Restore`]
-//! carries it out in steps that can be reversed.
+//! For a rewind or an undo, a [`plan::Plan`] lists what differs between the live snapshot and the target, and a
+//! [`restore::Restore`] carries the plan out in steps that can be reversed.
 
 pub mod attributes;
 mod exchange;

@@ -26,25 +26,26 @@ use crate::attributes::{
 };
 use crate::plan::Plan;
 
-/// Up to this many paths are synced one by one. More are cheaper to sync with their whole filesystem.
+/// Up to this many paths are synced one by one. With more, it is cheaper to sync the whole filesystem.
 const FEW: u64 = 32;
 
 pub struct Materializer<'a> {
     pub store: &'a Store,
     pub root: &'a OwnedFd,
     pub plan: &'a Plan,
-    /// The folder as it is, for hard links to files that stay.
+    /// The live folder, used to make hard links to files that are not replaced.
     pub live: &'a Entry,
     pub exact_times: bool,
     pub reporter: &'a dyn Reporter,
     pub total: u64,
     pub done: AtomicU64,
-    /// Where the first name of each group of hard links was written. A name that was saved with other bytes gets those.
+    /// The path where each group of hard links was first written. The key includes the content, so a name that was
+    /// saved with different bytes gets a separate file.
     pub linked: Mutex<HashMap<(TreePath, Content), TreePath>>,
 }
 
 impl Materializer<'_> {
-    /// Creates `entry` at `path`, which must be free and whose parent is `parent`.
+    /// Creates `entry` at `path`, which must not exist. `parent` is the open directory that will hold it.
     pub fn create(&self, parent: &OwnedFd, path: &TreePath, entry: &Entry) -> Result<()> {
         self.reporter.step("restoring files", self.done.fetch_add(1, Ordering::Relaxed), Some(self.total))?;
         self.try_create(parent, path, entry).doing(format_args!("restore {}", entry.name))
@@ -66,7 +67,8 @@ impl Materializer<'_> {
         match &entry.body {
             Body::File { size, content, link: None } => self.write_file(parent, name, *content, *size, entry),
             Body::File { size, content, link: Some(first) } => {
-                // Not a parallel section: this thread could be handed another name of the same file.
+                // Start no parallel work while this lock is held. Rayon could give this thread another link to the same
+                // file, which would deadlock.
                 let (mut linked, group) = (self.linked.lock(), (first.clone(), *content));
                 let existing = match linked.get(&group) {
                     Some(written) => Some(written),
@@ -135,7 +137,7 @@ impl Materializer<'_> {
         self.sync_one(file)
     }
 
-    /// Changes only what differs. `name` is for a message.
+    /// Sets the metadata that differs from `meta`. `name` is used only in a notice.
     pub fn set_meta(&self, handle: impl AsFd, name: impl Display, meta: &Meta) -> io::Result<()> {
         fault::point("file.attributes")?;
         if let Some(rights) = attributes::write(&handle, meta)? {

@@ -1,4 +1,4 @@
-//! Rewrites snapshots without what damage has destroyed.
+//! Rewrites snapshots in a damaged store, marking the paths that cannot be read as lost.
 
 use std::collections::HashMap;
 
@@ -14,7 +14,7 @@ pub struct Mender<'a> {
     store: &'a Store,
     survey: &'a Survey,
     sink: &'a dyn Sink,
-    /// By listing: what it became, and the paths below it that are lost.
+    /// For each directory listing that has been mended: its new body, and the lost paths below it.
     done: HashMap<Hash, (Body, Vec<TreePath>)>,
 }
 
@@ -23,7 +23,7 @@ impl<'a> Mender<'a> {
         Self { store, survey, sink, done: HashMap::new() }
     }
 
-    /// Also returns the paths that it lacks from now on.
+    /// Returns the hash of the mended snapshot, and the paths that were lost from it.
     pub fn snapshot(&mut self, hash: Hash) -> Result<(Hash, Vec<TreePath>)> {
         let nothing = Snapshot {
             root: Entry { name: "".into(), meta: Meta::default(), body: LOST },
@@ -39,7 +39,7 @@ impl<'a> Mender<'a> {
         Ok((self.sink.put_node(&encode(&snapshot))?, lost))
     }
 
-    /// The paths are from the entry itself.
+    /// Mends `entry` in place. Returns the lost paths, relative to `entry`.
     fn entry(&mut self, entry: &mut Entry) -> Result<Vec<TreePath>> {
         let mended = match entry.body {
             Body::File { content, size, .. } => readable(content.pieces(self.store, size))?

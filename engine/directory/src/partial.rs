@@ -1,4 +1,4 @@
-//! Tells a copy that was cut short from a directory that has someone's work in it.
+//! Tells an interrupted copy of a snapshot from a directory that holds someone's work.
 
 use std::fs::{
     File, {self},
@@ -13,7 +13,7 @@ use belay_base::path::path_bytes;
 use belay_store::{Content, Hash, Store};
 use belay_tree::snapshot::{Body, Entry, Snapshot};
 
-/// Whether all that is at `path` is in the snapshot too. A file may lack its end.
+/// Whether everything at `path` is also in the snapshot. A file on disk may be only the start of the saved file.
 pub fn is_partial_copy(store: &Store, path: &Path, snapshot: Hash) -> io::Result<bool> {
     is_part_of(store, path, &store.get_value::<Snapshot>(snapshot)?.root)
 }

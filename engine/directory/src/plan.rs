@@ -1,4 +1,4 @@
-//! What must change to turn one snapshot of a folder into another. Planning touches nothing.
+//! Plans the changes that turn one snapshot of a folder into another. Planning writes nothing.
 
 use std::collections::{HashMap, HashSet};
 
@@ -19,7 +19,7 @@ use rayon::prelude::*;
 
 #[derive(Default)]
 pub struct Plan {
-    /// Parents before children.
+    /// The directories that stay, with parents before their children.
     pub directories: Vec<DirectoryPlan>,
     pub left_alone: Vec<LeftOut>,
     swapped: HashSet<TreePath>,
@@ -30,20 +30,21 @@ pub struct Plan {
 
 #[derive(Clone, Copy)]
 pub struct Rules<'a> {
-    /// A file that differs only in its time is changed too.
+    /// Also restore a file that differs only in its modification time.
     pub exact_times: bool,
     pub keep_git: bool,
-    /// Whether a path is an agent's settings with belay's hooks in them, in one of the two versions.
+    /// Whether the given version of a path is an agent's settings file with belay's hooks in it.
     pub has_hooks: fn(&TreePath, &FolderView, &Entry) -> Result<bool>,
-    /// The paths that stay as they are because a program uses them, each with the reason to report, if any.
+    /// The paths that are not replaced because a program is using them, each with the reason to report, if any.
     pub spared: &'a HashMap<TreePath, Option<LeftOutReason>>,
-    /// The programs that use the files carry on: take git's locks, and bring back none that a checkpoint has caught.
+    /// The programs that use the files keep running. The rewind then takes git's locks, and does not restore lock files
+    /// that a checkpoint happened to save.
     pub programs_go_on: bool,
-    /// Whether the filesystem finds something under a path. It may, though no listing has that spelling.
+    /// Whether a path exists. A filesystem that ignores case may find a spelling that is in no listing.
     pub is_taken: &'a dyn Fn(&TreePath) -> bool,
 }
 
-/// Swaps are made in this order, so that git never finds a ref without its objects, or misses one that stays.
+/// Swaps are made in this order, so that git never sees a ref without its objects, or misses a ref that is kept.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
     AddObjects,
@@ -54,14 +55,15 @@ pub enum Phase {
     RemoveObjects,
 }
 
-/// A directory that stays, and what happens in it.
+/// The changes inside a directory that is not itself replaced.
 pub struct DirectoryPlan {
     pub path: TreePath,
     pub meta: Meta,
     pub swaps: Vec<Swap>,
-    /// Files whose bytes are right, and whose mode, owner, attributes or time are not.
+    /// Files that have the right contents, but the wrong mode, owner, attributes or time.
     pub(crate) adjustments: Vec<Entry>,
-    /// Names that change only in a way that the filesystem ignores, such as case. All else uses the first of each pair.
+    /// Pairs of a live name and its target name that differ only in a way that the filesystem ignores, such as case.
+    /// The rest of the plan uses the live name.
     pub(crate) respellings: Vec<[BString; 2]>,
 }
 
@@ -87,7 +89,8 @@ impl Plan {
         let mut planner = Planner { live, target, rules, sets_owners, plan: Self::default() };
         planner.directory(TreePath::default(), &live.snapshot.root, Some(&target.snapshot.root), None)?;
         let mut plan = planner.plan;
-        // A lock that a rewind removes was left by a git that is gone, or else its writer stops the rewind.
+        // Do not take a lock whose file the rewind removes. Either the git that made the file has exited, or it still
+        // has the file open, which stops the rewind.
         plan.git_locks.retain(|path| !plan.swapped.contains(path));
         let unknown = live.snapshot.left_out.iter().chain(&target.snapshot.left_out);
         let unknown = unknown.filter(|(_, reason)| *reason != LeftOutReason::Discarded);
@@ -97,7 +100,7 @@ impl Plan {
         Ok(plan)
     }
 
-    /// Whether the file now at `path` is replaced or removed.
+    /// Whether the live file at `path` is replaced or removed.
     pub fn replaces(&self, path: &TreePath) -> bool {
         path.ancestors().any(|path| self.swapped.contains(&path))
     }
@@ -116,7 +119,7 @@ impl Plan {
         self.directories.iter().flat_map(|directory| &directory.swaps)
     }
 
-    /// Reads back all that is to be written and all that is to be deleted. Returns how many paths are written.
+    /// Verifies that the store can read everything that the plan writes or deletes. Returns how many paths are written.
     pub fn verify(&self, store: &Store) -> Result<u64> {
         fn count_verified(entry: &Entry, store: &Store) -> Result<u64> {
             if let Body::File { content, .. } = entry.body {
@@ -133,7 +136,8 @@ impl Plan {
 }
 
 impl Planner<'_> {
-    /// Without `new`, the directory is emptied of all that was saved. `git` is the git directory that holds it.
+    /// Plans the changes in the directory at `path`. If `new` is `None`, everything that was saved is removed from the
+    /// directory. `git` is the enclosing git directory, if any.
     fn directory(
         &mut self,
         path: TreePath,
@@ -212,7 +216,8 @@ impl Planner<'_> {
         Ok(())
     }
 
-    /// Gives each of `targets` that the filesystem takes for a live entry the name of that entry. Returns those pairs.
+    /// Renames each of `targets` whose name the filesystem treats as the name of a live entry, so that both are spelled
+    /// alike. Returns the pairs of live name and target name.
     fn spell_as_live(
         &mut self,
         path: &TreePath,
@@ -249,14 +254,16 @@ impl Planner<'_> {
         respellings
     }
 
-    /// A snapshot that saved no ACLs must not take away those that there are.
+    /// Gives `target` the ACLs and capabilities of `live` if the target snapshot is too old to have saved them, so that
+    /// the rewind does not remove them.
     fn with_rights(&self, mut target: Entry, live: Option<&Entry>) -> Entry {
         let live = live.filter(|live| !self.target.snapshot.has_rights && live.is_dir() == target.is_dir());
         live.into_iter().for_each(|live| target.meta.adopt_rights(&live.meta));
         target
     }
 
-    /// `own` is `path` from the git directory.
+    /// Returns the phase for a swap inside a git directory, and records any lock that the swap needs. `own` is `path`
+    /// relative to the git directory.
     fn note_git_swap(&mut self, path: &TreePath, own: &TreePath, stays: bool) -> Phase {
         let role = Role::of(own);
         let is_locked = matches!(role, Role::Refs | Role::Index) || own.as_bytes() == b"config";
@@ -279,7 +286,8 @@ impl Planner<'_> {
         }
     }
 
-    /// One exchange of names replaces a database's directory, so that no kill can leave it half replaced.
+    /// Whether the directory holds a database and is replaced in one exchange, so that a kill
+    /// cannot leave it half replaced.
     fn is_swapped_whole(&self, path: &TreePath, live: &Entry) -> Result<bool> {
         let entries = self.live.entries(&live.body)?;
         let is_database = units::database_system(entries.iter().map(|entry| &**entry.name)).is_some();
@@ -287,7 +295,7 @@ impl Planner<'_> {
     }
 
     fn is_same(&self, old: &Entry, new: &Entry) -> bool {
-        // Only root can give a file away, so for others a different owner alone is nothing to restore.
+        // Only root can change a file's owner, so for other users a different owner alone is not a change to restore.
         let uid = if self.sets_owners { old.meta.uid } else { new.meta.uid };
         let old = Entry { meta: Meta { uid, ..old.meta.clone() }, ..old.clone() };
         if self.rules.exact_times { old == *new } else { old.differs_only_in_times(new) }
@@ -308,7 +316,8 @@ impl Planner<'_> {
         Ok(false)
     }
 
-    /// Without its hooks an agent would go on unsaved, and nobody would be told.
+    /// Whether to keep the live file because it has belay's hooks and the target does not. Without the hooks, an agent
+    /// would keep working with no checkpoints, and nobody would be told.
     fn keeps_hooks(&self, path: &TreePath, live: Option<&Entry>, target: Option<&Entry>) -> Result<bool> {
         let has_hooks = |view, entry: Option<&Entry>| {
             entry.map_or(Ok(false), |entry| (self.rules.has_hooks)(path, view, entry))

@@ -33,24 +33,24 @@ use crate::spare::{is_spare, spare};
 
 pub struct Restore<'a> {
     writer: Materializer<'a>,
-    /// One for each directory of the plan.
+    /// The progress in each directory of the plan, in the same order.
     progress: Vec<Progress>,
     token: String,
 }
 
-/// What the last step could not do.
+/// The failures of [`Restore::finish`].
 #[derive(Default)]
 pub struct Problems {
     pub warnings: Vec<String>,
-    /// So the files may not be durable, and another try may succeed.
+    /// The disk is full or gave an I/O error. The files may not be durable, and trying again may succeed.
     pub is_disk_failing: bool,
-    /// The files whose attributes are not as they should be.
+    /// The files whose attributes or name could not be restored.
     pub failed: Vec<TreePath>,
 }
 
 #[derive(Default)]
 struct Progress {
-    /// Its mode before it was made writable.
+    /// The directory's original mode, if the directory had to be made writable.
     locked_mode: Option<Mode>,
     /// The indexes of the swaps that were made.
     swapped: HashSet<usize>,
@@ -81,7 +81,7 @@ impl<'a> Restore<'a> {
                 })
             },
         )?;
-        // After a power cut, git must not find a ref or an object that is empty.
+        // Sync before the swap, so that git cannot find an empty ref or object after a power cut.
         let writes_git = writer.plan.swaps().any(|swap| swap.phase != Phase::Files);
         if writes_git { writer.sync_rest().doing("sync the folder") } else { Ok(()) }
     }
@@ -106,7 +106,7 @@ impl<'a> Restore<'a> {
         Ok(())
     }
 
-    /// Returns what was moved aside and is not as the guard has it, by the path where it was.
+    /// Scans the entries that were moved aside. Returns each entry that differs from the guard, with its original path.
     pub fn inspect(
         &mut self,
         scanner: &Scanner,
@@ -136,7 +136,8 @@ impl<'a> Restore<'a> {
         Ok(late)
     }
 
-    /// Adds what could not be done to `problems`. By now the files are in place, so that is no reason to stop.
+    /// Deletes the replaced files and sets attributes. Failures are added to `problems` and do not stop the work,
+    /// because the new files are already in place.
     pub fn finish(self, problems: &mut Problems) {
         let mut failed = Vec::new();
         let mut note = |action: String, outcome: io::Result<()>| {
@@ -185,7 +186,8 @@ impl<'a> Restore<'a> {
         problems.failed = failed;
     }
 
-    /// A file with a name outside the folder, as in pnpm's store, gets a copy: the other name is not ours to change.
+    /// Sets a file's attributes. A file with a hard link outside the folder, as in pnpm's store, is replaced by a copy,
+    /// because belay must not change the file outside.
     fn adjust(&self, parent: &OwnedFd, path: &TreePath, entry: &Entry) -> io::Result<()> {
         let file = handles::open_file(parent, &entry.name)?;
         if rustix::fs::fstat(&file)?.st_nlink == 1 || !matches!(entry.body, Body::File { link: None, .. }) {
@@ -198,7 +200,8 @@ impl<'a> Restore<'a> {
         replaced.and(handles::remove_all(parent, copy.as_bstr()))
     }
 
-    /// Fails, and deletes nothing of it, if someone has written to what was swapped in.
+    /// Reverses the swaps and deletes the staged files. If another process has written to an entry that was swapped in,
+    /// this fails and does not delete that entry.
     pub fn roll_back(self, scanner: &Scanner) -> Result<()> {
         for (directory, progress) in self.writer.plan.directories.iter().zip(&self.progress).rev() {
             if directory.swaps.is_empty() {
@@ -241,7 +244,8 @@ fn open(writer: &Materializer, directory: &DirectoryPlan) -> Result<OwnedFd> {
     handles::open_below(writer.root, &directory.path).doing(format_args!("open {}", directory.path))
 }
 
-/// What killed rewinds have left in the directories in which `live` differs from `target`.
+/// The entries with spare names that killed rewinds have left. Searches only directories where
+/// `live` and `target` differ.
 pub fn spares(live: &FolderView, target: &FolderView) -> Result<Vec<TreePath>> {
     let (mut found, mut pending) = (Vec::new(), vec![(TreePath::default(), live.snapshot.root.clone())]);
     while let Some((path, entry)) = pending.pop() {

@@ -17,9 +17,9 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Root {
     path: BString,
-    /// Where its filesystem is mounted. Device numbers change between boots, and this does not.
+    /// The mount point of the root's filesystem. Unlike a device number, it stays the same after a reboot.
     mount_point: BString,
-    /// The inode and birth time of it and of each directory above it, by which they are recognised after a rename.
+    /// The inode and birth time of the root and of each ancestor, used to recognise these directories after a rename.
     identities: Vec<Option<(u64, SystemTime)>>,
 }
 
@@ -44,7 +44,7 @@ impl Root {
         host_path(&self.path)
     }
 
-    /// `None` if it was deleted. An error if it only seems so, because it was moved or unmounted.
+    /// Opens the root. Returns `None` if the root was deleted, and an error if it was only moved or unmounted.
     pub fn open(&self, name: &SandboxName) -> Result<Option<OwnedFd>> {
         let path = self.path();
         let gone =
@@ -92,13 +92,13 @@ impl Root {
         ))
     }
 
-    /// Whether it is gone from its path, and `directory` is what it has become.
+    /// Whether the root is gone from its path because it was moved to `directory`.
     pub fn has_moved_to(&self, directory: &Path) -> bool {
         let known = self.identities.first().copied().flatten();
         known.is_some() && identity(directory) == known && self.path().symlink_metadata().is_err()
     }
 
-    /// Looks beside the highest directory that is missing.
+    /// The root's new path, if it or an ancestor was renamed. Searches the siblings of the highest missing directory.
     fn renamed_to(&self) -> Option<PathBuf> {
         let (missing, known) =
             self.path().ancestors().zip(&self.identities).take_while(|(path, _)| !path.exists()).last()?;
@@ -121,7 +121,8 @@ fn mount_point(path: &Path) -> &Path {
     devices.take_while(|(_, other)| Some(*other) == device).last().map_or(path, |(top, _)| top)
 }
 
-/// Goes on from the top of a btrfs subvolume, which a step can delete like any directory.
+/// The real mount point at or above `path`. [`mount_point`] stops at the top of a btrfs subvolume, but a step can
+/// delete a subvolume like any directory, which must not look like an unmount.
 fn top_of_mount(path: &Path) -> &Path {
     let id = |path: &Path| handles::mount_id(CWD, path_bytes(path));
     let own = id(path);

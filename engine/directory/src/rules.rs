@@ -1,4 +1,4 @@
-//! What a folder's checkpoints leave out by choice.
+//! The rules that leave paths out of a folder's checkpoints: exclude patterns, `.belayignore` files and cache tags.
 
 use std::fs::File;
 use std::io::{
@@ -32,10 +32,11 @@ impl Patterns {
         }
     }
 
-    /// Reads the `.belayignore` of the directory at `path`, and says which lines are not patterns.
+    /// Reads the `.belayignore` of the directory at `path`. Also returns a warning for each line
+    /// that is not a valid pattern.
     ///
-    /// A file that cannot be understood is an error, since a scan would save what it is meant to exclude.
-    /// An undo must still be able to repair that file, so with `must_succeed` its legible lines apply.
+    /// A file that cannot be decoded is an error, because a scan would save what the file is meant to exclude. An undo
+    /// must still be able to repair the file, so with `must_succeed` its readable lines are used instead.
     pub fn read(directory: BorrowedFd, path: &TreePath, must_succeed: bool) -> Result<(Self, Vec<String>)> {
         let file = path.join(IGNORE_FILE);
         let refuse = |why: String| {
@@ -70,7 +71,7 @@ impl Patterns {
         (Self(built), problems)
     }
 
-    /// `None` if no pattern speaks of the path; false if the last that does is a `!` pattern.
+    /// Whether the patterns match `path`. `None` if no pattern matches, and false if the last match is a `!` pattern.
     pub fn names(&self, path: &TreePath, is_dir: bool) -> Option<bool> {
         if self.0.is_empty() {
             return None;
@@ -80,14 +81,15 @@ impl Patterns {
     }
 }
 
-/// git takes braces literally, and the `ignore` crate as a choice. Such a line excludes what either would.
+/// git reads braces literally, and the `ignore` crate reads them as alternatives. A line with
+/// braces is added both ways.
 fn add_line(builder: &mut GitignoreBuilder, line: &str) -> Result<(), ignore::Error> {
     let literal = line.replace("\\{", "{").replace("\\}", "}").replace('{', "\\{").replace('}', "\\}");
     let as_choice = builder.add_line(None, line).map(drop);
     if literal == line { as_choice } else { builder.add_line(None, &literal).map(drop) }
 }
 
-/// An ignore file's text, with line feeds for line ends.
+/// Decodes an ignore file and converts its line endings to `\n`. The error says why the file cannot be decoded.
 fn lines_of(bytes: &[u8]) -> Result<String, String> {
     let text = Text::of(bytes);
     match text.invalid_line(|line| !line.starts_with('#')) {
@@ -102,7 +104,7 @@ fn lines_of(bytes: &[u8]) -> Result<String, String> {
     }
 }
 
-/// The `.belayignore` files from a directory up to the root. The nearest has the last word.
+/// The `.belayignore` files from a directory up to the root. The nearest file with a matching pattern decides.
 #[derive(Clone, Copy)]
 pub(crate) struct IgnoreChain<'a> {
     pub patterns: &'a Patterns,
@@ -117,12 +119,13 @@ impl IgnoreChain<'_> {
     }
 }
 
-/// Whether a file of this name has a say in what is left out.
+/// Whether a file with this name can affect which paths are left out.
 pub fn is_rule_file(name: &[u8]) -> bool {
     [IGNORE_FILE, CACHE_TAG].iter().chain(&PYTHON_MARKERS).any(|known| known.as_bytes() == name)
 }
 
-/// Virtual environments carry the tag too, but what is installed in them is worth undoing.
+/// Whether `directory` is tagged as a cache by `CACHEDIR.TAG`. Python virtual environments have the tag too but do not
+/// count, because an undo should cover the packages installed in them.
 pub(crate) fn is_disposable_cache(directory: BorrowedFd) -> bool {
     read_start(directory, CACHE_TAG, CACHE_SIGNATURE.len() as u64).is_ok_and(|start| start == CACHE_SIGNATURE)
         && PYTHON_MARKERS.iter().all(|&marker| statat(directory, marker, AtFlags::SYMLINK_NOFOLLOW).is_err())

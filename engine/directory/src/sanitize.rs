@@ -1,4 +1,4 @@
-//! Builds imported snapshots anew, so that they are as sound as those that a scan makes.
+//! Validates and rebuilds imported snapshots, so that they are as safe to use as the snapshots that a scan makes.
 
 use std::collections::{HashMap, HashSet};
 
@@ -13,7 +13,7 @@ use crate::attributes::is_saved;
 
 const SET_ID: u32 = 0o6000;
 const MAX_NAME: usize = 255;
-/// A few listings that name each other twice over can stand for any number of paths.
+/// The most paths in a snapshot. A few listings that each refer twice to the next can expand to any number of paths.
 const MAX_PATHS: u64 = 50_000_000;
 
 /// How much a directory holds.
@@ -28,12 +28,12 @@ pub struct Sanitizer<'a> {
     store: &'a Store,
     sink: &'a dyn Sink,
     reporter: &'a dyn Reporter,
-    /// The objects that may be read, and their lengths.
+    /// The length of each object in the archive. A snapshot may refer only to these objects.
     brought: &'a HashMap<Hash, u64>,
-    /// The objects that it has written.
+    /// The objects that the sanitizer has written.
     pub built: HashSet<Hash>,
     listings: HashMap<Hash, (Body, Extent)>,
-    /// Some file has lost a set-user-id or set-group-id bit, or its capabilities.
+    /// A set-user-id bit, a set-group-id bit or capabilities were removed from some file.
     pub has_cleared_bits: bool,
 }
 
@@ -55,7 +55,7 @@ impl<'a> Sanitizer<'a> {
         }
     }
 
-    /// Returns the sound one, and the bytes that a copy of it takes.
+    /// Returns the hash of the rebuilt snapshot, and the number of bytes that a copy of its files takes.
     pub fn snapshot(&mut self, hash: Hash) -> Result<(Hash, u64)> {
         self.require(hash)?;
         let mut snapshot: Snapshot = self.store.get_value(hash)?;
@@ -137,7 +137,7 @@ impl<'a> Sanitizer<'a> {
         Ok((body, extent))
     }
 
-    /// Returns its length.
+    /// Returns the length of an object. Fails if the archive does not have the object.
     fn require(&self, hash: Hash) -> Result<u64> {
         self.brought
             .get(&hash)

@@ -1,4 +1,4 @@
-//! What a [`scanner`](crate::scanner) comes back with.
+//! The result of a [`scanner`](crate::scanner)'s run.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -27,13 +27,13 @@ pub struct Notes {
     pub seen: u64,
 }
 
-/// One reading of a whole directory.
+/// The result of scanning a whole directory.
 pub struct Scan {
     pub found: Found,
     pub snapshot: Snapshot,
     pub hash: Hash,
     pub notes: Notes,
-    /// Every path was looked at.
+    /// The scan examined every path, and not only the paths that a watcher reported.
     pub is_walk: bool,
     pub base: Option<Base>,
 }
@@ -50,7 +50,7 @@ impl Scan {
         )
     }
 
-    /// Of a directory that cannot be reached, for the reason in `warning`.
+    /// The scan of a directory that cannot be reached. `warning` says why.
     pub fn unknown(warning: String, sink: &dyn Sink) -> Result<Self> {
         let notes = Notes { warnings: vec![warning], ..Notes::default() };
         Self::of(Found::left_out(BStr::new(""), LeftOutReason::Unreadable), true, notes, sink)
@@ -68,12 +68,12 @@ impl Scan {
         })
     }
 
-    /// It read no file, and may have found no more than a change in what is left out.
+    /// Whether the scan read no file but left some paths out. The only change may then be in which paths are left out.
     pub fn is_idle(&self) -> bool {
         self.notes.read.is_empty() && !self.snapshot.left_out.is_empty()
     }
 
-    /// `place` is where the sandbox has the directory.
+    /// The scan's warnings for the user. `place` is the path of the scanned directory in the sandbox.
     pub fn warnings(&self, place: &TreePath) -> Vec<String> {
         let mut by_reason: BTreeMap<LeftOutReason, Vec<String>> = BTreeMap::new();
         for (path, reason) in &self.snapshot.left_out {
@@ -93,7 +93,7 @@ impl Scan {
     }
 }
 
-/// A checkpoint's warning for a path that never held still.
+/// The warning for a path that kept changing while a checkpoint read it.
 pub fn mixed_copy(path: &TreePath) -> String {
     format!("{path} kept changing while it was read, so its copy may be mixed")
 }

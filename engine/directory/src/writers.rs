@@ -13,13 +13,14 @@ use rustix::fs::OFlags;
 pub struct OpenForWriting {
     pub path: TreePath,
     pub pid: u32,
-    /// It appends, or prints to the file.
+    /// The process appends to the file, or has the file as its standard output or standard error.
     pub is_stream: bool,
 }
 
-/// Inodes that some process has mapped shared and writable. Such writes need not change any time.
+/// The inodes that some process has mapped shared and writable. A write through a mapping may not
+/// update the file's times.
 ///
-/// Devices are not compared: btrfs and overlayfs report another one here than to `stat`.
+/// Device numbers are ignored, because btrfs and overlayfs report different ones in `/proc` and in `stat`.
 pub fn mapped_inodes() -> HashSet<u64> {
     processes::all()
         .into_par_iter()
@@ -29,13 +30,13 @@ pub fn mapped_inodes() -> HashSet<u64> {
 
 pub struct Writers {
     pub open: Vec<OpenForWriting>,
-    /// Files that have been deleted, by the paths that they had.
+    /// Deleted files that are still open for writing, with the paths that they had.
     pub deleted: Vec<OpenForWriting>,
-    /// As from [`mapped_inodes`].
+    /// The same inodes that [`mapped_inodes`] returns.
     pub mapped: HashSet<u64>,
 }
 
-/// Of the files under `root`.
+/// Finds the files under `root` that processes have open or mapped for writing.
 pub fn survey(root: &Path) -> Writers {
     let of_process = |pid: u32| {
         let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();

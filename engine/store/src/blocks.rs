@@ -1,6 +1,6 @@
 //! Memory and disks as Merkle trees over 4 KiB blocks.
 //!
-//! A node is 32 hashes. [`Hash::ZERO`] stands for zeros at every level, so an empty disk is free.
+//! A node holds 32 hashes. [`Hash::ZERO`] stands for zeros at every level, so an empty disk takes no space.
 
 use std::sync::Arc;
 
@@ -42,7 +42,7 @@ impl Blocks {
         store.block(self.leaf(store, index)?)
     }
 
-    /// The tree with `changes`, which are sorted by index, applied.
+    /// Returns this tree with `changes` applied. The changes must be sorted by block index.
     pub fn with(self, store: &Store, writer: &Writer, changes: &[(u64, Hash)]) -> Result<Self> {
         fn update(
             store: &Store,
@@ -62,14 +62,14 @@ impl Blocks {
                 return Ok(Hash::ZERO);
             }
             let hash = writer.put_node(node.map(|child| child.0).as_flattened())?;
-            // The next checkpoint mostly changes the same places.
+            // Cache the node, because the next checkpoint mostly changes the same parts of the tree.
             store.nodes.lock().put(hash, Arc::new(node));
             Ok(hash)
         }
         Ok(Self { root: update(store, writer, self.root, self.height(), changes)?, ..self })
     }
 
-    /// What turns this tree into `other`, which has the same size, sorted by index.
+    /// The changes that turn this tree into `other`, sorted by block index. Both trees must have the same size.
     pub fn changes_to(self, store: &Store, other: Self) -> Result<Vec<(u64, Hash)>> {
         fn walk(
             store: &Store,
@@ -143,7 +143,8 @@ impl Store {
 }
 
 impl Writer<'_> {
-    /// A machine's pages mostly repeat scattered blocks of its disk, and reading each back would double the cost.
+    /// Stores one block. An existing copy is trusted without being read back, because a machine's memory pages mostly
+    /// repeat scattered blocks of its disk, and reading each would double the cost.
     pub fn put_block(&self, block: &[u8]) -> Result<Hash> {
         if block == [0; BLOCK] { Ok(Hash::ZERO) } else { self.put_node(block) }
     }

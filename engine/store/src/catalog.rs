@@ -1,4 +1,4 @@
-//! The SQLite database that names packs, sandboxes and checkpoints.
+//! The catalog: the SQLite database that lists packs, sandboxes and checkpoints.
 
 use std::path::Path;
 use std::time::Duration;
@@ -18,7 +18,8 @@ use crate::lock::{Access, Lock};
 
 const SCHEMA: &str = include_str!("schema.sql");
 
-/// `steps` lead from format 1 to this belay's. The format stays as it is for as long as the lock is held.
+/// Opens the catalog, and creates or upgrades it if needed. `steps` are the upgrades from format 1 to the current
+/// format. No process can change the format while the returned lock is held.
 pub(super) fn open(store: &Path, steps: &[Step]) -> Result<(Connection, Lock)> {
     let (path, known) = (store.join("catalog.db"), steps.len() + 1);
     let failed = |error: rusqlite::Error| Error::store(format_args!("{}: {error}", path.display()));
@@ -55,7 +56,7 @@ pub(super) fn format(connection: &Connection) -> rusqlite::Result<usize> {
     connection.pragma_query_value(None, "user_version", |row| row.get(0))
 }
 
-/// For reading, without a lock or any write. What was committed last may be missing.
+/// Opens the catalog read-only, without locking or writing anything. The latest commits may be missing.
 pub fn peek(store: &Path) -> rusqlite::Result<Connection> {
     let path = store.join("catalog.db");
     let path = percent_encoding::percent_encode(

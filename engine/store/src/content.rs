@@ -1,5 +1,5 @@
-//! A file's bytes as objects. Large files are cut by content, so an edit stores only the pieces around it.
-//! An SQLite database is cut into its pages.
+//! Stores a file's bytes as objects. A large file is split by content-defined chunking, so an edit stores only the
+//! pieces around it. An SQLite database is split into its pages.
 
 use std::fs::File;
 use std::io::{
@@ -21,21 +21,22 @@ use crate::sqlite_pages::Layout;
 const MIN_PIECE: usize = 16 << 10;
 const AVERAGE_PIECE: usize = 64 << 10;
 const MAX_PIECE: usize = 256 << 10;
-/// Pieces that are hashed and compressed side by side.
+/// How many pieces are hashed and compressed in parallel.
 const BATCH: usize = 32;
 const PAGE_BATCH: usize = 512;
-/// How many pieces one list in a tree of pages names. A changed page stores one such list at each level.
+/// The most entries in one list of a tree of pages. Changing a page stores one new list at each level.
 const LIST_LENGTH: usize = 16;
-/// Bounds the memory that a file's pieces take. A larger database is cut by content.
+/// Limits the memory for a file's list of pieces. A database with too many pages is split like any other file.
 const MAX_PAGES: u64 = 1 << 24;
 const MAX_HEIGHT: u8 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Content {
     Whole(Hash),
-    /// Names a list of [`Piece`]s.
+    /// The hash of a list of [`Piece`]s.
     Pieces(Hash),
-    /// Names a list of [`Piece`]s. At height 0 those are pages, and above that they name lists of the next height.
+    /// A tree of lists of [`Piece`]s. At height 0 each piece is a page. Above that, each piece
+    /// is a list one level lower.
     Pages {
         list: Hash,
         height: u8,
@@ -50,7 +51,8 @@ pub struct Piece {
 }
 
 impl Content {
-    /// Saves as much of `file` as `metadata` says it has, so that a growing file ends. Returns that size.
+    /// Saves `file` up to the size in `metadata`, so that saving ends even if the file keeps growing. Returns the
+    /// content and the number of bytes saved.
     pub fn save(
         mut file: &File,
         metadata: &std::fs::Metadata,
@@ -129,7 +131,8 @@ impl Content {
         Ok((Self::Pages { list: top.hash, height }, top.length))
     }
 
-    /// Whether equal bytes would give both the same hash. Format 1 cut SQLite databases like any other file.
+    /// Whether both were split the same way, so that equal bytes give equal hashes. Format 1 split SQLite databases
+    /// like any other file, not into pages.
     pub fn is_cut_like(self, other: Self) -> bool {
         matches!(self, Self::Pages { .. }) == matches!(other, Self::Pages { .. })
     }
@@ -191,14 +194,14 @@ impl Content {
     }
 }
 
-/// An imported list may be made up, so its size is checked.
+/// Reads one list of a tree of pages. Its size is checked, because an imported archive may hold a forged list.
 fn page_list(store: &Store, list: Hash, height: u8) -> Result<Vec<Piece>> {
     let pieces: Vec<Piece> = store.get_value(list)?;
     let is_sound = pieces.len() <= LIST_LENGTH && height <= MAX_HEIGHT;
     if is_sound { Ok(pieces) } else { Err(Error::damaged("a list of pages is too long")) }
 }
 
-/// The next run of data at or after `position`, as offsets. Empty, at `size`, if only a hole is left.
+/// The start and end of the next range of data at or after `position`. `(size, size)` if only a hole is left.
 pub fn next_data(file: &File, position: u64, size: u64) -> io::Result<(u64, u64)> {
     match seek(file, SeekFrom::Data(position))
         .and_then(|start| Ok((start, seek(file, SeekFrom::Hole(start))?)))

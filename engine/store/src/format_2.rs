@@ -1,4 +1,4 @@
-//! From format 1 to format 2, which numbers steps and keeps the evidence that an undo needs.
+//! Upgrades the catalog from format 1 to format 2, which numbers steps and keeps the evidence that an undo needs.
 
 use belay_base::error::Result;
 use regex_lite::{Captures, Regex};
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::Json;
 
-/// `steps` gets the id of the command that was undone, as [`upgrade_rows`] expects.
+/// The changes to the schema. They leave the id of the undone command in `moves.steps`, as [`upgrade_rows`] expects.
 const TABLES: &str = r#"
     ALTER TABLE sandboxes ADD last_step INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE checkpoints ADD host_edits TEXT;
@@ -28,12 +28,13 @@ const TABLES: &str = r#"
     ALTER TABLE moves DROP undid;
 "#;
 
-/// For sandbox `?1`, in this order.
+/// The statements that upgrade the rows of sandbox `?1`. They must run in this order.
 const ROWS: [&str; 6] = [
     "UPDATE commands SET step = place
      FROM (SELECT id AS own, row_number() OVER (ORDER BY id) AS place FROM commands WHERE sandbox = ?1) WHERE id = own",
     "UPDATE sandboxes SET last_step = (SELECT count(*) FROM commands WHERE sandbox = ?1) WHERE id = ?1",
-    // Format 1 left a step open for ever if its waiter died. Its changes are in the checkpoint before the next one.
+    // Format 1 left a step open for ever if the process that waited for it died. The step's changes are in the
+    // checkpoint before the next step.
     "UPDATE commands SET ended_at = started_at
      WHERE sandbox = ?1 AND ended_at IS NULL AND step < (SELECT last_step FROM sandboxes WHERE id = ?1)",
     "UPDATE commands SET state = json_quote(CASE
@@ -60,7 +61,7 @@ pub(super) fn upgrade(db: &Connection) -> Result<()> {
     ids.into_iter().try_for_each(|id| upgrade_rows(db, id).and_then(|()| upgrade_journal(db, id)))
 }
 
-/// For a sandbox whose rows of format 1 are in the tables of format 2, from a store or from an archive.
+/// Upgrades one sandbox's format 1 rows, from a store or an archive. The rows must already be in format 2 tables.
 pub fn upgrade_rows(db: &Connection, sandbox: i64) -> Result<()> {
     ROWS.iter().try_for_each(|sql| db.execute(sql, [sandbox]).map(drop))?;
     let sql = "SELECT number, review, missing_steps,
@@ -69,7 +70,7 @@ pub fn upgrade_rows(db: &Connection, sandbox: i64) -> Result<()> {
     let runs: Vec<Reviewed> =
         db.prepare(sql)?.query_map([sandbox], |row| row.try_into())?.collect::<Result<_, _>>()?;
     for (number, Json(mut review), missing, Json(steps)) in runs {
-        // Thinning takes a run's oldest steps first.
+        // Thinning removes a run's oldest steps first, so the missing steps are at the start.
         renumber(&mut review, |place| {
             steps.get(usize::try_from(place.checked_sub(missing + 1)?).ok()?).copied()
         });
@@ -81,7 +82,7 @@ pub fn upgrade_rows(db: &Connection, sandbox: i64) -> Result<()> {
     Ok(())
 }
 
-/// A review of format 1 counted each run's steps from 1.
+/// Changes the step numbers in a review to the sandbox's step numbers. Format 1 counted each run's steps from 1.
 fn renumber(review: &mut Value, step_at: impl Fn(u64) -> Option<u64>) {
     let mention =
         Regex::new(r"(^step |before step |^one of steps )(\d+)(?: to (\d+))?").expect("the pattern is valid");
@@ -103,7 +104,8 @@ fn renumber(review: &mut Value, step_at: impl Fn(u64) -> Option<u64>) {
     }
 }
 
-/// So that the next command completes a rewind, undo or restore that format 1's belay was killed in.
+/// Upgrades the journal of a rewind, undo or restore that was killed under format 1, so that the next
+/// command can complete it.
 fn upgrade_journal(db: &Connection, sandbox: i64) -> Result<()> {
     let sql = "SELECT pending_move FROM sandboxes WHERE id = ? AND pending_move IS NOT NULL";
     let Some(Json::<Value>(mut journal)) = db.query_row(sql, [sandbox], |row| row.get(0)).optional()? else {

@@ -1,3 +1,4 @@
+//! The hash that identifies an object in the store.
 use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -31,7 +32,7 @@ impl fmt::Debug for Hash {
     }
 }
 
-/// Hex in the catalog's JSON, and 32 bytes in objects.
+/// Serialized as hex in the catalog's JSON, and as 32 raw bytes in objects.
 impl Serialize for Hash {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if serializer.is_human_readable() {

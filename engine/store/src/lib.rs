@@ -1,4 +1,5 @@
-//! The store on disk: objects that are named by their hash, in [`pack`] files, and the SQLite [`catalog`] that names those.
+//! The store on disk: objects that are named by their hash and kept in [`pack`] files, and the SQLite
+//! [`catalog`] that lists the packs.
 //!
 //! A [`Store`] reads objects. A [`Writer`] adds them, and commits them in one transaction with the rows that refer to
 //! them. [`Blocks`] builds a machine's memory or disk out of objects, and [`Content`] a file. To collect garbage, a caller
@@ -55,7 +56,7 @@ pub use writer::{Sink, Writer};
 use crate::lock::Lock;
 
 pub const SPAN_DATABASE: &str = "spans.db";
-/// Begins the name of a file on its way to another name, and of a scratch directory.
+/// The name prefix of scratch directories, and of temporary files that will be renamed.
 pub const TEMPORARY: &str = ".belay-tmp";
 const ABANDONED_AFTER: std::time::Duration = std::time::Duration::from_secs(600);
 const CACHED_FRAME_BYTES: usize = 24 << 20;
@@ -66,7 +67,7 @@ pub struct Store {
     own_limits: Limits,
     shares_limits: bool,
     catalog: Mutex<Connection>,
-    /// Keeps a later belay from changing the format under this one.
+    /// Keeps a newer belay from upgrading the store's format while this store is open.
     _format: Lock,
     packs: RwLock<Arc<Packs>>,
     frames: Mutex<FrameCache>,
@@ -75,9 +76,9 @@ pub struct Store {
 
 #[derive(Default)]
 struct Packs {
-    /// Largest first, where most objects are.
+    /// Sorted largest first, because most objects are in the largest packs.
     open: Vec<Arc<Pack>>,
-    /// Some pack that the catalog names did not open.
+    /// A pack that the catalog lists could not be opened.
     is_incomplete: bool,
 }
 
@@ -86,7 +87,7 @@ struct FrameCache {
     bytes: usize,
 }
 
-/// Reports a failure on one of the store's own files.
+/// Returns a function that turns an I/O error on the store's file at `path` into a store error.
 pub fn at<E: Into<io::Error>>(path: &Path) -> impl Fn(E) -> Error {
     move |error| Error::store(format_args!("{}: {}", path.display(), reason(&error.into())))
 }
@@ -99,12 +100,13 @@ fn has_catalog(directory: &Path) -> bool {
     directory.join("catalog.db").metadata().is_ok_and(|found| found.len() > 0)
 }
 
-/// In these, belay and SQLite delete what no catalog accounts for.
+/// Fails if `directory` has no catalog but has files where a store keeps its data. belay and SQLite would delete those
+/// files, because no catalog lists them.
 fn check_unused(directory: &Path) -> Result<()> {
     let holds_any = |path: &PathBuf| path.read_dir().map_or(path.is_file(), |mut all| all.next().is_some());
     let own = ["packs", "sandboxes", "claims", "checks", "scratch", "catalog.db-wal"]
         .map(|name| directory.join(name));
-    // Another process may have made the catalog since, and only then all else.
+    // Check for the catalog last. Another process may be creating the store, and it creates the catalog first.
     match own.into_iter().find(holds_any).filter(|_| !has_catalog(directory)) {
         Some(path) => {
             Err(Error::new(ErrorKind::Store, format!("no catalog says what {} holds", path.display()))
@@ -114,7 +116,8 @@ fn check_unused(directory: &Path) -> Result<()> {
     }
 }
 
-/// Makes all that belay keeps in `directory` private. One that holds other things keeps its own mode.
+/// Creates the store's files and directories, accessible only to the user. `directory` itself is made
+/// private only if it is empty.
 fn furnish(directory: &Path) -> io::Result<()> {
     rustix::fs::access(directory, rustix::fs::Access::WRITE_OK)?;
     if std::fs::read_dir(directory)?.next().is_none() {
@@ -129,14 +132,14 @@ fn furnish(directory: &Path) -> io::Result<()> {
         .try_for_each(|part| folders.recursive(true).mode(0o700).create(directory.join(part)))
 }
 
-/// Deletes the temporary files and directories in `parent` that have long been left alone.
+/// Deletes the temporary files and directories in `parent` that have not been modified for [`ABANDONED_AFTER`].
 fn remove_abandoned(parent: &Path) {
     for entry in std::fs::read_dir(parent).into_iter().flatten().flatten() {
         let age = entry.metadata().ok().and_then(|found| found.modified().ok()?.elapsed().ok());
         if entry.file_name().as_encoded_bytes().starts_with(TEMPORARY.as_bytes())
             && age.is_some_and(|age| age > ABANDONED_AFTER)
         {
-            // Another process may be doing the same.
+            // Ignore errors, because another process may be deleting the same entry.
             let _ = std::fs::remove_file(entry.path()).or_else(|_| std::fs::remove_dir_all(entry.path()));
         }
     }
@@ -189,17 +192,18 @@ impl Store {
         let value = change(&transaction)?;
         fault::point("catalog.commit").map_err(at(&self.directory))?;
         transaction.commit()?;
-        // Only a kill can come here.
+        // The commit has succeeded, so a test can inject only a kill here, not an error.
         let _ = fault::point("catalog.committed");
         Ok(value)
     }
 
-    /// Empties the catalog's write-ahead log, unless a reader still needs it. The last process to close does too.
+    /// Empties the catalog's write-ahead log, unless a reader still needs it. SQLite also empties the log when the last
+    /// process closes the catalog.
     pub fn drop_old_pages(&self) {
         let _ = self.catalog.lock().query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()));
     }
 
-    /// Differs after every change to the catalog, whoever made it.
+    /// A number that changes whenever any process changes the catalog.
     pub fn version(&self) -> Result<u64> {
         let catalog = self.catalog.lock();
         let others: u64 = catalog.prepare_cached("PRAGMA data_version")?.query_row([], |row| row.get(0))?;
@@ -210,7 +214,7 @@ impl Store {
         self.read(|db| Ok(db.query_row("SELECT coalesce(sum(bytes), 0) FROM packs", [], |row| row.get(0))?))
     }
 
-    /// What may be written before the disk is down to its floor.
+    /// How many bytes can be written before the disk's free space falls to [`Limits::min_free_bytes`].
     pub fn room(&self) -> Result<u64> {
         Ok(self.free_bytes()?.saturating_sub(self.limits().min_free_bytes))
     }
@@ -220,7 +224,7 @@ impl Store {
         Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
     }
 
-    /// An object, checked against its hash.
+    /// Reads an object, and verifies it against its hash.
     pub fn get(&self, hash: Hash) -> Result<Vec<u8>> {
         let known = Arc::clone(&self.packs.read());
         match self.get_from(&known, hash) {
@@ -271,18 +275,18 @@ impl Store {
         })
     }
 
-    /// Closes the packs that were deleted, whose space returns only then.
+    /// Closes the packs that have been deleted. Their disk space is freed only once they are closed.
     pub fn release_packs(&self) -> Result<()> {
         let is_unused = self.packs.read().open.is_empty();
         if is_unused { Ok(()) } else { self.refresh().map(drop) }
     }
 
-    /// What is in them stays readable, even if it is pruned meanwhile.
+    /// Opens all packs, so that their objects stay readable even if another process prunes them.
     pub fn open_packs(&self) -> Result<()> {
         self.refresh().map(drop)
     }
 
-    /// Opens the packs that the catalog names now.
+    /// Opens the packs that the catalog currently lists.
     fn refresh(&self) -> Result<Arc<Packs>> {
         let mut current = self.packs.write();
         let directory = self.pack_directory();

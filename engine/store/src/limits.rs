@@ -1,7 +1,7 @@
 //! How much of its disk the store may take.
 //!
-//! Each command leaves its settings in the store. Supervisors, watchers and dashboards read them there, so none acts
-//! on a limit that the user has since raised.
+//! Each command writes its configured limits to the store. Supervisors, watchers and dashboards read the limits from
+//! there, so they do not enforce a limit that the user has since raised.
 
 use std::io::Write;
 use std::path::Path;
@@ -19,7 +19,7 @@ pub struct Limits {
     pub max_bytes: u64,
     /// Saving stops before the disk has less than this free.
     pub min_free_bytes: u64,
-    /// In one folder or mount. A scan takes memory for each.
+    /// The most paths in one folder or mount. A scan needs memory for each path.
     pub max_paths: u64,
 }
 
@@ -41,7 +41,8 @@ impl Store {
         Ok(over_limit.max(min_free_bytes.saturating_add(bytes).saturating_sub(self.free_bytes()?)))
     }
 
-    /// Makes its own limits everyone's. On a disk too full for that, it keeps them to itself.
+    /// Writes this process's limits to the store, for all processes to use. If that fails, as on a full disk, the
+    /// limits apply only to this process.
     pub fn impose_limits(&mut self) {
         let write = || -> std::io::Result<()> {
             let mut staged = tempfile::NamedTempFile::with_prefix_in(super::TEMPORARY, &self.directory)?;

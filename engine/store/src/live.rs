@@ -10,9 +10,10 @@ use super::{Hash, Store};
 #[derive(Default)]
 pub struct Live {
     kept: HashSet<Hash>,
-    /// Apart from `kept`, because a saved file may hold the same bytes as a node.
+    /// The objects whose references have been followed. Separate from `kept`, because a saved file may have the
+    /// same bytes as a tree node.
     entered: HashSet<Hash>,
-    /// What has been added during an [`attempt`](Self::attempt).
+    /// The hashes added during the current [`attempt`](Self::attempt), so that they can be removed if it fails.
     trail: Option<Vec<Hash>>,
 }
 
@@ -23,7 +24,7 @@ impl Live {
         }
     }
 
-    /// Keeps an object that names others. True if those are still to be visited.
+    /// Keeps an object that refers to other objects. Returns true if the caller still has to visit those objects.
     pub fn enter(&mut self, hash: Hash) -> bool {
         self.keep(hash);
         let is_new = self.entered.insert(hash);
@@ -31,7 +32,8 @@ impl Live {
         is_new
     }
 
-    /// Whether all that `mark` leads to is whole. Only then is it added, so nothing whole is looked at twice.
+    /// Runs `mark`, and returns whether every object that it adds is intact. The objects stay in the set only if all
+    /// are intact, so a later attempt does not check them again.
     pub fn attempt(
         &mut self,
         is_whole: impl Fn(Hash) -> bool,
@@ -61,7 +63,8 @@ impl Live {
 }
 
 impl Store {
-    /// The space that they take. Objects are compressed together, so each counts with its share of its frame.
+    /// The disk space that the objects in `live` take. Objects are compressed together in frames, so each object counts
+    /// as its share of its frame.
     pub fn bytes_of(&self, live: &Live) -> Result<u64> {
         let packs = self.refresh()?;
         let shares = packs.open.iter().flat_map(|pack| {
@@ -71,7 +74,7 @@ impl Store {
         Ok(shares.sum())
     }
 
-    /// In the order that is quickest to read.
+    /// The hashes in `live`, sorted by their position in the packs, which is the fastest order to read them in.
     pub fn in_stored_order(&self, live: &Live) -> Result<Vec<Hash>> {
         let (packs, mut hashes) = (self.refresh()?, Vec::from_iter(live.kept.iter().copied()));
         hashes.sort_by_cached_key(|hash| {

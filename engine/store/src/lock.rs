@@ -1,4 +1,4 @@
-//! Locks between processes. The kernel drops them when their holder dies, so none goes stale.
+//! File locks between processes. The kernel releases a lock when its holder dies, so no lock goes stale.
 
 use std::fs::{File, TryLockError};
 use std::path::Path;
@@ -32,7 +32,8 @@ impl Lock {
         }
     }
 
-    /// Exclusively, for a lock that others take for a moment only to see whether it is held.
+    /// Tries to take an exclusive lock, and retries briefly. Use it for a lock that other processes take for a moment
+    /// to test whether it is held.
     pub fn claim(path: &Path) -> Result<Option<Self>> {
         for _ in 0..20 {
             if let Some(lock) = Self::try_take(path, Access::Exclusive)? {
@@ -43,7 +44,7 @@ impl Lock {
         Ok(None)
     }
 
-    /// Waits, in a way that the user can see and cancel.
+    /// Waits for the lock. `reporter` shows the wait to the user, who can cancel it.
     pub fn take(path: &Path, access: Access, reporter: &dyn Reporter) -> Result<Self> {
         let started = Instant::now();
         loop {

@@ -1,7 +1,7 @@
-//! Part of a file, mapped into memory, that reads as zeros if the file is cut short or its disk fails.
+//! Maps part of a file into memory. The mapping reads as zeros if the file is truncated or its disk fails.
 //!
-//! The kernel would otherwise end the process with SIGBUS, and a machine's supervisor would take the machine with it.
-//! Zeros in a pack's tables find no object, and that is reported as damage.
+//! The kernel would otherwise kill the process with SIGBUS, and killing a supervisor would also kill its machine. A
+//! lookup in a pack's zeroed tables finds no object, which is reported as damage.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
@@ -12,9 +12,10 @@ use std::sync::OnceLock;
 use memmap2::{Mmap, MmapOptions};
 use parking_lot::Mutex;
 
-/// The end of each mapping, by its start. No thread reads a mapping while it holds this, so the handler may wait for it.
+/// The start and end address of each mapping. No thread reads a mapping while it holds this lock, so the signal handler
+/// can wait for the lock without a deadlock.
 static RANGES: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
-/// Rust's own handler, which reports an overflow of the stack.
+/// The SIGBUS handler that ours replaced. It is Rust's handler, which reports stack overflows.
 static EARLIER: OnceLock<libc::sigaction> = OnceLock::new();
 
 pub(super) struct Mapping(Mmap);
@@ -22,8 +23,8 @@ pub(super) struct Mapping(Mmap);
 impl Mapping {
     pub(super) fn new(file: &File, offset: u64, length: usize) -> io::Result<Self> {
         EARLIER.get_or_init(install_handler);
-        // SAFETY: belay never changes a pack once it is named. If something else does, every object that is found
-        // through these bytes is checked against its hash.
+        // SAFETY: belay never changes a pack once the catalog lists it. Another program might, so every object that is
+        // found through these bytes is checked against its hash.
         let map = unsafe { MmapOptions::new().offset(offset).len(length).map(file) }?;
         RANGES.lock().insert(map.as_ptr() as usize, map.as_ptr_range().end as usize);
         Ok(Self(map))
@@ -55,7 +56,8 @@ fn install_handler() -> libc::sigaction {
     }
 }
 
-/// When it returns, the instruction that faulted runs again.
+/// Handles SIGBUS by mapping zeros over the faulting page of a [`Mapping`], or else by restoring the earlier handler.
+/// When this function returns, the instruction that faulted runs again.
 extern "C" fn on_bus_error(signal: c_int, information: *mut libc::siginfo_t, _: *mut c_void) {
     // SAFETY: the kernel passes a valid `siginfo_t`, which for this signal has an address.
     let address = unsafe { (*information).si_addr() } as usize;
@@ -66,7 +68,7 @@ extern "C" fn on_bus_error(signal: c_int, information: *mut libc::siginfo_t, _: 
     let replace =
         || unsafe { libc::mmap((address / page * page) as *mut c_void, page, libc::PROT_READ, flags, -1, 0) };
     if let Some(earlier) = EARLIER.get().filter(|_| !is_ours || replace() == libc::MAP_FAILED) {
-        // SAFETY: this is the action that the kernel handed out.
+        // SAFETY: `earlier` is the action that `sigaction` returned when our handler was installed.
         unsafe { libc::sigaction(signal, earlier, std::ptr::null_mut()) };
     }
 }

@@ -1,6 +1,8 @@
-//! The pack file: compressed frames of objects, then the tables that find them. docs/store-format.md has its layout.
+//! The pack file: compressed frames of objects, followed by tables that locate each object.
+//! docs/store-format.md describes the layout.
 //!
-//! The lengths in the frames are only for [`salvage`](super::salvage), which may have no tables.
+//! Each frame also ends with the lengths of its objects. Only [`salvage`](super::salvage) reads those, because a
+//! damaged pack may have lost its tables.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -25,7 +27,8 @@ const MAGIC: &[u8; 8] = b"belaypk1";
 const FOOTER: u64 = 24;
 const TABLE_ROW: usize = 16;
 const INDEX_ROW: usize = 44;
-/// Above any directory listing or list of pieces. It bounds what a damaged table can make us allocate.
+/// The largest size of a frame, which is more than any directory listing or list of pieces needs. It limits how much
+/// memory a damaged table can make belay allocate.
 pub const MAX_FRAME: usize = 1 << 30;
 
 thread_local! {
@@ -56,7 +59,7 @@ impl Placed {
     }
 }
 
-/// Objects on their way into a pack.
+/// A frame that is still being filled with objects, and is not yet compressed.
 #[derive(Default)]
 pub(super) struct OpenFrame {
     plain: Vec<u8>,
@@ -77,7 +80,7 @@ impl OpenFrame {
         self.objects.is_empty()
     }
 
-    /// The objects in the bytes of a frame that was closed.
+    /// Splits the decompressed bytes of a frame into its objects, using the lengths at the frame's end.
     pub(super) fn split(plain: &[u8]) -> Option<Vec<&[u8]>> {
         let (rest, count) = plain.split_last_chunk()?;
         let (mut objects, lengths) =
@@ -103,7 +106,7 @@ pub(super) struct Frame {
 }
 
 impl Frame {
-    /// With its rows of the tables, and as if it had a pack to itself.
+    /// The size of a pack that holds only this frame, including the tables and the footer.
     pub(super) fn bytes_in_pack(&self, objects: usize) -> u64 {
         (self.stored.len() + TABLE_ROW + objects * INDEX_ROW) as u64 + FOOTER
     }
@@ -139,7 +142,7 @@ impl Pack {
         Ok(Self { id, bytes, inode, file, tables, frames: frames as usize })
     }
 
-    /// False once its file was deleted, cut or replaced.
+    /// False if the pack's file has been deleted, truncated or replaced since it was opened.
     pub(super) fn is_in(&self, directory: &Path) -> bool {
         let found = self.id.path(directory).metadata();
         found.is_ok_and(|found| (found.ino(), found.len()) == (self.inode, self.bytes))
@@ -147,7 +150,7 @@ impl Pack {
 
     pub(super) fn find(&self, hash: &Hash) -> Option<(u32, Placed)> {
         let index = self.index();
-        // Hashes are uniform, so the row is almost always within a few deviations of this guess.
+        // Hashes are uniformly distributed, so the row is almost always within a few standard deviations of this guess.
         let guess = ((u128::from(hash.prefix()) * index.len() as u128) >> 64) as usize;
         let reach = 2 * index.len().isqrt() + 1;
         let near = &index[guess.saturating_sub(reach)..(guess + reach).min(index.len())];
@@ -161,14 +164,14 @@ impl Pack {
         self.index().iter().map(read_row)
     }
 
-    /// The objects of each frame that has any, by its number.
+    /// The objects grouped by frame number. Frames without objects are left out.
     pub(super) fn by_frame(&self) -> BTreeMap<u32, Vec<Placed>> {
         let mut frames = BTreeMap::<u32, Vec<Placed>>::new();
         self.objects().for_each(|(frame, object)| frames.entry(frame).or_default().push(object));
         frames
     }
 
-    /// An object's part of the bytes of its frame, with its row of the index.
+    /// The disk space that an object takes: its share of its compressed frame, plus its row in the index.
     pub(super) fn stored_share(&self, frame: u32, object: &Placed) -> u64 {
         let length =
             |at| self.table_row(frame).map_or(0, |row| u64::from(u32::from_le_bytes(field(row, at))));
@@ -208,7 +211,8 @@ pub(super) struct NewPack {
     written: u64,
     table: Vec<u8>,
     index: Vec<(u32, Placed)>,
-    /// Until it is kept.
+    /// The pack's marker file, until [`keep`](Self::keep) takes it. While it is here, dropping
+    /// the pack deletes the file.
     transit: Option<Transit>,
 }
 
@@ -238,7 +242,7 @@ impl NewPack {
         self.written + (self.table.len() + self.index.len() * INDEX_ROW) as u64 + FOOTER
     }
 
-    /// Writes the tables, and syncs the file and its name.
+    /// Writes the tables, then syncs the file and its directory.
     pub(super) fn seal(&mut self) -> io::Result<()> {
         self.index.sort_unstable_by_key(|(_, object)| object.hash);
         fault::point("pack.tables")?;
@@ -259,7 +263,8 @@ impl NewPack {
         self.path.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all())
     }
 
-    /// From here on the catalog may name the pack, so only a sweep may decide to delete it.
+    /// Stops a drop from deleting the pack. After this call the catalog may list the pack, so only
+    /// [`Store::sweep`](super::Store::sweep) can tell whether deleting it is safe.
     pub(super) fn keep(&mut self) -> Option<Transit> {
         self.transit.take()
     }

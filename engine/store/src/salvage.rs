@@ -1,4 +1,4 @@
-//! Reads every pack against its hashes, and gets what is left out of a damaged one.
+//! Verifies every pack against its hashes, and recovers the readable objects from a damaged pack.
 
 use std::collections::HashSet;
 use std::fs::{
@@ -17,7 +17,7 @@ use super::pack::{MAX_FRAME, NewPack, OpenFrame, Pack, PackId, Placed};
 use super::transit::remove;
 use super::{Hash, Store, at, private_directory};
 
-/// Below the store: packs that a repair has replaced.
+/// The subdirectory of the store that keeps the damaged packs which a repair has replaced.
 pub(super) const SET_ASIDE: &str = "damaged";
 const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 const SECTOR: u64 = 4096;
@@ -25,11 +25,11 @@ const SECTOR: u64 = 4096;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Harm {
     Missing,
-    /// It has no tables, or not the size that it had.
+    /// The pack has lost its tables, or its size differs from the size in the catalog.
     Cut,
-    /// So many objects are not what their names say.
+    /// This many of the pack's objects do not match their hashes.
     Altered(usize),
-    /// The catalog does not name it.
+    /// The pack's file exists, but the catalog does not list it.
     Stray,
 }
 
@@ -43,20 +43,21 @@ pub struct Harmed {
 #[derive(Default)]
 pub struct Survey {
     pub packs: usize,
-    /// The objects of the packs that are whole.
+    /// The objects in the packs that are intact.
     whole: HashSet<Hash>,
     pub harmed: Vec<Harmed>,
 }
 
 impl Survey {
-    /// An object may be newer than the survey, or lie in the good part of a damaged pack.
+    /// Whether an object can be read. An object that is in no intact pack is read to find out, because it may be newer
+    /// than the survey, or lie in the good part of a damaged pack.
     pub fn can_read(&self, store: &Store, hash: Hash) -> bool {
         self.whole.contains(&hash) || store.get(hash).is_ok()
     }
 }
 
 impl Store {
-    /// The caller [holds the packs](Self::hold_packs).
+    /// Verifies every pack. The caller must hold the locks from [`hold_packs`](Self::hold_packs).
     pub fn survey(&self, reporter: &dyn Reporter) -> Result<Survey> {
         let named: Vec<(i64, u64)> = self.read(|db| {
             let mut query = db.prepare("SELECT id, bytes FROM packs ORDER BY id")?;
@@ -96,8 +97,8 @@ impl Store {
         })
     }
 
-    /// Replaces a damaged pack by one with all that can be read from it. Returns where the old one is kept.
-    /// Like a merge, it takes away nothing that a writer could have used.
+    /// Replaces a damaged pack with a new pack of all its readable objects. Returns where the old file is kept. Like a
+    /// merge, this removes no object that a writer could be relying on.
     pub fn salvage(&self, harmed: &Harmed, reporter: &dyn Reporter) -> Result<Option<PathBuf>> {
         let (directory, Harmed { id, path, harm }) = (self.pack_directory(), harmed);
         let (mut rescued, mut kept) = (None, None);
@@ -111,7 +112,8 @@ impl Store {
             linked.and_then(|()| File::open(&aside)?.sync_all()).map_err(at(copy))?;
         }
         if *harm == Harm::Stray {
-            // In transit it would be swept, even if its replacement were never named.
+            // Give a stray pack no transit marker. A sweep would then delete it, even if its replacement
+            // never reached the catalog.
             self.replace_packs(&[], rescued, |_| Ok(()))?;
             remove(path)?;
         } else {
@@ -137,7 +139,8 @@ pub(super) fn altered(pack: &Pack, reporter: &dyn Reporter) -> Result<usize> {
     pack.by_frame().into_par_iter().map(count).sum()
 }
 
-/// Objects are named by what they hold, so one that was altered passes for nothing, and is garbage.
+/// Copies whatever can be read from a damaged pack into a new pack. Each object is hashed again, so an altered object
+/// gets a hash that nothing refers to, and becomes garbage.
 fn rescue(directory: &Path, id: PackId, reporter: &dyn Reporter) -> io::Result<NewPack> {
     let (mut new, mut seen) = (NewPack::create(directory)?, HashSet::new());
     let mut add = |objects: Vec<&[u8]>| {
@@ -154,7 +157,7 @@ fn rescue(directory: &Path, id: PackId, reporter: &dyn Reporter) -> io::Result<N
             frame.close().and_then(|(frame, objects)| new.append(&frame, objects))
         }
     };
-    // The tables and the frames' own lengths each stand in for the other.
+    // Find objects both through the tables and through the lengths in each frame, because either may be damaged.
     if let Ok(pack) = Pack::open(directory, id) {
         for (frame, objects) in pack.by_frame() {
             let plain = expanded(&pack, frame);

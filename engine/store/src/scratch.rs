@@ -1,4 +1,5 @@
-//! Directories for a few seconds' use. They may hold copies of the user's databases, so none outlives its process long.
+//! Short-lived temporary directories. They may hold copies of the user's databases, so any that a killed process leaves
+//! behind are soon deleted.
 
 use std::fs::{
     File, {self},
@@ -13,7 +14,8 @@ const PARENT: &str = "scratch";
 
 pub struct Scratch {
     directory: tempfile::TempDir,
-    /// The parent, locked in shared mode. Whoever can lock it alone knows that all in it is abandoned.
+    /// A shared lock on the parent directory. A process that gets the exclusive lock knows that everything in
+    /// the parent is abandoned.
     _in_use: File,
 }
 
@@ -36,11 +38,11 @@ impl Store {
         make().map_err(at(&parent))
     }
 
-    /// Deletes what killed processes have left, unless another process is at work there.
+    /// Deletes the scratch directories that killed processes have left, unless any scratch directory is in use.
     pub(super) fn clear_scratch(&self) {
         let parent = self.directory.join(PARENT);
         if let Some(_alone) = File::open(&parent).ok().filter(|parent| parent.try_lock().is_ok()) {
-            // The next call tries again.
+            // Ignore errors, because the next call tries again.
             fs::read_dir(parent)
                 .into_iter()
                 .flatten()

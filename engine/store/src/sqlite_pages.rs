@@ -1,4 +1,4 @@
-//! Recognises SQLite files, so that they can be cut at their pages and a small write stores little.
+//! Recognises SQLite files, so that they can be split into pages and a small write stores little data.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -7,7 +7,8 @@ pub const MAGIC: &[u8; 16] = b"SQLite format 3\0";
 const WAL_HEADER: u64 = 32;
 const FRAME_HEADER: u64 = 24;
 
-/// The first bytes of a file. They tell its kind, and change when a database commits or its WAL starts again.
+/// The first bytes of a file. They identify an SQLite database or WAL, and change when the database
+/// commits or the WAL restarts.
 pub fn header(file: &File) -> Option<[u8; WAL_HEADER as usize]> {
     let mut header = [0; _];
     file.read_exact_at(&mut header, 0).ok().map(|()| header)
@@ -40,7 +41,7 @@ impl Layout {
         is_valid.then_some(Self { page_size: page_size.into(), is_wal })
     }
 
-    /// The lengths of the file's pages, and of the headers between them, without end.
+    /// An endless sequence of the lengths of the file's pages, and of the headers between them.
     pub fn lengths(self) -> impl Iterator<Item = u64> {
         let frame = [self.is_wal.then_some(FRAME_HEADER), Some(self.page_size)];
         self.is_wal.then_some(WAL_HEADER).into_iter().chain(frame.into_iter().flatten().cycle())

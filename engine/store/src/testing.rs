@@ -1,4 +1,4 @@
-//! Stores in temporary directories, for the unit tests of this crate and of those above it.
+//! Stores in temporary directories, for the unit tests of this crate and of the crates that depend on it.
 
 use std::sync::Arc;
 

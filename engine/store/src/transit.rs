@@ -1,7 +1,7 @@
-//! Packs on their way into or out of the catalog.
+//! Marker files for packs that are in transit: being added to the catalog, or removed from it.
 //!
-//! Only a pack with a marker beside it is ever deleted for being unnamed. Any other that the catalog does not name
-//! may be a good one, beside a catalog that is wrong.
+//! A pack that the catalog does not list is deleted only if it has a marker. A pack without a marker may hold good
+//! data, and the catalog may be what is wrong.
 
 use std::fs::{
     File, {self},
@@ -19,7 +19,8 @@ use super::{Store, at};
 
 const MARKER: &str = "transit";
 
-/// A marker is locked while its process lives. One that is dropped is left to a sweep.
+/// A pack's marker file, which stays locked while this value lives. Dropping the value without calling
+/// [`end`](Self::end) leaves the marker for [`Store::sweep`].
 pub(super) struct Transit {
     marker: PathBuf,
     _lock: File,
@@ -31,22 +32,23 @@ impl Transit {
         loop {
             let lock = File::create(&marker)?;
             lock.lock()?;
-            // A sweep may have come between creating and locking.
+            // A sweep may have deleted the marker before it was locked. If so, create it again.
             if lock.metadata()?.nlink() > 0 {
                 return Ok(Self { marker, _lock: lock });
             }
         }
     }
 
-    /// The pack is named, or is gone.
+    /// Deletes the marker. Call this once the catalog lists the pack, or the pack has been deleted.
     pub(super) fn end(&self) {
-        // The next sweep tries again.
+        // Ignore errors, because the next sweep tries again.
         let _ = fs::remove_file(&self.marker);
     }
 }
 
 impl Store {
-    /// In one transaction with `record`, names `new`, which is sealed, in place of `old`. Then deletes those.
+    /// Replaces the `old` packs with the sealed pack `new` in the catalog, in one transaction with `record`. Then
+    /// deletes the files of the `old` packs.
     pub(super) fn replace_packs<T>(
         &self,
         old: &[PackId],
@@ -76,7 +78,7 @@ impl Store {
         Ok(value)
     }
 
-    /// Ends the transits that a killed process began.
+    /// Deletes the markers that killed processes have left, and each marked pack that the catalog does not list.
     pub(super) fn sweep(&self) -> Result<()> {
         let directory = self.pack_directory();
         for id in self.listed(MARKER)? {
@@ -94,10 +96,10 @@ impl Store {
         Ok(())
     }
 
-    /// The packs that are neither named nor in transit.
+    /// The packs that are not in the catalog and have no marker.
     pub(super) fn stray_packs(&self) -> Result<Vec<PackId>> {
         let (directory, mut found) = (self.pack_directory(), self.listed("pack")?);
-        // In this order, since a marker goes only after its pack was named or deleted.
+        // Check the markers before the catalog, because a marker is removed only after its pack is listed or deleted.
         found.retain(|id| !id.path(&directory).with_extension(MARKER).exists());
         let named = self.named_packs()?;
         found.retain(|id| !named.contains(id) && id.path(&directory).exists());

@@ -1,7 +1,8 @@
-//! Takes a store to a later format, once no older belay is using it.
+//! Upgrades a store to a newer format, once no older belay is using the store.
 //!
-//! Every process shares the lock `format`. An upgrade first takes `upgrade`, which tells helpers to
-//! end if that loses nothing, and then waits to have `format` alone. Later versions must keep to this.
+//! Every process holds a shared lock on `format`. An upgrade first takes the lock `upgrade`, which tells helper
+//! processes to exit if they can without losing anything. It then waits for an exclusive lock on `format`. Future
+//! versions of belay must follow the same protocol.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -13,7 +14,7 @@ use rusqlite::{Connection, TransactionBehavior};
 use super::catalog::format;
 use crate::lock::{Access, Lock};
 
-/// From one format to the next. It is part of one transaction.
+/// Upgrades the catalog by one format. All the steps of an upgrade run in one transaction.
 pub(super) type Step = fn(&Connection) -> Result<()>;
 
 pub(super) const STEPS: &[Step] = &[super::format_2::upgrade];
@@ -21,27 +22,27 @@ pub const FORMAT: usize = STEPS.len() + 1;
 const IN_USE: &str = "locks/format";
 const WANTED: &str = "locks/upgrade";
 const LOOK_EVERY: Duration = Duration::from_secs(2);
-/// Enough for several machines to be saved.
+/// How long an upgrade waits for older processes to exit. This is enough time to save several machines.
 const PATIENCE: Duration = Duration::from_secs(120);
 
 pub(super) fn hold_off(store: &Path) -> Result<Lock> {
     Lock::take(&store.join(IN_USE), Access::Shared, &Silent)
 }
 
-/// Whether a later belay is waiting.
+/// Whether a newer belay is waiting to upgrade the store.
 pub fn is_upgrade_wanted(store: &Path) -> bool {
     let wanted = store.join(WANTED);
     wanted.exists() && matches!(Lock::try_take(&wanted, Access::Shared), Ok(None))
 }
 
-/// For a helper: it sends itself `SIGTERM` each time that a later belay begins to wait.
+/// Starts a thread that sends this helper process `SIGTERM` whenever a newer belay starts waiting to upgrade the store.
 pub fn make_way_for_upgrades(store: PathBuf) {
     std::thread::spawn(move || {
         let mut was_wanted = false;
         loop {
             let is_wanted = is_upgrade_wanted(&store);
             if !std::mem::replace(&mut was_wanted, is_wanted) && is_wanted {
-                // The upgrade then gives up, and says so.
+                // If the signal cannot be sent, the upgrade times out and tells the user.
                 let _ = signal_hook::low_level::raise(signal_hook::consts::SIGTERM);
             }
             std::thread::sleep(LOOK_EVERY);
@@ -51,7 +52,7 @@ pub fn make_way_for_upgrades(store: PathBuf) {
 
 pub(super) fn run(store: &Path, catalog: &mut Connection, steps: &[Step]) -> Result<()> {
     let (_wanted, started) = (Lock::take(&store.join(WANTED), Access::Exclusive, &Silent)?, Instant::now());
-    // Another process may have done it meanwhile.
+    // Read the format each time, because another process may have upgraded the store meanwhile.
     while let Some(due) = steps.get(format(catalog)? - 1..).filter(|due| !due.is_empty()) {
         if let Some(_alone) = Lock::try_take(&store.join(IN_USE), Access::Exclusive)? {
             let transaction = catalog.transaction_with_behavior(TransactionBehavior::Immediate)?;

@@ -1,4 +1,4 @@
-//! Keeps packs few and free of garbage.
+//! Merges small packs and collects garbage.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -12,28 +12,29 @@ use super::salvage::{SET_ASIDE, altered};
 use super::{Hash, Live, Store, at};
 use crate::lock::{Access, Lock};
 
-/// Which packs lose their garbage.
+/// Which packs a garbage collection rewrites to remove their unused objects.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Rewrite {
     WhereWorthwhile,
     All,
 }
 
-/// Each lookup of a new object visits every pack.
+/// Small packs are merged once there are this many, because looking up a new object searches every pack.
 const MERGE_AT: usize = 24;
-/// Each takes a second file descriptor meanwhile.
+/// How many packs are replaced in one transaction. Each needs a second file descriptor, for its transit marker.
 const REPLACED_AT_ONCE: usize = 64;
 const MAX_MERGED_BYTES: u64 = 1 << 30;
-/// A larger pack is rewritten only when that frees a twentieth of it.
+/// A pack up to this size is rewritten if it has any garbage. A larger pack is rewritten only if that frees a twentieth
+/// of it, or under [`Rewrite::All`].
 const ALWAYS_REWRITE_BYTES: u64 = 64 << 20;
 
 impl Store {
-    /// No object is collected while this is held.
+    /// Takes a lock that blocks garbage collection while it is held.
     pub fn lease(&self, reporter: &dyn Reporter) -> Result<Lock> {
         Lock::take(&self.lock_path("objects"), Access::Shared, reporter)
     }
 
-    /// Nor is any pack merged while these are.
+    /// Takes locks that block both garbage collection and the merging of packs while they are held.
     pub fn hold_packs(&self, reporter: &dyn Reporter) -> Result<[Lock; 2]> {
         Ok([self.lease(reporter)?, Lock::take(&self.lock_path("upkeep"), Access::Exclusive, reporter)?])
     }
@@ -42,7 +43,7 @@ impl Store {
         Ok(mergeable(&self.refresh()?.open).len() >= MERGE_AT)
     }
 
-    /// Joins small packs. Safe beside readers and writers, since no object goes away.
+    /// Merges small packs. Readers and writers can run at the same time, because no object is removed.
     pub fn merge(&self) -> Result<()> {
         let Some(_alone) = Lock::try_take(&self.lock_path("upkeep"), Access::Exclusive)? else {
             return Ok(());
@@ -55,13 +56,13 @@ impl Store {
         if small.len() < MERGE_AT || self.free_bytes()? < needed {
             return Ok(());
         }
-        // An altered object could hide a good copy of itself.
+        // Skip damaged packs. In a merged pack, an altered object could hide a good copy with the same hash.
         self.repack(&Vec::from_iter(small.iter().filter(|pack| is_whole(pack)).cloned()), |_| true)
     }
 
-    /// Deletes what `mark` does not keep. Writers wait meanwhile.
+    /// Deletes the objects that `mark` does not keep. Writers wait until this finishes.
     ///
-    /// Returns where garbage may remain, since that is damaged and only a repair may touch it.
+    /// Returns the pack files that may still hold garbage. They are damaged, so only a repair may change them.
     pub fn collect(
         &self,
         reporter: &dyn Reporter,
@@ -89,11 +90,12 @@ impl Store {
         packs.retain(|(share, pack)| *share < if is_strict(pack) { 1.0 } else { 0.95 });
         let mut spared = [self.stray_packs()?, self.named_packs()?].concat();
         spared.retain(|id| !all.open.iter().any(|pack| pack.id == *id));
-        // What is in use and in no index may lie under an altered name, where only a repair finds it.
+        // If an object in use is in no index, its hash in an index may be damaged. Only a repair can find the object
+        // then, so leave the damaged packs alone.
         if !packs.is_empty() && !live.is_all(|hash| all.open.iter().any(|pack| pack.find(hash).is_some())) {
             spared.extend(packs.extract_if(.., |(_, pack)| !is_whole(pack)).map(|(_, pack)| pack.id));
         }
-        // Wholly dead packs go first and need no room, so this works on a full disk.
+        // Packs that hold only garbage are deleted first. That needs no free space, so this works on a full disk.
         packs.sort_by(|a, b| a.0.total_cmp(&b.0));
         let (shares, packs): (Vec<f64>, Vec<Arc<Pack>>) = packs.into_iter().unzip();
         let (dead, mixed) = packs.split_at(shares.partition_point(|&share| share == 0.0));
@@ -115,7 +117,7 @@ impl Store {
         Ok(spared.filter(|path| path.exists()).chain(aside).collect())
     }
 
-    /// Replaces `packs` by fewer, which hold the objects to `keep`.
+    /// Replaces `packs` with fewer packs, which hold only the objects that `keep` accepts.
     fn repack(&self, packs: &[Arc<Pack>], keep: impl Fn(&Hash) -> bool) -> Result<()> {
         let directory = self.pack_directory();
         packs.chunks(REPLACED_AT_ONCE).try_for_each(|packs| {
@@ -129,8 +131,9 @@ fn is_whole(pack: &Pack) -> bool {
     altered(pack, &Silent) == Ok(0)
 }
 
-/// The small end of `packs`, up to the last that is at most a quarter of all below it. A byte is then copied
-/// only into a pack several times larger, and so a logarithmic number of times.
+/// The packs that are worth merging. `packs` is sorted largest first, and the result starts at the largest pack whose
+/// size is at most a quarter of all smaller packs together. A byte is thus copied only into a pack several times
+/// larger, so it is copied a logarithmic number of times.
 fn mergeable(packs: &[Arc<Pack>]) -> &[Arc<Pack>] {
     let (mut bytes, mut first) = (0, packs.len());
     for (index, pack) in packs.iter().enumerate().rev() {

@@ -1,4 +1,4 @@
-//! Adds objects to the store: deduplicated, compressed, and durable before the catalog names them.
+//! Adds objects to the store. They are deduplicated, compressed, and synced before the catalog lists their pack.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -14,16 +14,17 @@ use super::pack::{NewPack, OpenFrame};
 use super::{Hash, Limits, Packs, Store, at};
 use crate::lock::Lock;
 
-/// Neighbours compress better together, and reading one object expands its whole frame.
+/// The size at which a frame is closed. Objects compress better together, but reading one object
+/// decompresses its whole frame.
 const FRAME_BYTES: usize = 64 << 10;
 
-/// Where a scan puts what it reads.
+/// Receives the objects that a scan produces.
 pub trait Sink: Sync {
-    /// File contents.
+    /// Stores file contents.
     fn put(&self, bytes: &[u8]) -> Result<Hash>;
-    /// An object that names other objects.
+    /// Stores an object that refers to other objects, such as a directory listing.
     fn put_node(&self, bytes: &[u8]) -> Result<Hash>;
-    /// A page of a database. Most pages are the same at each checkpoint.
+    /// Stores a page of a database. Most pages do not change between checkpoints.
     fn put_page(&self, bytes: &[u8]) -> Result<Hash>;
 }
 
@@ -31,10 +32,10 @@ pub struct Writer<'a> {
     store: &'a Store,
     known: Arc<Packs>,
     seen: Mutex<HashSet<Hash>>,
-    /// One for each thread, so that what was read together is stored together.
+    /// One open frame for each thread, so that data which was read together is stored together.
     frames: Vec<Mutex<OpenFrame>>,
     pack: Mutex<Option<NewPack>>,
-    /// For a writer that only weighs: the bytes that it would have written.
+    /// For a writer from [`weighing`](Self::weighing), the number of bytes that it would have written.
     weight: Option<AtomicU64>,
     under_limit: u64,
     over_floor: u64,
@@ -48,24 +49,25 @@ impl<'a> Writer<'a> {
         Self::with_limits(store, reporter, [max_bytes, min_free_bytes])
     }
 
-    /// For the checkpoint before a rewind. It may go a little over, so that a full store can still rewind.
+    /// A writer for the guard checkpoint. It may exceed the limits a little, so that a full store can still rewind.
     pub fn for_guard(store: &'a Store, reporter: &dyn Reporter) -> Result<Self> {
         let Limits { max_bytes, min_free_bytes, .. } = store.limits();
         let max_bytes = max_bytes.saturating_add(max_bytes / 16);
         Self::with_limits(store, reporter, [max_bytes, min_free_bytes / 2])
     }
 
-    /// A damaged store cannot be pruned, so its limit must not keep it from being repaired.
+    /// A writer for a repair, which ignores the size limit. A damaged store cannot be pruned, so the limit would
+    /// otherwise block the repair.
     pub fn for_repair(store: &'a Store, reporter: &dyn Reporter) -> Result<Self> {
         Self::with_limits(store, reporter, [u64::MAX, store.limits().min_free_bytes / 16])
     }
 
-    /// For the few bytes that it takes to make room.
+    /// A writer without limits, for the few bytes that `forget` or a repair needs to rewrite snapshots.
     pub fn unlimited(store: &'a Store, reporter: &dyn Reporter) -> Result<Self> {
         Self::with_limits(store, reporter, [u64::MAX, 0])
     }
 
-    /// It writes nothing, and then tells its [`weight`](Self::weight).
+    /// A writer that writes nothing. Its [`weight`](Self::weight) is the number of bytes that it would have written.
     pub fn weighing(store: &'a Store, reporter: &dyn Reporter) -> Result<Self> {
         Ok(Self { weight: Some(AtomicU64::new(0)), ..Self::unlimited(store, reporter)? })
     }
@@ -94,12 +96,12 @@ impl<'a> Writer<'a> {
         })
     }
 
-    /// False if a pack is missing, so that having saved something once does not mean it is still there.
+    /// False if a pack is missing. An object that was saved earlier may then be gone from the store.
     pub fn is_store_whole(&self) -> bool {
         !self.known.is_incomplete
     }
 
-    /// Makes the objects durable, then names them in one transaction with `record`, which gets their size.
+    /// Syncs the new pack, then adds it to the catalog in one transaction with `record`, which gets the pack's size.
     pub fn commit<T>(self, record: impl FnOnce(&Connection, u64) -> Result<T>) -> Result<T> {
         self.flush()?;
         let mut pack = self.pack.lock().take();
@@ -171,17 +173,17 @@ impl Writer<'_> {
 }
 
 impl Sink for Writer<'_> {
-    /// With the true bytes at hand, a stored copy counts only if it reads back.
+    /// Reuses a stored copy only if it reads back intact. Otherwise stores `bytes` again, which repairs the object.
     fn put(&self, bytes: &[u8]) -> Result<Hash> {
         self.add(bytes, |hash| self.store.get_from(&self.known, hash).is_some())
     }
 
-    /// Trusts the index, since every checkpoint of a folder puts all of its listings again.
+    /// Reuses a stored copy without reading it back, because every checkpoint of a folder puts all its listings again.
     fn put_node(&self, bytes: &[u8]) -> Result<Hash> {
         self.add(bytes, |hash| self.known.open.iter().any(|pack| pack.find(&hash).is_some()))
     }
 
-    /// Trusts the index too, since reading back every page would take longer than the checkpoint itself.
+    /// Reuses a stored copy without reading it back, because reading every page would take longer than the checkpoint.
     fn put_page(&self, bytes: &[u8]) -> Result<Hash> {
         self.put_node(bytes)
     }

@@ -1,4 +1,4 @@
-//! The files that programs keep credentials in. Every value in such a file is masked, whatever it is called.
+//! Recognises the files that programs keep credentials in. Every value in such a file is masked, whatever its name.
 
 use bstr::ByteSlice;
 
@@ -10,7 +10,7 @@ const SECRET_FILES: &str = ".claude.json .credentials.json .dev.vars .envrc .fla
     gshadow id_dsa id_ecdsa id_ed25519 id_rsa local.settings.json oauth_creds.json service-account.json secrets.json secrets.toml secrets.yaml secrets.yml shadow token";
 const SECRET_ENDINGS: &str = ".env .jks .kdbx .key .keystore .p12 .pem .pfx .ppk .tfrc.json .tfstate .tfvars";
 const KEY_DIRECTORIES: &str = ".aws .azure .docker .gnupg .kube .password-store .ssh keyrings";
-/// Directories in `.config`.
+/// The directories in `.config` where programs keep credentials.
 const KEY_SETTINGS: &str = "gcloud gh github-copilot glab-cli hub op rclone sops";
 const PRINTERS: &str =
     "awk base64 bat cat cd cut echo grep head jq less more nl rg sed sort strings tail tr yq";
@@ -38,7 +38,7 @@ pub fn holds_credentials(path: &TreePath) -> bool {
         || parts.windows(2).any(|pair| pair[0] == ".config" && is_in(KEY_SETTINGS, pair[1]))
 }
 
-/// Gives each line of the file at `path` by its number, masked.
+/// Returns a function that takes an index into `lines`, the lines of the file at `path`, and returns that line masked.
 pub fn mask_lines<'a, Lines: Iterator<Item = &'a str>>(
     path: &TreePath,
     lines: Lines,
@@ -71,25 +71,25 @@ pub fn mask_lines<'a, Lines: Iterator<Item = &'a str>>(
     }
 }
 
-/// The start of a line such as `export NAME=VALUE`, which may be a comment or have grep's prefix.
+/// The text before `=` in a line such as `export NAME=VALUE`. The line may be commented out or have grep's prefix.
 fn assigned_name(line: &str) -> Option<&str> {
     let (start, value) = line.split_once('=')?;
     let name = start.rsplit(':').next()?.trim_start_matches(['#', ' ']).trim_start_matches("export ").trim();
     let is_name = (1..64).contains(&name.len())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-/".contains(&byte));
-    // Base64 ends in signs of equality, and what comes before those is no name.
+    // Base64 data can end in `=` padding, which must not be mistaken for an assignment.
     (is_name && !start.contains(['"', '@']) && !value.trim_matches('=').is_empty()).then_some(start)
 }
 
-/// Whether a line, or a file, is the start of a private key in PEM.
+/// Whether the first line of `text` starts a private key in PEM format.
 pub fn begins_private_key(text: &[u8]) -> bool {
     text.lines()
         .next()
         .is_some_and(|line| line.contains_str("-----BEGIN") && line.contains_str("PRIVATE KEY"))
 }
 
-/// Masks what `line` printed, if it names a file for credentials: all of it if the line only prints files, and otherwise
-/// the value of each `NAME=VALUE`.
+/// Masks the output of the command `line`, if the command names a credential file. If the command only prints files,
+/// the whole output is masked. Otherwise only the value of each `NAME=VALUE` is masked.
 pub fn mask_printed(line: &str, printed: String) -> String {
     let words = line.split(|c: char| c.is_whitespace() || "'\"<>|;&()=:".contains(c));
     let mut paths = words.map(|word| TreePath::default().join(word.trim_end_matches('*')));

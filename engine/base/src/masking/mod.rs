@@ -1,7 +1,7 @@
 //! Hides credentials in what belay stores and shows.
 //!
-//! [`mask`] finds them in any text by their shape or their name. [`mask_lines`] hides every value in a file that is
-//! known to hold credentials, such as `.env`.
+//! [`mask`] finds credentials in any text by their format or their name. [`mask_lines`] hides every value in a file
+//! that is known to hold credentials, such as `.env`.
 
 mod credential_files;
 mod secrets;

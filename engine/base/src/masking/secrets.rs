@@ -6,7 +6,7 @@ use regex_automata::meta::Regex;
 use regex_automata::util::syntax;
 
 pub const MASK: &str = "***";
-/// A shorter value would be found in ordinary words.
+/// The shortest credential that [`mask_given`] searches for. A shorter value would also match inside ordinary words.
 const SHORTEST_GIVEN: usize = 6;
 /// The name of a credential, in any naming style.
 const NAME: &str = concat!(
@@ -15,43 +15,46 @@ const NAME: &str = concat!(
     r"(?:[_.-]?(?:key|id|value|base|confirmation|prod|production|staging|dev|test|live|\d+))*)",
     r"|\w*[a-z](?:Pass|Pwd)|[A-Z0-9_]+_KEY)",
 );
-/// These name a credential only where a string follows.
+/// Names that count as a credential's only when their value is a quoted string.
 const VAGUE_NAME: &str = r"(?i:pass|pwd|auth|authorization)";
-/// What may close a name: `"name"`, `env['name']`.
+/// The quote or bracket that may follow a name: `"name"`, `env['name']`.
 const CLOSE: &str = r#"\\?["'`]?\]?"#;
-/// Between a name and `=`: `name: &'static str`, `name string`, `name[]`.
+/// A type between a name and `=`: `name: &'static str`, `name string`, `name[]`.
 const TYPE: &str = r"(?:[?!]?[ \t]*:[ \t]*[&\w][&\w<>\[\]?|.' ]*?|[ \t]+(?i:string|text|as string)|\[\d*\])";
 const ASSIGN: &str = r"[ \t]*(?::=|=>|\|\|=|\?\??=|<-|=|:)[ \t]*";
-/// What may open a string: `b"`, `@"`, `String::from("`.
+/// The prefix that a string literal may have: `b"`, `@"`, `String::from("`.
 const OPEN: &str = r"(?:[bru@]|r#|(?:String::from|Some|SecretStr|Secret::new|Buffer\.from)\()?";
-/// A variable or a substitution only names a secret, and a quote with a blank behind it ends a word of a shell.
+/// A quoted string. It must not start with an unescaped `$` in double quotes or backticks, because a variable or
+/// substitution only refers to a secret. A quote that is followed by a space is taken for the end of a shell word.
 const STRING: &str = concat!(
     r#"(?:'\\''[^']*'\\''|"""[^"]+"""|'''[^']+'''|\\"[^"$\s][^"]*"|"[^"$\s](?:[^"\\]|\\.)*""#,
     r#"|'[^'\s][^']*'|`[^`$\s][^`\s]*`|“.+?”|‘.+?’)"#,
 );
-/// One word of a shell.
+/// One unquoted shell word.
 const WORD: &str = r#"[^\s"'`$;&|<>=:-][^\s"'`;&|]*"#;
-/// Any name that has such a word in it. It counts only before a value that looks random.
+/// Any name that contains a word such as "token" or "key". It counts only before a value that looks random.
 const LOOSE_NAME: &str = concat!(
     r"(?:[\w.-]*(?:Token|Secret|Pass(?:word)?|Pwd|Key|Credential|Auth)s?(?:[A-Z_][\w]*)?",
     r"|(?i:(?:[\w.-]*[_.-]|require|api)?(?:token|secret|pass(?:word)?|pwd?|key|credential|auth|pat)s?(?:[_-][\w-]*)?))",
 );
-/// What languages and formats put between such a name and its value.
+/// The punctuation and keywords that languages and file formats put between a [`LOOSE_NAME`] and its value.
 const GLUE: &str = r#"(?:[ \t"'*:=()\[\]{<>,!-]|byte|CDATA|/key|string|f"|\w+",){1,16}"#;
-/// It has a digit beside a letter.
+/// A value that looks random, because it has a digit next to a letter.
 const RANDOM: &str = r"[A-Za-z0-9+@#%^$]*(?:[A-Za-z]\d|\d[A-Za-z])[\w+/=@!#%^$-]*";
 const BARE: &str = r#"[^\s"'$][^\s"']*"#;
 const NAMED: &str = "token secret pass pwd key credential auth";
-/// What follows a credential's name in code and in messages, and is no credential.
+/// Words that often follow a credential's name in code or in messages, and are not secrets.
 const PLAIN_WORDS: &str = "*** any await bool boolean bytes false function int lambda new nil none not null number \
     optional required str string text the true undefined yes no read write ok passed failed error skipped";
 
-/// The secret is what lies between the first group and the second, if there is one.
+/// One form of secret. The secret starts after the regex's first group, and ends at the second group or, if there is
+/// none, at the end of the match.
 struct Pattern {
-    /// Words in lower case, of which every match has one. Compiling all patterns would take much of a hook's time.
+    /// Lower-case words, one of which is in every match. The regex is compiled only for a text that has one of them,
+    /// because compiling all patterns would take much of a hook's running time.
     cues: &'static str,
     regex: LazyLock<Regex>,
-    /// Given the first group, the value, and all that follows it.
+    /// Whether a match is not a secret after all. The arguments are the first group, the value, and the text after it.
     is_harmless: fn(&str, &str, &str) -> bool,
 }
 
@@ -98,7 +101,7 @@ fn compile(source: &str) -> Regex {
     builder.build(source).expect("the patterns are valid")
 }
 
-/// Whether what is assigned is a type, a count, a call or another variable.
+/// Whether the assigned value is code rather than a secret: a type, a count, a call or another variable.
 fn is_code(assignment: &str, value: &str, rest: &str) -> bool {
     let name = assignment.trim_end_matches(|c: char| !c.is_alphanumeric()).to_ascii_lowercase();
     let word = value.trim_end_matches([',', ')', ']', '}', ':', '.']).to_ascii_lowercase();
@@ -109,7 +112,7 @@ fn is_code(assignment: &str, value: &str, rest: &str) -> bool {
     let is_member = word.rsplit_once('.').is_some_and(|(owner, member)| {
         is_identifier(owner) && (owner.ends_with("env") || NAMED.split(' ').any(|own| member.contains(own)))
     });
-    // In a shell, and in a URL, anything may follow the sign.
+    // In a shell assignment or a URL, any text after `=` may be a literal value.
     let is_shell = assignment.ends_with('=') && !assignment.ends_with(" =");
     let is_own_name = name.ends_with(&word) && (!is_shell || value.ends_with([',', ')']));
     let is_type = assignment.ends_with(": ")
@@ -127,7 +130,7 @@ fn is_code(assignment: &str, value: &str, rest: &str) -> bool {
         || (rest.starts_with(['"', '\'']) && ["b", "r", "r#", "u", "f", "@"].contains(&value))
 }
 
-/// As in "Bearer authentication failed".
+/// Whether the value is an ordinary word, as in "Bearer authentication failed".
 fn is_word(_: &str, value: &str, _: &str) -> bool {
     PLAIN_WORDS
         .split(' ')
@@ -149,7 +152,8 @@ fn is_switch(option: &str, _: &str, _: &str) -> bool {
     option.starts_with("--no-")
 }
 
-/// "The token is expired" gives nothing away. A secret has quotes around it, or digits or signs among its letters.
+/// Whether the value is part of a sentence, as in "the token is expired". A secret has quotes around it, or has digits
+/// or symbols among its letters.
 fn is_prose(_: &str, value: &str, _: &str) -> bool {
     let word = value.trim_end_matches(['.', ',', ')', '!', '?']);
     let has_mixed_signs = word.contains(char::is_alphabetic)
@@ -186,7 +190,7 @@ pub fn mask(text: &str) -> String {
     mask_noting(text, &mut Vec::new())
 }
 
-/// Masks in `printed` the credentials that `command` was given, which it may print with nothing around them.
+/// Finds the credentials in `command` and masks them in its output, where they may appear without their names.
 pub fn mask_given(command: &str, printed: String) -> String {
     let mut given = Vec::new();
     mask_noting(command, &mut given);
@@ -196,14 +200,14 @@ pub fn mask_given(command: &str, printed: String) -> String {
         .fold(printed, |printed, value| printed.replace(value, MASK))
 }
 
-/// Adds the values that it masks to `hidden`.
+/// Like [`mask`], and also adds each masked value to `hidden`.
 fn mask_noting(text: &str, hidden: &mut Vec<String>) -> String {
     let lower = text.to_ascii_lowercase();
     let cued = PATTERNS.iter().filter(|pattern| pattern.cues.split(' ').any(|cue| lower.contains(cue)));
     cued.fold(text.to_owned(), |text, pattern| pattern.mask(text, hidden))
 }
 
-/// For a value whose name may say that it is a credential.
+/// Masks all of `value` if `name` is the name of a credential. Otherwise masks `value` like any other text.
 pub fn mask_named(name: &str, value: &str) -> String {
     let name = name.to_ascii_lowercase();
     let is_secret = name.ends_with("authorization")

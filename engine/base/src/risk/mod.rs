@@ -1,7 +1,8 @@
-//! What a command line is likely to do, from its text alone. The sandbox is saved around it whatever that is.
+//! Estimates what a command line will do, from its text alone. Checkpoints are taken around the command
+//! whatever the estimate is.
 //!
-//! [`shell`] finds the programs that a line runs, [`programs`] judges each, and [`targets`] finds the paths that they
-//! change.
+//! [`shell`] finds the programs that a line runs, [`programs`] rates the risk of each program, and [`targets`] finds
+//! the paths that the programs change.
 
 mod programs;
 mod shell;
@@ -15,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use targets::Target;
 pub use targets::Targets;
 
-/// Both parts are ordered, and a line has the worst of its programs'.
+/// How much harm a command may do. Each field is ordered, and a line gets the worst value among its programs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Risk {
     pub effect: Effect,
@@ -25,7 +26,7 @@ pub struct Risk {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Effect {
-    /// It only reads, or is belay itself, which records its own work.
+    /// The command only reads, or is belay itself, which records its own changes.
     ReadOnly,
     Unknown,
     Destructive,
@@ -36,13 +37,13 @@ pub enum Effect {
 pub enum Reach {
     /// Files under the sandbox's root, as far as the text shows.
     Files,
-    /// Other files, packages or processes of the system that it runs on.
+    /// Files outside the sandbox's root, or the packages or processes of the system that the command runs on.
     System,
     /// Another host.
     World,
 }
 
-/// Where a line runs.
+/// The directories that give the paths in a command line their meaning.
 #[derive(Clone, Copy)]
 pub struct Place<'a> {
     pub root: &'a Path,
@@ -51,15 +52,15 @@ pub struct Place<'a> {
     pub home: Option<&'a Path>,
 }
 
-/// What a line is made of.
+/// The structure of a command line: its programs, the paths that it changes, and how its commands are joined.
 #[derive(Debug, Default)]
 pub struct Outline {
-    /// The words of each program. One that another runs, as with `sudo`, follows that one.
+    /// The name and arguments of each program. A program that a wrapper such as `sudo` runs comes after the wrapper.
     pub programs: Vec<Vec<String>>,
-    /// The paths that it changes, as they are written.
+    /// The paths that the line changes, as they are written in the line.
     pub touched: Vec<String>,
     pub has_pipe: bool,
-    /// It goes on after a failure, as with `;` or `||`.
+    /// The line continues after a command fails, as with `;` or `||`.
     pub ignores_status: bool,
     pub is_read_only: bool,
 }
@@ -76,19 +77,20 @@ impl Risk {
     pub const NONE: Self = Self { effect: Effect::ReadOnly, reach: Reach::Files };
 
     pub fn of(line: &str, place: Place) -> (Self, Targets) {
-        // The line may set another home.
+        // If the line sets `HOME`, the meaning of `~` is unknown.
         let mut walk =
             shell::Walk::new(Place { home: place.home.filter(|_| !line.contains("HOME=")), ..place });
         (walk.line(line), walk.targets)
     }
 
-    /// Whether the line that has this risk only runs belay, which records its own work and may move head.
+    /// Whether `line`, whose risk is `self`, is read-only and has `belay` as a word. Such a line is taken to run belay,
+    /// which records its own changes and may move head.
     pub fn is_belay(self, line: &str) -> bool {
         self.effect == Effect::ReadOnly
             && line.split_whitespace().any(|word| word.rsplit('/').next() == Some("belay"))
     }
 
-    /// Of a tool that changes these files.
+    /// The risk and targets of a tool call that edits or deletes the files at `paths`.
     pub fn of_editing(paths: &[String], deletes: bool, place: Place) -> (Self, Targets) {
         let reached = Vec::from_iter(paths.iter().map(|path| place.follow(place.directory, path)));
         let effect = if deletes { Effect::Destructive } else { Effect::Unknown };
@@ -106,7 +108,7 @@ impl Risk {
     }
 }
 
-/// The rest of a word that begins with the home directory.
+/// The rest of `word`, if it begins with `~`, `$HOME` or `${HOME}`.
 fn below_home(word: &str) -> Option<&str> {
     let rest = ["~", "$HOME", "${HOME}"].iter().find_map(|home| word.strip_prefix(home))?;
     (rest.is_empty() || rest.starts_with('/')).then(|| rest.trim_start_matches('/'))
@@ -117,9 +119,9 @@ impl Place<'_> {
         Self { root: Path::new("/"), directory: Path::new("/"), home: None }
     }
 
-    /// Where `path` leads, by its text.
+    /// Resolves `path` against the directory `from`, without reading the disk.
     fn follow(&self, from: &Path, path: &str) -> PathBuf {
-        // A home that is not known, such as another user's, counts as outside.
+        // An unknown home directory, such as another user's, counts as outside the sandbox.
         let unknown = Path::new("/~");
         let whole = match below_home(path) {
             Some(rest) => self.home.unwrap_or(unknown).join(rest),

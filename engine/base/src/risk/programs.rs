@@ -1,4 +1,4 @@
-//! What single programs do, by their names and arguments.
+//! Rates the risk of a single program from its name and arguments.
 
 use super::Effect::{
     Destructive, ReadOnly, Unknown, {self},
@@ -21,11 +21,12 @@ const DATABASES: &str =
     "psql mysql mariadb sqlite3 duckdb redis-cli valkey-cli mongosh mongo clickhouse-client";
 const DISK_TOOLS: &str = "blkdiscard fdisk gdisk mke2fs mkfs mkswap parted sfdisk sgdisk wipefs";
 const SYSTEM_PACKAGES: &str = "apk apt apt-get brew dnf dpkg pacman rpm snap yum zypper";
-/// Those that act on another host whatever their arguments.
+/// Programs that act on another host, whatever their arguments.
 const MESSENGERS: &str = "ansible-playbook ftp mail mailx scp sendmail sftp twine";
 const CLOUDS: &str = "aws az flyctl gcloud gh glab gsutil helm heroku kubectl pulumi terraform tofu vercel";
 
-/// Programs that run another, each with its options that take a value, and the operands before the other's name.
+/// Programs that run another program. Each entry has the wrapper's name, its options that take a value, and the number
+/// of operands that come before the wrapped program's name.
 const WRAPPERS: [(&str, &str, usize); 15] = [
     ("sudo", "-u -g -h -p -C -D -R -T -U --user --group", 0),
     ("doas", "-u -C", 0),
@@ -52,7 +53,8 @@ fn is_in(list: &str, word: &str) -> bool {
 struct Arguments<'a>(&'a [String]);
 
 impl<'a> Arguments<'a> {
-    /// One of `letters`, also among others behind one dash, or one of the `long` options.
+    /// Whether the arguments have one of the short options in `letters`, alone or combined as in `-rf`, or
+    /// one of the `long` options.
     fn has(self, letters: &str, long: &str) -> bool {
         self.0.iter().take_while(|word| *word != "--").any(|word| match word.strip_prefix('-') {
             Some(rest) if rest.starts_with('-') => {
@@ -73,7 +75,7 @@ impl<'a> Arguments<'a> {
         self.0.iter().map(String::as_str).filter(|word| !word.starts_with('-'))
     }
 
-    /// From the first operand on. The `valued` options take the next word.
+    /// The arguments from the first operand on. Each option in `valued` takes the next word as its value.
     fn after_options(self, valued: &str) -> &'a [String] {
         let mut rest = self.0;
         while let [word, later @ ..] = rest
@@ -86,7 +88,7 @@ impl<'a> Arguments<'a> {
 }
 
 impl Walk<'_> {
-    /// `input` is what the line shows of its standard input.
+    /// Walks the program that `words` run. `input` is its standard input, as far as the command line shows it.
     pub(super) fn program(&mut self, words: &[String], input: &str) {
         let Some((name, arguments)) = words.split_first() else { return };
         self.outline.programs.push(words.to_vec());
@@ -107,7 +109,7 @@ impl Walk<'_> {
             let own = Arguments(&arguments.0[..arguments.0.len() - words.len()]);
             self.targets.starts_background |= name == "setsid";
             return match name {
-                // These then start a shell.
+                // Without a command, these wrappers start a shell.
                 "sudo" | "doas" | "chroot" if words.is_empty() => self.doubt(),
                 "xargs" | "chroot" => self.indirectly(|walk| walk.nested(words, input)),
                 "env" | "sudo" | "time" if own.has("CDRSio", "chdir login output") => {
@@ -150,7 +152,7 @@ impl Walk<'_> {
         }
     }
 
-    /// For a program that runs no other.
+    /// Records the risk of a program that does not run another program.
     fn plain(&mut self, name: &str, arguments: Arguments, input: &str) {
         match name {
             "git" => self.git(arguments),
@@ -166,7 +168,7 @@ impl Walk<'_> {
                     _ => is_in("shred truncate", name),
                 };
                 let effect = if is_destructive { Destructive } else { Unknown };
-                // `xargs` and `find` add the paths themselves.
+                // Record the effect even if there are no operands, because `xargs` and `find` supply the paths.
                 self.note(if name == "tee" { ReadOnly } else { effect }, Files);
                 arguments.operands().for_each(|path| self.touch(effect, path));
             }
@@ -205,7 +207,7 @@ impl Walk<'_> {
     fn shell(&mut self, arguments: Arguments, input: &str) {
         let script =
             arguments.0.iter().position(|word| Arguments(std::slice::from_ref(word)).has("c", "command"));
-        // Behind an operand, the option may be a script's own.
+        // After an operand, `-c` may be an option of the script and not of the shell.
         if script.is_some_and(|at| Arguments(&arguments.0[..at]).operands().next().is_some()) {
             self.doubt();
         }
@@ -230,7 +232,7 @@ impl Walk<'_> {
         for action in arguments.0.split(|word| is_in("-exec -execdir -ok -okdir", word)).skip(1) {
             let words = action.split(|word| is_in("; +", word)).next().unwrap_or_default();
             self.indirectly(|walk| walk.nested(words, ""));
-            // It recurses, so the program need not.
+            // `find` recurses, so `rm` is destructive here even without `-r`.
             if words.first().is_some_and(|name| is_in("rm unlink", name)) {
                 deletes(self);
             }
@@ -273,7 +275,7 @@ impl Walk<'_> {
     }
 }
 
-/// For programs that neither run others nor name the files that they change.
+/// The risk of a program that neither runs other programs nor names the files that it changes.
 fn judge(name: &str, arguments: Arguments, input: &str) -> (Effect, Reach) {
     let when = |is_destructive| if is_destructive { Destructive } else { Unknown };
     let is_local = |word: &String| ["localhost", "127.0.0.1", "[::1]"].iter().any(|host| word.contains(host));
@@ -374,7 +376,7 @@ fn installs_outside(name: &str, arguments: Arguments) -> bool {
     }
 }
 
-/// A script for sed such as `10,20p`.
+/// Whether a sed script only prints a range of lines, as `10,20p` does.
 fn prints_lines(script: &str) -> bool {
     script
         .strip_suffix('p')

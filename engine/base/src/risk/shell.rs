@@ -16,12 +16,12 @@ use super::targets::{
 };
 use super::{Effect, Outline, Place, Reach, Risk, Targets, below_home};
 
-/// The parser recurses and backtracks, so beyond these a line is only cut into words.
+/// The parser recurses and backtracks, so a line that exceeds these limits is not parsed, only split into words.
 const MAX_BYTES: usize = 32 << 10;
 const MAX_BRACKETS: usize = 8;
 const MAX_KEYWORDS: usize = 100;
 const MAX_CASES: usize = 6;
-/// Of lines within lines.
+/// How deeply commands may be nested in other commands, as with `sh -c` or `sudo`.
 const MAX_DEPTH: usize = 8;
 const HARMLESS_TARGETS: [&str; 5] = ["/dev/null", "/dev/stdout", "/dev/stderr", "/dev/tty", "/dev/fd/"];
 
@@ -42,13 +42,13 @@ impl Claim {
 
 pub(super) struct Walk<'a> {
     place: Place<'a>,
-    /// Follows `cd`.
+    /// The working directory, updated at each `cd`.
     directory: PathBuf,
-    /// False after a `cd` that cannot be followed for sure.
+    /// False after a `cd` whose destination is not certain.
     knows_directory: bool,
-    /// The programs get more words than the line shows, or run somewhere else.
+    /// The current programs get arguments that the line does not show, as under `xargs`, or run somewhere else.
     is_indirect: bool,
-    /// The program reads what another prints, and that is only guessed at.
+    /// The current program reads from a pipe, so its input is only a guess.
     pub(super) is_piped: bool,
     depth: usize,
     risk: Risk,
@@ -71,7 +71,7 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// Returns the risk of all that has been walked.
+    /// Walks `line`, and returns the combined risk of everything walked so far.
     pub(super) fn line(&mut self, line: &str) -> Risk {
         self.depth += 1;
         let parse = || Parser::new(line.as_bytes(), &ParserOptions::default()).parse_program().ok();
@@ -97,7 +97,7 @@ impl<'a> Walk<'a> {
         self.risk = self.risk.and(Risk { effect, reach });
     }
 
-    /// Something changes the file at `path`.
+    /// Records that the line changes the file at `path`, unless the path is harmless, such as `/dev/null`.
     pub(super) fn touch(&mut self, effect: Effect, path: &str) {
         if !HARMLESS_TARGETS.iter().any(|target| path.starts_with(target)) {
             self.note(effect, self.place.reach(&self.place.follow(&self.directory, path)));
@@ -105,17 +105,17 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// Like [`touch`](Self::touch), for a program whose effect is noted already.
+    /// Records only whether `path` is outside the sandbox, for a program whose effect is already recorded.
     pub(super) fn reach(&mut self, path: &str) {
         self.note(Effect::ReadOnly, self.place.reach(&self.place.follow(&self.directory, path)));
     }
 
-    /// The line does something that is not understood.
+    /// Records that the line does something that is not understood, and so may change any path.
     pub(super) fn doubt(&mut self) {
         self.judge(|walk| walk.note(Effect::Unknown, Reach::Files), Claim::default());
     }
 
-    /// Adds what one program or redirect does. `note` gives its risk, and `claim` has its paths as they are written.
+    /// Records one program or redirect. `note` records its risk, and `claim` has its paths as they are written.
     pub(super) fn judge(&mut self, note: impl FnOnce(&mut Self), claim: Claim) {
         let (before, directory) = (std::mem::replace(&mut self.risk, Risk::NONE), self.directory.clone());
         note(self);
@@ -133,18 +133,18 @@ impl<'a> Walk<'a> {
             all.directories
                 .extend((!all.directories.contains(&self.directory)).then(|| self.directory.clone()));
         }
-        // Only that program has followed an option such as `git -C`.
+        // An option such as `git -C` changes the directory for that one program only.
         self.directory = directory;
     }
 
-    /// `None` if it is not sure where the path leads.
+    /// Makes the target's path absolute. `None` if it is not certain where the path leads.
     fn locate(&self, target: &Target) -> Option<Target> {
         let path = target.path.to_str()?;
         let has_start = match below_home(path) {
             Some(_) => self.place.home.is_some(),
             None => self.knows_directory || path.starts_with('/'),
         };
-        // Before `..` there may be a link.
+        // A name before `..` may be a symbolic link, and then the text does not tell where the path leads.
         let is_direct =
             !path.split('/').skip_while(|part| ["..", "."].contains(part)).any(|part| part == "..");
         let located =
@@ -152,7 +152,7 @@ impl<'a> Walk<'a> {
         (has_start && is_direct && !self.is_indirect).then(located)
     }
 
-    /// `None` if the line does not show the directory.
+    /// Follows a `cd`. `directory` is `None` if the line does not show the destination.
     pub(super) fn enter(&mut self, directory: Option<&str>) {
         let start =
             directory.filter(|own| targets::is_literal(own)).and_then(|own| self.locate(&Target::new(own)));
@@ -160,12 +160,12 @@ impl<'a> Walk<'a> {
         self.directory = self.place.follow(&self.directory, directory.unwrap_or("."));
     }
 
-    /// Moves only the program that is being judged.
+    /// Changes the working directory only for the program that is being judged, as `git -C` does.
     pub(super) fn run_in(&mut self, directory: &str) {
         self.directory = self.place.follow(&self.directory, directory);
     }
 
-    /// Walks what runs in a process of its own, whose `cd` moves nothing else.
+    /// Walks commands that run in a separate process, where a `cd` does not affect the rest of the line.
     pub(super) fn apart<T>(&mut self, walk: impl FnOnce(&mut Self) -> T) -> T {
         let outer = (self.directory.clone(), self.knows_directory);
         let result = walk(self);
@@ -173,14 +173,14 @@ impl<'a> Walk<'a> {
         result
     }
 
-    /// Walks programs whose words do not tell which paths of this system they change.
+    /// Walks programs whose arguments do not tell which local paths they change.
     pub(super) fn indirectly(&mut self, walk: impl FnOnce(&mut Self)) {
         let outer = std::mem::replace(&mut self.is_indirect, true);
         walk(self);
         self.is_indirect = outer;
     }
 
-    /// Walks what may run several times, or never.
+    /// Walks commands that may run several times or not at all, such as the body of a loop.
     fn perhaps(&mut self, walk: impl FnOnce(&mut Self)) {
         let (outer, known) = (self.directory.clone(), self.targets.paths.len());
         walk(self);
@@ -190,7 +190,7 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// Walks a program that another one runs.
+    /// Walks a program that is run by another program, such as `sudo`.
     pub(super) fn nested(&mut self, words: &[String], input: &str) {
         self.depth += 1;
         if self.depth <= MAX_DEPTH {
@@ -222,7 +222,7 @@ impl<'a> Walk<'a> {
             return drop(self.command(command, String::new()));
         }
         self.outline.has_pipe = true;
-        // What one prints is often in its own words, as with `echo`.
+        // Guess each command's output from its arguments and input, which is right for a command such as `echo`.
         pipeline.seq.iter().fold(String::new(), |piped, command| {
             let is_fed = !piped.is_empty();
             let outer = std::mem::replace(&mut self.is_piped, is_fed);
@@ -232,7 +232,7 @@ impl<'a> Walk<'a> {
         });
     }
 
-    /// Returns the text that it was given.
+    /// Walks `command`, and returns its input and arguments as a guess at its output.
     fn command(&mut self, command: &Command, mut input: String) -> String {
         match command {
             Command::Simple(simple) => {
@@ -271,7 +271,7 @@ impl<'a> Walk<'a> {
 
     fn compound(&mut self, compound: &Compound) {
         match compound {
-            // The parser also takes two subshells, one inside the other, for this.
+            // The parser also reads two nested subshells, `((...))`, as arithmetic.
             Compound::Arithmetic(arithmetic) => {
                 self.doubt();
                 self.substitutions(&arithmetic.expr.value);
@@ -307,7 +307,7 @@ impl<'a> Walk<'a> {
         self.apart(|walk| walk.list(&subshell.list));
     }
 
-    /// Returns it if it is a word.
+    /// Walks a word, redirect or process substitution. Returns the text of a word, and `None` for the others.
     fn item(&mut self, item: &Item, input: &mut String) -> Option<String> {
         match item {
             Item::Word(word) | Item::AssignmentWord(_, word) => return Some(self.word(word)),
@@ -354,7 +354,7 @@ impl<'a> Walk<'a> {
         self.judge(|walk| walk.touch(effect, &path), claim);
     }
 
-    /// Its text without quotes. Variables stay as they are written.
+    /// Walks the substitutions in `word`, and returns its text without quotes. Variables are not expanded.
     fn word(&mut self, word: &ast::Word) -> String {
         match word::parse(&word.value, &ParserOptions::default()) {
             Ok(pieces) => {
@@ -369,7 +369,7 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// In text where quotes mean nothing.
+    /// Walks the command substitutions in text where quotes have no special meaning, such as a here-document.
     fn substitutions(&mut self, text: &str) {
         match word::parse_heredoc(text, &ParserOptions::default()) {
             Ok(pieces) => drop(self.pieces(text, &pieces)),
@@ -394,7 +394,7 @@ impl<'a> Walk<'a> {
                     self.apart(|walk| walk.line(line));
                     text += "$_";
                 }
-                // A default value or a sum may hold a substitution too.
+                // A variable's default value or an arithmetic expression may also hold a command substitution.
                 _ => {
                     written
                         .get(2..)

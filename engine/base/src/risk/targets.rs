@@ -1,6 +1,6 @@
-//! The paths that a plain file command changes, and the queries that change nothing.
+//! Finds the paths that a simple file command changes, and recognises queries, which change nothing.
 //!
-//! An undo trusts these answers, so whatever is not fully understood gets none.
+//! An undo relies on these answers, so a command that is not fully understood gets no answer.
 
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -11,17 +11,17 @@ use regex_lite::Regex;
 #[derive(Clone, Debug, Default)]
 pub struct Targets {
     pub paths: Vec<Target>,
-    /// It changes no file but those.
+    /// The command changes no files other than `paths`.
     pub is_complete: bool,
-    /// It only reads, or asks a server for something.
+    /// The command only reads, or sends a read-only request to a server.
     pub is_query: bool,
-    /// It runs SQL that only updates, deletes or drops.
+    /// The command runs SQL that may update, delete or drop, but does not insert.
     pub inserts_nothing: bool,
-    /// It leaves a process running, as with `&`.
+    /// The command leaves a process running, as with `&`.
     pub starts_background: bool,
-    /// It acts outside the sandbox in a way that no path stands for.
+    /// The command has an effect outside the sandbox that `paths` does not describe.
     pub has_other_effects: bool,
-    /// Where its programs run, apart from those that only read.
+    /// The working directories of the command's programs, except for programs that only read.
     pub directories: Vec<PathBuf>,
 }
 
@@ -33,7 +33,7 @@ pub struct Target {
 }
 
 impl Targets {
-    /// Of a line with nothing in it.
+    /// The targets of an empty command line.
     pub(super) fn none() -> Self {
         Self { is_complete: true, is_query: true, inserts_nothing: true, ..Self::default() }
     }
@@ -68,7 +68,7 @@ fn is_in(list: &str, word: &str) -> bool {
     list.split_whitespace().any(|own| own == word)
 }
 
-/// Whether the shell passes this word on as it is written, but for a leading home directory.
+/// Whether the shell passes `word` on unchanged, apart from expanding a leading home directory.
 pub(super) fn is_literal(word: &str) -> bool {
     let rest = super::below_home(word).unwrap_or(word);
     !word.is_empty()
@@ -76,7 +76,7 @@ pub(super) fn is_literal(word: &str) -> bool {
         && !rest.contains(['$', '`', '*', '?', '[', '{', '\\', '\u{fffd}'])
 }
 
-/// The paths, as they are written, that a program changes. `None` if it may change others.
+/// The paths that a program changes, as they are written. `None` if the program may also change other paths.
 pub(super) fn of_program(name: &str, arguments: &[String], input: &str) -> Option<Vec<Target>> {
     let targets = match name {
         "kill" | "export" | "unset" | "set" | "wait" => Vec::new(),
@@ -104,7 +104,7 @@ pub(super) fn of_program(name: &str, arguments: &[String], input: &str) -> Optio
     targets.iter().all(|target| target.path.to_str().is_some_and(is_literal)).then_some(targets)
 }
 
-/// The paths among a program's words that are known to change, even if others do too.
+/// The paths in a program's arguments that are known to change. The program may change other paths too.
 pub(super) fn some_of_program(name: &str, arguments: &[String]) -> Vec<Target> {
     let words = Vec::from_iter(arguments.iter().map(String::as_str));
     let paths = match (name, &words[..]) {
@@ -130,7 +130,7 @@ pub(super) fn sets_global_option(git_arguments: &[String]) -> bool {
     verb == "config" && has("--global") && writes && !has("get --get --get-all --get-regexp")
 }
 
-/// `None` if there is an option that is not listed.
+/// The arguments that are not options. `None` if there is an option that is not in `letters` or `long`.
 fn operands<'a>(arguments: &'a [String], letters: &str, long: &str) -> Option<Vec<&'a str>> {
     let mut words = arguments.iter().map(String::as_str);
     let mut operands = Vec::new();
@@ -172,7 +172,7 @@ fn of_sed(arguments: &[String]) -> Option<Vec<Target>> {
     Some(files.iter().flat_map(|file| [Target::new(file), Target::new(format!("{file}{backup}"))]).collect())
 }
 
-/// Whether a script of sed's has none of the commands that write a file or run a program.
+/// Whether a sed script has none of the commands that write a file or run a program.
 fn only_edits(script: &str) -> bool {
     static SCRIPT: LazyLock<Regex> = LazyLock::new(|| {
         let address = r"(?:[+~]?\d+|\$|/(?:\\.|[^/\\\n])*/I?)";
@@ -195,7 +195,7 @@ fn has_variable(text: &str) -> bool {
         .any(|rest| rest.starts_with(|c: char| c.is_ascii_alphabetic() || "_{(".contains(c)))
 }
 
-/// The database and the SQL of a call of `sqlite3`, if that can write to no other file.
+/// The database and the SQL of a `sqlite3` command. `None` if the command might write to another file.
 fn sqlite_call<'a>(arguments: &'a [String], input: &'a str) -> Option<(&'a str, String)> {
     let is_format =
         |word: &&String| is_in("-header -column -csv -json -line -box -table -batch -bail -readonly", word);
@@ -222,7 +222,7 @@ pub(super) fn inserts_nothing(name: &str, arguments: &[String], input: &str) -> 
     call.is_some_and(|(_, sql)| is_known(&sql))
 }
 
-/// Whether a program only asks a server or a database for something.
+/// Whether a program only sends a read-only request to a server or a database.
 pub(super) fn is_query(name: &str, arguments: &[String], input: &str) -> bool {
     let values_of = |options: &'static str| {
         arguments.windows(2).filter(move |pair| is_in(options, &pair[0])).map(|pair| pair[1].as_str())

@@ -1,3 +1,4 @@
+//! Tests of the risk and targets of command lines, and of masking the credentials in them.
 use proptest::prelude::*;
 
 use super::Effect::{Destructive, ReadOnly, Unknown};
@@ -14,7 +15,7 @@ fn risk(line: &str) -> Risk {
     judge(line).0
 }
 
-/// The paths that a line changes, if it surely changes no others.
+/// The paths that a line changes. `None` if the line may change other paths too.
 fn all_targets(line: &str) -> Option<String> {
     let Targets { paths, is_complete, .. } = judge(line).1;
     let mut paths = Vec::from_iter(paths.iter().map(|target| target.path.display().to_string()));
@@ -122,7 +123,7 @@ fn what_writes_outside_the_project_is_marked() {
     assert!(!is_all_named("rm ~/a; kill 1") && !is_all_named("rm ~/*.log"));
 }
 
-/// One command on each line, in which `⏎` stands for a line break.
+/// Asserts the risk of each command in `lines`. Each line is one command, in which `⏎` stands for a line break.
 #[track_caller]
 fn check(effect: Effect, reach: Reach, lines: &str) {
     let lines = lines.lines().map(|line| line.trim().replace('⏎', "\n"));

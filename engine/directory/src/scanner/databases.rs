@@ -1,4 +1,5 @@
-//! Reads an SQLite database and its side files as they all were at one instant, also while a program writes to them.
+//! Reads a consistent copy of an SQLite database and its side files, such as the WAL, even
+//! while a program writes to them.
 
 use std::fs::File;
 use std::io::{
@@ -27,7 +28,7 @@ pub(super) struct Database<'a> {
     pub(super) parent: &'a OwnedFd,
     pub(super) directory: &'a TreePath,
     pub(super) name: &'a BStr,
-    /// The directory's files, some of which need not be read again.
+    /// The files that the scan has already found in the directory. Unchanged files among them are not read again.
     pub(super) known: &'a [Found],
     pub(super) is_excluded: &'a dyn Fn(&BString) -> bool,
 }
@@ -81,7 +82,7 @@ impl Scanner<'_> {
         }
     }
 
-    /// `None` if a writer got in the way.
+    /// Tries once to read the database. `None` if a writer interfered, and the caller should try again.
     fn try_database(
         &self,
         &Database { parent, directory, name, known, is_excluded }: &Database,
@@ -113,12 +114,12 @@ impl Scanner<'_> {
             let read = match known.iter().find(|found| is_same_file(found, &part)) {
                 Some(found) => Reading::Known(found.clone().into()),
                 None if is_idle => Reading::Known(self.save_part(directory, &part, None)?.into()),
-                // Copying is much quicker than hashing and compressing, and writers wait meanwhile.
+                // Writers wait for the lock, so only copy the file here. Hashing and compressing are much slower.
                 None => Reading::Copied(self.copy(&part)?),
             };
             parts.push((part, read));
         }
-        // Frames that a writer adds to the WAL count only once they are whole, so the WAL may have grown.
+        // The WAL is allowed to have grown, because SQLite ignores appended frames until they are complete.
         let held_still = database.is_unchanged()? && wal_header()? == first_header;
         drop(lock);
         if !held_still && !is_last_try {

@@ -1,4 +1,4 @@
-//! A parallel walk that reads only the files whose stamps have changed.
+//! Scans a directory in parallel, and reads only the files whose [`Stamp`] has changed.
 
 mod databases;
 
@@ -36,7 +36,7 @@ use crate::spare::is_spare;
 const MANY_READS: u64 = 1000;
 const ATTEMPTS: usize = 3;
 
-/// The sandbox's own rules. Without them `.belayignore` is not read either.
+/// The sandbox's rules for leaving paths out. A scanner without filters does not read `.belayignore` either.
 pub struct Filters {
     pub exclude: Patterns,
     pub include: Patterns,
@@ -64,12 +64,12 @@ pub struct Scanner<'a> {
     notes: Mutex<Notes>,
 }
 
-/// What a path is known to have been.
+/// What an earlier scan knows about a path.
 #[derive(Clone, Copy)]
 pub enum Known<'a> {
-    /// From an earlier walk, if anything.
+    /// What an earlier walk found at the path, if anything.
     Cached(Option<&'a Found>),
-    /// A directory that is as it was, apart from the dirty paths.
+    /// A saved directory that is unchanged except for the dirty paths.
     Patch(&'a Entry, &'a Dirty),
 }
 
@@ -80,7 +80,7 @@ enum Member<'a> {
 }
 
 impl<'a> Member<'a> {
-    /// Sorted by name.
+    /// The members of a saved directory: dirty names are examined and the others are kept. Sorted by name.
     fn of_patch(saved: &'a [Entry], dirty: &'a Dirty) -> Vec<Self> {
         let look = |(name, dirty): (&'a BString, &'a Dirty)| {
             let entry = saved.binary_search_by(|entry| entry.name.cmp(name)).ok().map(|at| &saved[at]);
@@ -104,7 +104,8 @@ impl<'a> Member<'a> {
     }
 }
 
-/// Where a filesystem ignores case, each spelling that an event has reported would seem to be a file of its own.
+/// Whether a new dirty name is another spelling of a saved or dirty name. The directory must then be listed, because on
+/// a filesystem that ignores case, each spelling would look like a separate file.
 fn has_respelled_name(saved: &[Entry], dirty: &Dirty) -> bool {
     let is_new = |name: &&BString| saved.binary_search_by(|entry| entry.name.cmp(name)).is_err();
     let mut new = HashSet::new();
@@ -119,9 +120,9 @@ struct Place<'a> {
     path: &'a TreePath,
     depth: usize,
     ignore: Option<&'a IgnoreChain<'a>>,
-    /// The repository or database directory that it lies in.
+    /// The repository or database directory that contains this directory, if any.
     unit: Option<&'a TreePath>,
-    /// Gathers the SQLite databases in it that must be read. Without it, their files are read one by one.
+    /// Collects the SQLite databases in this directory that must be read. If `None`, their files are read one by one.
     databases: Option<&'a Mutex<BTreeSet<BString>>>,
 }
 
@@ -132,7 +133,7 @@ impl<'a> Place<'a> {
 }
 
 impl<'a> Scanner<'a> {
-    /// It takes everything, whatever the rules say.
+    /// Creates a scanner that applies no ignore rules.
     pub fn new(
         root: &OwnedFd,
         store: &'a Store,
@@ -160,22 +161,25 @@ impl<'a> Scanner<'a> {
         })
     }
 
-    /// It follows a folder's rules, and distrusts the stamps of the `mapped` inodes.
+    /// Makes the scan apply a folder's rules, and reread the memory-mapped inodes in `mapped`
+    /// whatever their stamps say.
     pub fn with_rules(self, filters: Filters, mapped: HashSet<u64>, began: FileTime) -> Self {
         Self { filters: Some(filters), mapped, began, ..self }
     }
 
-    /// It fails if it meets more, not counting those that are discarded.
+    /// Makes the scan fail if it finds more than `max_paths` paths. Discarded paths do not count.
     pub fn with_max_paths(self, max_paths: u64) -> Self {
         Self { max_paths, ..self }
     }
 
-    /// It is for an undo or a rewind, which an ignore file that cannot be understood must not block.
+    /// Marks the scan as part of an undo or a rewind, which must not be blocked by an ignore
+    /// file that cannot be decoded.
     pub fn for_going_back(self, is_for_going_back: bool) -> Self {
         Self { is_for_going_back, ..self }
     }
 
-    /// For paths outside the folder, which the user has not asked belay to save.
+    /// Makes the scan skip credential files. Used for paths outside the folder, which the user has
+    /// not asked belay to save.
     pub fn without_credentials(self) -> Result<Self> {
         let (exclude, include) = (Patterns::new(&[])?, Patterns::new(&[])?);
         Ok(Self {
@@ -202,7 +206,8 @@ impl<'a> Scanner<'a> {
         self.show_progress()
     }
 
-    /// A directory is counted at once, and its files may then take long to read.
+    /// Shows the number of files read once there are many. A directory's paths are counted all at once, so that count
+    /// would stand still while its files are read.
     fn show_progress(&self) -> Result<()> {
         let [seen, read] = [&self.seen, &self.read].map(|count| count.load(Ordering::Relaxed));
         if read < MANY_READS {
@@ -220,7 +225,7 @@ impl<'a> Scanner<'a> {
         Ok(Scan { is_walk: matches!(known, Known::Cached(_)), ..Scan::of(found, true, notes, self.sink)? })
     }
 
-    /// Scans what is now called `name` in `parent`, and belongs at `path`.
+    /// Scans the entry `name` in `parent` as if it were at `path`.
     pub fn one(&self, parent: &OwnedFd, name: &BStr, path: &TreePath) -> Result<Option<Found>> {
         let place = Place::new(parent, path, path.parts().count().saturating_sub(1));
         self.entry(place, name, path, Known::Cached(None))
@@ -312,7 +317,7 @@ impl<'a> Scanner<'a> {
         Ok(Found { name: name.into(), meta, what: What::Dir(directory) })
     }
 
-    /// Replaces the database's files among `children` with versions that belong together.
+    /// Replaces the database's files among `children` with versions that are consistent with each other.
     fn add_database(&self, place: Place, database: &BStr, children: &mut Vec<Found>) -> io::Result<()> {
         let is_part = |name: &BString| name == database || sqlite::database_of(name) == Some(database);
         let is_excluded = |name: &BString| {
@@ -331,7 +336,7 @@ impl<'a> Scanner<'a> {
         let parts = match self.read_database(&wanted) {
             Ok(parts) => parts,
             Err(error) if error.get_ref().is_some_and(|inner| inner.is::<Error>()) => return Err(error),
-            // They stay marked as unreadable.
+            // The database's files stay marked as unreadable.
             Err(_) => return Ok(()),
         };
         let is_replaced = |child: &Found| is_file(child) || parts.iter().any(|part| part.name == child.name);
@@ -341,7 +346,8 @@ impl<'a> Scanner<'a> {
         Ok(())
     }
 
-    /// Notes that the unit around `place` was written to during the scan. `stat` is `None` for a path that vanished.
+    /// Marks the repository or database directory around `place` as unsettled, if `stat` shows a write during the scan.
+    /// `stat` is `None` for a path that vanished, which also counts as a write.
     fn check_settled(&self, place: Place, stat: Option<&Stat>) {
         let is_new = |stat| (self.began..=FileTime::after_next_tick()).contains(&Stamp::of(stat).ctime);
         if let Some(unit) = place.unit.filter(|_| stat.is_none_or(is_new)) {
@@ -349,7 +355,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// `None` if it has vanished.
+    /// Scans one entry of a directory. `None` if the entry has vanished.
     fn entry(&self, parent: Place, name: &BStr, path: &TreePath, known: Known) -> Result<Option<Found>> {
         for _ in 0..ATTEMPTS {
             let error = match self.try_entry(parent, name, path, known).map_err(io::Error::downcast::<Error>)
@@ -361,13 +367,13 @@ impl<'a> Scanner<'a> {
             match Errno::from_io_error(&error) {
                 Some(Errno::NOENT) => {
                     self.check_settled(parent, None);
-                    // A WAL that has just gone was copied into its database first.
+                    // SQLite copies a WAL into its database before deleting the WAL, so read the database again.
                     if let Some((databases, database)) = parent.databases.zip(sqlite::database_of(name)) {
                         databases.lock().insert(database.into());
                     }
                     return Ok(None);
                 }
-                // It was replaced by something of another kind while it was looked at.
+                // The entry was replaced by another type of file during the scan, so try again.
                 Some(
                     Errno::LOOP | Errno::NOTDIR | Errno::ISDIR | Errno::INVAL | Errno::NXIO | Errno::RANGE,
                 ) => {}
@@ -435,7 +441,7 @@ impl<'a> Scanner<'a> {
         } else if handles::kind(stat) == FileType::RegularFile
             && self.discard.iter().any(|base| path.starts_with(base))
         {
-            // Directories are walked all the same, since what is unknown inside them must stay.
+            // Directories are still walked, because a rewind must keep the left-out paths inside them.
             LeftOutReason::Discarded
         } else if is_dir && parent.depth >= MAX_DEPTH {
             LeftOutReason::TooDeep
@@ -453,7 +459,7 @@ impl<'a> Scanner<'a> {
             && let Some(database) = databases::database_name(parent.handle, name, &file)
         {
             databases.lock().insert(database);
-            // Until it has been read with the database's other files.
+            // A placeholder, until `add_database` reads this file together with the database's other files.
             return Ok(Found::left_out(name, LeftOutReason::Unreadable));
         }
         let mut attempts_left = ATTEMPTS;
@@ -485,7 +491,7 @@ impl<'a> Scanner<'a> {
         self.notes.lock().warnings.push(mixed_copy(path));
     }
 
-    /// For a file that has just been read, by way of `copy` if there is one.
+    /// Records a file that has just been read, and returns its [`Found`]. `copy` is set if the bytes came from a copy.
     pub(crate) fn found_file(
         &self,
         path: &TreePath,
@@ -521,9 +527,9 @@ pub(crate) fn is_being_written(stat: &Stat) -> bool {
     is_recent(Stamp::of(stat).mtime, Timestamp::now())
 }
 
-/// Whether a write after `since` could still be given this same time.
+/// Whether a write after `since` could still get the timestamp `time`.
 fn is_recent(time: FileTime, since: Timestamp) -> bool {
-    // Whole seconds suggest a coarse filesystem. Otherwise the step is one timer tick.
+    // Whole seconds suggest a filesystem with coarse timestamps. Otherwise the resolution is one timer tick.
     let step_ms = if time.nanoseconds == 0 { 2500 } else { 30 };
     let ms = time.seconds.saturating_mul(1000).saturating_add(i64::from(time.nanoseconds / 1_000_000));
     (since.as_millisecond() - step_ms..=Timestamp::now().as_millisecond() + step_ms).contains(&ms)
