@@ -1,4 +1,4 @@
-//! Who programs in a machine run as, where, and with what environment.
+//! The user, working directory and environment that programs in a machine run with.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -27,7 +27,7 @@ pub(crate) struct Defaults {
 }
 
 impl Account {
-    /// `wanted` is a user, with a group behind a colon or not. Each is a name or a number.
+    /// Looks up `wanted`, written `USER` or `USER:GROUP`, in the machine's files. Each part is a name or a number.
     pub(crate) fn find(files: &Files, wanted: &str) -> Result<Self> {
         let table = |path: &str| {
             let text = files.read_path(&TreePath::machine_root().join(path), MAX_TABLE)?.unwrap_or_default();
@@ -75,7 +75,7 @@ impl Defaults {
         belay_base::path::host_path(self.workdir.as_bytes())
     }
 
-    /// As `account`, else as the image's own user.
+    /// Describes a program that runs as `account`, or as the image's user if `account` is `None`.
     pub(crate) fn program(
         &self,
         argv: Vec<OsString>,

@@ -1,4 +1,4 @@
-//! The certificate authorities that the host trusts. Only certificates are read, and never a key beside them.
+//! The certificate authorities that the host trusts. Only certificates are read, never a key stored with them.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -10,7 +10,7 @@ use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig, parse_pem};
 
 use crate::engine::Host;
 
-/// Where distributions keep all that they trust.
+/// The files in which Linux distributions keep their trusted certificates.
 pub(super) const BUNDLES: [&str; 4] = [
     "etc/ssl/certs/ca-certificates.crt",
     "etc/pki/tls/certs/ca-bundle.crt",
@@ -18,11 +18,11 @@ pub(super) const BUNDLES: [&str; 4] = [
     "etc/ssl/cert.pem",
 ];
 
-/// Each in DER.
+/// A set of trusted certificates, each in DER encoding.
 pub(super) struct Authorities(BTreeSet<Vec<u8>>);
 
 impl Authorities {
-    /// A path that cannot be read adds nothing, as for the host's own programs.
+    /// Reads the certificates that `host` lists. An unreadable path is skipped, as the host's programs would skip it.
     pub(super) fn of(host: &Host) -> Self {
         let files = host.certificates.iter().flat_map(|path| match std::fs::read_dir(path) {
             Ok(entries) => entries.flatten().map(|entry| entry.path()).collect(),
@@ -40,7 +40,7 @@ impl Authorities {
         Hash::of(&encode(&self.0))
     }
 
-    /// In PEM, those that `bundle` does not have.
+    /// Returns the certificates that `bundle` lacks, as PEM text.
     pub(super) fn missing_from(&self, bundle: &[u8]) -> String {
         let pem = |der: &Vec<u8>| {
             let lines: Vec<String> = der.chunks(48).map(|line| BASE64_STANDARD.encode(line)).collect();
@@ -50,7 +50,7 @@ impl Authorities {
     }
 }
 
-/// For belay's own requests. On a host that has no list, the built-in one serves.
+/// The TLS settings for belay's own requests. If the host has no trusted certificates, the built-in roots are used.
 pub(super) fn tls_config(host: &Host) -> TlsConfig {
     let mut all = Authorities::read(BUNDLES.iter().map(|path| PathBuf::from("/").join(path))).0;
     all.extend(Authorities::of(host).0);

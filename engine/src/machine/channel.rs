@@ -1,6 +1,6 @@
-//! The host's end of the link to the guest agent. It outlives the connections that rewinds replace.
+//! The host's end of the channel to the guest agent. A rewind replaces the connection, and keeps the channel.
 //!
-//! The guest is untrusted: what it sends is bounded here, and nothing waits for it without a deadline.
+//! The guest is untrusted, so this module limits what the guest can send, and every wait for it has a deadline.
 
 use std::collections::{HashMap, HashSet};
 use std::io::Write;
@@ -20,17 +20,19 @@ use belay_wire::{
 };
 use parking_lot::Mutex;
 
-/// A guest that keeps to its window stays well below this, even just after a terminal is rejoined.
+/// The most unread output that one stream may queue. A guest that obeys flow control stays well below this, even just
+/// after a terminal is reconnected.
 const MAX_QUEUED: usize = 4 * WINDOW;
 const MESSAGE_COST: usize = 64;
 
-/// A guest that asks and does not read the answers is not read either, until this much is left to send.
+/// While more than this many bytes wait to be sent, the host stops reading from the guest. This limits a guest that
+/// sends requests and does not read the answers.
 const MAX_BACKLOG: usize = 64 << 20;
 const MAX_NOTICES: usize = 20;
-/// How long a connection from outside waits for a rewind to end.
+/// How long a connection to a published port waits for a rewind to end.
 const REWIND_PATIENCE: Duration = Duration::from_secs(30);
 
-/// Counts connections, so that what belongs to an old one can be told.
+/// Numbers the connections to the guest, so that messages from an old connection can be recognised.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Generation(u64);
 
@@ -39,7 +41,7 @@ type Handler = Box<dyn Fn(Generation, ToHost) + Send + Sync>;
 #[derive(Default)]
 pub(super) struct Channel {
     state: Mutex<State>,
-    /// For what the guest asks by itself. Without one it has no mounts and no network.
+    /// Handles the requests that the guest sends. Without a handler, the guest has no mounts and no network.
     handler: OnceLock<Handler>,
 }
 
@@ -47,7 +49,7 @@ pub(super) struct Channel {
 struct State {
     link: Option<Link>,
     generation: Generation,
-    /// The guest has answered this connection's first marker.
+    /// Whether the guest has answered the first marker on this connection.
     is_in_step: bool,
     routes: HashMap<StreamId, Route>,
     awaited: Option<(Option<Marker>, SyncSender<ToHost>)>,
@@ -56,23 +58,23 @@ struct State {
 struct Link {
     socket: UnixStream,
     frames: Sender<Vec<u8>>,
-    /// The bytes in `frames`.
+    /// The number of bytes waiting in `frames`.
     backlog: Arc<AtomicUsize>,
-    /// From a freeze until its thaw. QEMU moves channel data into guest memory even while it is paused,
-    /// which would put that memory out of step with the device state saved beside it.
+    /// The frames held back between a freeze and its thaw. QEMU moves channel data into guest memory even while it is
+    /// paused, which would make that memory inconsistent with the saved device state.
     held: Option<Vec<Vec<u8>>>,
 }
 
 struct Route {
     queue: Sender<Output>,
     queued: Arc<AtomicUsize>,
-    /// Set for a terminal that is opened again after a rewind.
+    /// The task to open again after a rewind. It is set only for a terminal that stays open across rewinds.
     task: Option<Task>,
     trace: Option<(Instant, TraceContext)>,
     noticed: HashSet<String>,
 }
 
-/// What the guest says on one stream.
+/// The guest's output on one stream.
 pub(super) struct Outputs {
     pub(super) id: StreamId,
     queue: Receiver<Output>,
@@ -90,7 +92,7 @@ impl Iterator for Outputs {
 }
 
 impl Route {
-    /// False if the stream is over.
+    /// Queues `output` for the stream's reader. Returns false if the stream has ended.
     fn deliver(&self, mut output: Output) -> bool {
         if self.queued.load(Ordering::Relaxed) > MAX_QUEUED {
             output = Output::Failed("the machine sent more than was asked for".to_owned());
@@ -106,7 +108,7 @@ fn cost(output: &Output) -> usize {
 }
 
 impl Channel {
-    /// `lost` is called if the other end closes, which means that the machine has ended.
+    /// Connects through `socket`. Calls `lost` if the other end closes, which means that the machine has ended.
     pub(super) fn connect(
         self: &Arc<Self>,
         socket: UnixStream,
@@ -119,7 +121,7 @@ impl Channel {
         let (written, unwritten) = (Arc::clone(&backlog), Arc::clone(&backlog));
         std::thread::spawn(move || {
             for frame in outgoing {
-                // A link that has failed is noticed by its reader.
+                // Ignore errors: the reading thread notices a failed connection.
                 let _ = writing.write_all(&frame);
                 written.fetch_sub(frame.len(), Ordering::Relaxed);
             }
@@ -166,12 +168,13 @@ impl Channel {
         }
     }
 
-    /// Ends the streams with `reason`, but for the terminals that follow rewinds if `keep_terminals` is set.
+    /// Closes the connection and fails every stream with `reason`. With `keep_terminals`, the terminals that stay open
+    /// across rewinds are kept.
     pub(super) fn disconnect(&self, reason: &str, keep_terminals: bool) {
         let mut state = self.state.lock();
         state.generation.0 += 1;
         if let Some(link) = state.link.take() {
-            // It is closed already if the machine ended first.
+            // The socket is already closed if the machine ended first.
             let _ = link.socket.shutdown(Shutdown::Both);
         }
         state.end_streams(reason, keep_terminals);
@@ -189,7 +192,7 @@ impl Channel {
         self.state.lock().generation
     }
 
-    /// Sends nothing if the machine has been restored since.
+    /// Sends `message` only if `generation` is still the current connection, so never after a restore.
     pub(super) fn send_in(&self, generation: Generation, message: &ToGuest) {
         let mut state = self.state.lock();
         if state.generation == generation {
@@ -197,7 +200,7 @@ impl Channel {
         }
     }
 
-    /// Waits out a rewind. False if the guest is still not there.
+    /// Waits for a rewind to end. Returns false if the guest is still not connected after the timeout.
     pub(super) fn await_guest(&self) -> bool {
         let (started, is_there) = (Instant::now(), |state: &State| state.link.is_some() && state.is_in_step);
         while !is_there(&self.state.lock()) && started.elapsed() < REWIND_PATIENCE {
@@ -206,7 +209,7 @@ impl Channel {
         is_there(&self.state.lock())
     }
 
-    /// Tells everyone who waits for a stream, each at most once.
+    /// Sends a notice to every open stream. No stream gets the same text twice.
     pub(super) fn announce(&self, text: &str) {
         for route in self.state.lock().routes.values_mut() {
             if route.noticed.len() < MAX_NOTICES && route.noticed.insert(text.to_owned()) {
@@ -215,7 +218,7 @@ impl Channel {
         }
     }
 
-    /// That of the open stream that began last.
+    /// The trace context of the open stream that was started last.
     pub(super) fn newest_trace(&self) -> Option<TraceContext> {
         let state = self.state.lock();
         state
@@ -226,7 +229,7 @@ impl Channel {
             .map(|(_, trace)| trace.clone())
     }
 
-    /// Where the answer with `marker` will arrive. Without a marker, the guest's first word after a boot.
+    /// Returns a receiver for the guest's answer to `marker`, or with `None` for its first message after a boot.
     pub(super) fn expect(&self, marker: Option<Marker>) -> Receiver<ToHost> {
         let (sender, answer) = sync_channel(1);
         self.state.lock().awaited = Some((marker, sender));
@@ -268,7 +271,7 @@ impl Channel {
         state.send(&ToGuest::Input { stream, input });
     }
 
-    /// Joins the terminals that were kept through a rewind, and shows `banner` on them.
+    /// Reconnects the terminals that were kept through a rewind, and shows `banner` on them.
     pub(super) fn rejoin_terminals(&self, banner: &str) {
         let mut state = self.state.lock();
         let rejoin = |(&stream, route): (&StreamId, &Route)| {
@@ -282,13 +285,14 @@ impl Channel {
 }
 
 impl State {
-    /// A link that has failed is noticed by its reader. A client's messages were frames once, so they fit.
+    /// Ignores errors, because the reading thread notices a failed connection. A client's message always fits in a
+    /// frame, because it arrived in one.
     fn send(&mut self, message: &ToGuest) {
         let (Some(link), Ok(frame)) = (&mut self.link, frame::encode(message)) else { return };
         let released = match (message, &mut link.held) {
             (ToGuest::Freeze { .. }, held) => held.replace(Vec::new()),
             (ToGuest::Thaw { .. }, held) => held.take(),
-            // The guest cannot finish freezing without these, and asks for no more once it has.
+            // The guest needs its FUSE replies to finish freezing, and sends no more requests once it is frozen.
             (ToGuest::Fuse { .. }, _) => None,
             (_, Some(held)) => return held.push(frame),
             (_, None) => None,
@@ -299,12 +303,12 @@ impl State {
         }
     }
 
-    /// Returns the message if it is a request of the guest's.
+    /// Handles a message from the guest. Returns the message if it is a request that the caller must serve.
     fn receive(&mut self, message: ToHost) -> Option<ToHost> {
         let marker = match message {
             ToHost::Booted => None,
             ToHost::Resumed { marker, .. } | ToHost::Frozen { marker, .. } => Some(marker),
-            // It was in flight when the checkpoint was taken, and was delivered then.
+            // This message was in flight when the checkpoint was taken, and was already delivered at that time.
             _ if !self.is_in_step => return None,
             ToHost::Output { output: Output::Notice(_), .. } => return None,
             ToHost::Output { stream, output } => {
@@ -319,7 +323,7 @@ impl State {
         };
         if let Some((_, answer)) = self.awaited.take_if(|(awaited, _)| *awaited == marker) {
             self.is_in_step |= marker.is_some();
-            // The asker may have given up.
+            // The thread that waited for this answer may have timed out.
             let _ = answer.try_send(message);
         }
         None

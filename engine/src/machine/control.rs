@@ -1,4 +1,4 @@
-//! A command's side of a machine: starting its supervisor, and asking things of it.
+//! The client side of a machine: starts its supervisor, and sends requests to it.
 
 use std::fs::File;
 use std::io::Read;
@@ -25,7 +25,7 @@ use crate::socket::Socket;
 use crate::timeline::{Draft, HeadMove, Outcome};
 
 impl Sandbox {
-    /// Resumes a stopped machine with its processes. With `boot`, boots it from its disk instead.
+    /// Resumes a stopped machine with its processes. With `boot`, boots the machine from its disk instead.
     pub fn start(&self, boot: bool) -> Result<()> {
         self.machine_spec()?;
         let _lock = self.lock_settled()?;
@@ -63,13 +63,13 @@ pub(crate) fn state(sandbox: &Sandbox) -> Result<SandboxState> {
     let should_run = || sandbox.column::<bool>("is_running");
     Ok(match should_run()? {
         true if is_alive(sandbox)? => SandboxState::Running,
-        // Looked at again, since it may have stopped cleanly in between.
+        // Read the flag again, because the machine may have stopped cleanly between the two checks.
         true if should_run()? => SandboxState::Crashed,
         _ => SandboxState::Stopped,
     })
 }
 
-/// Waits out a supervisor that is just starting or just ending.
+/// Returns the machine's state, after waiting for a supervisor that is still starting or exiting.
 pub(crate) fn settled_state(sandbox: &Sandbox) -> Result<SandboxState> {
     while is_alive(sandbox)? {
         if ask(sandbox, Request::Ping).is_ok() {
@@ -91,21 +91,22 @@ pub(crate) fn checkpoint(sandbox: &Sandbox, draft: &Draft) -> Result<u64> {
     checkpoint_running(sandbox, draft)
 }
 
-/// The caller holds the sandbox's lock.
+/// Takes a checkpoint of a running machine. The caller must hold the sandbox's lock.
 pub(crate) fn checkpoint_running(sandbox: &Sandbox, draft: &Draft) -> Result<u64> {
     Ok(saved(ask(sandbox, Request::Checkpoint(draft.clone()))?)?.saved)
 }
 
-/// If it runs, it saves all of its memory again. The caller holds the sandbox's lock.
+/// Makes a running machine save all of its memory again. The caller must hold the sandbox's lock.
 pub(crate) fn save_anew(sandbox: &Sandbox) -> Result<()> {
     tell_if_running(sandbox, Request::SaveAnew)
 }
 
-/// The caller holds the locks.
+/// Rewinds the machine, and starts it if it is not running. The caller must hold the locks.
 pub(crate) fn rewind(sandbox: &Sandbox, wanted: &HeadMove) -> Result<Outcome> {
     match settled_state(sandbox)? {
         SandboxState::Running => saved(ask(sandbox, Request::Rewind(wanted.clone().into()))?),
-        // Only its mounts can have changed, and head may be just what cannot be resumed.
+        // A machine that is not running can have changed only in its mounts. Start it straight from the target, because
+        // head may be the very checkpoint that cannot be resumed.
         state => {
             if state == SandboxState::Crashed {
                 report_crash(sandbox, "its newest state is")?;
@@ -115,7 +116,7 @@ pub(crate) fn rewind(sandbox: &Sandbox, wanted: &HeadMove) -> Result<Outcome> {
     }
 }
 
-/// The disk and processes as they are. A machine that is not running is as its head, and is not started.
+/// Returns the current disk and processes. If the machine is not running, returns head's and does not start it.
 pub(crate) fn look(sandbox: &Sandbox) -> Result<(Blocks, Option<Vec<Process>>)> {
     if settled_state(sandbox)? != SandboxState::Running {
         let head = sandbox.machine_state(sandbox.head_number()?)?;
@@ -127,7 +128,7 @@ pub(crate) fn look(sandbox: &Sandbox) -> Result<(Blocks, Option<Vec<Process>>)> 
     }
 }
 
-/// The paths in the mounts that only the host has changed since head. `lives` has the mounts as they are.
+/// The paths in the mounts that only the host has changed since head. `lives` has each mount's live state.
 pub(crate) fn unsaved_host_edits(sandbox: &Sandbox, lives: &[Arc<FolderView>]) -> Result<Vec<TreePath>> {
     let written = match settled_state(sandbox)? {
         SandboxState::Running => match ask(sandbox, Request::Written)? {
@@ -150,19 +151,19 @@ pub(crate) fn open(sandbox: &Sandbox, task: Task, follows_rewinds: bool) -> Resu
     open_running(sandbox, task, follows_rewinds)
 }
 
-/// The caller holds the sandbox's lock.
+/// Opens a stream to a running machine. The caller must hold the sandbox's lock.
 pub(super) fn open_running(sandbox: &Sandbox, task: Task, follows_rewinds: bool) -> Result<Stream> {
     Stream::new(connect(sandbox, Request::Open { task, follows_rewinds })?)
 }
 
-/// Waits out a checkpoint or a rewind, and starts nothing.
+/// Opens a stream once any checkpoint or rewind has ended. Returns `None` if the machine is not running.
 pub(crate) fn open_if_running(sandbox: &Sandbox, task: Task) -> Result<Option<Stream>> {
     let _lock = sandbox.lock_settled()?;
     let open = || open_running(sandbox, task, false);
     (settled_state(sandbox)? == SandboxState::Running).then(open).transpose()
 }
 
-/// Has a running machine's connections checked against its rules.
+/// Tells a running machine's supervisor to check the open connections against the network rules.
 pub(super) fn enforce(sandbox: &Sandbox) -> Result<()> {
     tell_if_running(sandbox, Request::Enforce)
 }
@@ -171,20 +172,20 @@ fn tell_if_running(sandbox: &Sandbox, request: Request) -> Result<()> {
     if settled_state(sandbox)? == SandboxState::Running { ask(sandbox, request).map(drop) } else { Ok(()) }
 }
 
-/// Starts a machine that has just been registered, or else removes it again.
+/// Starts a machine that has just been registered, and removes the machine again if it does not start.
 pub(crate) fn start_new(sandbox: &Sandbox) -> Result<()> {
     let lock = sandbox.lock()?;
     ensure_running(sandbox, false).or_else(|error| sandbox.unregister(lock).and(Err(error)))
 }
 
-/// Ends the machine without saving it. The caller holds the sandbox's lock.
+/// Ends the machine without saving it. The caller must hold the sandbox's lock.
 pub(crate) fn kill(sandbox: &Sandbox) -> Result<()> {
-    // It gives no answer, and may be on its way out already.
+    // The supervisor does not answer this request, and may already be exiting.
     let _connection = connect(sandbox, Request::Kill);
     await_exit(sandbox)
 }
 
-/// The caller holds the sandbox's lock.
+/// Starts the machine unless it is already running. The caller must hold the sandbox's lock.
 pub(crate) fn ensure_running(sandbox: &Sandbox, boot: bool) -> Result<()> {
     match settled_state(sandbox)? {
         SandboxState::Running => return Ok(()),

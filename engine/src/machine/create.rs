@@ -1,4 +1,4 @@
-//! A new machine is a fork of a booted template.
+//! Creates machines. A new machine is a fork of a template, which is an image that has already been booted.
 
 use belay_base::error::{Error, Result};
 use belay_base::names::SandboxName;
@@ -25,14 +25,14 @@ pub struct MachineOptions {
     pub packages: Vec<String>,
     pub memory_bytes: u64,
     pub disk_bytes: u64,
-    /// By default two, or one where more would only take turns: under emulation, and on a host that has one.
+    /// The default is two. It is one where CPUs cannot run in parallel: under emulation, and on a host with one CPU.
     pub cpus: Option<u32>,
-    /// By default the host's.
+    /// The driver that runs the machine. The default comes from the host's settings.
     pub driver: Option<DriverKind>,
     pub mounts: Vec<Mount>,
     /// What checkpoints leave out of the mounts.
     pub filters: FolderOptions,
-    /// Each as for [`Sandbox::allow`].
+    /// The hosts that the machine may reach, each written as for [`Sandbox::allow`].
     pub allow: Vec<String>,
     pub publish: Vec<Publish>,
 }
@@ -85,13 +85,14 @@ impl Engine {
         })
     }
 
-    /// Boots the default image as a new machine would be, and throws it away. Returns what ran it, with its version.
+    /// Boots the default image as for a new machine, then discards it. Returns the monitor's name and version.
     pub fn try_booting(&self) -> Result<String> {
         let options = MachineOptions::default();
         self.with_accelerator(&options, |accelerator| image::try_booting(self, &options, accelerator))
     }
 
-    /// Builds what [`create_machine`](Self::create_machine) would have to, so that it is quick. Returns the image's name.
+    /// Builds the image and template in advance, so that [`create_machine`](Self::create_machine) is quick. Returns the
+    /// image's name.
     pub fn prepare_machine(&self, options: &MachineOptions) -> Result<String> {
         Ok(self.template(options)?.0.name)
     }
@@ -107,7 +108,7 @@ impl Engine {
         options: &MachineOptions,
         loan: Option<Loan>,
     ) -> Result<Sandbox> {
-        // All that can be wrong with the request is found before anything slow begins.
+        // Validate the whole request before any slow work begins.
         self.store.read(|db| check_name_is_free(db, name))?;
         options.hardware(self.accelerator_for(options)?)?;
         let mounts = MountSpec::all(self, &options.mounts, &options.filters)?;
@@ -116,7 +117,7 @@ impl Engine {
         drop(listeners.map_err(|error| error.with_hint("choose another HOSTPORT"))?);
 
         let (image, hardware) = self.template(options)?;
-        // The image may be removed meanwhile.
+        // Another process may remove the image meanwhile. The lease keeps its objects from being collected.
         let _lease = self.store.lease(&*self.reporter)?;
         if !mounts.is_empty() {
             let files = image::files(self, image.state.disk)?;

@@ -1,4 +1,4 @@
-//! A machine's block device: a saved tree, and what was written over it since.
+//! A machine's block device: a saved tree of blocks, with the later writes in layers on top.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -11,7 +11,7 @@ use parking_lot::RwLock;
 
 use super::layer::Layer;
 
-/// How often, in blocks written, the host's free space is looked at.
+/// The host's free space is checked once for every this many blocks written.
 const SPACE_CHECK_BLOCKS: u64 = 4096;
 
 pub(super) struct Disk {
@@ -21,7 +21,7 @@ pub(super) struct Disk {
     unsaved: AtomicU64,
 }
 
-/// Later layers hide earlier ones, and only the last is written to.
+/// A saved disk and the layers on top of it. Later layers hide earlier ones, and writes go only to the last.
 #[derive(Clone)]
 pub(super) struct Stack {
     base: Blocks,
@@ -42,17 +42,18 @@ impl Disk {
         self.stack.read().base.count * BLOCK as u64
     }
 
-    /// Grows while the guest writes.
+    /// The total number of blocks that the guest has written.
     pub(super) fn blocks_written(&self) -> u64 {
         self.written.load(Ordering::Relaxed)
     }
 
-    /// Those since the last checkpoint or rewind. The superblock does not count, since every thaw writes it.
+    /// The number of writes since the last checkpoint or rewind. Writes to the superblock do not count, because every
+    /// thaw writes it.
     pub(super) fn unsaved_writes(&self) -> u64 {
         self.unsaved.load(Ordering::Relaxed)
     }
 
-    /// The machine is paused, and a checkpoint has all that it wrote.
+    /// Resets the count of unsaved writes. Call this while the machine is paused and a checkpoint has all its writes.
     pub(super) fn count_as_saved(&self) {
         self.unsaved.store(0, Ordering::Relaxed);
     }
@@ -73,7 +74,7 @@ impl Disk {
     pub(super) fn write(&self, first: u64, data: &[u8]) -> io::Result<()> {
         let count = (data.len() / BLOCK) as u64;
         let before = self.blocks_written();
-        // The count stands still while there is no room, so every later write is checked too.
+        // A refused write does not advance the count, so later writes are checked too until there is space.
         if before / SPACE_CHECK_BLOCKS != (before + count) / SPACE_CHECK_BLOCKS
             && self.store.free_bytes()? < self.store.limits().min_free_bytes / 2
         {
@@ -84,7 +85,7 @@ impl Disk {
         self.stack.read().layers.last().map_or(Ok(()), |top| top.write(first..first + count, data))
     }
 
-    /// The disk as it is now, which later writes do not change.
+    /// Returns a snapshot of the disk. Later writes go to a new layer, and do not change the snapshot.
     pub(super) fn seal(&self) -> Result<Stack> {
         let top = Arc::new(Layer::new(&self.store)?);
         let mut stack = self.stack.write();
@@ -94,14 +95,14 @@ impl Disk {
         Ok(sealed)
     }
 
-    /// What was last sealed is in the store as `saved`. Until this call, the next seal includes it again.
+    /// Replaces the sealed layers with `saved`, their copy in the store. Until then, each seal includes them again.
     pub(super) fn rebase(&self, saved: Blocks) {
         let mut stack = self.stack.write();
         let top = stack.layers.pop();
         *stack = Stack { base: saved, layers: top.into_iter().collect() };
     }
 
-    /// Drops all that is not saved, and becomes `base`.
+    /// Discards all unsaved writes, and makes `base` the disk's contents.
     pub(super) fn reset(&self, base: Blocks) -> Result<()> {
         *self.stack.write() = Stack::over(&self.store, base)?;
         self.count_as_saved();

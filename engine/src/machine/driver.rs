@@ -1,4 +1,5 @@
-//! The seam between a machine and what runs it. Guest, disk, channel and store are the same under any driver.
+//! The interface between a machine and the driver that runs it. The guest, disk, channel and store are the same under
+//! any driver.
 
 use std::fs::File;
 use std::os::unix::net::UnixStream;
@@ -19,7 +20,7 @@ pub enum DriverKind {
     Qemu,
 }
 
-/// Memory that one of these has saved loads under no other.
+/// A driver and its way of running the guest. Memory saved under one accelerator cannot be loaded under another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Accelerator {
@@ -37,7 +38,7 @@ impl DriverKind {
 }
 
 impl Accelerator {
-    /// For a new machine. Without a wish for a driver, the best that works here.
+    /// Chooses the accelerator for a new machine. If `driver` is `None`, picks the best that works on this host.
     pub(super) fn choose(driver: Option<DriverKind>) -> Result<Self> {
         match (driver, belay_vmm::probe()) {
             (Some(DriverKind::Qemu), Ok(())) => Ok(Self::Kvm),
@@ -50,7 +51,7 @@ impl Accelerator {
         }
     }
 
-    /// For booting a disk that this one ran, on whatever host it is now.
+    /// The accelerator to use on this host for booting a disk that last ran under `self`, perhaps on another host.
     pub(super) fn successor(self) -> Self {
         Self::choose(Some(self.driver())).unwrap_or(Self::Emulation)
     }
@@ -59,7 +60,7 @@ impl Accelerator {
         if self == Self::Own { DriverKind::Kvm } else { DriverKind::Qemu }
     }
 
-    /// Whether this host has it.
+    /// Fails if this accelerator does not work on this host.
     pub(super) fn check(self) -> Result<()> {
         let probed = if self == Self::Emulation { Ok(()) } else { belay_vmm::probe() };
         probed.map_err(|why| Error::new(ErrorKind::Incompatible, why.to_string()))
@@ -67,7 +68,7 @@ impl Accelerator {
 }
 
 pub(super) struct BootFiles {
-    /// An uncompressed ELF.
+    /// The kernel, as an uncompressed ELF file.
     pub(super) kernel: File,
     pub(super) initramfs: File,
     pub(super) command_line: String,
@@ -76,24 +77,25 @@ pub(super) struct BootFiles {
 pub(super) trait Driver {
     /// Starts a halted machine with empty memory. Returns the host's end of the channel.
     fn boot(&mut self, files: &BootFiles, accelerator: Accelerator) -> Result<UnixStream>;
-    /// Starts a halted machine from its memory and `devices`, paused. Returns the host's end of the channel.
+    /// Starts a halted machine from its memory and `devices`, and pauses it. Returns the host's end of the channel.
     fn load(&mut self, devices: &[u8], accelerator: Accelerator) -> Result<UnixStream>;
     fn pause(&mut self) -> Result<()>;
     fn resume(&mut self) -> Result<()>;
-    /// Copies a paused machine's pages that differ from the baseline, and returns its device state.
+    /// Copies a paused machine's pages that differ from the baseline into `changed`, and returns the device state. The
+    /// baseline is the memory as it was last saved or restored.
     fn capture(&mut self, changed: &Layer) -> Result<Vec<u8>>;
-    /// The last capture is saved, and is the baseline from here on.
+    /// Makes the last capture the new baseline. Call this once that capture has been saved.
     fn accept_capture(&mut self);
-    /// The baseline becomes all zeros, and the memory stays as it is.
+    /// Resets the baseline to all zeros, without changing the memory.
     fn forget_baseline(&mut self) -> Result<()>;
     /// Stops the machine and keeps its memory.
     fn halt(&mut self);
-    /// Changes pages of a halted machine's memory, and of the baseline. They are sorted by index.
+    /// Overwrites pages in a halted machine's memory and in the baseline. `pages` must be sorted by index.
     fn overwrite(&mut self, store: &Store, pages: &[(u64, Hash)]) -> Result<()>;
-    /// Empties a halted machine's memory, and the baseline.
+    /// Resets a halted machine's memory and the baseline to all zeros.
     fn clear_memory(&mut self) -> Result<()>;
     /// The program that runs the machine, with its version.
     fn monitor(&self) -> String;
-    /// The end of what the machine and its monitor have printed.
+    /// The most recent output of the machine and its monitor.
     fn console(&self) -> String;
 }

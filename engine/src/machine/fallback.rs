@@ -1,4 +1,4 @@
-//! What runs a new machine where belay's own monitor has failed to boot one: QEMU, on KVM.
+//! Falls back to QEMU on KVM for new machines, on a host where belay's own monitor has failed to boot one.
 
 use std::path::PathBuf;
 
@@ -8,7 +8,8 @@ use super::MachineOptions;
 use super::driver::Accelerator;
 use crate::engine::Engine;
 
-/// In the store: the versions under which the monitor failed. It is tried again once one of them changes.
+/// A file in the store with the versions of belay and the host's kernel under which the monitor failed. The monitor is
+/// tried again once either version changes.
 const NOTE: &str = "monitor-failed";
 
 impl Engine {
@@ -23,7 +24,7 @@ impl Engine {
         Accelerator::choose(wish).map(|chosen| chosen.or_qemu(has_failed))
     }
 
-    /// Runs `build` with the best accelerator. If no driver was asked for and the monitor does not boot, QEMU is next.
+    /// Runs `build` with the best accelerator. If no driver was chosen and belay's monitor fails, retries with QEMU.
     pub(super) fn with_accelerator<T>(
         &self,
         options: &MachineOptions,
@@ -37,7 +38,7 @@ impl Engine {
         let (value, used) = try_in_turn(first, is_free, build, fell_back)?;
         if used != first {
             let (path, versions) = self.failure_note();
-            // Without the note, the next machine only takes longer.
+            // Ignore errors: without this file, creating the next machine only takes longer.
             let _ = std::fs::write(path, versions);
         }
         Ok(value)

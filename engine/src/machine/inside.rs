@@ -1,5 +1,5 @@
-//! Requests from programs in a machine. Each is served by a helper process, which is a client of the supervisor
-//! like any command, and which knows no other sandbox.
+//! Requests from programs in a machine. A helper process serves each request. The helper is a client of the supervisor
+//! like any command, and knows no other sandbox.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -19,23 +19,23 @@ use crate::engine::Engine;
 use crate::helper::Job;
 use crate::sandbox::{Sandbox, SandboxId};
 
-/// A `belay` command that a program in a machine has run. All but `sandbox` comes from the guest.
+/// A `belay` command that a program in a machine has run. Every field except `sandbox` comes from the guest.
 #[non_exhaustive]
 pub struct Inside {
-    /// Work on it is cancelled once the machine has been rewound or stopped.
+    /// The machine that asked. Operations on this handle are cancelled once the machine is rewound or stopped.
     pub sandbox: Sandbox,
     pub arguments: Vec<String>,
     pub directory: PathBuf,
     pub input: Vec<u8>,
-    /// Set if the program was saved while it waited, and has been restored. What it asked must not be done again.
+    /// Set if a checkpoint saved the program while it waited, and was then restored. The request must not run again.
     pub restored: Option<Restored>,
 }
 
-/// The supervisor's side.
+/// The requests that the supervisor has given to helper processes.
 pub(super) struct Requests {
     sandbox: Sandbox,
     channel: Arc<Channel>,
-    /// The input of each helper at work. Closing it cancels the helper.
+    /// The standard input of each running helper. Closing that input cancels the helper.
     wanted: Mutex<HashMap<(Generation, RequestId), Option<ChildStdin>>>,
 }
 
@@ -46,7 +46,7 @@ impl Requests {
 
     pub(super) fn serve(self: &Arc<Self>, generation: Generation, id: RequestId, request: Request) {
         let (key, mut wanted) = ((generation, id), self.wanted.lock());
-        // A guest that keeps to the protocol does none of this.
+        // Ignore excess, duplicate and stale requests. A guest that follows the protocol sends none.
         if wanted.len() >= MAX_REQUESTS
             || wanted.contains_key(&key)
             || generation != self.channel.generation()
@@ -70,13 +70,13 @@ impl Requests {
         });
     }
 
-    /// The programs that asked are gone, so nothing more may be done or recorded for them.
+    /// Cancels all requests. The programs that sent them are gone, so nothing more may be done or recorded for them.
     pub(super) fn cancel_all(&self) {
         self.wanted.lock().clear();
     }
 }
 
-/// The helper's side.
+/// Runs in the helper process: serves one request, and writes the answer to standard output.
 pub(crate) fn answer(
     engine: &Engine,
     sandbox: SandboxId,

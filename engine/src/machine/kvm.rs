@@ -1,4 +1,4 @@
-//! The `kvm` driver: belay's own monitor. It is told which pages were written, and rewinds in place.
+//! The `kvm` driver: belay's own monitor. It learns the written pages from the dirty log, and rewinds in place.
 
 use std::collections::BTreeSet;
 use std::os::unix::net::UnixStream;
@@ -15,16 +15,16 @@ use super::driver::{Accelerator, BootFiles, Driver};
 use super::layer::Layer;
 
 const _: () = assert!(PAGE == BLOCK && belay_vmm::BLOCK == BLOCK);
-/// The pages that one thread takes at a time.
+/// The number of pages that one thread handles at a time.
 const BATCH: usize = 256;
 
 pub(super) struct Kvm {
     hardware: Hardware,
     disk: Arc<Disk>,
     memory: Memory,
-    /// It stays, paused, while the machine is halted.
+    /// While the machine is halted, the monitor is kept and paused.
     monitor: Option<Monitor>,
-    /// Pages that were written before the last capture, until that is accepted.
+    /// The pages that were written before the last capture. They stay listed until that capture is accepted.
     unsaved: BTreeSet<u64>,
 }
 
@@ -82,7 +82,7 @@ impl Driver for Kvm {
     fn capture(&mut self, changed: &Layer) -> Result<Vec<u8>> {
         let (devices, mut written) =
             (self.running()?.save().and_then(|saved| saved.encode()).map_err(monitor_error)?, Vec::new());
-        // The log is cleared as it is read, so even after a failure what it gave must be kept.
+        // Reading the dirty log clears it, so keep the pages that it reported even after a failure.
         let taken = self.running()?.take_written(|index| written.push(index));
         self.unsaved.extend(written);
         taken.map_err(monitor_error)?;
@@ -102,7 +102,7 @@ impl Driver for Kvm {
         self.unsaved.clear();
     }
 
-    /// A page that is written after it was looked at is in the log.
+    /// Marks every non-zero page as unsaved. The dirty log catches any page that is written after it was read here.
     fn forget_baseline(&mut self) -> Result<()> {
         let mut page = [0; PAGE];
         for index in 0..self.hardware.memory_bytes / PAGE as u64 {

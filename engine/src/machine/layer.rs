@@ -1,6 +1,6 @@
 //! Blocks that have changed and are not in the store yet.
 //!
-//! They wait in an unnamed file. That costs only a copy into the page cache, and lets the kernel spill a
+//! The blocks are kept in an unnamed file. That costs only a copy into the page cache, and lets the kernel spill a
 //! large change to disk.
 
 use std::collections::BTreeMap;
@@ -15,7 +15,7 @@ use rayon::prelude::*;
 
 pub(super) struct Layer {
     file: File,
-    /// For each block, where in the file it is, counted in blocks.
+    /// Maps each block's index to its position in the file, counted in blocks.
     slots: RwLock<BTreeMap<u64, u64>>,
 }
 
@@ -28,7 +28,7 @@ impl Layer {
         self.slots.read().len()
     }
 
-    /// `data` holds one block for each of `indexes`.
+    /// Adds or replaces blocks. `data` holds one block for each of `indexes`.
     pub(super) fn write(&self, indexes: impl IntoIterator<Item = u64>, mut data: &[u8]) -> io::Result<()> {
         let mut slots = self.slots.write();
         let mut next = slots.len() as u64;
@@ -48,7 +48,7 @@ impl Layer {
         Ok(())
     }
 
-    /// False if the block is not in this layer.
+    /// Reads the block at `index` into `block`. Returns false if this layer does not have it.
     pub(super) fn read(&self, index: u64, block: &mut [u8]) -> io::Result<bool> {
         let slot = self.slots.read().get(&index).copied();
         slot.map_or(Ok(false), |slot| self.file.read_exact_at(block, slot * BLOCK as u64).map(|()| true))

@@ -1,4 +1,4 @@
-//! A sandbox's running machine with its mounts and network, and how they are saved and rewound as one.
+//! A running machine with its mounts and network, which are saved and rewound together.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -34,7 +34,7 @@ const UNRESPONSIVE: &str = "the machine does not answer; rewind to an earlier ch
 const FORCED: &str =
     "the machine did not flush its disk in time and was saved as it was, so its files may be behind";
 
-/// What becomes of the machine once its changes are copied.
+/// What the machine does after a checkpoint has copied its changes.
 #[derive(Clone, Copy, PartialEq)]
 enum Then {
     Resume,
@@ -48,14 +48,14 @@ pub(super) struct Live {
     pub(super) mounts: Arc<mount::Server>,
     pub(super) gateway: Arc<Gateway>,
     requests: Arc<Requests>,
-    /// While the machine is paused for a rewind or a stop. A reply would change its memory.
+    /// Blocks FUSE requests while the machine is paused for a rewind or a stop, since a reply would change its memory.
     hold: Option<Hold>,
     /// The span of the request being served.
     pub(super) caller: Option<TraceContext>,
 }
 
 impl Live {
-    /// Halted. `on_end` is called if the machine ever ends by itself.
+    /// Creates a halted machine. `on_end` is called if the machine ever ends by itself.
     pub(super) fn new(sandbox: &Sandbox, on_end: impl Fn() + Send + Sync + 'static) -> Result<Self> {
         let spec = sandbox.machine_spec()?.clone();
         let mut vm = Vm::new(
@@ -73,7 +73,7 @@ impl Live {
         Ok(Self { sandbox: sandbox.clone(), spec, vm, mounts, gateway, requests, hold: None, caller: None })
     }
 
-    /// Starts from head, or from the target of `rewind`. Starting alone writes to no mount.
+    /// Starts the machine from head, or from the target of `rewind`. Without a rewind, no mount is written to.
     pub(super) fn start(&mut self, rewind: Option<&HeadMove>, boot: bool) -> Result<Outcome> {
         let mut outcome = match rewind {
             Some(wanted) => self.save_mounts(wanted).and_then(|guard| self.move_to(wanted, guard))?,
@@ -157,7 +157,7 @@ impl Live {
         match &moved {
             Ok(_) => {}
             Err(_) if self.vm.is_paused() => return self.resume().and(moved),
-            // The mounts are not the guard's any more, so its programs must not run on them.
+            // The mounts have changed since the guard was saved, so the guard's programs must not run on them.
             Err(error) if self.sandbox.journal()?.is_some() => {
                 self.halt("a rewind failed", false);
                 return Err(error.clone().with_hint("the next command on this sandbox completes the rewind"));
@@ -172,14 +172,14 @@ impl Live {
         moved.map_err(|error| error.within("the machine runs on as it was"))
     }
 
-    /// The disk and the processes as they are.
+    /// Saves and returns the current disk, with the list of processes.
     pub(super) fn look(&mut self) -> Result<(Blocks, Option<Vec<Process>>)> {
         let record = |db: &rusqlite::Connection, disk| {
             Ok(db
                 .execute("UPDATE sandboxes SET live_disk = ? WHERE id = ?", (Json(disk), self.sandbox.id))
                 .map(drop)?)
         };
-        // A look comes before each rewind, so it gets the same room. It is no part of any trace.
+        // This runs before each rewind, so it gets the same extra store space as a guard. It is not traced.
         let writer = Writer::for_guard(&self.sandbox.engine.store, &Silent)?;
         tracing::subscriber::with_default(tracing::subscriber::NoSubscriber::new(), || {
             self.vm.save_disk(writer, record)
@@ -191,7 +191,7 @@ impl Live {
         span
     }
 
-    /// After a failure the machine runs on.
+    /// Takes a checkpoint and returns its number. After a failure, the machine keeps running.
     fn save(&mut self, draft: &Draft, discard: &[TreePath], then: Then) -> Result<u64> {
         let started = Instant::now();
         let span = self.under_caller(draft.span(&self.sandbox.name));
@@ -228,7 +228,7 @@ impl Live {
                 scans.record_bases(db, sandbox.id)?;
                 insert_checkpoint(db, sandbox.id, draft, &capture, bytes)
             })?;
-            // Otherwise all changes count as the guest's.
+            // If this fails, all changes in the mounts count as made by the guest.
             sandbox.note_host_edits(number, &captured.written).unwrap_or_else(|error| eprintln!("{error}"));
             mounts.accept(&captured);
             scans.remember(sandbox, number);
@@ -242,7 +242,7 @@ impl Live {
         })
     }
 
-    /// The guard where the machine itself has nothing to save.
+    /// Saves a guard of the mounts alone, for a rewind in which the machine itself has nothing to save.
     fn save_mounts(&self, wanted: &HeadMove) -> Result<u64> {
         let sandbox = Sandbox {
             engine: self.sandbox.engine.with_host(|host| host.trace_parent.clone_from(&self.caller)),
@@ -251,7 +251,7 @@ impl Live {
         folder::save(&sandbox, &Draft::new(Cause::Rewind, &wanted.actor), &wanted.options.discard)
     }
 
-    /// Reads all that the move from `live` to `target` needs of disk and memory.
+    /// Reads back all the disk and memory data that the move from `live` to `target` needs.
     fn verify(&self, live: &MachineState, target: &MachineState, boot: bool) -> Result<()> {
         let store = &*self.sandbox.engine.store;
         store.verify_blocks(&live.disk.changes_to(store, target.disk)?)?;
@@ -271,7 +271,8 @@ impl Live {
         moved
     }
 
-    /// The mounts' old files are deleted only once the machine has loaded, and it runs only after that.
+    /// Restores the mounts and the machine. The mounts' old files are deleted only once the machine has loaded, and the
+    /// machine runs only after that deletion.
     fn move_exactly_to(&mut self, wanted: &HeadMove, guard: u64) -> Result<Outcome> {
         let (sandbox, options) = (self.sandbox.clone(), &wanted.options);
         traced(self.under_caller(tracing::info_span!("restore")), || {
@@ -303,7 +304,7 @@ impl Live {
         mount::Server::read(&self.sandbox.engine.store, &self.sandbox.machine_state(number)?.mounts, boot)
     }
 
-    /// No program runs yet.
+    /// Loads or boots the machine from a checkpoint, without letting its programs run yet.
     fn load(&mut self, number: u64, boot: bool) -> Result<()> {
         let (name, state) = (&self.sandbox.name, self.sandbox.machine_state(number)?);
         if boot {

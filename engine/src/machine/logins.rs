@@ -11,13 +11,13 @@ use crate::sandbox::Sandbox;
 
 #[derive(Default)]
 pub(crate) struct Logins {
-    /// Where they outlast the supervisor.
+    /// The file that keeps the logins after the supervisor exits.
     file: Option<PathBuf>,
     newest: Vec<Login>,
 }
 
 impl Logins {
-    /// Without the file, the machine has the logins of its checkpoint.
+    /// Loads the sandbox's saved logins. If that file is missing, the machine keeps the logins of its checkpoint.
     pub(crate) fn of(sandbox: &Sandbox) -> Self {
         let file = sandbox.directory().join("logins");
         let newest = std::fs::read(&file).ok().and_then(|bytes| decode(&bytes).ok()).unwrap_or_default();
@@ -32,7 +32,8 @@ impl Logins {
         &self.newest
     }
 
-    /// One that is missing or empty has been deleted or is being written, and the last good copy stays.
+    /// Saves the logins that have changed. A missing or empty login file has been deleted or is being written, so its
+    /// last good copy is kept.
     pub(super) fn update(&mut self, reported: Vec<Login>) {
         let is_news = |login: &Login| {
             (1..=MAX_LOGIN).contains(&login.content.len())
@@ -50,7 +51,7 @@ impl Logins {
             staged.write_all(&encode(&self.newest))?;
             std::io::Result::Ok(staged.persist(file)?)
         };
-        // No checkpoint fails for this: they are still in memory here.
+        // This must not fail the checkpoint: the supervisor still has the logins in memory.
         if let Err(error) = save() {
             eprintln!("cannot keep the logins: {error}");
         }

@@ -1,10 +1,9 @@
 //! Machine sandboxes: a microVM's disk, memory and processes.
 //!
-//! Each running machine has a [`supervisor`] process, which commands reach through [`control`]. It keeps the
-//! [`live`] machine: a [`vm`], its [`mount`]s, its [`network`] and the requests from [`inside`].
-//! The vm is a [`driver`] that runs the guest, the
-//! [`disk`] served from the store, and the [`channel`] to the guest's agent. Readers need none of that: [`ext4`]
-//! reads files straight from a checkpoint's blocks.
+//! Each running machine has a [`supervisor`] process, which commands reach through [`control`]. The supervisor owns the
+//! [`live`] machine: a [`vm`], its [`mount`]s, its [`network`] and the requests from [`inside`]. The vm consists of a
+//! [`driver`] that runs the guest, the [`disk`] served from the store, and the [`channel`] to the guest agent. Reading
+//! a checkpoint needs none of these parts: [`ext4`] reads files straight from the saved blocks.
 
 mod account;
 mod certificates;
@@ -76,12 +75,12 @@ pub struct Hardware {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct MachineSpec {
     pub(crate) hardware: Hardware,
-    /// Kept whole, for its kernel and because presets must be read from files that no guest has written.
+    /// The whole template, kept for its kernel and because presets must be read from files that no guest has written.
     pub(crate) image: Template,
     pub(crate) mounts: Vec<MountSpec>,
     pub(crate) policy: Policy,
     pub(crate) published: Vec<Publish>,
-    /// For a fork or an import: the name of the directory in the store that has its copies of the mounts.
+    /// For a fork or an import: the name of the directory in the store that holds the copies of the mounts.
     pub(crate) copies: Option<String>,
     pub(crate) loan: Option<Loan>,
 }
@@ -91,7 +90,7 @@ impl MachineSpec {
         self.loan.as_ref().map_or(&self.policy, |loan| &loan.policy)
     }
 
-    /// The user and group that its programs run as.
+    /// The user and group ids that the machine's programs run as.
     pub(crate) fn owner(&self) -> (u32, u32) {
         let user = &self.image.defaults.account.user;
         (user.uid, user.gid)
@@ -103,17 +102,18 @@ impl MachineSpec {
     }
 }
 
-/// All that a machine's checkpoint holds.
+/// Everything that a machine's checkpoint holds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct MachineState {
     pub(crate) disk: Blocks,
     memory: Blocks,
-    /// The driver's own record of processors and devices. Zero if it was exported without memory.
+    /// The processor and device state, in the driver's format. Zero if the machine was exported without
+    /// memory.
     devices: Hash,
-    /// A list of [`Process`], unless the guest did not answer.
+    /// A stored list of [`Process`]. `None` if the guest did not answer.
     processes: Option<Hash>,
     accelerator: Accelerator,
-    /// The program that ran it, with its version.
+    /// The name and version of the program that ran the machine.
     monitor: String,
     pub(crate) mounts: Vec<MountState>,
 }

@@ -1,4 +1,4 @@
-//! What an export leaves out of a machine, and what an import does not believe.
+//! What an export leaves out of a machine, and how an import checks a machine that it cannot trust.
 
 use belay_base::error::{Error, Result};
 use belay_store::{BLOCK, Blocks, Hash, Live, Store};
@@ -6,12 +6,12 @@ use belay_store::{BLOCK, Blocks, Hash, Live, Store};
 use super::{MachineOptions, MachineSpec, MachineState, MountSpec, MountState};
 
 impl MachineState {
-    /// Without, it can only be booted.
+    /// Whether the checkpoint has the machine's memory. A checkpoint without memory can only be booted.
     pub(crate) fn has_memory(&self) -> bool {
         self.devices != Hash::ZERO
     }
 
-    /// All that [`lose_memory`](Self::lose_memory) gives up.
+    /// Marks as in use the objects that [`lose_memory`](Self::lose_memory) would drop.
     pub(crate) fn mark_memory(&self, store: &Store, live: &mut Live) -> Result<()> {
         self.processes.into_iter().chain([self.devices]).for_each(|hash| live.keep(hash));
         self.mounts.iter().try_for_each(|mount| mount.mark_nodes(store, live))?;
@@ -34,7 +34,8 @@ impl MachineSpec {
         self.image.state.drop_memory();
     }
 
-    /// Takes from an imported machine all that joins it to the world. Its mounts are yet to be given new roots.
+    /// Removes an imported machine's network rules, published ports and other ties to the host, and validates the rest.
+    /// The caller must still give the mounts new roots.
     pub(crate) fn confine(&mut self) -> Result<()> {
         (self.policy, self.published, self.copies, self.loan) = Default::default();
         let asked = MachineOptions {

@@ -1,7 +1,7 @@
-//! What commands say to a machine's supervisor, in the frames of the channel.
+//! The messages between commands and a machine's supervisor. They use the same framing as the channel.
 //!
-//! A supervisor may be older or newer than its command. Any version can ping, stop and kill it, so those requests,
-//! their replies and an error's form never change. For all else the two must have the same [`PROTOCOL`].
+//! A supervisor may be older or newer than the command. Any version can ping, stop and kill a supervisor, so those
+//! requests, their replies and the format of errors never change. All other requests need the same [`PROTOCOL`].
 
 use belay_base::error::Result;
 use belay_base::path::TreePath;
@@ -16,17 +16,17 @@ use crate::sandbox::SandboxId;
 use crate::timeline::{Draft, HeadMove, Outcome};
 
 pub(super) const PROTOCOL: u32 = 2;
-/// Held by the supervisor for as long as it lives.
+/// The lock file that the supervisor holds for as long as it runs.
 pub(super) const ALIVE_LOCK: &str = "supervisor.lock";
 pub(super) const LOG: &str = "supervisor.log";
-/// Keeps an answer within one frame.
+/// The most paths that a reply lists as left alone, so that the reply fits in one frame.
 const MAX_NAMED: usize = 10_000;
 
-/// How a supervisor begins. It answers on its standard output with one [`Answer`].
+/// The arguments for starting a supervisor, which replies on its standard output with one [`Answer`].
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Launch {
     pub(super) sandbox: SandboxId,
-    /// Start from this move's target, and not from head.
+    /// If set, the machine starts from this move's target instead of head.
     pub(super) rewind: Option<HeadMove>,
     pub(super) boot: bool,
     pub(super) trace: Option<TraceContext>,
@@ -42,31 +42,32 @@ pub(super) struct Envelope {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
     Ping,
-    /// By this actor.
+    /// Saves and stops the machine. The string is the actor.
     Stop(String),
     Kill,
     Checkpoint(Draft),
-    /// A checkpoint that takes no memory from earlier ones, since those may be damaged.
+    /// Takes a checkpoint that reuses no memory from earlier checkpoints, since those may be damaged.
     SaveAnew,
     Rewind(Box<HeadMove>),
     Look,
-    /// The rules of the network have changed.
+    /// Checks the open connections again, because the network rules have changed.
     Enforce,
-    /// The rest of the connection is the stream.
+    /// Starts a task in the guest. The rest of the connection carries the task's stream.
     Open {
         task: Task,
         follows_rewinds: bool,
     },
-    /// What the guest has written in its mounts since head.
+    /// Asks which paths the guest has written in its mounts since head.
     Written,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Reply {
-    /// With its [`PROTOCOL`].
+    /// The answer to a ping, with the supervisor's [`PROTOCOL`].
     Pong(u32),
     Saved(u64),
-    /// An [`Outcome`]. What is left alone is spelled out, because the JSON form of that type is for users.
+    /// The fields of an [`Outcome`]. Paths that were left alone are sent as pairs, because their own type serializes as
+    /// JSON for users.
     Moved(u64, Vec<(TreePath, LeftOutReason)>, Vec<String>),
     Live(Blocks, Option<Vec<Process>>),
     Written(Written),
@@ -103,7 +104,7 @@ mod tests {
         assert_eq!(answers.map(|answer| encode(&answer)), [&[0, 0, 7][..], &[0, 1, 7], &[1, 14, 1, b'a', 0]]);
     }
 
-    /// How many bytes each variant takes, as decoded from its number and then ones.
+    /// Detects a change of format by measuring each variant's length, decoded from its number followed by bytes of 1.
     #[test]
     fn any_other_change_has_a_new_number() {
         let length = |number| {

@@ -1,4 +1,4 @@
-//! Puts saved paths back on a running machine's disk. What does not differ is not touched.
+//! Restores saved paths on a running machine's disk. Files that do not differ are not touched.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
@@ -18,7 +18,8 @@ use crate::sandbox::Sandbox;
 use crate::timeline::{Moment, State};
 use crate::transfer::{Owners, append_attributes, header, pack_tree, through_pipe};
 
-/// `live` has just been saved. The caller holds the sandbox's lock.
+/// Restores `paths` from checkpoint `source`. `live` is a checkpoint of the live state that has just been saved. The
+/// caller must hold the sandbox's lock.
 pub(crate) fn replace(sandbox: &Sandbox, [source, live]: [u64; 2], paths: &[TreePath]) -> Result<()> {
     let State::Machine(saved) = sandbox.state(source)? else { return sandbox.machine_spec().map(drop) };
     let disk = Ext4::open(&sandbox.engine.store, saved.disk)?;
@@ -63,17 +64,18 @@ pub(crate) fn replace(sandbox: &Sandbox, [source, live]: [u64; 2], paths: &[Tree
     through_pipe(pack, |layer| open_running(sandbox, Task::Layer, false)?.consume(layer)).doing("restore")
 }
 
-/// What is done once all files are in place. A directory's default ACL would otherwise pass to what is unpacked in it.
+/// The work that waits until all files are in place. If a directory's default ACL were set earlier, the files unpacked
+/// into the directory would inherit it.
 #[derive(Default)]
 struct Finish {
-    /// Those whose attributes are set.
+    /// The directories whose extended attributes must be set.
     directories: Vec<(TreePath, Node)>,
-    /// Each restored name, and the name that it becomes a hard link to.
+    /// Each restored path that becomes a hard link, with the path that it links to.
     links: Vec<(TreePath, TreePath)>,
 }
 
 impl Finish {
-    /// `files` and `disk` are the source's.
+    /// Collects the work that is left after `plan`. `files` and `disk` belong to the source checkpoint.
     fn of(
         plan: &[(Action, &FileChange)],
         changes: &[FileChange],
@@ -94,7 +96,7 @@ impl Finish {
                 Ok(is_put)
             })?;
         }
-        // A name that has not changed still has the file. Only a walk can find it.
+        // A hard link that has not changed still has the right file. Only a walk of the disk can find such a link.
         let (mut unchanged, changed) =
             (HashMap::new(), HashSet::<&TreePath>::from_iter(changes.iter().map(|own| &own.path)));
         files.walk(&TreePath::machine_root(), &mut |path, node| {
@@ -111,7 +113,7 @@ impl Finish {
                 .links
                 .extend(names.into_iter().filter(|name| *name != first).map(|name| (name, first.clone())));
         }
-        // In a layer such a name would delete another file.
+        // In an image layer, a name that starts with `.wh.` is a whiteout, and would delete another file.
         let is_plain = |path: &TreePath| !path.name().starts_with(b".wh.");
         finish.directories.retain(|(path, _)| is_plain(path) && !path.is_root());
         finish.links.retain(|(path, _)| is_plain(path));
@@ -133,7 +135,8 @@ impl Finish {
     }
 }
 
-/// `changes` lead from the live state to the source, each directory before what it holds.
+/// Chooses the actions that restore `paths`. `changes` lead from the live state to the source, and list each directory
+/// before its contents.
 fn plan<'a>(changes: &'a [FileChange], paths: &[TreePath]) -> Result<Vec<(Action, &'a FileChange)>> {
     let mut plan: Vec<(Action, &FileChange)> = Vec::new();
     let owned = |node: &Node| Action::Own { mode: node.mode, uid: node.uid, gid: node.gid };
@@ -144,7 +147,8 @@ fn plan<'a>(changes: &'a [FileChange], paths: &[TreePath]) -> Result<Vec<(Action
                 && change.path.starts_with(&outer.path)
         });
         let is_wanted = paths.iter().any(|path| change.path.starts_with(path));
-        // A file's attributes come with its contents, and a new owner would clear its capabilities.
+        // A file with extended attributes is replaced whole: the attributes are restored with its contents, and
+        // changing its owner would clear its capabilities.
         let has_attributes =
             [&change.old, &change.new].into_iter().flatten().any(|node| node.xattrs != Hash::ZERO);
         let can_stay =

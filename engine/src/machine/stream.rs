@@ -41,12 +41,12 @@ pub(super) fn relay(
     })
 }
 
-/// The client's end.
+/// The client's end of a stream.
 pub(crate) struct Stream {
     outputs: frame::Reader<UnixStream>,
     input: StreamInput,
     window: Arc<Window>,
-    /// Closing the second wakes the thread that waits for input, so that it takes none meant for others.
+    /// Closing the pipe's writer wakes the thread that waits for input, so that it reads no input meant for others.
     finished: (PipeReader, PipeWriter),
 }
 
@@ -54,7 +54,7 @@ pub(crate) struct Stream {
 pub(crate) struct StreamInput(Arc<Mutex<UnixStream>>);
 
 impl StreamInput {
-    /// A broken connection is noticed by [`Stream::finish`].
+    /// Sends `input` and ignores errors. [`Stream::finish`] notices a broken connection.
     pub(crate) fn send(&self, input: &Input) {
         let _ = frame::write(&*self.0.lock(), input);
     }
@@ -74,7 +74,7 @@ impl Stream {
         })
     }
 
-    /// To a machine that this process runs itself. It fails if the guest is silent for longer than `patience`.
+    /// Opens a stream to a machine that this process runs. The stream fails if the guest is silent beyond `patience`.
     pub(super) fn local(channel: &Arc<Channel>, task: Task, patience: Option<Duration>) -> Result<Self> {
         let connect = || {
             let (ours, theirs) = UnixStream::pair()?;
@@ -117,18 +117,18 @@ impl Stream {
         Ok(())
     }
 
-    /// For a task that only reads `source`, and prints nothing.
+    /// Runs a task that only reads `source` and prints nothing, and waits for it to end.
     pub(crate) fn consume(self, source: File) -> io::Result<()> {
         self.feed(source)?;
         Ok(self.finish(&mut io::sink(), &mut io::sink(), &|_| ()).map(drop)?)
     }
 
-    /// `None` once the other end has gone.
+    /// Returns the next output, or `None` once the other end has closed.
     pub(crate) fn next(&mut self) -> Option<Output> {
         self.outputs.read().ok().flatten()
     }
 
-    /// Copies output until the task ends. Returns its pid, if it was a program that started, and its exit code.
+    /// Copies output until the task ends. Returns the pid, if the task started a program, and the exit code.
     pub(crate) fn finish(
         mut self,
         output: &mut dyn Write,
@@ -157,7 +157,7 @@ impl Stream {
                 Some(Output::Failed(reason)) => return Err(Error::machine(reason)),
                 None => return Err(super::control::lost_contact()),
             };
-            // On the host, the program would have been told so by the kernel.
+            // Send SIGPIPE, as the kernel would if the program ran on the host.
             if written.is_err() {
                 self.input.send(&Input::Signal(rustix::process::Signal::PIPE.as_raw()));
             }

@@ -31,7 +31,7 @@ enum Event {
     Terminate,
 }
 
-/// Runs on the main thread, because the kernel kills QEMU when the thread that started it ends.
+/// Runs the supervisor. Call this on the main thread: the kernel kills QEMU when the thread that started it ends.
 pub(crate) fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) -> Result<()> {
     let sandbox = engine.sandbox_by_id(launch.sandbox)?;
     let alive = Lock::take(&sandbox.directory().join(ALIVE_LOCK), Access::Exclusive, &Silent)?;
@@ -40,7 +40,7 @@ pub(crate) fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) ->
         if let Err(problem) = recorder.flush() {
             eprintln!("{problem}");
         }
-        // A client that has gone away finds the result in the catalog.
+        // Ignore errors: if the client has disconnected, the result is still in the catalog.
         let _ = frame::write(&mut *client, answer).and_then(|()| client.flush());
     };
     let (mut live, reply) = start(&sandbox, launch, sender)
@@ -89,7 +89,7 @@ pub(crate) fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) ->
             }
             Ok(Event::Terminate) => {
                 live.caller = None;
-                // One that cannot be saved runs on.
+                // If the machine cannot be saved, it keeps running.
                 let stopped = live.stop("belay").inspect_err(|error| eprintln!("{error}"));
                 answer(&mut std::io::sink(), &stopped.map(Reply::Saved));
             }
@@ -101,20 +101,21 @@ pub(crate) fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) ->
         }
     }
     live.gateway.reset();
-    // Lets clients hear why their streams ended, unless they do not read.
+    // Wait briefly so that clients learn why their streams ended. Give up on a client that does not read.
     let deadline = Instant::now() + Duration::from_millis(200);
     while relays.iter().any(|relay| !relay.is_finished()) && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(2));
     }
-    // The lock says that the published ports are free, and they are only once the process has ended.
+    // Hold the lock until the process exits. A released lock tells others that the published ports are free.
     std::mem::forget(alive);
     Ok(())
 }
 
-/// glibc keeps what each thread has freed, so the largest checkpoint so far would stay resident.
+/// Returns freed memory to the system. glibc keeps what each thread has freed, so the memory used by the largest
+/// checkpoint so far would stay resident.
 fn return_freed_memory() {
     #[cfg(target_env = "gnu")]
-    // SAFETY: it takes an integer, and touches only memory that is free.
+    // SAFETY: `malloc_trim` takes an integer, and touches only memory that is free.
     unsafe {
         libc::malloc_trim(0);
     }

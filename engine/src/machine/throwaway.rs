@@ -14,11 +14,11 @@ use crate::engine::Engine;
 use crate::sandbox::{Sandbox, Spec};
 use crate::timeline::Moment;
 
-/// What makes a machine a throwaway.
+/// Marks a machine as a throwaway, and records which process it belongs to.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Loan {
     borrower: u32,
-    /// It holds whatever else is allowed meanwhile.
+    /// The network rules in force. They override the machine's own rules, even those that are added later.
     pub(crate) policy: Policy,
     pub(crate) freezes_agents: bool,
 }
@@ -33,7 +33,7 @@ impl Loan {
     }
 }
 
-/// It is removed when this is dropped. If this process is killed, the machine's supervisor sees to that.
+/// A machine that is removed when this value is dropped. If this process is killed, the supervisor has it removed.
 pub(crate) struct Throwaway(Sandbox);
 
 impl Throwaway {
@@ -53,13 +53,13 @@ impl Throwaway {
         original.fork_lent(&name(purpose)?, Moment::Checkpoint(from), None, Some(loan)).map(Self)
     }
 
-    /// Connections that it forbids are reset.
+    /// Replaces the network rules in force, and resets the connections that `policy` forbids.
     pub(crate) fn impose(&self, policy: &Policy) -> Result<()> {
         self.change_loan(|loan| loan.iter_mut().for_each(|loan| loan.policy = policy.clone()))?;
         super::control::enforce(self)
     }
 
-    /// Makes it an ordinary machine, which is stopped and reaches nothing.
+    /// Turns the throwaway into an ordinary machine, which is stopped and has no network access.
     pub(crate) fn keep(self) -> Result<SandboxName> {
         self.stop()?;
         self.change_loan(|loan| *loan = None).map(|()| self.name.clone())
@@ -80,7 +80,7 @@ fn name(purpose: &str) -> Result<SandboxName> {
     format!("{purpose}-{}", hex::encode(random::<3>())).parse()
 }
 
-/// Its notices would speak of a machine that the user never sees.
+/// Returns an engine that shows no notices, because they would mention a machine that the user never sees.
 fn quietly(engine: &Engine) -> Engine {
     engine.with_reporter(Arc::new(Muted(Arc::clone(&engine.reporter))))
 }
@@ -95,7 +95,8 @@ impl Deref for Throwaway {
 
 impl Drop for Throwaway {
     fn drop(&mut self) {
-        // Work that was cancelled must still be cleared away. What cannot be is abandoned when this process ends.
+        // Remove the machine even if the work was cancelled. If that fails, the machine counts as abandoned once this
+        // process ends.
         let machine = self.0.with_reporter(Arc::new(Silent));
         if machine.current().is_ok_and(|now| now.loan().is_some()) {
             let _ = machine.lock().and_then(|lock| machine.unregister(lock));

@@ -11,13 +11,13 @@ use super::image::Outstanding;
 use super::{DriverKind, MachineOptions, image};
 use crate::engine::{Engine, Host};
 
-/// Where administrators' tools are, which users often lack in their path.
+/// The directories with administrators' tools, which are often missing from a user's `PATH`.
 const SYSTEM_DIRECTORIES: [&str; 2] = ["/usr/sbin", "/sbin"];
 
 pub(super) const KERNEL_PACKAGE: &str =
     "the .deb of Debian 13's cloud kernel, linux-image-VERSION-cloud-amd64";
 
-/// What installs programs on this host.
+/// The program that installs packages on this host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PackageManager {
     Apt,
@@ -38,7 +38,7 @@ impl PackageManager {
 #[derive(PartialEq)]
 pub(super) struct Tool {
     name: &'static str,
-    /// Its package for each [`PackageManager`].
+    /// The name of the tool's package for each [`PackageManager`].
     packages: [&'static str; 3],
     purpose: &'static str,
 }
@@ -103,10 +103,10 @@ impl Tool {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Requirement {
-    /// Its package on this host, or on Debian if belay does not know this host's package manager.
+    /// The package's name on this host, or on Debian if belay does not know this host's package manager.
     pub package: &'static str,
     pub purpose: &'static str,
-    /// Only belay's own image needs it.
+    /// Whether this is needed only to build belay's own Debian image.
     pub only_for_debian: bool,
     pub found: Option<PathBuf>,
 }
@@ -116,11 +116,11 @@ pub struct Requirement {
 #[non_exhaustive]
 pub struct Readiness {
     pub requirements: Vec<Requirement>,
-    /// Why machines are emulated, if they are.
+    /// Whether KVM works. The error says why machines are emulated instead.
     pub kvm: Result<(), String>,
-    /// What runs a new machine that names no driver.
+    /// The driver that a new machine gets if none is named.
     pub driver: DriverKind,
-    /// Whether the kernel can keep QEMU from the user's files.
+    /// Whether the kernel has Landlock, which keeps QEMU from accessing the user's files.
     pub has_landlock: bool,
 }
 
@@ -161,7 +161,7 @@ impl Host {
         }
     }
 
-    /// Whether this user can build an image by themselves. That takes root, or user namespaces and subordinate ids.
+    /// Whether this user can build an image without sudo. That takes root, or user namespaces and subordinate ids.
     pub fn can_build_images(&self) -> bool {
         let in_namespace = |program| {
             let mut probe = Command::new(program);
@@ -177,14 +177,14 @@ impl Host {
 }
 
 impl Engine {
-    /// What making a machine of this kind needs, given what the store already has.
+    /// The tools needed to create a machine with `options`, given what the store already has.
     pub fn requirements(&self, options: &MachineOptions) -> Result<Vec<Requirement>> {
         Ok(self
             .host
             .requirements(self.accelerator_for(options)?.driver(), &image::outstanding(self, options)?))
     }
 
-    /// Differs after QEMU is upgraded, and costs no start of it.
+    /// A string that changes when QEMU is upgraded. Computing it does not start QEMU.
     pub(super) fn qemu_identity(&self) -> Result<String> {
         let program = QEMU.find(self.host())?;
         Ok(format!("{:?}", program.metadata().ok().map(|found| (found.len(), found.modified().ok()))))

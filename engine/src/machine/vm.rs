@@ -1,4 +1,4 @@
-//! A live machine, and the order of steps that saves and restores it.
+//! A virtual machine, and the sequence of steps that saves and restores it.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
@@ -24,7 +24,7 @@ use super::{Hardware, MachineState};
 use crate::engine::{Engine, traced};
 
 const PANIC: &str = "Kernel panic";
-/// The first thing that a kernel prints, and how long that may take.
+/// The first text that a kernel prints. It must appear within [`SILENT_BOOT`].
 const BANNER: &str = "Linux version";
 const SILENT_BOOT: Duration = Duration::from_secs(15);
 const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
@@ -38,28 +38,28 @@ pub(super) struct Vm {
     driver: Box<dyn Driver>,
     pub(super) disk: Arc<Disk>,
     pub(super) channel: Arc<Channel>,
-    /// What the driver's baseline is in the store.
+    /// The driver's baseline as it is in the store: the memory that was last saved or restored.
     memory: Blocks,
     accelerator: Accelerator,
     hostname: String,
     pub(super) logins: Logins,
-    /// It was running, and can go on as it was.
+    /// Whether the machine is paused and can be resumed, as opposed to running or halted.
     is_paused: bool,
     on_end: Arc<dyn Fn() + Send + Sync>,
 }
 
-/// A paused machine's changes, copied out.
+/// The changes that were copied out of a paused machine, and are not in the store yet.
 pub(super) struct Still {
     pages: Layer,
     devices: Vec<u8>,
     disk: Stack,
     processes: Option<Vec<Process>>,
-    /// The guest did not flush its filesystem.
+    /// Whether the copy was taken although the guest did not flush its filesystem.
     pub(super) is_forced: bool,
 }
 
 impl Vm {
-    /// A halted machine. `on_end` is called if it ever ends by itself.
+    /// Creates a halted machine. `on_end` is called if the machine ever ends by itself.
     pub(super) fn new(
         engine: &Engine,
         hardware: Hardware,
@@ -83,7 +83,7 @@ impl Vm {
         })
     }
 
-    /// No program runs before [`run`](Self::run).
+    /// Boots the machine from `disk`. No program runs before [`run`](Self::run) is called.
     pub(super) fn boot(&mut self, files: &BootFiles, disk: Blocks, accelerator: Accelerator) -> Result<()> {
         traced(info_span!("boot"), || {
             self.switch_to(accelerator)?;
@@ -114,7 +114,8 @@ impl Vm {
         })
     }
 
-    /// Becomes `state`, from halted with memory at the baseline. It stands still until [`run`](Self::run).
+    /// Loads `state` into a halted machine whose memory matches the baseline. The machine stays paused until
+    /// [`run`](Self::run) is called.
     pub(super) fn load(&mut self, state: &MachineState) -> Result<()> {
         if !state.has_memory() {
             return Err(Error::new(ErrorKind::Incompatible, "it was exported without memory"));
@@ -131,7 +132,8 @@ impl Vm {
         self.connect(socket)
     }
 
-    /// Sets the guest's clock, name, random state and mounts, and lets its programs run. False if it does not answer.
+    /// Sets the guest's clock, hostname, random state and mounts, and lets its programs run. Returns false if the guest
+    /// does not answer.
     pub(super) fn run(&mut self, mounts: Vec<MountPoint>, restored: Restored) -> Result<bool> {
         traced(info_span!("resume"), || {
             self.driver.resume()?;
@@ -153,7 +155,7 @@ impl Vm {
         self.driver.pause()
     }
 
-    /// The program that runs it, with its version.
+    /// The name and version of the program that runs the machine.
     pub(super) fn monitor(&self) -> String {
         self.driver.monitor()
     }
@@ -162,25 +164,25 @@ impl Vm {
         self.is_paused
     }
 
-    /// Ends the machine's streams with `reason`, and stops it.
+    /// Ends the machine's streams with `reason`, and stops the machine.
     pub(super) fn halt(&mut self, reason: &str, keep_terminals: bool) {
         self.channel.disconnect(reason, keep_terminals);
         self.driver.halt();
         self.is_paused = false;
     }
 
-    /// For a halted machine whose memory may not be at the baseline.
+    /// Resets a halted machine's memory and baseline to zeros. Use this when the two may not match.
     pub(super) fn forget_memory(&mut self) -> Result<()> {
         self.memory = Blocks::zeros(self.memory.count);
         self.driver.clear_memory()
     }
 
-    /// The next checkpoint takes no page from an earlier one.
+    /// Resets the baseline, so that the next checkpoint reuses no page from an earlier checkpoint.
     pub(super) fn forget_baseline(&mut self) -> Result<()> {
         self.driver.forget_baseline().map(|()| self.memory = Blocks::zeros(self.memory.count))
     }
 
-    /// Freezes and pauses the machine, and copies what has changed. The caller resumes or halts it.
+    /// Freezes and pauses the machine, and copies what has changed. The caller must then resume or halt the machine.
     /// `frozen` is called between the freeze and the pause.
     pub(super) fn still<T>(&mut self, frozen: impl FnOnce() -> T) -> Result<(Still, T)> {
         let pages = Layer::new(&self.engine.store)?;
@@ -209,7 +211,7 @@ impl Vm {
         resumed
     }
 
-    /// Stores `still`, and commits it with `record`. After a failure, the next one includes these changes.
+    /// Stores `still`, and commits it with `record`. After a failure, the next save includes these changes.
     pub(super) fn save<T>(
         &mut self,
         still: Still,
@@ -240,7 +242,7 @@ impl Vm {
         Ok(value)
     }
 
-    /// Stores the disk alone, without a pause. `record` must keep it from being collected.
+    /// Stores only the disk, without pausing the machine. `record` must keep the saved disk from being collected.
     pub(super) fn save_disk(
         &mut self,
         writer: Writer,
@@ -264,7 +266,7 @@ impl Vm {
         Error::machine(message).with_hint("`belay doctor` checks what machines need")
     }
 
-    /// Returns the processes, if the guest answered, and whether its filesystem is left unflushed.
+    /// Freezes the guest. Returns its processes, if it answered, and whether its filesystem is left unflushed.
     fn freeze(&mut self) -> Result<(Option<Vec<Process>>, bool)> {
         traced(info_span!("freeze"), || {
             Ok(match self.ask(|marker| ToGuest::Freeze { marker, logins: Logins::paths() })? {
@@ -277,7 +279,7 @@ impl Vm {
         })
     }
 
-    /// For a halted machine. Another driver begins with empty memory.
+    /// Switches a halted machine to `accelerator`. If that changes the driver, the memory starts out empty.
     fn switch_to(&mut self, accelerator: Accelerator) -> Result<()> {
         if accelerator.driver() != self.accelerator.driver() {
             self.driver = driver(&self.engine, self.hardware, accelerator, &self.disk)?;
@@ -292,7 +294,7 @@ impl Vm {
         self.channel.connect(socket, move || on_end())
     }
 
-    /// `None` if the guest does not answer in time.
+    /// Sends a request and waits for the answer. Returns `None` if the guest does not answer in time.
     fn ask(&self, request: impl FnOnce(Marker) -> ToGuest) -> Result<Option<ToHost>> {
         let marker = Marker(random());
         let answer: Receiver<ToHost> = self.channel.expect(Some(marker));

@@ -1,8 +1,8 @@
-//! From the blocks that differ between two disks to the inodes and directories that can.
+//! Uses the blocks that differ between two disks to find the inodes and directories that may differ.
 //!
-//! A changed block is part of an inode table, or belongs to some inode. An index answers which, and which
-//! directories hold an inode. It keeps every answer that was ever true for the sandbox, so that it only grows
-//! and is brought up to date from the change alone. An answer too many costs one needless comparison.
+//! A changed block is part of an inode table, or belongs to some inode. An index maps blocks to their inodes, and
+//! inodes to the directories that hold them. The index keeps every entry that was ever true for the sandbox, so it only
+//! grows and can be updated from the changes alone. An outdated entry costs one needless comparison.
 
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
@@ -15,7 +15,7 @@ use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
 
 use super::Ext4;
 
-/// Extents are cut at multiples of this, so that finding a block's owners is one short range scan.
+/// Extents are split at multiples of this many blocks, so that finding a block's owners is one short range scan.
 const BUCKET_BLOCKS: u64 = 1024;
 const SCHEMA: &str = "
     PRAGMA journal_mode = WAL;
@@ -28,7 +28,7 @@ const SCHEMA: &str = "
 pub(crate) struct Touched(Option<HashSet<u32>>);
 
 impl Touched {
-    /// The index at `path` is only a cache. If it cannot be used, everything counts as touched.
+    /// Compares two disks. The index at `path` is only a cache: if it cannot be used, every inode counts as touched.
     pub(crate) fn between(old: &Ext4, new: &Ext4, path: &Path) -> Self {
         if old.disk == new.disk {
             return Self(Some(HashSet::new()));
@@ -36,7 +36,7 @@ impl Touched {
         Self(old.layout.matches(&new.layout).then(|| touched(old, new, path).ok()).flatten())
     }
 
-    /// Whether these are one inode, with nothing changed in or below it.
+    /// Whether `old` and `new` are the same inode, with nothing changed in or below it.
     pub(crate) fn is_same(&self, old: &Node, new: &Node) -> bool {
         match (&old.handle, &new.handle, &self.0) {
             (Handle::Inode(a), Handle::Inode(b), Some(touched)) => a == b && !touched.contains(a),
@@ -54,7 +54,7 @@ fn touched(old: &Ext4, new: &Ext4, path: &Path) -> Result<HashSet<u32>> {
         let latest: Option<Json<Blocks>> = index
             .query_row("SELECT disk FROM disks ORDER BY id DESC LIMIT 1", [], |row| row.get(0))
             .optional()?;
-        // That disk may have been collected since, or formatted anew.
+        // The disk that was indexed last may have been garbage collected or reformatted since.
         let base = latest
             .and_then(|Json(disk)| Ext4::open(&old.store, disk).ok())
             .filter(|base| base.layout.matches(&old.layout));
@@ -84,7 +84,7 @@ fn is_indexed(index: &Connection, filesystem: &Ext4) -> Result<bool> {
     Ok(index.prepare_cached("SELECT 1 FROM disks WHERE disk = ?")?.exists([Json(filesystem.disk)])?)
 }
 
-/// `old` must be in the index. Without it, every inode of `new` has changed.
+/// The inodes that differ between `old`, which must be in the index, and `new`. Without `old`, all inodes of `new`.
 fn changed_inodes(index: &Connection, old: Option<&Ext4>, new: &Ext4) -> Result<BTreeSet<u32>> {
     let old_disk = old.map_or(Blocks::zeros(new.disk.count), |old| old.disk);
     let mut blocks: Vec<u64> =
@@ -104,7 +104,7 @@ fn changed_inodes(index: &Connection, old: Option<&Ext4>, new: &Ext4) -> Result<
         let pairs = before.chunks(new.layout.inode_size).zip(after.chunks(new.layout.inode_size));
         changed.extend(numbers.zip(pairs).filter(|(_, (a, b))| a != b).map(|(number, _)| number as u32));
     }
-    // Data can change under an inode that does not: through a mapping, or by a write to the device.
+    // A file's data can change while its inode does not: through `mmap`, or by a direct write to the device.
     let mut owners =
         index.prepare_cached("SELECT first, end, inode FROM extents WHERE first BETWEEN ? AND ?")?;
     for bucket in blocks.chunk_by(|a, b| a / BUCKET_BLOCKS == b / BUCKET_BLOCKS) {

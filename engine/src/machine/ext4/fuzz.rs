@@ -1,4 +1,4 @@
-//! Edits to the blocks of a small filesystem that has a journal to replay.
+//! Fuzzes the ext4 reader by editing the blocks of a small filesystem that has a journal to replay.
 
 use std::sync::{Arc, LazyLock};
 
@@ -15,7 +15,7 @@ use crate::fuzz::{edit, with_engine};
 static IMAGE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     zstd::decode_all(&include_bytes!("../../../../tests/fixtures/fuzz/ext4.zst")[..]).unwrap()
 });
-/// The numbers of the blocks that are not all zeros, and those blocks.
+/// The numbers and the contents of the blocks that are not all zeros.
 static USED: LazyLock<(Vec<u64>, Vec<Vec<u8>>)> = LazyLock::new(|| {
     (0..).zip(IMAGE.chunks(BLOCK).map(<[u8]>::to_vec)).filter(|(_, block)| *block != [0; BLOCK]).unzip()
 });

@@ -1,4 +1,4 @@
-//! An inode: its attributes, and the map from its blocks to the disk's.
+//! An inode: its attributes, and the map from the file's blocks to the disk's blocks.
 
 use belay_base::error::Result;
 use belay_store::{BLOCK, Hash, encode};
@@ -33,7 +33,7 @@ pub(super) struct Extent {
 
 #[derive(Default)]
 pub(super) struct BlockMap {
-    /// In logical order, without overlaps.
+    /// The extents, in logical order and without overlaps.
     pub(super) extents: Vec<Extent>,
     /// The blocks that hold the map itself.
     pub(super) nodes: Vec<u64>,
@@ -69,12 +69,12 @@ impl Inode {
         u64::from(le32(&self.raw, 0x4)) | u64::from(le32(&self.raw, 0x6c)) << 32
     }
 
-    /// What tells one device, pipe or socket from another.
+    /// The bytes that distinguish one device, pipe or socket from another.
     pub(super) fn identity(&self) -> &[u8] {
         &self.raw[BLOCK_MAP]
     }
 
-    /// A short link keeps its target where the block map would be.
+    /// The target of a short symlink, which ext4 stores in place of the block map.
     pub(super) fn inline_target(&self) -> Option<&[u8]> {
         (self.kind() == FileKind::Symlink && self.size() < BLOCK_MAP.len() as u64)
             .then(|| &self.identity()[..self.size() as usize])
@@ -125,7 +125,7 @@ impl Inode {
         le16(&self.raw, 0x1a)
     }
 
-    /// Names and values, as `getxattr` would give them.
+    /// The names and values of the extended attributes, as `getxattr` would return them.
     pub(super) fn attributes(&self, filesystem: &Ext4) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
         let named = |(namespace, name, value): StoredXattr| {
             let (prefix, value) = match namespace {
@@ -160,10 +160,11 @@ impl Inode {
     }
 }
 
-/// A namespace's number, a name within it, and a value.
+/// An extended attribute as ext4 stores it: the namespace's number, the name within the namespace, and the value.
 type StoredXattr = (u8, Vec<u8>, Vec<u8>);
 
-/// ext4 stores no id in the entries of an ACL that name nobody. The system call wants one in each.
+/// Converts an ACL to the system call's format, which has an id in every entry. ext4 stores an id only in the entries
+/// for a named user or group.
 fn expand_acl(stored: &[u8]) -> Vec<u8> {
     const NAMED_TAGS: [u16; 2] = [0x2, 0x8];
     let (mut acl, mut at) = (2_u32.to_le_bytes().to_vec(), 4);
@@ -176,7 +177,7 @@ fn expand_acl(stored: &[u8]) -> Vec<u8> {
     acl
 }
 
-/// Adds each entry from `at` on. Values are placed from the start of `area`.
+/// Adds the attribute entries from offset `at` onwards to `found`. Their values' offsets are relative to `area`.
 fn read_xattrs(area: &[u8], mut at: usize, found: &mut Vec<StoredXattr>) {
     let bytes = |start: usize, length: usize| area.get(start..start + length).unwrap_or_default().to_vec();
     while le32(area, at) != 0 {
@@ -188,7 +189,7 @@ fn read_xattrs(area: &[u8], mut at: usize, found: &mut Vec<StoredXattr>) {
 }
 
 impl BlockMap {
-    /// `above` is the depth of the node's parent, which each step must go below.
+    /// Adds the extents below an extent tree's node, whose depth must be less than `above`, its parent's depth.
     fn add_extents(&mut self, filesystem: &Ext4, node: &[u8], above: u16) -> Result<()> {
         let depth = le16(node, 6);
         if le16(node, 0) != EXTENT_MAGIC || depth >= above {
@@ -225,7 +226,7 @@ impl BlockMap {
     }
 
     fn node(&mut self, filesystem: &Ext4, block: u64) -> Result<Vec<u8>> {
-        // A node maps hundreds of blocks, so a map with more than this is going round in circles.
+        // A node maps hundreds of blocks, so a map with more nodes than this must contain a cycle.
         if self.nodes.len() as u64 > filesystem.disk.count / 64 {
             return Err(corrupt("a file's block map is too large"));
         }

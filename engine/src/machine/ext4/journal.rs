@@ -26,7 +26,7 @@ const MAX_JOURNAL_BLOCKS: u32 = 1 << 18;
 #[derive(Clone, Copy)]
 pub(super) struct Replayed {
     pub(super) block: u64,
-    /// It began with the journal's magic number, which was blanked.
+    /// Whether the block began with the journal's magic number, which is zeroed in the copy.
     is_escaped: bool,
 }
 
@@ -62,7 +62,7 @@ pub(super) fn replay(filesystem: &Ext4, journal: u32) -> Result<HashMap<u64, Rep
         8 + 4 * usize::from(has(WIDE_BLOCKS)) + 2 * usize::from(has(CHECKSUMS_V2))
     };
     let usable = if has(CHECKSUMS_V2 | CHECKSUMS_V3) { BLOCK - 4 } else { BLOCK };
-    // The log is a ring, and is read at most once round.
+    // The log is a ring buffer. Read at most one full turn of it.
     let mut log = (start..length).chain(first..start.min(length)).map(locate);
     let mut sequence = be32(&superblock, 0x18);
     let (mut written, mut revoked) = (Vec::new(), Vec::new());
@@ -96,7 +96,7 @@ pub(super) fn replay(filesystem: &Ext4, journal: u32) -> Result<HashMap<u64, Rep
                 revoked.truncate(MAX_JOURNAL_BLOCKS as usize * 16);
             }
             COMMIT => {
-                // A revocation covers its own transaction and all before it.
+                // A revocation applies to its own transaction and to all earlier transactions.
                 replayed.extend(written.drain(..));
                 for target in revoked.drain(..) {
                     replayed.remove(&target);

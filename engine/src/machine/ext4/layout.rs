@@ -9,7 +9,8 @@ const SUPERBLOCK_OFFSET: usize = 1024;
 const MAGIC: u16 = 0xef53;
 const NEEDS_RECOVERY: u32 = 0x4;
 const WIDE_DESCRIPTORS: u32 = 0x80;
-/// File types in entries, extents, flexible groups, multi-mount protection, a checksum seed, large directories.
+/// The `incompat` feature flags that the reader supports without checking for them: file types in entries, extents,
+/// flexible groups, multi-mount protection, a checksum seed and large directories.
 const HARMLESS: u32 = 0x2 | 0x40 | 0x200 | 0x100 | 0x2000 | 0x4000;
 const MAX_GROUPS: u64 = 1 << 20;
 
@@ -27,7 +28,7 @@ pub(super) fn corrupt(what: &str) -> Error {
         .with_hint("the machine damaged it; an earlier checkpoint can still be read and rewound to")
 }
 
-/// Zero beyond the end, which is what the fields of a short inode are.
+/// Reads `N` bytes at `at`. Returns zeros beyond the end, which is the value of the fields that a short inode lacks.
 fn bytes_at<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
     bytes.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N])
 }
@@ -81,13 +82,13 @@ impl Layout {
         Ok(Self { inode_size, inodes_per_group, tables, journal_to_replay })
     }
 
-    /// Whether an inode number means the same place in both.
+    /// Whether each inode is at the same place on disk in both layouts.
     pub(super) fn matches(&self, other: &Self) -> bool {
         (self.inode_size, self.inodes_per_group, &self.tables)
             == (other.inode_size, other.inodes_per_group, &other.tables)
     }
 
-    /// The block that holds an inode, and its offset there.
+    /// The block that holds an inode, and the inode's offset in that block.
     pub(super) fn place_of(&self, number: u32) -> Result<(u64, usize)> {
         let index = number.wrapping_sub(1);
         let table = self
@@ -98,7 +99,7 @@ impl Layout {
         Ok((table + (offset / BLOCK) as u64, offset % BLOCK))
     }
 
-    /// Of `blocks`, which are sorted, those in an inode table, with the inodes that each holds.
+    /// Picks from the sorted `blocks` those that lie in an inode table, each with the inode numbers that it holds.
     pub(super) fn inodes_in<'a>(&'a self, blocks: &'a [u64]) -> impl Iterator<Item = (u64, Range<u64>)> + 'a {
         let (per_block, per_group) = ((BLOCK / self.inode_size) as u64, u64::from(self.inodes_per_group));
         (0..).zip(&self.tables).flat_map(move |(group, &table)| {

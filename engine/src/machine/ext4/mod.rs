@@ -1,7 +1,7 @@
 //! Reads ext4 from a checkpoint's blocks, without the guest and without mounting.
 //!
-//! The guest wrote every byte, so each number is checked before it is used, and each walk is bounded.
-//! [`Ext4`] is the [`Tree`]. [`changes`] narrows a diff to the directories where two disks can differ.
+//! The untrusted guest wrote every byte, so each number is checked before it is used, and each walk is bounded.
+//! [`Ext4`] implements [`Tree`]. [`changes`] narrows a diff to the directories where two disks can differ.
 
 mod changes;
 #[cfg(any(test, fuzzing))]
@@ -30,7 +30,7 @@ use self::layout::{Layout, corrupt, le16, le32};
 const ROOT: u32 = 2;
 const CACHED_BLOCKS: std::num::NonZeroUsize = std::num::NonZeroUsize::new(512).unwrap();
 const CHUNK_BLOCKS: u64 = 16;
-/// About ten million entries.
+/// The size limit for one directory, which allows about ten million entries.
 const MAX_DIRECTORY_BYTES: u64 = 256 << 20;
 
 pub(crate) struct Ext4 {
@@ -58,12 +58,12 @@ impl Ext4 {
         Ok(filesystem)
     }
 
-    /// Extended attributes and ACLs, by their full names.
+    /// The extended attributes and ACLs of `node`, with their full names.
     pub(crate) fn attributes(&self, node: &Node) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
         self.inode_of(node)?.attributes(self)
     }
 
-    /// The number of its inode, if it is a file that has other names too.
+    /// The inode number of `node`, if it is a regular file with more than one hard link.
     pub(crate) fn shared_inode(&self, node: &Node) -> Result<Option<u32>> {
         let (FileKind::File, Handle::Inode(number)) = (node.kind, &node.handle) else { return Ok(None) };
         Ok((self.inode(*number)?.link_count() > 1).then_some(*number))
@@ -98,7 +98,7 @@ impl Ext4 {
         }
     }
 
-    /// Names and inode numbers, without `.` and `..`. A hashed directory's index blocks read as empty.
+    /// A directory's names and inode numbers, without `.` and `..`. A hashed directory's index blocks read as empty.
     fn entries(&self, directory: &Inode) -> Result<Vec<(BString, u32)>> {
         if directory.size() > MAX_DIRECTORY_BYTES {
             return Err(corrupt("a directory is too large"));
@@ -126,7 +126,7 @@ impl Ext4 {
         Ok(entries)
     }
 
-    /// `count` blocks of a file from block `first`, with holes as zeros.
+    /// Reads `count` blocks of a file, starting at block `first`. Holes read as zeros.
     fn read_blocks(&self, extents: &[Extent], first: u64, count: u64) -> Result<Vec<u8>> {
         let mut bytes = Vec::with_capacity(count as usize * BLOCK);
         for logical in first..first + count {
@@ -179,7 +179,7 @@ impl Tree for Ext4 {
         })))
     }
 
-    /// Made of the disk's own block hashes, so no data is read but the last, partial block.
+    /// Derives the id from the disk's block hashes, so that only the last, partial block of data has to be read.
     fn content_id(&self, node: &Node) -> Result<Hash> {
         let inode = self.inode_of(node)?;
         if node.kind == FileKind::Other {

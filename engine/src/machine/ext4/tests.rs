@@ -1,4 +1,4 @@
-//! The reader against filesystems that e2fsprogs made and changed.
+//! Tests the reader against filesystems that e2fsprogs made and changed.
 
 use std::fs::{
     File, {self},
@@ -36,7 +36,7 @@ impl Fixture {
         fs::write(root.join("a/b/data"), (0..300_000_u32).flat_map(u32::to_le_bytes).collect::<Vec<_>>())
             .unwrap();
         fs::write(root.join("quiet/empty"), "").unwrap();
-        // More extents than fit in the inode.
+        // This file has more extents than fit in its inode.
         let sparse = File::create(root.join("sparse")).unwrap();
         (0..40).for_each(|n| sparse.write_all_at(b"island", n * 150_000).unwrap());
         symlink("a/b", root.join("short")).unwrap();

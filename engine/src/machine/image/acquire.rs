@@ -1,4 +1,4 @@
-//! Brings an image into the store, with a kernel for it. If that fails, nothing of it stays.
+//! Builds or imports an image into the store, with a kernel for it. A failure leaves no part of the image behind.
 
 use std::fs::File;
 use std::io::{
@@ -20,10 +20,10 @@ use super::{Blob, Config, Kernel, bad_image, debian, layers, mirror};
 use crate::engine::Engine;
 use crate::machine::tools;
 
-/// A small image whose apt names a mirror of Debian.
+/// A small image whose apt sources name a Debian mirror.
 const IMAGE_WITH_MIRROR: &str = "debian:13-slim";
 
-/// The caller holds the lock on images.
+/// Builds or imports the image at `origin`. The caller must hold the lock on images.
 pub(super) fn acquire(engine: &Engine, origin: &Origin) -> Result<()> {
     origin.check_exists()?;
     tools::MKE2FS.find(engine.host())?;
@@ -47,7 +47,7 @@ pub(super) fn acquire(engine: &Engine, origin: &Origin) -> Result<()> {
     engine.store.write(|db| catalog::keep_image(db, &name, &Stored { layers, kernel, config, stamp }))
 }
 
-/// Whether the store has no kernel for an image that brings none.
+/// Whether the store lacks a kernel to give to images that have none of their own.
 pub(super) fn lacks_kernel(engine: &Engine) -> Result<bool> {
     Ok(catalog::spare_kernel(&engine.store)?.is_none() && catalog::any_debian(&engine.store)?.is_none())
 }
@@ -67,7 +67,8 @@ fn build_debian(engine: &Engine, writer: &Writer, packages: &[String]) -> Result
     })
 }
 
-/// `layers` are those of the image that needs it. The caller holds a lease.
+/// Returns the kernel for images that have none, and gets one first if necessary. `layers` belong to the image that
+/// needs the kernel. The caller must hold a lease on the store.
 fn spare_kernel(engine: &Engine, layers: &[Blob]) -> Result<SpareKernel> {
     loop {
         match (catalog::spare_kernel(&engine.store)?, catalog::any_debian(&engine.store)?) {
@@ -86,7 +87,7 @@ fn spare_kernel(engine: &Engine, layers: &[Blob]) -> Result<SpareKernel> {
     }
 }
 
-/// The mirror is the one that the image names, or else the one that Debian's own image does.
+/// Downloads Debian's kernel from the mirror that `layers` name, or else from the mirror of Debian's official image.
 fn fetch_kernel(engine: &Engine, layers: &[Blob]) -> Result<()> {
     let mirror_in = |layers: &[Blob]| {
         let named = |layer: &Blob| mirror::named_in(layer.open(&engine.store)?).doing("read the image");
@@ -137,7 +138,8 @@ fn keep_kernel(engine: &Engine, archive: impl Read, is_supplied: bool) -> io::Re
 }
 
 impl Engine {
-    /// Takes the kernel for images that are imported from now on from a Debian package, so that none need be built.
+    /// Takes the kernel from a Debian package, and uses it for the images that are imported later. No Debian image then
+    /// has to be built to get a kernel.
     pub fn supply_kernel(&self, package: &Path) -> Result<()> {
         let bytes = std::fs::read(package).doing(format_args!("read {}", package.display()))?;
         self.reporter.step("reading the kernel", 0, None)?;

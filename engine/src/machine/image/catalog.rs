@@ -1,4 +1,4 @@
-//! The images in the store, and what has been made from them.
+//! The catalog's records of the images in the store, and of the disks and templates made from them.
 
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::names::SandboxName;
@@ -19,10 +19,10 @@ use crate::machine::account::Defaults;
 #[non_exhaustive]
 pub struct Image {
     pub name: String,
-    /// Of its layers, uncompressed.
+    /// The total size of the image's layers, uncompressed.
     pub bytes: u64,
     pub created_at: Timestamp,
-    /// Whether a machine gets it when none is named.
+    /// Whether new machines get this image when no image is named.
     pub default: bool,
     pub sandboxes: Vec<SandboxName>,
 }
@@ -32,11 +32,11 @@ pub(super) struct Stored {
     pub(super) layers: Vec<Blob>,
     pub(super) kernel: Kernel,
     pub(super) config: Config,
-    /// Of the file that it was read from.
+    /// The stamp of the file that the image was imported from, which shows whether that file has changed.
     pub(super) stamp: Option<String>,
 }
 
-/// For images that bring none.
+/// The kernel for images that have none of their own.
 #[derive(Serialize, Deserialize)]
 pub(super) struct SpareKernel {
     pub(super) kernel: Kernel,
@@ -47,8 +47,8 @@ pub(super) struct SpareKernel {
 #[serde(rename_all = "lowercase")]
 pub(super) enum Artifact {
     Disk(Blocks),
-    /// `built_with` covers what makes one stale: the guest agent, QEMU, the accelerator, the processor's
-    /// features and the host's certificates.
+    /// A booted machine. `built_with` is a hash of everything that makes a template stale when it changes: the guest
+    /// agent, QEMU, the accelerator, the processor's features and the host's certificates.
     Template {
         built_with: Hash,
         state: Box<MachineState>,
@@ -59,7 +59,7 @@ pub(super) enum Artifact {
 }
 
 impl Engine {
-    /// Sorted by name.
+    /// Lists the images in the store, sorted by name.
     pub fn images(&self) -> Result<Vec<Image>> {
         let rows: Vec<(String, Time, Json<Stored>)> = self.store.read(|db| {
             let mut query = db.prepare("SELECT name, created_at, value FROM images ORDER BY name")?;
@@ -81,7 +81,7 @@ impl Engine {
         Ok(rows.into_iter().map(describe).collect())
     }
 
-    /// By any of the spellings that [`MachineOptions::image`](crate::MachineOptions::image) takes.
+    /// Finds an image by any of the spellings that [`MachineOptions::image`](crate::MachineOptions::image) accepts.
     pub fn image(&self, text: &str) -> Result<Image> {
         let name = Origin::parse(text).and_then(|origin| origin.name()).unwrap_or_default();
         self.images()?.into_iter().find(|image| image.name == text || image.name == name).ok_or_else(|| {
@@ -90,12 +90,12 @@ impl Engine {
         })
     }
 
-    /// Frees what only the image stored. The machines that were made from it keep what they need.
+    /// Removes an image, and frees the data that nothing else uses. Machines made from it keep what they need.
     pub fn remove_image(&self, image: &Image) -> Result<()> {
         let _building = lock(self)?;
         self.store.write(|db| {
             db.execute("DELETE FROM images WHERE name = ?", [&image.name])?;
-            // One that was taken from an image can be taken again, and one that was supplied cannot.
+            // Delete the spare kernel with the last image, unless the user supplied it: belay could not get that again.
             Ok(db.execute(
                 "DELETE FROM kernel WHERE NOT is_supplied AND NOT EXISTS (SELECT 1 FROM images)",
                 [],
@@ -109,7 +109,7 @@ impl Engine {
         self.store.read(|db| Ok(db.prepare("SELECT 1 FROM images WHERE is_default")?.exists([])?))
     }
 
-    /// Machines get this image from now on, unless they name another.
+    /// Makes `image` the image that new machines get, unless they name another.
     pub fn set_default_image(&self, image: &Image) -> Result<()> {
         self.store.write(|db| {
             Ok(db.execute("UPDATE images SET is_default = (name = ?)", [&image.name]).map(drop)?)
@@ -117,7 +117,7 @@ impl Engine {
     }
 }
 
-/// Held while an image is built or removed.
+/// Takes the lock that is held while an image is built or removed.
 pub(super) fn lock(engine: &Engine) -> Result<Lock> {
     Lock::take(&engine.store.lock_path("images"), Access::Exclusive, &*engine.reporter)
 }
@@ -146,7 +146,7 @@ pub(super) fn image(store: &Store, name: &str) -> Result<Option<Stored>> {
     Ok(select(store, "SELECT value FROM images WHERE name = ?", [name])?.pop())
 }
 
-/// The newest that belay built itself.
+/// The newest Debian image that belay built itself.
 pub(super) fn any_debian(store: &Store) -> Result<Option<Stored>> {
     let sql = "SELECT value FROM images WHERE name = ?1 OR name GLOB ?1 || '+*' ORDER BY created_at";
     Ok(select(store, sql, [super::debian::image_name(&[])?])?.pop())
@@ -160,14 +160,14 @@ pub(super) fn spare_kernel(store: &Store) -> Result<Option<SpareKernel>> {
     Ok(select(store, "SELECT value FROM kernel", [])?.pop())
 }
 
-/// What was made from an earlier image of that name goes.
+/// Records an image, and deletes the artifacts made from an earlier image of the same name.
 pub(super) fn keep_image(db: &Connection, name: &str, image: &Stored) -> Result<()> {
     db.execute("DELETE FROM artifacts WHERE image = ?", [name])?;
     let sql = "INSERT INTO images (name, created_at, value) VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET created_at = ?2, value = ?3";
     Ok(db.execute(sql, (name, Time::now(), Json(image))).map(drop)?)
 }
 
-/// Does nothing if the image has been removed.
+/// Records an artifact of `image`. Does nothing if the image has been removed.
 pub(super) fn keep_artifact(db: &Connection, image: &str, key: &str, artifact: &Artifact) -> Result<()> {
     let sql = "INSERT OR REPLACE INTO artifacts SELECT name, ?, ? FROM images WHERE name = ?";
     Ok(db.execute(sql, (key, Json(artifact), image)).map(drop)?)

@@ -15,14 +15,14 @@ use crate::engine::Engine;
 use crate::machine::tools;
 
 pub(super) const SUITE: &str = "trixie";
-/// Debian's public keys for that release, its updates and its security archive. Other distributions may lack them.
+/// Debian's public keys for [`SUITE`], its updates and its security archive. Other distributions may lack them.
 pub(super) const KEYS: &[u8] = include_bytes!("debian-13.gpg");
 const NAME: &str = "debian-13";
 const BASE_PACKAGES: [&str; 9] =
     ["bash", "coreutils", "procps", "kmod", "mount", "git", "curl", "python3", "ca-certificates"];
 
-/// Runs inside the new root. The kernel is unpacked and not installed, which spares the boot loader's tools.
-/// The host's name and resolver, which mmdebstrap copies in, do not belong in an image.
+/// A script that runs inside the new root. It unpacks the kernel instead of installing it, which avoids installing the
+/// boot loader's tools. It also deletes the host's name and resolver settings, which mmdebstrap copies in.
 const FINISH: &str = r#"set -e
 cd /tmp
 kernel=$(apt-cache depends linux-image-cloud-amd64 | sed -n 's/^ *Depends: \(linux-image-.*\)/\1/p')
@@ -31,7 +31,8 @@ dpkg-deb --fsys-tarfile "$kernel"_*.deb | tar -x -C / --keep-directory-symlink .
 rm "$kernel"_*.deb /etc/hostname /etc/resolv.conf
 depmod "$(ls /usr/lib/modules)""#;
 
-/// Nobody reads these in a sandbox, and they are a third of the files. Licences stay.
+/// dpkg options that skip documentation and locales, which nobody reads in a sandbox and which are a third of the
+/// files. Licences are kept.
 const SLIM: &str = "path-exclude=/usr/share/man/*
 path-include=/usr/share/man/man[1-9]
 path-exclude=/usr/share/info/*
@@ -39,7 +40,7 @@ path-exclude=/usr/share/locale/*
 path-exclude=/usr/share/doc/*
 path-include=/usr/share/doc/*/copyright";
 
-/// How mmdebstrap's messages begin, how far along each is in percent, and what to call it.
+/// The stages of a build: the start of mmdebstrap's message, the progress in percent, and the label to show.
 const STAGES: [(&str, u64, &str); 6] = [
     ("I: running apt-get update", 2, "fetching Debian's package lists"),
     ("I: downloading", 10, "downloading Debian"),
@@ -49,7 +50,7 @@ const STAGES: [(&str, u64, &str); 6] = [
     ("I: running --customize-hook", 85, "fetching the kernel"),
 ];
 
-/// The same for the same set of packages.
+/// The name of the Debian image with these extra packages. The same set of packages always gives the same name.
 pub(super) fn image_name(packages: &[String]) -> Result<String> {
     let is_name = |name: &&String| {
         name.starts_with(|c: char| c.is_ascii_alphanumeric())
@@ -102,7 +103,7 @@ pub(super) fn bootstrap(engine: &Engine, packages: &[String]) -> Result<File> {
     let (mut stage, mut problem) = (STAGES[0], None);
     loop {
         if let Err(cancelled) = engine.reporter.step(stage.2, stage.1, Some(100)) {
-            // It cleans up after itself when asked this way, and may have ended already.
+            // mmdebstrap cleans up after itself on SIGTERM. Ignore errors, because it may have ended already.
             let _ = kill_process(Pid::from_child(&child), Signal::TERM);
             let _ = child.wait();
             return Err(cancelled);
@@ -128,7 +129,7 @@ pub(super) fn bootstrap(engine: &Engine, packages: &[String]) -> Result<File> {
     .with_hint("check the package names, and that Debian's mirror can be reached from here"))
 }
 
-/// It lies in `/tmp`, where the other users that apt runs as can read it.
+/// Writes `keys` to a file in `/tmp`, where the other users that apt runs as can read it.
 pub(super) fn key_file(keys: &[u8]) -> std::io::Result<tempfile::NamedTempFile> {
     let mut file = tempfile::Builder::new().prefix("belay-").suffix(".gpg").tempfile_in("/tmp")?;
     file.as_file().set_permissions(Permissions::from_mode(0o644))?;

@@ -1,4 +1,4 @@
-//! An empty ext4 filesystem, in the store.
+//! Creates an empty ext4 filesystem in the store.
 
 use std::fs::File;
 use std::io;
@@ -13,13 +13,13 @@ use rayon::prelude::*;
 use crate::engine::Engine;
 use crate::machine::tools;
 
-/// Spelled out, so that the host's `mke2fs.conf` cannot add one that our reader lacks. There are no
-/// checksums: the store has its own, and the guest would compute them under emulation.
+/// The features are listed in full, so that the host's `mke2fs.conf` cannot add one that belay's reader lacks.
+/// Checksums are off: the store has its own, and the guest would have to compute them under emulation.
 const FEATURES: &str = "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,large_file,huge_file,dir_nlink,extra_isize";
-/// Lazy initialisation would go on writing in every machine, and show in every checkpoint.
+/// Turns off lazy initialisation, which would keep writing in every machine and show up in every checkpoint.
 const EXTENDED: &str = "lazy_itable_init=0,lazy_journal_init=0,root_owner=0:0";
 
-/// Nothing refers to the result yet.
+/// Formats an empty disk and stores it. Nothing refers to the disk yet, so it can be garbage collected.
 pub(in crate::machine) fn empty_disk(engine: &Engine, bytes: u64) -> Result<Blocks> {
     let file = engine.store.scratch_file()?;
     file.set_len(bytes).doing("size the disk")?;

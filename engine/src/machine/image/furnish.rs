@@ -13,14 +13,14 @@ use super::layers::header;
 use crate::machine::account::{Account, Defaults};
 use crate::machine::certificates::{Authorities, BUNDLES};
 
-/// `update-ca-certificates` looks here, so they stay when it runs.
+/// The file for the host's certificates. `update-ca-certificates` reads this directory, so it keeps them.
 const ADDED: &str = "usr/local/share/ca-certificates/belay-host.crt";
-/// For programs that bring a list of their own.
+/// The variables that point programs with their own list of certificates at the system's bundle.
 const BUNDLE_VARIABLES: [&str; 3] = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT"];
 const CLIENT: &str = "usr/local/bin/belay";
 const MAX_BUNDLE: u64 = 16 << 20;
 
-/// Returns the layer, and how programs start on top of it.
+/// Returns the extra layer, and the defaults with which programs start in the finished image.
 pub(super) fn furnish(image: &Files, config: &Config, trusted: &Authorities) -> Result<(Vec<u8>, Defaults)> {
     let place =
         |path: &str| TreePath::machine_root().resolve(path.as_bytes()).unwrap_or_else(TreePath::machine_root);
@@ -68,7 +68,7 @@ pub(super) fn furnish(image: &Files, config: &Config, trusted: &Authorities) -> 
         for (path, data) in files {
             layer.append_data(&mut header(EntryType::Regular, 0o644, data.len()), path, &data[..])?;
         }
-        // A link, so that it is right in every fork without a write.
+        // Use a symlink, so that every fork has the right hostname without a write to its disk.
         layer.append_link(
             &mut header(EntryType::Symlink, 0o777, 0),
             "etc/hostname",

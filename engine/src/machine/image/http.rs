@@ -1,4 +1,5 @@
-//! Requests for images and kernels, through the host's proxy. A server that is busy or drops a connection is asked again.
+//! HTTP requests for images and kernels, through the host's proxy. A request is retried if the server is busy or drops
+//! the connection.
 
 use std::io::{
     Read, {self},
@@ -32,7 +33,7 @@ pub(super) fn agent(host: &Host, url: &str) -> Result<Agent, ureq::Error> {
     Ok(config.build().new_agent())
 }
 
-/// Sends again, after ever longer waits, while the failure is one that may pass.
+/// Calls `send`, and retries with growing delays for as long as the failure may be temporary.
 pub(super) fn with_retries(
     mut send: impl FnMut() -> Result<Response<Body>, ureq::Error>,
 ) -> Result<Response<Body>, ureq::Error> {
@@ -54,9 +55,9 @@ fn is_dropped(error: &io::Error) -> bool {
     matches!(error.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof)
 }
 
-/// A body that goes on from where it was cut.
+/// A response body that resumes where it stopped if the connection breaks.
 pub(super) struct Download<F> {
-    /// Sends the request again, for the bytes from this offset on.
+    /// Sends the request again, for the bytes from the given offset onwards.
     request: F,
     body: Box<dyn Read>,
     offset: u64,
@@ -69,7 +70,7 @@ impl<F: FnMut(u64) -> io::Result<Response<Body>>> Download<F> {
 
     fn resume(&mut self) -> io::Result<()> {
         let response = (self.request)(self.offset)?;
-        // A server need not know ranges.
+        // A server may ignore the range and send the whole body again.
         let repeated = if response.status() == StatusCode::PARTIAL_CONTENT { 0 } else { self.offset };
         let mut body = response.into_body().into_reader();
         io::copy(&mut body.by_ref().take(repeated), &mut io::sink())?;
@@ -92,7 +93,7 @@ impl<F: FnMut(u64) -> io::Result<Response<Body>>> Read for Download<F> {
     }
 }
 
-/// The value of a `Range` header, unless all is wanted.
+/// The value of a `Range` header that starts at `offset`, or `None` if the whole body is wanted.
 pub(super) fn range_from(offset: u64) -> Option<String> {
     (offset > 0).then(|| format!("bytes={offset}-"))
 }

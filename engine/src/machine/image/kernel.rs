@@ -1,4 +1,4 @@
-//! The kernel that an image brought, and the initramfs that starts the guest agent on it.
+//! An image's kernel, and the initramfs that starts the guest agent on that kernel.
 
 use std::fs::File;
 use std::io::{
@@ -20,13 +20,13 @@ use super::{Blob, layers};
 use crate::machine::driver::BootFiles;
 
 pub(crate) const GUEST: &[u8] = include_bytes!(env!("BELAY_GUEST"));
-/// What the agent needs for its channel, disk and network, in the order of loading.
+/// The kernel modules that the guest agent needs for its channel, disk and network, in loading order.
 const MODULES: [&str; 3] = ["virtio_mmio", "virtio_blk", "tun"];
 const MAX_UNPACKED: u64 = 512 << 20;
 
-/// The early banner tells a slow boot from one that never began.
-/// A panic leaves the machine standing, so that it can still be saved and rewound. The machine is the
-/// boundary, so the guest spends nothing on side channels within itself. A small TCP table is quick to list.
+/// The kernel's command line. `earlyprintk` distinguishes a slow boot from one that never began. With `panic=0` a panic
+/// does not end the machine, so it can still be saved and rewound. The machine is the security boundary, so the guest's
+/// own mitigations for side channels are off. A small TCP hash table is quick to list.
 const COMMAND_LINE: &str = "console=ttyS0 earlyprintk=ttyS0 loglevel=6 panic=0 reboot=t pci=off mitigations=off init_on_alloc=0 \
     cryptomgr.notests thash_entries=2048 transparent_hugepage=never nosoftlockup rcupdate.rcu_expedited=1";
 
@@ -37,7 +37,7 @@ pub(crate) struct Kernel {
 }
 
 impl Kernel {
-    /// From a root filesystem, or from the files of a kernel's package.
+    /// Extracts the kernel and its modules from a tar of a root filesystem or of a kernel package's files.
     pub(super) fn from_archive(
         tar: impl Read,
         sink: &dyn Sink,
@@ -59,7 +59,7 @@ impl Kernel {
         let vmlinux = vmlinux.ok_or_else(|| io::Error::other("it has no /boot/vmlinuz"))?;
         let mut modules = Vec::new();
         for (order, name) in MODULES.into_iter().enumerate() {
-            // One that is missing may be built in.
+            // A module that is missing may be built into the kernel.
             if let Some((_, module)) = all.files.iter().find(|(path, _)| modules::name(path) == name) {
                 modules.push((format!("{order}-{name}.ko"), save(&mut layers::decompress(&module[..])?)?));
             }
@@ -67,7 +67,7 @@ impl Kernel {
         Ok((Self { vmlinux, modules }, all))
     }
 
-    /// With `bare`, the guest mounts its disk and nothing on top.
+    /// Prepares the files for booting this kernel. With `bare`, the guest mounts its disk and nothing on top.
     pub(in crate::machine) fn boot_files(&self, store: &Store, bare: bool) -> Result<BootFiles> {
         let files = || -> io::Result<_> {
             Ok((in_memory(self.vmlinux.open(store)?)?, in_memory(&self.initramfs(store)?[..])?))
@@ -112,9 +112,9 @@ impl Kernel {
     }
 }
 
-/// The ELF inside a bzImage. Letting the guest decompress itself takes seconds under emulation.
+/// Extracts the ELF kernel from a bzImage. Letting the guest decompress itself takes seconds under emulation.
 fn decompress(image: &[u8]) -> io::Result<Box<dyn Read + '_>> {
-    // The boot protocol's header gives the set-up code's sectors, and where the payload lies behind them.
+    // The boot protocol's header gives the number of set-up sectors, and the payload's offset after them.
     let field = |at: usize| Some(u32::from_le_bytes(*image.get(at..)?.first_chunk()?) as usize);
     let payload = || {
         let start = (usize::from(*image.get(0x1f1)?) + 1) * 512 + field(0x248)?;

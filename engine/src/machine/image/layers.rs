@@ -1,4 +1,4 @@
-//! Checks a layer and stores it, uncompressed. Its files are only listed here, and never unpacked.
+//! Checks an image's layer and stores it uncompressed. The layer's files are only listed here, never unpacked.
 
 use std::fs::File;
 use std::io::{
@@ -12,10 +12,10 @@ use sha2::{Digest as _, Sha256};
 use super::{Blob, bad_image};
 use crate::engine::Engine;
 
-/// `e_machine` in an ELF header.
+/// The value of `e_machine` in the ELF header of an x86-64 program.
 const X86_64: u16 = 62;
 
-/// `sha256:` and 64 hexadecimal digits, and so safe in a path or a URL.
+/// A digest of the form `sha256:` and 64 hexadecimal digits, which is safe to use in a path or a URL.
 #[derive(Clone, Debug, PartialEq, serde::Deserialize)]
 #[serde(try_from = "String")]
 pub(super) struct Digest(String);
@@ -64,12 +64,12 @@ impl<R: Read, F: Fn(u64) -> Result<()>> Read for Hashing<R, F> {
     }
 }
 
-/// What an image says of one of its layers.
+/// The size and digests that an image declares for one of its layers.
 pub(super) struct Expected<'a> {
-    /// Such as "layer 2 of 5".
+    /// The layer's name in messages, such as "layer 2 of 5".
     pub(super) title: String,
     pub(super) size: Option<u64>,
-    /// Of the bytes as they come, and once they are uncompressed.
+    /// The digest of the bytes as they are received, and the digest of the uncompressed bytes.
     pub(super) digests: [Option<&'a Digest>; 2],
 }
 
@@ -111,7 +111,7 @@ pub(super) fn fetch(engine: &Engine, source: impl Read, expected: &Expected) -> 
     }
 }
 
-/// Stores a layer that [`fetch`] has brought. Also says whether it has programs, and only for other processors.
+/// Stores a layer that [`fetch`] returned. Also returns whether the layer has programs for other processors only.
 pub(super) fn store(engine: &Engine, writer: &Writer, file: &File, title: &str) -> Result<(Blob, bool)> {
     let (mut native, mut foreign) = (false, false);
     each_entry(file, |entry| {
@@ -152,7 +152,7 @@ pub(super) fn each_entry(
     })
 }
 
-/// By its first bytes, since names and media types are often wrong.
+/// Decompresses `source`. The format is detected from the first bytes, since names and media types are often wrong.
 pub(super) fn decompress<'a>(mut source: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut start = Vec::new();
     source.by_ref().take(4).read_to_end(&mut start)?;
@@ -165,7 +165,7 @@ pub(super) fn decompress<'a>(mut source: impl BufRead + 'a) -> io::Result<Box<dy
     })
 }
 
-/// For something of root's.
+/// A tar header for an entry that root owns.
 pub(super) fn header(kind: tar::EntryType, mode: u32, size: usize) -> tar::Header {
     crate::transfer::header(kind, mode, size as u64)
 }

@@ -18,12 +18,12 @@ use crate::engine::Host;
 use crate::machine::tools;
 
 const PACKAGE_LIST: &str = "main/binary-amd64/Packages.xz";
-/// It depends on the newest kernel's own package.
+/// The metapackage that depends on the newest kernel's package.
 const KERNEL: &str = "linux-image-cloud-amd64";
 const MAX_DOWNLOAD: u64 = 256 << 20;
 const MAX_SOURCES: u64 = 64 << 10;
 
-/// The mirror that a layer's apt has for this release of Debian.
+/// The mirror that a layer's apt sources name for this release of Debian.
 pub(super) fn named_in(layer: impl Read) -> io::Result<Option<String>> {
     for entry in tar::Archive::new(layer).entries()? {
         let (entry, mut sources) = (entry?, String::new());
@@ -31,7 +31,7 @@ pub(super) fn named_in(layer: impl Read) -> io::Result<Option<String>> {
         {
             continue;
         }
-        // What is not text names no mirror.
+        // Ignore errors: a file that is not text names no mirror.
         let _ = entry.take(MAX_SOURCES).read_to_string(&mut sources);
         let words = || {
             sources.lines().filter(|line| !line.trim_start().starts_with('#')).flat_map(str::split_whitespace)
@@ -45,7 +45,7 @@ pub(super) fn named_in(layer: impl Read) -> io::Result<Option<String>> {
     Ok(None)
 }
 
-/// The kernel's package, signed for by one of `keys`.
+/// Downloads the kernel's package, and verifies it against an index that one of `keys` has signed.
 pub(super) fn fetch_kernel(host: &Host, mirror: &str, keys: &[u8]) -> io::Result<Vec<u8>> {
     let lacks = |what: &str| io::Error::other(format!("the mirror's index lacks {what}"));
     let checked = |path: &str, hash: &str| {
@@ -90,7 +90,7 @@ fn get(host: &Host, url: &str) -> io::Result<Vec<u8>> {
     Download::start(request)?.take(MAX_DOWNLOAD).read_to_end(&mut bytes).map(|_| bytes)
 }
 
-/// Debian signs with several keys, and one that is known is enough.
+/// Verifies a signed message and returns its text. Debian signs with several keys, and one known key is enough.
 fn signed_text(host: &Host, message: &[u8], keys: &[u8]) -> io::Result<String> {
     let (keys, home, mut signed) = (key_file(keys)?, tempfile::tempdir()?, tempfile::NamedTempFile::new()?);
     signed.write_all(message)?;
@@ -122,7 +122,7 @@ Package: linux-image-6-cloud-amd64\nFilename: pool/kernel.deb\nSHA256: %s\n' $(s
             xz > main/binary-amd64/Packages.xz
         { echo SHA256:; sha256sum main/binary-amd64/Packages.xz; } | gpg -q --clearsign > InRelease; gpgconf --kill all"#;
 
-    /// It is busy at first, and cuts the first answer with a body short.
+    /// Starts a mirror that answers the first request with 503, and cuts the body of its second answer short.
     fn serve(root: &Path) -> String {
         let (listener, root) = (TcpListener::bind("127.0.0.1:0").unwrap(), root.to_owned());
         let address = format!("http://{}", listener.local_addr().unwrap());

@@ -1,6 +1,6 @@
-//! From an image's name to a booted template, in three steps whose results the [`catalog`] keeps: layers with a
-//! [`Kernel`], a disk that the guest unpacked them onto, and a machine booted from that disk. Nothing from an
-//! image is unpacked on the host.
+//! Turns an image's name into a booted template. The [`catalog`] keeps the result of each of the three steps: the
+//! layers with a [`Kernel`], a disk onto which the guest has unpacked them, and a machine booted from that disk.
+//! Nothing from an image is unpacked on the host.
 
 mod acquire;
 mod catalog;
@@ -47,12 +47,12 @@ use super::{Hardware, MachineOptions, MachineSpec, MachineState};
 use crate::engine::Engine;
 
 const TEMPLATE_HOSTNAME: &str = "belay";
-/// Enough to unpack in, whatever the machine will have.
+/// The memory of the machine that unpacks an image. It is enough for that, however much the final machine has.
 const UNPACK_MEMORY: u64 = 512 << 20;
 const SCRIPT_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_ANSWER: usize = 256 << 10;
 
-/// An image, booted: what a machine was made from.
+/// An image that has been booted and saved. New machines are made from it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Template {
     pub(crate) name: String,
@@ -61,7 +61,7 @@ pub(crate) struct Template {
     pub(crate) defaults: Defaults,
 }
 
-/// How an image wants programs to start, by the names in its own configuration.
+/// An image's settings for starting programs, with the field names of the OCI image configuration.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Config {
@@ -87,7 +87,7 @@ impl Blob {
     }
 }
 
-/// What is still to do before a machine of some kind can be made.
+/// The work that is still needed before a machine with given options can be created.
 pub(super) struct Outstanding {
     pub(super) formats_disk: bool,
     pub(super) builds_debian: bool,
@@ -108,7 +108,8 @@ fn origin(store: &Store, options: &MachineOptions) -> Result<Origin> {
     }
 }
 
-/// A file that was written since it was imported is another image. One that is gone is not missed.
+/// Looks up an image in the store. Returns `None` if the image's file has changed since it was imported. If that file
+/// has been deleted, the stored image is still used.
 fn find(store: &Store, origin: &Origin) -> Result<Option<Stored>> {
     Ok(catalog::image(store, &origin.name()?)?
         .filter(|image| origin.stamp().is_none_or(|now| Some(now) == image.stamp)))
@@ -131,7 +132,7 @@ pub(super) fn outstanding(engine: &Engine, options: &MachineOptions) -> Result<O
     })
 }
 
-/// A booted machine of this kind, built first if there is none.
+/// Returns the template for a machine of this kind, and builds it first if the store has none.
 pub(super) fn template(
     engine: &Engine,
     options: &MachineOptions,
@@ -152,7 +153,7 @@ pub(super) fn template(
         .map_err(super::kvm::monitor_error)?;
     let parts = (Hash::of(GUEST), qemu, accelerator, processor, trusted.identity());
     let current = Hash::of(format!("{parts:?}").as_bytes());
-    // Building belongs to no sandbox, so its spans would be listed nowhere.
+    // Turn tracing off: a build belongs to no sandbox, so its spans would be listed nowhere.
     let _untraced = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
     let (mut building, mut is_new) = (None, false);
     let mut step = || {
@@ -167,7 +168,7 @@ pub(super) fn template(
             {
                 return Ok(Some(Template { name: name.clone(), kernel, state: *state, defaults }));
             }
-            // Whoever had the lock may have built it, so look again.
+            // Take the lock and look again, because its last holder may have built the template.
             _ if building.is_none() => building = Some(catalog::lock(engine)?),
             (Some(image), Some(Artifact::Disk(disk)), _) => {
                 let (layer, defaults) = furnish::furnish(&files(engine, disk)?, &image.config, &trusted)?;
@@ -194,7 +195,7 @@ pub(super) fn template(
         }
     };
     drop(building);
-    // An import that does not boot is of no use to keep.
+    // Remove a newly imported image that does not boot, since it is of no use.
     if outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::Cancelled)
         && is_new
         && !matches!(origin, Origin::Debian(_))
@@ -204,7 +205,7 @@ pub(super) fn template(
     outcome
 }
 
-/// Returns what ran the guest, with its version.
+/// Boots the template's disk as a test. Returns the name and version of the program that ran the guest.
 pub(super) fn try_booting(
     engine: &Engine,
     options: &MachineOptions,
@@ -220,7 +221,8 @@ pub(super) fn files(engine: &Engine, disk: Blocks) -> Result<Files> {
     Ok(Files { tree: Arc::new(Ext4::open(&engine.store, disk)?), root: TreePath::machine_root() })
 }
 
-/// What a shell script prints in a throwaway machine of `machine`'s image, without network. Empty if it has no shell.
+/// Runs a shell script in a throwaway machine of `machine`'s image, without network, and returns its output. The output
+/// is empty if the image has no shell.
 pub(super) fn ask(engine: &Engine, machine: &MachineSpec, script: &str) -> Result<String> {
     let Template { name, kernel, state, defaults } = &machine.image;
     let key = format!("answer={:?}", Hash::of(format!("{script}{:?}", state.disk).as_bytes()));
@@ -267,7 +269,7 @@ fn build_disk(
 ) -> Result<()> {
     let (store, reporter) = (&*engine.store, &*engine.reporter);
     reporter.step("formatting the disk", 0, None)?;
-    // Nothing names the empty disk.
+    // Nothing in the catalog refers to the empty disk, so the lease keeps it from being collected.
     let _lease = store.lease(reporter)?;
     let empty = format::empty_disk(engine, hardware.disk_bytes)?;
     let small = Hardware { memory_bytes: UNPACK_MEMORY, cpus: 1, ..hardware };

@@ -1,4 +1,4 @@
-//! A kernel's modules as a layer, for images that bring no kernel of their own.
+//! Packs a kernel's modules into a layer, for images that have no kernel of their own.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use super::layers::{decompress, header};
 
-/// What the kernel's own tools read, and the guest agent too. A kernel's package leaves them to be made.
+/// The index files that `modprobe` and the guest agent read. A kernel's package lacks them, so they are generated.
 const DEPENDENCIES: &str = "modules.dep";
 const ALIASES: &str = "modules.alias";
 
@@ -29,7 +29,7 @@ struct Info<'a> {
 }
 
 impl Modules {
-    /// Takes the file if it is one of them.
+    /// Keeps the file if `path` lies in a kernel's directory under `lib/modules`.
     pub(super) fn offer(&mut self, path: &str, mut file: impl Read) -> io::Result<()> {
         let below = path.trim_start_matches("./").trim_start_matches("usr/").strip_prefix("lib/modules/");
         if let Some((release, path)) = below.and_then(|below| below.split_once('/')) {
@@ -39,7 +39,7 @@ impl Modules {
         Ok(())
     }
 
-    /// It has no entry for `lib`, which may be a link that must stay one.
+    /// Writes the modules as a tar layer. The layer has no entry for `lib`, which may be a symlink and must stay one.
     pub(super) fn write_layer(mut self, file: &File) -> io::Result<()> {
         if !self.files.contains_key(DEPENDENCIES) {
             let (dependencies, aliases) = self.index()?;
@@ -90,7 +90,7 @@ impl<'a> Info<'a> {
     }
 }
 
-/// Adds `module` behind all that it needs.
+/// Appends `module` to `order`, after all the modules that it depends on.
 fn load_order<'a>(
     modules: &'a BTreeMap<String, Info>,
     module: &'a Info,

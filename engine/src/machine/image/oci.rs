@@ -22,11 +22,11 @@ use crate::engine::Engine;
 
 const PLATFORM: &str = "linux/amd64";
 const MAX_DOCUMENT: u64 = 16 << 20;
-/// An index may name another.
+/// The most levels of indexes to follow, since an index may point to another index.
 const MAX_INDEXES: usize = 4;
 const TAG: &str = "org.opencontainers.image.ref.name";
 
-/// An index or a manifest.
+/// An OCI index or manifest.
 #[derive(Deserialize)]
 struct Document {
     manifests: Option<Vec<Descriptor>>,
@@ -73,14 +73,14 @@ struct Saved {
 pub(super) enum Source {
     Registry(Box<Registry>),
     Directory(PathBuf),
-    /// With the offset and size of each file in it.
+    /// A tar archive, with the offset and size of each file in it.
     Archive(File, HashMap<TreePath, (u64, u64)>),
 }
 
 pub(super) struct Import<'a> {
     pub(super) engine: &'a Engine,
     pub(super) writer: &'a Writer<'a>,
-    /// Which image, where a file has several.
+    /// The tag that selects an image, if a file holds several.
     pub(super) tag: Option<&'a str>,
 }
 
@@ -94,7 +94,7 @@ impl Import<'_> {
         let title = "the archive".to_owned();
         let tar =
             layers::fetch(self.engine, file, &Expected { title: title.clone(), size, digests: [None; 2] })?;
-        // If it cannot be listed, storing it says why.
+        // If the archive cannot be listed, storing it as a layer below reports why.
         let files = list(&tar).unwrap_or_default();
         let source = Source::Archive(tar.try_clone().doing("share a file")?, files);
         match source.document::<Vec<Saved>>("manifest.json") {
@@ -129,7 +129,7 @@ impl Import<'_> {
         self.layers(source.document(&image.config)?, image.layers.len(), open)
     }
 
-    /// Those that have the tag. Without one, all must have the same.
+    /// Keeps the images that have the wanted tag. If no tag was given, all the images must have the same tags.
     fn choose<T>(&self, mut images: Vec<T>, tags: impl Fn(&T) -> Vec<String>) -> Result<Vec<T>> {
         let all: Vec<String> = images.iter().flat_map(&tags).collect();
         let is_wanted = |tag: &str, own: &String| {
@@ -236,7 +236,7 @@ impl Source {
     }
 }
 
-/// Docker saves a layer that is used twice as a link.
+/// The offset and size of each file in `tar`. Links are resolved, because Docker saves a repeated layer as a link.
 fn list(tar: &File) -> io::Result<HashMap<TreePath, (u64, u64)>> {
     let (mut files, mut links) = (HashMap::new(), Vec::new());
     layers::each_entry(tar, |entry| {

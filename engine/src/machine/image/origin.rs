@@ -1,4 +1,4 @@
-//! Where an image comes from, by what the user wrote.
+//! Parses an image's name, as the user wrote it, to find where the image comes from.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -8,12 +8,12 @@ use oci_spec::distribution::Reference;
 
 use super::debian;
 
-/// skopeo's prefixes for files.
+/// The prefixes that skopeo uses for images in files.
 const FILE_PREFIXES: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
 const ARCHIVE_ENDINGS: [&str; 5] = [".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.zst"];
 
 pub(super) enum Origin {
-    /// With these packages more.
+    /// belay's own Debian image, with these extra packages.
     Debian(Vec<String>),
     Registry(Reference),
     File {
@@ -49,7 +49,7 @@ impl Origin {
         })
     }
 
-    /// What `belay image ls` calls it. It parses as the same origin.
+    /// The name that `belay image ls` shows. Parsing that name gives the same origin.
     pub(super) fn name(&self) -> Result<String> {
         Ok(match self {
             Self::Debian(packages) => debian::image_name(packages)?,
@@ -59,7 +59,7 @@ impl Origin {
         })
     }
 
-    /// Differs after a file has been written anew. `None` if there is no such file.
+    /// A string that changes whenever the image's file is rewritten. `None` if there is no such file.
     pub(super) fn stamp(&self) -> Option<String> {
         let Self::File { path, .. } = self else { return None };
         let found = if path.is_dir() { path.join("index.json") } else { path.clone() }.metadata().ok()?;

@@ -26,7 +26,7 @@ const MAX_TOKEN: u64 = 1 << 20;
 pub(super) struct Registry {
     host: Host,
     reference: Reference,
-    /// Up to the repository's name.
+    /// The start of every URL, up to and including the repository's name.
     base: String,
     authorization: Arc<Mutex<Option<String>>>,
 }
@@ -43,7 +43,7 @@ impl Registry {
         Self { host: host.clone(), reference, base, authorization: Arc::default() }
     }
 
-    /// The manifest that the reference names, and the digest that it must have.
+    /// Opens the manifest that the reference names. Also returns its expected digest, if the reference has one.
     pub(super) fn top(&mut self) -> Result<(Box<dyn Read>, Option<Digest>)> {
         let digest = self
             .reference
@@ -76,7 +76,7 @@ impl Registry {
                 .map_err(|error| self.unreachable(&error))
         };
         let mut response = send(authorization.as_deref())?;
-        // Also later on, since a token expires.
+        // This can also happen after the first request, since a token expires.
         if response.status() == StatusCode::UNAUTHORIZED {
             let challenge = response.headers().get("www-authenticate").and_then(|value| value.to_str().ok());
             *authorization = self.authorize(challenge.unwrap_or_default())?;
@@ -116,7 +116,7 @@ impl Registry {
         request.call()
     }
 
-    /// Answers a `WWW-Authenticate` header.
+    /// Returns the `Authorization` header that answers `challenge`, the value of a `WWW-Authenticate` header.
     fn authorize(&self, challenge: &str) -> Result<Option<String>> {
         let credential = self.credential()?;
         let basic = match &credential {
@@ -161,7 +161,7 @@ impl Registry {
         };
         let text = belay_base::text::Text::of(&text).string;
         let text = text.as_bytes();
-        // Docker keeps its default registry under a URL, and all others under their names.
+        // Docker stores the credentials of its default registry under a URL, and those of others under their names.
         let (name, resolved) = (self.reference.registry(), self.reference.resolve_registry());
         let key = if name == resolved { name.to_owned() } else { format!("https://{resolved}/v1/") };
         match docker_credential::get_credential_from_reader(text, &key) {
@@ -170,7 +170,7 @@ impl Registry {
                 Err(Error::new(ErrorKind::Config, format!("{} is not valid JSON", path.display()))
                     .with_hint("repair it, or point DOCKER_CONFIG at another directory"))
             }
-            // A helper that has nothing fails too, and the image may be public.
+            // A credential helper also fails if it has no credentials, and the image may be public.
             Err(_) => Ok(None),
         }
     }

@@ -26,7 +26,7 @@ const AUTO_INVAL_DATA: u32 = 1 << 12;
 const DO_READDIRPLUS: u32 = 1 << 13;
 const PARALLEL_DIROPS: u32 = 1 << 18;
 const MAX_PAGES: u32 = 1 << 22;
-/// Spares a request for `security.capability` before each write.
+/// Saves the kernel from requesting `security.capability` before each write.
 const HANDLE_KILLPRIV_V2: u32 = 1 << 28;
 pub(super) const FEATURES: u32 = ASYNC_READ
     | ATOMIC_O_TRUNC
@@ -38,17 +38,17 @@ pub(super) const FEATURES: u32 = ASYNC_READ
     | HANDLE_KILLPRIV_V2;
 
 pub(super) const KEEP_CACHE: u32 = 1 << 1;
-/// The write is of a mapped page, so the flags of the file mean nothing for it.
+/// Marks a write of a memory-mapped page, to which the file's open flags do not apply.
 pub(super) const WRITE_CACHE: u32 = 1;
 
 pub(super) const SET_MODE: u32 = 1;
 pub(super) const SET_SIZE: u32 = 1 << 3;
-/// For access and modification: the time is set, and it is the current one.
+/// Two flags each for the access time and the modification time: set the time, and set it to the current time.
 pub(super) const SET_TIMES: [(u32, u32); 2] = [(1 << 4, 1 << 7), (1 << 5, 1 << 8)];
 
 const INVALIDATE_INODE: i32 = 2;
 const INVALIDATE_ENTRY: i32 = 3;
-/// The name is looked up again when next used, and stays a working directory meanwhile.
+/// Makes the kernel look the name up again on its next use. Until then it stays valid as a working directory.
 const EXPIRE_ONLY: u32 = 1;
 
 macro_rules! layouts {
@@ -90,7 +90,7 @@ layouts! {
     Dirent { inode: u64, next: u64, name_length: u32, kind: u32 }
 }
 
-/// What follows a request's header, read from the front.
+/// The bytes after a request's header. Each method consumes bytes from the front.
 pub(super) struct Body<'a>(pub(super) &'a [u8]);
 
 impl<'a> Body<'a> {
@@ -106,7 +106,7 @@ impl<'a> Body<'a> {
         Ok(text.as_bstr())
     }
 
-    /// One part of a path, which leads nowhere but down.
+    /// Reads one path component. Rejects an empty name, `.`, `..` and slashes, so the name can only lead to a child.
     pub(super) fn name(&mut self) -> Result<&'a BStr, Errno> {
         let name = self.text()?;
         let is_plain = !matches!(&**name, b"" | b"." | b"..") && !name.contains(&b'/');
@@ -121,13 +121,14 @@ pub(super) fn bytes(value: impl IntoBytes + Immutable) -> Vec<u8> {
 pub(super) fn reply(unique: u64, outcome: Result<Vec<u8>, Errno>) -> Vec<u8> {
     match outcome {
         Ok(body) => message(0, unique, &[&body]),
-        // The guest's kernel refuses a reply with one of Linux's internal numbers, which NFS lets out. Its caller would hang.
+        // NFS can leak Linux's internal error numbers. The guest's kernel would reject such a reply, and the calling
+        // program would hang.
         Err(error) if error.raw_os_error() >= 512 => message(-Errno::IO.raw_os_error(), unique, &[]),
         Err(error) => message(-error.raw_os_error(), unique, &[]),
     }
 }
 
-/// Has the kernel drop a file's attributes and pages.
+/// A notification that makes the guest's kernel drop a file's cached attributes and pages.
 pub(super) fn invalidation(node: u64) -> Vec<u8> {
     message(INVALIDATE_INODE, 0, &[[node, 0, 0].as_bytes()])
 }

@@ -1,4 +1,4 @@
-//! The host folder of a mount. Every path is opened whole by the kernel, which is told to follow no link.
+//! Confines access to a mount's host folder. Each path is opened by one system call that follows no symlink.
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
@@ -13,21 +13,21 @@ use rustix::io::{Errno, Result};
 pub(super) const SET_ID: u32 = 0o6000;
 
 pub(super) struct Confined {
-    /// It has no links in it.
+    /// The folder's path, which contains no symlinks.
     pub(super) root: PathBuf,
     pub(super) is_read_only: bool,
-    /// belay's own store and settings.
+    /// The paths that the guest must not see: belay's own store and settings.
     pub(super) hidden: Vec<TreePath>,
 }
 
 impl Confined {
-    /// A handle that only names what is at `path`, so that getting it opens no device and waits on no pipe.
+    /// Returns an `O_PATH` handle for `path`. Getting such a handle opens no device and does not block on a pipe.
     pub(super) fn find(&self, path: &TreePath) -> Result<File> {
         let open = || self.open(path);
         self.insist(&[&path.parent().unwrap_or_default()], open)
     }
 
-    /// Does something to the entries of directories. `paths` are those entries.
+    /// Creates, removes or renames directory entries: calls `change` with the parent and the name of each of `paths`.
     pub(super) fn change<const N: usize, T>(
         &self,
         paths: [&TreePath; N],
@@ -44,7 +44,8 @@ impl Confined {
         })
     }
 
-    /// The way to what is hidden can only be made of new directories, and cannot be moved or removed.
+    /// Fails if `path` is hidden or lies above a hidden path. The guest may create a path above a hidden path only as a
+    /// directory, and may not move or remove it.
     pub(super) fn check_movable(&self, path: &TreePath) -> Result<()> {
         if self.hidden.iter().any(|hidden| hidden.starts_with(path)) { Err(Errno::PERM) } else { Ok(()) }
     }
@@ -73,7 +74,7 @@ impl Confined {
         let access = if writable { OFlags::RDWR } else { OFlags::RDONLY };
         let flags = access | OFlags::CLOEXEC | OFlags::NONBLOCK;
         let file = File::from(self.insist_on(handle, || sys::open(link(handle), flags, Mode::empty()))?);
-        // The kernel does this at the first write, but not for root.
+        // Clear the set-id bits. The kernel clears them at the first write, but not for root.
         if writable && mode & SET_ID != 0 {
             sys::fchmod(&file, Mode::from_raw_mode(mode & !SET_ID))?;
         }
@@ -91,8 +92,8 @@ impl Confined {
         }
     }
 
-    /// Modes do not bind root in the guest. Where the owner's own bits are in the way, which the guest could
-    /// change anyway, they are lifted for one more attempt.
+    /// Runs `attempt`, and retries once if access is denied, because file modes do not restrict root in the guest. For
+    /// the retry, the owner gets full access to `paths` and their ancestors. The guest could change those modes anyway.
     fn insist<T>(&self, paths: &[&TreePath], attempt: impl Fn() -> Result<T>) -> Result<T> {
         match attempt() {
             Err(Errno::ACCESS) if !self.is_read_only => {
@@ -119,14 +120,14 @@ impl Confined {
             ResolveFlags::NO_SYMLINKS,
         ) {
             Ok(handle) => Ok(handle.into()),
-            // The directory that was on the way is there no more.
+            // A directory along the path has been replaced by a symlink or a file.
             Err(Errno::LOOP | Errno::NOTDIR) => Err(Errno::NOENT),
             Err(error) => Err(error),
         }
     }
 }
 
-/// Permission that the owner has until this is dropped.
+/// Gives a file's owner extra permissions, and restores the old mode when dropped.
 struct Loan(File, u32);
 
 impl Loan {
@@ -143,12 +144,12 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        // It worked a moment ago, and there is nobody to tell.
+        // Ignore errors: changing the mode worked a moment ago, and there is no caller to report to.
         let _ = set_mode(&self.0, self.1);
     }
 }
 
-/// A path to the very thing that `handle` names. If that is a link, it is not followed.
+/// A path in `/proc` for exactly the file that `handle` names. If that file is a symlink, it is not followed.
 pub(super) fn link(handle: &File) -> String {
     format!("/proc/self/fd/{}", handle.as_raw_fd())
 }

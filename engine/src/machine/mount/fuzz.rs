@@ -1,4 +1,4 @@
-//! FUSE requests to a folder that lies beside a file which the guest must not reach.
+//! Fuzzes the FUSE requests to a shared folder, which lies beside a file that the guest must not reach.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
@@ -11,7 +11,7 @@ use super::confined::Confined;
 use super::share::Share;
 use crate::fuzz::messages;
 
-/// The folder `shared`, beside the file `secret`.
+/// Creates the folder `shared` beside the file `secret`, and shares that folder.
 pub(super) fn share(is_read_only: bool) -> (tempfile::TempDir, Share) {
     let outer = tempfile::tempdir().unwrap();
     let root = outer.path().canonicalize().unwrap().join("shared");
@@ -24,7 +24,7 @@ pub(super) fn share(is_read_only: bool) -> (tempfile::TempDir, Share) {
     (outer, Share::new(Confined { root, is_read_only, hidden }, (0, 0), 16))
 }
 
-/// A request is its opcode u8, its node u8 and its body.
+/// Serves the requests in `input`. Each request is one byte of opcode, one byte of node id, and then the body.
 pub(crate) fn run(input: &[u8]) -> bool {
     let (outer, mut share) = share(false);
     let outside = || {

@@ -1,5 +1,5 @@
-//! Reads a mount's directories. A place in a listing is the hash of a name, so it needs no open handle, holds
-//! while entries come and go, and means the same after a rewind.
+//! Reads a mount's directories. A position in a listing is the hash of a name. A position therefore needs no open
+//! handle, stays valid while entries are added and removed, and means the same after a rewind.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ const KEPT: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 
 type Listing = Arc<[(u64, BString)]>;
 
-/// The directories that are being read, each sorted by place.
+/// The listings of the directories that the guest is reading, each sorted by position.
 pub(super) struct Listings(LruCache<NodeId, Listing>);
 
 impl Default for Listings {
@@ -29,7 +29,7 @@ impl Default for Listings {
 }
 
 impl Share {
-    /// The entries behind `place` with their attributes, as many as fit.
+    /// Returns the entries after position `place` with their attributes, as many as fit in `room` bytes.
     pub(super) fn list(&mut self, directory: NodeId, place: u64, room: usize) -> Result<Vec<u8>> {
         let listing = match self.listings.0.get(&directory) {
             Some(listing) if place > 0 => Arc::clone(listing),
@@ -49,7 +49,7 @@ impl Share {
                 _ => match self.look_up(directory, name.as_bstr()) {
                     Ok(entry) => (entry, entry.node, entry.attr.mode),
                     Err(Errno::NOENT) => continue,
-                    // It is listed, and using it gives the error.
+                    // List the entry anyway. The guest gets the error when it uses the entry.
                     Err(_) => (EntryOut::default(), *next, 0),
                 },
             };
@@ -76,18 +76,18 @@ impl Share {
         Ok(listing)
     }
 
-    /// What the host deletes would otherwise be remembered for ever.
+    /// Forgets the names that are missing from `listing`. Files that the host deletes would otherwise stay for ever.
     fn forget_absent(&mut self, directory: NodeId, listing: &Listing) {
         let is_absent =
             |name: &&BString| listing.binary_search_by_key(&place_of(name), |(place, _)| *place).is_err();
         for name in self.nodes.names_in(directory).filter(is_absent).cloned().collect::<Vec<_>>() {
-            // Failing to find it is what forgets it.
+            // A lookup that does not find the name removes it from the nodes.
             let _ = self.look_up(directory, name.as_bstr());
         }
     }
 }
 
-/// Positive as a file offset, and behind `.` and `..`.
+/// A name's position in a listing. The value is positive as a file offset, and comes after `.` and `..`.
 fn place_of(name: &[u8]) -> u64 {
     (twox_hash::XxHash3_128::oneshot(name) as u64 >> 2) + 3
 }

@@ -1,7 +1,7 @@
 //! Mounts: live host folders in a machine, served as FUSE over the channel and saved by the folder code.
 //!
-//! The [`server`] keeps a [`share`] for each. That answers [`requests`] through [`nodes`], which stand for
-//! paths, and [`confined`], which keeps those inside the folder. Readers see mounts through the [`tree`].
+//! The [`server`] keeps a [`share`] for each mount. A share answers [`requests`] through [`nodes`], which stand for
+//! paths, and [`confined`], which keeps those paths inside the folder. Readers see mounts through the [`tree`].
 
 mod abi;
 mod confined;
@@ -34,10 +34,10 @@ pub(crate) use tree::MachineTree;
 use crate::engine::Engine;
 use crate::folder::{FolderOptions, FolderSpec};
 
-/// The kernel's own, on either side.
+/// The kernel's top-level directories, which a mount may not use on the host or in the guest.
 const RESERVED: [&str; 3] = ["proc", "sys", "dev"];
 
-/// A host folder, and where a machine has it.
+/// A host folder, and the path at which a machine mounts it.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Mount {
@@ -49,7 +49,7 @@ pub struct Mount {
 }
 
 impl Mount {
-    /// Where an agent finds its project.
+    /// Mounts `host` at the path where an agent finds its project.
     pub fn of_project(host: &Path) -> Self {
         Self {
             host: host.to_owned(),
@@ -58,7 +58,7 @@ impl Mount {
         }
     }
 
-    /// Reads `HOST:GUEST`, with `:ro` or `:rw` behind it or not.
+    /// Parses `HOST:GUEST`, optionally followed by `:ro` or `:rw`.
     pub fn parse(text: &OsStr) -> Result<Self> {
         let bytes = text.as_encoded_bytes();
         let writable = bytes.strip_suffix(b":rw").unwrap_or(bytes);
@@ -84,7 +84,7 @@ pub(crate) struct MountSpec {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct MountState {
     pub(crate) snapshot: Hash,
-    /// `None` if the guest has yet to mount it.
+    /// The saved table of nodes. `None` if the guest has not mounted the folder yet.
     pub(super) nodes: Option<Hash>,
 }
 
@@ -131,7 +131,7 @@ impl MountSpec {
         Ok(())
     }
 
-    /// Only directories may lie on the way, or the mount would turn up somewhere else.
+    /// Fails if the image has a file or a symlink along the guest path, since the mount would end up somewhere else.
     pub(super) fn check_place(&self, image: &Files) -> Result<()> {
         for path in self.guest.ancestors() {
             if image.find(&path, false)?.is_some_and(|node| node.kind != FileKind::Dir) {

@@ -1,7 +1,7 @@
-//! The numbers by which a guest knows the files of a mount.
+//! The node ids by which a guest refers to the files of a mount.
 //!
-//! A number stands for a path, and is also the inode number that the guest sees. It is never used again for
-//! another file, so nothing needs counting, and it means the same after the files have been restored or copied.
+//! An id stands for a path, and is also the inode number that the guest sees. An id is never reused for another file,
+//! so it needs no reference count, and it means the same after the files have been restored or copied.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -15,19 +15,19 @@ pub(super) struct NodeId(pub(super) u64);
 
 pub(super) const ROOT: NodeId = NodeId(1);
 
-/// Which host file it is. The birth time tells apart two that had one inode number in turn.
+/// Identifies a host file by device, inode number and birth time. The birth time detects a reused inode number.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Identity((u32, u32), u64, (i64, u32));
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Node {
-    /// The type bits of its mode.
+    /// The file type bits of the mode.
     kind: u32,
-    /// Each a directory and a name in it. Several for hard links, and none once it is deleted.
+    /// The node's names, each with its parent directory. Hard links have several, and a deleted file has none.
     pub(super) names: Vec<(NodeId, BString)>,
-    /// How often the guest has it open.
+    /// How many times the guest has the file open.
     pub(super) opens: u32,
-    /// Unknown after a restore, until it is next reached.
+    /// The host file behind this node. After a restore it is `None` until the node is next used.
     #[serde(skip)]
     identity: Option<Identity>,
 }
@@ -44,7 +44,8 @@ impl Node {
         self.kind == kind.as_raw_mode()
     }
 
-    /// A directory is whatever directory has its path, so that a program can stay in one that is replaced.
+    /// Whether `stat` can belong to this node. Any directory matches a directory node, so that a program can keep
+    /// working in a directory that was replaced.
     fn may_be(&self, stat: &Statx) -> bool {
         self.kind == kind(stat)
             && (self.is(FileType::Directory) || self.identity.is_none_or(|known| known == identity(stat)))
@@ -78,7 +79,7 @@ impl Nodes {
         self.children.get(&directory).into_iter().flat_map(HashMap::keys)
     }
 
-    /// Where it was last seen.
+    /// The paths at which the node was last seen.
     pub(super) fn paths(&self, id: NodeId) -> Vec<TreePath> {
         let names = self.by_id.get(&id).map_or(&[][..], |node| &node.names);
         let named = names.iter().filter_map(|(parent, name)| Some(self.directory(*parent)?.join(name)));
@@ -92,7 +93,7 @@ impl Nodes {
             .then(|| way.iter().rev().fold(TreePath::default(), |path, (_, name)| path.join(name)))
     }
 
-    /// Whether `stat` is of this node. From then on no other file is.
+    /// Whether `stat` belongs to node `id`. If so, remembers that host file as the node's identity.
     pub(super) fn recognise(&mut self, id: NodeId, stat: &Statx) -> bool {
         let Some(node) = self.by_id.get_mut(&id).filter(|node| node.may_be(stat)) else { return false };
         if let Some(old) = node.identity.replace(identity(stat)) {
@@ -102,13 +103,13 @@ impl Nodes {
         true
     }
 
-    /// The node for what has just been found under `name`.
+    /// Returns the node for the file that has just been found under `name`, and creates the node if necessary.
     pub(super) fn found(&mut self, parent: NodeId, name: &BStr, stat: &Statx) -> NodeId {
         if let Some(known) = self.child(parent, name).filter(|&known| self.recognise(known, stat)) {
             return known;
         }
         self.unlink(parent, name);
-        // It has another name too, or was renamed on the host.
+        // The file may be known under another name, as a hard link or because it was renamed on the host.
         let other = self.by_identity.get(&identity(stat)).copied().filter(|&other| {
             other != parent
                 && self.way_up(parent).all(|(above, _)| *above != other)
@@ -137,7 +138,7 @@ impl Nodes {
     }
 
     pub(super) fn rename(&mut self, from: (NodeId, &BStr), to: (NodeId, &BStr), exchange: bool) {
-        // Between two names of one file, a rename does nothing.
+        // A rename between two hard links to the same file does nothing.
         if self.child(from.0, from.1) == self.child(to.0, to.1) {
             return;
         }
@@ -150,7 +151,7 @@ impl Nodes {
         }
     }
 
-    /// Forgets a node that has no name and is not open, and all that is known only below it.
+    /// Forgets a node that has no name and is not open, along with the nodes that are known only below it.
     pub(super) fn drop_if_unused(&mut self, id: NodeId) {
         let mut pending = vec![id];
         while let Some(id) = pending.pop() {
@@ -166,7 +167,8 @@ impl Nodes {
         }
     }
 
-    /// Ends at the root, or after more steps than there are nodes: renames on both sides can make a ring.
+    /// The parents and names from `id` up to the root. The number of steps is limited to the number of nodes, because
+    /// renames in both guest and host can create a cycle.
     fn way_up(&self, id: NodeId) -> impl Iterator<Item = &(NodeId, BString)> {
         let first_name = |id| self.by_id.get(&id)?.names.first();
         std::iter::successors(first_name(id), move |(parent, _)| first_name(*parent)).take(self.by_id.len())

@@ -1,4 +1,4 @@
-//! The part of a checkpoint that lets a guest carry on in a mount: its nodes, and the deleted files it has open.
+//! The part of a checkpoint that lets a guest keep using a mount: the nodes, and the deleted files that are still open.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -19,7 +19,7 @@ use super::nodes::{Node, NodeId, Nodes, ROOT};
 use super::share::{OpenFile, Share, Stamp};
 use crate::folder::Written;
 
-/// Nodes are stored by ranges of this many numbers, so that a checkpoint adds only the ranges that changed.
+/// Nodes are stored in pages of this many ids, so that a checkpoint adds only the pages that changed.
 const PAGE: u64 = 512;
 
 #[derive(Serialize, Deserialize)]
@@ -49,7 +49,7 @@ impl Saved {
     }
 }
 
-/// What a [`Share`] needs to go on from a checkpoint. Making it reads all of that from the store.
+/// Everything that a [`Share`] needs to continue from a checkpoint, already read from the store.
 #[derive(Default)]
 pub(in crate::machine) struct Loaded {
     nodes: Nodes,
@@ -106,7 +106,7 @@ impl Share {
         Ok(Saved { last: self.nodes.last, pages: pages.collect::<Result<_>>()?, told, orphans })
     }
 
-    /// Whether an open file can be opened again by name. The host may have moved it, or the whole folder.
+    /// Whether an open file can be opened again by name. The host may have moved the file, or the whole folder.
     fn has_path(&mut self, id: NodeId) -> bool {
         if self.reach_by_name(id).is_ok() {
             return true;
@@ -126,7 +126,7 @@ impl Share {
         now.strip_prefix(root).ok().and_then(walk) == Some(id)
     }
 
-    /// `saved` is in a checkpoint now, so its files need not be read again until they change.
+    /// Notes that `saved` is in a checkpoint, so that its files need not be read again until they change.
     pub(super) fn accept(&mut self, saved: &Saved) {
         self.written_before_capture = Written::default();
         for &(id, stamp, orphan) in saved.orphans.iter().filter(|(_, stamp, _)| stamp.is_settled()) {
@@ -141,7 +141,8 @@ impl Share {
         self.open.extend(loaded.orphans.into_iter().map(|(id, file)| (id, open(file))));
         let in_use: Vec<NodeId> =
             self.nodes.by_id.iter().filter(|(_, node)| node.opens > 0).map(|(id, _)| *id).collect();
-        // Now, so that they outlive their names. If one is gone already, using it gives an error.
+        // Reopen the files at once, so that they stay usable if they are deleted. If a file is already gone, the guest
+        // gets an error when it uses the file.
         in_use.into_iter().for_each(|id| drop(self.file(id, false)));
     }
 }

@@ -1,4 +1,4 @@
-//! Answers a guest's FUSE requests. They need not come from its kernel, so nothing in them is trusted.
+//! Answers a guest's FUSE requests. A request may not have come from the guest's kernel, so nothing in it is trusted.
 
 use std::fs::File;
 use std::io::IoSlice;
@@ -20,14 +20,14 @@ use super::share::Share;
 
 const USER_XATTRS: &[u8] = b"user.";
 const MAX_XATTR_BYTES: usize = 64 << 10;
-/// So that one request does not hold up the others, or a checkpoint, for long.
+/// The most bytes that one request copies, so that it does not delay other requests or a checkpoint for long.
 const MAX_COPY: u64 = 64 << 20;
 const EXECUTE: u32 = 1;
 const SEEK_DATA: u32 = 3;
 const DONE: Vec<u8> = Vec::new();
 
 impl Share {
-    /// `None` if it is too short to be a request.
+    /// Returns the reply to `request`, or `None` if it is too short to have a header.
     pub(super) fn serve(&mut self, request: &[u8]) -> Option<Vec<u8>> {
         let mut body = Body(request);
         let header: abi::Header = body.take().ok()?;
@@ -125,7 +125,7 @@ impl Share {
         }
     }
 
-    /// A change of owner is accepted and has no effect: the files stay the host user's.
+    /// Sets a file's mode, size and times. A change of owner is accepted and ignored: the host's user keeps the files.
     fn set_attributes(&mut self, id: NodeId, wanted: &abi::SetAttrIn) -> Result<abi::AttrOut> {
         self.folder.check_writable()?;
         let (handle, found) = self.reach(id)?;
@@ -152,7 +152,7 @@ impl Share {
         self.attributes(id)
     }
 
-    /// As for root, who lacks only the right to run what nobody may.
+    /// Checks access as for root, who may do everything except run a file that has no execute bit.
     fn access(&mut self, id: NodeId, wanted: u32) -> Result<()> {
         let mode = u32::from(self.reach(id)?.1.stx_mode);
         let may_run = mode & 0o111 != 0 || FileType::from_raw_mode(mode) == FileType::Directory;
@@ -186,11 +186,11 @@ impl Share {
             _ => return Err(Errno::PERM),
         }
         self.written.add(path.clone());
-        // The guest has applied its own umask, and the host's has no say.
+        // The guest has applied its own umask, so undo the effect of the host's umask.
         let handle = self.folder.find(&path)?;
         let given = u32::from(stat(&handle)?.stx_mode);
         if given & 0o777 != mode & 0o777 && FileType::from_raw_mode(given) == kind {
-            // Some filesystems have no modes.
+            // Ignore errors: some filesystems have no modes.
             let _ = set_mode(&handle, given & !0o777 | mode & 0o777);
         }
         self.nodes.unlink(parent, name);
@@ -235,7 +235,7 @@ impl Share {
     }
 
     fn rename(&mut self, from: (NodeId, &BStr), to: (NodeId, &BStr), flags: RenameFlags) -> Result<Vec<u8>> {
-        // The third flag leaves a device behind.
+        // Reject the remaining flag, `RENAME_WHITEOUT`, which would create a device file.
         if !(RenameFlags::EXCHANGE | RenameFlags::NOREPLACE).contains(flags) {
             return Err(Errno::INVAL);
         }
@@ -252,7 +252,7 @@ impl Share {
         let flags = OFlags::from_bits_retain(wanted.flags);
         let entry = match self.make(parent, name, wanted.mode & 0o7777 | FileType::RegularFile.as_raw_mode())
         {
-            // The host has made it since the guest looked.
+            // The host has created the file since the guest looked it up.
             Err(Errno::EXIST) if !flags.contains(OFlags::EXCL) => return Err(Errno::STALE),
             made => made?,
         };
@@ -260,7 +260,7 @@ impl Share {
     }
 
     fn open_file(&mut self, id: NodeId, flags: OFlags) -> Result<abi::OpenOut> {
-        // A name that the guest has cached may lead to a file that only we still have open.
+        // The guest may have cached the name of a deleted file that only belay still has open, so check the name.
         if self.open.contains_key(&id) && !self.nodes.paths(id).is_empty() {
             self.reach_by_name(id)?;
         }
@@ -273,7 +273,7 @@ impl Share {
         Ok(abi::OpenOut { flags: if is_unchanged { abi::KEEP_CACHE } else { 0 }, ..abi::OpenOut::default() })
     }
 
-    /// A short answer means the end of the file.
+    /// Reads until the buffer is full, because a short reply tells the guest that the file ends there.
     fn read(&mut self, id: NodeId, wanted: &abi::TransferIn) -> Result<Vec<u8>> {
         let file = self.file(id, false)?;
         let (mut data, mut filled) = (vec![0; wanted.size.min(MAX_FUSE_DATA) as usize], 0);
@@ -288,7 +288,7 @@ impl Share {
     }
 
     fn write(&mut self, id: NodeId, wanted: &abi::TransferIn, data: &[u8]) -> Result<usize> {
-        // Only the host knows where the end is, if both sides append.
+        // Append on the host: if guest and host both append, only the host knows where the file ends.
         let appends = OFlags::from_bits_retain(wanted.flags).contains(OFlags::APPEND)
             && wanted.transfer_flags & abi::WRITE_CACHE == 0;
         let flags = if appends { ReadWriteFlags::APPEND } else { ReadWriteFlags::empty() };
@@ -302,7 +302,7 @@ impl Share {
         sys::copy_file_range(from, Some(&mut wanted.offset), to, Some(&mut wanted.to_offset), length)
     }
 
-    /// The value of `name`, or without one the list of names. Only the `user` namespace is shared.
+    /// Returns the value of attribute `name`, or with `None` the list of names. Only the `user` namespace is shared.
     fn read_xattr(&mut self, id: NodeId, name: Option<&BStr>) -> Result<Vec<u8>> {
         if name.is_some_and(|name| !name.starts_with(USER_XATTRS)) {
             return Err(Errno::OPNOTSUPP);

@@ -17,7 +17,7 @@ use super::{MountSpec, MountState};
 use crate::folder::Written;
 use crate::machine::channel::{Channel, Generation};
 
-/// Keeps each message well within a frame.
+/// The most notifications in one message, so that the message fits well within a frame.
 const NOTIFICATIONS_AT_ONCE: usize = 4096;
 const MAX_DESCRIPTORS: u64 = 1 << 18;
 
@@ -26,25 +26,25 @@ pub(in crate::machine) struct Server {
     mounts: Vec<(Arc<Served>, SyncSender<Request>)>,
 }
 
-/// With the connection that it came on.
+/// A FUSE request, with the connection that it arrived on.
 type Request = (Generation, Vec<u8>);
 
 struct Served {
-    /// With the number of holds on it.
+    /// The share, and the number of [`Hold`]s on it.
     share: Mutex<(Share, usize)>,
     released: Condvar,
-    /// Where the guest has it.
+    /// The mount's path in the guest.
     place: TreePath,
 }
 
-/// The guest's requests wait for as long as this lives.
+/// Blocks the guest's FUSE requests until it is dropped.
 #[must_use]
 pub(in crate::machine) struct Hold(Vec<Arc<Served>>);
 
 /// The mounts' part of a checkpoint that is not yet committed.
 pub(in crate::machine) struct Captured {
     shares: Vec<(Hash, Saved)>,
-    /// Since the checkpoint before.
+    /// The paths that the guest has written since the previous checkpoint.
     pub(in crate::machine) written: Written,
 }
 
@@ -76,11 +76,11 @@ impl Server {
     }
 
     pub(in crate::machine) fn request(&self, mount: MountIndex, generation: Generation, request: Vec<u8>) {
-        // A guest that has more unanswered than it may gets no answer.
+        // Drop the request if the queue is full, which means the guest has exceeded its limit of pending requests.
         let _ = self.mounts.get(mount.0).map(|(_, queue)| queue.try_send((generation, request)));
     }
 
-    /// Waits for the request that is being served.
+    /// Blocks further requests, after waiting for any request that is being served.
     pub(in crate::machine) fn hold(&self) -> Hold {
         self.each().for_each(|served| served.share.lock().1 += 1);
         Hold(self.each().cloned().collect())
@@ -94,7 +94,7 @@ impl Server {
         Ok(Captured { shares: self.each().map(capture).collect::<Result<_>>()?, written: self.written() })
     }
 
-    /// What the guest has written since the last checkpoint.
+    /// The paths that the guest has written since the last checkpoint.
     pub(in crate::machine) fn written(&self) -> Written {
         let mut all = Written::default();
         for served in self.each() {
@@ -106,7 +106,7 @@ impl Server {
         all
     }
 
-    /// For a guest that has crashed, and whose last writes are not known.
+    /// Counts every path as written by the guest. After a crash, the guest's last writes are not known.
     pub(in crate::machine) fn count_all_as_written(&self) {
         self.each().for_each(|served| served.share.lock().0.written.add_tree(TreePath::default()));
     }
@@ -117,13 +117,13 @@ impl Server {
             .for_each(|(served, (_, saved))| served.share.lock().0.accept(saved));
     }
 
-    /// The next capture reads every deleted file again.
+    /// Makes the next capture read every deleted file that is still open again.
     pub(in crate::machine) fn forget_saved(&self) {
         self.each()
             .for_each(|served| served.share.lock().0.open.values_mut().for_each(|open| open.saved = None));
     }
 
-    /// With `boot`, for a guest that knows nothing of them yet.
+    /// Reads the mounts' saved nodes. With `boot`, returns empty tables, because a newly booted guest knows no nodes.
     pub(in crate::machine) fn read(store: &Store, states: &[MountState], boot: bool) -> Result<Vec<Loaded>> {
         let read = |state: &MountState| {
             state
@@ -138,7 +138,8 @@ impl Server {
         self.each().zip(loaded).for_each(|(served, loaded)| served.share.lock().0.load(loaded));
     }
 
-    /// Has the guest drop what has changed on the host, before it next starts or thaws a program.
+    /// Tells the guest to drop cached copies of what the host has changed, before it next starts or thaws a
+    /// program.
     pub(in crate::machine) fn refresh(&self) {
         for (index, served) in self.each().enumerate() {
             let stale = served.share.lock().0.stale();
@@ -158,7 +159,7 @@ impl Served {
     fn answer(&self, mount: MountIndex, (generation, request): Request, channel: &Channel) {
         let mut share = self.share.lock();
         self.released.wait_while(&mut share, |(_, holds)| *holds > 0);
-        // One from before a rewind must not touch the files that were restored.
+        // A request from before a rewind must not touch the files that were restored.
         if channel.generation() == generation
             && let Some(reply) = share.0.serve(&request)
         {
@@ -176,7 +177,7 @@ impl Drop for Hold {
     }
 }
 
-/// Returns how many this process may have open.
+/// Raises the limit on open file descriptors, and returns the limit that is in force.
 fn raise_descriptor_limit() -> usize {
     let limit = getrlimit(Resource::Nofile);
     let wanted = limit.maximum.unwrap_or(u64::MAX).min(MAX_DESCRIPTORS);

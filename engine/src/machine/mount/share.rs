@@ -1,4 +1,4 @@
-//! One mount as a guest knows it: its nodes, its open files, and what its kernel may have cached.
+//! The guest's view of one mount: the nodes, the open files, and what the guest's kernel may have cached.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -22,40 +22,41 @@ use super::nodes::{NodeId, Nodes};
 use super::persist::Orphan;
 use crate::folder::Written;
 
-/// How long the guest may go on using a name or attributes.
+/// How long the guest may cache a name or attributes.
 const VALID_SECONDS: u64 = 1;
-/// Longer, because the guest's clock stands still while it is paused.
+/// How long the host remembers the attributes that it sent. This is longer than [`VALID_SECONDS`], because the guest's
+/// clock stands still while the machine is paused.
 const REMEMBERED: Duration = Duration::from_secs(3);
-/// A later write within this time might get the same stamp.
+/// A stamp is trusted only once it is this old, because another write within this time might leave it unchanged.
 const SETTLING: Duration = Duration::from_secs(2);
 const DEPARTED: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const BLOCK_SIZE: u32 = 64 << 10;
 
 pub(super) struct Share {
     pub(super) folder: Confined,
-    /// The user and group that every file seems to have.
+    /// The user and group that the guest sees as the owner of every file.
     owner: (u32, u32),
     pub(super) nodes: Nodes,
     pub(super) open: HashMap<NodeId, OpenFile>,
-    /// Leaves the supervisor the descriptors that it needs to save the machine.
+    /// The limit on open files, which leaves the supervisor enough descriptors to save the machine.
     max_open: usize,
-    /// The attributes that the guest was given lately, or has for a file that is open.
+    /// The attributes that were sent to the guest recently, or that belong to a file which the guest has open.
     pub(super) told: HashMap<NodeId, (Instant, Stamp)>,
     /// The version of each file that the guest's page cache is known to hold.
     cached: HashMap<NodeId, Stamp>,
     pub(super) listings: Listings,
-    /// The last attributes of pipes and directories that were removed. The guest may have them open, unknown to us.
+    /// The last attributes of removed pipes and directories. The guest may have them open without the host knowing.
     departed: LruCache<NodeId, Attr>,
     /// The paths that the guest has changed since the last capture.
     pub(super) written: Written,
-    /// Those from before it, until its checkpoint is committed.
+    /// The paths that the guest changed before the last capture. They are kept until its checkpoint is committed.
     pub(super) written_before_capture: Written,
 }
 
 pub(super) struct OpenFile {
     pub(super) file: Arc<File>,
     pub(super) is_writable: bool,
-    /// For a deleted file: its copy in the store, and the version that this is of.
+    /// For a deleted file: the version that was last saved, and its copy in the store.
     pub(super) saved: Option<(Stamp, Orphan)>,
 }
 
@@ -95,7 +96,7 @@ impl Share {
         }
     }
 
-    /// Takes up with a guest that knows `nodes`.
+    /// Clears all state, to continue with a guest that knows `nodes`.
     pub(super) fn reset(&mut self, nodes: Nodes) {
         (self.nodes, self.listings) = (nodes, Listings::default());
         self.open.clear();
@@ -109,7 +110,8 @@ impl Share {
         self.nodes.paths(id).into_iter().for_each(|path| self.written.add(path));
     }
 
-    /// A handle of the node. `ESTALE` has the guest's kernel look its path up again, and retry.
+    /// Returns a node's handle and attributes. On `ESTALE`, the guest's kernel looks the path up again and
+    /// retries.
     pub(super) fn reach(&mut self, id: NodeId) -> Result<(Arc<File>, Statx)> {
         match self.open.get(&id) {
             Some(open) => Ok((Arc::clone(&open.file), stat(&open.file)?)),
@@ -132,7 +134,7 @@ impl Share {
         Ok(self.nodes.directory(parent).ok_or(Errno::STALE)?.join(name))
     }
 
-    /// The node, opened. It stays so for as long as the guest has it open.
+    /// Opens the node's file. The file stays open on the host for as long as the guest has it open.
     pub(super) fn file(&mut self, id: NodeId, writable: bool) -> Result<Arc<File>> {
         if let Some(open) = self.open.get(&id).filter(|open| open.is_writable || !writable) {
             return Ok(Arc::clone(&open.file));
@@ -145,7 +147,7 @@ impl Share {
         Ok(file)
     }
 
-    /// Counts one more opening. Returns whether the guest's cached pages are still good.
+    /// Records that the guest has opened the file once more. Returns whether the guest's cached pages are still valid.
     pub(super) fn acquire(&mut self, id: NodeId, writable: bool) -> Result<bool> {
         if self.open.len() >= self.max_open {
             return Err(Errno::NFILE);
@@ -172,11 +174,11 @@ impl Share {
         }
     }
 
-    /// Before a name goes: if the guest has that file open, so must we.
+    /// Call this before a name is removed. If the guest has that file open, the host opens it too, to keep it usable.
     pub(super) fn hold_on_to(&mut self, parent: NodeId, name: &BStr) {
         let Some(id) = self.nodes.child(parent, name) else { return };
         let node = &self.nodes.by_id[&id];
-        // If it is gone already, using it gives an error.
+        // Ignore errors: if the file is already gone, the guest gets an error when it uses the file.
         if node.opens > 0 {
             let _ = self.file(id, false);
         } else if (node.is(FileType::Fifo) || node.is(FileType::Directory))
@@ -188,7 +190,7 @@ impl Share {
 
     pub(super) fn look_up(&mut self, parent: NodeId, name: &BStr) -> Result<EntryOut> {
         let found = self.folder.find(&self.path(parent, name)?).and_then(stat);
-        // A folder that was moved may be followed, and its names then hold again.
+        // Keep the name if the whole folder is gone. It may have moved, and its names apply again if belay follows it.
         let is_known = self.nodes.child(parent, name).is_some();
         if is_known && found.is_err_and(|error| error == Errno::NOENT) && !self.folder.is_gone() {
             self.nodes.unlink(parent, name);
@@ -207,7 +209,7 @@ impl Share {
         Ok(AttrOut { valid_seconds: VALID_SECONDS, unused: 0, attr })
     }
 
-    /// Notifications for all that the guest may have cached and that has changed since.
+    /// Returns notifications for every node that the guest may have cached and that has changed since.
     pub(super) fn stale(&mut self) -> Vec<Vec<u8>> {
         let mut notifications = Vec::new();
         for (id, (_, told)) in self.told.clone() {
@@ -232,7 +234,7 @@ impl Share {
     }
 
     fn tell(&mut self, id: NodeId, stat: &Statx) -> Attr {
-        // Just before the map would grow, so that this costs little for each entry.
+        // Drop expired entries only when the map is about to grow, which keeps the cost per entry low.
         if self.told.len() == self.told.capacity() {
             self.forget_expired();
             self.told.reserve(self.told.len().max(4096));

@@ -1,4 +1,4 @@
-//! Requests that no kernel would send, but an agent that a guest has replaced could.
+//! Tests requests that no kernel would send, but that a guest could send by replacing the guest agent.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -60,7 +60,7 @@ fn no_name_link_or_rename_leads_outside() {
     ask(share, opcode::LINK, TOP, &[leak.as_bytes(), b"second\0"]).unwrap();
     assert!(outer.path().join("shared/second").is_symlink());
 
-    // A directory that the guest knows becomes a link behind its back.
+    // The host replaces a directory that the guest has looked up with a symlink.
     let home = find(share, TOP, "home").unwrap();
     fs::remove_dir_all(outer.path().join("shared/home")).unwrap();
     symlink("..", outer.path().join("shared/home")).unwrap();

@@ -14,12 +14,12 @@ use crate::machine::ext4::Ext4;
 
 pub(crate) struct MachineTree {
     pub(crate) disk: Ext4,
-    /// In the order of their slots.
+    /// Each mount's guest path and files. The index in this list is the slot in [`Handle::Saved`].
     pub(crate) mounts: Vec<(TreePath, Arc<FolderView>)>,
 }
 
 impl MachineTree {
-    /// What is at `path`, given what the disk has there. The way to a mount exists even if the disk lacks it.
+    /// The node at `path`, given the disk's node there. A directory above a mount exists even if the disk lacks it.
     fn at(&self, path: TreePath, on_disk: Option<Node>) -> Result<Option<Node>> {
         match self.mounts.iter().find(|(point, _)| point.starts_with(&path)) {
             Some((point, view)) if *point == path => view.root().map(Some),

@@ -1,4 +1,4 @@
-//! The record of what a machine has tried to reach. It is on the host, and a rewind does not change it.
+//! The record of the hosts that a machine has tried to reach. It is kept on the host, and a rewind does not change it.
 
 use belay_base::error::Result;
 use belay_store::{Json, Time};
@@ -14,28 +14,28 @@ use crate::log::{
 };
 use crate::sandbox::Sandbox;
 
-/// Connections that were alike.
+/// A group of connections with the same host, port and outcome.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Contact {
     pub host: String,
     pub port: u16,
     pub allowed: bool,
-    /// Why they were refused.
+    /// Why the connections were refused.
     pub reason: Option<String>,
-    /// What [`Sandbox::allow`] would have to be given.
+    /// The argument to [`Sandbox::allow`] that would permit the connections.
     pub remedy: Option<String>,
     pub count: u64,
     pub last_at: Timestamp,
 }
 
 impl Sandbox {
-    /// Over the sandbox's whole life, the latest first.
+    /// The contacts over the sandbox's whole life, the latest first.
     pub fn contacts(&self) -> Result<Vec<Contact>> {
         self.contacts_since(0)
     }
 
-    /// Those that were allowed, on any branch, after checkpoint `number` was taken.
+    /// The contacts that were allowed, on any branch, after checkpoint `number` was taken.
     pub(crate) fn reached_since(&self, number: u64) -> Result<Vec<Contact>> {
         Ok(self.contacts_since(number)?.into_iter().filter(|contact| contact.allowed).collect())
     }
@@ -65,7 +65,8 @@ impl Sandbox {
         })
     }
 
-    /// It comes after checkpoint `after`, which may be unfinished. Without `is_new`, a connection was used again.
+    /// Records a contact made after checkpoint `after`, which may still be unfinished. `is_new` is false if an existing
+    /// connection was used again.
     pub(super) fn record_contact(
         &self,
         destination: &Destination,

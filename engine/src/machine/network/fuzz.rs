@@ -1,4 +1,4 @@
-//! What a guest sends on the channel: frames, and inside them the bytes of its connections.
+//! Fuzzes what a guest sends on the channel: the frames, and the bytes of the connections inside them.
 
 use belay_wire::{ToHost, frame};
 

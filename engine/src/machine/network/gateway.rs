@@ -1,4 +1,4 @@
-//! Makes the connections that a running machine asks for and may have, and passes on those to its published ports.
+//! Opens the allowed connections that a running machine asks for, and forwards connections to its published ports.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -27,9 +27,10 @@ use super::{Publish, proxy};
 use crate::machine::channel::Channel;
 use crate::sandbox::Sandbox;
 
-/// Each takes two threads, and a window of memory in each direction.
+/// The most open connections. Each takes two threads, and a flow control window of memory in each direction.
 const MAX_CONNECTIONS: usize = 512;
-/// Between two checkpoints. More are refused without a record, so that a guest cannot fill the catalog.
+/// The most refusals that are recorded between two checkpoints. Further connections are refused without a record, so
+/// that a guest cannot fill the catalog.
 const MAX_REFUSALS: u64 = 1000;
 const KEEPALIVE: Duration = Duration::from_secs(60);
 const HTTP_PORT: u16 = 80;
@@ -39,11 +40,11 @@ pub(in crate::machine) struct Gateway {
     sandbox: Sandbox,
     channel: Arc<Channel>,
     connections: Arc<Connections>,
-    /// Where each outgoing connection leads, so that a new rule can end it.
+    /// The destination of each outgoing connection, so that a new rule can end the connection.
     outgoing: Mutex<HashMap<ConnectionId, (Destination, Option<IpAddr>)>>,
-    /// The number of the checkpoint that was begun last.
+    /// The number of the most recently started checkpoint.
     checkpoint: AtomicU64,
-    /// Since then.
+    /// The number of connections refused since the last checkpoint was started.
     refusals: AtomicU64,
     inlet: Inlet,
 }
@@ -55,7 +56,7 @@ enum Failure {
 
 struct Dialled {
     socket: TcpStream,
-    /// `None` through a proxy.
+    /// The server's address, or `None` if the connection goes through a proxy.
     address: Option<IpAddr>,
     forwarding: Option<Forwarding>,
 }
@@ -83,13 +84,13 @@ impl Gateway {
         })
     }
 
-    /// The listener belongs to the host's side, so a rewind does not touch it.
+    /// Forwards a host port to the machine. The listener is on the host, so a rewind does not affect it.
     pub(in crate::machine) fn publish(self: &Arc<Self>, published: Publish) -> Result<()> {
         let (listener, gateway) = (published.listen()?, Arc::clone(self));
         std::thread::spawn(move || {
             for socket in listener.incoming().flatten() {
                 let gateway = Arc::clone(&gateway);
-                // Without a thread the socket is closed, which tells the client.
+                // If no thread can be started, the socket is closed, and so the client sees the failure.
                 let _ = std::thread::Builder::new().spawn(move || gateway.pass_in(socket, published.port));
             }
         });
@@ -102,7 +103,7 @@ impl Gateway {
             return self.channel.send(&ToGuest::Tcp { connection: id, segment: Segment::Reset });
         };
         let gateway = Arc::clone(self);
-        // Without a thread the connection is dropped, which refuses it.
+        // If no thread can be started, the connection is dropped, and the guest sees it as refused.
         let _ = std::thread::Builder::new().spawn(move || {
             gateway.pass_out(id, connection, &Destination { host, port });
             gateway.outgoing.lock().remove(&id);
@@ -117,13 +118,13 @@ impl Gateway {
         self.connections.cut_all();
     }
 
-    /// What is sent from now on comes after checkpoint `number`.
+    /// Notes that checkpoint `number` has started, so that later traffic is recorded as coming after it.
     pub(in crate::machine) fn saving(&self, number: u64) {
         self.checkpoint.store(number, Ordering::Relaxed);
         self.refusals.store(0, Ordering::Relaxed);
     }
 
-    /// Ends the connections that the rules no longer allow.
+    /// Ends the connections that the current rules forbid.
     pub(in crate::machine) fn enforce(&self) {
         let policy = self.policy();
         for (&id, (destination, address)) in &*self.outgoing.lock() {
@@ -133,7 +134,7 @@ impl Gateway {
         }
     }
 
-    /// From the catalog each time, so that a change holds at once. If that cannot be read, nothing is allowed.
+    /// Reads the rules from the catalog each time, so that a change applies at once. On an error, nothing is allowed.
     fn policy(&self) -> Policy {
         self.sandbox
             .current()
@@ -177,19 +178,21 @@ impl Gateway {
         span.record("network.peer.address", address.map(|address| address.to_string()));
         drop(span);
         self.outgoing.lock().insert(id, (destination.clone(), address));
-        // A rule may have come while it was being made.
+        // The rules may have changed while the connection was being made.
         if !may_go_on(&self.policy(), destination, address) {
             return;
         }
-        // A program's own keepalives end in the guest. Without these it works on, and may miss a dead server.
+        // A program's TCP keepalives do not leave the guest, so the host sends its own. If that cannot be set up, the
+        // connection still works, but may not notice a dead server.
         let _ = set_socket_keepalive(&socket, true).and_then(|()| set_tcp_keepidle(&socket, KEEPALIVE));
         connection.confirm();
         let mut inspector = Inspector::new(forwarding, |claim| self.check_claim(destination, address, claim));
-        // The user hears of it before the program does, which may then end.
+        // Report the refusal to the user before the program sees it, because the program may then exit.
         let refuse = |refusal| self.refuse(&self.span(destination), destination, &refusal);
         let _ = connection.carry(socket, |data| {
             let data = inspector.pass(data).map_err(refuse)?;
-            // A connection that is kept open can carry what a rewind to a later checkpoint cannot undo.
+            // Record the contact again after each checkpoint. A connection that stays open can send data that a rewind
+            // to that checkpoint cannot undo.
             let now = self.checkpoint.load(Ordering::Relaxed);
             if std::mem::replace(&mut recorded, now) != now {
                 self.record(destination, None, false).map_err(|error| eprintln!("{error}"))?;
@@ -205,13 +208,13 @@ impl Gateway {
         let verdicts = resolved.iter().flatten().map(|to| policy.check_resolved(to.ip(), port).map(|()| *to));
         let (allowed, refused): (Vec<_>, Vec<_>) = verdicts.partition(Result::is_ok);
         let proxy = self.sandbox.engine.host.proxies.route(&host, port, port == HTTP_PORT);
-        // A proxy chooses among the addresses by itself.
+        // A proxy picks any of the addresses itself, so with a proxy every address must be allowed.
         if let Some(Err(refusal)) =
             refused.into_iter().next().filter(|_| allowed.is_empty() || matches!(proxy, Ok(Some(_))))
         {
             return Err(Failure::Refused(refusal));
         }
-        // What is not recorded does not happen.
+        // Make no connection that could not be recorded.
         self.record(destination, None, true).map_err(|error| Failure::Unreachable(error.into()))?;
 
         let allowed: Vec<SocketAddr> = allowed.into_iter().flatten().collect();
@@ -231,7 +234,7 @@ impl Gateway {
             }),
             Ok(Some(proxy)) => match proxy.tunnel(destination) {
                 Ok(socket) => Ok(Dialled { socket, address: None, forwarding: None }),
-                // Proxies often serve the web alone, and the host's own programs then go round them.
+                // Proxies often carry only web traffic, and the host's own programs then connect directly.
                 Err(error) if port != HTTPS_PORT => directly().map_err(|_| error),
                 Err(error) => Err(error),
             },
@@ -260,7 +263,8 @@ impl Gateway {
         }
     }
 
-    /// Under the command that began last, if one is running. Between an agent's commands, under its run.
+    /// Creates a connection's span. Its parent is the running command that was started last, or the agent's run if the
+    /// agent is between commands.
     fn span(&self, destination: &Destination) -> tracing::Span {
         let span = tracing::info_span!(
             "connect",

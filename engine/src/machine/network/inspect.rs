@@ -1,7 +1,7 @@
-//! Reads which hosts a connection's requests are for: the name in a TLS hello, and that of every HTTP request.
+//! Reads which hosts a connection's requests are for, from the TLS ClientHello and from every HTTP request.
 //!
-//! One address often serves many names, so reaching an allowed one must not open the others. Bytes pass on
-//! as they come, and only those that would complete a forbidden request are withheld. Other protocols are not read.
+//! One address often serves many names, so reaching an allowed name must not give access to the others. Bytes are
+//! forwarded as they arrive, except those that would complete a forbidden request. Other protocols are not inspected.
 
 use bstr::ByteSlice;
 use rustls::server::Acceptor;
@@ -13,14 +13,14 @@ const MAX_HEAD: usize = 128 << 10;
 const MAX_HEADERS: usize = 256;
 const HTTP2: &[u8] = b"PRI * HTTP/2.0";
 
-/// What a request says of its host.
+/// The host that a request says it is for.
 pub(super) enum Claim {
     Host(Host),
-    /// It cannot be read: it is malformed, or is HTTP/2 without TLS, whose names are compressed.
+    /// The host cannot be read: the request is malformed, or is HTTP/2 without TLS, whose headers are compressed.
     Hidden,
 }
 
-/// A proxy that takes plain HTTP wants the host in each request line, and its own credentials.
+/// What a proxy for plain HTTP needs added to each request: the host in the request line, and the proxy's credentials.
 pub(super) struct Forwarding {
     pub(super) authority: String,
     pub(super) headers: String,
@@ -30,9 +30,9 @@ pub(super) struct Inspector<F> {
     check: F,
     forwarding: Option<Forwarding>,
     state: State,
-    /// The start of a head or of a line.
+    /// The part of a request's head, or of a line, that has arrived so far.
     pending: Vec<u8>,
-    /// Whether anything but HTTP may come next.
+    /// Whether a protocol other than HTTP may come next.
     may_switch: bool,
 }
 
@@ -50,7 +50,7 @@ impl<F: FnMut(Claim) -> Result<(), Refusal>> Inspector<F> {
         Self { check, may_switch: forwarding.is_none(), forwarding, state: State::Head, pending: Vec::new() }
     }
 
-    /// Returns what to send on.
+    /// Inspects the next bytes from the guest, and returns the bytes to forward.
     pub(super) fn pass(&mut self, data: Vec<u8>) -> Result<Vec<u8>, Refusal> {
         let (mut rest, mut rewritten) = (&data[..], Vec::new());
         while !rest.is_empty() {
@@ -72,7 +72,7 @@ impl<F: FnMut(Claim) -> Result<(), Refusal>> Inspector<F> {
         Ok(if self.forwarding.is_some() { rewritten } else { data })
     }
 
-    /// Returns how much of `data` it has dealt with.
+    /// Processes the start of `data`, and returns the number of bytes consumed.
     fn step(&mut self, mut data: &[u8], rewritten: &mut Vec<u8>) -> Result<usize, Refusal> {
         match &mut self.state {
             State::Unread => Ok(data.len()),
@@ -141,7 +141,8 @@ impl<F: FnMut(Claim) -> Result<(), Refusal>> Inspector<F> {
         Ok(())
     }
 
-    /// Refuses whatever a server might frame otherwise than we do, since a second request could hide there.
+    /// Checks a complete request head. Refuses a request whose end a server might find at a different place than belay
+    /// does, since a second request could be smuggled there.
     fn end_head(&mut self, head: &[u8], rewritten: &mut Vec<u8>) -> Result<(), Refusal> {
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut request = httparse::Request::new(&mut headers);
@@ -177,7 +178,7 @@ impl<F: FnMut(Claim) -> Result<(), Refusal>> Inspector<F> {
         };
         match &self.forwarding {
             None => self.may_switch = is_tunnel || !values("upgrade").is_empty(),
-            // After either, the guest would speak to the proxy itself.
+            // After CONNECT or a WebSocket upgrade, the guest would be talking directly to the proxy.
             Some(_)
                 if is_tunnel || values("upgrade").iter().any(|to| to.eq_ignore_ascii_case(b"websocket")) =>
             {
@@ -200,7 +201,7 @@ impl<F: FnMut(Claim) -> Result<(), Refusal>> Inspector<F> {
     }
 }
 
-/// Of any kind, since some servers skip others before a hello.
+/// Whether `start` begins a TLS record of any type, since some servers skip other records before a ClientHello.
 fn is_tls_record(start: &[u8]) -> bool {
     matches!(start, [0x14..=0x17] | [0x14..=0x17, 3, ..])
 }
@@ -209,7 +210,8 @@ fn begins_like_http(line: &[u8]) -> bool {
     line.split_once_str(" ").is_some_and(|(method, _)| method.iter().all(u8::is_ascii_alphabetic))
 }
 
-/// More lenient than any server, so that what one would take is either read or refused.
+/// Whether `line` has an HTTP version after its first word. This is more lenient than any server, so that every request
+/// that a server would accept is either inspected or refused.
 fn ends_like_http(line: &[u8]) -> bool {
     line.fields().skip(1).any(|word| word.get(..5).is_some_and(|start| start.eq_ignore_ascii_case(b"HTTP/")))
 }
@@ -220,8 +222,8 @@ mod tests {
 
     use super::*;
 
-    /// What gets through when only `a.test` is allowed, and why the rest does not. However it is cut up, the
-    /// verdict is the same.
+    /// Returns the bytes that get through when only `a.test` is allowed, and the refusal if there is one. Asserts that
+    /// the refusal is the same however `data` is split into chunks.
     fn sent(forwarding: impl Fn() -> Option<Forwarding>, data: &[u8]) -> (Vec<u8>, Option<Refusal>) {
         let outcomes = [1, 7, data.len()].map(|size| {
             let mut inspector = Inspector::new(forwarding(), |claim| match claim {

@@ -1,7 +1,7 @@
-//! A machine's network, which is closed but for what its [`policy`] allows.
+//! A machine's network, which blocks every connection that the [`policy`] does not allow.
 //!
-//! The guest asks for `name:port`. The [`gateway`] decides, resolves the name and connects, through the host's
-//! [`proxy`] if it has one. It lets [`inspect`] read the names in what is sent, and records [`contacts`].
+//! The guest asks for `name:port`. The [`gateway`] checks the rules, resolves the name and connects, through the host's
+//! [`proxy`] if there is one. It has [`inspect`] read the host names in the outgoing data, and records [`contacts`].
 
 mod contacts;
 #[cfg(any(test, fuzzing))]
@@ -32,7 +32,7 @@ use crate::log::{
 };
 use crate::sandbox::{Sandbox, SandboxId, Spec};
 
-/// A port of a machine that the host's loopback leads to.
+/// A machine's port that is reachable through a port on the host's loopback address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Publish {
@@ -43,7 +43,7 @@ pub struct Publish {
 impl FromStr for Publish {
     type Err = Error;
 
-    /// `HOSTPORT:PORT`, or one port for both.
+    /// Parses `HOSTPORT:PORT`, or a single port that is used for both.
     fn from_str(text: &str) -> Result<Self> {
         let (host_port, port) = text.split_once(':').unwrap_or((text, text));
         match [host_port, port].map(str::parse) {
@@ -68,12 +68,12 @@ impl Sandbox {
         self.set_rules(what, true)
     }
 
-    /// The opposite of [`allow`](Self::allow). Connections that it forbids are reset.
+    /// The opposite of [`allow`](Self::allow). Open connections that the new rules forbid are reset.
     pub fn deny(&self, what: &str) -> Result<Vec<Rule>> {
         self.set_rules(what, false)
     }
 
-    /// Allows `what` for the time of `work`, and then puts back the rules as they were.
+    /// Allows `what` while `work` runs, and then puts the rules back as they were.
     pub(crate) fn allowing<T>(&self, what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let before = self.current()?.machine_spec()?.policy.clone();
         let mut added = self.allow(what)?;

@@ -1,4 +1,4 @@
-//! The OTLP receiver as programs in a machine reach it. It is part of the supervisor, and has no port on the host.
+//! The OTLP receiver for programs in a machine. It is part of the supervisor, and has no port on the host.
 
 use std::convert::Infallible;
 use std::net::TcpStream;
@@ -13,13 +13,13 @@ use super::target::{Destination, Host};
 use crate::sandbox::Sandbox;
 
 const NAME: &str = "belay.internal";
-/// Either takes HTTP and gRPC.
+/// The standard OTLP ports. Each accepts both HTTP and gRPC.
 const PORTS: [u16; 2] = [4317, 4318];
-/// Points every OpenTelemetry SDK there.
+/// The environment variable that points every OpenTelemetry SDK at this receiver.
 pub(in crate::machine) const VARIABLE: (&str, &str) =
     ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://belay.internal:4318");
 
-/// It starts with the first connection.
+/// The OTLP receiver, which is started by the first connection to it.
 #[derive(Default)]
 pub(super) struct Inlet(OnceLock<Option<Receiver>>);
 
@@ -28,12 +28,12 @@ impl Inlet {
         matches!(host, Host::Name(name) if name == NAME) && PORTS.contains(port)
     }
 
-    /// A connection that cannot be served is dropped, which refuses it.
+    /// Passes `connection` to the receiver. If that fails, the connection is dropped, and the guest sees it as refused.
     pub(super) fn serve(&self, sandbox: &Sandbox, connection: Connection) {
         let receiver =
             self.0.get_or_init(|| sandbox.receiver(drop).inspect_err(|error| eprintln!("{error}")).ok());
         let (Some(receiver), Ok(ends)) = (receiver, UnixStream::pair()) else { return };
-        // Both sides only read, write and shut down, which any stream socket does.
+        // A Unix socket can pose as a `TcpStream` here, because both sides only read, write and shut down.
         let [theirs, ours] = <[_; 2]>::from(ends).map(|end| TcpStream::from(OwnedFd::from(end)));
         receiver.serve(theirs);
         connection.confirm();

@@ -1,4 +1,4 @@
-//! Which connections a machine may make. Nothing here looks a name up or connects.
+//! Decides which connections a machine may make. This module does no DNS lookups and opens no connections.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::target::{Destination, Host, Hosts, Target};
 
-/// Loopback, private, link-local and shared addresses, and those that are no single host's.
+/// Loopback, private, link-local and shared addresses, and those that belong to no single host, such as multicast.
 const INTERNAL: [&str; 17] = [
     "0.0.0.0/8",
     "10.0.0.0/8",
@@ -34,27 +34,27 @@ const INTERNAL: [&str; 17] = [
 pub struct Rule {
     pub(super) target: Target,
     pub allowed: bool,
-    /// The preset that it came from.
+    /// The preset that the rule came from.
     pub preset: Option<String>,
 }
 
-/// The narrowest rule that has a destination decides. Without one, it is refused.
+/// A machine's network rules. The narrowest rule that matches a destination decides. If none matches, it is refused.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Policy(Vec<Rule>);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Refusal {
     NotAllowed,
-    /// The name is allowed, and resolves to this, which is not.
+    /// The name is allowed, but resolves to this address, which is not.
     Address(IpAddr),
-    /// A request on the connection is for this host.
+    /// A request on the connection is for this other host, which is not allowed.
     OtherHost(Host),
-    /// A request on the connection cannot be read well enough to tell.
+    /// A request on the connection cannot be parsed well enough to tell which host it is for.
     Unreadable,
 }
 
 impl Rule {
-    /// As it is written after `--allow`.
+    /// The rule's target, as it is written after `--allow`.
     pub fn target(&self) -> String {
         self.target.to_string()
     }
@@ -65,13 +65,13 @@ impl Policy {
         &self.0
     }
 
-    /// Allows these, each written as after `--allow`, and nothing else.
+    /// A policy that allows only `targets`, each written as after `--allow`.
     pub(crate) fn allowing(targets: &[String]) -> belay_base::error::Result<Self> {
         let rule = |text: &String| Ok(Rule { target: text.parse()?, allowed: true, preset: None });
         targets.iter().map(rule).collect::<belay_base::error::Result<_>>().map(Self)
     }
 
-    /// Whether a connection may be attempted. For a name, that is whether it may be looked up.
+    /// Checks whether a connection may be attempted. For a name, this decides whether the name may be looked up.
     pub(super) fn check(&self, destination: &Destination) -> Result<(), Refusal> {
         match (self.deciding(destination), &destination.host) {
             (Some(rule), Host::Address(address))
@@ -84,7 +84,7 @@ impl Policy {
         }
     }
 
-    /// Whether an allowed name may be followed to `address`.
+    /// Checks whether a connection may go to `address`, which an allowed name has resolved to.
     pub(super) fn check_resolved(&self, address: IpAddr, port: u16) -> Result<(), Refusal> {
         let address = address.to_canonical();
         let is_allowed = self.for_address(address, port).unwrap_or_else(|| !is_internal(address));
@@ -93,7 +93,7 @@ impl Policy {
 
     /// Whether a request for `named` may be sent on a connection to `destination`.
     pub(super) fn check_named(&self, destination: &Destination, named: &Destination) -> Result<(), Refusal> {
-        // Whoever allows an address allows all that answers there, unless it is denied by name.
+        // Allowing an address allows every name that is served there, except names that a rule denies.
         let is_allowed = named.host == destination.host
             || self.check(named).is_ok()
             || matches!(destination.host, Host::Address(_))
@@ -101,7 +101,7 @@ impl Policy {
         if is_allowed { Ok(()) } else { Err(Refusal::OtherHost(named.host.clone())) }
     }
 
-    /// What the rules that name addresses say, if they say anything.
+    /// Whether the rules for addresses and ranges allow `address`. `None` if no such rule matches.
     pub(super) fn for_address(&self, address: IpAddr, port: u16) -> Option<bool> {
         let rule = self.deciding(&Destination { host: Host::Address(address), port });
         rule.filter(|rule| rule.target.hosts != Hosts::Public).map(|rule| rule.allowed)
@@ -117,7 +117,7 @@ impl Policy {
 }
 
 impl Policy {
-    /// Takes `added` out again, and puts back what they replaced in `before`.
+    /// Removes the rules in `added`, and puts back the rules of `before` that they replaced.
     pub(super) fn withdraw(&mut self, added: &[Rule], before: &Self) {
         self.0.retain(|rule| !added.contains(rule));
         let was_replaced = |old: &&Rule| added.iter().any(|rule| rule.target.hosts == old.target.hosts);
@@ -128,7 +128,8 @@ impl Policy {
 }
 
 impl Extend<Rule> for Policy {
-    /// A denial replaces all that it covers. A permission leaves narrower denials of other hosts standing.
+    /// Adds rules. A deny rule replaces every rule that it covers. An allow rule replaces only rules for exactly the
+    /// same hosts, so it keeps deny rules for a narrower set of hosts.
     fn extend<T: IntoIterator<Item = Rule>>(&mut self, rules: T) {
         for rule in rules {
             let Target { hosts, port } = &rule.target;
@@ -145,7 +146,7 @@ fn is_internal(address: IpAddr) -> bool {
     let embedded = |high: u16, low: u16| Ipv4Addr::from_bits(u32::from(high) << 16 | u32::from(low)).into();
     let address = match address.to_canonical() {
         IpAddr::V6(address) => match address.segments() {
-            // NAT64 and 6to4 lead to the IPv4 address that they hold.
+            // NAT64 and 6to4 addresses lead to the IPv4 address that is embedded in them.
             [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => embedded(high, low),
             _ => address.into(),
         },
@@ -155,7 +156,7 @@ fn is_internal(address: IpAddr) -> bool {
 }
 
 impl Refusal {
-    /// What to allow so that it does not happen again.
+    /// The target to allow so that this refusal does not happen again.
     pub(super) fn remedy(&self, destination: &Destination) -> Option<Target> {
         let host = match self {
             Self::NotAllowed => destination.host.clone(),
@@ -185,7 +186,7 @@ mod tests {
     use super::super::target::split_port;
     use super::*;
 
-    /// A rule that begins with `!` denies.
+    /// Parses a list of rules. A rule that begins with `!` is a deny rule.
     fn policy(rules: &str) -> Policy {
         let rule = |text: &str| Rule {
             target: text.trim_start_matches('!').parse().unwrap(),
@@ -194,7 +195,7 @@ mod tests {
         };
         let mut policy = Policy::default();
         policy.extend(rules.split_whitespace().map(rule));
-        // What is stored must mean the same.
+        // Convert to JSON and back, to check that a stored policy means the same.
         serde_json::from_str(&serde_json::to_string(&policy).unwrap()).unwrap()
     }
 

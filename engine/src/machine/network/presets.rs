@@ -1,7 +1,8 @@
-//! Presets such as `@apt`: the hosts that a package manager uses, as that tool itself tells them.
+//! Presets such as `@apt`: the hosts that a package manager uses, as reported by the package manager itself.
 //!
-//! It is asked in the image as it was built, never in the live machine, whose programs could otherwise choose
-//! their own hosts. A tool that the image lacks may be installed later, so the host's own is asked for its defaults.
+//! The package manager is asked in the image as it was built. It is never asked in the live machine, whose programs
+//! could otherwise choose their own hosts. If the image lacks the tool, it may be installed later, so the host's copy
+//! of the tool is asked for its defaults.
 
 use std::collections::BTreeSet;
 use std::process::{Command, Stdio};
@@ -15,7 +16,8 @@ use super::target::Target;
 use crate::engine::Engine;
 use crate::machine::{MachineSpec, image};
 
-/// Each script prints URLs. With an argument, only those that its tool uses when nothing is configured.
+/// A preset, whose script prints the URLs that its tool uses. Given an argument, the script prints only the URLs that
+/// the tool uses when nothing is configured.
 #[derive(Clone, Copy)]
 pub(in crate::machine) struct Preset {
     name: &'static str,
@@ -30,7 +32,7 @@ const PRESETS: [Preset; 4] = [
     Preset { name: "@cargo", package: "cargo", script: include_str!("presets/cargo.sh") },
 ];
 
-/// What follows `--allow`.
+/// The parsed argument of `--allow`: a target or a preset.
 pub(in crate::machine) struct Wanted(Kind);
 
 enum Kind {
@@ -83,7 +85,7 @@ impl Preset {
         let mut targets = targets_in(&image::ask(engine, machine, self.script)?);
         if targets.is_empty() {
             let mut shell = Command::new("/bin/sh");
-            // Not in the project, whose settings a machine can write.
+            // Run in `/` and not in the project's directory, where a machine could have written settings.
             shell
                 .args(["-c", self.script, "sh", "defaults"])
                 .current_dir("/")
@@ -102,12 +104,13 @@ impl Preset {
     }
 }
 
-/// A server of plain HTTP may send its clients on to HTTPS.
+/// Extracts a target from each URL in `printed`. A plain HTTP URL without a port also gives port 443, because the
+/// server may redirect to HTTPS.
 fn targets_in(printed: &str) -> Vec<Target> {
     let words = printed.split(|c: char| c.is_whitespace() || "'\"".contains(c));
     let mut found = BTreeSet::new();
     for url in words.filter_map(|word| word.get(word.find("http")?..)) {
-        // A star cannot be in a URL's host, and stands here for all below a domain.
+        // `*.` stands for all subdomains here. Remove it before parsing, since a URL's host cannot contain it.
         let Ok(uri) = url.replacen("://*.", "://", 1).parse::<Uri>() else { continue };
         let ports = match (uri.scheme_str(), uri.port_u16()) {
             (Some("http" | "https"), Some(port)) => vec![port],

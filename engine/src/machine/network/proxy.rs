@@ -1,4 +1,4 @@
-//! The host's own way out, where it has one.
+//! Connects through the host's HTTP proxy, if the host has one.
 
 use std::io::{
     Read, Write, {self},
@@ -16,7 +16,7 @@ use super::target::{Destination, Host, Hosts, Target};
 const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_ANSWER: usize = 16 << 10;
 
-/// As the variables `http_proxy`, `https_proxy` and `no_proxy` have them.
+/// The host's proxy settings, in the form of the variables `http_proxy`, `https_proxy` and `no_proxy`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Proxies {
@@ -29,12 +29,13 @@ pub(in crate::machine) struct Proxy {
     pub(in crate::machine) url: String,
     host: String,
     port: u16,
-    /// Whole lines for the head of each request.
+    /// The complete header lines to add to each request to the proxy.
     pub(super) headers: String,
 }
 
 impl Proxies {
-    /// The proxy for plain HTTP to `host`, or for anything else. `None` to connect directly.
+    /// The proxy for reaching `host`: `http` if `is_plain`, and otherwise `https`. `None` to connect
+    /// directly.
     pub(in crate::machine) fn route(
         &self,
         host: &str,
@@ -51,7 +52,7 @@ impl Proxies {
     }
 }
 
-/// A name stands for all below it too.
+/// Whether an entry of `no_proxy` matches `host` and `port`. A name also matches all its subdomains.
 fn bypasses(entry: &str, host: &Host, port: u16) -> bool {
     let has = |target: Target| {
         let below =
@@ -64,7 +65,7 @@ fn bypasses(entry: &str, host: &Host, port: u16) -> bool {
 }
 
 impl Proxy {
-    /// Its errors do not repeat the address, which may hold a password.
+    /// Parses a proxy's address. Errors do not quote the address, because it may hold a password.
     fn parse(text: &str) -> io::Result<Self> {
         let url = if text.contains("://") { text.to_owned() } else { format!("http://{text}") };
         let uri = url.parse::<Uri>().ok().filter(|uri| uri.scheme_str() == Some("http"));
@@ -93,7 +94,7 @@ impl Proxy {
         socket
             .write_all(format!("CONNECT {to} HTTP/1.1\r\nHost: {to}\r\n{}\r\n", self.headers).as_bytes())?;
         socket.set_read_timeout(Some(3 * PATIENCE))?;
-        // Byte by byte, since what follows the head is the server's.
+        // Read one byte at a time, because the bytes after the response's head belong to the server.
         let (mut head, mut byte) = (Vec::new(), [0]);
         while !head.ends_with(b"\r\n\r\n") && head.len() < MAX_ANSWER {
             socket.read_exact(&mut byte)?;
@@ -110,7 +111,7 @@ impl Proxy {
     }
 }
 
-/// To the first address that answers.
+/// Connects to the first of `addresses` that answers.
 pub(super) fn connect(addresses: impl IntoIterator<Item = SocketAddr>) -> io::Result<TcpStream> {
     let mut failure = io::Error::other("it has no address");
     for address in addresses {

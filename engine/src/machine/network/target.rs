@@ -1,4 +1,4 @@
-//! What a rule is about, and where a guest wants to go.
+//! The hosts and ports that a network rule applies to, and the destination that a guest wants to reach.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
@@ -8,7 +8,7 @@ use belay_base::error::{Error, Result};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-/// Inside a machine the loopback is its own, so this is its name for the host's.
+/// The name by which a machine reaches the host's loopback, since `localhost` in a machine is the machine itself.
 const HOST_ALIAS: &str = "host.internal";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,7 +22,7 @@ pub(super) struct Target {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Hosts {
     Public,
-    /// `*.domain`: names below it at any depth, and not the domain itself.
+    /// `*.domain`: subdomains at any depth, but not the domain itself.
     Below(String),
     Name(String),
     Range(IpNet),
@@ -30,7 +30,7 @@ pub(super) enum Hosts {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Host {
-    /// In lower case, without a dot at the end.
+    /// A DNS name in lower case, without a trailing dot.
     Name(String),
     Address(IpAddr),
 }
@@ -52,7 +52,7 @@ impl Host {
             (1..=63).contains(&label.len())
                 && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
         };
-        // Resolvers take `127.1` and `0x7f000001` for addresses.
+        // Reject names such as `127.1` and `0x7f000001`, which resolvers treat as addresses.
         let last = name.rsplit('.').next()?;
         let is_number = last.starts_with("0x") || last.bytes().all(|byte| byte.is_ascii_digit());
         match name.len() <= 253 && name.split('.').all(is_label) && !is_number {
@@ -88,7 +88,7 @@ impl Hosts {
 }
 
 impl Target {
-    /// Among targets that have the same host, higher for the one that has fewer others.
+    /// Ranks the targets that match the same host. A target that matches fewer other destinations ranks higher.
     pub(super) fn narrowness(&self) -> (usize, bool) {
         let hosts = match &self.hosts {
             Hosts::Public => 0,
@@ -148,7 +148,7 @@ impl fmt::Display for Target {
         let hosts = match &self.hosts {
             Hosts::Public => "public".to_owned(),
             Hosts::Below(domain) => format!("*.{domain}"),
-            // With a dot, so that it is not read back as the word.
+            // Add a dot, so that the name is not parsed back as the keyword `public`.
             Hosts::Name(name) if name == "public" => format!("{name}."),
             Hosts::Name(name) => name.clone(),
             Hosts::Range(range) if range.prefix_len() == range.max_prefix_len() => range.addr().to_string(),
@@ -163,7 +163,7 @@ impl fmt::Display for Target {
 }
 
 impl Destination {
-    /// The narrowest target that has it.
+    /// The narrowest target that matches this destination.
     pub(super) fn target(&self) -> Target {
         let hosts = match &self.host {
             Host::Name(name) => Hosts::Name(name.clone()),

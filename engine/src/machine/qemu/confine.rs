@@ -1,7 +1,7 @@
-//! Keeps QEMU from every file and socket but its own. A guest, or the device state in an archive, may take it over.
+//! Limits QEMU to its own files and sockets, because a guest or the device state in an archive may take QEMU over.
 //!
-//! All that a machine uses reaches QEMU as a descriptor. So Landlock lets it read only programs, libraries and
-//! firmware, and a seccomp filter lets it make no socket. Both hold from before it starts.
+//! Everything that a machine uses is passed to QEMU as a file descriptor. So Landlock lets QEMU read only programs,
+//! libraries and firmware, and a seccomp filter keeps it from creating sockets. Both apply before QEMU starts.
 
 use std::io::{
     BufRead, BufReader, {self},
@@ -15,7 +15,7 @@ use landlock::{
 };
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
 
-/// What the kernel lacks of this version is left out.
+/// The Landlock version to ask for. Features that the kernel lacks are skipped.
 const VERSION: ABI = ABI::V6;
 /// Where distributions keep programs and libraries, and what QEMU reads about the processor.
 const SYSTEM: [&str; 11] = [
@@ -42,7 +42,7 @@ const REFUSED_CALLS: [i64; 6] = [
 ];
 
 pub(super) struct Confinement {
-    /// `None` if the kernel has no Landlock.
+    /// The Landlock ruleset, or `None` if the kernel has no Landlock.
     rules: Option<OwnedFd>,
     filter: BpfProgram,
 }
@@ -53,7 +53,7 @@ impl Confinement {
         Self::reading(&if is_packaged { Vec::new() } else { files_of(program)? })
     }
 
-    /// It may read and run `own`, beside the system's programs.
+    /// Builds a confinement that allows reading and running the paths in `own`, as well as the system's programs.
     fn reading(own: &[PathBuf]) -> io::Result<Self> {
         let readable = SYSTEM.iter().map(Path::new).chain(own.iter().map(PathBuf::as_path));
         let rules = || {
@@ -74,7 +74,7 @@ impl Confinement {
         })
     }
 
-    /// Confines the calling thread and what it starts. It allocates nothing, so it is safe between fork and exec.
+    /// Confines the calling thread and its children. This allocates nothing, so it is safe between fork and exec.
     pub(super) fn enter(&self) -> io::Result<()> {
         seccompiler::apply_filter(&self.filter).map_err(|_| io::Error::last_os_error())?;
         let Some(rules) = &self.rules else { return Ok(()) };
@@ -86,13 +86,13 @@ impl Confinement {
     }
 }
 
-/// Whether this kernel can keep QEMU from the user's files.
+/// Whether this kernel has Landlock, which keeps QEMU from accessing the user's files.
 pub(in crate::machine) fn has_landlock() -> bool {
     Confinement::reading(&[]).is_ok_and(|own| own.rules.is_some())
 }
 
-/// The program, libraries and firmware of a QEMU that no package put in place. It may be a script that starts another
-/// program, so it is run once without a guest, and asked.
+/// Finds the program, libraries and firmware of a QEMU that was not installed from a package. `program` may be a script
+/// that starts another program, so it is run without a guest to see which files it uses.
 fn files_of(program: &Path) -> io::Result<Vec<PathBuf>> {
     let command = |arguments: &[&str]| {
         let mut command = Command::new(program);
@@ -103,7 +103,7 @@ fn files_of(program: &Path) -> io::Result<Vec<PathBuf>> {
     let mut files = Vec::from_iter(String::from_utf8_lossy(&firmware).lines().map(PathBuf::from));
     let idle = ["-nodefaults", "-display", "none", "-machine", "none", "-accel", "tcg", "-qmp", "stdio"];
     let mut child = command(&idle).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-    // It greets once it has loaded its modules.
+    // QEMU prints its greeting once it has loaded its modules.
     let greeted = child.stdout.as_mut().map(|output| BufReader::new(output).skip_until(b'\n'));
     let mut maps = String::new();
     let mut pending = vec![child.id().to_string()];
@@ -113,7 +113,7 @@ fn files_of(program: &Path) -> io::Result<Vec<PathBuf>> {
         pending.extend(read(format!("task/{pid}/children")).split_whitespace().map(str::to_owned));
     }
     if let Some(mut input) = child.stdin.take() {
-        // One that has failed to start hears nothing, and is ended below.
+        // Ignore errors: a QEMU that failed to start reads no input, and is reaped below.
         let _ = io::Write::write_all(&mut input, br#"{"execute":"qmp_capabilities"}{"execute":"quit"}"#);
     }
     child.wait().and(greeted.transpose())?;

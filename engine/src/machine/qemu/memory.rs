@@ -1,6 +1,6 @@
-//! Guest memory, and finding the pages that changed.
+//! Guest memory under QEMU, and the scan that finds the changed pages.
 //!
-//! QEMU gives no dirty log, so each touched page has a fast hash to compare with. The hash is keyed with a
+//! QEMU provides no dirty log, so a fast hash of each touched page is kept for comparison. The hash is keyed with a
 //! secret, so that a guest cannot hide a change behind a collision.
 
 use std::fs::File;
@@ -17,14 +17,14 @@ use twox_hash::XxHash3_128;
 
 use crate::machine::layer::Layer;
 
-/// The pages that one thread takes at a time.
+/// The number of pages that one thread handles at a time.
 const BATCH: usize = 256;
 
 pub(super) struct Memory {
     file: File,
     mapping: Mmap,
     secret: [u8; 192],
-    /// The hash of a page of zeros. Prints are offset by it, so that untouched pages have the print 0.
+    /// The hash of a page of zeros. It is XORed into every page's fingerprint, so untouched pages have fingerprint 0.
     blank: u128,
     baseline: Vec<u128>,
     scanned: Vec<(usize, u128)>,
@@ -34,7 +34,7 @@ impl Memory {
     pub(super) fn new(bytes: u64) -> io::Result<Self> {
         let file = File::from(memfd_create("belay-machine", MemfdFlags::CLOEXEC)?);
         file.set_len(bytes)?;
-        // SAFETY: the file never changes size, and the mapping is read only while the guest is paused.
+        // SAFETY: the file never changes size, and belay reads the mapping only while the guest is paused.
         let mapping = unsafe { Mmap::map(&file) }?;
         let mut memory = Self {
             file,
@@ -85,7 +85,7 @@ impl Memory {
         self.baseline = vec![0; self.baseline.len()];
     }
 
-    /// Reading a hole through the mapping would allocate it, so holes are stepped over.
+    /// The pages that hold data, in batches. Skips holes, since reading a hole through the mapping allocates it.
     fn touched(&self) -> io::Result<Vec<Range<usize>>> {
         let (mut batches, mut position, size) = (Vec::new(), 0, self.mapping.len() as u64);
         while position < size {
@@ -103,7 +103,7 @@ impl Memory {
             for run in batch.chunk_by(|a, b| a.0 + 1 == b.0 && (a.1 == Hash::ZERO) == (b.1 == Hash::ZERO)) {
                 let (offset, length) = (run[0].0 * BLOCK as u64, run.len() * BLOCK);
                 if run[0].1 == Hash::ZERO {
-                    // Gives the memory back to the host, and spares later scans.
+                    // Punching a hole returns the memory to the host, and lets later scans skip these pages.
                     fallocate(
                         &self.file,
                         FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,

@@ -1,7 +1,7 @@
 //! The `qemu` driver: QEMU's microvm, on KVM or emulated.
 //!
-//! Guest memory is a file that we own and QEMU maps, so a checkpoint reads it directly and asks QEMU only for
-//! device state. A restore starts a new QEMU on that same memory, since the old one's translated code is stale.
+//! Guest memory is a file that belay owns and QEMU maps, so a checkpoint reads the file directly and asks QEMU only for
+//! device state. A restore starts a new QEMU on the same memory, since the old QEMU's translated code is stale.
 
 mod confine;
 mod memory;
@@ -86,7 +86,7 @@ impl Qemu {
         outcome.map_err(|error| self.explain(&format!("QEMU could not {action}"), &error))
     }
 
-    /// QEMU says why on its standard error, and then mostly exits.
+    /// Builds the error for a failure. QEMU prints the cause on its standard error, and then usually exits.
     fn explain(&self, what: &str, error: &std::io::Error) -> Error {
         let printed = self.console.settled();
         let why = printed

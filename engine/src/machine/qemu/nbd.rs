@@ -1,6 +1,6 @@
 //! Serves a [`Disk`] to QEMU in the Network Block Device protocol: fixed newstyle, whole blocks, simple replies.
 //!
-//! Flush is not offered. Writes apply in order, and it is a checkpoint that makes them durable.
+//! Flush is not offered. Writes apply in order, and only a checkpoint makes them durable.
 
 use std::io::{
     BufReader, Read, Write, {self},
@@ -29,7 +29,7 @@ const ERROR_IO: u32 = 5;
 const ERROR_INVALID: u32 = 22;
 const MAX_TRANSFER: u32 = 4 << 20;
 
-/// Returns when the client leaves.
+/// Serves `disk` on `socket` until the client disconnects.
 pub(super) fn serve(mut socket: &UnixStream, disk: &Disk) -> io::Result<()> {
     let mut input = BufReader::new(socket);
     negotiate(&mut input, socket, disk.bytes())?;

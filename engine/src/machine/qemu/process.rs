@@ -1,4 +1,4 @@
-//! One QEMU process. All that it uses reaches it as a descriptor, so it leaves no file behind.
+//! One QEMU process. Everything that it uses is passed as a file descriptor, so it leaves no file behind.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -26,7 +26,8 @@ use crate::machine::disk::Disk;
 use crate::machine::driver::{Accelerator, BootFiles};
 
 const CONSOLE_BYTES: usize = 16 << 10;
-/// Emulated, five-level paging and byte-wise string moves cost time, and nested guests are not needed.
+/// The CPU model under emulation. Five-level paging and byte-wise string moves are off because they are slow to
+/// emulate, and SVM is off because nested guests are not needed.
 const EMULATED_CPU: &str = "max,la57=off,erms=off,fsrm=off,svm=off";
 
 pub(super) struct Start<'a> {
@@ -35,7 +36,7 @@ pub(super) struct Start<'a> {
     pub(super) hardware: Hardware,
     pub(super) accelerator: Accelerator,
     pub(super) memory: &'a File,
-    /// Without these it waits for device state.
+    /// The files to boot from. With `None`, QEMU waits for saved device state instead.
     pub(super) boot: Option<&'a BootFiles>,
 }
 
@@ -60,7 +61,7 @@ impl Drop for Killed {
 }
 
 impl Process {
-    /// Also returns the host's end of the channel.
+    /// Starts QEMU. Returns the process and the host's end of the channel.
     pub(super) fn start(
         start: &Start,
         disk: &Arc<Disk>,
@@ -88,7 +89,7 @@ fn command(start: &Start, [control, block, channel]: [&UnixStream; 3]) -> Comman
     let Hardware { memory_bytes, cpus, .. } = start.hardware;
     let (accelerator, cpu) = match start.accelerator {
         Accelerator::Kvm | Accelerator::Own => ("kvm", "host"),
-        // With a thread for each CPU, the guest kernel panics while it patches its own code.
+        // Use one thread. With a thread for each CPU, the guest kernel panics while it patches its own code.
         Accelerator::Emulation => ("tcg,thread=single", EMULATED_CPU),
     };
     let mut command = Command::new(start.program);
@@ -125,7 +126,7 @@ fn command(start: &Start, [control, block, channel]: [&UnixStream; 3]) -> Comman
             return Err(io::ErrorKind::BrokenPipe.into());
         }
         for &descriptor in &inherited {
-            // SAFETY: the caller keeps these open until the command is spawned.
+            // SAFETY: the caller keeps these descriptors open until the command is spawned.
             fcntl_setfd(unsafe { BorrowedFd::borrow_raw(descriptor) }, FdFlags::empty())?;
         }
         confinement.as_deref().map_or(Ok(()), Confinement::enter)
@@ -135,11 +136,12 @@ fn command(start: &Start, [control, block, channel]: [&UnixStream; 3]) -> Comman
     command
 }
 
-/// An emulated guest counts the host's own time stamps, and can hang trying to calibrate them. So tell it.
+/// Measures the frequency of the host's time stamp counter, and returns kernel arguments that state it. An emulated
+/// guest uses that counter, and can hang if it tries to calibrate the counter itself.
 fn emulated_clock() -> String {
-    // SAFETY: every x86-64 processor has the instruction.
+    // SAFETY: every x86-64 processor has the RDTSC instruction.
     let ticks = || unsafe { std::arch::x86_64::_rdtsc() };
-    // Of several tries, the one that was not interrupted between its readings.
+    // Take several samples, and keep the one that was interrupted least between its two readings.
     let sample = || {
         let tries = (0..16).map(|_| (ticks(), Instant::now(), ticks()));
         tries
@@ -153,7 +155,7 @@ fn emulated_clock() -> String {
     format!(" tsc_early_khz={kilohertz} tsc=reliable no_timer_check")
 }
 
-/// The end of what QEMU and the guest's kernel have printed.
+/// The most recent output of QEMU and the guest's kernel.
 #[derive(Clone, Default)]
 pub(super) struct Console(Arc<Mutex<VecDeque<u8>>>);
 
@@ -171,7 +173,7 @@ impl Console {
         });
     }
 
-    /// For after a failure: gives an exiting QEMU a moment to say why.
+    /// Returns the output, after a short wait so that a QEMU that is exiting can print the cause of its failure.
     pub(super) fn settled(&self) -> String {
         let deadline = Instant::now() + Duration::from_millis(200);
         while Arc::strong_count(&self.0) > 1 && Instant::now() < deadline {

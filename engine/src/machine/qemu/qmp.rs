@@ -1,4 +1,4 @@
-//! QEMU's control protocol: one JSON value a line.
+//! QMP, QEMU's control protocol, which sends one JSON value on each line.
 
 use std::io::{
     BufRead, BufReader, IoSlice, Write, {self},
@@ -27,7 +27,7 @@ impl Qmp {
         let version = &qmp.receive()?["QMP"]["version"]["qemu"];
         qmp.version = format!("{}.{}.{}", version["major"], version["minor"], version["micro"]);
         qmp.execute("qmp_capabilities", json!({}))?;
-        // Leaves guest memory out of what a migration carries.
+        // `x-ignore-shared` leaves guest memory out of the migration data.
         let capabilities =
             ["x-ignore-shared", "events"].map(|name| json!({"capability": name, "state": true}));
         qmp.execute("migrate-set-capabilities", json!({ "capabilities": capabilities }))?;
