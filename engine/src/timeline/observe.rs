@@ -14,7 +14,7 @@ use belay_store::lock::Lock;
 use jiff::Timestamp;
 
 use super::{Command, Footprint, StepState};
-use crate::folder::Outside;
+use crate::folder::outside::{NotSaved, Outside};
 use crate::sandbox::Sandbox;
 use crate::step::Beginning;
 
@@ -109,6 +109,10 @@ impl Sandbox {
         }
         let (outside, _lease) =
             step.outside.as_ref().map(|own| self.save_outside(|| own.end(&self.engine))).unwrap_or_default();
+        if let (Some(before), None) = (&step.outside, &outside) {
+            let unsaved = |path| (TreePath::machine_root().below(path), NotSaved::TooLarge);
+            footprint.unsaved_outside.extend(before.paths.iter().map(unsaved));
+        }
         let is_reported = state != StepState::Unknown || (step.running && step.session.is_none());
         let (exit_code, is_logged) = (step.exit_code, is_reported && !step.ran_in_background());
         Ending {

@@ -36,7 +36,9 @@ use crate::timeline::{
 
 /// How many times to try a change when another program writes to a file just as belay is replacing it.
 const ATTEMPTS: usize = 5;
-/// Limits the search for agents to notify: how many recent steps with unknown paths, and how many paths, are checked.
+/// When looking for agents to notify, each step is checked for the paths that it names, and for this many others.
+const FIRST_PATHS: usize = 200;
+/// How many of the newest steps with unknown paths are checked when looking for agents to notify.
 const RECENT_STEPS: usize = 200;
 
 /// The result of a request that was carried out.
@@ -529,16 +531,23 @@ impl Application<'_> {
             history.sharers(&plan.findings, &self.intent.numbers()).into_iter().map(|(step, _)| step);
         let mut sessions =
             BTreeSet::from_iter(self.intent.steps.iter().chain(sharers).filter_map(|step| step.session));
-        let subjects = Vec::from_iter(
-            plan.findings.reversed.keys().take(RECENT_STEPS).map(|(area, subject)| (*area, subject)),
-        );
+        let subjects = Vec::from_iter(plan.findings.reversed.keys().map(|(area, subject)| (*area, subject)));
+        let paths =
+            Vec::from_iter(subjects.iter().map(|(area, subject)| history.place(*area).below(subject.path())));
         let mut looked_at = 0;
         for step in history.steps().iter().rev() {
             let Some(session) = step.session.filter(|session| !sessions.contains(session)) else { continue };
             looked_at += usize::from(!step.footprint.is_complete);
-            if (step.footprint.is_complete || looked_at <= RECENT_STEPS)
-                && history.has_changed(step, &subjects, 0)?
-            {
+            if looked_at > RECENT_STEPS && !step.footprint.is_complete {
+                continue;
+            }
+            let is_named = |path: &TreePath| step.footprint.names.iter().any(|name| path.starts_with(name));
+            let wanted = subjects
+                .iter()
+                .zip(&paths)
+                .enumerate()
+                .filter(|(index, (_, path))| *index < FIRST_PATHS || is_named(path));
+            if history.has_changed(step, &Vec::from_iter(wanted.map(|(_, (subject, _))| *subject)), 0)? {
                 sessions.insert(session);
             }
         }

@@ -98,3 +98,11 @@ fn a_directory_that_is_too_large_is_not_saved_and_the_step_is_marked() {
     world.conversation("one").run("rm -r ../large; touch here");
     assert_has(&world.try_run("undo -y").stderr, "/large is outside the folder and was not saved");
 }
+
+#[test]
+fn a_path_that_a_step_makes_too_large_to_save_is_named() {
+    let world = home();
+    world.conversation("one").run("touch a; truncate -s 100M ~/.bashrc; echo more >> ~/.bashrc");
+    let plan = world.try_run("undo --dry-run");
+    assert_has(&(plan.stdout + &plan.stderr), ".bashrc");
+}

@@ -152,3 +152,14 @@ fn status_says_whether_work_here_is_protected_and_why_not() {
     );
     assert_has(&world.run("status"), "has its hooks turned off");
 }
+
+#[test]
+fn an_agent_that_wrote_to_one_of_many_paths_hears_of_their_undo() {
+    let world = World::new();
+    world.track();
+    let [one, two] = ["one", "two"].map(|name| world.conversation(name));
+    two.write("z", "mine\n");
+    one.run("touch {1..300}; echo more >> z");
+    world.run("undo -y");
+    assert_has(&two.news(), "Undone");
+}

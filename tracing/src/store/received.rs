@@ -66,7 +66,8 @@ pub(super) fn recount(db: &Connection, sandbox: &str) -> rusqlite::Result<()> {
     let statements = [
         "DELETE FROM origins WHERE sandbox = ?1 AND id NOT IN (SELECT origin FROM spans WHERE origin IS NOT NULL)",
         "UPDATE origins SET bytes = 2 * length(value) + left.bytes
-         FROM (SELECT origin, sum(200 + length(name || attributes || events || links)) AS bytes FROM spans GROUP BY 1) AS left
+         FROM (SELECT origin, sum(200 + octet_length(concat(name, attributes, events, links, status_message, trace_state))) AS bytes
+               FROM spans GROUP BY 1) AS left
          WHERE sandbox = ?1 AND id = left.origin",
         "DELETE FROM sandbox_traces WHERE sandbox = ?1
          AND NOT EXISTS (SELECT 1 FROM spans WHERE spans.trace_id = sandbox_traces.trace_id)",

@@ -11,6 +11,7 @@ use super::sqlite::{
     SchemaChange, TableDiff, {self},
 };
 use super::text::{Side, TextDiff};
+use crate::changes::have_same_bytes;
 use crate::changes::{Change, FileChange};
 use crate::files::{FileKind, Files, Node};
 
@@ -115,8 +116,7 @@ impl Diff {
 
     pub(super) fn has_same_bytes(&self, file: &FileChange) -> Result<bool> {
         let [Some(old), Some(new)] = file.nodes() else { return Ok(false) };
-        Ok(file.change != Change::Modified
-            && self.old.tree.content_id(old)? == self.new.tree.content_id(new)?)
+        Ok(file.change != Change::Modified && have_same_bytes((&self.old, old), (&self.new, new))?)
     }
 
     pub(super) fn read_both(&self, file: &FileChange, limit: u64) -> Result<[Option<Vec<u8>>; 2]> {

@@ -25,7 +25,7 @@ def drain(link):
 
 def serve(listener):
     link = listener.accept()[0]
-    [link.sendall(block) for _ in range(count)] if link.recv(1) == b"" else drain(link)
+    [link.sendall(block) for _ in range(count)] if link.recv(1) == b"\x01" else drain(link)
     link.close()
 
 def connect(first):
@@ -57,9 +57,9 @@ elif work == "small":
     [open(name, "rb").read() for name in names]
     [os.unlink(name) for name in names]
 elif work == "download":
-    drain(connect(b""))
+    drain(connect(b"\x01"))
 else:
-    link = connect(b"")
+    link = connect(b"\x02")
     [link.sendall(block) for _ in range(count)]
     link.shutdown(socket.SHUT_WR)
     drain(link)
