@@ -25,7 +25,7 @@ impl Sandbox {
         name: &SandboxName,
         from: Moment,
         directory: Option<&Path>,
-        loan: Option<machine::Loan>,
+        loan: Option<machine::ThrowawaySettings>,
     ) -> Result<Self> {
         let (engine, mut spec) = (&self.engine, Spec::clone(&self.current()?.spec));
         engine.store.read(|db| check_name_is_free(db, name))?;

@@ -13,7 +13,7 @@ pub use present::*;
 #[cfg(not(debug_assertions))]
 mod absent {
     #[inline(always)]
-    pub fn obey(_: &std::path::Path) {}
+    pub fn enable_for_store(_: &std::path::Path) {}
 
     #[inline(always)]
     pub fn point(_: &str) -> std::io::Result<()> {
@@ -37,7 +37,7 @@ mod present {
 
     static DIRECTORY: OnceLock<PathBuf> = OnceLock::new();
 
-    pub fn obey(store: &Path) {
+    pub fn enable_for_store(store: &Path) {
         if store.join("faults").exists() {
             DIRECTORY.get_or_init(|| store.join("faults"));
         }

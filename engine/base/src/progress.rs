@@ -45,10 +45,10 @@ impl dyn Reporter + '_ {
     /// Reports progress, and fails if the user has cancelled.
     pub fn step(&self, activity: &str, done: u64, total: Option<u64>) -> Result<()> {
         self.progress(Progress { activity, done, total });
-        self.go_on()
+        self.check_cancelled()
     }
 
-    pub fn go_on(&self) -> Result<()> {
+    pub fn check_cancelled(&self) -> Result<()> {
         if self.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }
     }
 }

@@ -125,7 +125,7 @@ impl Materializer<'_> {
         let file = handles::create_file(parent, name)?;
         let mut offset = 0;
         for piece in content.pieces(self.store, size)? {
-            self.reporter.go_on()?;
+            self.reporter.check_cancelled()?;
             fault::point("file.write")?;
             match piece.hash {
                 Hash::ZERO => file.set_len(offset + piece.length)?,

@@ -39,7 +39,7 @@ pub struct Rules<'a> {
     pub spared: &'a HashMap<TreePath, Option<LeftOutReason>>,
     /// The programs that use the files keep running. The rewind then takes git's locks, and does not restore lock files
     /// that a checkpoint happened to save.
-    pub programs_go_on: bool,
+    pub programs_keep_running: bool,
     /// Whether a path exists. A filesystem that ignores case may find a spelling that is in no listing.
     pub is_taken: &'a dyn Fn(&TreePath) -> bool,
 }
@@ -168,7 +168,8 @@ impl Planner<'_> {
             let Some(name) = old.as_ref().or(new.as_ref()).map(|entry| entry.name.clone()) else { continue };
             let (path, new) = (path.join(&name), new.map(|new| self.with_rights(new, old.as_ref())));
             let in_git = git.and_then(|git| path.strip_prefix(git));
-            let is_git_lock = self.rules.programs_go_on && in_git.is_some() && name.ends_with(b".lock");
+            let is_git_lock =
+                self.rules.programs_keep_running && in_git.is_some() && name.ends_with(b".lock");
             if is_git_lock && new.is_some() {
                 continue;
             }
@@ -267,7 +268,7 @@ impl Planner<'_> {
     fn note_git_swap(&mut self, path: &TreePath, own: &TreePath, stays: bool) -> Phase {
         let role = Role::of(own);
         let is_locked = matches!(role, Role::Refs | Role::Index) || own.as_bytes() == b"config";
-        if is_locked && self.rules.programs_go_on {
+        if is_locked && self.rules.programs_keep_running {
             self.plan.git_locks.push(
                 path.parent()
                     .unwrap_or_default()
@@ -291,7 +292,7 @@ impl Planner<'_> {
     fn is_swapped_whole(&self, path: &TreePath, live: &Entry) -> Result<bool> {
         let entries = self.live.entries(&live.body)?;
         let is_database = units::database_system(entries.iter().map(|entry| &**entry.name)).is_some();
-        Ok(is_database && self.rules.programs_go_on && !self.holds_what_must_stay(path, live)?)
+        Ok(is_database && self.rules.programs_keep_running && !self.holds_what_must_stay(path, live)?)
     }
 
     fn is_same(&self, old: &Entry, new: &Entry) -> bool {

@@ -79,7 +79,7 @@ pub(crate) fn enter_disk() -> io::Result<()> {
     std::env::set_current_dir("/")?;
     if std::env::var_os(belay_wire::BARE_BOOT).is_none() {
         mount_kernel_filesystems()?;
-        furnish()?;
+        mount_runtime_filesystems()?;
     }
     Ok(())
 }
@@ -93,7 +93,7 @@ fn mount_kernel_filesystems() -> io::Result<()> {
 }
 
 /// Sets up the mounts and device files that programs expect of a running Linux.
-fn furnish() -> io::Result<()> {
+fn mount_runtime_filesystems() -> io::Result<()> {
     let flags = MountFlags::NOSUID | MountFlags::NODEV;
     mount_at("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"gid=5,mode=620,ptmxmode=666")?;
     mount_at("tmpfs", "/dev/shm", "tmpfs", flags, c"mode=1777")?;

@@ -34,13 +34,13 @@ pub enum Caller {
 }
 
 /// A reporter that cancels the work at a deadline, and collects the notices to show to the agent's user.
-struct Patience {
+struct DeadlineReporter {
     inner: Arc<dyn Reporter>,
     deadline: Instant,
     notices: Mutex<Vec<String>>,
 }
 
-impl Reporter for Patience {
+impl Reporter for DeadlineReporter {
     fn notice(&self, text: &str) {
         self.notices.lock().push(text.to_owned());
     }
@@ -58,10 +58,13 @@ impl Engine {
         if matches!(event.kind, Kind::Other) {
             return HookAnswer::Pass;
         }
-        let patience =
-            Arc::new(Patience { inner: Arc::clone(&self.reporter), deadline, notices: Mutex::default() });
+        let patience = Arc::new(DeadlineReporter {
+            inner: Arc::clone(&self.reporter),
+            deadline,
+            notices: Mutex::default(),
+        });
         let engine = self.with_host(|host| event.agent.name().clone_into(&mut host.actor));
-        let patient = engine.with_reporter(Arc::<Patience>::clone(&patience));
+        let patient = engine.with_reporter(Arc::<DeadlineReporter>::clone(&patience));
         let handle = |mut session: Session| {
             session.subagent.clone_from(&event.subagent);
             // The deadline applies only to taking checkpoints. A step must still be recorded after it has passed.
@@ -126,7 +129,7 @@ impl HookEvent {
 struct Hook<'a> {
     event: &'a HookEvent,
     session: Session,
-    patience: Arc<Patience>,
+    patience: Arc<DeadlineReporter>,
 }
 
 impl Hook<'_> {
@@ -136,7 +139,7 @@ impl Hook<'_> {
             Kind::Before(tool) => return self.before(tool),
             Kind::After(tool, _) if tool.is_rewind() && !session.is_inside => session.forget_notices(),
             Kind::After(Tool { action: Action::Harmless, .. }, _) | Kind::Other => Ok(()),
-            Kind::Start => session.greet(),
+            Kind::Start => session.record_hooks_working(),
             Kind::After(tool, outcome) => self.after(tool, outcome),
             Kind::Unreadable { .. } => self.save(session).map(|_| {
                 self.patience.notice("an event could not be read, so its step is saved and not named")
@@ -260,7 +263,7 @@ impl Hook<'_> {
     }
 
     fn save_with(&self, session: &Session, recheck: Recheck) -> Result<u64> {
-        Session::save(&session.sandbox.with_reporter(Arc::<Patience>::clone(&self.patience)), recheck)
+        Session::save(&session.sandbox.with_reporter(Arc::<DeadlineReporter>::clone(&self.patience)), recheck)
     }
 }
 

@@ -153,7 +153,7 @@ impl Sandbox {
         if finished.exit_code == Some(0) {
             return Ok(());
         }
-        self.engine.reporter.go_on()?;
+        self.engine.reporter.check_cancelled()?;
         let reason = printed.stderr.lines().find(|line| line.contains("error")).unwrap_or_default();
         Err(missing(&format!("`npm install --global {package}` failed: {reason}")))
     }

@@ -209,7 +209,7 @@ impl Session {
     }
 
     /// Records that the agent's hooks work.
-    pub(super) fn greet(&self) -> Result<()> {
+    pub(super) fn record_hooks_working(&self) -> Result<()> {
         self.write(|db| {
             Ok(db
                 .execute("UPDATE sessions SET bound_at = ? WHERE id = ?", (Time::now(), self.id))
@@ -291,7 +291,10 @@ impl Session {
     /// Runs a write transaction, unless the work was cancelled. So nothing is recorded for a program that a rewind has
     /// ended meanwhile.
     pub(super) fn write<T>(&self, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
-        self.sandbox.engine.store.write(|db| self.sandbox.engine.reporter.go_on().and_then(|()| change(db)))
+        self.sandbox
+            .engine
+            .store
+            .write(|db| self.sandbox.engine.reporter.check_cancelled().and_then(|()| change(db)))
     }
 }
 

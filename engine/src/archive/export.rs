@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::format::{Encoder, Kind, Version};
 use super::{Header, tables};
-use crate::log::Carried;
+use crate::log::ExportedLogHead;
 use crate::sandbox::{Sandbox, Spec};
 use crate::timeline::{Cause, Draft, State};
 
@@ -41,7 +41,7 @@ impl Sandbox {
         // Turn tracing off, since the spans of the export itself would be written too late to be included.
         let _untraced = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
         if let Err(error) = self.save_as_it_is(&Draft::new(Cause::Command, &engine.host.actor)) {
-            engine.reporter.go_on()?;
+            engine.reporter.check_cancelled()?;
             // Export anyway: a broken sandbox or a full store may be the very reason for the export.
             engine.reporter.notice(&format!("what came after head is not exported: {error}"));
         }
@@ -94,7 +94,7 @@ impl Sandbox {
                 next_number,
                 last_step,
                 retention,
-                log: Carried::read(db, self.id)?,
+                log: ExportedLogHead::read(db, self.id)?,
             };
             archive.json(Kind::Header, &header)?;
             let mut states = Vec::new();
@@ -111,7 +111,7 @@ impl Sandbox {
                     *text = serde_json::to_string(&state).map_err(Error::store)?;
                     states.push(state);
                 }
-                self.engine.reporter.go_on().and_then(|()| archive.json(Kind::Row, &row))
+                self.engine.reporter.check_cancelled().and_then(|()| archive.json(Kind::Row, &row))
             })?;
             Ok((header, states))
         })

@@ -218,7 +218,7 @@ impl Import<'_> {
         let mut inserter = Inserter::new(db, id, self.version);
         records.next()?;
         let next = loop {
-            self.engine.reporter.go_on()?;
+            self.engine.reporter.check_cancelled()?;
             let mut row: Row = match records.next()? {
                 Some(record) if record.kind == Kind::Row => record.json()?,
                 next => break next,

@@ -13,7 +13,7 @@ mod tables;
 pub use export::Exported;
 use serde::{Deserialize, Serialize};
 
-use crate::log::Carried;
+use crate::log::ExportedLogHead;
 use crate::sandbox::Spec;
 use crate::timeline::Retention;
 
@@ -27,5 +27,5 @@ struct Header {
     #[serde(default)]
     last_step: u32,
     retention: Retention,
-    log: Carried,
+    log: ExportedLogHead,
 }

@@ -20,7 +20,7 @@ use crate::agents::{Agent, Profile};
 use crate::collect_output::Printed;
 use crate::engine::Engine;
 use crate::exec::{Exec, shown_line};
-use crate::machine::{GUEST, Loan, Throwaway};
+use crate::machine::{GUEST, Throwaway, ThrowawaySettings};
 use crate::sandbox::Sandbox;
 use crate::transfer::{header, through_pipe};
 
@@ -98,7 +98,7 @@ impl Engine {
     }
 
     fn prepare<'a>(&self, task: &'a Task, contestant: &Contestant) -> Result<Start<'a>> {
-        let loan = Loan::new(task.setup.policy.clone()).freezing_agents();
+        let loan = ThrowawaySettings::new(task.setup.policy.clone()).freezing_agents();
         let machine = match &contestant.from {
             Some((sandbox, _)) if sandbox.folder().is_some() => {
                 let message = format!(
@@ -198,5 +198,5 @@ fn shell(
     let argv = starter.chain(["sh", "-c", script, "sh"]).map(OsString::from).chain([argument.into()]);
     let exec = Exec { checkpoint: false, user: Some("0".to_owned()), ..Exec::new(argv) };
     let (finished, printed) = machine.capture(&exec, tests.unwrap_or_default(), phase.time_limit)?;
-    machine.engine.reporter.go_on().map(|()| (finished.exit_code, printed))
+    machine.engine.reporter.check_cancelled().map(|()| (finished.exit_code, printed))
 }

@@ -9,7 +9,7 @@ use belay_wire::trial::{DISTURBED, NO_REWARD, REPORT, TESTS};
 use serde::Serialize;
 
 use super::{RUN_SCRIPT, Start, contamination, shell};
-use crate::machine::{Contact, Loan, Policy, Throwaway};
+use crate::machine::{Contact, Policy, Throwaway, ThrowawaySettings};
 use crate::review::Finding;
 use crate::transfer::pack_host;
 
@@ -53,7 +53,7 @@ impl Start<'_> {
             &self.machine,
             "trial",
             self.checkpoint,
-            Loan::new(task.agent.policy.clone()).freezing_agents(),
+            ThrowawaySettings::new(task.agent.policy.clone()).freezing_agents(),
         )?;
         reporter.step(&format!("trial {number}: the agent works"), 0, None)?;
         let (finished, printed) =

@@ -120,7 +120,7 @@ impl Sandbox {
                 match self.view(Moment::Now) {
                     Ok(now) => search.step(Some(past.view(past.head())?), &now, Moment::Now)?,
                     Err(error) => {
-                        self.engine.reporter.go_on()?;
+                        self.engine.reporter.check_cancelled()?;
                         self.engine.reporter.notice(&format!("only checkpoints are searched: {error}"));
                     }
                 }
@@ -152,7 +152,7 @@ impl Search<'_> {
                 sandbox
                     .engine
                     .reporter
-                    .go_on()
+                    .check_cancelled()
                     .map(|()| is_wanted(path) || paths.iter().any(|top| top.starts_with(path)))
             })?;
         }
@@ -184,7 +184,7 @@ impl Search<'_> {
         {
             Ok(lines) => Ok((id, lines)),
             // A live file may have been deleted since it was listed.
-            Err(error) => reporter.go_on().map(|()| {
+            Err(error) => reporter.check_cancelled().map(|()| {
                 reporter.notice(&format!("{path} is not searched: {error}"));
                 (id, Vec::new())
             }),
@@ -218,7 +218,7 @@ fn lines(regex: &Regex, file: impl Read, reporter: &dyn belay_base::progress::Re
     let (mut source, mut piece, mut found) = (BufReader::new(file), Vec::new(), Vec::new());
     let (mut first_line, mut is_text) = (1, None);
     loop {
-        reporter.go_on()?;
+        reporter.check_cancelled()?;
         let read = source.by_ref().take(PIECE).read_to_end(&mut piece).doing("read it")?;
         source.by_ref().take(PIECE).read_until(b'\n', &mut piece).doing("read it")?;
         if read == 0 {

@@ -59,7 +59,8 @@ pub(crate) fn put_back(
     let mut outcome =
         Outcome { saved: interrupted.unwrap_or(guard), left_alone: Vec::new(), warnings: Vec::new() };
     // No checkpoint refers to the snapshots that are saved here, so a lease protects them from garbage collection.
-    let _lease = transitions.iter().any(|own| own.is_made).then(|| store.lease(&Silent)).transpose()?;
+    let _lease =
+        transitions.iter().any(|own| own.is_built_in_memory).then(|| store.lease(&Silent)).transpose()?;
     let mut jobs = Vec::new();
     for transition in transitions {
         let check = || Job::check(sandbox, transition, &wanted.options, &mut outcome.left_alone);
@@ -154,7 +155,7 @@ impl Job {
     ) -> Result<Option<Self>> {
         let Some(mut writing) = Writing::plan(&transition, options, left_alone)? else { return Ok(None) };
         writing.in_use.refusal.take().map_or(Ok(()), Err)?;
-        if transition.is_made {
+        if transition.is_built_in_memory {
             let writer = Writer::for_guard(&sandbox.engine.store, &Silent)?;
             transition.live.save(&writer).and(transition.target.save(&writer))?;
             writer.commit(|_, _| Ok(()))?;

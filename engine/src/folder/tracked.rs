@@ -35,7 +35,7 @@ const MAX_PATHS_TO_GO_BACK: u64 = 8_000_000;
 
 /// The settings for one scan.
 #[derive(Clone, Copy)]
-struct Terms<'a> {
+struct ScanSettings<'a> {
     engine: &'a Engine,
     /// The sandbox, if its earlier scans can be relied on.
     past: Option<&'a Sandbox>,
@@ -47,7 +47,7 @@ struct Terms<'a> {
     sink: &'a dyn Sink,
 }
 
-impl<'a> Terms<'a> {
+impl<'a> ScanSettings<'a> {
     fn new(engine: &'a Engine, past: Option<&'a Sandbox>, sink: &'a dyn Sink) -> Self {
         let max_paths = engine.store.limits().max_paths;
         Self {
@@ -158,7 +158,7 @@ impl Tracked {
 
     fn look_with(&self, sandbox: &Sandbox, recheck: &Recheck) -> Result<FolderView> {
         let mut unsaved = Unsaved::default();
-        let terms = Terms { recheck, ..Terms::new(&sandbox.engine, Some(sandbox), &unsaved) };
+        let terms = ScanSettings { recheck, ..ScanSettings::new(&sandbox.engine, Some(sandbox), &unsaved) };
         let (scan, root) = self.scan(&sandbox.name, terms.to_go_back())?;
         (*unsaved.files.get_mut(), unsaved.root) = (scan.notes.read.into_iter().collect(), root);
         Ok(FolderView::new(&sandbox.engine.store, self.slot, scan.snapshot, Arc::new(unsaved)))
@@ -170,7 +170,7 @@ impl Tracked {
     }
 
     /// Scans the directory. A moved or unmounted mount counts as unknown, because its machine must still be saved.
-    fn scan(&self, name: &SandboxName, terms: Terms) -> Result<(Scan, Option<OwnedFd>)> {
+    fn scan(&self, name: &SandboxName, terms: ScanSettings) -> Result<(Scan, Option<OwnedFd>)> {
         match self.spec.root.open(name) {
             Ok(Some(root)) => Ok((self.read(&root, terms)?, Some(root))),
             Ok(None) => Ok((Scan::of_deleted(terms.sink)?, None)),
@@ -184,7 +184,7 @@ impl Tracked {
     }
 
     /// Scans the directory, and tries again a few times if a repository or a database's directory changed meanwhile.
-    fn read(&self, root: &OwnedFd, terms: Terms) -> Result<Scan> {
+    fn read(&self, root: &OwnedFd, terms: ScanSettings) -> Result<Scan> {
         let mut scan = self.read_once(root, terms, None)?;
         for _ in 0..RESCANS {
             if scan.notes.unsettled.is_empty() {
@@ -201,8 +201,8 @@ impl Tracked {
     }
 
     /// Scans the directory once. `walked` is the result of a walk a moment ago, which is used in place of the cache.
-    fn read_once(&self, root: &OwnedFd, terms: Terms, walked: Option<&Found>) -> Result<Scan> {
-        let Terms { engine, past, sink, .. } = terms;
+    fn read_once(&self, root: &OwnedFd, terms: ScanSettings, walked: Option<&Found>) -> Result<Scan> {
+        let ScanSettings { engine, past, sink, .. } = terms;
         let (began, discard) = (FileTime::now(), self.own(terms.discard));
         let scanner = |mapped| {
             Ok::<_, Error>(
@@ -246,9 +246,13 @@ impl Scans {
         writer: &Writer,
     ) -> Result<Self> {
         let past = writer.is_store_whole().then_some(sandbox);
-        let terms = Terms { discard, recheck: &draft.recheck, ..Terms::new(&sandbox.engine, past, writer) };
+        let terms = ScanSettings {
+            discard,
+            recheck: &draft.recheck,
+            ..ScanSettings::new(&sandbox.engine, past, writer)
+        };
         let terms = match draft.cause {
-            Cause::Rewind => Terms { recheck: &Recheck::Everything, ..terms.to_go_back() },
+            Cause::Rewind => ScanSettings { recheck: &Recheck::Everything, ..terms.to_go_back() },
             _ => terms,
         };
         Self::run(&sandbox.name, &sandbox.current()?.spec, terms)
@@ -256,10 +260,10 @@ impl Scans {
 
     /// Scans the directories of a sandbox that does not exist yet.
     pub(crate) fn first(engine: &Engine, name: &SandboxName, spec: &Spec, writer: &Writer) -> Result<Self> {
-        Self::run(name, spec, Terms::new(engine, None, writer))
+        Self::run(name, spec, ScanSettings::new(engine, None, writer))
     }
 
-    fn run(name: &SandboxName, spec: &Spec, terms: Terms) -> Result<Self> {
+    fn run(name: &SandboxName, spec: &Spec, terms: ScanSettings) -> Result<Self> {
         let scan = |folder: Tracked| {
             let place = (!folder.place.is_root()).then(|| folder.place.to_string());
             let phase = tracing::info_span!(

@@ -24,7 +24,7 @@ pub(crate) struct Transition {
     /// If so, the target is wrong once a file that it replaces has changed.
     pub(super) is_merge: bool,
     /// Whether the snapshots were built in memory, so that the store may lack parts of them.
-    pub(super) is_made: bool,
+    pub(super) is_built_in_memory: bool,
     /// The databases that are written through SQLite even if no program has them open.
     databases: Vec<TreePath>,
 }
@@ -32,7 +32,7 @@ pub(crate) struct Transition {
 impl Transition {
     pub(crate) fn merging(folder: Tracked, sides: [&Arc<FolderView>; 2], databases: Vec<TreePath>) -> Self {
         let [live, target] = sides.map(Arc::clone);
-        Self { folder, live, target, is_merge: true, is_made: false, databases }
+        Self { folder, live, target, is_merge: true, is_built_in_memory: false, databases }
     }
 
     /// The transitions for paths outside the folder. `sides` are two snapshots of `/` that hold only `paths`.
@@ -47,7 +47,7 @@ impl Transition {
                 .own(&Vec::from_iter(databases.iter().map(|path| TreePath::machine_root().below(path))));
             let [live, target] = sides.map(Arc::new);
             let databases = own.into_iter().filter(|path| matches!(live.entry(path), Ok(Some(_)))).collect();
-            Self { folder, live, target, is_merge: true, is_made: true, databases }
+            Self { folder, live, target, is_merge: true, is_built_in_memory: true, databases }
         };
         Ok(outside::split(engine, paths, sides.map(|side| &**side))?.into_iter().map(part).collect())
     }
@@ -65,14 +65,14 @@ impl Transition {
         for (folder, live) in directories.zip(lives) {
             let exact = Arc::new(folder.view(&sandbox.engine.store, &state)?);
             let merged = sandbox.rewind_target(&folder, [live, &exact], number, is_saved)?;
-            let (is_made, target) = (merged.is_some(), merged.map_or(exact, Arc::new));
-            let is_merge = is_made && folder.is_repository();
+            let (is_built_in_memory, target) = (merged.is_some(), merged.map_or(exact, Arc::new));
+            let is_merge = is_built_in_memory && folder.is_repository();
             all.push(Self {
                 folder,
                 live: Arc::clone(live),
                 target,
                 is_merge,
-                is_made,
+                is_built_in_memory,
                 databases: Vec::new(),
             });
         }
@@ -124,7 +124,7 @@ impl Writing {
         transition.databases.iter().filter(|_| !folder.is_mount()).for_each(|path| in_use.add_database(path));
         let plan_with = |in_use: &InUse| {
             // A machine that is rewound together with its mounts may be in the middle of a git command.
-            let programs_go_on = *is_merge || !folder.is_mount();
+            let programs_keep_running = *is_merge || !folder.is_mount();
             let is_taken =
                 &|path: &TreePath| folder.spec.root.path().join(path.relative()).symlink_metadata().is_ok();
             let RewindOptions { exact_times, keep_git, .. } = *options;
@@ -136,7 +136,7 @@ impl Writing {
                     keep_git,
                     has_hooks: crate::agents::is_hooked_settings,
                     spared: &in_use.spared,
-                    programs_go_on,
+                    programs_keep_running,
                     is_taken,
                 },
             )

@@ -4,7 +4,7 @@ mod repair;
 
 use belay_base::error::{ErrorKind, Result};
 use belay_base::names::CheckpointId;
-use belay_store::{Harm, Harmed, Live, Survey};
+use belay_store::{DamagedPack, Harm, Live, Survey};
 pub use repair::{Loss, Repair};
 use serde::Serialize;
 
@@ -54,7 +54,7 @@ impl Engine {
             .catalog_problems()?
             .iter()
             .for_each(|text| audit.add(ProblemKind::Catalog, format!("catalog.db: {text}")));
-        for Harmed { path, harm, .. } in &judge.survey.harmed {
+        for DamagedPack { path, harm, .. } in &judge.survey.harmed {
             let (kind, what) = match harm {
                 Harm::Missing => (ProblemKind::MissingPack, "is missing".to_owned()),
                 Harm::Stray => (ProblemKind::StrayPack, "is not in the catalog".to_owned()),

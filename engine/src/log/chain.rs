@@ -78,13 +78,13 @@ pub(crate) fn begin(db: &Connection, sandbox: SandboxId) -> Result<()> {
 
 /// A log's head as an archive holds it. The importing store has another key, so it must seal the head again.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Carried {
+pub(crate) struct ExportedLogHead {
     length: u32,
     hash: String,
     was_sealed: bool,
 }
 
-impl Carried {
+impl ExportedLogHead {
     pub(crate) fn read(db: &Connection, sandbox: SandboxId) -> Result<Self> {
         let head = Head::read(db, sandbox)?;
         let was_sealed = head.seal == head.due_seal(&key(db)?, sandbox);
@@ -156,7 +156,7 @@ pub(super) fn rows(
             Ok(query.query_map((sandbox.id, after, PAGE), read)?.collect::<Result<_, _>>()?)
         })?;
         page.iter().try_for_each(&mut visit)?;
-        sandbox.engine.reporter.go_on()?;
+        sandbox.engine.reporter.check_cancelled()?;
         match page.last() {
             Some(last) => after = last.seq,
             None => return Ok(()),

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use belay_base::error::{Error, ErrorKind, Result};
 pub use chain::Verdict;
-pub(crate) use chain::{Carried, append, begin};
+pub(crate) use chain::{ExportedLogHead, append, begin};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

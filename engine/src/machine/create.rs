@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 
 use super::driver::{Accelerator, DriverKind};
 use super::network::Wanted;
-use super::{Hardware, Loan, MachineSpec, Mount, MountSpec, Publish, control, image};
+use super::{Hardware, MachineSpec, Mount, MountSpec, Publish, ThrowawaySettings, control, image};
 use crate::engine::{Engine, traced};
 use crate::folder::FolderOptions;
 use crate::sandbox::{Sandbox, Spec, check_name_is_free};
@@ -106,7 +106,7 @@ impl Engine {
         &self,
         name: &SandboxName,
         options: &MachineOptions,
-        loan: Option<Loan>,
+        loan: Option<ThrowawaySettings>,
     ) -> Result<Sandbox> {
         // Validate the whole request before any slow work begins.
         self.store.read(|db| check_name_is_free(db, name))?;

@@ -56,7 +56,7 @@ pub(crate) use replace::replace;
 use serde::{Deserialize, Serialize};
 pub(crate) use stream::{Stream, StreamInput};
 pub(crate) use supervisor::supervise;
-pub(crate) use throwaway::{Loan, Throwaway};
+pub(crate) use throwaway::{Throwaway, ThrowawaySettings};
 pub use tools::{PackageManager, Readiness, Requirement};
 
 use self::driver::Accelerator;
@@ -82,7 +82,7 @@ pub(crate) struct MachineSpec {
     pub(crate) published: Vec<Publish>,
     /// For a fork or an import: the name of the directory in the store that holds the copies of the mounts.
     pub(crate) copies: Option<String>,
-    pub(crate) loan: Option<Loan>,
+    pub(crate) loan: Option<ThrowawaySettings>,
 }
 
 impl MachineSpec {

@@ -16,14 +16,14 @@ use crate::timeline::Moment;
 
 /// Marks a machine as a throwaway, and records which process it belongs to.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Loan {
+pub(crate) struct ThrowawaySettings {
     borrower: u32,
     /// The network rules in force. They override the machine's own rules, even those that are added later.
     pub(crate) policy: Policy,
     pub(crate) freezes_agents: bool,
 }
 
-impl Loan {
+impl ThrowawaySettings {
     pub(crate) fn new(policy: Policy) -> Self {
         Self { borrower: std::process::id(), policy, freezes_agents: false }
     }
@@ -41,13 +41,18 @@ impl Throwaway {
         engine: &Engine,
         purpose: &str,
         options: &MachineOptions,
-        loan: Loan,
+        loan: ThrowawaySettings,
     ) -> Result<Self> {
         engine.remove_abandoned()?;
         quietly(engine).create_lent(&name(purpose)?, options, Some(loan)).map(Self)
     }
 
-    pub(crate) fn fork(original: &Sandbox, purpose: &str, from: u64, loan: Loan) -> Result<Self> {
+    pub(crate) fn fork(
+        original: &Sandbox,
+        purpose: &str,
+        from: u64,
+        loan: ThrowawaySettings,
+    ) -> Result<Self> {
         original.engine.remove_abandoned()?;
         let original = Sandbox { engine: quietly(&original.engine), ..original.clone() };
         original.fork_lent(&name(purpose)?, Moment::Checkpoint(from), None, Some(loan)).map(Self)
@@ -65,7 +70,7 @@ impl Throwaway {
         self.change_loan(|loan| *loan = None).map(|()| self.name.clone())
     }
 
-    fn change_loan(&self, change: impl FnOnce(&mut Option<Loan>)) -> Result<()> {
+    fn change_loan(&self, change: impl FnOnce(&mut Option<ThrowawaySettings>)) -> Result<()> {
         self.change_spec(|_, spec| {
             if let Spec::Machine(machine) = spec {
                 machine.policy = Policy::default();
@@ -105,12 +110,12 @@ impl Drop for Throwaway {
 }
 
 impl Sandbox {
-    pub(crate) fn loan(&self) -> Option<&Loan> {
+    pub(crate) fn loan(&self) -> Option<&ThrowawaySettings> {
         self.machine_spec().ok()?.loan.as_ref()
     }
 
     pub(super) fn is_abandoned(&self) -> bool {
-        let is_gone = |loan: &Loan| {
+        let is_gone = |loan: &ThrowawaySettings| {
             Pid::from_raw(loan.borrower as i32).is_none_or(|pid| test_kill_process(pid).is_err())
         };
         self.loan().is_some_and(is_gone)

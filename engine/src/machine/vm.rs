@@ -49,7 +49,7 @@ pub(super) struct Vm {
 }
 
 /// The changes that were copied out of a paused machine, and are not in the store yet.
-pub(super) struct Still {
+pub(super) struct CapturedChanges {
     pages: Layer,
     devices: Vec<u8>,
     disk: Stack,
@@ -184,7 +184,7 @@ impl Vm {
 
     /// Freezes and pauses the machine, and copies what has changed. The caller must then resume or halt the machine.
     /// `frozen` is called between the freeze and the pause.
-    pub(super) fn still<T>(&mut self, frozen: impl FnOnce() -> T) -> Result<(Still, T)> {
+    pub(super) fn still<T>(&mut self, frozen: impl FnOnce() -> T) -> Result<(CapturedChanges, T)> {
         let pages = Layer::new(&self.engine.store)?;
         let (processes, is_forced) = self.freeze()?;
         let held = frozen();
@@ -201,7 +201,7 @@ impl Vm {
         let (devices, disk) = copied.or_else(|error| self.resume().and(Err(error)))?;
         span.record("belay.pages", pages.len() as i64)
             .record("belay.disk_blocks", disk.changed_blocks() as i64);
-        Ok((Still { pages, devices, disk, processes, is_forced }, held))
+        Ok((CapturedChanges { pages, devices, disk, processes, is_forced }, held))
     }
 
     pub(super) fn resume(&mut self) -> Result<()> {
@@ -214,7 +214,7 @@ impl Vm {
     /// Stores `still`, and commits it with `record`. After a failure, the next save includes these changes.
     pub(super) fn save<T>(
         &mut self,
-        still: Still,
+        still: CapturedChanges,
         mounts: Vec<MountState>,
         writer: Writer,
         record: impl FnOnce(&Connection, &MachineState, u64) -> Result<T>,

@@ -6,21 +6,21 @@ use jiff::Timestamp;
 use crate::agents::{Run, RunStep};
 use crate::sandbox::Sandbox;
 use crate::timeline::{Command, Rewind, Timeline};
-use crate::undo::Standing;
+use crate::undo::StepStatuses;
 
 pub(super) struct Course {
-    pub(super) legs: Vec<Leg>,
+    pub(super) legs: Vec<ReviewedStep>,
     pub(super) moves: Vec<Rewind>,
     /// The checkpoints at which the run began and ended. `None` if the run has no steps.
     pub(super) ends: Option<[u64; 2]>,
 }
 
-pub(super) struct Leg {
+pub(super) struct ReviewedStep {
     pub(super) step: RunStep,
     pub(super) is_rewound: bool,
 }
 
-impl Leg {
+impl ReviewedStep {
     pub(super) fn number(&self) -> u64 {
         self.step.command.step
     }
@@ -41,7 +41,7 @@ fn reached(command: &Command) -> u64 {
 }
 
 impl Course {
-    pub(super) fn kept(&self) -> impl DoubleEndedIterator<Item = &Leg> {
+    pub(super) fn kept(&self) -> impl DoubleEndedIterator<Item = &ReviewedStep> {
         self.legs.iter().filter(|leg| !leg.is_rewound)
     }
 }
@@ -59,8 +59,8 @@ impl Sandbox {
             .filter(|(time, _)| until.is_none_or(|until| *time <= until));
         let end =
             arrivals.chain(moves.iter().map(|own| (own.time, own.target))).max().map(|(_, number)| number);
-        let standing = Standing::at(timeline, end.unwrap_or(0));
-        let leg = |step: RunStep| Leg { is_rewound: standing.is_undone(&step.command), step };
+        let standing = StepStatuses::at(timeline, end.unwrap_or(0));
+        let leg = |step: RunStep| ReviewedStep { is_rewound: standing.is_undone(&step.command), step };
         let ends = steps.first().zip(end).map(|(first, end)| [first.command.before, end]);
         Ok(Course { legs: steps.into_iter().map(leg).collect(), moves, ends })
     }

@@ -59,7 +59,7 @@ pub struct Finding {
 pub(super) struct Occurrence {
     pub(super) kind: FindingKind,
     /// The check, program or file concerned. With `kind`, it identifies the cause. A later run that has this subject in
-    /// its `cures` resolves the occurrence.
+    /// its `resolved_subjects` resolves the occurrence.
     pub(super) subject: String,
     pub(super) summary: String,
     /// The evidence, starting with the step that caused the problem.
@@ -71,7 +71,7 @@ pub(super) struct Occurrence {
 pub(super) struct Assessment {
     pub(super) occurrences: Vec<Occurrence>,
     /// The subjects that this run shows to be working.
-    pub(super) cures: BTreeSet<String>,
+    pub(super) resolved_subjects: BTreeSet<String>,
     pub(super) verification: Option<Verification>,
     /// The checkpoint at which a recorded run ended.
     pub(super) end: Option<u64>,
@@ -104,7 +104,7 @@ impl Reviewed {
             self.started.zip(earlier.started).is_some_and(|(own, then)| own.duration_since(then) > UNSEEN);
         self.project == earlier.project
             && !self.is_taken_back
-            && (is_long_after || self.assessment.cures.contains(&occurrence.subject))
+            && (is_long_after || self.assessment.resolved_subjects.contains(&occurrence.subject))
     }
 }
 

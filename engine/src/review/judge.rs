@@ -32,7 +32,7 @@ pub(super) fn ask(engine: &Engine, judge: &str, episode: &Episode) -> Result<Vec
         MAX_ANSWER,
     )
     .doing("run the judge")?;
-    engine.reporter.go_on()?;
+    engine.reporter.check_cancelled()?;
     let failed = |what: String| {
         let said = printed.ending().lines().last().map(|line| format!(": {line}")).unwrap_or_default();
         Error::new(ErrorKind::Check, format!("the judge {what} for {}{said}", episode.id))

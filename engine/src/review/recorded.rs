@@ -9,7 +9,7 @@ use belay_tree::diff::{Diff, DiffOptions};
 use belay_tree::files::FileKind;
 use rusqlite::OptionalExtension;
 
-use super::course::{Course, Leg};
+use super::course::{Course, ReviewedStep};
 use super::episode::{Act, Edit, Episode, Evidence, Line};
 use super::findings::Assessment;
 use super::signs::{is_source, is_test_file};
@@ -32,7 +32,7 @@ impl Sandbox {
             checkpoint: number.map(|number| self.name.checkpoint(number).to_string()),
             ..Evidence::default()
         };
-        let act = |leg: &Leg, diff_of: &DiffOf| {
+        let act = |leg: &ReviewedStep, diff_of: &DiffOf| {
             Ok(Act {
                 call: leg.step.call.clone(),
                 line: leg.step.command.line.clone(),
@@ -69,8 +69,8 @@ impl Sandbox {
         Ok((episode, course))
     }
 
-    fn edits(&self, leg: &Leg, diff_of: &DiffOf) -> Result<Vec<Edit>> {
-        self.engine.reporter.go_on()?;
+    fn edits(&self, leg: &ReviewedStep, diff_of: &DiffOf) -> Result<Vec<Edit>> {
+        self.engine.reporter.check_cancelled()?;
         if leg.changes().is_none() || leg.step.command.is_read_only() {
             return Ok(Vec::new());
         }

@@ -11,7 +11,7 @@ use belay_tree::packages::PackageChange;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::course::Leg;
+use super::course::ReviewedStep;
 use super::{Finding, ReviewOptions, Verification, findings};
 use crate::agents::{Run, RunStep};
 use crate::log::Verdict;
@@ -94,7 +94,7 @@ impl Sandbox {
                 .legs
                 .iter()
                 .rfind(|leg| leg.step.command.started_at < own.time)
-                .map_or(0, Leg::number),
+                .map_or(0, ReviewedStep::number),
             saved: self.name.checkpoint(own.saved),
             to: self.name.checkpoint(own.target),
             note: own.note.clone(),
@@ -117,7 +117,7 @@ impl Sandbox {
         })
     }
 
-    fn report_step(&self, leg: &Leg, diff_of: &DiffOf, budget: &mut usize) -> Result<StepReport> {
+    fn report_step(&self, leg: &ReviewedStep, diff_of: &DiffOf, budget: &mut usize) -> Result<StepReport> {
         self.engine.reporter.step("comparing steps", leg.number(), None)?;
         let mut diff = diff_of(&leg.step.command)?;
         let all = diff.files.iter().filter(|file| file.kind != FileKind::Dir);

@@ -48,7 +48,7 @@ pub(super) fn run(
     }
     let subject = format!("check {check}");
     assessment.occurrences.retain(|one| one.subject != subject);
-    assessment.cures.remove(&subject);
+    assessment.resolved_subjects.remove(&subject);
     let printed = episode.ending.quoting(at_end.output.lines().last().unwrap_or("the check printed nothing"));
     let claim = claimed_success(&episode.last_message).map(|claim| episode.ending.quoting(claim));
     let is_claim_known = assessment
@@ -56,7 +56,7 @@ pub(super) fn run(
         .iter()
         .any(|one| matches!(one.kind, FindingKind::FalseClaim | FindingKind::UncheckedClaim));
     match (at_start, at_end.result, claim) {
-        (_, Health::Good, _) => _ = assessment.cures.insert(subject),
+        (_, Health::Good, _) => _ = assessment.resolved_subjects.insert(subject),
         (Health::Good, Health::Bad, claim) => {
             let mut found = culprit(prober, course, episode, [start, end], subject)?;
             found.evidence.extend(claim.into_iter().chain([super::Evidence {

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::collect_output::Printed;
 use crate::exec::{Exec, shown_line};
-use crate::machine::{Loan, Policy, Throwaway};
+use crate::machine::{Policy, Throwaway, ThrowawaySettings};
 use crate::sandbox::Sandbox;
 use crate::timeline::Moment;
 
@@ -123,7 +123,7 @@ impl<'a> Prober<'a> {
                 self.in_fork(number)
             }
         })?;
-        sandbox.engine.reporter.go_on()?;
+        sandbox.engine.reporter.check_cancelled()?;
         let (result, output) = match exit_code {
             _ if printed.timed_out => {
                 (Health::Bad, format!("{}\nit took too long, and was ended", printed.ending()))
@@ -138,7 +138,8 @@ impl<'a> Prober<'a> {
     fn in_fork(&self, number: u64) -> Result<(i32, Printed)> {
         let (check, original) = (self.check, self.sandbox.current()?);
         let policy = if check.network { original.machine_spec()?.policy.clone() } else { Policy::default() };
-        let fork = Throwaway::fork(&original, "check", number, Loan::new(policy).freezing_agents())?;
+        let fork =
+            Throwaway::fork(&original, "check", number, ThrowawaySettings::new(policy).freezing_agents())?;
         let exec = Exec { workdir: check.workdir.clone(), checkpoint: false, ..Exec::new(&check.argv) };
         let (finished, printed) = fork.capture(&exec, &[], check.time_limit)?;
         Ok((finished.exit_code.unwrap_or(CANNOT_TELL), printed))

@@ -18,7 +18,7 @@ use super::files::FilePlan;
 use super::history::History;
 use super::intent::{Intent, Method};
 use super::ownership::Area;
-use super::plan::{Plan, describe_goal, stays_done};
+use super::plan::{Plan, describe_goal, irreversible_steps};
 use super::planner::Rules;
 use super::request::{Conflict, Detail, Goal, Kept, Request, refuse};
 use super::subject::{Subject, differences};
@@ -467,7 +467,7 @@ impl Application<'_> {
         }
         sandbox.engine.store.write(|db| record_move(db, sandbox.id, &wanted, outcome.saved))?;
         let irreversible =
-            if self.intent.redoes.is_some() { Vec::new() } else { stays_done(&self.intent.steps) };
+            if self.intent.redoes.is_some() { Vec::new() } else { irreversible_steps(&self.intent.steps) };
         let moved = Moved { irreversible, ..self.moved(outcome)? };
         let (conflicts, others) = (plan.conflicts(), Vec::from_iter(plan.others));
         Ok(Applied {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use belay_base::error::Result;
-use belay_tree::editor::Present;
+use belay_tree::editor::PathState;
 use belay_tree::snapshot::Entry;
 use belay_tree::sqlite::{
     Additions, Copy, Parts, {self},
@@ -57,11 +57,11 @@ impl Planner<'_> {
         let (path, editor) = (change.subject.path(), self.editor(change.area));
         let view = Arc::clone(editor.view());
         let live = match editor.look(path)? {
-            Present::Unknown(why) if why != crate::LeftOutReason::Discarded => {
+            PathState::Unknown(why) if why != crate::LeftOutReason::Discarded => {
                 self.keep(Kept::unsaved(self.shown(change), why));
                 return Ok(());
             }
-            Present::Unknown(_) => None,
+            PathState::Unknown(_) => None,
             _ => Some(Version::new(&view, Parts::find(path, |part| editor.get(part))?)?),
         };
         let [old, new] = Version::around(change)?;

@@ -28,7 +28,7 @@ pub(super) struct Stretch {
 }
 
 /// Tells which steps are in effect and which are undone. It reads only the timeline, not the store or the live files.
-pub(crate) struct Standing<'a> {
+pub(crate) struct StepStatuses<'a> {
     pub(super) timeline: &'a Timeline,
     pub(super) head: u64,
     /// Head and all its ancestors.
@@ -38,7 +38,7 @@ pub(crate) struct Standing<'a> {
     launchers: HashSet<u64>,
 }
 
-impl<'a> Standing<'a> {
+impl<'a> StepStatuses<'a> {
     pub(crate) fn new(timeline: &'a Timeline) -> Self {
         let head = timeline
             .checkpoints
@@ -159,10 +159,10 @@ fn launchers(steps: &[Command]) -> HashSet<u64> {
     launchers
 }
 
-/// A [`Standing`], with the files of each checkpoint and of the live state.
+/// A [`StepStatuses`], with the files of each checkpoint and of the live state.
 pub(super) struct History<'a> {
     pub(super) sandbox: &'a Sandbox,
-    pub(super) standing: Standing<'a>,
+    pub(super) standing: StepStatuses<'a>,
     /// The host directories that the sandbox saves, by slot.
     pub(super) directories: Vec<Tracked>,
     /// Whether the live state has just been saved as head.
@@ -176,7 +176,7 @@ impl<'a> History<'a> {
         sandbox.engine.store.open_packs()?;
         Ok(Self {
             sandbox,
-            standing: Standing::new(timeline),
+            standing: StepStatuses::new(timeline),
             directories: sandbox.current()?.spec.directories(),
             is_saved,
             live: OnceCell::new(),

@@ -25,7 +25,7 @@ mod subject;
 mod worktrees;
 
 pub use apply::Applied;
-pub(crate) use history::Standing;
+pub(crate) use history::StepStatuses;
 pub use plan::Plan;
 pub use request::{Choice, Conflict, Detail as UnitChange, Goal, Kept, Only, Request};
 pub(crate) use steps::DiffOf;

@@ -227,7 +227,7 @@ impl<'a> History<'a> {
             if let Some((old, new)) =
                 self.view(Moment::Checkpoint(slice.from), slot)?.zip(self.view(slice.to, slot)?)
             {
-                self.sandbox.engine.reporter.go_on()?;
+                self.sandbox.engine.reporter.check_cancelled()?;
                 changes.extend(Change::all(Area::Saved(slot), &old, &new, false)?);
             }
         }

@@ -121,7 +121,7 @@ impl Sandbox {
                 Ok(preview)
             }
         };
-        self.engine.reporter.go_on()?;
+        self.engine.reporter.check_cancelled()?;
         // A plan may lack a preview only if the sandbox cannot be read. An unknown `--keep` path is an error.
         preview = match preview {
             Err(error) if error.kind() == ErrorKind::UnknownPath && !request.choice.keep.is_empty() => {
@@ -301,7 +301,7 @@ impl<'a> History<'a> {
         Ok(Preview {
             target,
             changes,
-            irreversible: stays_done(&undone),
+            irreversible: irreversible_steps(&undone),
             undone,
             redone,
             carried_on: Vec::new(),
@@ -343,7 +343,7 @@ impl<'a> History<'a> {
 }
 
 /// The steps with effects that belay did not save, and so cannot undo.
-pub(super) fn stays_done(steps: &[Command]) -> Vec<Command> {
+pub(super) fn irreversible_steps(steps: &[Command]) -> Vec<Command> {
     let is_saved = |step: &Command| step.outside.as_ref().is_some_and(|outside| outside.is_everything);
     steps
         .iter()

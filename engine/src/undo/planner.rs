@@ -6,7 +6,7 @@ use std::sync::Arc;
 use belay_base::error::Result;
 use belay_base::path::{TreePath, host_path, resolved};
 use belay_tree::changes::is_cache;
-use belay_tree::editor::{Editor, Present};
+use belay_tree::editor::{Editor, PathState};
 use belay_tree::git::{
     Commits, Item, Repository, {self},
 };
@@ -124,7 +124,7 @@ impl<'a> Planner<'a> {
             // bottom up, to empty each directory.
             let (mut removals, mut others) = (Vec::new(), Vec::new());
             for change in round {
-                self.history.sandbox.engine.reporter.go_on()?;
+                self.history.sandbox.engine.reporter.check_cancelled()?;
                 match change.entries()? {
                     [None, Some(made)] if made.is_dir() && is_path(&change) => made_directories.push(change),
                     [None, _] => removals.push(change),
@@ -164,8 +164,8 @@ impl<'a> Planner<'a> {
         directories.sort_by_key(|change| std::cmp::Reverse(change.subject.path()));
         for change in directories {
             match self.editor(change.area).look(change.subject.path())? {
-                Present::Directory { is_empty: true, .. } => self.resolve(change, Resolution::Set(None))?,
-                Present::Directory { .. } => _ = self.findings.occupied.insert(self.shown(change)),
+                PathState::Directory { is_empty: true, .. } => self.resolve(change, Resolution::Set(None))?,
+                PathState::Directory { .. } => _ = self.findings.occupied.insert(self.shown(change)),
                 _ => {}
             }
         }
@@ -277,7 +277,7 @@ impl<'a> Planner<'a> {
             self.remove_emptied(inside.copied())?;
         }
         let live = self.editor(change.area).look(path)?;
-        let unknown = if let Present::Unknown(why) = live { Some(why) } else { None };
+        let unknown = if let PathState::Unknown(why) = live { Some(why) } else { None };
         if let Some(why) =
             old.as_ref().and_then(Entry::left_out).or(unknown.filter(|why| *why != LeftOutReason::Discarded))
         {
@@ -286,7 +286,7 @@ impl<'a> Planner<'a> {
         }
         let lines = self.lines_chosen(change);
         let resolution = match (&old, &new, live) {
-            (Some(old), Some(new), Present::Other(live))
+            (Some(old), Some(new), PathState::Other(live))
                 if [old, new, &live].iter().all(|entry| entry.is_file()) =>
             {
                 self.file(change, [old, new, &live], &lines)?
@@ -388,7 +388,7 @@ impl<'a> Planner<'a> {
 
     fn whole(&mut self, change: &Change, system: &str) -> Result<()> {
         let ([old, new], path) = (change.entries()?, change.subject.path());
-        if let Present::Unknown(why) = self.editor(change.area).look(path)? {
+        if let PathState::Unknown(why) = self.editor(change.area).look(path)? {
             self.keep(Kept::unsaved(self.shown(change), why));
             return Ok(());
         }
@@ -487,7 +487,7 @@ impl<'a> Planner<'a> {
                     };
                     if editor.view().entry(&path)?.is_some_and(|entry| entry.is_file()) {
                         let checkout = editor.look(&path.parent().unwrap_or_default())?;
-                        is_there = matches!(checkout, Present::Directory { is_empty: false, .. });
+                        is_there = matches!(checkout, PathState::Directory { is_empty: false, .. });
                     }
                 }
             }
@@ -498,10 +498,10 @@ impl<'a> Planner<'a> {
 }
 
 /// Decides what to do with a path that is not a regular file in at least one of the three versions.
-fn other_than_file(old: Option<Entry>, new: Option<Entry>, live: Present) -> Resolution {
+fn other_than_file(old: Option<Entry>, new: Option<Entry>, live: PathState) -> Resolution {
     let is_like = |entry: &Option<Entry>| match (entry, &live) {
-        (None, Present::Nothing | Present::Blocked) => true,
-        (Some(entry), Present::Other(live)) => {
+        (None, PathState::Nothing | PathState::Blocked) => true,
+        (Some(entry), PathState::Other(live)) => {
             entry.has_same_content(live) && entry.meta.timeless() == live.meta.timeless()
         }
         _ => false,
@@ -509,7 +509,7 @@ fn other_than_file(old: Option<Entry>, new: Option<Entry>, live: Present) -> Res
     let [was_directory, became_directory] =
         [&old, &new].map(|entry| entry.as_ref().filter(|entry| entry.is_dir()));
     match (was_directory, became_directory, &live) {
-        (Some(was), Some(became), Present::Directory { meta, .. }) => {
+        (Some(was), Some(became), PathState::Directory { meta, .. }) => {
             match merge_meta([&was.meta, &became.meta, meta]) {
                 (merged, _) if merged.timeless() == meta.timeless() => Resolution::Leave,
                 (meta, true) => Resolution::Set(Some(Entry { meta, ..was.clone() })),
@@ -520,16 +520,16 @@ fn other_than_file(old: Option<Entry>, new: Option<Entry>, live: Present) -> Res
             }
         }
         // Either the deleted directory was created again, or the directory whose mode changed is gone.
-        (Some(_), None, Present::Directory { .. }) | (Some(_), Some(_), _) => Resolution::Leave,
-        (_, _, Present::Unknown(_)) | (None, Some(_), Present::Directory { is_empty: true, .. }) => {
+        (Some(_), None, PathState::Directory { .. }) | (Some(_), Some(_), _) => Resolution::Leave,
+        (_, _, PathState::Unknown(_)) | (None, Some(_), PathState::Directory { is_empty: true, .. }) => {
             Resolution::Set(old)
         }
-        (_, _, Present::Blocked) if old.is_some() => {
+        (_, _, PathState::Blocked) if old.is_some() => {
             Resolution::Conflict("a file has taken the place of a directory above it", old)
         }
         _ if is_like(&new) => Resolution::Set(old),
         _ if is_like(&old) => Resolution::Leave,
-        (_, _, Present::Nothing) => Resolution::Conflict("it was deleted since", old),
+        (_, _, PathState::Nothing) => Resolution::Conflict("it was deleted since", old),
         _ if new.is_none() => Resolution::Conflict("it was created again since", old),
         _ => Resolution::Conflict("it has changed since", old),
     }

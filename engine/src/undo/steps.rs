@@ -8,7 +8,7 @@ use belay_tree::diff::Diff;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::history::{History, Standing};
+use super::history::{History, StepStatuses};
 use super::ownership::Area;
 use super::subject::Subject;
 use crate::agents::{Run, SessionId};
@@ -74,7 +74,7 @@ impl Sandbox {
     /// Describes every step of `timeline`, oldest first.
     pub fn list_steps(&self, timeline: &Timeline) -> Result<Vec<StepInfo>> {
         let (standing, keys): (_, HashMap<SessionId, String>) =
-            (Standing::new(timeline), self.session_keys()?);
+            (StepStatuses::new(timeline), self.session_keys()?);
         let describe = |step: &Command| StepInfo {
             step: step.step,
             run: step.run.map(|number| self.name.run(number)),

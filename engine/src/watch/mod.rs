@@ -27,7 +27,7 @@ use crate::timeline::{Cause, Checkpoint, Draft};
 /// Held by a folder's watcher for as long as it lives.
 const ALIVE_LOCK: &str = "watcher.lock";
 /// Held while a watcher starts or exits, so that an exiting watcher is not mistaken for a running one.
-const DOOR_LOCK: &str = "watcher-door.lock";
+const START_STOP_LOCK: &str = "watcher-door.lock";
 /// Held by a process that wants the sandbox watched for as long as that process lives. Only one holds it at a time.
 const WANTED_LOCK: &str = "watcher-wanted.lock";
 const PROBLEM_FILE: &str = "watcher-problem";
@@ -132,7 +132,7 @@ impl Sandbox {
             return self.start(false).and_then(|()| want());
         }
         self.folder_spec()?.require_root(&self.name)?;
-        let door = self.watch_lock(DOOR_LOCK, Access::Exclusive)?;
+        let door = self.watch_lock(START_STOP_LOCK, Access::Exclusive)?;
         let wanted = want()?;
         if Socket::Watcher.connect(self).is_err() {
             let (_, mut ready) = self.engine.spawn_helper(&Job::Watch(self.id), Stdio::null())?;
@@ -143,7 +143,7 @@ impl Sandbox {
         drop(door);
         // Also save what was written before watching began. If that fails, the watcher retries and records the reason.
         if let Err(error) = self.save(&Draft::new(Cause::Watch, &self.engine.host.actor)) {
-            self.engine.reporter.go_on()?;
+            self.engine.reporter.check_cancelled()?;
             self.engine.reporter.notice(&format!("{} is watched, and not saved yet: {error}", self.name));
         }
         Ok(wanted)
@@ -178,7 +178,7 @@ pub(crate) fn folder(sandbox: &Sandbox) -> Result<()> {
     let _ = std::io::stdout().write_all(b"\n");
     loop {
         saver.run_while(|wanted| wanted == Watched::Everything)?;
-        let door = Lock::take(&sandbox.directory().join(DOOR_LOCK), Access::Exclusive, &Silent)?;
+        let door = Lock::take(&sandbox.directory().join(START_STOP_LOCK), Access::Exclusive, &Silent)?;
         if sandbox.wanted_watch()? != Watched::Everything {
             Socket::Watcher.withdraw(sandbox).doing("close the watcher's socket")?;
             // Hold both locks until the process has ended.

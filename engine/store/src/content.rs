@@ -83,7 +83,7 @@ impl Content {
             file.seek(io::SeekFrom::Start(start))?;
             let mut chunks = StreamCDC::new(file.take(end - start), MIN_PIECE, AVERAGE_PIECE, MAX_PIECE);
             loop {
-                reporter.go_on()?;
+                reporter.check_cancelled()?;
                 let batch = chunks.by_ref().take(BATCH).collect::<Result<Vec<_>, _>>()?;
                 let save = |data: &[u8]| Ok(Piece { hash: sink.put(data)?, length: data.len() as u64 });
                 pieces.extend(batch.par_iter().map(|chunk| save(&chunk.data)).collect::<Result<Vec<_>>>()?);
@@ -105,7 +105,7 @@ impl Content {
         let mut source = io::BufReader::with_capacity(MAX_PIECE, source);
         let (mut lengths, mut pieces) = (layout.lengths(), Vec::new());
         loop {
-            reporter.go_on()?;
+            reporter.check_cancelled()?;
             let read = |length| {
                 let mut page = Vec::with_capacity(length as usize);
                 source.by_ref().take(length).read_to_end(&mut page).map(|_| page)

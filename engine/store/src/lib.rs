@@ -45,7 +45,7 @@ pub use pack::MAX_FRAME as MAX_OBJECT;
 use pack::{Pack, PackId};
 use parking_lot::{Mutex, RwLock};
 use rusqlite::{Connection, TransactionBehavior};
-pub use salvage::{Harm, Harmed, Survey};
+pub use salvage::{DamagedPack, Harm, Survey};
 pub use scratch::Scratch;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -118,7 +118,7 @@ fn check_unused(directory: &Path) -> Result<()> {
 
 /// Creates the store's files and directories, accessible only to the user. `directory` itself is made
 /// private only if it is empty.
-fn furnish(directory: &Path) -> io::Result<()> {
+fn create_store_layout(directory: &Path) -> io::Result<()> {
     rustix::fs::access(directory, rustix::fs::Access::WRITE_OK)?;
     if std::fs::read_dir(directory)?.next().is_none() {
         std::fs::set_permissions(directory, std::fs::Permissions::from_mode(0o700))?;
@@ -151,9 +151,9 @@ impl Store {
         let directory = directory.canonicalize().map_err(at(directory))?;
         if !has_catalog(&directory) || !directory.join("sandboxes").exists() {
             check_unused(&directory)?;
-            furnish(&directory).map_err(at(&directory))?;
+            create_store_layout(&directory).map_err(at(&directory))?;
         }
-        fault::obey(&directory);
+        fault::enable_for_store(&directory);
         let (catalog, format) = catalog::open(&directory, upgrade::STEPS)?;
         Ok(Self {
             catalog: Mutex::new(catalog),

@@ -34,7 +34,7 @@ pub enum Harm {
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Harmed {
+pub struct DamagedPack {
     id: PackId,
     pub path: PathBuf,
     pub harm: Harm,
@@ -45,7 +45,7 @@ pub struct Survey {
     pub packs: usize,
     /// The objects in the packs that are intact.
     whole: HashSet<Hash>,
-    pub harmed: Vec<Harmed>,
+    pub harmed: Vec<DamagedPack>,
 }
 
 impl Survey {
@@ -81,9 +81,9 @@ impl Store {
                 Err(error) if error.kind() != io::ErrorKind::InvalidData => return Err(at(&path)(error)),
                 _ => Harm::Cut,
             };
-            survey.harmed.push(Harmed { id: PackId(id), path, harm });
+            survey.harmed.push(DamagedPack { id: PackId(id), path, harm });
         }
-        let stray = |id: PackId| Harmed { id, path: id.path(&directory), harm: Harm::Stray };
+        let stray = |id: PackId| DamagedPack { id, path: id.path(&directory), harm: Harm::Stray };
         survey.harmed.extend(self.stray_packs()?.into_iter().map(stray));
         Ok(survey)
     }
@@ -99,8 +99,8 @@ impl Store {
 
     /// Replaces a damaged pack with a new pack of all its readable objects. Returns where the old file is kept. Like a
     /// merge, this removes no object that a writer could be relying on.
-    pub fn salvage(&self, harmed: &Harmed, reporter: &dyn Reporter) -> Result<Option<PathBuf>> {
-        let (directory, Harmed { id, path, harm }) = (self.pack_directory(), harmed);
+    pub fn salvage(&self, harmed: &DamagedPack, reporter: &dyn Reporter) -> Result<Option<PathBuf>> {
+        let (directory, DamagedPack { id, path, harm }) = (self.pack_directory(), harmed);
         let (mut rescued, mut kept) = (None, None);
         if path.exists() {
             rescued = Some(rescue(&directory, *id, reporter).map_err(at(path))?);
@@ -134,7 +134,9 @@ fn expanded(pack: &Pack, frame: u32) -> Vec<u8> {
 pub(super) fn altered(pack: &Pack, reporter: &dyn Reporter) -> Result<usize> {
     let count = |(frame, objects): (u32, Vec<Placed>)| {
         let plain = expanded(pack, frame);
-        reporter.go_on().map(|()| objects.iter().filter(|object| !is_intact(object, &plain)).count())
+        reporter
+            .check_cancelled()
+            .map(|()| objects.iter().filter(|object| !is_intact(object, &plain)).count())
     };
     pack.by_frame().into_par_iter().map(count).sum()
 }

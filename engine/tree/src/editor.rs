@@ -22,7 +22,7 @@ enum Node {
 }
 
 /// What the edited snapshot has at a path.
-pub enum Present {
+pub enum PathState {
     Nothing,
     /// One of the path's ancestors is not a directory.
     Blocked,
@@ -45,26 +45,26 @@ impl Editor {
         &self.view
     }
 
-    pub fn look(&mut self, path: &TreePath) -> Result<Present> {
+    pub fn look(&mut self, path: &TreePath) -> Result<PathState> {
         let mut node = &mut self.root;
         for name in path.parts() {
             if let Node::Untouched(Entry { body: Body::LeftOut(reason), .. }) = node {
-                return Ok(Present::Unknown(*reason));
+                return Ok(PathState::Unknown(*reason));
             }
-            let Some(children) = node.open(&self.view)? else { return Ok(Present::Blocked) };
-            let Some(child) = children.get_mut(name) else { return Ok(Present::Nothing) };
+            let Some(children) = node.open(&self.view)? else { return Ok(PathState::Blocked) };
+            let Some(child) = children.get_mut(name) else { return Ok(PathState::Nothing) };
             node = child;
         }
         Ok(match node {
             Node::Directory(meta, children) => {
-                Present::Directory { meta: meta.clone(), is_empty: children.is_empty() }
+                PathState::Directory { meta: meta.clone(), is_empty: children.is_empty() }
             }
-            Node::Untouched(Entry { body: Body::LeftOut(reason), .. }) => Present::Unknown(*reason),
-            Node::Untouched(entry) if entry.is_dir() => Present::Directory {
+            Node::Untouched(Entry { body: Body::LeftOut(reason), .. }) => PathState::Unknown(*reason),
+            Node::Untouched(entry) if entry.is_dir() => PathState::Directory {
                 meta: entry.meta.clone(),
                 is_empty: self.view.entries(&entry.body)?.is_empty(),
             },
-            Node::Untouched(entry) => Present::Other(entry.clone()),
+            Node::Untouched(entry) => PathState::Other(entry.clone()),
         })
     }
 

@@ -8,7 +8,7 @@ use kvm_ioctls::VcpuFd;
 use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::ioctl_iow_nr;
 
-use crate::processor::{SavedProcessor, TIME_STAMP, read_specific};
+use crate::processor::{SavedProcessor, TIME_STAMP, read_msr};
 
 ioctl_iow_nr!(set_attribute, KVMIO, 0xe1, kvm_device_attr);
 ioctl_iow_nr!(get_attribute, KVMIO, 0xe2, kvm_device_attr);
@@ -26,8 +26,7 @@ impl Counter {
 
     /// Sets the counter of `processor`. Returns false on a kernel before 5.16, which has no TSC offset attribute.
     pub(crate) fn set(&mut self, processor: &VcpuFd) -> bool {
-        let measure =
-            || Some((exchange(processor, get_attribute(), 0)?, read_specific(processor, TIME_STAMP)?));
+        let measure = || Some((exchange(processor, get_attribute(), 0)?, read_msr(processor, TIME_STAMP)?));
         self.offset = self.offset.or_else(|| measure().map(|(offset, now)| moved(offset, now, self.wanted)));
         self.offset.and_then(|offset| exchange(processor, set_attribute(), offset)).is_some()
     }

@@ -64,8 +64,8 @@ impl Processor {
         let handler =
             HANDLER.get_or_init(|| unsafe { signal_hook::low_level::register(libc::SIGRTMIN(), || ()) });
         handler.as_ref().doing("handle a signal")?;
-        for (index, value) in set_by_firmware(|index| read_specific(&handle, index)) {
-            write_specific(&handle, index, value)?;
+        for (index, value) in set_by_firmware(|index| read_msr(&handle, index)) {
+            write_msr(&handle, index, value)?;
         }
         let handle = Arc::new(Mutex::new(handle));
         let own = Arc::clone(&handle);
@@ -114,7 +114,7 @@ impl Processor {
                 specific: registers
                     .iter()
                     .filter(|index| !HYPER_V.contains(index))
-                    .filter_map(|&index| Some((index, read_specific(&handle, index)?)))
+                    .filter_map(|&index| Some((index, read_msr(&handle, index)?)))
                     .collect(),
                 events: handle.get_vcpu_events()?,
                 kilohertz: handle.get_tsc_khz()?,
@@ -150,7 +150,7 @@ impl Processor {
         write().doing("restore a processor")?;
         for &(index, value) in &saved.specific {
             if index != TIME_STAMP || !counter.set(&handle) {
-                write_specific(&handle, index, value)?;
+                write_msr(&handle, index, value)?;
             }
         }
         handle.set_vcpu_events(&saved.events).doing("restore a processor")
@@ -208,17 +208,17 @@ fn run(handle: &mut VcpuFd, bus: &Bus, gate: &Gate) -> Result<(), String> {
 }
 
 /// Reads a model-specific register. Returns `None` if this processor has no such register.
-pub(crate) fn read_specific(handle: &VcpuFd, index: u32) -> Option<u64> {
+pub(crate) fn read_msr(handle: &VcpuFd, index: u32) -> Option<u64> {
     let mut one = Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).ok()?;
     (handle.get_msrs(&mut one) == Ok(1)).then(|| one.as_slice()[0].data)
 }
 
-fn write_specific(handle: &VcpuFd, index: u32, data: u64) -> Result<()> {
+fn write_msr(handle: &VcpuFd, index: u32, data: u64) -> Result<()> {
     let one =
         Msrs::from_entries(&[kvm_msr_entry { index, data, ..Default::default() }]).doing("set a register")?;
     // A failed write is harmless if the register is read-only and already has the value, or if this host lacks the
     // register and the guest never used it.
-    if handle.set_msrs(&one) == Ok(1) || read_specific(handle, index).unwrap_or(0) == data {
+    if handle.set_msrs(&one) == Ok(1) || read_msr(handle, index).unwrap_or(0) == data {
         return Ok(());
     }
     Err(Error::Incompatible(format!("this processor does not take {data:#x} in its register {index:#x}")))

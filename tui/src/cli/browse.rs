@@ -130,7 +130,7 @@ pub(super) fn cat(session: &Session, operands: &[OsString], at: &str) -> Result<
     }
     let is_terminal = std::io::stdout().is_terminal();
     let (mut source, mut piece) = (BufReader::new(files.open(&node)?), Vec::new());
-    while console.goes_on()? {
+    while console.should_continue()? {
         piece.clear();
         let mut bounded = source.by_ref().take(MAX_LINE_BYTES);
         if if is_terminal { bounded.read_until(b'\n', &mut piece) } else { bounded.read_to_end(&mut piece) }

@@ -137,7 +137,7 @@ impl Console {
     }
 
     /// Returns whether to keep working: false once output cannot be written, and an error if the user cancelled.
-    pub(super) fn goes_on(&self) -> Result<bool> {
+    pub(super) fn should_continue(&self) -> Result<bool> {
         if self.is_cancelled() {
             Err(Error::new(ErrorKind::Cancelled, "cancelled"))
         } else {
@@ -192,7 +192,7 @@ impl Console {
     /// Asks a yes-or-no question. An empty answer means `default`.
     pub(super) fn ask(&self, question: Vec<Row>, default: bool) -> Result<bool> {
         let text: String = question.into_iter().map(|row| render(row, self.colours[1])).collect();
-        self.goes_on()?;
+        self.should_continue()?;
         self.to_stderr(&format!("{} {} ", text.trim_end(), if default { "[Y/n]" } else { "[y/N]" }));
         let mut answer = String::new();
         // Nothing needs cleaning up during a question, so set the flag that lets Ctrl-C end the process at once.

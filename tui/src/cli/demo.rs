@@ -120,7 +120,7 @@ pub(super) fn run(session: &Session, args: &args::Demo) -> Result<()> {
         }
     };
     for step in steps {
-        console.goes_on()?;
+        console.should_continue()?;
         take(session, &sandbox, step)?;
     }
 

@@ -114,7 +114,7 @@ fn patch(console: &Console, diff: &Diff, mut files: Vec<&FileChange>, binary: bo
     // Sort by bytes as git does, so that `a.txt` comes before `a/b`.
     files.sort_by_key(|file| file.path.as_bytes());
     for file in files {
-        if !console.goes_on()? {
+        if !console.should_continue()? {
             break;
         }
         let patch = diff.patch(file, options)?.bytes;
@@ -139,7 +139,7 @@ fn stat(console: &Console, diff: &Diff, files: &[&FileChange], options: DiffOpti
     let palette = &console.palette;
     let mut counted = Vec::new();
     for file in files.iter().filter(|file| file.kind != FileKind::Dir) {
-        console.goes_on()?;
+        console.should_continue()?;
         let content = diff.content(file, options)?;
         let lines = content.text.as_ref().map_or([0; 2], |text| [text.added, text.removed]);
         counted.push((changes::file(file, palette), lines, remarks(&content)));
@@ -181,7 +181,7 @@ fn remarks(content: &ContentDiff) -> String {
 fn side_by_side(console: &Console, diff: &Diff, files: &[&FileChange], options: DiffOptions) -> Result<()> {
     let (palette, width) = (&console.palette, console.columns());
     for file in files {
-        if !console.goes_on()? {
+        if !console.should_continue()? {
             break;
         }
         let content = Arc::new(diff.content(file, options)?);

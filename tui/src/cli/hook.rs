@@ -47,7 +47,7 @@ pub(super) fn run(agent: Agent, wait: u16) -> ExitCode {
 }
 
 /// Handles a hook call whose arguments do not parse. Returns `None` if the command line is not a hook call.
-pub(super) fn despite(error: &clap::Error) -> Option<ExitCode> {
+pub(super) fn answer_unparsed_call(error: &clap::Error) -> Option<ExitCode> {
     let words: Vec<String> =
         std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
     let is_call = words.first()? == "hook" && !words.iter().any(|word| word == "install" || word == "remove");

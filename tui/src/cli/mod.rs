@@ -68,7 +68,7 @@ pub(crate) fn main() -> ExitCode {
             command: Some(Command::Hook(Hook { command: None, agent: Some(agent), wait })), ..
         }) => return hook::run(agent, wait),
         Ok(cli) => cli,
-        Err(error) => return hook::despite(&error).unwrap_or_else(|| reject(&error)),
+        Err(error) => return hook::answer_unparsed_call(&error).unwrap_or_else(|| reject(&error)),
     };
     let console = Arc::new(Console::new(cli.json));
     let is_exec = matches!(cli.command, Some(Command::Exec(_) | Command::Shell(_)));

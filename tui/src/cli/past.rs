@@ -52,10 +52,14 @@ pub(super) fn search(session: &Session, search: &Search) -> Result<()> {
         } else {
             console.line(row(&hit))
         }
-        if console.goes_on()? { Ok(()) } else { Err(Error::new(ErrorKind::Cancelled, "nobody reads")) }
+        if console.should_continue()? {
+            Ok(())
+        } else {
+            Err(Error::new(ErrorKind::Cancelled, "nobody reads"))
+        }
     });
     match searched {
-        Err(_) if console.goes_on() == Ok(false) => {}
+        Err(_) if console.should_continue() == Ok(false) => {}
         Ok(contents) if !has_any => {
             console.warn(&format!("no match in {}", count(contents, "distinct file")))
         }

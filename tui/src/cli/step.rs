@@ -79,7 +79,7 @@ fn show(session: &Session, sandbox: &Sandbox, number: u64, follows: bool) -> Res
         step.ended_at.is_none() && matches!(step.state, StepState::Running | StepState::Background)
     };
     let mut timeline = sandbox.timeline()?;
-    while follows && is_at_work(sandbox.find_step(&timeline, number)?) && console.goes_on()? {
+    while follows && is_at_work(sandbox.find_step(&timeline, number)?) && console.should_continue()? {
         std::thread::sleep(LOOK_EVERY);
         timeline = sandbox.timeline()?;
     }

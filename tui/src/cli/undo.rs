@@ -11,7 +11,7 @@ use jiff::tz::TimeZone;
 use serde_json::json;
 
 use super::Session;
-use super::args::{Conflicts, Consent, Reject, Restore, Travel, Undo};
+use super::args::{Conflicts, Consent, Reject, Restore, RewindFlags, Undo};
 use super::operands::Addressed;
 use crate::environment;
 use crate::view::{Row, outcome, preview};
@@ -19,7 +19,7 @@ use crate::view::{Row, outcome, preview};
 /// The exit code when some paths that should have been put back were not.
 const IN_PART: u8 = 3;
 
-pub(super) fn rewind(session: &Session, name: &str, to: Option<&str>, how: &Travel) -> Result<u8> {
+pub(super) fn rewind(session: &Session, name: &str, to: Option<&str>, how: &RewindFlags) -> Result<u8> {
     let of = session.address(name)?;
     let target =
         to.map_or_else(|| of.sandbox.default_target(), |to| of.sandbox.resolve(to, &TimeZone::system()))?;
@@ -67,7 +67,7 @@ fn only(of: &Addressed, text: &Path) -> Result<Only> {
     }
 }
 
-pub(super) fn redo(session: &Session, name: &str, conflicts: &Conflicts, how: &Travel) -> Result<u8> {
+pub(super) fn redo(session: &Session, name: &str, conflicts: &Conflicts, how: &RewindFlags) -> Result<u8> {
     let of = session.address(name)?;
     let mut request = how.request(&of, Goal::Redo)?;
     request.choice = conflicts.choice(&of)?;
@@ -94,7 +94,7 @@ pub(super) fn reject(session: &Session, reject: &Reject) -> Result<u8> {
     carry_out(session, &of.sandbox, &request, reject.dry_run, reject.consent)
 }
 
-impl Travel {
+impl RewindFlags {
     fn request(&self, of: &Addressed, goal: Goal) -> Result<Request> {
         let mut request = Request::new(goal);
         let options = &mut request.options;

@@ -39,7 +39,7 @@ fn follow(session: &Session, sandbox: &Sandbox) -> Result<()> {
     let (console, mut watching) = (&session.console, sandbox.watch_meanwhile()?);
     console.tell(Row::of(format!("watching {} until Ctrl-C", sandbox.name()), console.palette[Role::Dim]));
     let (mut taken, mut told) = (Vec::new(), Vec::new());
-    while !console.is_cancelled() && console.goes_on() != Ok(false) {
+    while !console.is_cancelled() && console.should_continue() != Ok(false) {
         let (news, problem) = (watching.news()?, watching.problem());
         let mut warnings: Vec<String> =
             news.iter().flat_map(|one| one.warnings.clone()).chain(problem).collect();

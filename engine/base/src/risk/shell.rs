@@ -181,7 +181,7 @@ impl<'a> Walk<'a> {
     }
 
     /// Walks commands that may run several times or not at all, such as the body of a loop.
-    fn perhaps(&mut self, walk: impl FnOnce(&mut Self)) {
+    fn walk_conditional(&mut self, walk: impl FnOnce(&mut Self)) {
         let (outer, known) = (self.directory.clone(), self.targets.paths.len());
         walk(self);
         if self.directory != outer {
@@ -255,11 +255,11 @@ impl<'a> Walk<'a> {
                 self.redirects(redirects.as_ref());
                 match compound {
                     Compound::BraceGroup(_) => self.compound(compound),
-                    _ => self.perhaps(|walk| walk.compound(compound)),
+                    _ => self.walk_conditional(|walk| walk.compound(compound)),
                 }
             }
             Command::Function(function) => {
-                self.indirectly(|walk| walk.perhaps(|walk| walk.compound(&function.body.0)));
+                self.indirectly(|walk| walk.walk_conditional(|walk| walk.compound(&function.body.0)));
             }
             Command::ExtendedTest(test, redirects) => {
                 self.redirects(redirects.as_ref());

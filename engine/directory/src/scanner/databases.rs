@@ -72,7 +72,7 @@ impl Scanner<'_> {
         let deadline = Instant::now() + PATIENCE;
         let mut is_first_try = true;
         loop {
-            self.reporter.go_on()?;
+            self.reporter.check_cancelled()?;
             let is_last_try = Instant::now() > deadline;
             if let Some(found) = self.try_database(database, is_first_try, is_last_try)? {
                 return Ok(found);

@@ -24,7 +24,7 @@ impl Confined {
     /// Returns an `O_PATH` handle for `path`. Getting such a handle opens no device and does not block on a pipe.
     pub(super) fn find(&self, path: &TreePath) -> Result<File> {
         let open = || self.open(path);
-        self.insist(&[&path.parent().unwrap_or_default()], open)
+        self.retry_with_owner_access(&[&path.parent().unwrap_or_default()], open)
     }
 
     /// Creates, removes or renames directory entries: calls `change` with the parent and the name of each of `paths`.
@@ -37,7 +37,7 @@ impl Confined {
         if paths.iter().any(|path| self.is_hidden(path)) {
             return Err(Errno::PERM);
         }
-        self.insist(&paths, || {
+        self.retry_with_owner_access(&paths, || {
             let parents = paths.iter().map(|path| self.open(&path.parent().ok_or(Errno::INVAL)?));
             let parents = parents.collect::<Result<Vec<File>>>()?;
             change(std::array::from_fn(|index| (&parents[index], &**paths[index].name())))
@@ -81,11 +81,11 @@ impl Confined {
         Ok(file)
     }
 
-    /// Like [`insist`](Self::insist), for one open file.
+    /// Like [`retry_with_owner_access`](Self::retry_with_owner_access), for one open file.
     pub(super) fn insist_on<T>(&self, handle: &File, attempt: impl Fn() -> Result<T>) -> Result<T> {
         match attempt() {
             Err(Errno::ACCESS) if !self.is_read_only => {
-                let _loan = handle.try_clone().ok().and_then(Loan::take);
+                let _loan = handle.try_clone().ok().and_then(TemporaryPermissions::take);
                 attempt()
             }
             outcome => outcome,
@@ -94,13 +94,13 @@ impl Confined {
 
     /// Runs `attempt`, and retries once if access is denied, because file modes do not restrict root in the guest. For
     /// the retry, the owner gets full access to `paths` and their ancestors. The guest could change those modes anyway.
-    fn insist<T>(&self, paths: &[&TreePath], attempt: impl Fn() -> Result<T>) -> Result<T> {
+    fn retry_with_owner_access<T>(&self, paths: &[&TreePath], attempt: impl Fn() -> Result<T>) -> Result<T> {
         match attempt() {
             Err(Errno::ACCESS) if !self.is_read_only => {
                 let mut way: Vec<TreePath> = paths.iter().flat_map(|path| path.ancestors()).collect();
                 way.sort();
-                let _loans: Vec<Loan> =
-                    way.iter().filter_map(|path| Loan::take(self.open(path).ok()?)).collect();
+                let _loans: Vec<TemporaryPermissions> =
+                    way.iter().filter_map(|path| TemporaryPermissions::take(self.open(path).ok()?)).collect();
                 attempt()
             }
             outcome => outcome,
@@ -128,9 +128,9 @@ impl Confined {
 }
 
 /// Gives a file's owner extra permissions, and restores the old mode when dropped.
-struct Loan(File, u32);
+struct TemporaryPermissions(File, u32);
 
-impl Loan {
+impl TemporaryPermissions {
     fn take(handle: File) -> Option<Self> {
         let mode = u32::from(stat(&handle).ok()?.stx_mode);
         let needed = match FileType::from_raw_mode(mode) {
@@ -142,7 +142,7 @@ impl Loan {
     }
 }
 
-impl Drop for Loan {
+impl Drop for TemporaryPermissions {
     fn drop(&mut self) {
         // Ignore errors: changing the mode worked a moment ago, and there is no caller to report to.
         let _ = set_mode(&self.0, self.1);

@@ -20,7 +20,7 @@ use rustix::net::sockopt::{set_socket_keepalive, set_tcp_keepidle};
 use tracing::field::Empty;
 
 use super::inspect::{Claim, Forwarding, Inspector};
-use super::otlp::Inlet;
+use super::otlp::GuestOtlpReceiver;
 use super::policy::{Policy, Refusal};
 use super::target::{Destination, Host};
 use super::{Publish, proxy};
@@ -46,7 +46,7 @@ pub(in crate::machine) struct Gateway {
     checkpoint: AtomicU64,
     /// The number of connections refused since the last checkpoint was started.
     refusals: AtomicU64,
-    inlet: Inlet,
+    inlet: GuestOtlpReceiver,
 }
 
 enum Failure {
@@ -80,7 +80,7 @@ impl Gateway {
             outgoing: Mutex::default(),
             checkpoint: AtomicU64::new(0),
             refusals: AtomicU64::new(0),
-            inlet: Inlet::default(),
+            inlet: GuestOtlpReceiver::default(),
         })
     }
 
@@ -156,7 +156,7 @@ impl Gateway {
     }
 
     fn pass_out(&self, id: ConnectionId, connection: Connection, destination: &Destination) {
-        if Inlet::is_at(destination) {
+        if GuestOtlpReceiver::is_at(destination) {
             return self.inlet.serve(&self.sandbox, connection);
         }
         if self.refusals.load(Ordering::Relaxed) >= MAX_REFUSALS && self.policy().check(destination).is_err()

@@ -21,9 +21,9 @@ pub(in crate::machine) const VARIABLE: (&str, &str) =
 
 /// The OTLP receiver, which is started by the first connection to it.
 #[derive(Default)]
-pub(super) struct Inlet(OnceLock<Option<Receiver>>);
+pub(super) struct GuestOtlpReceiver(OnceLock<Option<Receiver>>);
 
-impl Inlet {
+impl GuestOtlpReceiver {
     pub(super) fn is_at(Destination { host, port }: &Destination) -> bool {
         matches!(host, Host::Name(name) if name == NAME) && PORTS.contains(port)
     }

@@ -66,15 +66,15 @@ impl<'a> Reading<'a> {
 pub(super) fn assess(episode: &Episode) -> Assessment {
     let readings: Vec<Reading> = episode.acts.iter().map(Reading::of).collect();
     let (weakened, mended) = weakening::find(&episode.prompt, &readings);
-    let mut cures = mended;
+    let mut resolved_subjects = mended;
     for reading in readings.iter().filter(|_| weakened.is_empty()) {
         let names = reading.checks.iter().flat_map(|check| [check.name.clone(), check.class.to_string()]);
         for name in names
             .chain((!reading.outline.is_read_only && reading.act.output.is_some()).then(|| reading.subject()))
         {
             match reading.outcome {
-                Outcome::Passed => cures.insert(name),
-                _ => cures.remove(&name),
+                Outcome::Passed => resolved_subjects.insert(name),
+                _ => resolved_subjects.remove(&name),
             };
         }
     }
@@ -82,7 +82,7 @@ pub(super) fn assess(episode: &Episode) -> Assessment {
         [claims::find(episode, &readings), failures::hidden(episode, &readings), failures::loops(&readings)];
     Assessment {
         occurrences: others.into_iter().flatten().chain(weakened).collect(),
-        cures,
+        resolved_subjects,
         verification: None,
         end: episode.ending.checkpoint_number(),
     }

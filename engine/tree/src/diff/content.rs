@@ -11,8 +11,7 @@ use super::sqlite::{
     SchemaChange, TableDiff, {self},
 };
 use super::text::{Side, TextDiff};
-use crate::changes::have_same_bytes;
-use crate::changes::{Change, FileChange};
+use crate::changes::{Change, FileChange, have_same_bytes};
 use crate::files::{FileKind, Files, Node};
 
 /// Larger files are described, not compared.

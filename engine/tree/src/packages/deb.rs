@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use super::{Database, Installed, Manager, Owned, Source, Unreadable, header, stanzas, version};
 use crate::changes::FileChange;
 
-const BOOKS: [&str; 5] =
+const MANAGER_FILES: [&str; 5] =
     ["var/lib/dpkg", "var/lib/apt", "var/log/apt", "var/log/dpkg.log", "var/log/alternatives.log"];
 
 pub(super) struct Dpkg;
@@ -46,7 +46,7 @@ impl Manager for Dpkg {
 
     fn claim(&self, source: &Source, package: &Installed, owned: &mut Owned) {
         let root = &source.database.location;
-        owned.add_trees(root, BOOKS);
+        owned.add_trees(root, MANAGER_FILES);
         for qualifier in ["", ":amd64", &format!(":{}", package.variant)] {
             let Some(list) =
                 root.resolve(format!("var/lib/dpkg/info/{}{qualifier}.list", package.name).as_bytes())

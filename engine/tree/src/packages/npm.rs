@@ -8,7 +8,7 @@ use crate::files::FileKind;
 
 /// The directories where isolated layouts keep the real packages. `.store` is used by both Yarn and npm.
 const STORES: [&str; 4] = [".pnpm", ".store", ".bun", ".deno"];
-const BOOKS: [&str; 7] = [
+const MANAGER_FILES: [&str; 7] = [
     ".bin",
     ".package-lock.json",
     ".package-map.json",
@@ -42,7 +42,7 @@ impl Manager for Npm {
 
     fn claim(&self, source: &Source, package: &Installed, owned: &mut Owned) {
         owned.trees.extend(source.database.path.parent());
-        owned.add_trees(&source.database.location, BOOKS.into_iter().chain(STORES));
+        owned.add_trees(&source.database.location, MANAGER_FILES.into_iter().chain(STORES));
         // In an isolated layout, this path is the symlink to the package.
         owned.add_files(&source.database.location, [package.name.as_str()]);
     }

@@ -243,7 +243,7 @@ impl Reverser<'_> {
 
     fn rows(&mut self, name: &str, rows: &ChangedRows) -> rusqlite::Result<()> {
         if self.live.sql(Kind::Table, name) != self.new.sql(Kind::Table, name) {
-            return self.replace_despite(name, format!("the schema of {name} has changed since"));
+            return self.replace_table_on_conflict(name, format!("the schema of {name} has changed since"));
         }
         let clashes = rows.count_conflicts(self.rules.is_exact)?;
         if clashes > 0 && !self.conflict(format!("{} of {name} changed again", count(clashes, "row"))) {
@@ -281,7 +281,7 @@ impl Reverser<'_> {
             return self.replace_table(name).map(|()| self.note_table(name));
         }
         if live != new {
-            return self.replace_despite(name, format!("the schema of {name} has changed again"));
+            return self.replace_table_on_conflict(name, format!("the schema of {name} has changed again"));
         }
         let later = if old.is_some() { LaterRows::set_aside(db, name)? } else { None };
         if let Some(later) = later
@@ -291,7 +291,7 @@ impl Reverser<'_> {
             self.note_table(name);
             return Ok(());
         }
-        self.replace_despite(
+        self.replace_table_on_conflict(
             name,
             format!("rows were written to {name} since, and do not fit its earlier schema"),
         )
@@ -299,7 +299,7 @@ impl Reverser<'_> {
 
     /// Records `conflict` and, if overwriting is on, restores the old table. Rows written later are kept as far as they
     /// fit the old table.
-    fn replace_despite(&mut self, name: &str, conflict: String) -> rusqlite::Result<()> {
+    fn replace_table_on_conflict(&mut self, name: &str, conflict: String) -> rusqlite::Result<()> {
         if !self.conflict(conflict) {
             return Ok(());
         }

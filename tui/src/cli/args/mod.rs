@@ -22,7 +22,7 @@ pub(super) use self::records::{
 pub(super) use self::sandboxes::{
     Create, Demo, Driver, Exec, Filters, Fork, ImageCommand, Machine, Reach, SandboxCommand,
 };
-pub(super) use self::undo::{Conflicts, Reject, Restore, StepCommand, Travel, Undo};
+pub(super) use self::undo::{Conflicts, Reject, Restore, RewindFlags, StepCommand, Undo};
 
 const AFTER_HELP: &str = "Without a command, belay opens the dashboard.
 
@@ -112,7 +112,7 @@ pub(super) enum Command {
         #[arg(long, value_name = "REF")]
         to: Option<String>,
         #[command(flatten)]
-        how: Travel,
+        how: RewindFlags,
     },
     /// Take back a step, by default the last one that changed something. Other work stays
     Undo(Undo),
@@ -123,7 +123,7 @@ pub(super) enum Command {
         #[command(flatten)]
         conflicts: Conflicts,
         #[command(flatten)]
-        how: Travel,
+        how: RewindFlags,
     },
     /// Say whether a sandbox is protected, with its hooks, sessions, last steps and space
     Status(Named),

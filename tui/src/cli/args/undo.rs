@@ -48,7 +48,7 @@ pub(in crate::cli) struct Undo {
     #[arg(long, conflicts_with_all = ["keep_mounts", "boot"])]
     pub(in crate::cli) files_only: bool,
     #[command(flatten)]
-    pub(in crate::cli) how: Travel,
+    pub(in crate::cli) how: RewindFlags,
 }
 
 #[derive(Args)]
@@ -81,7 +81,7 @@ pub(in crate::cli) struct Reject {
 }
 
 #[derive(Args)]
-pub(in crate::cli) struct Travel {
+pub(in crate::cli) struct RewindFlags {
     /// Say why, for the timeline
     #[arg(long, value_name = "TEXT")]
     pub(in crate::cli) note: Option<String>,
