@@ -35,7 +35,7 @@ fn wreck_and_rewind(world: &World) {
     world.track();
 
     let wreck = "chmod -R u+w .; rm -rf .git .env node_modules locked dangling shared/hard pipe ./-rf; chmod 700 shared; echo gone > main.c
-                 rmdir empty/er; echo file > empty/er; rm holes; mkdir holes; echo new > holes/new; printf x | dd of=large seek=9 conv=notrunc 2>&1";
+                 rmdir empty/er; echo file > empty/er; rm holes; mkdir holes; echo new > holes/new; printf overwritten | dd of=large seek=9 conv=notrunc 2>&1";
     world.inside("app", wreck);
     let wrecked = inventory(&world.project(), Times::With);
     let changes = fields(&world.json("diff app")["files"], &["change", "kind", "path"]);

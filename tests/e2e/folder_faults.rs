@@ -120,9 +120,11 @@ fn killed_checkpoints_leave_nothing_behind_and_miss_nothing() {
 
 #[test]
 fn a_damaged_or_missing_object_refuses_the_rewind_before_any_change() {
-    for damage in
-        ["rm $pack", "printf xx | dd of=$pack bs=1 seek=100000 conv=notrunc 2>&1", "truncate -s 1000 $pack"]
-    {
+    for damage in [
+        "rm $pack",
+        "printf damaged | dd of=$pack bs=1 seek=100000 conv=notrunc 2>&1",
+        "truncate -s 1000 $pack",
+    ] {
         let world = World::new();
         world.sh("head -c 500000 /dev/urandom > data; echo 1 > a");
         world.track();

@@ -79,7 +79,7 @@ fn an_image_from_a_registry_boots_with_dockers_credentials_and_a_bad_one_leaves_
     fails("localhost:5001/app", "cannot reach localhost:5001");
     fails("localhost:5000/app:arm64", "it is for linux/arm64, and machines are linux/amd64");
     let stored = world.sh(&format!("echo -n registry/docker/registry/v2/blobs/sha256/*/{layer}/data"));
-    world.sh(&format!("cp {stored} whole; printf x | dd of={stored} bs=1 seek=5000 conv=notrunc"));
+    world.sh(&format!("cp {stored} whole; printf damaged | dd of={stored} bs=1 seek=5000 conv=notrunc"));
     fails("localhost:5000/app:amd64", "layer 1 of 2 is damaged");
     world.sh(&format!("cp whole {stored}; mkdir shared"));
 

@@ -34,9 +34,9 @@ pub enum Cause {
     /// The guard: the live state, saved just before a rewind or an undo.
     Rewind,
     Stop,
-    /// A watcher took the checkpoint after a burst of writes.
+    /// The live state with the changes of some steps taken back.
     Undo,
-    /// It followed a burst of writes.
+    /// A watcher took the checkpoint after a burst of writes.
     Watch,
     /// The live state with some paths put back.
     Restore,
