@@ -2,9 +2,8 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{
-    Read, Seek, Write, {self},
-};
+use std::io;
+use std::io::{Read, Seek, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
@@ -12,22 +11,24 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 
+use belay_backends::program::{Exec, Streams};
 use belay_base::error::{Context, Result};
+use belay_base::sys::processes::exit_code;
+use belay_base::words::shortened;
+use belay_history::sandbox::{Engine, Sandbox};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use serde::Serialize;
 
-use crate::engine::Engine;
-use crate::exec::{Exec, Finished, Streams, exit_code};
-use crate::sandbox::Sandbox;
+use crate::exec;
+use crate::steps::open::Finished;
 
-pub(crate) const KEPT_BYTES: usize = 24 << 10;
+pub const KEPT_BYTES: usize = 24 << 10;
 /// How long to wait for the last output. A background child of the command may keep the pipe open for ever.
 const DRAIN: Duration = Duration::from_millis(200);
 const POLL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug, Default, Serialize)]
-#[non_exhaustive]
 pub struct Printed {
     pub stdout: String,
     pub stderr: String,
@@ -37,33 +38,36 @@ pub struct Printed {
 
 impl Printed {
     /// The last few lines of the output, with credentials masked.
-    pub(crate) fn ending(&self) -> String {
+    pub fn ending(&self) -> String {
         let masked = belay_base::masking::mask(&format!("{}\n{}", self.stdout, self.stderr));
         let lines: Vec<&str> = masked.lines().filter(|line| !line.trim().is_empty()).collect();
         lines[lines.len().saturating_sub(10)..]
             .iter()
-            .map(|line| crate::agents::head(line, 300))
+            .map(|line| shortened(line, 300))
             .collect::<Vec<_>>()
             .join("\n")
     }
 }
 
-impl Sandbox {
-    /// Like [`exec`](Self::exec), but waits for the command and returns the end of its output.
-    pub fn capture(&self, exec: &Exec, input: &[u8], limit: Duration) -> Result<(Finished, Printed)> {
-        let (streams, tails) = Tails::start(&self.engine, input, KEPT_BYTES).doing("capture the output")?;
-        let running = self.exec(&Exec { own_group: true, ..exec.clone() }, streams)?;
-        let remote = running.remote();
-        let kill = || remote.signal(Signal::KILL.as_raw());
-        let sentry = remote.host_process().and_then(Sentry::over);
-        let (finished, timed_out) =
-            within(&self.engine, limit, kill, |alive| running.wait(|| drop((alive, sentry))));
-        Ok((finished?, tails.finish(timed_out)))
-    }
+/// Like [`exec`], but waits for the command and returns the end of its output.
+pub fn exec_unattended(
+    sandbox: &Sandbox,
+    exec: &Exec,
+    input: &[u8],
+    limit: Duration,
+) -> Result<(Finished, Printed)> {
+    let (streams, tails) = Tails::start(&sandbox.engine, input, KEPT_BYTES).doing("capture the output")?;
+    let running = exec::exec(sandbox, &Exec { own_group: true, ..exec.clone() }, streams)?;
+    let remote = running.remote();
+    let kill = || remote.signal(Signal::KILL.as_raw());
+    let sentry = remote.host_process().and_then(Sentry::over);
+    let (finished, timed_out) =
+        within(&sandbox.engine, limit, kill, |alive| running.wait(|| drop((alive, sentry))));
+    Ok((finished?, tails.finish(timed_out)))
 }
 
 /// Runs a host program outside any sandbox, then kills its background processes. Returns its exit code and output.
-pub(crate) fn on_host(
+pub fn on_host(
     engine: &Engine,
     mut command: Command,
     input: &[u8],

@@ -1,27 +1,21 @@
 //! Creates the host directories of a fork or an import.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use belay_backends::kinds::Spec;
 use belay_base::error::{Context, Error, Result};
 use belay_base::names::{SandboxName, random};
+use belay_history::restore::write_copy::write_copy;
+use belay_history::sandbox::{Engine, PRIVATE_COPIES};
+use belay_history::state::State;
+use belay_history::tracked::{FolderSpec, Tracked};
+use belay_history::unfinished_folder::{Claim, clear_abandoned_claims};
 use belay_store::{Hash, private_directory};
 
-use crate::engine::Engine;
-use crate::folder::{
-    FolderSpec, Tracked, {self},
-};
-use crate::sandbox::{Sandbox, Spec};
-use crate::timeline::State;
-use crate::unfinished_folder::Claim;
-
-/// The directory in the store for the copies of mounts that are removed with their sandbox.
-const PRIVATE: &str = "mounts";
-
 /// The new host directories of a fork or an import. Dropping this deletes them, unless `keep` was called.
-pub(crate) struct Copies<'a> {
+pub struct Copies<'a> {
     engine: &'a Engine,
     /// The directory that the user chose. With `None`, the copies go into the store.
     chosen: Option<PathBuf>,
@@ -33,49 +27,47 @@ pub(crate) struct Copies<'a> {
 
 impl<'a> Copies<'a> {
     /// Checks the destination, so that a bad one is refused before any slow work begins.
-    pub(crate) fn plan(
+    pub fn plan(
         engine: &'a Engine,
         spec: &Spec,
         chosen: Option<PathBuf>,
         originals: Vec<PathBuf>,
     ) -> Result<Self> {
-        if spec.folders().is_empty() && chosen.is_some() {
+        if spec.backend().folders().is_empty() && chosen.is_some() {
             return Err(Error::usage("that machine has no mounts to copy").with_hint("leave --folder out"));
         }
-        engine.clear_abandoned_claims()?;
+        clear_abandoned_claims(engine)?;
         let copies = Self { engine, chosen, originals, made: None };
         copies.chosen.iter().try_for_each(|path| copies.check(path)).map(|()| copies)
     }
 
     /// Writes copies of the host directories in `state`, and points `spec` at the copies.
-    pub(crate) fn make(&mut self, name: &SandboxName, spec: &mut Spec, state: &State) -> Result<()> {
-        let (engine, folders) = (self.engine, spec.folders());
+    pub fn make(&mut self, name: &SandboxName, spec: &mut Spec, state: &State) -> Result<()> {
+        let (engine, folders) = (self.engine, spec.backend().folders());
         if folders.is_empty() {
             return Ok(());
         }
         let (private, own) =
-            (engine.store.directory().join(PRIVATE), format!("{name}-{}", hex::encode(random::<4>())));
+            (engine.store.directory().join(PRIVATE_COPIES), format!("{name}-{}", hex::encode(random::<4>())));
         private_directory(&private)?;
         let source = |folder: &Tracked| {
             let place = if folders.len() == 1 { Path::new("") } else { folder.place.relative() };
-            Ok((place.to_owned(), state.snapshot(folder.slot)?))
+            Ok((place.to_owned(), state.snapshot(folder.index)?))
         };
         let sources = folders.iter().map(source).collect::<Result<Vec<_>>>()?;
         let top = self.claim(self.chosen.clone().unwrap_or_else(|| private.join(&own)), &sources)?;
-        if let Spec::Machine(machine) = spec {
-            machine.copies = self.chosen.is_none().then_some(own);
-        }
+        spec.set_private_copies(self.chosen.is_none().then_some(own));
         for (folder, (place, _)) in folders.iter().zip(&sources) {
             let path = PathBuf::from_iter(top.components().chain(place.components()));
             fs::create_dir_all(&path).doing(format_args!("create {}", path.display()))?;
-            let notes = folder::duplicate(engine, folder, &folder.view(&engine.store, state)?, &path)?;
+            let notes = write_copy(engine, folder, &folder.view(&engine.store, state)?, &path)?;
             notes.iter().for_each(|note| engine.reporter.notice(note));
-            spec.set_folder(folder.slot, FolderSpec { repository: None, ..folder.spec.with_root(&path)? });
+            spec.set_folder(folder.index, FolderSpec { repository: None, ..folder.spec.with_root(&path)? });
         }
         Ok(())
     }
 
-    pub(crate) fn keep(self) {
+    pub fn keep(self) {
         self.made.into_iter().for_each(|(claim, _)| claim.keep());
     }
 
@@ -111,13 +103,5 @@ impl<'a> Copies<'a> {
             _ if path.symlink_metadata().is_ok() => refuse("exists, and is not an empty directory"),
             _ => Ok(()),
         }
-    }
-}
-
-impl Sandbox {
-    /// The directory in the store that has this machine's copies of its mounts. It is deleted with the sandbox.
-    pub fn private_copies(&self) -> Option<PathBuf> {
-        let Spec::Machine(machine) = &*self.spec else { return None };
-        Some(self.engine.store.directory().join(PRIVATE).join(machine.copies.as_ref()?))
     }
 }

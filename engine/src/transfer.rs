@@ -1,303 +1,82 @@
-//! Copies between the host and a sandbox. Both directions go through a tar stream.
+//! Copies between the host and a sandbox.
 
-use std::fs::File;
-use std::io::{
-    Read, Write, {self},
-};
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
+use belay_backends::kinds::runner_of;
+use belay_backends::tar_stream::{Owners, pack_host, pack_tree, through_pipe, unpack};
 use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::path::{TreePath, host_path, path_bytes};
-use belay_base::progress::Reporter;
 use belay_base::quoting::quote;
 use belay_base::risk::{Risk, Targets};
-use belay_store::Hash;
-use belay_tree::files::{FileKind, Files, MAX_DEPTH, Node};
-use belay_tree::handles;
-use belay_wire::Task;
-use bstr::BStr;
-use rustix::fs::{AtFlags, Mode, fchmod, mkdirat, symlinkat, unlinkat};
-use tar::{Builder, EntryType, Header};
+use belay_history::sandbox::Sandbox;
+use belay_history::view::Moment;
+use belay_tree::files::FileKind;
+use tar::Builder;
 
-use crate::machine;
-use crate::machine::ext4::Ext4;
-use crate::sandbox::Sandbox;
-use crate::step::{Beginning, Step};
-use crate::timeline::Moment;
+use crate::steps::beginning::Beginning;
+use crate::steps::open::in_step;
 
-impl Sandbox {
-    /// Copies a host file or directory into the sandbox, as a step of the timeline. Returns the path of the copy.
-    ///
-    /// As with `cp -r`, the copy goes inside `destination` if that is a directory, or if `into` is true.
-    pub fn copy_in(&self, source: &Path, destination: &TreePath, into: bool) -> Result<TreePath> {
-        let action = format!("copy {}", source.display());
-        let source = source.canonicalize().doing(&action)?;
-        let files = self.files(Moment::Now)?;
-        // Refuse to replace a file that no checkpoint holds, since it could not be restored.
-        let is_saved = |path: &TreePath| {
-            files
-                .get(path, false)
-                .map(drop)
-                .map_err(|error| error.within("not replaced").with_hint("delete it first"))
-        };
-        let is_directory = files.find(destination, true)?.is_some_and(|node| node.kind == FileKind::Dir);
-        let path = match source.file_name() {
-            Some(name) if into || is_directory => destination.join(name.as_encoded_bytes()),
-            _ => destination.clone(),
-        };
-        let parent = path.parent().ok_or_else(|| Error::usage("the root itself cannot be replaced"))?;
-        if let Some(root) = self.folder()
-            && root.join(path.relative()).starts_with(&source)
-        {
-            return Err(Error::usage(format!("cannot copy {} into itself", source.display())));
-        }
-
-        let line = format!(
-            "belay cp {} {}",
-            quote(source.file_name().unwrap_or_default().as_encoded_bytes()),
-            quote(path.as_bytes())
-        );
-        let pack = |pipe: &mut _| {
-            pack_host(&mut Builder::new(pipe), &source, host_path(path.name()), &*self.engine.reporter)
-        };
-        self.in_step(
-            &Beginning::new(self, "cp", &line, &(Risk::UNKNOWN, Targets::default())),
-            &action,
-            || {
-                through_pipe(pack, |archive| match self.folder() {
-                    Some(root) => unpack(archive, root, &parent, is_saved),
-                    None => self.unpack_in_machine(archive, &parent),
-                })
-            },
-        )?;
-        Ok(path)
-    }
-
-    /// Copies a file or directory out to the host. Returns the path of the copy.
-    pub fn copy_out(&self, source: &TreePath, at: Moment, destination: &Path) -> Result<PathBuf> {
-        let files = self.files(at)?;
-        let node = files.get(source, true)?;
-        let name = if source.is_root() { self.name.as_str().as_bytes() } else { source.name() };
-        let path = match destination.is_dir() || path_bytes(destination).ends_with(b"/") {
-            true => destination.join(host_path(name)),
-            false => destination.to_owned(),
-        };
-        let path = std::path::absolute(path).doing("find the destination")?;
-        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
-            return Err(Error::new(ErrorKind::UnknownPath, format!("cannot copy to {}", path.display())));
-        };
-        let reporter = &*self.engine.reporter;
-        let pack = |pipe: &mut _| {
-            pack_tree(&mut Builder::new(pipe), &files, &node, Path::new(name), Owners::Dropped, reporter)
-        };
-        through_pipe(pack, |archive| unpack(archive, parent, &TreePath::default(), |_| Ok(())))
-            .doing(format_args!("copy {source}"))?;
-        Ok(path)
-    }
-
-    /// Runs `copy` as a step of the timeline. `action` is the rest of the error message "cannot ...".
-    pub(crate) fn in_step(
-        &self,
-        beginning: &Beginning,
-        action: &str,
-        copy: impl FnOnce() -> io::Result<()>,
-    ) -> Result<()> {
-        let step = Step::begin(self, beginning)?;
-        match step.span.in_scope(copy).doing(action) {
-            Ok(()) => step.end(Some(0), true).map(drop),
-            Err(error) => Err(step.abandon(error)),
-        }
-    }
-
-    pub(crate) fn unpack_in_machine(&self, archive: File, into: &TreePath) -> io::Result<()> {
-        machine::open(self, Task::Unpack { into: into.as_bytes().to_vec().into() }, false)?.consume(archive)
-    }
-}
-
-/// Runs `pack` and `unpack` in parallel, joined by a pipe, and returns the failure that came first.
-pub(crate) fn through_pipe(
-    pack: impl FnOnce(&mut io::PipeWriter) -> io::Result<()> + Send,
-    unpack: impl FnOnce(File) -> io::Result<()>,
-) -> io::Result<()> {
-    let (reader, mut writer) = io::pipe()?;
-    std::thread::scope(|scope| {
-        let packer = scope.spawn(move || pack(&mut writer));
-        let unpacked = unpack(File::from(OwnedFd::from(reader)));
-        match packer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
-            // A broken pipe only means that `unpack` failed, so in that case return the error of `unpack`.
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error),
-            _ => unpacked,
-        }
-    })
-}
-
-/// Unpacks a tar stream below `base`, following no symbolic link, and drops set-user-id and set-group-id bits.
-fn unpack(
-    archive: impl Read,
-    base: &Path,
-    below: &TreePath,
-    may_replace: impl Fn(&TreePath) -> Result<()>,
-) -> io::Result<()> {
-    std::fs::create_dir_all(base)?;
-    let base = OwnedFd::from(File::open(base)?);
-    let enter = |parent: OwnedFd, name: &[u8], mode: u32| {
-        // An error is ignored: if the directory is missing or unusable, opening it below fails.
-        let _ = mkdirat(&parent, name, Mode::from_raw_mode(mode | 0o700));
-        handles::open_dir(parent, name).map_err(|_| {
-            io::Error::other(format!("{} is a link or a file, or cannot be created", BStr::new(name)))
-        })
+/// Copies a host file or directory into the sandbox, as a step of the timeline. Returns the path of the copy.
+///
+/// As with `cp -r`, the copy goes inside `destination` if that is a directory, or if `into` is true.
+pub fn copy_in(sandbox: &Sandbox, source: &Path, destination: &TreePath, into: bool) -> Result<TreePath> {
+    let action = format!("copy {}", source.display());
+    let source = source.canonicalize().doing(&action)?;
+    let files = sandbox.files(Moment::Now)?;
+    // Refuse to replace a file that no checkpoint holds, since it could not be restored.
+    let is_saved = |path: &TreePath| {
+        files
+            .get(path, false)
+            .map(drop)
+            .map_err(|error| error.within("not replaced").with_hint("delete it first"))
     };
-    for entry in tar::Archive::new(archive).entries()? {
-        let mut entry = entry?;
-        let path = below.resolve(&entry.path_bytes()).ok_or(io::ErrorKind::InvalidData)?;
-        let parent = path
-            .parent()
-            .unwrap_or_default()
-            .parts()
-            .try_fold(base.try_clone()?, |parent, name| enter(parent, name, 0o777))?;
-        let (name, mode): (&[u8], _) = (path.name(), entry.header().mode()? & 0o777);
-        if entry.header().entry_type().is_dir() {
-            enter(parent, name, mode)?;
-            continue;
-        }
-        if handles::stat(&parent, name).is_ok() {
-            may_replace(&path)?;
-            unlinkat(&parent, name, AtFlags::empty())?;
-        }
-        if let Some(target) = entry.link_name_bytes() {
-            symlinkat(&*target, &parent, name)?;
-            continue;
-        }
-        let mut file = handles::create_file(&parent, name)?;
-        io::copy(&mut entry, &mut file)?;
-        fchmod(file, Mode::from_raw_mode(mode))?;
-    }
-    Ok(())
-}
-
-pub(crate) fn header(kind: EntryType, mode: u32, size: u64) -> Header {
-    let mut header = Header::new_gnu();
-    header.set_entry_type(kind);
-    header.set_mode(mode);
-    header.set_size(size);
-    header.set_uid(0);
-    header.set_gid(0);
-    header.set_mtime(jiff::Timestamp::now().as_second() as u64);
-    header
-}
-
-pub(crate) fn pack_host(
-    builder: &mut Builder<impl Write>,
-    source: &Path,
-    name: &Path,
-    reporter: &dyn Reporter,
-) -> io::Result<()> {
-    reporter.step("copying", 0, None)?;
-    let metadata = source.symlink_metadata()?;
-    let mode = std::os::unix::fs::MetadataExt::mode(&metadata) & 0o777;
-    if metadata.is_dir() {
-        builder.append_data(&mut header(EntryType::Directory, mode, 0), name, io::empty())?;
-        for entry in std::fs::read_dir(source)? {
-            let entry = entry?;
-            pack_host(builder, &entry.path(), &name.join(entry.file_name()), reporter)?;
-        }
-    } else if metadata.is_symlink() {
-        builder.append_link(&mut header(EntryType::Symlink, mode, 0), name, source.read_link()?)?;
-    } else if metadata.is_file() {
-        let file = File::open(source).doing(format_args!("read {}", source.display()))?;
-        append_file(builder, name, header(EntryType::Regular, mode, metadata.len()), file)?;
-    } else {
-        reporter.notice(&format!("{} is not copied: it is a socket, pipe or device", source.display()));
-    }
-    Ok(())
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Owners<'a> {
-    /// Keeps each file's owner, and also the extended attributes that it has on this disk.
-    Kept(&'a Ext4),
-    Dropped,
-}
-
-/// Appends the extended attributes of `node` to the archive. They apply to the entry that is added next.
-pub(crate) fn append_attributes(
-    builder: &mut Builder<impl Write>,
-    disk: &Ext4,
-    node: &Node,
-) -> io::Result<()> {
-    let all = disk.attributes(node)?;
-    let whole = all.iter().map(|(name, value)| format!("{}={}", hex::encode(name), hex::encode(value)));
-    let whole = Vec::from_iter(whole).join(" ");
-    // Also write the standard keys, for the guest agent in a machine that an older belay saved.
-    let usual =
-        Vec::from_iter(all.iter().map(|(name, value)| (format!("SCHILY.xattr.{}", BStr::new(name)), value)));
-    let usual = usual.iter().map(|(key, value)| (key.as_str(), value.as_slice()));
-    builder
-        .append_pax_extensions([(belay_wire::replace::ATTRIBUTES, whole.as_bytes())].into_iter().chain(usual))
-}
-
-pub(crate) fn pack_tree(
-    builder: &mut Builder<impl Write>,
-    files: &Files,
-    node: &Node,
-    name: &Path,
-    owners: Owners,
-    reporter: &dyn Reporter,
-) -> io::Result<()> {
-    reporter.step("copying", 0, None)?;
-    let header = |kind, size| {
-        let mut header = header(kind, node.mode, size);
-        if let Owners::Kept(_) = owners {
-            header.set_uid(node.uid.into());
-            header.set_gid(node.gid.into());
-        }
-        header
+    let is_directory = files.find(destination, true)?.is_some_and(|node| node.kind == FileKind::Dir);
+    let path = match source.file_name() {
+        Some(name) if into || is_directory => destination.join(name.as_encoded_bytes()),
+        _ => destination.clone(),
     };
-    match node.kind {
-        FileKind::Dir if name.components().count() <= MAX_DEPTH => {
-            builder.append_data(&mut header(EntryType::Directory, 0), name, io::empty())?;
-            for (child_name, child) in files.list(node)? {
-                pack_tree(builder, files, &child, &name.join(host_path(&child_name)), owners, reporter)?;
-            }
-        }
-        FileKind::Symlink => {
-            builder.append_link(
-                &mut header(EntryType::Symlink, 0),
-                name,
-                host_path(&files.link_target(node)?),
-            )?;
-        }
-        FileKind::File => {
-            if let Owners::Kept(disk) = owners
-                && node.xattrs != Hash::ZERO
-            {
-                append_attributes(builder, disk, node)?;
-            }
-            append_file(builder, name, header(EntryType::Regular, node.size), files.open(node)?)?
-        }
-        FileKind::Dir => reporter.notice(&format!("{} is not copied: nested too deeply", name.display())),
-        FileKind::Other => {
-            let why = node
-                .left_out
-                .map_or_else(|| "a socket, pipe or device".to_owned(), |reason| reason.to_string());
-            reporter.notice(&format!("{} is not copied: {why}", name.display()));
-        }
+    let parent = path.parent().ok_or_else(|| Error::usage("the root itself cannot be replaced"))?;
+    if let Some(root) = sandbox.host_root()
+        && root.join(path.relative()).starts_with(&source)
+    {
+        return Err(Error::usage(format!("cannot copy {} into itself", source.display())));
     }
-    Ok(())
+
+    let line = format!(
+        "belay cp {} {}",
+        quote(source.file_name().unwrap_or_default().as_encoded_bytes()),
+        quote(path.as_bytes())
+    );
+    let pack = |pipe: &mut _| {
+        pack_host(&mut Builder::new(pipe), &source, host_path(path.name()), &*sandbox.engine.reporter)
+    };
+    in_step(
+        sandbox,
+        &Beginning::new(sandbox, "cp", &line, &(Risk::UNKNOWN, Targets::default())),
+        &action,
+        || through_pipe(pack, |archive| runner_of(sandbox)?.unpack(sandbox, archive, &parent, &is_saved)),
+    )?;
+    Ok(path)
 }
 
-/// Appends a file, and fails if the file shrinks while it is read, because its header already states the size.
-fn append_file(
-    builder: &mut Builder<impl Write>,
-    name: &Path,
-    mut header: Header,
-    file: impl Read,
-) -> io::Result<()> {
-    let mut data = file.take(header.size()?);
-    builder.append_data(&mut header, name, &mut data)?;
-    match data.limit() {
-        0 => Ok(()),
-        _ => Err(io::Error::other(format!("{} shrank while it was read", name.display()))),
-    }
+/// Copies a file or directory out to the host. Returns the path of the copy.
+pub fn copy_out(sandbox: &Sandbox, source: &TreePath, at: Moment, destination: &Path) -> Result<PathBuf> {
+    let files = sandbox.files(at)?;
+    let node = files.get(source, true)?;
+    let name = if source.is_root() { sandbox.name.as_str().as_bytes() } else { source.name() };
+    let path = match destination.is_dir() || path_bytes(destination).ends_with(b"/") {
+        true => destination.join(host_path(name)),
+        false => destination.to_owned(),
+    };
+    let path = std::path::absolute(path).doing("find the destination")?;
+    let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
+        return Err(Error::new(ErrorKind::UnknownPath, format!("cannot copy to {}", path.display())));
+    };
+    let reporter = &*sandbox.engine.reporter;
+    let pack = |pipe: &mut _| {
+        pack_tree(&mut Builder::new(pipe), &files, &node, Path::new(name), Owners::Dropped, reporter)
+    };
+    through_pipe(pack, |archive| unpack(archive, parent, &TreePath::default(), |_| Ok(())))
+        .doing(format_args!("copy {source}"))?;
+    Ok(path)
 }

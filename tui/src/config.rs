@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use belay_engine::{Error, ErrorKind, Limits, Result};
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_dashboard::Keymap;
+use belay_environment as environment;
+use belay_store::Limits;
 use belay_themes::{Source, Theme};
-
-use crate::dashboard::Keymap;
-use crate::environment;
 
 pub(crate) struct Config {
     /// The file that was read, if there was one.

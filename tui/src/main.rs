@@ -1,16 +1,12 @@
 //! belay: undo for AI coding agents.
 //!
-//! The [`cli`], the [`dashboard`] and the [`mcp`] server all call the engine. The CLI and the
-//! dashboard format its results with [`view`].
+//! The [`cli`], the [`mcp`] server and the dashboard all call the engine, and decide nothing themselves. The CLI and the
+//! dashboard word its results with `belay_view`. [`config`] reads the user's settings, and [`report`] writes a run's report.
 
 mod cli;
 mod config;
-mod dashboard;
-mod environment;
 mod mcp;
 mod report;
-mod shell;
-mod view;
 
 fn main() -> std::process::ExitCode {
     cli::main()

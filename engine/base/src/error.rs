@@ -1,23 +1,93 @@
-//! The engine's error type, which has a kind, a message and an optional hint for the user.
-use std::fmt::Display;
+//! The engine's error type, which has a kind, a message, and often a [`Remedy`] for the user.
+
+use std::fmt::{
+    Display, {self},
+};
 use std::io;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+
+use crate::path::TreePath;
+use crate::quoting::quote;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure that a person can act on: what went wrong, and what to try.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
+#[serde(from = "Sent", into = "Sent")]
 pub struct Error {
     kind: ErrorKind,
     message: String,
-    hint: Option<String>,
+    remedy: Option<Remedy>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+}
+
+/// An error as it is sent to another process, with the remedy in words. Every version of belay must be able to read it.
+#[derive(Serialize, Deserialize)]
+struct Sent(ErrorKind, String, Option<String>);
+
+impl From<Error> for Sent {
+    fn from(error: Error) -> Self {
+        let hint = error.hint();
+        Self(error.kind, error.message, hint)
+    }
+}
+
+impl From<Sent> for Error {
+    fn from(Sent(kind, message, hint): Sent) -> Self {
+        Self { remedy: hint.map(Remedy::Advice), ..Self::new(kind, message) }
+    }
+}
+
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        (self.kind, &self.message, &self.remedy) == (other.kind, &other.message, &other.remedy)
+    }
+}
+
+/// What the user can do about an error.
+///
+/// Most variants mean "ask again with another option". Each front end has its own way to give an option, so each words
+/// them itself. `Display` gives the words for the command line.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Remedy {
+    /// Words that suit every front end.
+    Advice(String),
+    /// Stop the program that is writing to a file, or replace the file anyway.
+    StopOrForce,
+    /// Keep this path as it is, or take back the later changes to it too.
+    KeepOrOverwrite(TreePath),
+    /// Take back only the changes in a machine's mounts, or take back the later steps too.
+    FilesOnlyOrOverwrite,
+    /// Go back without saving this path first, or else follow the advice. The root stands for a whole machine.
+    DiscardOr(TreePath, String),
+}
+
+impl Display for Remedy {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&match self {
+            Self::Advice(text) => text.clone(),
+            Self::StopOrForce => "stop it first, or pass --force and lose what it writes next".to_owned(),
+            Self::KeepOrOverwrite(path) => format!(
+                "`--keep {}` leaves that as it is, and --overwrite takes back the later changes there too",
+                quote(path.as_bytes())
+            ),
+            Self::FilesOnlyOrOverwrite => {
+                "--files-only takes back just the step's changes in the mounts, and --overwrite the later steps too"
+                    .to_owned()
+            }
+            Self::DiscardOr(path, advice) => {
+                let lost = if path.is_root() { "all since head" } else { "it" };
+                format!("rewind with `--discard {}` to lose {lost} unsaved, or {advice}", quote(path.as_bytes()))
+            }
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum ErrorKind {
     /// The request itself is wrong: a bad name, size, pattern or combination.
     Usage,
@@ -73,20 +143,35 @@ pub enum ErrorKind {
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), hint: None }
+        Self { kind, message: message.into(), remedy: None, source: None }
     }
 
     #[must_use]
     pub fn with_hint(self, hint: impl Into<String>) -> Self {
-        Self { hint: Some(hint.into()), ..self }
+        self.with_remedy(Remedy::Advice(hint.into()))
+    }
+
+    #[must_use]
+    pub fn with_remedy(self, remedy: Remedy) -> Self {
+        Self { remedy: Some(remedy), ..self }
+    }
+
+    #[must_use]
+    pub fn caused_by(self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        Self { source: Some(Arc::new(source)), ..self }
     }
 
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
 
-    pub fn hint(&self) -> Option<&str> {
-        self.hint.as_deref()
+    pub fn remedy(&self) -> Option<&Remedy> {
+        self.remedy.as_ref()
+    }
+
+    /// The remedy, in the words of the command line.
+    pub fn hint(&self) -> Option<String> {
+        self.remedy.as_ref().map(ToString::to_string)
     }
 
     /// Puts `context` before the message.
@@ -124,13 +209,13 @@ impl Error {
 
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
-        Self::store(error)
+        Self::store(&error).caused_by(error)
     }
 }
 
 impl From<belay_tracing::Error> for Error {
     fn from(error: belay_tracing::Error) -> Self {
-        Self::store(error)
+        Self::store(&error).caused_by(error)
     }
 }
 
@@ -151,14 +236,33 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     fn doing(self, action: impl Display) -> Result<T> {
         self.map_err(|error| match error.into().downcast::<Error>() {
             Ok(inner) => inner,
-            Err(error) => Error::new(ErrorKind::Io, format!("cannot {action}: {}", reason(&error))),
+            Err(error) => {
+                Error::new(ErrorKind::Io, format!("cannot {action}: {}", reason(&error))).caused_by(error)
+            }
         })
     }
 }
 
-/// The message of the error's root cause, without the "(os error N)" at its end.
+/// The message of the error's root cause, without the "(os error N)" at its end. An [`Error`] counts as a root, because
+/// its message already names its own cause.
 pub fn reason(error: &io::Error) -> String {
-    let root = std::iter::successors(Some(error as &dyn std::error::Error), |cause| cause.source()).last();
-    let text = root.map_or_else(String::new, ToString::to_string);
+    let is_ours = |cause: &(dyn std::error::Error + 'static)| {
+        cause.is::<Error>()
+            || cause.downcast_ref().and_then(io::Error::get_ref).is_some_and(|inner| inner.is::<Error>())
+    };
+    let causes = std::iter::successors(Some(error as &(dyn std::error::Error + 'static)), |&cause| {
+        cause.source().filter(|_| !is_ours(cause))
+    });
+    let text = causes.last().map_or_else(String::new, ToString::to_string);
     text.split(" (os error").next().unwrap_or_default().to_owned()
+}
+
+#[test]
+fn an_error_keeps_its_source_and_says_its_cause_once() {
+    let error = Err::<(), _>(io::Error::from_raw_os_error(2)).doing("read notes.txt").unwrap_err();
+    assert_eq!(
+        std::error::Error::source(&error).unwrap().to_string(),
+        "No such file or directory (os error 2)"
+    );
+    assert_eq!(reason(&error.into()), "cannot read notes.txt: No such file or directory");
 }

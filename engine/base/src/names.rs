@@ -1,4 +1,5 @@
 //! The names of sandboxes, checkpoints and runs, and random bytes for ids.
+
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;

@@ -1,4 +1,5 @@
 //! Paths inside a sandbox, and helpers for paths on the host.
+
 use std::ffi::OsStr;
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;

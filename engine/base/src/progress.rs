@@ -1,4 +1,5 @@
 //! Progress reports, notices and cancellation for slow operations.
+
 use crate::error::{Error, Result};
 
 /// Receives notices and progress while the engine works. A front end may show them or ignore them.

@@ -2,6 +2,8 @@
 
 use bstr::ByteSlice;
 
+use crate::path::TreePath;
+
 /// Quotes `word` so that a shell reads it as one word. The result has no control characters, so it is safe to print.
 pub fn quote(word: &[u8]) -> String {
     let is_plain = |c: char| c.is_alphanumeric() || "_-+=./:,@%".contains(c);
@@ -15,6 +17,12 @@ pub fn quote(word: &[u8]) -> String {
         }
         _ => format!("$'{}'", word.escape_ascii()),
     }
+}
+
+/// Quotes each path, and joins them with spaces. The empty path is written as `.`.
+pub fn quote_all(paths: &[TreePath]) -> String {
+    let word = |path: &TreePath| quote(if path.as_bytes().is_empty() { b"." } else { path.as_bytes() });
+    paths.iter().map(word).collect::<Vec<_>>().join(" ")
 }
 
 #[cfg(test)]

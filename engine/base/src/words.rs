@@ -19,3 +19,9 @@ pub fn first_few<T: std::fmt::Display>(all: impl IntoIterator<Item = T>, most: u
         more => format!("{named} and {more} more"),
     }
 }
+
+/// Up to `limit` bytes from the start of `text`, followed by an ellipsis if the text was longer.
+pub fn shortened(text: &str, limit: usize) -> String {
+    let end = text.floor_char_boundary(limit);
+    format!("{}{}", &text[..end], if end < text.len() { "…" } else { "" })
+}

@@ -24,4 +24,3 @@ pub mod sanitize;
 pub mod scan;
 pub mod scanner;
 pub mod spare;
-pub mod writers;

@@ -34,7 +34,7 @@ pub struct Rules<'a> {
     pub exact_times: bool,
     pub keep_git: bool,
     /// Whether the given version of a path is an agent's settings file with belay's hooks in it.
-    pub has_hooks: fn(&TreePath, &FolderView, &Entry) -> Result<bool>,
+    pub has_hooks: HasHooks,
     /// The paths that are not replaced because a program is using them, each with the reason to report, if any.
     pub spared: &'a HashMap<TreePath, Option<LeftOutReason>>,
     /// The programs that use the files keep running. The rewind then takes git's locks, and does not restore lock files
@@ -334,3 +334,6 @@ impl Planner<'_> {
 fn is_unknown(entry: &Entry) -> bool {
     matches!(entry.body, Body::LeftOut(reason) if reason != LeftOutReason::Discarded)
 }
+
+/// Tells whether an entry at a path is an agent's settings file that lists belay's hooks.
+pub type HasHooks = fn(&TreePath, &FolderView, &Entry) -> Result<bool>;

@@ -1,4 +1,5 @@
 //! Sends messages to the host, and holds them back while the machine is frozen.
+
 use std::fs::File;
 use std::io::{self, Write};
 use std::sync::mpsc::{Sender, channel};

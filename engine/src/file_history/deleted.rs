@@ -5,16 +5,15 @@ use std::collections::{BTreeMap, HashSet};
 use belay_base::error::Result;
 use belay_base::names::CheckpointId;
 use belay_base::path::TreePath;
+use belay_history::sandbox::Sandbox;
+use belay_history::view::Moment;
 use belay_tree::files::Node;
 use belay_tree::view::same_subtree;
 use bstr::BString;
 
 use super::Past;
-use crate::sandbox::Sandbox;
-use crate::timeline::Moment;
 
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Deleted {
     pub path: TreePath,
     pub node: Node,
@@ -22,36 +21,34 @@ pub struct Deleted {
     pub last_in: CheckpointId,
 }
 
-impl Sandbox {
-    /// The entries of `directory` that `at` lacks, but an older checkpoint on any branch has. Sorted by name.
-    pub fn deleted(&self, directory: &TreePath, at: Moment) -> Result<Vec<Deleted>> {
-        let (past, mut present) = (Past::of(self)?, HashSet::new());
-        let (mut found, mut previous) = (BTreeMap::<BString, Deleted>::new(), None::<Node>);
-        let is_older = |number: &u64| !matches!(at, Moment::Checkpoint(last) if *number >= last);
-        let older = past.timeline.checkpoints.iter().rev().map(|one| one.id.number()).filter(is_older);
-        for (done, moment) in (0..).zip([at].into_iter().chain(older.map(Moment::Checkpoint))) {
-            self.engine.reporter.step("reading checkpoints", done, None)?;
-            let files = match moment {
-                Moment::Checkpoint(number) if moment != at => past.view(number),
-                _ => self.view(at),
-            }?
-            .files();
-            let Some(node) = files.find(directory, true)? else { continue };
-            if previous.replace(node.clone()).is_some_and(|previous| same_subtree(&previous, &node)) {
-                continue;
-            }
-            for (name, node) in files.list(&node)? {
-                match moment {
-                    Moment::Checkpoint(number) if moment != at => {
-                        if !present.contains(&name) && node.left_out.is_none() {
-                            let (path, last_in) = (directory.join(&name), self.name.checkpoint(number));
-                            found.entry(name).or_insert(Deleted { path, node, last_in });
-                        }
+/// The entries of `directory` that `at` lacks, but an older checkpoint on any branch has. Sorted by name.
+pub fn deleted(sandbox: &Sandbox, directory: &TreePath, at: Moment) -> Result<Vec<Deleted>> {
+    let (past, mut present) = (Past::of(sandbox)?, HashSet::new());
+    let (mut found, mut previous) = (BTreeMap::<BString, Deleted>::new(), None::<Node>);
+    let is_older = |number: &u64| !matches!(at, Moment::Checkpoint(last) if *number >= last);
+    let older = past.timeline.checkpoints.iter().rev().map(|one| one.id.number()).filter(is_older);
+    for (done, moment) in (0..).zip([at].into_iter().chain(older.map(Moment::Checkpoint))) {
+        sandbox.engine.reporter.step("reading checkpoints", done, None)?;
+        let files = match moment {
+            Moment::Checkpoint(number) if moment != at => past.view(number),
+            _ => sandbox.view(at),
+        }?
+        .files();
+        let Some(node) = files.find(directory, true)? else { continue };
+        if previous.replace(node.clone()).is_some_and(|previous| same_subtree(&previous, &node)) {
+            continue;
+        }
+        for (name, node) in files.list(&node)? {
+            match moment {
+                Moment::Checkpoint(number) if moment != at => {
+                    if !present.contains(&name) && node.left_out.is_none() {
+                        let (path, last_in) = (directory.join(&name), sandbox.name.checkpoint(number));
+                        found.entry(name).or_insert(Deleted { path, node, last_in });
                     }
-                    _ => drop(present.insert(name)),
                 }
+                _ => drop(present.insert(name)),
             }
         }
-        Ok(found.into_values().collect())
     }
+    Ok(found.into_values().collect())
 }

@@ -7,14 +7,14 @@ mod versions;
 use std::collections::HashMap;
 
 use belay_base::error::{Error, Result};
+use belay_catalog::timeline::Timeline;
+use belay_history::sandbox::Sandbox;
+use belay_history::state::State;
+use belay_history::view::View;
 use belay_store::lock::Lock;
-pub use deleted::Deleted;
-pub use search::{Hit, Query, Scope};
-pub use versions::Version;
-
-use crate::sandbox::Sandbox;
-use crate::timeline::{State, Timeline};
-use crate::view::View;
+pub use deleted::{Deleted, deleted};
+pub use search::{Hit, Query, Scope, search};
+pub use versions::{Version, versions};
 
 /// A sandbox's history, read at one moment. It stays readable even if checkpoints are thinned meanwhile.
 struct Past<'a> {
@@ -27,8 +27,7 @@ struct Past<'a> {
 impl<'a> Past<'a> {
     fn of(sandbox: &'a Sandbox) -> Result<Self> {
         let lease = sandbox.engine.store.lease(&*sandbox.engine.reporter)?;
-        let (timeline, states) =
-            sandbox.engine.store.read(|db| Ok((sandbox.select_timeline(db)?, sandbox.select_states(db)?)))?;
+        let (timeline, states) = sandbox.read(|rows| Ok((rows.timeline()?, sandbox.states_in(rows)?)))?;
         Ok(Self { sandbox, timeline, states: states.into_iter().collect(), _lease: lease })
     }
 

@@ -8,6 +8,8 @@ use belay_base::error::{Context, Error, Result};
 use belay_base::names::CheckpointId;
 use belay_base::path::TreePath;
 use belay_base::text::{Encoding, SNIFFED, escaped};
+use belay_history::sandbox::Sandbox;
+use belay_history::view::{Moment, View};
 use belay_store::Hash;
 use belay_tree::files::{FileKind, Files, Node};
 use bstr::ByteSlice;
@@ -17,9 +19,6 @@ use regex_automata::util::syntax;
 use serde::Serialize;
 
 use super::Past;
-use crate::sandbox::Sandbox;
-use crate::timeline::Moment;
-use crate::view::View;
 
 /// A file is searched in pieces of this size.
 const PIECE: u64 = 8 << 20;
@@ -30,7 +29,6 @@ const MAX_LINES_PER_FILE: usize = 10_000;
 const BATCH: usize = 256;
 
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Query {
     /// A regular expression in the syntax of Rust's `regex` crate, which is matched against each line.
     pub pattern: String,
@@ -49,7 +47,6 @@ pub enum Scope {
 }
 
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
 pub struct Hit {
     /// The checkpoint that was searched, or the first with this version of the file. `None` for the live state.
     pub checkpoint: Option<CheckpointId>,
@@ -79,55 +76,46 @@ struct Search<'a> {
     visit: &'a mut dyn FnMut(Hit) -> Result<()>,
 }
 
-impl Sandbox {
-    /// Calls `visit` on each hit, oldest first. Reads each distinct file content once, and returns how many it read.
-    pub fn search(
-        &self,
-        query: &Query,
-        scope: Scope,
-        mut visit: impl FnMut(Hit) -> Result<()>,
-    ) -> Result<usize> {
-        let syntax =
-            syntax::Config::new().case_insensitive(query.ignore_case).multi_line(true).crlf(true).utf8(false);
-        let regex = Regex::builder()
-            .syntax(syntax)
-            .configure(Regex::config().utf8_empty(false))
-            .build(&query.pattern)
-            .map_err(|error| {
-                let why = error.syntax_error().map_or_else(|| error.to_string(), ToString::to_string);
-                let why = why.lines().last().unwrap_or_default().trim_start_matches("error: ");
-                Error::usage(format!("{:?} is not a regular expression: {why}", query.pattern)).with_hint(
-                    "put a backslash before each of ( ) [ ] { } * + ? . ^ $ | that is meant as it is",
-                )
-            })?;
-        let mut search = Search {
-            sandbox: self,
-            query,
-            regex,
-            by_content: HashMap::new(),
-            told: HashSet::new(),
-            visit: &mut visit,
-        };
-        match scope {
-            Scope::At(moment) => search.step(None, &self.view(moment)?, moment)?,
-            Scope::All => {
-                let past = Past::of(self)?;
-                for checkpoint in &past.timeline.checkpoints {
-                    let (number, parent) =
-                        (checkpoint.id.number(), checkpoint.parent.as_ref().map(|id| past.view(id.number())));
-                    search.step(parent.transpose()?, &past.view(number)?, Moment::Checkpoint(number))?;
-                }
-                match self.view(Moment::Now) {
-                    Ok(now) => search.step(Some(past.view(past.head())?), &now, Moment::Now)?,
-                    Err(error) => {
-                        self.engine.reporter.check_cancelled()?;
-                        self.engine.reporter.notice(&format!("only checkpoints are searched: {error}"));
-                    }
+/// Calls `visit` on each hit, oldest first. Reads each distinct file content once, and returns how many it read.
+pub fn search(
+    sandbox: &Sandbox,
+    query: &Query,
+    scope: Scope,
+    mut visit: impl FnMut(Hit) -> Result<()>,
+) -> Result<usize> {
+    let syntax =
+        syntax::Config::new().case_insensitive(query.ignore_case).multi_line(true).crlf(true).utf8(false);
+    let regex = Regex::builder()
+        .syntax(syntax)
+        .configure(Regex::config().utf8_empty(false))
+        .build(&query.pattern)
+        .map_err(|error| {
+            let why = error.syntax_error().map_or_else(|| error.to_string(), ToString::to_string);
+            let why = why.lines().last().unwrap_or_default().trim_start_matches("error: ");
+            Error::usage(format!("{:?} is not a regular expression: {why}", query.pattern))
+                .with_hint("put a backslash before each of ( ) [ ] { } * + ? . ^ $ | that is meant as it is")
+        })?;
+    let mut search =
+        Search { sandbox, query, regex, by_content: HashMap::new(), told: HashSet::new(), visit: &mut visit };
+    match scope {
+        Scope::At(moment) => search.step(None, &sandbox.view(moment)?, moment)?,
+        Scope::All => {
+            let past = Past::of(sandbox)?;
+            for checkpoint in &past.timeline.checkpoints {
+                let (number, parent) =
+                    (checkpoint.id.number(), checkpoint.parent.as_ref().map(|id| past.view(id.number())));
+                search.step(parent.transpose()?, &past.view(number)?, Moment::Checkpoint(number))?;
+            }
+            match sandbox.view(Moment::Now) {
+                Ok(now) => search.step(Some(past.view(past.head())?), &now, Moment::Now)?,
+                Err(error) => {
+                    sandbox.engine.reporter.check_cancelled()?;
+                    sandbox.engine.reporter.notice(&format!("only checkpoints are searched: {error}"));
                 }
             }
         }
-        Ok(search.by_content.len())
     }
+    Ok(search.by_content.len())
 }
 
 impl Search<'_> {

@@ -1,19 +1,15 @@
 //! Checks the whole store, and lists what is damaged. [`repair`] then recovers what it can.
 
-mod repair;
+pub mod repair;
 
 use belay_base::error::{ErrorKind, Result};
 use belay_base::names::CheckpointId;
+use belay_history::sandbox::{Engine, Sandbox};
 use belay_store::{DamagedPack, Harm, Live, Survey};
 pub use repair::{Loss, Repair};
 use serde::Serialize;
 
-use crate::engine::Engine;
-use crate::machine;
-use crate::sandbox::{Sandbox, Spec};
-
 #[derive(Clone, Debug, Default, Serialize)]
-#[non_exhaustive]
 pub struct Audit {
     pub ok: bool,
     /// How many packs were checked.
@@ -25,7 +21,6 @@ pub struct Audit {
 }
 
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
 pub struct Problem {
     pub kind: ProblemKind,
     pub message: String,
@@ -33,7 +28,6 @@ pub struct Problem {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum ProblemKind {
     MissingPack,
     CutPack,
@@ -44,41 +38,40 @@ pub enum ProblemKind {
     Image,
 }
 
-impl Engine {
-    /// Checks the store. Reads every byte, and changes nothing.
-    pub fn audit(&self) -> Result<Audit> {
-        let _held = self.store.hold_packs(&*self.reporter)?;
-        let mut judge = Judge::new(self)?;
-        let mut audit = Audit { packs: judge.survey.packs, ..Audit::default() };
-        self.store
-            .catalog_problems()?
-            .iter()
-            .for_each(|text| audit.add(ProblemKind::Catalog, format!("catalog.db: {text}")));
-        for DamagedPack { path, harm, .. } in &judge.survey.harmed {
-            let (kind, what) = match harm {
-                Harm::Missing => (ProblemKind::MissingPack, "is missing".to_owned()),
-                Harm::Stray => (ProblemKind::StrayPack, "is not in the catalog".to_owned()),
-                Harm::Cut => (ProblemKind::CutPack, "is cut short, or its end is damaged".to_owned()),
-                Harm::Altered(count) => {
-                    (ProblemKind::AlteredPack, format!("is altered in {count} of its objects"))
-                }
-            };
-            audit.add(kind, format!("{} {what}", path.display()));
-        }
-        if !judge.is_whole(|live| machine::mark_images(&self.store, live))? {
-            audit.add(
-                ProblemKind::Image,
-                "an image is damaged; `belay image rm` and `belay setup` get it anew".to_owned(),
-            );
-        }
-        for sandbox in self.sandboxes()? {
-            match sandbox.audit(&mut judge, &mut audit) {
-                Err(error) if error.kind() == ErrorKind::UnknownSandbox => {}
-                audited => audited?,
+/// Checks the store. Reads every byte, and changes nothing.
+pub fn audit(engine: &Engine) -> Result<Audit> {
+    let _held = engine.store.hold_packs(&*engine.reporter)?;
+    let mut judge = Judge::new(engine)?;
+    let mut audit = Audit { packs: judge.survey.packs, ..Audit::default() };
+    engine
+        .store
+        .catalog_problems()?
+        .iter()
+        .for_each(|text| audit.add(ProblemKind::Catalog, format!("catalog.db: {text}")));
+    for DamagedPack { path, harm, .. } in &judge.survey.harmed {
+        let (kind, what) = match harm {
+            Harm::Missing => (ProblemKind::MissingPack, "is missing".to_owned()),
+            Harm::Stray => (ProblemKind::StrayPack, "is not in the catalog".to_owned()),
+            Harm::Cut => (ProblemKind::CutPack, "is cut short, or its end is damaged".to_owned()),
+            Harm::Altered(count) => {
+                (ProblemKind::AlteredPack, format!("is altered in {count} of its objects"))
             }
-        }
-        Ok(Audit { ok: audit.problems.is_empty() && audit.affected.is_empty(), ..audit })
+        };
+        audit.add(kind, format!("{} {what}", path.display()));
     }
+    if !judge.is_whole(|live| (engine.wiring.mark_images)(&engine.store, live))? {
+        audit.add(
+            ProblemKind::Image,
+            "an image is damaged; `belay image rm` and `belay setup` get it anew".to_owned(),
+        );
+    }
+    for sandbox in engine.sandboxes()? {
+        match audit_sandbox(&sandbox, &mut judge, &mut audit) {
+            Err(error) if error.kind() == ErrorKind::UnknownSandbox => {}
+            audited => audited?,
+        }
+    }
+    Ok(Audit { ok: audit.problems.is_empty() && audit.affected.is_empty(), ..audit })
 }
 
 impl Audit {
@@ -87,26 +80,22 @@ impl Audit {
     }
 }
 
-impl Sandbox {
-    fn audit(&self, judge: &mut Judge, audit: &mut Audit) -> Result<()> {
-        let (store, name) = (&*self.engine.store, &self.name);
-        for (number, state) in self.states()? {
-            self.engine.reporter.step("checking checkpoints", audit.checkpoints as u64, None)?;
-            audit.checkpoints += 1;
-            if !judge.is_whole(|live| state.mark(store, live))? {
-                audit.affected.push(name.checkpoint(number));
-            }
+fn audit_sandbox(sandbox: &Sandbox, judge: &mut Judge, audit: &mut Audit) -> Result<()> {
+    let (store, name) = (&*sandbox.engine.store, &sandbox.name);
+    for (number, state) in sandbox.states()? {
+        sandbox.engine.reporter.step("checking checkpoints", audit.checkpoints as u64, None)?;
+        audit.checkpoints += 1;
+        if !judge.is_whole(|live| state.mark(store, live))? {
+            audit.affected.push(name.checkpoint(number));
         }
-        if let Spec::Machine(spec) = &*self.spec
-            && !judge.is_whole(|live| spec.mark(store, live))?
-        {
-            audit.add(ProblemKind::Image, format!("the image or kernel of {name} is damaged"));
-        }
-        if let Some(problem) = self.verify_log(None)?.problem {
-            audit.add(ProblemKind::Log, format!("the log of {name}: {problem}"));
-        }
-        Ok(())
     }
+    if !judge.is_whole(|live| sandbox.backend.mark(store, live))? {
+        audit.add(ProblemKind::Image, format!("the image or kernel of {name} is damaged"));
+    }
+    if let Some(problem) = sandbox.verify_log(None)?.problem {
+        audit.add(ProblemKind::Log, format!("the log of {name}: {problem}"));
+    }
+    Ok(())
 }
 
 /// Decides whether all the data of a checkpoint or an image can be read. The caller holds

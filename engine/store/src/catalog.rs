@@ -1,4 +1,4 @@
-//! The catalog: the SQLite database that lists packs, sandboxes and checkpoints.
+//! Opens the catalog: the SQLite database that lists the packs, and has the caller's own tables too.
 
 use std::path::Path;
 use std::time::Duration;
@@ -16,12 +16,26 @@ use super::upgrade::{
 };
 use crate::lock::{Access, Lock};
 
-const SCHEMA: &str = include_str!("schema.sql");
+const PACKS: &str = "CREATE TABLE packs (id INTEGER PRIMARY KEY, bytes INTEGER NOT NULL)";
 
-/// Opens the catalog, and creates or upgrades it if needed. `steps` are the upgrades from format 1 to the current
-/// format. No process can change the format while the returned lock is held.
-pub(super) fn open(store: &Path, steps: &[Step]) -> Result<(Connection, Lock)> {
-    let (path, known) = (store.join("catalog.db"), steps.len() + 1);
+/// The caller's tables in the catalog.
+pub struct Schema<'a> {
+    /// The SQL that creates the tables in their current format.
+    pub tables: &'a str,
+    /// The upgrades from format 1 to the current format, one for each format.
+    pub upgrades: &'a [Step],
+}
+
+impl Schema<'_> {
+    pub const fn format(&self) -> usize {
+        self.upgrades.len() + 1
+    }
+}
+
+/// Opens the catalog, and creates or upgrades it if needed. No process can change the format while the returned lock is
+/// held.
+pub(super) fn open(store: &Path, schema: &Schema) -> Result<(Connection, Lock)> {
+    let (path, known) = (store.join("catalog.db"), schema.format());
     let failed = |error: rusqlite::Error| Error::store(format_args!("{}: {error}", path.display()));
     let mut connection = belay_tracing::open_database(&path).map_err(failed)?;
     connection.busy_timeout(Duration::from_secs(30))?;
@@ -31,15 +45,15 @@ pub(super) fn open(store: &Path, steps: &[Step]) -> Result<(Connection, Lock)> {
         if format(&connection)? == 0 {
             connection.pragma_update(None, "journal_mode", "WAL")?;
             let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            transaction.execute_batch(SCHEMA)?;
-            transaction.pragma_update(None, "user_version", upgrade::FORMAT)?;
+            transaction.execute_batch(PACKS).and_then(|()| transaction.execute_batch(schema.tables))?;
+            transaction.pragma_update(None, "user_version", known)?;
             transaction.commit()?;
         }
     }
     connection
         .execute_batch("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;")?;
     if format(&connection)? < known {
-        upgrade::run(store, &mut connection, steps)?;
+        upgrade::run(store, &mut connection, schema.upgrades)?;
     }
     let (lock, found) = (upgrade::hold_off(store)?, format(&connection)?);
     if found > known {

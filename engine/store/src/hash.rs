@@ -1,4 +1,5 @@
 //! The hash that identifies an object in the store.
+
 use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};

@@ -8,7 +8,6 @@
 mod blocks;
 mod catalog;
 mod content;
-pub mod format_2;
 mod hash;
 mod limits;
 mod live;
@@ -18,7 +17,6 @@ mod pack;
 mod salvage;
 mod scratch;
 pub mod sqlite_pages;
-#[cfg(any(test, feature = "testing"))]
 pub mod testing;
 mod transit;
 mod upgrade;
@@ -35,7 +33,7 @@ use std::sync::Arc;
 use belay_base::error::{Error, ErrorKind, Result, reason};
 use belay_base::fault;
 pub use blocks::{BLOCK, Blocks};
-pub use catalog::{Json, Time, peek};
+pub use catalog::{Json, Schema, Time, peek};
 pub use content::{Content, next_data};
 pub use hash::Hash;
 pub use limits::Limits;
@@ -49,7 +47,7 @@ pub use salvage::{DamagedPack, Harm, Survey};
 pub use scratch::Scratch;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-pub use upgrade::{FORMAT, is_upgrade_wanted, make_way_for_upgrades};
+pub use upgrade::{is_upgrade_wanted, make_way_for_upgrades};
 pub use upkeep::Rewrite;
 pub use writer::{Sink, Writer};
 
@@ -89,7 +87,10 @@ struct FrameCache {
 
 /// Returns a function that turns an I/O error on the store's file at `path` into a store error.
 pub fn at<E: Into<io::Error>>(path: &Path) -> impl Fn(E) -> Error {
-    move |error| Error::store(format_args!("{}: {}", path.display(), reason(&error.into())))
+    move |error| {
+        let error = error.into();
+        Error::store(format_args!("{}: {}", path.display(), reason(&error))).caused_by(error)
+    }
 }
 
 pub fn private_directory(path: &Path) -> Result<()> {
@@ -146,7 +147,7 @@ fn remove_abandoned(parent: &Path) {
 }
 
 impl Store {
-    pub fn open(directory: &Path, limits: Limits) -> Result<Self> {
+    pub fn open(directory: &Path, limits: Limits, schema: &Schema) -> Result<Self> {
         private_directory(directory)?;
         let directory = directory.canonicalize().map_err(at(directory))?;
         if !has_catalog(&directory) || !directory.join("sandboxes").exists() {
@@ -154,7 +155,7 @@ impl Store {
             create_store_layout(&directory).map_err(at(&directory))?;
         }
         fault::enable_for_store(&directory);
-        let (catalog, format) = catalog::open(&directory, upgrade::STEPS)?;
+        let (catalog, format) = catalog::open(&directory, schema)?;
         Ok(Self {
             catalog: Mutex::new(catalog),
             _format: format,
@@ -178,6 +179,12 @@ impl Store {
     /// An unnamed file on the store's disk, gone when it is closed.
     pub fn scratch_file(&self) -> Result<std::fs::File> {
         tempfile::tempfile_in(&self.directory).map_err(at(&self.directory))
+    }
+
+    /// Fails if a checkpoint could not be written.
+    pub fn check_writable(&self) -> Result<()> {
+        self.scratch_file()?;
+        self.write(|db| Ok(db.execute("DELETE FROM packs WHERE 0", []).map(drop)?))
     }
 
     /// Runs queries on one consistent view of the catalog. `query` must not call back into the store.
@@ -326,7 +333,7 @@ mod tests {
     use belay_base::progress::Silent;
 
     use super::*;
-    use crate::testing::{limit_of, save, scratch_store};
+    use crate::testing::{NO_TABLES, limit_of, save, scratch_store};
 
     pub(super) fn noise(seed: u32, length: usize) -> Vec<u8> {
         let mut bytes = vec![0; length];
@@ -349,7 +356,7 @@ mod tests {
         save(&store, put_all);
         assert_eq!(store.bytes().unwrap(), bytes);
 
-        let other = Store::open(directory.path(), Limits::default()).unwrap();
+        let other = Store::open(directory.path(), Limits::default(), &NO_TABLES).unwrap();
         for (seed, hash) in (0..).zip(hashes) {
             assert_eq!(other.get(hash).unwrap(), noise(seed, 100));
         }
@@ -378,7 +385,7 @@ mod tests {
             store.get(hash).unwrap();
             harm(&pack_files(&store)[0]);
             save(&store, |writer| writer.put(&noise(1, 40_000)).unwrap());
-            assert!(Store::open(directory.path(), Limits::default()).unwrap().get(hash).is_ok());
+            assert!(Store::open(directory.path(), Limits::default(), &NO_TABLES).unwrap().get(hash).is_ok());
         }
     }
 
@@ -405,7 +412,7 @@ mod tests {
     #[test]
     fn the_size_limit_refuses_a_write_and_leaves_nothing() {
         let directory = tempfile::tempdir().unwrap();
-        let store = Store::open(directory.path(), limit_of(1 << 20)).unwrap();
+        let store = Store::open(directory.path(), limit_of(1 << 20), &NO_TABLES).unwrap();
         let writer = Writer::new(&store, &Silent).unwrap();
         let refused = (0..100).find_map(|seed| writer.put(&noise(seed, 100_000)).err()).unwrap();
         assert_eq!(refused.kind(), ErrorKind::StoreFull);
@@ -438,7 +445,7 @@ mod tests {
         let (directory, store) = scratch_store();
         store.write(|db| Ok(db.pragma_update(None, "user_version", 99)?)).unwrap();
         assert_eq!(
-            Store::open(directory.path(), Limits::default()).err().unwrap().kind(),
+            Store::open(directory.path(), Limits::default(), &NO_TABLES).err().unwrap().kind(),
             ErrorKind::NewerStore
         );
     }

@@ -193,7 +193,7 @@ mod tests {
     use belay_base::progress::Silent;
 
     use super::*;
-    use crate::testing::{save, scratch_store};
+    use crate::testing::{NO_TABLES, save, scratch_store};
     use crate::tests::{noise, pack_files};
     use crate::{Limits, Sink};
 
@@ -224,7 +224,7 @@ mod tests {
             }
             fs::write(&path, &bytes).unwrap();
 
-            let store = Store::open(directory.path(), Limits::default()).unwrap();
+            let store = Store::open(directory.path(), Limits::default(), &NO_TABLES).unwrap();
             let [harmed] = store.survey(&Silent).unwrap().harmed.try_into().unwrap();
             assert_eq!(fs::read(store.salvage(&harmed, &Silent).unwrap().unwrap()).unwrap(), bytes);
             assert_eq!(store.survey(&Silent).unwrap().harmed, []);

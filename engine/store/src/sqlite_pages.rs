@@ -42,7 +42,7 @@ impl Layout {
     }
 
     /// An endless sequence of the lengths of the file's pages, and of the headers between them.
-    pub fn lengths(self) -> impl Iterator<Item = u64> {
+    pub(crate) fn lengths(self) -> impl Iterator<Item = u64> {
         let frame = [self.is_wal.then_some(FRAME_HEADER), Some(self.page_size)];
         self.is_wal.then_some(WAL_HEADER).into_iter().chain(frame.into_iter().flatten().cycle())
     }

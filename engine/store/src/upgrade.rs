@@ -15,10 +15,8 @@ use super::catalog::format;
 use crate::lock::{Access, Lock};
 
 /// Upgrades the catalog by one format. All the steps of an upgrade run in one transaction.
-pub(super) type Step = fn(&Connection) -> Result<()>;
+pub(crate) type Step = fn(&Connection) -> Result<()>;
 
-pub(super) const STEPS: &[Step] = &[super::format_2::upgrade];
-pub const FORMAT: usize = STEPS.len() + 1;
 const IN_USE: &str = "locks/format";
 const WANTED: &str = "locks/upgrade";
 const LOOK_EVERY: Duration = Duration::from_secs(2);
@@ -77,17 +75,17 @@ pub(super) fn run(store: &Path, catalog: &mut Connection, steps: &[Step]) -> Res
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::scratch_store;
-    use crate::{Limits, Store, catalog};
+    use crate::testing::{NO_TABLES, scratch_store};
+    use crate::{Limits, Schema, Store, catalog};
 
     #[test]
     fn an_upgrade_waits_for_older_processes_and_is_whole_or_absent() {
         let (directory, older) = scratch_store();
         let path = directory.path();
         let add: Step = |db| Ok(db.execute_batch("CREATE TABLE added (a)")?);
+        let open = |upgrades: &[Step]| catalog::open(path, &Schema { upgrades, ..NO_TABLES });
         std::thread::scope(|scope| {
-            let later = scope
-                .spawn(|| catalog::open(path, &[STEPS, &[add, |_| Err(Error::cancelled())]].concat()).err());
+            let later = scope.spawn(|| open(&[add, |_| Err(Error::cancelled())]).err());
             while Lock::try_take(&path.join(WANTED), Access::Shared).unwrap().is_some() {
                 std::thread::sleep(Duration::from_millis(1));
             }
@@ -96,8 +94,11 @@ mod tests {
             drop(older);
             assert_eq!(later.join().unwrap(), Some(Error::cancelled()));
         });
-        assert_eq!(format(&catalog::open(path, STEPS).unwrap().0), Ok(FORMAT));
-        assert_eq!(format(&catalog::open(path, &[STEPS, &[add]].concat()).unwrap().0), Ok(FORMAT + 1));
-        assert_eq!(Store::open(path, Limits::default()).err().unwrap().kind(), ErrorKind::NewerStore);
+        assert_eq!(format(&open(&[]).unwrap().0), Ok(1));
+        assert_eq!(format(&open(&[add]).unwrap().0), Ok(2));
+        assert_eq!(
+            Store::open(path, Limits::default(), &NO_TABLES).err().unwrap().kind(),
+            ErrorKind::NewerStore
+        );
     }
 }

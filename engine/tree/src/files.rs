@@ -24,7 +24,7 @@ pub const MAX_DEPTH: usize = 200;
 
 pub type Chunks<'a> = Box<dyn Iterator<Item = Result<Vec<u8>>> + Send + 'a>;
 
-pub trait Tree: Send + Sync {
+pub trait Tree: std::any::Any + Send + Sync {
     fn root(&self) -> Result<Node>;
     /// Lists a directory's entries, sorted by name.
     fn list(&self, directory: &Node) -> Result<Vec<(BString, Node)>>;

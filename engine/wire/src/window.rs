@@ -1,4 +1,5 @@
 //! Flow control: limits how much data each stream has in flight on the channel.
+
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 /// The most bytes that one direction of a stream has in flight.

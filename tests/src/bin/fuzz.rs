@@ -3,10 +3,19 @@
 
 use std::sync::LazyLock;
 
-static TARGET: LazyLock<fn(&[u8]) -> bool> = LazyLock::new(|| {
-    let name = std::env::var("TARGET").unwrap_or_default();
-    belay_engine::fuzz_target(&name).unwrap_or_else(|| panic!("there is no target {name:?}"))
-});
+use belay_base::fuzzing::Target;
+
+static TARGET: LazyLock<Target> =
+    LazyLock::new(|| match std::env::var("TARGET").unwrap_or_default().as_str() {
+        "archive" => belay_remote::fuzz::run,
+        "channel" => belay_net::fuzz::run,
+        "ext4" => belay_image::ext4::fuzz::run,
+        "fuse" => belay_backends::machine::mount::fuzz::run,
+        "hook" => belay_agents::fuzz::run,
+        "packages" => belay_tree::packages::fuzz::run,
+        "transcript" => belay_review::fuzz::run,
+        name => panic!("there is no target {name:?}"),
+    });
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     TARGET(input);

@@ -1,18 +1,28 @@
 //! `belay agent run`: finds or makes the sandbox, and starts the agent there.
 
 use std::io::IsTerminal;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use belay_engine::{Agent, Context, Error, ErrorKind, Mount, PROJECT_MOUNT, Result, Sandbox, SandboxKind};
+use belay_agents::known::Agent;
+use belay_agents::launch::{awaited_approval, launch};
+use belay_agents::placement::{PACKAGE_PRESETS, Placement, Wish, machine_for_agent, place_agent};
+use belay_agents::silence::has_heard_from;
+use belay_backends::folder::create_folder;
+use belay_backends::info::info;
+use belay_backends::machine::create::create_machine;
+use belay_backends::machine::network::rules::allow;
+use belay_backends::machine::readiness::readiness;
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::names::SandboxName;
+use belay_dashboard as dashboard;
+use belay_environment as environment;
+use belay_history::sandbox::{Sandbox, SandboxKind};
+use belay_view::Row;
+use belay_view::words::place;
 
 use super::args::{AgentRun, Machine};
 use super::console::is_interactive;
 use super::{Session, exec, setup};
-use crate::view::Row;
-use crate::view::words::place;
-use crate::{dashboard, environment};
-
-const PRESETS: [&str; 4] = ["@apt", "@pip", "@npm", "@cargo"];
 
 /// Runs `belay agent run`, and returns the exit code.
 pub(super) fn run(session: &Session, args: &AgentRun) -> Result<u8> {
@@ -22,21 +32,11 @@ pub(super) fn run(session: &Session, args: &AgentRun) -> Result<u8> {
         None => environment::current_directory()?,
     };
     let (sandbox, agent) = (choose(session, args, &project)?, Agent::of_command(&args.command));
-    let mut profile = environment::profile()?;
-    profile.variables.extend(env.clone());
-    let mut exec = sandbox.equip(&args.command, &profile)?;
-    // `equip` saw these variables through the profile, so any value that it has set takes priority.
-    let others: Vec<_> =
-        env.into_iter().filter(|(name, _)| exec.env.iter().all(|(own, _)| own != name)).collect();
-    exec.env.extend(others);
-    (exec.workdir, exec.follow_rewinds) = (workdir(&sandbox, &project)?, true);
-    let runs = sandbox.runs()?;
-    let unheard =
-        agent.filter(|agent| sandbox.folder().is_some() && runs.iter().all(|run| run.actor != agent.name()));
-    let approval = unheard.and_then(Agent::approval);
+    let exec = launch(&sandbox, &args.command, &project, environment::profile()?, env)?;
+    let approval = agent.map(|agent| awaited_approval(&sandbox, agent)).transpose()?.flatten();
     let started = jiff::Timestamp::now();
     let warn_if_silent = || {
-        let silent = agent.filter(|agent| sandbox.has_heard_from(*agent, started) == Ok(false));
+        let silent = agent.filter(|agent| has_heard_from(&sandbox, *agent, started) == Ok(false));
         silent.into_iter().for_each(|agent| console.warn(&agent.silence()));
     };
     if console.is_json() || !is_interactive() {
@@ -57,37 +57,26 @@ pub(super) fn run(session: &Session, args: &AgentRun) -> Result<u8> {
     Ok(0)
 }
 
-/// Returns the sandbox's path for the host directory `project`. Falls back to the project mount, if there is one.
-pub(super) fn workdir(sandbox: &Sandbox, project: &Path) -> Result<Option<PathBuf>> {
-    let has_project =
-        sandbox.info()?.mounts.iter().any(|mount| mount.guest.as_bytes() == PROJECT_MOUNT.as_bytes());
-    Ok(sandbox.place_of(project).or(has_project.then(|| PROJECT_MOUNT.into())))
-}
-
 fn choose(session: &Session, args: &AgentRun, project: &Path) -> Result<Sandbox> {
     let has_flags = args.machine != Machine::default();
     let asked = match args.folder {
         Some(_) => Some(SandboxKind::Folder),
         None => (args.in_machine || has_flags).then_some(SandboxKind::Machine),
     };
-    let (holders, all) = (session.engine.sandboxes_holding(project)?, session.engine.sandboxes()?);
-    let holding = |kind| holders.iter().find(|sandbox| sandbox.kind() == kind);
-    let known = match &args.name {
-        Some(name) => all.iter().find(|sandbox| sandbox.name().as_str() == name),
-        None => holding(asked.unwrap_or(SandboxKind::Machine)),
-    };
-    if let Some(sandbox) = known {
-        return reuse(session, args, sandbox, asked, project);
-    }
-    let kind = asked.map_or_else(|| recommend(session, args), Ok)?;
-    match holding(kind).filter(|_| args.name.is_none()) {
-        Some(sandbox) => reuse(session, args, sandbox, asked, project),
-        None => create(session, args, kind, project),
+    let wish = Wish { name: args.name.as_deref(), kind: asked, needs_project: args.folder.is_some() };
+    match place_agent(&session.engine, project, &wish, || recommend(session, args))? {
+        Placement::Existing(sandbox) => reuse(session, args, &sandbox).map(|()| sandbox),
+        Placement::Unsuitable(sandbox) => {
+            let message =
+                format!("{} is already a {} ({})", sandbox.name(), sandbox.kind(), place(&info(&sandbox)?));
+            Err(Error::new(ErrorKind::NameTaken, message).with_hint("choose another --name"))
+        }
+        Placement::New(name, kind) => create(session, args, &name, kind, project),
     }
 }
 
 fn recommend(session: &Session, args: &AgentRun) -> Result<SandboxKind> {
-    let Err(why) = session.engine.host().readiness().kvm else { return Ok(SandboxKind::Machine) };
+    let Err(why) = readiness(session.engine.host()).kvm else { return Ok(SandboxKind::Machine) };
     let problem = format!("A machine would be emulated here, and several times slower: {why}.");
     if args.consent.yes {
         session.console.warn(&format!("{problem} The agent runs on the host, without isolation."));
@@ -113,54 +102,40 @@ fn recommend(session: &Session, args: &AgentRun) -> Result<SandboxKind> {
     })
 }
 
-fn reuse(
-    session: &Session,
-    args: &AgentRun,
-    sandbox: &Sandbox,
-    asked: Option<SandboxKind>,
-    project: &Path,
-) -> Result<Sandbox> {
-    let (name, kind) = (sandbox.name(), sandbox.kind());
-    if asked.is_some_and(|asked| asked != kind)
-        || (args.folder.is_some() && sandbox.place_of(project).is_none())
-    {
-        let message = format!("{name} is already a {kind} ({})", place(&sandbox.info()?));
-        return Err(Error::new(ErrorKind::NameTaken, message).with_hint("choose another --name"));
-    }
-    args.machine.allow.iter().try_for_each(|host| sandbox.allow(host).map(drop))?;
+fn reuse(session: &Session, args: &AgentRun, sandbox: &Sandbox) -> Result<()> {
+    let name = sandbox.name();
+    args.machine.allow.iter().try_for_each(|host| allow(sandbox, host).map(drop))?;
     let only_rules = Machine { allow: args.machine.allow.clone(), ..Machine::default() };
     if args.machine != only_rules || !args.filters.exclude.is_empty() || !args.filters.include.is_empty() {
         session.console.warn(&format!(
             "{name} exists and is used as it is, apart from --allow; another --name makes a new one"
         ));
     }
-    Ok(sandbox.clone())
+    Ok(())
 }
 
-fn create(session: &Session, args: &AgentRun, kind: SandboxKind, project: &Path) -> Result<Sandbox> {
-    let (console, engine, is_machine) = (&session.console, &session.engine, kind == SandboxKind::Machine);
-    let ending = if is_machine { "-agent" } else { "" };
-    let name = args.name.as_ref().map_or_else(|| engine.name_for(project, ending), |name| name.parse())?;
-    let sandbox = if is_machine {
-        let mut options = args.machine.options(&args.filters)?;
-        if options.mounts.iter().all(|mount| mount.guest.as_bytes() != PROJECT_MOUNT.as_bytes()) {
-            options.mounts.insert(0, Mount::of_project(project));
+fn create(
+    session: &Session,
+    args: &AgentRun,
+    name: &SandboxName,
+    kind: SandboxKind,
+    project: &Path,
+) -> Result<Sandbox> {
+    let (console, engine) = (&session.console, &session.engine);
+    let sandbox = match kind {
+        SandboxKind::Machine => {
+            let options =
+                machine_for_agent(engine, args.machine.options(&args.filters)?, &args.command, project)?;
+            setup::prepare(session, &options, args.consent)?;
+            create_machine(engine, name, &options)?
         }
-        // Known agents are installed from npm. A default image that the user chose gets no extra packages.
-        if options.image.is_none()
-            && Agent::of_command(&args.command).is_some()
-            && !engine.has_chosen_image()?
-        {
-            options.packages.extend(["git", "npm"].map(str::to_owned));
-        }
-        setup::prepare(session, &options, args.consent)?;
-        engine.create_machine(&name, &options)?
-    } else {
-        engine.create_folder(&name, project, &args.filters.options())?
+        SandboxKind::Folder => create_folder(engine, name, project, &args.filters.options())?,
     };
     sandbox.checkpoint_at(0)?.warnings.iter().for_each(|warning| console.warn(warning));
-    console.tell(Row::plain(format!("{kind} {name} ({}) created", place(&sandbox.info()?))));
-    if is_machine && !args.machine.allow.iter().any(|rule| rule.starts_with('@')) {
+    console.tell(Row::plain(format!("{kind} {name} ({}) created", place(&info(&sandbox)?))));
+    if sandbox.capabilities().isolates_programs
+        && !args.machine.allow.iter().any(|rule| rule.starts_with('@'))
+    {
         offer_presets(session, args, &sandbox)?;
     }
     Ok(sandbox)
@@ -168,7 +143,7 @@ fn create(session: &Session, args: &AgentRun, kind: SandboxKind, project: &Path)
 
 /// Asks whether the machine may reach the package registries. `-y` allows only hosts that the user named.
 fn offer_presets(session: &Session, args: &AgentRun, sandbox: &Sandbox) -> Result<()> {
-    let (console, listed) = (&session.console, PRESETS.join(", "));
+    let (console, listed) = (&session.console, PACKAGE_PRESETS.join(", "));
     let question = vec![Row::plain(format!("Let it install packages, from the hosts of {listed}?"))];
     if args.consent.yes || !is_interactive() || !console.ask(question, true)? {
         console.warn(&format!(
@@ -177,8 +152,8 @@ fn offer_presets(session: &Session, args: &AgentRun, sandbox: &Sandbox) -> Resul
         ));
         return Ok(());
     }
-    for preset in PRESETS {
-        match sandbox.allow(preset) {
+    for preset in PACKAGE_PRESETS {
+        match allow(sandbox, preset) {
             Err(error) if error.kind() == ErrorKind::MissingTool => console.warn(&error.to_string()),
             outcome => drop(outcome?),
         }

@@ -1,18 +1,20 @@
 //! The `export` and `import` commands.
 
-use belay_engine::Result;
+use belay_backends::info::info;
+use belay_base::error::Result;
+use belay_environment as environment;
+use belay_view::words;
+use belay_view::words::{count, size};
 use serde_json::json;
 
 use super::Session;
 use super::args::{Export, Import};
 use super::sandbox::ties;
-use crate::environment;
-use crate::view::words::{self, count, size};
 
 pub(super) fn export(session: &Session, export: &Export) -> Result<()> {
     let (of, mut operands) = session.split(&export.operands, 1)?;
     let (console, sandbox, file) = (&session.console, of.sandbox, operands.next("FILE")?);
-    let exported = sandbox.export(file.as_ref(), !export.no_memory)?;
+    let exported = belay_remote::export::export(&sandbox, file.as_ref(), !export.no_memory)?;
     console.warn(match exported.memory {
         true => "saved memory can hold credentials, as can any file that was ever there; --no-memory leaves memory out",
         false => "it has every saved version of every file, also deleted ones, with any credentials in them",
@@ -28,18 +30,19 @@ pub(super) fn export(session: &Session, export: &Export) -> Result<()> {
 
 pub(super) fn import(session: &Session, import: &Import) -> Result<()> {
     let (console, name) = (&session.console, import.name.as_deref().map(str::parse).transpose()?);
-    let sandbox = session.engine.import(
+    let sandbox = belay_remote::import::import(
+        &session.engine,
         &import.file,
         name,
         import.folder.as_deref(),
         &environment::current_directory()?,
     )?;
-    let (info, name) = (sandbox.info()?, sandbox.name());
+    let (info, name) = (info(&sandbox)?, sandbox.name());
     console.result(&info, || {
         let history = count(info.checkpoints as usize, "checkpoint");
         console.say(format!("{} {name} ({}) imported with {history}", info.kind, words::place(&info)));
         ties(&info).into_iter().for_each(|(name, text)| console.aside(format!("{name} {text}")));
-        if sandbox.folder().is_none() {
+        if info.capabilities.saves_processes {
             console.aside(format!(
                 "it has no network and no published ports; `belay sandbox start {name}` resumes it"
             ));

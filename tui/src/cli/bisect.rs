@@ -3,21 +3,25 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use belay_engine::{Check, Health, Moment, Probe, Result, Sandbox};
+use belay_agents::placement::workdir;
+use belay_base::error::Result;
+use belay_engine::checkpoint::save_changes;
+use belay_environment as environment;
+use belay_history::sandbox::Sandbox;
+use belay_history::view::Moment;
+use belay_review::test_command::{Check, Health, Probe, bisect};
 use belay_themes::Role;
+use belay_view::words::{actor, count, one_line};
+use belay_view::{Row, preview};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
+use super::Session;
 use super::args::{Bisect, Checking};
-use super::{Session, agent};
-use crate::environment;
-use crate::view::words::{actor, count, one_line};
-use crate::view::{Row, preview};
 
 impl Checking {
     pub(super) fn check(&self, sandbox: &Sandbox, argv: &[OsString]) -> Result<Check> {
-        let (mut check, here) =
-            (Check::new(argv), agent::workdir(sandbox, &environment::current_directory()?)?);
+        let (mut check, here) = (Check::new(argv), workdir(sandbox, &environment::current_directory()?)?);
         check.workdir = match (here, &self.workdir) {
             (Some(here), Some(given)) => Some(here.join(given)),
             (here, given) => given.clone().or(here),
@@ -44,10 +48,11 @@ pub(super) fn run(session: &Session, args: &Bisect) -> Result<()> {
     let good = sandbox.resolve(&args.good, &TimeZone::system())?.id.number();
     let bad = match session.moment(&sandbox, &args.bad)? {
         Moment::Checkpoint(number) => number,
-        Moment::Now => sandbox.save_changes()?.id.number(),
+        Moment::Now => save_changes(&sandbox)?.id.number(),
     };
-    let found = sandbox
-        .bisect(good, bad, &args.checking.check(&sandbox, &args.command)?, &|probe| tell(session, probe))?;
+    let found = bisect(&sandbox, good, bad, &args.checking.check(&sandbox, &args.command)?, &|probe| {
+        tell(session, probe)
+    })?;
     let (name, first_bad) = (sandbox.name(), sandbox.checkpoint_at(found.first_bad.number())?);
     console.result(&found, || {
         let checks = count(found.checks.len(), "check");

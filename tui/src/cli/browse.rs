@@ -7,18 +7,21 @@ use std::path::Path;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use belay_engine::{
-    CheckpointId, Context, Deleted, Error, ErrorKind, FileKind, Files, Moment, Node, Result, SandboxName,
-    TreePath,
-};
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::names::{CheckpointId, SandboxName};
+use belay_base::path::TreePath;
+use belay_engine::file_history::{Deleted, deleted};
+use belay_engine::transfer::{copy_in, copy_out};
+use belay_history::view::Moment;
 use belay_themes::Role;
+use belay_tree::files::{FileKind, Files, Node};
+use belay_view::Row;
+use belay_view::words::size;
 use bstr::ByteSlice;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 
 use super::Session;
-use crate::view::Row;
-use crate::view::words::size;
 
 const MAX_JSON_BYTES: u64 = 256 << 20;
 const MAX_LINE_BYTES: u64 = 1 << 20;
@@ -48,14 +51,18 @@ pub(super) fn list(session: &Session, operands: &[OsString], at: &str, with_dele
         let (name, target) = (path.name().to_string(), target.map(|target| target.to_string()));
         Ok(Listed { name, path, node, target, deleted: last_in.is_some(), last_in })
     };
-    let mut deleted = if with_deleted { sandbox.deleted(&path, moment)? } else { Vec::new() };
+    let mut deleted = if with_deleted { deleted(&sandbox, &path, moment)? } else { Vec::new() };
     let present = match files.find(&path, true)? {
         Some(directory) if directory.kind == FileKind::Dir => {
             files.list(&directory)?.into_iter().map(|(name, node)| (path.join(name), node)).collect()
         }
         _ => {
             if with_deleted && deleted.is_empty() {
-                deleted = sandbox.deleted(&path.parent().unwrap_or_default(), moment)?;
+                deleted = belay_engine::file_history::deleted(
+                    &sandbox,
+                    &path.parent().unwrap_or_default(),
+                    moment,
+                )?;
                 deleted.retain(|gone| gone.path == path);
             }
             if deleted.is_empty() { vec![(path.clone(), files.get(&path, false)?)] } else { Vec::new() }
@@ -164,14 +171,14 @@ pub(super) fn copy(session: &Session, source: &OsStr, destination: &OsStr, at: O
                 (of.path(path)?, session.moment(&of.sandbox, at.unwrap_or("now"))?, of.sandbox);
             (
                 format!("{}:{path}", sandbox.name()),
-                sandbox.copy_out(&path, moment, Path::new(destination))?.display().to_string(),
+                copy_out(&sandbox, &path, moment, Path::new(destination))?.display().to_string(),
             )
         }
         (None, Some(_)) if at.is_some() => return Err(usage("--at is for copying out of a sandbox")),
         (None, Some((name, path))) => {
             let of = session.address(name)?;
             let (path, sandbox) = (of.path(path)?, of.sandbox);
-            let copied = sandbox.copy_in(Path::new(source), &path, destination.as_bytes().ends_with(b"/"))?;
+            let copied = copy_in(&sandbox, Path::new(source), &path, destination.as_bytes().ends_with(b"/"))?;
             (source.display().to_string(), format!("{}:{copied}", sandbox.name()))
         }
         _ => return Err(usage("exactly one side must be NAME:PATH")),

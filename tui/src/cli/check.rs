@@ -1,17 +1,19 @@
 //! `belay check`.
 
-use belay_engine::{Audit, CheckpointId, Repair, Result};
+use belay_base::error::Result;
+use belay_base::names::CheckpointId;
+use belay_engine::integrity::{Audit, Repair};
 use belay_themes::Role;
+use belay_view::Row;
+use belay_view::words::count;
 use serde_json::json;
 
 use super::Session;
 use super::console::Console;
-use crate::view::Row;
-use crate::view::words::count;
 
 /// Verifies the store, repairs it if `repairs` is set, and returns the exit code.
 pub(super) fn run(session: &Session, repairs: bool) -> Result<u8> {
-    let (console, found) = (&session.console, session.engine.audit()?);
+    let (console, found) = (&session.console, belay_engine::integrity::audit(&session.engine)?);
     if found.ok || !repairs {
         console.result(&found, || {
             show(console, &found);
@@ -22,19 +24,19 @@ pub(super) fn run(session: &Session, repairs: bool) -> Result<u8> {
         });
         return Ok(u8::from(!found.ok));
     }
-    let repair = session.engine.repair()?;
+    let repair = belay_engine::integrity::repair::repair(&session.engine)?;
     // Print the repair's results first, because the second check may be interrupted.
     if !console.is_json() {
         show(console, &found);
         show_repair(console, &repair);
         console.flush();
     }
-    let left = session.engine.audit()?;
+    let left = belay_engine::integrity::audit(&session.engine)?;
     let mut result = json!(left);
     (result["found"], result["repair"]) = (json!(found), json!(repair));
     console.result(&result, || {
         show(console, &left);
-        if left.affected.iter().any(|id| session.find(id.sandbox().as_str()).is_ok_and(|own| own.folder().is_none())) {
+        if left.affected.iter().any(|id| session.find(id.sandbox().as_str()).is_ok_and(|own| own.capabilities().saves_system_files)) {
             console.aside("a machine's disk cannot be mended: `belay cp --at` copies what is whole, and `belay checkpoint rm` removes the rest");
         }
     });

@@ -1,17 +1,19 @@
 //! `belay checkpoint`: takes, lists, labels and removes checkpoints.
-use belay_engine::{Checkpoint, Result};
+
+use belay_base::error::Result;
+use belay_catalog::checkpoints::Checkpoint;
 use belay_themes::Role;
+use belay_view::words::{age, size};
+use belay_view::{Row, preview};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 use super::Session;
 use super::args::CheckpointCommand;
-use crate::view::words::{age, size};
-use crate::view::{Row, preview};
 
 pub(super) fn take(session: &Session, name: &str, label: Option<&str>) -> Result<()> {
     let console = &session.console;
-    let checkpoint = session.find(name)?.checkpoint(label)?;
+    let checkpoint = belay_engine::checkpoint::checkpoint(&session.find(name)?, label)?;
     checkpoint.warnings.iter().for_each(|warning| console.warn(warning));
     console.result(&checkpoint, || {
         console.say(preview::saved(&checkpoint));

@@ -1,12 +1,16 @@
 //! Standard output and error: results, notices, progress and questions.
 
-use std::io::{self, BufWriter, IsTerminal, Stdout, Write};
+use std::io;
+use std::io::{BufWriter, IsTerminal, Stdout, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use belay_engine::{Context, Error, ErrorKind, Progress, Reporter, Result};
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::progress::{Progress, Reporter};
+use belay_environment as environment;
 use belay_themes::{Palette, Role, Terminal, Theme};
+use belay_view::Row;
 use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 use ratatui::backend::IntoCrossterm;
@@ -14,8 +18,6 @@ use serde::Serialize;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::args::Consent;
-use crate::environment;
-use crate::view::Row;
 
 /// How long work runs before a progress bar appears.
 const PROGRESS_DELAY: Duration = Duration::from_millis(700);
@@ -57,7 +59,10 @@ impl Console {
 
     /// Makes Ctrl-C or a closed terminal stop work at the next safe point. A second signal ends belay at once.
     pub(super) fn cancel_on_signals(&self) -> Result<()> {
-        for signal in [SIGINT, SIGTERM].into_iter().chain((!environment::ignores(SIGHUP)).then_some(SIGHUP)) {
+        for signal in [SIGINT, SIGTERM]
+            .into_iter()
+            .chain((!belay_base::sys::processes::ignores_signal(SIGHUP)).then_some(SIGHUP))
+        {
             signal_hook::flag::register_conditional_default(signal, Arc::clone(&self.cancelled))
                 .and_then(|_| signal_hook::flag::register(signal, Arc::clone(&self.cancelled)))
                 .doing("handle signals")?;

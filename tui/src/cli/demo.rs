@@ -1,19 +1,29 @@
 //! `belay demo`: runs real commands that set up a small shop, improve it and then wreck it.
 
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::path::Path;
 
-use belay_engine::{
-    Context, Engine, Error, ErrorKind, Exec, FolderOptions, Goal, MachineOptions, Request, Result, Sandbox,
-    Streams,
-};
+use belay_backends::folder::create_folder;
+use belay_backends::info::info;
+use belay_backends::machine::options::MachineOptions;
+use belay_backends::program::{Exec, Streams};
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::quoting::quote;
+use belay_dashboard as dashboard;
+use belay_engine::checkpoint::checkpoint;
+use belay_engine::transfer::copy_in;
+use belay_history::removal::remove_sandbox;
+use belay_history::sandbox::{Engine, Sandbox};
+use belay_history::tracked::FolderOptions;
 use belay_themes::Role;
+use belay_undo::apply::apply;
+use belay_undo::request::{Goal, Request};
+use belay_view::Row;
 use jiff::tz::TimeZone;
 
 use super::console::is_interactive;
 use super::{Session, args, setup};
-use crate::dashboard;
-use crate::view::Row;
 
 const NAME: &str = "demo";
 const FOLDER_PREFIX: &str = "belay-demo-";
@@ -100,17 +110,18 @@ pub(super) fn run(session: &Session, args: &args::Demo) -> Result<()> {
     }
     let (sandbox, steps) = match (!args.folder).then(|| create_machine(session, &engine, args)) {
         Some(Ok(machine)) => {
-            machine.copy_in(&shop, &machine.path(Path::new(MACHINE_ROOT))?, false)?;
+            copy_in(&machine, &shop, &machine.path(Path::new(MACHINE_ROOT))?, false)?;
             (machine, IN_MACHINE)
         }
         Some(Err(error)) if error.kind() == ErrorKind::Cancelled => return Err(error),
         failure => {
             if let Some(Err(error)) = failure {
                 console.warn(&format!("the demo uses a folder, since there is no machine: {error}"));
-                error.hint().into_iter().for_each(|hint| console.warn(hint));
+                error.hint().into_iter().for_each(|hint| console.warn(&hint));
             }
             (
-                engine.create_folder(
+                create_folder(
+                    &engine,
                     &NAME.parse()?,
                     &folder.keep().join("shop"),
                     &FolderOptions::default(),
@@ -125,7 +136,7 @@ pub(super) fn run(session: &Session, args: &args::Demo) -> Result<()> {
     }
 
     if args.no_dashboard || console.is_json() || !is_interactive() {
-        console.result(&sandbox.info()?, || {
+        console.result(&info(&sandbox)?, || {
             console.say(format!("{NAME} is wrecked; open the dashboard with `belay`"));
             console.aside(format!(
                 "see the damage with `belay diff {NAME}`, and undo it with `belay rewind {NAME}`"
@@ -153,12 +164,12 @@ fn remove_earlier(engine: &Engine) -> Result<()> {
                 "remove it with `belay sandbox rm {NAME}`, or run the demo with another BELAY_HOME"
             )));
     }
-    earlier.remove()?;
+    remove_sandbox(&earlier)?;
     let is_ours = |folder: &&Path| {
         folder.parent() == std::env::temp_dir().canonicalize().ok().as_deref()
             && folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with(FOLDER_PREFIX))
     };
-    match earlier.folder().and_then(Path::parent).filter(is_ours).filter(|folder| folder.exists()) {
+    match earlier.host_root().and_then(Path::parent).filter(is_ours).filter(|folder| folder.exists()) {
         Some(folder) => fs::remove_dir_all(folder).doing("remove the earlier demo's folder"),
         None => Ok(()),
     }
@@ -168,7 +179,7 @@ fn create_machine(session: &Session, engine: &Engine, args: &args::Demo) -> Resu
     let mut options = MachineOptions::default();
     options.packages.push("redis-server".to_owned());
     setup::prepare(session, &options, args.consent)?;
-    engine.create_machine(&NAME.parse()?, &options)
+    belay_backends::machine::create::create_machine(engine, &NAME.parse()?, &options)
 }
 
 fn take(session: &Session, sandbox: &Sandbox, step: &Step) -> Result<()> {
@@ -178,20 +189,19 @@ fn take(session: &Session, sandbox: &Sandbox, step: &Step) -> Result<()> {
     match *step {
         Step::Label(label) => {
             announce("● ", Role::Accent, label);
-            sandbox.checkpoint(Some(label)).map(drop)
+            checkpoint(sandbox, Some(label)).map(drop)
         }
         Step::Rewind { to, note } => {
             announce("↩ ", Role::Changed, &format!("{note}: back to \"{to}\""));
             let mut request = Request::new(Goal::Rewind(sandbox.resolve(to, &TimeZone::UTC)?.id.number()));
             request.options.note = Some(note.to_owned());
-            sandbox.apply(&request, None).map(drop)
+            apply(sandbox, &request, None).map(drop)
         }
         Step::Run(argv, should_succeed) => {
-            let line =
-                argv.iter().map(|word| belay_engine::quote(word.as_bytes())).collect::<Vec<_>>().join(" ");
+            let line = argv.iter().map(|word| quote(word.as_bytes())).collect::<Vec<_>>().join(" ");
             announce("$ ", Role::Dim, &line);
             let mut exec = Exec::new(argv);
-            exec.workdir = sandbox.folder().is_none().then(|| MACHINE_ROOT.into());
+            exec.workdir = sandbox.capabilities().isolates_programs.then(|| MACHINE_ROOT.into());
             let null = || {
                 File::options()
                     .read(true)
@@ -200,9 +210,12 @@ fn take(session: &Session, sandbox: &Sandbox, step: &Step) -> Result<()> {
                     .map(Into::into)
                     .doing("open /dev/null")
             };
-            let finished = sandbox
-                .exec(&exec, Streams { input: null()?, output: null()?, errors: null()? })?
-                .wait(|| ())?;
+            let finished = belay_engine::exec::exec(
+                sandbox,
+                &exec,
+                Streams { input: null()?, output: null()?, errors: null()? },
+            )?
+            .wait(|| ())?;
             if (finished.exit_code == Some(0)) == should_succeed {
                 return Ok(());
             }

@@ -1,19 +1,24 @@
 //! `belay diff`: prints changes as a list, as statistics, as a patch or side by side.
+
 use std::io::IsTerminal;
 use std::sync::Arc;
 
-use belay_engine::{
-    ContentDiff, Diff, DiffOptions, Error, ErrorKind, FileChange, FileKind, Moment, PatchOptions, Result,
-};
+use belay_agents::runs::find_run;
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_history::view::Moment;
 use belay_themes::Role;
+use belay_tree::changes::FileChange;
+use belay_tree::diff::{ContentDiff, Diff, DiffOptions, PatchOptions};
+use belay_tree::files::FileKind;
+use belay_undo::steps::{diff_of_steps, find_step};
+use belay_view::changes::Tally;
+use belay_view::document::{Document, Look, Shape};
+use belay_view::words::count;
+use belay_view::{Row, changes, syntax};
 
 use super::console::Console;
 use super::operands::Addressed;
 use super::{Session, args, browse};
-use crate::view::changes::{self, Tally};
-use crate::view::document::{Document, Look, Shape};
-use crate::view::words::count;
-use crate::view::{Row, syntax};
 
 const CONTEXT: usize = 3;
 const MAX_BAR: usize = 30;
@@ -70,7 +75,7 @@ pub(super) fn run(session: &Session, args: &args::Diff) -> Result<()> {
 }
 
 fn compare(session: &Session, args: &args::Diff) -> Result<(Addressed, Diff)> {
-    let run = args.run.as_deref().map(|id| session.engine.run(id)).transpose()?;
+    let run = args.run.as_deref().map(|id| find_run(&session.engine, id)).transpose()?;
     let is_of_steps = run.is_some() || args.step.is_some();
     let (of, references) = match &run {
         Some((sandbox, _)) if args.operands.is_empty() => {
@@ -90,14 +95,14 @@ fn compare(session: &Session, args: &args::Diff) -> Result<(Addressed, Diff)> {
                     format!("{} is not a run of {}", run.id, sandbox.name()),
                 ));
             }
-            (_, Some(number)) => vec![sandbox.find_step(&timeline, number)?],
+            (_, Some(number)) => vec![find_step(sandbox, &timeline, number)?],
             _ => timeline
-                .commands
+                .steps
                 .iter()
                 .filter(|step| step.run == run.as_ref().map(|(_, run)| run.number))
                 .collect(),
         };
-        sandbox.diff_of_steps(&timeline, &steps)?
+        diff_of_steps(sandbox, &timeline, &steps)?
     } else {
         let moment =
             |index: usize| references.get(index).map(|text| session.moment(sandbox, &text.to_string_lossy()));

@@ -1,15 +1,24 @@
 //! `belay doctor`: checks what works on this host, and says how to fix what does not.
 
-use belay_engine::{Agent, DriverKind, Engine, Error, Result, SandboxState, probe_isolation};
+use belay_agents::known::Agent;
+use belay_backends::info::info;
+use belay_backends::machine::create::try_booting;
+use belay_backends::machine::images::list_images;
+use belay_backends::machine::readiness::readiness;
+use belay_base::error::{Error, Result};
+use belay_base::sys::hardware;
+use belay_environment as environment;
+use belay_history::host::DriverKind;
+use belay_history::sandbox::SandboxState;
+use belay_review::test_command::probe_isolation;
 use belay_themes::Role;
+use belay_view::Row;
+use belay_view::words::size;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::console::Console;
 use crate::config::Config;
-use crate::environment;
-use crate::view::Row;
-use crate::view::words::size;
 
 const BOOT_FIX: &str = "run `belay setup`; if that does not help, report it with `belay doctor --json`";
 
@@ -40,11 +49,7 @@ impl Check {
     }
 
     fn failed(name: &str, error: &Error) -> Self {
-        Self {
-            status: Status::Failed,
-            fix: error.hint().map(str::to_owned),
-            ..Self::ok(name, error.to_string())
-        }
+        Self { status: Status::Failed, fix: error.hint(), ..Self::ok(name, error.to_string()) }
     }
 }
 
@@ -91,11 +96,6 @@ pub(super) fn run(console: &Console) -> u8 {
 
 /// Collects the system details that a bug report needs. They include no credentials and no project file names.
 fn system() -> Value {
-    let field = |file: &str, name: &str| {
-        let text = std::fs::read_to_string(file).ok()?;
-        let line = text.lines().find_map(|line| line.strip_prefix(name))?;
-        Some(line.trim_matches([' ', '\t', ':', '=', '"']).to_owned())
-    };
     let version_of = |program: &str| {
         let printed = std::process::Command::new(program).arg("--version").output().ok()?.stdout;
         String::from_utf8_lossy(&printed).lines().next().map(str::to_owned)
@@ -109,38 +109,26 @@ fn system() -> Value {
     let uname = rustix::system::uname();
     json!({
         "belay": env!("CARGO_PKG_VERSION"),
-        "store_format": belay_engine::STORE_FORMAT,
-        "distribution": field("/etc/os-release", "PRETTY_NAME"),
+        "store_format": belay_catalog::FORMAT,
+        "distribution": hardware::distribution(),
         "kernel": uname.release().to_string_lossy(),
         "architecture": uname.machine().to_string_lossy(),
-        "processor": field("/proc/cpuinfo", "model name"),
+        "processor": hardware::processor(),
         "cores": std::thread::available_parallelism().ok(),
-        "memory": field("/proc/meminfo", "MemTotal"),
+        "memory": hardware::memory(),
         "is_root": rustix::process::geteuid().is_root(),
         "terminal": environment::terminal_type(),
-        "store_filesystem": environment::store().ok().and_then(|store| filesystem_of(&store)),
-        "filesystem_here": environment::current_directory().ok().and_then(|here| filesystem_of(&here)),
+        "store_filesystem": environment::store().ok().and_then(|store| hardware::filesystem_of(&store)),
+        "filesystem_here": environment::current_directory().ok().and_then(|here| hardware::filesystem_of(&here)),
         "qemu": version_of("qemu-system-x86_64"),
         "git": version_of("git"),
         "hooks": hooks,
     })
 }
 
-fn filesystem_of(path: &std::path::Path) -> Option<String> {
-    let (path, table) = (path.canonicalize().ok()?, std::fs::read_to_string("/proc/self/mounts").ok()?);
-    let mounts = table.lines().filter_map(|line| {
-        let mut fields = line.split(' ').skip(1);
-        Some((fields.next()?.replace(r"\040", " "), fields.next()?))
-    });
-    mounts
-        .filter(|(point, _)| path.starts_with(point))
-        .max_by_key(|(point, _)| point.len())
-        .map(|(_, kind)| kind.to_owned())
-}
-
 fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
-    let host = environment::host(config)?;
-    let readiness = host.readiness();
+    let host = environment::host(config.limits)?;
+    let readiness = readiness(&host);
     checks.extend(readiness.requirements.iter().map(|needed| match &needed.found {
         Some(path) => Check::ok(needed.package, path.display().to_string()),
         None => Check::limited(
@@ -183,8 +171,8 @@ fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
         Err(error) => Check { status: Status::Limited, ..Check::failed("namespaces", &error) },
     });
 
-    let engine = Engine::open(host)?;
-    engine.check_writable()?;
+    let engine = belay_engine::wiring::open(host, belay_agents::RULES)?;
+    engine.store.check_writable()?;
     let (used, free, limits) = (engine.store_bytes()?, engine.free_bytes()?, config.limits);
     let detail = format!(
         "{}: {} of {}, and {} free on its disk",
@@ -201,7 +189,7 @@ fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
             "make room with `belay sandbox rm`, or change [store] in config.toml",
         ),
     });
-    let image = engine.images()?.into_iter().find(|image| image.default);
+    let image = list_images(&engine)?.into_iter().find(|image| image.default);
     checks.push(match &image {
         Some(image) => Check::ok("image", format!("{} is the default", image.name)),
         None => Check::limited(
@@ -210,12 +198,12 @@ fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
             "`belay setup`, or create a machine",
         ),
     });
-    checks.extend(image.map(|_| match engine.try_booting() {
+    checks.extend(image.map(|_| match try_booting(&engine) {
         Ok(monitor) => Check::ok("boot", format!("a machine boots under {monitor}")),
         Err(error) => Check { fix: Some(BOOT_FIX.to_owned()), ..Check::failed("boot", &error) },
     }));
     for sandbox in engine.sandboxes()? {
-        let (name, state) = (sandbox.name(), sandbox.info()?.state);
+        let (name, state) = (sandbox.name(), info(&sandbox)?.state);
         let fix = match state {
             SandboxState::Crashed => {
                 format!("`belay sandbox start {name}` resumes it from its newest checkpoint")

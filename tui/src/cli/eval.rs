@@ -2,15 +2,16 @@
 
 use std::path::Path;
 
-use belay_engine::{Contestant, Result, Task, Trial, TrialOutcome};
+use belay_base::error::Result;
+use belay_environment as environment;
+use belay_review::eval::{Contestant, Task, Trial, TrialOutcome, evaluate};
 use belay_themes::Role;
+use belay_view::words::{count, duration};
+use belay_view::{Row, findings};
 use jiff::tz::TimeZone;
 
 use super::args::Eval;
 use super::{Session, exec, setup};
-use crate::environment;
-use crate::view::words::{count, duration};
-use crate::view::{Row, findings};
 
 pub(super) fn run(session: &Session, args: &Eval) -> Result<()> {
     let (console, task) = (&session.console, Task::load(&args.task)?);
@@ -29,7 +30,7 @@ pub(super) fn run(session: &Session, args: &Eval) -> Result<()> {
         }
         None => drop(setup::prepare(session, task.machine()?, args.consent)?),
     }
-    let evaluation = session.engine.evaluate(&task, &contestant, &|trial| {
+    let evaluation = evaluate(&session.engine, &task, &contestant, &|trial| {
         if !console.is_json() {
             describe(session, trial);
         }

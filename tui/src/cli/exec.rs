@@ -2,12 +2,18 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Seek};
+use std::io;
+use std::io::{IsTerminal, Read, Seek};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, OnceLock};
 
-use belay_engine::{Context, Error, ErrorKind, Exec, Remote, Result, Sandbox, Streams, TerminalSize};
+use belay_backends::program::{Exec, Remote, Streams};
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_environment as environment;
+use belay_environment::shell;
+use belay_history::sandbox::Sandbox;
+use belay_wire::TerminalSize;
 use bstr::ByteSlice;
 use crossterm::terminal;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH};
@@ -15,7 +21,6 @@ use signal_hook::iterator::Signals;
 
 use super::console::is_interactive;
 use super::{Session, args};
-use crate::{environment, shell};
 
 pub(super) fn exec(session: &Session, args: args::Exec) -> Result<u8> {
     let mut exec = Exec::new(args.command);
@@ -49,8 +54,8 @@ fn variable(setting: &OsStr) -> Result<Option<(OsString, OsString)>> {
 
 pub(super) fn run(session: &Session, sandbox: &Sandbox, mut exec: Exec) -> Result<u8> {
     let console = &session.console;
-    let is_machine = sandbox.folder().is_none();
-    if is_machine && is_interactive() && !console.is_json() && !exec.detach && io::stderr().is_terminal() {
+    let is_isolated = sandbox.capabilities().isolates_programs;
+    if is_isolated && is_interactive() && !console.is_json() && !exec.detach && io::stderr().is_terminal() {
         exec.terminal = Some(terminal_size());
         let is_dumb = environment::terminal_type() == "dumb";
         exec.env.insert(0, ("TERM".into(), if is_dumb { "dumb" } else { shell::TERMINAL_TYPE }.into()));
@@ -65,8 +70,8 @@ pub(super) fn run(session: &Session, sandbox: &Sandbox, mut exec: Exec) -> Resul
     let streams = streams(captured.as_ref()).doing("pass on the standard streams")?;
 
     let remote = Arc::new(OnceLock::new());
-    forward_signals(session, Arc::clone(&remote), is_machine).doing("handle signals")?;
-    let running = sandbox.exec(&exec, streams)?;
+    forward_signals(session, Arc::clone(&remote), is_isolated).doing("handle signals")?;
+    let running = belay_engine::exec::exec(sandbox, &exec, streams)?;
     console.clear_progress();
     remote.get_or_init(|| running.remote());
     let is_raw = exec.terminal.is_some() && terminal::enable_raw_mode().is_ok();
@@ -98,12 +103,12 @@ fn streams(captured: Option<&[File; 2]>) -> io::Result<Streams> {
 
 /// Forwards signals to the command. Before the command has started, a signal cancels it instead. The third signal ends
 /// belay, in case the command ignores signals.
-fn forward_signals(session: &Session, remote: Arc<OnceLock<Remote>>, is_machine: bool) -> io::Result<()> {
-    let hang_up = (!environment::ignores(SIGHUP)).then_some(SIGHUP);
+fn forward_signals(session: &Session, remote: Arc<OnceLock<Remote>>, is_isolated: bool) -> io::Result<()> {
+    let hang_up = (!belay_base::sys::processes::ignores_signal(SIGHUP)).then_some(SIGHUP);
     let mut signals = Signals::new([SIGINT, SIGQUIT, SIGTERM, SIGWINCH].into_iter().chain(hang_up))?;
     let console = Arc::clone(&session.console);
     // A host command in the terminal's foreground gets Ctrl-C and Ctrl-\ directly, so they are not forwarded.
-    let hears_keyboard = !is_machine
+    let hears_keyboard = !is_isolated
         && File::open("/dev/tty")
             .is_ok_and(|tty| rustix::termios::tcgetpgrp(tty) == Ok(rustix::process::getpgrp()));
     std::thread::spawn(move || {

@@ -6,13 +6,20 @@ use std::process::ExitCode;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
-use belay_engine::{Agent, Answer, Caller, Engine, HookAnswer, HookEvent, Inside, Result};
+use belay_agents::answer::HookAnswer;
+use belay_agents::event::HookEvent;
+use belay_agents::hook::{Caller, hook};
+use belay_agents::known::Agent;
+use belay_backends::machine::inside::Inside;
+use belay_base::error::Result;
+use belay_base::sys::processes;
+use belay_environment as environment;
 use belay_tracing::Recorder;
+use belay_wire::inside::Answer;
 use bstr::ByteSlice;
 
 use super::args::Hook;
 use crate::config::Config;
-use crate::environment;
 
 const MAX_EVENT: u64 = 64 << 20;
 /// Extra time after the deadline, in which the hook can record that it missed the deadline.
@@ -69,23 +76,19 @@ pub(super) fn answer_inside(inside: Inside, agent: Agent, wait: u16) -> Answer {
         (HookEvent::parse(agent, &inside.input, &inside.directory), inside.sandbox.engine().clone());
     let caller = Caller::Inside { sandbox: inside.sandbox, restored: inside.restored };
     super::inside::printing(
-        event.reply(&in_time(&event, deadline, move |event| engine.hook(event, &caller, deadline))),
+        event.reply(&in_time(&event, deadline, move |event| hook(&engine, event, &caller, deadline))),
     )
 }
 
 fn on_host(event: &HookEvent, deadline: Instant) -> Result<HookAnswer> {
-    // Without this padding, glibc grows each thread's heap a page at a time, with a system call for each page.
-    #[cfg(target_env = "gnu")]
-    // SAFETY: `mallopt` takes two integers, and only tunes the allocator.
-    unsafe {
-        libc::mallopt(libc::M_TOP_PAD, 16 << 20)
-    };
+    belay_base::sys::heap::grow_in_large_steps();
     // A mistake in the config file, such as in a key binding, must not stop the hook from saving.
-    let engine = Engine::open(environment::host(&Config::load().unwrap_or_default())?)?;
+    let engine = super::open_engine(&Config::load().unwrap_or_default())?;
     let recorder = Recorder::install(engine.host().span_database());
     // Ignore mistakes in the OpenTelemetry variables here. Other commands report them.
     let _ = super::trace::export_live(&engine, &recorder);
-    let answer = engine.hook(
+    let answer = hook(
+        &engine,
         event,
         &Caller::Host { pid: agent_process(), launched_in: environment::launching_sandbox() },
         deadline,
@@ -117,14 +120,11 @@ fn in_time(
 /// Returns the agent's pid: the parent process, or the grandparent if the parent is a shell started for this hook.
 fn agent_process() -> u32 {
     let parent = std::os::unix::process::parent_id();
-    let read = |file: &str| std::fs::read(format!("/proc/{parent}/{file}")).ok();
-    let grandparent = || {
-        read("cmdline").filter(|words| words.contains_str("\0-") && words.contains_str(" hook "))?;
-        read("status")?
-            .lines()
-            .find_map(|line| line.strip_prefix(b"PPid:")?.to_str().ok()?.trim().parse().ok())
-    };
-    grandparent().unwrap_or(parent)
+    let words = processes::arguments_of(parent).unwrap_or_default();
+    let words = || words.iter().skip(1).map(|word| word.as_encoded_bytes());
+    let is_shell =
+        words().any(|word| word.starts_with(b"-")) && words().any(|word| word.contains_str(" hook "));
+    processes::parent_of(parent).filter(|_| is_shell).unwrap_or(parent)
 }
 
 #[cfg(test)]

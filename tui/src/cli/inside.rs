@@ -2,13 +2,15 @@
 
 use std::path::Path;
 
-use belay_engine::{Answer, Error, ErrorKind, Inside, MACHINE_PROGRAM, RestoreCause, Result};
+use belay_backends::machine::inside::Inside;
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_view::{preview, visible};
+use belay_wire::inside::{Answer, RestoreCause};
 use clap::Parser;
 
 use super::args::{Cli, Command, Hook, McpCommand};
 use super::{USAGE_ERROR, hook, recorder};
 use crate::mcp;
-use crate::view::{preview, visible};
 
 const OFFERED: &str =
     "in a machine, belay has `checkpoint [--label TEXT]`, `hook AGENT`, `mcp serve` and `shell-init`";
@@ -24,7 +26,7 @@ pub(super) fn answer(inside: Inside) -> Answer {
         }
         Some(Command::Record(record)) => recorder::record_inside(&inside, &record),
         Some(Command::ShellInit { shell }) => {
-            Ok(printing(recorder::script(shell, Path::new(MACHINE_PROGRAM))))
+            Ok(printing(recorder::script(shell, Path::new(belay_wire::inside::PROGRAM))))
         }
         Some(Command::Mcp(McpCommand::Serve(serve))) => {
             mcp::answer_inside(inside, serve.settings()).map(printing)
@@ -52,7 +54,7 @@ fn checkpoint(inside: &Inside, label: Option<&str>, json: bool) -> Result<Answer
     {
         return Err(Error::new(ErrorKind::Cancelled, visible(&restored.text)));
     }
-    let saved = inside.sandbox.acting_as("guest").checkpoint(label)?;
+    let saved = belay_engine::checkpoint::checkpoint(&inside.sandbox.acting_as("guest"), label)?;
     let text = if json {
         serde_json::json!(saved).to_string()
     } else {

@@ -1,14 +1,19 @@
 //! The `init` and `hook install` commands, which track a folder and add belay's hooks to agents' settings.
 
-use belay_engine::{Agent, Context, FolderOptions, Installed, Result};
+use belay_agents::known::Agent;
+use belay_agents::settings::Installed;
+use belay_base::error::{Context, Result};
+use belay_engine::lookup::sandbox_of;
+use belay_engine::watching::track;
+use belay_environment as environment;
+use belay_history::view::Moment;
 use belay_themes::Role;
+use belay_view::words::{count, size};
+use belay_view::{Row, preview};
 
 use super::Session;
 use super::args::{Consent, HookCommand};
 use super::console::Console;
-use crate::environment;
-use crate::view::words::{count, size};
-use crate::view::{Row, preview};
 
 pub(super) fn hooks(console: &Console, command: &HookCommand) -> Result<()> {
     let (HookCommand::Install(settings) | HookCommand::Remove(settings)) = command;
@@ -19,7 +24,11 @@ pub(super) fn hooks(console: &Console, command: &HookCommand) -> Result<()> {
         None => agent.user_directory(&environment::profile()?),
     };
     if matches!(command, HookCommand::Install(_)) {
-        let file = agent.install_hooks(&directory, &environment::program(), &environment::profile()?)?;
+        let file = agent.install_hooks(
+            &directory,
+            &belay_base::sys::processes::own_program(),
+            &environment::profile()?,
+        )?;
         console.result(&file, || describe(console, &file));
         return Ok(());
     }
@@ -52,7 +61,7 @@ fn describe(console: &Console, file: &Installed) {
 pub(super) fn init(session: &Session, consent: Consent) -> Result<()> {
     let (console, engine) = (&session.console, &session.engine);
     let (directory, profile) = (environment::current_directory()?, environment::profile()?);
-    let known = engine.sandboxes()?.into_iter().rfind(|sandbox| sandbox.folder() == Some(&directory));
+    let known = sandbox_of(engine, &directory)?;
     let name = known
         .as_ref()
         .map_or_else(|| engine.name_for(&directory, ""), |sandbox| Ok(sandbox.name().clone()))?;
@@ -75,13 +84,9 @@ pub(super) fn init(session: &Session, consent: Consent) -> Result<()> {
             .collect()
     })?;
 
-    let sandbox = match known {
-        Some(sandbox) => sandbox,
-        None => engine.create_folder(&name, &directory, &FolderOptions::default())?,
-    };
-    sandbox.watch().unwrap_or_else(|error| console.warn(&format!("{name} is not watched: {error}")));
-    let info = sandbox.info()?;
-    let census = sandbox.files(belay_engine::Moment::Checkpoint(info.head.number()))?.census()?;
+    let sandbox = track(engine, &name, &directory)?;
+    let info = belay_backends::info::info(&sandbox)?;
+    let census = sandbox.files(Moment::Checkpoint(info.head.number()))?.census()?;
     let install = |agent: &Agent| {
         agent.install_hooks(&agent.user_directory(&profile), &engine.host().program, &profile)
     };

@@ -1,11 +1,14 @@
 //! `belay log`: lists, verifies and exports a sandbox's log.
-use belay_engine::{Context, LogEntry, Result, Sandbox};
+
+use belay_base::error::{Context, Result};
+use belay_catalog::log::LogEntry;
+use belay_history::sandbox::Sandbox;
 use belay_themes::Role;
+use belay_view::{Row, log};
 use serde::ser::{Error as _, Serialize, SerializeSeq, Serializer};
 
 use super::Session;
 use super::args::LogCommand;
-use crate::view::{Row, log};
 
 /// The given number of last log entries. They are serialized as they are read, since a log can be larger than memory.
 struct Entries<'a>(&'a Sandbox, u64);

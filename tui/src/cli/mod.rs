@@ -1,5 +1,11 @@
 //! The command line: parses the [`args`], calls the engine, and prints through the [`console`].
 
+use belay_engine::helper::run_helper;
+use belay_engine::lookup::sandbox_holding;
+use belay_history::reference::parse_time;
+use belay_history::view::Moment;
+use belay_review::review::review_ended;
+use belay_undo::recovery::{complete_rewind, recover};
 mod agent;
 mod archive;
 mod args;
@@ -40,7 +46,10 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use belay_engine::{Context, Engine, Error, ErrorKind, Result, Sandbox};
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_dashboard as dashboard;
+use belay_environment as environment;
+use belay_history::sandbox::{Engine, Sandbox};
 use belay_tracing::Recorder;
 use clap::{CommandFactory, Parser};
 use jiff::tz::TimeZone;
@@ -48,7 +57,7 @@ use jiff::tz::TimeZone;
 use self::args::{AgentCommand, Cli, Command, Hook, McpCommand, Serve};
 use self::console::Console;
 use crate::config::Config;
-use crate::{dashboard, environment, mcp};
+use crate::mcp;
 
 const USAGE_ERROR: u8 = 2;
 /// The exit code when belay itself fails in `exec` or `shell`. As with `env` and `timeout`, 125 is used so that it is
@@ -114,7 +123,7 @@ fn run(cli: Cli, console: &Arc<Console>) -> Result<u8> {
     match &cli.command {
         Some(_) if cli.readonly => Err(Error::new(ErrorKind::Usage, "--readonly is for the dashboard")
             .with_hint("run `belay --readonly` by itself")),
-        Some(Command::Helper) => belay_engine::run_helper(inside::answer).map(|()| 0),
+        Some(Command::Helper) => run_helper(belay_agents::RULES, review_ended, inside::answer).map(|()| 0),
         Some(Command::Hook(Hook { command: Some(command), .. })) => {
             install::hooks(console, command).map(|()| 0)
         }
@@ -138,8 +147,7 @@ fn run(cli: Cli, console: &Arc<Console>) -> Result<u8> {
         }
         _ => {
             let config = Config::load()?;
-            let engine =
-                Engine::open(environment::host(&config)?)?.with_reporter(Arc::<Console>::clone(console));
+            let engine = open_engine(&config)?.with_reporter(Arc::<Console>::clone(console));
             let recorder = Recorder::install(engine.host().span_database());
             if let Err(problem) = trace::export_live(&engine, &recorder) {
                 console.warn(&format!("spans are not exported: {problem}"));
@@ -171,7 +179,7 @@ impl Serve {
 
 fn time(text: Option<&str>) -> Result<Option<jiff::Timestamp>> {
     let parse = |text| {
-        belay_engine::parse_time(text, jiff::Timestamp::now(), &TimeZone::system()).ok_or_else(|| {
+        parse_time(text, jiff::Timestamp::now(), &TimeZone::system()).ok_or_else(|| {
             Error::new(ErrorKind::Usage, format!("{text:?} is not a time"))
                 .with_hint("write `2h ago`, `14:03` or `2026-12-25 14:03`")
         })
@@ -258,13 +266,16 @@ impl Session {
                 .with_hint("`belay --help` lists the commands for scripts"));
         }
         self.console.clear_progress();
-        dashboard::run(&self.engine, &self.config, start)
+        let Config { keymap, mouse, .. } = &self.config;
+        let settings =
+            dashboard::Settings { themes: self.config.themes()?, keymap: keymap.clone(), mouse: *mouse };
+        dashboard::run(&self.engine, settings, start)
     }
 
     /// Finds a sandbox by name, or by the current directory for `.`. Changes nothing.
     fn find(&self, name: &str) -> Result<Sandbox> {
         match name {
-            "." => self.engine.sandbox_holding(&environment::current_directory()?),
+            "." => sandbox_holding(&self.engine, &environment::current_directory()?),
             name => self.engine.sandbox(name),
         }
     }
@@ -273,7 +284,7 @@ impl Session {
     fn open(&self, name: &str) -> Result<Sandbox> {
         let sandbox = self.find(name)?;
         // Only warn on failure: checkpoints can still be read, and a new rewind replaces the failing one.
-        if let Err(error) = sandbox.complete_rewind() {
+        if let Err(error) = complete_rewind(&sandbox) {
             self.console.warn(&format!("{error}; {}", error.hint().unwrap_or_default()));
         }
         Ok(sandbox)
@@ -296,11 +307,15 @@ impl Session {
     }
 
     /// Resolves a REF for reading. If it names the live state of a crashed machine, the machine is recovered first.
-    fn moment(&self, sandbox: &Sandbox, reference: &str) -> Result<belay_engine::Moment> {
+    fn moment(&self, sandbox: &Sandbox, reference: &str) -> Result<Moment> {
         let moment = sandbox.resolve_moment(reference, &TimeZone::system())?;
-        if moment == belay_engine::Moment::Now && sandbox.folder().is_none() {
-            sandbox.recover()?;
+        if moment == Moment::Now && sandbox.capabilities().has_supervisor {
+            recover(sandbox)?;
         }
         Ok(moment)
     }
+}
+
+fn open_engine(config: &Config) -> Result<Engine> {
+    belay_engine::wiring::open(environment::host(config.limits)?, belay_agents::RULES)
 }

@@ -4,10 +4,13 @@ use std::collections::VecDeque;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use belay_engine::{Error, ErrorKind, Result, Sandbox, TreePath};
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::names::SandboxName;
+use belay_base::path::TreePath;
+use belay_environment as environment;
+use belay_history::sandbox::Sandbox;
 
 use super::Session;
-use crate::environment;
 
 /// The sandbox that a command applies to. Whether the user named it decides where relative paths start.
 pub(super) struct Addressed {
@@ -43,7 +46,7 @@ impl Session {
             Some(first)
                 if name.is_none()
                     && error.kind() == ErrorKind::UnknownSandbox
-                    && first.parse::<belay_engine::SandboxName>().is_ok() =>
+                    && first.parse::<SandboxName>().is_ok() =>
             {
                 self.address(first)
             }

@@ -2,20 +2,21 @@
 
 use std::ffi::OsString;
 
-use belay_engine::{Error, ErrorKind, Hit, Query, Result, Scope, Version};
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_engine::file_history::{Hit, Query, Scope, Version};
 use belay_themes::Role;
+use belay_view::words::count;
+use belay_view::{Row, versions};
 use jiff::tz::TimeZone;
 
 use super::Session;
 use super::args::Search;
 use super::browse::terminal_line;
-use crate::view::words::count;
-use crate::view::{Row, versions};
 
 pub(super) fn history(session: &Session, operands: &[OsString]) -> Result<()> {
     let (of, mut operands) = session.split(operands, 1)?;
     let (console, path, zone) = (&session.console, of.path(operands.next("PATH")?)?, TimeZone::system());
-    let all = of.sandbox.versions(&path)?;
+    let all = belay_engine::file_history::versions(&of.sandbox, &path)?;
     let row = |version: &Version| {
         let [time, change, size, maker] = versions::cells(version, &path, &zone, &console.palette);
         [Row::plain(version.checkpoint.to_string()), time, change, size, maker.clip(200)]
@@ -45,7 +46,7 @@ pub(super) fn search(session: &Session, search: &Search) -> Result<()> {
             .then(terminal_line(&hit.text[hit.matched.end..]))
     };
     let (mut hits, mut has_any) = (Vec::new(), false);
-    let searched = sandbox.search(&query, scope, |hit| {
+    let searched = belay_engine::file_history::search(&sandbox, &query, scope, |hit| {
         has_any = true;
         if console.is_json() {
             hits.push(hit)

@@ -3,7 +3,6 @@
 use clap::{Arg, Command, CommandFactory};
 
 use super::args::Cli;
-use crate::dashboard::assert_generated;
 
 fn describe(command: &mut Command, page: &mut String) {
     let usage = command.render_usage().to_string().replace("Usage: ", "").replace("       ", "");
@@ -48,5 +47,5 @@ fn the_command_reference_is_current() {
         command.get_after_help().unwrap()
     );
     describe(&mut command, &mut page);
-    assert_generated("commands.md", &page);
+    expect_test::expect_file!["../../../docs/commands.md"].assert_eq(&page);
 }

@@ -1,22 +1,26 @@
 //! The commands that remove history: `prune`, `checkpoint rm`, `forget`, and `sandbox retain`.
 
-use belay_engine::{Pruning, Result, Sandbox};
+use belay_backends::info::info;
+use belay_base::error::Result;
+use belay_engine::forget::checkpoints_with;
+use belay_history::sandbox::Sandbox;
+use belay_history::thinning::prune::{Pruning, check_removable, plan_pruning, remove_checkpoint};
 use belay_themes::Role;
+use belay_view::words::{age, count, size};
+use belay_view::{Row, preview, words};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde_json::json;
 
 use super::Session;
 use super::args::{Consent, Paths, Prune, Retain};
-use crate::view::words::{self, age, count, size};
-use crate::view::{Row, preview};
 
 const FOR_GOOD: &str = "  this cannot be undone";
 
 pub(super) fn prune(session: &Session, prune: &Prune) -> Result<()> {
     let (console, only) =
         (&session.console, prune.name.as_deref().map(|name| session.open(name)).transpose()?);
-    let mut plans = session.engine.plan_pruning()?;
+    let mut plans = plan_pruning(&session.engine)?;
     plans.retain(|plan| only.as_ref().is_none_or(|only| only.is(&plan.sandbox)));
     let rows = |plans: &[Pruning]| plans.iter().filter_map(describe).collect::<Vec<_>>();
     let total = |plans: &[Pruning]| plans.iter().map(|plan| plan.removed.len()).sum::<usize>();
@@ -29,7 +33,8 @@ pub(super) fn prune(session: &Session, prune: &Prune) -> Result<()> {
                     .concat()
             })?;
         }
-        ((), freed) = session.freeing(|| session.engine.prune(&mut plans))?;
+        ((), freed) =
+            session.freeing(|| belay_history::thinning::prune::prune(&session.engine, &mut plans))?;
     }
     let removed: Vec<_> =
         plans.iter().flat_map(|plan| &plan.removed).map(|checkpoint| &checkpoint.id).collect();
@@ -68,7 +73,7 @@ pub(super) fn remove(session: &Session, sandbox: &Sandbox, reference: &str, cons
     let console = &session.console;
     let checkpoint = sandbox.resolve(reference, &TimeZone::system())?;
     let id = &checkpoint.id;
-    sandbox.check_removable(id.number())?;
+    check_removable(sandbox, id.number())?;
     console.confirm(consent, &format!("remove {id}"), || {
         let question =
             Row::plain("Remove ").then(preview::target(&checkpoint, Timestamp::now(), &console.palette));
@@ -78,7 +83,7 @@ pub(super) fn remove(session: &Session, sandbox: &Sandbox, reference: &str, cons
             Row::plain(FOR_GOOD),
         ]
     })?;
-    let ((), freed) = session.freeing(|| sandbox.remove_checkpoint(id.number()))?;
+    let ((), freed) = session.freeing(|| remove_checkpoint(sandbox, id.number()))?;
     console.result(&json!({"id": id, "removed": true, "freed_bytes": freed}), || {
         console.say(format!("{id} is removed, which freed {}", size(freed)))
     });
@@ -92,13 +97,13 @@ pub(super) fn forget(session: &Session, what: &Paths, consent: Consent) -> Resul
     if !consent.yes {
         let question = format!(
             "Erase {named} from {} of {name}?",
-            count(sandbox.checkpoints_with(&paths)?, "checkpoint")
+            count(checkpoints_with(&sandbox, &paths)?, "checkpoint")
         );
         console.confirm(consent, &format!("erase {named}"), || {
             vec![Row::plain(question), Row::plain(FOR_GOOD)]
         })?;
     }
-    let (forgotten, freed) = session.freeing(|| sandbox.forget(&paths))?;
+    let (forgotten, freed) = session.freeing(|| belay_engine::forget::forget(&sandbox, &paths))?;
     forgotten.warnings.iter().for_each(|warning| console.warn(warning));
     let mut result = json!(forgotten);
     (result["sandbox"], result["freed_bytes"]) = (json!(name), json!(freed));
@@ -128,7 +133,7 @@ pub(super) fn retain(session: &Session, wanted: &Retain) -> Result<()> {
     if retention != before {
         sandbox.set_retention(retention)?;
     }
-    console.result(&sandbox.info()?, || {
+    console.result(&info(&sandbox)?, || {
         let name = sandbox.name();
         console.say(format!("{name} keeps {}", words::retention(retention)));
         let (guards, runs) =

@@ -1,11 +1,16 @@
 //! `belay review`.
 
-use belay_engine::{Error, ErrorKind, FindingStatus, Result, ReviewOptions, Sandbox};
+use belay_agents::runs::find_run;
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_history::sandbox::Sandbox;
+use belay_review::findings::FindingStatus;
+use belay_review::review::ReviewOptions;
+use belay_review::test_command::Health;
+use belay_view::findings;
+use belay_view::words::count;
 
 use super::args::Review;
 use super::{Session, bisect, time};
-use crate::view::findings;
-use crate::view::words::count;
 
 /// How many pieces of evidence are printed for each finding. The JSON output is not cut to this number.
 const SHOWN_EVIDENCE: usize = 6;
@@ -13,7 +18,7 @@ const SHOWN_EVIDENCE: usize = 6;
 pub(super) fn run(session: &Session, args: &Review) -> Result<()> {
     let (console, palette) = (&session.console, &session.console.palette);
     let sandboxes = match (&args.name, &args.run) {
-        (_, Some(run)) => vec![session.engine.run(run)?.0],
+        (_, Some(run)) => vec![find_run(&session.engine, run)?.0],
         (Some(name), _) => vec![session.open(name)?],
         _ if !args.transcript.is_empty() => Vec::new(),
         _ if args.check.is_some() => vec![session.open(".")?],
@@ -30,16 +35,17 @@ pub(super) fn run(session: &Session, args: &Review) -> Result<()> {
             .map(|line| args.checking.check(&sandbox, &["sh".into(), "-c".into(), line.clone()]));
         Ok((sandbox, check.transpose()?))
     };
-    let mut options = ReviewOptions::default();
-    options.sandboxes = sandboxes.into_iter().map(with_check).collect::<Result<_>>()?;
-    (options.transcripts, options.judge, options.run) =
-        (args.transcript.clone(), args.judge.clone(), args.run.clone());
-    options.since = time(args.since.as_deref())?;
-    let review = session.engine.review(&options, &|probe| bisect::tell(session, probe))?;
-    if let Some(last) = review
-        .checks
-        .last()
-        .filter(|_| review.checks.iter().all(|probe| probe.result != belay_engine::Health::Good))
+    let options = ReviewOptions {
+        sandboxes: sandboxes.into_iter().map(with_check).collect::<Result<_>>()?,
+        transcripts: args.transcript.clone(),
+        judge: args.judge.clone(),
+        run: args.run.clone(),
+        since: time(args.since.as_deref())?,
+    };
+    let review =
+        belay_review::review::review(&session.engine, &options, &|probe| bisect::tell(session, probe))?;
+    if let Some(last) =
+        review.checks.last().filter(|_| review.checks.iter().all(|probe| probe.result != Health::Good))
     {
         console.warn(&format!(
             "the check passed nowhere, so it can name no step: {}",

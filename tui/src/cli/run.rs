@@ -2,16 +2,22 @@
 
 use std::path::Path;
 
-use belay_engine::{Decision, Error, ErrorKind, Result, Run, RunStep, Sandbox};
+use belay_agents::runs::find_run;
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_catalog::runs::{Decision, Run, RunStep};
+use belay_engine::lookup::busier_than;
+use belay_history::sandbox::Sandbox;
+use belay_review::report::report_of;
 use belay_themes::Role;
+use belay_undo::steps::last_run;
+use belay_view::words::{age, one_line, result};
+use belay_view::{Row, findings};
 use jiff::Timestamp;
 use serde_json::json;
 
 use super::args::{Decide, ReportFormat, RunCommand};
 use super::{Session, time};
 use crate::report;
-use crate::view::words::{age, one_line, result};
-use crate::view::{Row, findings};
 
 const SHOWN_OUTPUT: usize = 3;
 
@@ -32,9 +38,9 @@ pub(super) fn run(session: &Session, command: RunCommand) -> Result<u8> {
 /// Finds the newest run in the current directory's sandbox. In a git worktree, finds the newest run that worked there.
 pub(super) fn last(session: &Session) -> Result<(Sandbox, Run)> {
     let here = session.open(".")?;
-    let sandbox = session.engine.busier_than(&here)?.unwrap_or(here);
-    let worktree = sandbox.worktree_of(&crate::environment::current_directory()?);
-    let run = sandbox.last_run(worktree.as_ref())?.ok_or_else(|| {
+    let sandbox = busier_than(&session.engine, &here)?.unwrap_or(here);
+    let worktree = sandbox.worktree_of(&belay_environment::current_directory()?);
+    let run = last_run(&sandbox, worktree.as_ref())?.ok_or_else(|| {
         Error::new(ErrorKind::UnknownRun, format!("{} has no run here", sandbox.name()))
             .with_hint("`belay run ls` lists all runs")
     })?;
@@ -62,7 +68,7 @@ fn list(session: &Session, name: Option<&str>, since: Option<Timestamp>) -> Resu
 
 fn show(session: &Session, id: &str) -> Result<()> {
     let (console, palette, (sandbox, run)) =
-        (&session.console, &session.console.palette, session.engine.run(id)?);
+        (&session.console, &session.console.palette, find_run(&session.engine, id)?);
     let steps = sandbox.steps(&run)?;
     let mut value = serde_json::json!(run);
     value["steps"] = serde_json::json!(steps);
@@ -104,7 +110,7 @@ fn write_report(
     format: Option<ReportFormat>,
     output: Option<&Path>,
 ) -> Result<()> {
-    let (console, (sandbox, run)) = (&session.console, session.engine.run(id)?);
+    let (console, (sandbox, run)) = (&session.console, find_run(&session.engine, id)?);
     let format =
         format.unwrap_or(match output.and_then(Path::extension).and_then(|ending| ending.to_str()) {
             Some("html" | "htm") => ReportFormat::Html,
@@ -112,7 +118,7 @@ fn write_report(
             None if console.is_json() => ReportFormat::Json,
             _ => ReportFormat::Md,
         });
-    let whole = sandbox.report(&run)?;
+    let whole = report_of(&sandbox, &run)?;
     let text = match format {
         ReportFormat::Md => report::markdown(&whole),
         ReportFormat::Html => report::html(&whole),
@@ -131,8 +137,8 @@ fn write_report(
 }
 
 fn accept(session: &Session, args: &Decide) -> Result<()> {
-    let (console, (sandbox, run)) = (&session.console, session.engine.run(&args.of.run)?);
-    sandbox.accept(&run, args.note.as_deref())?;
+    let (console, (sandbox, run)) = (&session.console, find_run(&session.engine, &args.of.run)?);
+    sandbox.decide(&run, Decision::Accepted, args.note.as_deref())?;
     console.result(&json!({"run": run.id, "decision": Decision::Accepted}), || {
         console.say(format!("{} is accepted", run.id));
         if run.decision == Some(Decision::Rejected) {

@@ -1,25 +1,39 @@
 //! The `sandbox` and `fork` commands.
+
 use std::path::PathBuf;
 
-use belay_engine::{
-    Contact, DriverKind, FolderOptions, MachineOptions, Mount, Result, Rule, Sandbox, SandboxInfo,
-    SandboxState, Watched,
-};
+use belay_backends::folder::create_folder;
+use belay_backends::info::SandboxInfo;
+use belay_backends::machine::control;
+use belay_backends::machine::control::stop;
+use belay_backends::machine::create::create_machine;
+use belay_backends::machine::mount::Mount;
+use belay_backends::machine::network::rules::{allow, deny};
+use belay_backends::machine::options::MachineOptions;
+use belay_base::error::Result;
+use belay_catalog::contacts::Contact;
+use belay_engine::lookup::relocate;
+use belay_history::host::DriverKind;
+use belay_history::removal::remove_sandbox;
+use belay_history::sandbox::{Sandbox, SandboxState};
+use belay_history::tracked::FolderOptions;
+use belay_history::watch_link::Watched;
+use belay_net::policy::Rule;
 use belay_themes::Role;
+use belay_view::words::{age, count, duration};
+use belay_view::{Row, words};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 use super::Session;
 use super::args::{Create, Driver, Filters, Fork, Machine, Reach, SandboxCommand};
-use crate::view::Row;
-use crate::view::words::{self, age, count, duration};
 
 const LISTED_CONTACTS: usize = 10;
 
 pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
     let console = &session.console;
     let report = |sandbox: &Sandbox, text: &dyn Fn(&SandboxInfo) -> String| {
-        let info = sandbox.info()?;
+        let info = belay_backends::info::info(sandbox)?;
         console.result(&info, || console.say(text(&info)));
         Ok(())
     };
@@ -28,16 +42,16 @@ pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
         SandboxCommand::Ls => list(session),
         SandboxCommand::Retain(wanted) => super::retention::retain(session, &wanted),
         SandboxCommand::Show(named) => show(session, &session.open(&named.name)?),
-        SandboxCommand::Allow(reach) => set_rules(session, &reach, Sandbox::allow),
-        SandboxCommand::Deny(reach) => set_rules(session, &reach, Sandbox::deny),
+        SandboxCommand::Allow(reach) => set_rules(session, &reach, allow),
+        SandboxCommand::Deny(reach) => set_rules(session, &reach, deny),
         SandboxCommand::Stop(named) => {
             let sandbox = session.find(&named.name)?;
-            sandbox.stop()?;
+            stop(&sandbox)?;
             report(&sandbox, &|info| format!("{} is stopped at {}", info.name, info.head))
         }
         SandboxCommand::Start { sandbox, boot } => {
             let sandbox = session.find(&sandbox.name)?;
-            sandbox.start(boot)?;
+            control::start(&sandbox, boot)?;
             report(&sandbox, &|info| format!("{} is running, from {}", info.name, info.head))
         }
         SandboxCommand::Relocate { operands } => {
@@ -48,12 +62,12 @@ pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
                     .split(&operands, 1)
                     .and_then(|(of, mut rest)| Ok((of.sandbox, rest.next("PATH")?.into())))?,
             };
-            let sandbox = sandbox.relocate(&path)?;
+            let sandbox = relocate(&sandbox, &path)?;
             report(&sandbox, &|info| format!("{} tracks {}", info.name, path.display()))
         }
         SandboxCommand::Rm { sandbox, consent } => {
             let sandbox = session.find(&sandbox.name)?;
-            let info = sandbox.info()?;
+            let info = belay_backends::info::info(&sandbox)?;
             console.confirm(consent, &format!("remove {}", info.name), || {
                 let fate = match (&info.path, sandbox.private_copies()) {
                     (Some(path), _) => {
@@ -72,7 +86,7 @@ pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
                 );
                 vec![Row::plain(question), Row::plain(format!("  {fate}; this cannot be undone"))]
             })?;
-            let ((), freed) = session.freeing(|| sandbox.remove())?;
+            let ((), freed) = session.freeing(|| remove_sandbox(&sandbox))?;
             let result = serde_json::json!({"name": info.name, "removed": true, "freed_bytes": freed});
             console.result(&result, || {
                 console.say(format!("{} is removed, which freed {}", info.name, words::size(freed)))
@@ -112,11 +126,11 @@ impl Machine {
 fn create(session: &Session, create: Create) -> Result<()> {
     let (console, started, name) = (&session.console, std::time::Instant::now(), create.name.parse()?);
     let sandbox = match &create.folder {
-        Some(path) => session.engine.create_folder(&name, path, &create.filters.options())?,
-        None => session.engine.create_machine(&name, &create.machine.options(&create.filters)?)?,
+        Some(path) => create_folder(&session.engine, &name, path, &create.filters.options())?,
+        None => create_machine(&session.engine, &name, &create.machine.options(&create.filters)?)?,
     };
     sandbox.checkpoint_at(0)?.warnings.iter().for_each(|warning| console.warn(warning));
-    let info = sandbox.info()?;
+    let info = belay_backends::info::info(&sandbox)?;
     console.result(&info, || {
         let took = duration(started.elapsed().as_millis() as f64);
         console.say(format!("{} {name} ({}) created in {took}", info.kind, words::place(&info)));
@@ -131,8 +145,9 @@ pub(super) fn fork(session: &Session, fork: &Fork) -> Result<()> {
     let (of, mut operands) = session.split(&fork.operands, 1)?;
     let (original, name) = (of.sandbox, operands.text("NEW")?.parse()?);
     let from = original.resolve_moment(&fork.from, &TimeZone::system())?;
-    let sandbox = original.fork(&name, from, fork.folder.as_deref())?;
-    let (info, origin) = (sandbox.info()?, sandbox.checkpoint_at(0)?.label.unwrap_or_default());
+    let sandbox = belay_engine::fork::fork(&original, &name, from, fork.folder.as_deref())?;
+    let (info, origin) =
+        (belay_backends::info::info(&sandbox)?, sandbox.checkpoint_at(0)?.label.unwrap_or_default());
     console.result(&info, || {
         let took = duration(started.elapsed().as_millis() as f64);
         console.say(format!("{} {name} ({}), a {origin}, created in {took}", info.kind, words::place(&info)));
@@ -143,7 +158,8 @@ pub(super) fn fork(session: &Session, fork: &Fork) -> Result<()> {
 
 fn set_rules(session: &Session, reach: &Reach, set: fn(&Sandbox, &str) -> Result<Vec<Rule>>) -> Result<()> {
     let (of, mut operands) = session.split(&reach.operands, 1)?;
-    let (rules, info) = (set(&of.sandbox, &operands.text("HOST")?)?, of.sandbox.info()?);
+    let (rules, info) =
+        (set(&of.sandbox, &operands.text("HOST")?)?, belay_backends::info::info(&of.sandbox)?);
     let verb = if rules.iter().all(|rule| rule.allowed) { "may" } else { "may not" };
     session
         .console
@@ -179,7 +195,8 @@ pub(super) fn ties(info: &SandboxInfo) -> Vec<(&'static str, String)> {
 
 fn list(session: &Session) -> Result<()> {
     let console = &session.console;
-    let infos = session.engine.sandboxes()?.iter().map(Sandbox::info).collect::<Result<Vec<_>>>()?;
+    let infos =
+        session.engine.sandboxes()?.iter().map(belay_backends::info::info).collect::<Result<Vec<_>>>()?;
     infos.iter().for_each(|info| note_crash(session, info));
     console.result(&infos, || {
         if infos.is_empty() {
@@ -204,7 +221,8 @@ fn list(session: &Session) -> Result<()> {
 }
 
 fn show(session: &Session, sandbox: &Sandbox) -> Result<()> {
-    let (console, info, contacts) = (&session.console, &sandbox.info()?, sandbox.contacts()?);
+    let (console, info, contacts) =
+        (&session.console, &belay_backends::info::info(sandbox)?, sandbox.contacts()?);
     note_crash(session, info);
     let mut fields = vec![
         ("name", info.name.to_string()),
@@ -222,8 +240,9 @@ fn show(session: &Session, sandbox: &Sandbox) -> Result<()> {
         ),
     ];
     // Measuring can fail if any sandbox is damaged. Show the other fields anyway.
-    let own_bytes =
-        sandbox.own_bytes().inspect_err(|error| console.warn(&format!("its space is unknown: {error}"))).ok();
+    let own_bytes = belay_history::garbage::own_bytes(sandbox)
+        .inspect_err(|error| console.warn(&format!("its space is unknown: {error}")))
+        .ok();
     fields
         .extend(own_bytes.map(|bytes| ("space", format!("{} that nothing else needs", words::size(bytes)))));
     fields.push(("keeps", words::retention(info.retention)));

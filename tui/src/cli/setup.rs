@@ -4,11 +4,18 @@ use std::io::IsTerminal;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use belay_engine::{Context, Error, ErrorKind, MachineOptions, PackageManager, Result, apparmor_profile};
+use belay_backends::machine::create::prepare_machine;
+use belay_backends::machine::images::{find_image, list_images, set_default_image};
+use belay_backends::machine::options::MachineOptions;
+use belay_backends::machine::readiness::{readiness, requirements};
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_image::acquire::supply_kernel;
+use belay_image::tools::{PackageManager, can_build_images, can_have_mmdebstrap, package_manager};
+use belay_review::test_command::apparmor_profile;
+use belay_view::Row;
 
 use super::Session;
 use super::args::Consent;
-use crate::view::Row;
 
 /// The default image on a host that cannot build belay's own. It is Debian 13 with git, curl and Python.
 const READY_IMAGE: &str = "buildpack-deps:trixie-scm";
@@ -45,17 +52,17 @@ pub(super) fn run(
     let (engine, mut options) = (&session.engine, MachineOptions::default());
     (options.packages, options.image) = (packages, image);
     if options.packages.is_empty()
-        && !engine.host().can_have_mmdebstrap()
-        && !engine.images()?.iter().any(|image| image.default)
+        && !can_have_mmdebstrap(engine.host())
+        && !list_images(engine)?.iter().any(|image| image.default)
     {
         options.image.get_or_insert_with(|| READY_IMAGE.to_owned());
     }
-    kernel.map_or(Ok(()), |package| engine.supply_kernel(package))?;
+    kernel.map_or(Ok(()), |package| supply_kernel(engine, package))?;
     let (image, installed) = prepare(session, &options, consent)?;
     if options.image.is_some() {
-        engine.set_default_image(&engine.image(&image)?)?;
+        set_default_image(engine, &find_image(engine, &image)?)?;
     }
-    let (console, kvm) = (&session.console, session.engine.host().readiness().kvm);
+    let (console, kvm) = (&session.console, readiness(session.engine.host()).kvm);
     console.result(
         &serde_json::json!({"image": image, "installed": installed, "emulated": kvm.is_err()}),
         || {
@@ -78,7 +85,7 @@ pub(super) fn prepare(
     consent: Consent,
 ) -> Result<(String, Vec<&'static str>)> {
     let (console, host) = (&session.console, session.engine.host());
-    let mut missing = session.engine.requirements(options)?;
+    let mut missing = requirements(&session.engine, options)?;
     let builds_debian = missing.iter().any(|needed| needed.only_for_debian);
     missing.retain(|needed| needed.found.is_none());
     let packages: Vec<&str> = missing.iter().map(|needed| needed.package).collect();
@@ -87,8 +94,8 @@ pub(super) fn prepare(
         let has_sudo =
             std::env::split_paths(&host.search_path).any(|directory| directory.join("sudo").is_file());
         let needs = format!("machines need {}", packages.join(", "));
-        let manager = match host.package_manager() {
-            _ if builds_debian && !host.can_have_mmdebstrap() => {
+        let manager = match package_manager(host) {
+            _ if builds_debian && !can_have_mmdebstrap(host) => {
                 return Err(Error::new(
                     ErrorKind::MissingTool,
                     "belay's own image needs mmdebstrap, and there is no apt-get to install it with",
@@ -123,14 +130,14 @@ pub(super) fn prepare(
         console.tell(Row::plain(format!("installing {}", packages.join(", "))));
         install(manager, &packages)?;
     }
-    let may_sudo = builds_debian && !host.can_build_images();
+    let may_sudo = builds_debian && !can_build_images(host);
     if may_sudo {
         let question = "This user has no user namespace with subordinate ids. Run mmdebstrap through sudo, once, to build the image?";
         console.confirm(consent, "build the image through sudo", || vec![Row::plain(question)])?;
         // Make sudo ask for the password here, before the progress bar can hide its prompt.
         as_root(&["true"])?;
     }
-    Ok((session.engine.with_host(|host| host.may_sudo = may_sudo).prepare_machine(options)?, packages))
+    Ok((prepare_machine(&session.engine.with_host(|host| host.may_sudo = may_sudo), options)?, packages))
 }
 
 fn install(manager: PackageManager, packages: &[&str]) -> Result<()> {

@@ -2,18 +2,23 @@
 
 use std::path::Path;
 
-use belay_engine::{
-    Agent, ErrorKind, HookState, Result, Sandbox, SandboxInfo, SandboxState, SessionInfo, Watched,
-};
+use belay_agents::known::Agent;
+use belay_agents::settings::HookState;
+use belay_agents::silence::silent_agents;
+use belay_backends::info::SandboxInfo;
+use belay_base::error::{ErrorKind, Result};
+use belay_environment as environment;
+use belay_history::sandbox::{Sandbox, SandboxState};
+use belay_history::watch_link::Watched;
 use belay_themes::Role;
+use belay_undo::steps::{SessionInfo, list_steps};
+use belay_view::Row;
+use belay_view::words::{age, count, place, size};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
 
 use super::{Session, step};
-use crate::environment;
-use crate::view::Row;
-use crate::view::words::{age, count, place, size};
 
 const LISTED: usize = 5;
 
@@ -35,8 +40,8 @@ pub(super) fn run(session: &Session, name: &str) -> Result<()> {
         }
         found => found?,
     };
-    let (info, steps) = (sandbox.info()?, sandbox.list_steps(&sandbox.timeline()?)?);
-    let hooks = sandbox.folder().map(hooks_of).transpose()?.unwrap_or_default();
+    let (info, steps) = (belay_backends::info::info(&sandbox)?, list_steps(&sandbox, &sandbox.timeline()?)?);
+    let hooks = sandbox.host_root().map(hooks_of).transpose()?.unwrap_or_default();
     let (is_protected, problems) = judge(&sandbox, &info, &hooks)?;
     let (mut sessions, last) = (SessionInfo::of(&steps), &steps[steps.len().saturating_sub(LISTED)..]);
     sessions.truncate(LISTED);
@@ -72,7 +77,7 @@ pub(super) fn run(session: &Session, name: &str) -> Result<()> {
         fields.push(("watched", if info.watched == Watched::Nothing { "no" } else { "yes" }.to_owned()));
         fields.extend(
             sandbox
-                .folder()
+                .host_root()
                 .map(|_| ("hooks", if hooked.is_empty() { "none".to_owned() } else { hooked.join(", ") })),
         );
         fields.extend(sessions.iter().map(|own| {
@@ -125,12 +130,12 @@ fn hooks_of(root: &Path) -> Result<Vec<Hooks>> {
 /// Returns whether the sandbox's changes are saved automatically, and a list of the problems found.
 fn judge(sandbox: &Sandbox, info: &SandboxInfo, hooks: &[Hooks]) -> Result<(bool, Vec<String>)> {
     let name = &info.name;
-    let mut silent = sandbox.silent_agents()?;
+    let mut silent = silent_agents(sandbox)?;
     silent.retain(|agent| hooks.iter().any(|own| own.agent == *agent && own.state >= HookState::Outdated));
-    let is_saved = sandbox.folder().is_none()
+    let is_saved = info.capabilities.has_supervisor
         || info.watched != Watched::Nothing
         || hooks.iter().any(|own| own.state >= HookState::Outdated);
-    let unwritable = sandbox.engine().check_writable().err().map(|error| error.to_string());
+    let unwritable = sandbox.engine().store.check_writable().err().map(|error| error.to_string());
     let is_full = sandbox.engine().store_bytes()? >= sandbox.engine().host().limits.max_bytes;
     let obstacles = [
         (info.state == SandboxState::Missing).then(|| {

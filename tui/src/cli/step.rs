@@ -2,8 +2,14 @@
 
 use std::time::Duration;
 
-use belay_engine::{Command, Error, ErrorKind, Result, Sandbox, StepInfo, StepState};
+use belay_agents::runs::find_run;
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_catalog::steps::{Step, StepState};
+use belay_history::sandbox::Sandbox;
 use belay_themes::Role;
+use belay_undo::steps::{StepInfo, diff_of_steps, find_step, list_steps};
+use belay_view::words::{actor, age, one_line};
+use belay_view::{Row, changes};
 use jiff::Timestamp;
 use serde_json::json;
 
@@ -11,8 +17,6 @@ use super::Session;
 use super::args::StepCommand;
 use super::browse::terminal_line;
 use super::console::Console;
-use crate::view::words::{actor, age, one_line};
-use crate::view::{Row, changes};
 
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 
@@ -32,9 +36,9 @@ pub(super) fn run(session: &Session, command: StepCommand) -> Result<()> {
 }
 
 fn list(session: &Session, name: Option<&str>, run: Option<&str>, last: Option<usize>) -> Result<()> {
-    let of_run = run.map(|id| session.engine.run(id)).transpose()?.map(|(sandbox, _)| sandbox);
+    let of_run = run.map(|id| find_run(&session.engine, id)).transpose()?.map(|(sandbox, _)| sandbox);
     let sandbox = of_run.filter(|_| name.is_none()).map_or_else(|| session.open(name.unwrap_or(".")), Ok)?;
-    let mut steps = sandbox.list_steps(&sandbox.timeline()?)?;
+    let mut steps = list_steps(&sandbox, &sandbox.timeline()?)?;
     steps.retain(|step| run.is_none() || step.run.as_deref() == run);
     let (console, steps) =
         (&session.console, &steps[steps.len().saturating_sub(last.unwrap_or(usize::MAX))..]);
@@ -75,19 +79,18 @@ fn standing(step: &StepInfo) -> String {
 
 fn show(session: &Session, sandbox: &Sandbox, number: u64, follows: bool) -> Result<()> {
     let (console, palette) = (&session.console, &session.console.palette);
-    let is_at_work = |step: &Command| {
+    let is_at_work = |step: &Step| {
         step.ended_at.is_none() && matches!(step.state, StepState::Running | StepState::Background)
     };
     let mut timeline = sandbox.timeline()?;
-    while follows && is_at_work(sandbox.find_step(&timeline, number)?) && console.should_continue()? {
+    while follows && is_at_work(find_step(sandbox, &timeline, number)?) && console.should_continue()? {
         std::thread::sleep(LOOK_EVERY);
         timeline = sandbox.timeline()?;
     }
-    let step = sandbox.find_step(&timeline, number)?;
-    let info = sandbox
-        .list_steps(&timeline)?
-        .swap_remove(timeline.commands.partition_point(|own| own.step < number));
-    let (diff, output) = (sandbox.diff_of_steps(&timeline, &[step])?, sandbox.output_of(step)?);
+    let step = find_step(sandbox, &timeline, number)?;
+    let info =
+        list_steps(sandbox, &timeline)?.swap_remove(timeline.steps.partition_point(|own| own.step < number));
+    let (diff, output) = (diff_of_steps(sandbox, &timeline, &[step])?, sandbox.output_of(step)?);
     let mut value = json!(info);
     (value["output"], value["files"], value["outside"]) =
         (json!(output), json!(diff.files), json!(diff.outside));

@@ -6,17 +6,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use belay_engine::{Context, Engine, Error, ErrorKind, Result, Sandbox};
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_environment as environment;
+use belay_history::sandbox::{Engine, Sandbox};
+use belay_history::telemetry::{add_spans, export_problem, start_receiver};
 use belay_tracing::{Encoding, Protocol, Recorder, TraceSummary};
+use belay_view::Row;
+use belay_view::waterfall::{Scale, Trace};
+use belay_view::words::{age, count, duration};
 use jiff::Timestamp;
 use serde_json::json;
 
 use super::Session;
 use super::args::{TraceCommand, TraceExport, TraceFormat};
-use crate::environment;
-use crate::view::Row;
-use crate::view::waterfall::{Scale, Trace};
-use crate::view::words::{age, count, duration};
 
 /// OTLP's standard ports for HTTP and for gRPC. belay accepts both protocols on each.
 const PORTS: [u16; 2] = [4318, 4317];
@@ -32,9 +34,7 @@ pub(super) fn run(session: &Session, command: TraceCommand) -> Result<()> {
         TraceCommand::Serve { sandbox, listen } => serve(session, &session.find(&sandbox.name)?, &listen)?,
         TraceCommand::Ls(named) => {
             let traces = session.find(&named.name)?.traces()?;
-            if let Some(problem) = session
-                .engine
-                .export_problem()
+            if let Some(problem) = export_problem(&session.engine)
                 .filter(|_| matches!(environment::collector(None, None), Ok(Some(_))))
             {
                 console.warn(&format!("the last live export failed: {problem}"));
@@ -69,8 +69,8 @@ pub(super) fn run(session: &Session, command: TraceCommand) -> Result<()> {
 }
 
 pub(super) fn export_live(engine: &Engine, recorder: &Recorder) -> Result<()> {
-    if let Some(mut export) =
-        environment::collector(None, None)?.map(|collector| engine.export_live(collector))
+    if let Some(mut export) = environment::collector(None, None)?
+        .map(|collector| belay_history::telemetry::export_live(engine, collector))
     {
         recorder.observe(move |sandbox| export.follow(sandbox));
     }
@@ -143,7 +143,7 @@ fn import(session: &Session, sandbox: &Sandbox, file: &Path) -> Result<()> {
             .with_hint("belay keeps traces, and no logs or metrics"));
     }
     let (found, rejected) = (batch.spans.len(), batch.rejected);
-    let added = sandbox.add_spans(batch.spans)?;
+    let added = add_spans(sandbox, batch.spans)?;
     if rejected > 0 {
         console.warn(&format!("left out for want of valid ids: {}", count(rejected, "span")));
     }
@@ -162,7 +162,8 @@ fn import(session: &Session, sandbox: &Sandbox, file: &Path) -> Result<()> {
 fn serve(session: &Session, sandbox: &Sandbox, chosen: &[SocketAddr]) -> Result<()> {
     let (console, total) = (&session.console, Arc::new(AtomicUsize::new(0)));
     let counted = Arc::clone(&total);
-    let receiver = Arc::new(sandbox.receiver(move |added| _ = counted.fetch_add(added, Ordering::Relaxed))?);
+    let receiver =
+        Arc::new(start_receiver(sandbox, move |added| _ = counted.fetch_add(added, Ordering::Relaxed))?);
     let bind = |address: SocketAddr| {
         let listener = TcpListener::bind(address).and_then(|listener| Ok((listener.local_addr()?, listener)));
         listener
@@ -190,7 +191,7 @@ fn serve(session: &Session, sandbox: &Sandbox, chosen: &[SocketAddr]) -> Result<
     let mut onward = environment::collector(None, None)
         .ok()
         .flatten()
-        .map(|collector| session.engine.export_live(collector));
+        .map(|collector| belay_history::telemetry::export_live(&session.engine, collector));
     onward.iter_mut().for_each(|export| export.follow(sandbox.name().as_str()));
     while !session.engine.is_cancelled() {
         std::thread::sleep(Duration::from_millis(100));

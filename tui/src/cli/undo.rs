@@ -1,10 +1,19 @@
 //! `rewind`, `undo`, `redo`, `restore` and `run reject`: each makes a request, shows its plan, and applies it.
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use belay_engine::{Applied, Choice, Error, ErrorKind, Goal, Only, Plan, Request, Result, Sandbox};
+use belay_agents::runs::find_run;
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_catalog::moves::{Choice, Only};
+use belay_engine::lookup::busier_than;
+use belay_environment as environment;
+use belay_history::sandbox::Sandbox;
 use belay_themes::Role;
+use belay_undo::apply::{Applied, apply};
+use belay_undo::plan::Plan;
+use belay_undo::request::{Goal, Request};
+use belay_view::{Row, outcome, preview};
 use bstr::ByteSlice;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
@@ -13,8 +22,6 @@ use serde_json::json;
 use super::Session;
 use super::args::{Conflicts, Consent, Reject, Restore, RewindFlags, Undo};
 use super::operands::Addressed;
-use crate::environment;
-use crate::view::{Row, outcome, preview};
 
 /// The exit code when some paths that should have been put back were not.
 const IN_PART: u8 = 3;
@@ -43,7 +50,7 @@ pub(super) fn undo(session: &Session, undo: &Undo) -> Result<u8> {
 }
 
 fn last_step(session: &Session, Addressed { sandbox, is_named }: &Addressed) -> Result<Goal> {
-    if let Some(other) = (!is_named).then(|| session.engine.busier_than(sandbox)).transpose()?.flatten() {
+    if let Some(other) = (!is_named).then(|| busier_than(&session.engine, sandbox)).transpose()?.flatten() {
         let (own, other) = (sandbox.name(), other.name());
         return Err(Error::new(
             ErrorKind::Usage,
@@ -84,7 +91,7 @@ pub(super) fn restore(session: &Session, restore: &Restore) -> Result<u8> {
 
 pub(super) fn reject(session: &Session, reject: &Reject) -> Result<u8> {
     let (sandbox, run) = match &reject.run {
-        Some(id) => session.engine.run(id)?,
+        Some(id) => find_run(&session.engine, id)?,
         None => super::run::last(session)?,
     };
     let of = Addressed { sandbox, is_named: false };
@@ -107,15 +114,8 @@ impl RewindFlags {
 
 impl Conflicts {
     fn choice(&self, of: &Addressed) -> Result<Choice> {
-        let mut choice = Choice::default();
-        choice.keep = self
-            .keep
-            .iter()
-            .map(PathBuf::as_path)
-            .map(|text| of.path_or_outside(text))
-            .collect::<Result<_>>()?;
-        choice.overwrite = self.overwrite;
-        Ok(choice)
+        let keep = self.keep.iter().map(|text| of.path_or_outside(text)).collect::<Result<_>>()?;
+        Ok(Choice { keep, overwrite: self.overwrite, ..Choice::default() })
     }
 }
 
@@ -129,18 +129,19 @@ fn carry_out(
 ) -> Result<u8> {
     let console = &session.console;
     if is_dry_run {
-        let plan = sandbox.plan(request)?;
+        let plan = belay_undo::plan::plan(sandbox, request)?;
         plan.preview.as_ref().map_err(Error::clone)?;
         console.result(&plan, || describe(session, &plan, ":").into_iter().for_each(|row| console.line(row)));
         return Ok(0);
     }
     let applied =
-        if consent.yes { sandbox.apply(request, None) } else { ask_and_apply(session, sandbox, request) };
+        if consent.yes { apply(sandbox, request, None) } else { ask_and_apply(session, sandbox, request) };
     match applied {
         Ok(applied) => report(session, sandbox, &applied),
         Err(error) if error.kind() == ErrorKind::Conflict && console.is_json() => {
-            let (kept, conflicts) =
-                sandbox.plan(request).map(|plan| (plan.kept, plan.conflicts)).unwrap_or_default();
+            let (kept, conflicts) = belay_undo::plan::plan(sandbox, request)
+                .map(|plan| (plan.kept, plan.conflicts))
+                .unwrap_or_default();
             console.fail_with(&error, json!({"complete": false, "kept": kept, "conflicts": conflicts}));
             Ok(1)
         }
@@ -152,14 +153,14 @@ fn carry_out(
 fn ask_and_apply(session: &Session, sandbox: &Sandbox, request: &Request) -> Result<Applied> {
     let mut request = request.clone();
     loop {
-        let mut plan = sandbox.plan(&request)?;
+        let mut plan = belay_undo::plan::plan(sandbox, &request)?;
         plan.obstacle().map_or(Ok(()), Err)?;
         if plan.has_effect {
             let action = heading(session, &plan).to_string();
             let action = format!("{}{}", action[..1].to_lowercase(), &action[1..]);
             session.console.confirm(Consent { yes: false }, &action, || describe(session, &plan, "?"))?;
         }
-        match sandbox.apply(&request, Some(&plan)) {
+        match apply(sandbox, &request, Some(&plan)) {
             Err(error) if error.kind() == ErrorKind::PlanChanged => session.console.warn(&error.to_string()),
             applied => return applied,
         }

@@ -1,25 +1,33 @@
 //! `belay watch`: starts or stops watching a sandbox, or watches it in the foreground.
+
 use std::time::Duration;
 
-use belay_engine::{Checkpoint, Moment, Reporter, Result, Sandbox, Watched};
+use belay_backends::info::info;
+use belay_base::error::Result;
+use belay_base::progress::Reporter;
+use belay_catalog::checkpoints::Checkpoint;
+use belay_engine::watching::{unwatch, watch_meanwhile};
+use belay_history::sandbox::Sandbox;
+use belay_history::view::Moment;
+use belay_history::watch_link::Watched;
 use belay_themes::Role;
+use belay_view::Row;
+use belay_view::changes::Tally;
 use jiff::tz::TimeZone;
 
 use super::Session;
 use super::args::Watch;
-use crate::view::Row;
-use crate::view::changes::Tally;
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 pub(super) fn run(session: &Session, watch: &Watch) -> Result<()> {
     let (console, sandbox) = (&session.console, session.open(&watch.sandbox.name)?);
     match (watch.detach, watch.stop) {
-        (true, _) => sandbox.watch()?,
-        (_, true) => sandbox.unwatch()?,
+        (true, _) => belay_engine::watching::watch(&sandbox)?,
+        (_, true) => unwatch(&sandbox)?,
         _ => return follow(session, &sandbox),
     }
-    let (info, name) = (sandbox.info()?, sandbox.name());
+    let (info, name) = (info(&sandbox)?, sandbox.name());
     info.watch_problem.iter().for_each(|problem| console.warn(problem));
     console.result(&info, || match info.watched {
         Watched::Nothing => console.say(format!("{name} is not watched")),
@@ -36,7 +44,7 @@ pub(super) fn run(session: &Session, watch: &Watch) -> Result<()> {
 
 /// Watches until Ctrl-C, and prints each new checkpoint. Under `--json`, prints them all at the end.
 fn follow(session: &Session, sandbox: &Sandbox) -> Result<()> {
-    let (console, mut watching) = (&session.console, sandbox.watch_meanwhile()?);
+    let (console, mut watching) = (&session.console, watch_meanwhile(sandbox)?);
     console.tell(Row::of(format!("watching {} until Ctrl-C", sandbox.name()), console.palette[Role::Dim]));
     let (mut taken, mut told) = (Vec::new(), Vec::new());
     while !console.is_cancelled() && console.should_continue() != Ok(false) {

@@ -1,21 +1,36 @@
 //! Carries out each MCP tool. Results have the same fields as `--json`, shortened so that a model can read them.
 
-use std::io::{self, Read};
+use std::io;
+use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
 use base64::Engine as _;
-use belay_engine::{
-    Context, Diff, Engine, Error, ErrorKind, Exec, FileKind, Goal, Moment, Only, PatchOptions, Request,
-    RestoreCause, Restored, Result, Sandbox,
-};
+use belay_agents::session::mark_told;
+use belay_backends::info::info;
+use belay_backends::program::Exec;
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_catalog::moves::Only;
+use belay_engine::checkpoint::checkpoint;
+use belay_engine::collect_output::exec_unattended;
+use belay_engine::lookup::sandboxes_holding;
+use belay_environment as environment;
+use belay_history::run_trace::join_trace;
+use belay_history::sandbox::{Engine, Sandbox};
+use belay_history::view::Moment;
+use belay_tree::diff::{Diff, PatchOptions};
+use belay_tree::files::FileKind;
+use belay_undo::apply::apply;
+use belay_undo::recovery::complete_rewind;
+use belay_undo::request::{Goal, Request};
+use belay_undo::steps::list_steps;
+use belay_wire::inside::{RestoreCause, Restored};
 use jiff::tz::TimeZone;
 use rmcp::model::JsonObject;
 use serde_json::{Value, json};
 
 use super::tools::{Arguments, Job, Tool};
 use super::{Reach, Settings};
-use crate::environment;
 
 const LISTED: u64 = 50;
 /// The default time limit for a command. Codex and Gemini CLI give up on a tool after 600 seconds, and the checkpoints
@@ -40,19 +55,22 @@ impl Call<'_> {
         let given = tool.check(arguments)?;
         // Spans are stored, listed and removed with their sandbox, so a call without a sandbox gets no span.
         let Ok(sandbox) = self.sandbox(given.text("sandbox")) else { return self.carry_out(tool, &given) };
-        let span = sandbox.join_trace(tracing::info_span!(
-            "mcp",
-            otel.name = format!("tools/call {}", tool.name),
-            otel.kind = "server",
-            belay.sandbox = %sandbox.name(),
-            mcp.method.name = "tools/call",
-            mcp.protocol.version = self.version,
-            gen_ai.operation.name = "execute_tool",
-            gen_ai.tool.name = tool.name,
-            jsonrpc.request.id = self.id,
-            network.transport = "pipe",
-            "error.type" = tracing::field::Empty,
-        ));
+        let span = join_trace(
+            &sandbox,
+            tracing::info_span!(
+                "mcp",
+                otel.name = format!("tools/call {}", tool.name),
+                otel.kind = "server",
+                belay.sandbox = %sandbox.name(),
+                mcp.method.name = "tools/call",
+                mcp.protocol.version = self.version,
+                gen_ai.operation.name = "execute_tool",
+                gen_ai.tool.name = tool.name,
+                jsonrpc.request.id = self.id,
+                network.transport = "pipe",
+                "error.type" = tracing::field::Empty,
+            ),
+        );
         span.in_scope(|| self.carry_out(tool, &given)).inspect_err(|error| {
             span.record("error.type", "tool_error");
             belay_tracing::mark_failed(&span, error);
@@ -67,18 +85,18 @@ impl Call<'_> {
             return completed(&sandbox()?, tool.job, restored);
         }
         match tool.job {
-            Job::List => Ok(
-                json!({"sandboxes": self.reachable()?.iter().map(Sandbox::info).collect::<Result<Vec<_>>>()?}),
-            ),
+            Job::List => {
+                Ok(json!({"sandboxes": self.reachable()?.iter().map(info).collect::<Result<Vec<_>>>()?}))
+            }
             Job::Checkpoint => {
-                Ok(with(json!(sandbox()?.checkpoint(given.text("label"))?), json!({"rewound": false})))
+                Ok(with(json!(checkpoint(&sandbox()?, given.text("label"))?), json!({"rewound": false})))
             }
             Job::CheckpointList => {
                 let all = sandbox()?.checkpoints()?;
                 Ok(json!({"checkpoints": newest(&all, given), "total": all.len()}))
             }
             Job::StepList => {
-                let all = sandbox().and_then(|sandbox| sandbox.list_steps(&sandbox.timeline()?))?;
+                let all = sandbox().and_then(|sandbox| list_steps(&sandbox, &sandbox.timeline()?))?;
                 Ok(json!({"steps": newest(&all, given), "total": all.len()}))
             }
             Job::Rewind => rewind(&sandbox()?, given),
@@ -87,18 +105,23 @@ impl Call<'_> {
             Job::ReadFile => read_file(&sandbox()?, given),
             Job::Fork => {
                 let (sandbox, name) = (sandbox()?, given.text("name").unwrap_or_default().parse()?);
-                let fork = sandbox.fork(&name, moment(&sandbox, given.text("from"))?, None)?;
+                let fork =
+                    belay_engine::fork::fork(&sandbox, &name, moment(&sandbox, given.text("from"))?, None)?;
                 if let Reach::From { forks, .. } = self.reach {
                     forks.lock().push(fork.clone());
                 }
-                Ok(json!(fork.info()?))
+                Ok(json!(info(&fork)?))
             }
             Job::Exec => match sandbox()? {
-                sandbox if sandbox.folder().is_some() && !self.settings.allow_host_exec => Err(Error::new(
-                    ErrorKind::Usage,
-                    format!("{} is a folder, so the command would run on the host", sandbox.name()),
-                )
-                .with_hint("use your own shell tool; the user can start this server with --allow-host-exec")),
+                sandbox if !sandbox.capabilities().isolates_programs && !self.settings.allow_host_exec => {
+                    Err(Error::new(
+                        ErrorKind::Usage,
+                        format!("{} is a folder, so the command would run on the host", sandbox.name()),
+                    )
+                    .with_hint(
+                        "use your own shell tool; the user can start this server with --allow-host-exec",
+                    ))
+                }
                 sandbox if let Reach::Inside { directory, .. } = self.reach => {
                     exec(&sandbox, given, directory)
                 }
@@ -110,7 +133,9 @@ impl Call<'_> {
     /// The folder sandbox that holds the server's directory.
     fn own_folder(&self) -> Result<Option<Sandbox>> {
         let Reach::From { directory: Some(directory), .. } = self.reach else { return Ok(None) };
-        Ok(self.engine.sandboxes_holding(directory)?.into_iter().find(|sandbox| sandbox.folder().is_some()))
+        Ok(sandboxes_holding(&self.engine, directory)?
+            .into_iter()
+            .find(|sandbox| !sandbox.capabilities().isolates_programs))
     }
 
     fn reachable(&self) -> Result<Vec<Sandbox>> {
@@ -119,7 +144,9 @@ impl Call<'_> {
             Reach::Only(only) | Reach::Inside { sandbox: only, .. } => all.retain(|sandbox| sandbox.is(only)),
             Reach::From { forks, .. } => {
                 all.retain(|sandbox| {
-                    sandbox.folder().is_none_or(|root| Some(root) == own.as_ref().and_then(Sandbox::folder))
+                    sandbox
+                        .host_root()
+                        .is_none_or(|root| Some(root) == own.as_ref().and_then(Sandbox::host_root))
                         || forks.lock().iter().any(|fork| fork.is(sandbox))
                 });
             }
@@ -142,21 +169,21 @@ impl Call<'_> {
                 .with_hint("sandbox_list lists those that it reaches")
         })?;
         // Ignore a failure here, so that the client can still replace a failing rewind with a new one.
-        let _ = sandbox.complete_rewind();
+        let _ = complete_rewind(&sandbox);
         Ok(sandbox)
     }
 }
 
 /// Answers a call that was pending when its machine was saved, after the machine has been restored to that moment.
 fn completed(sandbox: &Sandbox, job: Job, restored: &Restored) -> Result<Value> {
-    sandbox.mark_told()?;
+    mark_told(sandbox)?;
     if job != Job::Checkpoint {
         return Err(Error::new(
             ErrorKind::Cancelled,
             format!("This call was not repeated. {}", restored.text),
         ));
     }
-    let head = sandbox.checkpoint_at(sandbox.info()?.head.number())?;
+    let head = sandbox.checkpoint_at(info(sandbox)?.head.number())?;
     Ok(with(
         json!(head),
         json!({"rewound": restored.cause != RestoreCause::Start, "restored_by": restored.cause, "message": restored.text}),
@@ -180,7 +207,8 @@ fn exec(sandbox: &Sandbox, given: &Arguments, directory: &Path) -> Result<Value>
     exec.workdir =
         Some(directory.join(given.text("workdir").unwrap_or_default())).filter(|path| path != Path::new(""));
     let limit = Duration::from_secs(given.number("timeout_seconds").unwrap_or(TIMEOUT_SECONDS));
-    sandbox.capture(&exec, &[], limit).map(|(finished, printed)| with(json!(finished), json!(printed)))
+    exec_unattended(sandbox, &exec, &[], limit)
+        .map(|(finished, printed)| with(json!(finished), json!(printed)))
 }
 
 fn rewind(sandbox: &Sandbox, given: &Arguments) -> Result<Value> {
@@ -217,9 +245,9 @@ fn undo(sandbox: &Sandbox, given: &Arguments) -> Result<Value> {
 fn plan_or_apply(sandbox: &Sandbox, mut request: Request, given: &Arguments) -> Result<Value> {
     request.options.note = given.text("note").map(str::to_owned);
     if !given.flag("dry_run") {
-        return Ok(json!(sandbox.apply(&request, None)?));
+        return Ok(json!(apply(sandbox, &request, None)?));
     }
-    let mut plan = sandbox.plan(&request)?;
+    let mut plan = belay_undo::plan::plan(sandbox, &request)?;
     let changes = shortened(&mut plan.preview.as_mut().map_err(|error| error.clone())?.changes);
     let mut value = json!(plan);
     value["preview"]["changes"] = changes;

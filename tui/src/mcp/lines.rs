@@ -1,7 +1,8 @@
 //! JSON-RPC on standard input and output, one message per line. An invalid line gets an error
 //! reply, so that its sender does not wait for ever.
 
-use std::io::{self, BufRead, Write};
+use std::io;
+use std::io::{BufRead, Write};
 
 use rmcp::RoleServer;
 use rmcp::model::{ClientJsonRpcMessage, ServerJsonRpcMessage};

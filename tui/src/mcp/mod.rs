@@ -1,5 +1,6 @@
 //! The MCP server. [`tools`] describes the tools that it offers, and [`calls`] carries them out.
 
+use belay_base::error::Remedy;
 mod calls;
 mod lines;
 mod tools;
@@ -7,10 +8,14 @@ mod tools;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use belay_engine::{
-    Agent, Context, Engine, Error, ErrorKind, Inside, Progress, Reporter, Restored, Result, Sandbox,
-};
+use belay_agents::known::Agent;
+use belay_backends::machine::inside::Inside;
+use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::progress::{Progress, Reporter};
+use belay_environment as environment;
+use belay_history::sandbox::{Engine, Sandbox};
 use belay_tracing::TraceContext;
+use belay_wire::inside::Restored;
 use parking_lot::Mutex;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ClientJsonRpcMessage, ContentBlock,
@@ -23,7 +28,6 @@ use serde_json::json;
 
 use self::calls::Call;
 use self::tools::{TOOLS, Tool};
-use crate::environment;
 
 const INSTRUCTIONS: &str = "belay saves and restores the whole state of a sandbox. Take a checkpoint before a risky step, \
     look at the diff after it, and undo the step or rewind if it went wrong. Both first save what they leave, so nothing is lost. They \
@@ -168,7 +172,7 @@ impl ServerHandler for Server {
         {
             Ok(value) => CallToolResult::structured(value),
             Err(error) => {
-                let hint = error.hint().map(|hint| format!(" ({hint})")).unwrap_or_default();
+                let hint = error.remedy().map(|remedy| format!(" ({})", advice(remedy))).unwrap_or_default();
                 CallToolResult::error(vec![ContentBlock::text(format!("{error}{hint}"))])
             }
         };
@@ -194,5 +198,20 @@ impl Reporter for Listener {
 
     fn is_cancelled(&self) -> bool {
         (self.is_cancelled)()
+    }
+}
+
+/// Words a remedy for an agent, in terms of the tools' arguments.
+fn advice(remedy: &Remedy) -> String {
+    match remedy {
+        Remedy::Advice(text) | Remedy::DiscardOr(_, text) => text.clone(),
+        Remedy::StopOrForce => "stop it first, then call again".to_owned(),
+        Remedy::KeepOrOverwrite(path) => format!(
+            "`keep: [{}]` leaves that as it is, and `overwrite: true` takes back the later changes there too",
+            serde_json::json!(path)
+        ),
+        Remedy::FilesOnlyOrOverwrite => {
+            "`files_only: true` takes back just the step's changes in the mounts, and `overwrite: true` the later steps too".to_owned()
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! The MCP tools' names, descriptions and parameters, and the checking of a call's arguments.
 
-use belay_engine::{Error, ErrorKind, Result};
+use belay_base::error::{Error, ErrorKind, Result};
 use rmcp::model::{JsonObject, ToolAnnotations};
 use serde_json::{Value, json};
 

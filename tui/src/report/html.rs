@@ -1,9 +1,11 @@
 //! Renders a run's report as one HTML page.
-use belay_engine::{FileReport, Finding, FindingStatus, Report, StepReport};
+
+use belay_review::findings::{Finding, FindingStatus};
+use belay_review::report::{FileReport, Report, StepReport};
+use belay_view::{findings, visible};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{change, checkpoints, decision, facts, lines, outcome, remarks, rewinds_after};
-use crate::view::{findings, visible};
 
 /// The content security policy. If any markup gets past the escaping, it can neither run scripts nor load anything.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'";

@@ -1,8 +1,9 @@
 //! Renders a run's report as Markdown.
-use belay_engine::{Report, StepReport};
+
+use belay_review::report::{Report, StepReport};
+use belay_view::{findings, visible};
 
 use super::{change, checkpoints, decision, facts, lines, outcome, remarks, rewinds_after};
-use crate::view::{findings, visible};
 
 pub(crate) fn markdown(report: &Report) -> String {
     let facts: Vec<String> =

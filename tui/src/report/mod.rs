@@ -3,14 +3,15 @@
 mod html;
 mod markdown;
 
-use belay_engine::{Change, FileReport, Health, Report, RewindReport, StepReport};
+use belay_review::report::{FileReport, Report, RewindReport, StepReport};
+use belay_review::test_command::Health;
+use belay_tree::changes::Change;
+use belay_view::waterfall::milliseconds;
+use belay_view::words::{actor, count, duration, result};
+use belay_view::{findings, visible};
 pub(crate) use html::html;
 use jiff::Timestamp;
 pub(crate) use markdown::markdown;
-
-use crate::view::waterfall::milliseconds;
-use crate::view::words::{actor, count, duration, result};
-use crate::view::{findings, visible};
 
 /// Splits text into lines, keeping tabs. Other control characters are made visible, so no terminal
 /// or browser obeys them.
@@ -96,7 +97,7 @@ fn checkpoints(report: &Report, step: &StepReport) -> String {
 fn change(file: &FileReport) -> String {
     let verb = match file.change {
         Change::Metadata => "changed".to_owned(),
-        other => format!("{other:?}").to_lowercase(),
+        other => other.to_string(),
     };
     let counts = (file.added + file.removed > 0).then(|| format!("+{} −{}", file.added, file.removed));
     std::iter::once(verb).chain(counts).chain(file.notes.iter().cloned()).collect::<Vec<_>>().join(", ")
@@ -108,9 +109,8 @@ fn remarks(step: &StepReport) -> Vec<String> {
         let [from, to] = [&package.from, &package.to].map(|version| version.as_deref().unwrap_or("none"));
         format!("package {}: {from} → {to}", package.name)
     });
-    let processes = step.processes.iter().map(|process| {
-        format!("process {}: {}", format!("{:?}", process.change).to_lowercase(), process.command)
-    });
+    let processes =
+        step.processes.iter().map(|process| format!("process {}: {}", process.change, process.command));
     let outside = step.outside.iter().map(|path| format!("outside the folder: {path}"));
     outside
         .chain(packages)

@@ -10,3 +10,11 @@ pub use credential_files::{
     begins_private_key, holds_credentials, is_for_credentials, mask_lines, mask_printed,
 };
 pub use secrets::{MASK, mask, mask_given, mask_named};
+
+use crate::words::shortened;
+
+/// A short excerpt with credentials masked. Masking comes before the final cut, since a credential that is cut may not
+/// be recognised.
+pub fn excerpt(text: &str) -> String {
+    shortened(&mask(&shortened(text.trim(), 4 << 10)), 300)
+}

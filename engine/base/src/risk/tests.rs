@@ -1,4 +1,5 @@
 //! Tests of the risk and targets of command lines, and of masking the credentials in them.
+
 use proptest::prelude::*;
 
 use super::Effect::{Destructive, ReadOnly, Unknown};

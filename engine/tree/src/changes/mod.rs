@@ -19,7 +19,8 @@ use crate::view::have_comparable_ids;
 /// Limits the memory that deeply nested directories on a guest's disk can make the walk use.
 const MAX_PATH_BYTES: usize = 64 << 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum Change {
     Added,

@@ -1,10 +1,12 @@
 //! The processes that started or exited in a machine between two moments.
+
 use std::collections::HashMap;
 
 use belay_wire::Process;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum ProcessEvent {
     Started,

@@ -7,21 +7,22 @@ use std::sync::Arc;
 use belay_base::error::Result;
 use belay_base::path::TreePath;
 use belay_base::progress::Silent;
-use belay_store::{Hash, Store};
+use belay_store::Hash;
+use belay_store::testing::with_fuzzing_store;
 use bstr::{BStr, BString, ByteSlice};
 
 use super::{compare, golang, rpm};
 use crate::changes::walk_changes;
 use crate::files::{Chunks, FileKind, Files, Handle, Node, Tree};
 
-pub fn run(store: &Store, input: &[u8]) -> bool {
+pub fn run(input: &[u8]) -> bool {
     // Call these two parsers directly, because their data normally sits in files too large to be fuzzing inputs.
     let is_embedded = rpm::package_of(input).is_some() | matches!(golang::main_module(input), Ok(Some(_)));
     let (old, new) = input.split_once_str("\x1c").unwrap_or((b"", input));
     let [old, new] =
         [old, new].map(|text| Files { tree: Arc::new(Listed::new(text)), root: TreePath::machine_root() });
     let changed = walk_changes(&old, &new, &|_, _| false, &Silent).unwrap().files;
-    let report = compare(store, &Silent, [&old, &new], &changed).unwrap();
+    let report = with_fuzzing_store(|store, _| compare(store, &Silent, [&old, &new], &changed)).unwrap();
     is_embedded || !report.changes.is_empty()
 }
 
@@ -84,4 +85,9 @@ impl Tree for Listed {
     fn content_id(&self, node: &Node) -> Result<Hash> {
         Ok(Hash::of(&self.at(node).1))
     }
+}
+
+#[test]
+fn seeds_are_understood_and_past_findings_do_no_harm() {
+    belay_base::fuzzing::replay("packages", run);
 }

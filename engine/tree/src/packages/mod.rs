@@ -7,7 +7,7 @@ mod apk;
 mod cargo;
 mod conda;
 mod deb;
-#[cfg(any(feature = "testing", fuzzing))]
+#[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod gem;
 mod golang;

@@ -5,7 +5,8 @@ use std::fmt::Write;
 use std::fs;
 use std::time::{Duration, Instant};
 
-use belay_engine::{Engine, Host};
+use belay_engine::checkpoint::checkpoint;
+use belay_history::host::Host;
 use belay_tests::{Terminal, World, eventually};
 use belay_tracing::{Span, SpanStore};
 use jiff::{SignedDuration, Timestamp};
@@ -82,14 +83,14 @@ fn fill_store(world: &World) {
     let mut host = Host::new(world.store(), world.program().to_owned());
     host.limits.min_free_bytes = 0;
     let database = host.span_database();
-    let sandbox = Engine::open(host).unwrap().sandbox("app").unwrap();
+    let sandbox = belay_engine::wiring::open(host, belay_agents::RULES).unwrap().sandbox("app").unwrap();
     for step in 1..CHECKPOINTS {
         fs::write(
             world.project().join("long.rs"),
             if step + 1 < CHECKPOINTS { step.to_string() } else { long(false) },
         )
         .unwrap();
-        sandbox.checkpoint(Some(&format!("step {step}"))).unwrap();
+        checkpoint(&sandbox, Some(&format!("step {step}"))).unwrap();
     }
     fs::write(world.project().join("long.rs"), long(true)).unwrap();
     crate::folder::write_files(world, 50_000, 3);

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use belay_engine::{Engine, Host};
+use belay_engine::checkpoint::checkpoint;
+use belay_history::host::Host;
 use belay_tests::World;
 
 use crate::folder::write_files;
@@ -47,11 +48,15 @@ fn long_history() {
     let in_memory = |line: &str| world.sh(&format!("BELAY_HOME={} $BELAY {line}", memory.path().display()));
     in_memory("sandbox create app --folder .");
     in_memory("sandbox retain app --last 1000000");
-    let engine = Engine::open(Host::new(memory.path().to_owned(), world.program().to_owned())).unwrap();
+    let engine = belay_engine::wiring::open(
+        Host::new(memory.path().to_owned(), world.program().to_owned()),
+        belay_agents::RULES,
+    )
+    .unwrap();
     let sandbox = engine.sandbox("app").unwrap();
     for number in 1..CHECKPOINTS {
         fs::write(world.path("project/file"), number.to_string()).unwrap();
-        sandbox.checkpoint(None).unwrap();
+        checkpoint(&sandbox, None).unwrap();
     }
     (CHECKPOINTS..ENTRIES).for_each(|number| drop(sandbox.label(1, &format!("l{number}")).unwrap()));
     drop((sandbox, engine));

@@ -3,7 +3,8 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use belay_engine::Encoding;
+use belay_base::error::Error;
+use belay_base::text::Encoding;
 use clap::{Args, Subcommand};
 
 use super::{Consent, Named};
@@ -99,9 +100,7 @@ pub(in crate::cli) struct Search {
 }
 
 fn encoding(label: &str) -> Result<Encoding, String> {
-    label
-        .parse()
-        .map_err(|error: belay_engine::Error| format!("{error}; {}", error.hint().unwrap_or_default()))
+    label.parse().map_err(|error: Error| format!("{error}; {}", error.hint().unwrap_or_default()))
 }
 
 #[derive(Args)]

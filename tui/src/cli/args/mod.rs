@@ -1,5 +1,6 @@
 //! The command line. The doc comments here are the help and the reference in the manual.
 
+use belay_history::helper::HELPER_COMMAND;
 mod agents;
 mod history;
 mod records;
@@ -232,7 +233,7 @@ pub(super) enum Command {
         /// The shell
         shell: clap_complete::Shell,
     },
-    #[command(name = belay_engine::HELPER_COMMAND, hide = true)]
+    #[command(name = HELPER_COMMAND, hide = true)]
     Helper,
     /// Write the manual pages into a directory
     #[command(name = "__manual", hide = true)]

@@ -3,12 +3,16 @@
 use std::io::Read;
 use std::path::Path;
 
-use belay_engine::{Answer, Context, Inside, RestoreCause, Result, Typed, quote};
+use belay_agents::shell_recording::{Typed, begin_typed, begin_typed_inside, end_typed, end_typed_inside};
+use belay_backends::machine::inside::Inside;
+use belay_base::error::{Context, Result};
+use belay_base::quoting::quote;
+use belay_environment as environment;
+use belay_wire::inside::{Answer, RestoreCause};
 
 use super::Session;
 use super::args::{Record, Shell};
 use super::console::Console;
-use crate::environment;
 
 const MAX_LINE: u64 = 1 << 20;
 /// The exit code that tells the shell scripts not to run the typed command.
@@ -24,20 +28,20 @@ pub(super) fn script(shell: Shell, program: &Path) -> String {
 }
 
 pub(super) fn print_script(console: &Console, shell: Shell) {
-    let script = script(shell, &environment::program());
+    let script = script(shell, &belay_base::sys::processes::own_program());
     console.result(&serde_json::json!({ "script": script }), || console.write(script.as_bytes()));
 }
 
 /// Records the start or end of a typed command. The line comes on standard input, since other users can read arguments.
 pub(super) fn record(session: &Session, record: &Record) -> Result<()> {
     if record.exit.is_some() {
-        return session.engine.end_typed(record.shell, record.exit);
+        return end_typed(&session.engine, record.shell, record.exit);
     }
     let mut line = Vec::new();
     std::io::stdin().take(MAX_LINE).read_to_end(&mut line).doing("read the command")?;
     // A deleted current directory is in no sandbox, so there is nothing to record.
     let Ok(directory) = environment::current_directory() else { return Ok(()) };
-    begin(record, &line, &directory, |typed| session.engine.begin_typed(typed))
+    begin(record, &line, &directory, |typed| begin_typed(&session.engine, typed))
 }
 
 pub(super) fn record_inside(inside: &Inside, record: &Record) -> Result<Answer> {
@@ -49,10 +53,10 @@ pub(super) fn record_inside(inside: &Inside, record: &Record) -> Result<Answer> 
                     .to_owned();
             return Ok(Answer { errors, code: DO_NOT_RUN, ..Answer::default() });
         }
-        (None, Some(_)) => inside.sandbox.end_typed_inside(record.shell, record.exit),
-        (None, None) => {
-            begin(record, &inside.input, &inside.directory, |typed| inside.sandbox.begin_typed_inside(typed))
-        }
+        (None, Some(_)) => end_typed_inside(&inside.sandbox, record.shell, record.exit),
+        (None, None) => begin(record, &inside.input, &inside.directory, |typed| {
+            begin_typed_inside(&inside.sandbox, typed)
+        }),
     }
     .map(|()| Answer::default())
 }

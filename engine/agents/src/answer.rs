@@ -1,0 +1,95 @@
+//! A hook's reply to the agent. A reply never approves a tool call, since that would skip the agent's own prompt for
+//! the user's permission.
+
+use std::fmt::Display;
+
+use belay_base::risk::{Effect, Place};
+use belay_history::sandbox::Sandbox;
+use serde_json::json;
+
+use crate::event::{BEFORE_SKILL, HookEvent, Kind};
+use crate::known::Agent;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum HookAnswer {
+    Pass,
+    /// The agent continues, and shows this text to the user.
+    Warn(String),
+    /// The tool is not run, and the model is given this text.
+    Deny(String),
+    /// No checkpoint could be taken. This is sent as `Deny` if `is_denied` is set, and otherwise as `Warn`.
+    Unsaved {
+        text: String,
+        is_denied: bool,
+    },
+}
+
+impl HookEvent {
+    /// The answer when no checkpoint can be taken.
+    pub fn unsaved(&self, reason: impl Display) -> HookAnswer {
+        let is_denied = matches!(&self.kind, Kind::Before(tool) if tool.judge(Place::anywhere()).1.0.effect == Effect::Destructive);
+        let text = match self.kind {
+            Kind::Other => return HookAnswer::Pass,
+            _ if is_denied => format!(
+                "belay did not run this call. It is destructive and could not be undone, because no checkpoint can be \
+                 taken: {reason}. Tell the user, and do not try another way."
+            ),
+            _ if self.is_before_tool() => format!("this step runs unsaved: {reason}"),
+            _ => format!("this step is not saved yet: {reason}"),
+        };
+        HookAnswer::Unsaved { text, is_denied }
+    }
+
+    /// The answer for a conversation whose folder is gone. The agent's directory is in no sandbox, but the call must
+    /// not pass silently.
+    pub(crate) fn in_lost_folder(&self, sandbox: &Sandbox) -> HookAnswer {
+        let (name, here) = (&sandbox.name, self.directories[0].display());
+        match self.unsaved(format_args!(
+            "the folder of {name} is gone; if it is {here} now, run `belay sandbox relocate {name} .` there"
+        )) {
+            HookAnswer::Unsaved { text, is_denied: true } => HookAnswer::Deny(text),
+            HookAnswer::Unsaved { text, .. } => HookAnswer::Warn(text),
+            other => other,
+        }
+    }
+
+    /// The text that the hook prints for `answer`. The hook then exits with code 0.
+    pub fn reply(&self, answer: &HookAnswer) -> String {
+        let reply = match (self.agent, answer) {
+            (_, HookAnswer::Unsaved { text, is_denied }) => {
+                return self
+                    .reply(&if *is_denied { HookAnswer::Deny } else { HookAnswer::Warn }(text.clone()));
+            }
+            (Agent::Cursor, HookAnswer::Deny(reason)) => {
+                json!({"permission": "deny", "user_message": reason, "agent_message": reason})
+            }
+            // Cursor treats an empty reply as a refusal, so "allow" is the only way to raise no objection.
+            (Agent::Cursor, _) => {
+                let mut reply = match self.kind {
+                    Kind::Before(_) | Kind::Unreadable { .. } => json!({"permission": "allow"}),
+                    Kind::Prompt(_) => json!({"continue": true}),
+                    _ => json!({}),
+                };
+                if let HookAnswer::Warn(text) = answer {
+                    reply["user_message"] = format!("belay: {text}").into();
+                    // Cursor shows `user_message` only with a denial. After a call, the model can pass the warning on.
+                    if matches!(self.kind, Kind::After(..)) {
+                        reply["additional_context"] = format!("belay: {text}. Tell the user at once.").into();
+                    }
+                }
+                reply
+            }
+            (Agent::Gemini, HookAnswer::Deny(reason)) => json!({"decision": "deny", "reason": reason}),
+            (_, HookAnswer::Deny(reason)) => json!({"hookSpecificOutput": {
+                "hookEventName": if self.is_before_skill() { BEFORE_SKILL } else { "PreToolUse" },
+                "permissionDecision": "deny",
+                "permissionDecisionReason": reason,
+            }}),
+            (_, HookAnswer::Warn(text)) => json!({"systemMessage": format!("belay: {text}")}),
+            // With nothing on standard output, Gemini CLI would read standard error.
+            (Agent::Gemini, HookAnswer::Pass) => json!({}),
+            (_, HookAnswer::Pass) => return String::new(),
+        };
+        format!("{reply}\n")
+    }
+}

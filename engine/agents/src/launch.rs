@@ -1,0 +1,123 @@
+//! Builds the command that starts an agent in a sandbox, with hooks and belay's MCP server set up.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use belay_backends::program::Exec;
+use belay_base::error::{Error, Result};
+use belay_engine::exec::shown_line;
+use belay_history::sandbox::Sandbox;
+use belay_wire::inside::PROGRAM;
+use serde_json::json;
+
+use crate::known::{Agent, Profile};
+use crate::placement::workdir;
+use crate::provision::{CODEX_URL, provision, provision_hooks};
+
+/// The variable that tells a hook on the host which sandbox its agent was launched in.
+pub const SANDBOX_VARIABLE: &str = "BELAY_SANDBOX";
+
+/// Like [`equip`], for an agent that the user starts in `project` with the extra variables `env`.
+pub fn launch(
+    sandbox: &Sandbox,
+    argv: &[OsString],
+    project: &Path,
+    mut profile: Profile,
+    mut env: Vec<(OsString, OsString)>,
+) -> Result<Exec> {
+    profile.variables.extend(env.clone());
+    let mut exec = equip(sandbox, argv, &profile)?;
+    // `equip` saw these variables through the profile, so any value that it has set takes priority.
+    env.retain(|(name, _)| exec.env.iter().all(|(own, _)| own != name));
+    exec.env.extend(env);
+    (exec.workdir, exec.follow_rewinds) = (workdir(sandbox, project)?, true);
+    Ok(exec)
+}
+
+/// What the user must do before `agent` runs belay's hooks on the host. `None` once it has done so in this sandbox.
+pub fn awaited_approval(sandbox: &Sandbox, agent: Agent) -> Result<Option<&'static str>> {
+    let is_new = sandbox.runs()?.iter().all(|run| run.actor != agent.name());
+    Ok(agent.approval().filter(|_| is_new && !sandbox.capabilities().isolates_programs))
+}
+
+/// Sets up the hooks, and returns the command that starts the agent. In a machine, a program that belay does not
+/// know gets the hooks of every known agent.
+pub fn equip(sandbox: &Sandbox, argv: &[OsString], profile: &Profile) -> Result<Exec> {
+    let (found, mut exec) = (Agent::find_in(argv), Exec::new(argv));
+    exec.title = Some(shown_line(argv));
+    let profile = &profile.with_assignments(&argv[..found.map_or(0, |(_, place)| place)]);
+    let agent = found.map(|(agent, _)| agent);
+    if agent == Some(Agent::Claude) && argv.iter().any(|word| word == "--bare") {
+        return Err(Error::usage("Claude Code runs no hooks under --bare, so its steps would not be saved")
+            .with_hint("leave --bare out, or run it as one step with `belay exec`"));
+    }
+    let program = if sandbox.capabilities().isolates_programs {
+        Path::new(PROGRAM)
+    } else {
+        &sandbox.engine.host.program
+    };
+    match (sandbox.capabilities().isolates_programs, agent) {
+        (false, agent) => {
+            agent.map_or(Ok(()), |agent| equip_on_host(sandbox, agent, profile))?;
+            exec.env.push((SANDBOX_VARIABLE.into(), sandbox.name.as_str().into()));
+        }
+        (true, Some(agent)) => {
+            let own_program = found.filter(|(_, place)| *place == 0).map(|_| &argv[0]);
+            exec.env = provision(sandbox, agent, own_program, profile)?;
+        }
+        (true, None) => provision_hooks(sandbox)?,
+    }
+    if let Some((agent, place)) = found {
+        let url = exec.env.iter().find(|(name, _)| name == CODEX_URL).filter(|_| agent == Agent::Codex);
+        let url = url.map(|(_, url)| {
+            ["-c".into(), format!("openai_base_url={}", json!(url.to_string_lossy())).into()]
+        });
+        exec.argv.splice(
+            place + 1..place + 1,
+            url.into_iter().flatten().chain(server_arguments(sandbox, agent, program)),
+        );
+    }
+    Ok(exec)
+}
+
+fn equip_on_host(sandbox: &Sandbox, agent: Agent, profile: &Profile) -> Result<()> {
+    let (directory, program) = (agent.user_directory(profile), &sandbox.engine.host.program);
+    let mut files = vec![agent.install_hooks(&directory, program, profile)?];
+    if server_arguments(sandbox, agent, program).is_empty() {
+        files.push(agent.install_server(&directory, program)?);
+    }
+    files.iter().flat_map(|file| &file.warning).for_each(|warning| sandbox.engine.reporter.notice(warning));
+    if let Some(file) = files.iter().find(|file| file.changed) {
+        let (path, name) = (file.path.display(), agent.name());
+        sandbox
+            .engine
+            .reporter
+            .notice(&format!("belay is now in {path}; `belay hook remove {name}` takes it out"));
+    }
+    Ok(())
+}
+
+fn server_arguments(sandbox: &Sandbox, agent: Agent, program: &Path) -> Vec<OsString> {
+    let mut arguments = vec!["mcp", "serve", "--actor", agent.name()];
+    // Only a folder is named here. A machine's agent may be forked into a machine with another name.
+    arguments.extend(sandbox.host_root().map(|_| ["--sandbox", sandbox.name.as_str()]).into_iter().flatten());
+    let (command, arguments) = (json!(program.to_string_lossy()), json!(arguments));
+    match agent {
+        Agent::Claude => {
+            vec![
+                format!(
+                    "--mcp-config={}",
+                    json!({"mcpServers": {"belay": {"command": command, "args": arguments}}})
+                )
+                .into(),
+            ]
+        }
+        Agent::Codex => {
+            let passed = json!(["BELAY_HOME", "BELAY_CONFIG", "XDG_DATA_HOME", "XDG_CONFIG_HOME"]);
+            let server =
+                format!("{{command={command},args={arguments},env_vars={passed},tool_timeout_sec=600}}");
+            vec!["-c".into(), format!("mcp_servers.belay={server}").into()]
+        }
+        Agent::Cursor | Agent::Gemini => Vec::new(),
+    }
+}

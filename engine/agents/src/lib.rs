@@ -1,0 +1,30 @@
+//! Coding agents, which report each step to belay through a [`hook`]. A new agent is an entry in [`known`].
+//!
+//! [`event`] and [`answer`] implement the hook protocols, and [`settings`] edits the files that list hooks. A [`session`]
+//! is one conversation, with a [`binding`] to a sandbox, and consists of [`runs`]. [`placement`] chooses the sandbox for an agent.
+//! [`launch`] prepares the agent to start there, and uses [`provision`] in a machine. [`shell_recording`] records a person's shell in the same way.
+
+use belay_history::sandbox::AgentRules;
+pub mod answer;
+mod binding;
+pub mod event;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+pub mod gemini;
+pub mod hook;
+pub mod known;
+pub mod launch;
+pub mod outcome;
+pub mod placement;
+mod provision;
+pub mod runs;
+pub mod session;
+pub mod settings;
+pub mod shell_recording;
+pub mod silence;
+
+/// The files of agents that a rewind must not take back.
+pub const RULES: AgentRules = AgentRules {
+    has_hooks: settings::is_hooked_settings,
+    login_paths: || known::Agent::ALL.iter().flat_map(|agent| agent.login_paths()).collect(),
+};

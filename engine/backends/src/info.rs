@@ -1,0 +1,72 @@
+//! Describes a sandbox for listings.
+
+use belay_base::error::Result;
+use belay_base::names::{CheckpointId, SandboxName};
+use belay_catalog::retention::Retention;
+use belay_history::sandbox::{Capabilities, Sandbox, SandboxKind, SandboxState};
+use belay_history::watch_link::{Watched, watch_state};
+use belay_net::policy::Rule;
+use belay_net::publish::Publish;
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::machine::mount::Mount;
+use crate::machine::spec::MachineSpec;
+use crate::machine::state::{Hardware, MachineState};
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct SandboxInfo {
+    pub name: SandboxName,
+    pub kind: SandboxKind,
+    #[serde(skip)]
+    pub capabilities: Capabilities,
+    pub state: SandboxState,
+    pub driver: Option<&'static str>,
+    pub head: CheckpointId,
+    pub checkpoints: u64,
+    pub last_saved_at: Timestamp,
+    /// A folder's root.
+    pub path: Option<String>,
+    #[serde(flatten)]
+    pub hardware: Option<Hardware>,
+    /// Whether a machine's processor is emulated.
+    pub emulated: Option<bool>,
+    pub image: Option<String>,
+    pub mounts: Vec<Mount>,
+    /// What a machine may and may not reach.
+    pub network: Vec<Rule>,
+    pub published: Vec<Publish>,
+    pub watched: Watched,
+    /// Why the watcher is slow or is not watching.
+    pub watch_problem: Option<String>,
+    pub retention: Retention,
+}
+
+pub fn info(sandbox: &Sandbox) -> Result<SandboxInfo> {
+    let ((checkpoints, last_saved_at), head) =
+        sandbox.read(|rows| Ok((rows.checkpoint_summary()?, rows.head()?)))?;
+    let current = sandbox.current()?;
+    let (state, machine) = (sandbox.backend.status(sandbox)?, MachineSpec::of(&current).ok());
+    let saved = machine.map(|_| MachineState::at(sandbox, head)).transpose()?;
+    let (watched, watch_problem) = watch_state(sandbox, state)?;
+    Ok(SandboxInfo {
+        watched,
+        watch_problem,
+        retention: sandbox.retention()?,
+        name: sandbox.name.clone(),
+        kind: sandbox.kind(),
+        capabilities: sandbox.capabilities(),
+        state,
+        driver: saved.as_ref().map(MachineState::driver),
+        head: sandbox.name.checkpoint(head),
+        checkpoints,
+        last_saved_at,
+        path: sandbox.host_root().map(|root| root.display().to_string()),
+        hardware: machine.map(|spec| spec.hardware),
+        emulated: saved.as_ref().map(MachineState::is_emulated),
+        image: machine.map(|spec| spec.image.name.clone()),
+        mounts: machine.iter().flat_map(|spec| &spec.mounts).map(|mount| mount.describe()).collect(),
+        network: machine.map(|spec| spec.policy_in_force().rules().to_vec()).unwrap_or_default(),
+        published: machine.map(|spec| spec.published.clone()).unwrap_or_default(),
+    })
+}

@@ -1,0 +1,108 @@
+//! The one place that lists the kinds of sandbox. A new kind is a module beside [`folder`](crate::folder), and a variant
+//! of the enum here.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use belay_base::error::{Error, Result};
+use belay_history::sandbox::{Backend, Sandbox};
+use belay_history::state::State;
+use belay_history::tracked::FolderSpec;
+use serde::{Deserialize, Serialize};
+
+use crate::folder::Folder;
+use crate::machine::spec::{MachineSpec, ThrowawaySettings};
+use crate::machine::state::MachineState;
+use crate::program::Runner;
+
+/// A sandbox's settings, of whatever kind. Forks and archives carry them from one sandbox to a new one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Spec(Kind);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Kind {
+    Folder(Folder),
+    Machine(Box<MachineSpec>),
+}
+
+/// Makes the backend for a spec that the catalog keeps.
+pub fn load_backend(json: &str) -> Result<Arc<dyn Backend>> {
+    Ok(match Spec::parse(json)?.0 {
+        Kind::Folder(folder) => Arc::new(folder),
+        Kind::Machine(machine) => Arc::new(*machine),
+    })
+}
+
+pub fn runner_of(sandbox: &Sandbox) -> Result<&dyn Runner> {
+    match (&*sandbox.backend as &dyn Any).downcast_ref::<Folder>() {
+        Some(folder) => Ok(folder),
+        None => Ok(MachineSpec::of(sandbox)?),
+    }
+}
+
+impl Spec {
+    pub fn parse(json: &str) -> Result<Self> {
+        serde_json::from_str(json).map_err(Error::store)
+    }
+
+    /// The sandbox's current settings, which may be newer than its handle.
+    pub fn of(sandbox: &Sandbox) -> Result<Self> {
+        Self::parse(&sandbox.read(|rows| rows.spec())?)
+    }
+
+    pub fn backend(&self) -> &dyn Backend {
+        match &self.0 {
+            Kind::Folder(folder) => folder,
+            Kind::Machine(machine) => &**machine,
+        }
+    }
+
+    /// Replaces one of the [`folders`](trait@Backend#method.folders).
+    pub fn set_folder(&mut self, index: usize, folder: FolderSpec) {
+        match &mut self.0 {
+            Kind::Folder(own) => own.0 = folder,
+            Kind::Machine(machine) => machine.mounts[index].folder = folder,
+        }
+    }
+
+    /// Drops the settings that a fork cannot share with its original.
+    pub fn detach_fork(&mut self, throwaway: Option<ThrowawaySettings>) {
+        if let Kind::Machine(machine) = &mut self.0 {
+            (machine.published, machine.throwaway) = (Vec::new(), throwaway);
+        }
+    }
+
+    /// Records the directory in the store that holds the copies of the host directories.
+    pub fn set_private_copies(&mut self, name: Option<String>) {
+        if let Kind::Machine(machine) = &mut self.0 {
+            machine.copies = name;
+        }
+    }
+
+    pub fn drop_memory(&mut self) {
+        if let Kind::Machine(machine) = &mut self.0 {
+            machine.drop_memory();
+        }
+    }
+
+    /// Removes an imported spec's ties to the host, and validates the rest. Its directories still need new roots.
+    pub fn confine(&mut self) -> Result<()> {
+        match &mut self.0 {
+            Kind::Folder(folder) => folder.0.confine(),
+            Kind::Machine(machine) => {
+                machine.confine()?;
+                machine.mounts.iter_mut().try_for_each(|mount| mount.folder.confine())
+            }
+        }
+    }
+
+    /// Parses an imported checkpoint's state. `None` unless a sandbox with these settings could have saved it.
+    pub fn imported_state(&self, json: &str) -> Option<State> {
+        self.backend().read_state(json).ok().filter(|state| match &self.0 {
+            Kind::Folder(_) => state.snapshots().len() == 1,
+            Kind::Machine(machine) => MachineState::of(state).is_ok_and(|state| machine.fits(state)),
+        })
+    }
+}

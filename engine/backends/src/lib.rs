@@ -1,0 +1,14 @@
+//! The kinds of sandbox: a [`folder`] and a [`machine`]. No other crate asks which kind a sandbox is.
+//!
+//! Each kind implements [`Backend`](belay_history::sandbox::Backend), to be saved and rewound, and
+//! [`Runner`](program::Runner), to run programs. [`kinds`] lists them, and makes the right one from a stored spec.
+
+pub mod create;
+pub mod folder;
+pub mod info;
+pub mod kinds;
+pub mod machine;
+pub mod output;
+pub mod program;
+pub mod stream;
+pub mod tar_stream;

@@ -1,0 +1,257 @@
+//! The client side of a machine: starts its supervisor, and sends requests to it.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::path::TreePath;
+use belay_base::progress::Silent;
+use belay_catalog::moves::{HeadMove, Outcome};
+use belay_history::draft::Draft;
+use belay_history::helper::{Job, Launch};
+use belay_history::host_edits::{Written, host_edits};
+use belay_history::sandbox::{Sandbox, SandboxState};
+use belay_history::socket::Socket;
+use belay_history::spans::traced;
+use belay_store::lock::{Access, Lock};
+use belay_store::{Blocks, at};
+use belay_tracing::TraceContext;
+use belay_tree::files::LeftOut;
+use belay_tree::view::FolderView;
+use belay_undo::recovery::lock_settled;
+use belay_wire::{Process, Task, frame};
+
+use super::protocol::{ALIVE_LOCK, Answer, Envelope, LOG, PROTOCOL, Reply, Request};
+use crate::machine::spec::MachineSpec;
+use crate::machine::state::MachineState;
+use crate::stream::{Stream, lost_contact};
+
+/// Resumes a stopped machine with its processes. With `boot`, boots the machine from its disk instead.
+pub fn start(sandbox: &Sandbox, boot: bool) -> Result<()> {
+    MachineSpec::of(sandbox)?;
+    let _lock = lock_settled(sandbox)?;
+    if boot && settled_state(sandbox)? == SandboxState::Running {
+        let hint = format!("save it first with `belay sandbox stop {}`", sandbox.name);
+        return Err(Error::usage(format!("{} is running", sandbox.name)).with_hint(hint));
+    }
+    ensure_running(sandbox, boot)
+}
+
+/// Saves a machine, and ends its supervisor.
+pub fn stop(sandbox: &Sandbox) -> Result<()> {
+    MachineSpec::of(sandbox)?;
+    let _lock = lock_settled(sandbox)?;
+    match settled_state(sandbox)? {
+        SandboxState::Running => {
+            ask(sandbox, Request::Stop(sandbox.engine.host.actor.clone()))?;
+            await_exit(sandbox)
+        }
+        SandboxState::Crashed => {
+            report_crash(sandbox, "it stays at")?;
+            sandbox.write(|rows| rows.set_running(false))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn state(sandbox: &Sandbox) -> Result<SandboxState> {
+    let should_run = || sandbox.read(|rows| rows.is_running());
+    Ok(match should_run()? {
+        true if is_alive(sandbox)? => SandboxState::Running,
+        // Read the flag again, because the machine may have stopped cleanly between the two checks.
+        true if should_run()? => SandboxState::Crashed,
+        _ => SandboxState::Stopped,
+    })
+}
+
+/// Returns the machine's state, after waiting for a supervisor that is still starting or exiting.
+pub(crate) fn settled_state(sandbox: &Sandbox) -> Result<SandboxState> {
+    while is_alive(sandbox)? {
+        if ask(sandbox, Request::Ping).is_ok() {
+            return Ok(SandboxState::Running);
+        }
+        sandbox.engine.reporter.step("waiting for the machine", 0, None)?;
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    }
+    state(sandbox)
+}
+
+/// Takes a checkpoint of a running machine. The caller must hold the sandbox's lock.
+pub(crate) fn checkpoint_running(sandbox: &Sandbox, draft: &Draft) -> Result<u64> {
+    Ok(saved(ask(sandbox, Request::Checkpoint(draft.clone()))?)?.saved)
+}
+
+/// Makes a running machine save all of its memory again. The caller must hold the sandbox's lock.
+pub fn save_anew(sandbox: &Sandbox) -> Result<()> {
+    tell_if_running(sandbox, Request::SaveAnew)
+}
+
+/// Rewinds the machine, and starts it if it is not running. The caller must hold the locks.
+pub fn rewind(sandbox: &Sandbox, wanted: &HeadMove) -> Result<Outcome> {
+    match settled_state(sandbox)? {
+        SandboxState::Running => saved(ask(sandbox, Request::Rewind(wanted.clone().into()))?),
+        // A machine that is not running can have changed only in its mounts. Start it straight from the target, because
+        // head may be the very checkpoint that cannot be resumed.
+        state => {
+            if state == SandboxState::Crashed {
+                report_crash(sandbox, "its newest state is")?;
+            }
+            saved(launch(sandbox, Some(wanted.clone()), wanted.options.boot)?)
+        }
+    }
+}
+
+/// Returns the current disk and processes. If the machine is not running, returns head's and does not start it.
+pub fn look(sandbox: &Sandbox) -> Result<(Blocks, Option<Vec<Process>>)> {
+    if settled_state(sandbox)? != SandboxState::Running {
+        let head = MachineState::at(sandbox, sandbox.head_number()?)?;
+        return Ok((head.disk, head.processes(&sandbox.engine.store)?));
+    }
+    match ask(sandbox, Request::Look)? {
+        Reply::Live(disk, processes) => Ok((disk, processes)),
+        _ => Err(lost_contact()),
+    }
+}
+
+/// The paths in the mounts that only the host has changed since head. `lives` has each mount's live state.
+pub(crate) fn unsaved_host_edits(sandbox: &Sandbox, lives: &[Arc<FolderView>]) -> Result<Vec<TreePath>> {
+    let written = match settled_state(sandbox)? {
+        SandboxState::Running => match ask(sandbox, Request::Written)? {
+            Reply::Written(written) => written,
+            _ => return Err(lost_contact()),
+        },
+        SandboxState::Stopped => Written::default(),
+        _ => return Ok(Vec::new()),
+    };
+    let (head, mut paths) = (sandbox.state(sandbox.head_number()?)?, Vec::new());
+    for (mount, live) in sandbox.folders().iter().zip(lives) {
+        paths.extend(host_edits(&mount.place, [&mount.view(&sandbox.engine.store, &head)?, live], &written)?);
+    }
+    Ok(paths)
+}
+
+pub fn open(sandbox: &Sandbox, task: Task, follows_rewinds: bool) -> Result<Stream> {
+    let _lock = lock_settled(sandbox)?;
+    ensure_running(sandbox, false)?;
+    open_running(sandbox, task, follows_rewinds)
+}
+
+/// Opens a stream to a running machine. The caller must hold the sandbox's lock.
+pub(crate) fn open_running(sandbox: &Sandbox, task: Task, follows_rewinds: bool) -> Result<Stream> {
+    Stream::new(connect(sandbox, Request::Open { task, follows_rewinds })?)
+}
+
+/// Opens a stream once any checkpoint or rewind has ended. Returns `None` if the machine is not running.
+pub(crate) fn open_if_running(sandbox: &Sandbox, task: Task) -> Result<Option<Stream>> {
+    let _lock = lock_settled(sandbox)?;
+    let open = || open_running(sandbox, task, false);
+    (settled_state(sandbox)? == SandboxState::Running).then(open).transpose()
+}
+
+/// Tells a running machine's supervisor to check the open connections against the network rules.
+pub fn enforce(sandbox: &Sandbox) -> Result<()> {
+    tell_if_running(sandbox, Request::Enforce)
+}
+
+fn tell_if_running(sandbox: &Sandbox, request: Request) -> Result<()> {
+    if settled_state(sandbox)? == SandboxState::Running { ask(sandbox, request).map(drop) } else { Ok(()) }
+}
+
+/// Ends the machine without saving it. The caller must hold the sandbox's lock.
+pub fn kill(sandbox: &Sandbox) -> Result<()> {
+    // The supervisor does not answer this request, and may already be exiting.
+    let _connection = connect(sandbox, Request::Kill);
+    await_exit(sandbox)
+}
+
+/// Starts the machine unless it is already running. The caller must hold the sandbox's lock.
+pub(crate) fn ensure_running(sandbox: &Sandbox, boot: bool) -> Result<()> {
+    match settled_state(sandbox)? {
+        SandboxState::Running => return Ok(()),
+        SandboxState::Crashed => report_crash(sandbox, "it resumes from")?,
+        _ => {}
+    }
+    let span = tracing::info_span!("start", belay.sandbox = %sandbox.name);
+    let started = saved(traced(sandbox.engine.continuing(span), || launch(sandbox, None, boot))?)?;
+    started.warnings.iter().for_each(|warning| sandbox.engine.reporter.notice(warning));
+    Ok(())
+}
+
+fn report_crash(sandbox: &Sandbox, then: &str) -> Result<()> {
+    let head = sandbox.checkpoint_at(sandbox.head_number()?)?;
+    let age = jiff::Timestamp::now().duration_since(head.created_at).as_secs().max(1);
+    sandbox.engine.reporter.notice(&format!(
+        "{} ended without being saved; {then} {}, from {:#} ago, and what it did after that is lost",
+        sandbox.name,
+        head.id,
+        jiff::SignedDuration::from_secs(age),
+    ));
+    Ok(())
+}
+
+fn launch(sandbox: &Sandbox, rewind: Option<HeadMove>, boot: bool) -> Result<Reply> {
+    let engine = &sandbox.engine;
+    engine.reporter.step("starting the machine", 0, None)?;
+    let log = sandbox.directory().join(LOG);
+    let job =
+        Job::Supervise(Box::new(Launch { sandbox: sandbox.id, rewind, boot, trace: current_trace(sandbox) }));
+    let answer = read_answer(engine.spawn_helper(&job, File::create(&log).map_err(at(&log))?.into())?.1);
+    if answer.is_err() {
+        await_exit(sandbox)?;
+    }
+    answer
+}
+
+fn ask(sandbox: &Sandbox, request: Request) -> Result<Reply> {
+    read_answer(connect(sandbox, request)?)
+}
+
+fn connect(sandbox: &Sandbox, request: Request) -> Result<UnixStream> {
+    let is_shared = matches!(request, Request::Ping | Request::Stop(_) | Request::Kill);
+    if !is_shared && !matches!(ask(sandbox, Request::Ping)?, Reply::Pong(PROTOCOL)) {
+        let name = &sandbox.name;
+        return Err(Error::new(
+            ErrorKind::Incompatible,
+            format!("{name} was started by another version of belay"),
+        )
+        .with_hint(format!("`belay sandbox stop {name}` saves it, and the next command resumes it")));
+    }
+    let socket = Socket::Main.connect(sandbox).map_err(|_| lost_contact())?;
+    let envelope = Envelope { request, trace: current_trace(sandbox) };
+    frame::write(&socket, &envelope).map_err(|_| lost_contact())?;
+    Ok(socket)
+}
+
+fn read_answer(source: impl Read) -> Answer {
+    match frame::Reader::new(source).read().ok().flatten().unwrap_or_else(|| Err(lost_contact())) {
+        Ok(Reply::Refused(error, remedy)) => Err(error.with_remedy(remedy)),
+        answer => answer,
+    }
+}
+
+fn saved(reply: Reply) -> Result<Outcome> {
+    match reply {
+        Reply::Saved(saved) => Ok(Outcome { saved, left_alone: Vec::new(), warnings: Vec::new() }),
+        Reply::Moved(saved, left_alone, warnings) => Ok(Outcome {
+            saved,
+            left_alone: left_alone.into_iter().map(|(path, reason)| LeftOut { path, reason }).collect(),
+            warnings,
+        }),
+        _ => Err(lost_contact()),
+    }
+}
+
+fn current_trace(sandbox: &Sandbox) -> Option<TraceContext> {
+    TraceContext::of(&tracing::Span::current()).or_else(|| sandbox.engine.host.trace_parent.clone())
+}
+
+fn is_alive(sandbox: &Sandbox) -> Result<bool> {
+    let lock = sandbox.directory().join(ALIVE_LOCK);
+    Ok(lock.exists() && Lock::try_take(&lock, Access::Shared)?.is_none())
+}
+
+fn await_exit(sandbox: &Sandbox) -> Result<()> {
+    Lock::take(&sandbox.directory().join(ALIVE_LOCK), Access::Shared, &Silent).map(drop)
+}

@@ -1,0 +1,85 @@
+//! Runs a machine's programs, through its supervisor.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+
+use belay_base::error::Result;
+use belay_base::path::TreePath;
+use belay_history::sandbox::{Locked, Sandbox};
+use belay_history::view::Moment;
+use belay_image::account::Account;
+use belay_wire::{Attachment, Program, Task};
+
+use crate::machine::control;
+use crate::machine::spec::MachineSpec;
+use crate::output::Relay;
+use crate::program::{Exec, NewTerminal, Process, Runner, Streams};
+use crate::stream::Stream;
+
+impl Runner for MachineSpec {
+    fn working_directory(&self) -> &Path {
+        self.image.defaults.workdir()
+    }
+
+    /// A machine can do all that [`Exec`] describes.
+    fn check(&self, _: &Sandbox, _: &Exec) -> Result<()> {
+        Ok(())
+    }
+
+    fn spawn(&self, sandbox: &Locked, exec: &Exec, streams: Streams, _: &mut Relay) -> Result<Process> {
+        let attachment = match exec.terminal {
+            _ if exec.detach => Attachment::Detached,
+            Some(size) => Attachment::Terminal(size),
+            None => Attachment::Pipes,
+        };
+        let task = Task::Run(program_in_machine(sandbox, exec, attachment)?);
+        control::ensure_running(sandbox, false)?;
+        let stream = control::open_running(sandbox, task, exec.follow_rewinds && !exec.detach)?;
+        if !exec.detach {
+            stream.feed(File::from(streams.input))?;
+        }
+        Ok(Process::Guest { stream, output: streams.output, errors: streams.errors })
+    }
+
+    fn start_terminal(
+        &self,
+        sandbox: &Locked,
+        &NewTerminal { name, exec, size, background }: &NewTerminal,
+    ) -> Result<Stream> {
+        let program = program_in_machine(sandbox, exec, Attachment::Terminal(size))?;
+        control::ensure_running(sandbox, false)?;
+        control::open_running(sandbox, Task::Keep { name: name.to_owned(), program, background }, false)
+    }
+
+    fn view_terminal(&self, sandbox: &Sandbox, task: Task) -> Result<Option<Stream>> {
+        control::open_if_running(sandbox, task)
+    }
+
+    fn unpack(
+        &self,
+        sandbox: &Sandbox,
+        archive: File,
+        into: &TreePath,
+        _: &dyn Fn(&TreePath) -> Result<()>,
+    ) -> io::Result<()> {
+        unpack_in_machine(sandbox, archive, into)
+    }
+}
+
+pub fn unpack_in_machine(sandbox: &Sandbox, archive: File, into: &TreePath) -> io::Result<()> {
+    control::open(sandbox, Task::Unpack { into: into.as_bytes().to_vec().into() }, false)?.consume(archive)
+}
+
+pub fn program_in_machine(sandbox: &Sandbox, exec: &Exec, attachment: Attachment) -> Result<Program> {
+    let account =
+        exec.user.as_ref().map(|user| Account::find(&sandbox.files(Moment::Now)?, user)).transpose()?;
+    let mut program =
+        MachineSpec::of(sandbox)?.image.defaults.program(exec.argv.clone(), account.as_ref(), attachment);
+    let bytes = |text: OsString| text.into_vec().into();
+    program.env.extend(exec.env.iter().cloned().map(|(key, value)| (bytes(key), bytes(value))));
+    program.workdir = exec.workdir.clone().map(|workdir| bytes(workdir.into()));
+    Ok(program)
+}

@@ -1,0 +1,179 @@
+//! A program that runs in a sandbox, and the [`Runner`] through which each kind of sandbox starts one.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::process::Child;
+
+use belay_base::error::{Context, Result};
+use belay_base::path::TreePath;
+use belay_base::progress::Reporter;
+use belay_base::sys::processes::exit_code;
+use belay_history::sandbox::{Locked, Sandbox};
+use belay_wire::{Input, Task, TerminalSize};
+use rustix::process::{Pid, Signal, getpgid, kill_process, kill_process_group};
+
+use crate::output::Relay;
+use crate::stream::{Stream, StreamInput};
+
+#[derive(Clone, Debug)]
+pub struct Exec {
+    pub argv: Vec<OsString>,
+    /// The text that the timeline shows instead of the command line.
+    pub title: Option<String>,
+    /// Variables to add to a machine's default environment or, in a folder, to the environment of this process.
+    pub env: Vec<(OsString, OsString)>,
+    pub workdir: Option<PathBuf>,
+    /// In a machine, the `USER[:GROUP]` to run as, instead of the image's default user.
+    pub user: Option<String>,
+    /// Whether to take a checkpoint before and after the command.
+    pub checkpoint: bool,
+    /// Whether to leave the command running in the background, with no input or output.
+    pub detach: bool,
+    /// In a machine, gives the command a terminal of this size.
+    pub terminal: Option<TerminalSize>,
+    /// Whether to stay attached to the command through a rewind. If the rewind goes back to before the command started,
+    /// a command with a terminal is started again.
+    pub follow_rewinds: bool,
+    /// In a folder, gives the command its own process group, so that signals reach its children too. Keyboard signals
+    /// such as Ctrl-C then reach none of these processes.
+    pub own_group: bool,
+}
+
+impl Exec {
+    pub fn new(argv: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        Self {
+            argv: argv.into_iter().map(Into::into).collect(),
+            title: None,
+            env: Vec::new(),
+            workdir: None,
+            user: None,
+            checkpoint: true,
+            detach: false,
+            terminal: None,
+            follow_rewinds: false,
+            own_group: false,
+        }
+    }
+}
+
+/// A command's standard input, output and error.
+pub struct Streams {
+    pub input: OwnedFd,
+    pub output: OwnedFd,
+    pub errors: OwnedFd,
+}
+
+pub enum Process {
+    Host(Child),
+    /// The program could not be started on the host. Holds the exit code that a shell would give for the cause.
+    Refused(i32),
+    Guest {
+        stream: Stream,
+        output: OwnedFd,
+        errors: OwnedFd,
+    },
+}
+
+/// A handle with which another thread can signal a running command or resize its terminal.
+#[derive(Clone)]
+pub struct Remote(Target);
+
+#[derive(Clone)]
+enum Target {
+    Host(Option<Pid>),
+    Guest(StreamInput),
+}
+
+impl Remote {
+    /// Sends a signal to the command. Does nothing if the command has ended.
+    pub fn signal(&self, number: i32) {
+        match &self.0 {
+            Target::Host(pid) => {
+                if let Some((pid, signal)) = pid.zip(Signal::from_named_raw(number)) {
+                    let _ = if getpgid(Some(pid)) == Ok(pid) {
+                        kill_process_group(pid, signal)
+                    } else {
+                        kill_process(pid, signal)
+                    };
+                }
+            }
+            Target::Guest(input) => input.send(&Input::Signal(number)),
+        }
+    }
+
+    pub fn host_process(&self) -> Option<Pid> {
+        if let Target::Host(pid) = self.0 { pid } else { None }
+    }
+
+    pub fn resize(&self, size: TerminalSize) {
+        if let Target::Guest(input) = &self.0 {
+            input.send(&Input::Resize(size));
+        }
+    }
+}
+
+impl Process {
+    pub fn remote(&self) -> Remote {
+        Remote(match self {
+            Self::Host(child) => Target::Host(Some(Pid::from_child(child))),
+            Self::Refused(_) => Target::Host(None),
+            Self::Guest { stream, .. } => Target::Guest(stream.input()),
+        })
+    }
+
+    /// Waits for the program to end, or if it is detached for it to start. Returns its process id and its exit code.
+    pub fn wait(
+        self,
+        is_detached: bool,
+        relay: &Relay,
+        reporter: &dyn Reporter,
+    ) -> Result<(Option<u32>, i32)> {
+        match self {
+            Self::Refused(code) => Ok((None, code)),
+            Self::Host(child) if is_detached => Ok((Some(child.id()), 0)),
+            Self::Host(mut child) => {
+                child.wait().doing("wait for the command").map(|status| (Some(child.id()), exit_code(status)))
+            }
+            Self::Guest { stream, output, errors } => {
+                stream.finish(&mut relay.tee(output), &mut relay.tee(errors), &|text| reporter.notice(text))
+            }
+        }
+    }
+}
+
+/// A terminal that is to be started, and to be kept while nobody views it.
+pub struct NewTerminal<'a> {
+    pub name: &'a str,
+    pub exec: &'a Exec,
+    pub size: TerminalSize,
+    pub background: Option<[u8; 3]>,
+}
+
+/// How one kind of sandbox runs programs and takes in files.
+pub trait Runner {
+    /// The directory in which a program starts by default, as that program sees it.
+    fn working_directory(&self) -> &Path;
+
+    /// Fails if this kind of sandbox cannot do what `exec` asks for.
+    fn check(&self, sandbox: &Sandbox, exec: &Exec) -> Result<()>;
+
+    /// Starts a program. What it prints passes through `relay`.
+    fn spawn(&self, sandbox: &Locked, exec: &Exec, streams: Streams, relay: &mut Relay) -> Result<Process>;
+
+    fn start_terminal(&self, sandbox: &Locked, terminal: &NewTerminal) -> Result<Stream>;
+
+    /// Sends a [`Task::View`] to whatever keeps the terminals. `None` if that is not running.
+    fn view_terminal(&self, sandbox: &Sandbox, task: Task) -> Result<Option<Stream>>;
+
+    /// Unpacks a tar stream into a directory. `may_replace` is asked before a file on the host is replaced.
+    fn unpack(
+        &self,
+        sandbox: &Sandbox,
+        archive: File,
+        into: &TreePath,
+        may_replace: &dyn Fn(&TreePath) -> Result<()>,
+    ) -> io::Result<()>;
+}

@@ -1,0 +1,27 @@
+//! What belay asks of the operating system beyond POSIX. Everything here is written for Linux.
+
+pub mod hardware;
+pub mod heap;
+pub mod processes;
+pub mod writers;
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::PathBuf;
+
+/// The file that lists the mounts. Polling it for priority data tells when they change.
+pub const MOUNT_TABLE: &str = "/proc/self/mountinfo";
+
+/// A text that is the same until the host restarts. Empty if it cannot be read.
+pub fn boot_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
+/// A short path that leads to an open file or directory, for as long as it stays open.
+pub fn path_of(open: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", open.as_fd().as_raw_fd()).into()
+}
+
+/// Like [`path_of`], but other processes of the same user can open the path too.
+pub fn path_for_others(open: impl AsFd) -> PathBuf {
+    format!("/proc/{}/fd/{}", std::process::id(), open.as_fd().as_raw_fd()).into()
+}

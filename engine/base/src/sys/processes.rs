@@ -1,0 +1,139 @@
+//! The host's processes, from `/proc`.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::fs;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use bstr::ByteSlice;
+use jiff::Timestamp;
+use rustix::process::{Pid, test_kill_process};
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+/// The unit of the times in `/proc`. It does not depend on the kernel's timer frequency.
+const TICK: Duration = Duration::from_millis(10);
+
+/// A process, identified by its id and start time, so that a later process with the same id is not mistaken for it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    pid: u32,
+    /// The start time, in ticks since boot.
+    started: u64,
+}
+
+impl Process {
+    /// `None` if the process has ended.
+    pub fn find(pid: u32) -> Option<Self> {
+        read_stat(pid).map(|(process, _)| process)
+    }
+
+    pub fn is_alive(self) -> bool {
+        Self::find(self.pid) == Some(self)
+    }
+
+    /// When the process started, rounded down to a tick.
+    pub fn started_at(self) -> Timestamp {
+        let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
+        Timestamp::now()
+            - uptime.saturating_sub(TICK.saturating_mul(self.started.try_into().unwrap_or(u32::MAX)))
+    }
+
+    /// Whether the process certainly started before `time`. False if it started within a tick of `time`, because
+    /// the order is then unknown.
+    pub fn started_before(self, time: Timestamp) -> bool {
+        self.started_at() + TICK <= time
+    }
+}
+
+/// The process and its parent's id. `None` if the process has ended.
+fn read_stat(pid: u32) -> Option<(Process, u32)> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let fields = Vec::from_iter(stat.rsplit_once_str(") ")?.1.to_str().ok()?.split(' '));
+    let process = Process { pid, started: fields.get(19)?.parse().ok()? };
+    (!matches!(fields[0], "Z" | "X")).then_some((process, fields[1].parse().ok()?))
+}
+
+/// `None` if the process has ended.
+pub fn parent_of(pid: u32) -> Option<u32> {
+    read_stat(pid).map(|(_, parent)| parent)
+}
+
+/// `pid`, its parent, its grandparent and so on, stopping before init.
+pub fn ancestry(pid: u32) -> impl Iterator<Item = u32> {
+    std::iter::successors(Some(pid), |&pid| parent_of(pid).filter(|&parent| parent > 1))
+}
+
+/// Whether this user has a process with this id. It may be a later process than the one that was meant.
+pub fn exists(pid: u32) -> bool {
+    Pid::from_raw(pid as i32).is_some_and(|pid| test_kill_process(pid).is_ok())
+}
+
+/// The words of the process's command line.
+pub fn arguments_of(pid: u32) -> Option<Vec<OsString>> {
+    let line = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
+    Some(line.split(|&byte| byte == 0).map(|word| OsString::from_vec(word.to_vec())).collect())
+}
+
+/// Converts `status` as a shell does: a fatal signal gives 128 plus the signal's number.
+pub fn exit_code(status: ExitStatus) -> i32 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(255)
+}
+
+pub fn directory_of(pid: u32) -> Option<PathBuf> {
+    fs::read_link(format!("/proc/{pid}/cwd")).ok()
+}
+
+pub fn program_of(pid: u32) -> String {
+    fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default().trim().to_owned()
+}
+
+/// The processes that started at `since` or later, and that descend from `parent` or have their working directory in
+/// one of `roots`. Leaves out this process, its ancestors, and any process that runs the program `belay`.
+pub fn started_since(since: Timestamp, parent: u32, roots: &[PathBuf], belay: &Path) -> Vec<Process> {
+    let (own, belay) = (HashSet::<u32>::from_iter(ancestry(std::process::id())), belay.canonicalize().ok());
+    let is_wanted = |&Process { pid, .. }: &Process| {
+        let is_in_root =
+            directory_of(pid).is_some_and(|directory| roots.iter().any(|root| directory.starts_with(root)));
+        !own.contains(&pid)
+            && (is_in_root || ancestry(pid).any(|ancestor| ancestor == parent))
+            && fs::read_link(format!("/proc/{pid}/exe")).ok() != belay
+    };
+    all()
+        .into_iter()
+        .filter_map(Process::find)
+        .filter(|process| !process.started_before(since))
+        .filter(is_wanted)
+        .collect()
+}
+
+/// The ids of all processes except kernel threads, which are the majority on an idle host.
+pub fn all() -> Vec<u32> {
+    let is_kernel = fs::read("/proc/2/stat")
+        .is_ok_and(|stat| stat.starts_with(b"2 (kthreadd) ") && stat.split_str(" ").nth(3) == Some(b"0"));
+    let threads =
+        is_kernel.then(|| fs::read_to_string("/proc/2/task/2/children").ok()).flatten().unwrap_or_default();
+    let threads: HashSet<u32> = threads.split(' ').filter_map(|pid| pid.parse().ok()).collect();
+    let all = fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    all.filter(|pid| !threads.contains(pid)).collect()
+}
+
+/// Whether this process ignores `signal`, as it ignores SIGHUP under `nohup`.
+pub fn ignores_signal(signal: i32) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+}
+
+/// Returns a path to this executable that works even after an upgrade has replaced its file.
+pub fn own_program() -> PathBuf {
+    std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into())
+}

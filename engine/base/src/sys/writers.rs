@@ -1,0 +1,87 @@
+//! Which host processes are writing to which files, from `/proc`. Other users' processes are not visible.
+
+use std::collections::HashSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use bstr::ByteSlice;
+use rayon::prelude::*;
+use rustix::fs::OFlags;
+
+use crate::path::{TreePath, host_path, path_bytes};
+use crate::sys::processes::{self};
+
+pub struct OpenForWriting {
+    pub path: TreePath,
+    pub pid: u32,
+    /// The process appends to the file, or has the file as its standard output or standard error.
+    pub is_stream: bool,
+}
+
+/// The inodes that some process has mapped shared and writable. A write through a mapping may not
+/// update the file's times.
+///
+/// Device numbers are ignored, because btrfs and overlayfs report different ones in `/proc` and in `stat`.
+pub fn mapped_inodes() -> HashSet<u64> {
+    processes::all()
+        .into_par_iter()
+        .flat_map_iter(|pid| writable_mappings(pid).into_iter().map(|(inode, _)| inode))
+        .collect()
+}
+
+pub struct Writers {
+    pub open: Vec<OpenForWriting>,
+    /// Deleted files that are still open for writing, with the paths that they had.
+    pub deleted: Vec<OpenForWriting>,
+    /// The same inodes that [`mapped_inodes`] returns.
+    pub mapped: HashSet<u64>,
+}
+
+/// Finds the files under `root` that processes have open or mapped for writing.
+pub fn survey(root: &Path) -> Writers {
+    let of_process = |pid: u32| {
+        let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+        let written = descriptors.filter_map(|fd| {
+            let target = fs::read_link(fd.path()).ok().filter(|target| target.starts_with(root))?;
+            let info = fs::read_to_string(format!("/proc/{pid}/fdinfo/{}", fd.file_name().display())).ok()?;
+            let octal = info.lines().find_map(|line| line.strip_prefix("flags:"))?;
+            let flags = OFlags::from_bits_retain(u32::from_str_radix(octal.trim(), 8).ok()?);
+            let is_output =
+                flags.contains(OFlags::WRONLY) && ["1", "2"].iter().any(|own| fd.file_name() == *own);
+            let is_stream = is_output || flags.contains(OFlags::APPEND);
+            flags.intersects(OFlags::WRONLY | OFlags::RDWR).then_some((target, is_stream))
+        });
+        let (inodes, mapped): (Vec<u64>, Vec<PathBuf>) = writable_mappings(pid).into_iter().unzip();
+        let paths = written.chain(mapped.into_iter().map(|path| (path, false)));
+        let found = paths.filter_map(|(path, is_stream)| {
+            let path = TreePath::default().resolve(path_bytes(path.strip_prefix(root).ok()?))?;
+            Some(OpenForWriting { path, pid, is_stream })
+        });
+        (found.collect::<Vec<_>>(), inodes)
+    };
+    let (open, mapped): (Vec<_>, Vec<_>) = processes::all().into_par_iter().map(of_process).unzip();
+    let mut writers =
+        Writers { open: Vec::new(), deleted: Vec::new(), mapped: mapped.into_iter().flatten().collect() };
+    for file in open.into_iter().flatten() {
+        let is_there = || root.join(file.path.relative()).symlink_metadata().is_ok();
+        match file.path.name().strip_suffix(b" (deleted)").filter(|_| !is_there()) {
+            Some(name) => {
+                let path = file.path.parent().unwrap_or_default().join(name);
+                writers.deleted.push(OpenForWriting { path, ..file });
+            }
+            None => writers.open.push(file),
+        }
+    }
+    writers
+}
+
+fn writable_mappings(pid: u32) -> Vec<(u64, PathBuf)> {
+    let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+    let mapping = |line: &[u8]| {
+        let mut fields = line.splitn_str(6, " ").skip(1);
+        matches!(fields.next()?, [_, b'w', _, b's']).then_some(())?;
+        let inode = fields.nth(2)?.to_str().ok()?.parse().ok()?;
+        Some((inode, host_path(fields.next()?.trim_ascii_start()).to_owned()))
+    };
+    maps.lines().filter_map(mapping).collect()
+}

@@ -1,0 +1,66 @@
+//! A sandbox's whole history, read in one transaction.
+
+use belay_base::error::Result;
+
+use crate::checkpoints::Checkpoint;
+use crate::moves::Rewind;
+use crate::rows::Rows;
+use crate::runs::Run;
+use crate::steps::Step;
+
+/// A sandbox's whole history, each part oldest first.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Timeline {
+    pub checkpoints: Vec<Checkpoint>,
+    pub steps: Vec<Step>,
+    pub rewinds: Vec<Rewind>,
+    pub runs: Vec<Run>,
+}
+
+impl Timeline {
+    pub fn checkpoint(&self, number: u64) -> Option<&Checkpoint> {
+        let index = self.checkpoints.binary_search_by_key(&number, |checkpoint| checkpoint.id.number());
+        Some(&self.checkpoints[index.ok()?])
+    }
+
+    /// Checkpoint `number`, then its parent, and so on.
+    pub fn ancestry(&self, number: u64) -> impl Iterator<Item = u64> {
+        std::iter::successors(Some(number), |&number| {
+            Some(self.checkpoint(number)?.parent.as_ref()?.number())
+        })
+    }
+
+    /// The commands whose changes first appear in one of these checkpoints.
+    /// Skips a command that only launched an agent or a shell.
+    pub fn steps_into(&self, numbers: &[u64]) -> Vec<&Step> {
+        let is_into = |command: &&Step| {
+            numbers.iter().filter_map(|&number| self.checkpoint(number)).any(|checkpoint| {
+                let number = checkpoint.id.number();
+                match command.after {
+                    Some(after) => {
+                        command.before < number
+                            && number <= after
+                            && self.ancestry(after).any(|own| own == number)
+                    }
+                    None => {
+                        checkpoint.parent.as_ref().is_some_and(|parent| parent.number() == command.before)
+                    }
+                }
+            })
+        };
+        let has_parts =
+            |whole: &Step| self.steps.iter().any(|part| part.session.is_some() && part.is_part_of(whole));
+        self.steps.iter().filter(is_into).filter(|command| !has_parts(command)).collect()
+    }
+}
+
+impl Rows<'_> {
+    pub fn timeline(&self) -> Result<Timeline> {
+        Ok(Timeline {
+            checkpoints: self.checkpoints_from(0)?,
+            steps: self.steps_since(0)?,
+            rewinds: self.rewinds()?,
+            runs: self.runs()?,
+        })
+    }
+}

@@ -1,0 +1,68 @@
+//! Starts helper processes: further instances of the same program, for work that outlives the command that started it.
+
+use std::os::unix::process::CommandExt;
+use std::process::{ChildStdin, ChildStdout, Command, Stdio};
+
+use belay_base::error::{Context, Result};
+use belay_base::ids::SandboxId;
+use belay_catalog::moves::HeadMove;
+use belay_tracing::{Collector, TraceContext};
+use belay_wire::inside::Request;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::host::Host;
+use crate::sandbox::Engine;
+
+/// The one argument of a helper process.
+pub const HELPER_COMMAND: &str = "__helper";
+
+#[derive(Serialize, Deserialize)]
+pub enum Job {
+    Supervise(Box<Launch>),
+    MergePacks,
+    Thin,
+    Watch(SandboxId),
+    /// Answers one request from a program in a machine.
+    Answer(SandboxId, Request),
+    KeepTerminals(SandboxId),
+    /// Sends a collector the spans that end from this time on.
+    Export(Collector, Timestamp),
+    /// Reviews the run with this number.
+    Review(SandboxId, u64),
+    RemoveAbandoned,
+}
+
+/// The arguments for starting a supervisor, which replies on its standard output with one answer.
+#[derive(Serialize, Deserialize)]
+pub struct Launch {
+    pub sandbox: SandboxId,
+    /// If set, the machine starts from this move's target instead of head.
+    pub rewind: Option<HeadMove>,
+    pub boot: bool,
+    pub trace: Option<TraceContext>,
+}
+
+impl Engine {
+    /// Starts a helper process in its own session, so that closing the terminal does not end it.
+    pub fn spawn_helper(&self, job: &Job, log: Stdio) -> Result<(ChildStdin, ChildStdout)> {
+        let host = Host { trace_parent: None, ..Host::clone(&self.host) };
+        let mut command = Command::new(&host.program);
+        let description = serde_json::to_vec(&(job, &host)).doing("describe a helper's job")?;
+        command
+            .arg(HELPER_COMMAND)
+            .env_clear()
+            .current_dir("/")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(log);
+        // SAFETY: `setsid` is one raw system call, which is safe between fork and exec.
+        unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+        let mut child = command.spawn().doing(format_args!("start {}", host.program.display()))?;
+        let (mut input, output) = child.stdin.take().zip(child.stdout.take()).expect("both are piped");
+        // A failed write means that the helper has already ended. The code that reads its answer will notice.
+        let _ = std::io::Write::write_all(&mut input, &description);
+        std::thread::spawn(move || child.wait());
+        Ok((input, output))
+    }
+}

@@ -1,0 +1,170 @@
+//! A [`Sandbox`] is a handle to one sandbox in an [`Engine`]'s store. Its [`Backend`] hides what kind of sandbox it is.
+//!
+//! These three types refer to each other, which is why they share a module.
+
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use belay_base::error::Result;
+use belay_base::ids::SandboxId;
+use belay_base::names::SandboxName;
+use belay_base::progress::Reporter;
+use belay_catalog::Rows;
+use belay_store::lock::{Access, Lock};
+use belay_store::private_directory;
+use belay_tree::git::WorktreeName;
+
+use crate::tracked::{FolderSpec, Tracked};
+
+mod backend;
+mod engine;
+mod paths;
+mod records;
+
+pub use backend::{
+    Backend, Capabilities, Contents, LockedBackend, ReadFolders, SandboxKind, SandboxState, Supervisor,
+};
+pub use engine::{AgentRules, Engine, Wiring};
+pub use records::check_label;
+
+/// The directory in the store for the copies of host directories that are removed with their sandbox.
+pub const PRIVATE_COPIES: &str = "mounts";
+
+/// A handle to a sandbox, with its history.
+#[derive(Clone)]
+pub struct Sandbox {
+    pub engine: Engine,
+    pub id: SandboxId,
+    pub name: SandboxName,
+    pub backend: Arc<dyn Backend>,
+}
+
+/// A sandbox whose lock this process holds. The lock is needed to move head, and to start or stop the sandbox.
+pub struct Locked {
+    sandbox: Sandbox,
+    _locks: Vec<Lock>,
+}
+
+impl Locked {
+    pub fn backend(&self) -> Box<dyn LockedBackend + '_> {
+        self.sandbox.backend.locked(self)
+    }
+
+    /// Calls `work` with the sandbox's supervisor. Does nothing for a sandbox that has none.
+    pub fn with_supervisor(&self, work: impl FnOnce(&dyn Supervisor) -> Result<()>) -> Result<()> {
+        self.backend().supervisor().map_or(Ok(()), work)
+    }
+}
+
+impl Deref for Locked {
+    type Target = Sandbox;
+
+    fn deref(&self) -> &Sandbox {
+        &self.sandbox
+    }
+}
+
+impl Sandbox {
+    pub fn name(&self) -> &SandboxName {
+        &self.name
+    }
+
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    /// Whether `other` is the same sandbox. Having the same name is not enough.
+    pub fn is(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+
+    /// Reloads the sandbox from the catalog. Its folders and rules may have changed since this handle was made.
+    pub fn current(&self) -> Result<Self> {
+        self.engine.sandbox_by_id(self.id)
+    }
+
+    #[must_use]
+    pub fn with_reporter(&self, reporter: Arc<dyn Reporter>) -> Self {
+        Self { engine: self.engine.with_reporter(reporter), ..self.clone() }
+    }
+
+    /// Returns a handle to the same sandbox whose actions are recorded as done by `actor`.
+    #[must_use]
+    pub fn acting_as(&self, actor: &str) -> Self {
+        Self { engine: self.engine.with_host(|host| actor.clone_into(&mut host.actor)), ..self.clone() }
+    }
+
+    pub fn kind(&self) -> SandboxKind {
+        self.backend.kind()
+    }
+
+    pub fn capabilities(&self) -> Capabilities {
+        self.backend.capabilities()
+    }
+
+    /// The host directory that is the root of the sandbox's files, if the root is on the host.
+    pub fn host_root(&self) -> Option<&Path> {
+        self.backend.root().map(|spec| spec.root.path())
+    }
+
+    /// Fails if the sandbox's root is a host directory that is gone.
+    pub fn check_root(&self) -> Result<()> {
+        self.current()?.backend.root().map_or(Ok(()), |spec| spec.require_root(&self.name).map(drop))
+    }
+
+    pub fn directories(&self) -> Vec<Tracked> {
+        self.backend.directories()
+    }
+
+    pub fn folders(&self) -> Vec<Tracked> {
+        self.backend.folders()
+    }
+
+    /// The root's name as a worktree of its repository.
+    pub fn own_worktree(&self) -> WorktreeName {
+        self.backend.root()?.repository.as_ref()?.worktree.clone()
+    }
+
+    /// The directory in the store that has this sandbox's copies of host directories. It is deleted with the sandbox.
+    pub fn private_copies(&self) -> Option<PathBuf> {
+        Some(self.engine.store.directory().join(PRIVATE_COPIES).join(self.backend.private_copies()?))
+    }
+
+    /// The directory in the store for this sandbox's caches, locks and sockets.
+    pub fn directory(&self) -> PathBuf {
+        self.engine.store.directory().join("sandboxes").join(self.id.to_string())
+    }
+
+    pub fn lock(&self) -> Result<Locked> {
+        self.lock_with(Vec::new())
+    }
+
+    /// Takes this sandbox's lock, and the locks of `others`.
+    pub fn lock_with(&self, mut others: Vec<Self>) -> Result<Locked> {
+        others.push(self.clone());
+        // Every process locks in the same order, so that two of them cannot deadlock.
+        others.sort_by_key(|sandbox| sandbox.id);
+        let lock = |sandbox: &Self| {
+            // This fails if the sandbox has been removed, so its directory is not created again.
+            sandbox.head_number()?;
+            private_directory(&sandbox.directory())?;
+            Lock::take(&sandbox.directory().join("lock"), Access::Exclusive, &*self.engine.reporter)
+        };
+        Ok(Locked { sandbox: self.clone(), _locks: others.iter().map(lock).collect::<Result<_>>()? })
+    }
+
+    /// Changes the sandbox's settings. `change` gets the current ones, which may be newer than this handle's.
+    pub fn change_backend(
+        &self,
+        change: impl FnOnce(Rows, &dyn Backend) -> Result<Arc<dyn Backend>>,
+    ) -> Result<()> {
+        self.write(|rows| {
+            rows.set_spec(&change(rows, &*(self.engine.wiring.load_backend)(&rows.spec()?)?)?.to_json())
+        })
+    }
+
+    pub fn set_directory(&self, index: usize, directory: FolderSpec) -> Result<()> {
+        self.change_backend(|_, backend| backend.with_directory(index, directory))
+    }
+}

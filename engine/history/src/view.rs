@@ -1,0 +1,117 @@
+//! A [`View`] is a sandbox at one moment: its files, and for a machine its processes. Two views give a [`Diff`].
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use belay_base::error::Result;
+use belay_tree::changes::{Changes, FileChange, detect_renames};
+use belay_tree::diff::Diff;
+use belay_tree::files::Files;
+use belay_tree::view::FolderView;
+use belay_wire::Process;
+
+use crate::sandbox::{Contents, Sandbox};
+use crate::scan;
+use crate::state::State;
+use crate::tracked::Tracked;
+
+/// A state of a sandbox that can be read: a checkpoint or the live state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Moment {
+    Checkpoint(u64),
+    /// The live state.
+    Now,
+}
+
+pub struct View {
+    name: String,
+    contents: Contents,
+    folders: Vec<Arc<FolderView>>,
+}
+
+impl View {
+    /// The sandbox's processes. Empty if they are unknown.
+    pub fn into_processes(self) -> Vec<Process> {
+        self.contents.processes.unwrap_or_default()
+    }
+
+    pub fn folder(&self, index: usize) -> &Arc<FolderView> {
+        &self.folders[index]
+    }
+
+    pub fn files(&self) -> Files {
+        self.contents.files.clone()
+    }
+}
+
+impl Sandbox {
+    pub fn view(&self, at: Moment) -> Result<View> {
+        self.engine.store.open_packs()?;
+        if let Moment::Checkpoint(number) = at {
+            return self.view_of(number, &self.state(number)?);
+        }
+        let look = |folder: &Tracked| scan::look(self, folder).map(Arc::new);
+        self.assemble("now".to_owned(), None, || self.current()?.folders().iter().map(look).collect())
+    }
+
+    pub fn view_of(&self, number: u64, state: &State) -> Result<View> {
+        let view = |folder: &Tracked| folder.view(&self.engine.store, state).map(Arc::new);
+        self.assemble(self.name.checkpoint(number).to_string(), Some(state), || {
+            self.folders().iter().map(view).collect()
+        })
+    }
+
+    /// A view of checkpoint `number` whose host directories are replaced by `folders`.
+    pub fn view_with(&self, number: u64, name: String, folders: Vec<Arc<FolderView>>) -> Result<View> {
+        self.assemble(name, Some(&self.state(number)?), || Ok(folders.clone()))
+    }
+
+    /// The backend decides when `read` is called, because a machine must first flush its writes to the host directories.
+    fn assemble(
+        &self,
+        name: String,
+        state: Option<&State>,
+        read: impl Fn() -> Result<Vec<Arc<FolderView>>>,
+    ) -> Result<View> {
+        let folders = RefCell::new(Vec::new());
+        let contents = self.backend.contents(self, state, &|| {
+            folders.replace(read()?);
+            // A directory's host path may have changed since this handle was made, but its path in the sandbox cannot.
+            Ok(self.folders().into_iter().map(|folder| folder.place).zip(folders.borrow().clone()).collect())
+        })?;
+        Ok(View { name, contents, folders: folders.into_inner() })
+    }
+
+    pub fn walk(&self, from: &View, to: &View) -> Result<Changes> {
+        self.backend.changes(self, &from.contents.files, &to.contents.files)
+    }
+
+    pub fn files(&self, at: Moment) -> Result<Files> {
+        Ok(self.view(at)?.files())
+    }
+
+    pub fn diff(&self, from: Moment, to: Moment) -> Result<Diff> {
+        self.compare(&self.view(from)?, &self.view(to)?)
+    }
+
+    pub fn compare(&self, from: &View, to: &View) -> Result<Diff> {
+        let (names, trees) = ([from, to].map(|view| view.name.clone()), [from.files(), to.files()]);
+        let mut diff =
+            Diff::new(names, trees, self.walk(from, to)?, &self.engine.store, &*self.engine.reporter)?;
+        if self.capabilities().saves_processes {
+            diff.compare_processes(from.contents.processes.as_deref().zip(to.contents.processes.as_deref()));
+        }
+        Ok(diff)
+    }
+
+    /// The changed files alone. This is cheaper than a whole [`Diff`], since it skips packages and renames.
+    pub fn changed_files(&self, from: &View, to: &View) -> Result<Vec<FileChange>> {
+        Ok(self.walk(from, to)?.files)
+    }
+
+    /// Like [`changed_files`](Self::changed_files), but also detects renames.
+    pub fn changed_and_renamed(&self, from: &View, to: &View) -> Result<Vec<FileChange>> {
+        let mut files = self.changed_files(from, to)?;
+        detect_renames(&mut files, &from.files(), &to.files()).map(|()| files)
+    }
+}

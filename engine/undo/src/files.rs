@@ -1,0 +1,462 @@
+//! Plans the file changes of an undo, reject, restore or redo that is not done by a rewind.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::path::TreePath;
+use belay_base::words::{first_few, shortened};
+use belay_catalog::evidence::Outside;
+use belay_catalog::moves::Choice;
+use belay_catalog::steps::{Step, StepState};
+use belay_history::outside;
+use belay_history::restore::transition::check_replaceable;
+use belay_history::view::Moment;
+use belay_tree::left_out::LeftOutReason;
+use belay_tree::sqlite::Additions;
+use belay_tree::view::FolderView;
+use bstr::ByteSlice;
+
+use crate::history::{History, Stretch};
+use crate::intent::{Intent, Method, already_undone};
+use crate::ownership::{Area, Change};
+use crate::planner::{Findings, Planner, Rules};
+use crate::request::{Conflict, Kept, Request, UnitChange};
+use crate::subject::Subject;
+
+const LISTED: usize = 5;
+
+pub struct FilePlan {
+    /// For each area, the live snapshot and the planned snapshot.
+    pub areas: BTreeMap<Area, [Arc<FolderView>; 2]>,
+    pub findings: Findings,
+    /// The paths that make up [`Area::Outside`].
+    pub outside_paths: Vec<TreePath>,
+    /// The paths that changed while the steps ran, but that the steps did not change.
+    pub others: BTreeSet<TreePath>,
+    pub warnings: Vec<String>,
+    /// Whether the plan may also take back edits that no step made.
+    pub may_lose_edits: bool,
+}
+
+impl FilePlan {
+    pub fn conflicts(&self) -> Vec<Conflict> {
+        self.findings.conflicts.iter().map(|(.., conflict)| conflict.clone()).collect()
+    }
+}
+
+impl<'a> History<'a> {
+    /// Creates a planner with all areas open. If the live state has been saved, the caller must hold a store lease,
+    /// which blocks garbage collection.
+    pub(crate) fn planner(&'a self, rules: Rules, outside_paths: &[TreePath]) -> Result<Planner<'a>> {
+        let (engine, mut planner) = (&self.sandbox.engine, Planner::new(self, rules));
+        (0..).zip(self.live()?).for_each(|(index, live)| planner.open(Area::Saved(index), Arc::clone(live)));
+        if !outside_paths.is_empty() {
+            let live = match self.is_saved {
+                true => FolderView::of_outside(&engine.store, outside::save(engine, outside_paths)?)?,
+                false => outside::look(engine, outside_paths)?,
+            };
+            planner.open(Area::Outside, Arc::new(live));
+        }
+        Ok(planner)
+    }
+
+    pub fn host_path(&self, area: Area, path: &TreePath) -> PathBuf {
+        let root = if let Area::Saved(index) = area {
+            self.directories[index].spec.root.path()
+        } else {
+            "/".as_ref()
+        };
+        root.join(path.relative())
+    }
+
+    pub(crate) fn plan_files(&'a self, request: &Request, intent: &Intent) -> Result<FilePlan> {
+        let reason = match &intent.method {
+            Method::Steps => format!("belay: undo step {}", first_few(intent.numbers(), LISTED)),
+            Method::Move => "belay: redo".to_owned(),
+            _ => "belay: restore".to_owned(),
+        };
+        let rules = Rules {
+            choice: request.choice.clone(),
+            keep_git: request.options.keep_git,
+            reason,
+            is_recovery: false,
+        };
+        let mut plan = match (&intent.method, &intent.redoes) {
+            (Method::Paths { paths, from }, _) => {
+                self.plan_restore(rules, paths, *from, request.options.exact_times)?
+            }
+            (Method::Move, Some(last)) => self.plan_between(
+                rules,
+                [last.saved, last.planned.unwrap_or(last.target)],
+                last.outside.as_ref(),
+            )?,
+            _ => self.plan_steps(rules, &intent.steps, intent.run.is_none())?,
+        };
+        for (index, only) in request.choice.only.iter().enumerate() {
+            if !plan.findings.matched.contains(&index) {
+                let place = only
+                    .line
+                    .map_or_else(|| only.path.to_string(), |line| format!("line {line} of {}", only.path));
+                return Err(Error::new(
+                    ErrorKind::UnknownPath,
+                    format!("step {} has no change at {place}", first_few(intent.numbers(), LISTED)),
+                )
+                .with_hint("`belay step show STEP` lists a step's files"));
+            }
+        }
+        check_kept(&request.choice, &plan)?;
+        let since = intent.steps.first().filter(|_| intent.redoes.is_none()).map(|first| first.before);
+        let since = since.or(intent.redoes.as_ref().map(|last| last.target)).unwrap_or(0);
+        for (area, subject, conflict) in plan.findings.conflicts.iter_mut().take(4 * LISTED) {
+            conflict.steps = self
+                .steps_changing(&[(*area, subject)], since, &intent.numbers())?
+                .iter()
+                .map(|step| step.step)
+                .collect();
+        }
+        Ok(plan)
+    }
+
+    fn plan_steps(&'a self, rules: Rules, steps: &[Step], must_change: bool) -> Result<FilePlan> {
+        let outside_paths =
+            Vec::from_iter(steps.iter().flat_map(|step| &step.outside).flat_map(|own| own.paths.clone()));
+        let mut planner = self.planner(rules, &outside_paths)?;
+        let (mut others, mut warnings, mut may_lose_edits, mut has_changes) =
+            (BTreeSet::new(), Vec::new(), false, false);
+        for step in steps.iter().rev() {
+            let mut owned = self.owned(step, &self.standing.live_stretches(step))?;
+            if self.standing.is_undone(step) {
+                owned.changes = self.among(owned.changes, self.standing.kept_by_undo(step))?;
+            }
+            if !owned.changes.is_empty() {
+                let paths = BTreeSet::from_iter(owned.changes.iter().map(|change| planner.shown(change)));
+                warnings.extend(doubt_about(step, &paths));
+                warnings.extend(self.databases_in_use(step, &owned.changes)?);
+                warnings.extend(self.mixed_copies(step, &owned.changes));
+                may_lose_edits |=
+                    !step.saved || (step.state != StepState::Ended && !step.footprint.is_complete);
+            }
+            warnings.extend(
+                step.footprint.unsaved_outside.iter().map(|(path, why)| {
+                    format!("{path} is outside the folder and was not saved, since {why}")
+                }),
+            );
+            has_changes |= !owned.changes.is_empty() || !owned.unsaved.is_empty();
+            others.extend(owned.others);
+            let unsaved = owned.unsaved.into_iter().filter(|left| left.reason != LeftOutReason::Discarded);
+            unsaved.for_each(|left| planner.keep(Kept::unsaved(left.path, left.reason)));
+            planner.reverse(owned.changes, additions_of(step))?;
+        }
+        let mut plan = self.finish(planner, outside_paths)?;
+        let is_idle = plan.findings.reversed.is_empty()
+            && plan.findings.conflicts.is_empty()
+            && plan.findings.kept.is_empty();
+        match steps {
+            _ if !must_change => {}
+            [first, ..] if is_idle && steps.iter().all(|step| self.standing.is_undone(step)) => {
+                return Err(already_undone(first));
+            }
+            _ if !has_changes => return Err(self.no_changes(steps)),
+            _ if !is_idle => {}
+            _ if plan.findings.occupied.is_empty() => {
+                warnings.push("its changes were gone already, so no file changes".to_owned());
+            }
+            _ => warnings.extend(
+                plan.findings
+                    .occupied
+                    .iter()
+                    .map(|path| format!("{path} stays, since others have put files in it")),
+            ),
+        }
+        let own = Vec::from_iter(steps.iter().map(|step| step.step));
+        warnings.extend(self.sharers(&plan.findings, &own).into_iter().map(|(other, paths)| {
+            format!(
+                "`{}` (step {}) ran at the same time, and may have changed {} too",
+                other.line,
+                other.step,
+                first_few(paths, LISTED)
+            )
+        }));
+        plan.may_lose_edits |= may_lose_edits;
+        Ok(FilePlan { others, warnings, ..plan })
+    }
+
+    /// The `changes` that are at or below one of `paths`, which are sandbox paths.
+    fn among(&self, changes: Vec<Change>, paths: &[TreePath]) -> Result<Vec<Change>> {
+        let mut found = Vec::new();
+        for change in changes {
+            found.extend(change.is_among(&self.within(change.area, paths))?.then_some(change));
+        }
+        Ok(found)
+    }
+
+    /// A warning for each changed database that the step does not name, and that another program had open throughout
+    /// the step.
+    fn databases_in_use(&self, step: &Step, changes: &[Change]) -> Result<Vec<String>> {
+        let mut warnings = Vec::new();
+        for change in changes.iter().filter(|change| matches!(change.subject, Subject::Database(_))) {
+            let path = self.place(change.area).below(change.subject.path());
+            if step.footprint.logs.contains(&path)
+                && !step.line.as_bytes().contains_str(path.name())
+                && change.is_real()?
+            {
+                warnings.push(format!(
+                    "a program from before the step had {path} open, and may have written some of these rows; \
+                     `--keep {path}` leaves them"
+                ));
+            }
+        }
+        Ok(warnings)
+    }
+
+    fn no_changes(&self, steps: &[Step]) -> Error {
+        let numbers = first_few(steps.iter().map(|step| step.step), LISTED);
+        let hint = match steps.iter().any(|step| step.irreversible) {
+            _ if self.sandbox.capabilities().saves_processes => {
+                "without --files-only, an undo takes back the machine's disk and memory too"
+            }
+            true => "what it did elsewhere cannot be undone",
+            false => "`belay step ls` lists the steps",
+        };
+        Error::new(ErrorKind::NothingToUndo, format!("step {numbers} changed no file here")).with_hint(hint)
+    }
+
+    /// The steps, other than `own`, that may have contributed to the reversed changes, each with the paths concerned.
+    pub(crate) fn sharers(&self, findings: &Findings, own: &[u64]) -> Vec<(&'a Step, BTreeSet<TreePath>)> {
+        let mut paths: BTreeMap<u64, BTreeSet<TreePath>> = BTreeMap::new();
+        for ((area, subject), shared) in &findings.reversed {
+            for other in shared.iter().filter(|other| !own.contains(other)) {
+                paths.entry(*other).or_default().insert(self.place(*area).below(subject.path()));
+            }
+        }
+        self.steps().iter().filter_map(|step| Some((step, paths.remove(&step.step)?))).collect()
+    }
+
+    /// Warnings for the paths to be restored that kept changing while the checkpoint before `step` was reading them.
+    fn mixed_copies(&self, step: &Step, changes: &[Change]) -> Vec<String> {
+        let Some(before) =
+            self.standing.timeline.checkpoint(step.before).filter(|own| !own.warnings.is_empty())
+        else {
+            return Vec::new();
+        };
+        let texts = changes.iter().map(|change| {
+            belay_directory::scan::mixed_copy(&self.place(change.area).below(change.subject.path()))
+        });
+        BTreeSet::from_iter(texts.filter(|text| before.warnings.contains(text))).into_iter().collect()
+    }
+
+    fn plan_restore(
+        &'a self,
+        rules: Rules,
+        paths: &[TreePath],
+        from: u64,
+        with_times: bool,
+    ) -> Result<FilePlan> {
+        let mut planner = self.planner(rules, &[])?;
+        for (index, live) in self.live()?.iter().enumerate() {
+            let (area, own) = (Area::Saved(index), self.within(Area::Saved(index), paths));
+            let Some(source) = self.view(Moment::Checkpoint(from), index)?.filter(|_| !own.is_empty()) else {
+                continue;
+            };
+            if !self.directories[index].is_repository() {
+                own.iter().try_for_each(|path| check_replaceable(live, path, &self.place(area)))?;
+            }
+            let changes = self.among(Change::all(area, &source, live, with_times)?, paths)?;
+            planner.reverse(self.without_foreign(changes)?, Additions::Any)?;
+        }
+        let mut plan = self.finish(planner, Vec::new())?;
+        let subjects = Vec::from_iter(plan.findings.reversed.keys().map(|(area, subject)| (*area, subject)));
+        let lost = self.steps_changing(&subjects, from, &[])?;
+        let named =
+            lost.iter().rev().map(|step| format!("step {} (`{}`)", step.step, shortened(&step.line, 60)));
+        plan.warnings.extend(
+            (!lost.is_empty()).then(|| format!("this removes the edits of {}", first_few(named, LISTED))),
+        );
+        Ok(plan)
+    }
+
+    /// Plans to reverse every difference between the two checkpoints in `ends`, and between the two versions in
+    /// `outside`.
+    pub(crate) fn plan_between(
+        &'a self,
+        rules: Rules,
+        ends: [u64; 2],
+        outside: Option<&Outside>,
+    ) -> Result<FilePlan> {
+        let (paths, is_recovery) =
+            (outside.map(|own| own.paths.clone()).unwrap_or_default(), rules.is_recovery);
+        let (mut planner, mut changes) = (self.planner(rules, &paths)?, Vec::new());
+        let mut versions = Vec::new();
+        for index in 0..self.directories.len() {
+            let [old, new] = ends.map(|number| self.view(Moment::Checkpoint(number), index));
+            versions.extend(old?.zip(new?).map(|pair| (Area::Saved(index), pair)));
+        }
+        if let Some(&Outside { before, after: Some(after), .. }) = outside {
+            let [old, new] = [before, after]
+                .map(|hash| FolderView::of_outside(&self.sandbox.engine.store, hash).map(Arc::new));
+            versions.push((Area::Outside, (old?, new?)));
+        }
+        for (area, (old, new)) in versions {
+            changes.extend(Change::all(area, &old, &new, false)?);
+            if is_recovery {
+                planner.remove_spares(area, &old)?;
+            }
+        }
+        planner.reverse(changes, Additions::Any)?;
+        self.finish(planner, paths)
+    }
+
+    pub fn finish(&self, mut planner: Planner, outside_paths: Vec<TreePath>) -> Result<FilePlan> {
+        let may_lose_edits = !planner.findings.conflicts.is_empty() && planner.rules.choice.overwrite;
+        let mut lives = BTreeMap::new();
+        for area in planner.areas() {
+            lives.insert(area, Arc::clone(planner.editor(area).view()));
+        }
+        let (targets, mut findings) = planner.finish()?;
+        let areas: BTreeMap<Area, [Arc<FolderView>; 2]> = lives
+            .into_iter()
+            .zip(targets)
+            .map(|((area, live), (_, target))| (area, [live, Arc::new(target)]))
+            .collect();
+        if let Some([live, target]) = areas.get(&Area::Outside) {
+            for top in BTreeSet::from_iter(&outside_paths) {
+                let text = match (live.entry(top)?, target.entry(top)?) {
+                    (Some(now), Some(then)) if !now.differs_only_in_times(&then) => {
+                        "outside the folder, and changes too"
+                    }
+                    (None, Some(_)) => "outside the folder, and is restored",
+                    (Some(_), None) => "outside the folder, and is removed",
+                    _ => continue,
+                };
+                findings
+                    .details
+                    .push(UnitChange { path: TreePath::machine_root().below(top), text: text.to_owned() });
+            }
+        }
+        Ok(FilePlan {
+            areas,
+            findings,
+            outside_paths,
+            others: BTreeSet::new(),
+            warnings: Vec::new(),
+            may_lose_edits,
+        })
+    }
+
+    /// The steps that changed one of `subjects` since checkpoint `since` and are not undone.
+    /// Skips the steps in `except`.
+    fn steps_changing(
+        &self,
+        subjects: &[(Area, &Subject)],
+        since: u64,
+        except: &[u64],
+    ) -> Result<Vec<&'a Step>> {
+        let mut steps = Vec::new();
+        for step in self
+            .steps()
+            .iter()
+            .filter(|step| step.after.is_none_or(|after| after >= since) && !except.contains(&step.step))
+        {
+            if !self.standing.is_undone(step) && self.has_changed(step, subjects, since)? {
+                steps.push(step);
+            }
+        }
+        Ok(steps)
+    }
+
+    /// Whether the step has made a change to one of `subjects` since checkpoint `since`.
+    pub(crate) fn has_changed(&self, step: &Step, subjects: &[(Area, &Subject)], since: u64) -> Result<bool> {
+        if step.is_read_only() || self.standing.is_launcher(step) {
+            return Ok(false);
+        }
+        let mut stretches = self.standing.stretches(step);
+        stretches.retain(|own| own.to != Moment::Checkpoint(since));
+        for &(area, subject) in subjects {
+            let is_earlier = area == Area::Outside && step.before < since;
+            if !is_earlier && self.may_have_changed(step, &stretches, area, subject)? {
+                let is_meant = |change: &Change| {
+                    subjects
+                        .iter()
+                        .any(|&(area, subject)| area == change.area && subject.overlaps(&change.subject))
+                };
+                return Ok(self.owned(step, &stretches)?.changes.iter().any(is_meant));
+            }
+        }
+        Ok(false)
+    }
+
+    /// A quick test of whether `step` may have changed `subject`. It ignores what other steps did at the same time.
+    fn may_have_changed(
+        &self,
+        step: &Step,
+        stretches: &[Stretch],
+        area: Area,
+        subject: &Subject,
+    ) -> Result<bool> {
+        let Area::Saved(index) = area else {
+            let mut named = step.outside.iter().flat_map(|own| &own.paths);
+            return Ok(named.any(|path| subject.lies_in(path)));
+        };
+        let is_named = || self.within(area, &step.footprint.names).iter().any(|name| subject.lies_in(name));
+        if step.footprint.is_complete && !is_named() {
+            return Ok(false);
+        }
+        for stretch in stretches {
+            let Some((old, new)) =
+                self.view(Moment::Checkpoint(stretch.from), index)?.zip(self.view(stretch.to, index)?)
+            else {
+                continue;
+            };
+            for path in subject.files() {
+                match (old.entry(&path)?, new.entry(&path)?) {
+                    (Some(old), Some(new)) if old.differs_only_in_times(&new) => {}
+                    (Some(old), Some(new))
+                        if old.is_dir() && new.is_dir() && matches!(subject, Subject::Path(_)) => {}
+                    (None, None) => {}
+                    _ => return Ok(true),
+                }
+            }
+        }
+        Ok(false)
+    }
+}
+
+/// Fails if a `--keep` path matches nothing. Otherwise a typo would revert the file that the user meant to keep.
+pub(crate) fn check_kept(choice: &Choice, plan: &FilePlan) -> Result<()> {
+    let is_known = |path: &&TreePath| {
+        let stay = plan.findings.kept.iter().map(|kept| &kept.path).chain(&plan.others);
+        !choice.only.is_empty() || stay.into_iter().any(|own| path.starts_with(own) || own.starts_with(path))
+    };
+    choice.keep.iter().find(|path| !is_known(path)).map_or(Ok(()), |path| Err(cannot_keep(path)))
+}
+
+pub(crate) fn cannot_keep(path: &TreePath) -> Error {
+    Error::new(ErrorKind::UnknownPath, format!("{path} is not among the paths that can be kept"))
+        .with_hint("--dry-run lists what would change; in a machine, only paths in its mounts can be kept")
+}
+
+fn additions_of(step: &Step) -> Additions {
+    match step.footprint.inserts_nothing {
+        true if step.line.to_lowercase().contains("update") => Additions::Rekeyed,
+        true => Additions::None,
+        false => Additions::Any,
+    }
+}
+
+/// A warning if `step` may still be running, or if its changes are uncertain. `paths` are the paths attributed to it.
+fn doubt_about(step: &Step, paths: &BTreeSet<TreePath>) -> Option<String> {
+    let doubt = match step.state {
+        StepState::Running => "has reported no end; an undo does not stop it",
+        StepState::Background => "runs on in the background; an undo does not stop it",
+        StepState::Unknown if !step.footprint.is_complete => {
+            "reported no end, so all that changed until its agent stopped counts as its own"
+        }
+        _ if !step.saved => "ran without a checkpoint, so all that changed around it counts as its own",
+        _ => return None,
+    };
+    let is_open = matches!(step.state, StepState::Running | StepState::Background);
+    let listed = if is_open { String::new() } else { format!(": {}", first_few(paths, LISTED)) };
+    Some(format!("`{}` {doubt}{listed}", step.line))
+}

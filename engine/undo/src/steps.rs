@@ -1,0 +1,200 @@
+//! Lists and shows steps: by number, and with only the changes that belong to each step.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::ids::SessionId;
+use belay_base::path::TreePath;
+use belay_catalog::runs::Run;
+use belay_catalog::steps::{Step, StepState};
+use belay_catalog::timeline::Timeline;
+use belay_history::sandbox::Sandbox;
+use belay_history::view::Moment;
+use belay_tree::diff::Diff;
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::history::{History, StepStatuses};
+use crate::ownership::Area;
+use crate::subject::Subject;
+
+/// A function that returns the diff of the changes that belong to a step.
+pub type DiffOf<'a> = dyn Fn(&Step) -> Result<Diff> + 'a;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct StepInfo {
+    pub step: u64,
+    /// The run's id.
+    pub run: Option<String>,
+    /// The agent's own name for its conversation.
+    pub session: Option<String>,
+    pub actor: String,
+    pub line: String,
+    pub state: StepState,
+    pub exit_code: Option<i32>,
+    pub before: u64,
+    pub after: Option<u64>,
+    pub undone: bool,
+    pub started_at: Timestamp,
+    pub destructive: bool,
+    pub irreversible: bool,
+}
+
+/// An agent's conversation.
+#[derive(Clone, Debug, Serialize)]
+pub struct SessionInfo {
+    pub session: String,
+    pub actor: String,
+    pub steps: usize,
+    pub last_step: u64,
+    pub last_at: Timestamp,
+}
+
+impl SessionInfo {
+    /// The sessions that `steps` belong to, the most recently active first.
+    pub fn of(steps: &[StepInfo]) -> Vec<Self> {
+        let mut all: Vec<Self> = Vec::new();
+        for step in steps.iter().rev() {
+            let Some(session) = &step.session else { continue };
+            match all.iter_mut().find(|own| own.session == *session && own.actor == step.actor) {
+                Some(known) => known.steps += 1,
+                None => all.push(Self {
+                    session: session.clone(),
+                    actor: step.actor.clone(),
+                    steps: 1,
+                    last_step: step.step,
+                    last_at: step.started_at,
+                }),
+            }
+        }
+        all
+    }
+}
+
+/// Describes every step of `timeline`, oldest first.
+pub fn list_steps(sandbox: &Sandbox, timeline: &Timeline) -> Result<Vec<StepInfo>> {
+    let (standing, keys): (_, HashMap<SessionId, String>) =
+        (StepStatuses::new(timeline), sandbox.read(|rows| rows.session_keys())?);
+    let describe = |step: &Step| StepInfo {
+        step: step.step,
+        run: step.run.map(|number| sandbox.name.run(number)),
+        session: step.session.and_then(|id| keys.get(&id).cloned()),
+        actor: step.actor.clone(),
+        line: step.line.clone(),
+        state: step.state,
+        exit_code: step.exit_code,
+        before: step.before,
+        after: step.after,
+        undone: standing.is_undone(step),
+        started_at: step.started_at,
+        destructive: step.destructive,
+        irreversible: step.irreversible,
+    };
+    Ok(timeline.steps.iter().map(describe).collect())
+}
+
+pub fn find_step<'a>(sandbox: &Sandbox, timeline: &'a Timeline, number: u64) -> Result<&'a Step> {
+    let index = timeline.steps.binary_search_by_key(&number, |step| step.step).map_err(|_| {
+        let is_thinned = number > 0 && timeline.steps.last().is_some_and(|last| number < last.step);
+        let why = if is_thinned { "; it was removed with its checkpoints" } else { "" };
+        Error::new(ErrorKind::UnknownStep, format!("{} has no step {number}{why}", sandbox.name))
+            .with_hint(format!("`belay step ls {}` lists them", sandbox.name))
+    })?;
+    Ok(&timeline.steps[index])
+}
+
+/// The latest run.
+/// Given the root of a worktree, the latest run that has a step there or has only read-only steps, if any.
+pub fn last_run(sandbox: &Sandbox, worktree: Option<&TreePath>) -> Result<Option<Run>> {
+    let Timeline { steps: commands, mut runs, .. } = sandbox.timeline()?;
+    let is_here = |run: &Run| {
+        let mut steps =
+            commands.iter().filter(|step| step.run == Some(run.number) && !step.is_read_only()).peekable();
+        steps.peek().is_none() || steps.any(|step| step.footprint.ran_in(worktree))
+    };
+    Ok(runs.iter().rposition(is_here).map(|index| runs.swap_remove(index)))
+}
+
+/// The diff from before the first of `steps` to after the last, without what others changed meanwhile.
+pub fn diff_of_steps(sandbox: &Sandbox, timeline: &Timeline, steps: &[&Step]) -> Result<Diff> {
+    diff_by(sandbox, &History::new(sandbox, timeline, false)?, steps)
+}
+
+/// Calls `work` with a function that returns the diff of one step. The diffs share caches, so this is cheaper than
+/// calling [`diff_of_steps`] for each step.
+pub fn with_step_diffs<T>(
+    sandbox: &Sandbox,
+    timeline: &Timeline,
+    work: impl FnOnce(&DiffOf) -> Result<T>,
+) -> Result<T> {
+    let history = History::new(sandbox, timeline, false)?;
+    work(&|step| diff_by(sandbox, &history, &[step]))
+}
+
+fn diff_by(sandbox: &Sandbox, history: &History, steps: &[&Step]) -> Result<Diff> {
+    let stretches = Vec::from_iter(steps.iter().map(|step| history.standing.stretches(step)));
+    let from = steps.first().map_or(history.standing.head, |first| first.before);
+    let ends = stretches.iter().filter_map(|own| own.last()).map(|last| last.to);
+    let to = ends.max_by_key(|to| if let Moment::Checkpoint(number) = to { *number } else { u64::MAX });
+    let mut diff = sandbox.diff(Moment::Checkpoint(from), to.unwrap_or(Moment::Checkpoint(from)))?;
+    let (mut exact, mut trees, mut outside) = (HashSet::new(), HashSet::new(), BTreeSet::new());
+    for (step, stretches) in steps.iter().zip(&stretches) {
+        for change in history.owned(step, stretches)?.changes {
+            let place = history.place(change.area);
+            match (change.area, &change.subject) {
+                (Area::Outside, subject) => {
+                    let named =
+                        step.outside.iter().flat_map(|own| &own.paths).find(|path| subject.lies_in(path));
+                    outside.extend(named.map(|path| place.below(path)));
+                }
+                (_, Subject::Whole(path, _) | Subject::Git(path, _)) => _ = trees.insert(place.below(path)),
+                (_, subject) => exact.extend(subject.files().iter().map(|path| place.below(path))),
+            }
+        }
+    }
+    let is_own = |path: &TreePath| {
+        let is_on_disk = sandbox.capabilities().saves_system_files
+            && history.directories.iter().all(|mount| !path.starts_with(&mount.place));
+        is_on_disk || exact.contains(path) || path.ancestors().any(|above| trees.contains(&above))
+    };
+    let others =
+        Vec::from_iter(diff.files.extract_if(.., |file| !is_own(&file.path) && !is_own(file.source())));
+    if !others.is_empty() {
+        let above_own: HashSet<TreePath> = diff.files.iter().flat_map(|file| file.path.ancestors()).collect();
+        diff.packages.retain(|package| {
+            above_own.contains(&package.location)
+                || !others.iter().any(|file| file.path.starts_with(&package.location))
+        });
+    }
+    diff.outside = outside.into_iter().map(|path| path.to_string()).collect();
+    Ok(diff)
+}
+
+/// Finds which of the `running` steps changed `path` between checkpoint `number` and its parent.
+pub fn maker_of<'a>(
+    sandbox: &Sandbox,
+    timeline: &Timeline,
+    running: &[&'a Step],
+    number: u64,
+    path: &TreePath,
+) -> Result<Option<&'a Step>> {
+    let history = History::new(sandbox, timeline, false)?;
+    let Some(parent) = timeline.checkpoint(number).and_then(|own| own.parent.as_ref()) else {
+        return Ok(None);
+    };
+    let is_on_disk = sandbox.capabilities().saves_system_files
+        && history.directories.iter().all(|mount| !path.starts_with(&mount.place));
+    let stretch = crate::history::Stretch { from: parent.number(), to: Moment::Checkpoint(number) };
+    for &step in running {
+        let is_at = |change: &crate::ownership::Change| {
+            history
+                .within(change.area, std::slice::from_ref(path))
+                .iter()
+                .any(|own| change.subject.lies_in(own))
+        };
+        if is_on_disk || history.owned(step, &[stretch])?.changes.iter().any(is_at) {
+            return Ok(Some(step));
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,227 @@
+//! Applies the results of jobs to the state. The result of an outdated query is dropped.
+
+use std::sync::Arc;
+
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_history::view::Moment;
+use belay_tree::diff::ContentDiff;
+use belay_view::changes::Tally;
+use belay_view::document::Shape;
+
+use super::viewer::Viewer;
+use super::{
+    App, Busy, Confirming, ContentKey, Dialog, DiffKey, Effect, Event, FileTree, History, Listed, Log, Pair,
+    Spans, Tab,
+};
+use crate::jobs::Done;
+
+impl App {
+    pub(super) fn receive(&mut self, answer: Event) {
+        let is_current = |app: &Self, sandbox| app.sandbox().is_some_and(|current| current.is(sandbox));
+        match answer {
+            Event::StoreChanged { timeline, spans } => {
+                if timeline {
+                    self.reload();
+                }
+                if spans {
+                    self.current.asked.trace = None;
+                }
+            }
+            Event::Sandboxes(Ok((listed, bytes))) => {
+                self.store_bytes = bytes;
+                self.relist(listed);
+            }
+            Event::Sandboxes(Err(error)) => {
+                self.sandboxes.get_or_insert_default();
+                self.warn(error.to_string());
+            }
+            Event::History(sandbox, history) if is_current(self, &sandbox) => self.replace_history(history),
+            Event::Review(sandbox, review) if is_current(self, &sandbox) => self.replace_review(review),
+            Event::Diff(key, tree, cost) if self.current.asked.diff.as_ref() == Some(&key) => {
+                if key.pair.to == Moment::Now {
+                    self.looked(cost);
+                }
+                self.replace_diff(key, tree);
+            }
+            Event::Tally(sandbox, pair, tally, cost) if is_current(self, &sandbox) => {
+                if pair.to == Moment::Now {
+                    self.looked(cost);
+                }
+                self.count(pair, tally);
+            }
+            Event::Content(key, content) if self.content_key().as_ref() == Some(&key) => {
+                self.replace_content(key, content)
+            }
+            Event::Colours(key, batch) => {
+                if let Some((_, Ok(viewer))) = self.current.viewer.as_mut().filter(|(shown, _)| *shown == key)
+                {
+                    viewer.colours.iter_mut().zip(batch).for_each(|(known, more)| known.extend(more));
+                }
+            }
+            Event::Trace(id, trace) if self.trace_id() == Some(&id) => {
+                let older = self.current.spans.take().and_then(Result::ok);
+                let is_new = older.as_ref().is_none_or(|older| older.id != id);
+                self.current.spans = Some(trace.map(|trace| Spans::new(id, trace, older)));
+                is_new.then(|| self.select_span());
+            }
+            Event::Plan(request, plan) => {
+                if let Some(Dialog::Confirm(confirming)) = &mut self.dialog {
+                    confirming.receive(*request, plan);
+                }
+            }
+            Event::Versions(path, found) => {
+                if let Some(Dialog::Versions(versions)) = &mut self.dialog
+                    && versions.path == path
+                {
+                    versions.found = Some(found.map(|oldest_first| oldest_first.into_iter().rev().collect()));
+                }
+            }
+            Event::Log(sandbox, log) if is_current(self, &sandbox) => self.replace_log(log),
+            Event::Progress(activity, done, total) => {
+                self.busy = self.busy.take().map(|busy| Busy { activity, done, total, ..busy })
+            }
+            Event::Notice(text) => self.warn(
+                self.notice
+                    .iter()
+                    .filter(|notice| notice.is_warning)
+                    .fold(text, |text, earlier| format!("{}; {text}", earlier.text)),
+            ),
+            Event::Finished(outcome) => self.finish(outcome),
+            _ => {}
+        }
+    }
+
+    fn reload(&mut self) {
+        self.listed_at = None;
+        (self.current.asked.history, self.current.asked.log, self.current.asked.review) = Default::default();
+    }
+
+    /// Stores a reloaded log, and keeps the same entry selected. A selection on the newest entry moves to the new
+    /// newest entry instead, unless it is on a refused host that the user could allow.
+    fn replace_log(&mut self, log: Result<Box<Log>>) {
+        let at = self.current.list_cursor.at;
+        let selected =
+            self.log().and_then(|log| log.entries.get(at)).filter(|_| at > 0 || self.remedy().is_some());
+        let selected = selected.map(|entry| entry.seq);
+        self.current.log = Some(log);
+        if self.tab == Tab::Log {
+            let row =
+                self.log().and_then(|log| log.entries.iter().position(|entry| Some(entry.seq) == selected));
+            self.current.list_cursor.at = row.unwrap_or(0);
+            self.list_tab();
+        }
+    }
+
+    fn relist(&mut self, listed: Vec<Listed>) {
+        let wanted = listed.iter().position(|listed| Some(&listed.info.name) == self.wanted.as_ref());
+        self.wanted.take_if(|_| wanted.is_some());
+        let same = || {
+            listed.iter().position(|listed| self.sandbox().is_some_and(|sandbox| sandbox.is(&listed.sandbox)))
+        };
+        let latest = || (0..listed.len()).max_by_key(|&index| listed[index].info.last_saved_at);
+        self.sandbox_cursor.at = wanted.or_else(same).or_else(latest).unwrap_or(self.sandbox_cursor.at);
+        self.sandboxes = Some(listed);
+    }
+
+    fn replace_history(&mut self, mut history: Result<Box<History>>) {
+        // Skip an unchanged timeline. Reading a machine's live state also writes to the catalog, and that write must
+        // not trigger another read.
+        if self.history().zip(history.as_ref().ok()).is_none_or(|(old, new)| old.timeline != new.timeline) {
+            let selected = self.entry_id();
+            if let (Some(old), Ok(new)) = (self.history(), &mut history) {
+                new.fold(old.folded.clone());
+            }
+            self.current.history = Some(history);
+            self.current.asked.look_again();
+            self.current.tallies.retain(|pair, _| pair.to != Moment::Now);
+            let row = selected.and_then(|id| self.history()?.position(id));
+            self.current.asked.follow_head |= row.is_none();
+            self.current.cursor.at = row.unwrap_or(0);
+            self.show_outside_edits();
+        }
+        if std::mem::take(&mut self.current.asked.follow_head) {
+            self.select_head();
+        }
+    }
+
+    fn count(&mut self, pair: Pair, tally: Option<Tally>) {
+        self.current.tallies.insert(pair, tally);
+        if self.history().is_some_and(|history| history.is_folded(pair))
+            && tally.is_some_and(|tally| tally.files() > 0)
+        {
+            self.show_outside_edits();
+        }
+    }
+
+    fn show_outside_edits(&mut self) {
+        let selected = self.entry_id();
+        let Some(Ok(history)) = &mut self.current.history else { return };
+        let edited = self.current.tallies.iter().filter(|(pair, tally)| {
+            history.is_folded(**pair) && tally.is_some_and(|tally| tally.files() > 0)
+        });
+        let numbers: Vec<u64> = edited
+            .filter_map(
+                |(pair, _)| if let Moment::Checkpoint(number) = pair.to { Some(number) } else { None },
+            )
+            .collect();
+        history.show_edits(numbers);
+        self.current.cursor.at =
+            selected.and_then(|id| history.position(id)).unwrap_or(self.current.cursor.at);
+    }
+
+    fn replace_diff(&mut self, key: DiffKey, mut tree: Result<Box<FileTree>>) {
+        let is_refresh = self.current.changes.as_ref().is_some_and(|(older, _)| older.pair == key.pair);
+        if let (Ok(tree), Some(older)) = (&mut tree, self.tree()) {
+            tree.inherit(older, is_refresh);
+        }
+        self.count(key.pair, tree.as_ref().ok().map(|tree| tree.tally));
+        self.current.changes = Some((key, tree));
+        self.current.list_cursor.at *= usize::from(is_refresh || matches!(self.tab, Tab::Log | Tab::Review));
+        self.select_wanted_file();
+        self.list_tab();
+    }
+
+    fn replace_content(&mut self, key: ContentKey, content: Result<Arc<ContentDiff>>) {
+        let Some(path) = self.tree().map(|tree| tree.diff.files[key.file].path.clone()) else { return };
+        let key_name = self.setup.keymap.keys(crate::keys::Action::Encoding).into_iter().next();
+        let recode_with = key_name.unwrap_or_else(|| "the action `encoding`".to_owned());
+        let shape = Shape {
+            split: self.is_split(),
+            context: self.context,
+            unfolded: Default::default(),
+            recode_with,
+        };
+        let mut viewer = content.map(|content| Viewer::new(content, path, shape, self.frame()));
+        if let (Ok(viewer), Some(Ok(older))) = (&mut viewer, self.viewer()) {
+            viewer.inherit(older, self.frame());
+        }
+        self.current.viewer = Some((key, viewer));
+    }
+
+    fn finish(&mut self, outcome: Result<Done, Error>) {
+        self.effects.extend(self.busy.take().and_then(|busy| busy.exit).map(Effect::Exit));
+        self.reload();
+        self.current.asked.look_again();
+        // A warning from during the operation matters more than its success message, so keep the warning.
+        let warning = self.notice.take().filter(|notice| notice.is_warning);
+        let text = match outcome {
+            Ok(Done::Moved(text)) => {
+                self.current.asked.follow_head = true;
+                self.current.mark = None;
+                text
+            }
+            Ok(Done::Said(text)) => text,
+            Ok(Done::Created(name)) => format!("{} is ready", self.wanted.insert(name)),
+            Ok(Done::NeedsConsent(sandbox, plan)) => {
+                self.notice = warning;
+                return self.dialog = Some(Dialog::Confirm(Confirming::of_plan(sandbox, plan)));
+            }
+            Err(error) if error.kind() == ErrorKind::Cancelled => error.to_string(),
+            Err(error) => return self.dialog = Some(Dialog::Failure(error)),
+        };
+        match warning {
+            Some(warning) => self.warn(format!("{}; {text}", warning.text)),
+            None => self.say(text),
+        }
+    }
+}

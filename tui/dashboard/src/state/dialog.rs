@@ -1,0 +1,174 @@
+//! Dialogs, which open over the panes and receive the keys.
+
+use std::path::Path;
+
+use belay_base::error::Error;
+use belay_base::names::{CheckpointId, SandboxName};
+use belay_history::sandbox::Sandbox;
+use belay_view::Needle;
+use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
+use tui_input::backend::crossterm::EventHandler;
+use tui_input::{Input, InputRequest};
+
+use super::cursor::Cursor;
+use super::{App, Confirming, Effect, Versions};
+use crate::jobs::Operation;
+use crate::keys::{ACTIONS, Action};
+
+const MAX_PASTE: usize = 1000;
+
+pub(crate) enum Dialog {
+    Confirm(Box<Confirming>),
+    Versions(Versions),
+    Ask(Question, Input),
+    Palette(Input, Cursor),
+    /// The list of keys, with the number of rows that it is scrolled by.
+    Help(usize),
+    Failure(Error),
+}
+
+pub(crate) enum Question {
+    Search,
+    Encoding,
+    NewLabel(Sandbox),
+    Relabel(Sandbox, u64),
+    ForkName(Sandbox, CheckpointId),
+    FolderName,
+    MachineName,
+}
+
+impl Dialog {
+    pub(super) fn track(directory: &Path) -> Self {
+        Self::Ask(Question::FolderName, SandboxName::suggest(directory).as_str().into())
+    }
+
+    fn input(&mut self) -> Option<&mut Input> {
+        match self {
+            Self::Confirm(confirming) => Some(&mut confirming.note),
+            Self::Ask(_, input) | Self::Palette(input, _) => Some(input),
+            Self::Help(_) | Self::Failure(_) | Self::Versions(_) => None,
+        }
+    }
+
+    /// Inserts pasted text into the input. Control characters become spaces, so a line break cannot confirm.
+    pub(super) fn paste(&mut self, text: &str) {
+        if let Some(input) = self.input() {
+            for c in text.trim().chars().take(MAX_PASTE) {
+                input.handle(InputRequest::InsertChar(if c.is_control() { ' ' } else { c }));
+            }
+        }
+    }
+}
+
+impl App {
+    /// The actions that the palette offers for `query`, best first.
+    pub(crate) fn palette_matches(&self, query: &str) -> Vec<Action> {
+        let offered: Vec<Action> = ACTIONS
+            .iter()
+            .map(|entry| entry.action)
+            .filter(|&action| self.allows(action) && !action.is_for_terminal())
+            .collect();
+        let texts: Vec<String> = offered
+            .iter()
+            .map(|action| format!("{} {}", action.entry().description, action.entry().name))
+            .collect();
+        if query.trim().is_empty() {
+            return offered;
+        }
+        let found = frizbee::Matcher::from_query(query, &frizbee::Config::default()).match_list(&texts);
+        found.into_iter().map(|found| offered[found.index as usize]).collect()
+    }
+
+    pub(super) fn key_in_dialog(&mut self, mut dialog: Dialog, key: KeyEvent) {
+        if key.code == KeyCode::Esc
+            || (key.code, key.modifiers) == (KeyCode::Char('c'), KeyModifiers::CONTROL)
+        {
+            return;
+        }
+        let action = self.setup.keymap.action(key.into());
+        if let Dialog::Versions(versions) = dialog {
+            return self.act_on_versions(versions, action);
+        }
+        match (&mut dialog, key.code) {
+            _ if action == Some(Action::Suspend) && !key.modifiers.is_empty() => {
+                self.effects.push(Effect::Suspend)
+            }
+            (Dialog::Help(scrolled), _) => {
+                match action.and_then(|action| self.distance(action, self.areas().body.height)) {
+                    Some(by) => {
+                        *scrolled = scrolled.saturating_add_signed(by).min(crate::draw::help_overflow(self))
+                    }
+                    None => return,
+                }
+            }
+            // Keep the error open until Enter. Keys meant for a dialog that failed to open must not
+            // reach the program in the terminal pane.
+            (Dialog::Failure(_), code) if self.attached.is_some() && code != KeyCode::Enter => {}
+            (Dialog::Failure(_), _) => return,
+            (Dialog::Confirm(confirming), KeyCode::Enter) if !confirming.can_confirm() => {}
+            (_, KeyCode::Enter) => return self.confirm(dialog),
+            (Dialog::Confirm(confirming), _) => confirming.press(key),
+            (Dialog::Palette(query, cursor), KeyCode::Up | KeyCode::Down) => {
+                cursor.step(
+                    if key.code == KeyCode::Up { -1 } else { 1 },
+                    self.palette_matches(query.value()).len(),
+                );
+            }
+            (Dialog::Palette(query, cursor), _) => {
+                *cursor = query
+                    .handle_event(&crossterm::event::Event::Key(key))
+                    .map_or(*cursor, |_| Cursor::default())
+            }
+            (other, _) => {
+                _ = other.input().and_then(|input| input.handle_event(&crossterm::event::Event::Key(key)))
+            }
+        }
+        self.dialog = Some(dialog);
+    }
+
+    fn confirm(&mut self, dialog: Dialog) {
+        let text = |input: &Input| Some(input.value().trim().to_owned()).filter(|text| !text.is_empty());
+        let operation = match dialog {
+            Dialog::Confirm(confirming) => Ok(confirming.confirm()),
+            Dialog::Ask(Question::NewLabel(sandbox), label) => {
+                Ok(Operation::Checkpoint(sandbox, text(&label)))
+            }
+            Dialog::Ask(Question::Relabel(sandbox, number), label) => {
+                Ok(Operation::Label(sandbox, number, text(&label).unwrap_or_default()))
+            }
+            Dialog::Ask(Question::ForkName(sandbox, from), name) => {
+                name.value().trim().parse().map(|name| Operation::Fork(sandbox, from.number(), name))
+            }
+            Dialog::Ask(Question::MachineName, name) => {
+                name.value().trim().parse().map(Operation::CreateMachine)
+            }
+            Dialog::Ask(Question::FolderName, name) => name
+                .value()
+                .trim()
+                .parse()
+                .map(|name| Operation::Track(name, self.setup.directory.clone().unwrap_or_default())),
+            Dialog::Ask(Question::Encoding, label) => {
+                return match text(&label).map(|label| label.parse()).transpose() {
+                    Ok(encoding) => self.encoding = encoding.unwrap_or_default(),
+                    Err(error) => self.dialog = Some(Dialog::Failure(error)),
+                };
+            }
+            Dialog::Ask(Question::Search, query) => {
+                self.needle = Needle::new(query.value());
+                return self.next_match(false);
+            }
+            Dialog::Palette(query, cursor) => {
+                return self
+                    .palette_matches(query.value())
+                    .get(cursor.at)
+                    .into_iter()
+                    .for_each(|&action| self.act(action));
+            }
+            Dialog::Help(_) | Dialog::Failure(_) | Dialog::Versions(_) => return,
+        };
+        match operation {
+            Ok(operation) => self.operate(operation),
+            Err(error) => self.dialog = Some(Dialog::Failure(error)),
+        }
+    }
+}

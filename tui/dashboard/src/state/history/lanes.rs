@@ -1,0 +1,171 @@
+//! Decides which checkpoints, commands and runs get a row, and in which lane (column of the branch graph).
+
+use std::collections::{HashMap, HashSet};
+
+use belay_catalog::checkpoints::Cause;
+use belay_catalog::steps::Step;
+use belay_catalog::timeline::Timeline;
+
+use super::{Entry, History, Kind};
+
+/// The rows in chronological order, each with its checkpoint number and its parent row.
+#[derive(Default)]
+struct Graph {
+    rows: Vec<(Kind, Option<u64>, Option<usize>)>,
+    by_checkpoint: HashMap<u64, usize>,
+    /// The checkpoint that was head at this point in the history, and the last row added on top of it.
+    tip: Option<(u64, usize)>,
+}
+
+impl Graph {
+    fn after(&self, number: u64) -> Option<usize> {
+        self.tip
+            .filter(|(head, _)| *head == number)
+            .map(|(_, row)| row)
+            .or_else(|| self.by_checkpoint.get(&number).copied())
+    }
+
+    fn push(&mut self, kind: Kind, number: Option<u64>, parent: Option<usize>) -> usize {
+        self.rows.push((kind, number, parent));
+        self.rows.len() - 1
+    }
+
+    fn push_command(&mut self, index: usize, head: u64) {
+        self.tip = Some((head, self.push(Kind::Step(index), None, self.after(head))));
+    }
+}
+
+impl History {
+    fn graph(&self) -> Graph {
+        let Timeline { checkpoints, steps: commands, rewinds, .. } = &*self.timeline;
+        let made = |command: &Step| command.after.filter(|&after| after != command.before);
+        let makers: HashMap<u64, usize> = commands
+            .iter()
+            .enumerate()
+            .filter_map(|(index, command)| Some((made(command)?, index)))
+            .collect();
+        let revisited: HashSet<u64> = rewinds.iter().map(|rewind| rewind.target).chain([self.head]).collect();
+        let parts: HashSet<u64> = commands.iter().flat_map(|command| self.parts(command)).collect();
+        let is_own_row =
+            |index: usize, command: &Step| made(command).is_none_or(|after| makers[&after] != index);
+        let (running, idle): (Vec<_>, Vec<_>) = commands
+            .iter()
+            .enumerate()
+            .filter(|(index, command)| is_own_row(*index, command))
+            .partition(|(_, command)| command.running);
+        let (mut idle, mut rewinds) = (idle.into_iter().peekable(), rewinds.iter().peekable());
+
+        let mut graph = Graph::default();
+        // Add the commands that changed nothing, and account for the rewinds, in time order up to `until`.
+        let mut catch_up = |graph: &mut Graph, until: jiff::Timestamp| loop {
+            let next_rewind = rewinds.peek().map_or(until, |rewind| rewind.time.min(until));
+            if let Some((index, command)) = idle.next_if(|(_, command)| command.started_at < next_rewind) {
+                graph.push_command(
+                    index,
+                    made(command)
+                        .filter(|after| graph.by_checkpoint.contains_key(after))
+                        .unwrap_or(command.before),
+                );
+            } else if rewinds.next_if(|rewind| rewind.time < until).is_some() {
+                graph.tip = None;
+            } else {
+                return;
+            }
+        };
+        for checkpoint in checkpoints {
+            catch_up(&mut graph, checkpoint.created_at);
+            let number = checkpoint.id.number();
+            let mut row = checkpoint.parent.as_ref().and_then(|parent| graph.after(parent.number()));
+            let is_automatic =
+                matches!(checkpoint.cause, Cause::Command | Cause::Watch) && checkpoint.label.is_none();
+            let maker = makers.get(&number);
+            if let Some(&index) = maker {
+                row = Some(graph.push(Kind::Step(index), is_automatic.then_some(number), row));
+            }
+            let is_awaited =
+                number == self.head && running.iter().any(|(_, command)| command.before == number);
+            let kind = match maker {
+                _ if !is_automatic => Some(Kind::Checkpoint),
+                Some(_) => None,
+                None if checkpoint.joined > 0 && !parts.contains(&number) => Some(Kind::Checkpoint),
+                None if parts.contains(&number) => revisited.contains(&number).then_some(Kind::Checkpoint),
+                None if checkpoint.cause == Cause::Watch => {
+                    let is_during = running.iter().any(|(_, command)| command.before < number);
+                    Some(if is_during { Kind::Checkpoint } else { Kind::Outside })
+                }
+                None if !self.saves_processes || self.edited.contains(&number) => Some(Kind::Outside),
+                None => (revisited.contains(&number) && !is_awaited).then_some(Kind::Checkpoint),
+            };
+            let row = kind.map(|kind| graph.push(kind, Some(number), row)).or(row);
+            graph.by_checkpoint.extend(row.map(|row| (number, row)));
+            graph.tip = row.map(|row| (number, row));
+        }
+        catch_up(&mut graph, jiff::Timestamp::MAX);
+        running.into_iter().for_each(|(index, _)| graph.push_command(index, self.head));
+        graph.push(Kind::Now, None, graph.after(self.head));
+        graph
+    }
+
+    /// Returns the heading row of each run that has steps, keyed by the run's number.
+    fn headings(&self) -> HashMap<u64, Kind> {
+        let mut headings = HashMap::new();
+        for (index, command) in self.timeline.steps.iter().enumerate() {
+            let Some(number) = command.run else { continue };
+            let Ok(run) = self.timeline.runs.binary_search_by_key(&number, |run| run.number) else {
+                continue;
+            };
+            if let Kind::Run { last, .. } =
+                headings.entry(number).or_insert(Kind::Run { run, first: index, last: index })
+            {
+                *last = index;
+            }
+        }
+        headings
+    }
+
+    pub(super) fn lay_out(&mut self) {
+        // For each lane, the row further down that the lane leads to.
+        let mut lanes: Vec<Option<usize>> = Vec::new();
+        self.entries.clear();
+        let mut headings = self.headings();
+        for (row, (kind, number, parent)) in self.graph().rows.into_iter().enumerate().rev() {
+            let lane = [Some(row), None]
+                .into_iter()
+                .find_map(|wanted| lanes.iter().position(|&awaited| awaited == wanted))
+                .unwrap_or(lanes.len());
+            lanes.resize(lanes.len().max(lane + 1), None);
+            let begins_lane = lanes[lane].take().is_none();
+            let passing = |lanes: &[Option<usize>]| {
+                lanes
+                    .iter()
+                    .take(64)
+                    .enumerate()
+                    .map(|(lane, awaited)| u64::from(awaited.is_some()) << lane)
+                    .sum()
+            };
+            let entry = Entry { kind, number, lane, passing: passing(&lanes) };
+            let run = self.command(&entry).and_then(|command| command.run);
+            let heading = run.and_then(|run| headings.remove(&run));
+            // Hide the steps of a folded run, except one that starts a branch and has no heading to replace it.
+            let is_hidden =
+                run.is_some_and(|run| self.folded.contains(&run)) && (heading.is_some() || !begins_lane);
+            self.entries.extend(heading.map(|kind| Entry { kind, number: None, ..entry }));
+            self.entries.extend((!is_hidden).then_some(entry));
+            // Two lanes that lead to the same row merge into the left one.
+            match lanes.iter().position(|&awaited| awaited.is_some() && awaited == parent) {
+                Some(other) => {
+                    lanes[other] = None;
+                    self.entries.push(Entry {
+                        kind: Kind::Join(lane.min(other)),
+                        number: None,
+                        lane: lane.max(other),
+                        passing: passing(&lanes),
+                    });
+                    lanes[lane.min(other)] = parent;
+                }
+                None => lanes[lane] = parent,
+            }
+        }
+        self.lanes = lanes.len();
+    }
+}

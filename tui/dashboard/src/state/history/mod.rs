@@ -1,0 +1,278 @@
+//! A sandbox's timeline as rows, newest first, and what each row stands for. [`lanes`] lays the rows out.
+
+use belay_base::ids::StepId;
+mod lanes;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use belay_catalog::checkpoints::{Cause, Checkpoint};
+use belay_catalog::runs::Run;
+use belay_catalog::steps::Step;
+use belay_catalog::timeline::Timeline;
+use belay_history::view::Moment;
+use belay_view::words::one_line;
+
+use super::{Owner, Pair};
+
+/// Identifies a row, so that the selection stays on it while other rows are added or removed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum RowId {
+    Now,
+    Checkpoint(u64),
+    Step(StepId),
+    Run(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Kind {
+    Now,
+    Checkpoint,
+    /// A checkpoint that holds outside edits: changes that no recorded command made.
+    Outside,
+    /// A command, by its index in the timeline's commands.
+    Step(usize),
+    /// A run's heading with its prompt, above its newest step. `run` is an index into the timeline's runs. `first` and
+    /// `last` are the indices of its first and last step in the timeline's commands.
+    Run {
+        run: usize,
+        first: usize,
+        last: usize,
+    },
+    /// The row where a branch's lane joins the given lane. This row cannot be selected.
+    Join(usize),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    pub(crate) kind: Kind,
+    /// The checkpoint that this row stands for.
+    pub(crate) number: Option<u64>,
+    pub(crate) lane: usize,
+    /// A bit for each other lane that runs past this row.
+    pub(crate) passing: u64,
+}
+
+pub(crate) struct History {
+    pub(crate) timeline: Arc<Timeline>,
+    pub(crate) entries: Vec<Entry>,
+    pub(crate) lanes: usize,
+    pub(crate) head: u64,
+    /// The runs whose steps are hidden.
+    pub(crate) folded: HashSet<u64>,
+    /// Whether the sandbox gets a checkpoint before every step, even if no file has changed.
+    saves_processes: bool,
+    /// The checkpoints of `saved_before` that are known to hold outside edits. A machine is saved before every command,
+    /// so most of these checkpoints need no row.
+    edited: HashSet<u64>,
+    /// The checkpoints that hold the state just before a command.
+    saved_before: HashSet<u64>,
+}
+
+impl History {
+    pub(crate) fn new(timeline: Timeline, saves_processes: bool) -> Self {
+        let head = timeline
+            .checkpoints
+            .iter()
+            .find(|checkpoint| checkpoint.head)
+            .map_or(0, |checkpoint| checkpoint.id.number());
+        let saved_before =
+            timeline.steps.iter().filter(|command| command.saved).map(|command| command.before).collect();
+        let mut history = Self {
+            saved_before,
+            timeline: Arc::new(timeline),
+            entries: Vec::new(),
+            lanes: 1,
+            head,
+            saves_processes,
+            edited: HashSet::new(),
+            folded: HashSet::new(),
+        };
+        history.lay_out();
+        history
+    }
+
+    /// Marks these checkpoints as holding outside edits, which gives each a row of its own.
+    pub(super) fn show_edits(&mut self, numbers: impl IntoIterator<Item = u64>) {
+        let known = self.edited.len();
+        self.edited.extend(numbers);
+        if self.edited.len() > known {
+            self.lay_out();
+        }
+    }
+
+    pub(super) fn fold(&mut self, runs: HashSet<u64>) {
+        if self.folded != runs {
+            self.folded = runs;
+            self.lay_out();
+        }
+    }
+
+    pub(crate) fn run(&self, entry: &Entry) -> Option<&Run> {
+        if let Kind::Run { run, .. } = entry.kind { self.timeline.runs.get(run) } else { None }
+    }
+
+    /// Returns the steps of the run that `entry` stands for, oldest first.
+    pub(crate) fn steps(&self, entry: &Entry) -> impl Iterator<Item = &Step> + Clone {
+        let range = if let Kind::Run { first, last, .. } = entry.kind { first..last + 1 } else { 0..0 };
+        let number = self.run(entry).map(|run| run.number);
+        self.timeline.steps[range].iter().filter(move |command| command.run == number)
+    }
+
+    pub(crate) fn checkpoint(&self, number: u64) -> Option<&Checkpoint> {
+        let checkpoints = &self.timeline.checkpoints;
+        checkpoints
+            .binary_search_by_key(&number, |checkpoint| checkpoint.id.number())
+            .ok()
+            .map(|index| &checkpoints[index])
+    }
+
+    pub(super) fn parent(&self, number: u64) -> Option<u64> {
+        Some(self.checkpoint(number)?.parent.as_ref()?.number())
+    }
+
+    pub(crate) fn command(&self, entry: &Entry) -> Option<&Step> {
+        if let Kind::Step(index) = entry.kind { self.timeline.steps.get(index) } else { None }
+    }
+
+    pub(crate) fn id(&self, entry: &Entry) -> Option<RowId> {
+        match entry.kind {
+            Kind::Now => Some(RowId::Now),
+            Kind::Step(_) => self.command(entry).map(|command| RowId::Step(command.id)),
+            Kind::Run { .. } => self.run(entry).map(|run| RowId::Run(run.number)),
+            _ => entry.number.map(RowId::Checkpoint),
+        }
+    }
+
+    pub(super) fn position(&self, id: RowId) -> Option<usize> {
+        match id {
+            RowId::Checkpoint(number) => self.position_of(number),
+            _ => self.entries.iter().position(|entry| self.id(entry) == Some(id)),
+        }
+    }
+
+    /// Finds a checkpoint's row, or else the row of the command or run that includes the checkpoint.
+    pub(super) fn position_of(&self, number: u64) -> Option<usize> {
+        let own = self.entries.iter().position(|entry| entry.number == Some(number));
+        own.or_else(|| {
+            self.entries
+                .iter()
+                .rposition(|entry| self.command(entry).is_some_and(|command| command.before == number))
+        })
+        .or_else(|| {
+            let has = |command: &Step| {
+                command.after == Some(number) || self.parts(command).any(|part| part == number)
+            };
+            self.entries
+                .iter()
+                .position(|entry| self.command(entry).is_some_and(has))
+                .or_else(|| self.entries.iter().position(|entry| self.steps(entry).any(has)))
+        })
+    }
+
+    /// Returns the two states to compare to see what a row changed.
+    pub(crate) fn pair(&self, entry: &Entry) -> Option<Pair> {
+        match (entry.kind, self.command(entry)) {
+            (Kind::Now, _) => Some(Pair::new(self.head, Moment::Now)),
+            (Kind::Run { first, last, .. }, _) => {
+                let (first, last) = (&self.timeline.steps[first], &self.timeline.steps[last]);
+                let to = Moment::Checkpoint(last.after.unwrap_or(last.before));
+                Some(Pair { from: first.before, to, owner: first.run.map(Owner::Run) })
+            }
+            (_, Some(command)) => {
+                let to =
+                    if command.ended_at.is_none() { Moment::Now } else { Moment::Checkpoint(command.after?) };
+                Some(Pair { from: command.before, to, owner: Some(Owner::Step(command.step)) })
+            }
+            _ => self.step_to(entry.number?),
+        }
+    }
+
+    /// Returns the pair that compares a checkpoint's parent with the checkpoint.
+    fn step_to(&self, number: u64) -> Option<Pair> {
+        Some(Pair::new(self.parent(number)?, Moment::Checkpoint(number)))
+    }
+
+    /// Returns the pair for the changes just before a machine's command. If files changed, they get their own row.
+    pub(super) fn folded_pair(&self, entry: &Entry) -> Option<Pair> {
+        self.step_to(self.command(entry).filter(|command| command.saved && self.saves_processes)?.before)
+    }
+
+    /// Whether a pair is one that [`folded_pair`](Self::folded_pair) gives.
+    pub(super) fn is_folded(&self, pair: Pair) -> bool {
+        let Moment::Checkpoint(number) = pair.to else { return false };
+        self.saves_processes && self.step_to(number) == Some(pair) && self.saved_before.contains(&number)
+    }
+
+    /// The state that a row ends in.
+    pub(super) fn moment(&self, entry: &Entry) -> Moment {
+        let own = entry
+            .number
+            .or_else(|| self.command(entry).map(|command| command.before))
+            .map(Moment::Checkpoint);
+        self.pair(entry).map(|pair| pair.to).or(own).unwrap_or(Moment::Now)
+    }
+
+    /// Returns the checkpoint that a rewind on this row goes to: the row's own checkpoint for a plain checkpoint row,
+    /// and the state just before the row for any other.
+    pub(super) fn target(&self, entry: &Entry) -> Option<&Checkpoint> {
+        self.checkpoint(match (entry.kind, self.command(entry)) {
+            (Kind::Checkpoint, _) => entry.number?,
+            (_, Some(command)) => command.before,
+            _ => self.pair(entry)?.from,
+        })
+    }
+
+    /// Returns a row's trace id and span id.
+    pub(super) fn span(&self, entry: &Entry) -> Option<(&str, &str)> {
+        let (trace, span) = match self.command(entry).or_else(|| self.steps(entry).next()) {
+            Some(command) => (&command.trace_id, &command.span_id),
+            None => self
+                .checkpoint(entry.number.unwrap_or(self.head))
+                .map(|checkpoint| (&checkpoint.trace_id, &checkpoint.span_id))?,
+        };
+        trace.as_deref().zip(span.as_deref())
+    }
+
+    /// Returns the note of the rewind that moved away from this row's checkpoint.
+    pub(crate) fn note(&self, entry: &Entry) -> Option<String> {
+        let rewind = self.timeline.rewinds.iter().rfind(|rewind| Some(rewind.saved) == entry.number)?;
+        rewind.note.as_ref().map(|note| format!("rewound: {note}"))
+    }
+
+    /// Returns the text that the timeline shows for a row.
+    pub(crate) fn title(&self, entry: &Entry) -> String {
+        let checkpoint = entry.number.and_then(|number| self.checkpoint(number));
+        match (entry.kind, self.command(entry), checkpoint) {
+            (Kind::Now, ..) => "now".to_owned(),
+            (Kind::Outside, ..) => "outside edits".to_owned(),
+            (Kind::Run { run, .. }, ..) => one_line(&self.timeline.runs[run].prompt),
+            (_, Some(command), _) => one_line(&command.line),
+            (_, _, Some(Checkpoint { label: Some(label), .. })) => label.clone(),
+            (_, _, Some(checkpoint)) => match checkpoint.cause {
+                Cause::Command | Cause::Watch if checkpoint.joined > 0 => {
+                    format!("{} steps in one", checkpoint.joined + 1)
+                }
+                Cause::Create => "created".to_owned(),
+                Cause::Command => "before a command".to_owned(),
+                Cause::Undo => "after an undo".to_owned(),
+                Cause::Restore => "after a restore".to_owned(),
+                Cause::Watch => "written".to_owned(),
+                Cause::Stop => "stopped".to_owned(),
+                Cause::Rewind => self.note(entry).unwrap_or_else(|| "saved before rewind".to_owned()),
+                _ => "checkpoint".to_owned(),
+            },
+            _ => String::new(),
+        }
+    }
+
+    /// Returns the checkpoints that a watcher took while `command` ran, which hold some of its changes.
+    fn parts<'a>(&'a self, command: &'a Step) -> impl Iterator<Item = u64> + 'a {
+        let parent = |number: &u64| self.parent(*number);
+        std::iter::successors(command.after.as_ref().and_then(parent), parent).take_while(|&number| {
+            number > command.before
+                && !self.saved_before.contains(&number)
+                && self.checkpoint(number).is_some_and(|own| own.cause == Cause::Watch)
+        })
+    }
+}

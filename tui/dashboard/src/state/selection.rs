@@ -1,0 +1,86 @@
+//! Accessors for the current selection, and for the data that has been loaded for it.
+
+use belay_base::error::Result;
+use belay_history::sandbox::Sandbox;
+
+use super::viewer::Viewer;
+use super::{App, Entry, FIRST_STEPS, FileTree, History, Listed, Log, RowId, Spans, Tab};
+
+impl App {
+    pub(crate) fn listed(&self) -> &[Listed] {
+        self.sandboxes.as_deref().unwrap_or_default()
+    }
+
+    pub(crate) fn is_first_screen(&self) -> bool {
+        self.sandboxes.as_ref().is_some_and(Vec::is_empty)
+    }
+
+    pub(super) fn sandbox_rows(&self) -> usize {
+        if self.is_first_screen() { FIRST_STEPS.len() } else { self.listed().len() }
+    }
+
+    pub(crate) fn selected(&self) -> Option<&Listed> {
+        self.listed().get(self.sandbox_cursor.at)
+    }
+
+    pub(super) fn sandbox(&self) -> Option<&Sandbox> {
+        self.selected().map(|listed| &listed.sandbox)
+    }
+
+    pub(crate) fn history(&self) -> Option<&History> {
+        self.current.history.as_ref()?.as_deref().ok()
+    }
+
+    pub(crate) fn timeline_rows(&self) -> usize {
+        self.history().map_or(0, |history| history.entries.len())
+    }
+
+    /// The selected row of the timeline.
+    pub(crate) fn entry(&self) -> Option<(&History, &Entry)> {
+        self.history().and_then(|history| Some((history, history.entries.get(self.current.cursor.at)?)))
+    }
+
+    pub(super) fn entry_id(&self) -> Option<RowId> {
+        self.entry().and_then(|(history, entry)| history.id(entry))
+    }
+
+    pub(crate) fn tree(&self) -> Option<&FileTree> {
+        self.current.changes.as_ref()?.1.as_deref().ok()
+    }
+
+    pub(super) fn tree_mut(&mut self) -> Option<&mut FileTree> {
+        self.current.changes.as_mut()?.1.as_deref_mut().ok()
+    }
+
+    pub(super) fn log(&self) -> Option<&Log> {
+        self.current.log.as_ref()?.as_deref().ok()
+    }
+
+    /// Returns the host to allow, if the selected log entry is a refused connection that allowing would fix.
+    pub(crate) fn remedy(&self) -> Option<&str> {
+        self.log()
+            .filter(|_| self.tab == Tab::Log)?
+            .entries
+            .get(self.current.list_cursor.at)?
+            .detail("remedy")
+    }
+
+    pub(crate) fn spans(&self) -> Option<&Spans> {
+        self.current.spans.as_ref()?.as_ref().ok()
+    }
+
+    pub(super) fn spans_mut(&mut self) -> Option<&mut Spans> {
+        self.current.spans.as_mut()?.as_mut().ok()
+    }
+
+    /// The diff of the selected file, once it has arrived.
+    pub(crate) fn viewer(&self) -> Option<&Result<Viewer>> {
+        let (tree, (key, viewer)) = (self.tree()?, self.current.viewer.as_ref()?);
+        let is_same_file = viewer
+            .as_ref()
+            .is_ok_and(|viewer| tree.file().is_some_and(|file| tree.diff.files[file].path == viewer.path));
+        (Some(key) == self.content_key().as_ref()
+            || (is_same_file && key.diff.pair == self.current.changes.as_ref()?.0.pair))
+            .then_some(viewer)
+    }
+}
