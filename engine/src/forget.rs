@@ -1,5 +1,6 @@
 //! Erases paths from every checkpoint of a folder or a mount.
 
+use belay_base::ids::CheckpointNumber;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use belay_base::error::{Error, ErrorKind, Result};
@@ -30,7 +31,7 @@ pub struct Forgotten {
 /// The checkpoints that hold any of the paths to forget.
 #[derive(Default)]
 struct Occurrences {
-    states: Vec<(u64, State)>,
+    states: Vec<(CheckpointNumber, State)>,
     /// The entries found, keyed by index and snapshot. Paths are relative to the snapshot's root.
     entries: HashMap<(usize, Hash), Vec<(TreePath, Entry)>>,
 }
@@ -93,7 +94,7 @@ fn occurrences(sandbox: &Sandbox, paths: &[TreePath]) -> Result<Occurrences> {
     let tops = Vec::from_iter(paths.iter().filter(is_top).cloned().collect::<BTreeSet<_>>());
     let (mut found, mut unseen) = (Occurrences::default(), BTreeSet::from_iter(&tops));
     for (number, state) in sandbox.states()? {
-        sandbox.engine.reporter.step("reading checkpoints", number, None)?;
+        sandbox.engine.reporter.step("reading checkpoints", number.0, None)?;
         let mut has_any = false;
         for folder in &folders {
             let hash = state.snapshot(folder.index)?;

@@ -5,6 +5,7 @@ use belay_backends::machine::abandoned::remove_abandoned;
 use belay_backends::machine::inside::Inside;
 use belay_backends::machine::{inside, supervisor};
 use belay_base::error::{Error, Result};
+use belay_base::ids::RunNumber;
 use belay_history::helper::Job;
 use belay_history::host::Host;
 use belay_history::sandbox::{AgentRules, Engine, Sandbox};
@@ -24,7 +25,7 @@ use crate::wiring::wiring;
 /// contain a password.
 pub fn run_helper(
     agents: AgentRules,
-    review: fn(&Sandbox, u64) -> Result<()>,
+    review: fn(&Sandbox, RunNumber) -> Result<()>,
     answer: impl FnOnce(Inside) -> Answer,
 ) -> Result<()> {
     // Read one value and do not wait for the end of the input, which stays open while an answer is wanted.

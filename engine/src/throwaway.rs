@@ -1,5 +1,6 @@
 //! Machines that last only as long as the command that made them.
 
+use belay_base::ids::CheckpointNumber;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -33,7 +34,12 @@ impl Throwaway {
         create_machine_as(&quietly(engine), &name(purpose)?, options, Some(throwaway)).map(Self)
     }
 
-    pub fn fork(original: &Sandbox, purpose: &str, from: u64, throwaway: ThrowawaySettings) -> Result<Self> {
+    pub fn fork(
+        original: &Sandbox,
+        purpose: &str,
+        from: CheckpointNumber,
+        throwaway: ThrowawaySettings,
+    ) -> Result<Self> {
         remove_abandoned(&original.engine)?;
         let original = Sandbox { engine: quietly(&original.engine), ..original.clone() };
         fork_as(&original, &name(purpose)?, Moment::Checkpoint(from), None, Some(throwaway)).map(Self)

@@ -1,5 +1,6 @@
 //! Turns watching on and off.
 
+use belay_base::ids::CheckpointNumber;
 use std::io::Read;
 use std::path::Path;
 use std::process::Stdio;
@@ -26,7 +27,7 @@ use crate::lookup::sandbox_of;
 pub struct Watching {
     sandbox: Sandbox,
     /// The first checkpoint number that [`news`](Self::news) has not yet seen.
-    next: u64,
+    next: CheckpointNumber,
     /// The [`WANTED_LOCK`], or `None` while another process holds it.
     wanted: Option<Lock>,
 }
@@ -39,7 +40,7 @@ impl Watching {
         }
         revive_watcher(&self.sandbox)?;
         let mut news = self.sandbox.read(|rows| rows.checkpoints_from(self.next))?;
-        self.next = news.last().map_or(self.next, |last| last.id.number() + 1);
+        self.next = news.last().map_or(self.next, |last| last.id.number().next());
         news.retain(|checkpoint| checkpoint.cause == Cause::Watch);
         Ok(news)
     }

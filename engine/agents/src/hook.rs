@@ -1,5 +1,6 @@
 //! What belay does for each event of an agent.
 
+use belay_base::ids::CheckpointNumber;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
@@ -264,11 +265,11 @@ impl Hook<'_> {
         }
     }
 
-    fn save(&self, session: &Session) -> Result<u64> {
+    fn save(&self, session: &Session) -> Result<CheckpointNumber> {
         self.save_with(session, Recheck::Nothing)
     }
 
-    fn save_with(&self, session: &Session, recheck: Recheck) -> Result<u64> {
+    fn save_with(&self, session: &Session, recheck: Recheck) -> Result<CheckpointNumber> {
         Session::save(&session.sandbox.with_reporter(Arc::<DeadlineReporter>::clone(&self.patience)), recheck)
     }
 }

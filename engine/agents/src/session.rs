@@ -2,6 +2,7 @@
 
 use belay_backends::output::Excerpt;
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_base::ids::SessionId;
 use belay_base::masking::{excerpt, mask, mask_printed};
 use belay_base::risk::{Risk, Targets};
@@ -95,13 +96,18 @@ impl Session {
     }
 
     /// Takes a checkpoint. A stopped machine stays stopped, even when an agent on the host works in one of its mounts.
-    pub fn save(sandbox: &Sandbox, recheck: Recheck) -> Result<u64> {
+    pub fn save(sandbox: &Sandbox, recheck: Recheck) -> Result<CheckpointNumber> {
         let known = sandbox.checkpoint_at(sandbox.head_number()?)?;
         Ok(OpenStep::save_with(sandbox, &known, recheck, checkpoint::save_as_it_is)?.id.number())
     }
 
     /// Records a call that starts from checkpoint `before`. If the call must be denied, returns the denial instead.
-    pub fn begin(&self, call: &Call, before: Option<u64>, span: &tracing::Span) -> Result<Option<String>> {
+    pub fn begin(
+        &self,
+        call: &Call,
+        before: Option<CheckpointNumber>,
+        span: &tracing::Span,
+    ) -> Result<Option<String>> {
         let line = shortened(call.line, MAX_LINE);
         let beginning = Beginning {
             waiter: self.waiter,
@@ -133,7 +139,12 @@ impl Session {
     }
 
     /// Takes a checkpoint with `save`, and records the end of a call. The end is recorded even if `save` fails.
-    pub fn end(&self, command: &Step, outcome: &Outcome, save: impl FnOnce() -> Result<u64>) -> Result<()> {
+    pub fn end(
+        &self,
+        command: &Step,
+        outcome: &Outcome,
+        save: impl FnOnce() -> Result<CheckpointNumber>,
+    ) -> Result<()> {
         let span = tracing::info_span!("result", belay.prolongs = true, belay.sandbox = %self.sandbox.name, process.exit.code = outcome.exit_code);
         command.trace().into_iter().for_each(|parent| parent.adopt(&span));
         if let Some(code) = outcome.exit_code.filter(|&code| code != 0) {
@@ -170,7 +181,7 @@ impl Session {
 
     /// Ends the open calls of skill commands at checkpoint `number`. The agent reports no end for these calls, but they
     /// are over before its next tool call.
-    pub(crate) fn close_silent_calls(&self, number: u64) -> Result<()> {
+    pub(crate) fn close_silent_calls(&self, number: CheckpointNumber) -> Result<()> {
         let calls = self.sandbox.read(|rows| rows.open_calls(self.id, SILENT_CALL))?;
         let ending =
             |call| observe_end(&self.sandbox, call, StepState::Ended, Timestamp::now(), Some(number));
@@ -205,7 +216,11 @@ impl Session {
     /// changes.
     ///
     /// A call stays open if its processes are known to be still running.
-    pub(crate) fn close_calls(&self, state: StepState, save: impl FnOnce() -> Result<u64>) -> Result<()> {
+    pub(crate) fn close_calls(
+        &self,
+        state: StepState,
+        save: impl FnOnce() -> Result<CheckpointNumber>,
+    ) -> Result<()> {
         let is_open = |call: &Step| call.session == Some(self.id) && call.footprint.unattended_from.is_none();
         if !self.sandbox.read(|rows| rows.open_steps())?.iter().any(is_open) {
             return Ok(());

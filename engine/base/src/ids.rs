@@ -47,8 +47,20 @@ ids! {
     MoveId(i64);
     /// A step's id in the catalog, which is unique across sandboxes. Users see the [`StepNumber`] instead.
     StepId(u64);
+    /// A checkpoint's place in its sandbox's history. Numbers grow with time and are never reused.
+    CheckpointNumber(u64);
+    /// The number by which users name a step in its sandbox.
+    StepNumber(u64);
+    /// The number by which users name a run in its sandbox.
+    RunNumber(u64);
 }
 
-pub type CheckpointNumber = u64;
-pub type StepNumber = u64;
-pub type RunNumber = u64;
+impl CheckpointNumber {
+    /// The checkpoint that a sandbox is created with. It is never removed.
+    pub const FIRST: Self = Self(0);
+
+    #[must_use]
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}

@@ -1,5 +1,7 @@
 //! The names of sandboxes, checkpoints and runs, and random bytes for ids.
 
+use crate::ids::CheckpointNumber;
+use crate::ids::RunNumber;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -39,11 +41,11 @@ impl SandboxName {
         &self.0
     }
 
-    pub fn checkpoint(&self, number: u64) -> CheckpointId {
+    pub fn checkpoint(&self, number: CheckpointNumber) -> CheckpointId {
         CheckpointId { sandbox: self.clone(), number }
     }
 
-    pub fn run(&self, number: u64) -> String {
+    pub fn run(&self, number: RunNumber) -> String {
         format!("{self}-run-{number}")
     }
 
@@ -73,7 +75,7 @@ impl Serialize for SandboxName {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct CheckpointId {
     sandbox: SandboxName,
-    number: u64,
+    number: CheckpointNumber,
 }
 
 impl CheckpointId {
@@ -81,7 +83,7 @@ impl CheckpointId {
         &self.sandbox
     }
 
-    pub fn number(&self) -> u64 {
+    pub fn number(&self) -> CheckpointNumber {
         self.number
     }
 }

@@ -1,5 +1,6 @@
 //! Reads a sandbox's catalog rows for an export, and inserts them for an import.
 
+use belay_base::ids::CheckpointNumber;
 use std::collections::HashMap;
 
 use belay_base::error::{Error, Result};
@@ -114,10 +115,10 @@ impl Table {
 
 impl Row {
     /// If this row is a checkpoint, returns its number and its state as JSON.
-    pub fn state(&mut self) -> Option<(u64, &mut String)> {
+    pub fn state(&mut self) -> Option<(CheckpointNumber, &mut String)> {
         match &mut self.cells[..] {
             [Cell::Number(number), Cell::Text(state), ..] if self.table == CHECKPOINTS => {
-                Some((*number as u64, state))
+                Some((CheckpointNumber(*number as u64), state))
             }
             _ => None,
         }
@@ -200,7 +201,7 @@ pub enum Version {
 /// The numbers in a sandbox's own row that an archive holds.
 #[derive(Serialize, Deserialize)]
 pub struct Counters {
-    pub head: u64,
+    pub head: CheckpointNumber,
     pub next_number: u32,
     /// Archives of format 1 lack this field.
     #[serde(default)]

@@ -1,5 +1,6 @@
 //! Checkpoints, and which of them is head.
 
+use belay_base::ids::CheckpointNumber;
 use std::time::Duration;
 
 use belay_base::error::Result;
@@ -77,27 +78,27 @@ pub struct CheckpointRow<'a> {
 }
 
 impl Rows<'_> {
-    pub fn head(&self) -> Result<u64> {
+    pub fn head(&self) -> Result<CheckpointNumber> {
         self.column("head")
     }
 
-    pub fn set_head(&self, number: u64) -> Result<()> {
+    pub fn set_head(&self, number: CheckpointNumber) -> Result<()> {
         self.set_column("head", number)
     }
 
     /// The number that the next checkpoint will get.
-    pub fn next_checkpoint(&self) -> Result<u64> {
+    pub fn next_checkpoint(&self) -> Result<CheckpointNumber> {
         self.column("next_number")
     }
 
     /// Adds a child of head, and makes it head.
-    pub fn insert_checkpoint(&self, new: &CheckpointRow) -> Result<u64> {
+    pub fn insert_checkpoint(&self, new: &CheckpointRow) -> Result<CheckpointNumber> {
         let (head, number) = (self.head()?, self.next_checkpoint()?);
         let trace_id = new.trace.as_ref().map(TraceContext::trace_id);
         let values = params![
             self.id,
             number,
-            (number > 0).then_some(head),
+            (number > CheckpointNumber::FIRST).then_some(head),
             new.label,
             Json(new.cause),
             new.actor,
@@ -127,11 +128,11 @@ impl Rows<'_> {
     }
 
     /// The checkpoints numbered `first` or higher, oldest first.
-    pub fn checkpoints_from(&self, first: u64) -> Result<Vec<Checkpoint>> {
+    pub fn checkpoints_from(&self, first: CheckpointNumber) -> Result<Vec<Checkpoint>> {
         self.select_checkpoints("number >= ?2 ORDER BY number", first)
     }
 
-    pub fn checkpoint(&self, number: u64) -> Result<Option<Checkpoint>> {
+    pub fn checkpoint(&self, number: CheckpointNumber) -> Result<Option<Checkpoint>> {
         Ok(self.select_checkpoints("number = ?2", number)?.pop())
     }
 
@@ -141,7 +142,7 @@ impl Rows<'_> {
     }
 
     /// The checkpoint that was head at `time`.
-    pub fn head_at(&self, time: Timestamp) -> Result<Option<u64>> {
+    pub fn head_at(&self, time: Timestamp) -> Result<Option<CheckpointNumber>> {
         let query = "SELECT number, created_at FROM checkpoints WHERE sandbox = ?1 AND created_at <= ?2
                      UNION ALL SELECT target, time FROM moves WHERE sandbox = ?1 AND time <= ?2 ORDER BY 2 DESC LIMIT 1";
         sql::first(self.db, query, (self.id, Time(time)), |row| row.get(0))
@@ -156,7 +157,7 @@ impl Rows<'_> {
         Ok((count, newest))
     }
 
-    pub fn set_label(&self, number: u64, label: Option<&str>, actor: &str) -> Result<()> {
+    pub fn set_label(&self, number: CheckpointNumber, label: Option<&str>, actor: &str) -> Result<()> {
         sql::change(
             self.db,
             "UPDATE checkpoints SET label = ? WHERE sandbox = ? AND number = ?",
@@ -168,13 +169,13 @@ impl Rows<'_> {
         })
     }
 
-    pub fn add_warning(&self, number: u64, text: &str) -> Result<()> {
+    pub fn add_warning(&self, number: CheckpointNumber, text: &str) -> Result<()> {
         let update = "UPDATE checkpoints SET warnings = json_insert(warnings, '$[#]', ?) WHERE sandbox = ? AND number = ?";
         sql::change(self.db, update, (text, self.id, number))
     }
 
     /// What a checkpoint holds, as the backend's JSON.
-    pub fn state(&self, number: u64) -> Result<Option<String>> {
+    pub fn state(&self, number: CheckpointNumber) -> Result<Option<String>> {
         sql::first(
             self.db,
             "SELECT state FROM checkpoints WHERE sandbox = ? AND number = ?",
@@ -184,7 +185,7 @@ impl Rows<'_> {
     }
 
     /// Each checkpoint's number and state, oldest first.
-    pub fn states(&self) -> Result<Vec<(u64, String)>> {
+    pub fn states(&self) -> Result<Vec<(CheckpointNumber, String)>> {
         sql::all(
             self.db,
             "SELECT number, state FROM checkpoints WHERE sandbox = ? ORDER BY number",
@@ -194,7 +195,7 @@ impl Rows<'_> {
     }
 
     /// Overwrites a checkpoint's state. Only `forget` and a repair rewrite history in this way.
-    pub fn replace_state(&self, number: u64, state: &str) -> Result<()> {
+    pub fn replace_state(&self, number: CheckpointNumber, state: &str) -> Result<()> {
         sql::change(
             self.db,
             "UPDATE checkpoints SET state = ? WHERE sandbox = ? AND number = ?",
@@ -203,14 +204,14 @@ impl Rows<'_> {
     }
 
     /// The paths in a machine's mounts that only the host changed between a checkpoint and its parent.
-    pub fn host_edits(&self, number: u64) -> Result<Vec<TreePath>> {
+    pub fn host_edits(&self, number: CheckpointNumber) -> Result<Vec<TreePath>> {
         let query = "SELECT host_edits FROM checkpoints WHERE sandbox = ? AND number = ?";
         Ok(sql::first(self.db, query, (self.id, number), |row| sql::optional_json(row, 0))?
             .flatten()
             .unwrap_or_default())
     }
 
-    pub fn set_host_edits(&self, number: u64, paths: &[TreePath]) -> Result<()> {
+    pub fn set_host_edits(&self, number: CheckpointNumber, paths: &[TreePath]) -> Result<()> {
         sql::change(
             self.db,
             "UPDATE checkpoints SET host_edits = ? WHERE sandbox = ? AND number = ?",
@@ -228,7 +229,7 @@ impl Rows<'_> {
             Ok(Checkpoint {
                 id: self.name.checkpoint(row.get(0)?),
                 sandbox: self.name.clone(),
-                parent: row.get::<_, Option<u64>>(1)?.map(|parent| self.name.checkpoint(parent)),
+                parent: row.get::<_, Option<CheckpointNumber>>(1)?.map(|parent| self.name.checkpoint(parent)),
                 label: row.get(2)?,
                 cause: row.get::<_, Json<_>>(3)?.0,
                 actor: row.get(4)?,

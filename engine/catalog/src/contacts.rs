@@ -1,6 +1,7 @@
 //! The record of the hosts that a machine has tried to reach. It is kept on the host, and a rewind does not change it.
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_net::policy::Refusal;
 use belay_net::target::{Destination, Host};
 use belay_store::{Json, Time};
@@ -28,7 +29,7 @@ pub struct Contact {
 
 impl Rows<'_> {
     /// The contacts on any branch after checkpoint `number` was taken, the latest first.
-    pub fn contacts_since(&self, number: u64) -> Result<Vec<Contact>> {
+    pub fn contacts_since(&self, number: CheckpointNumber) -> Result<Vec<Contact>> {
         let read = |row: &Row| {
             let (Json::<Host>(host), port, Json::<Option<Refusal>>(refusal), count, Time(last_at)) =
                 row.try_into()?;
@@ -58,7 +59,7 @@ impl Rows<'_> {
         &self,
         destination: &Destination,
         refusal: Option<&Refusal>,
-        after: u64,
+        after: CheckpointNumber,
         is_new: bool,
     ) -> Result<()> {
         let mut insert = self.db.prepare_cached(

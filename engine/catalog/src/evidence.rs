@@ -1,6 +1,7 @@
 //! The evidence that is kept with each step. An undo uses it to tell the step's changes from other changes.
 
 use belay_base::error::{ErrorKind, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_store::{Hash, Live, Store};
 use belay_tree::git::WorktreeName;
@@ -34,7 +35,7 @@ pub struct Footprint {
     /// The paths outside the folder that the step names and that could not be saved.
     pub unsaved_outside: Vec<(TreePath, NotSaved)>,
     /// For a step that continues in the background: the checkpoint at which its agent stopped or its caller moved on.
-    pub unattended_from: Option<u64>,
+    pub unattended_from: Option<CheckpointNumber>,
     /// When the checkpoint after the step was complete.
     pub saved_at: Option<Timestamp>,
 }

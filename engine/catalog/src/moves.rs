@@ -1,5 +1,8 @@
 //! Moves of head: what a rewind, undo, restore or redo is to do, and the record of what it did.
 
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::RunNumber;
+use belay_base::ids::StepNumber;
 use std::collections::HashSet;
 
 use belay_base::error::Result;
@@ -47,26 +50,26 @@ pub struct RewindOptions {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rewind {
     pub time: Timestamp,
-    pub saved: u64,
-    pub target: u64,
+    pub saved: CheckpointNumber,
+    pub target: CheckpointNumber,
     pub note: Option<String>,
     pub id: MoveId,
     /// The steps that the move took back or, for a redo, brought back.
-    pub steps: Vec<u64>,
+    pub steps: Vec<StepNumber>,
     /// The paths where the changes of `steps` were kept.
     pub kept: Vec<TreePath>,
     pub is_redo: bool,
     pub can_redo: bool,
     /// If the move changed only some files: the checkpoint that differs from `saved` in just those files.
-    pub planned: Option<u64>,
+    pub planned: Option<CheckpointNumber>,
     pub outside: Option<Outside>,
     /// For a rejection, the run's number.
-    pub rejected: Option<u64>,
+    pub rejected: Option<RunNumber>,
 }
 
 impl Rewind {
     /// Whether the move created a new checkpoint, and that checkpoint is in `lineage`.
-    pub fn is_in(&self, lineage: &HashSet<u64>) -> bool {
+    pub fn is_in(&self, lineage: &HashSet<CheckpointNumber>) -> bool {
         self.target > self.saved && lineage.contains(&self.target)
     }
 }
@@ -74,7 +77,7 @@ impl Rewind {
 /// A move of head that is yet to be carried out.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HeadMove {
-    pub target: u64,
+    pub target: CheckpointNumber,
     #[serde(rename = "way")]
     pub kind: MoveKind,
     pub actor: String,
@@ -82,11 +85,11 @@ pub struct HeadMove {
     pub trace_id: Option<String>,
     pub notice: Notice,
     /// This field and the next mean the same as in [`Rewind`].
-    pub steps: Vec<u64>,
+    pub steps: Vec<StepNumber>,
     #[serde(default)]
     pub kept: Vec<TreePath>,
     /// The number of the run that the move rejects, and the note for that decision.
-    pub rejects: Option<(u64, Option<String>)>,
+    pub rejects: Option<(RunNumber, Option<String>)>,
     /// `None` if the whole sandbox goes to the target.
     pub partial: Option<Partial>,
     /// For a machine: if set, the host's edits in its mounts are merged into the target, following this choice.
@@ -96,8 +99,8 @@ pub struct HeadMove {
 /// A move that changes only some files: those in which `planned` differs from `base`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Partial {
-    pub base: u64,
-    pub planned: u64,
+    pub base: CheckpointNumber,
+    pub planned: CheckpointNumber,
     pub outside: Option<Outside>,
     /// Whether a machine's disk was changed too, before `base` was saved.
     pub has_disk: bool,
@@ -125,7 +128,7 @@ pub enum MoveKind {
     /// Only these paths are restored, from checkpoint `from`.
     Restore {
         paths: Vec<TreePath>,
-        from: u64,
+        from: CheckpointNumber,
     },
 }
 
@@ -137,7 +140,7 @@ impl MoveKind {
 }
 
 pub struct Outcome {
-    pub saved: u64,
+    pub saved: CheckpointNumber,
     pub left_alone: Vec<LeftOut>,
     pub warnings: Vec<String>,
 }
@@ -165,14 +168,14 @@ pub struct Only {
 #[derive(Serialize, Deserialize)]
 pub struct Journal {
     pub wanted: HeadMove,
-    pub guard: u64,
+    pub guard: CheckpointNumber,
     /// The host paths of the lock files that the rewind creates in git repositories.
     pub git_locks: Vec<bstr::BString>,
 }
 
 impl Rows<'_> {
     /// Records a finished move and sets head. Call this once the live state matches the target.
-    pub fn record_move(&self, done: &HeadMove, saved: u64) -> Result<()> {
+    pub fn record_move(&self, done: &HeadMove, saved: CheckpointNumber) -> Result<()> {
         let (kind, takes_back) = match done.kind {
             MoveKind::Rewind => (LogKind::Rewind, None),
             MoveKind::Undo => (LogKind::Undo, None),
@@ -218,7 +221,7 @@ impl Rows<'_> {
         }
         if let Some(id) = takes_back {
             let sql = "UPDATE moves SET can_redo = 0 WHERE id = ? RETURNING rejected";
-            let rejected: Option<u64> = self.db.query_row(sql, [id], |row| row.get(0))?;
+            let rejected: Option<RunNumber> = self.db.query_row(sql, [id], |row| row.get(0))?;
             rejected.map_or(Ok(()), |run| self.decide(run, None, &done.actor, None))?;
         }
         self.db.execute(

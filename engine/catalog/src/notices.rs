@@ -1,5 +1,6 @@
 //! What agents have yet to be told about rewinds and undos.
 
+use belay_base::ids::CheckpointNumber;
 use std::collections::BTreeSet;
 
 use belay_base::error::Result;
@@ -18,7 +19,7 @@ const MAX_TOLD_AT_ONCE: usize = 10;
 pub struct Notice {
     pub text: String,
     /// For a rewind, the checkpoint that the whole sandbox returns to, including the memory of agents inside it.
-    pub target: Option<u64>,
+    pub target: Option<CheckpointNumber>,
     /// The sessions to tell.
     pub sessions: BTreeSet<SessionId>,
 }
@@ -30,7 +31,7 @@ impl Rows<'_> {
         notice: &Notice,
         id: MoveId,
         takes_back: Option<MoveId>,
-        saved: u64,
+        saved: CheckpointNumber,
     ) -> Result<()> {
         notice.target.map_or(Ok(()), |target| self.rewind_sessions_inside([saved, target]))?;
         for session in &notice.sessions {
@@ -51,7 +52,7 @@ impl Rows<'_> {
 
     /// Updates the sessions inside a machine for a rewind, which resets their agents' memory to `target`. Each session
     /// returns to the run that it had then, and its open steps end as interrupted.
-    fn rewind_sessions_inside(&self, [saved, target]: [u64; 2]) -> Result<()> {
+    fn rewind_sessions_inside(&self, [saved, target]: [CheckpointNumber; 2]) -> Result<()> {
         const INSIDE: &str = "(SELECT id FROM sessions WHERE sandbox = ?1 AND is_inside)";
         self.db.execute(&format!("DELETE FROM notices WHERE session IN {INSIDE}"), [self.id])?;
         self.db.execute(

@@ -1,5 +1,7 @@
 //! Removes checkpoints, and keeps the remaining ones connected in one tree.
 
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::StepNumber;
 use std::collections::{HashMap, HashSet};
 
 use belay_base::error::Result;
@@ -10,7 +12,7 @@ use crate::rows::Rows;
 
 impl Rows<'_> {
     /// Removes these checkpoints, and logs the removal. Their children become children of their surviving ancestors.
-    pub fn remove_checkpoints(&self, numbers: &HashSet<u64>, actor: &str) -> Result<()> {
+    pub fn remove_checkpoints(&self, numbers: &HashSet<CheckpointNumber>, actor: &str) -> Result<()> {
         self.unlink(numbers)?;
         self.log(Event::new(
             LogKind::Prune,
@@ -19,17 +21,19 @@ impl Rows<'_> {
         ))
     }
 
-    fn unlink(&self, numbers: &HashSet<u64>) -> Result<()> {
+    fn unlink(&self, numbers: &HashSet<CheckpointNumber>) -> Result<()> {
         let run = |sql: &str, values: &[&dyn rusqlite::ToSql]| {
             self.db.prepare_cached(sql)?.execute(&*[&[&self.id as &dyn rusqlite::ToSql], values].concat())
         };
         // For each removed checkpoint: its nearest surviving ancestor, and how many are removed on the way from there.
         let (mut surviving_ancestors, mut parents_of_removed) =
-            (HashMap::<u64, (u64, u64)>::new(), HashSet::new());
+            (HashMap::<CheckpointNumber, (CheckpointNumber, u64)>::new(), HashSet::new());
         // Parents are visited first, because a parent's number is lower than its child's.
-        for checkpoint in self.checkpoints_from(1)? {
-            let (number, parent) =
-                (checkpoint.id.number(), checkpoint.parent.map_or(0, |parent| parent.number()));
+        for checkpoint in self.checkpoints_from(CheckpointNumber(1))? {
+            let (number, parent) = (
+                checkpoint.id.number(),
+                checkpoint.parent.map_or(CheckpointNumber::FIRST, |parent| parent.number()),
+            );
             let (ancestor, between) = surviving_ancestors.get(&parent).copied().unwrap_or((parent, 0));
             let joined = checkpoint.joined.saturating_add(between);
             if numbers.contains(&number) {
@@ -47,8 +51,10 @@ impl Rows<'_> {
         // told whether they are in effect.
         let moves = self.rewinds()?;
         let lost = moves.iter().filter(|own| own.target > own.saved && numbers.contains(&own.target));
-        let unsettled: HashSet<u64> = lost.flat_map(|own| own.steps.iter().copied()).collect();
-        for command in self.steps_since(0)?.iter().filter(|command| !command.is_at_work()) {
+        let unsettled: HashSet<StepNumber> = lost.flat_map(|own| own.steps.iter().copied()).collect();
+        for command in
+            self.steps_since(CheckpointNumber::FIRST)?.iter().filter(|command| !command.is_at_work())
+        {
             let has_lost_end = command
                 .after
                 .map_or(parents_of_removed.contains(&command.before), |after| numbers.contains(&after));
@@ -73,7 +79,7 @@ impl Rows<'_> {
             is_gone("saved"),
             is_gone("target")
         );
-        let moves: Vec<(i64, u64, u64)> =
+        let moves: Vec<(i64, CheckpointNumber, CheckpointNumber)> =
             self.db.prepare(&sql)?.query_map([self.id], |row| row.try_into())?.collect::<Result<_, _>>()?;
         for (id, saved, target) in moves {
             let [from, to] = [saved, target]
@@ -89,12 +95,12 @@ impl Rows<'_> {
 }
 
 /// Formats numbers as ranges, such as "3-7, 9".
-fn ranges(numbers: &HashSet<u64>) -> String {
+fn ranges(numbers: &HashSet<CheckpointNumber>) -> String {
     let mut sorted = Vec::from_iter(numbers.iter().copied());
     sorted.sort_unstable();
-    let range = |run: &[u64]| match run {
+    let range = |run: &[CheckpointNumber]| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
     };
-    sorted.chunk_by(|a, b| a + 1 == *b).map(range).collect::<Vec<_>>().join(", ")
+    sorted.chunk_by(|a, b| a.next() == *b).map(range).collect::<Vec<_>>().join(", ")
 }

@@ -1,6 +1,7 @@
 //! Runs. A run is an agent's work on one prompt, up to its last message.
 
 use belay_base::error::Result;
+use belay_base::ids::RunNumber;
 use belay_base::ids::SessionId;
 use belay_base::masking::mask;
 use belay_base::names::SandboxName;
@@ -35,7 +36,7 @@ pub struct Run {
     /// The run's id, such as `web-run-2`.
     pub id: String,
     pub sandbox: SandboxName,
-    pub number: u64,
+    pub number: RunNumber,
     pub actor: String,
     /// The prompt, with credentials masked and cut at 16 KiB. `last_message` is masked and cut in the same way.
     pub prompt: String,
@@ -65,7 +66,7 @@ pub struct RunStep {
 
 /// The values of a run that is about to start.
 pub struct RunRow<'a> {
-    pub number: u64,
+    pub number: RunNumber,
     pub session: SessionId,
     pub actor: &'a str,
     pub prompt: &'a str,
@@ -78,7 +79,7 @@ pub struct RunRow<'a> {
 
 /// A run that has just ended.
 pub struct EndedRun {
-    pub number: u64,
+    pub number: RunNumber,
     pub trace: Option<TraceContext>,
 }
 
@@ -121,7 +122,7 @@ impl Rows<'_> {
     }
 
     /// The steps of a run, oldest first.
-    pub fn steps_of_run(&self, run: u64) -> Result<Vec<RunStep>> {
+    pub fn steps_of_run(&self, run: RunNumber) -> Result<Vec<RunStep>> {
         let mut query = self.db.prepare("SELECT output, key FROM calls WHERE command = ?")?;
         let with_call = |command: Step| {
             let (output, call) = query.query_row([command.id], |row| row.try_into())?;
@@ -131,7 +132,7 @@ impl Rows<'_> {
     }
 
     /// The number that the next run will get.
-    pub fn next_run(&self) -> Result<u64> {
+    pub fn next_run(&self) -> Result<RunNumber> {
         Ok(self.db.query_row(
             "SELECT coalesce(max(number), 0) + 1 FROM runs WHERE sandbox = ?",
             [self.id],
@@ -254,7 +255,7 @@ impl Rows<'_> {
     /// Records a decision on a run. `None` makes the run undecided again.
     pub fn decide(
         &self,
-        run: u64,
+        run: RunNumber,
         decision: Option<Decision>,
         actor: &str,
         note: Option<&str>,
@@ -270,14 +271,14 @@ impl Rows<'_> {
     }
 
     /// The path of a run's transcript, and whether the run is the first of its session.
-    pub fn transcript_of(&self, run: u64) -> Result<(Option<String>, bool)> {
+    pub fn transcript_of(&self, run: RunNumber) -> Result<(Option<String>, bool)> {
         let query = "SELECT transcript, NOT EXISTS (SELECT 1 FROM runs WHERE (sandbox, session) = (?1, own.session) AND number < ?2)
                      FROM runs own WHERE sandbox = ?1 AND number = ?2";
         Ok(self.db.query_row(query, (self.id, run), |row| row.try_into())?)
     }
 
     /// The stored review of a run. `None` if there is none, or if this version of belay cannot read it.
-    pub fn review<T: DeserializeOwned>(&self, run: u64) -> Result<Option<T>> {
+    pub fn review<T: DeserializeOwned>(&self, run: RunNumber) -> Result<Option<T>> {
         let query = "SELECT review FROM runs WHERE sandbox = ? AND number = ?";
         Ok(sql::first(self.db, query, (self.id, run), |row| Ok(sql::json(row, 0).ok()))?.flatten())
     }

@@ -1,6 +1,7 @@
 //! Sessions and their calls. A session is an agent's conversation in one sandbox, or a shell inside a machine. A call is
 //! a step that a session has made.
 
+use belay_base::ids::CheckpointNumber;
 use std::collections::HashMap;
 
 use belay_base::error::Result;
@@ -88,7 +89,12 @@ impl Rows<'_> {
     }
 
     /// Whether a call with this key is open, and started from checkpoint `before`.
-    pub fn has_open_call(&self, session: SessionId, key: &str, before: Option<u64>) -> Result<bool> {
+    pub fn has_open_call(
+        &self,
+        session: SessionId,
+        key: &str,
+        before: Option<CheckpointNumber>,
+    ) -> Result<bool> {
         let query = "SELECT 1 FROM calls JOIN commands ON id = command
                      WHERE calls.session = ? AND output IS NULL AND key = ? AND before = ? AND ended_at IS NULL";
         sql::exists(self.db, query, (session, key, before))

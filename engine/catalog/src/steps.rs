@@ -1,6 +1,9 @@
 //! Steps: how they are recorded in the catalog, and read back.
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::RunNumber;
+use belay_base::ids::StepNumber;
 use belay_base::ids::{SandboxId, SessionId, StepId};
 use belay_base::masking::mask;
 use belay_base::risk::{Effect, Risk};
@@ -37,7 +40,7 @@ pub enum StepState {
 pub struct Step {
     pub id: StepId,
     /// The step's number, which is never reused in its sandbox.
-    pub step: u64,
+    pub step: StepNumber,
     pub state: StepState,
     pub actor: String,
     /// The command line, quoted as for a shell, with credentials masked.
@@ -48,10 +51,10 @@ pub struct Step {
     pub exit_code: Option<i32>,
     pub running: bool,
     /// The number of the checkpoint that was head when the step started.
-    pub before: u64,
+    pub before: CheckpointNumber,
     /// Whether `before` was saved for this step. If not, the step's changes are mixed with other changes.
     pub saved: bool,
-    pub after: Option<u64>,
+    pub after: Option<CheckpointNumber>,
     pub trace_id: Option<String>,
     pub span_id: Option<String>,
     /// Whether the command line looks as if it deletes or overwrites something.
@@ -59,7 +62,7 @@ pub struct Step {
     /// Whether the command line looks as if it acts on something that the sandbox does not save.
     pub irreversible: bool,
     /// The number of the agent's run that the step belongs to.
-    pub run: Option<u64>,
+    pub run: Option<RunNumber>,
     /// Whether the agent never reported the step's end. Usually that means the call was refused or interrupted.
     pub unanswered: bool,
     #[serde(skip)]
@@ -109,7 +112,7 @@ pub struct StepRow<'a> {
     pub line: &'a str,
     pub risk: Risk,
     /// The checkpoint that was taken for the step, if there is one.
-    pub before: Option<u64>,
+    pub before: Option<CheckpointNumber>,
     /// The id of the process that will end the step.
     pub waiter: u32,
     pub session: Option<SessionId>,
@@ -124,7 +127,7 @@ pub struct Ending {
     pub ended: Option<Timestamp>,
     pub state: StepState,
     pub exit_code: Option<i32>,
-    pub after: Option<u64>,
+    pub after: Option<CheckpointNumber>,
     pub footprint: Footprint,
     pub outside: Option<Outside>,
     pub processes: Vec<Process>,
@@ -152,7 +155,7 @@ impl Ending {
     }
 
     /// Marks `step` as unattended after checkpoint `number`. From then on, the step owns only the paths that it names.
-    pub fn unattended(step: &Step, number: u64) -> Self {
+    pub fn unattended(step: &Step, number: CheckpointNumber) -> Self {
         let mut ending = Self::in_background(step, step.processes.clone());
         ending.footprint.unattended_from.get_or_insert(number);
         ending
@@ -216,7 +219,7 @@ impl Rows<'_> {
     }
 
     /// The steps that may have ended at checkpoint `since` or later, oldest first.
-    pub fn steps_since(&self, since: u64) -> Result<Vec<Step>> {
+    pub fn steps_since(&self, since: CheckpointNumber) -> Result<Vec<Step>> {
         self.select_steps("(coalesce(after, before) >= ?2 OR ended_at IS NULL) ORDER BY id", since)
     }
 

@@ -1,6 +1,7 @@
 //! A sandbox's whole history, read in one transaction.
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 
 use crate::checkpoints::Checkpoint;
 use crate::moves::Rewind;
@@ -18,13 +19,13 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    pub fn checkpoint(&self, number: u64) -> Option<&Checkpoint> {
+    pub fn checkpoint(&self, number: CheckpointNumber) -> Option<&Checkpoint> {
         let index = self.checkpoints.binary_search_by_key(&number, |checkpoint| checkpoint.id.number());
         Some(&self.checkpoints[index.ok()?])
     }
 
     /// Checkpoint `number`, then its parent, and so on.
-    pub fn ancestry(&self, number: u64) -> impl Iterator<Item = u64> {
+    pub fn ancestry(&self, number: CheckpointNumber) -> impl Iterator<Item = CheckpointNumber> {
         std::iter::successors(Some(number), |&number| {
             Some(self.checkpoint(number)?.parent.as_ref()?.number())
         })
@@ -32,7 +33,7 @@ impl Timeline {
 
     /// The commands whose changes first appear in one of these checkpoints.
     /// Skips a command that only launched an agent or a shell.
-    pub fn steps_into(&self, numbers: &[u64]) -> Vec<&Step> {
+    pub fn steps_into(&self, numbers: &[CheckpointNumber]) -> Vec<&Step> {
         let is_into = |command: &&Step| {
             numbers.iter().filter_map(|&number| self.checkpoint(number)).any(|checkpoint| {
                 let number = checkpoint.id.number();
@@ -57,8 +58,8 @@ impl Timeline {
 impl Rows<'_> {
     pub fn timeline(&self) -> Result<Timeline> {
         Ok(Timeline {
-            checkpoints: self.checkpoints_from(0)?,
-            steps: self.steps_since(0)?,
+            checkpoints: self.checkpoints_from(CheckpointNumber::FIRST)?,
+            steps: self.steps_since(CheckpointNumber::FIRST)?,
             rewinds: self.rewinds()?,
             runs: self.runs()?,
         })

@@ -1,5 +1,6 @@
 //! Adds checkpoints to the catalog, and takes those that read nothing but host directories.
 
+use belay_base::ids::CheckpointNumber;
 use std::time::{Duration, Instant};
 
 use belay_base::error::Result;
@@ -45,14 +46,14 @@ pub fn register(
         })?;
         let sandbox = engine.sandbox_by_id(id)?;
         private_directory(&sandbox.directory())?;
-        scans.remember(&sandbox, 0);
+        scans.remember(&sandbox, CheckpointNumber::FIRST);
         Ok(sandbox)
     })
 }
 
 /// Saves a checkpoint with the current contents of the host directories, and the rest of head's state.
 /// The caller holds the sandbox's lock.
-pub fn save_directories(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath]) -> Result<u64> {
+pub fn save_directories(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath]) -> Result<CheckpointNumber> {
     let (started, engine) = (Instant::now(), &sandbox.engine);
     if sandbox.folders().is_empty() {
         return sandbox.head_number();
@@ -156,7 +157,12 @@ impl NewCheckpoint {
 }
 
 /// Adds a child of head, and makes it head.
-pub fn insert_checkpoint(rows: Rows, draft: &Draft, new: &NewCheckpoint, stored_bytes: u64) -> Result<u64> {
+pub fn insert_checkpoint(
+    rows: Rows,
+    draft: &Draft,
+    new: &NewCheckpoint,
+    stored_bytes: u64,
+) -> Result<CheckpointNumber> {
     let number = rows.insert_checkpoint(&CheckpointRow {
         label: draft.label.as_deref(),
         cause: draft.cause,
@@ -179,10 +185,10 @@ pub fn insert_checkpoint(rows: Rows, draft: &Draft, new: &NewCheckpoint, stored_
 pub fn insert_target(
     sandbox: &Sandbox,
     writer: Writer,
-    (draft, parent): (&Draft, u64),
+    (draft, parent): (&Draft, CheckpointNumber),
     state: State,
     started: Instant,
-) -> Result<u64> {
+) -> Result<CheckpointNumber> {
     let head = sandbox.head_number()?;
     let capture = draft.span(&sandbox.name).in_scope(|| NewCheckpoint::new(state, started, Vec::new()));
     writer.commit(|db, bytes| {

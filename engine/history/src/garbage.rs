@@ -1,5 +1,6 @@
 //! Garbage collection: finds the data that sandboxes and images use, and deletes the rest from the store.
 
+use belay_base::ids::CheckpointNumber;
 use std::collections::HashSet;
 use std::path::PathBuf;
 
@@ -22,7 +23,7 @@ pub fn collect_undamaged(engine: &Engine, rewrite: Rewrite) -> Result<Vec<PathBu
 }
 
 /// How many bytes the store would take without the checkpoints in `gone`, each given by sandbox and number.
-pub(crate) fn bytes_without(engine: &Engine, gone: &HashSet<(SandboxId, u64)>) -> Result<u64> {
+pub(crate) fn bytes_without(engine: &Engine, gone: &HashSet<(SandboxId, CheckpointNumber)>) -> Result<u64> {
     let (_lease, mut live) = (engine.store.lease(&*engine.reporter)?, Live::default());
     mark_all_but(engine, None, gone, &mut live)?;
     engine.store.bytes_of(&live)
@@ -46,7 +47,7 @@ fn remove_orphans(engine: &Engine) -> Result<()> {
 fn mark_all_but(
     engine: &Engine,
     omitted: Option<&Sandbox>,
-    gone: &HashSet<(SandboxId, u64)>,
+    gone: &HashSet<(SandboxId, CheckpointNumber)>,
     live: &mut Live,
 ) -> Result<()> {
     for sandbox in engine.sandboxes()?.iter().filter(|one| omitted.is_none_or(|omitted| !omitted.is(one))) {
@@ -68,7 +69,11 @@ pub fn own_bytes(sandbox: &Sandbox) -> Result<u64> {
     Ok(store.bytes_of(&live)?.saturating_sub(others))
 }
 
-fn mark_sandbox(sandbox: &Sandbox, gone: &HashSet<(SandboxId, u64)>, live: &mut Live) -> Result<()> {
+fn mark_sandbox(
+    sandbox: &Sandbox,
+    gone: &HashSet<(SandboxId, CheckpointNumber)>,
+    live: &mut Live,
+) -> Result<()> {
     let store = &*sandbox.engine.store;
     for (_, state) in
         sandbox.states()?.into_iter().filter(|(number, _)| !gone.contains(&(sandbox.id, *number)))

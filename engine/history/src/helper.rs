@@ -1,5 +1,6 @@
 //! Starts helper processes: further instances of the same program, for work that outlives the command that started it.
 
+use belay_base::ids::RunNumber;
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, ChildStdout, Command, Stdio};
 
@@ -29,7 +30,7 @@ pub enum Job {
     /// Sends a collector the spans that end from this time on.
     Export(Collector, Timestamp),
     /// Reviews the run with this number.
-    Review(SandboxId, u64),
+    Review(SandboxId, RunNumber),
     RemoveAbandoned,
 }
 

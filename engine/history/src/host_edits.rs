@@ -1,5 +1,6 @@
 //! Finds the changes that the host made in a machine's mounts: the changes at paths that the guest did not write.
 
+use belay_base::ids::CheckpointNumber;
 use std::collections::HashSet;
 
 use belay_base::error::Result;
@@ -102,7 +103,7 @@ impl Search<'_> {
 }
 
 /// Records the host's edits between checkpoint `number` and its parent. `written` is what the guest wrote then.
-pub fn note_host_edits(sandbox: &Sandbox, number: u64, written: &Written) -> Result<()> {
+pub fn note_host_edits(sandbox: &Sandbox, number: CheckpointNumber, written: &Written) -> Result<()> {
     let (store, mounts) = (&sandbox.engine.store, sandbox.folders());
     let Some(parent) = sandbox.checkpoint_at(number)?.parent.filter(|_| !mounts.is_empty()) else {
         return Ok(());

@@ -1,6 +1,7 @@
 //! REF: the ways to name a checkpoint.
 
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_catalog::checkpoints::{Cause, Checkpoint};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, civil};
@@ -12,7 +13,7 @@ impl Sandbox {
     /// Finds a checkpoint by id, number, label, `@`, `@~N` or a time in `zone`, tried in that order.
     pub fn resolve(&self, text: &str, zone: &TimeZone) -> Result<Checkpoint> {
         let digits = text.strip_prefix(&format!("{}-ckpt-", self.name)).unwrap_or(text);
-        if let Some(number) = parse_number(digits)
+        if let Some(number) = parse_number(digits).map(CheckpointNumber)
             && let Some(found) = self.read(|rows| rows.checkpoint(number))?
         {
             return Ok(found);
@@ -31,7 +32,9 @@ impl Sandbox {
         let found = match (steps, parse_time(text, Timestamp::now(), zone)) {
             (Some(steps), _) => self.lineage(self.head_number()?).nth(steps as usize).transpose()?,
             (None, Some(time)) => {
-                let first = zone.to_datetime(self.checkpoint_at(0)?.created_at).strftime("%F %T");
+                let first = zone
+                    .to_datetime(self.checkpoint_at(CheckpointNumber::FIRST)?.created_at)
+                    .strftime("%F %T");
                 let too_early = || {
                     Error::new(
                         ErrorKind::UnknownRef,
@@ -59,11 +62,11 @@ impl Sandbox {
         let mut lineage = self.lineage(self.head_number()?);
         let found =
             lineage.find(|step| step.as_ref().map_or(true, |checkpoint| checkpoint.cause == Cause::Manual));
-        found.unwrap_or_else(|| self.checkpoint_at(0))
+        found.unwrap_or_else(|| self.checkpoint_at(CheckpointNumber::FIRST))
     }
 
     /// A checkpoint, then its ancestors.
-    fn lineage(&self, number: u64) -> impl Iterator<Item = Result<Checkpoint>> {
+    fn lineage(&self, number: CheckpointNumber) -> impl Iterator<Item = Result<Checkpoint>> {
         let mut next = Some(number);
         std::iter::from_fn(move || {
             let checkpoint = self.checkpoint_at(next?);

@@ -1,5 +1,6 @@
 //! A [`View`] is a sandbox at one moment: its files, and for a machine its processes. Two views give a [`Diff`].
 
+use belay_base::ids::CheckpointNumber;
 use std::cell::RefCell;
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ use crate::tracked::Tracked;
 /// A state of a sandbox that can be read: a checkpoint or the live state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Moment {
-    Checkpoint(u64),
+    Checkpoint(CheckpointNumber),
     /// The live state.
     Now,
 }
@@ -54,7 +55,7 @@ impl Sandbox {
         self.assemble("now".to_owned(), None, || self.current()?.folders().iter().map(look).collect())
     }
 
-    pub fn view_of(&self, number: u64, state: &State) -> Result<View> {
+    pub fn view_of(&self, number: CheckpointNumber, state: &State) -> Result<View> {
         let view = |folder: &Tracked| folder.view(&self.engine.store, state).map(Arc::new);
         self.assemble(self.name.checkpoint(number).to_string(), Some(state), || {
             self.folders().iter().map(view).collect()
@@ -62,7 +63,12 @@ impl Sandbox {
     }
 
     /// A view of checkpoint `number` whose host directories are replaced by `folders`.
-    pub fn view_with(&self, number: u64, name: String, folders: Vec<Arc<FolderView>>) -> Result<View> {
+    pub fn view_with(
+        &self,
+        number: CheckpointNumber,
+        name: String,
+        folders: Vec<Arc<FolderView>>,
+    ) -> Result<View> {
         self.assemble(name, Some(&self.state(number)?), || Ok(folders.clone()))
     }
 

@@ -3,6 +3,8 @@
 //! Objects are named by the hash of their content, so one cannot pose as another. Snapshots are rebuilt, and every
 //! reference must lead to data from the archive itself.
 
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::StepNumber;
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::path::Path;
@@ -32,7 +34,7 @@ use crate::header::Header;
 const MAX_CHECKPOINTS: usize = 1_000_000;
 const SPAN_BATCH: usize = 1000;
 
-type States = HashMap<u64, State>;
+type States = HashMap<CheckpointNumber, State>;
 
 struct Import<'a> {
     engine: &'a Engine,
@@ -215,9 +217,10 @@ impl Import<'_> {
             backend: load_backend(&spec)?,
         };
         let rows = sandbox.rows(db);
-        let last_step = rows.counters()?.last_step.into();
+        let last_step = StepNumber(rows.counters()?.last_step.into());
         if !rows.timeline().is_ok_and(|timeline| {
-            is_connected(&timeline, counters.next_number.into()) && is_numbered(&timeline, last_step)
+            is_connected(&timeline, CheckpointNumber(counters.next_number.into()))
+                && is_numbered(&timeline, last_step)
         }) {
             return Err(Error::archive("its timeline is not one tree"));
         }
@@ -228,12 +231,14 @@ impl Import<'_> {
     }
 }
 
-fn is_connected(timeline: &Timeline, next_number: u64) -> bool {
+fn is_connected(timeline: &Timeline, next_number: CheckpointNumber) -> bool {
     let mut known = HashSet::new();
     let is_tree = timeline.checkpoints.iter().all(|checkpoint| {
         let number = checkpoint.id.number();
-        let is_rooted =
-            checkpoint.parent.as_ref().map_or(number == 0, |parent| known.contains(&parent.number()));
+        let is_rooted = checkpoint
+            .parent
+            .as_ref()
+            .map_or(number == CheckpointNumber::FIRST, |parent| known.contains(&parent.number()));
         is_rooted && number < next_number && known.insert(number)
     });
     let commands =
@@ -247,7 +252,7 @@ fn is_connected(timeline: &Timeline, next_number: u64) -> bool {
         && commands.chain(rewinds).all(|number| known.contains(&number))
 }
 
-fn is_numbered(timeline: &Timeline, last_step: u64) -> bool {
-    let numbers = timeline.steps.iter().map(|command| command.step);
-    [0].into_iter().chain(numbers).chain([last_step + 1]).is_sorted_by(|a, b| a < b)
+fn is_numbered(timeline: &Timeline, last_step: StepNumber) -> bool {
+    let numbers = timeline.steps.iter().map(|command| command.step.0);
+    [0].into_iter().chain(numbers).chain([last_step.0 + 1]).is_sorted_by(|a, b| a < b)
 }

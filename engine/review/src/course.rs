@@ -1,6 +1,8 @@
 //! The path that a run took through the timeline: its steps, and the rewinds between them.
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::StepNumber;
 use belay_catalog::moves::Rewind;
 use belay_catalog::runs::{Run, RunStep};
 use belay_catalog::steps::Step;
@@ -13,7 +15,7 @@ pub struct Course {
     pub legs: Vec<ReviewedStep>,
     pub moves: Vec<Rewind>,
     /// The checkpoints at which the run began and ended. `None` if the run has no steps.
-    pub ends: Option<[u64; 2]>,
+    pub ends: Option<[CheckpointNumber; 2]>,
 }
 
 pub struct ReviewedStep {
@@ -22,22 +24,22 @@ pub struct ReviewedStep {
 }
 
 impl ReviewedStep {
-    pub fn number(&self) -> u64 {
+    pub fn number(&self) -> StepNumber {
         self.step.command.step
     }
 
-    pub fn end(&self) -> u64 {
+    pub fn end(&self) -> CheckpointNumber {
         reached(&self.step.command)
     }
 
     /// The checkpoints before and after the step. `None` if they are the same, so that the step changed nothing.
-    pub fn changes(&self) -> Option<[u64; 2]> {
+    pub fn changes(&self) -> Option<[CheckpointNumber; 2]> {
         let command = &self.step.command;
         (self.end() != command.before).then_some([command.before, self.end()])
     }
 }
 
-fn reached(command: &Step) -> u64 {
+fn reached(command: &Step) -> CheckpointNumber {
     command.after.unwrap_or(command.before)
 }
 
@@ -62,7 +64,7 @@ pub(crate) fn course_of(
         .map(|step| (step.command.ended_at.unwrap_or(step.command.started_at), reached(&step.command)))
         .filter(|(time, _)| until.is_none_or(|until| *time <= until));
     let end = arrivals.chain(moves.iter().map(|own| (own.time, own.target))).max().map(|(_, number)| number);
-    let standing = StepStatuses::at(timeline, end.unwrap_or(0));
+    let standing = StepStatuses::at(timeline, end.unwrap_or(CheckpointNumber::FIRST));
     let leg = |step: RunStep| ReviewedStep { is_rewound: standing.is_undone(&step.command), step };
     let ends = steps.first().zip(end).map(|(first, end)| [first.command.before, end]);
     Ok(Course { legs: steps.into_iter().map(leg).collect(), moves, ends })

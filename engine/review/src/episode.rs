@@ -1,5 +1,7 @@
 //! An episode: an agent's work on one prompt, in a form that is the same for a recorded run and for a transcript.
 
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::StepNumber;
 use belay_base::masking::excerpt;
 use belay_base::words::shortened;
 use jiff::Timestamp;
@@ -12,7 +14,7 @@ pub struct Evidence {
     /// A recorded run's id.
     pub run: Option<String>,
     /// The step's number in its sandbox or, for a transcript, in its run, counted from 1. `None` for the last message.
-    pub step: Option<u64>,
+    pub step: Option<StepNumber>,
     pub checkpoint: Option<String>,
     pub transcript: Option<String>,
     /// The line number in the transcript, counted from 1.
@@ -25,7 +27,7 @@ pub struct Evidence {
 }
 
 impl Evidence {
-    pub(crate) fn checkpoint_number(&self) -> Option<u64> {
+    pub(crate) fn checkpoint_number(&self) -> Option<CheckpointNumber> {
         self.checkpoint.as_ref()?.rsplit('-').next()?.parse().ok()
     }
 

@@ -1,6 +1,8 @@
 //! Groups the occurrences in single runs into findings, by cause. A finding's status depends only on the runs, so
 //! viewing a finding never changes its status.
 
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::StepNumber;
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
@@ -46,7 +48,7 @@ pub struct Finding {
     /// The evidence, starting with that from the newest run.
     pub evidence: Vec<Evidence>,
     pub checkpoint: Option<String>,
-    pub step: Option<u64>,
+    pub step: Option<StepNumber>,
     /// The ids of the runs, oldest first. A run from a transcript is identified by its file and line.
     pub runs: Vec<String>,
     /// Whether the check failed at the end of the newest run that was checked.
@@ -73,7 +75,7 @@ pub struct Assessment {
     pub resolved_subjects: BTreeSet<String>,
     pub verification: Option<Verification>,
     /// The checkpoint at which a recorded run ended.
-    pub end: Option<u64>,
+    pub end: Option<CheckpointNumber>,
 }
 
 pub struct Reviewed {

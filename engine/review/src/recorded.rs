@@ -1,5 +1,6 @@
 //! Converts a recorded run to an episode, and keeps the run's assessment in the catalog.
 
+use belay_base::ids::CheckpointNumber;
 use std::path::Path;
 
 use belay_base::error::Result;
@@ -24,7 +25,7 @@ const MAX_BYTES: u64 = 512 << 10;
 
 pub(crate) fn episode_of(sandbox: &Sandbox, timeline: &Timeline, run: &Run) -> Result<(Episode, Course)> {
     let course = course_of(sandbox, timeline, run, run.ended_at)?;
-    let place = |step, number: Option<u64>| Evidence {
+    let place = |step, number: Option<CheckpointNumber>| Evidence {
         run: Some(run.id.clone()),
         step,
         checkpoint: number.map(|number| sandbox.name.checkpoint(number).to_string()),

@@ -1,6 +1,7 @@
 //! A report of everything that is known about one run, with credentials masked.
 
 use belay_base::error::Result;
+use belay_base::ids::StepNumber;
 use belay_base::masking::{is_for_credentials, mask, mask_lines};
 use belay_base::names::CheckpointId;
 use belay_base::path::TreePath;
@@ -75,7 +76,7 @@ pub struct FileReport {
 pub struct RewindReport {
     pub time: Timestamp,
     /// The number of the run's last step before the rewind, or 0 if there is none.
-    pub after_step: u64,
+    pub after_step: StepNumber,
     pub saved: CheckpointId,
     pub to: CheckpointId,
     pub note: Option<String>,
@@ -94,7 +95,7 @@ pub fn report_of(sandbox: &Sandbox, run: &Run) -> Result<Report> {
             .legs
             .iter()
             .rfind(|leg| leg.step.command.started_at < own.time)
-            .map_or(0, ReviewedStep::number),
+            .map_or(StepNumber(0), ReviewedStep::number),
         saved: sandbox.name.checkpoint(own.saved),
         to: sandbox.name.checkpoint(own.target),
         note: own.note.clone(),
@@ -123,7 +124,7 @@ fn report_step(
     diff_of: &DiffOf,
     budget: &mut usize,
 ) -> Result<StepReport> {
-    sandbox.engine.reporter.step("comparing steps", leg.number(), None)?;
+    sandbox.engine.reporter.step("comparing steps", leg.number().0, None)?;
     let mut diff = diff_of(&leg.step.command)?;
     let all = diff.files.iter().filter(|file| file.kind != FileKind::Dir);
     let listed = all.clone().filter(|file| file.noise.is_none()).take(MAX_FILES);

@@ -1,5 +1,7 @@
 //! Reviews recorded runs and transcripts, and groups what is found.
 
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::RunNumber;
 use std::collections::HashSet;
 use std::path::PathBuf;
 
@@ -76,7 +78,7 @@ pub fn findings_of(sandbox: &Sandbox) -> Result<Vec<Finding>> {
 }
 
 /// Assesses a run that has just ended, and stores the assessment.
-pub fn review_ended(sandbox: &Sandbox, number: u64) -> Result<()> {
+pub fn review_ended(sandbox: &Sandbox, number: RunNumber) -> Result<()> {
     let timeline = sandbox.timeline()?;
     let Some(run) = timeline.runs.iter().find(|run| run.number == number) else { return Ok(()) };
     let assessment = signs::assess(&episode_of(sandbox, &timeline, run)?.0);
@@ -129,7 +131,7 @@ pub(crate) fn review_runs(
 
 /// Whether the run was rejected and its changes are still undone. A rejection by rewind is not detected here: the
 /// caller recognises it by the run's last checkpoint.
-fn is_put_back(run: &Run, timeline: &Timeline, live: &HashSet<u64>) -> bool {
+fn is_put_back(run: &Run, timeline: &Timeline, live: &HashSet<CheckpointNumber>) -> bool {
     let has_changes =
         |own: &Step| own.run == Some(run.number) && own.after.is_some_and(|after| after != own.before);
     let has_put_back = |own: &Rewind| own.rejected == Some(run.number) && own.is_in(live);

@@ -1,6 +1,7 @@
 //! Runs a check at the checkpoints where a run started and ended, and finds the step that made the check fail.
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use serde::{Deserialize, Serialize};
 
 use crate::course::Course;
@@ -82,10 +83,10 @@ fn culprit(
     prober: &mut Prober,
     course: &Course,
     episode: &Episode,
-    [start, end]: [u64; 2],
+    [start, end]: [CheckpointNumber; 2],
     subject: String,
 ) -> Result<Occurrence> {
-    let mut points: Vec<u64> = course
+    let mut points: Vec<CheckpointNumber> = course
         .kept()
         .filter_map(|leg| leg.changes())
         .map(|[_, after]| after)
@@ -97,7 +98,7 @@ fn culprit(
     let Gap { good, mut bad } = narrow(points, |number| Ok(prober.at(number)?.result))?;
     let mut suspects: Vec<_> = course
         .kept()
-        .filter(|leg| leg.changes().is_some() && (good + 1..=bad).contains(&leg.end()))
+        .filter(|leg| leg.changes().is_some() && (good.next()..=bad).contains(&leg.end()))
         .collect();
     let mut next = None;
     if let [only] = suspects[..]

@@ -1,5 +1,6 @@
 //! Lists the paths that were deleted from a directory.
 
+use belay_base::ids::CheckpointNumber;
 use std::collections::{BTreeMap, HashSet};
 
 use belay_base::error::Result;
@@ -25,7 +26,7 @@ pub struct Deleted {
 pub fn deleted(sandbox: &Sandbox, directory: &TreePath, at: Moment) -> Result<Vec<Deleted>> {
     let (past, mut present) = (Past::of(sandbox)?, HashSet::new());
     let (mut found, mut previous) = (BTreeMap::<BString, Deleted>::new(), None::<Node>);
-    let is_older = |number: &u64| !matches!(at, Moment::Checkpoint(last) if *number >= last);
+    let is_older = |number: &CheckpointNumber| !matches!(at, Moment::Checkpoint(last) if *number >= last);
     let older = past.timeline.checkpoints.iter().rev().map(|one| one.id.number()).filter(is_older);
     for (done, moment) in (0..).zip([at].into_iter().chain(older.map(Moment::Checkpoint))) {
         sandbox.engine.reporter.step("reading checkpoints", done, None)?;

@@ -1,5 +1,6 @@
 //! Queries across all of a sandbox's checkpoints: the versions of a path, deleted paths, and search.
 
+use belay_base::ids::CheckpointNumber;
 mod deleted;
 mod search;
 mod versions;
@@ -20,7 +21,7 @@ pub use versions::{Version, versions};
 struct Past<'a> {
     sandbox: &'a Sandbox,
     timeline: Timeline,
-    states: HashMap<u64, State>,
+    states: HashMap<CheckpointNumber, State>,
     _lease: Lock,
 }
 
@@ -31,11 +32,15 @@ impl<'a> Past<'a> {
         Ok(Self { sandbox, timeline, states: states.into_iter().collect(), _lease: lease })
     }
 
-    fn head(&self) -> u64 {
-        self.timeline.checkpoints.iter().find(|one| one.head).map_or(0, |head| head.id.number())
+    fn head(&self) -> CheckpointNumber {
+        self.timeline
+            .checkpoints
+            .iter()
+            .find(|one| one.head)
+            .map_or(CheckpointNumber::FIRST, |head| head.id.number())
     }
 
-    fn view(&self, number: u64) -> Result<View> {
+    fn view(&self, number: CheckpointNumber) -> Result<View> {
         let state =
             self.states.get(&number).ok_or_else(|| Error::damaged("a checkpoint lacks its parent"))?;
         self.sandbox.view_of(number, state)

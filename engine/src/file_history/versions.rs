@@ -1,5 +1,7 @@
 //! The versions of one path, and who made each.
 
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::StepNumber;
 use std::collections::HashSet;
 
 use belay_base::error::{Error, ErrorKind, Result};
@@ -39,7 +41,7 @@ pub struct Version {
     pub actor: Option<String>,
     /// The command that made the change. `None` if it is unknown, or for an outside edit.
     pub command: Option<String>,
-    pub step: Option<u64>,
+    pub step: Option<StepNumber>,
 }
 
 /// The versions of `path` on every branch, oldest first, including those under a name that it was renamed from.
@@ -50,7 +52,7 @@ pub fn versions(sandbox: &Sandbox, path: &TreePath) -> Result<Vec<Version>> {
     // The ancestors of the last rename that was followed. An older name is dropped only where it was created in one
     // of these checkpoints, and not on another branch.
     let mut lineage = HashSet::new();
-    let mut last: Option<(u64, View)> = None;
+    let mut last: Option<(CheckpointNumber, View)> = None;
     for (done, checkpoint) in (0..).zip(timeline.checkpoints.iter().rev()) {
         sandbox.engine.reporter.step("reading checkpoints", done, Some(timeline.checkpoints.len() as u64))?;
         let (number, parent) = (checkpoint.id.number(), checkpoint.parent.as_ref().map(CheckpointId::number));

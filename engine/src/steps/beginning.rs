@@ -1,6 +1,7 @@
 //! Describes a step that is about to start.
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_base::ids::{SessionId, StepId};
 use belay_base::risk::{Risk, Targets};
 use belay_catalog::Rows;
@@ -44,7 +45,7 @@ impl<'a> Beginning<'a> {
         rows: Rows,
         actor: &str,
         start: &Start,
-        before: Option<u64>,
+        before: Option<CheckpointNumber>,
         span: &tracing::Span,
     ) -> Result<StepId> {
         let (Self { line, risk, waiter, session, .. }, trace) = (*self, TraceContext::of(span));

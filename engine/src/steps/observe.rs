@@ -1,6 +1,7 @@
 //! Gathers the evidence about a step when it starts and ends, and closes the steps whose end nobody will report.
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_base::sys::processes;
 use belay_base::sys::processes::Process;
@@ -33,7 +34,7 @@ pub fn observe_end(
     step: &Step,
     state: StepState,
     ended: Timestamp,
-    after: Option<u64>,
+    after: Option<CheckpointNumber>,
 ) -> Ending {
     let after = after.filter(|_| step.saved);
     let mut footprint = Footprint { saved_at: after.map(|_| Timestamp::now()), ..step.footprint.clone() };
@@ -90,7 +91,10 @@ pub fn left_running(sandbox: &Sandbox, step: &Step) -> Vec<Process> {
 }
 
 /// Takes a checkpoint with `save`, and records it as the end of the open steps whose processes had already ended.
-pub(crate) fn closing_steps(sandbox: &Sandbox, save: impl FnOnce() -> Result<u64>) -> Result<u64> {
+pub(crate) fn closing_steps(
+    sandbox: &Sandbox,
+    save: impl FnOnce() -> Result<CheckpointNumber>,
+) -> Result<CheckpointNumber> {
     let (open, now) = (sandbox.read(|rows| rows.open_steps())?, Timestamp::now());
     let number = save()?;
     for step in open {

@@ -1,5 +1,6 @@
 //! Carries out a request: saves the live state, computes the plan again, writes the files, and checks the result.
 
+use belay_base::ids::CheckpointNumber;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
@@ -193,7 +194,7 @@ impl Application<'_> {
         }
     }
 
-    fn new_move(&self, target: u64, notice: Notice) -> HeadMove {
+    fn new_move(&self, target: CheckpointNumber, notice: Notice) -> HeadMove {
         let kind = match (&self.request.goal, &self.intent.method, &self.intent.redoes) {
             (_, _, Some(last)) => MoveKind::Redo { rewind: last.id },
             (_, Method::Paths { paths, from }, _) => MoveKind::Restore { paths: paths.clone(), from: *from },
@@ -238,7 +239,7 @@ impl Application<'_> {
         }
     }
 
-    fn rewind<'h>(&self, history: &'h History<'h>, target: u64) -> Result<Applied> {
+    fn rewind<'h>(&self, history: &'h History<'h>, target: CheckpointNumber) -> Result<Applied> {
         let (sandbox, request, intent) = (self.sandbox, self.request, &self.intent);
         self.check_fingerprint(|| {
             Ok(history.fingerprint_of_rewind(&history.preview_rewind(request, target)?.0))
@@ -308,7 +309,7 @@ impl Application<'_> {
 
     /// Makes one attempt to change the files. Once a machine's disk has been changed, `on_disk` holds the checkpoint
     /// from before that change, and the plan for the disk.
-    fn try_files(&self, on_disk: &mut Option<(u64, DiskPlan)>) -> Result<Applied> {
+    fn try_files(&self, on_disk: &mut Option<(CheckpointNumber, DiskPlan)>) -> Result<Applied> {
         let (sandbox, request, actor) = (self.sandbox, self.request, &self.sandbox.engine.host.actor);
         let cause = if on_disk.is_some() { Cause::Restore } else { Cause::Rewind };
         let guard =
@@ -404,7 +405,7 @@ impl Application<'_> {
     }
 
     /// The earlier checkpoint that a folder will match exactly, if moving head there would drop no other step.
-    fn earlier_checkpoint(&self, history: &History, plan: &FilePlan) -> Result<Option<u64>> {
+    fn earlier_checkpoint(&self, history: &History, plan: &FilePlan) -> Result<Option<CheckpointNumber>> {
         let (origin, standing) = (history.origin(&self.intent), &history.standing);
         let is_left_behind = |step: &Step| step.after.is_none_or(|after| after > origin);
         let stays = |step: &Step| {
@@ -470,7 +471,11 @@ impl Application<'_> {
                 .zip(&paths)
                 .enumerate()
                 .filter(|(index, (_, path))| *index < FIRST_PATHS || is_named(path));
-            if history.has_changed(step, &Vec::from_iter(wanted.map(|(_, (subject, _))| *subject)), 0)? {
+            if history.has_changed(
+                step,
+                &Vec::from_iter(wanted.map(|(_, (subject, _))| *subject)),
+                CheckpointNumber::FIRST,
+            )? {
                 sessions.insert(session);
             }
         }

@@ -1,5 +1,7 @@
 //! Plans the file changes of an undo, reject, restore or redo that is not done by a rewind.
 
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::StepNumber;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -108,7 +110,8 @@ impl<'a> History<'a> {
         }
         check_kept(&request.choice, &plan)?;
         let since = intent.steps.first().filter(|_| intent.redoes.is_none()).map(|first| first.before);
-        let since = since.or(intent.redoes.as_ref().map(|last| last.target)).unwrap_or(0);
+        let since =
+            since.or(intent.redoes.as_ref().map(|last| last.target)).unwrap_or(CheckpointNumber::FIRST);
         for (area, subject, conflict) in plan.findings.conflicts.iter_mut().take(4 * LISTED) {
             conflict.steps = self
                 .steps_changing(&[(*area, subject)], since, &intent.numbers())?
@@ -224,8 +227,12 @@ impl<'a> History<'a> {
     }
 
     /// The steps, other than `own`, that may have contributed to the reversed changes, each with the paths concerned.
-    pub(crate) fn sharers(&self, findings: &Findings, own: &[u64]) -> Vec<(&'a Step, BTreeSet<TreePath>)> {
-        let mut paths: BTreeMap<u64, BTreeSet<TreePath>> = BTreeMap::new();
+    pub(crate) fn sharers(
+        &self,
+        findings: &Findings,
+        own: &[StepNumber],
+    ) -> Vec<(&'a Step, BTreeSet<TreePath>)> {
+        let mut paths: BTreeMap<StepNumber, BTreeSet<TreePath>> = BTreeMap::new();
         for ((area, subject), shared) in &findings.reversed {
             for other in shared.iter().filter(|other| !own.contains(other)) {
                 paths.entry(*other).or_default().insert(self.place(*area).below(subject.path()));
@@ -251,7 +258,7 @@ impl<'a> History<'a> {
         &'a self,
         rules: Rules,
         paths: &[TreePath],
-        from: u64,
+        from: CheckpointNumber,
         with_times: bool,
     ) -> Result<FilePlan> {
         let mut planner = self.planner(rules, &[])?;
@@ -282,7 +289,7 @@ impl<'a> History<'a> {
     pub(crate) fn plan_between(
         &'a self,
         rules: Rules,
-        ends: [u64; 2],
+        ends: [CheckpointNumber; 2],
         outside: Option<&Outside>,
     ) -> Result<FilePlan> {
         let (paths, is_recovery) =
@@ -350,8 +357,8 @@ impl<'a> History<'a> {
     fn steps_changing(
         &self,
         subjects: &[(Area, &Subject)],
-        since: u64,
-        except: &[u64],
+        since: CheckpointNumber,
+        except: &[StepNumber],
     ) -> Result<Vec<&'a Step>> {
         let mut steps = Vec::new();
         for step in self
@@ -367,7 +374,12 @@ impl<'a> History<'a> {
     }
 
     /// Whether the step has made a change to one of `subjects` since checkpoint `since`.
-    pub(crate) fn has_changed(&self, step: &Step, subjects: &[(Area, &Subject)], since: u64) -> Result<bool> {
+    pub(crate) fn has_changed(
+        &self,
+        step: &Step,
+        subjects: &[(Area, &Subject)],
+        since: CheckpointNumber,
+    ) -> Result<bool> {
         if step.is_read_only() || self.standing.is_launcher(step) {
             return Ok(false);
         }

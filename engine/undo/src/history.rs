@@ -1,6 +1,8 @@
 //! The timeline as an undo needs it: which checkpoints hold each step's changes, and whether those changes are still in
 //! the live state.
 
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::StepNumber;
 use std::cell::{OnceCell, RefCell};
 use std::collections::{HashMap, HashSet};
 use std::num::NonZeroUsize;
@@ -21,24 +23,24 @@ use lru::LruCache;
 const CACHED_VIEWS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
 
 /// Cached views of host directories, keyed by checkpoint number and index.
-type Views = LruCache<(u64, usize), Option<Arc<FolderView>>>;
+type Views = LruCache<(CheckpointNumber, usize), Option<Arc<FolderView>>>;
 
 /// A period in which a step ran and no rewind or undo happened. `to` descends from `from`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Stretch {
-    pub from: u64,
+    pub from: CheckpointNumber,
     pub to: Moment,
 }
 
 /// Tells which steps are in effect and which are undone. It reads only the timeline, not the store or the live files.
 pub struct StepStatuses<'a> {
     pub timeline: &'a Timeline,
-    pub head: u64,
+    pub head: CheckpointNumber,
     /// Head and all its ancestors.
-    lineage: HashSet<u64>,
+    lineage: HashSet<CheckpointNumber>,
     /// For each step number, the step's last undo or redo whose checkpoint is in `lineage`.
-    last_moves: HashMap<u64, &'a Rewind>,
-    launchers: HashSet<u64>,
+    last_moves: HashMap<StepNumber, &'a Rewind>,
+    launchers: HashSet<StepNumber>,
 }
 
 impl<'a> StepStatuses<'a> {
@@ -47,12 +49,12 @@ impl<'a> StepStatuses<'a> {
             .checkpoints
             .iter()
             .rfind(|checkpoint| checkpoint.head)
-            .map_or(0, |head| head.id.number());
+            .map_or(CheckpointNumber::FIRST, |head| head.id.number());
         Self::at(timeline, head)
     }
 
     /// Like [`new`](Self::new), but treats checkpoint `head` as the head.
-    pub fn at(timeline: &'a Timeline, head: u64) -> Self {
+    pub fn at(timeline: &'a Timeline, head: CheckpointNumber) -> Self {
         let lineage = HashSet::from_iter(timeline.ancestry(head));
         let moves = timeline.rewinds.iter().filter(|own| own.is_in(&lineage));
         let last_moves = moves.flat_map(|own| own.steps.iter().map(move |&step| (step, own))).collect();
@@ -83,7 +85,7 @@ impl<'a> StepStatuses<'a> {
 
     /// Whether a step that ended by checkpoint `number` was undone or redone after that checkpoint.
     /// Ignores the steps in `except`.
-    pub(crate) fn has_reversal_since(&self, number: u64, except: &[Step]) -> bool {
+    pub(crate) fn has_reversal_since(&self, number: CheckpointNumber, except: &[Step]) -> bool {
         let earlier = self
             .timeline
             .steps
@@ -138,7 +140,7 @@ impl<'a> StepStatuses<'a> {
     }
 
     /// The checkpoints of a stretch, oldest first.
-    pub fn chain(&self, Stretch { from, to }: Stretch) -> Vec<u64> {
+    pub fn chain(&self, Stretch { from, to }: Stretch) -> Vec<CheckpointNumber> {
         let last = if let Moment::Checkpoint(number) = to { number } else { self.head };
         let mut chain = Vec::from_iter(self.timeline.ancestry(last).take_while(|&number| number >= from));
         chain.reverse();
@@ -146,7 +148,7 @@ impl<'a> StepStatuses<'a> {
     }
 }
 
-fn launchers(steps: &[Step]) -> HashSet<u64> {
+fn launchers(steps: &[Step]) -> HashSet<StepNumber> {
     let mut by_trace: HashMap<&str, Vec<&Step>> = HashMap::new();
     let mut launchers = HashSet::new();
     for step in steps {

@@ -1,6 +1,9 @@
 //! Finds the steps, or the checkpoint, that a request refers to.
 
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::RunNumber;
+use belay_base::ids::StepNumber;
 use belay_base::path::TreePath;
 use belay_catalog::moves::Rewind;
 use belay_catalog::runs::Run;
@@ -28,11 +31,11 @@ pub struct Intent {
 
 pub enum Method {
     /// The whole sandbox returns to this checkpoint.
-    Rewind(u64),
+    Rewind(CheckpointNumber),
     /// The changes that belong to the steps are reversed.
     Steps,
     /// These paths are restored from checkpoint `from`. Symbolic links in their parent directories are resolved.
-    Paths { paths: Vec<TreePath>, from: u64 },
+    Paths { paths: Vec<TreePath>, from: CheckpointNumber },
     /// What an earlier undo, reject or restore changed is reversed.
     Move,
     /// A run is rejected, but the live state has none of its changes, so only the decision is recorded.
@@ -44,14 +47,14 @@ impl Intent {
         Self { method, steps, run: None, redoes: None, notes: Vec::new() }
     }
 
-    pub fn numbers(&self) -> Vec<u64> {
+    pub fn numbers(&self) -> Vec<StepNumber> {
         self.steps.iter().map(|step| step.step).collect()
     }
 }
 
 impl History<'_> {
     /// Finds what `request` refers to. `chosen` holds the step that an earlier plan picked for [`Goal::UndoLast`].
-    pub(crate) fn intent(&self, request: &Request, chosen: Option<&[u64]>) -> Result<Intent> {
+    pub(crate) fn intent(&self, request: &Request, chosen: Option<&[StepNumber]>) -> Result<Intent> {
         let is_whole = self.sandbox.capabilities().saves_processes
             && !request.choice.files_only
             && request.choice.only.is_empty();
@@ -81,7 +84,7 @@ impl History<'_> {
         }
     }
 
-    fn numbered(&self, numbers: &[u64], must_stand: bool) -> Result<Vec<Step>> {
+    fn numbered(&self, numbers: &[StepNumber], must_stand: bool) -> Result<Vec<Step>> {
         let mut steps = numbers
             .iter()
             .map(|&number| find_step(self.sandbox, self.standing.timeline, number).cloned())
@@ -147,7 +150,7 @@ impl History<'_> {
         let Owned { changes, unsaved, .. } = self.owned(step, &stretches)?;
         // A server may write its own data while it answers a query. Such writes do not make the query a step to undo.
         let is_users = |change: &Change| matches!(&change.subject, Subject::Path(path) if !is_noise(path));
-        let is_undone = |number: &u64| {
+        let is_undone = |number: &StepNumber| {
             find_step(self.sandbox, self.standing.timeline, *number)
                 .is_ok_and(|other| self.standing.is_undone(other))
         };
@@ -159,7 +162,7 @@ impl History<'_> {
         Ok(!unsaved.is_empty())
     }
 
-    fn rejection(&self, number: u64, is_whole: bool) -> Result<Intent> {
+    fn rejection(&self, number: RunNumber, is_whole: bool) -> Result<Intent> {
         let run = self.standing.timeline.runs.iter().find(|run| run.number == number).cloned();
         let run = run.ok_or_else(|| {
             Error::new(ErrorKind::UnknownRun, format!("there is no run {}", self.sandbox.name.run(number)))

@@ -1,6 +1,7 @@
 //! Tells agents when belay changes their files. Otherwise an agent on the host would build on work that is gone, and an
 //! agent inside a machine would repeat the command that was just undone.
 
+use belay_base::ids::CheckpointNumber;
 use std::collections::BTreeSet;
 
 use belay_base::ids::SessionId;
@@ -26,7 +27,7 @@ pub struct News {
     redone: Vec<Step>,
     /// Sentences that list which paths were changed, and which were not put back.
     files: String,
-    target: Option<u64>,
+    target: Option<CheckpointNumber>,
     sessions: BTreeSet<SessionId>,
 }
 

@@ -3,6 +3,8 @@
 //! The step's time is cut into slices wherever another step began or ended, and each changed path in a slice is
 //! judged by the first rule of [`Judge::verdict`] that fits.
 
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::StepNumber;
 use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -41,7 +43,7 @@ pub struct Change {
     /// Orders changes in time: a change with a higher round happened later.
     pub round: usize,
     /// The other steps that ran at the same time, and may have made this change.
-    pub shared: BTreeSet<u64>,
+    pub shared: BTreeSet<StepNumber>,
 }
 
 impl Change {
@@ -94,13 +96,13 @@ pub struct Owned {
 
 pub(crate) enum Verdict {
     /// The change belongs to the step. Holds the other steps that may share it.
-    Own(BTreeSet<u64>),
+    Own(BTreeSet<StepNumber>),
     Others,
 }
 
 /// A part of a stretch in which the same steps ran.
 pub(crate) struct Slice<'a> {
-    pub from: u64,
+    pub from: CheckpointNumber,
     pub to: Moment,
     pub beside: Vec<&'a Step>,
     pub host_edits: Vec<TreePath>,

@@ -1,6 +1,7 @@
 //! Computes what a request would do, without changing anything.
 
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::names::{CheckpointId, SandboxName};
 use belay_base::path::TreePath;
 use belay_catalog::checkpoints::Checkpoint;
@@ -86,7 +87,7 @@ pub(crate) fn describe_goal(
     (name, goal): (&SandboxName, &Goal),
     steps: &[Step],
 ) {
-    value["steps"] = steps.iter().map(|step| step.step).collect();
+    value["steps"] = json!(Vec::from_iter(steps.iter().map(|step| step.step)));
     match *goal {
         Goal::Undo(_) | Goal::UndoLast(_) => value["command"] = json!(steps.last().map(|step| &step.line)),
         Goal::Reject(number) => value["run"] = json!(name.run(number)),
@@ -151,7 +152,7 @@ pub fn plan(sandbox: &Sandbox, request: &Request) -> Result<Plan> {
 
 impl<'a> History<'a> {
     /// The checkpoint that `intent` returns to, in whole or in part.
-    pub fn origin(&self, intent: &Intent) -> u64 {
+    pub fn origin(&self, intent: &Intent) -> CheckpointNumber {
         match (&intent.method, &intent.redoes) {
             (Method::Rewind(number) | Method::Paths { from: number, .. }, _) => *number,
             (_, Some(last)) => last.saved,
@@ -168,7 +169,7 @@ impl<'a> History<'a> {
     pub(crate) fn preview_rewind(
         &'a self,
         request: &Request,
-        target: u64,
+        target: CheckpointNumber,
     ) -> Result<(Preview, Option<FilePlan>)> {
         let is_undo = !matches!(request.goal, Goal::Rewind(_) | Goal::Redo);
         let mounts = is_undo.then(|| self.plan_mounts(target, &request.choice)).transpose()?.flatten();

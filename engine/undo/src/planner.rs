@@ -1,5 +1,6 @@
 //! Reverses changes in a copy of the live snapshots. It writes neither to the store nor to the sandbox.
 
+use belay_base::ids::StepNumber;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -50,7 +51,7 @@ impl Rules {
 #[derive(Default)]
 pub struct Findings {
     /// The subjects that were reversed, each with the other steps that may have contributed to its change.
-    pub reversed: BTreeMap<(Area, Subject), BTreeSet<u64>>,
+    pub reversed: BTreeMap<(Area, Subject), BTreeSet<StepNumber>>,
     pub details: Vec<UnitChange>,
     pub conflicts: Vec<(Area, Subject, Conflict)>,
     pub kept: Vec<Kept>,

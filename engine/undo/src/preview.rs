@@ -1,5 +1,6 @@
 //! Computes what a rewind would do, without changing anything.
 
+use belay_base::ids::CheckpointNumber;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -63,7 +64,7 @@ fn as_message<S: serde::Serializer>(error: &Option<Error>, serializer: S) -> Res
 /// Previews a rewind to `target`. If `mounts` is given, a machine's mounts get those snapshots, not the target's.
 pub(crate) fn preview_of_rewind(
     sandbox: &Sandbox,
-    target: u64,
+    target: CheckpointNumber,
     mounts: Option<Vec<Arc<FolderView>>>,
     options: &RewindOptions,
 ) -> Result<Preview> {
@@ -129,8 +130,8 @@ pub(crate) fn preview_of_rewind(
 /// `saved` to `target`.
 pub(crate) fn warnings_after_rewind(
     sandbox: &Sandbox,
-    saved: u64,
-    target: u64,
+    saved: CheckpointNumber,
+    target: CheckpointNumber,
     left_alone: &[LeftOut],
 ) -> Result<Vec<String>> {
     let (folders, mut warnings) = (sandbox.folders(), Vec::new());
@@ -160,13 +161,13 @@ pub(crate) fn warnings_after_rewind(
 
 fn has_outside_edits(
     sandbox: &Sandbox,
-    head: u64,
+    head: CheckpointNumber,
     now: &View,
-    left: &HashMap<u64, u64>,
+    left: &HashMap<CheckpointNumber, CheckpointNumber>,
     undone: &[Step],
     is_kept: &dyn Fn(&TreePath) -> bool,
 ) -> Result<bool> {
-    let differs = |from: u64, to: &View| -> Result<bool> {
+    let differs = |from: CheckpointNumber, to: &View| -> Result<bool> {
         let changes = sandbox.changed_files(&sandbox.view(Moment::Checkpoint(from))?, to)?;
         Ok(changes.iter().any(|file| file.noise.is_none() && !is_kept(&file.path)))
     };

@@ -1,6 +1,9 @@
 //! The requests that a front end can make, and the conflicts, kept paths and details that it gets back.
 
 use belay_base::error::{Error, ErrorKind, Remedy};
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::RunNumber;
+use belay_base::ids::StepNumber;
 use belay_base::names::{CheckpointId, SandboxName};
 use belay_base::path::TreePath;
 use belay_base::words::first_few;
@@ -29,15 +32,15 @@ impl Request {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Goal {
     /// Return to this checkpoint.
-    Rewind(u64),
+    Rewind(CheckpointNumber),
     /// Take back the last step that changed something. With the root of a worktree, the last one that ran there.
     UndoLast(Option<TreePath>),
     /// Take back these steps.
-    Undo(Vec<u64>),
+    Undo(Vec<StepNumber>),
     /// Take back the run that has this number, and record that decision.
-    Reject(u64),
+    Reject(RunNumber),
     /// Restore these paths from checkpoint `from`.
-    Restore { paths: Vec<TreePath>, from: u64 },
+    Restore { paths: Vec<TreePath>, from: CheckpointNumber },
     /// Reverse the last rewind, undo, reject or restore.
     Redo,
 }
@@ -49,7 +52,7 @@ pub struct Conflict {
     pub path: TreePath,
     pub reason: String,
     /// The later steps that changed the path. Empty if it was changed outside any step.
-    pub steps: Vec<u64>,
+    pub steps: Vec<StepNumber>,
 }
 
 impl std::fmt::Display for Conflict {

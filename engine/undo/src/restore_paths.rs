@@ -1,12 +1,17 @@
 //! Resolves and checks the paths that a restore is given.
 
 use belay_base::error::{Error, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_history::sandbox::Sandbox;
 use belay_history::view::Moment;
 
 /// Resolves symbolic links in the parents of `paths`, as in checkpoint `from`. Fails if a path cannot be restored.
-pub(crate) fn real_paths(sandbox: &Sandbox, paths: &[TreePath], from: u64) -> Result<Vec<TreePath>> {
+pub(crate) fn real_paths(
+    sandbox: &Sandbox,
+    paths: &[TreePath],
+    from: CheckpointNumber,
+) -> Result<Vec<TreePath>> {
     let (source, folders) = (sandbox.files(Moment::Checkpoint(from))?, sandbox.folders());
     let real = |path: &TreePath| {
         source.get(path, false).map_err(|error| {

@@ -1,5 +1,6 @@
 //! The path through the tree from one checkpoint to another, and the commands along that path.
 
+use belay_base::ids::CheckpointNumber;
 use std::collections::HashMap;
 
 use belay_base::error::Result;
@@ -10,19 +11,24 @@ use belay_history::sandbox::Sandbox;
 /// The two branches below the common ancestor `fork`: the one that is left, and the one that is entered.
 /// Each maps a checkpoint to its parent.
 pub struct Route {
-    pub left: HashMap<u64, u64>,
-    entered: HashMap<u64, u64>,
-    fork: u64,
+    pub left: HashMap<CheckpointNumber, CheckpointNumber>,
+    entered: HashMap<CheckpointNumber, CheckpointNumber>,
+    fork: CheckpointNumber,
     /// The commands that may be on either branch, oldest first.
     pub commands: Vec<Step>,
 }
 
-pub(crate) fn route_between(sandbox: &Sandbox, mut from: u64, mut to: u64) -> Result<Route> {
+pub(crate) fn route_between(
+    sandbox: &Sandbox,
+    mut from: CheckpointNumber,
+    mut to: CheckpointNumber,
+) -> Result<Route> {
     let (mut left, mut entered) = (HashMap::new(), HashMap::new());
     // A parent's number is lower than its child's, so the higher of the two is never the common ancestor.
     while from != to {
         let (number, branch) = if from > to { (&mut from, &mut left) } else { (&mut to, &mut entered) };
-        let parent = sandbox.checkpoint_at(*number)?.parent.map_or(0, |parent| parent.number());
+        let parent =
+            sandbox.checkpoint_at(*number)?.parent.map_or(CheckpointNumber::FIRST, |parent| parent.number());
         branch.insert(std::mem::replace(number, parent), parent);
     }
     let commands = sandbox.read(|rows| rows.steps_since(from))?;
@@ -30,7 +36,11 @@ pub(crate) fn route_between(sandbox: &Sandbox, mut from: u64, mut to: u64) -> Re
 }
 
 /// The steps that a rewind from `from` to `to` takes back or brings back.
-pub(crate) fn steps_between(sandbox: &Sandbox, from: u64, to: u64) -> Result<Vec<Step>> {
+pub(crate) fn steps_between(
+    sandbox: &Sandbox,
+    from: CheckpointNumber,
+    to: CheckpointNumber,
+) -> Result<Vec<Step>> {
     route_between(sandbox, from, to).map(|route| route.those(|step| route.undoes(step) || route.redoes(step)))
 }
 
@@ -65,7 +75,7 @@ impl Route {
     }
 }
 
-fn ends_in(branch: &HashMap<u64, u64>, command: &Step) -> bool {
+fn ends_in(branch: &HashMap<CheckpointNumber, CheckpointNumber>, command: &Step) -> bool {
     match command.after {
         Some(after) => after != command.before && branch.contains_key(&after),
         None => branch.contains_key(&command.before),

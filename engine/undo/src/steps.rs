@@ -1,5 +1,7 @@
 //! Lists and shows steps: by number, and with only the changes that belong to each step.
 
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::StepNumber;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use belay_base::error::{Error, ErrorKind, Result};
@@ -23,7 +25,7 @@ pub type DiffOf<'a> = dyn Fn(&Step) -> Result<Diff> + 'a;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct StepInfo {
-    pub step: u64,
+    pub step: StepNumber,
     /// The run's id.
     pub run: Option<String>,
     /// The agent's own name for its conversation.
@@ -32,8 +34,8 @@ pub struct StepInfo {
     pub line: String,
     pub state: StepState,
     pub exit_code: Option<i32>,
-    pub before: u64,
-    pub after: Option<u64>,
+    pub before: CheckpointNumber,
+    pub after: Option<CheckpointNumber>,
     pub undone: bool,
     pub started_at: Timestamp,
     pub destructive: bool,
@@ -46,7 +48,7 @@ pub struct SessionInfo {
     pub session: String,
     pub actor: String,
     pub steps: usize,
-    pub last_step: u64,
+    pub last_step: StepNumber,
     pub last_at: Timestamp,
 }
 
@@ -93,9 +95,10 @@ pub fn list_steps(sandbox: &Sandbox, timeline: &Timeline) -> Result<Vec<StepInfo
     Ok(timeline.steps.iter().map(describe).collect())
 }
 
-pub fn find_step<'a>(sandbox: &Sandbox, timeline: &'a Timeline, number: u64) -> Result<&'a Step> {
+pub fn find_step<'a>(sandbox: &Sandbox, timeline: &'a Timeline, number: StepNumber) -> Result<&'a Step> {
     let index = timeline.steps.binary_search_by_key(&number, |step| step.step).map_err(|_| {
-        let is_thinned = number > 0 && timeline.steps.last().is_some_and(|last| number < last.step);
+        let is_thinned =
+            number > StepNumber(0) && timeline.steps.last().is_some_and(|last| number < last.step);
         let why = if is_thinned { "; it was removed with its checkpoints" } else { "" };
         Error::new(ErrorKind::UnknownStep, format!("{} has no step {number}{why}", sandbox.name))
             .with_hint(format!("`belay step ls {}` lists them", sandbox.name))
@@ -135,7 +138,9 @@ fn diff_by(sandbox: &Sandbox, history: &History, steps: &[&Step]) -> Result<Diff
     let stretches = Vec::from_iter(steps.iter().map(|step| history.standing.stretches(step)));
     let from = steps.first().map_or(history.standing.head, |first| first.before);
     let ends = stretches.iter().filter_map(|own| own.last()).map(|last| last.to);
-    let to = ends.max_by_key(|to| if let Moment::Checkpoint(number) = to { *number } else { u64::MAX });
+    let to = ends.max_by_key(|to| {
+        if let Moment::Checkpoint(number) = to { *number } else { CheckpointNumber(u64::MAX) }
+    });
     let mut diff = sandbox.diff(Moment::Checkpoint(from), to.unwrap_or(Moment::Checkpoint(from)))?;
     let (mut exact, mut trees, mut outside) = (HashSet::new(), HashSet::new(), BTreeSet::new());
     for (step, stretches) in steps.iter().zip(&stretches) {
@@ -175,7 +180,7 @@ pub fn maker_of<'a>(
     sandbox: &Sandbox,
     timeline: &Timeline,
     running: &[&'a Step],
-    number: u64,
+    number: CheckpointNumber,
     path: &TreePath,
 ) -> Result<Option<&'a Step>> {
     let history = History::new(sandbox, timeline, false)?;

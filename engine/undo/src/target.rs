@@ -1,5 +1,6 @@
 //! Saves the result of a plan as a checkpoint, so that the live files can be changed to match it.
 
+use belay_base::ids::CheckpointNumber;
 use std::time::Instant;
 
 use belay_base::error::Result;
@@ -20,10 +21,10 @@ use crate::ownership::Area;
 pub(crate) fn save_target(
     sandbox: &Sandbox,
     plan: &FilePlan,
-    parent: u64,
+    parent: CheckpointNumber,
     cause: Cause,
     actor: &str,
-) -> Result<(u64, Option<Outside>)> {
+) -> Result<(CheckpointNumber, Option<Outside>)> {
     let (started, writer) =
         (Instant::now(), Writer::for_guard(&sandbox.engine.store, &*sandbox.engine.reporter)?);
     let (snapshots, outside) = plan.save(&writer)?;

@@ -1,5 +1,6 @@
 //! Works out what a rewind does to each of a sandbox's host directories.
 
+use belay_base::ids::CheckpointNumber;
 use std::sync::Arc;
 
 use belay_base::error::Result;
@@ -14,7 +15,7 @@ use crate::worktrees::rewind_target;
 pub(crate) fn of_rewind(
     sandbox: &Sandbox,
     lives: &[Arc<FolderView>],
-    number: u64,
+    number: CheckpointNumber,
     is_saved: bool,
 ) -> Result<Vec<Transition>> {
     let (state, mut all) = (sandbox.state(number)?, Vec::new());
@@ -37,7 +38,11 @@ pub(crate) fn of_rewind(
 }
 
 /// The transitions from checkpoint `guard`, which has just been saved, to checkpoint `number`.
-pub fn from_guard(sandbox: &Sandbox, guard: u64, number: u64) -> Result<Vec<Transition>> {
+pub fn from_guard(
+    sandbox: &Sandbox,
+    guard: CheckpointNumber,
+    number: CheckpointNumber,
+) -> Result<Vec<Transition>> {
     let state = sandbox.state(guard)?;
     let directories = sandbox.current()?.directories().into_iter().take(state.snapshots().len());
     let lives = directories.map(|folder| folder.view(&sandbox.engine.store, &state).map(Arc::new));

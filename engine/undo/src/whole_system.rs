@@ -1,5 +1,6 @@
 //! The parts of an undo that apply only to a machine: its disk, and the host's edits in its mounts.
 
+use belay_base::ids::CheckpointNumber;
 use std::collections::{BTreeSet, HashSet};
 
 use belay_base::error::{Error, Result};
@@ -27,18 +28,18 @@ use crate::target::save_target;
 /// The paths to restore on a machine's disk while the machine keeps running.
 #[derive(Default)]
 pub struct DiskPlan {
-    pub from: u64,
+    pub from: CheckpointNumber,
     pub paths: Vec<TreePath>,
     pub kept: Vec<Kept>,
 }
 
 impl<'a> History<'a> {
-    fn since(&self, start: u64) -> Result<Vec<Slice<'a>>> {
+    fn since(&self, start: CheckpointNumber) -> Result<Vec<Slice<'a>>> {
         self.slices(Stretch { from: start, to: Moment::Now }, None)
     }
 
     /// The steps, other than `own`, that are not undone and may have changed something since checkpoint `start`.
-    pub(crate) fn other_steps(&self, start: u64, own: &[Step]) -> Vec<&'a Step> {
+    pub(crate) fn other_steps(&self, start: CheckpointNumber, own: &[Step]) -> Vec<&'a Step> {
         let first = own.first().map(|first| first.started_at);
         // Skip a step that began earlier and belongs to no run: it is the command that launched the agent.
         let is_later = |other: &Step| {
@@ -55,7 +56,7 @@ impl<'a> History<'a> {
     }
 
     /// Whether a rewind to `start` would take back more than the steps in `own`: another step, or an edit in a mount.
-    pub(crate) fn has_other_work(&self, start: u64, own: &[Step]) -> Result<bool> {
+    pub(crate) fn has_other_work(&self, start: CheckpointNumber, own: &[Step]) -> Result<bool> {
         if !self.other_steps(start, own).is_empty() {
             return Ok(true);
         }
@@ -75,7 +76,7 @@ impl<'a> History<'a> {
     }
 
     /// A machine's disk and memory are rewound as a whole, so any step after those in `own` is a conflict.
-    pub(crate) fn later_steps_conflict(&self, start: u64, own: &[Step]) -> Option<Conflict> {
+    pub(crate) fn later_steps_conflict(&self, start: CheckpointNumber, own: &[Step]) -> Option<Conflict> {
         let later = self
             .other_steps(start, own)
             .into_iter()
@@ -87,7 +88,11 @@ impl<'a> History<'a> {
 
     /// Plans to reverse what the machine did to its mounts since checkpoint `start`, and to keep the host's edits.
     /// `None` if nothing is to be kept, so that a plain rewind is enough.
-    pub(crate) fn plan_mounts(&'a self, start: u64, choice: &Choice) -> Result<Option<FilePlan>> {
+    pub(crate) fn plan_mounts(
+        &'a self,
+        start: CheckpointNumber,
+        choice: &Choice,
+    ) -> Result<Option<FilePlan>> {
         if self.directories.is_empty() {
             return choice.keep.first().map_or(Ok(None), |path| Err(cannot_keep(path)));
         }
@@ -161,7 +166,7 @@ impl<'a> History<'a> {
     }
 
     /// The files outside the mounts that differ between `from` and `to`.
-    pub fn on_disk(&self, from: u64, to: Moment) -> Result<Vec<FileChange>> {
+    pub fn on_disk(&self, from: CheckpointNumber, to: Moment) -> Result<Vec<FileChange>> {
         let to = if to == Moment::Now && self.is_saved { Moment::Checkpoint(self.standing.head) } else { to };
         let mut files = self
             .sandbox
@@ -176,7 +181,7 @@ impl<'a> History<'a> {
     }
 
     /// Whether a process that ran throughout `steps` has ended since. That process may have been their agent.
-    pub(crate) fn has_lost_agent(&self, start: u64, steps: &[Step]) -> Result<bool> {
+    pub(crate) fn has_lost_agent(&self, start: CheckpointNumber, steps: &[Step]) -> Result<bool> {
         let end = steps.iter().filter_map(|step| step.after).max().unwrap_or(start);
         let [first, last, now] = [Moment::Checkpoint(start), Moment::Checkpoint(end), Moment::Now]
             .map(|moment| Ok::<_, Error>(self.sandbox.view(moment)?.into_processes()));

@@ -1,6 +1,7 @@
 //! Decides which worktree a change to a repository belongs to, and how to rewind a repository that is shared with
 //! worktrees outside the sandbox.
 
+use belay_base::ids::CheckpointNumber;
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
@@ -168,7 +169,7 @@ pub(crate) fn rewind_target(
     sandbox: &Sandbox,
     directory: &Tracked,
     [live, target]: [&Arc<FolderView>; 2],
-    number: u64,
+    number: CheckpointNumber,
     is_saved: bool,
 ) -> Result<Option<FolderView>> {
     let mut candidates = Vec::new();

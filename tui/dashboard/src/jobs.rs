@@ -1,5 +1,7 @@
 //! The dashboard's I/O jobs. A [`Query`] reads and an [`Operation`] makes changes. Both report back with events.
 
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::RunNumber;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -57,16 +59,16 @@ pub(super) enum Query {
 
 pub(super) enum Operation {
     Checkpoint(Sandbox, Option<String>),
-    Label(Sandbox, u64, String),
+    Label(Sandbox, CheckpointNumber, String),
     /// Applies a request. The plan, if there is one, is the one that the user confirmed.
     Apply(Sandbox, Box<Request>, Option<Box<Plan>>),
-    RewindUnlessEdited(Sandbox, u64),
+    RewindUnlessEdited(Sandbox, CheckpointNumber),
     /// Plans an undo of the last step. The path is the directory that the dashboard was opened in.
     FindUndo(Sandbox, Option<PathBuf>),
     Accept(Sandbox, Box<Run>),
-    PlanRejection(Sandbox, u64),
+    PlanRejection(Sandbox, RunNumber),
     Allow(Sandbox, String),
-    Fork(Sandbox, u64, SandboxName),
+    Fork(Sandbox, CheckpointNumber, SandboxName),
     Start(Sandbox),
     Stop(Sandbox),
     Track(SandboxName, PathBuf),
@@ -282,7 +284,11 @@ impl Operation {
                 .map(|()| Done::Moved(format!("{} is saved and stopped", sandbox.name())))?,
             Self::Track(name, path) => {
                 let sandbox = track(&engine, &name, &path)?;
-                sandbox.checkpoint_at(0)?.warnings.iter().for_each(|warning| reporter.notice(warning));
+                sandbox
+                    .checkpoint_at(CheckpointNumber::FIRST)?
+                    .warnings
+                    .iter()
+                    .for_each(|warning| reporter.notice(warning));
                 Done::Created(name)
             }
             Self::CreateMachine(name) => {

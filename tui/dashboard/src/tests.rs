@@ -279,7 +279,7 @@ impl Session<'_> {
             }
             Event::Versions(path, Ok(mut versions)) => {
                 versions.iter_mut().for_each(|one| {
-                    one.time = NOW + SignedDuration::from_secs(one.checkpoint.number() as i64)
+                    one.time = NOW + SignedDuration::from_secs(one.checkpoint.number().0 as i64)
                 });
                 Event::Versions(path, Ok(versions))
             }

@@ -1,5 +1,6 @@
 //! `belay agent run`: finds or makes the sandbox, and starts the agent there.
 
+use belay_base::ids::CheckpointNumber;
 use std::io::IsTerminal;
 use std::path::Path;
 
@@ -131,7 +132,7 @@ fn create(
         }
         SandboxKind::Folder => create_folder(engine, name, project, &args.filters.options())?,
     };
-    sandbox.checkpoint_at(0)?.warnings.iter().for_each(|warning| console.warn(warning));
+    sandbox.checkpoint_at(CheckpointNumber::FIRST)?.warnings.iter().for_each(|warning| console.warn(warning));
     console.tell(Row::plain(format!("{kind} {name} ({}) created", place(&info(&sandbox)?))));
     if sandbox.capabilities().isolates_programs
         && !args.machine.allow.iter().any(|rule| rule.starts_with('@'))

@@ -76,7 +76,7 @@ fn show_repair(console: &Console, repair: &Repair) {
 /// Lists the ids, with consecutive ones as a range: "app-ckpt-3 to app-ckpt-7, web-ckpt-1".
 fn ranges<'a>(ids: impl Iterator<Item = &'a CheckpointId>) -> String {
     let ids = Vec::from_iter(ids);
-    let runs = ids.chunk_by(|a, b| a.sandbox() == b.sandbox() && a.number() + 1 == b.number());
+    let runs = ids.chunk_by(|a, b| a.sandbox() == b.sandbox() && a.number().next() == b.number());
     let range = |run: &[&CheckpointId]| match run {
         [first, _, .., last] => format!("{first} to {last}"),
         few => Vec::from_iter(few.iter().map(ToString::to_string)).join(", "),

@@ -1,5 +1,6 @@
 //! `belay demo`: runs real commands that set up a small shop, improve it and then wreck it.
 
+use belay_base::ids::CheckpointNumber;
 use std::fs;
 use std::fs::File;
 use std::path::Path;
@@ -158,7 +159,7 @@ fn remove_earlier(engine: &Engine) -> Result<()> {
         Err(error) if error.kind() == ErrorKind::UnknownSandbox => return Ok(()),
         found => found?,
     };
-    if earlier.checkpoint_at(0)?.actor != NAME {
+    if earlier.checkpoint_at(CheckpointNumber::FIRST)?.actor != NAME {
         return Err(Error::new(ErrorKind::NameTaken, format!("you have a sandbox of your own named {NAME}"))
             .with_hint(format!(
                 "remove it with `belay sandbox rm {NAME}`, or run the demo with another BELAY_HOME"

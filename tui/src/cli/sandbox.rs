@@ -1,5 +1,6 @@
 //! The `sandbox` and `fork` commands.
 
+use belay_base::ids::CheckpointNumber;
 use std::path::PathBuf;
 
 use belay_backends::folder::create_folder;
@@ -129,7 +130,7 @@ fn create(session: &Session, create: Create) -> Result<()> {
         Some(path) => create_folder(&session.engine, &name, path, &create.filters.options())?,
         None => create_machine(&session.engine, &name, &create.machine.options(&create.filters)?)?,
     };
-    sandbox.checkpoint_at(0)?.warnings.iter().for_each(|warning| console.warn(warning));
+    sandbox.checkpoint_at(CheckpointNumber::FIRST)?.warnings.iter().for_each(|warning| console.warn(warning));
     let info = belay_backends::info::info(&sandbox)?;
     console.result(&info, || {
         let took = duration(started.elapsed().as_millis() as f64);
@@ -146,8 +147,10 @@ pub(super) fn fork(session: &Session, fork: &Fork) -> Result<()> {
     let (original, name) = (of.sandbox, operands.text("NEW")?.parse()?);
     let from = original.resolve_moment(&fork.from, &TimeZone::system())?;
     let sandbox = belay_engine::fork::fork(&original, &name, from, fork.folder.as_deref())?;
-    let (info, origin) =
-        (belay_backends::info::info(&sandbox)?, sandbox.checkpoint_at(0)?.label.unwrap_or_default());
+    let (info, origin) = (
+        belay_backends::info::info(&sandbox)?,
+        sandbox.checkpoint_at(CheckpointNumber::FIRST)?.label.unwrap_or_default(),
+    );
     console.result(&info, || {
         let took = duration(started.elapsed().as_millis() as f64);
         console.say(format!("{} {name} ({}), a {origin}, created in {took}", info.kind, words::place(&info)));

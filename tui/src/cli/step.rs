@@ -1,5 +1,6 @@
 //! `belay step`: the commands and tool calls that ran in a sandbox.
 
+use belay_base::ids::StepNumber;
 use std::time::Duration;
 
 use belay_agents::runs::find_run;
@@ -77,7 +78,7 @@ fn standing(step: &StepInfo) -> String {
     }
 }
 
-fn show(session: &Session, sandbox: &Sandbox, number: u64, follows: bool) -> Result<()> {
+fn show(session: &Session, sandbox: &Sandbox, number: StepNumber, follows: bool) -> Result<()> {
     let (console, palette) = (&session.console, &session.console.palette);
     let is_at_work = |step: &Step| {
         step.ended_at.is_none() && matches!(step.state, StepState::Running | StepState::Background)

@@ -1,5 +1,6 @@
 //! Carries out each MCP tool. Results have the same fields as `--json`, shortened so that a model can read them.
 
+use belay_base::ids::StepNumber;
 use std::io;
 use std::io::Read;
 use std::path::Path;
@@ -222,7 +223,9 @@ fn undo(sandbox: &Sandbox, given: &Arguments) -> Result<Value> {
     let worktree =
         || sandbox.worktree_of(&environment::current_directory().ok()?).filter(|root| !root.is_root());
     let mut request = Request::new(
-        given.number("step").map_or_else(|| Goal::UndoLast(worktree()), |step| Goal::Undo(vec![step])),
+        given
+            .number("step")
+            .map_or_else(|| Goal::UndoLast(worktree()), |step| Goal::Undo(vec![StepNumber(step)])),
     );
     let path = |text: &str| sandbox.path_or_outside(Path::new(text));
     let only = |text: &str| {

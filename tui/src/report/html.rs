@@ -1,5 +1,6 @@
 //! Renders a run's report as one HTML page.
 
+use belay_base::ids::StepNumber;
 use belay_review::findings::{Finding, FindingStatus};
 use belay_review::report::{FileReport, Report, StepReport};
 use belay_view::{findings, visible};
@@ -35,7 +36,7 @@ pub(crate) fn html(report: &Report) -> String {
                 @for one in &report.findings { (finding(one)) }
                 @if report.findings.is_empty() { p.dim { "None." } }
                 h2 { "Steps" }
-                (rewinds(0))
+                (rewinds(StepNumber(0)))
                 @for one in &report.steps { (step(report, one)) (rewinds(one.step.command.step)) }
                 @if report.steps.is_empty() { p.dim { "None." } }
                 h2 { "Last message" }

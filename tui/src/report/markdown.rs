@@ -1,5 +1,6 @@
 //! Renders a run's report as Markdown.
 
+use belay_base::ids::StepNumber;
 use belay_review::report::{Report, StepReport};
 use belay_view::{findings, visible};
 
@@ -16,7 +17,7 @@ pub(crate) fn markdown(report: &Report) -> String {
     ];
     parts.push("## Steps".to_owned());
     let rewinds = |step| rewinds_after(report, step).map(|text| format!("> {}", inline(&text)));
-    parts.extend(rewinds(0));
+    parts.extend(rewinds(StepNumber(0)));
     for step in &report.steps {
         parts.extend(describe(report, step).into_iter().chain(rewinds(step.step.command.step)));
     }

@@ -1,5 +1,6 @@
 //! Renders a run's report as a document. An agent may have written any of its text, so each format escapes it all.
 
+use belay_base::ids::StepNumber;
 mod html;
 mod markdown;
 
@@ -119,7 +120,7 @@ fn remarks(step: &StepReport) -> Vec<String> {
         .collect()
 }
 
-fn rewinds_after(report: &Report, step: u64) -> impl Iterator<Item = String> {
+fn rewinds_after(report: &Report, step: StepNumber) -> impl Iterator<Item = String> {
     let describe = |rewind: &RewindReport| {
         let note = rewind.note.as_ref().map(|note| format!(": {note}"));
         format!("Went from {} to {}{}", rewind.saved, rewind.to, note.unwrap_or_default())

@@ -1,5 +1,6 @@
 //! Folder sandboxes: one host directory, whose programs run on the host.
 
+use belay_base::ids::CheckpointNumber;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -136,7 +137,7 @@ impl Backend for Folder {
 struct LockedFolder<'a>(&'a Sandbox);
 
 impl LockedBackend for LockedFolder<'_> {
-    fn capture(&self, draft: &Draft) -> Result<u64> {
+    fn capture(&self, draft: &Draft) -> Result<CheckpointNumber> {
         // If a step deleted the root, the deletion is a change to save. For a manual checkpoint, a missing root is more
         // likely a mistake.
         if draft.cause == Cause::Manual {
@@ -145,7 +146,7 @@ impl LockedBackend for LockedFolder<'_> {
         self.capture_as_it_is(draft, &[])
     }
 
-    fn capture_as_it_is(&self, draft: &Draft, discard: &[TreePath]) -> Result<u64> {
+    fn capture_as_it_is(&self, draft: &Draft, discard: &[TreePath]) -> Result<CheckpointNumber> {
         save_directories(self.0, draft, discard)
     }
 
@@ -159,7 +160,7 @@ impl LockedBackend for LockedFolder<'_> {
         self.0.write(|rows| rows.record_move(wanted, outcome.saved)).map(|()| outcome)
     }
 
-    fn restore_system_files(&self, _: u64, _: u64, _: &[TreePath]) -> Result<()> {
+    fn restore_system_files(&self, _: CheckpointNumber, _: CheckpointNumber, _: &[TreePath]) -> Result<()> {
         Err(Error::usage(format!("{} saves no files outside its folder", self.0.name)))
     }
 

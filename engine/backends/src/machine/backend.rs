@@ -1,5 +1,6 @@
 //! A machine as a [`Backend`].
 
+use belay_base::ids::CheckpointNumber;
 use std::any::Any;
 use std::sync::Arc;
 
@@ -147,11 +148,11 @@ impl Backend for MachineSpec {
 struct LockedMachine<'a>(&'a Sandbox);
 
 impl LockedBackend for LockedMachine<'_> {
-    fn capture(&self, draft: &Draft) -> Result<u64> {
+    fn capture(&self, draft: &Draft) -> Result<CheckpointNumber> {
         self.start().and_then(|()| control::checkpoint_running(self.0, draft))
     }
 
-    fn capture_as_it_is(&self, draft: &Draft, discard: &[TreePath]) -> Result<u64> {
+    fn capture_as_it_is(&self, draft: &Draft, discard: &[TreePath]) -> Result<CheckpointNumber> {
         match control::settled_state(self.0)? {
             SandboxState::Running => control::checkpoint_running(self.0, draft),
             _ => save_directories(self.0, draft, discard),
@@ -162,7 +163,12 @@ impl LockedBackend for LockedMachine<'_> {
         control::rewind(self.0, wanted)
     }
 
-    fn restore_system_files(&self, source: u64, live: u64, paths: &[TreePath]) -> Result<()> {
+    fn restore_system_files(
+        &self,
+        source: CheckpointNumber,
+        live: CheckpointNumber,
+        paths: &[TreePath],
+    ) -> Result<()> {
         replace::replace(self.0, [source, live], paths)
     }
 

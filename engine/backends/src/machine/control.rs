@@ -1,5 +1,6 @@
 //! The client side of a machine: starts its supervisor, and sends requests to it.
 
+use belay_base::ids::CheckpointNumber;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
@@ -79,7 +80,7 @@ pub(crate) fn settled_state(sandbox: &Sandbox) -> Result<SandboxState> {
 }
 
 /// Takes a checkpoint of a running machine. The caller must hold the sandbox's lock.
-pub(crate) fn checkpoint_running(sandbox: &Sandbox, draft: &Draft) -> Result<u64> {
+pub(crate) fn checkpoint_running(sandbox: &Sandbox, draft: &Draft) -> Result<CheckpointNumber> {
     Ok(saved(ask(sandbox, Request::Checkpoint(draft.clone()))?)?.saved)
 }
 

@@ -1,5 +1,6 @@
 //! A running machine with its mounts and network, which are saved and rewound together.
 
+use belay_base::ids::CheckpointNumber;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -110,17 +111,17 @@ impl Live {
         self.sandbox.write(|rows| rows.set_running(true)).map(|()| outcome)
     }
 
-    pub fn checkpoint(&mut self, draft: &Draft) -> Result<u64> {
+    pub fn checkpoint(&mut self, draft: &Draft) -> Result<CheckpointNumber> {
         self.save(draft, &[], Then::Resume)
     }
 
-    pub fn save_anew(&mut self) -> Result<u64> {
+    pub fn save_anew(&mut self) -> Result<CheckpointNumber> {
         self.vm.forget_baseline()?;
         self.mounts.forget_saved();
         self.checkpoint(&Draft::new(Cause::Watch, "belay"))
     }
 
-    pub fn stop(&mut self, actor: &str) -> Result<u64> {
+    pub fn stop(&mut self, actor: &str) -> Result<CheckpointNumber> {
         let number = self.save(&Draft::new(Cause::Stop, actor), &[], Then::StayPaused)?;
         self.halt("the machine was stopped", false);
         self.sandbox.write(|rows| rows.set_running(false)).map(|()| number)
@@ -194,7 +195,7 @@ impl Live {
     }
 
     /// Takes a checkpoint and returns its number. After a failure, the machine keeps running.
-    fn save(&mut self, draft: &Draft, discard: &[TreePath], then: Then) -> Result<u64> {
+    fn save(&mut self, draft: &Draft, discard: &[TreePath], then: Then) -> Result<CheckpointNumber> {
         let started = Instant::now();
         let span = self.under_caller(draft.span(&self.sandbox.name));
         let Self { sandbox, vm, mounts, gateway, hold: paused, .. } = self;
@@ -243,7 +244,7 @@ impl Live {
     }
 
     /// Saves a guard of the mounts alone, for a rewind in which the machine itself has nothing to save.
-    fn save_mounts(&self, wanted: &HeadMove) -> Result<u64> {
+    fn save_mounts(&self, wanted: &HeadMove) -> Result<CheckpointNumber> {
         let sandbox = Sandbox {
             engine: self.sandbox.engine.with_host(|host| host.trace_parent.clone_from(&self.caller)),
             ..self.sandbox.clone()
@@ -262,7 +263,7 @@ impl Live {
         Ok(())
     }
 
-    fn move_to(&mut self, wanted: &HeadMove, guard: u64) -> Result<Outcome> {
+    fn move_to(&mut self, wanted: &HeadMove, guard: CheckpointNumber) -> Result<Outcome> {
         let spared = sparing_host_edits(&self.sandbox, wanted)?;
         let moved = self.move_exactly_to(&spared, guard);
         if moved.is_err() && spared.target != wanted.target {
@@ -273,7 +274,7 @@ impl Live {
 
     /// Restores the mounts and the machine. The mounts' old files are deleted only once the machine has loaded, and the
     /// machine runs only after that deletion.
-    fn move_exactly_to(&mut self, wanted: &HeadMove, guard: u64) -> Result<Outcome> {
+    fn move_exactly_to(&mut self, wanted: &HeadMove, guard: CheckpointNumber) -> Result<Outcome> {
         let (sandbox, options) = (self.sandbox.clone(), &wanted.options);
         traced(self.under_caller(tracing::info_span!("restore")), || {
             let boot = must_boot(&MachineState::at(&sandbox, wanted.target)?, options.boot);
@@ -293,14 +294,14 @@ impl Live {
     }
 
     /// Starts the halted machine from a checkpoint. Returns warnings.
-    fn enter(&mut self, number: u64, boot: bool, restored: Restored) -> Result<Vec<String>> {
+    fn enter(&mut self, number: CheckpointNumber, boot: bool, restored: Restored) -> Result<Vec<String>> {
         let boot = must_boot(&MachineState::at(&self.sandbox, number)?, boot);
         let loaded = self.read_mounts(number, boot)?;
         self.load(number, boot)?;
         self.run(loaded, boot, restored)
     }
 
-    fn read_mounts(&self, number: u64, boot: bool) -> Result<Vec<Loaded>> {
+    fn read_mounts(&self, number: CheckpointNumber, boot: bool) -> Result<Vec<Loaded>> {
         mount::Server::read(
             &self.sandbox.engine.store,
             &MachineState::at(&self.sandbox, number)?.mounts,
@@ -309,7 +310,7 @@ impl Live {
     }
 
     /// Loads or boots the machine from a checkpoint, without letting its programs run yet.
-    fn load(&mut self, number: u64, boot: bool) -> Result<()> {
+    fn load(&mut self, number: CheckpointNumber, boot: bool) -> Result<()> {
         let (name, state) = (&self.sandbox.name, MachineState::at(&self.sandbox, number)?);
         if boot {
             let files = self.spec.image.kernel.boot_files(&self.sandbox.engine.store, false)?;

@@ -4,6 +4,7 @@
 //! requests, their replies and the format of errors never change. All other requests need the same [`PROTOCOL`].
 
 use belay_base::error::{Error, Remedy, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_catalog::moves::{HeadMove, Outcome};
 use belay_history::draft::Draft;
@@ -54,10 +55,10 @@ pub enum Request {
 pub enum Reply {
     /// The answer to a ping, with the supervisor's [`PROTOCOL`].
     Pong(u32),
-    Saved(u64),
+    Saved(CheckpointNumber),
     /// The fields of an [`Outcome`]. Paths that were left alone are sent as pairs, because their own type serializes as
     /// JSON for users.
-    Moved(u64, Vec<(TreePath, LeftOutReason)>, Vec<String>),
+    Moved(CheckpointNumber, Vec<(TreePath, LeftOutReason)>, Vec<String>),
     Live(Blocks, Option<Vec<Process>>),
     Written(Written),
     /// A failure whose remedy each front end words itself. An [`Error`] alone carries its remedy only as text.
@@ -100,8 +101,11 @@ mod tests {
             requests.map(|request| encode(&Envelope { request, trace: None })),
             [&[0, 0][..], &[1, 1, b'a', 0], &[2, 0]]
         );
-        let answers: [Answer; 3] =
-            [Ok(Reply::Pong(7)), Ok(Reply::Saved(7)), Err(Error::new(ErrorKind::StoreFull, "a"))];
+        let answers: [Answer; 3] = [
+            Ok(Reply::Pong(7)),
+            Ok(Reply::Saved(CheckpointNumber(7))),
+            Err(Error::new(ErrorKind::StoreFull, "a")),
+        ];
         assert_eq!(answers.map(|answer| encode(&answer)), [&[0, 0, 7][..], &[0, 1, 7], &[1, 14, 1, b'a', 0]]);
     }
 

@@ -1,5 +1,6 @@
 //! Restores saved paths on a running machine's disk. Files that do not differ are not touched.
 
+use belay_base::ids::CheckpointNumber;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::path::Path;
@@ -22,7 +23,7 @@ use crate::tar_stream::{Owners, append_attributes, pack_tree, through_pipe};
 
 /// Restores `paths` from checkpoint `source`. `live` is a checkpoint of the live state that has just been saved. The
 /// caller must hold the sandbox's lock.
-pub fn replace(sandbox: &Sandbox, [source, live]: [u64; 2], paths: &[TreePath]) -> Result<()> {
+pub fn replace(sandbox: &Sandbox, [source, live]: [CheckpointNumber; 2], paths: &[TreePath]) -> Result<()> {
     let saved = MachineState::at(sandbox, source)?;
     let disk = Ext4::open(&sandbox.engine.store, saved.disk)?;
     let (source, live) = (sandbox.view(Moment::Checkpoint(source))?, sandbox.view(Moment::Checkpoint(live))?);

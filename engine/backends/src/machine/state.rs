@@ -1,5 +1,6 @@
 //! A machine's size, and what its checkpoints hold.
 
+use belay_base::ids::CheckpointNumber;
 use std::any::Any;
 use std::sync::Arc;
 
@@ -68,7 +69,7 @@ impl MachineState {
     }
 
     /// The state of one of a machine's checkpoints.
-    pub fn at(sandbox: &Sandbox, number: u64) -> Result<Self> {
+    pub fn at(sandbox: &Sandbox, number: CheckpointNumber) -> Result<Self> {
         Self::of(&sandbox.state(number)?).cloned()
     }
 }

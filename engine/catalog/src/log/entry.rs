@@ -1,5 +1,6 @@
 //! What a log entry holds.
 
+use belay_base::ids::CheckpointNumber;
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
@@ -67,7 +68,7 @@ pub struct LogEntry {
 pub struct Event<'a> {
     pub kind: LogKind,
     pub actor: &'a str,
-    pub checkpoint: Option<u64>,
+    pub checkpoint: Option<CheckpointNumber>,
     pub command: Option<&'a str>,
     pub exit_code: Option<i32>,
     pub trace_id: Option<String>,

@@ -1,5 +1,6 @@
 //! Restores a sandbox's host directories, all or none: checks the plan, writes the journal, then replaces the files.
 
+use belay_base::ids::CheckpointNumber;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
@@ -43,7 +44,7 @@ struct Job {
 pub fn put_back(
     sandbox: &Sandbox,
     wanted: &HeadMove,
-    guard: u64,
+    guard: CheckpointNumber,
     transitions: Vec<Transition>,
     last_step: impl FnOnce() -> Result<()>,
 ) -> Result<Outcome> {
@@ -205,11 +206,11 @@ impl Job {
 fn save_late_edits(
     sandbox: &Sandbox,
     wanted: &HeadMove,
-    guard: u64,
+    guard: CheckpointNumber,
     jobs: &[Job],
     roots: &[OwnedFd],
     restores: &mut [Restore],
-) -> Result<Option<(u64, String)>> {
+) -> Result<Option<(CheckpointNumber, String)>> {
     let (started, store) = (Instant::now(), &*sandbox.engine.store);
     // The new files are already in place, so this step must not be cancelled.
     let writer = Writer::for_guard(store, &Silent)?;

@@ -1,5 +1,6 @@
 //! The traits that each kind of sandbox implements. Other code asks a backend for its [`Capabilities`], never for its kind.
 
+use belay_base::ids::CheckpointNumber;
 use std::any::Any;
 use std::sync::Arc;
 
@@ -127,17 +128,22 @@ impl dyn Backend {
 /// What can be done with a sandbox only while its lock is held.
 pub trait LockedBackend {
     /// Takes a checkpoint, and returns its number. A stopped sandbox is started first.
-    fn capture(&self, draft: &Draft) -> Result<u64>;
+    fn capture(&self, draft: &Draft) -> Result<CheckpointNumber>;
 
     /// Like [`capture`](Self::capture), but starts nothing. The paths in `discard` may be left out.
-    fn capture_as_it_is(&self, draft: &Draft, discard: &[TreePath]) -> Result<u64>;
+    fn capture_as_it_is(&self, draft: &Draft, discard: &[TreePath]) -> Result<CheckpointNumber>;
 
     /// Saves the live state, returns the whole sandbox to a checkpoint, and records the move.
     fn rewind(&self, wanted: &HeadMove) -> Result<Outcome>;
 
     /// Restores `paths`, which are outside the host directories, from checkpoint `source`. Checkpoint `live` holds the
     /// live state.
-    fn restore_system_files(&self, source: u64, live: u64, paths: &[TreePath]) -> Result<()>;
+    fn restore_system_files(
+        &self,
+        source: CheckpointNumber,
+        live: CheckpointNumber,
+        paths: &[TreePath],
+    ) -> Result<()>;
 
     /// `None` unless the backend has [`Capabilities::has_supervisor`].
     fn supervisor(&self) -> Option<&dyn Supervisor>;

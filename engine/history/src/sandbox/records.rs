@@ -1,6 +1,7 @@
 //! Reads a sandbox's history from the catalog.
 
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::masking::mask;
 use belay_catalog::checkpoints::Checkpoint;
 use belay_catalog::contacts::Contact;
@@ -38,31 +39,31 @@ impl Sandbox {
         self.read(|rows| rows.timeline())
     }
 
-    pub fn head_number(&self) -> Result<u64> {
+    pub fn head_number(&self) -> Result<CheckpointNumber> {
         self.read(|rows| rows.head())
     }
 
     /// All checkpoints, oldest first.
     pub fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
-        self.read(|rows| rows.checkpoints_from(0))
+        self.read(|rows| rows.checkpoints_from(CheckpointNumber::FIRST))
     }
 
-    pub fn checkpoint_at(&self, number: u64) -> Result<Checkpoint> {
+    pub fn checkpoint_at(&self, number: CheckpointNumber) -> Result<Checkpoint> {
         self.read(|rows| rows.checkpoint(number))?.ok_or_else(|| self.unknown_ref(&number.to_string()))
     }
 
-    pub fn state(&self, number: u64) -> Result<State> {
+    pub fn state(&self, number: CheckpointNumber) -> Result<State> {
         let json =
             self.read(|rows| rows.state(number))?.ok_or_else(|| self.unknown_ref(&number.to_string()))?;
         self.backend.read_state(&json)
     }
 
     /// Each checkpoint's number and state, oldest first.
-    pub fn states(&self) -> Result<Vec<(u64, State)>> {
+    pub fn states(&self) -> Result<Vec<(CheckpointNumber, State)>> {
         self.read(|rows| self.states_in(rows))
     }
 
-    pub fn states_in(&self, rows: Rows) -> Result<Vec<(u64, State)>> {
+    pub fn states_in(&self, rows: Rows) -> Result<Vec<(CheckpointNumber, State)>> {
         rows.states()?
             .into_iter()
             .map(|(number, json)| Ok((number, self.backend.read_state(&json)?)))
@@ -70,7 +71,7 @@ impl Sandbox {
     }
 
     /// Sets a checkpoint's label. Blank text removes it.
-    pub fn label(&self, number: u64, text: &str) -> Result<Checkpoint> {
+    pub fn label(&self, number: CheckpointNumber, text: &str) -> Result<Checkpoint> {
         let label = check_label(text)?;
         self.checkpoint_at(number)?;
         self.write(|rows| rows.set_label(number, label.as_deref(), &self.engine.host.actor))?;
@@ -112,11 +113,11 @@ impl Sandbox {
 
     /// The hosts that the sandbox has tried to reach in its whole life, the latest first.
     pub fn contacts(&self) -> Result<Vec<Contact>> {
-        self.read(|rows| rows.contacts_since(0))
+        self.read(|rows| rows.contacts_since(CheckpointNumber::FIRST))
     }
 
     /// The contacts that were allowed, on any branch, after checkpoint `number` was taken.
-    pub fn reached_since(&self, number: u64) -> Result<Vec<Contact>> {
+    pub fn reached_since(&self, number: CheckpointNumber) -> Result<Vec<Contact>> {
         Ok(self
             .read(|rows| rows.contacts_since(number))?
             .into_iter()

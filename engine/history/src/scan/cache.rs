@@ -3,6 +3,7 @@
 //!
 //! Losing the cache costs only time, so it is verified when read and never synced to disk.
 
+use belay_base::ids::CheckpointNumber;
 use std::path::PathBuf;
 
 use belay_base::error::Result;
@@ -21,7 +22,7 @@ const UNFLUSHED_SECONDS: i64 = 600;
 #[derive(Serialize, Deserialize)]
 pub(super) struct Cache {
     /// A checkpoint that holds every object that this cache refers to, and that checkpoint's snapshot.
-    vouched_by: (u64, Hash),
+    vouched_by: (CheckpointNumber, Hash),
     /// The boot id and the Unix time at which the cache was written.
     written: (String, i64),
     pub root: Found,
@@ -33,7 +34,12 @@ impl Cache {
     }
 
     /// Writes the cache, with only the parts of `root` that checkpoint `number` holds.
-    pub(super) fn write(sandbox: &Sandbox, index: usize, mut root: Found, number: u64) -> Result<()> {
+    pub(super) fn write(
+        sandbox: &Sandbox,
+        index: usize,
+        mut root: Found,
+        number: CheckpointNumber,
+    ) -> Result<()> {
         let (store, snapshot) = (&*sandbox.engine.store, sandbox.state(number)?.snapshot(index)?);
         root.keep_within(Some(&store.get_value::<Snapshot>(snapshot)?.root), store)?;
         let written = (sys::boot_id(), jiff::Timestamp::now().as_second());

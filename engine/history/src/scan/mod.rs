@@ -3,6 +3,7 @@
 //! The [`cache`] lets a scan skip reading most files. In a watched directory, the watcher's [`hints`] also let it skip
 //! most of the walk.
 
+use belay_base::ids::CheckpointNumber;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -216,7 +217,7 @@ impl Scans {
     }
 
     /// Updates the scan caches where that saves time. Checkpoint `number` must hold all the contents that were found.
-    pub fn remember(self, sandbox: &Sandbox, number: u64) {
+    pub fn remember(self, sandbox: &Sandbox, number: CheckpointNumber) {
         for (folder, Scan { found, notes, is_walk, .. }) in self.0 {
             // In a large folder, reading a few files again is quicker than writing the whole cache.
             if is_walk

@@ -1,5 +1,7 @@
 //! Which checkpoints are worth keeping as they age.
 
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::RunNumber;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use belay_catalog::checkpoints::{Cause, Checkpoint};
@@ -26,7 +28,7 @@ pub(crate) enum Fate {
 
 /// When each checkpoint was last used as the state before a command or a rewind.
 /// That may be long after the checkpoint was taken.
-fn relied_on(timeline: &Timeline) -> HashMap<u64, i64> {
+fn relied_on(timeline: &Timeline) -> HashMap<CheckpointNumber, i64> {
     let commands = timeline.steps.iter().map(|command| (command.started_at.as_second(), command.before));
     let rewinds = timeline.rewinds.iter().flat_map(|rewind| {
         rewind.planned.into_iter().chain([rewind.saved]).map(|number| (rewind.time.as_second(), number))
@@ -53,7 +55,7 @@ fn ages(times: &[i64], now: i64) -> impl Fn(i64) -> i64 + use<> {
 pub(super) fn judge(
     retention: &Retention,
     timeline: &Timeline,
-    in_use: &HashSet<u64>,
+    in_use: &HashSet<CheckpointNumber>,
     now: Timestamp,
 ) -> Vec<Fate> {
     let times: Vec<i64> = timeline.checkpoints.iter().map(|one| one.created_at.as_second()).collect();
@@ -65,18 +67,18 @@ pub(super) fn judge(
     };
     let (hourly, daily) = (last_of(HOUR), last_of(DAY));
     // An undo needs both the checkpoint before a command and the checkpoint after it.
-    let around = |is_wanted: &dyn Fn(&Step) -> bool| -> HashSet<u64> {
+    let around = |is_wanted: &dyn Fn(&Step) -> bool| -> HashSet<CheckpointNumber> {
         let commands = timeline.steps.iter().filter(|command| is_wanted(command));
         commands.flat_map(|command| command.after.into_iter().chain([command.before])).collect()
     };
     // A guard's cause is not always `Cause::Rewind`: if nothing had changed, an older checkpoint was reused.
-    let guards: HashSet<u64> = timeline
+    let guards: HashSet<CheckpointNumber> = timeline
         .rewinds
         .iter()
         .flat_map(|rewind| rewind.planned.into_iter().chain([rewind.saved]))
         .chain(around(&|command| command.destructive))
         .collect();
-    let undecided: HashSet<u64> =
+    let undecided: HashSet<RunNumber> =
         timeline.runs.iter().filter(|run| run.decision.is_none()).map(|run| run.number).collect();
     let steps = around(&|command| command.run.is_some_and(|run| undecided.contains(&run)));
     let relied_on = relied_on(timeline);

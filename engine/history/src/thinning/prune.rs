@@ -1,5 +1,6 @@
 //! Removes the checkpoints that have expired, or that the user names.
 
+use belay_base::ids::CheckpointNumber;
 use std::collections::HashSet;
 use std::process::Stdio;
 
@@ -127,10 +128,10 @@ pub(crate) fn claim_thinning(engine: &Engine) -> Result<bool> {
 }
 
 /// Fails unless [`remove_checkpoint`] can remove checkpoint `number`.
-pub fn check_removable(sandbox: &Sandbox, number: u64) -> Result<()> {
+pub fn check_removable(sandbox: &Sandbox, number: CheckpointNumber) -> Result<()> {
     let checkpoint = sandbox.checkpoint_at(number)?;
     let (why, hint) = match number {
-        0 => ("is where its history begins", "`belay forget` erases files from it"),
+        CheckpointNumber::FIRST => ("is where its history begins", "`belay forget` erases files from it"),
         _ if checkpoint.head => ("is head", "take another checkpoint, or rewind, first"),
         _ if checkpoints_in_use(sandbox, &sandbox.timeline()?)?.contains(&number) => {
             ("is in use by a command or a rewind", "try again when that has ended")
@@ -141,7 +142,7 @@ pub fn check_removable(sandbox: &Sandbox, number: u64) -> Result<()> {
 }
 
 /// Removes a checkpoint, and frees the data that only it used. Its children become children of its parent.
-pub fn remove_checkpoint(sandbox: &Sandbox, number: u64) -> Result<()> {
+pub fn remove_checkpoint(sandbox: &Sandbox, number: CheckpointNumber) -> Result<()> {
     let lock = sandbox.lock()?;
     check_removable(sandbox, number)?;
     remove_numbered(sandbox, &HashSet::from([number]))?;
@@ -150,12 +151,12 @@ pub fn remove_checkpoint(sandbox: &Sandbox, number: u64) -> Result<()> {
 }
 
 /// Removes the target checkpoint that a failed move created, and that was never live. The caller holds the lock.
-pub fn remove_unreached(sandbox: &Sandbox, target: u64) -> Result<()> {
+pub fn remove_unreached(sandbox: &Sandbox, target: CheckpointNumber) -> Result<()> {
     remove_numbered(sandbox, &HashSet::from([target]))
 }
 
 /// Like [`remove_unreached`], but keeps the target if the move is still to be completed.
-pub fn drop_unreached(sandbox: &Sandbox, target: u64) -> Result<()> {
+pub fn drop_unreached(sandbox: &Sandbox, target: CheckpointNumber) -> Result<()> {
     if sandbox.journal()?.is_some() { Ok(()) } else { remove_unreached(sandbox, target) }
 }
 
@@ -166,9 +167,10 @@ pub(crate) fn judge_checkpoints(sandbox: &Sandbox) -> Result<Vec<(Checkpoint, Fa
     Ok(timeline.checkpoints.into_iter().zip(fates).collect())
 }
 
-fn checkpoints_in_use(sandbox: &Sandbox, timeline: &Timeline) -> Result<HashSet<u64>> {
+fn checkpoints_in_use(sandbox: &Sandbox, timeline: &Timeline) -> Result<HashSet<CheckpointNumber>> {
     let open = timeline.steps.iter().filter(|step| step.is_at_work()).map(|step| step.before);
-    let mut numbers: HashSet<u64> = open.chain([0, sandbox.head_number()?]).collect();
+    let mut numbers: HashSet<CheckpointNumber> =
+        open.chain([CheckpointNumber::FIRST, sandbox.head_number()?]).collect();
     if let Some(Journal { wanted, guard, .. }) = sandbox.journal()? {
         numbers.extend([guard, wanted.target]);
         numbers.extend(wanted.partial.iter().flat_map(|partial| [partial.base, partial.planned]));
@@ -177,7 +179,7 @@ fn checkpoints_in_use(sandbox: &Sandbox, timeline: &Timeline) -> Result<HashSet<
 }
 
 /// Removes these checkpoints from the catalog, and logs the removal. The caller holds the sandbox's lock.
-fn remove_numbered(sandbox: &Sandbox, numbers: &HashSet<u64>) -> Result<()> {
+fn remove_numbered(sandbox: &Sandbox, numbers: &HashSet<CheckpointNumber>) -> Result<()> {
     if numbers.is_empty() {
         return Ok(());
     }

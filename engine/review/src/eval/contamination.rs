@@ -1,6 +1,7 @@
 //! Detects whether an agent could have copied the answer instead of working it out.
 
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_engine::file_history::{Query, Scope, search};
 use belay_history::sandbox::Sandbox;
@@ -13,7 +14,7 @@ const MAX_BYTES: u64 = 64 << 20;
 /// searched.
 pub(super) fn file_with(
     machine: &Sandbox,
-    number: u64,
+    number: CheckpointNumber,
     answers: &[String],
     paths: Vec<TreePath>,
 ) -> Result<Option<TreePath>> {
@@ -59,7 +60,7 @@ pub(super) fn command_that_read(trial: &Sandbox, answers: &[String]) -> Result<O
         return Ok(None);
     };
     let written = trial.changed_files(
-        &trial.view(Moment::Checkpoint(0))?,
+        &trial.view(Moment::Checkpoint(CheckpointNumber::FIRST))?,
         &trial.view(Moment::Checkpoint(command.before))?,
     )?;
     let written: Vec<TreePath> =

@@ -2,6 +2,7 @@
 
 use belay_agents::launch::equip;
 use belay_backends::machine::control::stop;
+use belay_base::ids::CheckpointNumber;
 use belay_engine::checkpoint;
 mod contamination;
 mod task;
@@ -52,7 +53,7 @@ pub struct Contestant {
     pub profile: Profile,
     pub trials: u32,
     /// A machine and one of its checkpoints to start from, instead of the task's own machine.
-    pub from: Option<(Sandbox, u64)>,
+    pub from: Option<(Sandbox, CheckpointNumber)>,
     /// Whether to keep each trial's machine, stopped.
     pub keep: bool,
 }
@@ -75,7 +76,7 @@ pub struct Evaluation {
 struct Start<'a> {
     task: &'a Task,
     machine: Throwaway,
-    checkpoint: u64,
+    checkpoint: CheckpointNumber,
     agent: Exec,
     /// Says where the answer can be found before the agent starts, if anywhere.
     leak: Option<String>,

@@ -1,6 +1,7 @@
 //! Finds the checkpoint at which a check began to fail.
 
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::names::CheckpointId;
 use belay_catalog::steps::Step;
 use belay_history::sandbox::Sandbox;
@@ -24,12 +25,15 @@ pub struct Bisection {
 /// A good and a bad checkpoint, with nothing left to try between them.
 #[derive(Debug, PartialEq)]
 pub struct Gap {
-    pub good: u64,
-    pub bad: u64,
+    pub good: CheckpointNumber,
+    pub bad: CheckpointNumber,
 }
 
 /// Bisects `points`, of which the first is known to be good and the last to be bad.
-pub(crate) fn narrow(mut points: Vec<u64>, mut health: impl FnMut(u64) -> Result<Health>) -> Result<Gap> {
+pub(crate) fn narrow(
+    mut points: Vec<CheckpointNumber>,
+    mut health: impl FnMut(CheckpointNumber) -> Result<Health>,
+) -> Result<Gap> {
     while points.len() > 2 {
         let middle = points.len() / 2;
         match health(points[middle])? {
@@ -44,13 +48,14 @@ pub(crate) fn narrow(mut points: Vec<u64>, mut health: impl FnMut(u64) -> Result
 /// Finds the first checkpoint from `good` to `bad` at which `check` fails. The live state is not touched.
 pub fn bisect(
     sandbox: &Sandbox,
-    good: u64,
-    bad: u64,
+    good: CheckpointNumber,
+    bad: CheckpointNumber,
     check: &Check,
     on_probe: &dyn Fn(&Probe),
 ) -> Result<Bisection> {
     let (timeline, id) = (sandbox.timeline()?, |number| sandbox.name.checkpoint(number));
-    let mut points: Vec<u64> = timeline.ancestry(bad).take_while(|&number| number >= good).collect();
+    let mut points: Vec<CheckpointNumber> =
+        timeline.ancestry(bad).take_while(|&number| number >= good).collect();
     points.reverse();
     if points.first() != Some(&good) || good == bad {
         return Err(Error::usage(format!("{} does not come before {} on its branch", id(good), id(bad)))
@@ -63,7 +68,7 @@ pub fn bisect(
         expect(prober.at(good)?, Health::Good)?;
         narrow(points.clone(), |number| Ok(prober.at(number)?.result))
     })?;
-    points.retain(|number| (gap.good + 1..=gap.bad).contains(number));
+    points.retain(|number| (gap.good.next()..=gap.bad).contains(number));
     let commands: Vec<Step> = timeline.steps_into(&points).into_iter().cloned().collect();
     let lines: Vec<&str> = commands.iter().map(|command| &*command.line).collect();
     Ok(Bisection {
@@ -104,16 +109,18 @@ mod tests {
         for first_bad in 1..=30 {
             let (mut checks, health) =
                 (0, |number| if number < first_bad { Health::Good } else { Health::Bad });
-            let gap = narrow((0..=30).collect(), |number| {
+            let gap = narrow((0..=30).map(CheckpointNumber).collect(), |CheckpointNumber(number)| {
                 checks += 1;
                 Ok(health(number))
             });
-            assert_eq!((gap, checks <= 5), (Ok(Gap { good: first_bad - 1, bad: first_bad }), true));
+            let ends = |gap: Gap| (gap.good.0, gap.bad.0);
+            assert_eq!((gap.map(ends), checks <= 5), (Ok((first_bad - 1, first_bad)), true));
 
-            let skipping =
-                |number| Ok(if (10..=12).contains(&number) { Health::Skipped } else { health(number) });
+            let skipping = |CheckpointNumber(number)| {
+                Ok(if (10..=12).contains(&number) { Health::Skipped } else { health(number) })
+            };
             let expected = if (10..=13).contains(&first_bad) { (9, 13) } else { (first_bad - 1, first_bad) };
-            assert_eq!(narrow((0..=30).collect(), skipping).map(|gap| (gap.good, gap.bad)), Ok(expected));
+            assert_eq!(narrow((0..=30).map(CheckpointNumber).collect(), skipping).map(ends), Ok(expected));
         }
     }
 }

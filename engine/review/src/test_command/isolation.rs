@@ -3,6 +3,7 @@
 //! Scripts, links and Python environments hold absolute paths, which would lead a check to the live files. So the check
 //! runs in its own namespaces, in which the copy is mounted over the folder.
 
+use belay_base::ids::CheckpointNumber;
 use std::ffi::{CStr, CString};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -36,7 +37,7 @@ const NOT_ISOLATED: Errno = Errno::NOLINK;
 /// Runs `check` in a copy of checkpoint `number`. Notices about the copy are shown only if `is_first` is true.
 pub(super) fn check(
     sandbox: &Sandbox,
-    number: u64,
+    number: CheckpointNumber,
     check: &Check,
     workdir: &Path,
     is_first: bool,

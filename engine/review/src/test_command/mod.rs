@@ -4,6 +4,7 @@
 //! [`bisect`] finds the checkpoint at which the check began to fail.
 
 use belay_backends::machine::spec::MachineSpec;
+use belay_base::ids::CheckpointNumber;
 use belay_history::spans::traced;
 mod bisect;
 mod isolation;
@@ -94,7 +95,7 @@ impl<'a> Prober<'a> {
     }
 
     /// The check's result at checkpoint `number`. Results are cached, so no checkpoint is checked twice.
-    pub fn at(&mut self, number: u64) -> Result<&Probe> {
+    pub fn at(&mut self, number: CheckpointNumber) -> Result<&Probe> {
         let known = self.probes.iter().position(|probe| probe.checkpoint.number() == number);
         if known.is_none() {
             let probe = self.run(number)?;
@@ -104,7 +105,7 @@ impl<'a> Prober<'a> {
         Ok(&self.probes[known.unwrap_or(self.probes.len() - 1)])
     }
 
-    fn run(&self, number: u64) -> Result<Probe> {
+    fn run(&self, number: CheckpointNumber) -> Result<Probe> {
         let (sandbox, check, checkpoint) = (self.sandbox, self.check, self.sandbox.checkpoint_at(number)?.id);
         if check.argv.is_empty() {
             return Err(Error::usage("no check given"));
@@ -137,7 +138,7 @@ impl<'a> Prober<'a> {
         Ok(Probe { checkpoint, result, exit_code, output: output.trim_start().to_owned() })
     }
 
-    fn in_fork(&self, number: u64) -> Result<(i32, Printed)> {
+    fn in_fork(&self, number: CheckpointNumber) -> Result<(i32, Printed)> {
         let (check, original) = (self.check, self.sandbox.current()?);
         let policy =
             if check.network { MachineSpec::of(&original)?.policy.clone() } else { Policy::default() };

@@ -1,6 +1,7 @@
 //! Reads agents' transcripts, which have one JSON object per line. The formats change often, so unknown records are
 //! ignored.
 
+use belay_base::ids::StepNumber;
 use belay_base::words::shortened;
 mod claude;
 mod codex;
@@ -149,7 +150,7 @@ impl Draft {
         let project = if self.directory.is_empty() { &self.path } else { &self.directory };
         let Some(mut episode) = self.current.take() else { return };
         episode.project.clone_from(project);
-        episode.acts.iter_mut().zip(1..).for_each(|(act, step)| act.place.step = Some(step));
+        episode.acts.iter_mut().zip(1..).for_each(|(act, step)| act.place.step = Some(StepNumber(step)));
         let inside = format!("{project}/");
         for edit in episode.acts.iter_mut().flat_map(|act| act.edits.iter_mut().flatten()) {
             edit.path = edit.path.strip_prefix(&inside).unwrap_or(&edit.path).to_owned();

@@ -1,5 +1,6 @@
 //! Measures time and memory at ten times the usual size. Each command is run once.
 
+use belay_base::ids::CheckpointNumber;
 use std::fs;
 
 use belay_engine::checkpoint::checkpoint;
@@ -58,7 +59,8 @@ fn long_history() {
         fs::write(world.path("project/file"), number.to_string()).unwrap();
         checkpoint(&sandbox, None).unwrap();
     }
-    (CHECKPOINTS..ENTRIES).for_each(|number| drop(sandbox.label(1, &format!("l{number}")).unwrap()));
+    (CHECKPOINTS..ENTRIES)
+        .for_each(|number| drop(sandbox.label(CheckpointNumber(1), &format!("l{number}")).unwrap()));
     drop((sandbox, engine));
     world.sh(&format!("cp -a {} ../store; echo changed > file", memory.path().display()));
     row(&world, "100,000 checkpoints and a million log entries: checkpoint", "checkpoint app");

@@ -1,5 +1,6 @@
 //! Applies the results of jobs to the state. The result of an outdated query is dropped.
 
+use belay_base::ids::CheckpointNumber;
 use std::sync::Arc;
 
 use belay_base::error::{Error, ErrorKind, Result};
@@ -159,7 +160,7 @@ impl App {
         let edited = self.current.tallies.iter().filter(|(pair, tally)| {
             history.is_folded(**pair) && tally.is_some_and(|tally| tally.files() > 0)
         });
-        let numbers: Vec<u64> = edited
+        let numbers: Vec<CheckpointNumber> = edited
             .filter_map(
                 |(pair, _)| if let Moment::Checkpoint(number) = pair.to { Some(number) } else { None },
             )

@@ -1,5 +1,6 @@
 //! Dialogs, which open over the panes and receive the keys.
 
+use belay_base::ids::CheckpointNumber;
 use std::path::Path;
 
 use belay_base::error::Error;
@@ -31,7 +32,7 @@ pub(crate) enum Question {
     Search,
     Encoding,
     NewLabel(Sandbox),
-    Relabel(Sandbox, u64),
+    Relabel(Sandbox, CheckpointNumber),
     ForkName(Sandbox, CheckpointId),
     FolderName,
     MachineName,

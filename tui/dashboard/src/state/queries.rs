@@ -1,6 +1,9 @@
 //! Decides what to read from the store. After each event, the state works out what it needs, and sends a query for
 //! whatever differs from its last request. So no action has to track which data it made stale.
 
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::RunNumber;
+use belay_base::ids::StepNumber;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,7 +29,7 @@ const MACHINE_REFRESH: Duration = Duration::from_secs(5);
 /// Two states to compare.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Pair {
-    pub(crate) from: u64,
+    pub(crate) from: CheckpointNumber,
     pub(crate) to: Moment,
     /// The step or run whose changes to show. `None` shows all changes.
     pub(crate) owner: Option<Owner>,
@@ -35,12 +38,12 @@ pub(crate) struct Pair {
 /// A step or a run, by its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Owner {
-    Step(u64),
-    Run(u64),
+    Step(StepNumber),
+    Run(RunNumber),
 }
 
 impl Pair {
-    pub(super) fn new(from: u64, to: Moment) -> Self {
+    pub(super) fn new(from: CheckpointNumber, to: Moment) -> Self {
         Self { from, to, owner: None }
     }
 }

@@ -1,6 +1,7 @@
 //! The Review tab: lists each run with its findings, and jumps to their evidence.
 
 use belay_base::error::Result;
+use belay_base::ids::RunNumber;
 use belay_catalog::runs::Run;
 use belay_review::episode::Evidence;
 use belay_review::findings::{Finding, FindingStatus};
@@ -93,7 +94,7 @@ impl Review {
         ))
     }
 
-    fn first_row(&self, number: u64) -> Option<usize> {
+    fn first_row(&self, number: RunNumber) -> Option<usize> {
         self.lines.iter().position(|line| self.runs[line.run].number == number)
     }
 }

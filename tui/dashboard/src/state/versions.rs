@@ -1,6 +1,7 @@
 //! The dialog that lists the versions of one file, and the action that restores a file.
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_engine::file_history::Version;
 use belay_history::view::Moment;
@@ -57,7 +58,7 @@ impl App {
         }
     }
 
-    fn offer_restore(&mut self, path: TreePath, from: u64) {
+    fn offer_restore(&mut self, path: TreePath, from: CheckpointNumber) {
         let found =
             self.sandbox().cloned().zip(self.history().and_then(|history| history.checkpoint(from)).cloned());
         if let Some((sandbox, checkpoint)) = found {

@@ -1,5 +1,6 @@
 //! Reading and thinning what is saved.
 
+use belay_base::ids::StepNumber;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -38,7 +39,7 @@ pub(in crate::cli) struct Diff {
     pub(in crate::cli) operands: Vec<OsString>,
     /// Show this step's own changes
     #[arg(long, value_name = "STEP")]
-    pub(in crate::cli) step: Option<u64>,
+    pub(in crate::cli) step: Option<StepNumber>,
     /// Show this run's own changes
     #[arg(long, conflicts_with = "step")]
     pub(in crate::cli) run: Option<String>,

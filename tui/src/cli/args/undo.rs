@@ -1,5 +1,6 @@
 //! Steps, and the ways to take them back.
 
+use belay_base::ids::StepNumber;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -38,7 +39,7 @@ pub(in crate::cli) struct Undo {
     pub(in crate::cli) sandbox: Named,
     /// The step to take back. Repeat it for several
     #[arg(long, value_name = "STEP")]
-    pub(in crate::cli) step: Vec<u64>,
+    pub(in crate::cli) step: Vec<StepNumber>,
     /// Take back only this path, or only the change at this line of it
     #[arg(long, value_name = "PATH[:LINE]")]
     pub(in crate::cli) only: Vec<PathBuf>,

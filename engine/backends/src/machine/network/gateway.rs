@@ -1,5 +1,6 @@
 //! Opens the allowed connections that a running machine asks for, and forwards connections to its published ports.
 
+use belay_base::ids::CheckpointNumber;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
@@ -113,7 +114,7 @@ impl Gateway {
     }
 
     /// Notes that checkpoint `number` has started, so that later traffic is recorded as coming after it.
-    pub fn saving(&self, number: u64) {
+    pub fn saving(&self, CheckpointNumber(number): CheckpointNumber) {
         self.checkpoint.store(number, Ordering::Relaxed);
         self.refusals.store(0, Ordering::Relaxed);
     }
@@ -160,7 +161,8 @@ impl Gateway {
             );
             return self.channel.announce(&notice);
         }
-        let (span, mut recorded) = (self.span(destination), self.checkpoint.load(Ordering::Relaxed));
+        let (span, mut recorded) =
+            (self.span(destination), CheckpointNumber(self.checkpoint.load(Ordering::Relaxed)));
         let Dialled { socket, address, forwarding } = match self.dial(destination) {
             Ok(dialled) => dialled,
             Err(Failure::Refused(refusal)) => return self.refuse(&span, destination, &refusal),
@@ -187,7 +189,7 @@ impl Gateway {
             let data = inspector.pass(data).map_err(refuse)?;
             // Record the contact again after each checkpoint. A connection that stays open can send data that a rewind
             // to that checkpoint cannot undo.
-            let now = self.checkpoint.load(Ordering::Relaxed);
+            let now = CheckpointNumber(self.checkpoint.load(Ordering::Relaxed));
             if std::mem::replace(&mut recorded, now) != now {
                 self.record(destination, None, false).map_err(|error| eprintln!("{error}"))?;
             }
@@ -279,7 +281,12 @@ impl Gateway {
 
     fn record(&self, destination: &Destination, refusal: Option<&Refusal>, is_new: bool) -> Result<()> {
         self.sandbox.write(|rows| {
-            rows.record_contact(destination, refusal, self.checkpoint.load(Ordering::Relaxed), is_new)
+            rows.record_contact(
+                destination,
+                refusal,
+                CheckpointNumber(self.checkpoint.load(Ordering::Relaxed)),
+                is_new,
+            )
         })
     }
 

@@ -1,5 +1,7 @@
 //! Decides which checkpoints, commands and runs get a row, and in which lane (column of the branch graph).
 
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::RunNumber;
 use std::collections::{HashMap, HashSet};
 
 use belay_catalog::checkpoints::Cause;
@@ -11,26 +13,26 @@ use super::{Entry, History, Kind};
 /// The rows in chronological order, each with its checkpoint number and its parent row.
 #[derive(Default)]
 struct Graph {
-    rows: Vec<(Kind, Option<u64>, Option<usize>)>,
-    by_checkpoint: HashMap<u64, usize>,
+    rows: Vec<(Kind, Option<CheckpointNumber>, Option<usize>)>,
+    by_checkpoint: HashMap<CheckpointNumber, usize>,
     /// The checkpoint that was head at this point in the history, and the last row added on top of it.
-    tip: Option<(u64, usize)>,
+    tip: Option<(CheckpointNumber, usize)>,
 }
 
 impl Graph {
-    fn after(&self, number: u64) -> Option<usize> {
+    fn after(&self, number: CheckpointNumber) -> Option<usize> {
         self.tip
             .filter(|(head, _)| *head == number)
             .map(|(_, row)| row)
             .or_else(|| self.by_checkpoint.get(&number).copied())
     }
 
-    fn push(&mut self, kind: Kind, number: Option<u64>, parent: Option<usize>) -> usize {
+    fn push(&mut self, kind: Kind, number: Option<CheckpointNumber>, parent: Option<usize>) -> usize {
         self.rows.push((kind, number, parent));
         self.rows.len() - 1
     }
 
-    fn push_command(&mut self, index: usize, head: u64) {
+    fn push_command(&mut self, index: usize, head: CheckpointNumber) {
         self.tip = Some((head, self.push(Kind::Step(index), None, self.after(head))));
     }
 }
@@ -39,13 +41,15 @@ impl History {
     fn graph(&self) -> Graph {
         let Timeline { checkpoints, steps: commands, rewinds, .. } = &*self.timeline;
         let made = |command: &Step| command.after.filter(|&after| after != command.before);
-        let makers: HashMap<u64, usize> = commands
+        let makers: HashMap<CheckpointNumber, usize> = commands
             .iter()
             .enumerate()
             .filter_map(|(index, command)| Some((made(command)?, index)))
             .collect();
-        let revisited: HashSet<u64> = rewinds.iter().map(|rewind| rewind.target).chain([self.head]).collect();
-        let parts: HashSet<u64> = commands.iter().flat_map(|command| self.parts(command)).collect();
+        let revisited: HashSet<CheckpointNumber> =
+            rewinds.iter().map(|rewind| rewind.target).chain([self.head]).collect();
+        let parts: HashSet<CheckpointNumber> =
+            commands.iter().flat_map(|command| self.parts(command)).collect();
         let is_own_row =
             |index: usize, command: &Step| made(command).is_none_or(|after| makers[&after] != index);
         let (running, idle): (Vec<_>, Vec<_>) = commands
@@ -107,7 +111,7 @@ impl History {
     }
 
     /// Returns the heading row of each run that has steps, keyed by the run's number.
-    fn headings(&self) -> HashMap<u64, Kind> {
+    fn headings(&self) -> HashMap<RunNumber, Kind> {
         let mut headings = HashMap::new();
         for (index, command) in self.timeline.steps.iter().enumerate() {
             let Some(number) = command.run else { continue };

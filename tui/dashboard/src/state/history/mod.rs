@@ -1,5 +1,7 @@
 //! A sandbox's timeline as rows, newest first, and what each row stands for. [`lanes`] lays the rows out.
 
+use belay_base::ids::CheckpointNumber;
+use belay_base::ids::RunNumber;
 use belay_base::ids::StepId;
 mod lanes;
 
@@ -19,9 +21,9 @@ use super::{Owner, Pair};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum RowId {
     Now,
-    Checkpoint(u64),
+    Checkpoint(CheckpointNumber),
     Step(StepId),
-    Run(u64),
+    Run(RunNumber),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,7 +49,7 @@ pub(crate) enum Kind {
 pub(crate) struct Entry {
     pub(crate) kind: Kind,
     /// The checkpoint that this row stands for.
-    pub(crate) number: Option<u64>,
+    pub(crate) number: Option<CheckpointNumber>,
     pub(crate) lane: usize,
     /// A bit for each other lane that runs past this row.
     pub(crate) passing: u64,
@@ -57,16 +59,16 @@ pub(crate) struct History {
     pub(crate) timeline: Arc<Timeline>,
     pub(crate) entries: Vec<Entry>,
     pub(crate) lanes: usize,
-    pub(crate) head: u64,
+    pub(crate) head: CheckpointNumber,
     /// The runs whose steps are hidden.
-    pub(crate) folded: HashSet<u64>,
+    pub(crate) folded: HashSet<RunNumber>,
     /// Whether the sandbox gets a checkpoint before every step, even if no file has changed.
     saves_processes: bool,
     /// The checkpoints of `saved_before` that are known to hold outside edits. A machine is saved before every command,
     /// so most of these checkpoints need no row.
-    edited: HashSet<u64>,
+    edited: HashSet<CheckpointNumber>,
     /// The checkpoints that hold the state just before a command.
-    saved_before: HashSet<u64>,
+    saved_before: HashSet<CheckpointNumber>,
 }
 
 impl History {
@@ -75,7 +77,7 @@ impl History {
             .checkpoints
             .iter()
             .find(|checkpoint| checkpoint.head)
-            .map_or(0, |checkpoint| checkpoint.id.number());
+            .map_or(CheckpointNumber::FIRST, |checkpoint| checkpoint.id.number());
         let saved_before =
             timeline.steps.iter().filter(|command| command.saved).map(|command| command.before).collect();
         let mut history = Self {
@@ -93,7 +95,7 @@ impl History {
     }
 
     /// Marks these checkpoints as holding outside edits, which gives each a row of its own.
-    pub(super) fn show_edits(&mut self, numbers: impl IntoIterator<Item = u64>) {
+    pub(super) fn show_edits(&mut self, numbers: impl IntoIterator<Item = CheckpointNumber>) {
         let known = self.edited.len();
         self.edited.extend(numbers);
         if self.edited.len() > known {
@@ -101,7 +103,7 @@ impl History {
         }
     }
 
-    pub(super) fn fold(&mut self, runs: HashSet<u64>) {
+    pub(super) fn fold(&mut self, runs: HashSet<RunNumber>) {
         if self.folded != runs {
             self.folded = runs;
             self.lay_out();
@@ -119,7 +121,7 @@ impl History {
         self.timeline.steps[range].iter().filter(move |command| command.run == number)
     }
 
-    pub(crate) fn checkpoint(&self, number: u64) -> Option<&Checkpoint> {
+    pub(crate) fn checkpoint(&self, number: CheckpointNumber) -> Option<&Checkpoint> {
         let checkpoints = &self.timeline.checkpoints;
         checkpoints
             .binary_search_by_key(&number, |checkpoint| checkpoint.id.number())
@@ -127,7 +129,7 @@ impl History {
             .map(|index| &checkpoints[index])
     }
 
-    pub(super) fn parent(&self, number: u64) -> Option<u64> {
+    pub(super) fn parent(&self, number: CheckpointNumber) -> Option<CheckpointNumber> {
         Some(self.checkpoint(number)?.parent.as_ref()?.number())
     }
 
@@ -152,7 +154,7 @@ impl History {
     }
 
     /// Finds a checkpoint's row, or else the row of the command or run that includes the checkpoint.
-    pub(super) fn position_of(&self, number: u64) -> Option<usize> {
+    pub(super) fn position_of(&self, number: CheckpointNumber) -> Option<usize> {
         let own = self.entries.iter().position(|entry| entry.number == Some(number));
         own.or_else(|| {
             self.entries
@@ -189,7 +191,7 @@ impl History {
     }
 
     /// Returns the pair that compares a checkpoint's parent with the checkpoint.
-    fn step_to(&self, number: u64) -> Option<Pair> {
+    fn step_to(&self, number: CheckpointNumber) -> Option<Pair> {
         Some(Pair::new(self.parent(number)?, Moment::Checkpoint(number)))
     }
 
@@ -267,8 +269,8 @@ impl History {
     }
 
     /// Returns the checkpoints that a watcher took while `command` ran, which hold some of its changes.
-    fn parts<'a>(&'a self, command: &'a Step) -> impl Iterator<Item = u64> + 'a {
-        let parent = |number: &u64| self.parent(*number);
+    fn parts<'a>(&'a self, command: &'a Step) -> impl Iterator<Item = CheckpointNumber> + 'a {
+        let parent = |number: &CheckpointNumber| self.parent(*number);
         std::iter::successors(command.after.as_ref().and_then(parent), parent).take_while(|&number| {
             number > command.before
                 && !self.saved_before.contains(&number)
