@@ -1,9 +1,9 @@
 //! Erases paths from every checkpoint of a folder or a mount.
 
-use belay_base::ids::CheckpointNumber;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_base::quoting::quote_all;
 use belay_catalog::log::{Event, LogKind};

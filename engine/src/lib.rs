@@ -21,3 +21,6 @@ pub mod throwaway;
 pub mod transfer;
 pub mod watching;
 pub mod wiring;
+
+#[cfg(test)]
+mod tests;

@@ -1,6 +1,5 @@
 //! Machines that last only as long as the command that made them.
 
-use belay_base::ids::CheckpointNumber;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -11,6 +10,7 @@ use belay_backends::machine::create::create_machine_as;
 use belay_backends::machine::options::MachineOptions;
 use belay_backends::machine::spec::{MachineSpec, ThrowawaySettings};
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_base::names::{SandboxName, random};
 use belay_base::progress::{Muted, Silent};
 use belay_history::removal::unregister;

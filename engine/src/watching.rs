@@ -1,12 +1,12 @@
 //! Turns watching on and off.
 
-use belay_base::ids::CheckpointNumber;
 use std::io::Read;
 use std::path::Path;
 use std::process::Stdio;
 
 use belay_backends::folder::create_folder;
 use belay_base::error::{Context, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::names::SandboxName;
 use belay_catalog::checkpoints::{Cause, Checkpoint};
 use belay_history::draft::Draft;

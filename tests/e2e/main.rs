@@ -53,6 +53,7 @@ mod rights;
 mod secrets;
 mod shell_recorder;
 mod stress;
+mod structure;
 mod terminal;
 mod terminal_pane;
 mod text;

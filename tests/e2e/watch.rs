@@ -123,7 +123,11 @@ fn what_is_left_out_raises_no_checkpoint_and_is_watched_once_it_is_not() {
     world.sh("mkdir -p build/sub locked/sub; echo 1 | tee build/sub/a locked/sub/a; printf 'build\\n*.log\\nout/' > .belayignore; mkdir out; chmod 0 locked");
     world.track();
     world.run("watch --detach");
-    world.sh("echo 2 > build/sub/a; touch new.log; sleep 1.5; echo 1 > note");
+    world.sh("echo 2 > build/sub/a; touch new.log");
+    // Before it returns, this takes the checkpoint that the watcher would take.
+    world.run("watch --detach");
+    assert_eq!(numbers(&world, "app"), [0]);
+    world.sh("echo 1 > note");
     saved(&world, "app", "note", Some("1"));
     assert_eq!(numbers(&world, "app"), [0, 1]);
 
@@ -232,9 +236,12 @@ fn a_machine_is_saved_after_writes_to_its_mounts_and_on_request_to_its_disk() {
     let last = saved(&world, "web", "/root/note", Some("guest"));
     // Neither a checkpoint nor a rewind is itself a write.
     let guard = world.json("rewind web -y --to 0")["saved"].clone();
+    // Wait twice as long as the watcher does, then show that it was watching all along.
     std::thread::sleep(std::time::Duration::from_secs(4));
+    world.sh("echo again > note");
+    let next = saved(&world, "web", "/work/note", Some("again"));
     let ids = fields(&world.json("checkpoint ls web"), &["id"]);
-    assert_eq!(ids[ids.len() - 2..], [last["id"].as_str().unwrap(), guard.as_str().unwrap()]);
+    assert_eq!(ids[ids.len() - 3..], [&last["id"], &guard, &next["id"]].map(|id| id.as_str().unwrap()));
 }
 
 #[test]

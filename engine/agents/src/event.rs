@@ -1,6 +1,5 @@
 //! Parses the events that agents send to hooks. Agents change often, so any field may be missing or of another type.
 
-use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
 use belay_base::quoting::quote;
@@ -8,6 +7,7 @@ use belay_base::risk::{Effect, Place, Risk, Targets};
 use belay_base::words::shortened;
 use serde_json::Value;
 
+use crate::json::{text, without_lone_surrogates};
 use crate::known::Agent;
 use crate::outcome::Outcome;
 
@@ -272,29 +272,4 @@ fn is_belays(tool: &str) -> bool {
     ["mcp__belay__", "mcp_belay_", "MCP:"]
         .iter()
         .any(|server| tool.strip_prefix(server).is_some_and(|own| own.starts_with("sandbox_")))
-}
-
-/// Returns the first of the named fields that holds a non-empty string.
-pub fn text<'a>(object: &'a Value, names: &[&str]) -> Option<&'a str> {
-    names.iter().find_map(|name| object[name].as_str().filter(|text| !text.is_empty()))
-}
-
-/// Replaces each lone UTF-16 surrogate with U+FFFD. JavaScript writes them where it cuts a string, and serde refuses
-/// them.
-pub fn without_lone_surrogates(json: &str) -> Cow<'_, str> {
-    let unit = |at: usize| u16::from_str_radix(json.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
-    let (mut mended, mut from) = (Cow::Borrowed(json), 0);
-    while let Some(at) =
-        json.as_bytes().get(from..).and_then(|rest| memchr::memchr(b'\\', rest)).map(|at| from + at)
-    {
-        from = match (unit(at), unit(at + 6)) {
-            (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => at + 12,
-            (Some(0xd800..0xe000), _) => {
-                mended.to_mut().replace_range(at..at + 6, "\\ufffd");
-                at + 6
-            }
-            _ => at + 2,
-        };
-    }
-    mended
 }

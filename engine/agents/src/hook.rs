@@ -1,11 +1,11 @@
 //! What belay does for each event of an agent.
 
-use belay_base::ids::CheckpointNumber;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::progress::{Progress, Reporter};
 use belay_base::risk::{Effect, Place, Reach};
 use belay_catalog::steps::StepState;

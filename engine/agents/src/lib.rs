@@ -12,6 +12,7 @@ pub mod event;
 pub mod fuzz;
 pub mod gemini;
 pub mod hook;
+pub mod json;
 pub mod known;
 pub mod launch;
 pub mod outcome;

@@ -4,7 +4,7 @@ use belay_base::masking::mask_given;
 use belay_catalog::steps::StepState;
 use serde_json::Value;
 
-use crate::event::text;
+use crate::json::text;
 
 /// The most lines that Gemini CLI adds below a command's output. Earlier lines that look the same are the command's.
 const GEMINI_TRAILER: usize = 6;

@@ -2,8 +2,7 @@
 
 use belay_backends::output::Excerpt;
 use belay_base::error::Result;
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::SessionId;
+use belay_base::ids::{CheckpointNumber, SessionId};
 use belay_base::masking::{excerpt, mask, mask_printed};
 use belay_base::risk::{Risk, Targets};
 use belay_base::sys::processes;

@@ -1,7 +1,5 @@
 //! The names of sandboxes, checkpoints and runs, and random bytes for ids.
 
-use crate::ids::CheckpointNumber;
-use crate::ids::RunNumber;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -9,6 +7,7 @@ use std::sync::Arc;
 use serde::{Serialize, Serializer};
 
 use crate::error::{Error, Result};
+use crate::ids::{CheckpointNumber, RunNumber};
 
 /// Words that would make `belay checkpoint NAME` and `belay log NAME` ambiguous.
 const RESERVED: [&str; 5] = ["ls", "rm", "label", "verify", "export"];

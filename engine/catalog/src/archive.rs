@@ -1,10 +1,9 @@
 //! Reads a sandbox's catalog rows for an export, and inserts them for an import.
 
-use belay_base::ids::CheckpointNumber;
 use std::collections::HashMap;
 
 use belay_base::error::{Error, Result};
-use belay_base::ids::SandboxId;
+use belay_base::ids::{CheckpointNumber, SandboxId};
 use belay_store::Json;
 use rusqlite::types::{Value, ValueRef};
 use rusqlite::{Connection, params_from_iter};

@@ -1,9 +1,9 @@
 //! Checkpoints, and which of them is head.
 
-use belay_base::ids::CheckpointNumber;
 use std::time::Duration;
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_base::names::{CheckpointId, SandboxName};
 use belay_base::path::TreePath;
 use belay_store::{Json, Time};

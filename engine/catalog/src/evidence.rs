@@ -19,7 +19,7 @@ pub const MAX_OUTSIDE_PATHS: u64 = 10_000;
 pub struct Footprint {
     /// The sandbox paths that the step's command line says it changes. Each includes everything below it.
     pub names: Vec<TreePath>,
-    /// This field and the next three mean the same as in [`Targets`].
+    /// This field and the next three mean the same as in [`Targets`](belay_base::risk::Targets).
     pub is_complete: bool,
     pub is_query: bool,
     pub inserts_nothing: bool,

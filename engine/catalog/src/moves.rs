@@ -1,12 +1,9 @@
 //! Moves of head: what a rewind, undo, restore or redo is to do, and the record of what it did.
 
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::RunNumber;
-use belay_base::ids::StepNumber;
 use std::collections::HashSet;
 
 use belay_base::error::Result;
-use belay_base::ids::MoveId;
+use belay_base::ids::{CheckpointNumber, MoveId, RunNumber, StepNumber};
 use belay_base::masking::mask;
 use belay_base::path::TreePath;
 use belay_base::quoting::quote_all;

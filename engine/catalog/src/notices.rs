@@ -1,10 +1,9 @@
 //! What agents have yet to be told about rewinds and undos.
 
-use belay_base::ids::CheckpointNumber;
 use std::collections::BTreeSet;
 
 use belay_base::error::Result;
-use belay_base::ids::{MoveId, SessionId};
+use belay_base::ids::{CheckpointNumber, MoveId, SessionId};
 use belay_store::{Json, Time};
 use serde::{Deserialize, Serialize};
 

@@ -1,10 +1,9 @@
 //! Removes checkpoints, and keeps the remaining ones connected in one tree.
 
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::StepNumber;
 use std::collections::{HashMap, HashSet};
 
 use belay_base::error::Result;
+use belay_base::ids::{CheckpointNumber, StepNumber};
 use serde_json::json;
 
 use crate::log::{Event, LogKind};

@@ -1,8 +1,7 @@
 //! Runs. A run is an agent's work on one prompt, up to its last message.
 
 use belay_base::error::Result;
-use belay_base::ids::RunNumber;
-use belay_base::ids::SessionId;
+use belay_base::ids::{RunNumber, SessionId};
 use belay_base::masking::mask;
 use belay_base::names::SandboxName;
 use belay_base::path::TreePath;

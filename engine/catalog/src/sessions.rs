@@ -1,11 +1,10 @@
 //! Sessions and their calls. A session is an agent's conversation in one sandbox, or a shell inside a machine. A call is
 //! a step that a session has made.
 
-use belay_base::ids::CheckpointNumber;
 use std::collections::HashMap;
 
 use belay_base::error::Result;
-use belay_base::ids::{SandboxId, SessionId, StepId};
+use belay_base::ids::{CheckpointNumber, SandboxId, SessionId, StepId};
 use belay_store::Time;
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension};

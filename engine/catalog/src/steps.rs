@@ -1,10 +1,7 @@
 //! Steps: how they are recorded in the catalog, and read back.
 
 use belay_base::error::Result;
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::RunNumber;
-use belay_base::ids::StepNumber;
-use belay_base::ids::{SandboxId, SessionId, StepId};
+use belay_base::ids::{CheckpointNumber, RunNumber, SandboxId, SessionId, StepId, StepNumber};
 use belay_base::masking::mask;
 use belay_base::risk::{Effect, Risk};
 use belay_base::sys::processes;

@@ -1,4 +1,4 @@
-//! Carries out a [`Plan`], in steps that lose nothing if they fail or are killed.
+//! Carries out a [`Plan`](crate::plan::Plan), in steps that lose nothing if they fail or are killed.
 //!
 //! 1. **Stage.** Write everything new under spare names beside where it belongs.
 //! 2. **Swap.** Exchange names. What was there now has the spare name.

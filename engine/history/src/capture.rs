@@ -1,9 +1,9 @@
 //! Adds checkpoints to the catalog, and takes those that read nothing but host directories.
 
-use belay_base::ids::CheckpointNumber;
 use std::time::{Duration, Instant};
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_base::names::SandboxName;
 use belay_base::path::TreePath;
 use belay_catalog::checkpoints::{Cause, CheckpointRow};

@@ -1,11 +1,10 @@
 //! Garbage collection: finds the data that sandboxes and images use, and deletes the rest from the store.
 
-use belay_base::ids::CheckpointNumber;
 use std::collections::HashSet;
 use std::path::PathBuf;
 
 use belay_base::error::{ErrorKind, Result};
-use belay_base::ids::SandboxId;
+use belay_base::ids::{CheckpointNumber, SandboxId};
 use belay_store::{Live, Rewrite};
 
 use crate::sandbox::{Engine, Sandbox};

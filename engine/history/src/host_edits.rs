@@ -1,9 +1,9 @@
 //! Finds the changes that the host made in a machine's mounts: the changes at paths that the guest did not write.
 
-use belay_base::ids::CheckpointNumber;
 use std::collections::HashSet;
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_tree::files::pair_by_name;
 use belay_tree::snapshot::{Body, Entry};

@@ -1,10 +1,10 @@
 //! A [`View`] is a sandbox at one moment: its files, and for a machine its processes. Two views give a [`Diff`].
 
-use belay_base::ids::CheckpointNumber;
 use std::cell::RefCell;
 use std::sync::Arc;
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_tree::changes::{Changes, FileChange, detect_renames};
 use belay_tree::diff::Diff;
 use belay_tree::files::Files;

@@ -1,7 +1,7 @@
 //! The images that machines boot from. This crate fetches and stores them, and boots nothing itself.
 //!
 //! An image's name gives its [`origin`]: Debian, a registry or a file. [`acquire`] turns that into a [`stored`] image,
-//! which is a list of layers and a [`kernel`]. [`format`] makes the empty disk that a guest unpacks the layers onto, and
+//! which is a list of layers and a [`kernel`]. [`mod@format`] makes the empty disk that a guest unpacks the layers onto, and
 //! [`ext4`] reads files straight from a saved disk. Nothing from an image is unpacked on the host.
 
 pub mod account;

@@ -3,8 +3,6 @@
 //! Objects are named by the hash of their content, so one cannot pose as another. Snapshots are rebuilt, and every
 //! reference must lead to data from the archive itself.
 
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::StepNumber;
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::path::Path;
@@ -12,6 +10,7 @@ use std::sync::Arc;
 
 use belay_backends::kinds::load_backend;
 use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::ids::{CheckpointNumber, StepNumber};
 use belay_base::names::SandboxName;
 use belay_catalog::archive::{Inserter, Row, Version};
 use belay_catalog::log::{Event, LogKind};

@@ -1,8 +1,7 @@
 //! The path that a run took through the timeline: its steps, and the rewinds between them.
 
 use belay_base::error::Result;
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::StepNumber;
+use belay_base::ids::{CheckpointNumber, StepNumber};
 use belay_catalog::moves::Rewind;
 use belay_catalog::runs::{Run, RunStep};
 use belay_catalog::steps::Step;

@@ -1,7 +1,6 @@
 //! An episode: an agent's work on one prompt, in a form that is the same for a recorded run and for a transcript.
 
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::StepNumber;
+use belay_base::ids::{CheckpointNumber, StepNumber};
 use belay_base::masking::excerpt;
 use belay_base::words::shortened;
 use jiff::Timestamp;

@@ -1,15 +1,14 @@
 //! Groups the occurrences in single runs into findings, by cause. A finding's status depends only on the runs, so
 //! viewing a finding never changes its status.
 
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::StepNumber;
 use std::collections::{BTreeMap, BTreeSet};
 
+use belay_base::ids::{CheckpointNumber, StepNumber};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::episode::Evidence;
-use crate::verify::Verification;
+use crate::test_command::Health;
 
 /// A finding counts as resolved if a run starts this long after its last occurrence and does not repeat it.
 const UNSEEN: SignedDuration = SignedDuration::from_hours(14 * 24);
@@ -154,4 +153,17 @@ fn finding(runs: &[Reviewed], seen: &[(usize, &Occurrence)]) -> Option<Finding> 
         verified: shown()
             .find_map(|&(index, _)| runs[index].assessment.verification.as_ref()?.fails_at_end()),
     })
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Verification {
+    pub check: String,
+    pub start: Health,
+    pub end: Health,
+}
+
+impl Verification {
+    pub(crate) fn fails_at_end(&self) -> Option<bool> {
+        (self.end != Health::Skipped).then_some(self.end == Health::Bad)
+    }
 }

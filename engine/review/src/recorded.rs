@@ -1,9 +1,9 @@
 //! Converts a recorded run to an episode, and keeps the run's assessment in the catalog.
 
-use belay_base::ids::CheckpointNumber;
 use std::path::Path;
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_catalog::runs::Run;
 use belay_catalog::steps::StepState;
 use belay_catalog::timeline::Timeline;

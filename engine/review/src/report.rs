@@ -20,9 +20,8 @@ use serde::Serialize;
 
 use crate::course::{ReviewedStep, course_of};
 use crate::findings;
-use crate::findings::Finding;
+use crate::findings::{Finding, Verification};
 use crate::review::{ReviewOptions, review_runs};
-use crate::verify::Verification;
 
 /// The most files that are listed for one step.
 const MAX_FILES: usize = 100;

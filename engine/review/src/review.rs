@@ -1,11 +1,10 @@
 //! Reviews recorded runs and transcripts, and groups what is found.
 
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::RunNumber;
 use std::collections::HashSet;
 use std::path::PathBuf;
 
 use belay_base::error::Result;
+use belay_base::ids::{CheckpointNumber, RunNumber};
 use belay_catalog::moves::Rewind;
 use belay_catalog::runs::{Decision, Run};
 use belay_catalog::steps::Step;

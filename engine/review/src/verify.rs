@@ -2,28 +2,14 @@
 
 use belay_base::error::Result;
 use belay_base::ids::CheckpointNumber;
-use serde::{Deserialize, Serialize};
 
 use crate::course::Course;
 use crate::episode::{Episode, Evidence};
-use crate::findings::{Assessment, FindingKind, Occurrence};
+use crate::findings::{Assessment, FindingKind, Occurrence, Verification};
 use crate::signs::claimed_success;
 use crate::test_command::{Gap, Health, Probe, Prober, narrow};
 
 const MAX_CITED_FILES: usize = 5;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Verification {
-    pub check: String,
-    pub start: Health,
-    pub end: Health,
-}
-
-impl Verification {
-    pub(crate) fn fails_at_end(&self) -> Option<bool> {
-        (self.end != Health::Skipped).then_some(self.end == Health::Bad)
-    }
-}
 
 /// Verifies one run. The results replace whatever the same check found in this run earlier.
 pub fn run(

@@ -1,9 +1,9 @@
 //! Lists the paths that were deleted from a directory.
 
-use belay_base::ids::CheckpointNumber;
 use std::collections::{BTreeMap, HashSet};
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_base::names::CheckpointId;
 use belay_base::path::TreePath;
 use belay_history::sandbox::Sandbox;

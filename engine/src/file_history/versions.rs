@@ -1,10 +1,9 @@
 //! The versions of one path, and who made each.
 
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::StepNumber;
 use std::collections::HashSet;
 
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::ids::{CheckpointNumber, StepNumber};
 use belay_base::names::CheckpointId;
 use belay_base::path::TreePath;
 use belay_catalog::checkpoints::{Cause, Checkpoint};

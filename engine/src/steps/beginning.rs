@@ -1,8 +1,7 @@
 //! Describes a step that is about to start.
 
 use belay_base::error::Result;
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::{SessionId, StepId};
+use belay_base::ids::{CheckpointNumber, SessionId, StepId};
 use belay_base::risk::{Risk, Targets};
 use belay_catalog::Rows;
 use belay_catalog::evidence::{Footprint, Outside};

@@ -1,12 +1,11 @@
 //! Carries out a request: saves the live state, computes the plan again, writes the files, and checks the result.
 
-use belay_base::ids::CheckpointNumber;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
 use belay_base::error::{Error, ErrorKind, Result};
-use belay_base::ids::SessionId;
+use belay_base::ids::{CheckpointNumber, SessionId};
 use belay_base::masking::mask;
 use belay_base::names::SandboxName;
 use belay_base::path::TreePath;
@@ -29,12 +28,12 @@ use belay_tree::view::FolderView;
 use serde::Serialize;
 use serde_json::json;
 
+use crate::change::Area;
 use crate::checks::prepare_for;
 use crate::files::FilePlan;
 use crate::history::History;
 use crate::intent::{Intent, Method};
 use crate::notice::News;
-use crate::ownership::Area;
 use crate::plan::{Plan, describe_goal, irreversible_steps};
 use crate::preview::warnings_after_rewind;
 use crate::recovery::{again_if_overtaken, carry_out, lock_for_rewind};
@@ -93,7 +92,7 @@ impl Serialize for Applied {
     }
 }
 
-/// One call of [`Sandbox::apply`].
+/// One call of [`apply`].
 struct Application<'a> {
     sandbox: &'a Locked,
     request: &'a Request,

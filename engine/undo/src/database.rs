@@ -10,7 +10,7 @@ use belay_tree::sqlite;
 use belay_tree::sqlite::{Additions, Copy, Parts};
 use belay_tree::view::FolderView;
 
-use crate::ownership::Change;
+use crate::change::Change;
 use crate::planner::Planner;
 use crate::request::Kept;
 use crate::subject::Subject;

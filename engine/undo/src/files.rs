@@ -1,12 +1,11 @@
 //! Plans the file changes of an undo, reject, restore or redo that is not done by a rewind.
 
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::StepNumber;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::ids::{CheckpointNumber, StepNumber};
 use belay_base::path::TreePath;
 use belay_base::words::{first_few, shortened};
 use belay_catalog::evidence::Outside;
@@ -20,11 +19,11 @@ use belay_tree::sqlite::Additions;
 use belay_tree::view::FolderView;
 use bstr::ByteSlice;
 
+use crate::change::{Area, Change};
 use crate::history::{History, Stretch};
 use crate::intent::{Intent, Method, already_undone};
-use crate::ownership::{Area, Change};
 use crate::planner::{Findings, Planner, Rules};
-use crate::request::{Conflict, Kept, Request, UnitChange};
+use crate::request::{Conflict, Kept, Request, UnitChange, cannot_keep};
 use crate::subject::Subject;
 
 const LISTED: usize = 5;
@@ -442,11 +441,6 @@ pub(crate) fn check_kept(choice: &Choice, plan: &FilePlan) -> Result<()> {
         !choice.only.is_empty() || stay.into_iter().any(|own| path.starts_with(own) || own.starts_with(path))
     };
     choice.keep.iter().find(|path| !is_known(path)).map_or(Ok(()), |path| Err(cannot_keep(path)))
-}
-
-pub(crate) fn cannot_keep(path: &TreePath) -> Error {
-    Error::new(ErrorKind::UnknownPath, format!("{path} is not among the paths that can be kept"))
-        .with_hint("--dry-run lists what would change; in a machine, only paths in its mounts can be kept")
 }
 
 fn additions_of(step: &Step) -> Additions {

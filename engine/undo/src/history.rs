@@ -1,14 +1,13 @@
 //! The timeline as an undo needs it: which checkpoints hold each step's changes, and whether those changes are still in
 //! the live state.
 
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::StepNumber;
 use std::cell::{OnceCell, RefCell};
 use std::collections::{HashMap, HashSet};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use belay_base::error::Result;
+use belay_base::ids::{CheckpointNumber, StepNumber};
 use belay_base::path::TreePath;
 use belay_catalog::moves::Rewind;
 use belay_catalog::steps::Step;

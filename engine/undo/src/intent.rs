@@ -1,9 +1,7 @@
 //! Finds the steps, or the checkpoint, that a request refers to.
 
 use belay_base::error::{Error, ErrorKind, Result};
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::RunNumber;
-use belay_base::ids::StepNumber;
+use belay_base::ids::{CheckpointNumber, RunNumber, StepNumber};
 use belay_base::path::TreePath;
 use belay_catalog::moves::Rewind;
 use belay_catalog::runs::Run;
@@ -11,8 +9,9 @@ use belay_catalog::steps::{Step, StepState};
 use belay_history::view::Moment;
 use belay_tree::changes::is_noise;
 
+use crate::change::Change;
 use crate::history::History;
-use crate::ownership::{Change, Owned};
+use crate::ownership::Owned;
 use crate::request::{Goal, Request};
 use crate::restore_paths::real_paths;
 use crate::steps::find_step;
@@ -77,7 +76,7 @@ impl History<'_> {
             )),
             (Goal::Redo, _) => self.redo().and_then(|intent| match request.choice.keep.first() {
                 Some(path) if matches!(intent.method, Method::Rewind(_)) => {
-                    Err(crate::files::cannot_keep(path))
+                    Err(crate::request::cannot_keep(path))
                 }
                 _ => Ok(intent),
             }),

@@ -9,6 +9,7 @@
 //! and the live files are changed to match it.
 
 pub mod apply;
+mod change;
 pub mod checks;
 pub mod database;
 pub mod files;
@@ -24,6 +25,7 @@ pub mod recovery;
 pub mod request;
 mod restore_paths;
 pub mod route;
+mod shared_repository;
 pub mod steps;
 pub mod subject;
 pub mod target;

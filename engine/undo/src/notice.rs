@@ -1,10 +1,9 @@
 //! Tells agents when belay changes their files. Otherwise an agent on the host would build on work that is gone, and an
 //! agent inside a machine would repeat the command that was just undone.
 
-use belay_base::ids::CheckpointNumber;
 use std::collections::BTreeSet;
 
-use belay_base::ids::SessionId;
+use belay_base::ids::{CheckpointNumber, SessionId};
 use belay_base::masking::mask;
 use belay_base::names::CheckpointId;
 use belay_base::path::TreePath;

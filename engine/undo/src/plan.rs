@@ -16,11 +16,11 @@ use belay_tree::left_out::LeftOutReason;
 use serde::Serialize;
 use serde_json::json;
 
+use crate::change::Area;
 use crate::checks::prepare_for;
 use crate::files::FilePlan;
 use crate::history::History;
 use crate::intent::{Intent, Method};
-use crate::ownership::Area;
 use crate::preview::{Preview, preview_of_rewind};
 use crate::request::{Conflict, Goal, Kept, Request, refuse};
 use crate::subject::Subject;
@@ -96,7 +96,7 @@ pub(crate) fn describe_goal(
     }
 }
 
-/// Says what [`apply`] would do.
+/// Says what [`apply`](crate::apply::apply) would do.
 pub fn plan(sandbox: &Sandbox, request: &Request) -> Result<Plan> {
     prepare_for(sandbox, request)?;
     let timeline = sandbox.timeline()?;

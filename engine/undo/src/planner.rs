@@ -1,10 +1,10 @@
 //! Reverses changes in a copy of the live snapshots. It writes neither to the store nor to the sandbox.
 
-use belay_base::ids::StepNumber;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use belay_base::error::Result;
+use belay_base::ids::StepNumber;
 use belay_base::path::{TreePath, host_path, resolved};
 use belay_catalog::moves::Choice;
 use belay_tree::changes::is_cache;
@@ -20,9 +20,9 @@ use bstr::BStr;
 use jiff::Timestamp;
 
 use super::merge;
+use crate::change::{Area, Change};
 use crate::history::History;
 use crate::merge::Merged;
-use crate::ownership::{Area, Change};
 use crate::request::{Conflict, Kept, UnitChange};
 use crate::subject::{GIT, Subject, differences};
 

@@ -1,10 +1,10 @@
 //! Computes what a rewind would do, without changing anything.
 
-use belay_base::ids::CheckpointNumber;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use belay_base::error::{Error, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::names::SandboxName;
 use belay_base::path::TreePath;
 use belay_catalog::checkpoints::{Cause, Checkpoint};

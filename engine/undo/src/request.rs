@@ -1,9 +1,7 @@
 //! The requests that a front end can make, and the conflicts, kept paths and details that it gets back.
 
 use belay_base::error::{Error, ErrorKind, Remedy};
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::RunNumber;
-use belay_base::ids::StepNumber;
+use belay_base::ids::{CheckpointNumber, RunNumber, StepNumber};
 use belay_base::names::{CheckpointId, SandboxName};
 use belay_base::path::TreePath;
 use belay_base::words::first_few;
@@ -144,4 +142,9 @@ pub struct Moved {
     pub contacted: Vec<Contact>,
     pub warnings: Vec<String>,
     pub trace_id: Option<String>,
+}
+
+pub(crate) fn cannot_keep(path: &TreePath) -> Error {
+    Error::new(ErrorKind::UnknownPath, format!("{path} is not among the paths that can be kept"))
+        .with_hint("--dry-run lists what would change; in a machine, only paths in its mounts can be kept")
 }

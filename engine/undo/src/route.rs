@@ -1,9 +1,9 @@
 //! The path through the tree from one checkpoint to another, and the commands along that path.
 
-use belay_base::ids::CheckpointNumber;
 use std::collections::HashMap;
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_catalog::checkpoints::Checkpoint;
 use belay_catalog::steps::Step;
 use belay_history::sandbox::Sandbox;

@@ -1,11 +1,9 @@
 //! Lists and shows steps: by number, and with only the changes that belong to each step.
 
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::StepNumber;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use belay_base::error::{Error, ErrorKind, Result};
-use belay_base::ids::SessionId;
+use belay_base::ids::{CheckpointNumber, SessionId, StepNumber};
 use belay_base::path::TreePath;
 use belay_catalog::runs::Run;
 use belay_catalog::steps::{Step, StepState};
@@ -16,8 +14,8 @@ use belay_tree::diff::Diff;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use crate::change::Area;
 use crate::history::{History, StepStatuses};
-use crate::ownership::Area;
 use crate::subject::Subject;
 
 /// A function that returns the diff of the changes that belong to a step.
@@ -191,7 +189,7 @@ pub fn maker_of<'a>(
         && history.directories.iter().all(|mount| !path.starts_with(&mount.place));
     let stretch = crate::history::Stretch { from: parent.number(), to: Moment::Checkpoint(number) };
     for &step in running {
-        let is_at = |change: &crate::ownership::Change| {
+        let is_at = |change: &crate::change::Change| {
             history
                 .within(change.area, std::slice::from_ref(path))
                 .iter()

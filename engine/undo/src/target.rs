@@ -1,9 +1,9 @@
 //! Saves the result of a plan as a checkpoint, so that the live files can be changed to match it.
 
-use belay_base::ids::CheckpointNumber;
 use std::time::Instant;
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_catalog::checkpoints::Cause;
 use belay_catalog::evidence::Outside;
 use belay_history::capture::insert_target;
@@ -11,8 +11,8 @@ use belay_history::draft::Draft;
 use belay_history::sandbox::Sandbox;
 use belay_store::{Hash, Writer};
 
+use crate::change::Area;
 use crate::files::FilePlan;
-use crate::ownership::Area;
 
 /// Saves the planned host directories as a new child of checkpoint `parent`, which supplies the rest of the state.
 /// Head does not move.

@@ -1,14 +1,14 @@
 //! Works out what a rewind does to each of a sandbox's host directories.
 
-use belay_base::ids::CheckpointNumber;
 use std::sync::Arc;
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_history::restore::transition::Transition;
 use belay_history::sandbox::Sandbox;
 use belay_tree::view::FolderView;
 
-use crate::worktrees::rewind_target;
+use crate::shared_repository::rewind_target;
 
 /// The transitions from the live directories, given by index, to checkpoint `number`. `is_saved` says that the live
 /// directories have just been saved as head.

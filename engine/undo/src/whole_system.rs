@@ -1,9 +1,9 @@
 //! The parts of an undo that apply only to a machine: its disk, and the host's edits in its mounts.
 
-use belay_base::ids::CheckpointNumber;
 use std::collections::{BTreeSet, HashSet};
 
 use belay_base::error::{Error, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_catalog::checkpoints::Cause;
 use belay_catalog::moves::{Choice, HeadMove};
@@ -17,11 +17,11 @@ use belay_tree::git::DOT_GIT;
 use belay_tree::sqlite::Additions;
 use belay_wire::Process;
 
-use crate::files::{FilePlan, cannot_keep, check_kept};
+use crate::files::{FilePlan, check_kept};
 use crate::history::{History, Stretch};
 use crate::ownership::{Gatherer, Slice, Verdict};
 use crate::planner::Rules;
-use crate::request::{Conflict, Kept, refuse};
+use crate::request::{Conflict, Kept, cannot_keep, refuse};
 use crate::subject::Subject;
 use crate::target::save_target;
 

@@ -8,7 +8,7 @@ use kvm_ioctls::VcpuFd;
 use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::ioctl_iow_nr;
 
-use crate::processor::{SavedProcessor, TIME_STAMP, read_msr};
+use crate::registers::{TIME_STAMP, read_msr};
 
 ioctl_iow_nr!(set_attribute, KVMIO, 0xe1, kvm_device_attr);
 ioctl_iow_nr!(get_attribute, KVMIO, 0xe2, kvm_device_attr);
@@ -20,8 +20,8 @@ pub(crate) struct Counter {
 }
 
 impl Counter {
-    pub(crate) fn at_latest_of(saved: &[SavedProcessor]) -> Self {
-        Self { wanted: saved.iter().filter_map(SavedProcessor::time_stamp).max().unwrap_or(0), offset: None }
+    pub(crate) fn at_latest_of(time_stamps: impl Iterator<Item = u64>) -> Self {
+        Self { wanted: time_stamps.max().unwrap_or(0), offset: None }
     }
 
     /// Sets the counter of `processor`. Returns false on a kernel before 5.16, which has no TSC offset attribute.

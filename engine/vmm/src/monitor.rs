@@ -10,10 +10,11 @@ use kvm_ioctls::{Kvm, VmFd};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::bus::{Bus, Line};
+use crate::bus::Bus;
 use crate::counter::Counter;
 use crate::cpuid::Features;
 use crate::gate::Gate;
+use crate::interrupt::Line;
 use crate::processor::{Processor, SavedProcessor};
 use crate::serial::{Port, SavedPort};
 use crate::virtio::{Block, Console, Disk, Mmio, SavedDevice, Worker};
@@ -198,7 +199,8 @@ impl Monitor {
     }
 
     fn restore(&self, saved: &Saved) -> Result<()> {
-        let mut counter = Counter::at_latest_of(&saved.processors);
+        let mut counter =
+            Counter::at_latest_of(saved.processors.iter().filter_map(SavedProcessor::time_stamp));
         self.processors
             .iter()
             .zip(&saved.processors)

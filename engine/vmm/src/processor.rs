@@ -6,8 +6,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use kvm_bindings::{
-    Msrs, kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_msr_entry, kvm_regs, kvm_sregs, kvm_vcpu_events,
-    kvm_xcrs, kvm_xsave,
+    kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
 };
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use parking_lot::{Mutex, MutexGuard};
@@ -16,11 +15,11 @@ use serde::{Deserialize, Serialize};
 use crate::bus::Bus;
 use crate::counter::Counter;
 use crate::gate::Gate;
+use crate::registers::{TIME_STAMP, read_msr, write_msr};
 use crate::{Context, Error, Result, seccomp};
 
 /// How often to repeat the signal that stops a processor. A signal just before guest entry is lost.
 const KICK_INTERVAL: Duration = Duration::from_micros(500);
-pub(crate) const TIME_STAMP: u32 = 0x10;
 const DEADLINE: u32 = 0x6e0;
 const MEMORY_TYPE: u32 = 0x2ff;
 const ALL_WRITE_BACK: u64 = 1 << 11 | 6;
@@ -205,23 +204,6 @@ fn run(handle: &mut VcpuFd, bus: &Bus, gate: &Gate) -> Result<(), String> {
             Err(_) => {}
         }
     }
-}
-
-/// Reads a model-specific register. Returns `None` if this processor has no such register.
-pub(crate) fn read_msr(handle: &VcpuFd, index: u32) -> Option<u64> {
-    let mut one = Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).ok()?;
-    (handle.get_msrs(&mut one) == Ok(1)).then(|| one.as_slice()[0].data)
-}
-
-fn write_msr(handle: &VcpuFd, index: u32, data: u64) -> Result<()> {
-    let one =
-        Msrs::from_entries(&[kvm_msr_entry { index, data, ..Default::default() }]).doing("set a register")?;
-    // A failed write is harmless if the register is read-only and already has the value, or if this host lacks the
-    // register and the guest never used it.
-    if handle.set_msrs(&one) == Ok(1) || read_msr(handle, index).unwrap_or(0) == data {
-        return Ok(());
-    }
-    Err(Error::Incompatible(format!("this processor does not take {data:#x} in its register {index:#x}")))
 }
 
 #[test]

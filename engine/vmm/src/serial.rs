@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use vm_superio::serial::{NoEvents, SerialState};
 use vm_superio::{Serial, Trigger};
 
-use crate::bus::Line;
+use crate::interrupt::Line;
 use crate::{Context, Result};
 
 const KEPT_BYTES: usize = 16 << 10;

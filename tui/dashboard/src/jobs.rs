@@ -1,7 +1,5 @@
 //! The dashboard's I/O jobs. A [`Query`] reads and an [`Operation`] makes changes. Both report back with events.
 
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::RunNumber;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,6 +11,7 @@ use belay_backends::machine::create::create_machine;
 use belay_backends::machine::network::rules::allow;
 use belay_backends::machine::options::MachineOptions;
 use belay_base::error::{ErrorKind, Result};
+use belay_base::ids::{CheckpointNumber, RunNumber};
 use belay_base::names::SandboxName;
 use belay_base::path::TreePath;
 use belay_base::progress::Reporter;

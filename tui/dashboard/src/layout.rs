@@ -82,3 +82,6 @@ impl Areas {
         areas
     }
 }
+
+/// The columns that a dialog's frame takes: a border and a space on each side.
+pub(crate) const CHROME: u16 = 4;

@@ -12,7 +12,7 @@ use belay_backends::folder::create_folder;
 use belay_backends::program::{Exec, Streams};
 use belay_base::progress::{Progress, Reporter};
 use belay_history::host::Host;
-use belay_history::sandbox::{Engine, Sandbox, SandboxKind};
+use belay_history::sandbox::{Engine, Sandbox, SandboxKind, SandboxState};
 use belay_history::tracked::FolderOptions;
 use belay_themes::{Depth, Theme};
 use belay_tracing::Span;
@@ -160,8 +160,12 @@ impl Fixture {
             directory: Some(PROJECT.into()),
             home: None,
         };
-        let mut session =
-            Session { fixture: self, app: App::new(setup, Start::default(), NOW), is_machine: false };
+        let mut session = Session {
+            fixture: self,
+            app: App::new(setup, Start::default(), NOW),
+            is_machine: false,
+            late: None,
+        };
         session.send(Event::Resize(columns, rows));
         session
     }
@@ -172,6 +176,8 @@ struct Session<'a> {
     app: App,
     /// Makes the folder look like a machine, by changing its kind and adding processes to its diffs.
     is_machine: bool,
+    /// If set, the answers to queries wait here, as if they were slow.
+    late: Option<Vec<Event>>,
 }
 
 impl Session<'_> {
@@ -179,6 +185,10 @@ impl Session<'_> {
         let events = std::cell::RefCell::new(VecDeque::from([event]));
         while let Some(event) = { events.borrow_mut().pop_front() } {
             let event = self.pinned(event);
+            if let Some(late) = self.late.as_mut().filter(|_| !matches!(event, Event::Key(_))) {
+                late.push(event);
+                continue;
+            }
             for effect in self.app.update(event) {
                 let (engine, reporter) = (&self.fixture.engine, &(Arc::new(Quiet) as _));
                 let send = |event| events.borrow_mut().push_back(event);
@@ -216,6 +226,7 @@ impl Session<'_> {
                         (NOW - SignedDuration::from_secs(4), Some(PROJECT.to_owned()));
                     if self.is_machine {
                         (info.kind, info.capabilities.saves_processes) = (SandboxKind::Machine, true);
+                        info.state = SandboxState::Running;
                     }
                 }
                 Event::Sandboxes(Ok((listed, 412 << 20)))
@@ -436,4 +447,18 @@ fn a_run_shows_all_that_it_changed_and_stays_folded_under_its_prompt() {
     assert!(folded.contains("▸   claude add files") && !folded.contains("Write t"), "{folded}");
     assert_eq!(session.press("l").screen(140, 20), open);
     assert!(session.press("r").screen(140, 20).contains("to shop-ckpt-0"));
+}
+
+#[test]
+fn a_late_answer_never_replaces_a_newer_selection() {
+    let fixture = Fixture::shop();
+    for (start, slow, next) in [("", "j", "j"), ("G space g 3 G", "k", "k")] {
+        let mut session = fixture.open(180, 48);
+        session.press(start).late = Some(Vec::new());
+        let late = session.press(slow).late.take().unwrap();
+        let shown = session.press(next).screen(180, 48);
+        assert!(!late.is_empty(), "{start} {slow} asked for nothing");
+        late.into_iter().for_each(|event| session.send(event));
+        assert_eq!(session.screen(180, 48), shown);
+    }
 }

@@ -61,7 +61,7 @@ fn on_host(store: &Path) -> Result<Exec> {
     Ok(exec)
 }
 
-/// Adds the environment that a program needs when it is started with [`Sandbox::start_terminal`].
+/// Adds the environment that a program needs when it is started with `start_terminal`.
 pub fn on_kept_terminal(sandbox: &Sandbox, mut exec: Exec) -> Exec {
     let is_inherited = |(name, _): &(OsString, OsString)| {
         !sandbox.capabilities().isolates_programs && OUTER_VARIABLES.iter().all(|outer| name != outer)

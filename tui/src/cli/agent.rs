@@ -1,6 +1,5 @@
 //! `belay agent run`: finds or makes the sandbox, and starts the agent there.
 
-use belay_base::ids::CheckpointNumber;
 use std::io::IsTerminal;
 use std::path::Path;
 
@@ -14,6 +13,7 @@ use belay_backends::machine::create::create_machine;
 use belay_backends::machine::network::rules::allow;
 use belay_backends::machine::readiness::readiness;
 use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::names::SandboxName;
 use belay_dashboard as dashboard;
 use belay_environment as environment;

@@ -1,6 +1,5 @@
 //! `belay demo`: runs real commands that set up a small shop, improve it and then wreck it.
 
-use belay_base::ids::CheckpointNumber;
 use std::fs;
 use std::fs::File;
 use std::path::Path;
@@ -10,6 +9,7 @@ use belay_backends::info::info;
 use belay_backends::machine::options::MachineOptions;
 use belay_backends::program::{Exec, Streams};
 use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::quoting::quote;
 use belay_dashboard as dashboard;
 use belay_engine::checkpoint::checkpoint;

@@ -1,6 +1,5 @@
 //! The `sandbox` and `fork` commands.
 
-use belay_base::ids::CheckpointNumber;
 use std::path::PathBuf;
 
 use belay_backends::folder::create_folder;
@@ -12,6 +11,7 @@ use belay_backends::machine::mount::Mount;
 use belay_backends::machine::network::rules::{allow, deny};
 use belay_backends::machine::options::MachineOptions;
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_catalog::contacts::Contact;
 use belay_engine::lookup::relocate;
 use belay_history::host::DriverKind;

@@ -1,10 +1,10 @@
 //! `belay step`: the commands and tool calls that ran in a sandbox.
 
-use belay_base::ids::StepNumber;
 use std::time::Duration;
 
 use belay_agents::runs::find_run;
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::ids::StepNumber;
 use belay_catalog::steps::{Step, StepState};
 use belay_history::sandbox::Sandbox;
 use belay_themes::Role;

@@ -1,6 +1,5 @@
 //! Carries out each MCP tool. Results have the same fields as `--json`, shortened so that a model can read them.
 
-use belay_base::ids::StepNumber;
 use std::io;
 use std::io::Read;
 use std::path::Path;
@@ -11,6 +10,7 @@ use belay_agents::session::mark_told;
 use belay_backends::info::info;
 use belay_backends::program::Exec;
 use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::ids::StepNumber;
 use belay_catalog::moves::Only;
 use belay_engine::checkpoint::checkpoint;
 use belay_engine::collect_output::exec_unattended;

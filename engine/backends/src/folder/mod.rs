@@ -1,10 +1,10 @@
 //! Folder sandboxes: one host directory, whose programs run on the host.
 
-use belay_base::ids::CheckpointNumber;
 use std::path::Path;
 use std::sync::Arc;
 
 use belay_base::error::{Error, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::names::SandboxName;
 use belay_base::path::{TreePath, path_bytes};
 use belay_catalog::checkpoints::Cause;

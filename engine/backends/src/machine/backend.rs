@@ -1,10 +1,10 @@
 //! A machine as a [`Backend`].
 
-use belay_base::ids::CheckpointNumber;
 use std::any::Any;
 use std::sync::Arc;
 
 use belay_base::error::{Error, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_catalog::Rows;
 use belay_catalog::moves::{HeadMove, Outcome};

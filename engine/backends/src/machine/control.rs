@@ -1,12 +1,12 @@
 //! The client side of a machine: starts its supervisor, and sends requests to it.
 
-use belay_base::ids::CheckpointNumber;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_base::progress::Silent;
 use belay_catalog::moves::{HeadMove, Outcome};

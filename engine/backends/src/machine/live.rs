@@ -1,10 +1,10 @@
 //! A running machine with its mounts and network, which are saved and rewound together.
 
-use belay_base::ids::CheckpointNumber;
 use std::sync::Arc;
 use std::time::Instant;
 
 use belay_base::error::{Error, ErrorKind, Remedy, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::names::CheckpointId;
 use belay_base::path::TreePath;
 use belay_base::progress::Silent;

@@ -1,11 +1,11 @@
 //! Restores saved paths on a running machine's disk. Files that do not differ are not touched.
 
-use belay_base::ids::CheckpointNumber;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::path::Path;
 
 use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_history::sandbox::Sandbox;
 use belay_history::view::Moment;

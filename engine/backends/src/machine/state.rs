@@ -1,10 +1,10 @@
 //! A machine's size, and what its checkpoints hold.
 
-use belay_base::ids::CheckpointNumber;
 use std::any::Any;
 use std::sync::Arc;
 
 use belay_base::error::{Error, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_history::sandbox::Sandbox;
 use belay_history::state::{SavedMemory, SavedState, State};
 use belay_store::{Blocks, Hash, Live, Store};

@@ -1,8 +1,8 @@
 //! What a log entry holds.
 
-use belay_base::ids::CheckpointNumber;
 use std::collections::BTreeMap;
 
+use belay_base::ids::CheckpointNumber;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

@@ -1,10 +1,10 @@
 //! Restores a sandbox's host directories, all or none: checks the plan, writes the journal, then replaces the files.
 
-use belay_base::ids::CheckpointNumber;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::path::{TreePath, path_bytes};
 use belay_base::progress::Silent;
 use belay_catalog::checkpoints::Cause;

@@ -1,10 +1,10 @@
 //! The traits that each kind of sandbox implements. Other code asks a backend for its [`Capabilities`], never for its kind.
 
-use belay_base::ids::CheckpointNumber;
 use std::any::Any;
 use std::sync::Arc;
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_base::risk::Reach;
 use belay_catalog::moves::{HeadMove, Outcome};

@@ -3,10 +3,10 @@
 //!
 //! Losing the cache costs only time, so it is verified when read and never synced to disk.
 
-use belay_base::ids::CheckpointNumber;
 use std::path::PathBuf;
 
 use belay_base::error::Result;
+use belay_base::ids::CheckpointNumber;
 use belay_base::{fault, sys};
 use belay_directory::found::Found;
 use belay_store::{Hash, decode, encode};

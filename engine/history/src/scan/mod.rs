@@ -3,11 +3,11 @@
 //! The [`cache`] lets a scan skip reading most files. In a watched directory, the watcher's [`hints`] also let it skip
 //! most of the walk.
 
-use belay_base::ids::CheckpointNumber;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use belay_base::error::{Error, ErrorKind, Remedy, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::names::SandboxName;
 use belay_base::path::TreePath;
 use belay_base::sys::writers;

@@ -1,9 +1,8 @@
 //! Which checkpoints are worth keeping as they age.
 
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::RunNumber;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use belay_base::ids::{CheckpointNumber, RunNumber};
 use belay_catalog::checkpoints::{Cause, Checkpoint};
 use belay_catalog::retention::Retention;
 use belay_catalog::steps::Step;

@@ -1,10 +1,10 @@
 //! Removes the checkpoints that have expired, or that the user names.
 
-use belay_base::ids::CheckpointNumber;
 use std::collections::HashSet;
 use std::process::Stdio;
 
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_catalog::checkpoints::Checkpoint;
 use belay_catalog::moves::Journal;
 use belay_catalog::retention;

@@ -18,6 +18,7 @@ use crate::socket::Socket;
 use crate::watch_link::{ALIVE_LOCK, START_STOP_LOCK, Watched, wanted_watch};
 
 mod saver;
+mod schedule;
 mod service;
 
 /// The main loop of a folder's watcher process.

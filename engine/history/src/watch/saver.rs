@@ -1,4 +1,4 @@
-//! Decides when a watcher takes a checkpoint.
+//! A watcher's loop: looks for writes, and takes a checkpoint when the schedule says so.
 
 use std::time::{Duration, Instant};
 
@@ -11,29 +11,11 @@ use super::service::Service;
 use crate::draft::{Draft, Recheck};
 use crate::sandbox::Sandbox;
 use crate::scan;
+use crate::watch::schedule::{FOLDER, MACHINE, Schedule};
 use crate::watch_link::{PROBLEM_FILE, Watched, wanted_watch};
 
 const GLANCE: Duration = Duration::from_millis(100);
 const LOOK: Duration = Duration::from_millis(500);
-/// If writing never stops, or inotify cannot report it, saving takes at most about `1 / REST_FACTOR` of the time.
-const REST_FACTOR: u32 = 10;
-const AFTER_FAILURE: Duration = Duration::from_secs(10);
-/// A full walk finds the few writes that inotify cannot see. The first walk comes when writing has paused for this
-/// long, and the wait doubles after each walk.
-const FIRST_IDLE: Duration = Duration::from_secs(5);
-const LONGEST_IDLE: Duration = Duration::from_secs(3600);
-/// Full walks take at most about `1 / WALK_FACTOR` of the time.
-const WALK_FACTOR: u32 = 100;
-
-/// A checkpoint is taken when writing has paused for `quiet`, or has gone on for `longest`.
-struct Pace {
-    quiet: Duration,
-    longest: Duration,
-}
-
-const FOLDER: Pace = Pace { quiet: Duration::from_millis(300), longest: Duration::from_secs(5) };
-/// A machine is saved less often, because each checkpoint freezes its programs for a moment.
-const MACHINE: Pace = Pace { quiet: Duration::from_secs(2), longest: Duration::from_secs(30) };
 
 pub(super) struct Saver<F> {
     sandbox: Sandbox,
@@ -41,12 +23,7 @@ pub(super) struct Saver<F> {
     disk_writes: F,
     /// The clocks of the ledgers and the count of disk writes at the last check.
     seen: (Vec<Clock>, u64),
-    /// The times of the first and the last write that are not yet saved.
-    burst: Option<(Instant, Instant)>,
-    /// When the last attempt to save ended, and how long to rest after it.
-    last: (Instant, Duration),
-    /// How long to wait after the last attempt before a full walk, and the minimum for that wait.
-    idle: (Duration, Duration),
+    schedule: Schedule,
     failure: Option<String>,
     told: Option<String>,
 }
@@ -54,15 +31,13 @@ pub(super) struct Saver<F> {
 impl<F: Fn() -> u64> Saver<F> {
     pub(super) fn new(sandbox: &Sandbox, service: Service, disk_writes: F) -> Self {
         tell(sandbox, None);
-        let (seen, last) = (Default::default(), (Instant::now(), Duration::ZERO));
+        let pace = if sandbox.capabilities().saves_processes { MACHINE } else { FOLDER };
         Self {
             sandbox: sandbox.acting_as("human"),
             service,
             disk_writes,
-            seen,
-            burst: None,
-            last,
-            idle: (FIRST_IDLE, FIRST_IDLE),
+            seen: Default::default(),
+            schedule: Schedule::new(pace, Instant::now()),
             failure: None,
             told: None,
         }
@@ -70,17 +45,17 @@ impl<F: Fn() -> u64> Saver<F> {
 
     /// Saves after each burst of writes for as long as `goes_on` returns true. Fails once the sandbox is removed.
     pub(super) fn run_while(&mut self, goes_on: impl Fn(Watched) -> bool) -> Result<()> {
-        let pace = if self.sandbox.capabilities().saves_processes { MACHINE } else { FOLDER };
         loop {
             if !self.sandbox.directory().exists() {
                 return Err(removed());
             }
             match self.look() {
                 Ok((wanted, _)) if !goes_on(wanted) => return Ok(()),
-                Ok((wanted, is_blind)) => self.save_when_due(&pace, wanted, is_blind),
+                Ok((wanted, is_blind)) => self.save_when_due(wanted, is_blind),
                 Err(error) => {
                     self.sandbox.current()?;
                     self.failure = Some(error.to_string());
+                    self.schedule.note_failure();
                     std::thread::sleep(LOOK);
                 }
             }
@@ -108,35 +83,19 @@ impl<F: Fn() -> u64> Saver<F> {
     }
 
     /// Checks for writes, and saves when a checkpoint is due. Returns once the time [`LOOK`] has passed.
-    fn save_when_due(&mut self, pace: &Pace, wanted: Watched, is_blind: bool) {
+    fn save_when_due(&mut self, wanted: Watched, is_blind: bool) {
         let started = Instant::now();
         while started.elapsed() < LOOK {
             std::thread::sleep(GLANCE);
-            let (now, (ended, rest)) = (Instant::now(), self.last);
+            let now = Instant::now();
             let seen =
                 (self.service.clocks(), if wanted == Watched::Everything { (self.disk_writes)() } else { 0 });
             if std::mem::replace(&mut self.seen, seen) != self.seen {
-                self.burst = Some((self.burst.map_or(now, |(first, _)| first), now));
+                self.schedule.note_write(now);
             }
-            let longest = pace.longest.max(rest);
-            let is_due = match self.burst {
-                _ if is_blind || self.failure.is_some() => now - ended >= longest,
-                Some((first, last)) => now - last >= pace.quiet || now - first >= longest,
-                None => false,
-            };
-            let is_idle = !is_due && self.burst.is_none() && now - ended >= self.idle.0;
-            if (is_due || is_idle) && wanted != Watched::Nothing {
-                let recheck = if is_idle { Recheck::Everything } else { Recheck::Nothing };
-                self.failure = self.save(recheck).err().map(|error| error.to_string());
-                self.idle = match is_idle {
-                    true => {
-                        let least = FIRST_IDLE.max(now.elapsed() * WALK_FACTOR);
-                        ((self.idle.0 * 2).min(LONGEST_IDLE).max(least), least)
-                    }
-                    false => (self.idle.1, self.idle.1),
-                };
-                let rest = if self.failure.is_some() { AFTER_FAILURE } else { now.elapsed() * REST_FACTOR };
-                (self.burst, self.last) = (None, (Instant::now(), rest));
+            if let Some(recheck) = self.schedule.due(now, is_blind).filter(|_| wanted != Watched::Nothing) {
+                self.failure = self.save(recheck.clone()).err().map(|error| error.to_string());
+                self.schedule.note_attempt(&recheck, now..Instant::now(), self.failure.is_some());
             }
         }
     }

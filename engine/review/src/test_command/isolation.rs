@@ -3,7 +3,6 @@
 //! Scripts, links and Python environments hold absolute paths, which would lead a check to the live files. So the check
 //! runs in its own namespaces, in which the copy is mounted over the folder.
 
-use belay_base::ids::CheckpointNumber;
 use std::ffi::{CStr, CString};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -12,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use belay_base::error::{Context, Error, ErrorKind, Result, reason};
+use belay_base::ids::CheckpointNumber;
 use belay_base::names::random;
 use belay_base::path::path_bytes;
 use belay_engine::collect_output;

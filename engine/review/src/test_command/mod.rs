@@ -1,7 +1,7 @@
 //! Runs a check at past checkpoints, each time in a temporary copy.
 //!
 //! A [`Prober`] runs the check at one checkpoint: in a fork of a machine, or with [`isolation`] in a copy of a folder.
-//! [`bisect`] finds the checkpoint at which the check began to fail.
+//! [`bisect()`] finds the checkpoint at which the check began to fail.
 
 use belay_backends::machine::spec::MachineSpec;
 use belay_base::ids::CheckpointNumber;

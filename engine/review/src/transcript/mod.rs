@@ -11,7 +11,7 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use belay_agents::event::without_lone_surrogates;
+use belay_agents::json::without_lone_surrogates;
 use belay_backends::output::Excerpt;
 use belay_base::error::{Context, Error, Result};
 use belay_base::progress::Reporter;

@@ -1,7 +1,7 @@
 //! Git repositories in snapshots, read and merged with the `gix` crates. belay runs no git.
 //!
 //! A [`Repository`] is one version of a git directory. The differences between two versions are [`Item`]s, and
-//! [`reverse`] reverses them in a third version. Files with no special [`Role`], such as `config`, are left to the
+//! [`reverse()`] reverses them in a third version. Files with no special [`Role`], such as `config`, are left to the
 //! caller.
 
 mod checkout;

@@ -2,7 +2,7 @@
 //! saved and restored together.
 //!
 //! A scan holds a [`ReadLock`] while it reads those files. To reverse a change, [`mod@reverse`] compares the [`schema`]
-//! and the [`rows`] of a [`Copy`] of each version.
+//! and the [`rows`] of a [`struct@Copy`] of each version.
 
 mod copy;
 mod lock;

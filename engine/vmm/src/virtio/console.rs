@@ -1,6 +1,8 @@
 //! A virtio console with one port, which carries the channel. The host's end of the port is a socket.
 
-use std::io::{self, Read, Write};
+use std::io::{
+    Read, Write, {self},
+};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 

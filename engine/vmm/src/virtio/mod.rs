@@ -22,8 +22,8 @@ use virtio_queue::{DescriptorChain, Queue, QueueState, QueueT};
 use vmm_sys_util::eventfd::EventFd;
 
 use self::registers::Registers;
-use crate::bus::Line;
 use crate::gate::Gate;
+use crate::interrupt::Line;
 use crate::layout::Slot;
 use crate::memory::{Memory, Regions};
 use crate::{Context, Result, seccomp};

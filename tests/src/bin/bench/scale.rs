@@ -1,8 +1,8 @@
 //! Measures time and memory at ten times the usual size. Each command is run once.
 
-use belay_base::ids::CheckpointNumber;
 use std::fs;
 
+use belay_base::ids::CheckpointNumber;
 use belay_engine::checkpoint::checkpoint;
 use belay_history::host::Host;
 use belay_tests::World;

@@ -9,30 +9,7 @@ use ratatui::layout::Rect;
 use super::{Canvas, files, position};
 use crate::keys::Action;
 use crate::layout::Areas;
-use crate::state::{App, Pane, Spans, Tab};
-
-const TAB_GAP: &str = " │ ";
-
-fn tab_label(app: &App, tab: Tab) -> String {
-    let tally = app.tree().map(|tree| tree.tally).unwrap_or_default();
-    let number = match tab {
-        Tab::Files => tally.files(),
-        Tab::Packages => tally.packages,
-        Tab::Processes => tally.started + tally.exited,
-        Tab::Review => app.review().map_or(0, |review| review.open_findings()),
-        Tab::Trace | Tab::Log => 0,
-    };
-    if number > 0 { format!("{tab:?} {number}") } else { format!("{tab:?}") }
-}
-
-/// The tab whose label is at `column` of the pane's top border.
-pub(crate) fn tab_at(app: &App, column: u16) -> Option<Tab> {
-    let mut end = 2 + app.setup.keymap.keys(Action::FocusDetail).first().map_or(0, |key| key.len() + 1);
-    Tab::ALL.into_iter().find(|&tab| {
-        end += tab_label(app, tab).len() + TAB_GAP.chars().count();
-        usize::from(column) < end - 1
-    })
-}
+use crate::state::{App, Pane, Spans, TAB_GAP, Tab, tab_label};
 
 pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
     let (app, palette) = (canvas.app, canvas.palette);

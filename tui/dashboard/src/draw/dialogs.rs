@@ -10,14 +10,13 @@ use ratatui::layout::{Constraint, Margin, Rect};
 use tui_input::Input;
 
 use super::Canvas;
-use crate::keys::{ACTIONS, Action, Entry};
-use crate::layout::Areas;
-use crate::state::{App, Confirming, Dialog, PALETTE_ROWS, PICKER_ROWS, Question, Versions};
+use crate::keys::Action;
+use crate::layout::{Areas, CHROME};
+use crate::state::{
+    Confirming, Dialog, HELP_COLUMN, PALETTE_ROWS, PICKER_ROWS, Question, Versions, help, help_overflow,
+};
 
 const WIDTH: u16 = 76;
-const HELP_COLUMN: u16 = 68;
-/// The columns that a dialog's frame takes: a border and a space on each side.
-const CHROME: u16 = 4;
 const HISTORY_WIDTH: u16 = 110;
 const SAVED_FIRST: &str = "The current state is saved first, so redo takes this back.";
 
@@ -275,39 +274,4 @@ fn form(
             input,
         );
     }
-}
-
-/// Lays out the list of keys in one column, or in two if they fit.
-fn help(app: &App) -> Vec<Vec<Row>> {
-    let row = |entry: &Entry| {
-        let keys = app.setup.keymap.keys(entry.action).join(" ");
-        (!keys.is_empty() && app.allows(entry.action))
-            .then(|| Row::of(format!("  {keys:16} "), app.palette[Role::Focus]).text(entry.description))
-    };
-    let groups: Vec<Vec<Row>> = ACTIONS
-        .chunk_by(|a, b| a.group == b.group)
-        .map(|group| {
-            std::iter::once(Row::of(group[0].group, ratatui::style::Style::new().bold()))
-                .chain(group.iter().filter_map(row))
-                .collect::<Vec<_>>()
-        })
-        .filter(|rows| rows.len() > 1)
-        .collect();
-    let first =
-        if app.areas().body.width >= 2 * HELP_COLUMN + CHROME { groups.len() / 2 } else { groups.len() };
-    [&groups[..first], &groups[first..]]
-        .into_iter()
-        .filter(|groups| !groups.is_empty())
-        .map(|groups| groups.join(&Row::new()))
-        .collect()
-}
-
-/// How many rows of the help do not fit.
-pub(crate) fn help_overflow(app: &App) -> usize {
-    help(app)
-        .iter()
-        .map(Vec::len)
-        .max()
-        .unwrap_or(0)
-        .saturating_sub(app.areas().body.height.saturating_sub(2).into())
 }

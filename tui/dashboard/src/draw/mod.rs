@@ -12,8 +12,6 @@ mod welcome;
 use belay_base::error::Error;
 use belay_themes::{Palette, Role};
 use belay_view::Row;
-pub(super) use detail::tab_at;
-pub(super) use dialogs::help_overflow;
 use ratatui::Frame;
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;

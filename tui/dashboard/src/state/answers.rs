@@ -1,9 +1,9 @@
 //! Applies the results of jobs to the state. The result of an outdated query is dropped.
 
-use belay_base::ids::CheckpointNumber;
 use std::sync::Arc;
 
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_history::view::Moment;
 use belay_tree::diff::ContentDiff;
 use belay_view::changes::Tally;

@@ -1,9 +1,9 @@
 //! Dialogs, which open over the panes and receive the keys.
 
-use belay_base::ids::CheckpointNumber;
 use std::path::Path;
 
 use belay_base::error::Error;
+use belay_base::ids::CheckpointNumber;
 use belay_base::names::{CheckpointId, SandboxName};
 use belay_history::sandbox::Sandbox;
 use belay_view::Needle;
@@ -97,7 +97,7 @@ impl App {
             (Dialog::Help(scrolled), _) => {
                 match action.and_then(|action| self.distance(action, self.areas().body.height)) {
                     Some(by) => {
-                        *scrolled = scrolled.saturating_add_signed(by).min(crate::draw::help_overflow(self))
+                        *scrolled = scrolled.saturating_add_signed(by).min(super::help_overflow(self))
                     }
                     None => return,
                 }

@@ -3,8 +3,8 @@
 use crossterm::event::{MouseButton, MouseEvent, MouseEventKind};
 use ratatui::layout::{Position, Rect};
 
+use super::tabs::tab_at;
 use super::{App, Pane, Tab};
-use crate::draw::tab_at;
 use crate::layout::inside;
 
 impl App {

@@ -1,12 +1,10 @@
 //! Decides what to read from the store. After each event, the state works out what it needs, and sends a query for
 //! whatever differs from its last request. So no action has to track which data it made stale.
 
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::RunNumber;
-use belay_base::ids::StepNumber;
 use std::sync::Arc;
 use std::time::Duration;
 
+use belay_base::ids::{CheckpointNumber, RunNumber, StepNumber};
 use belay_base::names::SandboxName;
 use belay_base::text::Encoding;
 use belay_history::sandbox::Sandbox;

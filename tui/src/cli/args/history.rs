@@ -1,10 +1,10 @@
 //! Reading and thinning what is saved.
 
-use belay_base::ids::StepNumber;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use belay_base::error::Error;
+use belay_base::ids::StepNumber;
 use belay_base::text::Encoding;
 use clap::{Args, Subcommand};
 

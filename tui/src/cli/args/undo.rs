@@ -1,9 +1,9 @@
 //! Steps, and the ways to take them back.
 
-use belay_base::ids::StepNumber;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use belay_base::ids::StepNumber;
 use clap::{Args, Subcommand};
 
 use super::{Consent, Named, Paths};

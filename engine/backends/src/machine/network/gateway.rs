@@ -1,6 +1,5 @@
 //! Opens the allowed connections that a running machine asks for, and forwards connections to its published ports.
 
-use belay_base::ids::CheckpointNumber;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
@@ -10,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use belay_base::error::{Result, reason};
+use belay_base::ids::CheckpointNumber;
 use belay_base::names::random;
 use belay_history::run_trace::trace_inside;
 use belay_history::sandbox::Sandbox;

@@ -1,8 +1,6 @@
 //! A sandbox's timeline as rows, newest first, and what each row stands for. [`lanes`] lays the rows out.
 
-use belay_base::ids::CheckpointNumber;
-use belay_base::ids::RunNumber;
-use belay_base::ids::StepId;
+use belay_base::ids::{CheckpointNumber, RunNumber, StepId};
 mod lanes;
 
 use std::collections::HashSet;
