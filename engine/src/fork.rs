@@ -15,7 +15,7 @@ use belay_history::view::Moment;
 use crate::checkpoint::save_changes;
 use crate::fork_folders::Copies;
 
-/// Creates the sandbox `name` from this sandbox's state at `from`. The fork of a machine is left running, with the
+/// Creates the sandbox `name` from another's state at `from`. The fork of a machine is left running, with the
 /// original's processes and with copies of its mounts.
 ///
 /// The files go to `directory`, which must be new or empty. By default a folder's fork is placed beside the folder,

@@ -34,7 +34,8 @@ impl<'a> Copies<'a> {
         originals: Vec<PathBuf>,
     ) -> Result<Self> {
         if spec.backend().folders().is_empty() && chosen.is_some() {
-            return Err(Error::usage("that machine has no mounts to copy").with_hint("leave --folder out"));
+            return Err(Error::usage("that machine has no mounts to copy")
+                .with_flag_hint("leave --folder out", "give no directory"));
         }
         clear_abandoned_claims(engine)?;
         let copies = Self { engine, chosen, originals, made: None };
@@ -91,7 +92,7 @@ impl<'a> Copies<'a> {
     fn check(&self, path: &Path) -> Result<()> {
         let refuse = |why: &str| {
             Err(Error::usage(format!("{} {why}", path.display()))
-                .with_hint("give a new directory with --folder"))
+                .with_flag_hint("give a new directory with --folder", "give the fork another name"))
         };
         let (real, store) = (belay_base::path::resolved(path), self.engine.store.directory());
         match fs::read_dir(path).map(|mut entries| entries.next().is_none()) {

@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use belay_backends::folder::create_folder;
-use belay_backends::machine::control::stop;
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::path::resolved;
 use belay_history::sandbox::{Engine, Sandbox};
 use belay_history::tracked::{FolderSpec, Tracked};
 use belay_store::lock::{Access, Lock};
 use belay_tree::git::Checkout;
+use belay_undo::recovery::lock_settled;
 
 /// The sandboxes whose folder or mount contains `directory`, the deepest root first. At equal depth, folders come
 /// before machines, and newer sandboxes before older ones.
@@ -124,7 +124,7 @@ pub fn relocate(sandbox: &Sandbox, path: &Path) -> Result<Sandbox> {
     }
     if sandbox.capabilities().has_supervisor {
         // The machine's supervisor still serves the old path. The next command that needs the machine restarts it.
-        stop(sandbox)?;
+        lock_settled(sandbox)?.with_supervisor(|supervisor| supervisor.stop())?;
     }
     let _lock = sandbox.lock()?;
     sandbox.set_directory(*index, new)?;

@@ -27,7 +27,7 @@ fn history() -> (World, PathBuf) {
     world.sh("head -c 1000000 /dev/urandom | tee ../data > data; echo 1 > small");
     let pack = checkpoint(&world, "app");
     world.sh("echo 2 > small; $BELAY checkpoint app; rm data; echo 3 > small; $BELAY checkpoint app");
-    assert_has(&world.run("check"), "the store is whole: 4 checkpoints, 4 packs");
+    assert_has(&world.run("check"), "the store is intact: 4 checkpoints, 4 packs");
     (world, pack)
 }
 

@@ -109,3 +109,21 @@ fn sql_stays_with_the_crates_that_own_a_database() {
         ["engine/catalog", "engine/image", "engine/store", "engine/tree", "tracing"]
     );
 }
+
+#[test]
+fn advice_for_every_front_end_names_a_flag_only_in_a_whole_command() {
+    let [hint, command] = [r#"\.with_hint\((?:\s|format!\()*"([^"]*)""#, "`belay [^`]*`"]
+        .map(|pattern| Regex::new(pattern).unwrap());
+    // Only the command line can bisect, evaluate, import or launch an agent.
+    let shared = |file: &Source| {
+        file.owner.starts_with("engine")
+            && !["engine/agents", "engine/remote", "engine/review"].contains(&&*file.owner)
+    };
+    let mut hints = Vec::new();
+    for file in sources().into_iter().filter(shared) {
+        hints.extend(hint.captures_iter(&file.code).map(|found| found[1].to_owned()));
+    }
+    assert!(hints.len() > 50);
+    hints.retain(|text| command.replace_all(text, "").contains("--"));
+    assert_eq!(hints, [""; 0]);
+}

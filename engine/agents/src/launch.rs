@@ -34,7 +34,7 @@ pub fn launch(
     Ok(exec)
 }
 
-/// What the user must do before `agent` runs belay's hooks on the host. `None` once it has done so in this sandbox.
+/// What the user must do before `agent` runs belay's hooks on the host. `None` once it has done so in the sandbox.
 pub fn awaited_approval(sandbox: &Sandbox, agent: Agent) -> Result<Option<&'static str>> {
     let is_new = sandbox.runs()?.iter().all(|run| run.actor != agent.name());
     Ok(agent.approval().filter(|_| is_new && !sandbox.capabilities().isolates_programs))

@@ -1,4 +1,4 @@
-//! Coding agents, which report each step to belay through a [`hook`]. A new agent is an entry in [`known`].
+//! Coding agents, which report each step to belay through a [`hook`]. [`known`] has the facts about each agent.
 //!
 //! [`event`] and [`answer`] implement the hook protocols, and [`settings`] edits the files that list hooks. A [`session`]
 //! is one conversation, with a [`binding`] to a sandbox, and consists of [`runs`]. [`placement`] chooses the sandbox for an agent.

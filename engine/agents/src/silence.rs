@@ -24,7 +24,7 @@ impl Agent {
     }
 }
 
-/// Whether a hook of `agent` has run for this sandbox at `since` or later.
+/// Whether a hook of `agent` has run for the sandbox at `since` or later.
 pub fn has_heard_from(sandbox: &Sandbox, agent: Agent, since: Timestamp) -> Result<bool> {
     sandbox.read(|rows| rows.has_heard_from(agent.name(), since))
 }

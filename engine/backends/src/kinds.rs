@@ -5,7 +5,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use belay_base::error::{Error, Result};
-use belay_history::sandbox::{Backend, Sandbox};
+use belay_history::sandbox::{Backend, Sandbox, SandboxKind};
 use belay_history::state::State;
 use belay_history::tracked::FolderSpec;
 use serde::{Deserialize, Serialize};
@@ -36,10 +36,12 @@ pub fn load_backend(json: &str) -> Result<Arc<dyn Backend>> {
 }
 
 pub fn runner_of(sandbox: &Sandbox) -> Result<&dyn Runner> {
-    match (&*sandbox.backend as &dyn Any).downcast_ref::<Folder>() {
-        Some(folder) => Ok(folder),
-        None => Ok(MachineSpec::of(sandbox)?),
-    }
+    let backend = &*sandbox.backend as &dyn Any;
+    let runner = match sandbox.kind() {
+        SandboxKind::Folder => backend.downcast_ref::<Folder>().map(|folder| folder as &dyn Runner),
+        SandboxKind::Machine => backend.downcast_ref::<MachineSpec>().map(|machine| machine as &dyn Runner),
+    };
+    runner.ok_or_else(|| Error::usage(format!("{} runs no programs", sandbox.name)))
 }
 
 impl Spec {

@@ -1,4 +1,4 @@
-//! The kinds of sandbox: a [`folder`] and a [`machine`]. No other crate asks which kind a sandbox is.
+//! The kinds of sandbox: a [`folder`] and a [`machine`]. Other crates name a kind only to choose which to create.
 //!
 //! Each kind implements [`Backend`](belay_history::sandbox::Backend), to be saved and rewound, and
 //! [`Runner`](program::Runner), to run programs. [`kinds`] lists them, and makes the right one from a stored spec.

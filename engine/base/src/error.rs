@@ -53,8 +53,10 @@ impl PartialEq for Error {
 /// them itself. `Display` gives the words for the command line.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Remedy {
-    /// Words that suit every front end.
+    /// Words that suit every front end. They name a flag only as part of a whole `belay` command.
     Advice(String),
+    /// Advice that names a flag, and what to say instead where no flag can be given.
+    Flag { with: String, without: String },
     /// Stop the program that is writing to a file, or replace the file anyway.
     StopOrForce,
     /// Keep this path as it is, or take back the later changes to it too.
@@ -68,7 +70,7 @@ pub enum Remedy {
 impl Display for Remedy {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&match self {
-            Self::Advice(text) => text.clone(),
+            Self::Advice(text) | Self::Flag { with: text, .. } => text.clone(),
             Self::StopOrForce => "stop it first, or pass --force and lose what it writes next".to_owned(),
             Self::KeepOrOverwrite(path) => format!(
                 "`--keep {}` leaves that as it is, and --overwrite takes back the later changes there too",
@@ -149,6 +151,12 @@ impl Error {
     #[must_use]
     pub fn with_hint(self, hint: impl Into<String>) -> Self {
         self.with_remedy(Remedy::Advice(hint.into()))
+    }
+
+    /// Adds a [`Remedy::Flag`].
+    #[must_use]
+    pub fn with_flag_hint(self, with: impl Into<String>, without: impl Into<String>) -> Self {
+        self.with_remedy(Remedy::Flag { with: with.into(), without: without.into() })
     }
 
     #[must_use]

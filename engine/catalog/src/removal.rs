@@ -51,17 +51,15 @@ impl Rows<'_> {
         let moves = self.rewinds()?;
         let lost = moves.iter().filter(|own| own.target > own.saved && numbers.contains(&own.target));
         let unsettled: HashSet<StepNumber> = lost.flat_map(|own| own.steps.iter().copied()).collect();
-        for command in
-            self.steps_since(CheckpointNumber::FIRST)?.iter().filter(|command| !command.is_at_work())
-        {
-            let has_lost_end = command
+        for step in self.steps_since(CheckpointNumber::FIRST)?.iter().filter(|step| !step.is_at_work()) {
+            let has_lost_end = step
                 .after
-                .map_or(parents_of_removed.contains(&command.before), |after| numbers.contains(&after));
-            if has_lost_end || numbers.contains(&command.before) || unsettled.contains(&command.step) {
-                run("DELETE FROM commands WHERE sandbox = ? AND id = ?", &[&command.id])?;
+                .map_or(parents_of_removed.contains(&step.before), |after| numbers.contains(&after));
+            if has_lost_end || numbers.contains(&step.before) || unsettled.contains(&step.step) {
+                run("DELETE FROM commands WHERE sandbox = ? AND id = ?", &[&step.id])?;
                 let sql =
                     "UPDATE runs SET missing_steps = missing_steps + 1 WHERE sandbox = ? AND number = ?";
-                run(sql, &[&command.run])?;
+                run(sql, &[&step.run])?;
             }
         }
         let is_gone = |column| format!("{column} NOT IN (SELECT number FROM checkpoints WHERE sandbox = ?1)");

@@ -34,24 +34,22 @@ impl Timeline {
     /// The commands whose changes first appear in one of these checkpoints.
     /// Skips a command that only launched an agent or a shell.
     pub fn steps_into(&self, numbers: &[CheckpointNumber]) -> Vec<&Step> {
-        let is_into = |command: &&Step| {
+        let is_into = |step: &&Step| {
             numbers.iter().filter_map(|&number| self.checkpoint(number)).any(|checkpoint| {
                 let number = checkpoint.id.number();
-                match command.after {
+                match step.after {
                     Some(after) => {
-                        command.before < number
+                        step.before < number
                             && number <= after
                             && self.ancestry(after).any(|own| own == number)
                     }
-                    None => {
-                        checkpoint.parent.as_ref().is_some_and(|parent| parent.number() == command.before)
-                    }
+                    None => checkpoint.parent.as_ref().is_some_and(|parent| parent.number() == step.before),
                 }
             })
         };
         let has_parts =
             |whole: &Step| self.steps.iter().any(|part| part.session.is_some() && part.is_part_of(whole));
-        self.steps.iter().filter(is_into).filter(|command| !has_parts(command)).collect()
+        self.steps.iter().filter(is_into).filter(|step| !has_parts(step)).collect()
     }
 }
 

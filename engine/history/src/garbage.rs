@@ -58,7 +58,7 @@ fn mark_all_but(
     (engine.wiring.mark_images)(&engine.store, live)
 }
 
-/// The space that removing this sandbox would free. Computing it reads the trees of every sandbox.
+/// The space that removing the sandbox would free. Computing it reads the trees of every sandbox.
 pub fn own_bytes(sandbox: &Sandbox) -> Result<u64> {
     let (store, mut live) = (&*sandbox.engine.store, Live::default());
     let _lease = store.lease(&*sandbox.engine.reporter)?;

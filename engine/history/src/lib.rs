@@ -1,4 +1,4 @@
-//! Sandboxes and their history. This crate works with any kind of sandbox, and knows nothing of undo or of agents.
+//! Sandboxes and their history. This crate works with any kind of sandbox, and plans no undo.
 //!
 //! An [`Engine`](sandbox::Engine) is an open store, and finds each [`Sandbox`](sandbox::Sandbox) in it. A sandbox's
 //! [`Backend`](sandbox::Backend) hides its kind. What all kinds share is here: every kind saves [`tracked`] host

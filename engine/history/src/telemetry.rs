@@ -21,7 +21,7 @@ const EXPORT_EVERY: Duration = Duration::from_secs(1);
 /// The file in the store that says why the last live export failed, if it did.
 const EXPORT_PROBLEM: &str = "export-problem";
 
-/// Adds other programs' spans to this sandbox's traces, with credentials masked. Returns how many spans were new.
+/// Adds other programs' spans to the sandbox's traces, with credentials masked. Returns how many spans were new.
 pub fn add_spans(sandbox: &Sandbox, mut spans: Vec<Span>) -> Result<usize> {
     // Fail if the sandbox has been removed.
     sandbox.head_number()?;
@@ -49,7 +49,7 @@ pub fn add_spans(sandbox: &Sandbox, mut spans: Vec<Span>) -> Result<usize> {
     sandbox.engine.with_spans(|store| store.receive(sandbox.name.as_str(), &spans))
 }
 
-/// Starts an OTLP receiver that adds spans to this sandbox. `received` is called with the number of new spans.
+/// Starts an OTLP receiver that adds spans to the sandbox. `received` is called with the number of new spans.
 pub fn start_receiver(
     sandbox: &Sandbox,
     received: impl Fn(usize) + Send + Sync + 'static,

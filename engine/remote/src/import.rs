@@ -240,18 +240,17 @@ fn is_connected(timeline: &Timeline, next_number: CheckpointNumber) -> bool {
             .map_or(number == CheckpointNumber::FIRST, |parent| known.contains(&parent.number()));
         is_rooted && number < next_number && known.insert(number)
     });
-    let commands =
-        timeline.steps.iter().flat_map(|command| command.after.into_iter().chain([command.before]));
+    let steps = timeline.steps.iter().flat_map(|step| step.after.into_iter().chain([step.before]));
     let rewinds = timeline
         .rewinds
         .iter()
         .flat_map(|rewind| rewind.planned.into_iter().chain([rewind.saved, rewind.target]));
     is_tree
         && timeline.checkpoints.iter().any(|one| one.head)
-        && commands.chain(rewinds).all(|number| known.contains(&number))
+        && steps.chain(rewinds).all(|number| known.contains(&number))
 }
 
 fn is_numbered(timeline: &Timeline, last_step: StepNumber) -> bool {
-    let numbers = timeline.steps.iter().map(|command| command.step.0);
+    let numbers = timeline.steps.iter().map(|step| step.step.0);
     [0].into_iter().chain(numbers).chain([last_step.0 + 1]).is_sorted_by(|a, b| a < b)
 }

@@ -38,8 +38,8 @@ impl ReviewedStep {
     }
 }
 
-fn reached(command: &Step) -> CheckpointNumber {
-    command.after.unwrap_or(command.before)
+fn reached(step: &Step) -> CheckpointNumber {
+    step.after.unwrap_or(step.before)
 }
 
 impl Course {

@@ -71,7 +71,7 @@ pub fn review(engine: &Engine, options: &ReviewOptions, on_probe: &dyn Fn(&Probe
     Ok(Review { findings: findings::group(all), ..review })
 }
 
-/// The findings in all of this sandbox's runs, including those that earlier checks and judges stored.
+/// The findings in all of the sandbox's runs, including those that earlier checks and judges stored.
 pub fn findings_of(sandbox: &Sandbox) -> Result<Vec<Finding>> {
     review_runs(sandbox, &ReviewOptions::default(), None).map(findings::group)
 }

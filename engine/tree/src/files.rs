@@ -81,7 +81,7 @@ impl Node {
 /// The data that a tree needs to read one of its nodes.
 #[derive(Clone, Debug)]
 pub enum Handle {
-    /// An entry of a snapshot: the slot (index) of its host directory in the sandbox, and its body.
+    /// An entry of a snapshot: the index of its host directory in the sandbox, and its body.
     Saved(usize, Box<Body>),
     Inode(u32),
     /// An ancestor directory of a mount: its path, and the directory that the machine's disk has there, if any.

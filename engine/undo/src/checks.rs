@@ -13,9 +13,8 @@ use crate::request::{Goal, Request};
 pub(crate) fn prepare_for(sandbox: &Sandbox, request: &Request) -> Result<()> {
     check_options(sandbox, &request.options)?;
     if request.choice.files_only && sandbox.folders().is_empty() {
-        return Err(
-            Error::usage(format!("{} has no mounts", sandbox.name)).with_hint("leave --files-only out")
-        );
+        return Err(Error::usage(format!("{} has no mounts", sandbox.name))
+            .with_flag_hint("leave --files-only out", "undo the whole machine instead"));
     }
     match request.goal {
         Goal::Rewind(_) => Ok(()),

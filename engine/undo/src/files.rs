@@ -217,7 +217,7 @@ impl<'a> History<'a> {
         let numbers = first_few(steps.iter().map(|step| step.step), LISTED);
         let hint = match steps.iter().any(|step| step.irreversible) {
             _ if self.sandbox.capabilities().saves_processes => {
-                "without --files-only, an undo takes back the machine's disk and memory too"
+                "an undo of the whole machine takes back its disk and memory too"
             }
             true => "what it did elsewhere cannot be undone",
             false => "`belay step ls` lists the steps",

@@ -130,11 +130,11 @@ impl History<'_> {
         let name = &self.sandbox.name;
         notes.iter().for_each(|note| self.sandbox.engine.reporter.notice(note));
         Err(match elsewhere {
-            Some(number) => Error::new(ErrorKind::NothingToUndo, "this worktree has no command to take back")
+            Some(number) => Error::new(ErrorKind::NothingToUndo, "this worktree has no step to take back")
                 .with_hint(format!(
                     "step {number} ran in another one; `belay undo --step {number}` takes that back"
                 )),
-            None => Error::new(ErrorKind::NothingToUndo, format!("{name} has no command to take back"))
+            None => Error::new(ErrorKind::NothingToUndo, format!("{name} has no step to take back"))
                 .with_hint(format!(
                     "`belay rewind {name} --to REF` goes to any checkpoint, and takes back outside edits too"
                 )),

@@ -32,7 +32,7 @@ pub struct News {
 
 impl News {
     pub(crate) fn of_rewind(to: &CheckpointId, undone: Vec<Step>, redone: Vec<Step>) -> Self {
-        let sessions = undone.iter().chain(&redone).filter_map(|command| command.session).collect();
+        let sessions = undone.iter().chain(&redone).filter_map(|step| step.session).collect();
         Self {
             deed: format!("rewound the sandbox to {to}"),
             undone,
@@ -71,12 +71,9 @@ impl News {
     pub(crate) fn to_notice(&self, actor: &str, note: Option<&str>) -> Notice {
         let who = if actor == "human" { "The user" } else { actor };
         let mut text = format!("{who} {}.", self.deed);
-        for (heading, commands) in [("Undone", &self.undone), ("Brought back", &self.redone)] {
-            let lines: Vec<&str> = commands
-                .iter()
-                .filter(|command| !command.is_read_only())
-                .map(|command| &*command.line)
-                .collect();
+        for (heading, steps) in [("Undone", &self.undone), ("Brought back", &self.redone)] {
+            let lines: Vec<&str> =
+                steps.iter().filter(|step| !step.is_read_only()).map(|step| &*step.line).collect();
             let (earlier, last) = lines.split_at(lines.len().saturating_sub(LISTED_COMMANDS));
             let mut listed: Vec<String> =
                 last.iter().map(|line| format!("`{}`", shortened(line, MAX_LINE))).collect();

@@ -94,18 +94,18 @@ pub(crate) fn preview_of_rewind(
     changes.files.retain(|file| !is_kept(&file.path));
     changes.packages.retain(|package| !is_kept(&package.location));
 
-    let undone = route.those(|command| route.undoes(command));
+    let undone = route.those(|step| route.undoes(step));
     let going =
         HashSet::<&TreePath>::from_iter(changes.files.iter().flat_map(|file| [&file.path, file.source()]));
     let outside_edits =
         has_outside_edits(sandbox, head, &now, &route.left, &undone, &|path| !going.contains(path))?;
-    let was_running = |command: &Step| {
-        command.started_at < target.created_at
-            && command.ended_at.map_or(command.running, |end| end > target.created_at)
+    let was_running = |step: &Step| {
+        step.started_at < target.created_at
+            && step.ended_at.map_or(step.running, |end| end > target.created_at)
     };
     Ok(Preview {
-        redone: route.those(|command| route.redoes(command)),
-        carried_on: route.those(|command| sandbox.capabilities().saves_processes && was_running(command)),
+        redone: route.those(|step| route.redoes(step)),
+        carried_on: route.those(|step| sandbox.capabilities().saves_processes && was_running(step)),
         outside_edits,
         irreversible: route.irreversible_since(&target),
         git_commits: git_commits
@@ -145,7 +145,7 @@ pub(crate) fn warnings_after_rewind(
             && !left_alone.iter().any(|left| path.starts_with(&left.path))
     };
     let gone = HashSet::<&TreePath>::from_iter(changes.iter().map(|file| &file.path).filter(has_gone));
-    let undone = route.those(|command| route.undoes(command));
+    let undone = route.those(|step| route.undoes(step));
     if !gone.is_empty()
         && has_outside_edits(sandbox, saved, &then, &route.left, &undone, &|path| !gone.contains(path))?
     {
@@ -172,13 +172,13 @@ fn has_outside_edits(
         Ok(changes.iter().any(|file| file.noise.is_none() && !is_kept(&file.path)))
     };
     let mut by_command = HashSet::new();
-    for command in undone {
+    for step in undone {
         // A watcher may have saved the command's changes over several checkpoints.
-        let mut part = command.after;
+        let mut part = step.after;
         while let Some(number) = part {
             by_command.insert(number);
             part = left.get(&number).copied().filter(|&parent| {
-                parent > command.before
+                parent > step.before
                     && sandbox.checkpoint_at(parent).is_ok_and(|own| own.cause == Cause::Watch)
             });
         }

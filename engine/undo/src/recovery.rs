@@ -28,11 +28,11 @@ pub fn complete_rewind(sandbox: &Sandbox) -> Result<()> {
     let span = tracing::info_span!("recover", belay.sandbox = %name, belay.checkpoint = %target);
     let outcome =
         traced(sandbox.engine.continuing(span), || carry_out(&locked, &wanted)).map_err(|error| {
+            let again = format!("ask for it again with `belay rewind {name} --to {}`", wanted.target);
             let advice = error.hint().map(|hint| format!("; {hint}")).unwrap_or_default();
-            let hint = format!("ask for it again with `belay rewind {name} --to {}`{advice}", wanted.target);
             error
                 .within(format_args!("a rewind to {target} was interrupted, and cannot be completed"))
-                .with_hint(hint)
+                .with_flag_hint(format!("{again}{advice}"), again)
         })?;
     let reporter = &sandbox.engine.reporter;
     reporter.notice(&format!(
@@ -54,7 +54,7 @@ pub fn lock_settled(sandbox: &Sandbox) -> Result<Locked> {
     }
 }
 
-/// Locks this sandbox and every sandbox that shares host paths with it. Also waits for a supervisor that is still
+/// Locks the sandbox and every sandbox that shares host paths with it. Also waits for a supervisor that is still
 /// working for a command that was killed.
 pub(crate) fn lock_for_rewind(sandbox: &Sandbox) -> Result<Locked> {
     let locked = sandbox.lock_with(sandbox.overlapping()?)?;

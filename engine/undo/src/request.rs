@@ -145,6 +145,10 @@ pub struct Moved {
 }
 
 pub(crate) fn cannot_keep(path: &TreePath) -> Error {
+    const MOUNTS_ONLY: &str = "in a machine, only paths in its mounts can be kept";
     Error::new(ErrorKind::UnknownPath, format!("{path} is not among the paths that can be kept"))
-        .with_hint("--dry-run lists what would change; in a machine, only paths in its mounts can be kept")
+        .with_flag_hint(
+            format!("--dry-run lists what would change; {MOUNTS_ONLY}"),
+            format!("the preview lists what would change; {MOUNTS_ONLY}"),
+        )
 }

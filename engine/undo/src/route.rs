@@ -45,19 +45,18 @@ pub(crate) fn steps_between(
 }
 
 impl Route {
-    fn leaves(&self, command: &Step) -> bool {
-        ends_in(&self.left, command)
+    fn leaves(&self, step: &Step) -> bool {
+        ends_in(&self.left, step)
     }
 
     /// Whether following the route takes `command` back. A command with no checkpoint after it counts as part of
     /// whatever followed the checkpoint that it started from.
-    pub fn undoes(&self, command: &Step) -> bool {
-        self.leaves(command)
-            || (command.after.is_none() && command.before == self.fork && self.entered.is_empty())
+    pub fn undoes(&self, step: &Step) -> bool {
+        self.leaves(step) || (step.after.is_none() && step.before == self.fork && self.entered.is_empty())
     }
 
-    pub(crate) fn redoes(&self, command: &Step) -> bool {
-        ends_in(&self.entered, command)
+    pub(crate) fn redoes(&self, step: &Step) -> bool {
+        ends_in(&self.entered, step)
     }
 
     /// The commands since `target` that cannot be undone. Times are compared too, because in a folder a command that
@@ -71,13 +70,13 @@ impl Route {
     }
 
     pub fn those(&self, keep: impl Fn(&Step) -> bool) -> Vec<Step> {
-        self.commands.iter().filter(|command| keep(command)).cloned().collect()
+        self.commands.iter().filter(|step| keep(step)).cloned().collect()
     }
 }
 
-fn ends_in(branch: &HashMap<CheckpointNumber, CheckpointNumber>, command: &Step) -> bool {
-    match command.after {
-        Some(after) => after != command.before && branch.contains_key(&after),
-        None => branch.contains_key(&command.before),
+fn ends_in(branch: &HashMap<CheckpointNumber, CheckpointNumber>, step: &Step) -> bool {
+    match step.after {
+        Some(after) => after != step.before && branch.contains_key(&after),
+        None => branch.contains_key(&step.before),
     }
 }

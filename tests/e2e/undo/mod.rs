@@ -79,7 +79,7 @@ fn in_a_folder_it_puts_back_what_the_command_touched_and_keeps_other_edits() {
     assert_eq!(all(), "./data/a:1 ./kept/b:2 ./made/mine:mine ./notes:mine\n./made/c\n");
     assert_has(&world.run("undo -y"), "took back `sh -c 'echo 2");
     assert_eq!(all(), "./data/a:1 ./kept/b:1 ./made/mine:mine ./notes:mine\n\n");
-    assert_has(&world.try_run("undo app -y").stderr, "no command to take back");
+    assert_has(&world.try_run("undo app -y").stderr, "no step to take back");
 
     world.run("redo app -y");
     world.run("redo app -y");
@@ -175,7 +175,7 @@ fn an_undo_that_is_killed_is_completed_and_keeps_what_was_edited_meanwhile() {
     world.sh("echo meanwhile > notes");
     assert_has(&world.try_run("log app").stderr, "was interrupted, and is now complete");
     assert_eq!(world.sh("ls -A; ls many | wc -l; cat notes"), "many\nnotes\n12000\nmeanwhile\n");
-    assert_has(&world.try_run("undo app -y").stderr, "no command to take back");
+    assert_has(&world.try_run("undo app -y").stderr, "no step to take back");
 }
 
 #[test]

@@ -111,7 +111,7 @@ fn an_undo_typed_in_a_nested_worktree_takes_back_that_worktrees_last_step() {
     world.sh("cd trees/x; $BELAY undo -y");
     assert_eq!(look(), "main y\ntop\n");
     assert_eq!([x.news().is_empty(), y.news().is_empty()], [false, true]);
-    assert_has(&world.sh("cd trees/x; ! $BELAY undo -y 2>&1"), "this worktree has no command to take back");
+    assert_has(&world.sh("cd trees/x; ! $BELAY undo -y 2>&1"), "this worktree has no step to take back");
     world.run("undo -y");
     assert_eq!(look(), "main y\nmain\n");
 }

@@ -32,7 +32,7 @@ actions! {
         CheckpointLabelled "checkpoint_labelled" ["C"] "" "Take a checkpoint with a label"
         Rewind "rewind" ["r"] "rewind" "Rewind to the selection, after a preview"
         RewindAtOnce "rewind_at_once" ["R"] "" "Rewind at once, unless that undoes outside edits"
-        Undo "undo" ["u"] "undo" "Undo the last command, after a preview"
+        Undo "undo" ["u"] "undo" "Undo the last step, after a preview"
         Redo "redo" ["U"] "redo" "Redo: take back the last rewind, undo or restore"
         Restore "restore" ["o"] "restore" "Restore the selected file, and nothing else"
         Accept "accept" ["A"] "accept" "Accept the selected run"
@@ -70,7 +70,7 @@ actions! {
     }
     "In the terminal" {
         TerminalCheckpoint "terminal_checkpoint" ["f2"] "checkpoint" "Take a checkpoint"
-        TerminalUndo "terminal_undo" ["f3"] "undo" "Undo the last command, after a preview"
+        TerminalUndo "terminal_undo" ["f3"] "undo" "Undo the last step, after a preview"
         ScrollBack "scroll_back" ["alt-pageup"] "scroll" "Scroll back"
         ScrollForward "scroll_forward" ["alt-pagedown"] "" "Scroll forward"
         LeaveTerminal "leave_terminal" ["ctrl-]"] "dashboard" "Return. The program keeps running"

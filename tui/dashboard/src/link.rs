@@ -5,13 +5,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
 
-use belay_backends::machine::control;
 use belay_backends::program::Exec;
 use belay_base::error::Result;
 use belay_engine::terminal::{Shown, TerminalInput, start_terminal, view_terminal};
 use belay_environment::shell;
 use belay_history::sandbox::Sandbox;
 use belay_themes::Rgb;
+use belay_undo::recovery::lock_settled;
 use belay_wire::TerminalSize;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::mpsc::UnboundedSender;
@@ -156,7 +156,9 @@ impl Reader {
             (agent.is_none(), agent.as_ref().and_then(|agent| agent.title.as_deref()));
         match agent {
             Some(agent) => self.start(agent.clone())?,
-            None if sandbox.capabilities().has_supervisor => control::start(sandbox, false)?,
+            None if sandbox.capabilities().has_supervisor => {
+                lock_settled(sandbox)?.with_supervisor(|supervisor| supervisor.start())?
+            }
             None => {}
         }
         let start_shell = || self.start(shell::command(sandbox, &sandbox.engine().host().store)?);

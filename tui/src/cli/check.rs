@@ -37,7 +37,7 @@ pub(super) fn run(session: &Session, repairs: bool) -> Result<u8> {
     console.result(&result, || {
         show(console, &left);
         if left.affected.iter().any(|id| session.find(id.sandbox().as_str()).is_ok_and(|own| own.capabilities().saves_system_files)) {
-            console.aside("a machine's disk cannot be mended: `belay cp --at` copies what is whole, and `belay checkpoint rm` removes the rest");
+            console.aside("a machine's disk cannot be mended: `belay cp --at` copies what is undamaged, and `belay checkpoint rm` removes the rest");
         }
     });
     Ok(u8::from(!left.ok))
@@ -48,7 +48,7 @@ fn show(console: &Console, audit: &Audit) {
     if audit.ok {
         let checked = format!("{}, {}", count(audit.checkpoints, "checkpoint"), count(audit.packs, "pack"));
         return console
-            .line(Row::of("✓ ", palette[Role::Added]).text(format!("the store is whole: {checked}")));
+            .line(Row::of("✓ ", palette[Role::Added]).text(format!("the store is intact: {checked}")));
     }
     audit
         .problems

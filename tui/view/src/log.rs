@@ -87,9 +87,9 @@ pub fn row(entry: &LogEntry, zone: &TimeZone, palette: &Palette) -> Row {
 pub fn verdict(verdict: &Verdict, palette: &Palette) -> Row {
     match (&verdict.problem, verdict.entries) {
         (Some(problem), _) => Row::of(format!("✗ the log is not whole: {problem}"), palette[Role::Error]),
-        (None, 1) => Row::of("✓ ", palette[Role::Added]).text("the log is whole, with 1 entry"),
+        (None, 1) => Row::of("✓ ", palette[Role::Added]).text("the log is intact, with 1 entry"),
         (None, entries) => {
-            Row::of("✓ ", palette[Role::Added]).text(format!("the log is whole, with {entries} entries"))
+            Row::of("✓ ", palette[Role::Added]).text(format!("the log is intact, with {entries} entries"))
         }
     }
 }

@@ -68,15 +68,13 @@ pub fn of_plan(plan: &Plan, columns: usize, palette: &Palette) -> Vec<Row> {
 
 fn effects(preview: &Preview, has_conflicts: bool, columns: usize, palette: &Palette) -> Vec<Row> {
     let (dim, warning) = (palette[Role::Dim], palette[Role::Warning]);
-    let commands = |commands: &[Step]| {
-        let row = |command: &Step| {
-            Row::of(format!("  {} {} $ ", command.step, actor(&command.actor)), dim)
-                .text(&command.line)
-                .clip(columns)
+    let steps = |steps: &[Step]| {
+        let row = |step: &Step| {
+            Row::of(format!("  {} {} $ ", step.step, actor(&step.actor)), dim).text(&step.line).clip(columns)
         };
-        let earlier = commands.len().saturating_sub(LISTED);
+        let earlier = steps.len().saturating_sub(LISTED);
         let more = (earlier > 0).then(|| Row::of(format!("  and {earlier} before these"), dim));
-        commands[earlier..].iter().rev().map(row).chain(more).collect::<Vec<_>>()
+        steps[earlier..].iter().rev().map(row).chain(more).collect::<Vec<_>>()
     };
     let tally = Tally::of(&preview.changes);
     // The tally omits conflicts, and changes inside a repository or outside the folder, so "no changes" can be wrong.
@@ -91,7 +89,7 @@ fn effects(preview: &Preview, has_conflicts: bool, columns: usize, palette: &Pal
         undone => Some(format!("undoes {}: {}", count(undone, "step"), tally.in_words())),
     };
     let mut rows = Vec::from_iter(summary.map(Row::plain));
-    rows.extend(commands(&preview.undone));
+    rows.extend(steps(&preview.undone));
     rows.extend(consequences(groups(&preview.changes), palette));
     rows.extend(
         preview
@@ -102,21 +100,21 @@ fn effects(preview: &Preview, has_conflicts: bool, columns: usize, palette: &Pal
     );
     if !preview.redone.is_empty() {
         rows.push(Row::plain(format!("brings back {}", count(preview.redone.len(), "step"))));
-        rows.extend(commands(&preview.redone));
+        rows.extend(steps(&preview.redone));
     }
     if !preview.carried_on.is_empty() {
         rows.push(Row::of(
             format!("{} running then, and carrying on", count(preview.carried_on.len(), "step")),
             warning,
         ));
-        rows.extend(commands(&preview.carried_on));
+        rows.extend(steps(&preview.carried_on));
     }
     if !preview.irreversible.is_empty() {
         rows.push(Row::of(
             format!("cannot undo what {} did elsewhere", count(preview.irreversible.len(), "step")),
             warning,
         ));
-        rows.extend(commands(&preview.irreversible));
+        rows.extend(steps(&preview.irreversible));
     }
     let mut warn = |when: bool, text: String| rows.extend(when.then(|| Row::of(text, warning)));
     warn(!preview.contacted.is_empty(), format!("cannot undo: {}", connections(&preview.contacted)));

@@ -73,9 +73,8 @@ impl Runner for Folder {
 fn start_on_host(root: &Path, exec: &Exec, streams: Streams, relay: &mut Relay) -> Result<Process> {
     let workdir = exec.workdir.as_ref().map_or_else(|| root.to_owned(), |workdir| root.join(workdir));
     if !workdir.is_dir() {
-        return Err(
-            Error::usage(format!("{} is not a directory", workdir.display())).with_hint("check --workdir")
-        );
+        return Err(Error::usage(format!("{} is not a directory", workdir.display()))
+            .with_flag_hint("check --workdir", "check the working directory"));
     }
     let [output, errors] = relay.stand_between(streams.output, streams.errors).doing("pass on the output")?;
     let mut errors = File::from(errors);

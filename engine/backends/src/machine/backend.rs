@@ -182,6 +182,10 @@ impl Supervisor for LockedMachine<'_> {
         control::ensure_running(self.0, false)
     }
 
+    fn stop(&self) -> Result<()> {
+        control::save_and_stop(self.0)
+    }
+
     fn settle(&self) -> Result<()> {
         control::settled_state(self.0).map(drop)
     }

@@ -43,7 +43,11 @@ pub fn start(sandbox: &Sandbox, boot: bool) -> Result<()> {
 /// Saves a machine, and ends its supervisor.
 pub fn stop(sandbox: &Sandbox) -> Result<()> {
     MachineSpec::of(sandbox)?;
-    let _lock = lock_settled(sandbox)?;
+    save_and_stop(&*lock_settled(sandbox)?)
+}
+
+/// Like [`stop`], for a caller that holds the lock.
+pub(crate) fn save_and_stop(sandbox: &Sandbox) -> Result<()> {
     match settled_state(sandbox)? {
         SandboxState::Running => {
             ask(sandbox, Request::Stop(sandbox.engine.host.actor.clone()))?;

@@ -30,7 +30,7 @@ impl Accelerator {
             (_, Ok(())) => Ok(Self::Own),
             (Some(DriverKind::Kvm), Err(why)) => {
                 Err(Error::machine(format!("the kvm driver does not work here: {why}"))
-                    .with_hint("use `--driver qemu`"))
+                    .with_flag_hint("use `--driver qemu`", "use the qemu driver"))
             }
             (_, Err(_)) => Ok(Self::Emulation),
         }

@@ -147,7 +147,7 @@ impl Vm {
                     ErrorKind::Incompatible,
                     format!("a later belay saved it: its agent speaks protocol {protocol}, and this belay {PROTOCOL}"),
                 )
-                .with_hint("upgrade belay, or boot from its disk with --boot")),
+                .with_hint("upgrade belay, or boot from its disk with `belay sandbox start --boot`")),
                 answer => Ok(answer.is_some()),
             }
         })

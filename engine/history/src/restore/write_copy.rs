@@ -29,7 +29,8 @@ pub fn write_copy(
     if !top.is_dir() {
         let message =
             format!("that checkpoint does not have {}, which was moved or unmounted then", folder.place);
-        return Err(Error::new(ErrorKind::FolderGone, message).with_hint("choose another with --from"));
+        return Err(Error::new(ErrorKind::FolderGone, message)
+            .with_flag_hint("choose another with --from", "choose another checkpoint"));
     }
     let action = format!("write to {}", destination.display());
     let root = handles::open_dir(CWD, path_bytes(destination)).doing(&action)?;

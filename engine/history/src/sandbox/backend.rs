@@ -154,6 +154,9 @@ pub trait Supervisor {
     /// Starts the sandbox from head, unless it is running.
     fn start(&self) -> Result<()>;
 
+    /// Saves the sandbox, and ends its processes.
+    fn stop(&self) -> Result<()>;
+
     /// Waits until the supervisor has finished starting, exiting or serving an earlier request.
     fn settle(&self) -> Result<()>;
 

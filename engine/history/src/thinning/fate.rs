@@ -28,19 +28,15 @@ pub(crate) enum Fate {
 /// When each checkpoint was last used as the state before a command or a rewind.
 /// That may be long after the checkpoint was taken.
 fn relied_on(timeline: &Timeline) -> HashMap<CheckpointNumber, i64> {
-    let commands = timeline.steps.iter().map(|command| (command.started_at.as_second(), command.before));
+    let steps = timeline.steps.iter().map(|step| (step.started_at.as_second(), step.before));
     let rewinds = timeline.rewinds.iter().flat_map(|rewind| {
         rewind.planned.into_iter().chain([rewind.saved]).map(|number| (rewind.time.as_second(), number))
     });
-    commands
-        .chain(rewinds)
-        .collect::<BTreeSet<_>>()
-        .into_iter()
-        .map(|(time, number)| (number, time))
-        .collect()
+    steps.chain(rewinds).collect::<BTreeSet<_>>().into_iter().map(|(time, number)| (number, time)).collect()
 }
 
-/// Returns a function for the seconds from a given time to `now`. It counts only the days that contain one of `times`.
+/// Returns a function that gives a time's age in seconds. Only the days that contain one of `times` count, so history
+/// does not expire while belay is unused.
 fn ages(times: &[i64], now: i64) -> impl Fn(i64) -> i64 + use<> {
     let days = Vec::from_iter(times.iter().map(|time| time.div_euclid(DAY)).collect::<BTreeSet<_>>());
     let active = move |time: i64| match days.binary_search(&time.div_euclid(DAY)) {

@@ -3,6 +3,7 @@
 //!
 //! Each ecosystem is a [`Manager`]: it recognises its databases by their paths, and reads one at a time.
 
+use strum::IntoEnumIterator;
 mod apk;
 mod cargo;
 mod conda;
@@ -43,10 +44,11 @@ pub struct Unread {
 }
 
 /// A package ecosystem, named after its type in package URLs (purl).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, strum::Display)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, strum::Display, strum::EnumIter,
+)]
 #[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum Ecosystem {
     Deb,
     Apk,
@@ -62,20 +64,6 @@ pub enum Ecosystem {
 }
 
 impl Ecosystem {
-    const ALL: [Self; 11] = [
-        Self::Deb,
-        Self::Apk,
-        Self::Rpm,
-        Self::Alpm,
-        Self::Pypi,
-        Self::Conda,
-        Self::Npm,
-        Self::Cargo,
-        Self::Golang,
-        Self::Gem,
-        Self::Brew,
-    ];
-
     fn manager(self) -> &'static dyn Manager {
         match self {
             Self::Deb => &deb::Dpkg,
@@ -246,8 +234,7 @@ pub fn compare(
     {
         let parts: Vec<&[u8]> = file.path.parts().map(|part| &**part).collect();
         databases.extend(
-            Ecosystem::ALL
-                .into_iter()
+            Ecosystem::iter()
                 .filter_map(|ecosystem| Some((ecosystem, ecosystem.manager().recognize(file, &parts)?))),
         );
     }

@@ -139,7 +139,7 @@ pub(super) fn have_same_rows(db: &Connection, table: &Table, [a, b]: [&str; 2]) 
     db.query_row(&sql, [], |row| row.get(0))
 }
 
-/// Gives the live table all the rows that it has in `old`, and no others.
+/// Replaces the live table's rows with its rows in the `old` database.
 pub(super) fn copy_old_rows(db: &Connection, table: &Table) -> rusqlite::Result<()> {
     db.execute(&format!("DELETE FROM main.{}", table.name), [])?;
     insert(db, table, &table.columns, &format!("old.{} s", table.name), false)

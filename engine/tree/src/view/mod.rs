@@ -20,7 +20,7 @@ const CACHED_LISTINGS: std::num::NonZeroUsize = std::num::NonZeroUsize::new(64).
 
 pub struct FolderView {
     store: Arc<Store>,
-    slot: usize,
+    directory: usize,
     pub snapshot: Snapshot,
     pub unsaved: Arc<Unsaved>,
     /// A cache of directory listings, since lookups of many paths pass through the same few directories.
@@ -33,10 +33,10 @@ impl FolderView {
         Ok(Self::new(store, 0, store.get_value(hash)?, Arc::default()))
     }
 
-    pub fn new(store: &Arc<Store>, slot: usize, snapshot: Snapshot, unsaved: Arc<Unsaved>) -> Self {
+    pub fn new(store: &Arc<Store>, directory: usize, snapshot: Snapshot, unsaved: Arc<Unsaved>) -> Self {
         Self {
             store: Arc::clone(store),
-            slot,
+            directory,
             snapshot,
             unsaved,
             listings: Mutex::new(LruCache::new(CACHED_LISTINGS)),
@@ -45,7 +45,7 @@ impl FolderView {
 
     /// Returns a view of `snapshot` that shares this view's store and unsaved data.
     pub fn with_snapshot(&self, snapshot: Snapshot) -> Self {
-        Self::new(&self.store, self.slot, snapshot, Arc::clone(&self.unsaved))
+        Self::new(&self.store, self.directory, snapshot, Arc::clone(&self.unsaved))
     }
 
     /// Returns a view whose root is `root`, one of this view's directories.
@@ -116,14 +116,14 @@ impl FolderView {
 
 impl Tree for FolderView {
     fn root(&self) -> Result<Node> {
-        Ok(node(self.slot, &self.snapshot.root))
+        Ok(node(self.directory, &self.snapshot.root))
     }
 
     fn list(&self, directory: &Node) -> Result<Vec<(BString, Node)>> {
         Ok(self
             .entries(body(directory))?
             .iter()
-            .map(|entry| (entry.name.clone(), node(self.slot, entry)))
+            .map(|entry| (entry.name.clone(), node(self.directory, entry)))
             .collect())
     }
 
@@ -132,7 +132,7 @@ impl Tree for FolderView {
         Ok(entries
             .binary_search_by(|entry| BStr::new(&entry.name).cmp(name))
             .ok()
-            .map(|index| node(self.slot, &entries[index])))
+            .map(|index| node(self.directory, &entries[index])))
     }
 
     fn chunks(&self, node: &Node) -> Result<Chunks<'_>> {
@@ -169,7 +169,7 @@ fn body(node: &Node) -> &Body {
     }
 }
 
-fn node(slot: usize, entry: &Entry) -> Node {
+fn node(directory: usize, entry: &Entry) -> Node {
     let (kind, size, left_out) = match &entry.body {
         Body::File { size, .. } => (FileKind::File, *size, None),
         Body::Dir { .. } => (FileKind::Dir, 0, None),
@@ -187,6 +187,6 @@ fn node(slot: usize, entry: &Entry) -> Node {
         modified: Timestamp::new(meta.mtime.seconds, meta.mtime.nanoseconds as i32).unwrap_or_default(),
         left_out,
         xattrs: if meta.xattrs.is_empty() { Hash::ZERO } else { Hash::of(&encode(&meta.xattrs)) },
-        handle: Handle::Saved(slot, Box::new(entry.body.clone())),
+        handle: Handle::Saved(directory, Box::new(entry.body.clone())),
     }
 }

@@ -121,7 +121,11 @@ fn confirm(canvas: &mut Canvas, areas: &Areas, confirming: &Confirming) {
     };
     let mut rows = vec![goal, Row::new()];
     rows.extend(match &confirming.plan {
-        Some((_, Ok(plan))) => preview::of_plan(plan, columns, palette),
+        Some((_, Ok(plan))) => {
+            let refusal = plan.preview.as_ref().ok().and_then(|preview| preview.refusal.as_ref()?.remedy());
+            let advice = refusal.map(|remedy| Row::of(super::advice(remedy), palette[Role::Warning]));
+            preview::of_plan(plan, columns, palette).into_iter().chain(advice).collect()
+        }
         Some((_, Err(error))) => vec![Row::of(format!("no preview: {error}"), palette[Role::Warning])],
         None => vec![Row::of("looking at what would change…", palette[Role::Dim])],
     });

@@ -1,6 +1,7 @@
 //! Draws the dashboard's state. Nothing here does I/O, and only the rows in view are built.
 
 use belay_base::error::Remedy;
+use belay_base::quoting::quote;
 mod bars;
 mod detail;
 mod dialogs;
@@ -152,7 +153,11 @@ fn position(cursor: Cursor, length: usize, height: u16, palette: &Palette) -> Ro
 /// Words a remedy for someone who has the dashboard's keys, and cannot pass a flag.
 fn advice(remedy: &Remedy) -> String {
     match remedy {
-        Remedy::Advice(text) | Remedy::DiscardOr(_, text) => text.clone(),
+        Remedy::Advice(text) | Remedy::Flag { without: text, .. } => text.clone(),
+        Remedy::DiscardOr(path, advice) => format!(
+            "{advice}; or in a shell, `belay rewind --discard {}` goes back without saving that",
+            quote(path.as_bytes())
+        ),
         Remedy::StopOrForce => "stop it first, then try again".to_owned(),
         Remedy::KeepOrOverwrite(path) => {
             format!("Tab keeps {path} as it is, and Shift-Tab takes back the later changes there too")

@@ -13,7 +13,7 @@ use bstr::{BStr, BString};
 
 pub struct MachineTree {
     pub disk: Ext4,
-    /// Each mount's guest path and files. The index in this list is the slot in [`Handle::Saved`].
+    /// Each mount's guest path and files. The index in this list is the one in [`Handle::Saved`].
     pub mounts: Vec<(TreePath, Arc<FolderView>)>,
 }
 
@@ -33,7 +33,7 @@ impl MachineTree {
 
     fn owner(&self, node: &Node) -> &dyn Tree {
         match &node.handle {
-            Handle::Saved(slot, _) => &*self.mounts[*slot].1,
+            Handle::Saved(index, _) => &*self.mounts[*index].1,
             _ => &self.disk,
         }
     }

@@ -112,8 +112,8 @@ impl History {
     /// Returns the heading row of each run that has steps, keyed by the run's number.
     fn headings(&self) -> HashMap<RunNumber, Kind> {
         let mut headings = HashMap::new();
-        for (index, command) in self.timeline.steps.iter().enumerate() {
-            let Some(number) = command.run else { continue };
+        for (index, step) in self.timeline.steps.iter().enumerate() {
+            let Some(number) = step.run else { continue };
             let Ok(run) = self.timeline.runs.binary_search_by_key(&number, |run| run.number) else {
                 continue;
             };
@@ -147,7 +147,7 @@ impl History {
                     .sum()
             };
             let entry = Entry { kind, number, lane, passing: passing(&lanes) };
-            let run = self.command(&entry).and_then(|command| command.run);
+            let run = self.command(&entry).and_then(|step| step.run);
             let heading = run.and_then(|run| headings.remove(&run));
             // Hide the steps of a folded run, except one that starts a branch and has no heading to replace it.
             let is_hidden =

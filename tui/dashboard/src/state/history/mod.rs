@@ -76,8 +76,7 @@ impl History {
             .iter()
             .find(|checkpoint| checkpoint.head)
             .map_or(CheckpointNumber::FIRST, |checkpoint| checkpoint.id.number());
-        let saved_before =
-            timeline.steps.iter().filter(|command| command.saved).map(|command| command.before).collect();
+        let saved_before = timeline.steps.iter().filter(|step| step.saved).map(|step| step.before).collect();
         let mut history = Self {
             saved_before,
             timeline: Arc::new(timeline),
@@ -116,7 +115,7 @@ impl History {
     pub(crate) fn steps(&self, entry: &Entry) -> impl Iterator<Item = &Step> + Clone {
         let range = if let Kind::Run { first, last, .. } = entry.kind { first..last + 1 } else { 0..0 };
         let number = self.run(entry).map(|run| run.number);
-        self.timeline.steps[range].iter().filter(move |command| command.run == number)
+        self.timeline.steps[range].iter().filter(move |step| step.run == number)
     }
 
     pub(crate) fn checkpoint(&self, number: CheckpointNumber) -> Option<&Checkpoint> {
@@ -138,7 +137,7 @@ impl History {
     pub(crate) fn id(&self, entry: &Entry) -> Option<RowId> {
         match entry.kind {
             Kind::Now => Some(RowId::Now),
-            Kind::Step(_) => self.command(entry).map(|command| RowId::Step(command.id)),
+            Kind::Step(_) => self.command(entry).map(|step| RowId::Step(step.id)),
             Kind::Run { .. } => self.run(entry).map(|run| RowId::Run(run.number)),
             _ => entry.number.map(RowId::Checkpoint),
         }
@@ -157,12 +156,10 @@ impl History {
         own.or_else(|| {
             self.entries
                 .iter()
-                .rposition(|entry| self.command(entry).is_some_and(|command| command.before == number))
+                .rposition(|entry| self.command(entry).is_some_and(|step| step.before == number))
         })
         .or_else(|| {
-            let has = |command: &Step| {
-                command.after == Some(number) || self.parts(command).any(|part| part == number)
-            };
+            let has = |step: &Step| step.after == Some(number) || self.parts(step).any(|part| part == number);
             self.entries
                 .iter()
                 .position(|entry| self.command(entry).is_some_and(has))
@@ -179,10 +176,9 @@ impl History {
                 let to = Moment::Checkpoint(last.after.unwrap_or(last.before));
                 Some(Pair { from: first.before, to, owner: first.run.map(Owner::Run) })
             }
-            (_, Some(command)) => {
-                let to =
-                    if command.ended_at.is_none() { Moment::Now } else { Moment::Checkpoint(command.after?) };
-                Some(Pair { from: command.before, to, owner: Some(Owner::Step(command.step)) })
+            (_, Some(step)) => {
+                let to = if step.ended_at.is_none() { Moment::Now } else { Moment::Checkpoint(step.after?) };
+                Some(Pair { from: step.before, to, owner: Some(Owner::Step(step.step)) })
             }
             _ => self.step_to(entry.number?),
         }
@@ -195,7 +191,7 @@ impl History {
 
     /// Returns the pair for the changes just before a machine's command. If files changed, they get their own row.
     pub(super) fn folded_pair(&self, entry: &Entry) -> Option<Pair> {
-        self.step_to(self.command(entry).filter(|command| command.saved && self.saves_processes)?.before)
+        self.step_to(self.command(entry).filter(|step| step.saved && self.saves_processes)?.before)
     }
 
     /// Whether a pair is one that [`folded_pair`](Self::folded_pair) gives.
@@ -206,10 +202,8 @@ impl History {
 
     /// The state that a row ends in.
     pub(super) fn moment(&self, entry: &Entry) -> Moment {
-        let own = entry
-            .number
-            .or_else(|| self.command(entry).map(|command| command.before))
-            .map(Moment::Checkpoint);
+        let own =
+            entry.number.or_else(|| self.command(entry).map(|step| step.before)).map(Moment::Checkpoint);
         self.pair(entry).map(|pair| pair.to).or(own).unwrap_or(Moment::Now)
     }
 
@@ -218,7 +212,7 @@ impl History {
     pub(super) fn target(&self, entry: &Entry) -> Option<&Checkpoint> {
         self.checkpoint(match (entry.kind, self.command(entry)) {
             (Kind::Checkpoint, _) => entry.number?,
-            (_, Some(command)) => command.before,
+            (_, Some(step)) => step.before,
             _ => self.pair(entry)?.from,
         })
     }
@@ -226,7 +220,7 @@ impl History {
     /// Returns a row's trace id and span id.
     pub(super) fn span(&self, entry: &Entry) -> Option<(&str, &str)> {
         let (trace, span) = match self.command(entry).or_else(|| self.steps(entry).next()) {
-            Some(command) => (&command.trace_id, &command.span_id),
+            Some(step) => (&step.trace_id, &step.span_id),
             None => self
                 .checkpoint(entry.number.unwrap_or(self.head))
                 .map(|checkpoint| (&checkpoint.trace_id, &checkpoint.span_id))?,
@@ -267,10 +261,10 @@ impl History {
     }
 
     /// Returns the checkpoints that a watcher took while `command` ran, which hold some of its changes.
-    fn parts<'a>(&'a self, command: &'a Step) -> impl Iterator<Item = CheckpointNumber> + 'a {
+    fn parts<'a>(&'a self, step: &'a Step) -> impl Iterator<Item = CheckpointNumber> + 'a {
         let parent = |number: &CheckpointNumber| self.parent(*number);
-        std::iter::successors(command.after.as_ref().and_then(parent), parent).take_while(|&number| {
-            number > command.before
+        std::iter::successors(step.after.as_ref().and_then(parent), parent).take_while(|&number| {
+            number > step.before
                 && !self.saved_before.contains(&number)
                 && self.checkpoint(number).is_some_and(|own| own.cause == Cause::Watch)
         })
