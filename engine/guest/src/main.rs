@@ -23,6 +23,7 @@ mod program;
 mod replace;
 mod requests;
 mod session;
+mod sessions;
 mod trial;
 mod unpack;
 
@@ -40,7 +41,7 @@ use crate::link::Link;
 use crate::mounts::Mounts;
 use crate::network::Network;
 use crate::requests::Requests;
-use crate::session::Sessions;
+use crate::sessions::Sessions;
 
 fn main() -> io::Result<ExitCode> {
     let arguments: Vec<String> =

@@ -1,7 +1,9 @@
 //! Loads kernel modules on request. The kernel runs the guest agent for this, since an image may lack `modprobe`.
 
 use std::ffi::CString;
-use std::fs::{self, File};
+use std::fs::{
+    File, {self},
+};
 use std::io;
 use std::path::PathBuf;
 

@@ -4,7 +4,9 @@ use std::collections::HashSet;
 use std::error::Error;
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{self, Read};
+use std::io::{
+    Read, {self},
+};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 

@@ -1,7 +1,9 @@
 //! Sets up the tunnel device and the loopback interface, as the `ip` command would.
 
 use std::ffi::CStr;
-use std::fs::{self, File};
+use std::fs::{
+    File, {self},
+};
 use std::io;
 use std::net::Ipv4Addr;
 
