@@ -112,7 +112,7 @@ fn sql_stays_with_the_crates_that_own_a_database() {
 
 #[test]
 fn advice_for_every_front_end_names_a_flag_only_in_a_whole_command() {
-    let [hint, command] = [r#"\.with_hint\((?:\s|format!\()*"([^"]*)""#, "`belay [^`]*`"]
+    let [hint, command] = [r#"\.with_hint\((?:\s|format!\()*"([^"]*)""#, "`[a-z]+ [^`]*`"]
         .map(|pattern| Regex::new(pattern).unwrap());
     // Only the command line can bisect, evaluate, import or launch an agent.
     let shared = |file: &Source| {

@@ -59,7 +59,7 @@ pub(crate) fn image_name(packages: &[String]) -> Result<String> {
     };
     if let Some(bad) = packages.iter().find(|name| !is_name(name)) {
         return Err(Error::usage(format!("{bad:?} is not the name of a Debian package"))
-            .with_hint("give --package once for each"));
+            .with_flag_hint("give --package once for each", "name one package at a time"));
     }
     let extra: BTreeSet<&str> =
         packages.iter().map(String::as_str).filter(|name| !BASE_PACKAGES.contains(name)).collect();
@@ -149,7 +149,7 @@ fn command(engine: &Engine) -> Result<Command> {
             ErrorKind::MissingTool,
             "building an image needs root, or user namespaces with subordinate ids",
         )
-        .with_hint("`belay setup` builds it through sudo; give it the same --package flags"));
+        .with_hint("`belay setup` builds it through sudo; give it the same packages"));
     }
     let mut sudo = Command::new(tools::SUDO.find(host)?);
     sudo.arg("--preserve-env=http_proxy,https_proxy,no_proxy").arg(program);

@@ -87,7 +87,7 @@ impl Tool {
                     format!("{} is not installed; it {}", self.name, self.purpose),
                 )
                 .with_hint(format!(
-                    "`belay setup` installs it (the package {}); a --folder sandbox needs nothing",
+                    "`belay setup` installs it (the package {}); a folder sandbox needs nothing",
                     self.package(host)
                 ))
             })

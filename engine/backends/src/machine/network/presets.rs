@@ -93,7 +93,7 @@ impl Preset {
             let Self { name, package, .. } = self;
             let message = format!("{name} has no hosts: the image has no {} to ask", &name[1..]);
             return Err(Error::new(ErrorKind::MissingTool, message).with_hint(format!(
-                "use an image that has it, as with --package {package}, or allow the hosts by name"
+                "use an image that has it, as with `belay sandbox create --package {package}`, or allow the hosts by name"
             )));
         }
         Ok(targets)
