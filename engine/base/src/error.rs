@@ -1,8 +1,6 @@
 //! The engine's error type, which has a kind, a message, and often a [`Remedy`] for the user.
 
-use std::fmt::{
-    Display, {self},
-};
+use std::fmt::{self, Display};
 use std::io;
 use std::sync::Arc;
 

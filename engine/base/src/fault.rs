@@ -23,12 +23,8 @@ mod absent {
 
 #[cfg(debug_assertions)]
 mod present {
-    use std::fs::{
-        File, {self},
-    };
-    use std::io::{
-        Write, {self},
-    };
+    use std::fs::{self, File};
+    use std::io::{self, Write};
     use std::path::{Path, PathBuf};
     use std::sync::OnceLock;
 

@@ -13,9 +13,7 @@ use std::sync::Arc;
 
 use belay_base::error::reason;
 use belay_base::path::TreePath;
-use rustix::fs::inotify::{
-    CreateFlags, ReadFlags, WatchFlags, {self},
-};
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
 use crate::ledger::{Depth, Ledger};

@@ -21,9 +21,7 @@ use rustix::fs::{
     AtFlags, FileType, Mode, Timespec, Timestamps, {self as sys},
 };
 
-use crate::attributes::{
-    if_permitted, owner, {self},
-};
+use crate::attributes::{self, if_permitted, owner};
 use crate::plan::Plan;
 
 /// Up to this many paths are synced one by one. With more, it is cheaper to sync the whole filesystem.

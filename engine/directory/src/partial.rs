@@ -1,11 +1,7 @@
 //! Tells an interrupted copy of a snapshot from a directory that holds someone's work.
 
-use std::fs::{
-    File, {self},
-};
-use std::io::{
-    Read, {self},
-};
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 

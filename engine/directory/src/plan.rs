@@ -6,9 +6,7 @@ use belay_base::error::Result;
 use belay_base::path::TreePath;
 use belay_store::Store;
 use belay_tree::files::{LeftOut, pair_by_name};
-use belay_tree::git::{
-    DOT_GIT, Role, {self},
-};
+use belay_tree::git::{self, DOT_GIT, Role};
 use belay_tree::handles::folded;
 use belay_tree::left_out::LeftOutReason;
 use belay_tree::snapshot::{Body, Entry, Meta};

@@ -1,9 +1,7 @@
 //! The rules that leave paths out of a folder's checkpoints: exclude patterns, `.belayignore` files and cache tags.
 
 use std::fs::File;
-use std::io::{
-    Read, {self},
-};
+use std::io::{self, Read};
 use std::os::fd::BorrowedFd;
 
 use belay_base::error::{Error, ErrorKind, Result, reason};

@@ -1,12 +1,8 @@
 //! Boots the guest, from the initramfs to a mounted disk.
 
 use std::ffi::CStr;
-use std::fs::{
-    File, Metadata, OpenOptions, Permissions, {self},
-};
-use std::io::{
-    Write, {self},
-};
+use std::fs::{self, File, Metadata, OpenOptions, Permissions};
+use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};

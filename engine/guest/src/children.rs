@@ -2,9 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{
-    PipeReader, PipeWriter, Read, Write, {self},
-};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};

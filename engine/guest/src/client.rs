@@ -1,15 +1,11 @@
 //! The `belay` command that programs in the machine run. The host parses the arguments and writes the answer's text.
 
-use std::io::{
-    BufRead, IsTerminal, Read, Write, {self},
-};
+use std::io::{self, BufRead, IsTerminal, Read, Write};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
-use belay_wire::frame::{
-    MAX_FRAME, {self},
-};
+use belay_wire::frame::{self, MAX_FRAME};
 use belay_wire::inside::{Answer, Request, RestoreCause};
 
 use crate::requests::{Completion, address};

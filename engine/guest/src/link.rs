@@ -1,9 +1,7 @@
 //! Sends messages to the host, and holds them back while the machine is frozen.
 
 use std::fs::File;
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::sync::mpsc::{Sender, channel};
 
 use belay_wire::{ToHost, frame};

@@ -1,9 +1,7 @@
 //! Reads and writes coding agents' login files, which the host preserves across a rewind.
 
 use std::fs::File;
-use std::io::{
-    Read, Write, {self},
-};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::Path;
 use std::time::{Duration, SystemTime};

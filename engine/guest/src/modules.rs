@@ -1,9 +1,7 @@
 //! Loads kernel modules on request. The kernel runs the guest agent for this, since an image may lack `modprobe`.
 
 use std::ffi::CString;
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::io;
 use std::path::PathBuf;
 

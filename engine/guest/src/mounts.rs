@@ -2,12 +2,8 @@
 
 use std::collections::HashSet;
 use std::ffi::{CString, OsStr};
-use std::fs::{
-    File, {self},
-};
-use std::io::{
-    Read, Write, {self},
-};
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;

@@ -2,18 +2,14 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{
-    Read, {self},
-};
+use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
-use belay_wire::terminal::{
-    Terminals, {self},
-};
+use belay_wire::terminal::{self, Terminals};
 use belay_wire::{Attachment, CHUNK, Output, Program};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::Uid;

@@ -1,12 +1,8 @@
 //! Puts paths back on the disk, for `belay restore`. Everything is unpacked and checked before any path changes.
 
 use std::ffi::OsStr;
-use std::fs::{
-    Permissions, {self},
-};
-use std::io::{
-    Read, {self},
-};
+use std::fs::{self, Permissions};
+use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};

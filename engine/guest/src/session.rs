@@ -1,9 +1,7 @@
 //! One open stream, with a queue for input and a flow control window for output.
 
 use std::fs::File;
-use std::io::{
-    Read, {self},
-};
+use std::io::{self, Read};
 use std::sync::mpsc::{Receiver, Sender};
 use std::sync::{Arc, Mutex, OnceLock};
 

@@ -1,7 +1,7 @@
 //! The open streams. Each task that the host sends gets a [`Session`], and a thread of its own.
 
 use std::collections::HashMap;
-use std::io::{self};
+use std::io;
 use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex, OnceLock};
 

@@ -3,12 +3,8 @@
 //! Those programs must keep running, since the task may be to start a server. So the verifier's directories exist only
 //! in its own mount namespace, and the agent loses `CAP_SYS_PTRACE`, the right to access other processes.
 
-use std::fs::{
-    File, {self},
-};
-use std::io::{
-    Read, {self},
-};
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};

@@ -11,9 +11,7 @@ use rusqlite::{Connection, OpenFlags, ToSql, TransactionBehavior};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::upgrade::{
-    Step, {self},
-};
+use super::upgrade::{self, Step};
 use crate::lock::{Access, Lock};
 
 const PACKS: &str = "CREATE TABLE packs (id INTEGER PRIMARY KEY, bytes INTEGER NOT NULL)";

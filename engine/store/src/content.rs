@@ -2,9 +2,7 @@
 //! pieces around it. An SQLite database is split into its pages.
 
 use std::fs::File;
-use std::io::{
-    Read, Seek, {self},
-};
+use std::io::{self, Read, Seek};
 use std::os::unix::fs::MetadataExt;
 
 use belay_base::error::{Error, Result};

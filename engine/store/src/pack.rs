@@ -6,12 +6,8 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::fs::{
-    File, {self},
-};
-use std::io::{
-    BufWriter, Write, {self},
-};
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 

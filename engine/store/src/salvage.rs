@@ -1,12 +1,8 @@
 //! Verifies every pack against its hashes, and recovers the readable objects from a damaged pack.
 
 use std::collections::HashSet;
-use std::fs::{
-    File, {self},
-};
-use std::io::{
-    BufRead, BufReader, Read, Seek, SeekFrom, {self},
-};
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use belay_base::error::Result;

@@ -1,9 +1,7 @@
 //! Short-lived temporary directories. They may hold copies of the user's databases, so any that a killed process leaves
 //! behind are soon deleted.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::path::Path;
 
 use belay_base::error::Result;

@@ -3,9 +3,7 @@
 //! A pack that the catalog does not list is deleted only if it has a marker. A pack without a marker may hold good
 //! data, and the catalog may be what is wrong.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};

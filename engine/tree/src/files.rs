@@ -3,9 +3,7 @@
 //! A folder's snapshot and a machine's disk each provide a [`Tree`]. [`Files`] adds lookup by path, so the code for
 //! diffs, packages and copies is written once for both.
 
-use std::io::{
-    Read, {self},
-};
+use std::io::{self, Read};
 use std::sync::Arc;
 
 use belay_base::error::{Context, Error, ErrorKind, Result};

@@ -1,11 +1,7 @@
 //! Rates the risk of a single program from its name and arguments.
 
-use super::Effect::{
-    Destructive, ReadOnly, Unknown, {self},
-};
-use super::Reach::{
-    Files, System, World, {self},
-};
+use super::Effect::{self, Destructive, ReadOnly, Unknown};
+use super::Reach::{self, Files, System, World};
 use super::shell::{Claim, Walk};
 use super::targets;
 

@@ -3,17 +3,13 @@
 use std::path::PathBuf;
 
 use brush_parser::ast::{
-    Command, CommandPrefixOrSuffixItem as Item, CompoundCommand as Compound, CompoundList,
-    IoFileRedirectKind, IoFileRedirectTarget, IoRedirect, RedirectList, {self},
+    self, Command, CommandPrefixOrSuffixItem as Item, CompoundCommand as Compound, CompoundList,
+    IoFileRedirectKind, IoFileRedirectTarget, IoRedirect, RedirectList,
 };
-use brush_parser::word::{
-    WordPiece, WordPieceWithSource, {self},
-};
+use brush_parser::word::{self, WordPiece, WordPieceWithSource};
 use brush_parser::{Parser, ParserOptions};
 
-use super::targets::{
-    Target, {self},
-};
+use super::targets::{self, Target};
 use super::{Effect, Outline, Place, Reach, Risk, Targets, below_home};
 
 /// The parser recurses and backtracks, so a line that exceeds these limits is not parsed, only split into words.

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use rustix::fs::OFlags;
 
 use crate::path::{TreePath, host_path, path_bytes};
-use crate::sys::processes::{self};
+use crate::sys::processes;
 
 pub struct OpenForWriting {
     pub path: TreePath,

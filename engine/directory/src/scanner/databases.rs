@@ -2,18 +2,14 @@
 //! while a program writes to them.
 
 use std::fs::File;
-use std::io::{
-    Read, {self},
-};
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use belay_base::path::TreePath;
 use belay_store::{at, sqlite_pages};
 use belay_tree::handles;
-use belay_tree::sqlite::{
-    ReadLock, {self},
-};
+use belay_tree::sqlite::{self, ReadLock};
 use bstr::{BStr, BString};
 use rustix::fs::{FileType, Stat, fstat};
 

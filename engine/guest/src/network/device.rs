@@ -1,9 +1,7 @@
 //! Sets up the tunnel device and the loopback interface, as the `ip` command would.
 
 use std::ffi::CStr;
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::io;
 use std::net::Ipv4Addr;
 

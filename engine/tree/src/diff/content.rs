@@ -7,9 +7,7 @@ use belay_base::text::{Encoding, SNIFFED, Text};
 use bytesize::ByteSize;
 
 use super::Diff;
-use super::sqlite::{
-    SchemaChange, TableDiff, {self},
-};
+use super::sqlite::{self, SchemaChange, TableDiff};
 use super::text::{Side, TextDiff};
 use crate::changes::{Change, FileChange, have_same_bytes};
 use crate::files::{FileKind, Files, Node};

@@ -2,9 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::ops::Range;
 
 use belay_base::error::{Context, Result};

@@ -2,9 +2,7 @@
 
 use rusqlite::Connection;
 
-use super::rows::{
-    LIVE, NEW, OLD, prefixed, {self},
-};
+use super::rows::{self, LIVE, NEW, OLD, prefixed};
 use super::schema::{Table, all, same_values};
 
 /// The writes to the live table since the change. Temporary tables hold them while the live table is rebuilt.

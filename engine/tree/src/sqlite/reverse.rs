@@ -7,9 +7,7 @@ use std::time::Duration;
 use belay_base::words::count;
 use rusqlite::{Connection, ErrorCode, OptionalExtension};
 
-use super::copy::{
-    Copy, {self},
-};
+use super::copy::{self, Copy};
 use super::migration::LaterRows;
 use super::rows::{ChangedRows, Counts, LIVE, NEW, OLD, copy_old_rows, have_same_rows};
 use super::schema::{Kind, Schema, Table, quote};

@@ -1,8 +1,6 @@
 //! The virtio disk. It has no cache to flush, because only checkpoints make data durable.
 
-use std::io::{
-    Read, Write, {self},
-};
+use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};

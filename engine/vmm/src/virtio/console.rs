@@ -1,8 +1,6 @@
 //! A virtio console with one port, which carries the channel. The host's end of the port is a socket.
 
-use std::io::{
-    Read, Write, {self},
-};
+use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
