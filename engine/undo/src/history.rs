@@ -37,6 +37,8 @@ pub struct StepStatuses<'a> {
     pub head: CheckpointNumber,
     /// Head and all its ancestors.
     lineage: HashSet<CheckpointNumber>,
+    /// The checkpoints that an undo left behind only because its result was equal to an earlier checkpoint.
+    passed_over: HashSet<CheckpointNumber>,
     /// For each step number, the step's last undo or redo whose checkpoint is in `lineage`.
     last_moves: HashMap<StepNumber, &'a Rewind>,
     launchers: HashSet<StepNumber>,
@@ -57,7 +59,8 @@ impl<'a> StepStatuses<'a> {
         let lineage = HashSet::from_iter(timeline.ancestry(head));
         let moves = timeline.rewinds.iter().filter(|own| own.is_in(&lineage));
         let last_moves = moves.flat_map(|own| own.steps.iter().map(move |&step| (step, own))).collect();
-        Self { timeline, head, lineage, last_moves, launchers: launchers(&timeline.steps) }
+        let passed_over = passed_over(timeline, &lineage);
+        Self { timeline, head, lineage, passed_over, last_moves, launchers: launchers(&timeline.steps) }
     }
 
     /// Whether `step` only launched an agent or a shell, whose commands are recorded as separate steps.
@@ -71,6 +74,12 @@ impl<'a> StepStatuses<'a> {
             return !last.is_redo;
         }
         let (all, is_empty) = (self.stretches(step), |own: &Stretch| own.to == Moment::Checkpoint(own.from));
+        let has_no_changes = step.is_read_only() || all.iter().all(is_empty);
+        if has_no_changes && self.passed_over.contains(&step.after.unwrap_or(step.before)) {
+            // The undo was of other steps, unless it named this one too.
+            let last = self.timeline.rewinds.iter().rfind(|own| own.steps.contains(&step.step));
+            return last.is_some_and(|last| !last.is_redo);
+        }
         match all.iter().all(is_empty) {
             true => all.last().is_none_or(|last| !self.lineage.contains(&last.from)),
             false => self.live_stretches(step).iter().all(is_empty),
@@ -226,4 +235,18 @@ impl<'a> History<'a> {
             Moment::Now => self.sandbox.backend.unsaved_host_edits(self.sandbox, self.live()?),
         }
     }
+}
+
+/// Finds the checkpoints off the `lineage` that were last left by an undo of some files, and not by a rewind.
+fn passed_over(timeline: &Timeline, lineage: &HashSet<CheckpointNumber>) -> HashSet<CheckpointNumber> {
+    let (mut passed, mut seen) = (HashSet::new(), HashSet::new());
+    for moved in timeline.rewinds.iter().rev() {
+        let counts =
+            moved.planned.is_some() && (lineage.contains(&moved.target) || passed.contains(&moved.target));
+        let left = timeline
+            .ancestry(moved.saved)
+            .take_while(|number| !lineage.contains(number) && seen.insert(*number));
+        passed.extend(left.filter(|_| counts));
+    }
+    passed
 }

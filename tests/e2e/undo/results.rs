@@ -163,3 +163,23 @@ fn an_agent_that_wrote_to_one_of_many_paths_hears_of_their_undo() {
     world.run("undo -y");
     assert_has(&two.news(), "Undone");
 }
+
+#[test]
+fn a_later_step_that_changed_nothing_is_not_undone_along_with_another() {
+    let world = World::new();
+    world.sh("touch a");
+    world.init_repository();
+    world.track();
+    for line in ["git branch topic", "git stash push -q", "ls"] {
+        world.run(&format!("exec -- {line}"));
+    }
+    let undone = || crate::fields(&world.json("step ls"), &["undone"]).join(" ");
+    world.run("undo --step 1 -y");
+    assert_eq!(undone(), "true false false");
+    world.run("redo -y");
+    assert_eq!(undone(), "false false false");
+    crate::assert_refused(&world, "undo --step 2 -y", "changed no file here");
+    world.run("rewind --to 1 -y");
+    world.run("rewind --to 0 -y");
+    assert_eq!(undone(), "true true true");
+}
