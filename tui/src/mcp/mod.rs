@@ -1,7 +1,6 @@
 //! The MCP server. [`tools`] describes the tools that it offers, and [`calls`] carries them out.
 
 use belay_base::error::Remedy;
-use belay_base::quoting::quote;
 mod calls;
 mod lines;
 mod tools;
@@ -206,7 +205,7 @@ impl Reporter for Listener {
 fn advice(remedy: &Remedy) -> String {
     match remedy {
         Remedy::Advice(text) | Remedy::Flag { without: text, .. } => text.clone(),
-Remedy::DiscardOr(path, advice) => format!("{advice}; or in a shell, `belay rewind --discard {}` goes back without saving that", quote(path.as_bytes())),
+        Remedy::DiscardOr(path, advice) => belay_view::words::or_discard_in_a_shell(advice, path),
         Remedy::StopOrForce => "stop it first, then call again".to_owned(),
         Remedy::KeepOrOverwrite(path) => format!(
             "`keep: [{}]` leaves that as it is, and `overwrite: true` takes back the later changes there too",

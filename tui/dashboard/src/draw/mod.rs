@@ -1,7 +1,6 @@
 //! Draws the dashboard's state. Nothing here does I/O, and only the rows in view are built.
 
 use belay_base::error::Remedy;
-use belay_base::quoting::quote;
 mod bars;
 mod detail;
 mod dialogs;
@@ -154,10 +153,7 @@ fn position(cursor: Cursor, length: usize, height: u16, palette: &Palette) -> Ro
 fn advice(remedy: &Remedy) -> String {
     match remedy {
         Remedy::Advice(text) | Remedy::Flag { without: text, .. } => text.clone(),
-        Remedy::DiscardOr(path, advice) => format!(
-            "{advice}; or in a shell, `belay rewind --discard {}` goes back without saving that",
-            quote(path.as_bytes())
-        ),
+        Remedy::DiscardOr(path, advice) => belay_view::words::or_discard_in_a_shell(advice, path),
         Remedy::StopOrForce => "stop it first, then try again".to_owned(),
         Remedy::KeepOrOverwrite(path) => {
             format!("Tab keeps {path} as it is, and Shift-Tab takes back the later changes there too")
