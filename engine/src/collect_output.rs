@@ -56,7 +56,18 @@ pub fn exec_unattended(
     input: &[u8],
     limit: Duration,
 ) -> Result<(Finished, Printed)> {
-    let (streams, tails) = Tails::start(&sandbox.engine, input, KEPT_BYTES).doing("capture the output")?;
+    exec_keeping(sandbox, exec, input, limit, KEPT_BYTES)
+}
+
+/// Like [`exec_unattended`], and keeps the last `kept` bytes of each stream.
+pub(crate) fn exec_keeping(
+    sandbox: &Sandbox,
+    exec: &Exec,
+    input: &[u8],
+    limit: Duration,
+    kept: usize,
+) -> Result<(Finished, Printed)> {
+    let (streams, tails) = Tails::start(&sandbox.engine, input, kept).doing("capture the output")?;
     let running = exec::exec(sandbox, &Exec { own_group: true, ..exec.clone() }, streams)?;
     let remote = running.remote();
     let kill = || remote.signal(Signal::KILL.as_raw());

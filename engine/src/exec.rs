@@ -1,6 +1,11 @@
 //! Runs a command in a sandbox, between two checkpoints.
 
+use crate::detached::{Launched, launch};
+use crate::output::{LiveOutput, Secrets};
+use belay_base::ids::StepId;
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -8,7 +13,7 @@ use belay_backends::kinds::runner_of;
 use belay_backends::output::Relay;
 use belay_backends::program::{Exec, Process, Remote, Streams};
 use belay_base::error::{Error, Result, reason};
-use belay_base::masking::{mask, mask_given};
+use belay_base::masking::mask;
 use belay_base::quoting::quote;
 use belay_base::risk::{Place, Risk};
 use belay_history::sandbox::Sandbox;
@@ -26,11 +31,20 @@ const FAILED: i32 = 125;
 pub struct Running {
     step: OpenStep,
     span: tracing::Span,
-    process: Process,
-    relay: Relay,
-    /// The command's variables and arguments, with credentials not masked.
-    given: String,
-    is_detached: bool,
+    program: Program,
+}
+
+enum Program {
+    Attached {
+        process: Process,
+        relay: Relay,
+        output: Box<LiveOutput>,
+    },
+    /// The program runs under a helper. If it has failed already, what it printed goes to `errors`.
+    Detached {
+        launched: Launched,
+        errors: File,
+    },
 }
 
 /// Takes a checkpoint, then starts the command: in the machine, or on the host in the folder.
@@ -70,55 +84,89 @@ pub fn exec(sandbox: &Sandbox, exec: &Exec, streams: Streams) -> Result<Running>
     let variables = exec.env.iter().map(|(name, value)| format!("{}={}", name.display(), value.display()));
     let given =
         Vec::from_iter(variables.chain(exec.argv.iter().map(|word| word.display().to_string()))).join(" ");
-    let mut relay = Relay::default();
-    let exec = &Exec { env, ..exec.clone() };
-    let process = span.in_scope(|| runner.spawn(&lock_settled(sandbox)?, exec, streams, &mut relay));
-    match process {
-        Ok(process) => Ok(Running { step, span, process, relay, given, is_detached: exec.detach }),
+    let (exec, id) = (Exec { env, ..exec.clone() }, step.step().id);
+    let program = span.in_scope(|| {
+        if exec.detach {
+            return Ok(Program::Detached {
+                launched: launch(sandbox, id, exec, given)?,
+                errors: streams.errors.into(),
+            });
+        }
+        let (mut relay, secrets) = (Relay::default(), Secrets { line: step.step().line.clone(), given });
+        let process = runner.spawn(&lock_settled(sandbox)?, &exec, streams, &mut relay)?;
+        Ok(Program::Attached {
+            process,
+            output: Box::new(LiveOutput::start(sandbox, id, secrets, relay.excerpt())),
+            relay,
+        })
+    });
+    match program {
+        Ok(program) => Ok(Running { step, span, program }),
         Err(error) => Err(step.abandon(error)),
     }
 }
 
 impl Running {
     pub fn remote(&self) -> Remote {
-        self.process.remote()
+        match &self.program {
+            Program::Attached { process, .. } => process.remote(),
+            Program::Detached { .. } => Remote::default(),
+        }
+    }
+
+    pub fn step(&self) -> StepId {
+        self.step.step().id
     }
 
     /// Waits for the command to end, calls `ended`, and then takes the checkpoint after the command.
     pub fn wait(self, ended: impl FnOnce()) -> Result<Finished> {
-        let Self { step, span, process, relay, given, is_detached } = self;
-        let outcome = process.wait(is_detached, &relay, &*step.sandbox.engine.reporter);
-        ended();
-        let (printed, failure) = relay.finish();
-        if !is_detached {
-            step.keep_output(mask_given(&given, printed));
-        }
-        let (pid, code) = match (outcome, failure) {
-            (Ok((pid, _)), Some(error)) => {
-                step.sandbox
-                    .engine
-                    .reporter
-                    .notice(&format!("the command's output is cut short: {}", reason(&error)));
-                (pid, FAILED)
-            }
-            (Ok(outcome), None) => outcome,
-            (Err(error), _) => {
+        let Self { step, span, program } = self;
+        let (pid, exit_code) = match program.wait(&step, ended) {
+            Ok(outcome) => outcome,
+            Err(error) => {
                 mark_failed(&span, &error);
                 return Err(step.abandon(error));
             }
         };
-        let exit_code = (!is_detached || pid.is_none()).then_some(code);
         span.record("process.pid", pid.map(i64::from)).record("process.exit.code", exit_code);
-        if code != 0 {
+        if let Some(code) = exit_code.filter(|&code| code != 0) {
             span.record("error.type", "_OTHER");
             mark_failed(&span, format_args!("exit code {code}"));
         }
         drop(span);
-        let finished = match pid.filter(|_| is_detached) {
+        let finished = match pid.filter(|_| exit_code.is_none()) {
             Some(pid) => step.detach(pid),
             None => step.end(exit_code, true),
         };
         Ok(Finished { pid, ..finished? })
+    }
+}
+
+impl Program {
+    /// Returns the process id, and the exit code unless the program runs on in the background.
+    fn wait(self, step: &OpenStep, ended: impl FnOnce()) -> Result<(Option<u32>, Option<i32>)> {
+        let (sandbox, reporter) = (&step.sandbox, &*step.sandbox.engine.reporter);
+        match self {
+            Self::Detached { launched: Launched { pid, failure }, mut errors } => {
+                ended();
+                if failure.is_some() {
+                    // A failed write is ignored, since the exit code reports the failure too.
+                    let _ = errors.write_all(sandbox.output_of(step.step())?.unwrap_or_default().as_bytes());
+                }
+                Ok((pid, failure))
+            }
+            Self::Attached { process, relay, output } => {
+                let outcome = process.wait(&relay, reporter, &|_| ());
+                ended();
+                let (printed, failure) = relay.finish();
+                output.finish(printed, || Ok(sandbox.clone()));
+                let (pid, code) = outcome?;
+                failure.iter().for_each(|error| {
+                    reporter.notice(&format!("the command's output is cut short: {}", reason(error)))
+                });
+                Ok((pid, Some(if failure.is_some() { FAILED } else { code })))
+            }
+        }
     }
 }
 

@@ -60,6 +60,12 @@ pub fn forget(sandbox: &Sandbox, paths: &[TreePath]) -> Result<Forgotten> {
             rows.replace_state(*number, &state.with_snapshots(&Vec::from_iter(snapshots)).to_json())?;
         }
         paths.iter().try_for_each(|path| rows.forget_reviews_of(path))?;
+        // A comment quotes its lines.
+        for comment in
+            rows.comments()?.iter().filter(|own| paths.iter().any(|path| own.path.starts_with(path)))
+        {
+            rows.remove_comment(comment.number)?;
+        }
         rows.set_watch_bases(&[])?;
         let details = json!({"paths": quote_all(paths), "count": states.len()});
         rows.log(Event::new(LogKind::Forget, &sandbox.engine.host.actor, details))

@@ -33,8 +33,8 @@ pub fn run_helper(
     let (job, host) =
         <(Job, Host)>::deserialize(&mut input).map_err(|_| Error::usage("this command is belay's own"))?;
     drop(input);
-    // A terminal keeper does not exit for a store upgrade, because only the user may end the programs in it.
-    if !matches!(job, Job::KeepTerminals(_)) {
+    // These helpers do not exit for a store upgrade, because only the user may end the programs that depend on them.
+    if !matches!(job, Job::KeepTerminals(_) | Job::RunDetached(_)) {
         belay_store::make_way_for_upgrades(host.store.clone());
     }
     let join = |host| Engine::join(host, wiring(agents));
@@ -44,6 +44,7 @@ pub fn run_helper(
             inside::answer(&join(host)?, sandbox, request, &recorder, answer)
         }
         Job::KeepTerminals(sandbox) => keeper::keep(&join(host)?.sandbox_by_id(sandbox)?),
+        Job::RunDetached(detached) => crate::detached::run(*detached, || join(host.clone())),
         Job::Supervise(launch) => {
             let recorder = Recorder::install(host.span_database());
             supervisor::supervise(&join(host)?, *launch, &recorder)

@@ -7,6 +7,9 @@
 
 pub mod checkpoint;
 pub mod collect_output;
+pub mod comments;
+mod detached;
+pub mod diff_drivers;
 pub mod exec;
 pub mod file_history;
 pub mod forget;
@@ -14,11 +17,15 @@ pub mod fork;
 pub mod fork_folders;
 pub mod helper;
 pub mod integrity;
+pub mod isolation;
 pub mod lookup;
+pub mod output;
+pub mod processes;
 pub mod steps;
 pub mod terminal;
 pub mod throwaway;
 pub mod transfer;
+pub mod viewed;
 pub mod watching;
 pub mod wiring;
 

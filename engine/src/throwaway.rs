@@ -45,6 +45,16 @@ impl Throwaway {
         fork_as(&original, &name(purpose)?, Moment::Checkpoint(from), None, Some(throwaway)).map(Self)
     }
 
+    /// Forks checkpoint `from` to look around in it. The fork has no network, and its agents stay frozen.
+    pub fn offline_fork(original: &Sandbox, purpose: &str, from: CheckpointNumber) -> Result<Self> {
+        Self::fork(
+            &original.current()?,
+            purpose,
+            from,
+            ThrowawaySettings::new(Policy::default()).freezing_agents(),
+        )
+    }
+
     /// Replaces the network rules in force, and resets the connections that `policy` forbids.
     pub fn impose(&self, policy: &Policy) -> Result<()> {
         self.change_settings(|throwaway| {

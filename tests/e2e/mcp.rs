@@ -17,7 +17,7 @@ fn the_official_clients_list_checkpoint_damage_diff_and_rewind() {
         world.write("client.mjs", include_str!("scripts/mcp_client.mjs"));
         assert_eq!(
             world.sh(&format!("timeout 200 node ../client.mjs {revision}")).replace("sandbox_", ""),
-            "checkpoint checkpoint_list rewind undo step_list diff exec read_file fork list\n"
+            "checkpoint checkpoint_list rewind undo step_list comment_list diff exec read_file fork list\n"
         );
     }
 }
@@ -91,7 +91,14 @@ fn a_server_reaches_only_what_it_was_given_and_refuses_wrong_arguments() {
     let tools = fields(&client.ask("tools/list", json!({}))["result"]["tools"], &["name"]);
     assert_eq!(
         tools,
-        ["sandbox_checkpoint_list", "sandbox_step_list", "sandbox_diff", "sandbox_read_file", "sandbox_list"]
+        [
+            "sandbox_checkpoint_list",
+            "sandbox_step_list",
+            "sandbox_comment_list",
+            "sandbox_diff",
+            "sandbox_read_file",
+            "sandbox_list"
+        ]
     );
     assert_eq!(client.ask("tools/call", json!({"name": "sandbox_rewind"}))["error"]["code"], -32602);
     assert_eq!(client.call("read_file", json!({"path": "secret"})).unwrap()["content"], "private\n");
@@ -118,6 +125,16 @@ fn a_client_lists_the_steps_and_undoes_one_as_the_command_does() {
     assert_eq!((&done["complete"], &done["steps"]), (&json!(true), &json!([1])));
     assert_eq!(world.sh("cat a b | xargs"), "1 2 3 4 5 6 7 later 9 later\n");
     assert_has(&agent.news(), "line 2 was right");
+}
+
+#[test]
+fn a_client_reads_the_comments() {
+    let world = World::new();
+    world.sh("echo code > a");
+    world.track();
+    world.run("comment a:1 why");
+    let listed = Client::start(&world, &[]).call("comment_list", json!({})).unwrap();
+    assert_eq!(fields(&listed["comments"], &["path", "line", "code", "text"]), ["a 1 code why"]);
 }
 
 #[test]

@@ -34,13 +34,14 @@ fn listening(events: &[&str]) -> Value {
     json!({"hooks": events.iter().map(|event| (event.to_string(), group.clone())).collect::<serde_json::Map<_, _>>()})
 }
 
-/// The agent edits a file and deletes a directory. That is undone with a note, and it tries again.
+/// The agent edits a file, gets a comment on it, and deletes a directory. That is undone with a note, and it tries again.
 fn works_under_belay(world: &World, agent: &str, command: &str) {
     // Unattended, Codex itself refuses `rm -f`.
     let [old, data] =
         ["old", "data"].map(|name| format!("rm -r{} {name}", if agent == "codex" { "" } else { "f" }));
     let steps = json!([
         {"write": [world.path("project/app.py"), "print('new')\n"]},
+        {"run": format!("{} comment app.py:1 'say hello instead'", world.program().display())},
         {"run": old},
         {"run": format!("{} undo -y --note 'old is still needed'", world.program().display())},
         {"run": old},
@@ -50,6 +51,7 @@ fn works_under_belay(world: &World, agent: &str, command: &str) {
     let said = Outcome::of(world.command("timeout").args(["200", "sh", "-c", command])).succeeded(command);
     assert_has(&said, "All done.");
     assert_has(&world.read("heard.jsonl"), "old is still needed");
+    assert_has(&world.read("heard.jsonl.last"), r"app.py:1\n| print('new')\nsay hello instead");
     assert_eq!(world.sh("ls"), "app.py\nnotes.txt\nold\n", "{}", world.read("heard.jsonl"));
 
     let run = world.json("run show project-run-1");

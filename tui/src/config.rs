@@ -1,5 +1,7 @@
 //! Reads the user's settings from `config.toml`.
 
+use belay_engine::diff_drivers::{Driver, Drivers};
+use belay_themes::Setting;
 use std::path::PathBuf;
 
 use belay_base::error::{Error, ErrorKind, Result};
@@ -14,6 +16,7 @@ pub(crate) struct Config {
     pub(crate) limits: Limits,
     pub(crate) keymap: Keymap,
     pub(crate) mouse: bool,
+    pub(crate) drivers: Drivers,
     /// The name of the configured theme, and the error to report if there is no such theme.
     theme: Option<(String, belay_themes::Error)>,
 }
@@ -24,7 +27,14 @@ fn wrong(error: belay_themes::Error) -> Error {
 
 impl Default for Config {
     fn default() -> Self {
-        Self { path: None, limits: Limits::default(), keymap: Keymap::default(), mouse: true, theme: None }
+        Self {
+            path: None,
+            limits: Limits::default(),
+            keymap: Keymap::default(),
+            mouse: true,
+            drivers: Drivers::default(),
+            theme: None,
+        }
     }
 }
 
@@ -50,6 +60,9 @@ impl Config {
                 }
                 "mouse" => config.mouse = setting.flag()?,
                 "keys" => config.keymap = Keymap::with_overrides(&setting.table()?)?,
+                "diff" => {
+                    setting.table()?.iter().try_for_each(|driver| set_driver(&mut config.drivers, driver))?
+                }
                 "store" => {
                     for limit in setting.table()? {
                         let slot = match limit.name.as_str() {
@@ -71,7 +84,7 @@ impl Config {
                         })?;
                     }
                 }
-                _ => return Err(setting.unknown(["theme", "mouse", "[store]", "[keys]"])),
+                _ => return Err(setting.unknown(["theme", "mouse", "[store]", "[keys]", "[diff.NAME]"])),
             }
         }
         Ok(config)
@@ -93,6 +106,34 @@ impl Config {
         themes.rotate_left(first);
         Ok(themes)
     }
+}
+
+/// Adds the diff driver that `section` describes. An empty command turns the driver of that name off.
+fn set_driver(drivers: &mut Drivers, section: &Setting) -> Result<(), belay_themes::Error> {
+    let (settings, mut paths, mut contains, mut command) = (section.table()?, Vec::new(), None, None);
+    for setting in &settings {
+        match setting.name.as_str() {
+            "paths" => paths = setting.texts()?,
+            "contains" => contains = Some(setting.text()?),
+            "command" => command = Some(setting.text()?.trim()),
+            _ => return Err(setting.unknown(["paths", "contains", "command"])),
+        }
+    }
+    let wrong = |problem: &str| {
+        section.error(
+            format!("the diff driver {}: {problem}", section.name),
+            "write paths = [\"*.gz\"] and command = \"zcat\"",
+        )
+    };
+    match command.ok_or_else(|| wrong("it has no command"))? {
+        "" => drivers.remove(&section.name),
+        _ if paths.is_empty() && contains.is_none() => return Err(wrong("it has no paths")),
+        command => drivers.add(
+            Driver::new(&section.name, &paths, contains, command)
+                .map_err(|error| wrong(&error.to_string()))?,
+        ),
+    }
+    Ok(())
 }
 
 /// Parses a size such as `20G` into bytes. Units are powers of 1024, however they are spelled.

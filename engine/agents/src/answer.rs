@@ -15,6 +15,11 @@ pub enum HookAnswer {
     Pass,
     /// The agent continues, and shows this text to the user.
     Warn(String),
+    /// The agent continues, and gives `text` to the model. It shows the `warning` to the user.
+    Tell {
+        text: String,
+        warning: Option<String>,
+    },
     /// The tool is not run, and the model is given this text.
     Deny(String),
     /// No checkpoint could be taken. This is sent as `Deny` if `is_denied` is set, and otherwise as `Warn`.
@@ -53,12 +58,36 @@ impl HookEvent {
         }
     }
 
+    /// Whether the reply to this event can hold text for the model, without denying a call.
+    pub(crate) fn can_tell_model(&self) -> bool {
+        match self.agent {
+            Agent::Cursor => self.name == "postToolUse",
+            Agent::Gemini => ["BeforeAgent", "AfterTool"].contains(&&*self.name),
+            _ => ["UserPromptSubmit", "PreToolUse", "PostToolUse"].contains(&&*self.name),
+        }
+    }
+
     /// The text that the hook prints for `answer`. The hook then exits with code 0.
     pub fn reply(&self, answer: &HookAnswer) -> String {
         let reply = match (self.agent, answer) {
             (_, HookAnswer::Unsaved { text, is_denied }) => {
                 return self
                     .reply(&if *is_denied { HookAnswer::Deny } else { HookAnswer::Warn }(text.clone()));
+            }
+            (_, HookAnswer::Tell { text, warning }) => {
+                let plain = self.reply(&warning.clone().map_or(HookAnswer::Pass, HookAnswer::Warn));
+                let mut reply = serde_json::from_str(&plain).unwrap_or_else(|_| json!({}));
+                if self.agent == Agent::Cursor {
+                    let earlier = reply["additional_context"]
+                        .as_str()
+                        .map(|own| format!("{own}\n\n"))
+                        .unwrap_or_default();
+                    reply["additional_context"] = format!("{earlier}{text}").into();
+                } else {
+                    reply["hookSpecificOutput"] =
+                        json!({"hookEventName": self.name, "additionalContext": text});
+                }
+                reply
             }
             (Agent::Cursor, HookAnswer::Deny(reason)) => {
                 json!({"permission": "deny", "user_message": reason, "agent_message": reason})

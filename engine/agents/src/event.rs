@@ -33,6 +33,8 @@ const HARMLESS: &str = "Read Grep Glob LS LSP WebFetch WebSearch ToolSearch List
 #[derive(Clone, Debug)]
 pub struct HookEvent {
     pub agent: Agent,
+    /// The agent's own name for this kind of event.
+    pub(crate) name: String,
     pub session: String,
     pub subagent: Option<String>,
     pub transcript: Option<String>,
@@ -96,6 +98,7 @@ impl HookEvent {
             let is_before = BEFORE_TOOL.iter().any(|name| input.contains(&format!("\"{name}\"")));
             return Self {
                 agent,
+                name: String::new(),
                 session: String::new(),
                 subagent: None,
                 transcript: None,
@@ -110,6 +113,7 @@ impl HookEvent {
         Self {
             // Cursor runs Claude Code's hooks too.
             agent: if event["cursor_version"].is_string() { Agent::Cursor } else { agent },
+            name: text(&event, &["hook_event_name"]).unwrap_or_default().to_owned(),
             session: shortened(text(&event, &["conversation_id", "session_id"]).unwrap_or_default(), MAX_KEY),
             subagent: text(&event, &["agent_id"]).map(|id| shortened(id, MAX_KEY)),
             transcript: text(&event, &["transcript_path"])

@@ -1,5 +1,6 @@
 //! What belay does for each event of an agent.
 
+use belay_catalog::comments::Strays;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
@@ -73,7 +74,8 @@ pub fn hook(engine: &Engine, event: &HookEvent, caller: &Caller, deadline: Insta
         session.subagent.clone_from(&event.subagent);
         // The deadline applies only to taking checkpoints. A step must still be recorded after it has passed.
         session.sandbox.engine = engine.clone();
-        Hook { event, session, patience: Arc::clone(&patience) }.handle()
+        let hook = Hook { event, session, patience: Arc::clone(&patience) };
+        hook.handle().map(|answer| hook.with_comments(answer))
     };
     let answer = match caller {
         Caller::Host { pid, launched_in } => {
@@ -108,6 +110,9 @@ pub fn hook(engine: &Engine, event: &HookEvent, caller: &Caller, deadline: Insta
     let notices = patience.notices.lock().join("; ");
     match answer {
         Ok(HookAnswer::Pass) if !notices.is_empty() => HookAnswer::Warn(notices),
+        Ok(HookAnswer::Tell { text, warning: None }) => {
+            HookAnswer::Tell { text, warning: Some(notices).filter(|own| !own.is_empty()) }
+        }
         Ok(answer) => answer,
         Err(error) => event.unsaved(explain(&error)),
     }
@@ -136,7 +141,23 @@ struct Hook<'a> {
 }
 
 impl Hook<'_> {
-    fn handle(self) -> Result<HookAnswer> {
+    /// Adds the reviewer's new comments to `answer`, if it can carry them. If they cannot be read, they stay pending.
+    fn with_comments(&self, answer: HookAnswer) -> HookAnswer {
+        let strays =
+            if matches!(self.event.kind, Kind::Prompt(_)) { Strays::Included } else { Strays::Excluded };
+        let take = || self.session.take_comments(strays).ok().flatten();
+        match answer {
+            HookAnswer::Deny(reason) => HookAnswer::Deny(
+                take().into_iter().fold(reason, |reason, text| format!("{reason}\n\n{text}")),
+            ),
+            HookAnswer::Pass if self.event.can_tell_model() => {
+                take().map_or(HookAnswer::Pass, |text| HookAnswer::Tell { text, warning: None })
+            }
+            other => other,
+        }
+    }
+
+    fn handle(&self) -> Result<HookAnswer> {
         let session = &self.session;
         match &self.event.kind {
             Kind::Before(tool) => return self.before(tool),

@@ -7,6 +7,7 @@
 use belay_history::sandbox::AgentRules;
 pub mod answer;
 mod binding;
+mod comments;
 pub mod event;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

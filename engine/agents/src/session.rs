@@ -150,9 +150,10 @@ impl Session {
             mark_failed(&span, format_args!("exit code {code}"));
         }
         let (ended, saved) = (Timestamp::now(), span.in_scope(save));
-        let whole = mask_printed(&command.line, Excerpt::of(&outcome.output).into_text());
-        let output = &whole[whole.ceil_char_boundary(whole.len().saturating_sub(LISTED_OUTPUT))..];
-        let packed = (output.len() < whole.len()).then(|| PackedOutput::new(&whole)).transpose()?;
+        let whole = Excerpt::of(&outcome.output).into_text(|text| mask_printed(&command.line, text));
+        let plain = belay_base::escapes::strip(&whole);
+        let output = &plain[plain.ceil_char_boundary(plain.len().saturating_sub(LISTED_OUTPUT))..];
+        let packed = (output != whole).then(|| PackedOutput::new(&whole)).transpose()?;
         let is_background = outcome.state == StepState::Background;
         let may_go_on =
             command.saved && !self.is_inside && (is_background || command.footprint.starts_background);

@@ -30,7 +30,7 @@ pub struct Exec {
     pub user: Option<String>,
     /// Whether to take a checkpoint before and after the command.
     pub checkpoint: bool,
-    /// Whether to leave the command running in the background, with no input or output.
+    /// Whether to leave the command running in the background, with no input. What it prints is only kept with its step.
     pub detach: bool,
     /// In a machine, gives the command a terminal of this size.
     pub terminal: Option<TerminalSize>,
@@ -66,6 +66,16 @@ pub struct Streams {
     pub errors: OwnedFd,
 }
 
+impl Streams {
+    /// Streams that give no input, and discard the output.
+    pub fn null() -> Result<Self> {
+        let null = || {
+            File::options().read(true).write(true).open("/dev/null").map(Into::into).doing("open /dev/null")
+        };
+        Ok(Self { input: null()?, output: null()?, errors: null()? })
+    }
+}
+
 pub enum Process {
     Host(Child),
     /// The program could not be started on the host. Holds the exit code that a shell would give for the cause.
@@ -80,6 +90,13 @@ pub enum Process {
 /// A handle with which another thread can signal a running command or resize its terminal.
 #[derive(Clone)]
 pub struct Remote(Target);
+
+/// A handle that reaches no program.
+impl Default for Remote {
+    fn default() -> Self {
+        Self(Target::Host(None))
+    }
+}
 
 #[derive(Clone)]
 enum Target {
@@ -124,22 +141,24 @@ impl Process {
         })
     }
 
-    /// Waits for the program to end, or if it is detached for it to start. Returns its process id and its exit code.
+    /// Waits for the program to end. Returns its process id and its exit code. `started` gets the id as soon as it is known.
     pub fn wait(
         self,
-        is_detached: bool,
         relay: &Relay,
         reporter: &dyn Reporter,
+        started: &dyn Fn(u32),
     ) -> Result<(Option<u32>, i32)> {
         match self {
             Self::Refused(code) => Ok((None, code)),
-            Self::Host(child) if is_detached => Ok((Some(child.id()), 0)),
             Self::Host(mut child) => {
+                started(child.id());
                 child.wait().doing("wait for the command").map(|status| (Some(child.id()), exit_code(status)))
             }
-            Self::Guest { stream, output, errors } => {
-                stream.finish(&mut relay.tee(output), &mut relay.tee(errors), &|text| reporter.notice(text))
-            }
+            Self::Guest { stream, output, errors } => stream.follow(
+                [&mut relay.tee(output), &mut relay.tee(errors)],
+                &|text| reporter.notice(text),
+                started,
+            ),
         }
     }
 }

@@ -90,10 +90,20 @@ impl Stream {
 
     /// Copies output until the task ends. Returns the pid, if the task started a program, and the exit code.
     pub fn finish(
-        mut self,
+        self,
         output: &mut dyn Write,
         errors: &mut dyn Write,
         notice: &dyn Fn(&str),
+    ) -> Result<(Option<u32>, i32)> {
+        self.follow([output, errors], notice, &|_| ())
+    }
+
+    /// Like [`finish`](Self::finish), and also calls `on_start` with the pid as soon as the program has started.
+    pub(crate) fn follow(
+        mut self,
+        [output, errors]: [&mut dyn Write; 2],
+        notice: &dyn Fn(&str),
+        on_start: &dyn Fn(u32),
     ) -> Result<(Option<u32>, i32)> {
         let mut pid = None;
         loop {
@@ -102,6 +112,7 @@ impl Stream {
                 Some(Output::Stderr(data)) => errors.write_all(&data),
                 Some(Output::Started { pid: started }) => {
                     pid = Some(started);
+                    on_start(started);
                     continue;
                 }
                 Some(Output::Credit(bytes)) => {

@@ -53,6 +53,8 @@ ids! {
     StepNumber(u64);
     /// The number by which users name a run in its sandbox.
     RunNumber(u64);
+    /// The number by which users name a comment in its sandbox.
+    CommentNumber(u64);
 }
 
 impl CheckpointNumber {

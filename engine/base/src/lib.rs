@@ -5,6 +5,7 @@
 //! inside a sandbox. [`risk`] reads a shell command to tell what it may change, and [`masking`] hides credentials.
 
 pub mod error;
+pub mod escapes;
 pub mod fault;
 pub mod fuzzing;
 pub mod ids;

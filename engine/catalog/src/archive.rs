@@ -57,7 +57,7 @@ const OWN: (&str, &str) = (", sandbox", ", ?");
 /// An imported session gets a random key that no agent sends, and an imported command has no waiting process. Paths
 /// outside the sandbox are never archived, since an undo would write to them.
 #[rustfmt::skip]
-const TABLES: [Table; 9] = [
+const TABLES: [Table; 12] = [
     Table { name: CHECKPOINTS, rows: "sandbox = ?1 ORDER BY number", given: OWN, columns: &[
         ("number", Count), ("state", Text), ("parent", Count), ("label", Text), ("cause", Text), ("actor", Text),
         ("created_at", Count), ("duration_ms", Count), ("pause_ms", Count), ("stored_bytes", Count), ("trace_id", Text),
@@ -88,6 +88,14 @@ const TABLES: [Table; 9] = [
         ("trace_id", Text), ("steps", Text), ("rejected", Count), ("is_redo", Count), ("planned", Count),
         ("kept", Text),
     ] },
+    Table { name: "comments", rows: "sandbox = ?1 ORDER BY id", given: OWN, columns: &[
+        ("id", Id), ("number", Count), ("path", Text), ("text", Text), ("actor", Text), ("created_at", Count), ("anchor", Text),
+        ("session", IdIn("sessions")), ("run", Count),
+    ] },
+    Table { name: "deliveries", rows: "comment IN (SELECT id FROM comments WHERE sandbox = ?1)", given: ("", ""), columns: &[
+        ("comment", IdIn("comments")), ("session", IdIn("sessions")), ("time", Count),
+    ] },
+    Table { name: "viewed", rows: "sandbox = ?1", given: OWN, columns: &[("path", Text), ("content", Text), ("checkpoint", Count)] },
     Table { name: "contacts", rows: "sandbox = ?1", given: OWN, columns: &[
         ("before", Count), ("host", Text), ("port", Count), ("refusal", Text), ("count", Count), ("last_at", Count),
     ] },
@@ -135,8 +143,8 @@ pub struct Inserter<'a> {
 impl<'a> Inserter<'a> {
     /// Writes the sandbox's own row after the last of the other rows, and upgrades rows of an older format.
     pub fn finish(self, counters: &Counters, retention: Retention) -> Result<()> {
-        let update =
-            "UPDATE sandboxes SET head = ?, next_number = ?, last_step = ?, retention = ? WHERE id = ?";
+        let update = "UPDATE sandboxes SET head = ?, next_number = ?, last_step = ?, retention = ?,
+            last_comment = (SELECT coalesce(max(number), 0) FROM comments WHERE sandbox = ?5) WHERE id = ?5";
         sql::change(
             self.db,
             update,

@@ -10,6 +10,9 @@ use serde_json::{Value, json};
 /// The changes to the schema. They leave the id of the undone command in `moves.steps`, as [`upgrade_rows`] expects.
 const TABLES: &str = r#"
     ALTER TABLE sandboxes ADD last_step INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sandboxes ADD last_comment INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sandboxes ADD last_look INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sandboxes ADD check_line TEXT;
     ALTER TABLE checkpoints ADD host_edits TEXT;
     ALTER TABLE commands ADD step INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE commands ADD state TEXT NOT NULL DEFAULT '"ended"';
@@ -24,6 +27,32 @@ const TABLES: &str = r#"
     ALTER TABLE moves ADD outside TEXT;
     ALTER TABLE moves ADD kept TEXT NOT NULL DEFAULT '[]';
     CREATE TABLE outputs (command INTEGER PRIMARY KEY REFERENCES commands ON DELETE CASCADE, packed BLOB NOT NULL);
+    CREATE TABLE comments (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        sandbox INTEGER NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
+        number INTEGER NOT NULL,
+        path TEXT NOT NULL,
+        text TEXT NOT NULL,
+        actor TEXT NOT NULL,
+        created_at INTEGER NOT NULL,
+        anchor TEXT NOT NULL,
+        session INTEGER,
+        run INTEGER
+    );
+    CREATE INDEX comments_by_sandbox ON comments (sandbox);
+    CREATE TABLE deliveries (
+        comment INTEGER NOT NULL REFERENCES comments ON DELETE CASCADE,
+        session INTEGER NOT NULL,
+        time INTEGER NOT NULL,
+        PRIMARY KEY (comment, session)
+    ) WITHOUT ROWID;
+    CREATE TABLE viewed (
+        sandbox INTEGER NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
+        path TEXT NOT NULL,
+        content TEXT NOT NULL,
+        checkpoint INTEGER NOT NULL,
+        PRIMARY KEY (sandbox, path, content)
+    ) WITHOUT ROWID;
     UPDATE moves SET steps = undid;
     ALTER TABLE moves DROP undid;
 "#;

@@ -6,6 +6,7 @@
 
 pub mod archive;
 pub mod checkpoints;
+pub mod comments;
 pub mod contacts;
 pub mod evidence;
 mod format_2;
@@ -23,6 +24,7 @@ pub mod sessions;
 mod sql;
 pub mod steps;
 pub mod timeline;
+pub mod viewed;
 
 use belay_store::Schema;
 pub use outputs::PackedOutput;

@@ -54,6 +54,11 @@ impl Rows<'_> {
     fn rewind_sessions_inside(&self, [saved, target]: [CheckpointNumber; 2]) -> Result<()> {
         const INSIDE: &str = "(SELECT id FROM sessions WHERE sandbox = ?1 AND is_inside)";
         self.db.execute(&format!("DELETE FROM notices WHERE session IN {INSIDE}"), [self.id])?;
+        let forgotten = "time > (SELECT created_at FROM checkpoints WHERE sandbox = ?1 AND number = ?2)";
+        self.db.execute(
+            &format!("DELETE FROM deliveries WHERE session IN {INSIDE} AND {forgotten}"),
+            (self.id, target),
+        )?;
         self.db.execute(
                 &format!("UPDATE commands SET ended_at = ?2, after = iif(is_saved, ?3, NULL), state = ?4 WHERE ended_at IS NULL AND session IN {INSIDE}"),
                 (self.id, Time::now(), saved, Json(StepState::Interrupted)),

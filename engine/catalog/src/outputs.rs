@@ -54,7 +54,7 @@ impl Rows<'_> {
         Ok(())
     }
 
-    /// A step's output, with credentials masked. If the output was over 1 MiB, only its start and its end.
+    /// A step's output, with its escape codes and with credentials masked. If the output was over 1 MiB, only its start and its end.
     pub fn output(&self, step: StepId) -> Result<Option<String>> {
         match sql::first(self.db, "SELECT packed FROM outputs WHERE command = ?", [step], |row| {
             row.get::<_, Vec<u8>>(0)

@@ -265,6 +265,9 @@ impl Rows<'_> {
         let values =
             (decision.map(Json), decision.map(|_| Time::now()), decision.map(|_| actor), &note, self.id, run);
         let trace_id = sql::first(self.db, update, values, |row| row.get(0))?.flatten();
+        if decision == Some(Decision::Rejected) {
+            self.repeat_comments_on(run)?;
+        }
         let details = json!({"run": self.name.run(run), "decision": decision, "note": note});
         self.log(Event { trace_id, ..Event::new(LogKind::Decision, actor, details) })
     }

@@ -23,7 +23,12 @@ CREATE TABLE sandboxes (
     log_length INTEGER NOT NULL DEFAULT 0,
     log_hash TEXT NOT NULL DEFAULT '',
     log_seal TEXT NOT NULL DEFAULT '',
-    last_step INTEGER NOT NULL DEFAULT 0
+    last_step INTEGER NOT NULL DEFAULT 0,
+    last_comment INTEGER NOT NULL DEFAULT 0,
+    -- The checkpoint up to which a reviewer has seen the changes.
+    last_look INTEGER NOT NULL DEFAULT 0,
+    -- The shell line that the dashboard offers as a check.
+    check_line TEXT
 );
 
 CREATE TABLE checkpoints (
@@ -179,6 +184,43 @@ CREATE TABLE moves (
     kept TEXT NOT NULL DEFAULT '[]'
 );
 CREATE INDEX moves_by_sandbox ON moves (sandbox, id);
+
+-- A reviewer's comment on some lines of a file.
+CREATE TABLE comments (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    sandbox INTEGER NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
+    -- Its number in its sandbox.
+    number INTEGER NOT NULL,
+    path TEXT NOT NULL,
+    text TEXT NOT NULL,
+    actor TEXT NOT NULL,
+    created_at INTEGER NOT NULL,
+    -- The lines that it was written on, and what is needed to find them again.
+    anchor TEXT NOT NULL,
+    -- The session and the run that wrote those lines.
+    session INTEGER,
+    run INTEGER
+);
+CREATE INDEX comments_by_sandbox ON comments (sandbox);
+
+-- The sessions that have been given each comment.
+CREATE TABLE deliveries (
+    comment INTEGER NOT NULL REFERENCES comments ON DELETE CASCADE,
+    session INTEGER NOT NULL,
+    time INTEGER NOT NULL,
+    PRIMARY KEY (comment, session)
+) WITHOUT ROWID;
+
+-- The versions of files that a reviewer has viewed.
+CREATE TABLE viewed (
+    sandbox INTEGER NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
+    path TEXT NOT NULL,
+    -- Identifies what the path held.
+    content TEXT NOT NULL,
+    -- A checkpoint that has this version.
+    checkpoint INTEGER NOT NULL,
+    PRIMARY KEY (sandbox, path, content)
+) WITHOUT ROWID;
 
 CREATE TABLE log (
     sandbox INTEGER NOT NULL REFERENCES sandboxes ON DELETE CASCADE,

@@ -236,7 +236,8 @@ impl Rows<'_> {
     /// Records the end of a step. A step that continues in the background stays open.
     pub fn end_step(&self, id: StepId, ending: &Ending) -> Result<()> {
         let Ending { ended, state, exit_code, after, footprint, outside, processes, .. } = ending;
-        let sql = "UPDATE commands SET ended_at = ?, state = ?, exit_code = ?, after = ?, footprint = ?, outside = ?, processes = ?
+        let sql = "UPDATE commands SET ended_at = ?, state = ?, exit_code = coalesce(?, exit_code), after = ?, footprint = ?,
+            outside = ?, processes = ?
                    WHERE id = ?";
         let values = (
             ended.map(Time),
@@ -254,6 +255,13 @@ impl Rows<'_> {
             _ if ending.is_logged => self.log_step(LogKind::Command, id),
             _ => Ok(()),
         }
+    }
+
+    /// Records how a detached program has ended, which may be long after its step was recorded.
+    pub fn note_exit(&self, id: StepId, exit_code: i32) -> Result<()> {
+        let update =
+            "UPDATE commands SET exit_code = ?, state = iif(ended_at IS NULL, state, ?) WHERE id = ?";
+        sql::change(self.db, update, (exit_code, Json(StepState::Ended), id))
     }
 
     fn log_step(&self, kind: LogKind, id: StepId) -> Result<()> {

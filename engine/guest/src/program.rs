@@ -48,10 +48,14 @@ pub(crate) fn run(
                 return Ok(code);
             }
         };
-    session.leader.get_or_init(|| child.pid);
+    // A detached program gets no signals from its stream, so it outlives a host that hangs up.
+    if !matches!(program.attachment, Attachment::Detached) {
+        session.leader.get_or_init(|| child.pid);
+    }
     session.send(Output::Started { pid: child.pid.as_raw_pid() as u32 });
-    let Some(sink) = sink else { return Ok(0) };
-    std::thread::Builder::new().spawn(move || io::copy(&mut input, &mut &*sink))?;
+    if let Some(sink) = sink {
+        std::thread::Builder::new().spawn(move || io::copy(&mut input, &mut &*sink))?;
+    }
     relay(child, sources, session)
 }
 
@@ -102,8 +106,10 @@ fn attach(
     let shared = |end: OwnedFd| Arc::new(File::from(end));
     match program.attachment {
         Attachment::Detached => {
-            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-            Ok((None, Vec::new()))
+            let (source, sink) = io::pipe()?;
+            give(program, sink.as_fd())?;
+            command.stdin(Stdio::null()).stdout(sink.try_clone()?).stderr(sink);
+            Ok((None, vec![Source { file: shared(source.into()), is_stderr: false }]))
         }
         Attachment::Pipes => {
             let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);

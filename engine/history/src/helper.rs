@@ -1,5 +1,7 @@
 //! Starts helper processes: further instances of the same program, for work that outlives the command that started it.
 
+use belay_base::ids::StepId;
+use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, ChildStdout, Command, Stdio};
 
@@ -31,6 +33,8 @@ pub enum Job {
     /// Reviews the run with this number.
     Review(SandboxId, RunNumber),
     RemoveAbandoned,
+    /// Starts a program in the background, and keeps what it prints.
+    RunDetached(Box<Detached>),
 }
 
 /// The arguments for starting a supervisor, which replies on its standard output with one answer.
@@ -41,6 +45,19 @@ pub struct Launch {
     pub rewind: Option<HeadMove>,
     pub boot: bool,
     pub trace: Option<TraceContext>,
+}
+
+/// A program to start in the background, as part of a step that has begun.
+#[derive(Serialize, Deserialize)]
+pub struct Detached {
+    pub sandbox: SandboxId,
+    pub step: StepId,
+    pub argv: Vec<OsString>,
+    pub env: Vec<(OsString, OsString)>,
+    pub workdir: Option<OsString>,
+    pub user: Option<String>,
+    /// The variables and arguments that the user gave, with credentials not masked.
+    pub given: String,
 }
 
 impl Engine {

@@ -24,6 +24,13 @@ pub enum Moment {
     Now,
 }
 
+impl Moment {
+    /// `None` for the live state.
+    pub fn checkpoint(self) -> Option<CheckpointNumber> {
+        if let Self::Checkpoint(number) = self { Some(number) } else { None }
+    }
+}
+
 pub struct View {
     name: String,
     contents: Contents,

@@ -14,7 +14,7 @@ pub mod judge;
 pub mod recorded;
 pub mod report;
 pub mod review;
-mod signs;
+pub mod signs;
 pub mod test_command;
 pub mod transcript;
 pub mod verify;

@@ -1,5 +1,6 @@
 //! The versions of one path, and who made each.
 
+use super::actor_of;
 use std::collections::HashSet;
 
 use belay_base::error::{Error, ErrorKind, Result};
@@ -7,14 +8,13 @@ use belay_base::ids::{CheckpointNumber, StepNumber};
 use belay_base::names::CheckpointId;
 use belay_base::path::TreePath;
 use belay_catalog::checkpoints::{Cause, Checkpoint};
-use belay_catalog::steps::Step;
-use belay_catalog::timeline::Timeline;
+
 use belay_history::sandbox::Sandbox;
-use belay_history::view::View;
+use belay_history::view::{Moment, View};
 use belay_tree::changes::{Change, FileChange, as_old_path_field};
 use belay_tree::files::{FileKind, Node};
 use belay_tree::view::same_subtree;
-use belay_undo::steps::maker_of;
+use belay_undo::steps::Makers;
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -46,7 +46,7 @@ pub struct Version {
 /// The versions of `path` on every branch, oldest first, including those under a name that it was renamed from.
 pub fn versions(sandbox: &Sandbox, path: &TreePath) -> Result<Vec<Version>> {
     let past = Past::of(sandbox)?;
-    let timeline = &past.timeline;
+    let (timeline, makers) = (&past.timeline, Makers::new(sandbox, &past.timeline)?);
     let (mut names, mut versions) = (vec![path.clone()], Vec::new());
     // The ancestors of the last rename that was followed. An older name is dropped only where it was created in one
     // of these checkpoints, and not on another branch.
@@ -64,7 +64,7 @@ pub fn versions(sandbox: &Sandbox, path: &TreePath) -> Result<Vec<Version>> {
         lineage.extend(parent.filter(|_| lineage.contains(&number)));
         let first = versions.len();
         for name in names.clone() {
-            let Some(version) = version(sandbox, timeline, checkpoint, &name, old.as_ref(), &new)? else {
+            let Some(version) = version(sandbox, &makers, checkpoint, &name, old.as_ref(), &new)? else {
                 continue;
             };
             if version.path == name && matches!(version.change, Change::Added | Change::Renamed) {
@@ -99,7 +99,7 @@ pub fn versions(sandbox: &Sandbox, path: &TreePath) -> Result<Vec<Version>> {
 
 fn version(
     sandbox: &Sandbox,
-    timeline: &Timeline,
+    makers: &Makers,
     checkpoint: &Checkpoint,
     path: &TreePath,
     old: Option<&View>,
@@ -132,14 +132,8 @@ fn version(
             (change, path, old_path) = (Change::Renamed, rename.path, rename.old_path);
         }
     }
-    let maker =
-        maker_of(sandbox, timeline, &running_at(timeline, checkpoint), checkpoint.id.number(), &path)?;
-    let actor = match (maker, checkpoint.cause) {
-        (Some(command), _) => Some(command.actor.clone()),
-        _ if checkpoint.joined > 0 => None,
-        (_, Cause::Undo | Cause::Restore | Cause::Create) => Some(checkpoint.actor.clone()),
-        _ => Some("human".to_owned()),
-    };
+    let maker = makers.of(Moment::Checkpoint(checkpoint.id.number()), &path)?;
+    let actor = actor_of(maker, checkpoint);
     Ok(Some(Version {
         checkpoint: checkpoint.id.clone(),
         time: checkpoint.created_at,
@@ -176,17 +170,4 @@ fn change(
     } else {
         was.differs_in_metadata(is).then_some(Change::Metadata)
     })
-}
-
-/// The steps whose changes `checkpoint` may hold, the most recently started first.
-fn running_at<'a>(timeline: &'a Timeline, checkpoint: &Checkpoint) -> Vec<&'a Step> {
-    let (number, time) = (checkpoint.id.number(), checkpoint.created_at);
-    let spans = |command: &&Step| match command.after {
-        Some(after) => number <= after,
-        None => command.ended_at.is_none_or(|end| time < end),
-    };
-    let may_be =
-        |command: &&Step| command.before < number && command.started_at < time && !command.is_read_only();
-    let is_belays = matches!(checkpoint.cause, Cause::Undo | Cause::Restore);
-    timeline.steps.iter().rev().filter(may_be).filter(spans).filter(|_| !is_belays).collect()
 }

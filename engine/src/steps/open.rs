@@ -3,10 +3,10 @@
 use std::io;
 
 use belay_base::error::{Context, Error, Result};
-use belay_base::masking::mask_printed;
+
 use belay_base::names::CheckpointId;
 use belay_base::sys::processes::Process;
-use belay_catalog::PackedOutput;
+
 use belay_catalog::checkpoints::{Cause, Checkpoint};
 use belay_catalog::steps::{Ending, Step, StepState};
 use belay_history::draft::{Draft, Recheck};
@@ -76,14 +76,9 @@ impl OpenStep {
         Ok(saved)
     }
 
-    /// Stores the command's output. If that fails, the step goes on without its output.
-    pub fn keep_output(&self, text: String) {
-        if !text.is_empty() {
-            let limits = self.sandbox.engine.store.limits();
-            let _ = PackedOutput::new(&mask_printed(&self.command.line, text)).and_then(|packed| {
-                self.sandbox.write(|rows| rows.keep_output(self.command.id, &packed, limits))
-            });
-        }
+    /// The step as it was recorded when it began.
+    pub fn step(&self) -> &Step {
+        &self.command
     }
 
     /// Ends the step. Without an exit code, its state is recorded as unknown.

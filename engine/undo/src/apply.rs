@@ -119,7 +119,7 @@ pub fn apply(sandbox: &Sandbox, request: &Request, shown: Option<&Plan>) -> Resu
     let verb = match request.goal {
         Goal::Restore { .. } => "restore",
         Goal::Redo => "redo",
-        Goal::Undo(_) | Goal::UndoLast(_) => "undo",
+        Goal::Undo(_) | Goal::UndoLast(_) | Goal::Lines(_) => "undo",
         Goal::Rewind(_) | Goal::Reject(_) => "rewind",
     };
     let run_trace = intent
@@ -197,6 +197,9 @@ impl Application<'_> {
         let kind = match (&self.request.goal, &self.intent.method, &self.intent.redoes) {
             (_, _, Some(last)) => MoveKind::Redo { rewind: last.id },
             (_, Method::Paths { paths, from }, _) => MoveKind::Restore { paths: paths.clone(), from: *from },
+            (_, Method::Lines(edit), _) => {
+                MoveKind::Restore { paths: vec![edit.path.clone()], from: edit.from }
+            }
             (Goal::Rewind(_), ..) | (Goal::Reject(_), Method::Rewind(_), _) => MoveKind::Rewind,
             _ => MoveKind::Undo,
         };

@@ -1,5 +1,7 @@
 //! Plans the file changes of an undo, reject, restore or redo that is not done by a rewind.
 
+use crate::lines::LineEdit;
+use belay_history::tracked::Tracked;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -88,6 +90,7 @@ impl<'a> History<'a> {
             (Method::Paths { paths, from }, _) => {
                 self.plan_restore(rules, paths, *from, request.options.exact_times)?
             }
+            (Method::Lines(edit), _) => self.plan_lines(rules, edit)?,
             (Method::Move, Some(last)) => self.plan_between(
                 rules,
                 [last.saved, last.planned.unwrap_or(last.target)],
@@ -109,8 +112,10 @@ impl<'a> History<'a> {
         }
         check_kept(&request.choice, &plan)?;
         let since = intent.steps.first().filter(|_| intent.redoes.is_none()).map(|first| first.before);
-        let since =
-            since.or(intent.redoes.as_ref().map(|last| last.target)).unwrap_or(CheckpointNumber::FIRST);
+        let since = since
+            .or(if let Method::Lines(edit) = &intent.method { Some(edit.from) } else { None })
+            .or(intent.redoes.as_ref().map(|last| last.target))
+            .unwrap_or(CheckpointNumber::FIRST);
         for (area, subject, conflict) in plan.findings.conflicts.iter_mut().take(4 * LISTED) {
             conflict.steps = self
                 .steps_changing(&[(*area, subject)], since, &intent.numbers())?
@@ -251,6 +256,27 @@ impl<'a> History<'a> {
             belay_directory::scan::mixed_copy(&self.place(change.area).below(change.subject.path()))
         });
         BTreeSet::from_iter(texts.filter(|text| before.warnings.contains(text))).into_iter().collect()
+    }
+
+    fn plan_lines(&'a self, rules: Rules, edit: &LineEdit) -> Result<FilePlan> {
+        let holding = |(index, directory): (usize, &Tracked)| {
+            let path = edit
+                .path
+                .strip_prefix(&directory.place)
+                .filter(|_| !directory.is_repository() && !directory.is_read_only)?;
+            Some((Area::Saved(index), path))
+        };
+        let (area, path) =
+            self.directories.iter().enumerate().filter_map(holding).next_back().ok_or_else(|| {
+                Error::usage(format!(
+                    "{} is not in a folder or a writable mount, where lines can be merged",
+                    edit.path
+                ))
+                .with_hint("take back the whole file")
+            })?;
+        let mut planner = self.planner(rules, &[])?;
+        planner.edit_lines(area, path, edit)?;
+        self.finish(planner, Vec::new())
     }
 
     fn plan_restore(

@@ -1,5 +1,6 @@
 //! Finds the steps, or the checkpoint, that a request refers to.
 
+use crate::lines::LineEdit;
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::{CheckpointNumber, RunNumber, StepNumber};
 use belay_base::path::TreePath;
@@ -35,6 +36,8 @@ pub enum Method {
     Steps,
     /// These paths are restored from checkpoint `from`. Symbolic links in their parent directories are resolved.
     Paths { paths: Vec<TreePath>, from: CheckpointNumber },
+    /// Some lines of a file are taken back.
+    Lines(Box<LineEdit>),
     /// What an earlier undo, reject or restore changed is reversed.
     Move,
     /// A run is rejected, but the live state has none of its changes, so only the decision is recorded.
@@ -74,6 +77,7 @@ impl History<'_> {
                 Method::Paths { paths: real_paths(self.sandbox, paths, *from)?, from: *from },
                 Vec::new(),
             )),
+            (Goal::Lines(edit), _) => Ok(Intent::new(Method::Lines(edit.clone()), Vec::new())),
             (Goal::Redo, _) => self.redo().and_then(|intent| match request.choice.keep.first() {
                 Some(path) if matches!(intent.method, Method::Rewind(_)) => {
                     Err(crate::request::cannot_keep(path))

@@ -15,6 +15,7 @@ pub mod database;
 pub mod files;
 pub mod history;
 mod intent;
+pub mod lines;
 pub mod merge;
 pub mod notice;
 mod ownership;

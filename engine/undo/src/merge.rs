@@ -2,6 +2,7 @@
 //!
 //! Lines are matched as git matches them, and edits that touch count as a conflict, as they do in `git merge-file`.
 
+use belay_base::text::Text;
 use std::ops::Range;
 
 use gix_imara_diff::{Algorithm, Diff, InternedInput};
@@ -19,6 +20,25 @@ pub enum Merged {
     NoSuchHunk,
 }
 
+/// A place where a reversal and a later edit disagree.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Clash {
+    /// The number of the first line in the live file.
+    pub line: usize,
+    pub live: Vec<String>,
+    /// The lines that the reversal would put there.
+    pub reversed: Vec<String>,
+}
+
+/// Which parts of a change are reversed.
+#[derive(Clone, Copy)]
+pub enum Scope<'a> {
+    /// The hunks at these line numbers of the live file, or all hunks if there are none.
+    Hunks(&'a [u32]),
+    /// All of it. The user has picked its lines one by one, so a later edit beside them is no conflict.
+    PickedLines,
+}
+
 /// Lines of the base that one side has replaced.
 struct Edit {
     base: Range<usize>,
@@ -27,7 +47,17 @@ struct Edit {
 
 /// Reverses, in `live`, the change from `old` to `new`.
 /// If `only` is not empty, reverses just the hunks at those line numbers of `live`.
-pub fn reverse([old, new, live]: [&[u8]; 3], only: &[u32]) -> Merged {
+pub fn reverse(texts: [&[u8]; 3], only: &[u32]) -> Merged {
+    reverse_noting(texts, Scope::Hunks(only), &mut Vec::new())
+}
+
+/// Like [`reverse`], and adds each conflict to `clashes`.
+pub fn reverse_noting([old, new, live]: [&[u8]; 3], scope: Scope, clashes: &mut Vec<Clash>) -> Merged {
+    let (only, joins_neighbours) = match scope {
+        Scope::Hunks(only) => (only, true),
+        Scope::PickedLines => (&[][..], false),
+    };
+    let mark = byte_order_mark(live);
     let Some(newline) = newline_of(live)
         .filter(|own| [old, new].iter().all(|text| text.is_empty() || newline_of(text) == Some(own)))
     else {
@@ -46,9 +76,14 @@ pub fn reverse([old, new, live]: [&[u8]; 3], only: &[u32]) -> Merged {
         let (from_old, from_live) = (done_old + start - done, done_live + start - done);
         let (mut end, mut last_back, mut last_later) = (start, None, None);
         loop {
-            if let Some(edit) = back.next_if(|edit| edit.base.start <= end) {
+            let is_joined = move |edit: &Edit| {
+                edit.base.start < end
+                    || edit.base.start == start
+                    || (joins_neighbours && edit.base.start == end)
+            };
+            if let Some(edit) = back.next_if(is_joined) {
                 end = end.max(last_back.insert(edit).base.end);
-            } else if let Some(edit) = later.next_if(|edit| edit.base.start <= end) {
+            } else if let Some(edit) = later.next_if(is_joined) {
                 end = end.max(last_later.insert(edit).base.end);
             } else {
                 break;
@@ -64,7 +99,18 @@ pub fn reverse([old, new, live]: [&[u8]; 3], only: &[u32]) -> Merged {
         let is_wanted = last_back.is_some()
             && (only.is_empty() || only.iter().any(|&line| numbers.contains(&(line as usize))));
         has_hunk |= is_wanted;
-        has_conflict |= is_wanted && last_later.is_some() && was != is;
+        if is_wanted && last_later.is_some() && was != is {
+            let shown = |lines: &[&[u8]]| {
+                let bytes = lines.concat();
+                Text::of(&[mark, bytes.strip_prefix(mark).unwrap_or(&bytes)].concat())
+                    .string
+                    .lines()
+                    .map(str::to_owned)
+                    .collect()
+            };
+            clashes.push(Clash { line: from_live + 1, live: shown(is), reversed: shown(was) });
+            has_conflict = true;
+        }
         merged.extend(if is_wanted { was } else { is });
     }
     merged.extend(&base[done..]);
@@ -75,8 +121,15 @@ pub fn reverse([old, new, live]: [&[u8]; 3], only: &[u32]) -> Merged {
     }
 }
 
+pub(crate) fn byte_order_mark(text: &[u8]) -> &'static [u8] {
+    [&b"\xef\xbb\xbf"[..], b"\xff\xfe", b"\xfe\xff"]
+        .into_iter()
+        .find(|mark| text.starts_with(mark))
+        .unwrap_or_default()
+}
+
 /// The bytes that end a line in `text`. `None` if `text` is binary.
-fn newline_of(text: &[u8]) -> Option<&'static [u8]> {
+pub(crate) fn newline_of(text: &[u8]) -> Option<&'static [u8]> {
     match text {
         [0xff, 0xfe, ..] => Some(b"\n\0"),
         [0xfe, 0xff, ..] => Some(b"\0\n"),
@@ -85,7 +138,7 @@ fn newline_of(text: &[u8]) -> Option<&'static [u8]> {
 }
 
 /// Splits `text` into lines, each with its line ending.
-fn lines<'a>(text: &'a [u8], newline: &[u8]) -> Vec<&'a [u8]> {
+pub(crate) fn lines<'a>(text: &'a [u8], newline: &[u8]) -> Vec<&'a [u8]> {
     let ends = text.chunks(newline.len()).enumerate().filter(|(_, unit)| *unit == newline);
     let ends = ends.map(|(index, _)| (index + 1) * newline.len()).chain([text.len()]);
     let lines = ends.scan(0, |start, end| Some(&text[std::mem::replace(start, end)..end]));

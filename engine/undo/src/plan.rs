@@ -1,5 +1,6 @@
 //! Computes what a request would do, without changing anything.
 
+use crate::merge::Clash;
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::names::{CheckpointId, SandboxName};
@@ -43,6 +44,8 @@ pub struct Plan {
     pub preview: Result<Preview>,
     pub kept: Vec<Kept>,
     pub conflicts: Vec<Conflict>,
+    /// Both sides of the conflicts that are between lines of text.
+    pub clashes: Vec<(TreePath, Clash)>,
     /// A hash that is equal for two plans with the same effect.
     pub fingerprint: Option<blake3::Hash>,
 }
@@ -92,7 +95,7 @@ pub(crate) fn describe_goal(
         Goal::Undo(_) | Goal::UndoLast(_) => value["command"] = json!(steps.last().map(|step| &step.line)),
         Goal::Reject(number) => value["run"] = json!(name.run(number)),
         Goal::Restore { from, .. } => value["from"] = json!(name.checkpoint(from) as CheckpointId),
-        Goal::Rewind(_) | Goal::Redo => {}
+        Goal::Rewind(_) | Goal::Lines(_) | Goal::Redo => {}
     }
 }
 
@@ -104,6 +107,7 @@ pub fn plan(sandbox: &Sandbox, request: &Request) -> Result<Plan> {
     let intent = history.intent(request, None)?;
     let target = sandbox.checkpoint_at(history.origin(&intent))?;
     let (mut kept, mut conflicts, mut fingerprint) = (Vec::new(), Vec::new(), None);
+    let mut clashes = Vec::new();
     let mut preview = match intent.method {
         Method::Rewind(number) => {
             conflicts.extend(history.rewind_conflict(request, &intent));
@@ -120,6 +124,7 @@ pub fn plan(sandbox: &Sandbox, request: &Request) -> Result<Plan> {
             let preview = history.preview_files(request, &intent, (&plan, &disk), target.clone())?;
             kept.extend(history.kept(&plan, &preview.left_alone).into_iter().chain(disk.kept));
             (conflicts, fingerprint) = (plan.conflicts(), Some(plan.fingerprint(&intent)?));
+            clashes = plan.findings.clashes;
             Ok(preview)
         }
     };
@@ -146,6 +151,7 @@ pub fn plan(sandbox: &Sandbox, request: &Request) -> Result<Plan> {
         preview,
         kept,
         conflicts,
+        clashes,
         fingerprint,
     })
 }
@@ -155,6 +161,7 @@ impl<'a> History<'a> {
     pub fn origin(&self, intent: &Intent) -> CheckpointNumber {
         match (&intent.method, &intent.redoes) {
             (Method::Rewind(number) | Method::Paths { from: number, .. }, _) => *number,
+            (Method::Lines(edit), _) => edit.from,
             (_, Some(last)) => last.saved,
             _ => intent.steps.first().map_or(self.standing.head, |first| first.before),
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use belay_base::error::Result;
+use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::StepNumber;
 use belay_base::path::{TreePath, host_path, resolved};
 use belay_catalog::moves::Choice;
@@ -22,7 +22,8 @@ use jiff::Timestamp;
 use super::merge;
 use crate::change::{Area, Change};
 use crate::history::History;
-use crate::merge::Merged;
+use crate::lines::LineEdit;
+use crate::merge::{Clash, Merged, Scope};
 use crate::request::{Conflict, Kept, UnitChange};
 use crate::subject::{GIT, Subject, differences};
 
@@ -54,6 +55,7 @@ pub struct Findings {
     pub reversed: BTreeMap<(Area, Subject), BTreeSet<StepNumber>>,
     pub details: Vec<UnitChange>,
     pub conflicts: Vec<(Area, Subject, Conflict)>,
+    pub clashes: Vec<(TreePath, Clash)>,
     pub kept: Vec<Kept>,
     /// The directories that would have been removed, but stay because others have put files in them.
     pub occupied: BTreeSet<TreePath>,
@@ -383,7 +385,51 @@ impl<'a> Planner<'a> {
             matches!(merge::reverse(texts, &[*line]), Merged::Clean(_) | Merged::Conflict(_))
         };
         self.findings.matched.extend(lines.iter().filter(has_hunk).map(|(index, _)| index));
-        Ok((merge::reverse(texts, &Vec::from_iter(lines.iter().map(|(_, line)| *line))), view))
+        let only = Vec::from_iter(lines.iter().map(|(_, line)| *line));
+        Ok((self.merge(change, texts, Scope::Hunks(&only)), view))
+    }
+
+    fn merge(&mut self, change: &Change, texts: [&[u8]; 3], scope: Scope) -> Merged {
+        let (mut clashes, path) = (Vec::new(), self.shown(change));
+        let merged = merge::reverse_noting(texts, scope, &mut clashes);
+        self.findings.clashes.extend(clashes.into_iter().map(|clash| (path.clone(), clash)));
+        merged
+    }
+
+    /// Makes `edit` to the live file, which is at `path` in `area`.
+    pub(crate) fn edit_lines(&mut self, area: Area, path: TreePath, edit: &LineEdit) -> Result<()> {
+        let view = Arc::clone(self.editor(area).view());
+        let refuse = |why: &str| {
+            Error::new(ErrorKind::UnknownPath, format!("{} {why}", edit.path))
+                .with_hint("take back the whole file")
+        };
+        let live = view
+            .entry(&path)?
+            .filter(|entry| matches!(entry.body, Body::File { size: ..=merge::MAX_BYTES, .. }));
+        let live = live.ok_or_else(|| refuse("is not there now as a text file"))?;
+        let change = Change {
+            area,
+            subject: Subject::Path(path),
+            old: Arc::clone(&view),
+            new: Arc::clone(&view),
+            round: 0,
+            shared: BTreeSet::new(),
+        };
+        let (text, with) =
+            (view.read(&live)?, |text| view.make_file(text).map(|body| Some(Entry { body, ..live.clone() })));
+        let resolution = match self.merge(&change, [&edit.wanted, &edit.shown, &text], Scope::PickedLines) {
+            Merged::Clean(merged) if merged == text => {
+                return Err(Error::new(ErrorKind::NothingToUndo, "these lines have been taken back already"));
+            }
+            Merged::Clean(merged) => Resolution::Set(with(merged)?),
+            Merged::Conflict(merged) => {
+                Resolution::Conflict("the same lines were edited since", with(merged)?)
+            }
+            Merged::NotText | Merged::NoSuchHunk => {
+                return Err(refuse("is not text in the same encoding now"));
+            }
+        };
+        self.resolve(&change, resolution)
     }
 
     fn whole(&mut self, change: &Change, system: &str) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The requests that a front end can make, and the conflicts, kept paths and details that it gets back.
 
+use crate::lines::LineEdit;
 use belay_base::error::{Error, ErrorKind, Remedy};
 use belay_base::ids::{CheckpointNumber, RunNumber, StepNumber};
 use belay_base::names::{CheckpointId, SandboxName};
@@ -39,6 +40,8 @@ pub enum Goal {
     Reject(RunNumber),
     /// Restore these paths from checkpoint `from`.
     Restore { paths: Vec<TreePath>, from: CheckpointNumber },
+    /// Take back some lines of one file.
+    Lines(Box<LineEdit>),
     /// Reverse the last rewind, undo, reject or restore.
     Redo,
 }

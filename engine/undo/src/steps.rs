@@ -14,9 +14,11 @@ use belay_tree::diff::Diff;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::change::Area;
+use crate::change::{Area, Change};
+use crate::history::Stretch;
 use crate::history::{History, StepStatuses};
 use crate::subject::Subject;
+use belay_catalog::checkpoints::{Cause, Checkpoint};
 
 /// A function that returns the diff of the changes that belong to a step.
 pub type DiffOf<'a> = dyn Fn(&Step) -> Result<Diff> + 'a;
@@ -173,31 +175,63 @@ fn diff_by(sandbox: &Sandbox, history: &History, steps: &[&Step]) -> Result<Diff
     Ok(diff)
 }
 
-/// Finds which of the `running` steps changed `path` between checkpoint `number` and its parent.
-pub fn maker_of<'a>(
-    sandbox: &Sandbox,
-    timeline: &Timeline,
-    running: &[&'a Step],
-    number: CheckpointNumber,
-    path: &TreePath,
-) -> Result<Option<&'a Step>> {
-    let history = History::new(sandbox, timeline, false)?;
-    let Some(parent) = timeline.checkpoint(number).and_then(|own| own.parent.as_ref()) else {
-        return Ok(None);
-    };
-    let is_on_disk = sandbox.capabilities().saves_system_files
-        && history.directories.iter().all(|mount| !path.starts_with(&mount.place));
-    let stretch = crate::history::Stretch { from: parent.number(), to: Moment::Checkpoint(number) };
-    for &step in running {
-        let is_at = |change: &crate::change::Change| {
+/// Finds the step that changed a path. One value answers many questions cheaply.
+pub struct Makers<'a> {
+    history: History<'a>,
+    /// For each step, the highest checkpoint that can hold changes of that step or of an earlier one.
+    reach: Vec<CheckpointNumber>,
+}
+
+impl<'a> Makers<'a> {
+    pub fn new(sandbox: &'a Sandbox, timeline: &'a Timeline) -> Result<Self> {
+        let reach = timeline.steps.iter().scan(CheckpointNumber::FIRST, |highest, step| {
+            *highest = step.after.unwrap_or(CheckpointNumber(u64::MAX)).max(*highest);
+            Some(*highest)
+        });
+        Ok(Self { history: History::new(sandbox, timeline, false)?, reach: reach.collect() })
+    }
+
+    /// The step that changed `path` between a checkpoint and its parent, or between head and the live state.
+    pub fn of(&self, at: Moment, path: &TreePath) -> Result<Option<&'a Step>> {
+        let (history, timeline) = (&self.history, self.history.standing.timeline);
+        let (from, candidates) = match at {
+            Moment::Now => (
+                history.standing.head,
+                timeline.steps.iter().rev().filter(|step| step.is_at_work()).collect(),
+            ),
+            Moment::Checkpoint(number) => match timeline.checkpoint(number) {
+                Some(own @ Checkpoint { parent: Some(parent), .. }) => {
+                    (parent.number(), self.running_at(own))
+                }
+                _ => return Ok(None),
+            },
+        };
+        let is_on_disk = history.sandbox.capabilities().saves_system_files
+            && history.directories.iter().all(|mount| !path.starts_with(&mount.place));
+        let is_at = |change: &Change| {
             history
                 .within(change.area, std::slice::from_ref(path))
                 .iter()
                 .any(|own| change.subject.lies_in(own))
         };
-        if is_on_disk || history.owned(step, &[stretch])?.changes.iter().any(is_at) {
-            return Ok(Some(step));
+        for step in candidates.into_iter().filter(|step| !step.is_read_only()) {
+            if is_on_disk || history.owned(step, &[Stretch { from, to: at }])?.changes.iter().any(is_at) {
+                return Ok(Some(step));
+            }
         }
+        Ok(None)
     }
-    Ok(None)
+
+    /// The steps whose changes `checkpoint` may hold, the most recently started first.
+    fn running_at(&self, checkpoint: &Checkpoint) -> Vec<&'a Step> {
+        let (number, time) = (checkpoint.id.number(), checkpoint.created_at);
+        let spans = |step: &&Step| match step.after {
+            Some(after) => number <= after,
+            None => step.ended_at.is_none_or(|end| time < end),
+        };
+        let is_belays = matches!(checkpoint.cause, Cause::Undo | Cause::Restore);
+        let may_be = |step: &&Step| !is_belays && step.before < number && step.started_at < time;
+        let first = self.reach.partition_point(|&highest| highest < number);
+        self.history.steps()[first..].iter().rev().filter(may_be).filter(spans).collect()
+    }
 }

@@ -4,7 +4,7 @@ usage: model.py PORT STEPS.json HEARD.jsonl
 
 A step is {"write": [PATH, TEXT]}, {"run": COMMAND}, or for OpenAI {"say": TEXT}. A command's tool gets the
 further arguments in "with". The next step is chosen by counting those in the request, so the server has no state that
-a rewind could leave behind. Tool results go to HEARD.jsonl.
+a rewind could leave behind. Tool results go to HEARD.jsonl, and the whole last request to HEARD.jsonl.last.
 """
 import json
 import sys
@@ -87,6 +87,9 @@ def file_arguments(step):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if request.get("tools"):
+            with open(HEARD + ".last", "w") as last:
+                json.dump(request, last)
         dialects = {"/responses": responses, ":streamGenerateContent": gemini, "/messages": messages}
         dialect = next((own for end, own in dialects.items() if self.path.split("?")[0].endswith(end)), None)
         if not dialect:

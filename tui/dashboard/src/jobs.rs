@@ -193,7 +193,7 @@ impl Operation {
             Self::Checkpoint(..) | Self::Label(..) => "saving",
             Self::Apply(_, request, _) => match request.goal {
                 Goal::Rewind(_) | Goal::Redo => "rewinding",
-                Goal::Undo(_) | Goal::UndoLast(_) => Self::UNDOING,
+                Goal::Undo(_) | Goal::UndoLast(_) | Goal::Lines(_) => Self::UNDOING,
                 Goal::Reject(_) => "rejecting",
                 Goal::Restore { .. } => "restoring",
             },

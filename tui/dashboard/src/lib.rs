@@ -57,6 +57,7 @@ pub struct Settings {
     pub themes: Vec<Theme>,
     pub keymap: Keymap,
     pub mouse: bool,
+    pub drivers: belay_engine::diff_drivers::Drivers,
 }
 
 pub fn run(engine: &Engine, settings: Settings, mut start: Start) -> Result<()> {

@@ -138,6 +138,6 @@ pub fn launching_sandbox() -> Option<String> {
     text(SANDBOX_VARIABLE)
 }
 
-pub(crate) fn login_shell() -> OsString {
+pub fn login_shell() -> OsString {
     variable("SHELL").unwrap_or_else(|| "sh".into())
 }

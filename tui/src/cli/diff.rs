@@ -1,5 +1,8 @@
 //! `belay diff`: prints changes as a list, as statistics, as a patch or side by side.
 
+use belay_engine::diff_drivers::Assigned;
+use belay_history::sandbox::Sandbox;
+use serde_json::json;
 use std::io::IsTerminal;
 use std::sync::Arc;
 
@@ -25,6 +28,8 @@ const MAX_BAR: usize = 30;
 /// Only this many lines of a file get syntax colour, so that a huge file prints without delay.
 const COLOURED_LINES: usize = 5000;
 
+type ContentOf<'a> = &'a dyn Fn(&FileChange) -> Result<ContentDiff>;
+
 pub(super) fn run(session: &Session, args: &args::Diff) -> Result<()> {
     let console = &*session.console;
     let (of, mut diff) = compare(session, args)?;
@@ -33,10 +38,20 @@ pub(super) fn run(session: &Session, args: &args::Diff) -> Result<()> {
         diff.limit_to(&paths);
     }
     args.relative.iter().try_for_each(|directory| diff.relative_to(&of.path(directory)?))?;
+    let options = DiffOptions { encoding: args.encoding, ..DiffOptions::default() };
     if console.is_json() {
-        console.result(&diff, || ());
-        return Ok(());
+        return print_json(session, &of.sandbox, diff, (args.stat || args.side_by_side).then_some(options));
     }
+    // A patch must apply, so it is of the files themselves.
+    let drivers = if args.patch || args.binary || args.all {
+        Assigned::new()
+    } else {
+        session.config.drivers.assign(&mut diff)?
+    };
+    let content = |file: &FileChange| match drivers.get(&file.path) {
+        Some(driver) => driver.compare(&of.sandbox, &diff, file, options),
+        None => diff.content(file, options),
+    };
 
     let (files, folded): (Vec<&FileChange>, Vec<_>) =
         diff.files.iter().partition(|file| args.all || !diff.is_folded(file));
@@ -56,11 +71,21 @@ pub(super) fn run(session: &Session, args: &args::Diff) -> Result<()> {
         Row::of(format!("{} → {}", diff.from, diff.to), palette[Role::Accent])
             .text(format!(": {}", Tally::of(&diff).in_words())),
     );
-    let options = DiffOptions { encoding: args.encoding, ..DiffOptions::default() };
+    let listed = |file: &FileChange| {
+        let driver = drivers
+            .get(&file.path)
+            .map(|driver| format!("  --side-by-side shows it through the {} driver", driver.name));
+        Row::plain("  ")
+            .then(changes::file(file, palette))
+            .and(driver.unwrap_or_default(), palette[Role::Dim])
+    };
+    let with_lines = Vec::from_iter(
+        files.iter().copied().filter(|file| file.kind != FileKind::Dir || drivers.contains_key(&file.path)),
+    );
     match args {
-        args::Diff { stat: true, .. } => stat(console, &diff, &files, options)?,
-        args::Diff { side_by_side: true, .. } => side_by_side(console, &diff, &files, options)?,
-        _ => files.iter().for_each(|file| console.line(Row::plain("  ").then(changes::file(file, palette)))),
+        args::Diff { stat: true, .. } => stat(console, &with_lines, &content)?,
+        args::Diff { side_by_side: true, .. } => side_by_side(console, &files, &content)?,
+        _ => files.iter().for_each(|file| console.line(listed(file))),
     }
     notes.iter().for_each(|note| console.aside(note));
     for (title, rows) in
@@ -71,6 +96,33 @@ pub(super) fn run(session: &Session, args: &args::Diff) -> Result<()> {
             rows.into_iter().for_each(|row| console.line(Row::plain("  ").then(row)));
         }
     }
+    Ok(())
+}
+
+/// Prints the diff, with the paths that have a driver. Given `options`, it runs those drivers and adds the changed lines.
+fn print_json(
+    session: &Session,
+    sandbox: &Sandbox,
+    mut diff: Diff,
+    options: Option<DiffOptions>,
+) -> Result<()> {
+    let (mut value, drivers, mut converted) =
+        (json!(diff), session.config.drivers.assign(&mut diff)?, Vec::new());
+    for (file, driver) in diff.files.iter().filter_map(|file| Some((file, drivers.get(&file.path)?))) {
+        let text = options
+            .map(|options| driver.compare(sandbox, &diff, file, options))
+            .transpose()?
+            .and_then(|content| content.text);
+        let changed = || {
+            text.iter()
+                .flat_map(|text| text.rows.iter().filter(|row| row.changed).map(move |row| (text, row)))
+        };
+        let removed = Vec::from_iter(changed().filter_map(|(text, row)| Some(text.old.line(row.old?))));
+        let added = Vec::from_iter(changed().filter_map(|(text, row)| Some(text.new.line(row.new?))));
+        converted.push(json!({"path": file.path.to_string(), "driver": driver.name, "removed": options.map(|_| removed), "added": options.map(|_| added)}));
+    }
+    value["converted"] = converted.into();
+    session.console.result(&value, || ());
     Ok(())
 }
 
@@ -140,12 +192,12 @@ fn patch(console: &Console, diff: &Diff, mut files: Vec<&FileChange>, binary: bo
     Ok(())
 }
 
-fn stat(console: &Console, diff: &Diff, files: &[&FileChange], options: DiffOptions) -> Result<()> {
+fn stat(console: &Console, files: &[&FileChange], content_of: ContentOf) -> Result<()> {
     let palette = &console.palette;
     let mut counted = Vec::new();
-    for file in files.iter().filter(|file| file.kind != FileKind::Dir) {
+    for file in files {
         console.should_continue()?;
-        let content = diff.content(file, options)?;
+        let content = content_of(file)?;
         let lines = content.text.as_ref().map_or([0; 2], |text| [text.added, text.removed]);
         counted.push((changes::file(file, palette), lines, remarks(&content)));
     }
@@ -183,13 +235,13 @@ fn remarks(content: &ContentDiff) -> String {
     details.chain(invalid).chain(tables).collect::<Vec<_>>().join("; ")
 }
 
-fn side_by_side(console: &Console, diff: &Diff, files: &[&FileChange], options: DiffOptions) -> Result<()> {
+fn side_by_side(console: &Console, files: &[&FileChange], content_of: ContentOf) -> Result<()> {
     let (palette, width) = (&console.palette, console.columns());
     for file in files {
         if !console.should_continue()? {
             break;
         }
-        let content = Arc::new(diff.content(file, options)?);
+        let content = Arc::new(content_of(file)?);
         let text = content.text.as_ref();
         let counts =
             text.map(|text| changes::line_counts(text.added, text.removed, palette)).unwrap_or_default();

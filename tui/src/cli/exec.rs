@@ -1,5 +1,7 @@
 //! The `exec` and `shell` commands, which pass this process's terminal and signals on to a command.
 
+use belay_themes::Role;
+use belay_view::Row;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
@@ -84,9 +86,14 @@ pub(super) fn run(session: &Session, sandbox: &Sandbox, mut exec: Exec) -> Resul
         file.rewind().and_then(|()| file.read_to_end(&mut bytes)).doing("read the output")?;
         result[key] = bytes.to_str_lossy().into();
     }
-    console.result(&result, || {
-        if let Some(pid) = finished.pid.filter(|_| exec.detach) {
-            console.say(format!("started in {} as pid {pid}", sandbox.name()));
+    console.result(&result, || match (finished.exit_code, finished.pid) {
+        _ if !exec.detach => {}
+        (Some(code), _) => console.tell(
+            Row::of("error: ", console.palette[Role::Error])
+                .text(format!("the command failed at once, with exit code {code}")),
+        ),
+        (None, pid) => {
+            console.say(format!("started in {} as pid {}", sandbox.name(), pid.unwrap_or_default()))
         }
     });
     // A guest can report any exit code. One outside 0 to 255 must not wrap round to 0 and look like success.

@@ -6,10 +6,10 @@ use super::args::Cli;
 
 const TASKS: [(&str, &str); 8] = [
     ("Get started", "init status demo doctor setup"),
-    ("Run work", "agent exec shell watch checkpoint"),
+    ("Run work", "agent exec shell ps watch checkpoint"),
     ("Take work back", "undo redo rewind restore"),
-    ("See what changed", "step diff history search ls cat log trace"),
-    ("Review an agent's work", "run review bisect eval"),
+    ("See what changed", "step diff blame history search ls cat log trace"),
+    ("Review an agent's work", "run comment review bisect eval"),
     ("Manage sandboxes", "sandbox fork cp image export import"),
     ("Look after the store", "prune forget check"),
     ("Connect other tools", "hook mcp shell-init completions"),

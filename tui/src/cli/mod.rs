@@ -13,6 +13,7 @@ mod bisect;
 mod browse;
 mod check;
 mod checkpoint;
+mod comment;
 mod console;
 mod demo;
 mod diff;
@@ -27,6 +28,7 @@ mod install;
 mod log;
 mod operands;
 mod past;
+mod past_shell;
 mod recorder;
 #[cfg(test)]
 mod reference;
@@ -80,7 +82,7 @@ pub(crate) fn main() -> ExitCode {
         Err(error) => return hook::answer_unparsed_call(&error).unwrap_or_else(|| reject(&error)),
     };
     let console = Arc::new(Console::new(cli.json));
-    let is_exec = matches!(cli.command, Some(Command::Exec(_) | Command::Shell(_)));
+    let is_exec = matches!(cli.command, Some(Command::Exec(_) | Command::Shell { .. }));
     let code = run(cli, &console).unwrap_or_else(|error| {
         console.fail(&error);
         match error.kind() {
@@ -194,12 +196,17 @@ impl Session {
                 .dashboard(dashboard::Start { readonly: cli.readonly, ..Default::default() })
                 .map(|()| 0);
         };
-        if !matches!(command, Command::Exec(_) | Command::Shell(_) | Command::Agent(_) | Command::Mcp(_)) {
+        if !matches!(command, Command::Exec(_) | Command::Shell { .. } | Command::Agent(_) | Command::Mcp(_))
+        {
             self.console.cancel_on_signals()?;
         }
         match command {
             Command::Exec(exec) => return exec::exec(self, exec),
-            Command::Shell(named) => return exec::shell(self, &named.name),
+            Command::Shell { sandbox, at: None } => return exec::shell(self, &sandbox.name),
+            Command::Shell { sandbox, at: Some(at) } => return past_shell::open(self, &sandbox.name, &at),
+            Command::Ps(named) => step::list_processes(self, &named.name),
+            Command::Blame(blame) => past::blame(self, &blame),
+            Command::Comment(comment) => comment::run(self, comment),
             Command::Agent(AgentCommand::Run(run)) => return agent::run(self, &run),
             Command::Init(consent) => install::init(self, consent),
             Command::Run(command) => return run::run(self, command),
@@ -267,8 +274,12 @@ impl Session {
         }
         self.console.clear_progress();
         let Config { keymap, mouse, .. } = &self.config;
-        let settings =
-            dashboard::Settings { themes: self.config.themes()?, keymap: keymap.clone(), mouse: *mouse };
+        let settings = dashboard::Settings {
+            themes: self.config.themes()?,
+            keymap: keymap.clone(),
+            mouse: *mouse,
+            drivers: self.config.drivers.clone(),
+        };
         dashboard::run(&self.engine, settings, start)
     }
 

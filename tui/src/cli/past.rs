@@ -1,6 +1,10 @@
-//! The `history` and `search` commands.
+//! The `history`, `blame` and `search` commands.
 
+use super::args::Blame;
+use belay_engine::file_history::Author;
+use serde_json::json;
 use std::ffi::OsString;
+use std::sync::Arc;
 
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_engine::file_history::{Hit, Query, Scope, Version};
@@ -67,5 +71,33 @@ pub(super) fn search(session: &Session, search: &Search) -> Result<()> {
         searched => drop(searched?),
     }
     console.result(&hits, || ());
+    Ok(())
+}
+
+pub(super) fn blame(session: &Session, args: &Blame) -> Result<()> {
+    let (of, mut operands) = session.split(&args.operands, 1)?;
+    let (console, path, at) =
+        (&session.console, of.path(operands.next("PATH")?)?, session.moment(&of.sandbox, &args.at)?);
+    let found = belay_engine::file_history::blame(&of.sandbox, &path, at, args.encoding, None)?;
+    let lines = || (1..).zip(found.text.lines().zip(found.authors.iter().flatten()));
+    if console.is_json() {
+        let entry = |(line, (text, author)): (u32, (&str, &Arc<Author>))| {
+            let (run, prompt) = author.run.as_ref().map(|run| (&run.id, &run.prompt)).unzip();
+            json!({"line": line, "text": text, "step": author.step, "run": run, "actor": author.actor, "prompt": prompt})
+        };
+        console.result(&Vec::from_iter(lines().map(entry)), || ());
+        return Ok(());
+    }
+    let (palette, digits) = (&console.palette, found.authors.len().to_string().len());
+    let label = |author: &Author| versions::author(author, palette).clip((console.columns() / 3).max(24));
+    let width = lines().map(|(_, (_, author))| label(author).width()).max().unwrap_or(0);
+    for (line, (text, author)) in lines() {
+        console.line(
+            label(author)
+                .fit(width)
+                .and(format!(" {line:>digits$} │ "), palette[Role::Dim])
+                .then(terminal_line(text)),
+        );
+    }
     Ok(())
 }

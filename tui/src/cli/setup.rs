@@ -9,9 +9,9 @@ use belay_backends::machine::images::{find_image, list_images, set_default_image
 use belay_backends::machine::options::MachineOptions;
 use belay_backends::machine::readiness::{readiness, requirements};
 use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_engine::isolation::apparmor_profile;
 use belay_image::acquire::supply_kernel;
 use belay_image::tools::{PackageManager, can_build_images, can_have_mmdebstrap, package_manager};
-use belay_review::test_command::apparmor_profile;
 use belay_view::Row;
 
 use super::Session;

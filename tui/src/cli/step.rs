@@ -1,11 +1,13 @@
-//! `belay step`: the commands and tool calls that ran in a sandbox.
+//! `belay step` and `belay ps`: the commands and tool calls that ran in a sandbox, and what still runs.
 
+use belay_base::escapes::strip;
+use belay_engine::output::{self, Output};
 use std::time::Duration;
 
 use belay_agents::runs::find_run;
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::StepNumber;
-use belay_catalog::steps::{Step, StepState};
+use belay_catalog::steps::StepState;
 use belay_history::sandbox::Sandbox;
 use belay_themes::Role;
 use belay_undo::steps::{StepInfo, diff_of_steps, find_step, list_steps};
@@ -80,18 +82,15 @@ fn standing(step: &StepInfo) -> String {
 
 fn show(session: &Session, sandbox: &Sandbox, number: StepNumber, follows: bool) -> Result<()> {
     let (console, palette) = (&session.console, &session.console.palette);
-    let is_at_work = |step: &Step| {
-        step.ended_at.is_none() && matches!(step.state, StepState::Running | StepState::Background)
-    };
-    let mut timeline = sandbox.timeline()?;
-    while follows && is_at_work(find_step(sandbox, &timeline, number)?) && console.should_continue()? {
-        std::thread::sleep(LOOK_EVERY);
-        timeline = sandbox.timeline()?;
-    }
+    let was_printed = follows && follow(console, sandbox, number)?;
+    let timeline = sandbox.timeline()?;
     let step = find_step(sandbox, &timeline, number)?;
     let info =
         list_steps(sandbox, &timeline)?.swap_remove(timeline.steps.partition_point(|own| own.step < number));
-    let (diff, output) = (diff_of_steps(sandbox, &timeline, &[step])?, sandbox.output_of(step)?);
+    let (diff, output) = (
+        diff_of_steps(sandbox, &timeline, &[step])?,
+        output::read(sandbox, step)?.text.map(|text| strip(&text)),
+    );
     let mut value = json!(info);
     (value["output"], value["files"], value["outside"]) =
         (json!(output), json!(diff.files), json!(diff.outside));
@@ -101,7 +100,7 @@ fn show(session: &Session, sandbox: &Sandbox, number: StepNumber, follows: bool)
         let facts = format!(" by {}{run}, {} ago: {}", actor(&info.actor), age(info.started_at, Timestamp::now()), standing(&info));
         console.line(Row::of(format!("step {number}"), palette[Role::Accent]).text(facts));
         step.line.lines().zip(["$"].into_iter().chain(std::iter::repeat(" "))).for_each(|(line, sign)| console.line(terminal_line(&format!("{sign} {line}"))));
-        output.iter().flat_map(|text| text.lines()).for_each(|line| console.line(terminal_line(&format!("│ {line}")).on(palette[Role::Dim])));
+        output.iter().filter(|_| !was_printed).for_each(|text| print_output(console, text));
         let beyond = changes::beyond(&diff, Some(step));
         match changes::Tally::of(&diff) {
             tally if tally == Default::default() && beyond.is_some() => {}
@@ -113,6 +112,44 @@ fn show(session: &Session, sandbox: &Sandbox, number: StepNumber, follows: bool)
         beyond.into_iter().for_each(|text| console.say(text));
         let name = sandbox.name();
         console.aside(format!("`belay diff {name} --step {number} --patch` has the lines, and `belay undo {name} --step {number}` takes it back"));
+    });
+    Ok(())
+}
+
+fn print_output(console: &Console, text: &str) {
+    text.lines()
+        .for_each(|line| console.line(terminal_line(&format!("│ {line}")).on(console.palette[Role::Dim])));
+}
+
+/// Waits for the step's end. Except under `--json`, prints the output as it comes. Returns whether it did.
+fn follow(console: &Console, sandbox: &Sandbox, number: StepNumber) -> Result<bool> {
+    let (id, mut known) = (find_step(sandbox, &sandbox.timeline()?, number)?.id, None::<String>);
+    while console.should_continue()? {
+        let Output { text, is_live } = output::read(sandbox, &sandbox.read(|rows| rows.step(id))?)?;
+        if !console.is_json() && (is_live || known.is_some()) {
+            let text = strip(&text.unwrap_or_default());
+            print_output(console, output::added_since(known.as_deref().unwrap_or_default(), &text));
+            console.flush();
+            known = Some(text);
+        }
+        if !is_live {
+            break;
+        }
+        std::thread::sleep(LOOK_EVERY);
+    }
+    Ok(known.is_some())
+}
+
+pub(super) fn list_processes(session: &Session, name: &str) -> Result<()> {
+    let (console, sandbox) = (&session.console, session.open(name)?);
+    let all = belay_engine::processes::running(&sandbox, &sandbox.timeline()?)?;
+    let row = |process| {
+        changes::running(process, &console.palette)
+            .map(|cell| cell.clip(console.columns().saturating_sub(30).max(30)))
+    };
+    console.result(&all, || match &all[..] {
+        [] => console.say(format!("nothing is running in {}", sandbox.name())),
+        all => console.table(["PID", "PORTS", "STEP", "COMMAND"], all.iter().map(row)),
     });
     Ok(())
 }

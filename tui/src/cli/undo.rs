@@ -180,6 +180,7 @@ fn heading(session: &Session, plan: &Plan) -> Row {
         Goal::Restore { paths, .. } => {
             Row::plain(format!("Restore {} from ", preview::paths(paths))).then(target)
         }
+        Goal::Lines(edit) => Row::plain(format!("Take back {}", edit.describe())),
         Goal::Redo if plan.is_rewind => Row::plain(format!("Return {name} to ")).then(target),
         Goal::Redo if plan.steps.is_empty() => {
             Row::plain(format!("Bring back what was last put back in {name}"))

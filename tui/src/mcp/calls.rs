@@ -100,6 +100,10 @@ impl Call<'_> {
                 let all = sandbox().and_then(|sandbox| list_steps(&sandbox, &sandbox.timeline()?))?;
                 Ok(json!({"steps": newest(&all, given), "total": all.len()}))
             }
+            Job::CommentList => {
+                let all = belay_engine::comments::list(&sandbox()?)?;
+                Ok(json!({"comments": newest(&all, given), "total": all.len()}))
+            }
             Job::Rewind => rewind(&sandbox()?, given),
             Job::Undo => undo(&sandbox()?, given),
             Job::Diff => diff(&sandbox()?, given),

@@ -11,6 +11,7 @@ pub(super) enum Job {
     Rewind,
     Undo,
     StepList,
+    CommentList,
     Diff,
     Exec,
     ReadFile,
@@ -27,7 +28,7 @@ pub(super) struct Tool {
     required: &'static [&'static str],
 }
 
-pub(super) static TOOLS: [Tool; 10] = [
+pub(super) static TOOLS: [Tool; 11] = [
     Tool {
         job: Job::Checkpoint,
         name: "sandbox_checkpoint",
@@ -91,6 +92,14 @@ pub(super) static TOOLS: [Tool; 10] = [
         required: &[],
     },
     Tool {
+        job: Job::CommentList,
+        name: "sandbox_comment_list",
+        description: "List the newest comments that the user has written on lines of code, each with its path, its current line \
+            and the code. `outdated` means that the code has changed since.",
+        parameters: &[("limit", "integer", "How many; 50 by default")],
+        required: &[],
+    },
+    Tool {
         job: Job::Diff,
         name: "sandbox_diff",
         description: "List the files, packages and processes that differ between two states.",
@@ -144,7 +153,10 @@ pub(super) static TOOLS: [Tool; 10] = [
 
 impl Tool {
     pub(super) fn is_read_only(&self) -> bool {
-        matches!(self.job, Job::CheckpointList | Job::StepList | Job::Diff | Job::ReadFile | Job::List)
+        matches!(
+            self.job,
+            Job::CheckpointList | Job::StepList | Job::CommentList | Job::Diff | Job::ReadFile | Job::List
+        )
     }
 
     pub(super) fn makes_sandbox(&self) -> bool {

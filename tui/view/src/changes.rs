@@ -1,5 +1,6 @@
 //! A diff as lists: one row for each file, package or process.
 
+use belay_engine::processes::RunningProcess;
 use std::collections::BTreeMap;
 
 use belay_catalog::steps::Step;
@@ -217,4 +218,15 @@ pub fn beyond(diff: &Diff, step: Option<&Step>) -> Option<String> {
         }
         _ => None,
     }
+}
+
+/// Returns a running process's id, ports, step and command.
+pub fn running(process: &RunningProcess, palette: &Palette) -> [Row; 4] {
+    let ports = Vec::from_iter(process.ports.iter().map(|port| format!(":{port}"))).join(" ");
+    [
+        Row::of(process.pid.to_string(), palette[Role::Dim]),
+        Row::of(ports, palette[Role::Constant]),
+        Row::of(process.step.map_or_else(|| "-".to_owned(), |step| step.to_string()), palette[Role::Focus]),
+        Row::plain(super::words::one_line(&process.command)),
+    ]
 }

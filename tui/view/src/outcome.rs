@@ -39,6 +39,7 @@ pub fn summary(applied: &Applied, resumed_from: Option<Timestamp>) -> String {
         (Goal::Restore { paths: wanted, from }, _) => {
             format!("restored {part}{} from {}", paths(wanted), applied.sandbox.checkpoint(*from))
         }
+        (Goal::Lines(edit), _) => format!("took back {part}{}", edit.describe()),
         (Goal::Redo, Some(moved)) => {
             let what = if applied.steps.is_empty() {
                 count(applied.paths.len(), "path")

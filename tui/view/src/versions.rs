@@ -1,8 +1,11 @@
-//! Formats each version of a path as one row.
+//! Formats each version of a path as one row, and the author of a line.
 
+use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_catalog::checkpoints::Cause;
+use belay_engine::file_history::Author;
 use belay_engine::file_history::Version;
+use belay_history::view::Moment;
 use belay_themes::{Palette, Role};
 use belay_tree::changes::Change;
 use belay_tree::files::FileKind;
@@ -40,4 +43,21 @@ pub fn cells(version: &Version, asked: &TreePath, zone: &TimeZone, palette: &Pal
     let time =
         zone.to_datetime(version.time + SignedDuration::from_micros(999)).strftime("%F %T%.3f").to_string();
     [dim(&time), change, Row::plain(format!("{bytes:>9}")), maker]
+}
+
+/// Says who wrote a line: the step, the actor, and the prompt or else the command.
+pub fn author(author: &Author, palette: &Palette) -> Row {
+    let Some(step) = author.step else {
+        let text = match author.actor.as_deref() {
+            Some("human") => "outside edit",
+            Some(other) => other,
+            None if author.at == Moment::Checkpoint(CheckpointNumber::FIRST) => "from the start",
+            None => "thinned out",
+        };
+        return Row::of(text, palette[Role::Dim]);
+    };
+    let cause = author.run.as_ref().map(|run| &run.prompt).or(author.command.as_ref());
+    Row::of(format!("#{step} "), palette[Role::Focus])
+        .and(format!("{} ", actor(author.actor.as_deref().unwrap_or_default())), palette[Role::Dim])
+        .and(cause.map(|text| one_line(text)).unwrap_or_default(), palette[Role::Renamed])
 }

@@ -7,7 +7,6 @@ use std::io::Write;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Stdio;
 
 use belay_base::error::{Context, Error, Result};
 use belay_base::path::TreePath;
@@ -83,11 +82,7 @@ fn start_on_host(root: &Path, exec: &Exec, streams: Streams, relay: &mut Relay) 
     if exec.detach || exec.own_group {
         command.process_group(0);
     }
-    if exec.detach {
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-    } else {
-        command.stdin(streams.input).stdout(output).stderr(errors.try_clone().doing("share standard error")?);
-    }
+    command.stdin(streams.input).stdout(output).stderr(errors.try_clone().doing("share standard error")?);
     Ok(command.spawn().map(Process::Host).unwrap_or_else(|error| {
         let (code, reason) = match error.kind() {
             std::io::ErrorKind::NotFound => (127, "command not found".to_owned()),

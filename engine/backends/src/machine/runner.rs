@@ -37,7 +37,7 @@ impl Runner for MachineSpec {
         };
         let task = Task::Run(program_in_machine(sandbox, exec, attachment)?);
         control::ensure_running(sandbox, false)?;
-        let stream = control::open_running(sandbox, task, exec.follow_rewinds && !exec.detach)?;
+        let stream = control::open_running(sandbox, task, exec.follow_rewinds)?;
         if !exec.detach {
             stream.feed(File::from(streams.input))?;
         }

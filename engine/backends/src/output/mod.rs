@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::io::Write;
 
-use anstream::adapter::strip_str;
+use belay_base::escapes;
 use belay_base::masking::mask;
 pub use relay::Relay;
 
@@ -17,7 +17,7 @@ const HALF: usize = MAX_BYTES / 2 - 32;
 const MARGIN: usize = 8 << 10;
 
 /// A writer that keeps only the start and the end of its input.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Excerpt {
     start: Vec<u8>,
     end: VecDeque<u8>,
@@ -39,9 +39,25 @@ impl Excerpt {
         self.skipped += self.end.drain(..self.end.len().saturating_sub(HALF + MARGIN)).len() as u64;
     }
 
-    /// Returns the text with terminal escape codes removed and credentials masked, at most [`MAX_BYTES`] long.
-    pub fn into_text(mut self) -> String {
-        let masked = |bytes: &[u8]| mask(&strip_str(&String::from_utf8_lossy(bytes)).to_string());
+    /// How many bytes have been written.
+    pub fn written(&self) -> u64 {
+        (self.start.len() + self.end.len()) as u64 + self.skipped
+    }
+
+    /// Drops the last line if it is unfinished. It may end in part of a credential, which would not be recognised.
+    pub fn drop_unfinished_line(&mut self) {
+        let whole = |last: Option<usize>| last.map_or(0, |at| at + 1);
+        self.end.truncate(whole(self.end.iter().rposition(|byte| b"\r\n".contains(byte))));
+        if self.end.is_empty() {
+            self.start.truncate(whole(self.start.iter().rposition(|byte| b"\r\n".contains(byte))));
+        }
+    }
+
+    /// Returns the text with credentials masked, at most [`MAX_BYTES`] long. `hide` masks the credentials that only the
+    /// caller can recognise.
+    pub fn into_text(mut self, hide: impl Fn(String) -> String) -> String {
+        let masked =
+            |bytes: &[u8]| escapes::masked(&String::from_utf8_lossy(bytes), |text| hide(mask(&text)));
         let parts = match self.skipped {
             0 => vec![masked(&[&self.start[..], self.end.make_contiguous()].concat())],
             _ => vec![masked(&self.start), masked(self.end.make_contiguous())],
@@ -75,7 +91,7 @@ impl Write for Excerpt {
 fn a_long_output_keeps_both_ends_and_no_part_of_a_credential_at_a_cut() {
     let line = "password = \"correct-horse-battery\"\n";
     for repeats in [10, 29_000, 100_000] {
-        let text = Excerpt::of(&format!("first\n{}last\n", line.repeat(repeats))).into_text();
+        let text = Excerpt::of(&format!("first\n{}last\n", line.repeat(repeats))).into_text(|text| text);
         assert!(text.starts_with("first\n") && text.ends_with("last\n") && text.len() <= MAX_BYTES);
         assert!(!text.contains("correct") && !text.contains("battery"));
         assert_eq!(text.contains("bytes are left out"), repeats == 100_000);

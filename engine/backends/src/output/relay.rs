@@ -37,6 +37,11 @@ impl Write for Tee {
 }
 
 impl Relay {
+    /// The excerpt, which grows while the command runs.
+    pub fn excerpt(&self) -> Arc<Mutex<Excerpt>> {
+        Arc::clone(&self.excerpt)
+    }
+
     pub fn tee(&self, destination: OwnedFd) -> Tee {
         Tee(destination.into(), Arc::clone(&self.excerpt))
     }
@@ -67,15 +72,18 @@ impl Relay {
     /// Waits until all output of the ended command is forwarded. Returns the excerpt, and any error from forwarding.
     ///
     /// A reader that has closed its pipe is not an error, since the command got its SIGPIPE as usual.
-    pub fn finish(self) -> (String, Option<io::Error>) {
+    pub fn finish(self) -> (Excerpt, Option<io::Error>) {
         let mut failure = None;
         for (end, thread) in self.threads {
             drop(end);
             let error = thread.join().ok().and_then(Result::err);
             failure = failure.or(error.filter(|error| error.kind() != io::ErrorKind::BrokenPipe));
         }
-        let text = std::mem::take(&mut *self.excerpt.lock()).into_text();
-        (if self.has_terminal { text + "[what went to the terminal is not kept]\n" } else { text }, failure)
+        let mut excerpt = std::mem::take(&mut *self.excerpt.lock());
+        if self.has_terminal {
+            excerpt.add(b"[what went to the terminal is not kept]\n");
+        }
+        (excerpt, failure)
     }
 }
 

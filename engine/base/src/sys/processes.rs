@@ -32,6 +32,10 @@ impl Process {
         read_stat(pid).map(|(process, _)| process)
     }
 
+    pub fn pid(self) -> u32 {
+        self.pid
+    }
+
     pub fn is_alive(self) -> bool {
         Self::find(self.pid) == Some(self)
     }
@@ -86,6 +90,38 @@ pub fn exit_code(status: ExitStatus) -> i32 {
 
 pub fn directory_of(pid: u32) -> Option<PathBuf> {
     fs::read_link(format!("/proc/{pid}/cwd")).ok()
+}
+
+/// The TCP ports that the process listens on.
+pub fn listening_ports(pid: u32) -> Vec<u16> {
+    const LISTEN: &str = "0A";
+    let links = fs::read_dir(format!("/proc/{pid}/fd"))
+        .into_iter()
+        .flatten()
+        .filter_map(|fd| fd.ok()?.path().read_link().ok());
+    let sockets = HashSet::<String>::from_iter(
+        links.filter_map(|link| Some(link.to_str()?.strip_prefix("socket:[")?.replace(']', ""))),
+    );
+    let port = |row: &str| match Vec::from_iter(row.split_whitespace())[..] {
+        [_, address, _, LISTEN, _, _, _, _, _, socket, ..] if sockets.contains(socket) => {
+            u16::from_str_radix(address.rsplit_once(':')?.1, 16).ok()
+        }
+        _ => None,
+    };
+    let tables = ["tcp", "tcp6"]
+        .iter()
+        .filter(|_| !sockets.is_empty())
+        .filter_map(|name| fs::read_to_string(format!("/proc/{pid}/net/{name}")).ok());
+    std::collections::BTreeSet::from_iter(tables.collect::<String>().lines().filter_map(port))
+        .into_iter()
+        .collect()
+}
+
+/// The value of a variable in the environment that the process was started with.
+pub fn variable_of(pid: u32, name: &str) -> Option<String> {
+    let all = fs::read(format!("/proc/{pid}/environ")).ok()?;
+    all.split_str(b"\0")
+        .find_map(|pair| Some(pair.to_str().ok()?.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
 }
 
 pub fn program_of(pid: u32) -> String {

@@ -106,9 +106,9 @@ impl Sandbox {
         self.write(|rows| rows.decide(run.number, Some(decision), &self.engine.host.actor, note))
     }
 
-    /// A step's output, with credentials masked. If the output was over 1 MiB, only its start and its end.
+    /// A step's output as plain text, with credentials masked. If the output was over 1 MiB, only its start and its end.
     pub fn output_of(&self, step: &Step) -> Result<Option<String>> {
-        self.read(|rows| rows.output(step.id))
+        Ok(self.read(|rows| rows.output(step.id))?.map(|text| belay_base::escapes::strip(&text)))
     }
 
     /// The hosts that the sandbox has tried to reach in its whole life, the latest first.

@@ -63,6 +63,17 @@ impl<'a> Reading<'a> {
     }
 }
 
+/// Whether the output of the shell line `line` shows that it failed. This is for steps that have no exit code.
+pub fn shows_failure(line: &str, output: String) -> bool {
+    let act = Act { line: line.to_owned(), output: Some(output), ..Act::default() };
+    Reading::of(&act).outcome.sign().is_some()
+}
+
+/// Whether a line of output reports an error or a failed test.
+pub fn is_error_line(line: &str) -> bool {
+    output::ERROR.is_match(line) || output::VERDICT_FAILED.is_match(line)
+}
+
 pub(crate) fn assess(episode: &Episode) -> Assessment {
     let readings: Vec<Reading> = episode.acts.iter().map(Reading::of).collect();
     let (weakened, mended) = weakening::find(&episode.prompt, &readings);

@@ -4,6 +4,7 @@ use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::names::CheckpointId;
 use belay_catalog::steps::Step;
+use belay_catalog::timeline::Timeline;
 use belay_history::sandbox::Sandbox;
 use belay_history::spans::traced;
 use serde::Serialize;
@@ -61,12 +62,63 @@ pub fn bisect(
         return Err(Error::usage(format!("{} does not come before {} on its branch", id(good), id(bad)))
             .with_hint("give --good a checkpoint that --bad descends from"));
     }
-    let mut prober = Prober::new(sandbox, check, on_probe);
+    search(sandbox, &timeline, points, check, on_probe, |prober, points| {
+        expect(prober.at(points[0])?, Health::Good).map(|()| 0)
+    })
+}
+
+/// Like [`bisect`], but finds the good checkpoint itself: it steps back from `bad` in strides that double.
+pub fn bisect_back(
+    sandbox: &Sandbox,
+    bad: CheckpointNumber,
+    check: &Check,
+    on_probe: &dyn Fn(&Probe),
+) -> Result<Bisection> {
+    let timeline = sandbox.timeline()?;
+    let mut points = Vec::from_iter(timeline.ancestry(bad));
+    points.reverse();
+    search(sandbox, &timeline, points, check, on_probe, |prober, points| {
+        let (mut index, mut stride) = (points.len() - 1, 1);
+        while index > 0 {
+            (index, stride) = (index.saturating_sub(stride), stride * 2);
+            if prober.at(points[index])?.result == Health::Good {
+                return Ok(index);
+            }
+        }
+        let said = prober.at(bad)?.output.lines().last().map(|line| format!(": {line}")).unwrap_or_default();
+        Err(Error::new(
+            ErrorKind::Check,
+            format!(
+                "the check passes at none of the {} checkpoints that were tried{said}",
+                prober.probes.len()
+            ),
+        )
+        .with_hint("mark a row at which it passes, or try another check"))
+    })
+}
+
+/// Bisects `points`, whose last is bad. `find_good` returns the index of one that is good.
+fn search(
+    sandbox: &Sandbox,
+    timeline: &Timeline,
+    mut points: Vec<CheckpointNumber>,
+    check: &Check,
+    on_probe: &dyn Fn(&Probe),
+    find_good: impl FnOnce(&mut Prober, &[CheckpointNumber]) -> Result<usize>,
+) -> Result<Bisection> {
+    let (mut prober, id) = (Prober::new(sandbox, check, on_probe), |number| sandbox.name.checkpoint(number));
     let span = tracing::info_span!("bisect", belay.sandbox = %sandbox.name, belay.command = check.line());
     let gap = traced(sandbox.engine.continuing(span), || {
-        expect(prober.at(bad)?, Health::Bad)?;
-        expect(prober.at(good)?, Health::Good)?;
-        narrow(points.clone(), |number| Ok(prober.at(number)?.result))
+        expect(prober.at(points[points.len() - 1])?, Health::Bad)?;
+        let good = find_good(&mut prober, &points)?;
+        let first_bad = prober
+            .probes
+            .iter()
+            .filter(|probe| probe.result == Health::Bad)
+            .map(|probe| probe.checkpoint.number())
+            .min();
+        let open = points[good..].iter().copied().take_while(|&number| Some(number) <= first_bad);
+        narrow(open.collect(), |number| Ok(prober.at(number)?.result))
     })?;
     points.retain(|number| (gap.good.next()..=gap.bad).contains(number));
     let commands: Vec<Step> = timeline.steps_into(&points).into_iter().cloned().collect();

@@ -1,13 +1,17 @@
 //! Runs a check at past checkpoints, each time in a temporary copy.
 //!
-//! A [`Prober`] runs the check at one checkpoint: in a fork of a machine, or with [`isolation`] in a copy of a folder.
+//! A [`Prober`] runs the check at one checkpoint: in a fork of a machine, or in a copy of a folder.
 //! [`bisect()`] finds the checkpoint at which the check began to fail.
 
 use belay_backends::machine::spec::MachineSpec;
+use belay_base::error::reason;
 use belay_base::ids::CheckpointNumber;
+use belay_engine::collect_output::{KEPT_BYTES, on_host};
+use belay_engine::isolation::{FolderCopy, Reach, check_isolated};
 use belay_history::spans::traced;
+use belay_tracing::TraceContext;
+use std::process::Command;
 mod bisect;
-mod isolation;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -24,8 +28,8 @@ use belay_history::sandbox::Sandbox;
 use belay_history::view::Moment;
 use belay_net::policy::Policy;
 pub(crate) use bisect::narrow;
-pub use bisect::{Bisection, Gap, bisect};
-pub use isolation::{apparmor_profile, probe_isolation};
+pub use bisect::{Bisection, Gap, bisect, bisect_back};
+
 use serde::{Deserialize, Serialize};
 
 /// The exit code with which a check says that it cannot judge a checkpoint, as in `git bisect run`.
@@ -121,7 +125,7 @@ impl<'a> Prober<'a> {
                     Printed { stderr: format!("{workdir} does not exist there"), ..Printed::default() },
                 ))
             } else if !sandbox.capabilities().isolates_programs {
-                isolation::check(sandbox, number, check, workdir.relative(), self.probes.is_empty())
+                self.in_copy(number, workdir.relative())
             } else {
                 self.in_fork(number)
             }
@@ -136,6 +140,32 @@ impl<'a> Prober<'a> {
             _ => (Health::Bad, printed.ending()),
         };
         Ok(Probe { checkpoint, result, exit_code, output: output.trim_start().to_owned() })
+    }
+
+    fn in_copy(&self, number: CheckpointNumber, workdir: &Path) -> Result<(i32, Printed)> {
+        let (engine, check, (copy, notes)) =
+            (&self.sandbox.engine, self.check, FolderCopy::of(self.sandbox, number)?);
+        let mut command = Command::new(&check.argv[0]);
+        let trace = TraceContext::of(&tracing::Span::current()).map(|trace| trace.environment());
+        command.args(&check.argv[1..]).envs(trace.unwrap_or_default());
+        copy.enclose(
+            &mut command,
+            workdir,
+            if check.network { Reach::FilesAndNetwork } else { Reach::Files },
+        )?;
+        let outcome = check_isolated(on_host(engine, command, &[], check.time_limit, KEPT_BYTES))
+            .map_err(|error| error.within("the check was not run"))?;
+        notes.iter().filter(|_| self.probes.is_empty()).for_each(|note| engine.reporter.notice(note));
+        Ok(outcome.unwrap_or_else(|error| {
+            let code = if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 };
+            (
+                code,
+                Printed {
+                    stderr: format!("{}: {}", check.argv[0].display(), reason(&error)),
+                    ..Printed::default()
+                },
+            )
+        }))
     }
 
     fn in_fork(&self, number: CheckpointNumber) -> Result<(i32, Printed)> {

@@ -196,7 +196,7 @@ fn string(value: &Value) -> &str {
 
 /// Shortens and masks output in the same way as for a recorded step.
 fn kept(output: &str) -> String {
-    Excerpt::of(output).into_text()
+    belay_base::escapes::strip(&Excerpt::of(output).into_text(|text| text))
 }
 
 /// The text that the user wrote, without the blocks that an editor puts before it. `None` if the agent's program wrote

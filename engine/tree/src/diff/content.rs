@@ -40,6 +40,8 @@ pub struct ContentDiff {
     pub tables: Vec<TableDiff>,
     /// The text has bytes that are invalid in this encoding.
     pub invalid_in: Option<Encoding>,
+    /// Whether `text` is what a diff driver printed, and not the file's own.
+    pub is_converted: bool,
 }
 
 /// Something about a change that its lines do not show.
@@ -52,6 +54,19 @@ pub struct Detail {
 }
 
 impl ContentDiff {
+    /// Compares the texts that the diff driver named `driver` printed for the two sides.
+    pub fn of_converted(driver: &str, texts: [Option<Vec<u8>>; 2], options: DiffOptions) -> Self {
+        let mut content = Self { is_converted: true, ..Self::default() };
+        let is_same = texts[0] == texts[1];
+        compare_texts(texts, &mut content, options, Instant::now() + options.time_limit);
+        content.details.clear();
+        content.note(
+            "diff driver",
+            format!("{driver}{}", if is_same { ", which prints the same for both sides" } else { "" }),
+        );
+        content
+    }
+
     pub(super) fn note(&mut self, subject: &'static str, description: impl Into<String>) {
         self.details.push(Detail { subject, description: description.into() });
     }
@@ -152,18 +167,18 @@ impl Diff {
             );
             return Ok(());
         }
-        let texts = self.read_both(file, MAX_TEXT_BYTES)?.map(|bytes| Some(options.encoding.decode(&bytes?)));
-        compare_texts(texts, content, options, deadline);
+        compare_texts(self.read_both(file, MAX_TEXT_BYTES)?, content, options, deadline);
         Ok(())
     }
 }
 
 fn compare_texts(
-    texts: [Option<Text>; 2],
+    versions: [Option<Vec<u8>>; 2],
     content: &mut ContentDiff,
     options: DiffOptions,
     deadline: Instant,
 ) {
+    let texts = versions.each_ref().map(|bytes| Some(options.encoding.decode(bytes.as_ref()?)));
     let name = |text: &Text| format!("{}{}", text.encoding, if text.has_mark { " with a BOM" } else { "" });
     match texts.each_ref().map(|text| text.as_ref().map(name)) {
         [Some(old), Some(new)] if old != new => content.note("encoding", format!("{old} → {new}")),
@@ -176,6 +191,8 @@ fn compare_texts(
         texts.iter().flatten().rfind(|text| !text.escapes.is_empty()).map(|text| text.encoding);
     let is_on_both_sides = texts.iter().all(Option::is_some);
     let [old, new] = texts.map(|text| Side::new(text.unwrap_or_default()));
+    let [old_bytes, new_bytes] = versions.map(Option::unwrap_or_default);
+    let (old, new) = (old.decoded_from(old_bytes), new.decoded_from(new_bytes));
     let known = content.details.len();
     content.note_change("line endings", [&old, &new].map(|side| side.line_endings().map(str::to_owned)));
     match (old.lacks_final_newline(), new.lacks_final_newline()) {

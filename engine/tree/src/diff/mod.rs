@@ -3,12 +3,15 @@
 //! A [`Diff`] lists the changed files, packages and [`processes`], and computes one file's [`content`] diff on request.
 
 mod content;
+pub mod lines;
 mod patch;
 mod processes;
 mod scope;
 mod sqlite;
 mod text;
 
+use crate::changes::Change;
+use crate::files::FileKind;
 use std::sync::Arc;
 
 use belay_base::error::Result;
@@ -89,6 +92,71 @@ impl Diff {
             new,
             store: Arc::clone(store),
         })
+    }
+
+    /// The old tree and the new tree.
+    pub fn sides(&self) -> [&Files; 2] {
+        [&self.old, &self.new]
+    }
+
+    /// The diff of `file` alone, from the version at its path in `old`. `None` if `old` has no regular file there.
+    pub fn of_file_since(&self, file: &FileChange, old: &Files) -> Result<Option<Self>> {
+        let Some(node) = old
+            .find(&file.path, false)?
+            .filter(|node| node.kind == FileKind::File && node.left_out.is_none())
+        else {
+            return Ok(None);
+        };
+        let files =
+            vec![FileChange { change: Change::Modified, old_path: None, old: Some(node), ..file.clone() }];
+        Ok(Some(Self {
+            from: String::new(),
+            to: self.to.clone(),
+            files,
+            packages: Vec::new(),
+            processes: Vec::new(),
+            unread: Vec::new(),
+            left_out: Vec::new(),
+            outside: Vec::new(),
+            base: self.base.clone(),
+            unfolded: Vec::new(),
+            old: old.clone(),
+            new: self.new.clone(),
+            store: Arc::clone(&self.store),
+        }))
+    }
+
+    /// The path in the sandbox of one of this diff's paths.
+    pub fn full_path(&self, path: &TreePath) -> TreePath {
+        self.base.below(path)
+    }
+
+    /// Replaces the changes at and below `directory` with one change, which stands for all of them.
+    pub fn merge_below(&mut self, directory: &TreePath) -> Result<()> {
+        let Some(first) = self.files.iter().position(|file| file.path.starts_with(directory)) else {
+            return Ok(());
+        };
+        let path = self.full_path(directory);
+        let (old, new) = (self.old.find(&path, false)?, self.new.find(&path, false)?);
+        let change = match (&old, &new) {
+            (None, _) => Change::Added,
+            (_, None) => Change::Removed,
+            _ => Change::Modified,
+        };
+        self.files.retain(|file| !file.path.starts_with(directory));
+        self.files.insert(
+            first,
+            FileChange {
+                path: directory.clone(),
+                change,
+                kind: FileKind::Dir,
+                old_path: None,
+                old,
+                new,
+                noise: None,
+            },
+        );
+        Ok(())
     }
 
     /// Adds a machine's processes. `lists` is `None` if its guest did not answer at one of the two moments.

@@ -23,6 +23,8 @@ pub struct Side {
     lines: Vec<Range<u32>>,
     /// The offsets in `text` where the escapes of invalid bytes begin, as in [`Text`].
     escapes: Vec<usize>,
+    /// The file's bytes, if they are not those of `text`.
+    raw: Option<Vec<u8>>,
 }
 
 /// One row of a diff: an old line, a new line or both. Line numbers start at 0.
@@ -50,7 +52,17 @@ impl Side {
     pub(super) fn new(Text { string: text, escapes, .. }: Text) -> Self {
         let offset = |line: &str| (line.as_ptr() as usize - text.as_ptr() as usize) as u32;
         let lines = text.lines().map(|line| offset(line)..offset(line) + line.len() as u32).collect();
-        Self { text, lines, escapes }
+        Self { text, lines, escapes, raw: None }
+    }
+
+    /// Records the bytes that the text was decoded from.
+    pub(super) fn decoded_from(self, bytes: Vec<u8>) -> Self {
+        Self { raw: (bytes != self.text.as_bytes()).then_some(bytes), ..self }
+    }
+
+    /// The file's bytes, in its own encoding.
+    pub fn bytes(&self) -> &[u8] {
+        self.raw.as_deref().unwrap_or(self.text.as_bytes())
     }
 
     /// Returns the key by which each line is compared. A key includes the positions of escapes, so that an invalid byte
@@ -94,7 +106,7 @@ impl Side {
         !self.text.is_empty() && !self.text.ends_with('\n')
     }
 
-    pub(super) fn text(&self) -> &str {
+    pub fn text(&self) -> &str {
         &self.text
     }
 }

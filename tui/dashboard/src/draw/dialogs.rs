@@ -104,6 +104,9 @@ fn confirm(canvas: &mut Canvas, areas: &Areas, confirming: &Confirming) {
         Goal::Undo(_) | Goal::UndoLast(_) => {
             (format!("Undo in {name}"), "undo", Row::plain("take back ").then(steps))
         }
+        Goal::Lines(edit) => {
+            (format!("Undo in {name}"), "undo", Row::plain(format!("take back {}", edit.describe())))
+        }
         Goal::Redo => (format!("Redo in {name}"), "redo", Row::plain("bring back what was at ").then(target)),
         Goal::Restore { paths, .. } => {
             let what = Row::of(preview::paths(paths), palette[Role::Accent]);

@@ -100,6 +100,19 @@ pub(in crate::cli) struct Search {
     pub(in crate::cli) encoding: Encoding,
 }
 
+#[derive(Args)]
+pub(in crate::cli) struct Blame {
+    /// The file
+    #[arg(required = true, value_name = "PATH")]
+    pub(in crate::cli) operands: Vec<OsString>,
+    /// The checkpoint to read
+    #[arg(long, value_name = "REF", default_value = "now")]
+    pub(in crate::cli) at: String,
+    /// How to read a file that has no byte order mark, such as `latin1` or `shift_jis`
+    #[arg(long, value_name = "LABEL", default_value = "utf-8", value_parser = encoding)]
+    pub(in crate::cli) encoding: Encoding,
+}
+
 fn encoding(label: &str) -> Result<Encoding, String> {
     label.parse().map_err(|error: Error| format!("{error}; {}", error.hint().unwrap_or_default()))
 }

@@ -2,6 +2,7 @@
 
 use belay_history::helper::HELPER_COMMAND;
 mod agents;
+mod comments;
 mod history;
 mod records;
 mod sandboxes;
@@ -13,8 +14,9 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 pub(super) use self::agents::{AgentCommand, AgentRun, Hook, HookCommand, McpCommand, Record, Serve, Shell};
+pub(super) use self::comments::{Comment, CommentCommand};
 pub(super) use self::history::{
-    CheckpointCommand, Diff, Export, Import, Paths, Prune, Retain, Search, Watch,
+    Blame, CheckpointCommand, Diff, Export, Import, Paths, Prune, Retain, Search, Watch,
 };
 pub(super) use self::records::{
     Bisect, Checking, Decide, Eval, LogCommand, ReportFormat, Review, RunCommand, TraceCommand, TraceExport,
@@ -84,7 +86,15 @@ pub(super) enum Command {
     /// Run a command between two checkpoints: in the machine, or on the host in the folder
     Exec(Exec),
     /// Open a shell in a sandbox. In a machine it survives a rewind
-    Shell(Named),
+    Shell {
+        #[command(flatten)]
+        sandbox: Named,
+        /// Open it in a throwaway copy of this checkpoint, with no network
+        #[arg(long, value_name = "REF")]
+        at: Option<String>,
+    },
+    /// List the processes that are running in a sandbox, with their ports and the steps that started them
+    Ps(Named),
     /// Copy a file or directory into or out of a sandbox
     Cp {
         /// A host path, or NAME:PATH
@@ -167,6 +177,14 @@ pub(super) enum Command {
         #[arg(required = true, value_name = "PATH")]
         operands: Vec<OsString>,
     },
+    /// Show the step and the prompt that wrote each line of a file
+    #[command(override_usage = "belay blame [OPTIONS] [NAME] <PATH>")]
+    Blame(Blame),
+    /// Comment on lines of a file. The agent gets the comment with its next prompt or call
+    #[command(
+        override_usage = "belay comment [OPTIONS] [NAME] <PATH:LINE[-LINE]> <TEXT>\n       belay comment <COMMAND>"
+    )]
+    Comment(Comment),
     /// Find lines in files: now, at a checkpoint, or in all of history
     #[command(override_usage = "belay search [OPTIONS] [NAME] <PATTERN> [PATH]...")]
     Search(Search),

@@ -27,7 +27,7 @@ pub(in crate::cli) enum StepCommand {
         /// The step's number
         #[arg(required = true, value_name = "STEP")]
         operands: Vec<OsString>,
-        /// If it is still running, wait for its end
+        /// If it is still running, print its output as it comes, until it ends
         #[arg(long)]
         follow: bool,
     },

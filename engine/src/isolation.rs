@@ -1,7 +1,7 @@
-//! Runs a check in a copy of a folder.
+//! Runs a program in a throwaway copy of a folder: a check, a diff driver, or a shell in the past.
 //!
-//! Scripts, links and Python environments hold absolute paths, which would lead a check to the live files. So the check
-//! runs in its own namespaces, in which the copy is mounted over the folder.
+//! Scripts, links and Python environments hold absolute paths, which would lead the program to the live files. So it runs
+//! in its own namespaces, in which the copy is mounted over the folder.
 
 use std::ffi::{CStr, CString};
 use std::io;
@@ -10,17 +10,16 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use belay_base::error::{Context, Error, ErrorKind, Result, reason};
+use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::names::random;
 use belay_base::path::path_bytes;
-use belay_engine::collect_output;
-use belay_engine::collect_output::{KEPT_BYTES, Printed};
+
 use belay_history::restore::write_copy::write_copy;
 use belay_history::sandbox::Sandbox;
 use belay_store::lock::{Access, Lock};
 use belay_store::{Store, at, private_directory};
-use belay_tracing::TraceContext;
+
 use belay_tree::handles;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -29,46 +28,74 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::{chdir, getegid, geteuid};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
-use super::Check;
-
 /// The error that stands for any failure to set up the namespaces. Starting a program never gives this error.
 const NOT_ISOLATED: Errno = Errno::NOLINK;
 
-/// Runs `check` in a copy of checkpoint `number`. Notices about the copy are shown only if `is_first` is true.
-pub(super) fn check(
-    sandbox: &Sandbox,
-    number: CheckpointNumber,
-    check: &Check,
-    workdir: &Path,
-    is_first: bool,
-) -> Result<(i32, Printed)> {
-    let (engine, folder) = (&sandbox.engine, sandbox.current()?.folders().remove(0));
-    let (copy, root) = (Scratch::new(&engine.store)?, folder.spec.root.path());
-    let lease = engine.store.lease(&*engine.reporter)?;
-    let notes =
-        write_copy(engine, &folder, &folder.view(&engine.store, &sandbox.state(number)?)?, &copy.files())?;
-    drop(lease);
-    let mut command = Command::new(&check.argv[0]);
-    let trace = TraceContext::of(&tracing::Span::current()).map(|trace| trace.environment());
-    command.args(&check.argv[1..]).envs(trace.unwrap_or_default()).env("PWD", root.join(workdir));
-    Namespaces::new([&copy.files(), root, &root.join(workdir)], check.network)
-        .doing("isolate the check")?
-        .apply_to(&mut command);
-    let outcome = collect_output::on_host(engine, command, &[], check.time_limit, KEPT_BYTES);
-    if outcome.as_ref().is_err_and(|error| Errno::from_io_error(error) == Some(NOT_ISOLATED)) {
-        return Err(not_isolated().within("the check was not run"));
+/// The user that root appears as in a sealed copy. Some programs refuse to run as root, and root could lift the seal.
+const NOBODY: u32 = 65_534;
+
+/// What a program in a copy can reach besides the copy.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    FilesAndNetwork,
+    Files,
+    /// It can read the host's other files, and cannot change them.
+    Sealed,
+}
+
+/// A directory that stands in for a folder, and is deleted on drop.
+pub struct FolderCopy {
+    scratch: Scratch,
+    root: PathBuf,
+}
+
+impl FolderCopy {
+    pub fn empty(sandbox: &Sandbox) -> Result<Self> {
+        let root = sandbox.current()?.folders()[0].spec.root.path().to_owned();
+        Ok(Self { scratch: Scratch::new(&sandbox.engine.store)?, root })
     }
-    notes.iter().filter(|_| is_first).for_each(|note| engine.reporter.notice(note));
-    Ok(outcome.unwrap_or_else(|error| {
-        let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
-        (
-            code,
-            Printed {
-                stderr: format!("{}: {}", check.argv[0].display(), reason(&error)),
-                ..Printed::default()
-            },
-        )
-    }))
+
+    /// Copies checkpoint `number`. Also returns notes for the user on what was not copied.
+    pub fn of(sandbox: &Sandbox, number: CheckpointNumber) -> Result<(Self, Vec<String>)> {
+        let (engine, folder, copy) =
+            (&sandbox.engine, sandbox.current()?.folders().remove(0), Self::empty(sandbox)?);
+        let _lease = engine.store.lease(&*engine.reporter)?;
+        let notes = write_copy(
+            engine,
+            &folder,
+            &folder.view(&engine.store, &sandbox.state(number)?)?,
+            &copy.files(),
+        )?;
+        Ok((copy, notes))
+    }
+
+    /// Where the copy is, as seen from outside.
+    pub fn files(&self) -> PathBuf {
+        self.scratch.files()
+    }
+
+    /// Where the copy is, as its programs see it.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Makes `command` run in the copy, in `workdir`. Pass any error from starting it to [`check_isolated`].
+    pub fn enclose(&self, command: &mut Command, workdir: &Path, reach: Reach) -> Result<()> {
+        // A belay in there, such as a shell's recorder, would take the copy for the live folder. So it finds no store.
+        command.env("PWD", self.root.join(workdir)).env("BELAY_HOME", self.scratch.path.join("store"));
+        Namespaces::new([&self.files(), &self.root, &self.root.join(workdir)], reach)
+            .doing("isolate the copy")?
+            .apply_to(command);
+        Ok(())
+    }
+}
+
+/// Fails if `outcome` is the error of a program that could not be isolated, and so was not started.
+pub fn check_isolated<T>(outcome: io::Result<T>) -> Result<io::Result<T>> {
+    match outcome {
+        Err(error) if Errno::from_io_error(&error) == Some(NOT_ISOLATED) => Err(not_isolated()),
+        outcome => Ok(outcome),
+    }
 }
 
 /// Whether AppArmor denies user namespaces to programs without a profile, as on Ubuntu 24.04.
@@ -88,7 +115,9 @@ pub fn apparmor_profile(program: &Path) -> String {
 /// Tests whether this host can isolate a check from the live folder.
 pub fn probe_isolation() -> Result<()> {
     let (root, mut command) = (std::env::temp_dir(), Command::new("/bin/sh"));
-    Namespaces::new([&root; 3].map(PathBuf::as_path), false).doing("isolate a check")?.apply_to(&mut command);
+    Namespaces::new([&root; 3].map(PathBuf::as_path), Reach::Files)
+        .doing("isolate a check")?
+        .apply_to(&mut command);
     command.args(["-c", ":"]).status().map(drop).map_err(|_| not_isolated())
 }
 
@@ -99,22 +128,26 @@ fn not_isolated() -> Error {
             "allow this user to make user namespaces (sysctl user.max_user_namespaces), or use a machine"
         }
     };
-    Error::new(ErrorKind::Check, "there are no user namespaces here to keep a check from the live folder")
-        .with_hint(hint)
+    Error::new(
+        ErrorKind::Check,
+        "there are no user namespaces here to keep a copy apart from the live folder",
+    )
+    .with_hint(hint)
 }
 
 struct Namespaces {
     /// The copy, the live folder, and the check's working directory.
     paths: [CString; 3],
     maps: [String; 2],
-    has_network: bool,
+    reach: Reach,
 }
 
 impl Namespaces {
-    fn new(paths: [&Path; 3], has_network: bool) -> io::Result<Self> {
+    fn new(paths: [&Path; 3], reach: Reach) -> io::Result<Self> {
         let [copy, root, workdir] = paths.map(|path| CString::new(path_bytes(path)));
-        let maps = [geteuid().as_raw(), getegid().as_raw()].map(|id| format!("{id} {id} 1"));
-        Ok(Self { paths: [copy?, root?, workdir?], maps, has_network })
+        let inner = |id| if id == 0 && reach == Reach::Sealed { NOBODY } else { id };
+        let maps = [geteuid().as_raw(), getegid().as_raw()].map(|id| format!("{} {id} 1", inner(id)));
+        Ok(Self { paths: [copy?, root?, workdir?], maps, reach })
     }
 
     fn apply_to(self, command: &mut Command) {
@@ -123,11 +156,14 @@ impl Namespaces {
     }
 
     fn enter(&self) -> rustix::io::Result<()> {
-        let wanted =
-            UnshareFlags::NEWNS | if self.has_network { UnshareFlags::empty() } else { UnshareFlags::NEWNET };
+        let wanted = match self.reach {
+            Reach::FilesAndNetwork => UnshareFlags::NEWNS,
+            Reach::Files => UnshareFlags::NEWNS | UnshareFlags::NEWNET,
+            Reach::Sealed => UnshareFlags::NEWNS | UnshareFlags::NEWNET | UnshareFlags::NEWIPC,
+        };
         // SAFETY: the flags do not unshare the file descriptor table.
         let unshare = |flags| unsafe { unshare_unsafe(flags) };
-        if unshare(wanted).is_err() {
+        if self.reach == Reach::Sealed || unshare(wanted).is_err() {
             unshare(wanted | UnshareFlags::NEWUSER)?;
             let write = |path: &CStr, text: &str| {
                 rustix::io::write(rustix::fs::open(path, OFlags::WRONLY, Mode::empty())?, text.as_bytes())
@@ -139,9 +175,32 @@ impl Namespaces {
         let [copy, root, workdir] = &self.paths;
         mount_change(c"/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
         mount_bind(&**copy, &**root)?;
+        if self.reach == Reach::Sealed {
+            set_read_only(c"/", true)?;
+            set_read_only(root, false)?;
+        }
         chdir(&**workdir)?;
-        if self.has_network { Ok(()) } else { raise_loopback() }
+        if self.reach == Reach::FilesAndNetwork { Ok(()) } else { raise_loopback() }
     }
+}
+
+/// Makes the mount at `path`, and all mounts below it, read-only or writable.
+fn set_read_only(path: &CStr, is_read_only: bool) -> rustix::io::Result<()> {
+    let (attr_set, attr_clr) =
+        if is_read_only { (libc::MOUNT_ATTR_RDONLY, 0) } else { (0, libc::MOUNT_ATTR_RDONLY) };
+    let change = libc::mount_attr { attr_set, attr_clr, propagation: 0, userns_fd: 0 };
+    // SAFETY: the kernel reads a C string, and one `mount_attr` of the given size.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            libc::AT_FDCWD,
+            path.as_ptr(),
+            libc::AT_RECURSIVE,
+            &change,
+            size_of_val(&change),
+        )
+    };
+    if result == 0 { Ok(()) } else { Err(Errno::PERM) }
 }
 
 /// Brings the loopback interface up, since a check may start its own server.
