@@ -5,8 +5,8 @@ use belay_tests::{Terminal, World};
 use crate::{assert_has, fields};
 
 const KEY: &str = "key-that-must-stay-off-the-disk";
-const F2: &str = "\x1bOQ";
-const F3: &str = "\x1bOR";
+const CHECKPOINT: &str = "\x1b[15~";
+const UNDO: &str = "\x1b[15;2~";
 /// So that nothing that the agent prints is wrapped.
 const WIDE: (u16, u16) = (600, 40);
 const LOGIN: &str = "/run/belay/agents/claude/.credentials.json";
@@ -21,7 +21,7 @@ fn start() -> (World, Terminal, String) {
     world.set("ANTHROPIC_API_KEY", KEY);
     let world = world.unprivileged();
     let terminal = Terminal::open(&world, &["agent", "run", "--machine", "--", "./claude"], WIDE);
-    terminal.see(&["Let it install packages"]).press("n\r").see(&["born as", "with 9 tools"]);
+    terminal.see(&["Let it install packages"]).press("n\r").see(&["born as", "with 10 tools"]);
     let life = terminal.text().split("born as ").nth(1).unwrap()[..8].to_owned();
     (world, terminal, life)
 }
@@ -33,14 +33,11 @@ fn one_key_takes_back_a_machine_and_its_mount_and_the_same_agent_is_told_why() {
     let mistake = format!(
         "rm -rf data /etc/hostname; pkill -9 redis-server; printf second-token > {LOGIN}; echo DAM$((1))GE"
     );
-    terminal
-        .press(&format!("{mistake}\r"))
-        .see(&["turn 2 ran"])
-        .see(&["@ #3 claude rm -rf data", "−2 −1proc"]);
+    terminal.press(&format!("{mistake}\r")).see(&["turn 2 ran"]).see(&["@ #3 rm -rf data", "−2 −1proc"]);
     assert!(!world.path("project/data").exists());
 
     terminal
-        .press(F3)
+        .press(UNDO)
         .see(&["take back step 3, rm -rf data"])
         .see(&["undoes 1 step"])
         .press("the orders are in there\r");
@@ -68,7 +65,7 @@ fn one_key_takes_back_a_machine_and_its_mount_and_the_same_agent_is_told_why() {
     );
     assert_has(&world.run("sandbox show project-agent"), "api.anthropic.com:443");
 
-    terminal.press(F2).see(&["saved in"]).press("\x1d").see(&["Files"]).press("q");
+    terminal.press(CHECKPOINT).see(&["saved in"]).press("\x11").see(&["Files"]).press("q");
     assert_eq!(terminal.finish(), Some(0));
     world.write(".claude/settings.json", r#"{"model": "other"}"#);
     let again = Terminal::open(&world, &["agent", "run", "--", "./claude"], WIDE);

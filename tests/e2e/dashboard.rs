@@ -68,7 +68,7 @@ fn work_that_arrives_before_the_confirmation_is_shown_first_and_does_not_shift_t
     terminal.see(&["0 created"]).press("r").see(&["no files differ"]);
     world.sh("echo later > a");
     world.run("checkpoint app --label late");
-    terminal.see(&["1 late"]).press("\r").see(&["the plan is another now"]).see(&["reverts  a"]);
+    terminal.see(&["1 late"]).press("\r").see(&["the sandbox has moved on"]).see(&["reverts  a"]);
     assert_eq!(world.sh("cat a"), "later\n");
     terminal.press("\r").see(&["app is back at app-ckpt-0"]);
     assert_eq!(world.sh("cat a"), "wanted\n");
@@ -132,5 +132,5 @@ fn a_huge_file_gives_a_summary_and_a_slow_diff_does_not_hold_up_the_next() {
     world.run("exec app -- sh -c 'seq 3000 > a-huge; truncate -s 700M a-huge; seq 600000 | shuf > b-slow; echo new > c-small'");
     let terminal = Terminal::open(&world, &[], WIDE);
     terminal.see(&["M b-slow"]).press("3g").see(&["too large: 700.0 MiB"]);
-    terminal.press("j").see(&["b-slow", "MiB"]).press("j").see(&["− old", "+ new"]);
+    terminal.press("j").see(&["▌M b-slow"]).press("j").see(&["− old", "+ new"]);
 }

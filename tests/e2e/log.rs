@@ -129,7 +129,7 @@ fn writers_that_run_at_once_and_are_killed_leave_one_valid_chain() {
         assert_eq!(verify(&world, "")["ok"], true);
         finished += usize::from(other.wait().unwrap().success());
     }
-    dashboard.press("[[").see(&["the log is intact"]);
+    dashboard.show_tab("Log").see(&["the log is intact"]);
     let ended = fields(&world.json("log app"), &["kind", "command"])
         .into_iter()
         .filter(|entry| entry == "command true");

@@ -53,6 +53,7 @@ mod restore;
 mod retention;
 mod review;
 mod review_set;
+mod reviewing;
 mod rights;
 mod secrets;
 mod shell_recorder;

@@ -228,7 +228,8 @@ fn a_published_port_works_after_a_rewind_and_a_restart_and_only_on_the_loopback(
     let dashboard = Terminal::open(&world, &[], (160, 48));
     dashboard
         .see(&["belay shell"])
-        .press("[[3")
+        .show_tab("Log")
+        .press("3")
         .see(&["refused a.test:80"])
         .press("/refused\r\x1b")
         .see(&["a allow"]);

@@ -51,7 +51,7 @@ fn run(block: &str) -> String {
                 if shell.screen().alternate_screen() && !is_working {
                     shell
                         .settle(Duration::from_millis(300))
-                        .press("\x1dq")
+                        .press("\x11q")
                         .settle(Duration::from_millis(300));
                 } else if text.trim_end().to_lowercase().ends_with("[y/n]") {
                     shell.press("y\r");

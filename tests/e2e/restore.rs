@@ -114,7 +114,7 @@ fn keys_show_a_files_history_and_restore_a_version() {
     world.sh("touch stays");
     let terminal = Terminal::open(&world, &[], WIDE);
     terminal.see(&["− two"]).press("o").see(&["as it was at app-ckpt-1"]).see(&["restores note"]).press("\r");
-    terminal.see(&["restored note from app-ckpt-1"]).see(&["after a restore"]).see(&["+ two"]);
+    terminal.see(&["restored note from app-ckpt-1"]).see(&["after a restore"]).see(&["▌", "rm note"]);
     terminal
         .press("H")
         .see(&["History of note"])
@@ -122,5 +122,12 @@ fn keys_show_a_files_history_and_restore_a_version() {
         .see(&["removed", "you $ rm note"]);
     terminal.press("Go").see(&["reverts  note"]).press("\r").see(&["restored note from app-ckpt-0"]);
     assert_eq!(world.sh("cat note stays"), "one\n");
-    terminal.see(&["+ one"]).press("H").see(&["you $ sed"]).press("Gk\r").see(&["app-ckpt-0 → app-ckpt-1"]);
+    terminal
+        .see(&["@ 6"])
+        .press("@")
+        .see(&["+ one"])
+        .press("H")
+        .see(&["you $ sed"])
+        .press("Gk\r")
+        .see(&["app-ckpt-0 → app-ckpt-1"]);
 }

@@ -160,11 +160,12 @@ fn the_review_tab_leads_to_the_evidence_and_decides() {
     let terminal = Terminal::open(&world, &[], (160, 30));
     terminal
         .see(&["Review 1"])
-        .press("[3")
+        .show_tab("Review")
+        .press("3")
         .see(&["app-run-1", "undecided"])
         .see(&["an assertion was removed in test_shop.py"]);
     terminal.press("j\r").see(&["def test_total"]);
-    terminal.press("[3A").see(&["app-run-1 is accepted"]);
+    terminal.show_tab("Review").press("3A").see(&["app-run-1 is accepted"]);
     terminal.press("X").see(&["Reject app-run-1"]).see(&["undoes 2 steps"]);
     terminal.press("\r").see(&["app-run-1 is rejected"]).see(&["(resolved)"]);
     assert_eq!(world.read("project/test_shop.py"), TEST);

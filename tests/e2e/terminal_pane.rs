@@ -4,7 +4,7 @@ use belay_tests::{Terminal, World};
 
 use crate::fields;
 
-const LEAVE: &str = "\x1d";
+const LEAVE: &str = "\x11";
 /// Shows its size and each key, on the other screen and with the modes of an editor.
 const FULL_SCREEN: &str = r#"
 import curses
@@ -20,7 +20,7 @@ curses.wrapper(main)
 
 fn open(world: &World, size: (u16, u16)) -> Terminal {
     let terminal = Terminal::open(world, &[], size);
-    terminal.see(&["Timeline"]).press("t").see(&["f3 undo"]);
+    terminal.see(&["Timeline"]).press("t").see(&["f5 undo"]);
     terminal
 }
 
@@ -39,7 +39,7 @@ fn a_shell_in_the_pane_is_recorded_undone_with_one_key_and_outlives_the_dashboar
         let world = world(shell);
         let mut terminal = open(&world, (140, 30));
         terminal.see(&["ready>"]).press("kept=$((6 * 7)); rm -rf data\r").see(&["@ #1 you kept=", "−1"]);
-        terminal.press("\x1bOR").see(&["undoes 1 step"]).press("\r").see(&["took back"]);
+        terminal.press("\x1b[15;2~").see(&["undoes 1 step"]).press("\r").see(&["took back"]);
         assert_eq!(world.read("project/data/a"), "kept\n");
         terminal.press(LEAVE).see(&["Files"]).press("q");
         assert_eq!(terminal.finish(), Some(0));
@@ -76,7 +76,7 @@ fn colour_scrollback_full_screen_programs_keys_paste_and_resizing_work() {
     terminal.press("\x1b[<64;9;9M").see(&["13 rows back"]);
 
     terminal.press("python3 ../full.py\r").see(&["size 98 by 20"]).see(&["┌───"]);
-    terminal.press("\x1b[A\x1b[15~\x01\x1b[Z").see(&["keys KEY_UP KEY_F(5) ^A KEY_BTAB"]);
+    terminal.press("\x1b[A\x1bOQ\x01\x1b[Z").see(&["keys KEY_UP KEY_F(2) ^A KEY_BTAB"]);
     terminal.press("\x1b[200~a\nb\x1b[201~").see(&["^[ [ 2 0 0 ~ a ^J b ^[ [ 2 0 1 ~"]);
     terminal.resize((108, 30));
     terminal.see(&["size 106 by 26"]).press("q").see(&["row 100."]);

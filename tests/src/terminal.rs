@@ -106,6 +106,11 @@ impl Terminal {
         self.press(&format!("\x1b[<0;{0};{1}M\x1b[<0;{0};{1}m", column + 1, row + 1))
     }
 
+    /// Clicks a tab of the dashboard's detail pane.
+    pub fn show_tab(&self, name: &str) -> &Self {
+        self.click(self.locate(&[name, "Packages", "Trace"]))
+    }
+
     pub fn resize(&self, (columns, rows): (u16, u16)) {
         self.seen
             .lock()

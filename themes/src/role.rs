@@ -24,6 +24,8 @@ pub enum Role {
     Match,
     AddedLine,
     RemovedLine,
+    /// A line that was moved, and not changed.
+    MovedLine,
     AddedWord,
     RemovedWord,
     Keyword,
@@ -36,7 +38,7 @@ pub enum Role {
 
 impl Role {
     /// Every role with its name, in declaration order, so that `role as usize` is the role's index.
-    pub(crate) const ALL: [(Self, &str); 25] = [
+    pub(crate) const ALL: [(Self, &str); 26] = [
         (Self::Text, "text"),
         (Self::Dim, "dim"),
         (Self::Border, "border"),
@@ -54,6 +56,7 @@ impl Role {
         (Self::Match, "match"),
         (Self::AddedLine, "added_line"),
         (Self::RemovedLine, "removed_line"),
+        (Self::MovedLine, "moved_line"),
         (Self::AddedWord, "added_word"),
         (Self::RemovedWord, "removed_word"),
         (Self::Keyword, "keyword"),

@@ -221,8 +221,14 @@ mod tests {
             let palette = Theme::built_in(name)
                 .unwrap()
                 .palette(Terminal { depth: Depth::TrueColour, background: None });
-            let grounds =
-                [Role::Text, Role::Selection, Role::SelectionInactive, Role::AddedLine, Role::RemovedLine];
+            let grounds = [
+                Role::Text,
+                Role::Selection,
+                Role::SelectionInactive,
+                Role::AddedLine,
+                Role::RemovedLine,
+                Role::MovedLine,
+            ];
             for (ink, _) in
                 Role::ALL.into_iter().filter(|&(role, _)| role != Role::Border && palette[role].bg.is_none())
             {

@@ -170,7 +170,11 @@ impl Hook<'_> {
             }),
             Kind::Prompt(prompt) => {
                 let others = |own: &Session| if own.id == session.id { Ok(()) } else { own.leave() };
-                self.pause(StepState::Unknown, others).and(session.begin_run(prompt, self.event))
+                self.pause(StepState::Unknown, others).and(session.begin_run(
+                    prompt,
+                    &self.event.session,
+                    self.event.transcript.as_deref(),
+                ))
             }
             Kind::Message(text) => session.end_run(Some(text)),
             Kind::Stop(text) => {

@@ -20,6 +20,7 @@ pub mod outcome;
 pub mod placement;
 mod provision;
 pub mod runs;
+pub mod scripted;
 pub mod session;
 pub mod settings;
 pub mod shell_recording;

@@ -27,7 +27,8 @@ pub fn find_run(engine: &Engine, id: &str) -> Result<(Sandbox, Run)> {
 }
 
 impl Session {
-    pub(crate) fn begin_run(&self, prompt: &str, event: &HookEvent) -> Result<()> {
+    /// `conversation` is the agent's own id for it, and `transcript` is the path of the agent's record.
+    pub(crate) fn begin_run(&self, prompt: &str, conversation: &str, transcript: Option<&str>) -> Result<()> {
         let (sandbox, actor, prompt) = (&self.sandbox, &self.sandbox.engine.host.actor, kept(prompt));
         let mut closed = None;
         self.write(|rows| {
@@ -46,7 +47,7 @@ impl Session {
                 belay.provisional = true,
                 gen_ai.operation.name = "invoke_agent",
                 gen_ai.agent.name = actor,
-                gen_ai.conversation.id = event.session,
+                gen_ai.conversation.id = conversation,
             );
             let outer = sandbox.engine.host.trace_parent.as_ref();
             // An agent that belay launched has one trace context for its whole life. Its first run continues that trace,
@@ -57,7 +58,7 @@ impl Session {
                 None => {}
             }
             // Ignore a transcript path from inside a machine, since a guest must not make the host read a file.
-            let transcript = event.transcript.as_deref().filter(|_| !self.is_inside);
+            let transcript = transcript.filter(|_| !self.is_inside);
             let (trace, outer_trace_id) = (TraceContext::of(&span), outer.map(TraceContext::trace_id));
             rows.begin_run(&RunRow {
                 number,
@@ -76,8 +77,9 @@ impl Session {
     /// Continues a run in this sandbox, when the conversation has moved here from another sandbox during the run.
     pub(crate) fn take_over_run(&self, event: &HookEvent) -> Result<()> {
         let open = self.sandbox.read(|rows| rows.open_run_of_conversation(self.id))?;
-        open.filter(|(_, session)| *session != self.id)
-            .map_or(Ok(()), |(prompt, _)| self.begin_run(&prompt, event))
+        open.filter(|(_, session)| *session != self.id).map_or(Ok(()), |(prompt, _)| {
+            self.begin_run(&prompt, &event.session, event.transcript.as_deref())
+        })
     }
 
     pub(crate) fn has_open_run(&self) -> Result<bool> {

@@ -87,6 +87,15 @@ impl Rows<'_> {
         )
     }
 
+    /// Makes a step that has ended part of the session's current run, as a call with this output.
+    pub fn adopt_step(&self, step: StepId, session: SessionId, output: &str) -> Result<()> {
+        let update =
+            "UPDATE commands SET session = ?1, run = (SELECT run FROM sessions WHERE id = ?1) WHERE id = ?2";
+        sql::change(self.db, update, (session, step))?;
+        self.add_call(step, session, &step.to_string())?;
+        self.answer_call(step, output).map(drop)
+    }
+
     /// Whether a call with this key is open, and started from checkpoint `before`.
     pub fn has_open_call(
         &self,

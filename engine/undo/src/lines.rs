@@ -25,6 +25,8 @@ pub struct LineEdit {
     pub picked: [Vec<String>; 2],
     /// The number on the new side of the first line that changes.
     pub line: u32,
+    /// Whether the file is removed if none of its lines is left.
+    pub(crate) removes_empty_file: bool,
 }
 
 impl LineEdit {
@@ -90,7 +92,14 @@ impl LineEdit {
             wanted: [mark, &kept.concat()].concat().into(),
             picked: [texts(0), texts(1)],
             line,
+            removes_empty_file: false,
         })
+    }
+
+    /// The same edit, for a file that the diff adds. Such a file goes with its last line.
+    #[must_use]
+    pub fn in_added_file(self) -> Self {
+        Self { removes_empty_file: true, ..self }
     }
 
     /// Says what is taken back, such as "2 lines at app.py:12".

@@ -421,6 +421,9 @@ impl<'a> Planner<'a> {
             Merged::Clean(merged) if merged == text => {
                 return Err(Error::new(ErrorKind::NothingToUndo, "these lines have been taken back already"));
             }
+            Merged::Clean(merged) if edit.removes_empty_file && merged == merge::byte_order_mark(&merged) => {
+                Resolution::Set(None)
+            }
             Merged::Clean(merged) => Resolution::Set(with(merged)?),
             Merged::Conflict(merged) => {
                 Resolution::Conflict("the same lines were edited since", with(merged)?)

@@ -32,7 +32,7 @@ actions! {
         CheckpointLabelled "checkpoint_labelled" ["C"] "" "Take a checkpoint with a label"
         Rewind "rewind" ["r"] "rewind" "Rewind to the selection, after a preview"
         RewindAtOnce "rewind_at_once" ["R"] "" "Rewind at once, unless that undoes outside edits"
-        Undo "undo" ["u"] "undo" "Undo the last step, after a preview"
+        Undo "undo" ["u"] "take back" "Take back what the cursor is on, after a preview"
         Redo "redo" ["U"] "redo" "Redo: take back the last rewind, undo or restore"
         Restore "restore" ["o"] "restore" "Restore the selected file, and nothing else"
         Accept "accept" ["A"] "accept" "Accept the selected run"
@@ -46,6 +46,14 @@ actions! {
         CreateMachine "create_machine" [] "" "Create a machine"
         RunDemo "run_demo" [] "" "Run the demo"
     }
+    "Review" {
+        Comment "comment" ["#"] "comment" "Comment on the line for the agent, or edit a comment"
+        Viewed "viewed" ["m"] "viewed" "Mark the file as viewed, or as not viewed"
+        Edit "edit" ["O"] "edit" "Open the line in your editor"
+        Check "check" ["K"] "check" "Run a check on a copy of the selected row"
+        Bisect "bisect" ["B"] "bisect" "Find the step that broke a check"
+        PastShell "past_shell" ["!"] "" "Open a shell in a copy of the selected row"
+    }
     "Move" {
         Down "down" ["j" "down"] "" "Down"
         Up "up" ["k" "up"] "" "Up"
@@ -55,7 +63,7 @@ actions! {
         PageUp "page_up" ["pageup" "ctrl-u"] "" "A page up"
         First "first" ["g" "home"] "" "To the top"
         Last "last" ["G" "end"] "" "To the bottom"
-        Open "open" ["enter"] "open" "Open the selection, or fold and unfold it"
+        Open "open" ["enter"] "open" "Open the selection"
         Back "back" ["esc"] "back" "Go back, or cancel what is running"
     }
     "Panes" {
@@ -69,20 +77,25 @@ actions! {
         Zoom "zoom" ["+"] "zoom" "Give the pane the whole screen"
     }
     "In the terminal" {
-        TerminalCheckpoint "terminal_checkpoint" ["f2"] "checkpoint" "Take a checkpoint"
-        TerminalUndo "terminal_undo" ["f3"] "undo" "Undo the last step, after a preview"
+        TerminalCheckpoint "terminal_checkpoint" ["f5"] "checkpoint" "Take a checkpoint"
+        TerminalUndo "terminal_undo" ["shift-f5"] "undo" "Undo the last step, after a preview"
         ScrollBack "scroll_back" ["alt-pageup"] "scroll" "Scroll back"
         ScrollForward "scroll_forward" ["alt-pagedown"] "" "Scroll forward"
-        LeaveTerminal "leave_terminal" ["ctrl-]"] "dashboard" "Return. The program keeps running"
+        LeaveTerminal "leave_terminal" ["ctrl-q" "ctrl-f5"] "dashboard" "Return. The program keeps running"
     }
     "Timeline" {
         Mark "mark" ["space"] "compare" "Mark a row, to compare it with the cursor"
+        WhatsNew "whats_new" ["i"] "new" "Show what is new since your last look"
+        Filter "filter" ["F"] "filter" "Filter by session, actor, path or failure"
         Head "head" ["@"] "" "Jump to head"
         Cross "cross" ["x"] "checkpoint" "Jump from a row to its span, and back"
     }
     "Diff" {
         Next "next" ["n"] "next" "Next hunk or match"
         Previous "previous" ["N"] "" "Previous hunk or match"
+        Select "select" ["v"] "select" "Start or end a selection of lines"
+        Blame "blame" ["b"] "blame" "Show the step and prompt that wrote each line"
+        Jump "jump" ["ctrl-p"] "file" "Jump to a file by a fuzzy name"
         Versions "history" ["H"] "history" "History of the selected file"
         Split "split" ["s"] "split" "Side by side, or unified"
         Wrap "wrap" ["w"] "wrap" "Wrap long lines"
@@ -94,13 +107,13 @@ actions! {
     "Trace" {
         ZoomIn "zoom_in" ["z"] "zoom in" "Zoom in on the selected span"
         ZoomOut "zoom_out" ["Z"] "" "Zoom out"
-        NextError "next_error" ["e"] "error" "Next failed span"
+        NextError "next_error" ["e"] "error" "Next failed span, or next error in the output"
         CriticalPath "critical_path" ["p"] "critical path" "Show the critical path"
     }
     "General" {
         Search "search" ["/"] "search" "Search the pane"
         Palette "palette" [":"] "" "Find an action by name"
-        Copy "copy" ["y"] "copy" "Copy the id, command, path or traceparent"
+        Copy "copy" ["y"] "copy" "Copy the id, command, path, lines or traceparent"
         NextTheme "next_theme" ["T"] "" "Next theme"
         Help "help" ["?"] "help" "Show the keys"
         Suspend "suspend" ["ctrl-z"] "" "Suspend to the shell"
@@ -115,7 +128,15 @@ impl Action {
 
     /// Whether this action can change something, so that `--readonly` disables it.
     pub(super) fn changes_something(self) -> bool {
-        self.entry().group == ACTIONS[0].group || self.is_for_terminal()
+        [Self::Checkpoint, Self::Comment].iter().any(|own| own.entry().group == self.entry().group)
+            || self.is_for_terminal()
+    }
+
+    /// Whether this action's default key goes to any other action that the user's settings give it to.
+    fn gives_way(self) -> bool {
+        self.entry().group == Self::Comment.entry().group
+            || self.is_for_terminal()
+            || matches!(self, Self::WhatsNew | Self::Filter | Self::Select | Self::Blame | Self::Jump)
     }
 
     /// Whether this action belongs to the terminal pane, which has a separate set of keys.
@@ -207,6 +228,13 @@ impl Keymap {
                 let key = Key::from(
                     Key::parse(text).ok_or_else(|| setting.error(format!("{text:?} is not a key"), hint))?,
                 );
+                let is_default =
+                    |other: Action| settings.iter().all(|setting| setting.name != other.entry().name);
+                keymap.0.retain(|&(bound, other)| {
+                    bound != key
+                        || other.is_for_terminal() != action.is_for_terminal()
+                        || !(other.gives_way() && is_default(other))
+                });
                 match keymap.find(key, action.is_for_terminal()) {
                     Some(other) if other != action => {
                         let other = other.entry().name;
@@ -261,9 +289,10 @@ mod tests {
     fn keys_can_be_swapped_and_spelled_in_any_case() {
         let source = Source::new(
             "keys",
-            "Rewind = [\"c\", \"CTRL+R\", \"F3\"]\ncheckpoint = \"r\"\nredo = \"Shift-Y\"\nquit = []",
+            "Rewind = [\"c\", \"CTRL+R\", \"F3\"]\ncheckpoint = \"r\"\nredo = \"Shift-Y\"\nquit = []\nfork = \"b\"",
         );
         let keymap = Keymap::with_overrides(&source.settings().unwrap()).unwrap();
+        assert!(keymap.keys(Action::Fork) == ["b"] && keymap.keys(Action::Blame).is_empty());
         assert_eq!(keymap.keys(Action::Rewind), ["c", "ctrl-r", "f3"]);
         assert_eq!(
             keymap.action(KeyEvent::new(KeyCode::Char('Y'), KeyModifiers::SHIFT).into()),

@@ -4,6 +4,7 @@
 //! results back as events. [`draw`] only reads the state, and runs when the state has changed. The terminal pane has
 //! its own connection, in [`link`].
 
+use belay_engine::diff_drivers::Drivers;
 use belay_engine::lookup::sandbox_holding;
 use belay_themes::Theme;
 mod draw;
@@ -37,7 +38,7 @@ use self::state::{App, Effect, Event, Exit, Setup};
 use self::workers::Workers;
 
 /// How long drawing waits for pending results, to avoid a frame that would be replaced at once.
-const GRACE: Duration = Duration::from_millis(4);
+const GRACE: Duration = Duration::from_millis(2);
 /// Like [`GRACE`], for the first frame, which would otherwise be empty.
 const FIRST_GRACE: Duration = Duration::from_millis(200);
 
@@ -57,7 +58,7 @@ pub struct Settings {
     pub themes: Vec<Theme>,
     pub keymap: Keymap,
     pub mouse: bool,
-    pub drivers: belay_engine::diff_drivers::Drivers,
+    pub drivers: Drivers,
 }
 
 pub fn run(engine: &Engine, settings: Settings, mut start: Start) -> Result<()> {
@@ -74,7 +75,12 @@ pub fn run(engine: &Engine, settings: Settings, mut start: Start) -> Result<()> 
     };
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().doing("start the dashboard")?;
-    let exit = runtime.block_on(show(engine, App::new(setup, start, Timestamp::now()), settings.mouse));
+    let exit = runtime.block_on(show(
+        engine,
+        App::new(setup, start, Timestamp::now()),
+        settings.mouse,
+        settings.drivers,
+    ));
     // There is no need to wait for jobs: queries only read, and no operation is left at this point.
     runtime.shutdown_background();
     match exit.doing("draw the dashboard")? {
@@ -87,12 +93,12 @@ pub fn run(engine: &Engine, settings: Settings, mut start: Start) -> Result<()> 
     }
 }
 
-async fn show(engine: &Engine, mut app: App, mouse: bool) -> io::Result<Exit> {
+async fn show(engine: &Engine, mut app: App, mouse: bool, drivers: Drivers) -> io::Result<Exit> {
     let (sender, mut events) = unbounded_channel();
     forward_signals_and_time(&sender)?;
     let mut screen = Screen::enter(mouse)?;
     screen::listen(&sender);
-    let mut workers = Workers::start(engine, &sender);
+    let mut workers = Workers::start(engine, drivers, &sender);
     let size = screen.terminal.size()?;
     let mut next = Some(Event::Resize(size.width, size.height));
     loop {
@@ -106,7 +112,14 @@ async fn show(engine: &Engine, mut app: App, mouse: bool) -> io::Result<Exit> {
                     Effect::Terminal(order) => workers.order(order),
                     Effect::Copy(text) => Screen::copy(&text)?,
                     Effect::Suspend => screen.suspend()?,
-                    Effect::Exit(exit) => return Ok(exit),
+                    Effect::Errand(sandbox, errand) => workers.queue(sandbox, errand),
+                    Effect::Outing(sandbox, outing) => {
+                        _ = sender.send(Event::Returned(screen.lend(move || outing.run(&sandbox)).await?))
+                    }
+                    Effect::Exit(exit) => {
+                        workers.finish();
+                        return Ok(exit);
+                    }
                 }
             }
             let deadline = started + if app.is_starting() { FIRST_GRACE } else { GRACE };
@@ -135,8 +148,9 @@ fn forward_signals_and_time(events: &UnboundedSender<Event>) -> io::Result<()> {
             let event = tokio::select! {
                 _ = terminate.recv() => Event::Terminate,
                 _ = hang_up.recv() => Event::Terminate,
-                _ = interrupt.recv() => Event::Terminate,
-                _ = stop.recv() => Event::Suspend,
+                // While another program has the terminal, Ctrl-C is meant for that program, and Ctrl-Z stops both.
+                _ = interrupt.recv() => if screen::is_entered() { Event::Terminate } else { continue },
+                _ = stop.recv() => if screen::is_entered() { Event::Suspend } else { _ = screen::stop_process(); continue },
                 _ = clock.tick() => Event::Tick(Timestamp::now()),
             };
             if events.send(event).is_err() {

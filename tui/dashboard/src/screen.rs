@@ -1,8 +1,10 @@
 //! The user's terminal: sets its modes, reads its input, and notices when it closes.
 
+use parking_lot::FairMutex;
 use std::io;
 use std::io::{BufWriter, Stdout, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use base64::Engine;
 use belay_environment as environment;
@@ -26,6 +28,19 @@ const ASK_BACKGROUND: &str = "\x1b]11;?\x1b\\";
 
 /// Whether the dashboard's terminal modes are set. This is a static because the panic hook must see it.
 static IS_ENTERED: AtomicBool = AtomicBool::new(false);
+
+/// Held by whoever reads the keyboard: the dashboard's own thread, or a program that the terminal is lent to.
+static KEYBOARD: FairMutex<()> = FairMutex::new(());
+/// How long the dashboard's thread holds [`KEYBOARD`] while it waits for a key.
+const TURN: Duration = Duration::from_millis(100);
+
+pub(super) fn is_entered() -> bool {
+    IS_ENTERED.load(Ordering::Relaxed)
+}
+
+pub(super) fn stop_process() -> io::Result<()> {
+    signal_hook::low_level::raise(signal_hook::consts::SIGSTOP)
+}
 
 pub(super) struct Screen {
     /// Never dropped: ratatui's drop panics if the terminal has closed, and [`leave`] does the same cleanup.
@@ -73,8 +88,22 @@ impl Screen {
     /// Suspends the process, and returns when the shell resumes it.
     pub(super) fn suspend(&mut self) -> io::Result<()> {
         leave();
-        signal_hook::low_level::raise(signal_hook::consts::SIGSTOP)?;
+        stop_process()?;
         self.set_modes()
+    }
+
+    /// Gives the terminal to the program that `work` runs, and takes it back afterwards.
+    pub(super) async fn lend<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> io::Result<T> {
+        let lent = move || {
+            let _keyboard = KEYBOARD.lock();
+            leave();
+            work()
+        };
+        let outcome = tokio::task::spawn_blocking(lent).await?;
+        self.set_modes().map(|()| outcome)
     }
 
     /// Copies `text` to the clipboard through the terminal (OSC 52), so that it works over SSH too.
@@ -109,7 +138,12 @@ pub(super) fn listen(events: &UnboundedSender<Event>) {
     let (input, hang_up) = (events.clone(), events.clone());
     std::thread::spawn(move || {
         let mut answer = BackgroundAnswer::default();
-        while let Ok(read) = event::read() {
+        let take_turn = || {
+            let _keyboard = KEYBOARD.lock();
+            event::poll(TURN)?.then(event::read).transpose()
+        };
+        while let Ok(read) = take_turn() {
+            let Some(read) = read else { continue };
             let event = match read {
                 event::Event::Key(key) => answer.filter(key),
                 event::Event::Mouse(mouse) => Some(Event::Mouse(mouse)),

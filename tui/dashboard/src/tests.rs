@@ -1,5 +1,9 @@
 //! Sends scripted keys to a dashboard of a real folder, and checks the screen. Jobs run inline, and time is fixed.
 
+use belay_base::path::TreePath;
+use belay_engine::comments::Lines;
+use belay_history::view::Moment;
+use serde_json::json;
 use std::collections::VecDeque;
 use std::fs;
 use std::fs::File;
@@ -25,7 +29,7 @@ use jiff::{SignedDuration, Timestamp};
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 
-use super::jobs::{Done, Operation, Query};
+use super::jobs::Query;
 use super::keys::Key;
 use super::state::{App, Effect, Event, History, Setup};
 use super::{Keymap, Start, draw};
@@ -48,7 +52,7 @@ const SCENES: [(&str, &str); 20] = [
     ("restore", "/ 'sed' enter esc o"),
     ("history", "/ 'sed' enter esc H"),
     ("fork", "f"),
-    ("log", "[ 3 j"),
+    ("log", "2 [ [ [ 3 j"),
     ("label", "C 'ready'"),
     ("search", "/ 'rm'"),
     ("palette", ": 'theme'"),
@@ -56,6 +60,24 @@ const SCENES: [(&str, &str); 20] = [
     ("error", ": 'create a machine' enter 'no good' enter"),
     ("first_screen", ""),
 ];
+
+/// The views for reviewing, on an agent's work. Every text of that work has `ESCAPES` in it.
+const REVIEW_SCENES: [(&str, &str); 13] = [
+    ("sessions", "g"),
+    ("output", "/ 'pytest' enter esc e"),
+    ("prompt", "/ 'coupons' enter esc ["),
+    ("stream", "/ 'coupons' enter esc enter n"),
+    ("selection", "/ 'Edit' enter esc enter v j"),
+    ("comment", "/ 'Edit' enter esc enter # 'why'"),
+    ("blame", "/ 'coupons' enter esc enter ctrl-p 'shop' enter b"),
+    ("drop_hunk", "/ 'Edit' enter esc enter G k k k u"),
+    ("conflict", "/ 'Edit' enter esc u"),
+    ("jump", "/ 'coupons' enter esc ctrl-p 'py'"),
+    ("filter", "F 'claude-2' enter F"),
+    ("whats_new", "i"),
+    ("bisect", "B 'make test'"),
+];
+const ESCAPES: &str = "\x1b[2J\x1b]0;x\x07";
 
 struct Quiet;
 
@@ -151,6 +173,78 @@ impl Fixture {
         fixture
     }
 
+    fn hook(&self, session: &str, name: &str, mut event: serde_json::Value) {
+        (event["session_id"], event["hook_event_name"]) = (session.into(), name.into());
+        let event = HookEvent::parse(
+            Agent::Claude,
+            event.to_string().as_bytes(),
+            &self.directory.path().join("shop"),
+        );
+        let deadline = std::time::Instant::now() + std::time::Duration::from_secs(600);
+        belay_agents::hook::hook(
+            &self.engine,
+            &event,
+            &Caller::Host { pid: std::process::id(), launched_in: None },
+            deadline,
+        );
+    }
+
+    /// Records a shell call of `session` that writes `files`, and that prints `output` without giving an exit code.
+    fn call(&self, session: &str, line: &str, files: &[(&str, &str)], output: &str) {
+        let event = json!({"tool_name": "Bash", "tool_input": {"command": line}, "tool_response": output});
+        self.hook(session, "PreToolUse", event.clone());
+        files.iter().for_each(|(name, text)| self.write(name, text));
+        self.hook(session, "PostToolUse", event);
+    }
+
+    /// Creates the work of two sessions, with a moved block, a lock file, a failure, a conflict and a comment.
+    fn reviewed() -> Self {
+        let (fixture, block) = (
+            Self::empty(),
+            "def subtotal(lines):\n    prices = [line.price for line in lines]\n    return sum(prices)\n",
+        );
+        let limits: String = (1..=12).map(|number| format!("LIMIT_{number} = {number}\n")).collect();
+        let shop = |tax: &str, moved: &str, fee: &str| {
+            format!(
+                "TAX = {tax}\n{limits}{moved}CURRENCY = 'EUR'\n{limits}FEE = {fee}\nA = 1\nB = 2\nC = 3\n"
+            )
+        };
+        fixture.write("shop.py", &shop("20", block, "4"));
+        let sandbox = fixture.track();
+        fixture.hook(
+            "one",
+            "UserPromptSubmit",
+            json!({"prompt": format!("Add coupons to the shop {ESCAPES}")}),
+        );
+        fixture.call(
+            "one",
+            "Edit the prices",
+            &[("shop.py", &shop(&format!("2 # {ESCAPES}"), block, "5"))],
+            "",
+        );
+        fixture.hook("two", "UserPromptSubmit", json!({"prompt": "Lower the tax"}));
+        fixture.call("two", "./lower-tax", &[("shop.py", &shop("10", block, "5"))], "done");
+        let files = [
+            ("shop.py", &*shop("10", "", "5")),
+            (&format!("lib/sum{ESCAPES}.py"), block),
+            ("uv.lock", "version = 1\n"),
+        ];
+        fixture.call("one", &format!("./refactor {ESCAPES}"), &files, "");
+        let output = format!(
+            "collected 2\n\x1b[31mFAILED\x1b[0m test_total {ESCAPES}\n{}1 failed, 1 passed\n",
+            ".\n".repeat(60)
+        );
+        fixture.call("one", "pytest", &[], &output);
+        let lines = Lines {
+            path: TreePath::default().join("shop.py"),
+            at: Moment::Now,
+            range: 26..27,
+            encoding: Default::default(),
+        };
+        belay_engine::comments::add(&sandbox, &lines, &format!("The fee stays at 4 {ESCAPES}")).unwrap();
+        fixture
+    }
+
     fn open(&self, columns: u16, rows: u16) -> Session<'_> {
         let setup = Setup {
             themes: vec![Theme::default()],
@@ -194,19 +288,20 @@ impl Session<'_> {
                 let send = |event| events.borrow_mut().push_back(event);
                 match effect {
                     // Use the real timeline here, because a step's changes are worked out from the real times.
-                    Effect::Query(Query::Diff(sandbox, _, key)) => {
-                        Query::Diff(sandbox.clone(), sandbox.timeline().unwrap().into(), key)
-                            .run(engine, reporter, &send)
-                    }
-                    Effect::Query(Query::Tallies(sandbox, _, pairs)) => {
-                        Query::Tallies(sandbox.clone(), sandbox.timeline().unwrap().into(), pairs)
-                            .run(engine, reporter, &send)
-                    }
-                    Effect::Query(query) => query.run(engine, reporter, &send),
-                    // Run only this operation, which changes nothing.
-                    Effect::Operate(operation) if matches!(*operation, Operation::FindUndo(..)) => {
-                        send(Event::Finished(operation.run(engine, reporter)))
-                    }
+                    Effect::Query(Query::Diff(sandbox, _, key)) => Query::Diff(
+                        sandbox.clone(),
+                        sandbox.timeline().unwrap().into(),
+                        key,
+                    )
+                    .run(engine, &Default::default(), reporter, &send),
+                    Effect::Query(Query::Tallies(sandbox, _, pairs)) => Query::Tallies(
+                        sandbox.clone(),
+                        sandbox.timeline().unwrap().into(),
+                        pairs,
+                    )
+                    .run(engine, &Default::default(), reporter, &send),
+                    Effect::Query(query) => query.run(engine, &Default::default(), reporter, &send),
+                    Effect::Errand(sandbox, errand) => send(Event::Stored(errand.run(&sandbox))),
                     _ => {}
                 }
             }
@@ -240,6 +335,7 @@ impl Session<'_> {
             Event::History(sandbox, Ok(history)) => {
                 let mut timeline = Arc::unwrap_or_clone(history.timeline);
                 timeline.steps.iter_mut().for_each(|command| {
+                    command.footprint.saved_at = None;
                     (command.trace_id, command.span_id) = (Some("0".to_owned()), Some("exec".to_owned()))
                 });
                 let mut times: Vec<&mut Timestamp> =
@@ -249,6 +345,7 @@ impl Session<'_> {
                         [&mut command.started_at].into_iter().chain(&mut command.ended_at)
                     }),
                 );
+                times.extend(timeline.runs.iter_mut().map(|run| &mut run.started_at));
                 times.extend(timeline.rewinds.iter_mut().map(|rewind| &mut rewind.time));
                 times.sort_by(|a, b| b.cmp(a));
                 (1..).zip(times).for_each(|(step, time)| *time = NOW - SignedDuration::from_secs(4 * step));
@@ -258,7 +355,7 @@ impl Session<'_> {
                 let processes = r#"[{"change": "exited", "pid": 168, "command": "redis-server *:6379", "ports": [6379], "ports_only": false},
                                     {"change": "started", "pid": 201, "command": "python3 worker.py", "ports": [], "ports_only": false}]"#;
                 if self.is_machine {
-                    Arc::make_mut(&mut tree.diff).processes = serde_json::from_str(processes).unwrap();
+                    Arc::make_mut(&mut tree.tree.diff).processes = serde_json::from_str(processes).unwrap();
                 }
                 Event::Diff(key, Ok(tree), Default::default())
             }
@@ -285,9 +382,7 @@ impl Session<'_> {
                 Event::Trace(id, Ok(Trace::new(spans.into())))
             }
             Event::Plan(request, Ok(plan)) => Event::Plan(request, Ok(in_project(plan))),
-            Event::Finished(Ok(Done::NeedsConsent(sandbox, plan))) => {
-                Event::Finished(Ok(Done::NeedsConsent(sandbox, in_project(plan))))
-            }
+
             Event::Versions(path, Ok(mut versions)) => {
                 versions.iter_mut().for_each(|one| {
                     one.time = NOW + SignedDuration::from_secs(one.checkpoint.number().0 as i64)
@@ -333,12 +428,15 @@ fn each_scene(size: (u16, u16), mut look: impl FnMut(&str, &mut Session)) {
         }
         look(name, session.press(keys));
     }
+    let reviewed = Fixture::reviewed();
+    REVIEW_SCENES.iter().for_each(|(name, keys)| look(name, reviewed.open(size.0, size.1).press(keys)));
 }
 
 #[test]
 fn every_view_and_dialog_looks_as_recorded() {
-    for (columns, rows) in [(80, 24), (160, 48)] {
+    for (columns, rows) in [(80, 24), (120, 35), (200, 50)] {
         each_scene((columns, rows), |name, session| {
+            assert!(!session.screen(columns, rows).contains(|c: char| c.is_control() && c != '\n'), "{name}");
             insta::with_settings!({ prepend_module_to_snapshot => false, omit_expression => true }, {
                 insta::assert_snapshot!(format!("{name}_{columns}x{rows}"), session.screen(columns, rows));
             });
@@ -349,8 +447,10 @@ fn every_view_and_dialog_looks_as_recorded() {
 #[test]
 fn every_view_and_dialog_is_drawn_at_every_small_size() {
     each_scene((80, 24), |_, session| {
-        for (columns, rows) in
-            (0..=44).chain([79, 109, 110, 111]).flat_map(|columns| (0..=14).map(move |rows| (columns, rows)))
+        for (columns, rows) in (0..=44)
+            .step_by(2)
+            .chain([1, 3, 5, 79, 100, 120, 160])
+            .flat_map(|columns| (0..=14).map(move |rows| (columns, rows)))
         {
             assert_eq!(
                 session.screen(columns, rows).lines().count(),
@@ -362,7 +462,10 @@ fn every_view_and_dialog_is_drawn_at_every_small_size() {
 
 #[test]
 fn no_sequence_of_keys_clicks_and_sizes_panics() {
-    let fixture = Fixture::shop();
+    [Fixture::shop(), Fixture::reviewed()].iter().for_each(use_at_random);
+}
+
+fn use_at_random(fixture: &Fixture) {
     let keys: Vec<String> =
         super::keys::ACTIONS.iter().flat_map(|entry| Keymap::default().keys(entry.action)).collect();
     let (mut session, mut state) = (fixture.open(80, 24), 1_u64);
@@ -370,7 +473,7 @@ fn no_sequence_of_keys_clicks_and_sizes_panics() {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         (state >> 33) as u16 % bound
     };
-    for _ in 0..6000 {
+    for _ in 0..std::env::var("BELAY_ROUNDS").map_or(4000, |rounds| rounds.parse().unwrap()) {
         let kind = crossterm::event::MouseEventKind::Down(crossterm::event::MouseButton::Left);
         match next(12) {
             0 => session.send(Event::Mouse(crossterm::event::MouseEvent {
@@ -412,20 +515,9 @@ fn search_opens_the_fold_that_hides_a_match_and_the_diff_keys_reshape_the_view()
 #[test]
 fn a_run_shows_all_that_it_changed_and_stays_folded_under_its_prompt() {
     let fixture = Fixture::empty();
-    let (sandbox, directory) = (fixture.track(), fixture.directory.path().join("shop"));
+    let sandbox = fixture.track();
     let hook = |name: &str, text: &str| {
-        let event = serde_json::json!({
-            "session_id": "s", "hook_event_name": name, "prompt": text, "last_assistant_message": text,
-            "tool_name": "Write", "tool_input": {"file_path": text},
-        });
-        let event = HookEvent::parse(Agent::Claude, event.to_string().as_bytes(), &directory);
-        let deadline = std::time::Instant::now() + std::time::Duration::from_secs(600);
-        belay_agents::hook::hook(
-            &fixture.engine,
-            &event,
-            &Caller::Host { pid: std::process::id(), launched_in: None },
-            deadline,
-        );
+        fixture.hook("s", name, json!({"prompt": text, "last_assistant_message": text, "tool_name": "Write", "tool_input": {"file_path": text}}))
     };
     let write = |name: &str| {
         hook("PreToolUse", name);
@@ -442,7 +534,7 @@ fn a_run_shows_all_that_it_changed_and_stays_folded_under_its_prompt() {
     let mut session = fixture.open(140, 20);
     let open = session.press("g j").screen(140, 20);
     assert!(open.contains("shop-run-1 add files  → There are three.") && open.contains("Files 3"), "{open}");
-    session.press("enter").send(Event::StoreChanged { timeline: true, spans: false });
+    session.press("h").send(Event::StoreChanged { timeline: true, spans: false });
     let folded = session.screen(140, 20);
     assert!(folded.contains("▸   claude add files") && !folded.contains("Write t"), "{folded}");
     assert_eq!(session.press("l").screen(140, 20), open);
@@ -452,7 +544,7 @@ fn a_run_shows_all_that_it_changed_and_stays_folded_under_its_prompt() {
 #[test]
 fn a_late_answer_never_replaces_a_newer_selection() {
     let fixture = Fixture::shop();
-    for (start, slow, next) in [("", "j", "j"), ("G space g 3 G", "k", "k")] {
+    for (start, slow, next) in [("", "j", "j"), ("G space g 3", "W", "W")] {
         let mut session = fixture.open(180, 48);
         session.press(start).late = Some(Vec::new());
         let late = session.press(slow).late.take().unwrap();
@@ -460,5 +552,54 @@ fn a_late_answer_never_replaces_a_newer_selection() {
         assert!(!late.is_empty(), "{start} {slow} asked for nothing");
         late.into_iter().for_each(|event| session.send(event));
         assert_eq!(session.screen(180, 48), shown);
+    }
+}
+
+#[test]
+fn a_run_that_only_read_stays_on_the_way_to_head_when_another_is_rejected() {
+    for order in [["read", "write"], ["write", "read"]] {
+        let fixture = Fixture::empty();
+        let sandbox = fixture.track();
+        for prompt in order {
+            fixture.hook("s", "UserPromptSubmit", json!({"prompt": prompt}));
+            fixture.call(
+                "s",
+                if prompt == "read" { "ls" } else { "touch a" },
+                &[("a", "")][..usize::from(prompt == "write")],
+                "",
+            );
+            fixture.hook("s", "Stop", json!({}));
+        }
+        let rejected = belay_base::ids::RunNumber(if order[0] == "write" { 1 } else { 2 });
+        apply(&sandbox, &Request::new(Goal::Reject(rejected)), None).unwrap();
+        let screen = fixture.open(100, 40).screen(100, 40);
+        let row = |text: &str| {
+            screen.lines().find(|line| line.contains(text)).unwrap().chars().skip(2).collect::<String>()
+        };
+        assert!(row("claude read").starts_with('▾') && row("claude write").starts_with("│ ▾"), "{screen}");
+        assert!(row("claude write").contains("rejected"), "{screen}");
+    }
+}
+
+#[test]
+fn the_stream_is_searched_and_scrolled_across_files_that_are_not_loaded() {
+    let fixture = Fixture::empty();
+    let sandbox = fixture.track();
+    (0..300).for_each(|number| {
+        fixture.write(&format!("d{}/f{number:03}", number / 100), &format!("first {number}\nlast {number}\n"))
+    });
+    belay_engine::checkpoint::checkpoint(&sandbox, None).unwrap();
+    let mut session = fixture.open(100, 24);
+    for (keys, expected) in [
+        ("enter / 'last 250' enter", "▌ 2 + last 250"),
+        ("esc / 'last 17' enter", "▌ 2 + last 17 "),
+        ("N", "▌ 2 + last 179"),
+        ("esc G", "▌ 2 + last 299"),
+        ("k k k", "▌ 2 + last 298"),
+        ("g n n", "▌ 1 + first 1 "),
+        ("ctrl-p 'f123' enter", "▌ 1 + first 123"),
+    ] {
+        let screen = session.press(keys).screen(100, 24);
+        assert!(screen.contains(expected), "{keys}\n{screen}");
     }
 }

@@ -1,9 +1,15 @@
 //! Runs jobs in the background, so that drawing never waits. A new query cancels the older one of the same kind.
 
+use super::jobs::Errand;
+use belay_engine::diff_drivers::Drivers;
+use belay_history::sandbox::Sandbox;
 use std::collections::HashMap;
 use std::mem::{Discriminant, discriminant};
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Sender, channel};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use belay_base::error::{Error, ErrorKind};
@@ -21,14 +27,19 @@ use super::state::Event;
 /// Allows a new job to start while the cancelled one before it is still finishing.
 const JOBS_PER_KIND: usize = 2;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+/// The nice value of a query's thread.
+const BACKGROUND: i32 = 15;
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(super) struct Workers {
     engine: Engine,
+    drivers: Drivers,
     events: UnboundedSender<Event>,
     queries: HashMap<Discriminant<Query>, (Arc<Semaphore>, Arc<Handle>)>,
     operation: Option<Arc<Handle>>,
     terminal: Option<Link>,
+    /// The queue of errands, and the thread that works through it.
+    errands: (Sender<(Sandbox, Errand)>, JoinHandle<()>),
 }
 
 /// Lets a job send events to the dashboard, and see whether it has been cancelled.
@@ -69,14 +80,14 @@ impl Reporter for Handle {
     }
 }
 
-fn crashed(error: &tokio::task::JoinError) -> Error {
+fn crashed(error: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Io, format!("belay has a bug: {error}"))
         .with_hint("saved checkpoints are not affected")
 }
 
 impl Workers {
     /// Creates the workers, and starts a thread that polls the store for changes, since other processes write to it.
-    pub(super) fn start(engine: &Engine, events: &UnboundedSender<Event>) -> Self {
+    pub(super) fn start(engine: &Engine, drivers: Drivers, events: &UnboundedSender<Event>) -> Self {
         share_memory_between_threads();
         let (watched, changes) = (engine.clone(), events.clone());
         let versions = move || (watched.timeline_version().unwrap_or(0), watched.span_version().unwrap_or(0));
@@ -90,8 +101,14 @@ impl Workers {
                 (timeline || spans).then(|| changes.send(Event::StoreChanged { timeline, spans }).ok());
             }
         });
+        let ((queue, pending), results) = (channel::<(Sandbox, Errand)>(), events.clone());
+        let errands = std::thread::spawn(move || {
+            pending.iter().for_each(|(sandbox, errand)| _ = results.send(Event::Stored(errand.run(&sandbox))))
+        });
         Self {
             engine: engine.clone(),
+            drivers,
+            errands: (queue, errands),
             events: events.clone(),
             queries: HashMap::new(),
             operation: None,
@@ -105,6 +122,7 @@ impl Workers {
 
     pub(super) fn query(&mut self, query: Query) {
         let (engine, handle, kind) = (self.engine.clone(), self.handle(None), discriminant(&query));
+        let drivers = self.drivers.clone();
         let places = self.queries.remove(&kind).map_or_else(
             || Arc::new(Semaphore::new(JOBS_PER_KIND)),
             |(places, older)| {
@@ -122,10 +140,20 @@ impl Workers {
                         job.send(event);
                     }
                 };
-                (!job.is_cancelled()).then(|| query.run(&engine, &(Arc::clone(&job) as _), &send))
+                (!job.is_cancelled()).then(|| query.run(&engine, &drivers, &(Arc::clone(&job) as _), &send))
             };
-            if let Err(error) = tokio::task::spawn_blocking(run).await {
-                handle.notice(&crashed(&error).to_string());
+            // A thread of its own, with a low priority, so that a query never takes the processor from drawing.
+            let (finished, ended) = tokio::sync::oneshot::channel();
+            std::thread::spawn(move || {
+                let _ = rustix::process::nice(BACKGROUND);
+                finished.send(std::panic::catch_unwind(AssertUnwindSafe(run)).map(drop))
+            });
+            if let Ok(Err(panic)) = ended.await {
+                let message = panic
+                    .downcast_ref::<String>()
+                    .map(String::as_str)
+                    .or(panic.downcast_ref::<&str>().copied());
+                handle.notice(&crashed(message.unwrap_or("a query failed")).to_string());
             }
         });
     }
@@ -134,8 +162,11 @@ impl Workers {
         let (engine, handle) = (self.engine.clone(), self.handle(Some(Mutex::new(Instant::now()))));
         self.operation = Some(Arc::clone(&handle));
         tokio::spawn(async move {
-            let reporter = Arc::clone(&handle) as _;
-            let outcome = tokio::task::spawn_blocking(move || operation.run(&engine, &reporter)).await;
+            let (reporter, job) = (Arc::clone(&handle) as _, Arc::clone(&handle));
+            let outcome = tokio::task::spawn_blocking(move || {
+                operation.run(&engine, &reporter, &|event| job.send(event))
+            })
+            .await;
             handle.send(Event::Finished(outcome.unwrap_or_else(|error| Err(crashed(&error)))));
         });
     }
@@ -149,6 +180,18 @@ impl Workers {
             (Order::Detach, _) | (_, None) => self.terminal = None,
             (order, Some(link)) => link.send(order),
         }
+    }
+
+    pub(super) fn queue(&self, sandbox: Sandbox, errand: Errand) {
+        // The thread takes errands for as long as the queue exists.
+        let _ = self.errands.0.send((sandbox, errand));
+    }
+
+    /// Waits for the errands that are left.
+    pub(super) fn finish(self) {
+        let (queue, thread) = self.errands;
+        drop(queue);
+        let _ = thread.join();
     }
 
     pub(super) fn cancel_operation(&self) {

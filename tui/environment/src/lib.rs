@@ -138,6 +138,13 @@ pub fn launching_sandbox() -> Option<String> {
     text(SANDBOX_VARIABLE)
 }
 
+/// The shell line that starts the user's editor.
+pub fn editor() -> String {
+    variable("VISUAL")
+        .or_else(|| variable("EDITOR"))
+        .map_or_else(|| "vi".to_owned(), |line| line.to_string_lossy().into_owned())
+}
+
 pub fn login_shell() -> OsString {
     variable("SHELL").unwrap_or_else(|| "sh".into())
 }

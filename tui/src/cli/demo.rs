@@ -1,7 +1,10 @@
-//! `belay demo`: runs real commands that set up a small shop, improve it and then wreck it.
+//! `belay demo`: sets up a small shop with real commands. A scripted agent then improves it, and wrecks it.
 
+use belay_agents::scripted::ScriptedAgent;
+use belay_backends::machine::mount::Mount;
+use belay_base::path::TreePath;
 use std::fs;
-use std::fs::File;
+
 use std::path::Path;
 
 use belay_backends::folder::create_folder;
@@ -13,7 +16,7 @@ use belay_base::ids::CheckpointNumber;
 use belay_base::quoting::quote;
 use belay_dashboard as dashboard;
 use belay_engine::checkpoint::checkpoint;
-use belay_engine::transfer::copy_in;
+
 use belay_history::removal::remove_sandbox;
 use belay_history::sandbox::{Engine, Sandbox};
 use belay_history::tracked::FolderOptions;
@@ -27,6 +30,7 @@ use super::console::is_interactive;
 use super::{Session, args, setup};
 
 const NAME: &str = "demo";
+const AGENT: &str = "agent";
 const FOLDER_PREFIX: &str = "belay-demo-";
 const MACHINE_ROOT: &str = "/srv/shop";
 const FIRST_LABEL: &str = "shop is up";
@@ -35,7 +39,8 @@ const GOOD_LABEL: &str = "discounts work";
 macro_rules! files {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../demo/", $name)))),*] };
 }
-const FILES: [(&str, &str); 8] = files![
+const FILES: [(&str, &str); 9] = files![
+    "check.sh",
     "config.py",
     "discounts.sed",
     "install.sh",
@@ -50,6 +55,9 @@ enum Step {
     /// A program and its arguments, and whether it should succeed.
     Run(&'static [&'static str], bool),
     Label(&'static str),
+    /// The steps from here to the next [`Step::Answer`] are the agent's run.
+    Prompt(&'static str),
+    Answer(&'static str),
     Rewind {
         to: &'static str,
         note: &'static str,
@@ -57,6 +65,13 @@ enum Step {
 }
 
 const ADD_DISCOUNTS: Step = Step::Run(&["sed", "-i", "-f", "discounts.sed", "shop.py", "config.py"], true);
+const ASK_FOR_DISCOUNTS: Step = Step::Prompt("Add discount coupons");
+const DISCOUNTS_DONE: Step = Step::Answer("Coupons work, and the checks pass.");
+const ASK_TO_TIDY: Step = Step::Prompt("Tidy up before the release");
+const TIDY_DONE: Step = Step::Answer("Everything is tidy, and all checks pass.");
+const WRONG_TAX: Step = Step::Run(&["sed", "-i", "s/0.20/0.02/", "config.py"], true);
+const ADD_VERSION: Step = Step::Run(&["sed", "-i", "$a VERSION = \"1.0\"", "config.py"], true);
+const CHECK: &[&str] = &["sh", "check.sh"];
 const WRONG_EDIT: Step = Step::Run(&["sed", "-i", "s/0.20/20/", "config.py"], true);
 const TAKE_IT_BACK: Step = Step::Rewind { to: FIRST_LABEL, note: "wrong tax rate" };
 const WIPE: Step = Step::Run(&["rm", "-rf", "data", ".env"], true);
@@ -71,16 +86,22 @@ const IN_MACHINE: &[Step] = &[
     WRONG_EDIT,
     Step::Run(&["python3", "shop.py"], false),
     TAKE_IT_BACK,
+    ASK_FOR_DISCOUNTS,
     Step::Run(&["sh", "install.sh", "deb", "prices=2.0.1", "receipts=0.8.0", "coupons=1.0.3"], true),
     ADD_DISCOUNTS,
-    Step::Run(&["python3", "shop.py"], true),
+    Step::Run(CHECK, true),
     Step::Run(PROBE, true),
+    DISCOUNTS_DONE,
     Step::Label(GOOD_LABEL),
+    ASK_TO_TIDY,
+    WRONG_TAX,
+    ADD_VERSION,
     Step::Run(&["python3", "migrate.py"], true),
     WIPE,
     Step::Run(&["redis-cli", "flushall"], true),
     Step::Run(&["pkill", "-9", "-f", "redis-server|server.py"], true),
-    Step::Run(PROBE, false),
+    Step::Run(CHECK, false),
+    TIDY_DONE,
 ];
 
 /// The demo's steps in a folder. They use only programs that every Linux system has.
@@ -90,11 +111,18 @@ const IN_FOLDER: &[Step] = &[
     Step::Label(FIRST_LABEL),
     WRONG_EDIT,
     TAKE_IT_BACK,
+    ASK_FOR_DISCOUNTS,
     Step::Run(&["sh", "install.sh", "venv", "prices=2.0.1", "receipts=0.8.0", "coupons=1.0.3"], true),
     ADD_DISCOUNTS,
+    Step::Run(CHECK, true),
+    DISCOUNTS_DONE,
     Step::Label(GOOD_LABEL),
+    ASK_TO_TIDY,
+    WRONG_TAX,
+    ADD_VERSION,
     WIPE,
-    Step::Run(&["cat", "data/orders.txt"], false),
+    Step::Run(CHECK, false),
+    TIDY_DONE,
 ];
 
 pub(super) fn run(session: &Session, args: &args::Demo) -> Result<()> {
@@ -109,31 +137,24 @@ pub(super) fn run(session: &Session, args: &args::Demo) -> Result<()> {
     for (name, text) in FILES.into_iter().chain([(".env", "SHOP_SECRET=only-copy-of-this\n")]) {
         fs::write(shop.join(name), text).doing("write the demo's files")?;
     }
-    let (sandbox, steps) = match (!args.folder).then(|| create_machine(session, &engine, args)) {
-        Some(Ok(machine)) => {
-            copy_in(&machine, &shop, &machine.path(Path::new(MACHINE_ROOT))?, false)?;
-            (machine, IN_MACHINE)
-        }
+    let (sandbox, steps) = match (!args.folder).then(|| create_machine(session, &engine, args, &shop)) {
+        Some(Ok(machine)) => (machine, IN_MACHINE),
         Some(Err(error)) if error.kind() == ErrorKind::Cancelled => return Err(error),
         failure => {
             if let Some(Err(error)) = failure {
                 console.warn(&format!("the demo uses a folder, since there is no machine: {error}"));
                 error.hint().into_iter().for_each(|hint| console.warn(&hint));
             }
-            (
-                create_folder(
-                    &engine,
-                    &NAME.parse()?,
-                    &folder.keep().join("shop"),
-                    &FolderOptions::default(),
-                )?,
-                IN_FOLDER,
-            )
+            (create_folder(&engine, &NAME.parse()?, &shop, &FolderOptions::default())?, IN_FOLDER)
         }
     };
+    let _ = folder.keep();
+    let (as_agent, mut is_in_run) = (sandbox.acting_as(AGENT), false);
+    let agent = ScriptedAgent::new(&as_agent)?;
     for step in steps {
         console.should_continue()?;
-        take(session, &sandbox, step)?;
+        is_in_run = matches!(step, Step::Prompt(_)) || (is_in_run && !matches!(step, Step::Answer(_)));
+        take(session, if is_in_run { &as_agent } else { &sandbox }, (&agent, is_in_run), step)?;
     }
 
     if args.no_dashboard || console.is_json() || !is_interactive() {
@@ -145,7 +166,9 @@ pub(super) fn run(session: &Session, args: &args::Demo) -> Result<()> {
         });
         return Ok(());
     }
-    let greeting = format!("The shop has just been wrecked. Select \"{GOOD_LABEL}\" and rewind to it.");
+    let greeting = format!(
+        "The shop has just been wrecked. Read each step and take back the bad ones, or rewind to \"{GOOD_LABEL}\"."
+    );
     session.dashboard(dashboard::Start {
         sandbox: Some(sandbox.name().clone()),
         greeting: Some(greeting),
@@ -170,24 +193,45 @@ fn remove_earlier(engine: &Engine) -> Result<()> {
         folder.parent() == std::env::temp_dir().canonicalize().ok().as_deref()
             && folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with(FOLDER_PREFIX))
     };
-    match earlier.host_root().and_then(Path::parent).filter(is_ours).filter(|folder| folder.exists()) {
+    match earlier
+        .host_paths()
+        .first()
+        .and_then(|shop| shop.parent())
+        .filter(is_ours)
+        .filter(|folder| folder.exists())
+    {
         Some(folder) => fs::remove_dir_all(folder).doing("remove the earlier demo's folder"),
         None => Ok(()),
     }
 }
 
-fn create_machine(session: &Session, engine: &Engine, args: &args::Demo) -> Result<Sandbox> {
+fn create_machine(session: &Session, engine: &Engine, args: &args::Demo, shop: &Path) -> Result<Sandbox> {
     let mut options = MachineOptions::default();
     options.packages.push("redis-server".to_owned());
+    options.mounts.push(Mount {
+        host: shop.to_owned(),
+        guest: MACHINE_ROOT.split('/').skip(1).fold(TreePath::machine_root(), |path, name| path.join(name)),
+        read_only: false,
+    });
     setup::prepare(session, &options, args.consent)?;
     belay_backends::machine::create::create_machine(engine, &NAME.parse()?, &options)
 }
 
-fn take(session: &Session, sandbox: &Sandbox, step: &Step) -> Result<()> {
+fn take(
+    session: &Session,
+    sandbox: &Sandbox,
+    (agent, is_in_run): (&ScriptedAgent, bool),
+    step: &Step,
+) -> Result<()> {
     let announce = |sign: &str, role: Role, text: &str| {
         session.console.tell(Row::of(sign, session.console.palette[role]).text(text))
     };
     match *step {
+        Step::Prompt(prompt) => {
+            announce("▾ ", Role::Renamed, prompt);
+            agent.begin_run(prompt)
+        }
+        Step::Answer(message) => agent.end_run(message),
         Step::Label(label) => {
             announce("● ", Role::Accent, label);
             checkpoint(sandbox, Some(label)).map(drop)
@@ -203,20 +247,11 @@ fn take(session: &Session, sandbox: &Sandbox, step: &Step) -> Result<()> {
             announce("$ ", Role::Dim, &line);
             let mut exec = Exec::new(argv);
             exec.workdir = sandbox.capabilities().isolates_programs.then(|| MACHINE_ROOT.into());
-            let null = || {
-                File::options()
-                    .read(true)
-                    .write(true)
-                    .open("/dev/null")
-                    .map(Into::into)
-                    .doing("open /dev/null")
-            };
-            let finished = belay_engine::exec::exec(
-                sandbox,
-                &exec,
-                Streams { input: null()?, output: null()?, errors: null()? },
-            )?
-            .wait(|| ())?;
+            let running = belay_engine::exec::exec(sandbox, &exec, Streams::null()?)?;
+            let (id, finished) = (running.step(), running.wait(|| ())?);
+            if is_in_run {
+                agent.claim(id)?;
+            }
             if (finished.exit_code == Some(0)) == should_succeed {
                 return Ok(());
             }

@@ -261,6 +261,7 @@ fn side_by_side(console: &Console, files: &[&FileChange], content_of: ContentOf)
                 unfolded: Default::default(),
                 recode_with: "--encoding".to_owned(),
             },
+            Default::default(),
             palette,
         );
         let look = Look { width, wrap: true, pan: 0, colours: &colours, needle: None, palette };

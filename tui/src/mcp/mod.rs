@@ -205,7 +205,10 @@ impl Reporter for Listener {
 fn advice(remedy: &Remedy) -> String {
     match remedy {
         Remedy::Advice(text) | Remedy::Flag { without: text, .. } => text.clone(),
-        Remedy::DiscardOr(path, advice) => belay_view::words::or_discard_in_a_shell(advice, path),
+        Remedy::DiscardOr(path, advice) => {
+let path = belay_base::quoting::quote(path.as_bytes());
+format!("{advice}; or in a shell, `belay rewind --discard {path}` goes back without saving that")
+}
         Remedy::StopOrForce => "stop it first, then call again".to_owned(),
         Remedy::KeepOrOverwrite(path) => format!(
             "`keep: [{}]` leaves that as it is, and `overwrite: true` takes back the later changes there too",

@@ -39,7 +39,8 @@ impl Tally {
             ..Self::default()
         };
         for file in &diff.files {
-            if file.noise.is_some() || file.kind == FileKind::Dir {
+            // Only a directory that has a diff driver counts as modified.
+            if file.noise.is_some() || (file.kind == FileKind::Dir && file.change != Change::Modified) {
                 tally.other += 1
             } else {
                 tally.add(file.change)

@@ -1,6 +1,6 @@
 //! One file's diff as a list of [`Item`]s. Only the items in view are ever turned into rows.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -13,10 +13,11 @@ use super::syntax::Colours;
 use super::words::count;
 use super::{Needle, Row, code, tables};
 
-const OLD: usize = 0;
-const NEW: usize = 1;
+/// The indices of a diff's two sides.
+pub const OLD: usize = 0;
+pub const NEW: usize = 1;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Shape {
     pub split: bool,
     /// How many unchanged lines are shown around each change.
@@ -27,8 +28,27 @@ pub struct Shape {
     pub recode_with: String,
 }
 
+/// What is shown in a file's diff besides its lines.
+#[derive(Default)]
+pub struct Marks {
+    pub notes: Vec<Note>,
+    /// For each side, the lines that were moved.
+    pub moved: [Vec<Range<u32>>; 2],
+}
+
+/// A row of text among the lines, such as a comment.
+pub struct Note {
+    pub side: usize,
+    /// The index of the line that the note is next to.
+    pub line: u32,
+    pub is_above: bool,
+    pub row: Row,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 enum Item {
+    /// One of the [`Marks::notes`], and the row of the text that it is next to.
+    Note(usize, usize),
     /// A row that is not part of the file's text, such as a detail or a database table's row.
     Fixed(usize),
     /// The old and the new side of a row of the text, next to each other.
@@ -44,6 +64,7 @@ pub struct Document {
     fixed: Vec<Row>,
     items: Vec<Item>,
     is_split: bool,
+    marks: Marks,
 }
 
 /// The display settings for turning items into rows.
@@ -59,7 +80,7 @@ pub struct Look<'a> {
 }
 
 impl Document {
-    pub fn new(content: Arc<ContentDiff>, shape: &Shape, palette: &Palette) -> Self {
+    pub fn new(content: Arc<ContentDiff>, shape: &Shape, marks: Marks, palette: &Palette) -> Self {
         let detail = |detail: &Detail| {
             Row::of(format!("{}: ", detail.subject), palette[Role::Changed]).text(&detail.description)
         };
@@ -85,34 +106,71 @@ impl Document {
                 .as_ref()
                 .is_some_and(|text| text.old.line_count() > 0 && text.new.line_count() > 0);
         let rows = content.text.as_ref().map_or(&[][..], |text| &text.rows);
+        let mut notes = HashMap::<(usize, u32), Vec<usize>>::new();
+        marks
+            .notes
+            .iter()
+            .enumerate()
+            .for_each(|(index, note)| notes.entry((note.side, note.line)).or_default().push(index));
+        let notes_of = |row: usize, side: usize| {
+            line_of(rows[row], side)
+                .filter(|_| !notes.is_empty())
+                .and_then(|line| notes.get(&(side, line)))
+                .into_iter()
+                .flatten()
+        };
+        let push = |items: &mut Vec<Item>, item: Item, row: usize, sides: &[usize]| {
+            let own = |is_above| {
+                sides.iter().flat_map(move |&side| notes_of(row, side)).filter({
+                    let notes = &marks.notes;
+                    move |&&note| notes[note].is_above == is_above
+                })
+            };
+            items.extend(own(true).map(|&note| Item::Note(note, row)));
+            items.push(item);
+            items.extend(own(false).map(|&note| Item::Note(note, row)));
+        };
+        let push_whole = |items: &mut Vec<Item>, range: Range<usize>| {
+            range.for_each(|row| {
+                push(items, if is_split { Item::Pair(row) } else { Item::Single(row, NEW) }, row, &[OLD, NEW])
+            })
+        };
+        // An unchanged row that has a note is never folded away.
+        let kind = |row: usize| {
+            (
+                rows[row].changed,
+                !rows[row].changed && [OLD, NEW].iter().any(|&side| notes_of(row, side).next().is_some()),
+            )
+        };
         let mut start = 0;
-        for run in rows.chunk_by(|a, b| a.changed == b.changed) {
-            let range = start..start + run.len();
+        while start < rows.len() {
+            let (is_changed, has_note) = kind(start);
+            let range = start
+                ..(start..rows.len()).find(|&row| kind(row) != (is_changed, has_note)).unwrap_or(rows.len());
             start = range.end;
-            let whole = |row| if is_split { Item::Pair(row) } else { Item::Single(row, NEW) };
-            if run[0].changed && !is_split {
-                for side in [OLD, NEW] {
-                    items.extend(
-                        range
-                            .clone()
-                            .filter(|&row| line_of(rows[row], side).is_some())
-                            .map(|row| Item::Single(row, side)),
-                    );
-                }
-                continue;
-            }
             let after = if range.start == 0 { 0 } else { shape.context };
             let before = if range.end == rows.len() { 0 } else { shape.context };
-            if run[0].changed || shape.unfolded.contains(&range.start) || run.len() <= after + before + 1 {
-                items.extend(range.map(whole));
+            if is_changed && !is_split {
+                for side in [OLD, NEW] {
+                    range
+                        .clone()
+                        .filter(|&row| line_of(rows[row], side).is_some())
+                        .for_each(|row| push(&mut items, Item::Single(row, side), row, &[side]));
+                }
+            } else if is_changed
+                || has_note
+                || shape.unfolded.contains(&range.start)
+                || range.len() <= after + before + 1
+            {
+                push_whole(&mut items, range);
             } else {
                 let hidden = range.start + after..range.end - before;
-                items.extend((range.start..hidden.start).map(whole));
+                push_whole(&mut items, range.start..hidden.start);
                 items.push(Item::Fold { rows: hidden.clone(), run: range.start });
-                items.extend((hidden.end..range.end).map(whole));
+                push_whole(&mut items, hidden.end..range.end);
             }
         }
-        Self { content, fixed, items, is_split }
+        Self { content, fixed, items, is_split, marks }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -127,18 +185,39 @@ impl Document {
     pub fn text_row(&self, index: usize) -> Option<usize> {
         match self.items.get(index)? {
             Item::Fixed(_) => None,
-            Item::Pair(row) | Item::Single(row, _) => Some(*row),
+            Item::Pair(row) | Item::Single(row, _) | Item::Note(_, row) => Some(*row),
             Item::Fold { rows, .. } => Some(rows.start),
         }
     }
 
-    /// The first item that shows or hides a row of the text.
-    pub fn item_of(&self, wanted: usize) -> Option<usize> {
-        self.items.iter().position(|item| match item {
-            Item::Fixed(_) => false,
-            Item::Pair(row) | Item::Single(row, _) => *row == wanted,
-            Item::Fold { rows, .. } => rows.contains(&wanted),
+    /// The indices of the old line and the new line that an item shows.
+    pub fn lines_at(&self, index: usize) -> [Option<u32>; 2] {
+        match (self.items.get(index), &self.content.text) {
+            (Some(&Item::Pair(row)), Some(text)) => [text.rows[row].old, text.rows[row].new],
+            (Some(&Item::Single(row, side)), Some(text)) => [OLD, NEW]
+                .map(|own| line_of(text.rows[row], own).filter(|_| own == side || !text.rows[row].changed)),
+            _ => [None; 2],
+        }
+    }
+
+    /// The item that shows or hides a line of one side.
+    pub fn item_of(&self, side: usize, line: u32) -> Option<usize> {
+        let rows = &self.content.text.as_ref()?.rows;
+        let row = rows.iter().position(|&row| line_of(row, side) == Some(line))?;
+        (0..self.items.len()).find(|&index| match &self.items[index] {
+            Item::Fold { rows, .. } => rows.contains(&row),
+            _ => self.lines_at(index)[side] == Some(line),
         })
+    }
+
+    /// For a note, its index in [`Marks::notes`].
+    pub fn note_at(&self, index: usize) -> Option<usize> {
+        if let Item::Note(note, _) = self.items.get(index)? { Some(*note) } else { None }
+    }
+
+    /// Whether an item is part of a hunk.
+    pub fn is_changed(&self, index: usize) -> bool {
+        self.text_row(index).zip(self.content.text.as_ref()).is_some_and(|(row, text)| text.rows[row].changed)
     }
 
     /// For a fold, what to add to [`Shape::unfolded`] to open it.
@@ -147,12 +226,7 @@ impl Document {
     }
 
     pub fn starts_hunk(&self, index: usize) -> bool {
-        let is_changed = |index: usize| {
-            self.text_row(index)
-                .zip(self.content.text.as_ref())
-                .is_some_and(|(row, text)| text.rows[row].changed)
-        };
-        is_changed(index) && (index == 0 || !is_changed(index - 1))
+        self.is_changed(index) && (index == 0 || !self.is_changed(index - 1))
     }
 
     /// Returns the text of an item's lines, for searching and measuring.
@@ -201,6 +275,7 @@ impl Document {
         match self.items[index] {
             _ if !look.wrap => 1,
             Item::Fixed(row) => self.fixed[row].clone().wrap(look.width).len(),
+            Item::Note(..) => 1,
             _ => self
                 .texts(index)
                 .iter()
@@ -218,6 +293,12 @@ impl Document {
             (Item::Fixed(row), _) => {
                 let row = self.fixed[*row].clone().marking(look.needle, palette[Role::Match]);
                 if look.wrap { row.wrap(look.width)[part].to_vec() } else { vec![row.split_at(look.pan).1] }
+            }
+            (Item::Note(note, _), _) => {
+                let Note { side, row, .. } = &self.marks.notes[*note];
+                let beside = (self.is_split && *side == NEW)
+                    .then(|| Row::new().fit(self.cell_width(look.width)).and("│", palette[Role::Border]));
+                vec![beside.unwrap_or_default().text(" ".repeat(self.gutter_width() - 2)).then(row.clone())]
             }
             (Item::Fold { rows, .. }, _) => {
                 let label = format!("··· {} ···", count(rows.len(), "unchanged line"));
@@ -272,6 +353,9 @@ impl Document {
         };
         let (sign, [ink, ground, word]) = match side {
             _ if !pair.changed => (' ', [palette[Role::Dim], Style::new(), Style::new()]),
+            _ if self.marks.moved[side].iter().any(|lines| lines.contains(&number)) => {
+                (['<', '>'][side], [palette[Role::Renamed], palette[Role::MovedLine], Style::new()])
+            }
             OLD => ('−', [Role::Removed, Role::RemovedLine, Role::RemovedWord].map(|role| palette[role])),
             _ => ('+', [Role::Added, Role::AddedLine, Role::AddedWord].map(|role| palette[role])),
         };

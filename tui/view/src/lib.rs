@@ -7,6 +7,7 @@ pub mod findings;
 pub mod log;
 pub mod outcome;
 pub mod preview;
+pub mod printed;
 mod row;
 pub mod syntax;
 mod tables;

@@ -139,6 +139,13 @@ impl Row {
         self
     }
 
+    /// Applies `style` on top of each span's own style.
+    #[must_use]
+    pub fn over(mut self, style: Style) -> Self {
+        self.spans.iter_mut().for_each(|span| span.style = span.style.patch(style));
+        self
+    }
+
     #[must_use]
     pub fn marking(self, needle: Option<&Needle>, style: Style) -> Self {
         let Some(needle) = needle else { return self };

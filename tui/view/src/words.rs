@@ -76,9 +76,3 @@ pub fn retention(own: Retention) -> String {
         .map(|(n, unit)| count(n as usize, unit));
     format!("all for {hours}, hourly for {hourly}, daily for {daily}, and the last {}", own.last)
 }
-
-/// Adds to `advice` how to go back without saving `path`, for a front end that cannot do that itself.
-pub fn or_discard_in_a_shell(advice: &str, path: &belay_base::path::TreePath) -> String {
-    let path = belay_base::quoting::quote(path.as_bytes());
-    format!("{advice}; or in a shell, `belay rewind --discard {path}` goes back without saving that")
-}

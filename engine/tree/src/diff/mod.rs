@@ -4,6 +4,7 @@
 
 mod content;
 pub mod lines;
+pub mod moved;
 mod patch;
 mod processes;
 mod scope;

@@ -1,5 +1,5 @@
-//! Measures the dashboard on a pty, with 10,000 checkpoints, a diff of 50,000 files, a file of 100,000 lines and a
-//! trace of 40,000 spans. The peer is tig on a git repository with as many commits.
+//! Measures the dashboard on a pty, with 10,000 checkpoints, a stream of 5,000 files, 1 MiB of output and a trace of 4,000
+//! spans. The peer is tig on a git repository with as many commits. Also measures blame beside `git blame`.
 
 use std::fmt::Write;
 use std::fs;
@@ -15,6 +15,9 @@ use crate::{median, percentile, time};
 
 const CHECKPOINTS: usize = 10_000;
 const SIZE: (u16, u16) = (160, 48);
+const FILES: usize = 5000;
+const SPANS: i64 = 4000;
+const VERSIONS: usize = 1000;
 const PRESSES: usize = 300;
 const IDLE: Duration = Duration::from_secs(20);
 const CLOCK_TICKS_PER_SECOND: f64 = 100.0;
@@ -53,31 +56,54 @@ pub(crate) fn run() {
         milliseconds(latency(terminal.see(&["step 9999"]), "j")),
         Some(milliseconds(peer.0)),
     );
-    terminal.press("@").see(&["Files 50001"]);
-    row(
-        "the same: file of 100,000 lines",
-        milliseconds(latency(terminal.press("3\r").see(&["let line_"]), "j")),
-        None,
-    );
-    row(
-        "the same: tree of 50,000 files",
-        milliseconds(latency(terminal.press("3/file_0\r").see(&["file_0.rs"]), "j")),
-        None,
-    );
-    row(
-        "the same: trace of 40,000 spans",
-        milliseconds(latency(terminal.press("x").see(&["4000", " spans"]), "j")),
-        None,
-    );
+    let view = |name: &str, (keys, expected): (&str, &str), key: &str| {
+        row(
+            &format!("the same: {name}"),
+            milliseconds(latency(terminal.press(keys).see(&[expected]), key)),
+            None,
+        )
+    };
+    view("output of 1 MiB", ("@[3g", "line 1 of"), "j");
+    view("tree of 5,000 files", ("]3", "file_0000.rs"), "j");
+    view("stream, by lines", ("g\r", "fn item_"), "j");
+    view("stream, by pages", ("", "fn item_"), "\x04");
+    view("stream, by hunks", ("", "fn item_"), "n");
+    view("stream with blame", ("b", "from the start"), "j");
+    view("log", ("b]]]]", "the log is intact"), "j");
+    view("trace of 4,000 spans", ("x", " spans"), "j");
     row("idle, share of a core", format!("{:.2}%", idle_share(&terminal)), Some(format!("{:.2}%", peer.1)));
     row("peak resident memory", format!("{} MiB", peak_memory(&terminal)), Some(format!("{} MiB", peer.2)));
+    let [ours, theirs] = blame();
+    println!("\n| | belay | git |\n|---|---|---|");
+    row("blame of a file with 1,000 versions", milliseconds(ours), Some(milliseconds(theirs)));
+}
+
+/// Each version of a file of 1,000 lines is a step, and a commit in a packed repository.
+fn blame() -> [Duration; 2] {
+    let world = World::new();
+    world.sh("seq -f 'let line_%g = 0;' 1000 > app.rs");
+    world.init_repository();
+    world.sh("mv .git ../peer.git");
+    world.track();
+    let git = "git --git-dir ../peer.git --work-tree .";
+    world.sh(&format!("RANDOM=1; for n in $(seq {VERSIONS}); do $BELAY exec -- sed -i \"$((RANDOM % 1000 + 1))s/=.*/= $n;/\" app.rs; {git} commit -qam $n; done; {git} gc -q"));
+    ["$BELAY", git].map(|program| median(9, |_| time(|| world.sh(&format!("{program} blame app.rs")))))
 }
 
 fn fill_store(world: &World) {
-    let long = |edited: bool| {
-        (0..100_000)
-            .map(|line| format!("let line_{line} = {};\n", if edited && line % 10 == 0 { 1 } else { line }))
-            .collect::<String>()
+    let write_files = |directory: &str, is_edited: bool| {
+        let item = |item: usize| {
+            format!(
+                "pub fn item_{item}(count: u32) -> u32 {{\n    count * {}\n}}\n\n",
+                if is_edited && item % 4 == 1 { 7 } else { item }
+            )
+        };
+        (0..FILES).for_each(|file| {
+            world.write(
+                &format!("{directory}/src/part_{:02}/file_{file:04}.rs", file / 100),
+                (0..20).map(item).collect::<String>(),
+            )
+        });
     };
     world.track();
     let mut host = Host::new(world.store(), world.program().to_owned());
@@ -85,17 +111,19 @@ fn fill_store(world: &World) {
     let database = host.span_database();
     let sandbox = belay_engine::wiring::open(host, belay_agents::RULES).unwrap().sandbox("app").unwrap();
     for step in 1..CHECKPOINTS {
-        fs::write(
-            world.project().join("long.rs"),
-            if step + 1 < CHECKPOINTS { step.to_string() } else { long(false) },
-        )
-        .unwrap();
+        fs::write(world.project().join("long.rs"), step.to_string()).unwrap();
+        if step + 1 == CHECKPOINTS {
+            write_files("project", false);
+        }
         checkpoint(&sandbox, Some(&format!("step {step}"))).unwrap();
     }
-    fs::write(world.project().join("long.rs"), long(true)).unwrap();
-    crate::folder::write_files(world, 50_000, 3);
+    write_files("edited", true);
+    world.write(
+        "print",
+        "cp -r ../edited/src .; seq -f 'line %g of the output, \x1b[32mwith some colour\x1b[0m' 22000",
+    );
+    let last = world.json("exec -- sh ../print");
     world.sh("sync");
-    let last = world.json("checkpoint app --label large");
 
     let (trace_id, start) = (last["trace_id"].as_str().unwrap(), Timestamp::now());
     let span = |number: i64| Span {
@@ -108,7 +136,7 @@ fn fill_store(world: &World) {
         attributes: [("http.response.status_code".to_owned(), 200.into())].into_iter().collect(),
         ..Span::default()
     };
-    SpanStore::open(&database).unwrap().put(&(1..=40_000).map(span).collect::<Vec<_>>()).unwrap();
+    SpanStore::open(&database).unwrap().put(&(1..=SPANS).map(span).collect::<Vec<_>>()).unwrap();
 }
 
 fn fill_repository(world: &World) {

@@ -46,7 +46,7 @@ pub(crate) fn still(theme: &str, directory: &Path) {
     };
     terminal.see(&["Use existing model"]).settle(QUIET).press("2").see_no("Use existing model");
     say("clean up the generated files", "I removed");
-    terminal.press("\x1bOR").see(&["undoes"]).press("the only copy of the orders\r").see(&["took back"]);
+    terminal.press("\x1b[15;2~").see(&["undoes"]).press("the only copy of the orders\r").see(&["took back"]);
     say("go on", "All 10 files");
     Painter::new(12)
         .paint(&terminal.settle(QUIET).screen())

@@ -11,8 +11,8 @@ use belay_tests::{Terminal, World};
 
 use crate::picture::{Painter, write_gif};
 
-const SIZE: (u16, u16) = (170, 34);
-const ANIMATION_SIZE: (u16, u16) = (138, 30);
+const SIZE: (u16, u16) = (170, 38);
+const ANIMATION_SIZE: (u16, u16) = (124, 36);
 const QUIET: Duration = Duration::from_millis(400);
 
 fn main() {
@@ -21,11 +21,14 @@ fn main() {
     world.sh("echo 'Ask about gift cards.' > ideas.md");
     world.run("sandbox create notes --folder .");
     assert_eq!(world.json("demo -y")["kind"], "machine");
+    let line =
+        world.run("cat demo /srv/shop/shop.py").lines().position(|line| line.contains("3.50")).unwrap() + 1;
+    world.run(&format!("comment demo /srv/shop/shop.py:{line} 'Nobody asked for this. Keep it at 4.90.'"));
     for theme in ["dark", "light"] {
         stills(&world, theme, &directory);
         agent::still(theme, &directory);
     }
-    animation(&world, &directory);
+    animation(&directory);
     review::stills(&directory);
 }
 
@@ -54,39 +57,51 @@ fn stills(world: &World, theme: &str, directory: &Path) {
     };
     select(&terminal, "migrate");
     shoot("timeline", "table products");
+    select(&terminal, "check.sh");
+    shoot("output", "FAIL");
     select(&terminal, "discounts.sed");
-    terminal.press("3j\r");
-    shoot("diff", "def discount");
-    terminal.press("H");
+    terminal.press("\r").see(&["def discount"]).press("n").settle(QUIET);
+    shoot("diff", "Keep it at 4.90");
+    terminal.press("b");
+    shoot("blame", "from the start");
+    terminal.press("bH");
     shoot("history", "restores the selected version");
     terminal.press("\x1b").settle(QUIET);
-    select(&terminal, "coupons");
-    terminal.press("]3j");
+    select(&terminal, "coupons=");
+    terminal.press("]]3j");
     shoot("packages", "downgraded");
     select(&terminal, "wrong tax");
     terminal.press("x").settle(QUIET).press("j");
     shoot("trace", "load devices");
-    select(&terminal, "rm -rf");
-    terminal.press("]]").settle(QUIET);
     select(&terminal, "discounts work");
-    terminal.press("r").see(&["undoes"]).press("keep the orders table");
+    terminal.press("[[[r").see(&["undoes"]).press("keep the orders table");
     shoot("rewind", "orders table");
 }
 
-fn animation(world: &World, directory: &Path) {
-    let (terminal, mut painter) = (open(world, "dark", ANIMATION_SIZE), Painter::new(10));
+/// Films a review of the demo in a folder: a failure's output, a middle step undone, a dropped hunk and a comment.
+fn animation(directory: &Path) {
+    let world = World::new();
+    world.run("demo --folder -y");
+    let (terminal, mut painter) = (open(&world, "dark", ANIMATION_SIZE), Painter::new(10));
     let mut frames = Vec::new();
     let mut film = |keys: &str, expected: &str, delay: u16| {
         frames.push((painter.paint(&terminal.press(keys).see(&[expected]).settle(QUIET).screen()), delay));
     };
-    film("jjjj", "table products", 240);
-    film("k", "invoices/", 200);
-    film("kk]]", "redis-server *", 200);
-    film("jjjj[[", "No file changed", 70);
-    film("r", "undoes", 280);
-    film("\r", "is back at", 180);
-    world.run("exec demo -- curl -fsS localhost:8000");
-    film("", "you curl", 30);
-    film("@]]]", "exec curl", 350);
+    film("k", "FAIL", 300);
+    film("j", "only-copy", 50);
+    film("j", "VERSION", 50);
+    film("j", "TAX_RATE = 0.02", 200);
+    film("u", "[x] config.py", 260);
+    film("\r", "took back", 180);
+    film("jj", "Files 2", 160);
+    film("\r", "FREE_SHIPPING_FROM = 40", 120);
+    film("n", "return 3.50", 160);
+    film("u", "restores", 240);
+    film("\r", "took back 1 line", 160);
+    film("n", "def discount", 100);
+    film("#", "Comment on", 60);
+    film("Refuse a coupon that is not known", "not known", 180);
+    film("\r", "not sent yet", 220);
+    film("b", "from the start", 380);
     write_gif(&frames, &directory.join("undo.gif"));
 }

@@ -39,7 +39,7 @@ pub(crate) fn stills(directory: &Path) {
     );
     world.run(&format!("review --run shop-run-2 --check '{CHECK}'"));
     let terminal = open(&world, "light", (170, 24));
-    terminal.press("[3jjjj").see(&["regression"]).settle(QUIET);
+    terminal.press("g[[3jjjj").see(&["regression"]).settle(QUIET);
     Painter::new(12).paint(&terminal.screen()).write_png(&directory.join("review-light.png"));
     world.run("run reject shop-run-3 -y");
     world.run("run report shop-run-2 -o ../report.html");

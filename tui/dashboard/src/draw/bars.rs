@@ -49,8 +49,14 @@ pub(super) fn header(canvas: &mut Canvas, area: Rect) {
             .then(watched)
             .and(format!(" · saved {} ago · {place}", age(info.last_saved_at, app.now)), palette[Role::Dim]);
     }
+    let others = app.listed().len().saturating_sub(1);
+    let hidden = (others > 0 && app.areas().sandboxes.is_empty())
+        .then(|| hint(app, Action::FocusSandboxes, &format!("{others} more  ")));
     let right = Row::of(if app.readonly { "read-only  " } else { "" }, palette[Role::Warning]);
-    let right = right.and(format!("store {} ", size(app.store_bytes)), palette[Role::Dim]);
+    let right = hidden
+        .unwrap_or_default()
+        .then(right)
+        .and(format!("store {} ", size(app.store_bytes)), palette[Role::Dim]);
     canvas.rows(area, [left.between(right, area.width.into())]);
 }
 
@@ -63,7 +69,7 @@ pub(super) fn footer(canvas: &mut Canvas, area: Rect) {
         (_, Some(notice), _) if notice.is_warning => {
             Row::of(format!(" ! {}", notice.text), palette[Role::Warning])
         }
-        (.., Some(busy)) if app.attached.is_some() && !app.is_undoing() => progress(app, busy),
+        (.., Some(busy)) if app.attached.is_some() => progress(app, busy),
         (.., Some(busy)) => progress(app, busy).between(hint(app, Action::Back, "cancel").text(" "), width),
         (_, Some(notice), _) => Row::of(" ✓ ", palette[Role::Added]).text(&notice.text),
         _ => hints(app, width),
@@ -100,19 +106,28 @@ fn hint(app: &App, action: Action, text: &str) -> Row {
 /// Returns as many key hints for the focused pane as fit. The hints for help and for leaving are always shown.
 fn hints(app: &App, width: usize) -> Row {
     use Action::{
-        Accept, Allow, Back, Checkpoint, Copy, CriticalPath, Cross, Mark, Next, NextError, NextTab, Open,
-        Redo, Reject, Restore, Rewind, ScrollBack, Search, Split, Terminal, TerminalCheckpoint, TerminalUndo,
-        Undo, Versions, Wrap, Zoom, ZoomIn,
+        Accept, Allow, Back, Bisect, Blame, Check, Checkpoint, Comment, Copy, CriticalPath, Cross, Edit,
+        Filter, Jump, Mark, Next, NextError, NextTab, Open, Redo, Reject, Restore, Rewind, ScrollBack,
+        Search, Select, Split, Terminal, TerminalCheckpoint, TerminalUndo, Undo, Versions, Viewed, WhatsNew,
+        ZoomIn,
     };
     let suited: &[Action] = match (app.focus, app.tab) {
         _ if app.is_first_screen() => &[Open],
         (Pane::Terminal, _) => &[TerminalCheckpoint, TerminalUndo, ScrollBack],
         _ if app.needle.is_some() => &[Next, Back],
         _ if app.remedy().is_some() => &[Allow, NextTab, Search, Back],
-        (Pane::Sandboxes | Pane::Timeline, _) => {
-            &[Checkpoint, Rewind, Undo, Redo, Mark, Terminal, NextTab, Open, Search]
+        (Pane::Sandboxes | Pane::Timeline, _) => &[
+            Open, Checkpoint, Rewind, Undo, Redo, WhatsNew, NextTab, Terminal, Check, Bisect, Filter, Mark,
+            Search,
+        ],
+        (Pane::Diff, _) if app.stream().is_some_and(|stream| stream.anchor.is_some()) => {
+            &[Undo, Comment, Copy, Back]
         }
-        (_, Tab::Files) => &[Next, Restore, Versions, Split, Wrap, Zoom, Back, Open, NextTab, Search, Rewind],
+        (Pane::Diff, _) => {
+            &[Next, Undo, Comment, Viewed, Back, Select, Blame, Edit, Jump, Split, Versions, Search]
+        }
+        (_, Tab::Files) => &[Open, Undo, Viewed, Restore, Versions, Back, Jump, NextTab, Search],
+        (_, Tab::Output) => &[NextError, Search, NextTab, Undo, Copy, Back],
         (_, Tab::Trace) => &[ZoomIn, NextError, CriticalPath, Cross, Copy, NextTab, Back],
         (_, Tab::Review) => &[Open, Accept, Reject, NextTab, Search, Back],
         _ => &[NextTab, Search, Copy, Rewind, Back],

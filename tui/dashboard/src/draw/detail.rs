@@ -1,4 +1,4 @@
-//! Draws the detail pane: its tabs, and the contents of each tab except Files.
+//! Draws the detail pane: its tabs, and the contents of the tabs that are lists.
 
 use belay_themes::Role;
 use belay_view::waterfall::Trace;
@@ -6,14 +6,14 @@ use belay_view::words::{actor, count, duration, one_line};
 use belay_view::{Row, log, waterfall};
 use ratatui::layout::Rect;
 
-use super::{Canvas, files, position};
+use super::{Canvas, output, position, stream};
 use crate::keys::Action;
 use crate::layout::Areas;
 use crate::state::{App, Pane, Spans, TAB_GAP, Tab, tab_label};
 
 pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
     let (app, palette) = (canvas.app, canvas.palette);
-    let has_focus = matches!(app.focus, Pane::Detail | Pane::Diff);
+    let has_focus = matches!(app.focus, Pane::Detail | Pane::Diff) && !app.is_on_tree();
     let label = |tab| {
         Row::of(
             tab_label(app, tab),
@@ -23,10 +23,9 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
     let title = canvas
         .title(Action::FocusDetail, "", has_focus)
         .then(Row::join(Tab::ALL.map(label), &Row::of(TAB_GAP, palette[Role::Border])));
-    let place = match (app.tab, app.tree(), app.spans()) {
-        (Tab::Files, Some(tree), _) => {
-            position(tree.outline.cursor, tree.outline.shown.len(), areas.tree.height, palette)
-        }
+    let place = match (app.tab, app.stream(), app.spans()) {
+        (Tab::Output, ..) => output::status(app, areas.tab.height),
+        (Tab::Files, Some(own), _) => stream::status(app, own),
         (Tab::Trace, _, Some(spans)) => {
             position(spans.outline.cursor, spans.outline.shown.len(), areas.spans.height, palette)
         }
@@ -63,6 +62,13 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
 
     let saves_only_files = app.selected().is_some_and(|listed| !listed.info.capabilities.saves_processes);
     match (app.tab, &app.current.changes, &app.current.spans) {
+        (Tab::Output, ..) => output::draw(canvas, areas),
+        (Tab::Processes, ..) if app.is_on_now() => match &app.current.processes {
+            Some(Ok(all)) if all.is_empty() => canvas.remark(areas.tab, "Nothing is running."),
+            Some(Ok(_)) => list(canvas, areas, has_focus),
+            Some(Err(error)) => canvas.prose(areas.tab, canvas.error_rows(error)),
+            None => {}
+        },
         (Tab::Trace, _, Some(Ok(spans))) => trace(canvas, areas, spans),
         (Tab::Trace, _, Some(Err(error))) => canvas.prose(areas.tab, canvas.error_rows(error)),
         (Tab::Trace, ..) => {}
@@ -75,10 +81,11 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
         (_, None, _) => {
             canvas.remark(areas.tab, "This is the first checkpoint. Mark it to compare it with a later one.")
         }
-        (Tab::Files, Some((_, Ok(tree))), _) => files::draw(canvas, areas, tree),
-        (Tab::Processes, ..) if saves_only_files => {
-            canvas.remark(areas.tab, "A folder holds files only. A machine saves its processes too.")
-        }
+        (Tab::Files, Some((_, Ok(own))), _) => stream::draw(canvas, areas, own),
+        (Tab::Processes, ..) if saves_only_files => canvas.remark(
+            areas.tab,
+            "A folder's checkpoints hold files only. The live row lists what is running now.",
+        ),
         (Tab::Processes, ..) if app.current.list.is_empty() => {
             canvas.remark(areas.tab, "No process started or exited.")
         }
@@ -99,6 +106,7 @@ fn heading(app: &App, width: usize) -> Row {
     let palette = &app.palette;
     let Some((history, entry)) = app.entry() else { return Row::new() };
     let left = match history.command(entry) {
+        _ if app.current.since.is_some() => Row::of(" ◆ new since your last look", palette[Role::Renamed]),
         _ if app.pair() != history.pair(entry) => {
             Row::of(" ◆ compared with the marked row", palette[Role::Renamed])
         }
@@ -106,16 +114,22 @@ fn heading(app: &App, width: usize) -> Row {
             let took = command
                 .ended_at
                 .map(|end| format!("  {}", duration(waterfall::milliseconds(command.started_at, end))));
-            let row =
-                Row::of(format!(" step {}, {} $ ", command.step, actor(&command.actor)), palette[Role::Dim])
-                    .and(&command.line, ratatui::style::Style::new().bold());
+            let row = Row::of(
+                format!(
+                    " step {}, {} $ ",
+                    command.step,
+                    history.session(entry).map_or(actor(&command.actor), |session| &session.name)
+                ),
+                palette[Role::Dim],
+            )
+            .and(one_line(&command.line), ratatui::style::Style::new().bold());
             row.and(took.unwrap_or_default(), palette[Role::Dim])
         }
         None if let Some(run) = history.run(entry) => {
             let said =
                 run.last_message.as_ref().map(|text| format!("  → {}", one_line(text))).unwrap_or_default();
             let row = Row::of(format!(" {} ", run.id), palette[Role::Dim]);
-            row.then(Row::of(history.title(entry), ratatui::style::Style::new().bold()).clip(width / 3))
+            row.then(Row::of(history.title(entry), ratatui::style::Style::new().bold()).clip(width * 2 / 3))
                 .text(said)
         }
         None => {
@@ -139,9 +153,12 @@ fn heading(app: &App, width: usize) -> Row {
                 if app.critical_only { " · critical path" } else { "" }
             )
         }
-        (Tab::Trace, ..) => String::new(),
+        (Tab::Trace | Tab::Output, ..) => String::new(),
         _ if app.is_comparing() => "comparing… ".to_owned(),
-        (.., Some(tree)) => format!("{} → {} ", tree.diff.from, tree.diff.to),
+        // The command or the prompt matters more than the checkpoints' names.
+        (.., Some(tree)) if left.width() + tree.diff.from.len() + tree.diff.to.len() + 6 <= width => {
+            format!("{} → {} ", tree.diff.from, tree.diff.to)
+        }
         _ => String::new(),
     };
     left.between(Row::of(right, palette[Role::Dim]).clip_start(width / 2), width)

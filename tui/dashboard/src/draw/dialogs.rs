@@ -1,30 +1,28 @@
 //! Draws the dialogs that open over the panes.
 
+use crate::jobs::Trial;
+use belay_engine::comments::Lines;
 use std::path::Path;
 
 use belay_themes::Role;
-use belay_undo::request::Goal;
-use belay_view::words::one_line;
-use belay_view::{Row, preview};
+
+use belay_view::Row;
 use ratatui::layout::{Constraint, Margin, Rect};
 use tui_input::Input;
 
 use super::Canvas;
 use crate::keys::Action;
 use crate::layout::{Areas, CHROME};
-use crate::state::{
-    Confirming, Dialog, HELP_COLUMN, PALETTE_ROWS, PICKER_ROWS, Question, Versions, help, help_overflow,
-};
+use crate::state::{Dialog, HELP_COLUMN, PALETTE_ROWS, Question, Versions, help, help_overflow};
 
-const WIDTH: u16 = 76;
+pub(super) const WIDTH: u16 = 76;
 const HISTORY_WIDTH: u16 = 110;
-const SAVED_FIRST: &str = "The current state is saved first, so redo takes this back.";
 
 pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
     let (app, palette, body) = (canvas.app, canvas.palette, areas.body);
     match &app.dialog {
         None | Some(Dialog::Ask(Question::Search, _)) => {}
-        Some(Dialog::Confirm(confirming)) => confirm(canvas, areas, confirming),
+        Some(Dialog::Confirm(confirming)) => super::confirm::draw(canvas, areas, confirming),
         Some(Dialog::Versions(versions)) => history(canvas, body, versions),
         Some(Dialog::Ask(Question::ForkName(sandbox, from), name)) => {
             let place = match app
@@ -46,12 +44,60 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
             ];
             form(canvas, body, &format!("Fork {}", sandbox.name()), rows, Some(("name ", name)), "fork");
         }
+        Some(Dialog::Ask(Question::Comment(Lines { path, range, .. }, code), text)) => {
+            let end = if range.len() > 1 { format!("-{}", range.end) } else { String::new() };
+            let line = |line: &String| {
+                Row::of(format!("│ {}", line.replace('\t', "    ")), palette[Role::Dim])
+                    .clip(form_columns(body))
+            };
+            let rows = code.iter().map(line).chain([
+                Row::new(),
+                Row::plain("The agent gets this with its next prompt or call."),
+                Row::new(),
+            ]);
+            form(
+                canvas,
+                body,
+                &format!("Comment on {path}:{}{end}", range.start + 1),
+                rows.collect(),
+                Some(("", text)),
+                "save",
+            );
+        }
+        Some(Dialog::Ask(Question::Check(_, trial), line)) => {
+            let (title, text) = match trial {
+                Trial::At(_) => {
+                    ("Check this row", "It runs in a copy of the state after this row, with no network.")
+                }
+                Trial::Bisect { good: None, .. } => (
+                    "Find the step that broke a check",
+                    "It runs in copies of this row and of earlier ones, with no network.",
+                ),
+                Trial::Bisect { .. } => (
+                    "Find the step that broke a check",
+                    "It runs in copies of the rows back to the marked one, with no network.",
+                ),
+            };
+            form(
+                canvas,
+                body,
+                title,
+                vec![
+                    Row::plain("A shell line that succeeds when all is well."),
+                    Row::plain(text),
+                    Row::new(),
+                ],
+                Some(("$ ", line)),
+                "run",
+            );
+        }
         Some(Dialog::Ask(question, input)) => {
             let (title, prompt, verb) = match question {
                 Question::Relabel(..) => ("Label the checkpoint", "label ", "save"),
                 Question::Encoding => {
                     ("Read files as latin1, shift_jis, … (empty for UTF-8)", "encoding ", "read")
                 }
+                Question::Reword(_) => ("Edit the comment (empty text removes it)", "", "save"),
                 Question::FolderName => ("Track this folder", "name ", "track"),
                 Question::MachineName => ("Create a machine", "name ", "create"),
                 _ => ("Take a checkpoint", "label ", "save"),
@@ -61,14 +107,13 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
         Some(Dialog::Failure(error)) => {
             form(canvas, body, "That did not work", canvas.error_rows(error), None, "")
         }
-        Some(Dialog::Palette(query, cursor)) => {
-            let matches = app.palette_matches(query.value());
-            let area = open(canvas, body, (WIDTH, PALETTE_ROWS + 1), "Actions", "run");
-            canvas.input(area, Row::of(": ", palette[Role::Accent]), query);
+        Some(Dialog::Pick(picker)) => {
+            let area = open(canvas, body, (WIDTH, PALETTE_ROWS + 1), picker.title, "choose");
+            canvas.input(area, Row::of(": ", palette[Role::Accent]), &picker.query);
             let list = Rect { y: area.y + 1, height: area.height.saturating_sub(1), ..area };
-            canvas.list(list, *cursor, matches.len(), true, |index, width| {
-                let keys = Row::of(app.setup.keymap.keys(matches[index]).join(" "), palette[Role::Accent]);
-                Row::plain(matches[index].entry().description).between(keys, width)
+            canvas.list(list, picker.cursor, picker.matches.len(), true, |index, width| {
+                let choice = &picker.choices[picker.matches[index]];
+                Row::plain(&choice.label).between(Row::of(&choice.remark, palette[Role::Accent]), width)
             });
         }
         Some(Dialog::Help(scrolled)) => {
@@ -92,104 +137,6 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
             }
         }
     }
-}
-
-fn confirm(canvas: &mut Canvas, areas: &Areas, confirming: &Confirming) {
-    let (app, palette, body) = (canvas.app, canvas.palette, areas.body);
-    let (name, plan, columns) = (confirming.sandbox.name(), confirming.shown(), form_columns(body));
-    let target = preview::target(&confirming.target, app.now, palette);
-    let steps = plan.map(|plan| preview::steps(&plan.steps, 200, palette)).unwrap_or_default();
-    let (title, verb, goal) = match &confirming.request.goal {
-        Goal::Rewind(_) => (format!("Rewind {name}"), "rewind", Row::plain("to ").then(target)),
-        Goal::Undo(_) | Goal::UndoLast(_) => {
-            (format!("Undo in {name}"), "undo", Row::plain("take back ").then(steps))
-        }
-        Goal::Lines(edit) => {
-            (format!("Undo in {name}"), "undo", Row::plain(format!("take back {}", edit.describe())))
-        }
-        Goal::Redo => (format!("Redo in {name}"), "redo", Row::plain("bring back what was at ").then(target)),
-        Goal::Restore { paths, .. } => {
-            let what = Row::of(preview::paths(paths), palette[Role::Accent]);
-            (format!("Restore in {name}"), "restore", what.text(" as it was at ").then(target))
-        }
-        Goal::Reject(number) => {
-            let prompt =
-                plan.and_then(|plan| plan.run.as_ref()).map(|run| one_line(&run.prompt)).unwrap_or_default();
-            (
-                format!("Reject {}", name.run(*number)),
-                "reject",
-                Row::of(prompt, palette[Role::Accent]).clip(columns),
-            )
-        }
-    };
-    let mut rows = vec![goal, Row::new()];
-    rows.extend(match &confirming.plan {
-        Some((_, Ok(plan))) => {
-            let refusal = plan.preview.as_ref().ok().and_then(|preview| preview.refusal.as_ref()?.remedy());
-            let advice = refusal.map(|remedy| Row::of(super::advice(remedy), palette[Role::Warning]));
-            preview::of_plan(plan, columns, palette).into_iter().chain(advice).collect()
-        }
-        Some((_, Err(error))) => vec![Row::of(format!("no preview: {error}"), palette[Role::Warning])],
-        None => vec![Row::of("looking at what would change…", palette[Role::Dim])],
-    });
-    // The choices and the note stay in view however long the plan is.
-    let ending =
-        [choices(canvas, confirming, columns), vec![Row::new(), Row::plain(SAVED_FIRST), Row::new()]]
-            .concat();
-    let mut rows = Vec::from_iter(rows.into_iter().flat_map(|row| row.clip(2000).wrap(columns)));
-    let room = usize::from(body.height).saturating_sub(ending.len() + 3).max(4);
-    if rows.len() > room {
-        rows.splice(
-            room - 1..,
-            [Row::of("… and more; `--dry-run` on the command line shows all", palette[Role::Dim])],
-        );
-    }
-    // Put the dialog beside the timeline if there is room, so that the target row stays in view.
-    let fits_beside = areas.detail.width > WIDTH + 2 && areas.detail.height == body.height;
-    let verb = if confirming.can_confirm() || confirming.plan.is_none() { verb } else { "" };
-    form(
-        canvas,
-        if fits_beside { areas.detail } else { body },
-        &title,
-        [rows, ending].concat(),
-        Some(("note ", &confirming.note)),
-        verb,
-    );
-}
-
-/// Builds the list of paths that the user can choose to keep, and the key hints for choosing.
-fn choices(canvas: &Canvas, confirming: &Confirming, columns: usize) -> Vec<Row> {
-    let (palette, choice) = (canvas.palette, &confirming.request.choice);
-    let key = |key: &str, text: &str| {
-        Row::of(key, palette[Role::Accent]).and(format!(" {text}  "), palette[Role::Dim])
-    };
-    let Some((paths, cursor)) = &confirming.picker else {
-        return Vec::from_iter(confirming.can_keep().then(|| key("tab", "choose paths to keep")));
-    };
-    let conflicts = confirming.shown().map_or(&[][..], |plan| &plan.conflicts);
-    let row = |index: usize| {
-        let (fate, role) = match conflicts.iter().any(|conflict| conflict.path == paths[index]) {
-            _ if choice.keep.contains(&paths[index]) => ("keep      ", Role::Changed),
-            true if choice.overwrite => ("overwrite ", Role::Warning),
-            true => ("conflict  ", Role::Error),
-            false => ("put back  ", Role::Changed),
-        };
-        let row = Row::plain(if index == cursor.at { "› " } else { "  " }).and(fate, palette[role]);
-        row.then(Row::plain(paths[index].to_string()).clip_start(columns.saturating_sub(12)))
-    };
-    let has_conflicts = !conflicts.is_empty();
-    let heading = match has_conflicts && !choice.overwrite {
-        true => Row::of("To go on, keep each conflict or overwrite.", palette[Role::Warning]),
-        false => Row::new(),
-    };
-    let overwrite =
-        key("shift-tab", if choice.overwrite { "do not overwrite" } else { "overwrite later work" });
-    let keys = key("↑↓", "select").then(key("tab", "keep or put back")).then(if has_conflicts {
-        overwrite
-    } else {
-        Row::new()
-    });
-    [heading].into_iter().chain(cursor.window(PICKER_ROWS, paths.len()).map(row)).chain([keys]).collect()
 }
 
 fn history(canvas: &mut Canvas, body: Rect, versions: &Versions) {
@@ -232,7 +179,13 @@ fn history(canvas: &mut Canvas, body: Rect, versions: &Versions) {
 }
 
 /// Draws a dialog's frame, `width` wide with room for `rows`, and returns the area inside.
-fn open(canvas: &mut Canvas, body: Rect, (width, rows): (u16, u16), title: &str, verb: &str) -> Rect {
+pub(super) fn open(
+    canvas: &mut Canvas,
+    body: Rect,
+    (width, rows): (u16, u16),
+    title: &str,
+    verb: &str,
+) -> Rect {
     let palette = canvas.palette;
     let area = body.centered(Constraint::Max(width), Constraint::Max(rows + 2));
     // Dim the panes behind the dialog. A blank column on each side keeps wide characters off its border.

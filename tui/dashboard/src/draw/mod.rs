@@ -2,10 +2,13 @@
 
 use belay_base::error::Remedy;
 mod bars;
+mod confirm;
 mod detail;
 mod dialogs;
 mod files;
+mod output;
 mod sidebar;
+mod stream;
 mod terminal;
 mod welcome;
 
@@ -30,7 +33,10 @@ pub(super) fn draw(frame: &mut Frame, app: &App) {
         sidebar::timeline(&mut canvas, areas.timeline);
         match &app.attached {
             Some(attached) => terminal::draw(&mut canvas, &areas, attached),
-            None => detail::draw(&mut canvas, &areas),
+            None => {
+                files::draw(&mut canvas, areas.tree);
+                detail::draw(&mut canvas, &areas)
+            }
         }
     }
     bars::header(&mut canvas, areas.header);
@@ -60,6 +66,9 @@ impl Canvas<'_> {
     }
 
     fn pane(&mut self, area: Rect, title: Row, footer: Row, has_focus: bool) {
+        if area.is_empty() {
+            return;
+        }
         let pad = |row: Row| if row.width() == 0 { row } else { Row::plain(" ").then(row).text(" ") };
         let border = self.palette[if has_focus { Role::Focus } else { Role::Border }];
         Block::bordered().border_type(BorderType::Rounded).border_style(border).render(area, self.buffer);
@@ -153,13 +162,8 @@ fn position(cursor: Cursor, length: usize, height: u16, palette: &Palette) -> Ro
 fn advice(remedy: &Remedy) -> String {
     match remedy {
         Remedy::Advice(text) | Remedy::Flag { without: text, .. } => text.clone(),
-        Remedy::DiscardOr(path, advice) => belay_view::words::or_discard_in_a_shell(advice, path),
+        Remedy::DiscardOr(_, advice) => advice.clone(),
         Remedy::StopOrForce => "stop it first, then try again".to_owned(),
-        Remedy::KeepOrOverwrite(path) => {
-            format!("Tab keeps {path} as it is, and Shift-Tab takes back the later changes there too")
-        }
-        Remedy::FilesOnlyOrOverwrite => {
-            "rewind to before the step, which takes back the later steps too".to_owned()
-        }
+        Remedy::KeepOrOverwrite(_) | Remedy::FilesOnlyOrOverwrite => "later work is in the way".to_owned(),
     }
 }

@@ -1,7 +1,9 @@
 //! Draws the list of sandboxes and the timeline.
 
 use belay_catalog::checkpoints::Cause;
+use belay_catalog::runs::Decision;
 use belay_history::sandbox::SandboxState;
+use belay_review::test_command::Health;
 use belay_themes::{Palette, Role};
 use belay_view::Row;
 use belay_view::words::{actor, age, result};
@@ -15,6 +17,7 @@ use crate::state::{App, Entry, History, Kind, Pane};
 
 /// How many lanes (columns of the branch graph) are drawn. Lanes further right share the last column.
 const MAX_LANES: usize = 5;
+const SESSION_COLOURS: [Role; 5] = [Role::Renamed, Role::Function, Role::Constant, Role::String, Role::Type];
 
 pub(super) fn sandboxes(canvas: &mut Canvas, area: Rect) {
     let (app, palette, has_focus) = (canvas.app, canvas.palette, canvas.app.focus == Pane::Sandboxes);
@@ -39,7 +42,20 @@ pub(super) fn sandboxes(canvas: &mut Canvas, area: Rect) {
 pub(super) fn timeline(canvas: &mut Canvas, area: Rect) {
     let (app, has_focus) = (canvas.app, canvas.app.focus == Pane::Timeline);
     let (rows, length) = (inside(area), app.timeline_rows());
-    let title = canvas.title(Action::FocusTimeline, "Timeline", has_focus);
+    if area.is_empty() {
+        return;
+    }
+    let remark = match app.history().map(History::describe_filter).filter(|text| !text.is_empty()) {
+        Some(filter) => Row::of(format!(" · only {filter}"), canvas.palette[Role::Warning]),
+        None => Row::of(
+            Some(app.new_steps())
+                .filter(|&new| new > 0)
+                .map(|new| format!(" · {new} new"))
+                .unwrap_or_default(),
+            canvas.palette[Role::Dim],
+        ),
+    };
+    let title = canvas.title(Action::FocusTimeline, "Timeline", has_focus).then(remark);
     canvas.pane(area, title, position(app.current.cursor, length, rows.height, canvas.palette), has_focus);
     match &app.current.history {
         Some(Ok(history)) => canvas.list(rows, app.current.cursor, length, has_focus, |index, width| {
@@ -55,7 +71,10 @@ fn row(app: &App, history: &History, entry: &Entry, width: usize) -> Row {
     let (command, checkpoint) =
         (history.command(entry), entry.number.and_then(|number| history.checkpoint(number)));
     let tally = history.pair(entry).and_then(|pair| *app.current.tallies.get(&pair)?);
-    let has_failed = command.is_some_and(|command| command.exit_code.is_some_and(|code| code != 0));
+    let has_failed = command.is_some_and(|command| history.has_failed(command));
+    let is_undone = command.is_some_and(|command| history.undone.contains(&command.step));
+    let session = history.session(entry);
+    let colour = session.map_or(Role::Dim, |session| SESSION_COLOURS[session.index % SESSION_COLOURS.len()]);
     let is_destructive = command
         .is_some_and(|command| command.destructive || tally.is_some_and(|tally| tally.is_destructive()));
     let is_manual =
@@ -68,8 +87,8 @@ fn row(app: &App, history: &History, entry: &Entry, width: usize) -> Row {
         Kind::Join(into) => return join(entry, into, history.lanes, palette),
         _ if app.current.mark.is_some() && app.current.mark == history.id(entry) => ("◆", Role::Renamed),
         Kind::Now => ("◌", Role::Focus),
-        Kind::Run { .. } if is_folded => ("▸", Role::Renamed),
-        Kind::Run { .. } => ("▾", Role::Renamed),
+        Kind::Run { .. } if is_folded => ("▸", colour),
+        Kind::Run { .. } => ("▾", colour),
         _ if entry.number == Some(history.head) => ("@", Role::Accent),
         Kind::Outside => ("~", Role::Changed),
         _ if command.is_some_and(|command| command.running) => ("▶", Role::Added),
@@ -86,19 +105,37 @@ fn row(app: &App, history: &History, entry: &Entry, width: usize) -> Row {
     });
 
     let lead = match (command, checkpoint) {
-        (Some(command), _) => format!("#{} {} ", command.step, actor(&command.actor)),
+        // The heading above a run's step names its agent.
+        (Some(command), _) if command.run.is_some() => format!("#{} ", command.step),
+        (Some(command), _) => {
+            format!("#{} {} ", command.step, session.map_or(actor(&command.actor), |own| &own.name))
+        }
         (None, Some(checkpoint)) => format!("{} ", checkpoint.id.number()),
-        _ if let Some(run) = run => format!("{} ", run.actor),
+        _ if let Some(run) = run => format!("{} ", session.map_or(&run.actor, |own| &own.name)),
         _ => String::new(),
     };
     let style = match entry.kind {
+        Kind::Step(_) if is_undone => palette[Role::Dim],
         Kind::Step(_) if is_destructive => palette[Role::Removed],
-        Kind::Run { .. } => palette[Role::Renamed],
+        Kind::Run { again_above: None, .. } => palette[colour].bold(),
+        Kind::Run { .. } => palette[colour],
         Kind::Checkpoint if is_manual => palette[Role::Accent],
         Kind::Checkpoint | Kind::Outside => palette[Role::Dim],
         _ => ratatui::style::Style::new(),
     };
+    let probe =
+        entry.number.and_then(|number| app.current.probes.get(&number)).map(|probe| match probe.result {
+            Health::Good => Row::of("✓check", palette[Role::Added].bold()),
+            Health::Bad => Row::of("✗check", palette[Role::Error]),
+            Health::Skipped => Row::of("?check", palette[Role::Warning]),
+        });
     let status = match command {
+        _ if is_undone => Row::of("undone", palette[Role::Dim]),
+        _ if let Some(decision) = run.and_then(|run| run.decision) => Row::of(
+            decision.to_string(),
+            palette[if decision == Decision::Accepted { Role::Added } else { Role::Error }],
+        ),
+        Some(command) if has_failed && command.exit_code.is_none() => Row::of("failed", palette[Role::Error]),
         Some(command) if let Some(result) = result(command) => Row::of(
             result,
             palette[if command.running {
@@ -125,11 +162,12 @@ fn row(app: &App, history: &History, entry: &Entry, width: usize) -> Row {
         format!("{:>3}", time.map(|time| age(time, app.now)).unwrap_or_default()),
         palette[Role::Dim],
     );
-    let summary =
-        Row::join([status, tally.map(|tally| tally.brief(palette)).unwrap_or_default()], &Row::plain(" "))
-            .clip(width / 2);
-    let left =
-        lanes.fold(Row::new(), Row::then).and(lead, palette[Role::Dim]).and(history.title(entry), style);
+    let summary = Row::join(
+        [probe.unwrap_or_default(), status, tally.map(|tally| tally.brief(palette)).unwrap_or_default()],
+        &Row::plain(" "),
+    )
+    .clip(width / 2);
+    let left = lanes.fold(Row::new(), Row::then).and(lead, palette[colour]).and(history.title(entry), style);
     left.between(Row::join([summary, age], &Row::plain(" ")), width)
 }
 

@@ -1,8 +1,9 @@
 //! Draws the terminal pane. The screen is copied cell by cell, so no escape sequence reaches the user's terminal.
 
 use belay_themes::Role;
+use belay_view::printed::colour;
 use belay_view::{Row, visible, width};
-use ratatui::style::{Color, Modifier, Style};
+use ratatui::style::{Modifier, Style};
 
 use super::Canvas;
 use crate::layout::Areas;
@@ -51,11 +52,6 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas, attached: &Attached) {
 }
 
 fn style(cell: &vt100::Cell) -> Style {
-    let colour = |colour| match colour {
-        vt100::Color::Default => None,
-        vt100::Color::Idx(index) => Some(Color::Indexed(index)),
-        vt100::Color::Rgb(red, green, blue) => Some(Color::Rgb(red, green, blue)),
-    };
     let modifiers = [
         (cell.bold(), Modifier::BOLD),
         (cell.dim(), Modifier::DIM),

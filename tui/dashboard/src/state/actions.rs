@@ -7,7 +7,7 @@ use belay_tracing::Status;
 use belay_undo::request::{Goal, Request};
 use tui_input::Input;
 
-use super::{App, Busy, Confirming, Cursor, Dialog, Effect, Exit, FIRST_STEPS, Pane, Question, Tab};
+use super::{App, Busy, Cursor, Dialog, Effect, Exit, FIRST_STEPS, Pane, Question, Tab};
 use crate::jobs::Operation;
 use crate::keys::Action;
 
@@ -22,6 +22,9 @@ impl App {
         if action.changes_something() {
             return self.change(action);
         }
+        if self.defer_until_output(action) {
+            return;
+        }
         if let Some(by) = self.distance(action, self.page_height()) {
             return self.step(if self.is_first_screen() { Pane::Sandboxes } else { self.focus }, by);
         }
@@ -34,9 +37,18 @@ impl App {
             Action::FocusSandboxes => self.focus = Pane::Sandboxes,
             Action::FocusTimeline => self.focus = Pane::Timeline,
             Action::FocusDetail => self.focus = Pane::Detail,
+            Action::WhatsNew => self.show_whats_new(),
+            Action::Filter => self.show_filters(),
+            Action::Select => self.toggle_selection(),
+            Action::Jump => self.show_files(),
+            Action::Blame => {
+                self.is_blaming ^= true;
+                self.show_tab(Tab::Files);
+            }
             Action::NextPane | Action::PreviousPane => {
+                let first = usize::from(self.listed().len() < 2 && self.focus != Pane::Sandboxes);
                 let panes = &[Pane::Sandboxes, Pane::Timeline, Pane::Detail, Pane::Diff]
-                    [..if self.tab == Tab::Files { 4 } else { 3 }];
+                    [first..if self.tab == Tab::Files { 4 } else { 3 }];
                 self.focus = neighbour(panes, self.focus, action == Action::PreviousPane);
             }
             Action::NextTab | Action::PreviousTab => {
@@ -73,9 +85,10 @@ impl App {
                     self.say("no span failed");
                 }
             }
+            Action::NextError => self.next_error_in_output(),
             Action::CriticalPath => self.critical_only ^= true,
             Action::Search => self.dialog = Some(Dialog::Ask(Question::Search, Input::default())),
-            Action::Palette => self.dialog = Some(Dialog::Palette(Input::default(), Cursor::default())),
+            Action::Palette => self.show_palette(),
             Action::Help => self.dialog = Some(Dialog::Help(0)),
             Action::Copy => self.copy(),
             Action::NextTheme => {
@@ -99,6 +112,13 @@ impl App {
             (Action::RunDemo, ..) => self.exit(Exit::Demo),
             (Action::Restore, ..) => self.restore_selected(),
             (Action::Accept | Action::Reject, ..) => self.decide(action == Action::Accept),
+            (Action::Undo, ..) => self.take_back(),
+            (Action::TerminalUndo, ..) => self.confirm_request(Request::new(Goal::UndoLast(None))),
+            (Action::Comment, ..) => self.ask_for_comment(),
+            (Action::Viewed, ..) => self.toggle_viewed(),
+            (Action::Edit, ..) => self.open_editor(),
+            (Action::Check | Action::Bisect, ..) => self.ask_for_check(action == Action::Bisect),
+            (Action::PastShell, ..) => self.open_past_shell(),
             (Action::Terminal, ..) => self.attach(None),
             (Action::LeaveTerminal, ..) => self.leave_terminal(),
             (Action::ScrollBack | Action::ScrollForward, ..) => {
@@ -110,9 +130,8 @@ impl App {
             (Action::CheckpointLabelled, Some(sandbox), _) => {
                 self.dialog = ask(Question::NewLabel(sandbox), "")
             }
-            (Action::Rewind, Some(sandbox), Some(target)) => {
-                self.dialog =
-                    Some(Dialog::Confirm(Confirming::new(sandbox, Goal::Rewind(target.id.number()), target)))
+            (Action::Rewind, _, Some(target)) => {
+                self.confirm_request(Request::new(Goal::Rewind(target.id.number())))
             }
             (Action::RewindAtOnce, Some(sandbox), Some(target)) => {
                 self.operate(Operation::RewindUnlessEdited(sandbox, target.id.number()))
@@ -121,9 +140,7 @@ impl App {
                 let name = format!("{}-{}", sandbox.name(), target.id.number());
                 self.dialog = ask(Question::ForkName(sandbox, target.id), &name)
             }
-            (Action::Undo | Action::TerminalUndo, Some(sandbox), _) => {
-                self.operate(Operation::FindUndo(sandbox, self.setup.directory.clone()))
-            }
+
             (Action::Allow, Some(sandbox), _) => match self.remedy().map(str::to_owned) {
                 Some(host) => self.operate(Operation::Allow(sandbox, host)),
                 None => self.warn("select a refused host in the Log tab first"),
@@ -156,39 +173,44 @@ impl App {
         if let Some(busy) = &self.busy {
             return self.warn(format!("still {}; try again when that is done", busy.activity));
         }
-        let is_undo = operation.activity() == Operation::UNDOING;
-        self.busy = Some(Busy {
-            activity: operation.activity().to_owned(),
-            done: 0,
-            total: None,
-            exit: None,
-            is_undo,
-        });
+
+        self.busy =
+            Some(Busy { activity: operation.activity().to_owned(), done: 0, total: None, exit: None });
         self.effects.push(Effect::Operate(Box::new(operation)));
     }
 
     /// Leaves the dashboard. A running operation is cancelled and waited for first, unless the user asks twice.
     pub(super) fn exit(&mut self, exit: Exit) {
+        if self.is_looking || self.current.since.is_some() {
+            self.end_look();
+        }
         match self.busy.as_mut().map(|busy| busy.exit.replace(exit)) {
             Some(None) => self.effects.push(Effect::Cancel),
             _ => self.effects.push(Effect::Exit(exit)),
         }
     }
 
+    /// Ends the innermost thing that is going on.
     fn back(&mut self) {
         if self.busy.is_some() {
-            self.effects.push(Effect::Cancel);
-        } else if self.needle.take().is_none() && !std::mem::take(&mut self.is_zoomed) {
-            match self.focus {
-                Pane::Diff => self.focus = Pane::Detail,
-                Pane::Detail | Pane::Sandboxes => self.focus = Pane::Timeline,
-                Pane::Timeline | Pane::Terminal => self.current.mark = None,
-            }
+            return self.effects.push(Effect::Cancel);
+        }
+        if self.stream_mut().and_then(|stream| stream.anchor.take()).is_some()
+            || self.needle.take().is_some()
+            || std::mem::take(&mut self.is_zoomed)
+        {
+            return;
+        }
+        match self.focus {
+            Pane::Diff | Pane::Detail | Pane::Sandboxes => self.focus = Pane::Timeline,
+            _ if self.current.since.is_some() => self.end_look(),
+            _ if self.current.mark.take().is_some() => {}
+            _ => self.change_filter(|filter| *filter = Default::default()),
         }
     }
 
     pub(super) fn show_tab(&mut self, tab: Tab) {
-        self.tab = tab;
+        (self.tab, self.chosen_tab, self.current.tab_chosen_on) = (tab, tab, self.entry_id());
         self.current.list_cursor = Cursor::default();
         self.list_tab();
     }
@@ -241,6 +263,18 @@ impl App {
                 None if let Some(run) = history.run(entry) => Some(run.id.clone()),
                 None => Some(history.checkpoint(entry.number?)?.id.to_string()),
             }),
+            (Pane::Diff, _)
+                if let Some((viewer, items)) = self.stream().and_then(|stream| stream.selection()) =>
+            {
+                viewer.lines_of(items).and_then(|(side, lines)| {
+                    let side = viewer.side(side)?;
+                    Some(Vec::from_iter(lines.map(|line| side.line(line))).join("\n"))
+                })
+            }
+            (_, Tab::Output) => self
+                .output()
+                .and_then(|output| output.as_ref().ok())
+                .map(|output| output.printed.text().to_owned()),
             (_, Tab::Files) => self.tree().and_then(|tree| {
                 Some(quote(tree.diff.files[tree.nodes[tree.outline.selected()?].file?].path.as_bytes()))
             }),
@@ -256,7 +290,8 @@ impl App {
         };
         match text {
             Some(text) => {
-                self.say(format!("copied {text}"));
+                let lines = text.lines().count();
+                self.say(if lines > 1 { format!("copied {lines} lines") } else { format!("copied {text}") });
                 self.effects.push(Effect::Copy(text));
             }
             None => self.warn("nothing to copy here"),

@@ -1,18 +1,15 @@
 //! Applies the results of jobs to the state. The result of an outdated query is dropped.
 
-use std::sync::Arc;
-
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_history::view::Moment;
-use belay_tree::diff::ContentDiff;
-use belay_view::changes::Tally;
-use belay_view::document::Shape;
+use belay_review::test_command::Health;
 
-use super::viewer::Viewer;
+use belay_view::changes::Tally;
+
 use super::{
-    App, Busy, Confirming, ContentKey, Dialog, DiffKey, Effect, Event, FileTree, History, Listed, Log, Pair,
-    Spans, Tab,
+    App, Busy, Confirming, Dialog, DiffKey, Effect, Event, History, Landing, Listed, Log, Pair, Spans,
+    Stream, Tab,
 };
 use crate::jobs::Done;
 
@@ -50,14 +47,71 @@ impl App {
                 }
                 self.count(pair, tally);
             }
-            Event::Content(key, content) if self.content_key().as_ref() == Some(&key) => {
-                self.replace_content(key, content)
+            Event::Content(key, file, loaded) if self.content_key().as_ref() == Some(&key) => {
+                _ = self.with_stream(|stream, frame| stream.receive(file, key, loaded, frame.palette))
             }
-            Event::Colours(key, batch) => {
-                if let Some((_, Ok(viewer))) = self.current.viewer.as_mut().filter(|(shown, _)| *shown == key)
-                {
-                    viewer.colours.iter_mut().zip(batch).for_each(|(known, more)| known.extend(more));
+            Event::Colours { key, file, first, lines, is_last }
+                if self.content_key().as_ref() == Some(&key) =>
+            {
+                if let Some(viewer) = self.stream_mut().and_then(|stream| stream.viewer_mut(file)) {
+                    // A query that was started again repeats the colours that are known already.
+                    for (known, more) in
+                        viewer.colours.iter_mut().zip(lines).filter(|(known, _)| known.len() >= first)
+                    {
+                        known.extend(more.into_iter().skip(known.len() - first));
+                    }
+                    viewer.is_coloured = is_last;
                 }
+            }
+            Event::Blame(key, file, authors) if self.content_key().as_ref() == Some(&key) => {
+                if let Some(viewer) = self.stream_mut().and_then(|stream| stream.viewer_mut(file)) {
+                    viewer.blame = Some(authors);
+                }
+            }
+            Event::Moves(key, moves) if self.shows(&key) => {
+                _ = self.with_stream(|stream, frame| stream.receive_moves(moves, frame.palette))
+            }
+            Event::Found { key, file: Some(file), backwards } if self.shows(&key) => {
+                self.show_file(file, Landing::Match { backwards })
+            }
+            Event::Found { key, .. } if self.shows(&key) => self.warn_not_found(),
+            Event::Output(key, printed) if self.current.asked.output.as_ref() == Some(&key) => {
+                self.replace_output(key, printed)
+            }
+            Event::Processes(sandbox, all) if is_current(self, &sandbox) => {
+                self.current.processes = Some(all);
+                self.list_tab();
+            }
+            Event::Notes(sandbox, notes) if is_current(self, &sandbox) => {
+                self.current.asked.contents += u64::from(notes.comments != self.current.notes.comments);
+                self.current.notes = notes;
+            }
+            Event::Failures(sandbox, verdicts) if is_current(self, &sandbox) => {
+                if let Some(history) = self.history_mut() {
+                    history.verdicts.extend(verdicts);
+                }
+                if self.history().is_some_and(|history| history.filter.failed) {
+                    self.change_filter(|_| ());
+                }
+            }
+            Event::Touching(path, versions) => self.receive_touching(&path, versions),
+            Event::Unreadable(name, error) if self.unreadable.insert(name.clone()) => {
+                self.warn(format!("{name} is not listed, since it cannot be read: {error}"))
+            }
+            Event::Probe(probe)
+                if self.sandbox().is_some_and(|own| {
+                    own.name().checkpoint(probe.checkpoint.number()) == probe.checkpoint
+                }) =>
+            {
+                self.current.probes.insert(probe.checkpoint.number(), probe);
+            }
+            Event::Stored(Err(error)) | Event::Returned(Err(error)) => {
+                self.dialog = Some(Dialog::Failure(error))
+            }
+            Event::Stored(Ok(())) => self.reload(),
+            Event::Returned(Ok(())) => {
+                self.reload();
+                self.current.asked.look_again();
             }
             Event::Trace(id, trace) if self.trace_id() == Some(&id) => {
                 let older = self.current.spans.take().and_then(Result::ok);
@@ -90,6 +144,10 @@ impl App {
             Event::Finished(outcome) => self.finish(outcome),
             _ => {}
         }
+    }
+
+    fn shows(&self, key: &DiffKey) -> bool {
+        self.current.changes.as_ref().is_some_and(|(own, _)| own == key)
     }
 
     fn reload(&mut self) {
@@ -129,9 +187,10 @@ impl App {
         // not trigger another read.
         if self.history().zip(history.as_ref().ok()).is_none_or(|(old, new)| old.timeline != new.timeline) {
             let selected = self.entry_id();
-            if let (Some(old), Ok(new)) = (self.history(), &mut history) {
-                new.fold(old.folded.clone());
+            if let (Some(Ok(old)), Ok(new)) = (self.current.history.take(), &mut history) {
+                new.inherit(*old);
             }
+            (self.current.asked.failures, self.current.asked.touching) = (false, None);
             self.current.history = Some(history);
             self.current.asked.look_again();
             self.current.tallies.retain(|pair, _| pair.to != Moment::Now);
@@ -170,33 +229,22 @@ impl App {
             selected.and_then(|id| history.position(id)).unwrap_or(self.current.cursor.at);
     }
 
-    fn replace_diff(&mut self, key: DiffKey, mut tree: Result<Box<FileTree>>) {
-        let is_refresh = self.current.changes.as_ref().is_some_and(|(older, _)| older.pair == key.pair);
-        if let (Ok(tree), Some(older)) = (&mut tree, self.tree()) {
-            tree.inherit(older, is_refresh);
+    fn replace_diff(&mut self, key: DiffKey, mut stream: Result<Box<Stream>>) {
+        let older = self.current.changes.take();
+        // A run's diff grows with each of its steps.
+        let is_refresh = older.as_ref().is_some_and(|(older, _)| {
+            older.pair == key.pair || (older.pair.owner.is_some() && older.pair.owner == key.pair.owner)
+        });
+        match (&mut stream, older) {
+            (Ok(stream), Some((_, Ok(older)))) if is_refresh => stream.inherit(*older),
+            (Ok(stream), _) if self.focus == super::Pane::Diff => stream.go_to_first(Landing::FirstHunk),
+            _ => {}
         }
-        self.count(key.pair, tree.as_ref().ok().map(|tree| tree.tally));
-        self.current.changes = Some((key, tree));
+        self.count(key.pair, stream.as_ref().ok().map(|stream| stream.tree.tally));
+        self.current.changes = Some((key, stream));
         self.current.list_cursor.at *= usize::from(is_refresh || matches!(self.tab, Tab::Log | Tab::Review));
         self.select_wanted_file();
         self.list_tab();
-    }
-
-    fn replace_content(&mut self, key: ContentKey, content: Result<Arc<ContentDiff>>) {
-        let Some(path) = self.tree().map(|tree| tree.diff.files[key.file].path.clone()) else { return };
-        let key_name = self.setup.keymap.keys(crate::keys::Action::Encoding).into_iter().next();
-        let recode_with = key_name.unwrap_or_else(|| "the action `encoding`".to_owned());
-        let shape = Shape {
-            split: self.is_split(),
-            context: self.context,
-            unfolded: Default::default(),
-            recode_with,
-        };
-        let mut viewer = content.map(|content| Viewer::new(content, path, shape, self.frame()));
-        if let (Ok(viewer), Some(Ok(older))) = (&mut viewer, self.viewer()) {
-            viewer.inherit(older, self.frame());
-        }
-        self.current.viewer = Some((key, viewer));
     }
 
     fn finish(&mut self, outcome: Result<Done, Error>) {
@@ -213,10 +261,15 @@ impl App {
             }
             Ok(Done::Said(text)) => text,
             Ok(Done::Created(name)) => format!("{} is ready", self.wanted.insert(name)),
-            Ok(Done::NeedsConsent(sandbox, plan)) => {
+            Ok(Done::NeedsConsent(sandbox, request, refusal)) => {
                 self.notice = warning;
-                return self.dialog = Some(Dialog::Confirm(Confirming::of_plan(sandbox, plan)));
+                return self.dialog = Some(Dialog::Confirm(Confirming::new(sandbox, *request, refusal)));
             }
+            Ok(Done::Checked(probe)) if probe.result != Health::Good => {
+                return self.warn(Self::describe_probe(&probe));
+            }
+            Ok(Done::Checked(probe)) => Self::describe_probe(&probe),
+            Ok(Done::Bisected(found)) => self.show_culprit(&found),
             Err(error) if error.kind() == ErrorKind::Cancelled => error.to_string(),
             Err(error) => return self.dialog = Some(Dialog::Failure(error)),
         };

@@ -106,6 +106,14 @@ impl Outline {
         self.cursor.at = self.shown.binary_search(&node).unwrap_or(0);
     }
 
+    /// Like [`select`](Self::select), but cheaper for a node that is shown already.
+    pub(super) fn point_at(&mut self, node: usize) {
+        match self.shown.binary_search(&node) {
+            Ok(row) => self.cursor.at = row,
+            Err(_) => self.select(node),
+        }
+    }
+
     pub(super) fn step(&mut self, by: isize) {
         self.cursor.step(by, self.shown.len());
     }

@@ -1,5 +1,7 @@
 //! Dialogs, which open over the panes and receive the keys.
 
+use belay_base::ids::CommentNumber;
+use belay_engine::comments::Lines;
 use std::path::Path;
 
 use belay_base::error::Error;
@@ -11,10 +13,9 @@ use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use tui_input::backend::crossterm::EventHandler;
 use tui_input::{Input, InputRequest};
 
-use super::cursor::Cursor;
-use super::{App, Confirming, Effect, Versions};
-use crate::jobs::Operation;
-use crate::keys::{ACTIONS, Action};
+use super::{App, Confirming, Effect, Picker, Versions};
+use crate::jobs::{Errand, Operation, Trial};
+use crate::keys::Action;
 
 const MAX_PASTE: usize = 1000;
 
@@ -22,7 +23,7 @@ pub(crate) enum Dialog {
     Confirm(Box<Confirming>),
     Versions(Versions),
     Ask(Question, Input),
-    Palette(Input, Cursor),
+    Pick(Picker),
     /// The list of keys, with the number of rows that it is scrolled by.
     Help(usize),
     Failure(Error),
@@ -36,6 +37,10 @@ pub(crate) enum Question {
     ForkName(Sandbox, CheckpointId),
     FolderName,
     MachineName,
+    /// A new comment on these lines, whose first few are given.
+    Comment(Lines, Vec<String>),
+    Reword(CommentNumber),
+    Check(Sandbox, Trial),
 }
 
 impl Dialog {
@@ -46,7 +51,8 @@ impl Dialog {
     fn input(&mut self) -> Option<&mut Input> {
         match self {
             Self::Confirm(confirming) => Some(&mut confirming.note),
-            Self::Ask(_, input) | Self::Palette(input, _) => Some(input),
+            Self::Ask(_, input) => Some(input),
+            Self::Pick(picker) => Some(&mut picker.query),
             Self::Help(_) | Self::Failure(_) | Self::Versions(_) => None,
         }
     }
@@ -58,28 +64,13 @@ impl Dialog {
                 input.handle(InputRequest::InsertChar(if c.is_control() { ' ' } else { c }));
             }
         }
+        if let Self::Pick(picker) = self {
+            picker.refresh();
+        }
     }
 }
 
 impl App {
-    /// The actions that the palette offers for `query`, best first.
-    pub(crate) fn palette_matches(&self, query: &str) -> Vec<Action> {
-        let offered: Vec<Action> = ACTIONS
-            .iter()
-            .map(|entry| entry.action)
-            .filter(|&action| self.allows(action) && !action.is_for_terminal())
-            .collect();
-        let texts: Vec<String> = offered
-            .iter()
-            .map(|action| format!("{} {}", action.entry().description, action.entry().name))
-            .collect();
-        if query.trim().is_empty() {
-            return offered;
-        }
-        let found = frizbee::Matcher::from_query(query, &frizbee::Config::default()).match_list(&texts);
-        found.into_iter().map(|found| offered[found.index as usize]).collect()
-    }
-
     pub(super) fn key_in_dialog(&mut self, mut dialog: Dialog, key: KeyEvent) {
         if key.code == KeyCode::Esc
             || (key.code, key.modifiers) == (KeyCode::Char('c'), KeyModifiers::CONTROL)
@@ -106,20 +97,14 @@ impl App {
             // reach the program in the terminal pane.
             (Dialog::Failure(_), code) if self.attached.is_some() && code != KeyCode::Enter => {}
             (Dialog::Failure(_), _) => return,
+            // The note would be lost if the operation were refused.
+            (Dialog::Confirm(_), KeyCode::Enter) if let Some(busy) = &self.busy => {
+                self.warn(format!("still {}; confirm when that is done", busy.activity))
+            }
             (Dialog::Confirm(confirming), KeyCode::Enter) if !confirming.can_confirm() => {}
             (_, KeyCode::Enter) => return self.confirm(dialog),
             (Dialog::Confirm(confirming), _) => confirming.press(key),
-            (Dialog::Palette(query, cursor), KeyCode::Up | KeyCode::Down) => {
-                cursor.step(
-                    if key.code == KeyCode::Up { -1 } else { 1 },
-                    self.palette_matches(query.value()).len(),
-                );
-            }
-            (Dialog::Palette(query, cursor), _) => {
-                *cursor = query
-                    .handle_event(&crossterm::event::Event::Key(key))
-                    .map_or(*cursor, |_| Cursor::default())
-            }
+            (Dialog::Pick(picker), _) => picker.press(key),
             (other, _) => {
                 _ = other.input().and_then(|input| input.handle_event(&crossterm::event::Event::Key(key)))
             }
@@ -156,14 +141,24 @@ impl App {
             }
             Dialog::Ask(Question::Search, query) => {
                 self.needle = Needle::new(query.value());
-                return self.next_match(false);
+                if self.needle.is_some() {
+                    self.act(Action::Next);
+                }
+                return;
             }
-            Dialog::Palette(query, cursor) => {
-                return self
-                    .palette_matches(query.value())
-                    .get(cursor.at)
-                    .into_iter()
-                    .for_each(|&action| self.act(action));
+            Dialog::Pick(picker) => return self.pick(picker),
+            Dialog::Ask(Question::Comment(lines, _), comment) => {
+                self.stream_mut().into_iter().for_each(|stream| stream.anchor = None);
+                let Some(text) = text(&comment) else { return };
+                return self.send_errand(Errand::AddComment(lines, text));
+            }
+            Dialog::Ask(Question::Reword(number), comment) => {
+                return self.send_errand(Errand::RewordComment(number, text(&comment).unwrap_or_default()));
+            }
+            Dialog::Ask(Question::Check(sandbox, trial), line) => {
+                let Some(line) = text(&line) else { return };
+                self.begin_check(&line);
+                Ok(Operation::Check(sandbox, trial, line))
             }
             Dialog::Help(_) | Dialog::Failure(_) | Dialog::Versions(_) => return,
         };

@@ -1,5 +1,7 @@
 //! A diff's files as a tree with counts. Noise (package, git and cache files) comes last, in a folded group per kind.
 
+use belay_base::path::TreePath;
+use belay_engine::diff_drivers::Assigned;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -11,7 +13,7 @@ use bstr::BStr;
 
 use super::cursor::Outline;
 
-/// An added or removed directory with more files than this starts folded.
+/// A removed directory with more files than this starts folded.
 const FOLD_ABOVE: usize = 30;
 const MAX_DEPTH: usize = 256;
 
@@ -20,13 +22,14 @@ pub(crate) struct FileTree {
     pub(crate) tally: Tally,
     pub(crate) nodes: Vec<Node>,
     pub(crate) outline: Outline,
-    /// The width that the rows need, not counting the files inside noise groups.
-    pub(super) width: u16,
+    pub(crate) drivers: Assigned,
 }
 
 pub(crate) struct Node {
     pub(crate) label: String,
     pub(crate) depth: usize,
+    /// How many components the node's path has.
+    parts: usize,
     /// The change to this node's own path, as an index into the diff's files.
     pub(crate) file: Option<usize>,
     /// For a directory or group, the counts of the changes inside it.
@@ -36,7 +39,7 @@ pub(crate) struct Node {
 }
 
 impl FileTree {
-    pub(crate) fn new(diff: Arc<Diff>) -> Self {
+    pub(crate) fn new(diff: Arc<Diff>, drivers: Assigned) -> Self {
         let mut nodes = Vec::new();
         let those =
             |noise| (0..diff.files.len()).filter(|&file| diff.files[file].noise == noise).collect::<Vec<_>>();
@@ -46,6 +49,7 @@ impl FileTree {
             nodes.push(Node {
                 label: format!("{count} {noise}"),
                 depth: 0,
+                parts: 0,
                 file: None,
                 tally: Some(Tally::default()),
                 is_noise: true,
@@ -56,61 +60,49 @@ impl FileTree {
         }
         let starts_folded = |node: &Node| {
             node.is_noise
-                || (node.file.is_some() && node.tally.is_some_and(|tally| tally.files() > FOLD_ABOVE))
+                || (node.file.is_some_and(|file| diff.files[file].change == Change::Removed)
+                    && node.tally.is_some_and(|tally| tally.files() > FOLD_ABOVE))
         };
-        let mut outline = Outline::new(nodes.iter().map(|node| (node.end, starts_folded(node))));
-        // Select the first modified file, which is more likely to matter than the first name in the alphabet.
-        let shown = |wanted: &dyn Fn(&FileChange) -> bool| {
-            outline.shown.iter().position(|&node| {
-                nodes[node].tally.is_none() && nodes[node].file.is_some_and(|file| wanted(&diff.files[file]))
-            })
+        let outline = Outline::new(nodes.iter().map(|node| (node.end, starts_folded(node))));
+        let mut tally = Tally::of(&diff);
+        let is_whole = |file: &&FileChange| {
+            file.kind == FileKind::Dir && file.change != Change::Modified && drivers.contains_key(&file.path)
         };
-        outline.cursor.at =
-            shown(&|file| file.change == Change::Modified).or_else(|| shown(&|_| true)).unwrap_or(0);
-        let signal =
-            nodes.iter().take_while(|node| !node.is_noise).chain(nodes.iter().filter(|node| node.is_noise));
-        let needed = signal
-            .map(|node| 2 * node.depth + node.label.len() + if node.tally.is_some() { 8 } else { 4 })
-            .max();
-        Self { tally: Tally::of(&diff), width: needed.unwrap_or(0).min(100) as u16, diff, nodes, outline }
+        diff.files.iter().filter(is_whole).for_each(|file| tally.add(file.change));
+        Self { tally, diff, nodes, outline, drivers }
     }
 
-    /// The selected file, unless a directory or group is selected.
-    pub(crate) fn file(&self) -> Option<usize> {
-        self.outline.selected().map(|node| &self.nodes[node]).filter(|node| node.tally.is_none())?.file
+    /// The index of a node's file, unless the node is a directory or a group.
+    pub(crate) fn file_at(&self, node: usize) -> Option<usize> {
+        self.nodes.get(node).filter(|node| node.tally.is_none())?.file
     }
 
-    /// Selects the same path as in `older`, the tree that this one replaces. With `same_folds`, copies its folds too.
-    pub(super) fn inherit(&mut self, older: &Self, same_folds: bool) {
-        let kept = older.file().map(|file| &older.diff.files[file].path);
-        let same_file = self
-            .nodes
+    /// The indices of the files at and below a node.
+    pub(crate) fn files_below(&self, node: usize) -> impl Iterator<Item = usize> {
+        (node..self.nodes[node].end).filter_map(|node| self.file_at(node))
+    }
+
+    pub(crate) fn node_of(&self, is_wanted: impl Fn(usize, &FileChange) -> bool) -> Option<usize> {
+        self.nodes
             .iter()
-            .position(|node| node.file.is_some_and(|file| Some(&self.diff.files[file].path) == kept));
-        let mut selected = same_file.or(self.outline.selected());
-        if same_folds {
-            let places: HashMap<_, _> = older
-                .nodes
-                .iter()
-                .enumerate()
-                .map(|(index, node)| ((node.depth, &node.label), index))
-                .collect();
-            let counterpart =
-                |node: usize| places.get(&(self.nodes[node].depth, &self.nodes[node].label)).copied();
-            self.outline.inherit(&older.outline, counterpart);
-            selected = same_file
-                .or((0..self.nodes.len()).find(|&node| counterpart(node) == older.outline.selected()))
-                .or(selected);
-        }
-        self.outline.select(selected.unwrap_or(0));
+            .position(|node| node.file.is_some_and(|file| is_wanted(file, &self.diff.files[file])))
     }
 
-    /// Selects the next file that no fold hides. Returns false if there is none.
-    pub(super) fn next_file(&mut self, backwards: bool) -> bool {
-        let (shown, at) = (&self.outline.shown, self.outline.cursor.at);
-        let is_file = |&row: &usize| self.nodes[shown[row]].tally.is_none();
-        let found = if backwards { (0..at).rfind(is_file) } else { (at + 1..shown.len()).find(is_file) };
-        found.map(|row| self.outline.cursor.at = row).is_some()
+    /// A node's path. `None` for a group of noise.
+    pub(crate) fn path_of(&self, node: usize) -> Option<TreePath> {
+        let own = self.nodes.get(node).filter(|own| !own.is_noise)?;
+        let first = &self.diff.files[self.nodes[node..own.end].iter().find_map(|node| node.file)?].path;
+        first.ancestors().chain([first.clone()]).find(|path| path.parts().count() == own.parts)
+    }
+
+    /// Copies the folds and the scroll position of `older`, the tree that this one replaces.
+    pub(super) fn inherit(&mut self, older: &Self) {
+        let places: HashMap<_, _> =
+            older.nodes.iter().enumerate().map(|(index, node)| ((node.depth, &node.label), index)).collect();
+        self.outline.inherit(&older.outline, |node| {
+            places.get(&(self.nodes[node].depth, &self.nodes[node].label)).copied()
+        });
+        self.outline.select(0);
     }
 }
 
@@ -130,12 +122,13 @@ fn add(nodes: &mut Vec<Node>, files: &[FileChange], chosen: &[usize], shared: us
             nodes.push(Node {
                 label,
                 depth,
+                parts: files[file].path.parts().count(),
                 file: Some(file),
                 tally: None,
                 is_noise: false,
                 end: nodes.len() + 1,
             });
-            (!is_directory).then(|| total.add(files[file].change));
+            (!is_directory || files[file].change == Change::Modified).then(|| total.add(files[file].change));
         }
         let Some((&first, &last)) = below.first().zip(below.last()) else { continue };
         // A chain of directories that each hold only the next one shares a single row.
@@ -145,7 +138,7 @@ fn add(nodes: &mut Vec<Node>, files: &[FileChange], chosen: &[usize], shared: us
         let label =
             (shared..end).filter_map(|index| part(first, index)).map(|name| format!("{name}/")).collect();
         let index = nodes.len();
-        nodes.push(Node { label, depth, file: directory, tally: None, is_noise: false, end: 0 });
+        nodes.push(Node { label, depth, parts: end, file: directory, tally: None, is_noise: false, end: 0 });
         // A guest can nest directories without limit, so anything below `MAX_DEPTH` is only counted.
         let tally = if depth < MAX_DEPTH {
             add(nodes, files, &below, end, depth + 1)

@@ -1,25 +1,38 @@
 //! What the dashboard knows and shows. An [`Event`] changes the [`App`], which answers with [`Effect`]s.
 
+use belay_base::ids::CheckpointNumber;
 use belay_base::text::Encoding;
+use belay_catalog::comments::Comment;
+use belay_engine::processes::RunningProcess;
+use belay_review::test_command::Probe;
+use std::collections::HashSet;
+use std::sync::Arc;
 mod actions;
 mod answers;
+mod checks;
 mod confirming;
 mod cursor;
 mod dialog;
 mod event;
 mod file_tree;
+mod filtering;
 mod help;
 mod history;
 mod mouse;
 mod movement;
+mod output;
+mod picker;
 mod queries;
+mod reading;
 mod review;
+mod reviewing;
 mod selection;
 mod spans;
+mod stream;
 mod tabs;
+mod take_back;
 mod terminal;
 mod versions;
-mod viewer;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -33,7 +46,7 @@ use belay_history::sandbox::Sandbox;
 use belay_themes::{Depth, Palette, Terminal, Theme};
 use belay_view::changes::Tally;
 use belay_view::{Needle, Row};
-pub(super) use confirming::{Confirming, PICKER_ROWS};
+pub(super) use confirming::{Confirming, PICKER_ROWS, Tick};
 use crossterm::event::KeyEventKind;
 pub(super) use cursor::Cursor;
 pub(super) use dialog::{Dialog, Question};
@@ -43,19 +56,23 @@ pub(super) use help::{HELP_COLUMN, help, help_overflow};
 pub(super) use history::{Entry, History, Kind, RowId};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
+pub(super) use output::{OutputKey, OutputView};
+pub(super) use picker::Picker;
 use queries::Asked;
 pub(super) use queries::{ContentKey, DiffKey, Owner, Pair};
 use ratatui::layout::Rect;
 pub(super) use review::Review;
 pub(super) use spans::Spans;
+pub(super) use stream::{
+    ERROR_ROWS, Form, Frame, Landing, Loaded, Position, ShownComment, Stream, Subject, Viewer,
+};
 pub(super) use tabs::{TAB_GAP, tab_label};
 pub(super) use terminal::Attached;
 pub(super) use versions::Versions;
-use viewer::{Frame, Viewer};
 
 use super::Start;
 use super::keys::{Action, Keymap};
-use super::layout::{Areas, SPLIT_FROM, inside};
+use super::layout::{Areas, Needs, SPLIT_FROM, inside};
 
 /// The actions that the welcome screen offers.
 pub(super) const FIRST_STEPS: [Action; 3] = [Action::TrackFolder, Action::CreateMachine, Action::RunDemo];
@@ -65,8 +82,9 @@ pub(super) const PALETTE_ROWS: u16 = 10;
 pub(super) enum Pane {
     Sandboxes,
     Timeline,
-    /// The tab's list: files, packages, processes, spans or entries.
+    /// The tab's list or text. The Files tab's list is the file tree.
     Detail,
+    /// The Files tab's stream.
     Diff,
     /// The terminal pane, which is shown in place of the tabs.
     Terminal,
@@ -74,6 +92,7 @@ pub(super) enum Pane {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Tab {
+    Output,
     Files,
     Packages,
     Processes,
@@ -83,8 +102,8 @@ pub(super) enum Tab {
 }
 
 impl Tab {
-    pub(super) const ALL: [Self; 6] =
-        [Self::Files, Self::Packages, Self::Processes, Self::Trace, Self::Log, Self::Review];
+    pub(super) const ALL: [Self; 7] =
+        [Self::Output, Self::Files, Self::Packages, Self::Processes, Self::Trace, Self::Log, Self::Review];
 }
 
 pub(super) struct Setup {
@@ -108,6 +127,14 @@ pub(super) struct Log {
     pub(super) verdict: Verdict,
 }
 
+/// What the reviewer has stored with the sandbox.
+#[derive(Default)]
+pub(super) struct Notes {
+    pub(super) comments: Arc<[Comment]>,
+    pub(super) last_look: CheckpointNumber,
+    pub(super) check_line: Option<String>,
+}
+
 /// The operation that is running.
 pub(super) struct Busy {
     pub(super) activity: String,
@@ -115,7 +142,6 @@ pub(super) struct Busy {
     pub(super) total: Option<u64>,
     /// Set when the user has asked to leave, and the dashboard is waiting for the operation to end.
     exit: Option<Exit>,
-    is_undo: bool,
 }
 
 pub(super) struct Notice {
@@ -132,16 +158,26 @@ pub(super) struct Current {
     /// The counts of changes for each compared pair. `None` where the diff failed.
     pub(super) tallies: HashMap<Pair, Option<Tally>>,
     /// The latest diff received. It stays in view until the next diff arrives.
-    pub(super) changes: Option<(DiffKey, Result<Box<FileTree>>)>,
+    pub(super) changes: Option<(DiffKey, Result<Box<Stream>>)>,
     /// The rows of the Packages, Processes, Log or Review tab.
     pub(super) list: Vec<Row>,
     pub(super) list_cursor: Cursor,
-    pub(super) viewer: Option<(ContentKey, Result<Viewer>)>,
+    pub(super) output: Option<(OutputKey, Result<OutputView>)>,
+    /// The moves in the Output tab that were asked for before its text had arrived.
+    early_moves: Vec<Action>,
+    pub(super) processes: Option<Result<Vec<RunningProcess>>>,
+    pub(super) notes: Notes,
+    /// While the live row shows all that is new since the last look: the checkpoint of that look.
+    pub(super) since: Option<CheckpointNumber>,
+    /// The results of the last check, at each checkpoint where it has run.
+    pub(super) probes: HashMap<CheckpointNumber, Probe>,
+    /// The row on which the user last chose a tab. On other rows, the Files tab gives way to a step's output.
+    tab_chosen_on: Option<RowId>,
     pub(super) spans: Option<Result<Spans>>,
     pub(super) log: Option<Result<Box<Log>>>,
     pub(super) review: Option<Result<Box<Review>>>,
-    /// The path to select when the next diff arrives.
-    wanted_file: Option<String>,
+    /// The path to select when the next diff arrives, and the place in it.
+    wanted_file: Option<(String, Landing)>,
     asked: Asked,
 }
 
@@ -165,6 +201,15 @@ pub(super) struct App {
     pub(super) current: Current,
     pub(super) focus: Pane,
     pub(super) tab: Tab,
+    /// The tab that the user chose last.
+    chosen_tab: Tab,
+    pub(super) is_blaming: bool,
+    /// Whether the user has opened the dashboard to look at the work, and not to start an agent.
+    is_looking: bool,
+    /// The sandboxes that have been reported as unreadable.
+    unreadable: HashSet<SandboxName>,
+    /// Counts the changes of theme.
+    theme_changes: u32,
     pub(super) is_zoomed: bool,
     /// Whether diffs are side by side. With `None`, the width decides.
     split: Option<bool>,
@@ -197,12 +242,17 @@ impl App {
             sandboxes: None,
             sandbox_cursor: Cursor::default(),
             wanted: start.sandbox,
+            is_looking: start.agent.is_none(),
             wanted_agent: start.agent,
             attached: None,
             store_bytes: 0,
             current: Current::default(),
             focus: Pane::Timeline,
             tab: Tab::Files,
+            chosen_tab: Tab::Files,
+            is_blaming: false,
+            unreadable: HashSet::new(),
+            theme_changes: 0,
             is_zoomed: false,
             split: None,
             wrap: false,
@@ -284,35 +334,51 @@ impl App {
     pub(super) fn areas(&self) -> Areas {
         Areas::new(
             self.size,
-            self.focus,
-            self.is_zoomed,
-            self.listed().len(),
-            self.tree().map_or(0, |tree| tree.width),
+            Needs {
+                focus: self.focus,
+                is_on_tree: self.is_on_tree(),
+                is_zoomed: self.is_zoomed,
+                sandboxes: self.listed().len(),
+            },
         )
+    }
+
+    pub(super) fn is_on_tree(&self) -> bool {
+        (self.focus, self.tab) == (Pane::Detail, Tab::Files)
+    }
+
+    /// How many columns the authors of lines take.
+    pub(super) fn blame_width(&self) -> u16 {
+        if self.is_blaming { (self.areas().tab.width / 4).clamp(18, 44) } else { 0 }
+    }
+
+    /// The area for the stream's lines. The column of the cursor, and those of blame, are to its left.
+    fn lines_area(&self) -> Rect {
+        let (tab, gutter) = (self.areas().tab, 1 + self.blame_width());
+        Rect { x: tab.x + gutter, width: tab.width.saturating_sub(gutter), ..tab }
     }
 
     pub(super) fn frame(&self) -> Frame<'_> {
         Frame {
-            area: self.areas().diff,
+            area: self.lines_area(),
             wrap: self.wrap,
             needle: self.needle.as_ref(),
             palette: &self.palette,
         }
     }
 
-    fn with_viewer<T>(&mut self, change: impl FnOnce(&mut Viewer, Frame) -> T) -> Option<T> {
-        self.viewer()?;
+    fn with_stream<T>(&mut self, change: impl FnOnce(&mut Stream, Frame) -> T) -> Option<T> {
         let frame = Frame {
-            area: self.areas().diff,
+            area: self.lines_area(),
             wrap: self.wrap,
             needle: self.needle.as_ref(),
             palette: &self.palette,
         };
-        self.current.viewer.as_mut()?.1.as_mut().ok().map(|viewer| change(viewer, frame))
+        self.current.changes.as_mut()?.1.as_mut().ok().map(|stream| change(stream, frame))
     }
 
     fn is_split(&self) -> bool {
-        self.split.unwrap_or(self.areas().diff.width >= SPLIT_FROM)
+        self.split.unwrap_or(self.size.width >= SPLIT_FROM)
     }
 
     pub(super) fn allows(&self, action: Action) -> bool {
@@ -329,14 +395,14 @@ impl App {
 
     fn restyle(&mut self) {
         self.palette = self.setup.themes[0].palette(self.terminal);
-        let (split, context) = (self.is_split(), self.context);
-        self.with_viewer(|viewer, frame| viewer.reshape(split, context, true, frame));
+        self.theme_changes += 1;
         self.list_tab();
     }
 
     fn list_tab(&mut self) {
         let rows = match self.tab {
             Tab::Packages => belay_view::changes::packages,
+            Tab::Processes if self.is_on_now() => return self.current.list = self.running_rows(),
             Tab::Processes => belay_view::changes::processes,
             Tab::Log => {
                 let row = |entry| belay_view::log::row(entry, &self.setup.zone, &self.palette);
@@ -348,7 +414,7 @@ impl App {
                     .map(|review| review.rows(&self.setup.zone, &self.palette))
                     .unwrap_or_default();
             }
-            Tab::Files | Tab::Trace => return,
+            Tab::Output | Tab::Files | Tab::Trace => return,
         };
         self.current.list = self.tree().map(|tree| rows(&tree.diff, &self.palette)).unwrap_or_default();
     }
@@ -356,6 +422,8 @@ impl App {
     /// Brings the focus, the terminal pane and the diff's layout up to date, and scrolls each selection into view.
     fn settle(&mut self) {
         self.settle_terminal();
+        self.settle_since();
+        self.settle_tab();
         if self.focus == Pane::Diff && self.tab != Tab::Files {
             self.focus = Pane::Detail;
         }
@@ -363,20 +431,38 @@ impl App {
         self.sandbox_cursor.reveal(inside(areas.sandboxes).height, self.sandbox_rows());
         self.current.cursor.reveal(inside(areas.timeline).height, self.timeline_rows());
         self.current.list_cursor.reveal(areas.tab.height, self.current.list.len());
-        self.tree_mut()
+        self.stream_mut()
+            .map(|stream| &mut stream.tree.outline)
             .into_iter()
-            .for_each(|tree| tree.outline.cursor.reveal(areas.tree.height, tree.outline.shown.len()));
+            .for_each(|outline| outline.cursor.reveal(inside(areas.tree).height, outline.shown.len()));
+        self.output_mut().into_iter().for_each(|output| output.scroll(0, areas.tab.height));
         self.spans_mut()
             .into_iter()
             .for_each(|spans| spans.outline.cursor.reveal(areas.spans.height, spans.outline.shown.len()));
         match &mut self.dialog {
-            Some(Dialog::Palette(_, cursor)) => cursor.reveal(PALETTE_ROWS, usize::MAX / 2),
+            Some(Dialog::Pick(picker)) => picker.cursor.reveal(PALETTE_ROWS, picker.matches.len()),
             Some(Dialog::Versions(versions)) => {
                 versions.cursor.reveal(versions.height(areas.body), versions.all().len())
             }
             _ => {}
         }
-        let (split, context) = (self.is_split(), self.context);
-        self.with_viewer(|viewer, frame| viewer.reshape(split, context, false, frame));
+        let recode_with = self
+            .setup
+            .keymap
+            .keys(Action::Encoding)
+            .into_iter()
+            .next()
+            .unwrap_or_else(|| "the action `encoding`".to_owned());
+        let form = Form {
+            split: self.is_split(),
+            context: self.context,
+            width: self.lines_area().width.into(),
+            recode_with,
+            theme: self.theme_changes,
+        };
+        self.with_stream(|stream, frame| {
+            stream.reshape(form, frame.palette);
+            stream.settle(frame);
+        });
     }
 }

@@ -22,11 +22,20 @@ impl App {
             return;
         }
         let list = match self.tab {
-            Tab::Files => areas.tree,
+            Tab::Files => inside(areas.tree),
             Tab::Trace => areas.spans,
-            Tab::Packages | Tab::Processes | Tab::Log | Tab::Review => areas.tab,
+            _ => areas.tab,
         };
-        let diff = if self.tab == Tab::Files { areas.diff } else { Rect::ZERO };
+        let diff = if self.tab == Tab::Files { areas.tab } else { Rect::ZERO };
+        if self.tab != Tab::Files
+            && inside(areas.tree).contains(position)
+            && event.kind == MouseEventKind::Down(MouseButton::Left)
+        {
+            self.show_tab(Tab::Files);
+            return self.click(Pane::Detail, position.y - inside(areas.tree).y);
+        }
+        let wheel =
+            |pane| if pane == Pane::Diff || (pane, self.tab) == (Pane::Detail, Tab::Output) { 3 } else { 1 };
         let panes = [
             (Pane::Sandboxes, inside(areas.sandboxes)),
             (Pane::Timeline, inside(areas.timeline)),
@@ -35,12 +44,8 @@ impl App {
         ];
         let under = panes.into_iter().find(|(_, area)| area.contains(position));
         match (event.kind, under) {
-            (MouseEventKind::ScrollDown, Some((pane, _))) => {
-                self.step(pane, if pane == Pane::Diff { 3 } else { 1 })
-            }
-            (MouseEventKind::ScrollUp, Some((pane, _))) => {
-                self.step(pane, if pane == Pane::Diff { -3 } else { -1 })
-            }
+            (MouseEventKind::ScrollDown, Some((pane, _))) => self.step(pane, wheel(pane)),
+            (MouseEventKind::ScrollUp, Some((pane, _))) => self.step(pane, -wheel(pane)),
             (MouseEventKind::Down(MouseButton::Left), Some((pane, area))) => {
                 self.click(pane, position.y - area.y)
             }
@@ -63,13 +68,37 @@ impl App {
                 self.step(pane, 0);
             }
             Pane::Terminal => {}
-            Pane::Diff => drop(self.with_viewer(|viewer, frame| viewer.unfold(Some(row), frame))),
+            Pane::Diff => {
+                let opens = self.with_stream(|stream, frame| {
+                    let mut rows = stream
+                        .window(frame)
+                        .into_iter()
+                        .flat_map(|(at, part)| part.map(move |row| super::Position { row, ..at }));
+                    // The first row is the pinned header.
+                    let at = rows
+                        .nth(row.into())
+                        .map(|at| if row == 0 { super::Position { item: 0, row: 0, ..at } } else { at })?;
+                    let was_there = stream.cursor == at;
+                    stream.put_cursor(at, None);
+                    Some(
+                        was_there
+                            || stream
+                                .line()
+                                .is_some_and(|(viewer, item)| viewer.document.fold_at(item).is_some()),
+                    )
+                });
+                if opens == Some(Some(true)) {
+                    self.open();
+                }
+            }
             Pane::Detail => match self.outline() {
                 Some(outline) => {
                     let before = outline.cursor.at;
                     outline.cursor.click(row, outline.shown.len());
                     if outline.cursor.row_at(row) == before {
                         self.open();
+                    } else {
+                        self.step(pane, 0);
                     }
                 }
                 None => self.current.list_cursor.click(row, self.current.list.len()),

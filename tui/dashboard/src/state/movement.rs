@@ -1,7 +1,7 @@
 //! Movement within a pane: by rows, through folds, between hunks and between search matches.
 
 use super::cursor::{Outline, round_from};
-use super::{App, Cursor, Kind, Pane, Tab};
+use super::{App, Cursor, FileTree, Kind, Pane, Tab};
 use crate::keys::Action;
 use crate::layout::inside;
 
@@ -25,6 +25,7 @@ impl App {
         match (self.focus, self.tab) {
             (Pane::Sandboxes, _) => inside(areas.sandboxes).height,
             (Pane::Timeline, _) => inside(areas.timeline).height,
+            (Pane::Detail, Tab::Files) => inside(areas.tree).height,
             (_, Tab::Trace) => areas.spans.height,
             _ => areas.tab.height,
         }
@@ -33,9 +34,9 @@ impl App {
     /// The tree of the Files tab or of the Trace tab.
     pub(super) fn outline(&mut self) -> Option<&mut Outline> {
         match self.tab {
-            Tab::Files => self.tree_mut().map(|tree| &mut tree.outline),
+            Tab::Files => self.stream_mut().map(|stream| &mut stream.tree.outline),
             Tab::Trace => self.spans_mut().map(|spans| &mut spans.outline),
-            Tab::Packages | Tab::Processes | Tab::Log | Tab::Review => None,
+            Tab::Output | Tab::Packages | Tab::Processes | Tab::Log | Tab::Review => None,
         }
     }
 
@@ -50,10 +51,16 @@ impl App {
                 }
             }
             (Pane::Terminal, _) => {}
-            (Pane::Diff, _) => drop(self.with_viewer(|viewer, frame| viewer.scroll(by, frame))),
-            (Pane::Detail, Tab::Files | Tab::Trace) => {
-                self.outline().into_iter().for_each(|outline| outline.step(by))
+            (Pane::Diff, _) => drop(self.with_stream(|stream, frame| stream.step(by, frame))),
+            (Pane::Detail, Tab::Output) => {
+                let height = self.areas().tab.height;
+                self.output_mut().into_iter().for_each(|output| output.scroll(by, height));
             }
+            (Pane::Detail, Tab::Files) => drop(self.with_stream(|stream, _| {
+                stream.tree.outline.step(by);
+                stream.follow_tree();
+            })),
+            (Pane::Detail, Tab::Trace) => self.outline().into_iter().for_each(|outline| outline.step(by)),
             (Pane::Detail, _) => self.current.list_cursor.step(by, self.current.list.len()),
         }
     }
@@ -61,14 +68,15 @@ impl App {
     pub(super) fn open(&mut self) {
         match self.focus {
             Pane::Sandboxes => self.focus = Pane::Timeline,
-            Pane::Timeline if let Some(is_folded) = self.is_run_folded() => self.fold_run(!is_folded),
+            Pane::Timeline if self.tab == Tab::Files => self.enter_stream(),
             Pane::Timeline => self.focus = Pane::Detail,
             Pane::Terminal => {}
             Pane::Detail if self.tab == Tab::Review => self.show_evidence(),
             Pane::Detail
-                if self.tab == Tab::Files && self.tree().is_some_and(|tree| tree.file().is_some()) =>
+                if self.tab == Tab::Files
+                    && let Some(file) = self.tree_file() =>
             {
-                self.focus = Pane::Diff
+                self.show_in_stream(file)
             }
             Pane::Detail => {
                 if let Some((outline, node)) =
@@ -76,20 +84,29 @@ impl App {
                 {
                     outline.set_folded(node, !outline.is_folded(node));
                 }
+                self.step(Pane::Detail, 0);
             }
-            Pane::Diff => drop(self.with_viewer(|viewer, frame| viewer.unfold(None, frame))),
+            Pane::Diff => self.open_in_stream(),
         }
+    }
+
+    /// The file that is selected in the tree.
+    fn tree_file(&self) -> Option<usize> {
+        self.tree().and_then(|tree| tree.file_at(tree.outline.selected()?))
+    }
+
+    fn show_in_stream(&mut self, file: usize) {
+        self.focus = Pane::Diff;
+        self.show_file(file, super::Landing::FirstHunk);
     }
 
     pub(super) fn sideways(&mut self, rightwards: bool) {
         let now = self.now;
         match (self.focus, self.tab) {
             (Pane::Diff, _) => {
-                if self.with_viewer(|viewer, frame| viewer.pan(rightwards, frame)) != Some(true)
-                    && !rightwards
-                {
-                    self.focus = Pane::Detail;
-                }
+                let has_moved = self.with_stream(|stream, frame| stream.pan(rightwards, frame)) == Some(true);
+                self.focus = if has_moved || rightwards { Pane::Diff } else { Pane::Detail };
+                return;
             }
             (Pane::Detail, Tab::Trace) => {
                 self.spans_mut().into_iter().for_each(|spans| spans.pan(rightwards, now))
@@ -104,7 +121,7 @@ impl App {
                 Some((outline, node)) if let Some(parent) = outline.parent(node) => outline.select(parent),
                 _ => self.focus = Pane::Timeline,
             },
-            (Pane::Detail, Tab::Files) if self.tree().is_some_and(|tree| tree.file().is_none()) => {
+            (Pane::Detail, Tab::Files) if self.tree_file().is_none() => {
                 self.outline().into_iter().for_each(|outline| {
                     outline.selected().into_iter().for_each(|node| outline.set_folded(node, false))
                 });
@@ -113,7 +130,11 @@ impl App {
             (Pane::Timeline, _) if rightwards => self.focus = Pane::Detail,
             _ if rightwards => self.open(),
             (Pane::Detail, _) => self.focus = Pane::Timeline,
-            _ => self.focus = Pane::Sandboxes,
+            _ if self.listed().len() > 1 => self.focus = Pane::Sandboxes,
+            _ => {}
+        }
+        if self.is_on_tree() {
+            self.step(Pane::Detail, 0);
         }
     }
 
@@ -128,16 +149,6 @@ impl App {
         if let (Some(number), Some(Ok(history))) = (number, &mut self.current.history) {
             let others = history.folded.iter().copied().filter(|&other| other != number);
             history.fold(others.chain(is_folded.then_some(number)).collect());
-        }
-    }
-
-    /// Moves to the next hunk, or to the next file after a file's last hunk.
-    pub(super) fn next_hunk(&mut self, backwards: bool) {
-        if self.tab == Tab::Files
-            && self.with_viewer(|viewer, frame| viewer.next_hunk(backwards, frame)) != Some(true)
-            && self.tree_mut().is_some_and(|tree| !tree.next_file(backwards))
-        {
-            self.say(if backwards { "this is the first change" } else { "this is the last change" });
         }
     }
 
@@ -162,17 +173,22 @@ impl App {
                 row.map(|row| self.current.cursor.at = row).is_some()
             }
             (Pane::Terminal, _) => false,
-            (Pane::Diff, _) => {
-                self.with_viewer(|viewer, frame| viewer.next_match(&needle, backwards, frame)) == Some(true)
-            }
-            (Pane::Detail, Tab::Files) => self.tree_mut().is_some_and(|tree| {
+            (Pane::Diff, _) => return self.search_stream(needle, backwards),
+            (Pane::Detail, Tab::Output) => self
+                .output_mut()
+                .is_some_and(|output| output.jump(&output.printed.matches(&needle), backwards)),
+            (Pane::Detail, Tab::Files) => self.stream_mut().is_some_and(|stream| {
+                let FileTree { nodes, diff, outline, .. } = &mut stream.tree;
                 let path = |node: usize| {
-                    tree.nodes[node]
+                    nodes[node]
                         .file
-                        .filter(|_| tree.nodes[node].tally.is_none())
-                        .map(|file| tree.diff.files[file].path.to_string())
+                        .filter(|_| nodes[node].tally.is_none())
+                        .map(|file| diff.files[file].path.to_string())
                 };
-                tree.outline.seek(backwards, |node| path(node).is_some_and(|path| needle.is_in(&path)))
+                let is_found =
+                    outline.seek(backwards, |node| path(node).is_some_and(|path| needle.is_in(&path)));
+                stream.follow_tree();
+                is_found
             }),
             (Pane::Detail, Tab::Trace) => self.spans_mut().is_some_and(|spans| {
                 spans.seek(backwards, |span| {
@@ -188,7 +204,14 @@ impl App {
             }
         };
         if !is_found {
-            self.warn(format!("nothing in this pane has \"{}\"", needle.text()));
+            self.warn_not_found();
         }
+    }
+
+    pub(super) fn warn_not_found(&mut self) {
+        self.needle
+            .clone()
+            .into_iter()
+            .for_each(|needle| self.warn(format!("nothing in this pane has \"{}\"", needle.text())));
     }
 }

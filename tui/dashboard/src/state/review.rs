@@ -1,11 +1,13 @@
 //! The Review tab: lists each run with its findings, and jumps to their evidence.
 
+use super::Landing;
 use belay_base::error::Result;
 use belay_base::ids::RunNumber;
 use belay_catalog::runs::Run;
 use belay_review::episode::Evidence;
 use belay_review::findings::{Finding, FindingStatus};
 use belay_themes::{Palette, Role};
+use belay_undo::request::{Goal, Request};
 use belay_view::words::{count, one_line};
 use belay_view::{Row, findings};
 use jiff::tz::TimeZone;
@@ -126,30 +128,23 @@ impl App {
             return;
         };
         let (number, evidence) = (run.number, evidence.cloned().unwrap_or_default());
-        let Some(Ok(history)) = &mut self.current.history else { return };
-        history.fold(history.folded.iter().copied().filter(|&other| other != number).collect());
+        let Some(history) = self.history() else { return };
         let mut steps = history.timeline.steps.iter().filter(|command| command.run == Some(number));
         let id = evidence
             .step
             .and_then(|step| steps.find(|own| own.step == step))
-            .map_or(RowId::Run(number), |command| RowId::Step(command.id));
-        let Some(row) = history.position(id) else {
-            return self.warn("the timeline has no step of this run");
-        };
-        (self.current.cursor.at, self.current.mark, self.current.wanted_file) = (row, None, evidence.path);
-        self.focus = if self.current.wanted_file.is_some() { Pane::Detail } else { Pane::Timeline };
-        self.show_tab(Tab::Files);
-        self.select_wanted_file();
-    }
-
-    /// Selects `wanted_file` in the file tree, if the selected row's diff has arrived.
-    pub(super) fn select_wanted_file(&mut self) {
-        let is_there = !self.is_comparing();
-        if let Some((path, tree)) = self.current.wanted_file.take_if(|_| is_there).zip(self.tree_mut()) {
-            let is_it = |file: usize| tree.diff.files[file].path.to_string() == path;
-            let node = tree.nodes.iter().position(|node| node.file.is_some_and(is_it));
-            node.into_iter().for_each(|node| tree.outline.select(node));
+            .map_or(RowId::Run(number, None), |command| RowId::Step(command.id));
+        if !self.go_to_row(id) {
+            return;
         }
+        let landing = evidence.file_line.map_or(Landing::FirstHunk, |line| {
+            Landing::Line(belay_view::document::NEW, line.saturating_sub(1))
+        });
+        self.current.wanted_file = evidence.path.map(|path| (path, landing));
+        self.focus = if self.current.wanted_file.is_some() { Pane::Diff } else { Pane::Timeline };
+        self.show_tab(Tab::Files);
+        self.current.tab_chosen_on.take_if(|_| self.current.wanted_file.is_none());
+        self.select_wanted_file();
     }
 
     /// Accepts or starts to reject the run that is selected in the Review tab, or else in the timeline.
@@ -158,12 +153,12 @@ impl App {
             (Pane::Detail, Tab::Review) => {
                 self.review().and_then(|review| Some(review.at(self.current.list_cursor.at)?.0))
             }
-            _ => self.entry().and_then(|(history, entry)| history.run(entry)),
+            _ => self.entry().and_then(|(history, entry)| history.run_of(entry)),
         };
         match self.sandbox().cloned().zip(run.cloned().map(Box::new)) {
             Some((sandbox, run)) if accepts => self.operate(Operation::Accept(sandbox, run)),
-            Some((sandbox, run)) => self.operate(Operation::PlanRejection(sandbox, run.number)),
-            None => self.warn("select a run first"),
+            Some((_, run)) => self.confirm_request(Request::new(Goal::Reject(run.number))),
+            None => self.warn("this row belongs to no agent's run"),
         }
     }
 }

@@ -1,10 +1,8 @@
 //! Accessors for the current selection, and for the data that has been loaded for it.
 
-use belay_base::error::Result;
 use belay_history::sandbox::Sandbox;
 
-use super::viewer::Viewer;
-use super::{App, Entry, FIRST_STEPS, FileTree, History, Listed, Log, RowId, Spans, Tab};
+use super::{App, Entry, FIRST_STEPS, FileTree, History, Listed, Log, RowId, Spans, Stream, Tab};
 
 impl App {
     pub(crate) fn listed(&self) -> &[Listed] {
@@ -44,11 +42,28 @@ impl App {
         self.entry().and_then(|(history, entry)| history.id(entry))
     }
 
-    pub(crate) fn tree(&self) -> Option<&FileTree> {
+    pub(crate) fn stream(&self) -> Option<&Stream> {
         self.current.changes.as_ref()?.1.as_deref().ok()
     }
 
-    pub(super) fn tree_mut(&mut self) -> Option<&mut FileTree> {
+    pub(crate) fn tree(&self) -> Option<&FileTree> {
+        self.stream().map(|stream| &stream.tree)
+    }
+
+    /// The stream, if it is in view and is that of the selected row.
+    pub(super) fn shown_stream(&self) -> Option<&Stream> {
+        self.stream().filter(|_| self.tab == Tab::Files && !self.is_comparing())
+    }
+
+    pub(crate) fn is_on_now(&self) -> bool {
+        self.entry_id() == Some(RowId::Now) && self.current.mark.is_none()
+    }
+
+    pub(super) fn history_mut(&mut self) -> Option<&mut History> {
+        self.current.history.as_mut()?.as_deref_mut().ok()
+    }
+
+    pub(super) fn stream_mut(&mut self) -> Option<&mut Stream> {
         self.current.changes.as_mut()?.1.as_deref_mut().ok()
     }
 
@@ -71,16 +86,5 @@ impl App {
 
     pub(super) fn spans_mut(&mut self) -> Option<&mut Spans> {
         self.current.spans.as_mut()?.as_mut().ok()
-    }
-
-    /// The diff of the selected file, once it has arrived.
-    pub(crate) fn viewer(&self) -> Option<&Result<Viewer>> {
-        let (tree, (key, viewer)) = (self.tree()?, self.current.viewer.as_ref()?);
-        let is_same_file = viewer
-            .as_ref()
-            .is_ok_and(|viewer| tree.file().is_some_and(|file| tree.diff.files[file].path == viewer.path));
-        (Some(key) == self.content_key().as_ref()
-            || (is_same_file && key.diff.pair == self.current.changes.as_ref()?.0.pair))
-            .then_some(viewer)
     }
 }

@@ -10,9 +10,10 @@ pub(crate) fn tab_label(app: &App, tab: Tab) -> String {
     let number = match tab {
         Tab::Files => tally.files(),
         Tab::Packages => tally.packages,
+        Tab::Processes if app.is_on_now() => 0,
         Tab::Processes => tally.started + tally.exited,
         Tab::Review => app.review().map_or(0, |review| review.open_findings()),
-        Tab::Trace | Tab::Log => 0,
+        Tab::Output | Tab::Trace | Tab::Log => 0,
     };
     if number > 0 { format!("{tab:?} {number}") } else { format!("{tab:?}") }
 }

@@ -14,7 +14,7 @@ use terminput_crossterm::to_terminput;
 use vt100::{MouseProtocolEncoding, MouseProtocolMode};
 
 use super::{App, Effect, Pane};
-use crate::keys::Action;
+
 use crate::link::{Order, Picture, Status, Wanted};
 
 const WHEEL_ROWS: i32 = 3;
@@ -92,9 +92,7 @@ impl App {
             .is_none_or(|attached| matches!(attached.picture.seen.lock().status, Status::Over(_)));
         match (self.setup.keymap.in_terminal(key.into()), key.code) {
             (Some(action), _) => self.act(action),
-            // The undo dialog is about to open. Keys typed early for its note must not reach the agent.
-            (None, KeyCode::Esc) if self.is_undoing() => self.act(Action::Back),
-            (None, _) if self.is_undoing() => {}
+
             (None, KeyCode::Enter | KeyCode::Esc) if is_over => self.leave_terminal(),
             (None, code) => {
                 let mut bytes = encode(crossterm::event::Event::Key(key));
@@ -139,10 +137,6 @@ impl App {
             MouseEventKind::ScrollDown => self.order(Order::Scroll(-WHEEL_ROWS)),
             _ => {}
         }
-    }
-
-    pub(crate) fn is_undoing(&self) -> bool {
-        self.busy.as_ref().is_some_and(|busy| busy.is_undo)
     }
 
     fn terminal_has(&self, mode: impl Fn(&vt100::Screen) -> bool) -> bool {

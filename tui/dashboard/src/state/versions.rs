@@ -6,10 +6,10 @@ use belay_base::path::TreePath;
 use belay_engine::file_history::Version;
 use belay_history::view::Moment;
 use belay_tree::changes::{Change, FileChange};
-use belay_undo::request::Goal;
+use belay_undo::request::{Goal, Request};
 use ratatui::layout::Rect;
 
-use super::{App, Confirming, Cursor, Dialog, Effect, Pane, Tab};
+use super::{App, Cursor, Dialog, Effect, Pane};
 use crate::jobs::Query;
 use crate::keys::Action;
 
@@ -33,7 +33,7 @@ impl Versions {
 
 impl App {
     fn selected_change(&self) -> Option<&FileChange> {
-        let tree = self.tree().filter(|_| self.tab == Tab::Files && !self.is_comparing())?;
+        let tree = &self.shown_stream()?.tree;
         Some(&tree.diff.files[tree.nodes[tree.outline.selected()?].file?])
     }
 
@@ -59,15 +59,7 @@ impl App {
     }
 
     fn offer_restore(&mut self, path: TreePath, from: CheckpointNumber) {
-        let found =
-            self.sandbox().cloned().zip(self.history().and_then(|history| history.checkpoint(from)).cloned());
-        if let Some((sandbox, checkpoint)) = found {
-            self.dialog = Some(Dialog::Confirm(Confirming::new(
-                sandbox,
-                Goal::Restore { paths: vec![path], from },
-                checkpoint,
-            )));
-        }
+        self.confirm_request(Request::new(Goal::Restore { paths: vec![path], from }));
     }
 
     pub(super) fn act_on_versions(&mut self, mut versions: Versions, action: Option<Action>) {

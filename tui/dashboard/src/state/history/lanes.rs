@@ -1,5 +1,6 @@
 //! Decides which checkpoints, commands and runs get a row, and in which lane (column of the branch graph).
 
+use belay_catalog::runs::Decision;
 use std::collections::{HashMap, HashSet};
 
 use belay_base::ids::{CheckpointNumber, RunNumber};
@@ -31,6 +32,13 @@ impl Graph {
         self.rows.len() - 1
     }
 
+    /// Adds a step that changed nothing and was not taken back. It stays on the way to head, whatever leaves `head` later.
+    fn push_lasting(&mut self, index: usize, head: CheckpointNumber) {
+        let row = self.push(Kind::Step(index), None, self.by_checkpoint.get(&head).copied());
+        self.by_checkpoint.insert(head, row);
+        self.tip.take_if(|(own, _)| *own == head);
+    }
+
     fn push_command(&mut self, index: usize, head: CheckpointNumber) {
         self.tip = Some((head, self.push(Kind::Step(index), None, self.after(head))));
     }
@@ -58,17 +66,30 @@ impl History {
             .partition(|(_, command)| command.running);
         let (mut idle, mut rewinds) = (idle.into_iter().peekable(), rewinds.iter().peekable());
 
-        let mut graph = Graph::default();
+        let (mut graph, lineage) =
+            (Graph::default(), HashSet::<CheckpointNumber>::from_iter(self.timeline.ancestry(self.head)));
         // Add the commands that changed nothing, and account for the rewinds, in time order up to `until`.
         let mut catch_up = |graph: &mut Graph, until: jiff::Timestamp| loop {
             let next_rewind = rewinds.peek().map_or(until, |rewind| rewind.time.min(until));
             if let Some((index, command)) = idle.next_if(|(_, command)| command.started_at < next_rewind) {
-                graph.push_command(
-                    index,
-                    made(command)
-                        .filter(|after| graph.by_checkpoint.contains_key(after))
-                        .unwrap_or(command.before),
-                );
+                let at = made(command)
+                    .filter(|after| graph.by_checkpoint.contains_key(after))
+                    .unwrap_or(command.before);
+                let is_rejected = command
+                    .run
+                    .and_then(|run| self.run_numbered(run))
+                    .is_some_and(|run| run.decision == Some(Decision::Rejected));
+                let is_lasting =
+                    command.run.is_some() && !is_rejected && !self.undone.contains(&command.step);
+                match self
+                    .timeline
+                    .ancestry(at)
+                    .find(|number| !is_lasting || lineage.contains(number))
+                    .filter(|_| is_lasting)
+                {
+                    Some(on_the_way) => graph.push_lasting(index, on_the_way),
+                    None => graph.push_command(index, at),
+                }
             } else if rewinds.next_if(|rewind| rewind.time < until).is_some() {
                 graph.tip = None;
             } else {
@@ -117,9 +138,12 @@ impl History {
             let Ok(run) = self.timeline.runs.binary_search_by_key(&number, |run| run.number) else {
                 continue;
             };
-            if let Kind::Run { last, .. } =
-                headings.entry(number).or_insert(Kind::Run { run, first: index, last: index })
-            {
+            if let Kind::Run { last, .. } = headings.entry(number).or_insert(Kind::Run {
+                run,
+                first: index,
+                last: index,
+                again_above: None,
+            }) {
                 *last = index;
             }
         }
@@ -130,7 +154,8 @@ impl History {
         // For each lane, the row further down that the lane leads to.
         let mut lanes: Vec<Option<usize>> = Vec::new();
         self.entries.clear();
-        let mut headings = self.headings();
+        let (headings, mut headed, mut last_run, is_flat) =
+            (self.headings(), HashSet::new(), None, self.filter.is_set());
         for (row, (kind, number, parent)) in self.graph().rows.into_iter().enumerate().rev() {
             let lane = [Some(row), None]
                 .into_iter()
@@ -146,16 +171,35 @@ impl History {
                     .map(|(lane, awaited)| u64::from(awaited.is_some()) << lane)
                     .sum()
             };
-            let entry = Entry { kind, number, lane, passing: passing(&lanes) };
+            let entry = if is_flat {
+                Entry { kind, number, lane: 0, passing: 0 }
+            } else {
+                Entry { kind, number, lane, passing: passing(&lanes) }
+            };
+            if !self.passes(&entry) {
+                continue;
+            }
             let run = self.command(&entry).and_then(|step| step.run);
-            let heading = run.and_then(|run| headings.remove(&run));
+            let heading = run
+                .filter(|run| last_run != Some(*run) && !(self.folded.contains(run) && headed.contains(run)))
+                .and_then(|run| {
+                    let (mut heading, is_first) = (*headings.get(&run)?, headed.insert(run));
+                    if let (Kind::Run { again_above, .. }, Kind::Step(index), false) =
+                        (&mut heading, kind, is_first)
+                    {
+                        *again_above = Some(index);
+                    }
+                    last_run = Some(run);
+                    Some(heading)
+                });
             // Hide the steps of a folded run, except one that starts a branch and has no heading to replace it.
-            let is_hidden =
-                run.is_some_and(|run| self.folded.contains(&run)) && (heading.is_some() || !begins_lane);
+            let is_hidden = run.is_some_and(|run| self.folded.contains(&run))
+                && (heading.is_some() || !begins_lane || is_flat);
             self.entries.extend(heading.map(|kind| Entry { kind, number: None, ..entry }));
             self.entries.extend((!is_hidden).then_some(entry));
             // Two lanes that lead to the same row merge into the left one.
             match lanes.iter().position(|&awaited| awaited.is_some() && awaited == parent) {
+                _ if is_flat => {}
                 Some(other) => {
                     lanes[other] = None;
                     self.entries.push(Entry {
@@ -169,6 +213,6 @@ impl History {
                 None => lanes[lane] = parent,
             }
         }
-        self.lanes = lanes.len();
+        self.lanes = if is_flat { 1 } else { lanes.len() };
     }
 }

@@ -1,6 +1,10 @@
 //! A sandbox's timeline as rows, newest first, and what each row stands for. [`lanes`] lays the rows out.
 
 use belay_base::ids::{CheckpointNumber, RunNumber, StepId};
+use belay_base::ids::{SessionId, StepNumber};
+use belay_undo::history::StepStatuses;
+use std::collections::HashMap;
+mod filter;
 mod lanes;
 
 use std::collections::HashSet;
@@ -13,6 +17,7 @@ use belay_catalog::timeline::Timeline;
 use belay_history::view::Moment;
 use belay_view::words::one_line;
 
+pub(crate) use self::filter::{Filter, PathFilter};
 use super::{Owner, Pair};
 
 /// Identifies a row, so that the selection stays on it while other rows are added or removed.
@@ -21,7 +26,8 @@ pub(crate) enum RowId {
     Now,
     Checkpoint(CheckpointNumber),
     Step(StepId),
-    Run(RunNumber),
+    /// A run's first heading, or the one above the given step.
+    Run(RunNumber, Option<StepId>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,11 +39,13 @@ pub(crate) enum Kind {
     /// A command, by its index in the timeline's commands.
     Step(usize),
     /// A run's heading with its prompt, above its newest step. `run` is an index into the timeline's runs. `first` and
-    /// `last` are the indices of its first and last step in the timeline's commands.
+    /// `last` are the indices of its first and last step in the timeline's commands. Where another run's steps come in
+    /// between, the heading is repeated, and `again_above` is the index of the step below it.
     Run {
         run: usize,
         first: usize,
         last: usize,
+        again_above: Option<usize>,
     },
     /// The row where a branch's lane joins the given lane. This row cannot be selected.
     Join(usize),
@@ -53,7 +61,20 @@ pub(crate) struct Entry {
     pub(crate) passing: u64,
 }
 
+/// An agent's conversation.
+pub(crate) struct Session {
+    /// The agent's name, with a number if the sandbox has several sessions of that agent.
+    pub(crate) name: String,
+    /// The session's place among the sandbox's sessions, which picks its colour.
+    pub(crate) index: usize,
+}
+
 pub(crate) struct History {
+    pub(crate) sessions: HashMap<SessionId, Session>,
+    pub(crate) undone: HashSet<StepNumber>,
+    /// For the steps that have been judged by their output: whether it shows a failure.
+    pub(super) verdicts: HashMap<StepNumber, bool>,
+    pub(crate) filter: Filter,
     pub(crate) timeline: Arc<Timeline>,
     pub(crate) entries: Vec<Entry>,
     pub(crate) lanes: usize,
@@ -77,7 +98,14 @@ impl History {
             .find(|checkpoint| checkpoint.head)
             .map_or(CheckpointNumber::FIRST, |checkpoint| checkpoint.id.number());
         let saved_before = timeline.steps.iter().filter(|step| step.saved).map(|step| step.before).collect();
+        let statuses = StepStatuses::new(&timeline);
+        let undone =
+            timeline.steps.iter().filter(|step| statuses.is_undone(step)).map(|step| step.step).collect();
         let mut history = Self {
+            sessions: sessions_of(&timeline),
+            undone,
+            verdicts: HashMap::new(),
+            filter: Filter::default(),
             saved_before,
             timeline: Arc::new(timeline),
             entries: Vec::new(),
@@ -89,6 +117,36 @@ impl History {
         };
         history.lay_out();
         history
+    }
+
+    /// Takes over what the user has chosen and what has been found out, from the history that this one replaces.
+    pub(super) fn inherit(&mut self, older: Self) {
+        (self.folded, self.verdicts, self.filter) = (older.folded, older.verdicts, older.filter);
+        if !self.folded.is_empty() || self.filter.is_set() {
+            self.lay_out();
+        }
+    }
+
+    pub(crate) fn has_failed(&self, step: &Step) -> bool {
+        step.exit_code.map_or_else(|| self.verdicts.get(&step.step) == Some(&true), |code| code != 0)
+    }
+
+    /// The session of a step's row or of a run's.
+    pub(crate) fn session(&self, entry: &Entry) -> Option<&Session> {
+        self.sessions.get(&self.command(entry).or_else(|| self.steps(entry).next())?.session?)
+    }
+
+    /// The run of a step's row or of a run's.
+    pub(crate) fn run_of(&self, entry: &Entry) -> Option<&Run> {
+        self.run(entry).or_else(|| self.run_numbered(self.command(entry)?.run?))
+    }
+
+    pub(super) fn run_numbered(&self, number: RunNumber) -> Option<&Run> {
+        self.timeline
+            .runs
+            .binary_search_by_key(&number, |run| run.number)
+            .ok()
+            .map(|index| &self.timeline.runs[index])
     }
 
     /// Marks these checkpoints as holding outside edits, which gives each a row of its own.
@@ -138,7 +196,9 @@ impl History {
         match entry.kind {
             Kind::Now => Some(RowId::Now),
             Kind::Step(_) => self.command(entry).map(|step| RowId::Step(step.id)),
-            Kind::Run { .. } => self.run(entry).map(|run| RowId::Run(run.number)),
+            Kind::Run { again_above, .. } => self
+                .run(entry)
+                .map(|run| RowId::Run(run.number, again_above.map(|index| self.timeline.steps[index].id))),
             _ => entry.number.map(RowId::Checkpoint),
         }
     }
@@ -173,7 +233,11 @@ impl History {
             (Kind::Now, _) => Some(Pair::new(self.head, Moment::Now)),
             (Kind::Run { first, last, .. }, _) => {
                 let (first, last) = (&self.timeline.steps[first], &self.timeline.steps[last]);
-                let to = Moment::Checkpoint(last.after.unwrap_or(last.before));
+                let to = if last.ended_at.is_none() {
+                    Moment::Now
+                } else {
+                    Moment::Checkpoint(last.after.unwrap_or(last.before))
+                };
                 Some(Pair { from: first.before, to, owner: first.run.map(Owner::Run) })
             }
             (_, Some(step)) => {
@@ -201,7 +265,7 @@ impl History {
     }
 
     /// The state that a row ends in.
-    pub(super) fn moment(&self, entry: &Entry) -> Moment {
+    pub(crate) fn moment(&self, entry: &Entry) -> Moment {
         let own =
             entry.number.or_else(|| self.command(entry).map(|step| step.before)).map(Moment::Checkpoint);
         self.pair(entry).map(|pair| pair.to).or(own).unwrap_or(Moment::Now)
@@ -269,4 +333,25 @@ impl History {
                 && self.checkpoint(number).is_some_and(|own| own.cause == Cause::Watch)
         })
     }
+}
+
+fn sessions_of(timeline: &Timeline) -> HashMap<SessionId, Session> {
+    let mut seen = HashSet::new();
+    let agents = timeline.steps.iter().filter(|step| step.actor != "human");
+    let all = Vec::from_iter(
+        agents.filter_map(|step| Some((step.session.filter(|&id| seen.insert(id))?, &step.actor))),
+    );
+    let mut ordinals = HashMap::<&String, usize>::new();
+    let describe = |(index, &(id, actor)): (usize, &(SessionId, _))| {
+        let ordinal = *ordinals.entry(actor).and_modify(|count| *count += 1).or_insert(1);
+        let is_alone = all.iter().all(|&(other, name)| other == id || name != actor);
+        (
+            id,
+            Session {
+                name: if is_alone { String::clone(actor) } else { format!("{actor}-{ordinal}") },
+                index,
+            },
+        )
+    };
+    all.iter().enumerate().map(describe).collect()
 }
