@@ -72,7 +72,7 @@ fn checked(text: &str) -> Result<String> {
 
 pub fn add(sandbox: &Sandbox, lines: &Lines, text: &str) -> Result<Comment> {
     let (Lines { path, at, range, encoding }, text) = (lines, checked(text)?);
-    let found = blame(sandbox, path, *at, *encoding, Some(range.clone()))?;
+    let found = blame(sandbox, &sandbox.timeline()?, path, *at, *encoding, Some(range.clone()))?;
     if range.is_empty() || range.end as usize > found.authors.len() {
         return Err(Error::new(
             ErrorKind::UnknownPath,

@@ -41,6 +41,13 @@ pub struct Footprint {
 }
 
 impl Footprint {
+    /// Frees the spare room in the lists, which would add up over the steps of a long timeline.
+    pub(crate) fn compacted(mut self) -> Self {
+        self.names.shrink_to_fit();
+        self.worktrees.shrink_to_fit();
+        self
+    }
+
     /// Whether the step ran in the worktree that has this root. `None` matches any worktree.
     pub fn ran_in(&self, worktree: Option<&TreePath>) -> bool {
         let mut roots = self.worktrees.iter().filter_map(|own| own.root.as_ref()).peekable();

@@ -73,7 +73,7 @@ pub struct Step {
     pub footprint: Footprint,
     /// The paths outside the folder that the step names, with their snapshots before and after the step.
     #[serde(skip)]
-    pub outside: Option<Outside>,
+    pub outside: Option<Box<Outside>>,
     #[serde(skip)]
     pub waiter: u32,
     /// The processes that the step left running. The step ends when the last of them does.
@@ -144,7 +144,7 @@ impl Ending {
             exit_code: step.exit_code,
             after: None,
             footprint: Footprint { is_background: true, ..step.footprint.clone() },
-            outside: step.outside.clone(),
+            outside: step.outside.as_deref().cloned(),
             processes,
             is_logged: !step.ran_in_background(),
             lease: None,
@@ -328,7 +328,7 @@ impl Rows<'_> {
                 effect,
                 step: row.get(17)?,
                 state,
-                footprint: row.get::<_, Json<_>>(19)?.0,
+                footprint: row.get::<_, Json<Footprint>>(19)?.0.compacted(),
                 outside: row.get::<_, Option<Json<_>>>(20)?.map(|Json(outside)| outside),
                 waiter,
                 processes,

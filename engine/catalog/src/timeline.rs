@@ -24,6 +24,13 @@ impl Timeline {
         Some(&self.checkpoints[index.ok()?])
     }
 
+    pub fn head(&self) -> CheckpointNumber {
+        self.checkpoints
+            .iter()
+            .rfind(|checkpoint| checkpoint.head)
+            .map_or(CheckpointNumber::FIRST, |head| head.id.number())
+    }
+
     /// Checkpoint `number`, then its parent, and so on.
     pub fn ancestry(&self, number: CheckpointNumber) -> impl Iterator<Item = CheckpointNumber> {
         std::iter::successors(Some(number), |&number| {

@@ -3,6 +3,7 @@
 //! The lines are followed back through the file's versions. A line belongs to the change before which it was not there.
 //! An undo or a restore writes no lines of its own, so the lines that it brought back are looked for in older versions.
 
+use belay_catalog::timeline::Timeline;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -19,7 +20,7 @@ use belay_tree::diff::lines::LineMap;
 use belay_tree::files::Node;
 use belay_undo::steps::Makers;
 
-use super::{Past, actor_of};
+use super::actor_of;
 
 pub struct Blame {
     pub text: String,
@@ -59,13 +60,14 @@ impl Trail {
 /// Finds the authors of `path` as it is at `at`. With `only`, just those of the lines with these indices.
 pub fn blame(
     sandbox: &Sandbox,
+    timeline: &Timeline,
     path: &TreePath,
     at: Moment,
     encoding: Encoding,
     only: Option<Range<u32>>,
 ) -> Result<Blame> {
-    let past = Past::of(sandbox)?;
-    let (timeline, makers) = (&past.timeline, Makers::new(sandbox, &past.timeline)?);
+    let (_lease, makers) =
+        (sandbox.engine.store.lease(&*sandbox.engine.reporter)?, Makers::new(sandbox, timeline)?);
     let mut view = sandbox.view(at)?;
     let text = view.files().read_text(path, encoding)?;
     let (mut path, mut node) = view
@@ -93,13 +95,13 @@ pub fn blame(
         }
         Result::<()>::Ok(())
     };
-    let (mut newer, start) = (at, at.checkpoint().unwrap_or_else(|| past.head()));
+    let (mut newer, start) = (at, at.checkpoint().unwrap_or_else(|| timeline.head()));
     for number in timeline.ancestry(start).filter(|&number| Moment::Checkpoint(number) != at) {
         if trail.lines.is_empty() && brought_back.is_empty() {
             break;
         }
         sandbox.engine.reporter.check_cancelled()?;
-        let older = past.view(number)?;
+        let older = sandbox.view_of(number, &sandbox.state(number)?)?;
         let (old_path, old_node) = earlier_version(sandbox, &path, node.is_some(), [&older, &view])?;
         let is_same = match (&old_node, &node) {
             (Some(old), Some(new)) => have_same_bytes((&older.files(), old), (&view.files(), new))?,

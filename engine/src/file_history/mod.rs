@@ -36,14 +36,6 @@ impl<'a> Past<'a> {
         Ok(Self { sandbox, timeline, states: states.into_iter().collect(), _lease: lease })
     }
 
-    fn head(&self) -> CheckpointNumber {
-        self.timeline
-            .checkpoints
-            .iter()
-            .find(|one| one.head)
-            .map_or(CheckpointNumber::FIRST, |head| head.id.number())
-    }
-
     fn view(&self, number: CheckpointNumber) -> Result<View> {
         let state =
             self.states.get(&number).ok_or_else(|| Error::damaged("a checkpoint lacks its parent"))?;

@@ -107,7 +107,7 @@ pub fn search(
                 search.step(parent.transpose()?, &past.view(number)?, Moment::Checkpoint(number))?;
             }
             match sandbox.view(Moment::Now) {
-                Ok(now) => search.step(Some(past.view(past.head())?), &now, Moment::Now)?,
+                Ok(now) => search.step(Some(past.view(past.timeline.head())?), &now, Moment::Now)?,
                 Err(error) => {
                     sandbox.engine.reporter.check_cancelled()?;
                     sandbox.engine.reporter.notice(&format!("only checkpoints are searched: {error}"));

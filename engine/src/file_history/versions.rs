@@ -82,7 +82,7 @@ pub fn versions(sandbox: &Sandbox, path: &TreePath) -> Result<Vec<Version>> {
         last = parent.zip(old);
     }
     if versions.is_empty() {
-        past.view(past.head())?.files().get(path, false).map_err(|error| match error.hint() {
+        past.view(past.timeline.head())?.files().get(path, false).map_err(|error| match error.hint() {
             Some(_) => {
                 Error::new(ErrorKind::UnknownPath, format!("no checkpoint of {} has {path}", sandbox.name))
                     .with_hint(format!(

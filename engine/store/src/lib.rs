@@ -83,6 +83,7 @@ struct Packs {
 struct FrameCache {
     frames: LruCache<(PackId, u32), Arc<Vec<u8>>>,
     bytes: usize,
+    limit: usize,
 }
 
 /// Returns a function that turns an I/O error on the store's file at `path` into a store error.
@@ -163,13 +164,22 @@ impl Store {
             own_limits: limits,
             shares_limits: true,
             packs: RwLock::default(),
-            frames: Mutex::new(FrameCache { frames: LruCache::unbounded(), bytes: 0 }),
+            frames: Mutex::new(FrameCache {
+                frames: LruCache::unbounded(),
+                bytes: 0,
+                limit: CACHED_FRAME_BYTES,
+            }),
             nodes: Mutex::new(LruCache::sparse(CACHED_NODES)),
         })
     }
 
     pub fn directory(&self) -> &Path {
         &self.directory
+    }
+
+    /// Sets how many bytes of decompressed frames stay in memory.
+    pub fn limit_cache(&self, bytes: usize) {
+        self.frames.lock().limit = bytes;
     }
 
     pub fn lock_path(&self, name: &str) -> PathBuf {
@@ -263,7 +273,7 @@ impl Store {
         if cache.frames.put((pack.id, number), Arc::clone(&plain)).is_none() {
             cache.bytes += plain.len();
         }
-        while cache.bytes > CACHED_FRAME_BYTES
+        while cache.bytes > cache.limit
             && let Some((_, evicted)) = cache.frames.pop_lru()
         {
             cache.bytes -= evicted.len();

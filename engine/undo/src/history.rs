@@ -46,12 +46,7 @@ pub struct StepStatuses<'a> {
 
 impl<'a> StepStatuses<'a> {
     pub fn new(timeline: &'a Timeline) -> Self {
-        let head = timeline
-            .checkpoints
-            .iter()
-            .rfind(|checkpoint| checkpoint.head)
-            .map_or(CheckpointNumber::FIRST, |head| head.id.number());
-        Self::at(timeline, head)
+        Self::at(timeline, timeline.head())
     }
 
     /// Like [`new`](Self::new), but treats checkpoint `head` as the head.

@@ -38,7 +38,7 @@ use self::state::{App, Effect, Event, Exit, Setup};
 use self::workers::Workers;
 
 /// How long drawing waits for pending results, to avoid a frame that would be replaced at once.
-const GRACE: Duration = Duration::from_millis(2);
+const GRACE: Duration = Duration::from_millis(1);
 /// Like [`GRACE`], for the first frame, which would otherwise be empty.
 const FIRST_GRACE: Duration = Duration::from_millis(200);
 

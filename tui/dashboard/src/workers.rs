@@ -29,6 +29,8 @@ const JOBS_PER_KIND: usize = 2;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 /// The nice value of a query's thread.
 const BACKGROUND: i32 = 15;
+/// The dashboard stays open for long, and reads few objects twice.
+const CACHED_BYTES: usize = 3 << 20;
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(super) struct Workers {
@@ -89,6 +91,7 @@ impl Workers {
     /// Creates the workers, and starts a thread that polls the store for changes, since other processes write to it.
     pub(super) fn start(engine: &Engine, drivers: Drivers, events: &UnboundedSender<Event>) -> Self {
         share_memory_between_threads();
+        engine.store.limit_cache(CACHED_BYTES);
         let (watched, changes) = (engine.clone(), events.clone());
         let versions = move || (watched.timeline_version().unwrap_or(0), watched.span_version().unwrap_or(0));
         let mut known = versions();

@@ -78,7 +78,14 @@ pub(super) fn blame(session: &Session, args: &Blame) -> Result<()> {
     let (of, mut operands) = session.split(&args.operands, 1)?;
     let (console, path, at) =
         (&session.console, of.path(operands.next("PATH")?)?, session.moment(&of.sandbox, &args.at)?);
-    let found = belay_engine::file_history::blame(&of.sandbox, &path, at, args.encoding, None)?;
+    let found = belay_engine::file_history::blame(
+        &of.sandbox,
+        &of.sandbox.timeline()?,
+        &path,
+        at,
+        args.encoding,
+        None,
+    )?;
     let lines = || (1..).zip(found.text.lines().zip(found.authors.iter().flatten()));
     if console.is_json() {
         let entry = |(line, (text, author)): (u32, (&str, &Arc<Author>))| {

@@ -1,11 +1,13 @@
-//! Measures the dashboard on a pty, with 10,000 checkpoints, a stream of 5,000 files, 1 MiB of output and a trace of 4,000
+//! Measures the dashboard on a pty, with 10,000 steps and as many checkpoints, a stream of 5,000 files, 1 MiB of output and a trace of 4,000
 //! spans. The peer is tig on a git repository with as many commits. Also measures blame beside `git blame`.
 
 use std::fmt::Write;
 use std::fs;
 use std::time::{Duration, Instant};
 
-use belay_engine::checkpoint::checkpoint;
+use belay_base::risk::{Risk, Targets};
+use belay_engine::steps::beginning::Beginning;
+use belay_engine::steps::open::in_step;
 use belay_history::host::Host;
 use belay_tests::{Terminal, World, eventually};
 use belay_tracing::{Span, SpanStore};
@@ -65,10 +67,10 @@ pub(crate) fn run() {
     };
     view("output of 1 MiB", ("@[3g", "line 1 of"), "j");
     view("tree of 5,000 files", ("]3", "file_0000.rs"), "j");
-    view("stream, by lines", ("g\r", "fn item_"), "j");
+    view("stream, by lines", ("g\t", "fn item_"), "j");
     view("stream, by pages", ("", "fn item_"), "\x04");
     view("stream, by hunks", ("", "fn item_"), "n");
-    view("stream with blame", ("b", "from the start"), "j");
+    view("stream with blame", ("b", "#9999"), "j");
     view("log", ("b]]]]", "the log is intact"), "j");
     view("trace of 4,000 spans", ("x", " spans"), "j");
     row("idle, share of a core", format!("{:.2}%", idle_share(&terminal)), Some(format!("{:.2}%", peer.1)));
@@ -111,11 +113,14 @@ fn fill_store(world: &World) {
     let database = host.span_database();
     let sandbox = belay_engine::wiring::open(host, belay_agents::RULES).unwrap().sandbox("app").unwrap();
     for step in 1..CHECKPOINTS {
-        fs::write(world.project().join("long.rs"), step.to_string()).unwrap();
-        if step + 1 == CHECKPOINTS {
-            write_files("project", false);
-        }
-        checkpoint(&sandbox, Some(&format!("step {step}"))).unwrap();
+        let (line, judged) = (format!("step {step}"), (Risk::UNKNOWN, Targets::default()));
+        let write = || {
+            if step + 1 == CHECKPOINTS {
+                write_files("project", false);
+            }
+            fs::write(world.project().join("long.rs"), step.to_string())
+        };
+        in_step(&sandbox, &Beginning::new(&sandbox, "write", &line, &judged), "write", write).unwrap();
     }
     write_files("edited", true);
     world.write(

@@ -1,5 +1,6 @@
 //! Queries about the files of the diff that is in view.
 
+use belay_catalog::timeline::Timeline;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -30,6 +31,7 @@ const MOVE_TIME_LIMIT: Duration = Duration::from_secs(5);
 /// The diff in view, and how its files are to be read.
 pub(crate) struct Source {
     pub(crate) sandbox: Sandbox,
+    pub(crate) timeline: Arc<Timeline>,
     pub(crate) diff: Arc<Diff>,
     pub(crate) key: ContentKey,
     pub(crate) comments: Arc<[Comment]>,
@@ -135,8 +137,9 @@ impl Source {
             let change = &self.diff.files[file];
             let old = since.map_or((change.source(), pair.from), |number| (&change.path, number));
             // A side that has no such file, or no text in it, has no authors.
-            let authors = [(old.0, Moment::Checkpoint(old.1)), (&change.path, pair.to)]
-                .map(|(path, at)| blame(&self.sandbox, path, at, self.key.encoding, None).ok());
+            let authors = [(old.0, Moment::Checkpoint(old.1)), (&change.path, pair.to)].map(|(path, at)| {
+                blame(&self.sandbox, &self.timeline, path, at, self.key.encoding, None).ok()
+            });
             send(Event::Blame(self.key.clone(), file, authors));
         }
     }

@@ -176,6 +176,7 @@ impl App {
     pub(super) fn source(&self) -> Option<Source> {
         Some(Source {
             sandbox: self.sandbox()?.clone(),
+            timeline: Arc::clone(&self.history()?.timeline),
             diff: Arc::clone(&self.tree()?.diff),
             key: self.content_key()?,
             comments: Arc::clone(&self.current.notes.comments),

@@ -92,11 +92,7 @@ pub(crate) struct History {
 
 impl History {
     pub(crate) fn new(timeline: Timeline, saves_processes: bool) -> Self {
-        let head = timeline
-            .checkpoints
-            .iter()
-            .find(|checkpoint| checkpoint.head)
-            .map_or(CheckpointNumber::FIRST, |checkpoint| checkpoint.id.number());
+        let head = timeline.head();
         let saved_before = timeline.steps.iter().filter(|step| step.saved).map(|step| step.before).collect();
         let statuses = StepStatuses::new(&timeline);
         let undone =
