@@ -10,12 +10,12 @@ use belay_base::text::Encoding;
 use belay_base::words::{count, shortened};
 use belay_catalog::comments::{Anchor, Comment};
 use belay_history::sandbox::Sandbox;
-use belay_history::view::{Moment, View};
+use belay_history::view::Moment;
 use belay_tree::diff::lines::LineMap;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::file_history::blame;
+use crate::file_history::{Blame, blame};
 
 const MAX_TEXT_BYTES: usize = 4000;
 const MAX_CODE_BYTES: usize = 1500;
@@ -25,6 +25,8 @@ const MAX_CODE_BYTES: usize = 1500;
 pub struct Lines {
     pub path: TreePath,
     pub at: Moment,
+    /// The text of that version, if the user was shown it.
+    pub shown: Option<String>,
     /// The indices of the lines, counted from 0.
     pub range: Range<u32>,
     pub encoding: Encoding,
@@ -71,8 +73,11 @@ fn checked(text: &str) -> Result<String> {
 }
 
 pub fn add(sandbox: &Sandbox, lines: &Lines, text: &str) -> Result<Comment> {
-    let (Lines { path, at, range, encoding }, text) = (lines, checked(text)?);
-    let found = blame(sandbox, &sandbox.timeline()?, path, *at, *encoding, Some(range.clone()))?;
+    let (Lines { path, at, shown, range, encoding }, text) = (lines, checked(text)?);
+    let mut found = blame(sandbox, &sandbox.timeline()?, path, *at, *encoding, Some(range.clone()))?;
+    if let Some(shown) = shown.as_ref().filter(|shown| **shown != found.text) {
+        found = Blame { text: shown.clone(), authors: vec![None; shown.lines().count()] };
+    }
     if range.is_empty() || range.end as usize > found.authors.len() {
         return Err(Error::new(
             ErrorKind::UnknownPath,
@@ -136,7 +141,7 @@ pub fn place(sandbox: &Sandbox, comments: Vec<Comment>) -> Result<Vec<PlacedComm
     }
     let live = sandbox.view(Moment::Now)?;
     let place = |comment: Comment| {
-        let path = renamed(sandbox, &comment, &live).unwrap_or_else(|| comment.path.clone());
+        let path = sandbox.path_in(&live, &comment.path, comment.anchor.checkpoint);
         let text = live.files().read_text(&path, Encoding::default()).ok();
         let anchor = comment.anchor;
         let (lines, is_intact) =
@@ -156,14 +161,6 @@ pub fn place(sandbox: &Sandbox, comments: Vec<Comment>) -> Result<Vec<PlacedComm
         }
     };
     Ok(comments.into_iter().map(place).collect())
-}
-
-/// The new path of the comment's file, if the file has been renamed and its checkpoint is still there to tell.
-fn renamed(sandbox: &Sandbox, comment: &Comment, live: &View) -> Option<TreePath> {
-    live.files().find(&comment.path, true).ok().filter(Option::is_none)?;
-    let then = sandbox.view(Moment::Checkpoint(comment.anchor.checkpoint)).ok()?;
-    let mut changes = sandbox.changed_and_renamed(&then, live).ok()?.into_iter();
-    changes.find(|file| file.old_path.as_ref() == Some(&comment.path)).map(|file| file.path)
 }
 
 /// A short hash of each line. A line keeps its hash when it is indented.

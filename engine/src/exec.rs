@@ -1,8 +1,5 @@
 //! Runs a command in a sandbox, between two checkpoints.
 
-use crate::detached::{Launched, launch};
-use crate::output::{LiveOutput, Secrets};
-use belay_base::ids::StepId;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
@@ -13,6 +10,7 @@ use belay_backends::kinds::runner_of;
 use belay_backends::output::Relay;
 use belay_backends::program::{Exec, Process, Remote, Streams};
 use belay_base::error::{Error, Result, reason};
+use belay_base::ids::StepId;
 use belay_base::masking::mask;
 use belay_base::quoting::quote;
 use belay_base::risk::{Place, Risk};
@@ -21,6 +19,8 @@ use belay_tracing::{TraceContext, mark_failed};
 use belay_undo::recovery::lock_settled;
 use tracing::field::Empty;
 
+use crate::detached::{Launched, launch};
+use crate::output::{LiveOutput, Secrets};
 use crate::steps::beginning::Beginning;
 use crate::steps::open::{Finished, OpenStep};
 

@@ -14,12 +14,10 @@ use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::names::random;
 use belay_base::path::path_bytes;
-
 use belay_history::restore::write_copy::write_copy;
 use belay_history::sandbox::Sandbox;
 use belay_store::lock::{Access, Lock};
 use belay_store::{Store, at, private_directory};
-
 use belay_tree::handles;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;

@@ -1,5 +1,7 @@
 //! The processes that are running in a sandbox, each with the step that started it.
 
+use std::path::{Path, PathBuf};
+
 use belay_base::error::Result;
 use belay_base::ids::StepNumber;
 use belay_base::masking::mask;
@@ -36,9 +38,7 @@ fn on_host(sandbox: &Sandbox, timeline: &Timeline) -> Vec<RunningProcess> {
     let (roots, own) = (sandbox.host_paths(), Vec::from_iter(processes::ancestry(std::process::id())));
     let describe = |process: Process| {
         let pid = process.pid();
-        let is_inside =
-            processes::directory_of(pid).is_some_and(|here| roots.iter().any(|root| here.starts_with(root)));
-        let step = starter_on_host(process, is_inside, &timeline.steps);
+        let (is_inside, step) = (works_in(&roots, pid), starter_on_host(process, &roots, &timeline.steps));
         let words = processes::arguments_of(pid).filter(|_| is_inside || step.is_some())?;
         let command = Vec::from_iter(words.iter().map(|word| word.to_string_lossy())).join(" ");
         Some(RunningProcess {
@@ -58,21 +58,34 @@ fn on_host(sandbox: &Sandbox, timeline: &Timeline) -> Vec<RunningProcess> {
         .collect()
 }
 
-/// The newest step that is known to have started `process`. For a process that works in the folder and has lost its
+fn works_in(roots: &[PathBuf], pid: u32) -> bool {
+    processes::directory_of(pid).is_some_and(|here| roots.iter().any(|root| here.starts_with(root)))
+}
+
+/// The newest step that is known to have started `process`. For a process that comes from the folder and has lost its
 /// parent, it is enough that the step was running when the process began.
-fn starter_on_host(process: Process, is_inside: bool, steps: &[Step]) -> Option<&Step> {
+fn starter_on_host<'a>(process: Process, roots: &[PathBuf], steps: &'a [Step]) -> Option<&'a Step> {
     let family = Vec::from_iter(processes::ancestry(process.pid()).filter_map(Process::find));
     let trace = processes::variable_of(process.pid(), "TRACEPARENT").unwrap_or_default();
-    let (started, is_orphan) = (process.started_at(), family.len() == 1);
+    // A daemon leaves the folder, and its environment still says where it was started.
+    let is_in_roots = |name: &&str| {
+        processes::variable_of(process.pid(), name)
+            .is_some_and(|path| roots.iter().any(|root| Path::new(&path).starts_with(root)))
+    };
+    let is_inside = works_in(roots, process.pid()) || ["PWD", "OLDPWD"].iter().any(is_in_roots);
+    let started = process.started_at();
     let is_starter = |step: &&Step| {
         let was_running = || {
             step.ended_at.map_or(step.running, |end| started <= end)
                 && !process.started_before(step.started_at)
         };
+        let is_orphan = || {
+            !family.iter().any(|above| above.started_before(step.started_at) && works_in(roots, above.pid()))
+        };
         let is_below_waiter = family.iter().skip(1).any(|above| above.pid() == step.waiter);
         step.processes.iter().any(|left| family.contains(left))
             || (step.session.is_none() && step.trace_id.as_ref().is_some_and(|id| trace.contains(id)))
-            || ((is_below_waiter || (is_inside && is_orphan)) && was_running())
+            || ((is_below_waiter || is_inside) && was_running() && (is_below_waiter || is_orphan()))
     };
     steps.iter().rfind(is_starter)
 }

@@ -72,7 +72,7 @@ fn ps_lists_a_folders_servers_with_their_ports_and_steps() {
     let first = world.json("exec --detach -- python3 -um http.server -b 127.0.0.1 8711")["pid"].clone();
     world
         .conversation("one")
-        .run("python3 -m http.server -b 127.0.0.1 8712 >/dev/null 2>&1 & echo $! > ../pid");
+        .run("(cd /; setsid python3 -m http.server -b 127.0.0.1 8712 >/dev/null 2>&1 & echo $! > ~/pid)");
     let listed = || {
         let mut all = fields(&world.json("ps"), &["ports", "step"]);
         all.sort();

@@ -27,11 +27,14 @@ fn a_driver_reads_a_copy_and_can_neither_change_the_host_nor_run_the_sandboxs_fi
     let command = format!("zcat \"$1\"; rm \"$1\"; sh tool; touch {outside}; true");
     world.configure(&format!("[diff.gzip]\npaths = ['*.gz']\ncommand = '{command}'\n[diff.broken]\npaths = '*.bad'\ncommand = 'cat none'"));
     let converted = world.json("diff --step 1 --stat -- a.gz")["converted"].clone();
-    assert_eq!(converted, json!([{"path": "a.gz", "driver": "gzip", "removed": ["old"], "added": ["new"]}]));
+    assert_eq!(
+        converted,
+        json!([{"path": "a.gz", "driver": "gzip", "removed": ["old"], "added": ["new"], "error": null}])
+    );
     assert!(!world.run("diff --step 1 --side-by-side -- a.gz").contains("mine"));
     assert_eq!(world.sh("zcat a.gz; test ! -e ../escaped"), "new\n");
     assert_has(
-        &world.try_run("diff --step 1 --stat").stderr,
+        &world.run("diff --step 1 --stat"),
         "the diff driver broken failed on b.bad at app-ckpt-0: exit code 1. cat: none",
     );
     assert_has(&world.run("diff --step 1 --patch"), "Binary files a/a.gz and b/a.gz differ");
@@ -49,8 +52,14 @@ fn a_migration_of_a_running_postgres_in_a_folder_shows_as_schema_and_rows() {
     world.track();
     world.run(&format!("exec -- {}", sql(MIGRATION)));
     let (listed, shown) = (world.run("diff --step 1"), world.try_run("diff --step 1 --stat --json"));
+    world.run("exec -- sh -c 'echo host all all 0.0.0.0/0 trust >> data/pg_hba.conf'");
     let still_serves = world.sh(&format!("{}; {control} stop", sql("SELECT count(*) FROM stock")));
     assert_eq!(still_serves.trim(), "2");
+    assert_eq!(
+        world.json("diff --step 2 --stat")["converted"][0]["added"],
+        json!(["pg_hba.conf: host all all 0.0.0.0/0 trust"])
+    );
+    assert_has(&world.run("diff --step 2 -- data/pg_hba.conf"), "M data/pg_hba.conf\n");
     assert_has(&listed, "\n  M data/  --side-by-side shows it through the postgres driver\n");
     assert_migration(&serde_json::from_str::<Value>(&shown.succeeded("diff")).unwrap()["converted"][0]);
 }

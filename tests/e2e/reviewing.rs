@@ -235,6 +235,19 @@ fn one_key_opens_the_line_in_the_editor_which_gets_the_keyboard() {
         .see(&["Timeline"])
         .press("2g")
         .see(&["+ quite right"]);
+    world.sh("mkdir lib; mv app.py lib/moved.py; sed -i 1d lib/moved.py");
+    let terminal = open_on_hunk(&world);
+    terminal
+        .press("O")
+        .see(&["editing +20"])
+        .press("unwanted\r")
+        .see(&["Timeline"])
+        .press("u")
+        .see(&["enter undo"])
+        .see(&["removes"])
+        .press(ENTER)
+        .see(&["took back"]);
+    assert_eq!(world.sh("sed -n 20,21p lib/moved.py"), "line 20\nline 21\n");
 }
 
 #[test]

@@ -1,14 +1,13 @@
 //! Reads the user's settings from `config.toml`.
 
-use belay_engine::diff_drivers::{Driver, Drivers};
-use belay_themes::Setting;
 use std::path::PathBuf;
 
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_dashboard::Keymap;
+use belay_engine::diff_drivers::{Driver, Drivers};
 use belay_environment as environment;
 use belay_store::Limits;
-use belay_themes::{Source, Theme};
+use belay_themes::{Setting, Source, Theme};
 
 pub(crate) struct Config {
     /// The file that was read, if there was one.

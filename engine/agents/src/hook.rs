@@ -1,6 +1,5 @@
 //! What belay does for each event of an agent.
 
-use belay_catalog::comments::Strays;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
@@ -9,6 +8,7 @@ use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::progress::{Progress, Reporter};
 use belay_base::risk::{Effect, Place, Reach};
+use belay_catalog::comments::Strays;
 use belay_catalog::steps::StepState;
 use belay_engine::steps::footprint::recheck_before;
 use belay_history::draft::Recheck;

@@ -1,12 +1,11 @@
 //! Starts helper processes: further instances of the same program, for work that outlives the command that started it.
 
-use belay_base::ids::StepId;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, ChildStdout, Command, Stdio};
 
 use belay_base::error::{Context, Result};
-use belay_base::ids::{RunNumber, SandboxId};
+use belay_base::ids::{RunNumber, SandboxId, StepId};
 use belay_catalog::moves::HeadMove;
 use belay_tracing::{Collector, TraceContext};
 use belay_wire::inside::Request;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use belay_base::error::Result;
 use belay_base::ids::CheckpointNumber;
+use belay_base::path::TreePath;
 use belay_tree::changes::{Changes, FileChange, detect_renames};
 use belay_tree::diff::Diff;
 use belay_tree::files::Files;
@@ -120,6 +121,16 @@ impl Sandbox {
     /// The changed files alone. This is cheaper than a whole [`Diff`], since it skips packages and renames.
     pub fn changed_files(&self, from: &View, to: &View) -> Result<Vec<FileChange>> {
         Ok(self.walk(from, to)?.files)
+    }
+
+    /// The path in `live` of the file that checkpoint `then` has at `path`. It is `path` unless a rename is known.
+    pub fn path_in(&self, live: &View, path: &TreePath, then: CheckpointNumber) -> TreePath {
+        let renamed = || {
+            live.files().find(path, true).ok().filter(Option::is_none)?;
+            let changes = self.changed_and_renamed(&self.view(Moment::Checkpoint(then)).ok()?, live).ok()?;
+            changes.into_iter().find(|file| file.old_path.as_ref() == Some(path))
+        };
+        renamed().map_or_else(|| path.clone(), |file| file.path)
     }
 
     /// Like [`changed_files`](Self::changed_files), but also detects renames.

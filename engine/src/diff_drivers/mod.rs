@@ -76,7 +76,8 @@ impl Drivers {
     }
 
     /// Finds the paths of `diff` that have a driver. The changes in a directory that has one become a single change.
-    pub fn assign(&self, diff: &mut Diff) -> Result<Assigned> {
+    /// A directory is left as it is if the user has `named` a path inside it.
+    pub fn assign(&self, diff: &mut Diff, named: &[TreePath]) -> Result<Assigned> {
         let (mut directories, mut assigned) = (HashMap::<TreePath, bool>::new(), Assigned::new());
         let mut try_path = |path: TreePath, is_directory: bool| {
             for driver in &self.0 {
@@ -92,6 +93,11 @@ impl Drivers {
         {
             let mut above = Vec::from_iter(file.path.parent().iter().flat_map(TreePath::ancestors));
             above.sort();
+            above.retain(|own| {
+                named
+                    .iter()
+                    .all(|path| *path == diff.full_path(own) || !path.starts_with(&diff.full_path(own)))
+            });
             for directory in above {
                 let is_taken = match directories.get(&directory) {
                     Some(&known) => known,

@@ -1,4 +1,4 @@
-# Prints the roles, schemas and rows of the PostgreSQL cluster in the directory $1, which is a throwaway copy.
+# Prints the settings, roles, schemas and rows of the PostgreSQL cluster in the directory $1, which is a throwaway copy.
 set -eu
 cd "$1"
 version=$(tr -cd 0-9. <PG_VERSION)
@@ -11,6 +11,11 @@ if [ -n "$server" ] && [ "/proc/$server/cwd" -ef . ]; then
     kill -QUIT "$server"
     while [ "/proc/$server/cwd" -ef . ]; do sleep 0.1; done
 fi
+find . -maxdepth 2 -type f -name '*.conf' | sort | while IFS= read -r file; do
+    awk -v name="${file#./}" '!/^[ \t]*(#|$)/ { print name ": " $0 }' "$file"
+done
+# Files that are not the server's own.
+find . -maxdepth 1 -type f ! -name '*.conf' ! -name 'postmaster.*' | sort | while IFS= read -r file; do cksum "$file"; done
 # The cluster's own settings could start programs or reach other servers, so none of them is used.
 rm -f postmaster.pid postgresql.auto.conf standby.signal recovery.signal
 work=$(mktemp -d)
@@ -52,8 +57,10 @@ until pg_isready -q -d template1; do
 done
 
 query() { psql -X -q -A -t -v ON_ERROR_STOP=1 "$@"; }
-query -d template1 -c "SELECT 'role ' || rolname || CASE WHEN rolsuper THEN ', superuser' ELSE '' END
-    FROM pg_roles WHERE rolname !~ '^pg_' ORDER BY 1"
+query -d template1 -c "SELECT 'role ' || rolname || ' ' || (to_jsonb(a) - 'oid' - 'rolname' - 'rolpassword')
+    || coalesce(', password ' || left(md5(rolpassword), 8), '') FROM pg_authid a WHERE rolname !~ '^pg_'
+    UNION ALL SELECT 'role ' || member::regrole || ' is in ' || roleid::regrole FROM pg_auth_members
+    WHERE member::regrole::text !~ '^pg_' ORDER BY 1"
 query -d template1 -c "SELECT datname FROM pg_database WHERE datallowconn AND NOT datistemplate ORDER BY 1" >"$work/databases"
 while IFS= read -r PGDATABASE; do
     export PGDATABASE
@@ -66,15 +73,16 @@ while IFS= read -r PGDATABASE; do
 SELECT format(
     $$SELECT %1$L || ': ' || count(*) || CASE WHEN count(*) = 1 THEN ' row' ELSE ' rows' END
             || CASE WHEN count(*) > 20000 THEN ', of which 20000 are listed; digest ' || sum(hashtext(t.*::text)) ELSE '' END
-        FROM ONLY %1$s t$$, name),
+        || %2$L FROM ONLY %1$s t$$, name, remark),
     format($$SELECT %1$L || ' ' || to_json(t.*) FROM ONLY %1$s t ORDER BY %2$s LIMIT 20000$$, name, coalesce(key, 't.*::text'))
 FROM (
-    SELECT c.oid::regclass::text AS name, (
+    SELECT c.oid::regclass::text AS name,
+        CASE relpersistence WHEN 'u' THEN '; unlogged, so a copy of a running server has none' ELSE '' END AS remark, (
         SELECT string_agg('t.' || quote_ident(attname), ', ' ORDER BY attnum) FROM pg_index
         JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey) WHERE indrelid = c.oid AND indisprimary
     ) AS key
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE relkind = 'r' AND relpersistence = 'p' AND nspname !~ '^pg_|^information_schema$'
+    WHERE relkind = 'r' AND relpersistence != 't' AND nspname !~ '^pg_|^information_schema$'
 ) AS tables ORDER BY name \gexec
 END
 done <"$work/databases"

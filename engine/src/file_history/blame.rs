@@ -3,7 +3,6 @@
 //! The lines are followed back through the file's versions. A line belongs to the change before which it was not there.
 //! An undo or a restore writes no lines of its own, so the lines that it brought back are looked for in older versions.
 
-use belay_catalog::timeline::Timeline;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -13,6 +12,7 @@ use belay_base::path::TreePath;
 use belay_base::text::Encoding;
 use belay_catalog::checkpoints::Cause;
 use belay_catalog::runs::Run;
+use belay_catalog::timeline::Timeline;
 use belay_history::sandbox::Sandbox;
 use belay_history::view::{Moment, View};
 use belay_tree::changes::have_same_bytes;

@@ -1,6 +1,5 @@
 //! The versions of one path, and who made each.
 
-use super::actor_of;
 use std::collections::HashSet;
 
 use belay_base::error::{Error, ErrorKind, Result};
@@ -8,7 +7,6 @@ use belay_base::ids::{CheckpointNumber, StepNumber};
 use belay_base::names::CheckpointId;
 use belay_base::path::TreePath;
 use belay_catalog::checkpoints::{Cause, Checkpoint};
-
 use belay_history::sandbox::Sandbox;
 use belay_history::view::{Moment, View};
 use belay_tree::changes::{Change, FileChange, as_old_path_field};
@@ -18,7 +16,7 @@ use belay_undo::steps::Makers;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::Past;
+use super::{Past, actor_of};
 
 /// One change to a path.
 #[derive(Clone, Debug, Serialize)]

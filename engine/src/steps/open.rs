@@ -3,10 +3,8 @@
 use std::io;
 
 use belay_base::error::{Context, Error, Result};
-
 use belay_base::names::CheckpointId;
 use belay_base::sys::processes::Process;
-
 use belay_catalog::checkpoints::{Cause, Checkpoint};
 use belay_catalog::steps::{Ending, Step, StepState};
 use belay_history::draft::{Draft, Recheck};

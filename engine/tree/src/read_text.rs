@@ -1,13 +1,11 @@
 //! Reads a file as text, whole or with its credentials masked.
 
-use crate::files::{FileKind, Node};
-use belay_base::error::Result;
-use belay_base::error::{Error, ErrorKind};
+use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::masking::{MASK, begins_private_key, is_for_credentials, mask_lines};
 use belay_base::path::TreePath;
 use belay_base::text::{Encoding, Text};
 
-use crate::files::Files;
+use crate::files::{FileKind, Files, Node};
 
 const MAX_BYTES: u64 = 16 << 20;
 

@@ -345,7 +345,7 @@ impl Application<'_> {
         let notice = |paths: &[TreePath], kept: &[Kept]| {
             let report = News::of_files(
                 &self.request.goal,
-                self.intent.steps.clone(),
+                self.intent.steps.iter().filter(|step| !plan.spared.contains(&step.step)).cloned().collect(),
                 (paths, kept),
                 sessions.clone(),
             );
@@ -353,6 +353,7 @@ impl Application<'_> {
         };
         let mut wanted = self.new_move(guard, notice(&paths, &plan.findings.kept));
         wanted.kept = plan.findings.kept.iter().map(|kept| kept.path.clone()).collect();
+        wanted.steps.retain(|step| !plan.spared.contains(step));
         if paths.is_empty() && !wanted.kept.is_empty() && plan.findings.kept.iter().all(|kept| kept.asked) {
             wanted.steps.clear();
         }

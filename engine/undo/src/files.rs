@@ -1,7 +1,5 @@
 //! Plans the file changes of an undo, reject, restore or redo that is not done by a rewind.
 
-use crate::lines::LineEdit;
-use belay_history::tracked::Tracked;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -15,6 +13,7 @@ use belay_catalog::moves::Choice;
 use belay_catalog::steps::{Step, StepState};
 use belay_history::outside;
 use belay_history::restore::transition::check_replaceable;
+use belay_history::tracked::Tracked;
 use belay_history::view::Moment;
 use belay_tree::left_out::LeftOutReason;
 use belay_tree::sqlite::Additions;
@@ -24,6 +23,7 @@ use bstr::ByteSlice;
 use crate::change::{Area, Change};
 use crate::history::{History, Stretch};
 use crate::intent::{Intent, Method, already_undone};
+use crate::lines::LineEdit;
 use crate::planner::{Findings, Planner, Rules};
 use crate::request::{Conflict, Kept, Request, UnitChange, cannot_keep};
 use crate::subject::Subject;
@@ -38,6 +38,8 @@ pub struct FilePlan {
     pub outside_paths: Vec<TreePath>,
     /// The paths that changed while the steps ran, but that the steps did not change.
     pub others: BTreeSet<TreePath>,
+    /// The steps whose changes are all kept, as the user asked.
+    pub spared: Vec<StepNumber>,
     pub warnings: Vec<String>,
     /// Whether the plan may also take back edits that no step made.
     pub may_lose_edits: bool,
@@ -113,7 +115,11 @@ impl<'a> History<'a> {
         check_kept(&request.choice, &plan)?;
         let since = intent.steps.first().filter(|_| intent.redoes.is_none()).map(|first| first.before);
         let since = since
-            .or(if let Method::Lines(edit) = &intent.method { Some(edit.from) } else { None })
+            .or(if let Method::Lines(edit) = &intent.method {
+                edit.to.checkpoint().or(Some(self.standing.head))
+            } else {
+                None
+            })
             .or(intent.redoes.as_ref().map(|last| last.target))
             .unwrap_or(CheckpointNumber::FIRST);
         for (area, subject, conflict) in plan.findings.conflicts.iter_mut().take(4 * LISTED) {
@@ -132,6 +138,7 @@ impl<'a> History<'a> {
         let mut planner = self.planner(rules, &outside_paths)?;
         let (mut others, mut warnings, mut may_lose_edits, mut has_changes) =
             (BTreeSet::new(), Vec::new(), false, false);
+        let mut spared = Vec::new();
         for step in steps.iter().rev() {
             let mut owned = self.owned(step, &self.standing.live_stretches(step))?;
             if self.standing.is_undone(step) {
@@ -154,7 +161,9 @@ impl<'a> History<'a> {
             others.extend(owned.others);
             let unsaved = owned.unsaved.into_iter().filter(|left| left.reason != LeftOutReason::Discarded);
             unsaved.for_each(|left| planner.keep(Kept::unsaved(left.path, left.reason)));
+            let (is_idle, known) = (owned.changes.is_empty(), planner.findings.chosen);
             planner.reverse(owned.changes, additions_of(step))?;
+            spared.extend((!is_idle && planner.findings.chosen == known).then_some(step.step));
         }
         let mut plan = self.finish(planner, outside_paths)?;
         let is_idle = plan.findings.reversed.is_empty()
@@ -187,7 +196,7 @@ impl<'a> History<'a> {
             )
         }));
         plan.may_lose_edits |= may_lose_edits;
-        Ok(FilePlan { others, warnings, ..plan })
+        Ok(FilePlan { others, spared, warnings, ..plan })
     }
 
     /// The `changes` that are at or below one of `paths`, which are sandbox paths.
@@ -259,9 +268,13 @@ impl<'a> History<'a> {
     }
 
     fn plan_lines(&'a self, rules: Rules, edit: &LineEdit) -> Result<FilePlan> {
+        let live = self.sandbox.view_with(self.standing.head, "now".to_owned(), self.live()?.to_vec())?;
+        let path = edit
+            .to
+            .checkpoint()
+            .map_or_else(|| edit.path.clone(), |then| self.sandbox.path_in(&live, &edit.path, then));
         let holding = |(index, directory): (usize, &Tracked)| {
-            let path = edit
-                .path
+            let path = path
                 .strip_prefix(&directory.place)
                 .filter(|_| !directory.is_repository() && !directory.is_read_only)?;
             Some((Area::Saved(index), path))
@@ -372,6 +385,7 @@ impl<'a> History<'a> {
             findings,
             outside_paths,
             others: BTreeSet::new(),
+            spared: Vec::new(),
             warnings: Vec::new(),
             may_lose_edits,
         })

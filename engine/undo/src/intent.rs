@@ -1,6 +1,5 @@
 //! Finds the steps, or the checkpoint, that a request refers to.
 
-use crate::lines::LineEdit;
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::{CheckpointNumber, RunNumber, StepNumber};
 use belay_base::path::TreePath;
@@ -12,6 +11,7 @@ use belay_tree::changes::is_noise;
 
 use crate::change::Change;
 use crate::history::History;
+use crate::lines::LineEdit;
 use crate::ownership::Owned;
 use crate::request::{Goal, Request};
 use crate::restore_paths::real_paths;

@@ -18,6 +18,7 @@ mod intent;
 pub mod lines;
 pub mod merge;
 pub mod notice;
+mod own_lines;
 mod ownership;
 pub mod plan;
 mod planner;

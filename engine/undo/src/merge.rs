@@ -2,9 +2,9 @@
 //!
 //! Lines are matched as git matches them, and edits that touch count as a conflict, as they do in `git merge-file`.
 
-use belay_base::text::Text;
 use std::ops::Range;
 
+use belay_base::text::Text;
 use gix_imara_diff::{Algorithm, Diff, InternedInput};
 
 /// Larger files are not merged: they are restored whole or not at all.

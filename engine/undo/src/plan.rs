@@ -1,6 +1,5 @@
 //! Computes what a request would do, without changing anything.
 
-use crate::merge::Clash;
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::names::{CheckpointId, SandboxName};
@@ -22,6 +21,7 @@ use crate::checks::prepare_for;
 use crate::files::FilePlan;
 use crate::history::History;
 use crate::intent::{Intent, Method};
+use crate::merge::Clash;
 use crate::preview::{Preview, preview_of_rewind};
 use crate::request::{Conflict, Goal, Kept, Request, refuse};
 use crate::subject::Subject;

@@ -63,6 +63,8 @@ pub struct Findings {
     pub databases: BTreeSet<(Area, TreePath)>,
     /// The indexes of the entries in [`Choice::only`] that matched a change.
     pub matched: BTreeSet<usize>,
+    /// How many changes were chosen to be reversed, and not left out by a [`Choice`].
+    pub chosen: usize,
 }
 
 pub struct Planner<'a> {
@@ -117,6 +119,7 @@ impl<'a> Planner<'a> {
         for change in changes {
             chosen.extend(self.is_chosen(&change)?.then_some(change));
         }
+        self.findings.chosen += chosen.len();
         chosen.sort_by(|a, b| (b.round, a.area, a.subject.path()).cmp(&(a.round, b.area, b.subject.path())));
         let mut made_directories = Vec::new();
         for round in chosen.chunk_by(|a, b| a.round == b.round) {
@@ -386,12 +389,12 @@ impl<'a> Planner<'a> {
         };
         self.findings.matched.extend(lines.iter().filter(has_hunk).map(|(index, _)| index));
         let only = Vec::from_iter(lines.iter().map(|(_, line)| *line));
-        Ok((self.merge(change, texts, Scope::Hunks(&only)), view))
+        Ok((self.merge(change, |clashes| merge::reverse_noting(texts, Scope::Hunks(&only), clashes)), view))
     }
 
-    fn merge(&mut self, change: &Change, texts: [&[u8]; 3], scope: Scope) -> Merged {
+    fn merge(&mut self, change: &Change, merge: impl FnOnce(&mut Vec<Clash>) -> Merged) -> Merged {
         let (mut clashes, path) = (Vec::new(), self.shown(change));
-        let merged = merge::reverse_noting(texts, scope, &mut clashes);
+        let merged = merge(&mut clashes);
         self.findings.clashes.extend(clashes.into_iter().map(|clash| (path.clone(), clash)));
         merged
     }
@@ -417,7 +420,7 @@ impl<'a> Planner<'a> {
         };
         let (text, with) =
             (view.read(&live)?, |text| view.make_file(text).map(|body| Some(Entry { body, ..live.clone() })));
-        let resolution = match self.merge(&change, [&edit.wanted, &edit.shown, &text], Scope::PickedLines) {
+        let resolution = match self.merge(&change, |clashes| edit.merge_into(&text, clashes)) {
             Merged::Clean(merged) if merged == text => {
                 return Err(Error::new(ErrorKind::NothingToUndo, "these lines have been taken back already"));
             }

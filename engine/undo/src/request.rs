@@ -1,6 +1,5 @@
 //! The requests that a front end can make, and the conflicts, kept paths and details that it gets back.
 
-use crate::lines::LineEdit;
 use belay_base::error::{Error, ErrorKind, Remedy};
 use belay_base::ids::{CheckpointNumber, RunNumber, StepNumber};
 use belay_base::names::{CheckpointId, SandboxName};
@@ -12,6 +11,8 @@ use belay_catalog::steps::Step;
 use belay_tree::files::LeftOut;
 use belay_tree::left_out::LeftOutReason;
 use serde::Serialize;
+
+use crate::lines::LineEdit;
 
 const LISTED: usize = 5;
 

@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::{CheckpointNumber, SessionId, StepNumber};
 use belay_base::path::TreePath;
+use belay_catalog::checkpoints::{Cause, Checkpoint};
 use belay_catalog::runs::Run;
 use belay_catalog::steps::{Step, StepState};
 use belay_catalog::timeline::Timeline;
@@ -15,10 +16,9 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::change::{Area, Change};
-use crate::history::Stretch;
-use crate::history::{History, StepStatuses};
+use crate::history::{History, StepStatuses, Stretch};
+use crate::own_lines::with_others_edits;
 use crate::subject::Subject;
-use belay_catalog::checkpoints::{Cause, Checkpoint};
 
 /// A function that returns the diff of the changes that belong to a step.
 pub type DiffOf<'a> = dyn Fn(&Step) -> Result<Diff> + 'a;
@@ -141,10 +141,11 @@ fn diff_by(sandbox: &Sandbox, history: &History, steps: &[&Step]) -> Result<Diff
     let to = ends.max_by_key(|to| {
         if let Moment::Checkpoint(number) = to { *number } else { CheckpointNumber(u64::MAX) }
     });
-    let mut diff = sandbox.diff(Moment::Checkpoint(from), to.unwrap_or(Moment::Checkpoint(from)))?;
+    let mut changes = Vec::new();
     let (mut exact, mut trees, mut outside) = (HashSet::new(), HashSet::new(), BTreeSet::new());
     for (step, stretches) in steps.iter().zip(&stretches) {
-        for change in history.owned(step, stretches)?.changes {
+        let mut own = history.owned(step, stretches)?.changes;
+        for change in &own {
             let place = history.place(change.area);
             match (change.area, &change.subject) {
                 (Area::Outside, subject) => {
@@ -156,7 +157,21 @@ fn diff_by(sandbox: &Sandbox, history: &History, steps: &[&Step]) -> Result<Diff
                 (_, subject) => exact.extend(subject.files().iter().map(|path| place.below(path))),
             }
         }
+        own.sort_by_key(|change| change.round);
+        changes.extend(own.into_iter().filter(|_| steps.len() > 1));
     }
+    let (mut old, new) =
+        (sandbox.view(Moment::Checkpoint(from))?, sandbox.view(to.unwrap_or(Moment::Checkpoint(from)))?);
+    if !changes.is_empty() {
+        let folders = (0..sandbox.folders().len())
+            .map(|index| with_others_edits(index, [old.folder(index), new.folder(index)], &changes));
+        old = sandbox.view_with(
+            from,
+            sandbox.name.checkpoint(from).to_string(),
+            folders.collect::<Result<_>>()?,
+        )?;
+    }
+    let mut diff = sandbox.compare(&old, &new)?;
     let is_own = |path: &TreePath| {
         let is_on_disk = sandbox.capabilities().saves_system_files
             && history.directories.iter().all(|mount| !path.starts_with(&mount.place));

@@ -197,3 +197,20 @@ fn looking_at_the_damage_does_not_hide_it() {
     assert_has(&outcome.stdout, "DELETE FROM t");
     assert_eq!(world.sh("sqlite3 app.db 'SELECT * FROM t'"), "1\n");
 }
+
+#[test]
+fn a_runs_diff_leaves_out_the_lines_that_others_wrote_in_the_same_file() {
+    let world = World::new();
+    world.sh("seq 30 > a; touch b");
+    world.track();
+    let (one, two) = (world.conversation("one"), world.conversation("two"));
+    one.run("sed -i 2s/$/-one/ a");
+    two.run("sed -i 15s/$/-two/ a");
+    one.run("sed -i 28s/$/-one/ a");
+    world.sh("sed -i 8s/$/-mine/ a");
+    one.run("echo x > b");
+    assert_eq!(world.sh("$BELAY diff --run app-run-1 --patch | grep '^+[0-9x]'"), "+2-one\n+28-one\n+x\n");
+    one.stop();
+    world.run("run reject app-run-1 --keep b -y");
+    assert_eq!(crate::fields(&world.json("step ls"), &["undone"]), ["true", "false", "true", "false"]);
+}

@@ -62,6 +62,8 @@ pub struct Settings {
 }
 
 pub fn run(engine: &Engine, settings: Settings, mut start: Start) -> Result<()> {
+    // The command line's reporter would draw over the dashboard. Each job brings a reporter of its own.
+    let engine = &engine.with_reporter(std::sync::Arc::new(belay_base::progress::Silent));
     let directory = environment::current_directory().ok();
     start.sandbox =
         start.sandbox.or_else(|| Some(sandbox_holding(engine, directory.as_ref()?).ok()?.name().clone()));

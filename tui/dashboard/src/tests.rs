@@ -1,9 +1,5 @@
 //! Sends scripted keys to a dashboard of a real folder, and checks the screen. Jobs run inline, and time is fixed.
 
-use belay_base::path::TreePath;
-use belay_engine::comments::Lines;
-use belay_history::view::Moment;
-use serde_json::json;
 use std::collections::VecDeque;
 use std::fs;
 use std::fs::File;
@@ -14,10 +10,13 @@ use belay_agents::hook::Caller;
 use belay_agents::known::Agent;
 use belay_backends::folder::create_folder;
 use belay_backends::program::{Exec, Streams};
+use belay_base::path::TreePath;
 use belay_base::progress::{Progress, Reporter};
+use belay_engine::comments::Lines;
 use belay_history::host::Host;
 use belay_history::sandbox::{Engine, Sandbox, SandboxKind, SandboxState};
 use belay_history::tracked::FolderOptions;
+use belay_history::view::Moment;
 use belay_themes::{Depth, Theme};
 use belay_tracing::Span;
 use belay_undo::apply::apply;
@@ -28,10 +27,10 @@ use crossterm::event::KeyCode;
 use jiff::{SignedDuration, Timestamp};
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
+use serde_json::json;
 
-use super::jobs::Query;
 use super::keys::Key;
-use super::state::{App, Effect, Event, History, Setup};
+use super::state::{App, Effect, Event, History, Query, Setup};
 use super::{Keymap, Start, draw};
 
 const NOW: Timestamp = Timestamp::constant(3600, 0);
@@ -238,6 +237,7 @@ impl Fixture {
         let lines = Lines {
             path: TreePath::default().join("shop.py"),
             at: Moment::Now,
+            shown: None,
             range: 26..27,
             encoding: Default::default(),
         };

@@ -1,8 +1,5 @@
 //! Runs jobs in the background, so that drawing never waits. A new query cancels the older one of the same kind.
 
-use super::jobs::Errand;
-use belay_engine::diff_drivers::Drivers;
-use belay_history::sandbox::Sandbox;
 use std::collections::HashMap;
 use std::mem::{Discriminant, discriminant};
 use std::panic::AssertUnwindSafe;
@@ -15,14 +12,14 @@ use std::time::{Duration, Instant};
 use belay_base::error::{Error, ErrorKind};
 use belay_base::progress::{Progress, Reporter};
 use belay_base::sys::heap::share_memory_between_threads;
-use belay_history::sandbox::Engine;
+use belay_engine::diff_drivers::Drivers;
+use belay_history::sandbox::{Engine, Sandbox};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::jobs::{Operation, Query};
 use super::link::{Link, Order};
-use super::state::Event;
+use super::state::{Errand, Event, Operation, Query};
 
 /// Allows a new job to start while the cancelled one before it is still finishing.
 const JOBS_PER_KIND: usize = 2;

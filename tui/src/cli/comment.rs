@@ -51,7 +51,8 @@ fn add(session: &Session, operands: &[OsString]) -> Result<()> {
     let (path, range) = parse_place(&place).ok_or_else(|| {
         Error::usage(format!("{place:?} names no lines")).with_hint("write src/app.py:12 or src/app.py:12-14")
     })?;
-    let lines = Lines { path: of.path(path)?, at: Moment::Now, range, encoding: Default::default() };
+    let lines =
+        Lines { path: of.path(path)?, at: Moment::Now, shown: None, range, encoding: Default::default() };
     let comment = comments::add(&of.sandbox, &lines, &operands.text("TEXT")?)?;
     let (console, comment) = (&session.console, comments::place(&of.sandbox, vec![comment])?.remove(0));
     console.result(&comment, || print(console, &comment));

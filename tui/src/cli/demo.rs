@@ -1,22 +1,20 @@
 //! `belay demo`: sets up a small shop with real commands. A scripted agent then improves it, and wrecks it.
 
-use belay_agents::scripted::ScriptedAgent;
-use belay_backends::machine::mount::Mount;
-use belay_base::path::TreePath;
 use std::fs;
-
 use std::path::Path;
 
+use belay_agents::scripted::ScriptedAgent;
 use belay_backends::folder::create_folder;
 use belay_backends::info::info;
+use belay_backends::machine::mount::Mount;
 use belay_backends::machine::options::MachineOptions;
 use belay_backends::program::{Exec, Streams};
 use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
+use belay_base::path::TreePath;
 use belay_base::quoting::quote;
 use belay_dashboard as dashboard;
 use belay_engine::checkpoint::checkpoint;
-
 use belay_history::removal::remove_sandbox;
 use belay_history::sandbox::{Engine, Sandbox};
 use belay_history::tracked::FolderOptions;

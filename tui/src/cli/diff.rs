@@ -1,13 +1,13 @@
 //! `belay diff`: prints changes as a list, as statistics, as a patch or side by side.
 
-use belay_engine::diff_drivers::Assigned;
-use belay_history::sandbox::Sandbox;
-use serde_json::json;
 use std::io::IsTerminal;
 use std::sync::Arc;
 
 use belay_agents::runs::find_run;
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::path::TreePath;
+use belay_engine::diff_drivers::Assigned;
+use belay_history::sandbox::Sandbox;
 use belay_history::view::Moment;
 use belay_themes::Role;
 use belay_tree::changes::FileChange;
@@ -18,6 +18,7 @@ use belay_view::changes::Tally;
 use belay_view::document::{Document, Look, Shape};
 use belay_view::words::count;
 use belay_view::{Row, changes, syntax};
+use serde_json::json;
 
 use super::console::Console;
 use super::operands::Addressed;
@@ -40,16 +41,24 @@ pub(super) fn run(session: &Session, args: &args::Diff) -> Result<()> {
     args.relative.iter().try_for_each(|directory| diff.relative_to(&of.path(directory)?))?;
     let options = DiffOptions { encoding: args.encoding, ..DiffOptions::default() };
     if console.is_json() {
-        return print_json(session, &of.sandbox, diff, (args.stat || args.side_by_side).then_some(options));
+        return print_json(
+            session,
+            &of.sandbox,
+            (diff, &paths),
+            (args.stat || args.side_by_side).then_some(options),
+        );
     }
     // A patch must apply, so it is of the files themselves.
     let drivers = if args.patch || args.binary || args.all {
         Assigned::new()
     } else {
-        session.config.drivers.assign(&mut diff)?
+        session.config.drivers.assign(&mut diff, &paths)?
     };
     let content = |file: &FileChange| match drivers.get(&file.path) {
-        Some(driver) => driver.compare(&of.sandbox, &diff, file, options),
+        // One file that its driver cannot read must not hide the others.
+        Some(driver) => driver
+            .compare(&of.sandbox, &diff, file, options)
+            .or_else(|error| console.should_continue().map(|_| ContentDiff::not_compared(error.to_string()))),
         None => diff.content(file, options),
     };
 
@@ -103,23 +112,23 @@ pub(super) fn run(session: &Session, args: &args::Diff) -> Result<()> {
 fn print_json(
     session: &Session,
     sandbox: &Sandbox,
-    mut diff: Diff,
+    (mut diff, paths): (Diff, &[TreePath]),
     options: Option<DiffOptions>,
 ) -> Result<()> {
     let (mut value, drivers, mut converted) =
-        (json!(diff), session.config.drivers.assign(&mut diff)?, Vec::new());
+        (json!(diff), session.config.drivers.assign(&mut diff, paths)?, Vec::new());
     for (file, driver) in diff.files.iter().filter_map(|file| Some((file, drivers.get(&file.path)?))) {
-        let text = options
-            .map(|options| driver.compare(sandbox, &diff, file, options))
-            .transpose()?
-            .and_then(|content| content.text);
+        let compared = options.map(|options| driver.compare(sandbox, &diff, file, options));
+        session.console.should_continue()?;
+        let error = compared.as_ref().and_then(|own| Some(own.as_ref().err()?.to_string()));
+        let text = compared.and_then(|own| own.ok()?.text);
         let changed = || {
             text.iter()
                 .flat_map(|text| text.rows.iter().filter(|row| row.changed).map(move |row| (text, row)))
         };
         let removed = Vec::from_iter(changed().filter_map(|(text, row)| Some(text.old.line(row.old?))));
         let added = Vec::from_iter(changed().filter_map(|(text, row)| Some(text.new.line(row.new?))));
-        converted.push(json!({"path": file.path.to_string(), "driver": driver.name, "removed": options.map(|_| removed), "added": options.map(|_| added)}));
+        converted.push(json!({"path": file.path.to_string(), "driver": driver.name, "removed": text.as_ref().map(|_| removed), "added": text.as_ref().map(|_| added), "error": error}));
     }
     value["converted"] = converted.into();
     session.console.result(&value, || ());

@@ -1,7 +1,5 @@
 //! The `exec` and `shell` commands, which pass this process's terminal and signals on to a command.
 
-use belay_themes::Role;
-use belay_view::Row;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
@@ -15,6 +13,8 @@ use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_environment as environment;
 use belay_environment::shell;
 use belay_history::sandbox::Sandbox;
+use belay_themes::Role;
+use belay_view::Row;
 use belay_wire::TerminalSize;
 use bstr::ByteSlice;
 use crossterm::terminal;

@@ -1,20 +1,18 @@
 //! The `history`, `blame` and `search` commands.
 
-use super::args::Blame;
-use belay_engine::file_history::Author;
-use serde_json::json;
 use std::ffi::OsString;
 use std::sync::Arc;
 
 use belay_base::error::{Error, ErrorKind, Result};
-use belay_engine::file_history::{Hit, Query, Scope, Version};
+use belay_engine::file_history::{Author, Hit, Query, Scope, Version};
 use belay_themes::Role;
 use belay_view::words::count;
 use belay_view::{Row, versions};
 use jiff::tz::TimeZone;
+use serde_json::json;
 
 use super::Session;
-use super::args::Search;
+use super::args::{Blame, Search};
 use super::browse::terminal_line;
 
 pub(super) fn history(session: &Session, operands: &[OsString]) -> Result<()> {

@@ -1,13 +1,13 @@
 //! `belay step` and `belay ps`: the commands and tool calls that ran in a sandbox, and what still runs.
 
-use belay_base::escapes::strip;
-use belay_engine::output::{self, Output};
 use std::time::Duration;
 
 use belay_agents::runs::find_run;
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::escapes::strip;
 use belay_base::ids::StepNumber;
 use belay_catalog::steps::StepState;
+use belay_engine::output::{self, Output};
 use belay_history::sandbox::Sandbox;
 use belay_themes::Role;
 use belay_undo::steps::{StepInfo, diff_of_steps, find_step, list_steps};

@@ -1,9 +1,9 @@
 //! A diff as lists: one row for each file, package or process.
 
-use belay_engine::processes::RunningProcess;
 use std::collections::BTreeMap;
 
 use belay_catalog::steps::Step;
+use belay_engine::processes::RunningProcess;
 use belay_themes::{Palette, Role};
 use belay_tree::changes::{Change, FileChange, Noise};
 use belay_tree::diff::{Diff, ProcessChange, ProcessEvent};

@@ -4,6 +4,7 @@ use std::num::NonZeroU16;
 use std::ops::Range;
 
 use belay_review::signs::is_error_line;
+use belay_themes::{Palette, Role};
 use ratatui::style::{Color, Modifier, Style};
 use unicode_segmentation::UnicodeSegmentation;
 
@@ -96,15 +97,15 @@ impl Printed {
         start..start + self.text[start..end].trim_end_matches('\n').len()
     }
 
-    pub fn row(&self, index: usize) -> Row {
+    pub fn row(&self, index: usize, palette: &Palette) -> Row {
         let Range { mut start, end } = self.bytes_of(index);
         let next = self.styles.partition_point(|&(at, _)| at as usize <= start);
         let (mut row, mut style) = (Row::new(), self.styles[..next].last().map_or(Style::new(), |own| own.1));
         for &(at, later) in self.styles[next..].iter().take_while(|&&(at, _)| (at as usize) < end) {
-            row.push(&self.text[start..at as usize], style);
+            row.push(&self.text[start..at as usize], themed(style, palette));
             (start, style) = (at as usize, later);
         }
-        row.and(&self.text[start..end], style)
+        row.and(&self.text[start..end], themed(style, palette))
     }
 
     /// The rows on which a match starts, in order.
@@ -125,6 +126,18 @@ fn split_at_colour(line: &str) -> (&str, &str, &str) {
             .then(|| (&line[..start], &line[start..end], &line[end..]))
     };
     line.match_indices("\x1b[").find_map(code_at).unwrap_or((line, "", ""))
+}
+
+/// Gives red, green and yellow text the theme's own shades, which suit its background. A theme without colours gets none.
+fn themed(style: Style, palette: &Palette) -> Style {
+    let fg = match style.fg {
+        _ if palette[Role::Removed].fg.is_none() => return Style { fg: None, bg: None, ..style },
+        Some(Color::Indexed(1 | 9)) => palette[Role::Removed].fg,
+        Some(Color::Indexed(2 | 10)) => palette[Role::Added].fg,
+        Some(Color::Indexed(3 | 11)) => palette[Role::Changed].fg,
+        other => other,
+    };
+    Style { fg, ..style }
 }
 
 pub fn colour(colour: vt100::Color) -> Option<Color> {
@@ -154,9 +167,14 @@ fn colours_carry_over_rows_and_other_codes_show_as_text() {
         "ok\r\n\x1b[1;31m\x1b[Kerror: 日本語 wide\x1b[22m\nred\x1b[m\ta\x1b[2J\x1b]0;t\x07\n10%\r99%",
         12,
     );
-    let rows = Vec::from_iter((0..printed.len()).map(|row| printed.row(row).to_string()));
+    let palette = belay_themes::Theme::default()
+        .palette(belay_themes::Terminal { depth: belay_themes::Depth::TrueColour, background: None });
+    let rows = Vec::from_iter((0..printed.len()).map(|row| printed.row(row, &palette).to_string()));
     assert_eq!(rows, ["ok", "error: 日本", "語 wide", "red     a␛[2", "J␛]0;t␇", "10%", "99%"]);
-    let red = Style::new().fg(Color::Indexed(1));
-    assert_eq!([2, 3, 4].map(|row| printed.row(row).spans()[0].style), [red.bold(), red, Style::new()]);
+    let red = Style::new().fg(Color::Red);
+    assert_eq!(
+        [2, 3, 4].map(|row| printed.row(row, &palette).spans()[0].style),
+        [red.bold(), red, Style::new()]
+    );
     assert_eq!((&printed.errors[..], printed.matches(&Needle::new("本語").unwrap())), (&[1][..], vec![1]));
 }

@@ -3,8 +3,7 @@
 use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_catalog::checkpoints::Cause;
-use belay_engine::file_history::Author;
-use belay_engine::file_history::Version;
+use belay_engine::file_history::{Author, Version};
 use belay_history::view::Moment;
 use belay_themes::{Palette, Role};
 use belay_tree::changes::Change;

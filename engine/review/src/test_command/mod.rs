@@ -3,6 +3,8 @@
 //! A [`Prober`] runs the check at one checkpoint: in a fork of a machine, or in a copy of a folder.
 //! [`bisect()`] finds the checkpoint at which the check began to fail.
 
+use std::process::Command;
+
 use belay_backends::machine::spec::MachineSpec;
 use belay_base::error::reason;
 use belay_base::ids::CheckpointNumber;
@@ -10,7 +12,6 @@ use belay_engine::collect_output::{KEPT_BYTES, on_host};
 use belay_engine::isolation::{FolderCopy, Reach, check_isolated};
 use belay_history::spans::traced;
 use belay_tracing::TraceContext;
-use std::process::Command;
 mod bisect;
 
 use std::ffi::OsString;
@@ -29,7 +30,6 @@ use belay_history::view::Moment;
 use belay_net::policy::Policy;
 pub(crate) use bisect::narrow;
 pub use bisect::{Bisection, Gap, bisect, bisect_back};
-
 use serde::{Deserialize, Serialize};
 
 /// The exit code with which a check says that it cannot judge a checkpoint, as in `git bisect run`.

@@ -54,6 +54,10 @@ pub struct Detail {
 }
 
 impl ContentDiff {
+    pub fn not_compared(reason: String) -> Self {
+        Self { details: vec![Detail { subject: "not compared", description: reason }], ..Self::default() }
+    }
+
     /// Compares the texts that the diff driver named `driver` printed for the two sides.
     pub fn of_converted(driver: &str, texts: [Option<Vec<u8>>; 2], options: DiffOptions) -> Self {
         let mut content = Self { is_converted: true, ..Self::default() };

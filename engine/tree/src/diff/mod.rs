@@ -11,8 +11,6 @@ mod scope;
 mod sqlite;
 mod text;
 
-use crate::changes::Change;
-use crate::files::FileKind;
 use std::sync::Arc;
 
 use belay_base::error::Result;
@@ -27,8 +25,8 @@ use serde::Serialize;
 pub use sqlite::{RowChange, SchemaChange, TableDiff};
 pub use text::{LinePair, Side, TextDiff};
 
-use crate::changes::{Changes, FileChange, Noise, detect_renames, noise};
-use crate::files::{Files, LeftOut};
+use crate::changes::{Change, Changes, FileChange, Noise, detect_renames, noise};
+use crate::files::{FileKind, Files, LeftOut};
 use crate::packages;
 use crate::packages::{PackageChange, Unread};
 

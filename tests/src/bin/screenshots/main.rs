@@ -12,6 +12,7 @@ use belay_tests::{Terminal, World};
 use crate::picture::{Painter, write_gif};
 
 const SIZE: (u16, u16) = (170, 38);
+const SMALL_SIZE: (u16, u16) = (96, 21);
 const ANIMATION_SIZE: (u16, u16) = (124, 36);
 const QUIET: Duration = Duration::from_millis(400);
 
@@ -23,7 +24,7 @@ fn main() {
     assert_eq!(world.json("demo -y")["kind"], "machine");
     let line =
         world.run("cat demo /srv/shop/shop.py").lines().position(|line| line.contains("3.50")).unwrap() + 1;
-    world.run(&format!("comment demo /srv/shop/shop.py:{line} 'Nobody asked for this. Keep it at 4.90.'"));
+    world.run(&format!("comment demo /srv/shop/shop.py:{line} 'Nobody asked for this'"));
     for theme in ["dark", "light"] {
         stills(&world, theme, &directory);
         agent::still(theme, &directory);
@@ -57,11 +58,10 @@ fn stills(world: &World, theme: &str, directory: &Path) {
     };
     select(&terminal, "migrate");
     shoot("timeline", "table products");
-    select(&terminal, "check.sh");
-    shoot("output", "FAIL");
+
     select(&terminal, "discounts.sed");
     terminal.press("\r").see(&["def discount"]).press("n").settle(QUIET);
-    shoot("diff", "Keep it at 4.90");
+    shoot("diff", "Nobody asked");
     terminal.press("b");
     shoot("blame", "from the start");
     terminal.press("bH");
@@ -76,6 +76,10 @@ fn stills(world: &World, theme: &str, directory: &Path) {
     select(&terminal, "discounts work");
     terminal.press("[[[r").see(&["undoes"]).press("keep the orders table");
     shoot("rewind", "orders table");
+    let small = open(world, theme, SMALL_SIZE);
+    Painter::new(16)
+        .paint(&small.see(&["FAIL"]).settle(QUIET).screen())
+        .write_png(&directory.join(format!("output-{theme}.png")));
 }
 
 /// Films a review of the demo in a folder: a failure's output, a middle step undone, a dropped hunk and a comment.

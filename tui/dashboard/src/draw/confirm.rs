@@ -204,7 +204,14 @@ fn choices(confirming: &Confirming, columns: usize, palette: &Palette) -> Vec<Ro
         .between(super::position(*cursor, ticks.len(), PICKER_ROWS, palette), columns);
     let is_blocked = !conflicts.is_empty() && !confirming.request.choice.overwrite;
     let lead = if is_blocked {
-        Row::of("To go on, untick each conflict or tick a way past it.", palette[Role::Warning])
+        Row::of(
+            if ticks[0].path().is_some() {
+                "To go on, untick each conflict or tick a way past it."
+            } else {
+                "To go on, tick a way past the conflict."
+            },
+            palette[Role::Warning],
+        )
     } else {
         Row::new()
     };

@@ -1,11 +1,9 @@
 //! Draws the dialogs that open over the panes.
 
-use crate::jobs::Trial;
-use belay_engine::comments::Lines;
 use std::path::Path;
 
+use belay_engine::comments::Lines;
 use belay_themes::Role;
-
 use belay_view::Row;
 use ratatui::layout::{Constraint, Margin, Rect};
 use tui_input::Input;
@@ -13,7 +11,7 @@ use tui_input::Input;
 use super::Canvas;
 use crate::keys::Action;
 use crate::layout::{Areas, CHROME};
-use crate::state::{Dialog, HELP_COLUMN, PALETTE_ROWS, Question, Versions, help, help_overflow};
+use crate::state::{Dialog, HELP_COLUMN, PALETTE_ROWS, Question, Trial, Versions, help, help_overflow};
 
 pub(super) const WIDTH: u16 = 76;
 const HISTORY_WIDTH: u16 = 110;

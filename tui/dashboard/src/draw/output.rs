@@ -36,7 +36,8 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
         }
         Some(Ok(output)) => {
             let row = |index: usize| {
-                let row = output.printed.row(index).marking(app.needle.as_ref(), palette[Role::Match]);
+                let row =
+                    output.printed.row(index, palette).marking(app.needle.as_ref(), palette[Role::Match]);
                 match output.printed.errors.binary_search(&index) {
                     _ if output.landed == Some(index) => Row::of("▌", palette[Role::Focus])
                         .then(row.fit(areas.tab.width.saturating_sub(1).into()).on(palette[Role::Selection])),

@@ -1,25 +1,11 @@
 //! Errands, which store a reviewer's comments and marks. They run in order, and never wait for an operation to end.
 
-use std::sync::Arc;
-
 use belay_base::error::Result;
-use belay_base::ids::{CheckpointNumber, CommentNumber};
-use belay_base::path::TreePath;
-use belay_engine::comments::{self, Lines};
+use belay_engine::comments::{self};
 use belay_engine::viewed;
 use belay_history::sandbox::Sandbox;
-use belay_history::view::Moment;
-use belay_tree::diff::Diff;
 
-pub(crate) enum Errand {
-    AddComment(Lines, String),
-    /// Changes a comment's text. Empty text removes the comment.
-    RewordComment(CommentNumber, String),
-    /// Marks files of a diff, whose new side is at the given moment.
-    MarkViewed(Arc<Diff>, Vec<usize>, Moment),
-    UnmarkViewed(Vec<TreePath>),
-    Looked(CheckpointNumber),
-}
+use crate::state::Errand;
 
 impl Errand {
     pub(crate) fn run(self, sandbox: &Sandbox) -> Result<()> {

@@ -1,24 +1,20 @@
 //! Queries about the files of the diff that is in view.
 
-use belay_catalog::timeline::Timeline;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use belay_base::error::Result;
-use belay_base::ids::CheckpointNumber;
 use belay_catalog::comments::Comment;
 use belay_engine::comments::{follow, line_hashes};
-use belay_engine::diff_drivers::Driver;
 use belay_engine::file_history::blame;
-use belay_history::sandbox::Sandbox;
 use belay_history::view::Moment;
 use belay_tree::changes::FileChange;
 use belay_tree::diff::moved::MoveFinder;
-use belay_tree::diff::{ContentDiff, Diff, DiffOptions, TextDiff};
+use belay_tree::diff::{ContentDiff, DiffOptions, TextDiff};
 use belay_view::document::{NEW, OLD};
 use belay_view::{Needle, syntax};
 
-use crate::state::{ContentKey, Event, Loaded, ShownComment};
+use crate::state::{Event, Loaded, ShownComment, Source, Wanted};
 
 const DIFF_TIME_LIMIT: Duration = Duration::from_secs(3);
 /// After this long, the rest of a file is left without syntax colour.
@@ -27,23 +23,6 @@ const COLOUR_BATCH: usize = 300;
 /// The search for moved blocks takes in no more files once it has this many lines, or has run this long.
 const MOVE_LINE_LIMIT: usize = 200_000;
 const MOVE_TIME_LIMIT: Duration = Duration::from_secs(5);
-
-/// The diff in view, and how its files are to be read.
-pub(crate) struct Source {
-    pub(crate) sandbox: Sandbox,
-    pub(crate) timeline: Arc<Timeline>,
-    pub(crate) diff: Arc<Diff>,
-    pub(crate) key: ContentKey,
-    pub(crate) comments: Arc<[Comment]>,
-}
-
-/// One file of the diff.
-pub(crate) struct Wanted {
-    pub(crate) file: usize,
-    /// The checkpoint at which the file was viewed, if only what is new since then is shown.
-    pub(crate) since: Option<CheckpointNumber>,
-    pub(crate) driver: Option<Arc<Driver>>,
-}
 
 impl Source {
     /// Yields `all`, until the query is cancelled.

@@ -1,6 +1,5 @@
 //! Operations, which change something. One runs at a time, with its progress in the footer.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use belay_backends::machine::control;
@@ -10,84 +9,21 @@ use belay_backends::machine::network::rules::allow;
 use belay_backends::machine::options::MachineOptions;
 use belay_base::error::{Error, ErrorKind, Remedy, Result};
 use belay_base::ids::CheckpointNumber;
-use belay_base::names::SandboxName;
 use belay_base::progress::Reporter;
-use belay_catalog::runs::{Decision, Run};
+use belay_catalog::runs::Decision;
 use belay_engine::checkpoint::save_changes;
 use belay_engine::fork::fork;
 use belay_engine::watching::track;
 use belay_history::sandbox::{Engine, Sandbox};
 use belay_history::view::Moment;
-use belay_review::test_command::{Bisection, Check, Health, Probe, Prober, bisect, bisect_back};
+use belay_review::test_command::{Check, Health, Probe, Prober, bisect, bisect_back};
 use belay_undo::apply::{Applied, apply};
-use belay_undo::plan::Plan;
 use belay_undo::request::{Goal, Request};
 use belay_view::{outcome, preview};
 
-use crate::state::Event;
-
-pub(crate) enum Operation {
-    Checkpoint(Sandbox, Option<String>),
-    Label(Sandbox, CheckpointNumber, String),
-    /// Applies a request. The plan, if there is one, is the one that the user confirmed.
-    Apply(Sandbox, Box<Request>, Option<Box<Plan>>),
-    RewindUnlessEdited(Sandbox, CheckpointNumber),
-    Accept(Sandbox, Box<Run>),
-    /// Runs a shell line as a check.
-    Check(Sandbox, Trial, String),
-    Allow(Sandbox, String),
-    Fork(Sandbox, CheckpointNumber, SandboxName),
-    Start(Sandbox),
-    Stop(Sandbox),
-    Track(SandboxName, PathBuf),
-    CreateMachine(SandboxName),
-}
-
-/// Where a check runs.
-#[derive(Clone, Copy)]
-pub(crate) enum Trial {
-    At(Moment),
-    /// Without `good`, the search goes back until the check passes.
-    Bisect {
-        good: Option<CheckpointNumber>,
-        bad: Moment,
-    },
-}
-
-/// The result of an operation.
-pub(crate) enum Done {
-    /// Head has moved, so the dashboard selects it and shows this message.
-    Moved(String),
-    Said(String),
-    Created(SandboxName),
-    /// The request needs a look from the user. The error is why it was not applied, if it was tried.
-    NeedsConsent(Sandbox, Box<Request>, Option<Error>),
-    Checked(Probe),
-    Bisected(Box<Bisection>),
-}
+use crate::state::{Done, Event, Operation, Trial};
 
 impl Operation {
-    pub(crate) fn activity(&self) -> &'static str {
-        match self {
-            Self::Checkpoint(..) | Self::Label(..) => "saving",
-            Self::Apply(_, request, _) => match request.goal {
-                Goal::Rewind(_) | Goal::Redo => "rewinding",
-                Goal::Undo(_) | Goal::UndoLast(_) | Goal::Lines(_) => "undoing",
-                Goal::Reject(_) => "rejecting",
-                Goal::Restore { .. } => "restoring",
-            },
-            Self::RewindUnlessEdited(..) => "rewinding",
-            Self::Check(..) => "checking",
-            Self::Accept(..) => "accepting",
-
-            Self::Allow(..) => "allowing",
-            Self::Fork(..) => "forking",
-            Self::Start(_) => "starting",
-            Self::Stop(_) => "stopping",
-            Self::Track(..) | Self::CreateMachine(_) => "creating",
-        }
-    }
-
     pub(crate) fn run(
         self,
         engine: &Engine,

@@ -15,24 +15,16 @@ use belay_history::sandbox::Sandbox;
 use belay_history::view::Moment;
 use belay_tree::diff::lines::LineMap;
 
+use crate::state::Outing;
+
 /// The exit code of `belay shell` when belay itself fails.
 const SHELL_FAILED: i32 = 125;
 const WRITE_TIME_LIMIT: std::time::Duration = std::time::Duration::from_secs(60);
 
-pub(crate) enum Outing {
-    /// Edits the live file, at the place of the line with index `line` in the version `shown`.
-    Edit {
-        path: TreePath,
-        shown: String,
-        line: u32,
-    },
-    Shell(Moment),
-}
-
 impl Outing {
     pub(crate) fn run(self, sandbox: &Sandbox) -> Result<()> {
         match self {
-            Self::Edit { path, shown, line } => edit(&sandbox.current()?, &path, &shown, line),
+            Self::Edit { path, at, shown, line } => edit(&sandbox.current()?, (&path, at), &shown, line),
             Self::Shell(at) => {
                 let at = at.checkpoint().map_or_else(|| "now".to_owned(), |number| number.to_string());
                 let mut shell = Command::new(own_program());
@@ -48,8 +40,12 @@ impl Outing {
     }
 }
 
-fn edit(sandbox: &Sandbox, path: &TreePath, shown: &str, line: u32) -> Result<()> {
-    let files = sandbox.files(Moment::Now)?;
+fn edit(sandbox: &Sandbox, (path, at): (&TreePath, Moment), shown: &str, line: u32) -> Result<()> {
+    let now = sandbox.view(Moment::Now)?;
+    let (files, path) = (
+        now.files(),
+        &at.checkpoint().map_or_else(|| path.clone(), |then| sandbox.path_in(&now, path, then)),
+    );
     // This follows links only within the sandbox, so a link cannot lead the editor to another file of the host.
     let (path, node) =
         files.locate(path, true)?.ok_or_else(|| Error::usage(format!("{path} does not exist now")))?;

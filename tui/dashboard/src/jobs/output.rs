@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use belay_base::error::Result;
 use belay_base::ids::StepNumber;
-use belay_catalog::steps::{Step, StepState};
+use belay_catalog::steps::Step;
 use belay_engine::output;
 use belay_history::sandbox::Sandbox;
 use belay_review::signs::shows_failure;
@@ -40,11 +40,6 @@ pub(super) fn follow(sandbox: &Sandbox, key: &OutputKey, send: &dyn Fn(Event)) {
         }
         std::thread::sleep(FOLLOW_INTERVAL);
     }
-}
-
-/// Whether only its output can tell if `step` failed.
-pub(crate) fn lacks_exit_code(step: &Step) -> bool {
-    step.exit_code.is_none() && step.state == StepState::Ended && !step.is_read_only()
 }
 
 /// Those of `steps` whose output shows a failure.

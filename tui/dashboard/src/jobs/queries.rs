@@ -7,7 +7,6 @@ use std::time::Instant;
 use belay_backends::info::info;
 use belay_base::error::{ErrorKind, Result};
 use belay_base::ids::StepNumber;
-use belay_base::path::TreePath;
 use belay_base::progress::Reporter;
 use belay_catalog::steps::Step;
 use belay_catalog::timeline::Timeline;
@@ -16,46 +15,16 @@ use belay_engine::{file_history, processes, viewed};
 use belay_history::sandbox::{Engine, Sandbox};
 use belay_history::view::Moment;
 use belay_review::review::findings_of;
-use belay_tree::diff::{ContentDiff, Diff};
+use belay_tree::diff::Diff;
 use belay_undo::plan::Plan;
 use belay_undo::request::{Goal, Request};
 use belay_undo::steps::diff_of_steps;
-use belay_view::Needle;
 use belay_view::waterfall::Trace;
 
-use super::{Source, Wanted, output};
-use crate::state::{DiffKey, Event, FileTree, History, Listed, Log, Notes, OutputKey, Pair, Review, Stream};
+use super::output;
+use crate::state::{Event, FileTree, History, Listed, Log, Notes, Pair, Query, Review, Source, Stream};
 
 const LOG_ENTRIES: u64 = 2000;
-
-pub(crate) enum Query {
-    Sandboxes,
-    History(Sandbox),
-    /// Judges these steps, given by their index, by their output.
-    Failures(Sandbox, Arc<Timeline>, Vec<usize>),
-    /// Finds the versions of the path that the timeline is filtered by.
-    Touching(Sandbox, TreePath),
-    Diff(Sandbox, Arc<Timeline>, DiffKey),
-    /// Counts the changes between head and the live state.
-    Live(Sandbox, Pair),
-    Tallies(Sandbox, Arc<Timeline>, Vec<Pair>),
-    Contents(Source, Vec<Wanted>),
-    /// Like `Contents`, for the files that have a diff driver and so take much longer.
-    Converted(Source, Vec<Wanted>),
-    Colours(Source, Vec<(usize, Arc<ContentDiff>)>),
-    Blame(Source, Vec<Wanted>),
-    Moves(Source, Vec<Wanted>),
-    /// Searches the files in the given order. The flag says whether that order is backwards.
-    Search(Source, Vec<Wanted>, (Needle, bool)),
-    Output(Sandbox, OutputKey),
-    Processes(Sandbox, Arc<Timeline>),
-    Trace(String),
-    /// Plans a request. The path is the directory that the dashboard was opened in, whose worktree has "the last step".
-    Plan(Sandbox, Box<Request>, Option<PathBuf>),
-    Log(Sandbox),
-    Review(Sandbox),
-    Versions(Sandbox, TreePath),
-}
 
 impl Query {
     pub(crate) fn run(
@@ -69,7 +38,7 @@ impl Query {
         let from = |source: Source| Source { sandbox: reading(&source.sandbox), ..source };
         let tree_of = |sandbox: &Sandbox, timeline: &Timeline, pair: Pair| {
             let mut diff = compare(&reading(sandbox), timeline, pair)?;
-            let assigned = drivers.assign(&mut diff)?;
+            let assigned = drivers.assign(&mut diff, &[])?;
             Result::<_>::Ok(FileTree::new(Arc::new(diff), assigned))
         };
         let count = |sandbox: &Sandbox, timeline: &Timeline, pair: Pair| {

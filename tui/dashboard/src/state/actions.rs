@@ -7,8 +7,7 @@ use belay_tracing::Status;
 use belay_undo::request::{Goal, Request};
 use tui_input::Input;
 
-use super::{App, Busy, Cursor, Dialog, Effect, Exit, FIRST_STEPS, Pane, Question, Tab};
-use crate::jobs::Operation;
+use super::{App, Busy, Cursor, Dialog, Effect, Exit, FIRST_STEPS, Operation, Pane, Question, Tab};
 use crate::keys::Action;
 
 /// The choices for how many unchanged lines surround a change. The last choice shows the whole file.

@@ -4,14 +4,13 @@ use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_history::view::Moment;
 use belay_review::test_command::Health;
-
 use belay_view::changes::Tally;
+use belay_view::document::{NEW, OLD};
 
 use super::{
-    App, Busy, Confirming, Dialog, DiffKey, Effect, Event, History, Landing, Listed, Log, Pair, Spans,
+    App, Busy, Confirming, Dialog, DiffKey, Done, Effect, Event, History, Landing, Listed, Log, Pair, Spans,
     Stream, Tab,
 };
-use crate::jobs::Done;
 
 impl App {
     pub(super) fn receive(&mut self, answer: Event) {
@@ -65,7 +64,11 @@ impl App {
             }
             Event::Blame(key, file, authors) if self.content_key().as_ref() == Some(&key) => {
                 if let Some(viewer) = self.stream_mut().and_then(|stream| stream.viewer_mut(file)) {
-                    viewer.blame = Some(authors);
+                    // The authors are of no use if they are those of another version than the one in view.
+                    let [old, new] = authors;
+                    viewer.blame = Some([(OLD, old), (NEW, new)].map(|(side, own)| {
+                        own.filter(|own| viewer.side(side).is_some_and(|side| side.text() == own.text))
+                    }));
                 }
             }
             Event::Moves(key, moves) if self.shows(&key) => {

@@ -5,8 +5,7 @@ use belay_themes::Role;
 use belay_view::words::{count, one_line};
 use belay_view::{Row, changes};
 
-use super::{App, Dialog, Effect, Pane, Question, RowId};
-use crate::jobs::{Outing, Trial};
+use super::{App, Dialog, Effect, Outing, Pane, Question, RowId, Trial};
 
 impl App {
     /// Asks for the check, which is the last one unless the user changes it.

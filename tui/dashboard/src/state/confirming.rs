@@ -10,8 +10,7 @@ use crossterm::event::{KeyCode, KeyEvent};
 use tui_input::Input;
 use tui_input::backend::crossterm::EventHandler;
 
-use super::Cursor;
-use crate::jobs::Operation;
+use super::{Cursor, Operation};
 
 pub(crate) const PICKER_ROWS: u16 = 6;
 

@@ -1,20 +1,18 @@
 //! Dialogs, which open over the panes and receive the keys.
 
-use belay_base::ids::CommentNumber;
-use belay_engine::comments::Lines;
 use std::path::Path;
 
 use belay_base::error::Error;
-use belay_base::ids::CheckpointNumber;
+use belay_base::ids::{CheckpointNumber, CommentNumber};
 use belay_base::names::{CheckpointId, SandboxName};
+use belay_engine::comments::Lines;
 use belay_history::sandbox::Sandbox;
 use belay_view::Needle;
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use tui_input::backend::crossterm::EventHandler;
 use tui_input::{Input, InputRequest};
 
-use super::{App, Confirming, Effect, Picker, Versions};
-use crate::jobs::{Errand, Operation, Trial};
+use super::{App, Confirming, Effect, Errand, Operation, Picker, Trial, Versions};
 use crate::keys::Action;
 
 const MAX_PASTE: usize = 1000;

@@ -21,8 +21,10 @@ use belay_view::waterfall::Trace;
 use crossterm::event::{KeyEvent, MouseEvent};
 use jiff::Timestamp;
 
-use super::{ContentKey, DiffKey, History, Listed, Loaded, Log, Notes, OutputKey, Pair, Review, Stream};
-use crate::jobs::{Done, Errand, Operation, Outing, Query};
+use super::{
+    ContentKey, DiffKey, Done, Errand, History, Listed, Loaded, Log, Notes, Operation, Outing, OutputKey,
+    Pair, Query, Review, Stream,
+};
 use crate::link::Order;
 
 pub(crate) enum Event {

@@ -1,10 +1,10 @@
 //! A diff's files as a tree with counts. Noise (package, git and cache files) comes last, in a folded group per kind.
 
-use belay_base::path::TreePath;
-use belay_engine::diff_drivers::Assigned;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use belay_base::path::TreePath;
+use belay_engine::diff_drivers::Assigned;
 use belay_tree::changes::{Change, FileChange};
 use belay_tree::diff::Diff;
 use belay_tree::files::FileKind;

@@ -1,12 +1,13 @@
 //! What the dashboard knows and shows. An [`Event`] changes the [`App`], which answers with [`Effect`]s.
 
+use std::collections::HashSet;
+use std::sync::Arc;
+
 use belay_base::ids::CheckpointNumber;
 use belay_base::text::Encoding;
 use belay_catalog::comments::Comment;
 use belay_engine::processes::RunningProcess;
 use belay_review::test_command::Probe;
-use std::collections::HashSet;
-use std::sync::Arc;
 mod actions;
 mod answers;
 mod checks;
@@ -24,6 +25,7 @@ mod output;
 mod picker;
 mod queries;
 mod reading;
+mod requests;
 mod review;
 mod reviewing;
 mod selection;
@@ -61,6 +63,7 @@ pub(super) use picker::Picker;
 use queries::Asked;
 pub(super) use queries::{ContentKey, DiffKey, Owner, Pair};
 use ratatui::layout::Rect;
+pub(super) use requests::{Done, Errand, Operation, Outing, Query, Source, Trial, Wanted};
 pub(super) use review::Review;
 pub(super) use spans::Spans;
 pub(super) use stream::{

@@ -1,6 +1,5 @@
 //! The Output tab, and when it is shown in place of the Files tab.
 
-use crate::keys::Action;
 use belay_base::error::Result;
 use belay_base::ids::StepId;
 use belay_catalog::steps::Step;
@@ -8,6 +7,7 @@ use belay_review::test_command::Health;
 use belay_view::printed::Printed;
 
 use super::{App, Kind, Pane, RowId, Tab};
+use crate::keys::Action;
 
 /// How many rows stay in view above the target of a jump.
 const LEAD: usize = 3;

@@ -1,25 +1,22 @@
 //! Decides what to read from the store. After each event, the state works out what it needs, and sends a query for
 //! whatever differs from its last request. So no action has to track which data it made stale.
 
-use super::OutputKey;
-use crate::jobs::{Source, Wanted, lacks_exit_code};
-use belay_base::path::TreePath;
-use belay_catalog::steps::Step;
-use belay_engine::viewed::Viewed;
-use belay_tree::files::FileKind;
 use std::sync::Arc;
 use std::time::Duration;
 
 use belay_base::ids::{CheckpointNumber, RunNumber, StepNumber};
 use belay_base::names::SandboxName;
+use belay_base::path::TreePath;
 use belay_base::text::Encoding;
+use belay_catalog::steps::{Step, StepState};
+use belay_engine::viewed::Viewed;
 use belay_history::sandbox::Sandbox;
 use belay_history::view::Moment;
+use belay_tree::files::FileKind;
 use belay_undo::request::Request;
 use jiff::Timestamp;
 
-use super::{App, Dialog, Effect, Tab};
-use crate::jobs::Query;
+use super::{App, Dialog, Effect, OutputKey, Query, Source, Tab, Wanted};
 use crate::layout::inside;
 
 /// How often the sandboxes are listed again, since a crashed machine or a deleted folder does not change the store.
@@ -411,4 +408,9 @@ impl App {
 /// Whether the live state is only host directories, which can be read without pausing anything.
 fn is_cheap_to_read(sandbox: &Sandbox) -> bool {
     !sandbox.capabilities().saves_system_files
+}
+
+/// Whether only its output can tell if `step` failed.
+fn lacks_exit_code(step: &Step) -> bool {
+    step.exit_code.is_none() && step.state == StepState::Ended && !step.is_read_only()
 }

@@ -2,8 +2,7 @@
 
 use belay_view::Needle;
 
-use super::{App, Effect, Landing, Pane, Position, RowId, Subject, Tab};
-use crate::jobs::Query;
+use super::{App, Effect, Landing, Pane, Position, Query, RowId, Subject, Tab};
 
 impl App {
     /// Gives the stream the focus, with the cursor on a change.

@@ -1,6 +1,5 @@
 //! The Review tab: lists each run with its findings, and jumps to their evidence.
 
-use super::Landing;
 use belay_base::error::Result;
 use belay_base::ids::RunNumber;
 use belay_catalog::runs::Run;
@@ -12,8 +11,7 @@ use belay_view::words::{count, one_line};
 use belay_view::{Row, findings};
 use jiff::tz::TimeZone;
 
-use super::{App, Pane, RowId, Tab};
-use crate::jobs::Operation;
+use super::{App, Landing, Operation, Pane, RowId, Tab};
 
 pub(crate) struct Review {
     findings: Vec<Finding>,

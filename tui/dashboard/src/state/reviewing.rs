@@ -5,8 +5,7 @@ use belay_engine::viewed::Viewed;
 use belay_history::view::Moment;
 use belay_view::document::NEW;
 
-use super::{App, Dialog, Effect, Landing, Pane, Position, Question, RowId, Subject, Tab};
-use crate::jobs::{Errand, Outing};
+use super::{App, Dialog, Effect, Errand, Landing, Outing, Pane, Position, Question, RowId, Subject, Tab};
 
 impl App {
     pub(super) fn send_errand(&mut self, errand: Errand) {
@@ -39,13 +38,22 @@ impl App {
                 .filter_map(|line| Some(viewer.side(side)?.line(line).to_owned()))
                 .collect();
             Some(Dialog::Ask(
-                Question::Comment(Lines { path: path.clone(), at, range, encoding: self.encoding }, code),
+                Question::Comment(
+                    Lines {
+                        path: path.clone(),
+                        at,
+                        shown: Some(viewer.side(side)?.text().to_owned()),
+                        range,
+                        encoding: self.encoding,
+                    },
+                    code,
+                ),
                 Default::default(),
             ))
         };
         match ask() {
             Some(dialog) => self.dialog = Some(dialog),
-            None => self.warn("put the cursor on a line of a file first"),
+            None => self.warn("a comment goes on a line of a file's own text; put the cursor on one"),
         }
     }
 
@@ -104,7 +112,12 @@ impl App {
             Some((viewer.side(side)?.text().to_owned(), line))
         });
         let (shown, line) = place.unwrap_or_default();
-        let outing = Outing::Edit { path: file.path.clone(), shown, line };
+        let outing = Outing::Edit {
+            path: file.path.clone(),
+            at: self.pair().map_or(Moment::Now, |pair| pair.to),
+            shown,
+            line,
+        };
         self.effects.extend(self.sandbox().cloned().map(|sandbox| Effect::Outing(sandbox, outing)));
     }
 

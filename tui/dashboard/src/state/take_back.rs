@@ -87,13 +87,17 @@ impl App {
             let ((file, since), text) = file
                 .zip(viewer.and_then(Viewer::text))
                 .ok_or_else(|| Error::usage("this file has no lines to take back"))?;
-            let edit = LineEdit::new(file.path.clone(), since.unwrap_or(pair.from), text, &picked)?;
+            let edit =
+                LineEdit::new(file.path.clone(), (since.unwrap_or(pair.from), pair.to), text, &picked)?;
             Ok(Request::new(Goal::Lines(Box::new(if file.old.is_none() {
                 edit.in_added_file()
             } else {
                 edit
             }))))
         };
+        if stream.anchor.is_some() && file.is_some_and(|(file, _)| file.new.is_none()) {
+            return Err(Error::usage("a removed file comes back whole; end the selection first"));
+        }
         let is_whole =
             |file: &FileChange| file.new.is_none() || (file.old.is_none() && stream.anchor.is_none());
         match stream.selection().filter(|_| {

@@ -14,7 +14,6 @@ use terminput_crossterm::to_terminput;
 use vt100::{MouseProtocolEncoding, MouseProtocolMode};
 
 use super::{App, Effect, Pane};
-
 use crate::link::{Order, Picture, Status, Wanted};
 
 const WHEEL_ROWS: i32 = 3;

@@ -9,8 +9,7 @@ use belay_tree::changes::{Change, FileChange};
 use belay_undo::request::{Goal, Request};
 use ratatui::layout::Rect;
 
-use super::{App, Cursor, Dialog, Effect, Pane};
-use crate::jobs::Query;
+use super::{App, Cursor, Dialog, Effect, Pane, Query};
 use crate::keys::Action;
 
 pub(crate) struct Versions {

@@ -1,10 +1,10 @@
 //! Decides which checkpoints, commands and runs get a row, and in which lane (column of the branch graph).
 
-use belay_catalog::runs::Decision;
 use std::collections::{HashMap, HashSet};
 
 use belay_base::ids::{CheckpointNumber, RunNumber};
 use belay_catalog::checkpoints::Cause;
+use belay_catalog::runs::Decision;
 use belay_catalog::steps::Step;
 use belay_catalog::timeline::Timeline;
 

@@ -1,9 +1,9 @@
 //! A sandbox's timeline as rows, newest first, and what each row stands for. [`lanes`] lays the rows out.
 
-use belay_base::ids::{CheckpointNumber, RunNumber, StepId};
-use belay_base::ids::{SessionId, StepNumber};
-use belay_undo::history::StepStatuses;
 use std::collections::HashMap;
+
+use belay_base::ids::{CheckpointNumber, RunNumber, SessionId, StepId, StepNumber};
+use belay_undo::history::StepStatuses;
 mod filter;
 mod lanes;
 

@@ -119,7 +119,7 @@ impl Viewer {
             });
             subjects.push(Subject::Move(end.other.0, 1 - end.side, end.other.1));
         }
-        let columns = (if form.split { form.width / 2 } else { form.width }).saturating_sub(18);
+        let columns = (if form.split { form.width / 2 } else { form.width }).saturating_sub(10);
         for (index, comment) in self.comments.iter().enumerate() {
             let range = (comment.lines.len() > 1)
                 .then(|| format!("lines {}-{}", comment.lines.start + 1, comment.lines.end));
