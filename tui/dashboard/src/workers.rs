@@ -27,7 +27,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 /// The nice value of a query's thread.
 const BACKGROUND: i32 = 15;
 /// The dashboard stays open for long, and reads few objects twice.
-const CACHED_BYTES: usize = 3 << 20;
+const CACHED_BYTES: usize = 2 << 20;
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(super) struct Workers {
@@ -39,6 +39,18 @@ pub(super) struct Workers {
     terminal: Option<Link>,
     /// The queue of errands, and the thread that works through it.
     errands: (Sender<(Sandbox, Errand)>, JoinHandle<()>),
+    /// The queue of the one thread that colours syntax. A grammar keeps a megabyte for each thread that has used it.
+    colouring: Sender<Job>,
+}
+
+type Job = Box<dyn FnOnce() + Send>;
+
+/// Runs `work` on a new thread with a low priority, so that it never takes the processor from drawing.
+fn in_background(work: impl FnOnce() + Send + 'static) {
+    std::thread::spawn(move || {
+        let _ = rustix::process::nice(BACKGROUND);
+        work();
+    });
 }
 
 /// Lets a job send events to the dashboard, and see whether it has been cancelled.
@@ -105,9 +117,12 @@ impl Workers {
         let errands = std::thread::spawn(move || {
             pending.iter().for_each(|(sandbox, errand)| _ = results.send(Event::Stored(errand.run(&sandbox))))
         });
+        let (colouring, jobs) = channel::<Job>();
+        in_background(move || jobs.iter().for_each(|job| job()));
         Self {
             engine: engine.clone(),
             drivers,
+            colouring,
             errands: (queue, errands),
             events: events.clone(),
             queries: HashMap::new(),
@@ -123,6 +138,7 @@ impl Workers {
     pub(super) fn query(&mut self, query: Query) {
         let (engine, handle, kind) = (self.engine.clone(), self.handle(None), discriminant(&query));
         let drivers = self.drivers.clone();
+        let queue = matches!(query, Query::Colours(..)).then(|| self.colouring.clone());
         let places = self.queries.remove(&kind).map_or_else(
             || Arc::new(Semaphore::new(JOBS_PER_KIND)),
             |(places, older)| {
@@ -142,12 +158,12 @@ impl Workers {
                 };
                 (!job.is_cancelled()).then(|| query.run(&engine, &drivers, &(Arc::clone(&job) as _), &send))
             };
-            // A thread of its own, with a low priority, so that a query never takes the processor from drawing.
             let (finished, ended) = tokio::sync::oneshot::channel();
-            std::thread::spawn(move || {
-                let _ = rustix::process::nice(BACKGROUND);
-                finished.send(std::panic::catch_unwind(AssertUnwindSafe(run)).map(drop))
-            });
+            let work = move || _ = finished.send(std::panic::catch_unwind(AssertUnwindSafe(run)).map(drop));
+            match queue {
+                Some(queue) => _ = queue.send(Box::new(work)),
+                None => in_background(work),
+            }
             if let Ok(Err(panic)) = ended.await {
                 let message = panic
                     .downcast_ref::<String>()

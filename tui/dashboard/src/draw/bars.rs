@@ -49,9 +49,8 @@ pub(super) fn header(canvas: &mut Canvas, area: Rect) {
             .then(watched)
             .and(format!(" · saved {} ago · {place}", age(info.last_saved_at, app.now)), palette[Role::Dim]);
     }
-    let others = app.listed().len().saturating_sub(1);
-    let hidden = (others > 0 && app.areas().sandboxes.is_empty())
-        .then(|| hint(app, Action::FocusSandboxes, &format!("{others} more  ")));
+    let hidden = (app.listed().len() > 1 && app.areas().sandboxes.is_empty())
+        .then(|| Row::plain(" ").then(hint(app, Action::FocusSandboxes, "sandboxes  ")));
     let right = Row::of(if app.readonly { "read-only  " } else { "" }, palette[Role::Warning]);
     let right = hidden
         .unwrap_or_default()
