@@ -5,10 +5,16 @@
 use std::ops::Range;
 
 use belay_base::text::Text;
+use belay_tree::snapshot::{Body, Entry};
 use gix_imara_diff::{Algorithm, Diff, InternedInput};
 
 /// Larger files are not merged: they are restored whole or not at all.
-pub const MAX_BYTES: u64 = 32 << 20;
+const MAX_BYTES: u64 = 32 << 20;
+
+/// Whether `entry` is a file that is small enough to be merged.
+pub(crate) fn is_small_file(entry: &Entry) -> bool {
+    matches!(entry.body, Body::File { size: ..=MAX_BYTES, .. })
+}
 
 #[derive(Debug, PartialEq)]
 pub enum Merged {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use belay_base::error::Result;
 use belay_base::path::TreePath;
 use belay_tree::editor::Editor;
-use belay_tree::snapshot::{Body, Entry};
+use belay_tree::snapshot::Entry;
 use belay_tree::view::FolderView;
 
 use crate::change::{Area, Change};
@@ -35,10 +35,9 @@ pub(crate) fn with_others_edits(
         let views = Vec::from_iter(
             [old].into_iter().chain(own.iter().flat_map(|change| [&change.old, &change.new])).chain([new]),
         );
-        let is_text = |entry: &Entry| matches!(entry.body, Body::File { size: ..=merge::MAX_BYTES, .. });
         let entries = views
             .iter()
-            .map(|view| Ok(view.entry(path)?.filter(is_text)))
+            .map(|view| Ok(view.entry(path)?.filter(merge::is_small_file)))
             .collect::<Result<Option<Vec<Entry>>>>()?;
         // Each pair is the file at the start and at the end of a time in which none of the steps changed it.
         let Some(entries) =

@@ -379,7 +379,7 @@ impl<'a> Planner<'a> {
         lines: &[(usize, u32)],
     ) -> Result<(Merged, Arc<FolderView>)> {
         let view = Arc::clone(self.editor(change.area).view());
-        if versions.iter().any(|entry| !matches!(entry.body, Body::File { size: ..=merge::MAX_BYTES, .. })) {
+        if versions.iter().any(|entry| !merge::is_small_file(entry)) {
             return Ok((Merged::NotText, view));
         }
         let texts = [change.old.read(versions[0])?, change.new.read(versions[1])?, view.read(versions[2])?];
@@ -406,9 +406,7 @@ impl<'a> Planner<'a> {
             Error::new(ErrorKind::UnknownPath, format!("{} {why}", edit.path))
                 .with_hint("take back the whole file")
         };
-        let live = view
-            .entry(&path)?
-            .filter(|entry| matches!(entry.body, Body::File { size: ..=merge::MAX_BYTES, .. }));
+        let live = view.entry(&path)?.filter(merge::is_small_file);
         let live = live.ok_or_else(|| refuse("is not there now as a text file"))?;
         let change = Change {
             area,
