@@ -41,7 +41,7 @@ pub(crate) struct Launched {
 /// Starts `exec` through a helper, and waits to see whether it fails at once.
 pub(crate) fn launch(sandbox: &Sandbox, step: StepId, exec: Exec, given: String) -> Result<Launched> {
     // A helper has an empty environment.
-    let inherited = std::env::vars_os().filter(|_| !sandbox.capabilities().isolates_programs);
+    let inherited = runner_of(sandbox)?.inherited_variables().into_iter();
     let Exec { argv, env, workdir, user, .. } = exec;
     let (env, workdir) = (inherited.chain(env).collect(), workdir.map(Into::into));
     let job =

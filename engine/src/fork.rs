@@ -4,10 +4,10 @@ use std::path::Path;
 
 use belay_backends::create::start_new;
 use belay_backends::kinds::Spec;
-use belay_backends::machine::spec::ThrowawaySettings;
 use belay_base::error::Result;
 use belay_base::names::SandboxName;
 use belay_catalog::sandboxes;
+use belay_history::access::ThrowawaySettings;
 use belay_history::capture::register;
 use belay_history::sandbox::Sandbox;
 use belay_history::view::Moment;

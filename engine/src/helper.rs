@@ -1,9 +1,10 @@
 //! The main function of a helper process.
 
 use belay_backends::folder::keeper;
-use belay_backends::machine::abandoned::remove_abandoned;
-use belay_backends::machine::inside::Inside;
-use belay_backends::machine::{inside, supervisor};
+use belay_backends::kinds::run_supervisor;
+use belay_backends::supervised::abandoned::remove_abandoned;
+use belay_backends::supervised::inside;
+use belay_backends::supervised::inside::Inside;
 use belay_base::error::{Error, Result};
 use belay_base::ids::RunNumber;
 use belay_history::helper::Job;
@@ -47,7 +48,7 @@ pub fn run_helper(
         Job::RunDetached(detached) => crate::detached::run(*detached, || join(host.clone())),
         Job::Supervise(launch) => {
             let recorder = Recorder::install(host.span_database());
-            supervisor::supervise(&join(host)?, *launch, &recorder)
+            run_supervisor(&join(host)?, *launch, &recorder)
         }
         // The store may have been deleted since the job was sent, and opening it would create it again.
         _ if !host.store.exists() => Ok(()),

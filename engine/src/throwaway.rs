@@ -3,16 +3,16 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use belay_backends::machine::abandoned::remove_abandoned;
-use belay_backends::machine::backend::change_spec;
-use belay_backends::machine::control;
+use belay_backends::supervised::abandoned::remove_abandoned;
+
 use belay_backends::machine::create::create_machine_as;
 use belay_backends::machine::options::MachineOptions;
-use belay_backends::machine::spec::{MachineSpec, ThrowawaySettings};
+use belay_backends::supervised::control;
 use belay_base::error::Result;
 use belay_base::ids::CheckpointNumber;
 use belay_base::names::{SandboxName, random};
 use belay_base::progress::{Muted, Silent};
+use belay_history::access::ThrowawaySettings;
 use belay_history::removal::unregister;
 use belay_history::sandbox::{Engine, Sandbox};
 use belay_history::view::Moment;
@@ -70,9 +70,9 @@ impl Throwaway {
     }
 
     fn change_settings(&self, change: impl FnOnce(&mut Option<ThrowawaySettings>)) -> Result<()> {
-        change_spec(self, |_, machine| {
-            machine.policy = Policy::default();
-            change(&mut machine.throwaway);
+        self.change_access(|_, access| {
+            access.policy = Policy::default();
+            change(&mut access.throwaway);
             Ok(())
         })
     }
@@ -100,8 +100,7 @@ impl Drop for Throwaway {
         // Remove the machine even if the work was cancelled. If that fails, the machine counts as abandoned once this
         // process ends.
         let machine = self.0.with_reporter(Arc::new(Silent));
-        if machine.current().is_ok_and(|now| MachineSpec::of(&now).is_ok_and(|spec| spec.throwaway.is_some()))
-        {
+        if machine.current().is_ok_and(|now| now.access().is_ok_and(|access| access.throwaway.is_some())) {
             let _ = machine.lock().and_then(unregister);
         }
     }

@@ -8,12 +8,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use belay_backends::info::info;
-use belay_backends::machine::control;
 use belay_backends::machine::logins::Logins;
-use belay_backends::machine::network::rules::{allow, while_allowing};
 use belay_backends::machine::runner::{program_in_machine, unpack_in_machine};
 use belay_backends::machine::spec::MachineSpec;
+use belay_backends::network_rules::{allow, while_allowing};
 use belay_backends::program::Exec;
+use belay_backends::supervised::control;
 use belay_backends::tar_stream::through_pipe;
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::path::TreePath;

@@ -66,7 +66,11 @@ pub fn info(sandbox: &Sandbox) -> Result<SandboxInfo> {
         emulated: saved.as_ref().map(MachineState::is_emulated),
         image: machine.map(|spec| spec.image.name.clone()),
         mounts: machine.iter().flat_map(|spec| &spec.mounts).map(|mount| mount.describe()).collect(),
-        network: machine.map(|spec| spec.policy_in_force().rules().to_vec()).unwrap_or_default(),
-        published: machine.map(|spec| spec.published.clone()).unwrap_or_default(),
+        network: current
+            .backend
+            .access()
+            .map(|access| access.policy_in_force().rules().to_vec())
+            .unwrap_or_default(),
+        published: current.backend.access().map(|access| access.published.clone()).unwrap_or_default(),
     })
 }

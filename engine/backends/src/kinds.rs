@@ -1,6 +1,10 @@
 //! The one place that lists the kinds of sandbox. A new kind is a module beside [`folder`](crate::folder), and a variant
 //! of the enum here.
 
+use crate::supervised::supervisor::supervise;
+use belay_history::helper::Launch;
+use belay_history::sandbox::Engine;
+use belay_tracing::Recorder;
 use std::any::Any;
 use std::sync::Arc;
 
@@ -11,9 +15,10 @@ use belay_history::tracked::FolderSpec;
 use serde::{Deserialize, Serialize};
 
 use crate::folder::Folder;
-use crate::machine::spec::{MachineSpec, ThrowawaySettings};
+use crate::machine::spec::MachineSpec;
 use crate::machine::state::MachineState;
 use crate::program::Runner;
+use belay_history::access::ThrowawaySettings;
 
 /// A sandbox's settings, of whatever kind. Forks and archives carry them from one sandbox to a new one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -44,6 +49,12 @@ pub fn runner_of(sandbox: &Sandbox) -> Result<&dyn Runner> {
     runner.ok_or_else(|| Error::usage(format!("{} runs no programs", sandbox.name)))
 }
 
+/// The main function of a supervisor process.
+pub fn run_supervisor(engine: &Engine, launch: Launch, recorder: &Recorder) -> Result<()> {
+    let sandbox = engine.sandbox_by_id(launch.sandbox)?;
+    supervise::<crate::machine::live::Live>(sandbox, launch, recorder)
+}
+
 impl Spec {
     pub fn parse(json: &str) -> Result<Self> {
         serde_json::from_str(json).map_err(Error::store)
@@ -72,7 +83,7 @@ impl Spec {
     /// Drops the settings that a fork cannot share with its original.
     pub fn detach_fork(&mut self, throwaway: Option<ThrowawaySettings>) {
         if let Kind::Machine(machine) = &mut self.0 {
-            (machine.published, machine.throwaway) = (Vec::new(), throwaway);
+            (machine.access.published, machine.access.throwaway) = (Vec::new(), throwaway);
         }
     }
 

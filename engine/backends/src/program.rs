@@ -1,11 +1,13 @@
 //! A program that runs in a sandbox, and the [`Runner`] through which each kind of sandbox starts one.
 
+use belay_history::sandbox::Engine;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::Child;
+use std::process::Stdio;
 
 use belay_base::error::{Context, Result};
 use belay_base::path::TreePath;
@@ -179,6 +181,13 @@ pub trait Runner {
     /// Fails if this kind of sandbox cannot do what `exec` asks for.
     fn check(&self, sandbox: &Sandbox, exec: &Exec) -> Result<()>;
 
+    /// Runs a shell script among the sandbox's tools as they were before any of its programs could change them.
+    /// Returns what the script prints.
+    fn ask_untouched(&self, engine: &Engine, script: &str) -> Result<String>;
+
+    /// The variables of this process that the sandbox's programs inherit.
+    fn inherited_variables(&self) -> Vec<(OsString, OsString)>;
+
     /// Starts a program. What it prints passes through `relay`.
     fn spawn(&self, sandbox: &Locked, exec: &Exec, streams: Streams, relay: &mut Relay) -> Result<Process>;
 
@@ -195,4 +204,13 @@ pub trait Runner {
         into: &TreePath,
         may_replace: &dyn Fn(&TreePath) -> Result<()>,
     ) -> io::Result<()>;
+}
+
+/// Runs a shell script on the host, and returns what it prints. It runs in `/`, and not in the project's directory,
+/// where a sandbox could have written settings.
+pub(crate) fn ask_host(engine: &Engine, script: &str, arguments: &[&str]) -> String {
+    let mut shell = std::process::Command::new("/bin/sh");
+    shell.args(["-c", script, "sh"]).args(arguments).current_dir("/").env("PATH", &engine.host.search_path);
+    let printed = shell.stdin(Stdio::null()).output().map(|output| output.stdout).unwrap_or_default();
+    String::from_utf8_lossy(&printed).into_owned()
 }

@@ -144,6 +144,5 @@ impl Drop for Stream {
 }
 
 pub(crate) fn lost_contact() -> Error {
-    Error::machine("the machine's supervisor ended")
-        .with_hint("the next command resumes it from its newest checkpoint")
+    Error::machine("the sandbox's supervisor ended").with_hint("the next command starts it again")
 }

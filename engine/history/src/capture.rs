@@ -40,7 +40,11 @@ pub fn register(
             writer.commit(|db, bytes| {
                 let id = sandboxes::insert(db, name, &backend.to_json())?;
                 let rows = Rows::new(db, id, name, backend.capabilities().saved_reach());
-                backend.network_rules().iter().try_for_each(|rule| rows.log_rule(rule, &draft.actor))?;
+                backend
+                    .access()
+                    .iter()
+                    .flat_map(|access| access.policy.rules())
+                    .try_for_each(|rule| rows.log_rule(rule, &draft.actor))?;
                 insert_checkpoint(rows, &draft, &capture, bytes).map(|_| id)
             })
         })?;

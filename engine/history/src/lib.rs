@@ -5,6 +5,7 @@
 //! directories, which [`scan`] reads, [`capture`] turns into checkpoints, and [`restore`] writes back. A [`view`] reads a
 //! sandbox at one moment. [`watch`] takes checkpoints after writes, and [`thinning`] and [`garbage`] free space.
 
+pub mod access;
 pub mod capture;
 pub mod draft;
 pub mod garbage;

@@ -13,6 +13,7 @@ use belay_base::path::TreePath;
 use belay_base::risk::{Place, Risk};
 use belay_catalog::checkpoints::Cause;
 use belay_catalog::moves::{HeadMove, Outcome};
+use belay_history::access::Access;
 use belay_history::capture::{NewCheckpoint, insert_checkpoint, register};
 use belay_history::draft::Draft;
 use belay_history::host::Host;
@@ -22,7 +23,6 @@ use belay_history::sandbox::{
 };
 use belay_history::state::{SavedMemory, SavedState, State};
 use belay_history::tracked::{FolderSpec, Tracked};
-use belay_net::policy::Rule;
 use belay_store::testing::{limit_of, save};
 use belay_store::{Hash, Live, Store, Writer};
 use belay_tree::changes::{Changes, walk_changes};
@@ -214,8 +214,12 @@ impl Backend for InMemory {
         None
     }
 
-    fn network_rules(&self) -> &[Rule] {
-        &[]
+    fn access(&self) -> Option<&Access> {
+        None
+    }
+
+    fn with_access(&self, _: Access) -> Arc<dyn Backend> {
+        unreachable!("it has no network")
     }
 
     fn read_state(&self, json: &str) -> Result<State> {

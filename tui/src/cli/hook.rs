@@ -10,7 +10,7 @@ use belay_agents::answer::HookAnswer;
 use belay_agents::event::HookEvent;
 use belay_agents::hook::{Caller, hook};
 use belay_agents::known::Agent;
-use belay_backends::machine::inside::Inside;
+use belay_backends::supervised::inside::Inside;
 use belay_base::error::Result;
 use belay_base::sys::processes;
 use belay_environment as environment;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use belay_backends::machine::inside::Inside;
+use belay_backends::supervised::inside::Inside;
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_view::{preview, visible};
 use belay_wire::inside::{Answer, RestoreCause};

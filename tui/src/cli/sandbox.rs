@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use belay_backends::folder::create_folder;
 use belay_backends::info::SandboxInfo;
-use belay_backends::machine::control;
-use belay_backends::machine::control::stop;
 use belay_backends::machine::create::create_machine;
 use belay_backends::machine::mount::Mount;
-use belay_backends::machine::network::rules::{allow, deny};
 use belay_backends::machine::options::MachineOptions;
+use belay_backends::network_rules::{allow, deny};
+use belay_backends::supervised::control;
+use belay_backends::supervised::control::stop;
 use belay_base::error::Result;
 use belay_base::ids::CheckpointNumber;
 use belay_catalog::contacts::Contact;

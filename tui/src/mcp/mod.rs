@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use belay_agents::known::Agent;
-use belay_backends::machine::inside::Inside;
+use belay_backends::supervised::inside::Inside;
 use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::progress::{Progress, Reporter};
 use belay_environment as environment;

@@ -10,6 +10,7 @@ use belay_base::path::{TreePath, path_bytes};
 use belay_catalog::checkpoints::Cause;
 use belay_catalog::moves::{HeadMove, Outcome};
 use belay_catalog::sandboxes;
+use belay_history::access::Access;
 use belay_history::capture;
 use belay_history::capture::save_directories;
 use belay_history::draft::Draft;
@@ -20,7 +21,6 @@ use belay_history::sandbox::{
 };
 use belay_history::state::State;
 use belay_history::tracked::{FolderOptions, FolderSpec, Purpose, Tracked};
-use belay_net::policy::Rule;
 use belay_store::{Hash, Live, Store};
 use belay_tree::changes::{Changes, walk_changes};
 use belay_tree::files::Files;
@@ -94,8 +94,12 @@ impl Backend for Folder {
         None
     }
 
-    fn network_rules(&self) -> &[Rule] {
-        &[]
+    fn access(&self) -> Option<&Access> {
+        None
+    }
+
+    fn with_access(&self, _: Access) -> Arc<dyn Backend> {
+        Arc::new(self.clone())
     }
 
     fn read_state(&self, json: &str) -> Result<State> {

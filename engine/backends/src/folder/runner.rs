@@ -1,5 +1,7 @@
 //! Runs a folder's programs, directly on the host.
 
+use crate::program::ask_host;
+use belay_history::sandbox::Engine;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
@@ -31,6 +33,14 @@ impl Runner for Folder {
             }
             None => Ok(()),
         }
+    }
+
+    fn ask_untouched(&self, engine: &Engine, script: &str) -> Result<String> {
+        Ok(ask_host(engine, script, &[]))
+    }
+
+    fn inherited_variables(&self) -> Vec<(OsString, OsString)> {
+        std::env::vars_os().collect()
     }
 
     fn spawn(&self, _: &Locked, exec: &Exec, streams: Streams, relay: &mut Relay) -> Result<Process> {

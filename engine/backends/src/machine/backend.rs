@@ -1,13 +1,14 @@
 //! A machine as a [`Backend`].
 
+use super::requests;
 use std::any::Any;
 use std::sync::Arc;
 
 use belay_base::error::{Error, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
-use belay_catalog::Rows;
 use belay_catalog::moves::{HeadMove, Outcome};
+use belay_history::access::Access;
 use belay_history::capture::save_directories;
 use belay_history::draft::Draft;
 use belay_history::sandbox::{
@@ -17,7 +18,6 @@ use belay_history::sandbox::{
 use belay_history::state::{SavedState, State};
 use belay_history::tracked::{FolderSpec, Purpose, Tracked};
 use belay_image::ext4::{Ext4, Touched};
-use belay_net::policy::Rule;
 use belay_store::{Live, Store};
 use belay_tree::changes::{Changes, walk_changes};
 use belay_tree::files::{Files, Node};
@@ -27,28 +27,16 @@ use serde_json::json;
 
 use super::mount::MachineTree;
 use crate::machine::mount::MountSpec;
+use crate::machine::replace;
 use crate::machine::spec::MachineSpec;
 use crate::machine::state::MachineState;
-use crate::machine::{control, replace};
+use crate::supervised::control;
 
 /// A state as the catalog keeps it, under the name of its kind.
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Tagged {
     Machine(MachineState),
-}
-
-/// Changes a machine's settings in the catalog. `change` gets the current ones, and may write other rows too.
-pub fn change_spec(
-    sandbox: &Sandbox,
-    change: impl FnOnce(Rows, &mut MachineSpec) -> Result<()>,
-) -> Result<()> {
-    let known = MachineSpec::of(sandbox)?;
-    sandbox.change_backend(|rows, current| {
-        let mut spec = (current as &dyn Any).downcast_ref().unwrap_or(known).clone();
-        change(rows, &mut spec)?;
-        Ok(Arc::new(spec))
-    })
 }
 
 impl Backend for MachineSpec {
@@ -96,8 +84,12 @@ impl Backend for MachineSpec {
         self.copies.as_deref()
     }
 
-    fn network_rules(&self) -> &[Rule] {
-        self.policy.rules()
+    fn access(&self) -> Option<&Access> {
+        Some(&self.access)
+    }
+
+    fn with_access(&self, access: Access) -> Arc<dyn Backend> {
+        Arc::new(Self { access, ..self.clone() })
     }
 
     fn read_state(&self, json: &str) -> Result<State> {
@@ -118,7 +110,7 @@ impl Backend for MachineSpec {
         let store = &sandbox.engine.store;
         let (disk, processes) = match state.map(MachineState::of).transpose()? {
             Some(saved) => (saved.disk, saved.processes(store)?),
-            None => control::look(sandbox)?,
+            None => requests::look(sandbox)?,
         };
         let tree = MachineTree { mounts: folders()?, disk: Ext4::open(store, disk)? };
         Ok(Contents { files: Files { tree: Arc::new(tree), root: TreePath::machine_root() }, processes })
@@ -137,7 +129,7 @@ impl Backend for MachineSpec {
     }
 
     fn unsaved_host_edits(&self, sandbox: &Sandbox, live: &[Arc<FolderView>]) -> Result<Vec<TreePath>> {
-        control::unsaved_host_edits(sandbox, live)
+        requests::unsaved_host_edits(sandbox, live)
     }
 
     fn locked<'a>(&self, sandbox: &'a Locked) -> Box<dyn LockedBackend + 'a> {
@@ -149,18 +141,18 @@ struct LockedMachine<'a>(&'a Sandbox);
 
 impl LockedBackend for LockedMachine<'_> {
     fn capture(&self, draft: &Draft) -> Result<CheckpointNumber> {
-        self.start().and_then(|()| control::checkpoint_running(self.0, draft))
+        self.start().and_then(|()| requests::checkpoint_running(self.0, draft))
     }
 
     fn capture_as_it_is(&self, draft: &Draft, discard: &[TreePath]) -> Result<CheckpointNumber> {
         match control::settled_state(self.0)? {
-            SandboxState::Running => control::checkpoint_running(self.0, draft),
+            SandboxState::Running => requests::checkpoint_running(self.0, draft),
             _ => save_directories(self.0, draft, discard),
         }
     }
 
     fn rewind(&self, wanted: &HeadMove) -> Result<Outcome> {
-        control::rewind(self.0, wanted)
+        requests::rewind(self.0, wanted)
     }
 
     fn restore_system_files(
@@ -191,7 +183,7 @@ impl Supervisor for LockedMachine<'_> {
     }
 
     fn save_anew(&self) -> Result<()> {
-        control::save_anew(self.0)
+        requests::save_anew(self.0)
     }
 
     fn kill(&self) -> Result<()> {

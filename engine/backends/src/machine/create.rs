@@ -1,5 +1,7 @@
 //! Creates machines. A new machine is a fork of a template, which is an image that has already been booted.
 
+use crate::create::check_ports_are_free;
+use belay_history::access::{Access, ThrowawaySettings};
 use std::sync::Arc;
 
 use belay_base::error::Result;
@@ -12,13 +14,13 @@ use belay_history::state::State;
 
 use super::fallback::{accelerator_for, with_accelerator};
 use super::mount::MountSpec;
-use super::network::presets::Wanted;
-use super::spec::{MachineSpec, ThrowawaySettings};
+use super::spec::MachineSpec;
 use super::state::Hardware;
 use crate::create::start_new;
 use crate::machine::options::MachineOptions;
 use crate::machine::spec::Template;
 use crate::machine::template;
+use crate::supervised::network::presets::Wanted;
 
 fn find_template(engine: &Engine, options: &MachineOptions) -> Result<(Template, Hardware)> {
     with_accelerator(engine, options, |accelerator| {
@@ -55,8 +57,7 @@ pub fn create_machine_as(
     options.hardware(accelerator_for(engine, options)?)?;
     let mounts = MountSpec::all(engine, &options.mounts, &options.filters)?;
     let wanted = options.allow.iter().map(|text| text.parse()).collect::<Result<Vec<Wanted>>>()?;
-    let listeners = options.publish.iter().map(|port| port.listen()).collect::<Result<Vec<_>>>();
-    drop(listeners.map_err(|error| error.with_hint("choose another HOSTPORT"))?);
+    check_ports_are_free(&options.publish)?;
 
     let (image, hardware) = find_template(engine, options)?;
     // Another process may remove the image meanwhile. The lease keeps its objects from being collected.
@@ -70,14 +71,12 @@ pub fn create_machine_as(
         hardware,
         image,
         mounts,
-        policy: Default::default(),
-        published: options.publish.clone(),
+        access: Access { published: options.publish.clone(), throwaway, ..Access::default() },
         copies: None,
-        throwaway,
     };
     for wanted in wanted {
-        let rules = wanted.rules(engine, &spec, true)?;
-        spec.policy.extend(rules);
+        let rules = wanted.rules(engine, &spec, &spec.access.policy, true)?;
+        spec.access.policy.extend(rules);
     }
     traced(engine.continuing(tracing::info_span!("create", belay.sandbox = %name)), || {
         let sandbox = register(engine, name, &spec, &state, None)?;

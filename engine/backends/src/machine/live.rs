@@ -27,15 +27,15 @@ use belay_undo::whole_system::sparing_host_edits;
 use belay_wire::inside::{RestoreCause, Restored};
 use belay_wire::{Process, ToHost};
 
-use super::channel::Channel;
-use super::inside::Requests;
 use super::logins::Logins;
 use super::mount;
 use super::mount::{Hold, Loaded, MountSpec, MountState};
-use super::network::gateway::Gateway;
 use super::spec::MachineSpec;
 use super::state::MachineState;
 use super::vm::Vm;
+use crate::supervised::channel::Channel;
+use crate::supervised::inside::Requests;
+use crate::supervised::network::gateway::Gateway;
 
 const UNRESPONSIVE: &str = "the machine does not answer; rewind to an earlier checkpoint";
 const FORCED: &str =
@@ -87,7 +87,13 @@ impl Live {
             None => {
                 let saved = self.sandbox.head_number()?;
                 let cause = match self.sandbox.checkpoint_at(saved)?.cause {
-                    _ if self.spec.throwaway.as_ref().is_some_and(|throwaway| throwaway.freezes_agents) => {
+                    _ if self
+                        .spec
+                        .access
+                        .throwaway
+                        .as_ref()
+                        .is_some_and(|throwaway| throwaway.freezes_agents) =>
+                    {
                         RestoreCause::Check
                     }
                     Cause::Stop => RestoreCause::Start,
@@ -104,10 +110,7 @@ impl Live {
                 Outcome { saved, left_alone: Vec::new(), warnings }
             }
         };
-        let unpublished = self.spec.published.iter().filter_map(|&port| self.gateway.publish(port).err());
-        outcome
-            .warnings
-            .extend(unpublished.map(|error| format!("{error}; stop and start the machine to try again")));
+        outcome.warnings.extend(self.gateway.publish_all(&self.spec.access.published));
         self.sandbox.write(|rows| rows.set_running(true)).map(|()| outcome)
     }
 

@@ -17,8 +17,8 @@ use belay_tree::files::{FileKind, Files, Node};
 use belay_wire::Task;
 use belay_wire::replace::{Action, IS_WHOLE, Step};
 
-use super::control::open_running;
 use crate::machine::state::MachineState;
+use crate::supervised::control::open_running;
 use crate::tar_stream::{Owners, append_attributes, pack_tree, through_pipe};
 
 /// Restores `paths` from checkpoint `source`. `live` is a checkpoint of the live state that has just been saved. The

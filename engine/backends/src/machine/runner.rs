@@ -1,5 +1,7 @@
 //! Runs a machine's programs, through its supervisor.
 
+use super::template;
+use belay_history::sandbox::Engine;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
@@ -13,11 +15,11 @@ use belay_history::view::Moment;
 use belay_image::account::Account;
 use belay_wire::{Attachment, Program, Task};
 
-use crate::machine::control;
 use crate::machine::spec::MachineSpec;
 use crate::output::Relay;
 use crate::program::{Exec, NewTerminal, Process, Runner, Streams};
 use crate::stream::Stream;
+use crate::supervised::control;
 
 impl Runner for MachineSpec {
     fn working_directory(&self) -> &Path {
@@ -27,6 +29,14 @@ impl Runner for MachineSpec {
     /// A machine can do all that [`Exec`] describes.
     fn check(&self, _: &Sandbox, _: &Exec) -> Result<()> {
         Ok(())
+    }
+
+    fn ask_untouched(&self, engine: &Engine, script: &str) -> Result<String> {
+        template::ask(engine, self, script)
+    }
+
+    fn inherited_variables(&self) -> Vec<(OsString, OsString)> {
+        Vec::new()
     }
 
     fn spawn(&self, sandbox: &Locked, exec: &Exec, streams: Streams, _: &mut Relay) -> Result<Process> {

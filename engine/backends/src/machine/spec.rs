@@ -1,13 +1,12 @@
 //! A machine's settings, as the catalog keeps them.
 
+use belay_history::access::Access;
 use std::any::Any;
 
 use belay_base::error::{Error, Result};
 use belay_history::sandbox::Sandbox;
 use belay_image::account::Defaults;
 use belay_image::kernel::Kernel;
-use belay_net::policy::Policy;
-use belay_net::publish::Publish;
 use serde::{Deserialize, Serialize};
 
 use super::state::{Hardware, MachineState};
@@ -19,12 +18,10 @@ pub struct MachineSpec {
     /// The whole template, kept for its kernel and because presets must be read from files that no guest has written.
     pub image: Template,
     pub mounts: Vec<MountSpec>,
-    pub policy: Policy,
-    pub published: Vec<Publish>,
+    #[serde(flatten)]
+    pub access: Access,
     /// For a fork or an import: the name of the directory in the store that holds the copies of the mounts.
     pub copies: Option<String>,
-    #[serde(rename = "loan")]
-    pub throwaway: Option<ThrowawaySettings>,
 }
 
 impl MachineSpec {
@@ -35,10 +32,6 @@ impl MachineSpec {
                 .with_hint("this is for machines")
         };
         (&*sandbox.backend as &dyn Any).downcast_ref().ok_or_else(other_kind)
-    }
-
-    pub(crate) fn policy_in_force(&self) -> &Policy {
-        self.throwaway.as_ref().map_or(&self.policy, |throwaway| &throwaway.policy)
     }
 
     /// The user and group ids that the machine's programs run as.
@@ -55,24 +48,4 @@ pub struct Template {
     pub kernel: Kernel,
     pub state: MachineState,
     pub defaults: Defaults,
-}
-
-/// Marks a machine as a throwaway, and records which process it belongs to.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ThrowawaySettings {
-    #[serde(rename = "borrower")]
-    pub owner: u32,
-    /// The network rules in force. They override the machine's own rules, even those that are added later.
-    pub policy: Policy,
-    pub freezes_agents: bool,
-}
-
-impl ThrowawaySettings {
-    pub fn new(policy: Policy) -> Self {
-        Self { owner: std::process::id(), policy, freezes_agents: false }
-    }
-
-    pub fn freezing_agents(self) -> Self {
-        Self { freezes_agents: true, ..self }
-    }
 }

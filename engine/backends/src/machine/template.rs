@@ -35,8 +35,9 @@ use super::spec::MachineSpec;
 use super::state::{Hardware, MachineState};
 use super::vm::Vm;
 use crate::machine::images::remove_image;
+use crate::machine::kvm;
 use crate::machine::spec::Template;
-use crate::machine::{kvm, streams};
+use crate::supervised::streams;
 use crate::tar_stream::through_pipe;
 
 const TEMPLATE_HOSTNAME: &str = "belay";

@@ -16,7 +16,6 @@ use belay_wire::inside::Restored;
 use belay_wire::{Marker, MountPoint, PROTOCOL, Process, ToGuest, ToHost, WallClock};
 use tracing::info_span;
 
-use super::channel::Channel;
 use super::disk::{Disk, Stack};
 use super::driver::{Accelerator, Driver};
 use super::kvm::Kvm;
@@ -25,6 +24,7 @@ use super::logins::Logins;
 use super::mount::MountState;
 use super::qemu::Qemu;
 use super::state::{Hardware, MachineState};
+use crate::supervised::channel::Channel;
 
 const PANIC: &str = "Kernel panic";
 /// The first text that a kernel prints. It must appear within [`SILENT_BOOT`].

@@ -3,12 +3,12 @@
 use std::any::Any;
 use std::sync::Arc;
 
+use crate::access::Access;
 use belay_base::error::Result;
 use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_base::risk::Reach;
 use belay_catalog::moves::{HeadMove, Outcome};
-use belay_net::policy::Rule;
 use belay_store::{Live, Store};
 use belay_tree::changes::Changes;
 use belay_tree::files::Files;
@@ -96,7 +96,10 @@ pub trait Backend: Any + Send + Sync {
     /// The name of the directory in the store that holds copies of the host directories, if belay made such copies.
     fn private_copies(&self) -> Option<&str>;
 
-    fn network_rules(&self) -> &[Rule];
+    /// `None` for a sandbox whose programs run on the host.
+    fn access(&self) -> Option<&Access>;
+
+    fn with_access(&self, access: Access) -> Arc<dyn Backend>;
 
     /// Parses the result of [`SavedState::to_json`](crate::state::SavedState::to_json).
     fn read_state(&self, json: &str) -> Result<State>;

@@ -2,6 +2,8 @@
 //!
 //! These three types refer to each other, which is why they share a module.
 
+use crate::access::Access;
+use belay_base::error::Error;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,7 +13,7 @@ use belay_base::ids::SandboxId;
 use belay_base::names::SandboxName;
 use belay_base::progress::Reporter;
 use belay_catalog::Rows;
-use belay_store::lock::{Access, Lock};
+use belay_store::lock::{self, Lock};
 use belay_store::private_directory;
 use belay_tree::git::WorktreeName;
 
@@ -149,7 +151,7 @@ impl Sandbox {
             // This fails if the sandbox has been removed, so its directory is not created again.
             sandbox.head_number()?;
             private_directory(&sandbox.directory())?;
-            Lock::take(&sandbox.directory().join("lock"), Access::Exclusive, &*self.engine.reporter)
+            Lock::take(&sandbox.directory().join("lock"), lock::Access::Exclusive, &*self.engine.reporter)
         };
         Ok(Locked { sandbox: self.clone(), _locks: others.iter().map(lock).collect::<Result<_>>()? })
     }
@@ -161,6 +163,23 @@ impl Sandbox {
     ) -> Result<()> {
         self.write(|rows| {
             rows.set_spec(&change(rows, &*(self.engine.wiring.load_backend)(&rows.spec()?)?)?.to_json())
+        })
+    }
+
+    /// Fails for a sandbox whose programs run on the host.
+    pub fn access(&self) -> Result<&Access> {
+        self.backend.access().ok_or_else(|| {
+            Error::usage(format!("{} is a {}", self.name, self.kind()))
+                .with_hint("this is for machines and containers")
+        })
+    }
+
+    /// Changes the network settings in the catalog. `change` gets the current ones, and may write other rows too.
+    pub fn change_access(&self, change: impl FnOnce(Rows, &mut Access) -> Result<()>) -> Result<()> {
+        let known = self.access()?;
+        self.change_backend(|rows, current| {
+            let mut access = current.access().unwrap_or(known).clone();
+            change(rows, &mut access).map(|()| current.with_access(access))
         })
     }
 

@@ -1,7 +1,7 @@
 //! Evaluates an agent on a [`task`]: one machine is prepared, and each [`trial`] runs in a fork of that machine.
 
 use belay_agents::launch::equip;
-use belay_backends::machine::control::stop;
+use belay_backends::supervised::control::stop;
 use belay_base::ids::CheckpointNumber;
 use belay_engine::checkpoint;
 mod contamination;
@@ -13,7 +13,6 @@ use std::path::{Path, PathBuf};
 
 use belay_agents::known::{Agent, Profile};
 use belay_backends::machine::runner::unpack_in_machine;
-use belay_backends::machine::spec::ThrowawaySettings;
 use belay_backends::program::Exec;
 use belay_backends::tar_stream::through_pipe;
 use belay_base::error::{Context, Error, ErrorKind, Result};
@@ -22,6 +21,7 @@ use belay_engine::collect_output::{Printed, exec_unattended};
 use belay_engine::exec::shown_line;
 use belay_engine::throwaway::Throwaway;
 use belay_engine::transfer::copy_in;
+use belay_history::access::ThrowawaySettings;
 use belay_history::garbage::collect_garbage;
 use belay_history::sandbox::{Engine, Sandbox};
 use belay_image::kernel::GUEST;

@@ -3,13 +3,13 @@
 use std::path::Path;
 use std::time::Instant;
 
-use belay_backends::machine::spec::ThrowawaySettings;
 use belay_backends::tar_stream::pack_host;
 use belay_base::error::{Context, Result};
 use belay_base::names::SandboxName;
 use belay_catalog::contacts::Contact;
 use belay_engine::collect_output::exec_unattended;
 use belay_engine::throwaway::Throwaway;
+use belay_history::access::ThrowawaySettings;
 use belay_net::policy::Policy;
 use belay_wire::trial::{DISTURBED, NO_REWARD, REPORT, TESTS};
 use serde::Serialize;

@@ -5,7 +5,6 @@
 
 use std::process::Command;
 
-use belay_backends::machine::spec::MachineSpec;
 use belay_base::error::reason;
 use belay_base::ids::CheckpointNumber;
 use belay_engine::collect_output::{KEPT_BYTES, on_host};
@@ -18,13 +17,13 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use belay_backends::machine::spec::ThrowawaySettings;
 use belay_backends::program::Exec;
 use belay_base::error::{Error, Result};
 use belay_base::names::CheckpointId;
 use belay_engine::collect_output::{Printed, exec_unattended};
 use belay_engine::exec::shown_line;
 use belay_engine::throwaway::Throwaway;
+use belay_history::access::ThrowawaySettings;
 use belay_history::sandbox::Sandbox;
 use belay_history::view::Moment;
 use belay_net::policy::Policy;
@@ -170,8 +169,7 @@ impl<'a> Prober<'a> {
 
     fn in_fork(&self, number: CheckpointNumber) -> Result<(i32, Printed)> {
         let (check, original) = (self.check, self.sandbox.current()?);
-        let policy =
-            if check.network { MachineSpec::of(&original)?.policy.clone() } else { Policy::default() };
+        let policy = if check.network { original.access()?.policy.clone() } else { Policy::default() };
         let fork =
             Throwaway::fork(&original, "check", number, ThrowawaySettings::new(policy).freezing_agents())?;
         let exec = Exec { workdir: check.workdir.clone(), checkpoint: false, ..Exec::new(&check.argv) };

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use belay_backends::machine::control;
-use belay_backends::machine::control::stop;
 use belay_backends::machine::create::create_machine;
-use belay_backends::machine::network::rules::allow;
 use belay_backends::machine::options::MachineOptions;
+use belay_backends::network_rules::allow;
+use belay_backends::supervised::control;
+use belay_backends::supervised::control::stop;
 use belay_base::error::{Error, ErrorKind, Remedy, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::progress::Reporter;

@@ -15,7 +15,7 @@ use super::confined::Confined;
 use super::persist::{Loaded, Saved};
 use super::share::Share;
 use super::{MountSpec, MountState};
-use crate::machine::channel::{Channel, Generation};
+use crate::supervised::channel::{Channel, Generation};
 
 /// The most notifications in one message, so that the message fits well within a frame.
 const NOTIFICATIONS_AT_ONCE: usize = 4096;

@@ -1,37 +1,29 @@
-//! The client side of a machine: starts its supervisor, and sends requests to it.
+//! The client side of a supervised sandbox: starts its supervisor, and sends requests to it.
 
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 
 use belay_base::error::{Error, ErrorKind, Result};
-use belay_base::ids::CheckpointNumber;
-use belay_base::path::TreePath;
 use belay_base::progress::Silent;
 use belay_catalog::moves::{HeadMove, Outcome};
-use belay_history::draft::Draft;
 use belay_history::helper::{Job, Launch};
-use belay_history::host_edits::{Written, host_edits};
 use belay_history::sandbox::{Sandbox, SandboxState};
 use belay_history::socket::Socket;
 use belay_history::spans::traced;
+use belay_store::at;
 use belay_store::lock::{Access, Lock};
-use belay_store::{Blocks, at};
 use belay_tracing::TraceContext;
 use belay_tree::files::LeftOut;
-use belay_tree::view::FolderView;
 use belay_undo::recovery::lock_settled;
-use belay_wire::{Process, Task, frame};
+use belay_wire::{Task, frame};
 
 use super::protocol::{ALIVE_LOCK, Answer, Envelope, LOG, PROTOCOL, Reply, Request};
-use crate::machine::spec::MachineSpec;
-use crate::machine::state::MachineState;
 use crate::stream::{Stream, lost_contact};
 
-/// Resumes a stopped machine with its processes. With `boot`, boots the machine from its disk instead.
+/// Resumes a stopped sandbox with its processes. With `boot`, boots the sandbox from its disk instead.
 pub fn start(sandbox: &Sandbox, boot: bool) -> Result<()> {
-    MachineSpec::of(sandbox)?;
+    sandbox.access()?;
     let _lock = lock_settled(sandbox)?;
     if boot && settled_state(sandbox)? == SandboxState::Running {
         let hint = format!("save it first with `belay sandbox stop {}`", sandbox.name);
@@ -40,9 +32,9 @@ pub fn start(sandbox: &Sandbox, boot: bool) -> Result<()> {
     ensure_running(sandbox, boot)
 }
 
-/// Saves a machine, and ends its supervisor.
+/// Saves a sandbox, and ends its supervisor.
 pub fn stop(sandbox: &Sandbox) -> Result<()> {
-    MachineSpec::of(sandbox)?;
+    sandbox.access()?;
     save_and_stop(&*lock_settled(sandbox)?)
 }
 
@@ -65,76 +57,22 @@ pub fn state(sandbox: &Sandbox) -> Result<SandboxState> {
     let should_run = || sandbox.read(|rows| rows.is_running());
     Ok(match should_run()? {
         true if is_alive(sandbox)? => SandboxState::Running,
-        // Read the flag again, because the machine may have stopped cleanly between the two checks.
+        // Read the flag again, because the sandbox may have stopped cleanly between the two checks.
         true if should_run()? => SandboxState::Crashed,
         _ => SandboxState::Stopped,
     })
 }
 
-/// Returns the machine's state, after waiting for a supervisor that is still starting or exiting.
+/// Returns the sandbox's state, after waiting for a supervisor that is still starting or exiting.
 pub(crate) fn settled_state(sandbox: &Sandbox) -> Result<SandboxState> {
     while is_alive(sandbox)? {
         if ask(sandbox, Request::Ping).is_ok() {
             return Ok(SandboxState::Running);
         }
-        sandbox.engine.reporter.step("waiting for the machine", 0, None)?;
+        sandbox.engine.reporter.step(&format!("waiting for the {}", sandbox.kind()), 0, None)?;
         std::thread::sleep(std::time::Duration::from_millis(2));
     }
     state(sandbox)
-}
-
-/// Takes a checkpoint of a running machine. The caller must hold the sandbox's lock.
-pub(crate) fn checkpoint_running(sandbox: &Sandbox, draft: &Draft) -> Result<CheckpointNumber> {
-    Ok(saved(ask(sandbox, Request::Checkpoint(draft.clone()))?)?.saved)
-}
-
-/// Makes a running machine save all of its memory again. The caller must hold the sandbox's lock.
-pub fn save_anew(sandbox: &Sandbox) -> Result<()> {
-    tell_if_running(sandbox, Request::SaveAnew)
-}
-
-/// Rewinds the machine, and starts it if it is not running. The caller must hold the locks.
-pub fn rewind(sandbox: &Sandbox, wanted: &HeadMove) -> Result<Outcome> {
-    match settled_state(sandbox)? {
-        SandboxState::Running => saved(ask(sandbox, Request::Rewind(wanted.clone().into()))?),
-        // A machine that is not running can have changed only in its mounts. Start it straight from the target, because
-        // head may be the very checkpoint that cannot be resumed.
-        state => {
-            if state == SandboxState::Crashed {
-                report_crash(sandbox, "its newest state is")?;
-            }
-            saved(launch(sandbox, Some(wanted.clone()), wanted.options.boot)?)
-        }
-    }
-}
-
-/// Returns the current disk and processes. If the machine is not running, returns head's and does not start it.
-pub fn look(sandbox: &Sandbox) -> Result<(Blocks, Option<Vec<Process>>)> {
-    if settled_state(sandbox)? != SandboxState::Running {
-        let head = MachineState::at(sandbox, sandbox.head_number()?)?;
-        return Ok((head.disk, head.processes(&sandbox.engine.store)?));
-    }
-    match ask(sandbox, Request::Look)? {
-        Reply::Live(disk, processes) => Ok((disk, processes)),
-        _ => Err(lost_contact()),
-    }
-}
-
-/// The paths in the mounts that only the host has changed since head. `lives` has each mount's live state.
-pub(crate) fn unsaved_host_edits(sandbox: &Sandbox, lives: &[Arc<FolderView>]) -> Result<Vec<TreePath>> {
-    let written = match settled_state(sandbox)? {
-        SandboxState::Running => match ask(sandbox, Request::Written)? {
-            Reply::Written(written) => written,
-            _ => return Err(lost_contact()),
-        },
-        SandboxState::Stopped => Written::default(),
-        _ => return Ok(Vec::new()),
-    };
-    let (head, mut paths) = (sandbox.state(sandbox.head_number()?)?, Vec::new());
-    for (mount, live) in sandbox.folders().iter().zip(lives) {
-        paths.extend(host_edits(&mount.place, [&mount.view(&sandbox.engine.store, &head)?, live], &written)?);
-    }
-    Ok(paths)
 }
 
 pub fn open(sandbox: &Sandbox, task: Task, follows_rewinds: bool) -> Result<Stream> {
@@ -143,35 +81,35 @@ pub fn open(sandbox: &Sandbox, task: Task, follows_rewinds: bool) -> Result<Stre
     open_running(sandbox, task, follows_rewinds)
 }
 
-/// Opens a stream to a running machine. The caller must hold the sandbox's lock.
+/// Opens a stream to a running sandbox. The caller must hold the sandbox's lock.
 pub(crate) fn open_running(sandbox: &Sandbox, task: Task, follows_rewinds: bool) -> Result<Stream> {
     Stream::new(connect(sandbox, Request::Open { task, follows_rewinds })?)
 }
 
-/// Opens a stream once any checkpoint or rewind has ended. Returns `None` if the machine is not running.
+/// Opens a stream once any checkpoint or rewind has ended. Returns `None` if the sandbox is not running.
 pub(crate) fn open_if_running(sandbox: &Sandbox, task: Task) -> Result<Option<Stream>> {
     let _lock = lock_settled(sandbox)?;
     let open = || open_running(sandbox, task, false);
     (settled_state(sandbox)? == SandboxState::Running).then(open).transpose()
 }
 
-/// Tells a running machine's supervisor to check the open connections against the network rules.
+/// Tells a running sandbox's supervisor to check the open connections against the network rules.
 pub fn enforce(sandbox: &Sandbox) -> Result<()> {
     tell_if_running(sandbox, Request::Enforce)
 }
 
-fn tell_if_running(sandbox: &Sandbox, request: Request) -> Result<()> {
+pub(crate) fn tell_if_running(sandbox: &Sandbox, request: Request) -> Result<()> {
     if settled_state(sandbox)? == SandboxState::Running { ask(sandbox, request).map(drop) } else { Ok(()) }
 }
 
-/// Ends the machine without saving it. The caller must hold the sandbox's lock.
+/// Ends the sandbox without saving it. The caller must hold the sandbox's lock.
 pub fn kill(sandbox: &Sandbox) -> Result<()> {
     // The supervisor does not answer this request, and may already be exiting.
     let _connection = connect(sandbox, Request::Kill);
     await_exit(sandbox)
 }
 
-/// Starts the machine unless it is already running. The caller must hold the sandbox's lock.
+/// Starts the sandbox unless it is already running. The caller must hold the sandbox's lock.
 pub(crate) fn ensure_running(sandbox: &Sandbox, boot: bool) -> Result<()> {
     match settled_state(sandbox)? {
         SandboxState::Running => return Ok(()),
@@ -184,7 +122,14 @@ pub(crate) fn ensure_running(sandbox: &Sandbox, boot: bool) -> Result<()> {
     Ok(())
 }
 
-fn report_crash(sandbox: &Sandbox, then: &str) -> Result<()> {
+pub(crate) fn report_crash(sandbox: &Sandbox, then: &str) -> Result<()> {
+    if !sandbox.capabilities().saves_processes {
+        sandbox.engine.reporter.notice(&format!(
+            "{} ended unexpectedly; its files are kept, and its processes are gone",
+            sandbox.name
+        ));
+        return Ok(());
+    }
     let head = sandbox.checkpoint_at(sandbox.head_number()?)?;
     let age = jiff::Timestamp::now().duration_since(head.created_at).as_secs().max(1);
     sandbox.engine.reporter.notice(&format!(
@@ -196,9 +141,9 @@ fn report_crash(sandbox: &Sandbox, then: &str) -> Result<()> {
     Ok(())
 }
 
-fn launch(sandbox: &Sandbox, rewind: Option<HeadMove>, boot: bool) -> Result<Reply> {
+pub(crate) fn launch(sandbox: &Sandbox, rewind: Option<HeadMove>, boot: bool) -> Result<Reply> {
     let engine = &sandbox.engine;
-    engine.reporter.step("starting the machine", 0, None)?;
+    engine.reporter.step(&format!("starting the {}", sandbox.kind()), 0, None)?;
     let log = sandbox.directory().join(LOG);
     let job =
         Job::Supervise(Box::new(Launch { sandbox: sandbox.id, rewind, boot, trace: current_trace(sandbox) }));
@@ -209,7 +154,7 @@ fn launch(sandbox: &Sandbox, rewind: Option<HeadMove>, boot: bool) -> Result<Rep
     answer
 }
 
-fn ask(sandbox: &Sandbox, request: Request) -> Result<Reply> {
+pub(crate) fn ask(sandbox: &Sandbox, request: Request) -> Result<Reply> {
     read_answer(connect(sandbox, request)?)
 }
 
@@ -236,7 +181,7 @@ fn read_answer(source: impl Read) -> Answer {
     }
 }
 
-fn saved(reply: Reply) -> Result<Outcome> {
+pub(crate) fn saved(reply: Reply) -> Result<Outcome> {
     match reply {
         Reply::Saved(saved) => Ok(Outcome { saved, left_alone: Vec::new(), warnings: Vec::new() }),
         Reply::Moved(saved, left_alone, warnings) => Ok(Outcome {

@@ -1,4 +1,4 @@
-//! The process that keeps one machine running, and serves requests for it one at a time.
+//! The process that keeps one sandbox running, and serves requests for it one at a time.
 
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
@@ -11,7 +11,7 @@ use belay_base::error::{Context, Result};
 use belay_base::progress::Silent;
 use belay_base::sys;
 use belay_history::helper::{Job, Launch};
-use belay_history::sandbox::{Engine, Sandbox};
+use belay_history::sandbox::Sandbox;
 use belay_history::socket::Socket;
 use belay_history::thinning::prune::tidy_when_due;
 use belay_history::watch;
@@ -21,23 +21,54 @@ use belay_wire::frame;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::abandoned::is_abandoned;
-use super::live::Live;
+use super::channel::Channel;
+use super::network::gateway::Gateway;
 use super::protocol::{ALIVE_LOCK, Answer, Envelope, PROTOCOL, Reply, Request};
 use super::streams;
-use crate::machine::spec::MachineSpec;
+use belay_catalog::moves::Outcome;
+use belay_tracing::TraceContext;
 
 /// How soon a supervisor notices that its store was deleted.
 const IDLE_CHECK: Duration = Duration::from_secs(5);
 
+/// A running sandbox, as its supervisor sees it.
+pub(crate) trait Supervised: Sized {
+    /// Starts the sandbox. `on_end` is called if it ever ends by itself.
+    fn launch(
+        sandbox: &Sandbox,
+        launch: Launch,
+        on_end: impl Fn() + Send + Sync + 'static,
+    ) -> Result<(Self, Outcome)>;
+
+    fn channel(&self) -> &Arc<Channel>;
+
+    fn gateway(&self) -> &Gateway;
+
+    /// Returns a function that counts the writes which no checkpoint has, and which no watcher of directories sees.
+    fn unwatched_writes(&self) -> impl Fn() -> u64 + Send + 'static;
+
+    /// Makes the guest see the host's latest edits.
+    fn refresh(&mut self);
+
+    /// Serves a request that saves, rewinds, stops or inspects the sandbox. `caller` is the request's span.
+    fn serve(&mut self, request: Request, caller: Option<TraceContext>) -> Answer;
+
+    /// Ends the sandbox without saving it.
+    fn kill(&mut self);
+
+    /// Says why the sandbox has ended by itself.
+    fn cause_of_end(&self) -> String;
+}
+
 enum Event {
     Request(Box<Envelope>, frame::Reader<UnixStream>, UnixStream),
-    MachineEnded,
+    Ended,
     Terminate,
 }
 
 /// Runs the supervisor. Call this on the main thread: the kernel kills QEMU when the thread that started it ends.
-pub fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) -> Result<()> {
-    let sandbox = engine.sandbox_by_id(launch.sandbox)?;
+pub(crate) fn supervise<S: Supervised>(sandbox: Sandbox, launch: Launch, recorder: &Recorder) -> Result<()> {
+    let engine = &sandbox.engine;
     let alive = Lock::take(&sandbox.directory().join(ALIVE_LOCK), Access::Exclusive, &Silent)?;
     let (sender, events) = channel();
     let answer = |client: &mut dyn std::io::Write, answer: Answer| {
@@ -47,63 +78,53 @@ pub fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) -> Result
         // Ignore errors: if the client has disconnected, the result is still in the catalog.
         let _ = frame::write(&mut *client, &Reply::keeping_remedy(answer)).and_then(|()| client.flush());
     };
-    let (mut live, reply) = start(&sandbox, launch, sender)
+    let (mut live, reply) = start::<S>(&sandbox, launch, sender)
         .inspect_err(|error| answer(&mut std::io::stdout(), Err(error.clone())))?;
-    let disk = Arc::clone(&live.vm.disk);
-    if MachineSpec::of(&sandbox)?.throwaway.is_none() {
-        watch::watch_in_supervisor(&sandbox, move || disk.unsaved_writes());
+    if sandbox.access()?.throwaway.is_none() {
+        watch::watch_in_supervisor(&sandbox, live.unwatched_writes());
     }
     answer(&mut std::io::stdout(), Ok(reply));
 
     let mut relays: Vec<JoinHandle<()>> = Vec::new();
-    while live.vm.channel.is_connected() && sandbox.directory().exists() {
+    while live.channel().is_connected() && sandbox.directory().exists() {
         match events.recv_timeout(IDLE_CHECK) {
             Ok(Event::Request(envelope, inputs, mut client)) => {
-                live.caller = envelope.trace;
                 match envelope.request {
-                    Request::Checkpoint(draft) => {
-                        answer(&mut client, live.checkpoint(&draft).map(Reply::Saved))
-                    }
-                    Request::SaveAnew => answer(&mut client, live.save_anew().map(Reply::Saved)),
-                    Request::Rewind(wanted) => answer(&mut client, live.rewind(&wanted).map(Reply::from)),
-                    Request::Look => {
-                        answer(&mut client, live.look().map(|(disk, processes)| Reply::Live(disk, processes)))
-                    }
-                    Request::Written => answer(&mut client, Ok(Reply::Written(live.mounts.written()))),
-                    Request::Stop(actor) => answer(&mut client, live.stop(&actor).map(Reply::Saved)),
-                    Request::Kill => live.halt("the machine was removed", false),
+                    Request::Kill => live.kill(),
                     request @ (Request::Ping | Request::Enforce) => {
                         if matches!(request, Request::Enforce) {
-                            live.gateway.enforce();
+                            live.gateway().enforce();
                         }
                         let _ = frame::write(&client, &Answer::Ok(Reply::Pong(PROTOCOL)));
                         continue;
                     }
                     Request::Open { task, follows_rewinds } => {
-                        live.mounts.refresh();
-                        let outputs = live.vm.channel.open(task, follows_rewinds, live.caller.take());
+                        live.refresh();
+                        let outputs = live.channel().open(task, follows_rewinds, envelope.trace);
                         relays.retain(|relay| !relay.is_finished());
-                        relays.push(streams::relay(&live.vm.channel, outputs, inputs, client));
+                        relays.push(streams::relay(live.channel(), outputs, inputs, client));
                         continue;
                     }
+                    request => answer(&mut client, live.serve(request, envelope.trace)),
                 }
                 tidy_when_due(engine);
                 sys::heap::return_freed_memory();
             }
             Ok(Event::Terminate) => {
-                live.caller = None;
-                // If the machine cannot be saved, it keeps running.
-                let stopped = live.stop("belay").inspect_err(|error| eprintln!("{error}"));
-                answer(&mut std::io::sink(), stopped.map(Reply::Saved));
+                // If the sandbox cannot be saved, it keeps running.
+                let stopped = live
+                    .serve(Request::Stop("belay".to_owned()), None)
+                    .inspect_err(|error| eprintln!("{error}"));
+                answer(&mut std::io::sink(), stopped);
             }
-            Ok(Event::MachineEnded) => eprintln!("{}", live.vm.failure("the machine ended")),
+            Ok(Event::Ended) => eprintln!("{}", live.cause_of_end()),
             Err(RecvTimeoutError::Timeout) if is_abandoned(&sandbox) => {
                 engine.spawn_helper(&Job::RemoveAbandoned, Stdio::null())?;
             }
             Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => {}
         }
     }
-    live.gateway.reset();
+    live.gateway().reset();
     // Wait briefly so that clients learn why their streams ended. Give up on a client that does not read.
     let deadline = Instant::now() + Duration::from_millis(200);
     while relays.iter().any(|relay| !relay.is_finished()) && Instant::now() < deadline {
@@ -114,11 +135,9 @@ pub fn supervise(engine: &Engine, launch: Launch, recorder: &Recorder) -> Result
     Ok(())
 }
 
-fn start(sandbox: &Sandbox, launch: Launch, events: Sender<Event>) -> Result<(Live, Reply)> {
-    listen(sandbox, events.clone()).doing("listen on the machine's socket")?;
-    let mut live = Live::new(sandbox, move || drop(events.send(Event::MachineEnded)))?;
-    live.caller = launch.trace;
-    let outcome = live.start(launch.rewind.as_ref(), launch.boot)?;
+fn start<S: Supervised>(sandbox: &Sandbox, launch: Launch, events: Sender<Event>) -> Result<(S, Reply)> {
+    listen(sandbox, events.clone()).doing("listen on the supervisor's socket")?;
+    let (live, outcome) = S::launch(sandbox, launch, move || drop(events.send(Event::Ended)))?;
     Ok((live, outcome.into()))
 }
 

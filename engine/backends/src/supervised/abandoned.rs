@@ -1,14 +1,12 @@
-//! Throwaway machines whose owner has died.
+//! Throwaway sandboxes whose owner has died.
 
 use belay_base::error::{ErrorKind, Result};
 use belay_base::sys::processes;
 use belay_history::removal::remove_sandbox;
 use belay_history::sandbox::{Engine, Sandbox};
 
-use crate::machine::spec::MachineSpec;
-
 pub(crate) fn is_abandoned(sandbox: &Sandbox) -> bool {
-    let settings = MachineSpec::of(sandbox).ok().and_then(|spec| spec.throwaway.as_ref());
+    let settings = sandbox.backend.access().and_then(|access| access.throwaway.as_ref());
     settings.is_some_and(|settings| !processes::exists(settings.owner))
 }
 

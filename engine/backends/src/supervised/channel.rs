@@ -95,7 +95,7 @@ impl Route {
     /// Queues `output` for the stream's reader. Returns false if the stream has ended.
     fn deliver(&self, mut output: Output) -> bool {
         if self.queued.load(Ordering::Relaxed) > MAX_QUEUED {
-            output = Output::Failed("the machine sent more than was asked for".to_owned());
+            output = Output::Failed("the sandbox sent more than was asked for".to_owned());
         }
         let is_last = output.is_last();
         self.queued.fetch_add(cost(&output), Ordering::Relaxed);
@@ -142,7 +142,7 @@ impl Channel {
             if state.generation == generation {
                 state.link = None;
                 state.awaited = None;
-                state.end_streams("the machine ended", false);
+                state.end_streams("the sandbox ended", false);
                 drop(state);
                 lost();
             }
@@ -249,7 +249,7 @@ impl Channel {
         let mut state = self.state.lock();
         state.routes.insert(id, route);
         if state.link.is_none() {
-            state.end_streams("the machine ended", false);
+            state.end_streams("the sandbox ended", false);
         }
         state.send(&ToGuest::Open { stream: id, task });
         outputs

@@ -4,8 +4,8 @@
 //! could otherwise choose their own hosts. If the image lacks the tool, it may be installed later, so the host's copy
 //! of the tool is asked for its defaults.
 
+use crate::program::ask_host;
 use std::collections::BTreeSet;
-use std::process::{Command, Stdio};
 use std::str::FromStr;
 
 use belay_base::error::{Error, ErrorKind, Result};
@@ -14,8 +14,8 @@ use belay_net::policy::Rule;
 use belay_net::target::Target;
 use ureq::http::Uri;
 
-use crate::machine::spec::MachineSpec;
-use crate::machine::template;
+use crate::program::Runner;
+use belay_net::policy::Policy;
 
 /// A preset, whose script prints the URLs that its tool uses. Given an argument, the script prints only the URLs that
 /// the tool uses when nothing is configured.
@@ -57,16 +57,21 @@ impl FromStr for Wanted {
 }
 
 impl Wanted {
-    pub(crate) fn rules(self, engine: &Engine, machine: &MachineSpec, allowed: bool) -> Result<Vec<Rule>> {
+    pub(crate) fn rules(
+        self,
+        engine: &Engine,
+        runner: &dyn Runner,
+        policy: &Policy,
+        allowed: bool,
+    ) -> Result<Vec<Rule>> {
         let preset = match self.0 {
             Kind::Target(target) => return Ok(vec![Rule { target, allowed, preset: None }]),
             Kind::Preset(preset) => preset,
         };
-        let earlier =
-            machine.policy.rules().iter().filter(|rule| rule.preset.as_deref() == Some(preset.name));
+        let earlier = policy.rules().iter().filter(|rule| rule.preset.as_deref() == Some(preset.name));
         let mut targets: Vec<Target> = earlier.map(|rule| rule.target.clone()).collect();
         if allowed || targets.is_empty() {
-            targets = preset.targets(engine, machine)?;
+            targets = preset.targets(engine, runner)?;
         }
         Ok(targets
             .into_iter()
@@ -76,18 +81,11 @@ impl Wanted {
 }
 
 impl Preset {
-    fn targets(self, engine: &Engine, machine: &MachineSpec) -> Result<Vec<Target>> {
+    fn targets(self, engine: &Engine, runner: &dyn Runner) -> Result<Vec<Target>> {
         engine.reporter.step(&format!("reading the hosts of {}", self.name), 0, None)?;
-        let mut targets = targets_in(&template::ask(engine, machine, self.script)?);
+        let mut targets = targets_in(&runner.ask_untouched(engine, self.script)?);
         if targets.is_empty() {
-            let mut shell = Command::new("/bin/sh");
-            // Run in `/` and not in the project's directory, where a machine could have written settings.
-            shell
-                .args(["-c", self.script, "sh", "defaults"])
-                .current_dir("/")
-                .env("PATH", &engine.host.search_path);
-            let printed = shell.stdin(Stdio::null()).output().map(|output| output.stdout).unwrap_or_default();
-            targets = targets_in(&String::from_utf8_lossy(&printed));
+            targets = targets_in(&ask_host(engine, self.script, &["defaults"]));
         }
         if targets.is_empty() {
             let Self { name, package, .. } = self;

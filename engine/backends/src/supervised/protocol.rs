@@ -87,6 +87,11 @@ impl From<Outcome> for Reply {
 
 pub type Answer = Result<Reply>;
 
+/// The error for a request that is meant for another kind of sandbox.
+pub(crate) fn unserved() -> Error {
+    Error::usage("this kind of sandbox does not serve that request")
+}
+
 #[cfg(test)]
 mod tests {
     use belay_base::error::{Error, ErrorKind};

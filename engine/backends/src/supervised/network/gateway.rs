@@ -1,4 +1,4 @@
-//! Opens the allowed connections that a running machine asks for, and forwards connections to its published ports.
+//! Opens the allowed connections that a running sandbox asks for, and forwards connections to its published ports.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -26,8 +26,7 @@ use rustix::net::sockopt::{set_socket_keepalive, set_tcp_keepidle};
 use tracing::field::Empty;
 
 use super::otlp::GuestOtlpReceiver;
-use crate::machine::channel::Channel;
-use crate::machine::spec::MachineSpec;
+use crate::supervised::channel::Channel;
 
 /// The most open connections. Each takes two threads, and a flow control window of memory in each direction.
 const MAX_CONNECTIONS: usize = 512;
@@ -79,8 +78,16 @@ impl Gateway {
         })
     }
 
-    /// Forwards a host port to the machine. The listener is on the host, so a rewind does not affect it.
-    pub fn publish(self: &Arc<Self>, published: Publish) -> Result<()> {
+    /// Publishes `ports`, and returns a warning for each one that could not be opened.
+    pub fn publish_all(self: &Arc<Self>, ports: &[Publish]) -> Vec<String> {
+        let failures = ports.iter().filter_map(|&port| self.publish(port).err());
+        failures
+            .map(|error| format!("{error}; stop and start the {} to try again", self.sandbox.kind()))
+            .collect()
+    }
+
+    /// Forwards a host port to the sandbox. The listener is on the host, so a rewind does not affect it.
+    fn publish(self: &Arc<Self>, published: Publish) -> Result<()> {
         let (listener, gateway) = (published.listen()?, Arc::clone(self));
         std::thread::spawn(move || {
             for socket in listener.incoming().flatten() {
@@ -131,10 +138,7 @@ impl Gateway {
 
     /// Reads the rules from the catalog each time, so that a change applies at once. On an error, nothing is allowed.
     fn policy(&self) -> Policy {
-        self.sandbox
-            .current()
-            .and_then(|now| Ok(MachineSpec::of(&now)?.policy_in_force().clone()))
-            .unwrap_or_default()
+        self.sandbox.current().and_then(|now| Ok(now.access()?.policy_in_force().clone())).unwrap_or_default()
     }
 
     fn pass_in(&self, socket: TcpStream, port: u16) {

@@ -100,7 +100,7 @@ pub fn answer(
     if let Err(problem) = recorder.flush() {
         eprintln!("{problem}");
     }
-    sent.doing("answer the machine")
+    sent.doing("answer the sandbox")
 }
 
 struct WhileWanted;

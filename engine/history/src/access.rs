@@ -1,0 +1,39 @@
+//! How an isolated sandbox is connected to the outside, and whom it belongs to if it is a throwaway.
+
+use belay_net::policy::Policy;
+use belay_net::publish::Publish;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Access {
+    pub policy: Policy,
+    pub published: Vec<Publish>,
+    #[serde(rename = "loan")]
+    pub throwaway: Option<ThrowawaySettings>,
+}
+
+impl Access {
+    pub fn policy_in_force(&self) -> &Policy {
+        self.throwaway.as_ref().map_or(&self.policy, |throwaway| &throwaway.policy)
+    }
+}
+
+/// Marks a sandbox as a throwaway, and records which process it belongs to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ThrowawaySettings {
+    #[serde(rename = "borrower")]
+    pub owner: u32,
+    /// The network rules in force. They override the sandbox's own rules, even those that are added later.
+    pub policy: Policy,
+    pub freezes_agents: bool,
+}
+
+impl ThrowawaySettings {
+    pub fn new(policy: Policy) -> Self {
+        Self { owner: std::process::id(), policy, freezes_agents: false }
+    }
+
+    pub fn freezing_agents(self) -> Self {
+        Self { freezes_agents: true, ..self }
+    }
+}
