@@ -1,5 +1,6 @@
 //! Runs a program in the background. A helper process starts the program, and keeps what it prints for as long as it runs.
 
+use belay_catalog::steps::Step;
 use std::io::Write;
 use std::process::Stdio;
 use std::sync::mpsc::{Receiver, channel};
@@ -10,7 +11,6 @@ use belay_backends::kinds::runner_of;
 use belay_backends::output::Relay;
 use belay_backends::program::{Exec, Streams};
 use belay_base::error::{Error, ErrorKind, Result};
-use belay_base::ids::StepId;
 use belay_base::progress::Silent;
 use belay_history::helper::{Detached, Job};
 use belay_history::sandbox::{Engine, Sandbox};
@@ -39,13 +39,16 @@ pub(crate) struct Launched {
 }
 
 /// Starts `exec` through a helper, and waits to see whether it fails at once.
-pub(crate) fn launch(sandbox: &Sandbox, step: StepId, exec: Exec, given: String) -> Result<Launched> {
+pub(crate) fn launch(sandbox: &Sandbox, step: &Step, exec: Exec, given: String) -> Result<Launched> {
     // A helper has an empty environment.
     let inherited = runner_of(sandbox)?.inherited_variables().into_iter();
     let Exec { argv, env, workdir, user, .. } = exec;
     let (env, workdir) = (inherited.chain(env).collect(), workdir.map(Into::into));
-    let job =
-        Job::RunDetached(Box::new(Detached { sandbox: sandbox.id, step, argv, env, workdir, user, given }));
+    let job = Detached { sandbox: sandbox.id, step: step.id, argv, env, workdir, user, given };
+    if sandbox.backend.container().is_some() {
+        belay_history::detached::remember(sandbox, step.step, &job)?;
+    }
+    let job = Job::RunDetached(Box::new(job));
     // Start a stopped machine here, where its progress and its notices are seen.
     lock_settled(sandbox)?.with_supervisor(|supervisor| supervisor.start())?;
     let (_, replies) = sandbox.engine.spawn_helper(&job, Stdio::null())?;

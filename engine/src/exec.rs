@@ -1,5 +1,7 @@
 //! Runs a command in a sandbox, between two checkpoints.
 
+use belay_base::risk::Reach;
+use belay_wire::container::STEP_VARIABLE;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
@@ -32,6 +34,8 @@ pub struct Running {
     step: OpenStep,
     span: tracing::Span,
     program: Program,
+    /// Whether the command looks as if it changes the system's files, which a container cannot.
+    needs_root: bool,
 }
 
 enum Program {
@@ -47,7 +51,7 @@ enum Program {
     },
 }
 
-/// Takes a checkpoint, then starts the command: in the machine, or on the host in the folder.
+/// Takes a checkpoint, then starts the command: in the machine or container, or on the host in the folder.
 pub fn exec(sandbox: &Sandbox, exec: &Exec, streams: Streams) -> Result<Running> {
     let runner = runner_of(sandbox)?;
     runner.check(sandbox, exec)?;
@@ -61,9 +65,7 @@ pub fn exec(sandbox: &Sandbox, exec: &Exec, streams: Streams) -> Result<Running>
         .workdir
         .as_ref()
         .map_or_else(|| runner.working_directory().to_owned(), |workdir| root.join(workdir));
-    let own_home =
-        exec.env.iter().any(|(name, _)| name == "HOME") || sandbox.capabilities().isolates_programs;
-    let home = sandbox.engine.host.home.as_deref().filter(|_| !own_home);
+    let home = sandbox.home().filter(|_| exec.env.iter().all(|(name, _)| name != "HOME"));
     let (title, judged) =
         (format!("exec {name}"), Risk::of(&line, Place { root, directory: &directory, home }));
     let beginning = Beginning::new(sandbox, &title, exec.title.as_deref().unwrap_or(&shown), &judged);
@@ -79,8 +81,12 @@ pub fn exec(sandbox: &Sandbox, exec: &Exec, streams: Streams) -> Result<Running>
         "error.type" = Empty,
     );
     let trace = TraceContext::of(&span).map(|trace| trace.environment()).unwrap_or_default();
-    let env: Vec<_> =
+    let mut env: Vec<_> =
         trace.into_iter().map(|(key, value)| (key.into(), value.into())).chain(exec.env.clone()).collect();
+    // An agent or a shell, which stays attached through rewinds, gets no mark. So no undo ends it.
+    if sandbox.backend.container().is_some() && !exec.follow_rewinds {
+        env.push((STEP_VARIABLE.into(), step.step().step.to_string().into()));
+    }
     let variables = exec.env.iter().map(|(name, value)| format!("{}={}", name.display(), value.display()));
     let given =
         Vec::from_iter(variables.chain(exec.argv.iter().map(|word| word.display().to_string()))).join(" ");
@@ -88,7 +94,7 @@ pub fn exec(sandbox: &Sandbox, exec: &Exec, streams: Streams) -> Result<Running>
     let program = span.in_scope(|| {
         if exec.detach {
             return Ok(Program::Detached {
-                launched: launch(sandbox, id, exec, given)?,
+                launched: launch(sandbox, step.step(), exec, given)?,
                 errors: streams.errors.into(),
             });
         }
@@ -101,7 +107,12 @@ pub fn exec(sandbox: &Sandbox, exec: &Exec, streams: Streams) -> Result<Running>
         })
     });
     match program {
-        Ok(program) => Ok(Running { step, span, program }),
+        Ok(program) => Ok(Running {
+            step,
+            span,
+            program,
+            needs_root: judged.0.reach == Reach::System && sandbox.backend.container().is_some(),
+        }),
         Err(error) => Err(step.abandon(error)),
     }
 }
@@ -120,7 +131,7 @@ impl Running {
 
     /// Waits for the command to end, calls `ended`, and then takes the checkpoint after the command.
     pub fn wait(self, ended: impl FnOnce()) -> Result<Finished> {
-        let Self { step, span, program } = self;
+        let Self { step, span, program, needs_root } = self;
         let (pid, exit_code) = match program.wait(&step, ended) {
             Ok(outcome) => outcome,
             Err(error) => {
@@ -132,6 +143,9 @@ impl Running {
         if let Some(code) = exit_code.filter(|&code| code != 0) {
             span.record("error.type", "_OTHER");
             mark_failed(&span, format_args!("exit code {code}"));
+            if needs_root {
+                step.sandbox.engine.reporter.notice("a container has no root, and cannot change the system's files; a machine can: `belay sandbox create NAME`");
+            }
         }
         drop(span);
         let finished = match pid.filter(|_| exit_code.is_none()) {

@@ -1,5 +1,6 @@
 //! Erases paths from every checkpoint of a folder or a mount.
 
+use belay_tree::view::layer::REAL;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use belay_base::error::{Error, ErrorKind, Result};
@@ -106,12 +107,19 @@ fn occurrences(sandbox: &Sandbox, paths: &[TreePath]) -> Result<Occurrences> {
             let hash = state.snapshot(folder.index)?;
             let root = store.get_value::<Snapshot>(hash)?.root;
             let mut own = Vec::new();
-            for path in folder.own(&tops) {
-                let entry =
-                    root.descendant(store, &path)?.filter(|entry| !matches!(entry.body, Body::LeftOut(_)));
+            // A container's layer has each path twice: as it was changed, and as the real home had it.
+            let twins = |path: TreePath| {
+                [Some(path.clone()), folder.is_layer().then(|| TreePath::default().join(REAL).below(&path))]
+            };
+            for (shown, path) in folder.own(&tops).into_iter().flat_map(|shown| {
+                twins(shown.clone()).into_iter().flatten().map(move |path| (shown.clone(), path))
+            }) {
+                let entry = root
+                    .descendant(store, &path)?
+                    .filter(|entry| !matches!(entry.body, Body::LeftOut(_) | Body::Whiteout));
                 own.extend(
                     entry
-                        .inspect(|_| _ = unseen.remove(&folder.place.below(&path)))
+                        .inspect(|_| _ = unseen.remove(&folder.place.below(&shown)))
                         .map(|entry| (path, entry)),
                 );
             }
@@ -206,6 +214,9 @@ fn without(store: &Store, sink: &dyn Sink, hash: Hash, found: &[(TreePath, Entry
     let gaps: Vec<_> = found.iter().map(gap).collect();
     snapshot.root = snapshot.root.with(store, sink, 0, &gaps.iter().collect::<Vec<_>>())?;
     snapshot.left_out.retain(|(path, _)| !found.iter().any(|(top, _)| path.starts_with(top)));
-    snapshot.left_out.extend(found.iter().map(|(path, _)| (path.clone(), reason)));
+    let is_real = |path: &TreePath| path.parts().next().is_some_and(|top| top == REAL);
+    snapshot
+        .left_out
+        .extend(found.iter().filter(|(path, _)| !is_real(path)).map(|(path, _)| (path.clone(), reason)));
     sink.put_node(&encode(&snapshot))
 }

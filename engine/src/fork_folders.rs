@@ -1,5 +1,6 @@
 //! Creates the host directories of a fork or an import.
 
+use belay_backends::container::spec::LAYER;
 use std::fs;
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -21,8 +22,8 @@ pub struct Copies<'a> {
     chosen: Option<PathBuf>,
     /// The original directories. The copies must not lie inside them, or inside the store.
     originals: Vec<PathBuf>,
-    /// The claim on the new directory, and a lock that keeps other forks and imports out of it.
-    made: Option<(Claim<'a>, File)>,
+    /// The claim on each new directory, and a lock that keeps other forks and imports out of it.
+    made: Vec<(Claim<'a>, File)>,
 }
 
 impl<'a> Copies<'a> {
@@ -38,7 +39,7 @@ impl<'a> Copies<'a> {
                 .with_flag_hint("leave --folder out", "give no directory"));
         }
         clear_abandoned_claims(engine)?;
-        let copies = Self { engine, chosen, originals, made: None };
+        let copies = Self { engine, chosen, originals, made: Vec::new() };
         copies.chosen.iter().try_for_each(|path| copies.check(path)).map(|()| copies)
     }
 
@@ -51,17 +52,33 @@ impl<'a> Copies<'a> {
         let (private, own) =
             (engine.store.directory().join(PRIVATE_COPIES), format!("{name}-{}", hex::encode(random::<4>())));
         private_directory(&private)?;
+        // A container's layer is always in the store.
+        let (in_store, chosen): (Vec<_>, Vec<_>) =
+            folders.into_iter().partition(|folder| self.chosen.is_none() || folder.is_layer());
+        spec.set_private_copies((!in_store.is_empty()).then(|| own.clone()));
+        for (top, folders) in [(Some(private.join(&own)), in_store), (self.chosen.clone(), chosen)] {
+            top.filter(|_| !folders.is_empty())
+                .map_or(Ok(()), |top| self.copy(top, &folders, spec, state))?;
+        }
+        Ok(())
+    }
+
+    fn copy(&mut self, top: PathBuf, folders: &[Tracked], spec: &mut Spec, state: &State) -> Result<()> {
+        let engine = self.engine;
         let source = |folder: &Tracked| {
-            let place = if folders.len() == 1 { Path::new("") } else { folder.place.relative() };
+            let place = match folders.len() {
+                _ if folder.is_layer() => Path::new(LAYER),
+                1 => Path::new(""),
+                _ => folder.place.relative(),
+            };
             Ok((place.to_owned(), state.snapshot(folder.index)?))
         };
         let sources = folders.iter().map(source).collect::<Result<Vec<_>>>()?;
-        let top = self.claim(self.chosen.clone().unwrap_or_else(|| private.join(&own)), &sources)?;
-        spec.set_private_copies(self.chosen.is_none().then_some(own));
+        let top = self.claim(top, &sources)?;
         for (folder, (place, _)) in folders.iter().zip(&sources) {
             let path = PathBuf::from_iter(top.components().chain(place.components()));
             fs::create_dir_all(&path).doing(format_args!("create {}", path.display()))?;
-            let notes = write_copy(engine, folder, &folder.view(&engine.store, state)?, &path)?;
+            let notes = write_copy(engine, folder, &folder.on_disk(&engine.store, state)?, &path)?;
             notes.iter().for_each(|note| engine.reporter.notice(note));
             spec.set_folder(folder.index, FolderSpec { repository: None, ..folder.spec.with_root(&path)? });
         }
@@ -75,7 +92,8 @@ impl<'a> Copies<'a> {
     /// Creates, locks and claims the destination. It is checked again once it is locked, because only then is it
     /// certain which directory `path` leads to.
     fn claim(&mut self, path: PathBuf, sources: &[(PathBuf, Hash)]) -> Result<PathBuf> {
-        let check = |path: &Path| if self.chosen.is_some() { self.check(path) } else { Ok(()) };
+        let is_chosen = self.chosen.as_ref() == Some(&path);
+        let check = |path: &Path| if is_chosen { self.check(path) } else { Ok(()) };
         check(&path)?;
         let (mut claim, action) =
             (Claim::new(self.engine, &path, sources)?, format!("create {}", path.display()));
@@ -85,7 +103,7 @@ impl<'a> Copies<'a> {
         let _ = lock.lock();
         check(&path)?;
         claim.take(&lock)?;
-        self.made = Some((claim, lock));
+        self.made.push((claim, lock));
         Ok(path)
     }
 

@@ -3,6 +3,7 @@
 //! Scripts, links and Python environments hold absolute paths, which would lead the program to the live files. So it runs
 //! in its own namespaces, in which the copy is mounted over the folder.
 
+use belay_backends::container::readiness::advice_on_namespaces;
 use std::ffi::{CStr, CString};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -96,12 +97,6 @@ pub fn check_isolated<T>(outcome: io::Result<T>) -> Result<io::Result<T>> {
     }
 }
 
-/// Whether AppArmor denies user namespaces to programs without a profile, as on Ubuntu 24.04.
-pub(crate) fn needs_apparmor_profile() -> bool {
-    std::fs::read("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
-        .is_ok_and(|value| value.starts_with(b"1"))
-}
-
 /// An AppArmor profile that lets `program` create user namespaces, and changes nothing else for it.
 pub fn apparmor_profile(program: &Path) -> String {
     let path = program.display().to_string().replace('\\', r"\\").replace('"', "\\\"");
@@ -120,17 +115,11 @@ pub fn probe_isolation() -> Result<()> {
 }
 
 fn not_isolated() -> Error {
-    let hint = match needs_apparmor_profile() {
-        true => "AppArmor denies them; `belay setup --apparmor` installs a profile for belay",
-        false => {
-            "allow this user to make user namespaces (sysctl user.max_user_namespaces), or use a machine"
-        }
-    };
     Error::new(
         ErrorKind::Check,
         "there are no user namespaces here to keep a copy apart from the live folder",
     )
-    .with_hint(hint)
+    .with_hint(advice_on_namespaces())
 }
 
 struct Namespaces {

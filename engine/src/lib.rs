@@ -21,6 +21,7 @@ pub mod isolation;
 pub mod lookup;
 pub mod output;
 pub mod processes;
+pub mod real_home;
 pub mod steps;
 pub mod terminal;
 pub mod throwaway;

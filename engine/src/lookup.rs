@@ -109,7 +109,7 @@ pub fn busier_than(engine: &Engine, sandbox: &Sandbox) -> Result<Option<Sandbox>
 
 /// Records `path` as the new location of a folder's root, or of a machine's missing mount. No file is touched.
 pub fn relocate(sandbox: &Sandbox, path: &Path) -> Result<Sandbox> {
-    let mut folders = sandbox.current()?.folders();
+    let mut folders = sandbox.current()?.shared_folders();
     if folders.len() > 1 {
         folders.retain(|folder| folder.spec.require_root(&sandbox.name).is_err());
     }
@@ -121,6 +121,9 @@ pub fn relocate(sandbox: &Sandbox, path: &Path) -> Result<Sandbox> {
     let mut new = FolderSpec { repository: old.repository.clone(), ..new };
     if sandbox.capabilities().isolates_programs {
         new = new.hiding_our_own(&sandbox.engine.host);
+    }
+    if sandbox.backend.container().is_some() {
+        new.hidden.extend(old.hidden.iter().cloned());
     }
     if sandbox.capabilities().has_supervisor {
         // The machine's supervisor still serves the old path. The next command that needs the machine restarts it.

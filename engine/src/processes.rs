@@ -1,5 +1,7 @@
 //! The processes that are running in a sandbox, each with the step that started it.
 
+use belay_history::residents::{Residents, mark_of};
+use belay_wire::container::Resident;
 use std::path::{Path, PathBuf};
 
 use belay_base::error::Result;
@@ -25,13 +27,22 @@ pub struct RunningProcess {
 
 /// Lists the processes, in the order of their ids. A folder's are those that work in it, or that its steps started.
 pub fn running(sandbox: &Sandbox, timeline: &Timeline) -> Result<Vec<RunningProcess>> {
-    let mut all = if sandbox.capabilities().saves_processes {
-        inside(sandbox, timeline)?
-    } else {
-        on_host(sandbox, timeline)
+    let mut all = match sandbox.capabilities() {
+        can if can.saves_processes => inside(sandbox, timeline)?,
+        can if can.isolates_programs => in_container(&Residents::of(sandbox)?, timeline),
+        _ => on_host(sandbox, timeline),
     };
     all.sort_by_key(|process| process.pid);
     Ok(all)
+}
+
+fn in_container(residents: &Residents, timeline: &Timeline) -> Vec<RunningProcess> {
+    let describe = |resident: &Resident| {
+        let belay_wire::Process { pid, command, ports, .. } = resident.process.clone();
+        let step = residents.starter(resident, &timeline.steps).map(|step| step.step).or(mark_of(resident));
+        RunningProcess { pid, command, ports, step }
+    };
+    residents.all.iter().map(describe).collect()
 }
 
 fn on_host(sandbox: &Sandbox, timeline: &Timeline) -> Vec<RunningProcess> {

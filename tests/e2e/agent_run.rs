@@ -82,7 +82,7 @@ fn an_agent_inside_can_rewind_itself_and_reaches_no_other_sandbox() {
     terminal.press("sandbox_diff {\"sandbox\": \"other\"}\r").see(&["turn 3", "reaches no sandbox"]);
     terminal
         .press("belay sandbox ls; belay checkpoint other\r")
-        .see(&["in a machine, belay has"])
+        .see(&["inside a sandbox, belay has"])
         .see(&["turn 4 ran"]);
     terminal.press("sandbox_rewind {\"note\": \"data is needed\"}\r");
     terminal.see(&[&format!("{life} turn 1"), r#""rewound":true"#, "data is needed"]).see_no("turn 4");

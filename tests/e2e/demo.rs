@@ -14,16 +14,16 @@ fn the_demo_wrecks_a_real_shop_that_a_rewind_brings_back() {
 }
 
 #[test]
-fn without_a_machine_the_demo_says_why_uses_a_folder_and_starts_afresh_each_time() {
-    let world = World::new();
+fn without_a_machine_the_demo_says_why_uses_a_container_and_starts_afresh_each_time() {
+    let world = World::for_containers("");
     world.sh(
-        "mkdir ../bin; for tool in sh sed rm mkdir mktemp cat seq; do ln -s $(command -v $tool) ../bin; done",
+        "mkdir ../bin; for tool in nsenter sh sed rm mkdir mktemp cat seq; do ln -s $(command -v $tool) ../bin; done",
     );
     let demo = || Outcome::of(world.belay(["demo", "--no-dashboard"]).env("PATH", world.path("bin")));
     let first = demo();
     assert_has(
         &first.stderr,
-        "the demo uses a folder, since there is no machine: belay's own image needs mmdebstrap",
+        "the demo uses a container, since there is no machine: belay's own image needs mmdebstrap",
     );
     assert_eq!(first.code, 0);
     let checkpoints = world.json("sandbox show demo")["checkpoints"].clone();
@@ -34,6 +34,25 @@ fn without_a_machine_the_demo_says_why_uses_a_folder_and_starts_afresh_each_time
     assert_eq!(demo().code, 0);
     assert_eq!(world.json("sandbox show demo")["checkpoints"], checkpoints);
     assert_eq!(world.sh("ls ../tmp | wc -l"), "1\n");
+}
+
+#[test]
+fn without_namespaces_either_the_demo_uses_a_folder_and_an_agent_does_not() {
+    let world = World::for_containers(
+        "mount -t tmpfs none /dev/net; test ! -e /dev/kvm || mount --bind /dev/null /dev/kvm",
+    );
+    let without = |line: &str| {
+        let script = format!(
+            "echo 0 > /proc/sys/user/max_user_namespaces; exec setpriv --bounding-set -all $BELAY {line}"
+        );
+        Outcome::of(world.command("unshare").args(["--user", "--map-root-user", "sh", "-c", &script]))
+    };
+    assert_has(&without("demo --no-dashboard").stderr, "the demo uses a folder");
+    assert_has(&without("agent run -y -- touch ran").stderr, "pass `--folder .`");
+    assert_eq!(world.sh("ls"), "");
+    // With namespaces, an agent gets a container where a machine would be emulated.
+    world.run("agent run -y --name app -- touch ran");
+    assert_eq!(world.json("sandbox show app")["kind"], "container");
 }
 
 #[test]

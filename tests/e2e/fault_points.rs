@@ -21,10 +21,14 @@ const EDITS: [&str; 4] = [
 ];
 
 /// Runs `line` with `armed`, and returns how often each point was passed.
-fn run_armed(world: &World, line: &str, armed: &str) -> (Outcome, BTreeMap<String, usize>) {
+pub(crate) fn run_armed(world: &World, line: &str, armed: &str) -> (Outcome, BTreeMap<String, usize>) {
     world.write("store/faults/armed", armed);
     world.write("store/faults/trace", "");
-    world.sh("chmod -R a+rwX ../store/faults 2>/dev/null || true");
+    fs::set_permissions(
+        world.path("store/faults/trace"),
+        std::os::unix::fs::PermissionsExt::from_mode(0o666),
+    )
+    .unwrap();
     let (outcome, mut passes) = (world.try_run(line), BTreeMap::new());
     world
         .read("store/faults/trace")
@@ -35,7 +39,7 @@ fn run_armed(world: &World, line: &str, armed: &str) -> (Outcome, BTreeMap<Strin
     (outcome, passes)
 }
 
-fn cases(passes: &BTreeMap<String, usize>) -> Vec<String> {
+pub(crate) fn cases(passes: &BTreeMap<String, usize>) -> Vec<String> {
     assert!(passes.contains_key("catalog.commit"), "this belay has no fault points");
     let mut cases = Vec::new();
     for (point, &count) in passes {

@@ -9,6 +9,7 @@ mod blame;
 mod check;
 mod cli;
 mod comments;
+mod containers;
 mod dashboard;
 mod demo;
 mod detached;

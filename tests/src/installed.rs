@@ -31,6 +31,20 @@ impl World {
         self.with_node_modules("test-agents", AGENTS)
     }
 
+    /// Installs the same agents in the home of a world for containers, as `npm install --global` with a prefix does.
+    #[must_use]
+    pub fn with_agents_in_home(mut self) -> Self {
+        let (kept, home) = (
+            World::new().installed("test-agents", NPM, AGENTS).join("node_modules"),
+            self.path("home/.agents"),
+        );
+        // Links spare a gigabyte. They stay the owner's, and need only be readable.
+        let copy = format!("mkdir {home:?}; cp -al {kept:?} {home:?} || cp -a {kept:?} {home:?}");
+        Outcome::of(std::process::Command::new("sh").args(["-ec", &copy])).succeeded(&copy);
+        self.set("PATH", &format!("{}/node_modules/.bin:{SEARCH_PATH}", home.display()));
+        self
+    }
+
     /// Adds Bun, Deno, Yarn, Jest, Vitest and Mocha to `PATH`.
     #[must_use]
     pub fn with_javascript_tools(self) -> Self {

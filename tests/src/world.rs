@@ -26,6 +26,9 @@ const ISOLATE: &str = "ip link set lo up; ip address add 192.0.2.1/24 dev lo
     echo 'hosts: files dns' > nsswitch.conf; mount --bind nsswitch.conf /etc/nsswitch.conf
     echo ready; exec cat";
 
+/// Gives the new mount namespace a tunnel device that anyone may use, as distributions do.
+const OPEN_TUNNEL: &str = "mkdir devices; mount -t tmpfs none devices; mknod -m 666 devices/tun c 10 200; mount --bind devices/tun /dev/net/tun";
+
 /// A scratch home, store and project, and an empty environment to run belay in.
 pub struct World {
     directory: tempfile::TempDir,
@@ -135,6 +138,19 @@ impl World {
         self
     }
 
+    /// Creates a world for containers: without root, in a network with no route out, and with the home in `home`.
+    ///
+    /// Root first runs the shell script `mounts` there, in the world's own mount namespace. If the tests do not run as
+    /// root, they are root in a user namespace.
+    pub fn for_containers(mounts: &str) -> Self {
+        let mut world = Self::new();
+        world.write("home/.bashrc", "alias ll='ls -l'\n");
+        world.set("HOME", world.path("home").to_str().unwrap());
+        let (world, is_root) = (world.isolated(), rustix::process::geteuid().is_root());
+        world.sh(&format!("cd ../tmp; {}\ncd; {mounts}", if is_root { OPEN_TUNNEL } else { "" }));
+        world.unprivileged()
+    }
+
     /// Sets an environment variable for all later commands.
     pub fn set(&mut self, name: &str, value: &str) {
         self.settings.push((name.to_owned(), value.to_owned()));
@@ -203,10 +219,13 @@ impl World {
                 .into_iter()
                 .filter(|_| !rustix::process::geteuid().is_root());
             command.args(as_user).args(["--net", "--mount", "--target", &holder.id().to_string()]);
+            command.args(
+                self.user.iter().flat_map(|user| [format!("--setuid={user}"), format!("--setgid={user}")]),
+            );
             command.arg(format!("--wd={}", directory.display())).arg(program);
         }
         command.env_clear().envs(self.environment()).current_dir(directory).stdin(Stdio::null());
-        if let Some(user) = self.user {
+        if let Some(user) = self.user.filter(|_| self.namespaces.is_none()) {
             command.uid(user).gid(user);
         }
         command

@@ -161,7 +161,12 @@ impl Hook<'_> {
         let session = &self.session;
         match &self.event.kind {
             Kind::Before(tool) => return self.before(tool),
-            Kind::After(tool, _) if tool.is_rewind() && !session.is_inside => session.forget_notices(),
+            Kind::After(tool, _)
+                if tool.is_rewind()
+                    && !(session.is_inside && session.sandbox.capabilities().saves_processes) =>
+            {
+                session.forget_notices()
+            }
             Kind::After(Tool { action: Action::Harmless, .. }, _) | Kind::Other => Ok(()),
             Kind::Start => session.record_hooks_working(),
             Kind::After(tool, outcome) => self.after(tool, outcome),
@@ -232,7 +237,11 @@ impl Hook<'_> {
         let roots = session.sandbox.host_paths();
         let root = roots.iter().find(|root| directory.starts_with(root)).or(roots.first());
         let root = root.filter(|_| !session.is_inside).map_or(Path::new("/"), PathBuf::as_path);
-        let home = session.sandbox.engine.host.home.as_deref().filter(|_| !session.is_inside);
+        let home = if session.is_inside {
+            session.sandbox.home()
+        } else {
+            session.sandbox.engine.host.home.as_deref()
+        };
         let (line, (mut risk, targets)) = tool.judge(Place { root, directory: &directory, home });
         // A machine saves its own system files, but this agent would change the host's, which are not saved.
         if risk.reach == Reach::System

@@ -1,5 +1,6 @@
 //! The agents that belay knows, and what differs between them.
 
+use belay_history::sandbox::AgentFiles;
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
@@ -37,6 +38,8 @@ pub struct Facts {
     /// The credential files in the agent's directory. `preferences` is in that directory too.
     pub logins: &'static [&'static str],
     pub preferences: Option<&'static str>,
+    /// Where else the agent keeps its own state, as patterns: relative to the home, or absolute.
+    state: &'static [&'static str],
     /// The variables that hold credentials and related settings. One that ends in `_URL` also names a host to allow.
     pub variables: &'static [&'static str],
     pub hosts: &'static [&'static str],
@@ -51,6 +54,14 @@ const CLAUDE: Facts = Facts {
     hooks_file: "settings.json",
     system_hooks: "etc/claude-code/managed-settings.json",
     logins: &[".credentials.json"],
+    state: &[
+        ".claude.json*",
+        ".cache/claude*",
+        ".local/state/claude",
+        "/tmp/claude*",
+        "/tmp/srt-*",
+        "/tmp/cc-socks*",
+    ],
     preferences: Some("settings.json"),
     variables: &[
         "ANTHROPIC_API_KEY",
@@ -71,6 +82,7 @@ const CODEX: Facts = Facts {
     hooks_file: "hooks.json",
     system_hooks: "etc/codex/hooks.json",
     logins: &["auth.json"],
+    state: &["/tmp/codex*"],
     preferences: Some("config.toml"),
     variables: &["CODEX_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL"],
     hosts: &["api.openai.com", "auth.openai.com", "chatgpt.com"],
@@ -85,6 +97,7 @@ const CURSOR: Facts = Facts {
     hooks_file: "hooks.json",
     system_hooks: "etc/cursor/hooks.json",
     logins: &[],
+    state: &[".config/cursor"],
     preferences: None,
     variables: &["CURSOR_API_KEY"],
     hosts: &["*.cursor.sh", "*.cursorapi.com"],
@@ -99,6 +112,7 @@ const GEMINI: Facts = Facts {
     hooks_file: "settings.json",
     system_hooks: "etc/gemini-cli/settings.json",
     logins: &["oauth_creds.json", "gemini-credentials.json", "google_accounts.json"],
+    state: &["/tmp/gemini*"],
     preferences: Some("settings.json"),
     variables: &[
         "GEMINI_API_KEY",
@@ -211,6 +225,34 @@ impl Agent {
     pub(crate) fn path_in_machine(self, file: &str) -> String {
         let parts = [self.name(), self.facts().moved_by.1, file];
         parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/")
+    }
+
+    /// Where the agent keeps its files on the host.
+    pub(crate) fn files(self, profile: &Profile) -> AgentFiles {
+        let (facts, directory) = (self.facts(), belay_base::path::resolved(&self.user_directory(profile)));
+        let literal = |path: &Path| {
+            String::from_iter(
+                path.to_string_lossy()
+                    .chars()
+                    .flat_map(|c| "[]*?{}\\".contains(c).then_some('\\').into_iter().chain([c])),
+            )
+        };
+        let state = facts
+            .state
+            .iter()
+            .map(|pattern| Path::new(&literal(&profile.home)).join(pattern).display().to_string());
+        // Claude Code keeps an API key, and the tokens of its MCP servers, in a file beside its directory.
+        let others = match self {
+            Self::Claude => Some(profile.home.join(".claude.json")),
+            Self::Cursor => Some(profile.home.join(".config/cursor/auth.json")),
+            _ => None,
+        };
+        let logins = facts.logins.iter().map(|name| directory.join(name)).chain(others);
+        AgentFiles {
+            agent: self.name().to_owned(),
+            state: state.chain([literal(&directory)]).collect(),
+            logins: logins.map(|path| belay_base::path::path_bytes(&path).into()).collect(),
+        }
     }
 
     pub(crate) fn login_paths(self) -> impl Iterator<Item = String> {

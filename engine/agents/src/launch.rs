@@ -1,5 +1,6 @@
 //! Builds the command that starts an agent in a sandbox, with hooks and belay's MCP server set up.
 
+use crate::admit::admit;
 use std::ffi::OsString;
 use std::path::Path;
 
@@ -61,6 +62,7 @@ pub fn equip(sandbox: &Sandbox, argv: &[OsString], profile: &Profile) -> Result<
             agent.map_or(Ok(()), |agent| equip_on_host(sandbox, agent, profile))?;
             exec.env.push((SANDBOX_VARIABLE.into(), sandbox.name.as_str().into()));
         }
+        (true, agent) if sandbox.backend.container().is_some() => exec.env = admit(sandbox, agent, profile)?,
         (true, Some(agent)) => {
             let own_program = found.filter(|(_, place)| *place == 0).map(|_| &argv[0]);
             exec.env = provision(sandbox, agent, own_program, profile)?;

@@ -2,9 +2,11 @@
 //!
 //! [`event`] and [`answer`] implement the hook protocols, and [`settings`] edits the files that list hooks. A [`session`]
 //! is one conversation, with a [`binding`] to a sandbox, and consists of [`runs`]. [`placement`] chooses the sandbox for an agent.
-//! [`launch`] prepares the agent to start there, and uses [`provision`] in a machine. [`shell_recording`] records a person's shell in the same way.
+//! [`launch`] prepares the agent to start there, and uses [`provision`] in a machine and
+//! [`admit`] in a container. [`shell_recording`] records a person's shell in the same way.
 
 use belay_history::sandbox::AgentRules;
+mod admit;
 pub mod answer;
 mod binding;
 mod comments;
@@ -30,4 +32,8 @@ pub mod silence;
 pub const RULES: AgentRules = AgentRules {
     has_hooks: settings::is_hooked_settings,
     login_paths: || known::Agent::ALL.iter().flat_map(|agent| agent.login_paths()).collect(),
+    files_in_home: |home| {
+        let profile = known::Profile { home: home.to_owned(), variables: std::env::vars_os().collect() };
+        known::Agent::ALL.iter().map(|agent| agent.files(&profile)).collect()
+    },
 };

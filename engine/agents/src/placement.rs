@@ -23,6 +23,8 @@ pub struct Wish<'a> {
     pub kind: Option<SandboxKind>,
     /// Whether the user named the project's directory, so that a sandbox without it will not do.
     pub needs_project: bool,
+    /// Whether the user gave network rules, so that a folder will not do.
+    pub needs_isolation: bool,
 }
 
 pub enum Placement {
@@ -32,7 +34,7 @@ pub enum Placement {
     New(SandboxName, SandboxKind),
 }
 
-/// Finds the sandbox for `project`, or says what to create. A machine that mounts the project is preferred.
+/// Finds the sandbox for `project`, or says what to create. A machine or a container that has it is preferred.
 /// `choose_kind` is called if there is none, and the user has not asked for a kind.
 pub fn place_agent(
     engine: &Engine,
@@ -44,10 +46,13 @@ pub fn place_agent(
     let holding = |kind| holders.iter().find(|sandbox| sandbox.kind() == kind);
     let known = match wish.name {
         Some(name) => all.iter().find(|sandbox| sandbox.name().as_str() == name),
-        None => holding(wish.kind.unwrap_or(SandboxKind::Machine)),
+        None => wish
+            .kind
+            .map_or_else(|| holding(SandboxKind::Machine).or(holding(SandboxKind::Container)), holding),
     };
     if let Some(sandbox) = known.cloned() {
         let suits = wish.kind.is_none_or(|kind| kind == sandbox.kind())
+            && (!wish.needs_isolation || sandbox.capabilities().isolates_programs)
             && (!wish.needs_project || sandbox.place_of(project).is_some());
         return Ok(if suits { Placement::Existing(sandbox) } else { Placement::Unsuitable(sandbox) });
     }
@@ -56,7 +61,7 @@ pub fn place_agent(
         (Some(name), _) => Placement::New(name.parse()?, kind),
         (None, Some(sandbox)) => Placement::Existing(sandbox.clone()),
         // The plain name is left for a folder sandbox of the same project.
-        (None, None) if kind == SandboxKind::Machine => {
+        (None, None) if kind != SandboxKind::Folder => {
             Placement::New(engine.name_for(project, "-agent")?, kind)
         }
         (None, None) => Placement::New(engine.name_for(project, "")?, kind),

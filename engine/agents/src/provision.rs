@@ -9,11 +9,12 @@ use std::time::Duration;
 
 use belay_backends::info::info;
 use belay_backends::machine::logins::Logins;
-use belay_backends::machine::runner::{program_in_machine, unpack_in_machine};
+use belay_backends::machine::runner::program_in_machine;
 use belay_backends::machine::spec::MachineSpec;
 use belay_backends::network_rules::{allow, while_allowing};
 use belay_backends::program::Exec;
 use belay_backends::supervised::control;
+use belay_backends::supervised::programs;
 use belay_backends::tar_stream::through_pipe;
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::path::TreePath;
@@ -79,7 +80,7 @@ pub(crate) fn provision(
 
 /// Returns `profile` with added variables for the credentials and settings that the agent would otherwise find on
 /// the host. Also returns Gemini CLI's login, if it is stored encrypted.
-fn with_stored_credentials(
+pub(crate) fn with_stored_credentials(
     sandbox: &Sandbox,
     agent: Agent,
     profile: &Profile,
@@ -164,7 +165,7 @@ fn install(sandbox: &Sandbox, agent: Agent, program: &OsString) -> Result<()> {
 }
 
 /// Allows the hosts that the agent needs. Existing rules are kept, so a host that the user has denied stays denied.
-fn allow_hosts(sandbox: &Sandbox, agent: Agent, profile: &Profile) -> Result<()> {
+pub(crate) fn allow_hosts(sandbox: &Sandbox, agent: Agent, profile: &Profile) -> Result<()> {
     let urls = agent.facts().variables.iter().filter(|name| name.ends_with("_URL"));
     let urls = urls.filter_map(|name| profile.variable(name)?.to_str()?.parse::<Uri>().ok());
     let named = urls.filter_map(|url| {
@@ -279,7 +280,7 @@ fn deliver(sandbox: &Sandbox, title: &str, files: &[Delivery]) -> Result<()> {
         sandbox,
         &Beginning::new(sandbox, "set up", title, &(Risk::NONE, Default::default())),
         "set up the agent",
-        || through_pipe(pack, |archive| unpack_in_machine(sandbox, archive, &TreePath::machine_root())),
+        || through_pipe(pack, |archive| programs::unpack(sandbox, archive, &TreePath::machine_root())),
     )
 }
 
@@ -288,7 +289,8 @@ fn in_machine(host: &str) -> &str {
     if matches!(host, "localhost" | "127.0.0.1") { "host.internal" } else { host }
 }
 
-fn variables(agent: Agent, profile: &Profile) -> Vec<(OsString, OsString)> {
+/// The user's variables for the agent, with its servers' addresses as a sandbox reaches them.
+pub(crate) fn passed_variables(agent: Agent, profile: &Profile) -> Vec<(OsString, OsString)> {
     let pass = |name: &&str| {
         let value = profile.variable(name)?;
         let url = value.to_str().filter(|_| name.ends_with("_URL"));
@@ -298,12 +300,17 @@ fn variables(agent: Agent, profile: &Profile) -> Vec<(OsString, OsString)> {
         Some((OsString::from(name), moved.map_or_else(|| value.to_owned(), Into::into)))
     };
     let mut all: Vec<_> = agent.facts().variables.iter().filter_map(pass).collect();
+    // Gemini CLI runs no hooks in a folder that it does not trust, and nobody may have marked this one as trusted.
+    all.extend((agent == Agent::Gemini).then(|| ("GEMINI_CLI_TRUST_WORKSPACE".into(), "true".into())));
+    all
+}
+
+fn variables(agent: Agent, profile: &Profile) -> Vec<(OsString, OsString)> {
+    let mut all = passed_variables(agent, profile);
     let home = Some(agent.facts().moved_by.0).filter(|name| !name.is_empty());
     all.extend(home.map(|name| (name.into(), format!("{AGENTS}/{}", agent.name()).into())));
     // Without this variable, Claude Code refuses to run in unattended mode as root.
     all.extend((agent == Agent::Claude).then(|| ("IS_SANDBOX".into(), "1".into())));
-    // Gemini CLI runs no hooks in a folder that it does not trust, and nobody has marked a machine's folder as trusted.
-    all.extend((agent == Agent::Gemini).then(|| ("GEMINI_CLI_TRUST_WORKSPACE".into(), "true".into())));
     all
 }
 

@@ -155,9 +155,8 @@ impl Session {
         let output = &plain[plain.ceil_char_boundary(plain.len().saturating_sub(LISTED_OUTPUT))..];
         let packed = (output != whole).then(|| PackedOutput::new(&whole)).transpose()?;
         let is_background = outcome.state == StepState::Background;
-        let may_go_on =
-            command.saved && !self.is_inside && (is_background || command.footprint.starts_background);
-        let left = if may_go_on { left_running(&self.sandbox, command) } else { Vec::new() };
+        let goes_on = is_background || command.footprint.starts_background;
+        let left = if command.saved { left_running(&self.sandbox, command, goes_on) } else { Vec::new() };
         let ending = match (is_background && command.saved) || !left.is_empty() {
             true => Ending::in_background(command, left),
             false => observe_end(&self.sandbox, command, outcome.state, ended, saved.as_ref().ok().copied()),
@@ -229,8 +228,11 @@ impl Session {
         let host = &self.sandbox.engine.host;
         for mut call in self.sandbox.read(|rows| rows.open_steps())?.into_iter().filter(is_open) {
             // Codex leaves a slow command running when it moves on or is interrupted, and does not report this.
-            if call.running && call.saved && !self.is_inside && host.actor == Agent::Codex.name() {
-                call.processes = processes::started_since(call.started_at, call.waiter, &[], &host.program);
+            if call.running && call.saved && host.actor == Agent::Codex.name() {
+                call.processes = match self.is_inside {
+                    true => left_running(&self.sandbox, &call, true),
+                    false => processes::started_since(call.started_at, call.waiter, &[], &host.program),
+                };
                 call.state = if call.processes.is_empty() { call.state } else { StepState::Background };
             }
             let ending = match (call.state, &saved) {

@@ -75,7 +75,7 @@ pub fn begin_typed_inside(sandbox: &Sandbox, typed: &Typed) -> Result<()> {
     end_typed_inside(sandbox, typed.shell, None)?;
     // Skip `exit` and `logout`. No prompt follows them, so their steps would never end.
     let is_last = matches!(typed.line.split_whitespace().next(), Some("exit" | "logout"));
-    let Some((line, judged)) = typed.judge(Path::new("/"), None).filter(|_| !is_last) else {
+    let Some((line, judged)) = typed.judge(Path::new("/"), sandbox.home()).filter(|_| !is_last) else {
         return Ok(());
     };
     let session = Session::inside(sandbox, &typed.shell.to_string())?;

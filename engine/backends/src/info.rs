@@ -1,5 +1,6 @@
 //! Describes a sandbox for listings.
 
+use crate::container::spec::{ContainerSpec, Share};
 use belay_base::error::Result;
 use belay_base::names::{CheckpointId, SandboxName};
 use belay_catalog::retention::Retention;
@@ -25,7 +26,7 @@ pub struct SandboxInfo {
     pub head: CheckpointId,
     pub checkpoints: u64,
     pub last_saved_at: Timestamp,
-    /// A folder's root.
+    /// A folder's root, or a container's project.
     pub path: Option<String>,
     #[serde(flatten)]
     pub hardware: Option<Hardware>,
@@ -33,7 +34,9 @@ pub struct SandboxInfo {
     pub emulated: Option<bool>,
     pub image: Option<String>,
     pub mounts: Vec<Mount>,
-    /// What a machine may and may not reach.
+    /// What a container sees of the host besides its project, live.
+    pub shares: Vec<Share>,
+    /// What a machine or a container may and may not reach.
     pub network: Vec<Rule>,
     pub published: Vec<Publish>,
     pub watched: Watched,
@@ -61,7 +64,8 @@ pub fn info(sandbox: &Sandbox) -> Result<SandboxInfo> {
         head: sandbox.name.checkpoint(head),
         checkpoints,
         last_saved_at,
-        path: sandbox.host_root().map(|root| root.display().to_string()),
+        path: current.project().map(|project| project.root.path().display().to_string()),
+        shares: ContainerSpec::of(&current).map(ContainerSpec::shares).unwrap_or_default(),
         hardware: machine.map(|spec| spec.hardware),
         emulated: saved.as_ref().map(MachineState::is_emulated),
         image: machine.map(|spec| spec.image.name.clone()),

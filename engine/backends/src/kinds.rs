@@ -1,6 +1,7 @@
 //! The one place that lists the kinds of sandbox. A new kind is a module beside [`folder`](crate::folder), and a variant
 //! of the enum here.
 
+use crate::container::spec::ContainerSpec;
 use crate::supervised::supervisor::supervise;
 use belay_history::helper::Launch;
 use belay_history::sandbox::Engine;
@@ -29,6 +30,7 @@ pub struct Spec(Kind);
 #[serde(rename_all = "lowercase")]
 enum Kind {
     Folder(Folder),
+    Container(Box<ContainerSpec>),
     Machine(Box<MachineSpec>),
 }
 
@@ -36,6 +38,7 @@ enum Kind {
 pub fn load_backend(json: &str) -> Result<Arc<dyn Backend>> {
     Ok(match Spec::parse(json)?.0 {
         Kind::Folder(folder) => Arc::new(folder),
+        Kind::Container(container) => Arc::new(*container),
         Kind::Machine(machine) => Arc::new(*machine),
     })
 }
@@ -44,6 +47,9 @@ pub fn runner_of(sandbox: &Sandbox) -> Result<&dyn Runner> {
     let backend = &*sandbox.backend as &dyn Any;
     let runner = match sandbox.kind() {
         SandboxKind::Folder => backend.downcast_ref::<Folder>().map(|folder| folder as &dyn Runner),
+        SandboxKind::Container => {
+            backend.downcast_ref::<ContainerSpec>().map(|container| container as &dyn Runner)
+        }
         SandboxKind::Machine => backend.downcast_ref::<MachineSpec>().map(|machine| machine as &dyn Runner),
     };
     runner.ok_or_else(|| Error::usage(format!("{} runs no programs", sandbox.name)))
@@ -52,7 +58,10 @@ pub fn runner_of(sandbox: &Sandbox) -> Result<&dyn Runner> {
 /// The main function of a supervisor process.
 pub fn run_supervisor(engine: &Engine, launch: Launch, recorder: &Recorder) -> Result<()> {
     let sandbox = engine.sandbox_by_id(launch.sandbox)?;
-    supervise::<crate::machine::live::Live>(sandbox, launch, recorder)
+    match sandbox.kind() {
+        SandboxKind::Container => supervise::<crate::container::live::Live>(sandbox, launch, recorder),
+        _ => supervise::<crate::machine::live::Live>(sandbox, launch, recorder),
+    }
 }
 
 impl Spec {
@@ -68,6 +77,7 @@ impl Spec {
     pub fn backend(&self) -> &dyn Backend {
         match &self.0 {
             Kind::Folder(folder) => folder,
+            Kind::Container(container) => &**container,
             Kind::Machine(machine) => &**machine,
         }
     }
@@ -76,21 +86,27 @@ impl Spec {
     pub fn set_folder(&mut self, index: usize, folder: FolderSpec) {
         match &mut self.0 {
             Kind::Folder(own) => own.0 = folder,
+            Kind::Container(container) => container.set_directory(index, folder),
             Kind::Machine(machine) => machine.mounts[index].folder = folder,
         }
     }
 
     /// Drops the settings that a fork cannot share with its original.
     pub fn detach_fork(&mut self, throwaway: Option<ThrowawaySettings>) {
-        if let Kind::Machine(machine) = &mut self.0 {
-            (machine.access.published, machine.access.throwaway) = (Vec::new(), throwaway);
-        }
+        let access = match &mut self.0 {
+            Kind::Folder(_) => return,
+            Kind::Container(container) => &mut container.access,
+            Kind::Machine(machine) => &mut machine.access,
+        };
+        (access.published, access.throwaway) = (Vec::new(), throwaway);
     }
 
     /// Records the directory in the store that holds the copies of the host directories.
     pub fn set_private_copies(&mut self, name: Option<String>) {
-        if let Kind::Machine(machine) = &mut self.0 {
-            machine.copies = name;
+        match &mut self.0 {
+            Kind::Folder(_) => {}
+            Kind::Container(container) => container.copies = name,
+            Kind::Machine(machine) => machine.copies = name,
         }
     }
 
@@ -101,9 +117,10 @@ impl Spec {
     }
 
     /// Removes an imported spec's ties to the host, and validates the rest. Its directories still need new roots.
-    pub fn confine(&mut self) -> Result<()> {
+    pub fn confine(&mut self, engine: &Engine) -> Result<()> {
         match &mut self.0 {
             Kind::Folder(folder) => folder.0.confine(),
+            Kind::Container(container) => container.confine(engine),
             Kind::Machine(machine) => {
                 machine.confine()?;
                 machine.mounts.iter_mut().try_for_each(|mount| mount.folder.confine())
@@ -114,7 +131,7 @@ impl Spec {
     /// Parses an imported checkpoint's state. `None` unless a sandbox with these settings could have saved it.
     pub fn imported_state(&self, json: &str) -> Option<State> {
         self.backend().read_state(json).ok().filter(|state| match &self.0 {
-            Kind::Folder(_) => state.snapshots().len() == 1,
+            Kind::Folder(_) | Kind::Container(_) => state.snapshots().len() == self.backend().folders().len(),
             Kind::Machine(machine) => MachineState::of(state).is_ok_and(|state| machine.fits(state)),
         })
     }

@@ -1,8 +1,9 @@
-//! The kinds of sandbox: a [`folder`] and a [`machine`]. Other crates name a kind only to choose which to create.
+//! The kinds of sandbox: a [`folder`], a [`container`] and a [`machine`]. Other crates name a kind only to choose which to create.
 //!
 //! Each kind implements [`Backend`](belay_history::sandbox::Backend), to be saved and rewound, and
 //! [`Runner`](program::Runner), to run programs. [`kinds`] lists them, and makes the right one from a stored spec.
 
+pub mod container;
 pub mod create;
 pub mod folder;
 pub mod info;

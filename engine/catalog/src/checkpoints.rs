@@ -184,6 +184,12 @@ impl Rows<'_> {
         )
     }
 
+    /// The state of the checkpoint that was saved last, on any branch.
+    pub fn newest_state(&self) -> Result<Option<String>> {
+        let newest = "SELECT max(number) FROM checkpoints WHERE sandbox = ?";
+        self.state(self.db.query_row(newest, [self.id], |row| row.get(0))?)
+    }
+
     /// Each checkpoint's number and state, oldest first.
     pub fn states(&self) -> Result<Vec<(CheckpointNumber, String)>> {
         sql::all(

@@ -1,5 +1,6 @@
 //! Moves of head: what a rewind, undo, restore or redo is to do, and the record of what it did.
 
+use belay_base::sys::processes::Process;
 use std::collections::HashSet;
 
 use belay_base::error::Result;
@@ -91,6 +92,9 @@ pub struct HeadMove {
     pub partial: Option<Partial>,
     /// For a machine: if set, the host's edits in its mounts are merged into the target, following this choice.
     pub spares_host_edits: Option<Choice>,
+    /// For a container: the processes to end, just before the files are replaced.
+    #[serde(default)]
+    pub ends: Vec<Process>,
 }
 
 /// A move that changes only some files: those in which `planned` differs from `base`.

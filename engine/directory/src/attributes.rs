@@ -17,7 +17,10 @@ const OWN_GROUP: [u8; 2] = [4, 0];
 
 /// Whether checkpoints save the extended attribute `name`. Labels such as SELinux's are left to the system's policy.
 pub(crate) fn is_saved(name: &[u8]) -> bool {
-    name.starts_with(b"user.") || grants_rights(name)
+    // overlayfs keeps these for itself, and they mean nothing for another inode.
+    let is_overlays =
+        [&b"user.overlay.origin"[..], b"user.overlay.impure", b"user.overlay.uuid"].contains(&name);
+    (name.starts_with(b"user.") && !is_overlays) || grants_rights(name)
 }
 
 /// Reads those extended attributes of `file` that checkpoints save, sorted by name.

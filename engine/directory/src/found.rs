@@ -28,6 +28,7 @@ pub enum What {
     LeftOut(LeftOutReason),
     /// The path was not examined, because a watcher knows that it has not changed.
     Kept(Body),
+    Whiteout,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -101,7 +102,7 @@ impl Found {
             (What::File(a), What::File(b)) => (a.content, a.size) == (b.content, b.size),
             (What::Symlink(a), What::Symlink(b)) => a == b,
             (What::LeftOut(a), What::LeftOut(b)) => a == b,
-            (a, b) => matches!((a, b), (What::Fifo, What::Fifo)),
+            (a, b) => matches!((a, b), (What::Fifo, What::Fifo) | (What::Whiteout, What::Whiteout)),
         };
         is_same && self.stands_alone() && self.name == other.name && self.meta == other.meta
     }
@@ -195,6 +196,7 @@ impl Found {
             }
             What::Symlink(target) => Body::Symlink(target.clone()),
             What::Fifo => Body::Fifo,
+            What::Whiteout => Body::Whiteout,
             What::LeftOut(reason) => Body::LeftOut(*reason),
         };
         Ok(Entry { name: self.name.clone(), meta: self.meta.clone(), body })

@@ -24,3 +24,4 @@ pub mod sanitize;
 pub mod scan;
 pub mod scanner;
 pub mod spare;
+pub mod underlay;

@@ -103,7 +103,10 @@ impl Materializer<'_> {
                 sys::mknodat(parent, name.as_bytes(), FileType::Fifo, Mode::RUSR, 0)?;
                 self.set_meta(handles::open_file(parent, name)?, &entry.name, &entry.meta)
             }
-            Body::LeftOut(_) => Ok(()),
+            Body::Whiteout => {
+                Ok(sys::mknodat(parent, name.as_bytes(), FileType::CharacterDevice, Mode::empty(), 0)?)
+            }
+            Body::LeftOut(_) | Body::Unread { .. } => Ok(()),
         }
     }
 

@@ -32,6 +32,7 @@ fn is_part_of(store: &Store, path: &Path, saved: &Entry) -> io::Result<bool> {
             begins(store, &File::open(path)?, content, size)
         }
         Body::Symlink(target) if found.is_symlink() => Ok(*target == path_bytes(&path.read_link()?)),
+        Body::Whiteout => Ok(found.file_type().is_char_device()),
         Body::Fifo => Ok(found.file_type().is_fifo()),
         _ => Ok(false),
     }

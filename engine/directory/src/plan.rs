@@ -113,6 +113,14 @@ impl Plan {
         self.swapped.iter().flat_map(TreePath::ancestors).collect()
     }
 
+    /// The paths that are swapped or adjusted, and the directories that hold them.
+    pub fn changed_paths(&self) -> Vec<TreePath> {
+        let adjusted = self.directories.iter().flat_map(|own| {
+            own.adjustments.iter().map(|entry| own.path.join(&entry.name)).chain([own.path.clone()])
+        });
+        self.swapped.iter().cloned().chain(adjusted).collect()
+    }
+
     pub fn swaps(&self) -> impl Iterator<Item = &Swap> {
         self.directories.iter().flat_map(|directory| &directory.swaps)
     }

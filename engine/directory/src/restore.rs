@@ -266,7 +266,9 @@ fn matches_saved(found: &Found, saved: &Entry, store: &Store, with_meta: bool) -
     let same_body = match (&found.what, &saved.body) {
         (What::File(file), Body::File { content, .. }) => file.content == *content,
         (What::Symlink(a), Body::Symlink(b)) => a == b,
-        (What::Fifo, Body::Fifo) | (What::LeftOut(_), Body::LeftOut(_)) => true,
+        (What::Fifo, Body::Fifo)
+        | (What::Whiteout, Body::Whiteout)
+        | (What::LeftOut(_), Body::LeftOut(_)) => true,
         (What::Dir(FoundDir { children, .. }), Body::Dir { .. }) => {
             let saved = saved.children(store)?;
             children.iter().try_fold(true, |all, child| {

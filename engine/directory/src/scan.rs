@@ -22,6 +22,8 @@ pub struct Notes {
     pub read: Vec<(Content, Source)>,
     /// The repositories and database directories that were written to during the scan.
     pub unsettled: BTreeSet<TreePath>,
+    /// Whether a file kept changing while it was read.
+    pub has_mixed_file: bool,
     pub bytes_read: u64,
     /// How many paths were looked at.
     pub seen: u64,
@@ -36,6 +38,8 @@ pub struct Scan {
     /// The scan examined every path, and not only the paths that a watcher reported.
     pub is_walk: bool,
     pub base: Option<Base>,
+    /// Whether the paths that are left out for a reason get no warning.
+    pub unmentioned: fn(LeftOutReason) -> bool,
 }
 
 impl Scan {
@@ -65,6 +69,7 @@ impl Scan {
             notes,
             is_walk: true,
             base: None,
+            unmentioned: |_| false,
         })
     }
 
@@ -76,7 +81,8 @@ impl Scan {
     /// The scan's warnings for the user. `place` is the path of the scanned directory in the sandbox.
     pub fn warnings(&self, place: &TreePath) -> Vec<String> {
         let mut by_reason: BTreeMap<LeftOutReason, Vec<String>> = BTreeMap::new();
-        for (path, reason) in &self.snapshot.left_out {
+        for (path, reason) in self.snapshot.left_out.iter().filter(|(_, reason)| !(self.unmentioned)(*reason))
+        {
             by_reason.entry(*reason).or_default().push(place.below(path).to_string());
         }
         let left_out = by_reason.into_iter().map(|(reason, paths)| {

@@ -28,6 +28,10 @@ impl Agents {
         }
     }
 
+    pub(crate) fn has(&self, process: &belay_wire::Process) -> bool {
+        Pid::from_raw(process.pid as i32).is_some_and(|pid| lock(&self.0).contains(&(pid, process.started)))
+    }
+
     /// Sends `signal` to the recorded agents. Programs that they have started, such as a server, keep running.
     pub(crate) fn signal(&self, proc: &File, signal: Signal) {
         for &(pid, _) in lock(&self.0).iter().filter(|&&identity| is_alive(proc, identity)) {

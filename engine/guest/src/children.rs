@@ -7,15 +7,18 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use belay_wire::User;
+use crate::step_mark::mark_for;
+use belay_wire::Program;
 use rustix::io::Errno;
 use rustix::process::{Gid, Pid, Uid, WaitId, WaitIdOptions, WaitOptions, setsid, wait, waitid};
+use rustix::process::{Resource, setrlimit};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 
 use crate::lock;
 
 pub(crate) struct Children {
-    cgroup_members: Arc<File>,
+    /// The file that adds a process to the cgroup for programs. `None` in a container.
+    cgroup_members: Option<Arc<File>>,
     /// The pipe for each child's exit code. Locked during each spawn, so that no child is reaped before it is listed.
     waiting: Mutex<HashMap<Pid, PipeWriter>>,
     spawned: Condvar,
@@ -35,9 +38,9 @@ impl Child {
 }
 
 impl Children {
-    pub(crate) fn start(cgroup_members: File) -> Arc<Self> {
+    pub(crate) fn start(cgroup_members: Option<File>) -> Arc<Self> {
         let children = Arc::new(Self {
-            cgroup_members: Arc::new(cgroup_members),
+            cgroup_members: cgroup_members.map(Arc::new),
             waiting: Mutex::default(),
             spawned: Condvar::new(),
         });
@@ -47,16 +50,18 @@ impl Children {
     }
 
     /// Starts `command` in a new session. With `terminal`, its standard input becomes the controlling terminal.
-    pub(crate) fn spawn(&self, mut command: Command, user: &User, terminal: bool) -> io::Result<Child> {
-        let members = Arc::clone(&self.cgroup_members);
+    pub(crate) fn spawn(&self, mut command: Command, program: &Program, terminal: bool) -> io::Result<Child> {
+        let (members, user, mark) = (self.cgroup_members.clone(), &program.user, mark_for(program));
         let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
         let groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
         let enter = move || {
-            rustix::io::write(&members, b"0")?;
             setsid()?;
             if terminal {
                 rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
             }
+            // A container has only one user.
+            let Some(members) = &members else { return Ok(setrlimit(Resource::Locks, mark)?) };
+            rustix::io::write(members, b"0")?;
             set_thread_groups(&groups)?;
             set_thread_gid(gid)?;
             Ok(set_thread_uid(uid)?)
@@ -69,6 +74,11 @@ impl Children {
         waiting.insert(pid, notify);
         self.spawned.notify_one();
         Ok(Child { pid, exit })
+    }
+
+    /// Whether `pid` is a program that the host has asked for, and not a descendant of one.
+    pub(crate) fn has(&self, pid: u32) -> bool {
+        Pid::from_raw(pid as i32).is_some_and(|pid| lock(&self.waiting).contains_key(&pid))
     }
 
     fn reap(&self) {

@@ -1,6 +1,6 @@
-//! The guest agent, which is also the init process of a belay machine.
+//! The guest agent, which is also the init process of a belay machine or [`container`].
 //!
-//! [`boot`] mounts the disk. The main thread then reads the channel and hands each message to the [`freezer`], a
+//! In a machine, [`boot`] mounts the disk. The main thread then reads the channel and hands each message to the [`freezer`], a
 //! [`session`], the [`mounts`] or the [`network`]. The main thread never touches the disk or a mount, so it keeps
 //! responding no matter what programs have done to them.
 //!
@@ -11,6 +11,7 @@ mod agents;
 mod boot;
 mod children;
 mod client;
+mod container;
 mod freezer;
 mod kernel;
 mod link;
@@ -24,6 +25,7 @@ mod replace;
 mod requests;
 mod session;
 mod sessions;
+mod step_mark;
 mod trial;
 mod unpack;
 
@@ -44,6 +46,11 @@ use crate::requests::Requests;
 use crate::sessions::Sessions;
 
 fn main() -> io::Result<ExitCode> {
+    if let [name, lock, mask] = &Vec::from_iter(std::env::args_os())[..]
+        && name == belay_wire::container::INIT
+    {
+        return container::run(lock.as_ref(), mask.as_ref());
+    }
     let arguments: Vec<String> =
         std::env::args_os().skip(1).map(|word| word.to_string_lossy().into()).collect();
     match &arguments[..] {
@@ -64,12 +71,17 @@ fn serve() -> io::Result<()> {
     let link = Link::new(system.channel.try_clone()?);
     let network = Network::start(link.clone())?;
     boot::enter_disk()?;
-    let children = Children::start(system.cgroup_members);
+    let children = Children::start(Some(system.cgroup_members));
     let mounts = Mounts::new(link.clone());
-    let requests = Requests::start(link.clone(), system.proc.try_clone()?)?;
+    let requests = Requests::start(
+        link.clone(),
+        system.proc.try_clone()?,
+        Arc::default(),
+        Arc::new(Arc::clone(&mounts)),
+    )?;
     let freezer =
         Freezer::start(system.root, system.cgroup_freeze, system.proc, link.clone(), Arc::clone(&mounts));
-    let sessions = Arc::new(Sessions::new(link.clone(), children, Arc::clone(&mounts)));
+    let sessions = Arc::new(Sessions::new(link.clone(), children, Arc::new(Arc::clone(&mounts))));
     let mut messages = frame::Reader::new(system.channel);
     link.send(&ToHost::Booted);
 

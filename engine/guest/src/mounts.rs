@@ -1,5 +1,8 @@
 //! Mounts host directories with FUSE. The kernel's requests go to the host unchanged, and the host's replies go back.
 
+use crate::sessions::Surroundings;
+use belay_wire::container::Chore;
+use rustix::process::Pid;
 use std::collections::HashSet;
 use std::ffi::{CString, OsStr};
 use std::fs::{self, File};
@@ -168,4 +171,18 @@ impl Mounts {
 /// Returns the request id of a FUSE message. Requests and replies have it at the same offset.
 fn number(message: &[u8]) -> u64 {
     message.get(8..).and_then(<[u8]>::first_chunk).map_or(0, |bytes| u64::from_le_bytes(*bytes))
+}
+
+impl Surroundings for Arc<Mounts> {
+    fn prepare(&self) -> io::Result<()> {
+        self.settle()
+    }
+
+    fn after_request(&self, _: &str, _: Pid) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn do_chore(&self, _: Chore, _: &mut dyn io::Write) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }

@@ -19,9 +19,16 @@ const MAX_COMMAND: u64 = 1024;
 const MAX_PROCESSES: usize = 2048;
 
 pub(crate) fn list(proc: &File) -> Vec<Process> {
+    with_parents(proc).into_iter().map(|(process, _)| process).collect()
+}
+
+/// Like [`list`], with the pid of each process's parent.
+pub(crate) fn with_parents(proc: &File) -> Vec<(Process, u32)> {
     let listening = listening_ports(proc);
     // Reading the list of kernel threads costs less than opening each of them.
-    let kernel_threads = read(proc, "2/task/2/children", u64::MAX).unwrap_or_default();
+    let has_them = read(proc, "2/stat", 64).is_some_and(|stat| stat.starts_with("2 (kthreadd)"));
+    let kernel_threads =
+        has_them.then(|| read(proc, "2/task/2/children", u64::MAX)).flatten().unwrap_or_default();
     let kernel_threads: Vec<&str> = kernel_threads.split(' ').collect();
     let all: Vec<(Process, u32)> = names(proc, ".")
         .filter(|name| !kernel_threads.contains(&name.as_str()))
@@ -30,7 +37,7 @@ pub(crate) fn list(proc: &File) -> Vec<Process> {
         .take(MAX_PROCESSES)
         .collect();
     let hooks = hooks(&all);
-    all.into_iter().map(|(process, _)| process).filter(|process| !hooks.contains(&process.pid)).collect()
+    all.into_iter().filter(|(process, _)| !hooks.contains(&process.pid)).collect()
 }
 
 /// Returns the pids of the `belay` calls that are only waiting for this checkpoint, and of the shells that were started

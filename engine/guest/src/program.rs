@@ -36,18 +36,18 @@ pub(crate) fn run(
     let mut command = prepare(program)?;
     let name = command.get_program().to_string_lossy().into_owned();
     let (sink, sources) = attach(&mut command, program, session)?;
-    let child =
-        match children.spawn(command, &program.user, matches!(program.attachment, Attachment::Terminal(_))) {
-            Ok(child) => child,
-            Err(error) => {
-                let (code, reason) = match error.kind() {
-                    io::ErrorKind::NotFound => (127, "command not found".to_owned()),
-                    _ => (126, error.to_string()),
-                };
-                session.send(Output::Stderr(format!("belay: {name}: {reason}\n").into_bytes().into()));
-                return Ok(code);
-            }
-        };
+    let child = match children.spawn(command, program, matches!(program.attachment, Attachment::Terminal(_)))
+    {
+        Ok(child) => child,
+        Err(error) => {
+            let (code, reason) = match error.kind() {
+                io::ErrorKind::NotFound => (127, "command not found".to_owned()),
+                _ => (126, error.to_string()),
+            };
+            session.send(Output::Stderr(format!("belay: {name}: {reason}\n").into_bytes().into()));
+            return Ok(code);
+        }
+    };
     // A detached program gets no signals from its stream, so it outlives a host that hangs up.
     if !matches!(program.attachment, Attachment::Detached) {
         session.leader.get_or_init(|| child.pid);
@@ -74,7 +74,7 @@ pub(crate) fn keep(
         let mut command = prepare(program)?;
         let action = format!("cannot start {}", command.get_program().display());
         connect(&mut command, program, slave)?;
-        let child = children.spawn(command, &program.user, true);
+        let child = children.spawn(command, program, true);
         let child = child.map_err(|error| io::Error::other(format!("{action}: {}", error.kind())))?;
         Ok(move || child.wait().unwrap_or(255))
     })
@@ -88,7 +88,7 @@ fn prepare(program: &Program) -> io::Result<Command> {
         None => if home.is_dir() { home } else { Path::new("/") }.into(),
     };
     if !workdir.is_dir() {
-        return Err(io::Error::other(format!("{} is not a directory in the machine", workdir.display())));
+        return Err(io::Error::other(format!("{} is not a directory in the sandbox", workdir.display())));
     }
     let mut command = Command::new(OsStr::from_bytes(name));
     command.args(arguments.iter().map(|argument| OsStr::from_bytes(argument))).current_dir(workdir);

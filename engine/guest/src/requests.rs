@@ -1,6 +1,7 @@
 //! Forwards programs' requests to the host. This module never resends a request: after a restore, each pending request
 //! is completed with the reason for the restore.
 
+use crate::sessions::Surroundings;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
@@ -24,8 +25,9 @@ pub(crate) struct Requests {
     link: Link,
     pending: Mutex<HashMap<RequestId, Sender<Completion>>>,
     has_room: Condvar,
-    agents: Agents,
+    agents: Arc<Agents>,
     proc: File,
+    surroundings: Arc<dyn Surroundings>,
 }
 
 /// The address that clients connect to. It is an abstract socket with no path, so no command can delete it.
@@ -34,14 +36,20 @@ pub(crate) fn address() -> io::Result<SocketAddr> {
 }
 
 impl Requests {
-    pub(crate) fn start(link: Link, proc: File) -> io::Result<Arc<Self>> {
+    pub(crate) fn start(
+        link: Link,
+        proc: File,
+        agents: Arc<Agents>,
+        surroundings: Arc<dyn Surroundings>,
+    ) -> io::Result<Arc<Self>> {
         let listener = UnixListener::bind_addr(&address()?)?;
         let requests = Arc::new(Self {
             link,
             pending: Mutex::default(),
             has_room: Condvar::new(),
-            agents: Agents::default(),
+            agents,
             proc,
+            surroundings,
         });
         let own = Arc::clone(&requests);
         std::thread::spawn(move || {
@@ -56,8 +64,10 @@ impl Requests {
 
     fn serve(&self, id: RequestId, client: &UnixStream) -> Option<()> {
         let request: Request = frame::Reader::new(client).read().ok()??;
-        if request.arguments.first().is_some_and(|command| command == "hook" || command == "mcp") {
-            self.agents.note(&self.proc, rustix::net::sockopt::socket_peercred(client).ok()?.pid);
+        let command = request.arguments.first().cloned().unwrap_or_default();
+        let caller = rustix::net::sockopt::socket_peercred(client).ok()?.pid;
+        if command == "hook" || command == "mcp" {
+            self.agents.note(&self.proc, caller);
         }
         let (sender, completion) = channel();
         let waited = self.has_room.wait_while(lock(&self.pending), |pending| pending.len() >= MAX_REQUESTS);
@@ -65,7 +75,9 @@ impl Requests {
         pending.insert(id, sender);
         self.link.send(&ToHost::Request { id, request });
         drop(pending);
-        frame::write(client, &completion.recv().ok()?).ok()
+        let completion = completion.recv().ok()?;
+        report("finish a request", self.surroundings.after_request(&command, caller));
+        frame::write(client, &completion).ok()
     }
 
     pub(crate) fn answer(&self, id: RequestId, answer: Answer) {

@@ -1,5 +1,6 @@
 //! The open streams. Each task that the host sends gets a [`Session`], and a thread of its own.
 
+use rustix::process::Pid;
 use std::collections::HashMap;
 use std::io;
 use std::sync::mpsc::channel;
@@ -10,21 +11,33 @@ use belay_wire::{Input, Output, StreamId, Task, Window};
 
 use crate::children::Children;
 use crate::link::Link;
-use crate::mounts::Mounts;
 use crate::session::{InputReader, Session};
 use crate::{lock, program, unpack};
+use belay_wire::container::Chore;
+use std::io::Write;
+
+/// What differs between a machine and a container, once programs run.
+pub(crate) trait Surroundings: Send + Sync {
+    /// Brings the files up to date with the host, on the thread that is about to perform a task.
+    fn prepare(&self) -> io::Result<()>;
+
+    /// Called before a program gets the host's answer to `belay COMMAND`.
+    fn after_request(&self, command: &str, caller: Pid) -> io::Result<()>;
+
+    fn do_chore(&self, chore: Chore, output: &mut dyn Write) -> io::Result<()>;
+}
 
 pub(crate) struct Sessions {
     link: Link,
     children: Arc<Children>,
-    mounts: Arc<Mounts>,
+    surroundings: Arc<dyn Surroundings>,
     terminals: Arc<Terminals>,
     open: Mutex<HashMap<StreamId, Arc<Session>>>,
 }
 
 impl Sessions {
-    pub(crate) fn new(link: Link, children: Arc<Children>, mounts: Arc<Mounts>) -> Self {
-        Self { link, children, mounts, terminals: Arc::default(), open: Mutex::default() }
+    pub(crate) fn new(link: Link, children: Arc<Children>, surroundings: Arc<dyn Surroundings>) -> Self {
+        Self { link, children, surroundings, terminals: Arc::default(), open: Mutex::default() }
     }
 
     pub(crate) fn open(self: &Arc<Self>, stream: StreamId, task: Task) {
@@ -90,8 +103,18 @@ impl Sessions {
     }
 
     fn perform(&self, task: Task, session: &Session, input: InputReader) -> io::Result<i32> {
-        self.mounts.settle()?;
+        if !matches!(task, Task::Chore(_)) {
+            self.surroundings.prepare()?;
+        }
         match task {
+            Task::Chore(chore) => {
+                let mut output = Vec::new();
+                self.surroundings.do_chore(chore, &mut output)?;
+                output
+                    .chunks(belay_wire::CHUNK)
+                    .for_each(|piece| session.send(Output::Stdout(piece.to_vec().into())));
+                Ok(())
+            }
             Task::Run(program) => return program::run(&program, session, input, &self.children),
             Task::Unpack { into } => unpack::unpack(input, &into),
             Task::Layer => unpack::apply_layer(input),

@@ -1,5 +1,7 @@
 //! Adds checkpoints to the catalog, and takes those that read nothing but host directories.
 
+use crate::sandbox::Container;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use belay_base::error::Result;
@@ -34,7 +36,7 @@ pub fn register(
     let draft = Draft { label, ..Draft::new(Cause::Create, &engine.host.actor) };
     traced(engine.continuing(draft.span(name)), || {
         let writer = Writer::new(&engine.store, &*engine.reporter)?;
-        let scans = Scans::first(engine, name, backend, &writer)?;
+        let scans = Scans::first(engine, name, backend, Some(state), &writer)?;
         let capture = NewCheckpoint::new(state.with_snapshots(&scans.snapshots()), started, scans.warnings());
         let id = traced(tracing::info_span!("sync"), || {
             writer.commit(|db, bytes| {
@@ -71,10 +73,20 @@ pub fn save_directories(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath]) 
         let head = sandbox.head_number()?;
         let state = sandbox.state(head)?;
         let scans = Scans::take(sandbox, draft, discard, &writer)?;
-        let is_reusable = writer.is_store_whole() && can_reuse(engine, &state, &scans, draft.cause);
+        let with_residents =
+            |container: &dyn Container| container.with_residents(sandbox, &state, &[], &writer);
+        let next = sandbox
+            .backend
+            .container()
+            .map(with_residents)
+            .transpose()?
+            .unwrap_or_else(|| Arc::clone(&state));
+        let has_same_processes = draft.cause == Cause::Watch || next.to_json() == state.to_json();
+        let is_reusable =
+            writer.is_store_whole() && has_same_processes && can_reuse(engine, &state, &scans, draft.cause);
         let new_checkpoint = |writer: Writer| {
             let capture =
-                NewCheckpoint::new(state.with_snapshots(&scans.snapshots()), started, scans.warnings());
+                NewCheckpoint::new(next.with_snapshots(&scans.snapshots()), started, scans.warnings());
             let record = |db: &_, bytes| {
                 scans.record_bases(sandbox.rows(db))?;
                 insert_checkpoint(sandbox.rows(db), draft, &capture, bytes)

@@ -41,6 +41,9 @@ pub struct Host {
     pub confines_qemu: bool,
     /// Who is acting: `human`, or an agent's name.
     pub actor: String,
+    /// Whether a program inside a sandbox is acting. It must not change the host's other files.
+    #[serde(skip)]
+    pub is_inside: bool,
     /// The parent span for the spans of this process.
     pub trace_parent: Option<TraceContext>,
     /// Whether the user allows `sudo` if building an image needs root.
@@ -72,6 +75,7 @@ impl Host {
             driver: None,
             confines_qemu: true,
             actor: "human".to_owned(),
+            is_inside: false,
             trace_parent: None,
             may_sudo: false,
             settings: Vec::new(),

@@ -7,6 +7,7 @@
 
 pub mod access;
 pub mod capture;
+pub mod detached;
 pub mod draft;
 pub mod garbage;
 pub mod helper;
@@ -15,6 +16,7 @@ pub mod host_edits;
 pub mod outside;
 pub mod reference;
 pub mod removal;
+pub mod residents;
 pub mod restore;
 pub mod run_trace;
 pub mod sandbox;

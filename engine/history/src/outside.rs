@@ -1,5 +1,6 @@
 //! Paths outside a folder that a step names. They are saved as one snapshot of `/` that has nothing else in it.
 
+use crate::sandbox::Sandbox;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -57,21 +58,21 @@ impl Room {
 }
 
 /// Saves the current state of `paths`, and returns the snapshot's hash. The caller holds a store lease.
-pub fn save(engine: &Engine, paths: &[TreePath]) -> Result<Hash> {
-    let writer = Writer::for_guard(&engine.store, &*engine.reporter)?;
-    let view = scan(engine, paths, &writer, Arc::default())?;
+pub fn save(sandbox: &Sandbox, paths: &[TreePath]) -> Result<Hash> {
+    let writer = Writer::for_guard(&sandbox.engine.store, &*sandbox.engine.reporter)?;
+    let view = scan(sandbox, paths, &writer, Arc::default())?;
     let hash = view.save(&writer)?;
     writer.commit(|_, _| Ok(hash))
 }
 
 /// Reads the current state of `paths`. Nothing is written to the store.
-pub fn look(engine: &Engine, paths: &[TreePath]) -> Result<FolderView> {
+pub fn look(sandbox: &Sandbox, paths: &[TreePath]) -> Result<FolderView> {
     let unsaved = Arc::new(Unsaved::below(handles::open_dir(CWD, b"/").doing("read /")?));
-    scan(engine, paths, &*unsaved, Arc::clone(&unsaved))
+    scan(sandbox, paths, &*unsaved, Arc::clone(&unsaved))
 }
 
-fn scan(engine: &Engine, paths: &[TreePath], sink: &dyn Sink, unsaved: Arc<Unsaved>) -> Result<FolderView> {
-    let root = handles::open_dir(CWD, b"/").doing("read /")?;
+fn scan(sandbox: &Sandbox, paths: &[TreePath], sink: &dyn Sink, unsaved: Arc<Unsaved>) -> Result<FolderView> {
+    let (engine, root) = (&sandbox.engine, handles::open_dir(CWD, b"/").doing("read /")?);
     let top = Entry { name: "".into(), meta: meta_of(&root)?, body: Body::directory(&[], &*unsaved)? };
     let empty = Arc::new(FolderView::new(
         &engine.store,
@@ -94,8 +95,10 @@ fn scan(engine: &Engine, paths: &[TreePath], sink: &dyn Sink, unsaved: Arc<Unsav
         if !is_reached {
             continue;
         }
+        let scanner = Scanner::new(&parent, &engine.store, &[], sink, &*engine.reporter)?;
+        // For a container these are the paths that the user has chosen to apply, which must be saved whole.
         let scanner =
-            Scanner::new(&parent, &engine.store, &[], sink, &*engine.reporter)?.without_credentials()?;
+            if sandbox.backend.container().is_some() { scanner } else { scanner.without_credentials()? };
         // Also save the temporary files that a killed undo left beside the path, so that the next undo can remove them.
         let spares = handles::names(&parent)
             .unwrap_or_default()
@@ -184,13 +187,13 @@ pub fn split(
 /// Saves the `named` paths before a step, and adds those that may not be saved to `unsaved`. `is_everything` says
 /// that the step changes nothing else outside the folder. The caller holds a store lease.
 pub fn begin(
-    engine: &Engine,
+    sandbox: &Sandbox,
     named: &[PathBuf],
     is_everything: bool,
     unsaved: &mut Vec<(TreePath, NotSaved)>,
 ) -> Result<Option<Outside>> {
     let (mut room, mut paths) = (Room::default(), Vec::new());
-    for path in named.iter().filter(|path| !is_system_path(engine, path)) {
+    for path in named.iter().filter(|path| !is_system_path(&sandbox.engine, path)) {
         let Some(own) = TreePath::default().resolve(path_bytes(path)) else { continue };
         if belay_base::masking::holds_credentials(&own) {
             unsaved.push((TreePath::machine_root().below(&own), NotSaved::Credential));
@@ -206,12 +209,13 @@ pub fn begin(
         return Ok(None);
     }
     let is_everything = is_everything && paths.len() == named.len();
-    Ok(Some(Outside { before: save(engine, &paths)?, paths, after: None, is_everything }))
+    Ok(Some(Outside { before: save(sandbox, &paths)?, paths, after: None, is_everything }))
 }
 
 /// Saves the paths again after the step. `None` if they have grown too large. The caller holds a store lease.
-pub fn end(engine: &Engine, begun: &Outside) -> Result<Option<Outside>> {
+pub fn end(sandbox: &Sandbox, begun: &Outside) -> Result<Option<Outside>> {
     let mut room = Room::default();
-    let fits = begun.paths.iter().all(|path| room.take(&Path::new("/").join(path.relative())));
-    fits.then(|| Ok(Outside { after: Some(save(engine, &begun.paths)?), ..begun.clone() })).transpose()
+    let fits = sandbox.backend.container().is_some()
+        || begun.paths.iter().all(|path| room.take(&Path::new("/").join(path.relative())));
+    fits.then(|| Ok(Outside { after: Some(save(sandbox, &begun.paths)?), ..begun.clone() })).transpose()
 }

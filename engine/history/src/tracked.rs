@@ -1,5 +1,11 @@
-//! The host directories that a sandbox saves: a folder sandbox's root, its repository, or a machine's mounts.
+//! The host directories that a sandbox saves: a folder sandbox's root, its repository, a machine's mounts, or a
+//! container's project and layer.
 
+use belay_base::path::host_path;
+use belay_base::sys::processes::{self, Process};
+use belay_base::sys::writers::{self, OpenForWriting, Writers};
+use belay_tree::view::layer::Layer;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -29,7 +35,7 @@ pub struct FolderOptions {
 pub struct FolderSpec {
     pub root: Root,
     pub options: FolderOptions,
-    /// For a mount: the paths of belay's own store and settings, if they are inside the mount.
+    /// The paths inside that a machine or a container must not see, such as belay's own store.
     pub hidden: Vec<TreePath>,
     /// The git directory of a folder sandbox, if that directory is outside the folder.
     pub repository: Option<Box<RepositorySpec>>,
@@ -56,8 +62,11 @@ impl FolderSpec {
     /// Hides belay's store and settings, both at their real paths and at the paths that reach them through symbolic
     /// links.
     pub fn hiding_our_own(self, host: &Host) -> Self {
-        let own = host.settings.iter().chain([&host.store]);
-        let spellings = own.flat_map(|path| {
+        self.hiding(host.settings.iter().chain([&host.store]))
+    }
+
+    pub fn hiding<'a>(self, paths: impl Iterator<Item = &'a std::path::PathBuf>) -> Self {
+        let spellings = paths.flat_map(|path| {
             path.ancestors().map(move |top| resolved(top).join(path.strip_prefix(top).unwrap_or(path)))
         });
         let inside = |path: std::path::PathBuf| {
@@ -102,7 +111,13 @@ impl FolderSpec {
     pub fn filters(&self) -> Result<scanner::Filters> {
         let FolderOptions { exclude, include } = &self.options;
         let (exclude, include) = (rules::Patterns::new(exclude)?, rules::Patterns::new(include)?);
-        Ok(scanner::Filters { exclude, include, hidden: self.hidden.clone(), skips_credentials: false })
+        Ok(scanner::Filters {
+            exclude,
+            include,
+            hidden: self.hidden.clone(),
+            agent_state: rules::Patterns::new(&[])?,
+            skips_credentials: false,
+        })
     }
 }
 
@@ -115,6 +130,33 @@ pub struct Tracked {
     pub place: TreePath,
     pub is_read_only: bool,
     pub purpose: Purpose,
+    /// The container whose programs work in this directory, if it is a container's.
+    pub enclosure: Option<Arc<dyn Enclosure>>,
+}
+
+/// What scanning and restoring need to know about a container.
+pub trait Enclosure: Send + Sync {
+    /// The container's first process. `None` unless the container is running.
+    fn init(&self) -> Option<Process>;
+
+    /// The home directory's path in the container.
+    fn home(&self) -> &TreePath;
+
+    /// The host directory that lies under the container's home.
+    fn real_home(&self) -> &Path;
+
+    /// The paths in the real home that the container does not see, relative to that home.
+    fn hidden_in_home(&self) -> Vec<TreePath>;
+
+    /// Patterns for the paths in the layer at which agents keep their own state.
+    fn agent_state(&self) -> Vec<String>;
+}
+
+impl dyn Enclosure {
+    /// The host's ids of the container's processes.
+    pub fn pids(&self) -> Vec<u32> {
+        self.init().map(|init| processes::descendants(init.pid())).unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -123,22 +165,72 @@ pub enum Purpose {
     /// A git directory that is outside the folder's root. Its `place` is its absolute path.
     Repository,
     Mount,
+    /// A container's [layer](belay_tree::view::layer). Its `place` is `/`.
+    Layer,
     /// A directory that holds a path outside the folder that a step named. It has no index.
     Outside,
 }
 
 impl Tracked {
     pub fn outside(spec: FolderSpec, place: TreePath) -> Self {
-        Self { index: 0, spec, place, is_read_only: false, purpose: Purpose::Outside }
+        Self { index: 0, spec, place, is_read_only: false, purpose: Purpose::Outside, enclosure: None }
     }
 
     pub fn is_repository(&self) -> bool {
         self.purpose == Purpose::Repository
     }
 
-    /// Whether this is a machine's mount, where the guest's file locks are separate from the host's.
     pub(crate) fn is_mount(&self) -> bool {
         self.purpose == Purpose::Mount
+    }
+
+    pub fn is_layer(&self) -> bool {
+        self.purpose == Purpose::Layer
+    }
+
+    /// Whether belay and the sandbox's programs see each other's locks on the files here.
+    pub(crate) fn shares_file_locks(&self) -> bool {
+        !self.is_mount() && !self.is_layer()
+    }
+
+    pub(crate) fn filters(&self) -> Result<scanner::Filters> {
+        let agent_state = self.enclosure.as_ref().filter(|_| self.is_layer()).map(|own| own.agent_state());
+        Ok(scanner::Filters {
+            agent_state: rules::Patterns::new(&agent_state.unwrap_or_default())?,
+            ..self.spec.filters()?
+        })
+    }
+
+    /// The host's ids of the container's processes that write to `path` or below it, or that work in it.
+    pub fn users_in_container(&self) -> impl Fn(&TreePath) -> Vec<u32> {
+        let pids = self.enclosure.as_ref().map(|own| own.pids()).unwrap_or_default();
+        let open = if pids.is_empty() { Vec::new() } else { self.writers().open };
+        let working =
+            Vec::from_iter(pids.into_iter().filter_map(|pid| Some((pid, processes::directory_of(pid)?))));
+        move |path| {
+            let inside = self.place.below(path);
+            let working = working.iter().filter(|(_, own)| own.starts_with(host_path(inside.as_bytes())));
+            let writing = open.iter().filter(|file| file.path.starts_with(path));
+            working.map(|(pid, _)| *pid).chain(writing.map(|file| file.pid)).collect()
+        }
+    }
+
+    /// The files here that programs are writing to.
+    pub(crate) fn writers(&self) -> Writers {
+        let (root, place) = (self.spec.root.path(), host_path(self.place.as_bytes()));
+        let mut all = if self.is_layer() { Writers::default() } else { writers::survey(root) };
+        if let Some(enclosure) = self.enclosure.as_ref().filter(|_| place != root) {
+            let inside = writers::survey_among(enclosure.pids(), place, root);
+            // An overlay gives a file another inode number than it has in the layer.
+            let inode = |file: &OpenForWriting| {
+                root.join(file.path.relative()).symlink_metadata().ok().map(|found| found.ino())
+            };
+            let is_here = |file: &OpenForWriting| !self.is_layer() || inode(file).is_some();
+            all.mapped.extend(inside.open.iter().filter(|_| !inside.mapped.is_empty()).filter_map(inode));
+            all.open.extend(inside.open.into_iter().filter(is_here));
+            all.deleted.extend(inside.deleted);
+        }
+        all
     }
 
     /// The `paths` that are in this directory, made relative to its root.
@@ -151,8 +243,28 @@ impl Tracked {
         self.spec.root.open(name).map(drop)
     }
 
+    /// The directory in a checkpoint, as programs saw it.
     pub fn view(&self, store: &Arc<Store>, state: &State) -> Result<FolderView> {
+        self.shown(self.stored(store, state)?, 0)
+    }
+
+    /// The directory in a checkpoint, as it is on disk.
+    pub fn on_disk(&self, store: &Arc<Store>, state: &State) -> Result<FolderView> {
+        let stored = self.stored(store, state)?;
+        Ok(if self.is_layer() { stored.with_snapshot(Layer::of(&stored, 0)?.raw) } else { stored })
+    }
+
+    pub(crate) fn stored(&self, store: &Arc<Store>, state: &State) -> Result<FolderView> {
         let snapshot = store.get_value(state.snapshot(self.index)?)?;
         Ok(FolderView::new(store, self.index, snapshot, Arc::default()))
+    }
+
+    /// Merges a layer with the real files that are stored with it. Other directories are shown as they are stored.
+    pub(crate) fn shown(&self, stored: FolderView, rank: u64) -> Result<FolderView> {
+        if !self.is_layer() {
+            return Ok(stored);
+        }
+        let layer = Layer::of(&stored, rank)?;
+        layer.merged(&stored, &layer.real)
     }
 }

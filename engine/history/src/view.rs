@@ -64,7 +64,14 @@ impl Sandbox {
     }
 
     pub fn view_of(&self, number: CheckpointNumber, state: &State) -> Result<View> {
-        let view = |folder: &Tracked| folder.view(&self.engine.store, state).map(Arc::new);
+        let view = |folder: &Tracked| {
+            let own = Arc::new(folder.shown(folder.stored(&self.engine.store, state)?, number.0)?);
+            // A file that a later step was the first to change must be there, for its history to start with the real one.
+            match folder.is_layer() {
+                true => own.over_same_files_as(&folder.view(&self.engine.store, &self.newest_state()?)?),
+                false => Ok(own),
+            }
+        };
         self.assemble(self.name.checkpoint(number).to_string(), Some(state), || {
             self.folders().iter().map(view).collect()
         })
@@ -97,7 +104,23 @@ impl Sandbox {
     }
 
     pub fn walk(&self, from: &View, to: &View) -> Result<Changes> {
-        self.backend.changes(self, &from.contents.files, &to.contents.files)
+        let [old, new] = self.comparable_files(from, to)?;
+        self.backend.changes(self, &old, &new)
+    }
+
+    /// The files of two views. A container's layers are both laid over the real files as the later one knows them.
+    fn comparable_files(&self, from: &View, to: &View) -> Result<[Files; 2]> {
+        let layers = [from, to]
+            .map(|view| view.folders.first().and_then(|folder| Some((folder, folder.layer.as_ref()?))));
+        let [Some(old), Some(new)] = layers else { return Ok([from.files(), to.files()]) };
+        let later = if old.1.rank > new.1.rank { old.0 } else { new.0 };
+        let files = |view: &View| {
+            let mut folders = view.folders.clone();
+            folders[0] = folders[0].over_same_files_as(later)?;
+            let state = self.state(self.head_number()?)?;
+            self.assemble(String::new(), Some(&state), || Ok(folders.clone())).map(|view| view.files())
+        };
+        Ok([files(from)?, files(to)?])
     }
 
     pub fn files(&self, at: Moment) -> Result<Files> {
@@ -109,10 +132,10 @@ impl Sandbox {
     }
 
     pub fn compare(&self, from: &View, to: &View) -> Result<Diff> {
-        let (names, trees) = ([from, to].map(|view| view.name.clone()), [from.files(), to.files()]);
-        let mut diff =
-            Diff::new(names, trees, self.walk(from, to)?, &self.engine.store, &*self.engine.reporter)?;
-        if self.capabilities().saves_processes {
+        let (names, trees) = ([from, to].map(|view| view.name.clone()), self.comparable_files(from, to)?);
+        let changes = self.backend.changes(self, &trees[0], &trees[1])?;
+        let mut diff = Diff::new(names, trees, changes, &self.engine.store, &*self.engine.reporter)?;
+        if self.capabilities().lists_processes {
             diff.compare_processes(from.contents.processes.as_deref().zip(to.contents.processes.as_deref()));
         }
         Ok(diff)
@@ -135,7 +158,8 @@ impl Sandbox {
 
     /// Like [`changed_files`](Self::changed_files), but also detects renames.
     pub fn changed_and_renamed(&self, from: &View, to: &View) -> Result<Vec<FileChange>> {
-        let mut files = self.changed_files(from, to)?;
-        detect_renames(&mut files, &from.files(), &to.files()).map(|()| files)
+        let [old, new] = self.comparable_files(from, to)?;
+        let mut files = self.backend.changes(self, &old, &new)?.files;
+        detect_renames(&mut files, &old, &new).map(|()| files)
     }
 }

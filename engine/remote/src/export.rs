@@ -67,7 +67,7 @@ pub fn export(sandbox: &Sandbox, path: &Path, with_memory: bool) -> Result<Expor
     }
     let checksum = archive.finish()?.to_string();
     staged.as_file().sync_all().doing(&action)?;
-    let file = staged.persist_noclobber(path).doing(&action)?;
+    let file = staged.persist_noclobber(&absolute).doing(&action)?;
     std::fs::File::open(directory).and_then(|directory| directory.sync_all()).doing(&action)?;
     Ok(Exported {
         head: sandbox.name.checkpoint(header.counters.head),

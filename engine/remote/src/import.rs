@@ -70,7 +70,7 @@ pub fn import(
         let is_free = engine.store.read(|db| sandboxes::check_name_is_free(db, &name));
         is_free.map_err(|error| error.with_hint("give another with --name"))?;
         let own = header.spec.backend().root().map(|_| beside.join(name.as_str()));
-        header.spec.confine()?;
+        header.spec.confine(engine)?;
         let copies = Copies::plan(engine, &header.spec, directory.map(Path::to_owned).or(own), Vec::new())?;
         Import { engine, file: &file, header, name, checksum, version }.run(copies).inspect_err(|_| {
             // Free what the failed import stored. If this fails too, the next garbage collection frees it.

@@ -90,7 +90,11 @@ impl Driver {
         let number = saved.map_or_else(|| save_changes(sandbox).map(|saved| saved.id.number()), Ok)?;
         let fork = Throwaway::offline_fork(sandbox, "diff", number)?;
         let argv = ["sh".into()].into_iter().chain(self.arguments(host_path(path.as_bytes())));
-        let exec = Exec { checkpoint: false, user: Some("0".to_owned()), ..Exec::new(argv) };
+        let exec = Exec {
+            checkpoint: false,
+            user: sandbox.capabilities().saves_system_files.then(|| "0".to_owned()),
+            ..Exec::new(argv)
+        };
         let (finished, printed) = exec_keeping(&fork, &exec, &[], TIME_LIMIT, MAX_TEXT_BYTES)?;
         Ok((finished.exit_code.unwrap_or(1), printed))
     }

@@ -83,7 +83,7 @@ fn store_what_is_live(sandbox: &Locked) -> Result<()> {
     sandbox.with_supervisor(|supervisor| supervisor.save_anew())?;
     sandbox.folders().iter().try_for_each(|folder| folder.check_reach(&sandbox.name))?;
     let writer = Writer::for_repair(&sandbox.engine.store, &*sandbox.engine.reporter)?;
-    Scans::first(&sandbox.engine, &sandbox.name, &*sandbox.backend, &writer)?;
+    Scans::first(&sandbox.engine, &sandbox.name, &*sandbox.backend, None, &writer)?;
     writer.commit(|_, _| Ok(()))
 }
 

@@ -24,6 +24,8 @@ pub struct Beginning<'a> {
     /// The id of the process that will end the step.
     pub waiter: u32,
     pub session: Option<SessionId>,
+    /// The paths outside the sandbox that the step is about to change, if the caller has saved them already.
+    pub outside: Option<&'a Outside>,
 }
 
 impl<'a> Beginning<'a> {
@@ -35,7 +37,17 @@ impl<'a> Beginning<'a> {
         (risk, targets): &'a (Risk, Targets),
     ) -> Self {
         let (is_on_host, waiter) = (!sandbox.capabilities().isolates_programs, std::process::id());
-        Self { name, line, risk: *risk, targets, is_on_host, checkpoint: true, waiter, session: None }
+        Self {
+            name,
+            line,
+            risk: *risk,
+            targets,
+            is_on_host,
+            checkpoint: true,
+            waiter,
+            session: None,
+            outside: None,
+        }
     }
 
     /// Records the start of the step. `before` is the checkpoint that was taken for it, if there is one.

@@ -57,7 +57,13 @@ pub(crate) fn footprint_of(
     };
     let covers_a_root =
         |path: &PathBuf| is_on_host && roots.iter().any(|root| root != path && root.starts_with(path));
-    let is_complete = targets.is_complete && paths.len() <= MAX_NAMES && !paths.iter().any(covers_a_root);
+    // A container sees the links in the real home, and no checkpoint has those.
+    let passes_link =
+        |path: &PathBuf| !is_on_host && sandbox.backend.container().is_some() && resolved(path) != *path;
+    let is_complete = targets.is_complete
+        && !paths.iter().any(passes_link)
+        && paths.len() <= MAX_NAMES
+        && !paths.iter().any(covers_a_root);
     let mut footprint = Footprint {
         names: paths.iter().filter_map(|path| place(path)).take(MAX_NAMES).collect(),
         is_complete,

@@ -8,6 +8,7 @@ use belay_base::sys::processes::Process;
 use belay_catalog::evidence::{Footprint, NotSaved, Outside};
 use belay_catalog::steps::{Ending, Step, StepState};
 use belay_history::outside;
+use belay_history::residents::Residents;
 use belay_history::restore::in_use::written_since_before;
 use belay_history::sandbox::Sandbox;
 use belay_store::lock::Lock;
@@ -20,11 +21,10 @@ use crate::steps::footprint::footprint_of;
 pub fn observe_start(sandbox: &Sandbox, beginning: &Beginning) -> Start {
     let (mut footprint, named) = footprint_of(sandbox, beginning.targets, beginning.is_on_host);
     if named.is_empty() || !beginning.checkpoint || sandbox.capabilities().isolates_programs {
-        return Start { footprint, outside: None, lease: None };
+        return Start { footprint, outside: beginning.outside.cloned(), lease: None };
     }
     let (is_everything, unsaved) = (!beginning.targets.has_other_effects, &mut footprint.unsaved_outside);
-    let (outside, lease) =
-        save_outside(sandbox, || outside::begin(&sandbox.engine, &named, is_everything, unsaved));
+    let (outside, lease) = save_outside(sandbox, || outside::begin(sandbox, &named, is_everything, unsaved));
     Start { footprint, outside, lease }
 }
 
@@ -44,7 +44,7 @@ pub fn observe_end(
     let (outside, lease) = step
         .outside
         .as_ref()
-        .map(|own| save_outside(sandbox, || outside::end(&sandbox.engine, own)))
+        .map(|own| save_outside(sandbox, || outside::end(sandbox, own)))
         .unwrap_or_default();
     if let (Some(before), None) = (&step.outside, &outside) {
         let unsaved = |path| (TreePath::machine_root().below(path), NotSaved::TooLarge);
@@ -80,14 +80,22 @@ fn save_outside(
         .unwrap_or_default()
 }
 
-/// The host's processes that a step has started and that still run.
-pub fn left_running(sandbox: &Sandbox, step: &Step) -> Vec<Process> {
-    processes::started_since(
-        step.started_at,
-        step.waiter,
-        &sandbox.host_paths(),
-        &sandbox.engine.host.program,
-    )
+/// The processes that a step has started and that still run, as the host knows them. `goes_on` says that the step looks as
+/// if it leaves some. In a container it is known even without that hint.
+pub fn left_running(sandbox: &Sandbox, step: &Step, goes_on: bool) -> Vec<Process> {
+    match sandbox.capabilities().isolates_programs && !step.footprint.is_beside_machine {
+        // If the container does not answer, its processes have ended.
+        true => {
+            Residents::of(sandbox).and_then(|all| all.left_by(sandbox, step, goes_on)).unwrap_or_default()
+        }
+        false if goes_on => processes::started_since(
+            step.started_at,
+            step.waiter,
+            &sandbox.host_paths(),
+            &sandbox.engine.host.program,
+        ),
+        false => Vec::new(),
+    }
 }
 
 /// Takes a checkpoint with `save`, and records it as the end of the open steps whose processes had already ended.

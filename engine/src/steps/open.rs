@@ -81,18 +81,18 @@ impl OpenStep {
 
     /// Ends the step. Without an exit code, its state is recorded as unknown.
     pub fn end(self, exit_code: Option<i32>, save: bool) -> Result<Finished> {
-        let may_go_on =
-            self.command.footprint.starts_background && !self.sandbox.capabilities().isolates_programs;
-        let left = if may_go_on { left_running(&self.sandbox, &self.command) } else { Vec::new() };
+        let left = left_running(&self.sandbox, &self.command, self.command.footprint.starts_background);
         self.finish(exit_code.map_or(StepState::Unknown, |_| StepState::Ended), exit_code, save, left)
     }
 
-    /// Ends a step whose program keeps running. In a folder, the step stays open for as long as process `pid` runs.
+    /// Ends a step whose program keeps running. Except in a machine, the step stays open for as long as it runs.
     pub fn detach(self, pid: u32) -> Result<Finished> {
-        match self.sandbox.capabilities().isolates_programs {
-            true => self.finish(StepState::Background, None, true, Vec::new()),
-            false => self.finish(StepState::Ended, None, true, Vec::from_iter(Process::find(pid))),
-        }
+        let left = match self.sandbox.capabilities() {
+            can if can.saves_processes => return self.finish(StepState::Background, None, true, Vec::new()),
+            can if can.isolates_programs => left_running(&self.sandbox, &self.command, true),
+            _ => Vec::from_iter(Process::find(pid)),
+        };
+        self.finish(StepState::Ended, None, true, left)
     }
 
     /// Records the end of the step. The command has already run, so a failed checkpoint is a notice and not an error.

@@ -52,9 +52,14 @@ pub fn kind(stat: &Stat) -> FileType {
 }
 
 /// Lists the names in a directory, sorted.
+pub fn names(directory: impl AsFd) -> io::Result<Vec<BString>> {
+    names_if_few(directory, usize::MAX).map(Option::unwrap_or_default)
+}
+
+/// Like [`names`], but gives up with `None` on finding more than `limit` names.
 // If this were inlined, the buffer would take stack space in every frame of a recursive caller.
 #[inline(never)]
-pub fn names(directory: impl AsFd) -> io::Result<Vec<BString>> {
+pub fn names_if_few(directory: impl AsFd, limit: usize) -> io::Result<Option<Vec<BString>>> {
     let mut names = Vec::new();
     let mut buffer = [MaybeUninit::uninit(); 8 << 10];
     // A handle may be listed twice, but never by two threads at once.
@@ -66,10 +71,13 @@ pub fn names(directory: impl AsFd) -> io::Result<Vec<BString>> {
         if name != "." && name != ".." {
             names.push(name);
         }
+        if names.len() > limit {
+            return Ok(None);
+        }
     }
     names.sort_unstable();
     names.dedup();
-    Ok(names)
+    Ok(Some(names))
 }
 
 pub fn meta(stat: &Stat, xattrs: Vec<(BString, BString)>) -> Meta {
@@ -119,10 +127,18 @@ pub fn remove_all(parent: &OwnedFd, name: &BStr) -> io::Result<()> {
         Err(Errno::ISDIR) => {}
         Err(error) => return Err(error.into()),
     }
-    let directory = open_dir(parent, name)?;
     if is_mount_point(parent, name)? {
         return Err(io::ErrorKind::CrossesDevices.into());
     }
+    // An overlay's work directory has mode 0, and so cannot be opened.
+    let directory = open_dir(parent, name).or_else(|error| match error.kind() {
+        io::ErrorKind::PermissionDenied => {
+            rustix::fs::chmodat(parent, name.as_bytes(), Mode::RWXU, AtFlags::empty())
+                .map_err(|_| error)
+                .and_then(|()| open_dir(parent, name))
+        }
+        _ => Err(error),
+    })?;
     make_writable(&directory)?;
     names(&directory)?.iter().try_for_each(|child| remove_all(&directory, child.as_bstr()))?;
     Ok(unlinkat(parent, name.as_bytes(), AtFlags::REMOVEDIR)?)

@@ -22,7 +22,7 @@ pub enum LeftOutReason {
     GitWorktrees,
     /// A directory where the target checkpoint has a file. The directory stays because it holds unsaved paths.
     HoldsUnsaved,
-    /// belay's own settings, which a mount hides.
+    /// belay's own settings, or another path that is hidden from a machine or a container.
     Settings,
     /// A mount, kept with `--keep-mounts`.
     KeptMount,
@@ -42,12 +42,15 @@ pub enum LeftOutReason {
     Failed,
     /// The filesystem treats this name as the same as another file's name, and that other file stays.
     SameName,
+    /// In a container: an agent's own state, such as its transcripts, which no rewind takes back.
+    AgentState,
 }
 
 impl std::fmt::Display for LeftOutReason {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.pad(match self {
             Self::Excluded => "excluded",
+            Self::AgentState => "an agent's own state",
             Self::Log => "a log that a program is writing to",
             Self::Open => "a program is writing to it",
             Self::Failed => "the system refused to change it",
@@ -65,7 +68,7 @@ impl std::fmt::Display for LeftOutReason {
             Self::Git => "git's own data",
             Self::GitWorktrees => "git's own data, shared with linked worktrees",
             Self::HoldsUnsaved => "it holds paths that were not saved",
-            Self::Settings => "belay's settings",
+            Self::Settings => "hidden from the sandbox",
             Self::KeptMount => "a mount that is kept",
             Self::ReadOnlyMount => "a read-only mount",
         })

@@ -14,6 +14,7 @@ mod foreign_sqlite;
 pub mod git;
 pub mod handles;
 pub mod left_out;
+pub mod mounted;
 pub mod packages;
 mod read_text;
 pub mod snapshot;

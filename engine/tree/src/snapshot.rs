@@ -85,6 +85,12 @@ pub enum Body {
     Symlink(BString),
     Fifo,
     LeftOut(LeftOutReason),
+    /// In an overlay's upper directory: the mark that the path is deleted.
+    Whiteout,
+    /// Something in the real home that a container has deleted, and that was too large to read. It is still there.
+    Unread {
+        size: u64,
+    },
 }
 
 impl FileTime {

@@ -1,5 +1,7 @@
 //! Carries out a request: saves the live state, computes the plan again, writes the files, and checks the result.
 
+use crate::processes::ProcessPlan;
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
@@ -67,6 +69,7 @@ pub struct Applied {
     pub conflicts: Vec<Conflict>,
     /// The paths that changed while the steps ran, and that were kept because the steps did not change them.
     pub others: Vec<TreePath>,
+    pub processes: ProcessPlan,
 }
 
 impl Applied {
@@ -82,6 +85,7 @@ impl Serialize for Applied {
         let mut value = self.moved.as_ref().map_or_else(unmoved, |moved| json!(moved));
         (value["complete"], value["kept"]) = (json!(self.is_complete()), json!(self.kept));
         (value["conflicts"], value["details"]) = (json!(self.conflicts), json!(self.details));
+        value["processes"] = json!(self.processes);
         describe_goal(&mut value, (&self.sandbox, &self.goal), &self.steps);
         if self.run.is_some() {
             let left = BTreeSet::from_iter(self.kept.iter().map(|kept| &kept.path).chain(&self.others));
@@ -102,6 +106,8 @@ struct Application<'a> {
     intent: Intent,
     trace_id: Option<String>,
     started: Instant,
+    /// What the attempts so far have planned for a container's processes.
+    processes: RefCell<ProcessPlan>,
 }
 
 /// Saves the live state, then carries out `request`. [`Goal::Redo`] reverses the result.
@@ -139,12 +145,26 @@ pub fn apply(sandbox: &Sandbox, request: &Request, shown: Option<&Plan>) -> Resu
     );
     let (fingerprint, trace_id) =
         (shown.and_then(|plan| plan.fingerprint), TraceContext::of(&span).map(|trace| trace.trace_id()));
-    let application = Application { sandbox: &locked, request, fingerprint, intent, trace_id, started };
-    traced(span, || match application.intent.method {
+    let application = Application {
+        sandbox: &locked,
+        request,
+        fingerprint,
+        intent,
+        trace_id,
+        started,
+        processes: RefCell::default(),
+    };
+    let applied = traced(span, || match application.intent.method {
         Method::Nothing => application.decide_only(),
         Method::Rewind(target) => application.rewind(&history, target),
         _ => application.change_files(),
-    })
+    });
+    let mut processes = application.processes.take();
+    drop(locked);
+    let warnings = processes.restart(sandbox, applied.is_err());
+    let mut applied = Applied { processes, ..applied? };
+    applied.moved.iter_mut().for_each(|moved| moved.warnings.extend(warnings.clone()));
+    Ok(applied)
 }
 
 impl Application<'_> {
@@ -161,6 +181,7 @@ impl Application<'_> {
             kept: Vec::new(),
             conflicts: Vec::new(),
             others: Vec::new(),
+            processes: ProcessPlan::default(),
         }
     }
 
@@ -193,6 +214,15 @@ impl Application<'_> {
         }
     }
 
+    /// Words `news` for the agents.
+    fn notice(&self, news: News) -> Notice {
+        let mut notice = news
+            .with_processes(&self.processes.borrow())
+            .to_notice(&self.sandbox.engine.host.actor, self.note().as_deref());
+        notice.target = notice.target.filter(|_| self.sandbox.backend.container().is_none());
+        notice
+    }
+
     fn new_move(&self, target: CheckpointNumber, notice: Notice) -> HeadMove {
         let kind = match (&self.request.goal, &self.intent.method, &self.intent.redoes) {
             (_, _, Some(last)) => MoveKind::Redo { rewind: last.id },
@@ -221,6 +251,7 @@ impl Application<'_> {
             rejects,
             partial: None,
             spares_host_edits: None,
+            ends: self.processes.borrow().on_host.clone(),
         }
     }
 
@@ -262,8 +293,10 @@ impl Application<'_> {
         let is_redo = intent.redoes.is_some();
         let undone = route.those(|step| route.undoes(step) || (!is_redo && intent.steps.contains(step)));
         let report = News::of_rewind(&goal.id, undone, route.those(|step| route.redoes(step)));
-        let mut wanted =
-            self.new_move(target, report.to_notice(&sandbox.engine.host.actor, self.note().as_deref()));
+        if sandbox.backend.container().is_some() {
+            self.processes.replace(history.preview_rewind(request, target)?.0.processes);
+        }
+        let mut wanted = self.new_move(target, self.notice(report));
         if !matches!(request.goal, Goal::Rewind(_) | Goal::Redo) && !request.options.keep_mounts {
             wanted.spares_host_edits = Some(request.choice.clone());
         }
@@ -318,7 +351,7 @@ impl Application<'_> {
             sandbox.backend().capture_as_it_is(&Draft::new(cause, actor), &request.options.discard)?;
         let timeline = sandbox.timeline()?;
         let history = History::new(sandbox, &timeline, true)?;
-        let mut plan = history.plan_files(request, &self.intent)?;
+        let mut plan = history.plan_files(request, &self.intent, &self.processes.borrow())?;
         if on_disk.is_none() {
             self.check_fingerprint(|| plan.fingerprint(&self.intent))?;
         }
@@ -341,6 +374,10 @@ impl Application<'_> {
             plan.findings.reversed.keys().map(|(area, subject)| history.place(*area).below(subject.path())),
         ));
         paths.extend(on_disk.iter().flat_map(|(_, disk)| disk.paths.clone()));
+        self.processes.replace_with(|earlier| {
+            plan.processes.add_earlier(earlier);
+            plan.processes.clone()
+        });
         let sessions = self.sessions_concerned(&history, &plan)?;
         let notice = |paths: &[TreePath], kept: &[Kept]| {
             let report = News::of_files(
@@ -349,7 +386,7 @@ impl Application<'_> {
                 (paths, kept),
                 sessions.clone(),
             );
-            report.to_notice(actor, self.note().as_deref())
+            self.notice(report)
         };
         let mut wanted = self.new_move(guard, notice(&paths, &plan.findings.kept));
         wanted.kept = plan.findings.kept.iter().map(|kept| kept.path.clone()).collect();
@@ -409,6 +446,10 @@ impl Application<'_> {
 
     /// The earlier checkpoint that a folder will match exactly, if moving head there would drop no other step.
     fn earlier_checkpoint(&self, history: &History, plan: &FilePlan) -> Result<Option<CheckpointNumber>> {
+        // A checkpoint with system files or processes never matches the live state exactly.
+        if self.sandbox.capabilities().isolates_programs {
+            return Ok(None);
+        }
         let (origin, standing) = (history.origin(&self.intent), &history.standing);
         let is_left_behind = |step: &Step| step.after.is_none_or(|after| after > origin);
         let stays = |step: &Step| {
@@ -441,14 +482,11 @@ impl Application<'_> {
             let is_same = |then: Arc<FolderView>| {
                 then.snapshot.differs_only_in_times(&plan.areas[&Area::Saved(index)][1].snapshot)
             };
-            if !can_go
-                || self.sandbox.capabilities().saves_system_files
-                || !history.view(Moment::Checkpoint(origin), index)?.is_some_and(is_same)
-            {
+            if !can_go || !history.view(Moment::Checkpoint(origin), index)?.is_some_and(is_same) {
                 return Ok(None);
             }
         }
-        Ok(can_go.then_some(origin).filter(|_| !self.sandbox.capabilities().saves_system_files))
+        Ok(can_go.then_some(origin))
     }
 
     /// The agent sessions to notify: those whose steps are taken back, share a change with such a step, or wrote to one
@@ -494,7 +532,7 @@ impl Application<'_> {
         {
             let live = Arc::new(match area {
                 Area::Saved(index) => scan::look(sandbox, &directories[index])?,
-                Area::Outside => outside::look(&sandbox.engine, &plan.outside_paths)?,
+                Area::Outside => outside::look(sandbox, &plan.outside_paths)?,
             });
             for subject in differences(target, &live, false)? {
                 let is_missed = match (&subject, target.entry(subject.path())?, live.entry(subject.path())?) {

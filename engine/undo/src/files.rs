@@ -1,5 +1,8 @@
 //! Plans the file changes of an undo, reject, restore or redo that is not done by a rewind.
 
+use crate::processes::{ProcessPlan, ProcessPlanner, Reversal};
+use crate::subject::GIT;
+use belay_history::detached;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -30,6 +33,9 @@ use crate::subject::Subject;
 
 const LISTED: usize = 5;
 
+/// For how many conflicts the later steps are looked up.
+const EXPLAINED_CONFLICTS: usize = 20;
+
 pub struct FilePlan {
     /// For each area, the live snapshot and the planned snapshot.
     pub areas: BTreeMap<Area, [Arc<FolderView>; 2]>,
@@ -43,6 +49,7 @@ pub struct FilePlan {
     pub warnings: Vec<String>,
     /// Whether the plan may also take back edits that no step made.
     pub may_lose_edits: bool,
+    pub processes: ProcessPlan,
 }
 
 impl FilePlan {
@@ -57,10 +64,14 @@ impl<'a> History<'a> {
     pub(crate) fn planner(&'a self, rules: Rules, outside_paths: &[TreePath]) -> Result<Planner<'a>> {
         let (engine, mut planner) = (&self.sandbox.engine, Planner::new(self, rules));
         (0..).zip(self.live()?).for_each(|(index, live)| planner.open(Area::Saved(index), Arc::clone(live)));
+        if !outside_paths.is_empty() && engine.host.is_inside {
+            return Err(Error::usage("that would change the real home, which only the user may do")
+                .with_hint("ask the user"));
+        }
         if !outside_paths.is_empty() {
             let live = match self.is_saved {
-                true => FolderView::of_outside(&engine.store, outside::save(engine, outside_paths)?)?,
-                false => outside::look(engine, outside_paths)?,
+                true => FolderView::of_outside(&engine.store, outside::save(self.sandbox, outside_paths)?)?,
+                false => outside::look(self.sandbox, outside_paths)?,
             };
             planner.open(Area::Outside, Arc::new(live));
         }
@@ -76,7 +87,99 @@ impl<'a> History<'a> {
         root.join(path.relative())
     }
 
-    pub(crate) fn plan_files(&'a self, request: &Request, intent: &Intent) -> Result<FilePlan> {
+    /// `earlier` is what a first attempt at the same change has done to processes.
+    pub(crate) fn plan_files(
+        &'a self,
+        request: &Request,
+        intent: &Intent,
+        earlier: &ProcessPlan,
+    ) -> Result<FilePlan> {
+        let reversal = match (&intent.method, &intent.redoes) {
+            (Method::Steps, _) if request.choice.only.is_empty() && !request.choice.files_only => {
+                Reversal::Undo(&intent.steps)
+            }
+            (Method::Move, Some(last)) => Reversal::Redo(&intent.steps, last.saved),
+            _ => Reversal::Files,
+        };
+        let processes = ProcessPlanner::new(self, reversal)?;
+        let must_change = intent.run.is_none() && processes.plan.is_empty();
+        let mut plan = self.plan_contents(request, intent, must_change, Vec::new())?;
+        let served = self.written_only_by_servers(&plan, intent, &processes.plan, earlier);
+        if !served.is_empty() && !request.choice.overwrite {
+            let note = |(area, subject): &(Area, Subject)| {
+                matches!(subject, Subject::Whole(..)).then(|| {
+                    format!(
+                        "{} also loses what its server has written since",
+                        self.place(*area).below(subject.path())
+                    )
+                })
+            };
+            let notes = Vec::from_iter(served.iter().filter_map(note));
+            plan = self.plan_contents(request, intent, must_change, served)?;
+            plan.warnings.extend(notes);
+        }
+        let transitions =
+            if self.sandbox.backend.container().is_some() { self.transitions(&plan)? } else { Vec::new() };
+        let mut processes = processes.clear_the_way(&transitions, &request.options)?;
+        if !processes.on_host.is_empty() {
+            let (users, ending) = (self.users_in_container(), processes.host_pids());
+            let is_served = |(area, subject): &&(Area, Subject)| {
+                users(*area, subject).iter().any(|pid| ending.contains(pid))
+            };
+            processes.served = plan.findings.reversed.keys().filter(is_served).cloned().collect();
+        }
+        processes.served.extend(earlier.served.iter().cloned());
+        Ok(FilePlan { processes, ..plan })
+    }
+
+    /// Tells which of a container's processes write to a subject or work in it.
+    fn users_in_container(&self) -> impl Fn(Area, &Subject) -> Vec<u32> {
+        let all = Vec::from_iter(self.directories.iter().map(|own| own.users_in_container()));
+        move |area, subject| {
+            if let Area::Saved(index) = area { all[index](subject.path()) } else { Vec::new() }
+        }
+    }
+
+    /// The conflicts in a container that are no later step's work: in a database whose server is running, which writes to it
+    /// all the time, and in the files that the programs which are being ended have open.
+    fn written_only_by_servers(
+        &self,
+        plan: &FilePlan,
+        intent: &Intent,
+        processes: &ProcessPlan,
+        earlier: &ProcessPlan,
+    ) -> Vec<(Area, Subject)> {
+        if plan.findings.conflicts.is_empty() {
+            return Vec::new();
+        }
+        let users = self.users_in_container();
+        // The step that started a server lasts as long as the server does.
+        let is_harmless = |number: &StepNumber| {
+            intent.steps.iter().all(|undone| *number < undone.step)
+                && detached::is_remembered(self.sandbox, *number)
+                || self.steps().iter().any(|step| step.step == *number && step.footprint.is_query)
+        };
+        let is_served = |(area, subject, conflict): &&(Area, Subject, Conflict)| {
+            let is_database = matches!(subject, Subject::Whole(_, system) if *system != GIT);
+
+            conflict.steps.iter().all(is_harmless)
+                && (earlier.served.contains(&(*area, subject.clone()))
+                    || users(*area, subject)
+                        .iter()
+                        .any(|pid| is_database || processes.host_pids().contains(pid)))
+        };
+        let known = plan.findings.conflicts.iter().take(EXPLAINED_CONFLICTS);
+        known.filter(is_served).map(|(area, subject, _)| (*area, subject.clone())).collect()
+    }
+
+    /// Plans the changes to the files. The subjects in `replaceable` are taken back even if they have changed since.
+    fn plan_contents(
+        &'a self,
+        request: &Request,
+        intent: &Intent,
+        must_change: bool,
+        replaceable: Vec<(Area, Subject)>,
+    ) -> Result<FilePlan> {
         let reason = match &intent.method {
             Method::Steps => format!("belay: undo step {}", first_few(intent.numbers(), LISTED)),
             Method::Move => "belay: redo".to_owned(),
@@ -87,6 +190,7 @@ impl<'a> History<'a> {
             keep_git: request.options.keep_git,
             reason,
             is_recovery: false,
+            replaceable,
         };
         let mut plan = match (&intent.method, &intent.redoes) {
             (Method::Paths { paths, from }, _) => {
@@ -98,7 +202,7 @@ impl<'a> History<'a> {
                 [last.saved, last.planned.unwrap_or(last.target)],
                 last.outside.as_ref(),
             )?,
-            _ => self.plan_steps(rules, &intent.steps, intent.run.is_none())?,
+            _ => self.plan_steps(rules, &intent.steps, must_change)?,
         };
         for (index, only) in request.choice.only.iter().enumerate() {
             if !plan.findings.matched.contains(&index) {
@@ -122,7 +226,7 @@ impl<'a> History<'a> {
             })
             .or(intent.redoes.as_ref().map(|last| last.target))
             .unwrap_or(CheckpointNumber::FIRST);
-        for (area, subject, conflict) in plan.findings.conflicts.iter_mut().take(4 * LISTED) {
+        for (area, subject, conflict) in plan.findings.conflicts.iter_mut().take(EXPLAINED_CONFLICTS) {
             conflict.steps = self
                 .steps_changing(&[(*area, subject)], since, &intent.numbers())?
                 .iter()
@@ -146,11 +250,12 @@ impl<'a> History<'a> {
             }
             if !owned.changes.is_empty() {
                 let paths = BTreeSet::from_iter(owned.changes.iter().map(|change| planner.shown(change)));
-                warnings.extend(doubt_about(step, &paths));
+                let is_stopped = step.is_at_work() && self.sandbox.backend.container().is_some();
+                warnings.extend(doubt_about(step, &paths).filter(|_| !is_stopped));
                 warnings.extend(self.databases_in_use(step, &owned.changes)?);
                 warnings.extend(self.mixed_copies(step, &owned.changes));
-                may_lose_edits |=
-                    !step.saved || (step.state != StepState::Ended && !step.footprint.is_complete);
+                may_lose_edits |= !step.saved
+                    || (step.state != StepState::Ended && !step.footprint.is_complete && !is_stopped);
             }
             warnings.extend(
                 step.footprint.unsaved_outside.iter().map(|(path, why)| {
@@ -367,17 +472,21 @@ impl<'a> History<'a> {
             .collect();
         if let Some([live, target]) = areas.get(&Area::Outside) {
             for top in BTreeSet::from_iter(&outside_paths) {
-                let text = match (live.entry(top)?, target.entry(top)?) {
-                    (Some(now), Some(then)) if !now.differs_only_in_times(&then) => {
-                        "outside the folder, and changes too"
-                    }
-                    (None, Some(_)) => "outside the folder, and is restored",
-                    (Some(_), None) => "outside the folder, and is removed",
+                let deed = match (live.entry(top)?, target.entry(top)?) {
+                    (Some(now), Some(then)) if !now.differs_only_in_times(&then) => "changes too",
+                    (None, Some(_)) => "is restored",
+                    (Some(_), None) => "is removed",
                     _ => continue,
                 };
-                findings
-                    .details
-                    .push(UnitChange { path: TreePath::machine_root().below(top), text: text.to_owned() });
+                let place = if self.sandbox.backend.container().is_some() {
+                    "in the real home"
+                } else {
+                    "outside the folder"
+                };
+                findings.details.push(UnitChange {
+                    path: TreePath::machine_root().below(top),
+                    text: format!("{place}, and {deed}"),
+                });
             }
         }
         Ok(FilePlan {
@@ -388,6 +497,7 @@ impl<'a> History<'a> {
             spared: Vec::new(),
             warnings: Vec::new(),
             may_lose_edits,
+            processes: ProcessPlan::default(),
         })
     }
 

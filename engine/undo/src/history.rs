@@ -215,7 +215,12 @@ impl<'a> History<'a> {
         let read = || {
             let state = self.sandbox.state(number)?;
             let view = || self.directories[index].view(&self.sandbox.engine.store, &state).map(Arc::new);
-            (index < state.snapshots().len()).then(view).transpose()
+            let view = (index < state.snapshots().len()).then(view).transpose()?;
+            // All versions of a container's layer must lie over the same real files, for their differences to be its own.
+            view.map(|view| {
+                if view.layer.is_some() { view.over_same_files_as(&self.live()?[index]) } else { Ok(view) }
+            })
+            .transpose()
         };
         self.views.borrow_mut().try_get_or_insert((number, index), read).cloned()
     }

@@ -1,5 +1,6 @@
 //! Finds the steps, or the checkpoint, that a request refers to.
 
+use crate::processes::{ProcessPlanner, Reversal};
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::{CheckpointNumber, RunNumber, StepNumber};
 use belay_base::path::TreePath;
@@ -149,6 +150,11 @@ impl History<'_> {
         let stretches = self.standing.live_stretches(step);
         if is_whole && !step.footprint.is_query {
             return Ok(stretches.iter().any(|own| own.to != Moment::Checkpoint(own.from)));
+        }
+        if !step.footprint.is_query
+            && !ProcessPlanner::new(self, Reversal::Undo(std::slice::from_ref(step)))?.plan.is_empty()
+        {
+            return Ok(true);
         }
         let Owned { changes, unsaved, .. } = self.owned(step, &stretches)?;
         // A server may write its own data while it answers a query. Such writes do not make the query a step to undo.

@@ -23,6 +23,7 @@ mod ownership;
 pub mod plan;
 mod planner;
 pub mod preview;
+pub mod processes;
 pub mod recovery;
 pub mod request;
 mod restore_paths;

@@ -1,6 +1,7 @@
 //! Tells agents when belay changes their files. Otherwise an agent on the host would build on work that is gone, and an
 //! agent inside a machine would repeat the command that was just undone.
 
+use crate::processes::ProcessPlan;
 use std::collections::BTreeSet;
 
 use belay_base::ids::{CheckpointNumber, SessionId};
@@ -24,7 +25,7 @@ pub struct News {
     deed: String,
     undone: Vec<Step>,
     redone: Vec<Step>,
-    /// Sentences that list which paths were changed, and which were not put back.
+    /// Sentences that list which paths were changed, which were not put back, and what happened to processes.
     files: String,
     target: Option<CheckpointNumber>,
     sessions: BTreeSet<SessionId>,
@@ -69,6 +70,12 @@ impl News {
 }
 
 impl News {
+    pub(crate) fn with_processes(mut self, processes: &ProcessPlan) -> Self {
+        let sentences = processes.describe(["Ended:", "Started again:", "Still not running:"]);
+        self.files.extend(sentences.iter().map(|sentence| format!(" {sentence}.")));
+        self
+    }
+
     pub(crate) fn to_notice(&self, actor: &str, note: Option<&str>) -> Notice {
         let who = if actor == "human" { "The user" } else { actor };
         let mut text = format!("{who} {}.", self.deed);

@@ -273,7 +273,7 @@ impl<'a> History<'a> {
         let old = Arc::new(FolderView::of_outside(&engine.store, outside.before)?);
         let new = match outside.after {
             Some(after) => FolderView::of_outside(&engine.store, after)?,
-            None => outside::look(engine, &outside.paths)?,
+            None => outside::look(self.sandbox, &outside.paths)?,
         };
         let mut changes = Change::all(Area::Outside, &old, &Arc::new(new), false)?;
         changes.retain(|change| outside.paths.iter().any(|path| change.subject.lies_in(path)));

@@ -1,5 +1,7 @@
 //! Computes what a request would do, without changing anything.
 
+use crate::processes::ProcessPlan;
+use crate::processes::{ProcessPlanner, Reversal};
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::names::{CheckpointId, SandboxName};
@@ -120,7 +122,10 @@ pub fn plan(sandbox: &Sandbox, request: &Request) -> Result<Plan> {
             })
         }
         _ => {
-            let (plan, disk) = (history.plan_files(request, &intent)?, history.disk_plan(request, &intent)?);
+            let (plan, disk) = (
+                history.plan_files(request, &intent, &ProcessPlan::default())?,
+                history.disk_plan(request, &intent)?,
+            );
             let preview = history.preview_files(request, &intent, (&plan, &disk), target.clone())?;
             kept.extend(history.kept(&plan, &preview.left_alone).into_iter().chain(disk.kept));
             (conflicts, fingerprint) = (plan.conflicts(), Some(plan.fingerprint(&intent)?));
@@ -183,7 +188,8 @@ impl<'a> History<'a> {
         let spared = mounts
             .as_ref()
             .map(|plan| Vec::from_iter(plan.areas.values().map(|[_, target]| std::sync::Arc::clone(target))));
-        let mut preview = preview_of_rewind(self.sandbox, target, spared, &request.options)?;
+        let processes = ProcessPlanner::new(self, Reversal::Rewind(target))?;
+        let mut preview = preview_of_rewind(self.sandbox, target, spared, processes, &request.options)?;
         preview.details.extend(mounts.iter().flat_map(|plan| plan.findings.details.clone()));
         Ok((preview, mounts))
     }
@@ -258,9 +264,14 @@ impl<'a> History<'a> {
         let sandbox = self.sandbox;
         let (mut left_alone, mut refusal, mut warnings) = (Vec::new(), None, plan.warnings.clone());
         for transition in self.transitions(plan)? {
-            let writing = Writing::plan(&sandbox.engine, &transition, &request.options, &mut left_alone)?;
+            let writing = Writing::plan(
+                &sandbox.engine,
+                &transition,
+                (&request.options, &plan.processes.host_pids()),
+                &mut left_alone,
+            )?;
             warnings.extend(writing.iter().flat_map(|writing| writing.in_use.warnings.clone()));
-            refusal = refusal.or(writing.and_then(|writing| writing.in_use.refusal));
+            refusal = refusal.or(writing.and_then(|writing| writing.in_use.refusal()));
         }
         left_alone.retain(|left| self.is_planned(plan, &left.path));
         let side = |index: usize, name: String| {
@@ -309,6 +320,7 @@ impl<'a> History<'a> {
                 .map(|root| root.display().to_string()),
             details: plan.findings.details.clone(),
             warnings,
+            processes: plan.processes.clone(),
             refusal,
         })
     }
@@ -361,6 +373,14 @@ impl FilePlan {
                 ));
             }
         }
+        hasher.update(&encode(&Vec::from_iter(
+            self.processes
+                .ended
+                .iter()
+                .chain(&self.processes.restarted)
+                .map(|own| own.step)
+                .collect::<std::collections::BTreeSet<_>>(),
+        )));
         let is_git = |path: &TreePath| path.name() == belay_tree::git::DOT_GIT;
         let details = Vec::from_iter(
             self.findings.details.iter().filter(|detail| is_git(&detail.path)).map(|detail| &detail.text),

@@ -34,6 +34,8 @@ pub struct Rules {
     /// Set when completing a killed undo.
     /// A repository or a database may be half replaced, so it is replaced whatever it holds.
     pub is_recovery: bool,
+    /// The subjects whose later changes are overwritten without a conflict.
+    pub replaceable: Vec<(Area, Subject)>,
     /// The message to write to git's reflog.
     pub reason: String,
 }
@@ -233,6 +235,14 @@ impl<'a> Planner<'a> {
 
     /// Records a conflict, and returns whether to overwrite the later change.
     pub fn conflict(&mut self, change: &Change, reason: impl Into<String>) -> bool {
+        if self
+            .rules
+            .replaceable
+            .iter()
+            .any(|(area, subject)| *area == change.area && *subject == change.subject)
+        {
+            return true;
+        }
         let conflict = Conflict { path: self.shown(change), reason: reason.into(), steps: Vec::new() };
         if self.findings.conflicts.last().is_none_or(|(.., last)| *last != conflict) {
             self.findings.conflicts.push((change.area, change.subject.clone(), conflict));

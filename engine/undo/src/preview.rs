@@ -1,5 +1,6 @@
 //! Computes what a rewind would do, without changing anything.
 
+use crate::processes::{ProcessPlan, ProcessPlanner};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -52,6 +53,8 @@ pub struct Preview {
     /// What happens to each path besides being put back, such as a merge.
     pub details: Vec<UnitChange>,
     pub warnings: Vec<String>,
+    /// What happens to a container's processes.
+    pub processes: ProcessPlan,
     /// The error that the rewind would fail with because programs have files open.
     #[serde(serialize_with = "as_message")]
     pub refusal: Option<Error>,
@@ -66,6 +69,7 @@ pub(crate) fn preview_of_rewind(
     sandbox: &Sandbox,
     target: CheckpointNumber,
     mounts: Option<Vec<Arc<FolderView>>>,
+    processes: ProcessPlanner,
     options: &RewindOptions,
 ) -> Result<Preview> {
     let (head, now) = (sandbox.head_number()?, sandbox.view(Moment::Now)?);
@@ -76,11 +80,14 @@ pub(crate) fn preview_of_rewind(
     let lives = sandbox.current()?.directories().iter().map(live).collect::<Result<Vec<_>>>()?;
     let mut transitions = transitions::of_rewind(sandbox, &lives, target, false)?;
     transitions.iter_mut().zip(mounts.into_iter().flatten()).for_each(|(own, mount)| own.target = mount);
+    let processes = processes.clear_the_way(&transitions, options)?;
     let (mut left_alone, mut refusal, mut git_commits) = (Vec::new(), None, false);
     for transition in &transitions {
-        if let Some(writing) = Writing::plan(&sandbox.engine, transition, options, &mut left_alone)? {
+        if let Some(writing) =
+            Writing::plan(&sandbox.engine, transition, (options, &processes.host_pids()), &mut left_alone)?
+        {
             git_commits |= writing.moves_a_branch();
-            refusal = refusal.or(writing.in_use.refusal);
+            refusal = refusal.or(writing.in_use.refusal());
         }
     }
     let route = route_between(sandbox, head, target)?;
@@ -89,6 +96,7 @@ pub(crate) fn preview_of_rewind(
         transitions.iter().filter(|own| !own.folder.is_repository()).map(|own| Arc::clone(&own.target));
     let mut changes =
         sandbox.compare(&sandbox.view_with(number, target.id.to_string(), folders.collect())?, &now)?;
+    changes.processes.retain(|_| sandbox.capabilities().saves_processes);
     let kept: HashSet<_> = left_alone.iter().map(|kept| &kept.path).collect();
     let is_kept = |path: &TreePath| path.ancestors().any(|path| kept.contains(&path));
     changes.files.retain(|file| !is_kept(&file.path));
@@ -122,6 +130,7 @@ pub(crate) fn preview_of_rewind(
         left_alone,
         details: Vec::new(),
         warnings: Vec::new(),
+        processes,
         refusal,
     })
 }

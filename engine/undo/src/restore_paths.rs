@@ -12,7 +12,7 @@ pub(crate) fn real_paths(
     paths: &[TreePath],
     from: CheckpointNumber,
 ) -> Result<Vec<TreePath>> {
-    let (source, folders) = (sandbox.files(Moment::Checkpoint(from))?, sandbox.folders());
+    let (source, folders) = (sandbox.files(Moment::Checkpoint(from))?, sandbox.shared_folders());
     let real = |path: &TreePath| {
         source.get(path, false).map_err(|error| {
             error.within(sandbox.name.checkpoint(from)).with_hint(format!(

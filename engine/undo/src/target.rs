@@ -28,7 +28,10 @@ pub(crate) fn save_target(
     let (started, writer) =
         (Instant::now(), Writer::for_guard(&sandbox.engine.store, &*sandbox.engine.reporter)?);
     let (snapshots, outside) = plan.save(&writer)?;
-    let state = sandbox.state(parent)?.with_snapshots(&snapshots);
+    let mut state = sandbox.state(parent)?.with_snapshots(&snapshots);
+    if let Some(container) = sandbox.backend.container() {
+        state = container.with_residents(sandbox, &state, &plan.processes.gone, &writer)?;
+    }
     insert_target(sandbox, writer, (&Draft::new(cause, actor), parent), state, started)
         .map(|number| (number, outside))
 }
@@ -39,7 +42,12 @@ impl FilePlan {
     pub fn save(&self, writer: &Writer) -> Result<(Vec<Hash>, Option<Outside>)> {
         let (mut snapshots, mut outside) = (Vec::new(), None);
         for (area, [live, target]) in &self.areas {
-            let after = target.save(writer)?;
+            let after = match &live.layer {
+                Some(layer) => target
+                    .with_snapshot(layer.lowered(target)?.joined(target, &*target.unsaved)?)
+                    .save(writer)?,
+                None => target.save(writer)?,
+            };
             match area {
                 Area::Saved(_) => snapshots.push(after),
                 Area::Outside => {

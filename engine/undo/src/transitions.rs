@@ -22,7 +22,12 @@ pub(crate) fn of_rewind(
     let directories = sandbox.current()?.directories().into_iter().take(state.snapshots().len());
     for (folder, live) in directories.zip(lives) {
         let exact = Arc::new(folder.view(&sandbox.engine.store, &state)?);
-        let merged = rewind_target(sandbox, &folder, [live, &exact], number, is_saved)?;
+        let exact = exact.over_same_files_as(live)?;
+        let merged = if folder.is_layer() {
+            None
+        } else {
+            rewind_target(sandbox, &folder, [live, &exact], number, is_saved)?
+        };
         let (is_built_in_memory, target) = (merged.is_some(), merged.map_or(exact, Arc::new));
         let is_merge = is_built_in_memory && folder.is_repository();
         all.push(Transition {

@@ -76,3 +76,14 @@ impl Answer {
         Self { errors: format!("belay: {reason}\n"), code: 1, ..Self::default() }
     }
 }
+
+/// A bash startup file that reads the user's own, and then records commands with `$BELAY_PROGRAM`.
+pub const BASHRC_TEXT: &str = r#"[ -r ~/.bashrc ] && . ~/.bashrc
+eval "$("$BELAY_PROGRAM" shell-init bash)"
+"#;
+/// belay's `.zshenv`. It restores the user's `ZDOTDIR`, from which zsh then reads its other startup files.
+pub const ZSHENV_TEXT: &str = r#"if [[ -n $BELAY_ZDOTDIR ]]; then ZDOTDIR=$BELAY_ZDOTDIR; else unset ZDOTDIR; fi
+unset BELAY_ZDOTDIR
+[[ -r ${ZDOTDIR:-~}/.zshenv ]] && source ${ZDOTDIR:-~}/.zshenv
+if [[ -o interactive ]]; then eval "$("$BELAY_PROGRAM" shell-init zsh)"; fi
+"#;

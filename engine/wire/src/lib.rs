@@ -1,4 +1,4 @@
-//! The messages between belay and the guest agent inside a machine.
+//! The messages between belay and the guest agent inside a machine or a container.
 //!
 //! [`ToGuest`] and [`ToHost`] travel over one byte stream, called the channel, which [`frame`] splits into frames. Many
 //! streams and [`tcp`] connections share the channel, each with its own [`Window`] in both directions.
@@ -6,6 +6,7 @@
 //! A saved machine contains the guest agent that it was booted with, which may speak an older protocol. So variants are
 //! only ever appended and never changed, and [`PROTOCOL`] says which variants a guest agent knows.
 
+pub mod container;
 pub mod frame;
 pub mod inside;
 #[cfg(test)]
@@ -180,6 +181,8 @@ pub enum Task {
     Rejoin,
     /// Carries out the steps of a `belay restore`. The files come from the tar archive that arrives as input.
     Replace(Vec<replace::Step>),
+    /// Only a container's guest agent knows this task.
+    Chore(container::Chore),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

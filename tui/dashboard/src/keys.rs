@@ -39,10 +39,12 @@ actions! {
         Reject "reject" ["X"] "reject" "Reject the selected run, after a preview"
         Terminal "terminal" ["t"] "terminal" "Go to the agent's terminal, or to a shell"
         Fork "fork" ["f"] "" "Fork a new sandbox from the selection"
+        Apply "apply" ["P"] "apply" "Apply a container's home, or the selected file, to the real one"
         Label "label" ["L"] "" "Label the selected checkpoint"
-        StartOrStop "start_or_stop" ["S"] "" "Start or stop the machine"
+        StartOrStop "start_or_stop" ["S"] "" "Start or stop the machine or container"
         Allow "allow" ["a"] "allow" "Allow the refused host selected in the log"
         TrackFolder "track_folder" [] "" "Track this folder"
+        CreateContainer "create_container" [] "" "Create a container"
         CreateMachine "create_machine" [] "" "Create a machine"
         RunDemo "run_demo" [] "" "Run the demo"
     }
@@ -117,7 +119,7 @@ actions! {
         NextTheme "next_theme" ["T"] "" "Next theme"
         Help "help" ["?"] "help" "Show the keys"
         Suspend "suspend" ["ctrl-z"] "" "Suspend to the shell"
-        Quit "quit" ["q" "ctrl-c"] "quit" "Quit. Machines keep running"
+        Quit "quit" ["q" "ctrl-c"] "quit" "Quit. Sandboxes keep running"
     }
 }
 
@@ -136,7 +138,10 @@ impl Action {
     fn gives_way(self) -> bool {
         self.entry().group == Self::Comment.entry().group
             || self.is_for_terminal()
-            || matches!(self, Self::WhatsNew | Self::Filter | Self::Select | Self::Blame | Self::Jump)
+            || matches!(
+                self,
+                Self::Apply | Self::WhatsNew | Self::Filter | Self::Select | Self::Blame | Self::Jump
+            )
     }
 
     /// Whether this action belongs to the terminal pane, which has a separate set of keys.

@@ -87,6 +87,11 @@ pub fn host(limits: Limits) -> Result<Host> {
     Ok(host)
 }
 
+/// Whether this process runs in one of belay's containers, and has not been given a store of its own there.
+pub fn is_in_container() -> bool {
+    variable("BELAY_HOME").is_none() && std::path::Path::new(belay_wire::container::MARKER).exists()
+}
+
 /// Returns the collector that OpenTelemetry's variables configure. `endpoint` overrides their address.
 pub fn collector(endpoint: Option<&str>, protocol: Option<Protocol>) -> Result<Option<Collector>> {
     let is_off = text("OTEL_SDK_DISABLED").is_some_and(|flag| flag.eq_ignore_ascii_case("true"))

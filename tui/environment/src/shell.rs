@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::Path;
+use std::path::PathBuf;
 
 use belay_backends::program::Exec;
 use belay_base::error::{Context, Result};
@@ -14,51 +15,48 @@ pub const TERMINAL_TYPE: &str = "xterm-256color";
 const OUTER_VARIABLES: [&str; 6] =
     ["COLUMNS", "LINES", "TERM_PROGRAM", "TERM_PROGRAM_VERSION", "TMUX", "TMUX_PANE"];
 
-const BASHRC: &str = r#"[ -r ~/.bashrc ] && . ~/.bashrc
-eval "$("$BELAY_PROGRAM" shell-init bash)"
-"#;
-/// belay's `.zshenv`. It restores the user's `ZDOTDIR`, from which zsh then reads its other startup files.
-const ZSHENV: &str = r#"if [[ -n $BELAY_ZDOTDIR ]]; then ZDOTDIR=$BELAY_ZDOTDIR; else unset ZDOTDIR; fi
-unset BELAY_ZDOTDIR
-[[ -r ${ZDOTDIR:-~}/.zshenv ]] && source ${ZDOTDIR:-~}/.zshenv
-if [[ -o interactive ]]; then eval "$("$BELAY_PROGRAM" shell-init zsh)"; fi
-"#;
-
 pub fn command(sandbox: &Sandbox, store: &Path) -> Result<Exec> {
     // Fall back to sh, since bash may have been removed. Avoid a login shell, which would replace the image's `PATH`.
     let in_machine = format!("command -v bash >/dev/null && exec bash --rcfile {}; exec sh", inside::BASHRC);
-    let mut exec = if sandbox.capabilities().isolates_programs {
-        Exec::new(["sh", "-c", &in_machine])
-    } else {
-        on_host(store)?
+    let mut exec = match sandbox.capabilities() {
+        can if can.saves_system_files => Exec::new(["sh", "-c", &in_machine]),
+        can if can.isolates_programs => {
+            users_shell(Path::new(inside::PROGRAM), &Path::new(inside::BASHRC).with_file_name(""))
+        }
+        _ => users_shell(&belay_base::sys::processes::own_program(), &write_startup_files(store)?),
     };
     exec.title = Some("belay shell".to_owned());
     Ok(exec)
 }
 
-fn on_host(store: &Path) -> Result<Exec> {
-    let (shell, directory) = (crate::login_shell(), store.join("shell"));
-    let write = |name: &str, text: &str| {
+/// Returns the directory that holds the files.
+fn write_startup_files(store: &Path) -> Result<PathBuf> {
+    let directory = store.join("shell");
+    for (name, text) in [("bashrc", inside::BASHRC_TEXT), (".zshenv", inside::ZSHENV_TEXT)] {
         let path = directory.join(name);
         if std::fs::read(&path).ok().as_deref() != Some(text.as_bytes()) {
             std::fs::create_dir_all(&directory)
                 .and_then(|()| std::fs::write(&path, text))
                 .doing("prepare the shell")?;
         }
-        Result::<OsString>::Ok(path.into())
-    };
+    }
+    Ok(directory)
+}
+
+/// The user's login shell, which reads the startup files in `directory` and records its commands with `belay`.
+fn users_shell(belay: &Path, directory: &Path) -> Exec {
+    let shell = crate::login_shell();
     let mut exec = Exec::new([&shell]);
-    exec.env.push(("BELAY_PROGRAM".into(), belay_base::sys::processes::own_program().into()));
+    exec.env.push(("BELAY_PROGRAM".into(), belay.into()));
     match Path::new(&shell).file_name().and_then(|name| name.to_str()) {
-        Some("bash") => exec.argv.extend(["--rcfile".into(), write("bashrc", BASHRC)?]),
+        Some("bash") => exec.argv.extend(["--rcfile".into(), directory.join("bashrc").into()]),
         Some("zsh") => {
-            write(".zshenv", ZSHENV)?;
             exec.env.push(("BELAY_ZDOTDIR".into(), std::env::var_os("ZDOTDIR").unwrap_or_default()));
             exec.env.push(("ZDOTDIR".into(), directory.into()));
         }
         _ => {}
     }
-    Ok(exec)
+    exec
 }
 
 /// Adds the environment that a program needs when it is started with `start_terminal`.

@@ -1,5 +1,6 @@
 //! `belay agent run`: finds or makes the sandbox, and starts the agent there.
 
+use belay_backends::container::create::create_container;
 use std::io::IsTerminal;
 use std::path::Path;
 
@@ -59,13 +60,22 @@ pub(super) fn run(session: &Session, args: &AgentRun) -> Result<u8> {
 }
 
 fn choose(session: &Session, args: &AgentRun, project: &Path) -> Result<Sandbox> {
-    let has_flags = args.machine != Machine::default();
+    let network = Machine {
+        allow: args.machine.allow.clone(),
+        publish: args.machine.publish.clone(),
+        ..Machine::default()
+    };
     let asked = match args.folder {
         Some(_) => Some(SandboxKind::Folder),
-        None => (args.in_machine || has_flags).then_some(SandboxKind::Machine),
+        None if args.container => Some(SandboxKind::Container),
+        None => (args.in_machine || args.machine != network).then_some(SandboxKind::Machine),
     };
-    let wish = Wish { name: args.name.as_deref(), kind: asked, needs_project: args.folder.is_some() };
-    match place_agent(&session.engine, project, &wish, || recommend(session, args))? {
+    let (needs_project, needs_isolation) =
+        (args.folder.is_some() || args.container, network != Machine::default());
+    let wish = Wish { name: args.name.as_deref(), kind: asked, needs_project, needs_isolation };
+    match place_agent(&session.engine, project, &wish, || {
+        if needs_isolation { Ok(SandboxKind::Machine) } else { recommend(session, args) }
+    })? {
         Placement::Existing(sandbox) => reuse(session, args, &sandbox).map(|()| sandbox),
         Placement::Unsuitable(sandbox) => {
             let message =
@@ -78,17 +88,19 @@ fn choose(session: &Session, args: &AgentRun, project: &Path) -> Result<Sandbox>
 
 fn recommend(session: &Session, args: &AgentRun) -> Result<SandboxKind> {
     let Err(why) = readiness(session.engine.host()).kvm else { return Ok(SandboxKind::Machine) };
-    let problem = format!("A machine would be emulated here, and several times slower: {why}.");
-    if args.consent.yes {
-        session.console.warn(&format!("{problem} The agent runs on the host, without isolation."));
-        return Ok(SandboxKind::Folder);
-    }
-    if !std::io::stdin().is_terminal() {
+    let Err(no_container) = belay_backends::container::readiness::probe(&session.engine) else {
+        return Ok(SandboxKind::Container);
+    };
+    let problem =
+        format!("A machine would be emulated here, and several times slower: {why}. And {no_container}.");
+    if args.consent.yes || !std::io::stdin().is_terminal() {
         return Err(Error::new(
             ErrorKind::NotConfirmed,
-            "a machine would be emulated, and there is no terminal to ask where to run",
+            format!("a machine would be emulated, and {no_container}"),
         )
-        .with_hint("pass `--folder .` for native speed without isolation (recommended), or --machine"));
+        .with_hint(
+            "see `belay doctor`; or pass `--folder .` for native speed without isolation, or --machine",
+        ));
     }
     let question = [
         &problem,
@@ -107,7 +119,11 @@ fn reuse(session: &Session, args: &AgentRun, sandbox: &Sandbox) -> Result<()> {
     let name = sandbox.name();
     args.machine.allow.iter().try_for_each(|host| allow(sandbox, host).map(drop))?;
     let only_rules = Machine { allow: args.machine.allow.clone(), ..Machine::default() };
-    if args.machine != only_rules || !args.filters.exclude.is_empty() || !args.filters.include.is_empty() {
+    if args.machine != only_rules
+        || args.sharing != Default::default()
+        || !args.filters.exclude.is_empty()
+        || !args.filters.include.is_empty()
+    {
         session.console.warn(&format!(
             "{name} exists and is used as it is, apart from --allow; another --name makes a new one"
         ));
@@ -130,6 +146,9 @@ fn create(
             setup::prepare(session, &options, args.consent)?;
             create_machine(engine, name, &options)?
         }
+        SandboxKind::Container => {
+            create_container(engine, name, &args.sharing.options(project, &args.filters, &args.machine)?)?
+        }
         SandboxKind::Folder => create_folder(engine, name, project, &args.filters.options())?,
     };
     sandbox.checkpoint_at(CheckpointNumber::FIRST)?.warnings.iter().for_each(|warning| console.warn(warning));
@@ -142,9 +161,15 @@ fn create(
     Ok(sandbox)
 }
 
-/// Asks whether the machine may reach the package registries. `-y` allows only hosts that the user named.
+/// Asks whether the sandbox may reach the package registries. `-y` allows only hosts that the user named.
 fn offer_presets(session: &Session, args: &AgentRun, sandbox: &Sandbox) -> Result<()> {
-    let (console, listed) = (&session.console, PACKAGE_PRESETS.join(", "));
+    // A container cannot install the system's packages.
+    let presets = Vec::from_iter(
+        PACKAGE_PRESETS
+            .into_iter()
+            .filter(|&preset| preset != "@apt" || sandbox.capabilities().saves_system_files),
+    );
+    let (console, listed) = (&session.console, presets.join(", "));
     let question = vec![Row::plain(format!("Let it install packages, from the hosts of {listed}?"))];
     if args.consent.yes || !is_interactive() || !console.ask(question, true)? {
         console.warn(&format!(
@@ -153,7 +178,7 @@ fn offer_presets(session: &Session, args: &AgentRun, sandbox: &Sandbox) -> Resul
         ));
         return Ok(());
     }
-    for preset in PACKAGE_PRESETS {
+    for preset in presets {
         match allow(sandbox, preset) {
             Err(error) if error.kind() == ErrorKind::MissingTool => console.warn(&error.to_string()),
             outcome => drop(outcome?),

@@ -1,5 +1,6 @@
 //! `belay demo`: sets up a small shop with real commands. A scripted agent then improves it, and wrecks it.
 
+use belay_backends::container::create::{ContainerOptions, create_container};
 use std::fs;
 use std::path::Path;
 
@@ -102,7 +103,7 @@ const IN_MACHINE: &[Step] = &[
     TIDY_DONE,
 ];
 
-/// The demo's steps in a folder. They use only programs that every Linux system has.
+/// The demo's steps in a container or a folder. They use only programs that every Linux system has.
 const IN_FOLDER: &[Step] = &[
     Step::Run(&["sh", "install.sh", "venv", "prices=1.2.0", "receipts=0.9.4"], true),
     Step::Run(&["sh", "-c", "mkdir data && seq -f 'order %g' 40 > data/orders.txt"], true),
@@ -138,13 +139,8 @@ pub(super) fn run(session: &Session, args: &args::Demo) -> Result<()> {
     let (sandbox, steps) = match (!args.folder).then(|| create_machine(session, &engine, args, &shop)) {
         Some(Ok(machine)) => (machine, IN_MACHINE),
         Some(Err(error)) if error.kind() == ErrorKind::Cancelled => return Err(error),
-        failure => {
-            if let Some(Err(error)) = failure {
-                console.warn(&format!("the demo uses a folder, since there is no machine: {error}"));
-                error.hint().into_iter().for_each(|hint| console.warn(&hint));
-            }
-            (create_folder(&engine, &NAME.parse()?, &shop, &FolderOptions::default())?, IN_FOLDER)
-        }
+        Some(Err(error)) => (create_fallback(session, &engine, &shop, &error)?, IN_FOLDER),
+        None => (create_folder(&engine, &NAME.parse()?, &shop, &FolderOptions::default())?, IN_FOLDER),
     };
     let _ = folder.keep();
     let (as_agent, mut is_in_run) = (sandbox.acting_as(AGENT), false);
@@ -215,6 +211,17 @@ fn create_machine(session: &Session, engine: &Engine, args: &args::Demo, shop: &
     belay_backends::machine::create::create_machine(engine, &NAME.parse()?, &options)
 }
 
+/// Creates a container, since there is `no_machine`, or else a folder. The demo's steps harm nothing outside it.
+fn create_fallback(session: &Session, engine: &Engine, shop: &Path, no_machine: &Error) -> Result<Sandbox> {
+    let sandbox = create_container(engine, &NAME.parse()?, &ContainerOptions::new(shop))
+        .or_else(|_| create_folder(engine, &NAME.parse()?, shop, &FolderOptions::default()))?;
+    session
+        .console
+        .warn(&format!("the demo uses a {}, since there is no machine: {no_machine}", sandbox.kind()));
+    no_machine.hint().into_iter().for_each(|hint| session.console.warn(&hint));
+    Ok(sandbox)
+}
+
 fn take(
     session: &Session,
     sandbox: &Sandbox,
@@ -244,7 +251,7 @@ fn take(
             let line = argv.iter().map(|word| quote(word.as_bytes())).collect::<Vec<_>>().join(" ");
             announce("$ ", Role::Dim, &line);
             let mut exec = Exec::new(argv);
-            exec.workdir = sandbox.capabilities().isolates_programs.then(|| MACHINE_ROOT.into());
+            exec.workdir = sandbox.capabilities().saves_system_files.then(|| MACHINE_ROOT.into());
             let running = belay_engine::exec::exec(sandbox, &exec, Streams::null()?)?;
             let (id, finished) = (running.step(), running.wait(|| ())?);
             if is_in_run {

@@ -173,6 +173,17 @@ fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
 
     let engine = belay_engine::wiring::open(host, belay_agents::RULES)?;
     engine.store.check_writable()?;
+    checks.push(match belay_backends::container::readiness::probe(&engine) {
+        Ok(None) => {
+            Check::ok("containers", "one starts, with an overlay on the home and a network".to_owned())
+        }
+        Ok(Some(offline)) => Check::limited(
+            "containers",
+            offline,
+            "load the tun module, and give /dev/net/tun mode 666, as distributions do",
+        ),
+        Err(error) => Check { status: Status::Limited, ..Check::failed("containers", &error) },
+    });
     let (used, free, limits) = (engine.store_bytes()?, engine.free_bytes()?, config.limits);
     let detail = format!(
         "{}: {} of {}, and {} free on its disk",
@@ -206,7 +217,7 @@ fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
         let (name, state) = (sandbox.name(), info(&sandbox)?.state);
         let fix = match state {
             SandboxState::Crashed => {
-                format!("`belay sandbox start {name}` resumes it from its newest checkpoint")
+                format!("`belay sandbox start {name}` starts it again")
             }
             SandboxState::Missing => {
                 format!("`belay rewind {name}` if it was deleted, else `belay sandbox relocate {name} PATH`")

@@ -13,7 +13,7 @@ use super::{USAGE_ERROR, hook, recorder};
 use crate::mcp;
 
 const OFFERED: &str =
-    "in a machine, belay has `checkpoint [--label TEXT]`, `hook AGENT`, `mcp serve` and `shell-init`";
+    "inside a sandbox, belay has `checkpoint [--label TEXT]`, `hook AGENT`, `mcp serve` and `shell-init`";
 
 pub(super) fn answer(inside: Inside) -> Answer {
     let parsed =

@@ -6,7 +6,9 @@ use belay_history::reference::parse_time;
 use belay_history::view::Moment;
 use belay_review::review::review_ended;
 use belay_undo::recovery::{complete_rewind, recover};
+use std::os::unix::process::CommandExt;
 mod agent;
+mod apply;
 mod archive;
 mod args;
 mod bisect;
@@ -74,6 +76,11 @@ struct Session {
 }
 
 pub(crate) fn main() -> ExitCode {
+    // Inside a container the store is hidden, so hooks and commands that name this program must ask the host.
+    if environment::is_in_container() {
+        let _ =
+            std::process::Command::new(belay_wire::inside::PROGRAM).args(std::env::args_os().skip(1)).exec();
+    }
     let cli = match Cli::try_parse() {
         Ok(Cli {
             command: Some(Command::Hook(Hook { command: None, agent: Some(agent), wait })), ..
@@ -235,6 +242,7 @@ impl Session {
             Command::Rewind { sandbox, to, how } => {
                 return undo::rewind(self, &sandbox.name, to.as_deref(), &how);
             }
+            Command::Apply(apply) => return apply::run(self, &apply),
             Command::Undo(undo) => return undo::undo(self, &undo),
             Command::Log { command: None, sandbox, last } => log::list(self, &sandbox.name, last),
             Command::Log { command: Some(command), .. } => return log::run(self, command),

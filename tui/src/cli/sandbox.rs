@@ -1,5 +1,9 @@
 //! The `sandbox` and `fork` commands.
 
+use super::args::Sharing;
+use belay_backends::container::create::{ContainerOptions, create_container};
+use belay_backends::container::spec::Share;
+use std::path::Path;
 use std::path::PathBuf;
 
 use belay_backends::folder::create_folder;
@@ -30,6 +34,7 @@ use super::Session;
 use super::args::{Create, Driver, Filters, Fork, Machine, Reach, SandboxCommand};
 
 const LISTED_CONTACTS: usize = 10;
+const LISTED_PATHS: usize = 10;
 
 pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
     let console = &session.console;
@@ -69,8 +74,19 @@ pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
         SandboxCommand::Rm { sandbox, consent } => {
             let sandbox = session.find(&sandbox.name)?;
             let info = belay_backends::info::info(&sandbox)?;
+            // A container that cannot be read any more must still be removable.
+            let unapplied = belay_engine::real_home::unapplied(&sandbox).unwrap_or_default();
+            let loss = (!unapplied.is_empty()).then(|| {
+                format!("never applied to the real home: {}", words::first_few(&unapplied, LISTED_PATHS))
+            });
             console.confirm(consent, &format!("remove {}", info.name), || {
                 let fate = match (&info.path, sandbox.private_copies()) {
+                    (Some(path), Some(own)) if Path::new(path).starts_with(&own) => {
+                        "its home, its processes and its copy of the project go with it".to_owned()
+                    }
+                    (Some(path), Some(_)) => {
+                        format!("its home and its processes go with it, and {path} stays as it is")
+                    }
                     (Some(path), _) => {
                         format!("{path} stays as it is, and an agent or shell in its terminal ends")
                     }
@@ -85,10 +101,17 @@ pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
                     info.name,
                     count(info.checkpoints as usize, "checkpoint")
                 );
-                vec![Row::plain(question), Row::plain(format!("  {fate}; this cannot be undone"))]
+                let loss =
+                    loss.iter().map(|text| Row::of(format!("  {text}"), console.palette[Role::Warning]));
+                [Row::plain(question), Row::plain(format!("  {fate}; this cannot be undone"))]
+                    .into_iter()
+                    .chain(loss)
+                    .collect()
             })?;
             let ((), freed) = session.freeing(|| remove_sandbox(&sandbox))?;
-            let result = serde_json::json!({"name": info.name, "removed": true, "freed_bytes": freed});
+            loss.iter().filter(|_| consent.yes).for_each(|text| console.warn(text));
+            let unapplied = Vec::from_iter(unapplied.iter().map(ToString::to_string));
+            let result = serde_json::json!({"name": info.name, "removed": true, "freed_bytes": freed, "unapplied": unapplied});
             console.result(&result, || {
                 console.say(format!("{} is removed, which freed {}", info.name, words::size(freed)))
             });
@@ -102,6 +125,28 @@ impl Filters {
         let mut options = FolderOptions::default();
         (options.exclude, options.include) = (self.exclude.clone(), self.include.clone());
         options
+    }
+}
+
+impl Sharing {
+    /// `network` has no flags but those for the network.
+    pub(super) fn options(
+        &self,
+        project: &Path,
+        filters: &Filters,
+        network: &Machine,
+    ) -> Result<ContainerOptions> {
+        let MachineOptions { allow, publish, filters, .. } = network.options(filters)?;
+        let shares = self.share.iter().map(|text| Share::parse(text)).collect();
+        Ok(ContainerOptions {
+            project: project.to_owned(),
+            filters,
+            shares,
+            hide: self.hide.clone(),
+            gpu: self.gpu,
+            allow,
+            publish,
+        })
     }
 }
 
@@ -126,9 +171,14 @@ impl Machine {
 
 fn create(session: &Session, create: Create) -> Result<()> {
     let (console, started, name) = (&session.console, std::time::Instant::now(), create.name.parse()?);
-    let sandbox = match &create.folder {
-        Some(path) => create_folder(&session.engine, &name, path, &create.filters.options())?,
-        None => create_machine(&session.engine, &name, &create.machine.options(&create.filters)?)?,
+    let sandbox = match (&create.folder, &create.container) {
+        (Some(path), _) => create_folder(&session.engine, &name, path, &create.filters.options())?,
+        (_, Some(path)) => create_container(
+            &session.engine,
+            &name,
+            &create.sharing.options(path, &create.filters, &create.machine)?,
+        )?,
+        _ => create_machine(&session.engine, &name, &create.machine.options(&create.filters)?)?,
     };
     sandbox.checkpoint_at(CheckpointNumber::FIRST)?.warnings.iter().for_each(|warning| console.warn(warning));
     let info = belay_backends::info::info(&sandbox)?;
@@ -174,7 +224,7 @@ fn targets<'a>(rules: impl IntoIterator<Item = &'a Rule>) -> String {
     rules.into_iter().map(Rule::target).collect::<Vec<_>>().join(", ")
 }
 
-/// Lists a machine's mounts, network rules and published ports, each as a label and a description.
+/// Lists a sandbox's mounts, shares, network rules and published ports, each as a label and a description.
 pub(super) fn ties(info: &SandboxInfo) -> Vec<(&'static str, String)> {
     let mount = |mount: &Mount| {
         (
@@ -193,7 +243,17 @@ pub(super) fn ties(info: &SandboxInfo) -> Vec<(&'static str, String)> {
         .published
         .iter()
         .map(|port| ("publishes", format!("port {} on 127.0.0.1:{}", port.port, port.host_port)));
-    info.mounts.iter().map(mount).chain(rules).chain(ports).filter(|(_, text)| !text.is_empty()).collect()
+    let share = |share: &Share| {
+        ("shares", format!("{}{}", share.path.display(), if share.read_only { ", read-only" } else { "" }))
+    };
+    info.mounts
+        .iter()
+        .map(mount)
+        .chain(info.shares.iter().map(share))
+        .chain(rules)
+        .chain(ports)
+        .filter(|(_, text)| !text.is_empty())
+        .collect()
 }
 
 fn list(session: &Session) -> Result<()> {
@@ -251,6 +311,7 @@ fn show(session: &Session, sandbox: &Sandbox) -> Result<()> {
     fields.push(("keeps", words::retention(info.retention)));
     let watched = match info.watched {
         Watched::Nothing => "no",
+        Watched::Mounts if info.path.is_some() => "its project",
         Watched::Mounts => "its mounts",
         _ => "yes",
     };
@@ -260,7 +321,7 @@ fn show(session: &Session, sandbox: &Sandbox) -> Result<()> {
     ));
     fields.extend(info.image.clone().map(|image| ("image", image)));
     fields.extend(ties(info));
-    if info.image.is_some() && !info.network.iter().any(|rule| rule.allowed) {
+    if info.capabilities.isolates_programs && !info.network.iter().any(|rule| rule.allowed) {
         fields.push(("network", format!("closed; open it with `belay sandbox allow {} HOST`", info.name)));
     }
     let contact = |contact: &Contact| {
@@ -295,7 +356,12 @@ fn show(session: &Session, sandbox: &Sandbox) -> Result<()> {
 }
 
 fn note_crash(session: &Session, info: &SandboxInfo) {
-    if info.state == SandboxState::Crashed {
+    if info.state == SandboxState::Crashed && !info.capabilities.saves_processes {
+        session.console.warn(&format!(
+            "{} ended unexpectedly; its files are kept, and the next command that uses it starts it again",
+            info.name
+        ));
+    } else if info.state == SandboxState::Crashed {
         session.console.warn(&format!(
             "{} ended without being saved; the next command that uses it resumes it from {}",
             info.name, info.head

@@ -24,7 +24,7 @@ use super::args::{Conflicts, Consent, Reject, Restore, RewindFlags, Undo};
 use super::operands::Addressed;
 
 /// The exit code when some paths that should have been put back were not.
-const IN_PART: u8 = 3;
+pub(super) const IN_PART: u8 = 3;
 
 pub(super) fn rewind(session: &Session, name: &str, to: Option<&str>, how: &RewindFlags) -> Result<u8> {
     let of = session.address(name)?;

@@ -32,7 +32,7 @@ pub(super) static TOOLS: [Tool; 11] = [
     Tool {
         job: Job::Checkpoint,
         name: "sandbox_checkpoint",
-        description: "Save the sandbox as it is: a folder's files, or a machine's disk, memory, processes and mounts. \
+        description: "Save the sandbox as it is: a folder's files, a container's project and home, or a machine's disk, memory, processes and mounts. \
             If the result has `rewound: true`, you have been brought back to this moment: read its `message` first.",
         parameters: &[("label", "string", "A name to find it by")],
         required: &[],
@@ -47,7 +47,7 @@ pub(super) static TOOLS: [Tool; 11] = [
     Tool {
         job: Job::Rewind,
         name: "sandbox_rewind",
-        description: "Return to a checkpoint. The current state is saved first, as `saved`. If you run inside the \
+        description: "Return to a checkpoint. The current state is saved first, as `saved`. If you run inside a \
             machine, your own memory goes back too, and the note is all that you will know of why.",
         parameters: &[
             (
@@ -126,7 +126,7 @@ pub(super) static TOOLS: [Tool; 11] = [
         name: "sandbox_read_file",
         description: "Read a file as it is now, or as it was at a checkpoint, even if it has been deleted since.",
         parameters: &[
-            ("path", "string", "Absolute in a machine, relative in a folder"),
+            ("path", "string", "Relative in a folder, and otherwise absolute"),
             ("at", "string", "A checkpoint, or `now`, which is the default"),
             ("offset", "integer", "The byte to begin at, such as an earlier result's `next_offset`"),
         ],

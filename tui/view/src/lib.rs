@@ -8,6 +8,7 @@ pub mod log;
 pub mod outcome;
 pub mod preview;
 pub mod printed;
+pub mod real_home;
 mod row;
 pub mod syntax;
 mod tables;

@@ -22,7 +22,7 @@ pub fn summary(applied: &Applied, resumed_from: Option<Timestamp>) -> String {
     let deed = match (&applied.goal, &applied.moved) {
         (_, None) => "nothing was put back".to_owned(),
         (Goal::Undo(_) | Goal::UndoLast(_), Some(moved)) => {
-            let verb = match applied.paths.is_empty() && !applied.is_rewind {
+            let verb = match applied.paths.is_empty() && applied.processes.is_empty() && !applied.is_rewind {
                 true => "changed no file for ".to_owned(),
                 false => format!("took back {part}"),
             };
@@ -81,7 +81,11 @@ pub fn details(applied: &Applied) -> Vec<String> {
         .then(|| format!("left {}, which others changed at the same time", paths(&others)));
     let details =
         applied.details.iter().take(4 * LISTED).map(|detail| format!("{}: {}", detail.path, detail.text));
-    details.chain(kept).chain(others).collect()
+    details
+        .chain(applied.processes.describe(["ended", "started again", "could not start again:"]))
+        .chain(kept)
+        .chain(others)
+        .collect()
 }
 
 /// Returns the warnings to show in addition to the [`shortfall`].

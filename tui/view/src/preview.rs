@@ -78,7 +78,8 @@ fn effects(preview: &Preview, has_conflicts: bool, columns: usize, palette: &Pal
     };
     let tally = Tally::of(&preview.changes);
     // The tally omits conflicts, and changes inside a repository or outside the folder, so "no changes" can be wrong.
-    let would_mislead = tally == Tally::default() && (has_conflicts || !preview.details.is_empty());
+    let would_mislead = tally == Tally::default()
+        && (has_conflicts || !preview.details.is_empty() || !preview.processes.is_empty());
     let summary = match preview.undone.len() {
         0 if would_mislead => None,
         0 if preview.changes.files.is_empty() && preview.changes.processes.is_empty() => {
@@ -90,13 +91,20 @@ fn effects(preview: &Preview, has_conflicts: bool, columns: usize, palette: &Pal
     };
     let mut rows = Vec::from_iter(summary.map(Row::plain));
     rows.extend(steps(&preview.undone));
-    rows.extend(consequences(groups(&preview.changes), palette));
+    rows.extend(consequences(groups(&preview.changes), ["restores ", "removes  ", "reverts  "], palette));
     rows.extend(
         preview
             .details
             .iter()
             .take(LISTED_PATHS)
             .map(|detail| Row::plain(format!("{}: {}", detail.path, detail.text))),
+    );
+    rows.extend(
+        preview
+            .processes
+            .describe(["ends    ", "restarts", "cannot start again:"])
+            .into_iter()
+            .map(Row::plain),
     );
     if !preview.redone.is_empty() {
         rows.push(Row::plain(format!("brings back {}", count(preview.redone.len(), "step"))));
@@ -192,7 +200,7 @@ fn tops<'a>(files: impl Iterator<Item = &'a FileChange>) -> impl Iterator<Item =
 type Groups = [Vec<String>; 3];
 
 /// Sorts the changes by what taking them back does. `changes` is the diff from the target to the live state.
-fn groups(changes: &Diff) -> Groups {
+pub(crate) fn groups(changes: &Diff) -> Groups {
     let mut groups = Groups::default();
     for file in tops(changes.files.iter().filter(|file| file.noise.is_none())) {
         let group =
@@ -212,12 +220,16 @@ fn groups(changes: &Diff) -> Groups {
     groups
 }
 
-fn consequences(groups: Groups, palette: &Palette) -> impl Iterator<Item = Row> {
-    let verbs = [("restores ", Role::Added), ("removes  ", Role::Removed), ("reverts  ", Role::Changed)];
+pub(crate) fn consequences(
+    groups: Groups,
+    verbs: [&'static str; 3],
+    palette: &Palette,
+) -> impl Iterator<Item = Row> {
+    let verbs = verbs.into_iter().zip([Role::Added, Role::Removed, Role::Changed]);
     let row = |((verb, role), names): ((&str, Role), Vec<String>)| {
         Row::of(verb, palette[role]).text(first_few(names, LISTED_PATHS))
     };
-    verbs.into_iter().zip(groups).filter(|(_, names)| !names.is_empty()).map(row)
+    verbs.zip(groups).filter(|(_, names)| !names.is_empty()).map(row)
 }
 
 pub(super) fn left_alone(paths: &[LeftOut]) -> Option<String> {

@@ -66,14 +66,17 @@ impl Backend for Folder {
 
     fn directories(&self) -> Vec<Tracked> {
         let (spec, place) = (self.0.clone(), TreePath::default());
-        let root = Tracked { index: 0, spec, place, is_read_only: false, purpose: Purpose::Root };
-        let repository = self.0.repository.as_ref().map(|repository| {
-            let root = repository.root.clone();
-            let place = TreePath::machine_root().resolve(path_bytes(root.path())).unwrap_or_default();
-            let spec =
-                FolderSpec { root, options: FolderOptions::default(), hidden: Vec::new(), repository: None };
-            Tracked { index: 1, spec, place, is_read_only: false, purpose: Purpose::Repository }
-        });
+        let root =
+            Tracked { index: 0, spec, place, is_read_only: false, purpose: Purpose::Root, enclosure: None };
+        let track = |(spec, place)| Tracked {
+            index: 1,
+            spec,
+            place,
+            is_read_only: false,
+            purpose: Purpose::Repository,
+            enclosure: None,
+        };
+        let repository = repository_of(&self.0).map(track);
         std::iter::once(root).chain(repository).collect()
     }
 
@@ -155,13 +158,7 @@ impl LockedBackend for LockedFolder<'_> {
     }
 
     fn rewind(&self, wanted: &HeadMove) -> Result<Outcome> {
-        let guard =
-            self.capture_as_it_is(&Draft::new(Cause::Rewind, &wanted.actor), &wanted.options.discard)?;
-        let outcome =
-            put_back(self.0, wanted, guard, transitions::from_guard(self.0, guard, wanted.target)?, || {
-                Ok(())
-            })?;
-        self.0.write(|rows| rows.record_move(wanted, outcome.saved)).map(|()| outcome)
+        rewind_directories(self.0, wanted)
     }
 
     fn restore_system_files(&self, _: CheckpointNumber, _: CheckpointNumber, _: &[TreePath]) -> Result<()> {
@@ -171,4 +168,23 @@ impl LockedBackend for LockedFolder<'_> {
     fn supervisor(&self) -> Option<&dyn Supervisor> {
         None
     }
+}
+
+/// A linked worktree's git directory as a directory to save, with its absolute path.
+pub(crate) fn repository_of(worktree: &FolderSpec) -> Option<(FolderSpec, TreePath)> {
+    let root = worktree.repository.as_ref()?.root.clone();
+    let place = TreePath::machine_root().resolve(path_bytes(root.path())).unwrap_or_default();
+    Some((
+        FolderSpec { root, options: FolderOptions::default(), hidden: Vec::new(), repository: None },
+        place,
+    ))
+}
+
+/// Rewinds a sandbox that consists only of host directories.
+pub(crate) fn rewind_directories(sandbox: &Sandbox, wanted: &HeadMove) -> Result<Outcome> {
+    let guard =
+        save_directories(sandbox, &Draft::new(Cause::Rewind, &wanted.actor), &wanted.options.discard)?;
+    let outcome =
+        put_back(sandbox, wanted, guard, transitions::from_guard(sandbox, guard, wanted.target)?, || Ok(()))?;
+    sandbox.write(|rows| rows.record_move(wanted, outcome.saved)).map(|()| outcome)
 }

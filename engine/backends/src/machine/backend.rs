@@ -1,6 +1,7 @@
 //! A machine as a [`Backend`].
 
 use super::requests;
+use crate::supervised::control::Control;
 use std::any::Any;
 use std::sync::Arc;
 
@@ -49,6 +50,7 @@ impl Backend for MachineSpec {
             isolates_programs: true,
             saves_system_files: true,
             saves_processes: true,
+            lists_processes: true,
             has_supervisor: true,
             tells_host_edits: true,
         }
@@ -65,6 +67,7 @@ impl Backend for MachineSpec {
             place: guest,
             is_read_only,
             purpose: Purpose::Mount,
+            enclosure: None,
         };
         self.mounts.iter().cloned().enumerate().map(track).collect()
     }
@@ -112,7 +115,7 @@ impl Backend for MachineSpec {
             Some(saved) => (saved.disk, saved.processes(store)?),
             None => requests::look(sandbox)?,
         };
-        let tree = MachineTree { mounts: folders()?, disk: Ext4::open(store, disk)? };
+        let tree = MachineTree { mounts: folders()?, base: Arc::new(Ext4::open(store, disk)?) };
         Ok(Contents { files: Files { tree: Arc::new(tree), root: TreePath::machine_root() }, processes })
     }
 
@@ -121,7 +124,7 @@ impl Backend for MachineSpec {
             [old, new].map(|files| (&*files.tree as &dyn Any).downcast_ref::<MachineTree>());
         let index = sandbox.directory().join("disk-index.db");
         let touched =
-            before.zip(after).map(|(before, after)| Touched::between(&before.disk, &after.disk, &index));
+            before.zip(after).map(|(before, after)| Touched::between(&before.base, &after.base, &index));
         let is_same = |a: &Node, b: &Node| {
             touched.as_ref().is_some_and(|touched| touched.is_same(a, b)) || same_subtree(a, b)
         };
@@ -133,15 +136,15 @@ impl Backend for MachineSpec {
     }
 
     fn locked<'a>(&self, sandbox: &'a Locked) -> Box<dyn LockedBackend + 'a> {
-        Box::new(LockedMachine(sandbox))
+        Box::new(LockedMachine(sandbox, Control(sandbox)))
     }
 }
 
-struct LockedMachine<'a>(&'a Sandbox);
+struct LockedMachine<'a>(&'a Sandbox, Control<'a>);
 
 impl LockedBackend for LockedMachine<'_> {
     fn capture(&self, draft: &Draft) -> Result<CheckpointNumber> {
-        self.start().and_then(|()| requests::checkpoint_running(self.0, draft))
+        self.1.start().and_then(|()| requests::checkpoint_running(self.0, draft))
     }
 
     fn capture_as_it_is(&self, draft: &Draft, discard: &[TreePath]) -> Result<CheckpointNumber> {
@@ -165,28 +168,6 @@ impl LockedBackend for LockedMachine<'_> {
     }
 
     fn supervisor(&self) -> Option<&dyn Supervisor> {
-        Some(self)
-    }
-}
-
-impl Supervisor for LockedMachine<'_> {
-    fn start(&self) -> Result<()> {
-        control::ensure_running(self.0, false)
-    }
-
-    fn stop(&self) -> Result<()> {
-        control::save_and_stop(self.0)
-    }
-
-    fn settle(&self) -> Result<()> {
-        control::settled_state(self.0).map(drop)
-    }
-
-    fn save_anew(&self) -> Result<()> {
-        requests::save_anew(self.0)
-    }
-
-    fn kill(&self) -> Result<()> {
-        control::kill(self.0)
+        Some(&self.1)
     }
 }

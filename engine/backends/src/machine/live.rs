@@ -355,7 +355,7 @@ fn route_requests(
         ToHost::Fuse { mount, request } => mounts.request(mount, generation, request.into_vec()),
         ToHost::Connect { connection, host, port } => gateway.connect(connection, &host, port),
         ToHost::Tcp { connection, segment } => gateway.receive(connection, segment),
-        ToHost::Request { id, request } => requests.serve(generation, id, request),
+        ToHost::Request { id, request } => requests.serve(generation, id, request, || ()),
         _ => {}
     });
 }

@@ -14,17 +14,12 @@ use std::sync::Arc;
 
 use super::state::MachineState;
 use crate::stream::lost_contact;
-use crate::supervised::control::{ask, launch, report_crash, saved, settled_state, tell_if_running};
+use crate::supervised::control::{ask, launch, report_crash, saved, settled_state};
 use crate::supervised::protocol::{Reply, Request};
 
 /// Takes a checkpoint of a running machine. The caller must hold the sandbox's lock.
 pub(crate) fn checkpoint_running(sandbox: &Sandbox, draft: &Draft) -> Result<CheckpointNumber> {
     Ok(saved(ask(sandbox, Request::Checkpoint(draft.clone()))?)?.saved)
-}
-
-/// Makes a running machine save all of its memory again. The caller must hold the sandbox's lock.
-pub(crate) fn save_anew(sandbox: &Sandbox) -> Result<()> {
-    tell_if_running(sandbox, Request::SaveAnew)
 }
 
 /// Rewinds the machine, and starts it if it is not running. The caller must hold the locks.

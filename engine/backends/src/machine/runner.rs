@@ -1,6 +1,7 @@
 //! Runs a machine's programs, through its supervisor.
 
 use super::template;
+use crate::supervised::programs;
 use belay_history::sandbox::Engine;
 use std::ffi::OsString;
 use std::fs::File;
@@ -40,28 +41,20 @@ impl Runner for MachineSpec {
     }
 
     fn spawn(&self, sandbox: &Locked, exec: &Exec, streams: Streams, _: &mut Relay) -> Result<Process> {
-        let attachment = match exec.terminal {
-            _ if exec.detach => Attachment::Detached,
-            Some(size) => Attachment::Terminal(size),
-            None => Attachment::Pipes,
-        };
-        let task = Task::Run(program_in_machine(sandbox, exec, attachment)?);
-        control::ensure_running(sandbox, false)?;
-        let stream = control::open_running(sandbox, task, exec.follow_rewinds)?;
-        if !exec.detach {
-            stream.feed(File::from(streams.input))?;
-        }
-        Ok(Process::Guest { stream, output: streams.output, errors: streams.errors })
+        programs::spawn(
+            sandbox,
+            program_in_machine(sandbox, exec, programs::attachment(exec))?,
+            exec,
+            streams,
+        )
     }
 
-    fn start_terminal(
-        &self,
-        sandbox: &Locked,
-        &NewTerminal { name, exec, size, background }: &NewTerminal,
-    ) -> Result<Stream> {
-        let program = program_in_machine(sandbox, exec, Attachment::Terminal(size))?;
-        control::ensure_running(sandbox, false)?;
-        control::open_running(sandbox, Task::Keep { name: name.to_owned(), program, background }, false)
+    fn start_terminal(&self, sandbox: &Locked, terminal: &NewTerminal) -> Result<Stream> {
+        programs::start_terminal(
+            sandbox,
+            program_in_machine(sandbox, terminal.exec, Attachment::Terminal(terminal.size))?,
+            terminal,
+        )
     }
 
     fn view_terminal(&self, sandbox: &Sandbox, task: Task) -> Result<Option<Stream>> {
@@ -75,12 +68,8 @@ impl Runner for MachineSpec {
         into: &TreePath,
         _: &dyn Fn(&TreePath) -> Result<()>,
     ) -> io::Result<()> {
-        unpack_in_machine(sandbox, archive, into)
+        programs::unpack(sandbox, archive, into)
     }
-}
-
-pub fn unpack_in_machine(sandbox: &Sandbox, archive: File, into: &TreePath) -> io::Result<()> {
-    control::open(sandbox, Task::Unpack { into: into.as_bytes().to_vec().into() }, false)?.consume(archive)
 }
 
 pub fn program_in_machine(sandbox: &Sandbox, exec: &Exec, attachment: Attachment) -> Result<Program> {

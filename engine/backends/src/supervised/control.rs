@@ -1,5 +1,6 @@
 //! The client side of a supervised sandbox: starts its supervisor, and sends requests to it.
 
+use belay_history::sandbox::Supervisor;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
@@ -25,6 +26,14 @@ use crate::stream::{Stream, lost_contact};
 pub fn start(sandbox: &Sandbox, boot: bool) -> Result<()> {
     sandbox.access()?;
     let _lock = lock_settled(sandbox)?;
+    if boot && !sandbox.capabilities().saves_processes {
+        return Err(Error::usage(format!(
+            "{} is a {}, and only a machine can boot",
+            sandbox.name,
+            sandbox.kind()
+        ))
+        .with_hint("leave that flag out"));
+    }
     if boot && settled_state(sandbox)? == SandboxState::Running {
         let hint = format!("save it first with `belay sandbox stop {}`", sandbox.name);
         return Err(Error::usage(format!("{} is running", sandbox.name)).with_hint(hint));
@@ -204,4 +213,29 @@ fn is_alive(sandbox: &Sandbox) -> Result<bool> {
 
 fn await_exit(sandbox: &Sandbox) -> Result<()> {
     Lock::take(&sandbox.directory().join(ALIVE_LOCK), Access::Shared, &Silent).map(drop)
+}
+
+/// The supervisor of a sandbox whose lock this process holds.
+pub(crate) struct Control<'a>(pub(crate) &'a Sandbox);
+
+impl Supervisor for Control<'_> {
+    fn start(&self) -> Result<()> {
+        ensure_running(self.0, false)
+    }
+
+    fn stop(&self) -> Result<()> {
+        save_and_stop(self.0)
+    }
+
+    fn settle(&self) -> Result<()> {
+        settled_state(self.0).map(drop)
+    }
+
+    fn save_anew(&self) -> Result<()> {
+        tell_if_running(self.0, Request::SaveAnew)
+    }
+
+    fn kill(&self) -> Result<()> {
+        kill(self.0)
+    }
 }

@@ -1,4 +1,4 @@
-//! Requests from programs in a machine. A helper process serves each request. The helper is a client of the supervisor
+//! Requests from programs in a machine or a container. A helper process serves each request. The helper is a client of the supervisor
 //! like any command, and knows no other sandbox.
 
 use std::collections::HashMap;
@@ -19,7 +19,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::channel::{Channel, Generation};
 
-/// A `belay` command that a program in a machine has run. Every field except `sandbox` comes from the guest.
+/// A `belay` command that a program in a sandbox has run. Every field except `sandbox` comes from the guest.
 pub struct Inside {
     /// The machine that asked. Operations on this handle are cancelled once the machine is rewound or stopped.
     pub sandbox: Sandbox,
@@ -43,7 +43,14 @@ impl Requests {
         Arc::new(Self { sandbox: sandbox.clone(), channel: Arc::clone(channel), wanted: Mutex::default() })
     }
 
-    pub fn serve(self: &Arc<Self>, generation: Generation, id: RequestId, request: Request) {
+    /// `meanwhile` runs while the helper works, and ends before the guest gets the answer.
+    pub fn serve(
+        self: &Arc<Self>,
+        generation: Generation,
+        id: RequestId,
+        request: Request,
+        meanwhile: impl FnOnce() + Send + 'static,
+    ) {
         let (key, mut wanted) = ((generation, id), self.wanted.lock());
         // Ignore excess, duplicate and stale requests. A guest that follows the protocol sends none.
         if wanted.len() >= MAX_REQUESTS
@@ -58,6 +65,7 @@ impl Requests {
             let job = Job::Answer(own.sandbox.id, request);
             let answer = own.sandbox.engine.spawn_helper(&job, Stdio::inherit()).map(|(input, output)| {
                 own.wanted.lock().entry(key).and_modify(|slot| *slot = Some(input));
+                meanwhile();
                 frame::Reader::new(output).read().ok().flatten()
             });
             own.wanted.lock().remove(&key);
@@ -85,7 +93,7 @@ pub fn answer(
 ) -> Result<()> {
     let [parent, state] = &request.trace;
     let parent = parent.as_ref().and_then(|parent| TraceContext::parse(parent, state.as_deref()));
-    let engine = engine.with_host(|host| host.trace_parent = parent);
+    let engine = engine.with_host(|host| (host.trace_parent, host.is_inside) = (parent, true));
     let answer = serve(Inside {
         sandbox: engine.with_reporter(Arc::new(WhileWanted)).sandbox_by_id(sandbox)?,
         arguments: request.arguments,

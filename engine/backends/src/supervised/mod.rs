@@ -8,6 +8,7 @@ pub mod channel;
 pub mod control;
 pub mod inside;
 pub mod network;
+pub mod programs;
 pub mod protocol;
 pub mod streams;
 pub mod supervisor;

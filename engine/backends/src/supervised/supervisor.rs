@@ -1,5 +1,6 @@
 //! The process that keeps one sandbox running, and serves requests for it one at a time.
 
+use belay_wire::Task;
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 use std::sync::Arc;
@@ -99,7 +100,9 @@ pub(crate) fn supervise<S: Supervised>(sandbox: Sandbox, launch: Launch, recorde
                         continue;
                     }
                     Request::Open { task, follows_rewinds } => {
-                        live.refresh();
+                        if !matches!(task, Task::Chore(_)) {
+                            live.refresh();
+                        }
                         let outputs = live.channel().open(task, follows_rewinds, envelope.trace);
                         relays.retain(|relay| !relay.is_finished());
                         relays.push(streams::relay(live.channel(), outputs, inputs, client));

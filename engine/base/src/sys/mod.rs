@@ -2,6 +2,8 @@
 
 pub mod hardware;
 pub mod heap;
+pub mod hold;
+pub mod mounts;
 pub mod processes;
 pub mod writers;
 
@@ -24,4 +26,12 @@ pub fn path_of(open: impl AsFd) -> PathBuf {
 /// Like [`path_of`], but other processes of the same user can open the path too.
 pub fn path_for_others(open: impl AsFd) -> PathBuf {
     format!("/proc/{}/fd/{}", std::process::id(), open.as_fd().as_raw_fd()).into()
+}
+
+/// Whether the kernel is at least this version.
+pub fn has_kernel(major: u32, minor: u32) -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    (numbers.next(), numbers.next()) >= (Some(major), Some(minor))
 }

@@ -40,6 +40,13 @@ impl Process {
         Self::find(self.pid) == Some(self)
     }
 
+    /// Does nothing if the process has ended.
+    pub fn signal(self, signal: rustix::process::Signal) {
+        if let Some(pid) = Pid::from_raw(self.pid as i32).filter(|_| self.is_alive()) {
+            let _ = rustix::process::kill_process(pid, signal);
+        }
+    }
+
     /// When the process started, rounded down to a tick.
     pub fn started_at(self) -> Timestamp {
         let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
@@ -70,6 +77,50 @@ pub fn parent_of(pid: u32) -> Option<u32> {
 /// `pid`, its parent, its grandparent and so on, stopping before init.
 pub fn ancestry(pid: u32) -> impl Iterator<Item = u32> {
     std::iter::successors(Some(pid), |&pid| parent_of(pid).filter(|&parent| parent > 1))
+}
+
+pub(super) fn threads_of(pid: u32) -> Vec<u32> {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    threads.filter_map(|thread| thread.file_name().to_str()?.parse().ok()).collect()
+}
+
+/// The children of `pid`, their children, and so on. The cost does not depend on the host's other processes.
+pub fn descendants(pid: u32) -> Vec<u32> {
+    let list = |thread| fs::read_to_string(format!("/proc/{pid}/task/{thread}/children")).unwrap_or_default();
+    let children = String::from_iter(threads_of(pid).into_iter().map(list));
+    children
+        .split(' ')
+        .filter_map(|child| child.parse().ok())
+        .flat_map(|child| [vec![child], descendants(child)].concat())
+        .collect()
+}
+
+/// Kills `processes` and their descendants, and waits a while for them to be gone.
+pub fn kill_all(processes: &[Process]) {
+    // Each is stopped before its children are listed, so that no new child gets away.
+    let (mut all, mut found) =
+        (Vec::new(), Vec::from_iter(processes.iter().copied().filter(|own| own.is_alive())));
+    while !found.is_empty() {
+        found.iter().for_each(|process| process.signal(rustix::process::Signal::STOP));
+        all.append(&mut found);
+        let children =
+            std::collections::BTreeSet::from_iter(all.iter().flat_map(|own: &Process| descendants(own.pid)));
+        found.extend(children.into_iter().filter_map(Process::find).filter(|own| !all.contains(own)));
+    }
+    all.iter().for_each(|process| process.signal(rustix::process::Signal::KILL));
+    // A process whose first thread has ended counts as gone, though its other threads may still hold its ports.
+    let is_there = |process: &Process| process.is_alive() || threads_of(process.pid).len() > 1;
+    let deadline = std::time::Instant::now() + Duration::from_secs(10);
+    while all.iter().any(is_there) && std::time::Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// The process's id in each pid namespace that it is in, from this process's own inwards.
+pub fn ids_of(pid: u32) -> Vec<u32> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let ids = status.lines().find_map(|line| line.strip_prefix("NSpid:")).unwrap_or_default();
+    ids.split_whitespace().filter_map(|id| id.parse().ok()).collect()
 }
 
 /// Whether this user has a process with this id. It may be a later process than the one that was meant.

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use bstr::ByteSlice;
@@ -29,6 +30,7 @@ pub fn mapped_inodes() -> HashSet<u64> {
         .collect()
 }
 
+#[derive(Default)]
 pub struct Writers {
     pub open: Vec<OpenForWriting>,
     /// Deleted files that are still open for writing, with the paths that they had.
@@ -39,6 +41,21 @@ pub struct Writers {
 
 /// Finds the files under `root` that processes have open or mapped for writing.
 pub fn survey(root: &Path) -> Writers {
+    // A program in a container's fork, or in a check's copy, has other files at the same paths.
+    let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
+    let is_ours = |pid: u32| {
+        identity(&Path::new(&format!("/proc/{pid}/root")).join(root.strip_prefix("/").unwrap_or(root)))
+            .is_none_or(|own| Some(own) == identity(root))
+    };
+    let mut writers = survey_among(processes::all(), root, root);
+    [&mut writers.open, &mut writers.deleted]
+        .into_iter()
+        .for_each(|files| files.retain(|file| is_ours(file.pid)));
+    writers
+}
+
+/// Like [`survey`], for the processes `pids`, which see the host's directory `on_host` at `root`.
+pub fn survey_among(pids: Vec<u32>, root: &Path, on_host: &Path) -> Writers {
     let of_process = |pid: u32| {
         let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
         let written = descriptors.filter_map(|fd| {
@@ -59,11 +76,11 @@ pub fn survey(root: &Path) -> Writers {
         });
         (found.collect::<Vec<_>>(), inodes)
     };
-    let (open, mapped): (Vec<_>, Vec<_>) = processes::all().into_par_iter().map(of_process).unzip();
+    let (open, mapped): (Vec<_>, Vec<_>) = pids.into_par_iter().map(of_process).unzip();
     let mut writers =
         Writers { open: Vec::new(), deleted: Vec::new(), mapped: mapped.into_iter().flatten().collect() };
     for file in open.into_iter().flatten() {
-        let is_there = || root.join(file.path.relative()).symlink_metadata().is_ok();
+        let is_there = || on_host.join(file.path.relative()).symlink_metadata().is_ok();
         match file.path.name().strip_suffix(b" (deleted)").filter(|_| !is_there()) {
             Some(name) => {
                 let path = file.path.parent().unwrap_or_default().join(name);

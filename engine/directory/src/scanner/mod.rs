@@ -41,6 +41,8 @@ pub struct Filters {
     pub exclude: Patterns,
     pub include: Patterns,
     pub hidden: Vec<TreePath>,
+    /// In a container's layer: where agents keep their own state.
+    pub agent_state: Patterns,
     pub skips_credentials: bool,
 }
 
@@ -183,7 +185,13 @@ impl<'a> Scanner<'a> {
     pub fn without_credentials(self) -> Result<Self> {
         let (exclude, include) = (Patterns::new(&[])?, Patterns::new(&[])?);
         Ok(Self {
-            filters: Some(Filters { exclude, include, hidden: Vec::new(), skips_credentials: true }),
+            filters: Some(Filters {
+                exclude,
+                include,
+                hidden: Vec::new(),
+                agent_state: Patterns::new(&[])?,
+                skips_credentials: true,
+            }),
             ..self
         })
     }
@@ -414,6 +422,9 @@ impl<'a> Scanner<'a> {
                 readlinkat(parent.handle, name.as_bytes(), Vec::new())?.into_bytes().into(),
             ))),
             FileType::Fifo => Ok(plain(What::Fifo)),
+            FileType::CharacterDevice if stat.st_rdev == 0 => {
+                Ok(Found { meta: Default::default(), ..plain(What::Whiteout) })
+            }
             _ => Ok(Found::left_out(name, LeftOutReason::Special)),
         }
     }
@@ -431,6 +442,12 @@ impl<'a> Scanner<'a> {
             LeftOutReason::Store
         } else if self.filters.as_ref().is_some_and(|filters| filters.hidden.contains(path)) {
             LeftOutReason::Settings
+        } else if self
+            .filters
+            .as_ref()
+            .is_some_and(|filters| filters.agent_state.names(path, is_dir) == Some(true))
+        {
+            LeftOutReason::AgentState
         } else if is_dir
             && stat.st_dev != self.device
             && handles::is_mount_point(parent.handle, path.name()).unwrap_or(false)
@@ -488,7 +505,9 @@ impl<'a> Scanner<'a> {
     }
 
     pub(crate) fn warn_of_mixed_copy(&self, path: &TreePath) {
-        self.notes.lock().warnings.push(mixed_copy(path));
+        let mut notes = self.notes.lock();
+        notes.warnings.push(mixed_copy(path));
+        notes.has_mixed_file = true;
     }
 
     /// Records a file that has just been read, and returns its [`Found`]. `copy` is set if the bytes came from a copy.

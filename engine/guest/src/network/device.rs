@@ -15,24 +15,32 @@ const NETMASK: Ipv4Addr = Ipv4Addr::new(255, 254, 0, 0);
 /// Large, because each packet passes through the guest agent, so fewer packets cost less.
 pub(super) const MTU: usize = 65_520;
 
+const UP: Value = Value { ifru_flags: (libc::IFF_UP | libc::IFF_RUNNING) as c_short };
+
+pub(super) fn raise_loopback() -> io::Result<()> {
+    let control = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    // SAFETY: the request takes a `struct ifreq` with flags.
+    unsafe { ioctl(&control, libc::SIOCSIFFLAGS, &mut request(c"lo", UP)) }.map(drop)
+}
+
 pub(super) fn create(own: Ipv4Addr) -> io::Result<File> {
     let device = File::options().read(true).write(true).open("/dev/net/tun")?;
     let control = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    let up = Value { ifru_flags: (libc::IFF_UP | libc::IFF_RUNNING) as c_short };
+    raise_loopback()?;
     let kind = Value { ifru_flags: (libc::IFF_TUN | libc::IFF_NO_PI) as c_short };
     // SAFETY: the request takes a `struct ifreq` with flags.
     unsafe { ioctl(&device, libc::TUNSETIFF, &mut request(NAME, kind)) }?;
     // Disable IPv6, because programs that see an IPv6 address try it first.
-    fs::write(format!("/proc/sys/net/ipv6/conf/{}/disable_ipv6", NAME.to_string_lossy()), "1")?;
-    for (name, setting, value) in [
-        (c"lo", libc::SIOCSIFFLAGS, up),
-        (NAME, libc::SIOCSIFADDR, Value { ifru_addr: address(own) }),
-        (NAME, libc::SIOCSIFNETMASK, Value { ifru_netmask: address(NETMASK) }),
-        (NAME, libc::SIOCSIFMTU, Value { ifru_mtu: MTU as _ }),
-        (NAME, libc::SIOCSIFFLAGS, up),
+    // This fails where the kernel has no IPv6.
+    let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{}/disable_ipv6", NAME.to_string_lossy()), "1");
+    for (setting, value) in [
+        (libc::SIOCSIFADDR, Value { ifru_addr: address(own) }),
+        (libc::SIOCSIFNETMASK, Value { ifru_netmask: address(NETMASK) }),
+        (libc::SIOCSIFMTU, Value { ifru_mtu: MTU as _ }),
+        (libc::SIOCSIFFLAGS, UP),
     ] {
         // SAFETY: each request takes a `struct ifreq`, and reads the field that the list above pairs it with.
-        unsafe { ioctl(&control, setting, &mut request(name, value)) }?;
+        unsafe { ioctl(&control, setting, &mut request(NAME, value)) }?;
     }
     // SAFETY: `rtentry` holds only numbers and pointers, for which zero is valid.
     let mut route: libc::rtentry = unsafe { std::mem::zeroed() };

@@ -1,4 +1,4 @@
-//! The machine's only network access. There is no network card: the default route leads to a tunnel device.
+//! The sandbox's only network access. There is no network card: the default route leads to a tunnel device.
 //!
 //! [`names`] gives each host name a made-up address, without any real lookup. A connection's first packet is held while
 //! the host is asked to connect to `name:port`. If the host connects, [`flows`] redirects the packets to a listener in
@@ -37,7 +37,8 @@ const HANDSHAKE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Network {
     link: Link,
-    device: File,
+    /// `None` in a container that may not have a tunnel device.
+    device: Option<File>,
     connections: Arc<Connections>,
     flows: Mutex<Flows>,
     next_id: AtomicU64,
@@ -45,16 +46,32 @@ pub(crate) struct Network {
 
 impl Network {
     pub(crate) fn start(link: Link) -> io::Result<Arc<Self>> {
+        Self::on(link, Some(device::create(*LISTENER.ip())?))
+    }
+
+    /// Without a tunnel device, only the loopback and the published ports work. Then the reason is returned too.
+    pub(crate) fn start_if_possible(link: Link) -> io::Result<(Arc<Self>, Option<String>)> {
+        let (device, problem) = match device::create(*LISTENER.ip()) {
+            Ok(device) => (Some(device), None),
+            Err(error) => device::raise_loopback().map(|()| (None, Some(error.to_string())))?,
+        };
+        Ok((Self::on(link, device)?, problem))
+    }
+
+    fn on(link: Link, device: Option<File>) -> io::Result<Arc<Self>> {
         let sender = link.clone();
         let network = Arc::new(Self {
             link,
-            device: device::create(*LISTENER.ip())?,
+            device,
             connections: Connections::new(move |connection, segment| {
                 sender.send(&ToHost::Tcp { connection, segment })
             }),
             flows: Mutex::default(),
             next_id: AtomicU64::new(0),
         });
+        if network.device.is_none() {
+            return Ok(network);
+        }
         let listener = TcpListener::bind(LISTENER)?;
         let (routing, accepting) = (Arc::clone(&network), Arc::clone(&network));
         std::thread::spawn(move || routing.route());
@@ -91,7 +108,7 @@ impl Network {
 
     fn route(self: Arc<Self>) {
         let (mut buffer, mut names) = (vec![0; device::MTU], Names::default());
-        while let Ok(length) = (&self.device).read(&mut buffer) {
+        while let Some(length) = self.device.as_ref().and_then(|mut device| device.read(&mut buffer).ok()) {
             let bytes = &mut buffer[..length];
             match Packet::read(bytes) {
                 Some(Packet::Tcp(tcp)) => {
@@ -137,7 +154,7 @@ impl Network {
 
     fn inject(&self, packet: &[u8]) {
         // As on any network, a packet may be lost.
-        let _ = (&self.device).write(packet);
+        let _ = self.device.as_ref().map(|mut device| device.write(packet));
     }
 }
 

@@ -1,12 +1,13 @@
 //! Decides what to do when a rewind or an undo would replace files that a program is writing to.
 
+use belay_base::path::path_bytes;
 use std::collections::{BTreeSet, HashMap};
 
 use belay_base::error::{Error, ErrorKind, Remedy, Result};
 use belay_base::path::TreePath;
+use belay_base::sys::processes;
 use belay_base::sys::processes::Process;
 use belay_base::sys::writers::{OpenForWriting, Writers};
-use belay_base::sys::{processes, writers};
 use belay_directory::plan::Plan;
 use belay_tree::left_out::LeftOutReason;
 use belay_tree::snapshot::{Body, Entry};
@@ -24,36 +25,53 @@ pub struct InUse {
     pub spared: HashMap<TreePath, Option<LeftOutReason>>,
     /// The databases that are written through SQLite.
     pub databases: Vec<TreePath>,
-    /// Why the change cannot be made.
-    pub refusal: Option<Error>,
+    /// The processes because of which the change cannot be made, each with the error to give.
+    pub blockers: Vec<(u32, Error)>,
     pub warnings: Vec<String>,
 }
 
 impl InUse {
+    /// Why the change cannot be made.
+    pub fn refusal(&self) -> Option<Error> {
+        self.blockers.first().map(|(_, error)| error.clone())
+    }
+
+    fn block(&mut self, file: &OpenForWriting, path: &TreePath, how: &str) {
+        if self.blockers.iter().all(|(pid, _)| *pid != file.pid) {
+            self.blockers.push((file.pid, refuse(file, path, how)));
+        }
+    }
+
     pub(crate) fn add_database(&mut self, path: &TreePath) {
         self.databases.extend((!self.databases.contains(path)).then(|| path.clone()));
         self.spared.extend(Parts::paths(path).map(|part| (part, None)));
     }
 
     /// Finds the open files that `plan` would replace, and decides what to do about each. `plan` leads from `live` to
-    /// `target`, and takes no account of open files.
+    /// `target`, and takes no account of open files. The processes in `leaving` are about to be ended.
     pub fn survey(
         &mut self,
         folder: &Tracked,
         [live, target]: [&FolderView; 2],
         plan: &Plan,
-        force: bool,
+        (force, leaving): (bool, &[u32]),
     ) -> Result<()> {
         if plan.swaps().next().is_none() {
             return Ok(());
         }
-        let Writers { mut open, deleted, .. } = writers::survey(folder.spec.root.path());
-        for file in deleted.iter().filter(|file| file.pid != std::process::id()) {
+        let Writers { mut open, deleted, .. } = folder.writers();
+        // A process that is leaving may have started another since it was listed.
+        let is_leaving = |pid| {
+            !leaving.is_empty()
+                && (processes::ancestry(pid).any(|own| leaving.contains(&own)) || !processes::exists(pid))
+        };
+        let stays = |file: &OpenForWriting| file.pid != std::process::id() && !is_leaving(file.pid);
+        for file in deleted.iter().filter(|file| stays(file)) {
             self.check_deleted(file, folder, target, plan, force)?;
         }
         open.extend(postgres_servers(folder, live, plan)?);
         // The files that this process has open belong to the guest that it runs, which is rewound too.
-        open.retain(|open| open.pid != std::process::id());
+        open.retain(stays);
         for file in &open {
             let database = main_file(&file.path);
             let [now, then] = [live, target].map(|view| Parts::find(&database, |path| view.entry(path)));
@@ -62,7 +80,7 @@ impl InUse {
             let refusal = if let Some((directory, system)) = database_directory(live, &file.path)? {
                 plan.changes_below(&directory)
                     .then(|| (directory, format!("is using the {system} database in")))
-            } else if is_database == [true; 2] && !folder.is_mount() {
+            } else if is_database == [true; 2] && folder.shares_file_locks() {
                 if !now.has_same_bytes(&then) {
                     self.add_database(&database);
                 }
@@ -85,7 +103,7 @@ impl InUse {
                 Some((file.path.clone(), String::new()))
             };
             if let Some((path, how)) = refusal.filter(|_| !force) {
-                self.refusal.get_or_insert(refuse(file, &folder.place.below(&path), &how));
+                self.block(file, &folder.place.below(&path), &how);
             }
         }
         Ok(())
@@ -109,16 +127,12 @@ impl InUse {
             None => None,
         };
         if let Some(path) = database.filter(|_| !force) {
-            self.refusal.get_or_insert(refuse(
-                file,
-                &folder.place.below(&path),
-                "is still using the deleted database",
-            ));
+            self.block(file, &folder.place.below(&path), "is still using the deleted database");
         } else if plan.replaces(&file.path) && target.entry(&file.path)?.is_some() {
             let (program, path) = (processes::program_of(file.pid), folder.place.below(&file.path));
             let warning = format!(
                 "{program} (pid {}) still writes to the {path} that was deleted; restart it so that it uses the restored one",
-                file.pid
+                shown_pid(file.pid)
             );
             self.warnings.extend((!self.warnings.contains(&warning)).then_some(warning));
         }
@@ -132,8 +146,13 @@ fn main_file(path: &TreePath) -> TreePath {
         .map_or_else(|| path.clone(), |name| path.parent().unwrap_or_default().join(name))
 }
 
+/// The id that a process has where it runs, which is the one that `belay ps` shows for a container.
+fn shown_pid(pid: u32) -> u32 {
+    processes::ids_of(pid).get(1).copied().unwrap_or(pid)
+}
+
 fn refuse(file: &OpenForWriting, path: &TreePath, how: &str) -> Error {
-    let program = format!("{} (pid {})", processes::program_of(file.pid), file.pid);
+    let program = format!("{} (pid {})", processes::program_of(file.pid), shown_pid(file.pid));
     let error = |message: String| Error::new(ErrorKind::FileInUse, message);
     match how {
         "" => error(format!("{program} has {path} open for writing")).with_remedy(Remedy::StopOrForce),
@@ -167,7 +186,16 @@ fn postgres_servers(folder: &Tracked, live: &FolderView, plan: &Plan) -> Result<
         let is_there = |pid: &u32| {
             processes::directory_of(*pid) == Some(folder.spec.root.path().join(directory.relative()))
         };
-        servers.extend(pid.filter(is_there).map(|pid| OpenForWriting { path, pid, is_stream: false }));
+        // The file has the pid that the server has in its container.
+        let place = folder.place.below(&directory);
+        let is_inside =
+            |pid: &u32| processes::directory_of(*pid).is_some_and(|own| path_bytes(&own) == place.as_bytes());
+        let inside = folder.enclosure.iter().flat_map(|own| own.pids()).filter(is_inside);
+        servers.extend(pid.filter(is_there).into_iter().chain(inside).map(|pid| OpenForWriting {
+            path: path.clone(),
+            pid,
+            is_stream: false,
+        }));
     }
     Ok(servers)
 }
@@ -206,7 +234,7 @@ pub fn written_since_before(sandbox: &Sandbox, time: Timestamp) -> Vec<TreePath>
         |open: &OpenForWriting| Process::find(open.pid).is_some_and(|own| own.started_before(time));
     let mut paths = BTreeSet::new();
     for folder in sandbox.folders() {
-        let open = writers::survey(folder.spec.root.path()).open;
+        let open = folder.writers().open;
         paths.extend(open.into_iter().filter(is_older).map(|open| folder.place.below(&open.path)));
     }
     paths.into_iter().collect()

@@ -1,5 +1,6 @@
 //! Restores a sandbox's host directories, all or none: checks the plan, writes the journal, then replaces the files.
 
+use belay_base::sys::processes::kill_all;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
@@ -52,12 +53,12 @@ pub fn put_back(
     let interrupted = sandbox.journal()?.map(|journal| journal.guard);
     let mut outcome =
         Outcome { saved: interrupted.unwrap_or(guard), left_alone: Vec::new(), warnings: Vec::new() };
-    // No checkpoint refers to the snapshots that are saved here, so a lease protects them from garbage collection.
+    let transitions = transitions.iter().map(Transition::on_disk).collect::<Result<Vec<_>>>()?;
     let _lease =
         transitions.iter().any(|own| own.is_built_in_memory).then(|| store.lease(&Silent)).transpose()?;
     let mut jobs = Vec::new();
     for transition in transitions {
-        let check = || Job::check(sandbox, transition, &wanted.options, &mut outcome.left_alone);
+        let check = || Job::check(sandbox, transition, wanted, &mut outcome.left_alone);
         jobs.extend(traced(tracing::info_span!("check"), check)?);
     }
     outcome.warnings.extend(jobs.iter().flat_map(|job| job.writing.in_use.warnings.clone()));
@@ -84,12 +85,13 @@ pub fn put_back(
     let roots: Result<Vec<OwnedFd>> = jobs.iter().map(|job| job.open_root(sandbox)).collect();
     let roots = roots.map_err(|error| give_up(error, Ok(())))?;
     let paths: u64 = jobs.iter().map(|job| job.paths).sum();
-    traced(tracing::info_span!("restore", belay.paths = paths as i64), || {
+    let restored = traced(tracing::info_span!("restore", belay.paths = paths as i64), || {
         let begin = |(job, root): (_, _)| Job::restore(job, sandbox, root, &wanted.options);
         let mut restores: Vec<Restore> = jobs.iter().zip(&roots).map(begin).collect();
         let (mut locks, mut transactions) = (GitLocks::default(), Transactions::default());
         let swap_in = || {
             restores.iter_mut().try_for_each(Restore::stage)?;
+            kill_all(&wanted.ends);
             for (job, root) in jobs.iter().zip(&roots) {
                 let (transition, Writing { plan, in_use }) = (&job.transition, &job.writing);
                 plan.git_locks
@@ -134,7 +136,13 @@ pub fn put_back(
                 Err(give_up(error, undone.into_iter().chain([transactions.roll_back()]).collect()))
             }
         }
-    })?;
+    });
+    // Even a failed attempt has renamed files under the overlay.
+    let shown = jobs.iter().try_for_each(|job| job.show_layer(sandbox));
+    restored?;
+    outcome.warnings.extend(
+        shown.err().map(|error| format!("programs that are running may still see old files: {error}")),
+    );
     for job in jobs.iter().filter(|job| !job.transition.target.snapshot.exists) {
         // This fails, and the root stays, if it holds a path that was left alone. That path is reported to the user.
         let _ = std::fs::remove_dir(job.transition.folder.spec.root.path());
@@ -146,13 +154,16 @@ impl Job {
     fn check(
         sandbox: &Sandbox,
         transition: Transition,
-        options: &RewindOptions,
+        wanted: &HeadMove,
         left_alone: &mut Vec<LeftOut>,
     ) -> Result<Option<Self>> {
-        let Some(mut writing) = Writing::plan(&sandbox.engine, &transition, options, left_alone)? else {
+        let leaving = Vec::from_iter(wanted.ends.iter().map(|process| process.pid()));
+        let Some(writing) =
+            Writing::plan(&sandbox.engine, &transition, (&wanted.options, &leaving), left_alone)?
+        else {
             return Ok(None);
         };
-        writing.in_use.refusal.take().map_or(Ok(()), Err)?;
+        writing.in_use.refusal().map_or(Ok(()), Err)?;
         if transition.is_built_in_memory {
             let writer = Writer::for_guard(&sandbox.engine.store, &Silent)?;
             transition.live.save(&writer).and(transition.target.save(&writer))?;
@@ -160,6 +171,14 @@ impl Job {
         }
         let paths = writing.plan.verify(&sandbox.engine.store)?;
         Ok(Some(Self { transition, writing, paths }))
+    }
+
+    fn show_layer(&self, sandbox: &Sandbox) -> Result<()> {
+        let Some(container) = sandbox.backend.container().filter(|_| self.transition.folder.is_layer())
+        else {
+            return Ok(());
+        };
+        container.show_layer(sandbox, &self.writing.plan.changed_paths())
     }
 
     /// The host paths of the git lock files that this job takes.

@@ -1,5 +1,6 @@
 //! The change of one host directory from its live snapshot to a target snapshot.
 
+use belay_tree::view::layer::is_unremarkable;
 use std::sync::Arc;
 
 use belay_base::error::{Error, ErrorKind, Result};
@@ -16,6 +17,7 @@ use crate::outside;
 use crate::sandbox::Engine;
 use crate::tracked::Tracked;
 
+#[derive(Clone)]
 pub struct Transition {
     pub folder: Tracked,
     pub live: Arc<FolderView>,
@@ -52,6 +54,14 @@ impl Transition {
         Ok(outside::split(engine, paths, sides.map(|side| &**side))?.into_iter().map(part).collect())
     }
 
+    /// The same transition between directories as they are on disk. That differs only for a container's layer.
+    pub fn on_disk(&self) -> Result<Self> {
+        let Some(layer) = &self.live.layer else { return Ok(self.clone()) };
+        let [live, target] = [layer.raw.clone(), layer.lowered(&self.target)?.raw]
+            .map(|raw| Arc::new(self.target.with_snapshot(raw)));
+        Ok(Self { live, target, is_merge: true, is_built_in_memory: true, ..self.clone() })
+    }
+
     /// The reason to leave the whole directory alone, if there is one.
     fn reason_to_skip(&self, options: &RewindOptions) -> Option<LeftOutReason> {
         match (&self.live.snapshot.root.body, &self.target.snapshot.root.body) {
@@ -72,12 +82,14 @@ pub struct Writing {
 
 impl Writing {
     /// Plans the writes, and adds the skipped paths to `left_alone`. `None` if the whole directory is left alone.
+    /// The processes in `leaving` are about to be ended, and so are not in the way.
     pub fn plan(
         engine: &Engine,
         transition: &Transition,
-        options: &RewindOptions,
+        (options, leaving): (&RewindOptions, &[u32]),
         left_alone: &mut Vec<LeftOut>,
     ) -> Result<Option<Self>> {
+        let transition = &transition.on_disk()?;
         let Transition { folder, live, target, is_merge, .. } = transition;
         if let Some(reason) = transition.reason_to_skip(options) {
             let [now, then] = [live, target].map(|view| &view.snapshot.root);
@@ -87,7 +99,11 @@ impl Writing {
             return Ok(None);
         }
         let mut in_use = InUse::default();
-        transition.databases.iter().filter(|_| !folder.is_mount()).for_each(|path| in_use.add_database(path));
+        transition
+            .databases
+            .iter()
+            .filter(|_| folder.shares_file_locks())
+            .for_each(|path| in_use.add_database(path));
         let plan_with = |in_use: &InUse| {
             // A machine that is rewound together with its mounts may be in the middle of a git command.
             let programs_keep_running = *is_merge || !folder.is_mount();
@@ -108,12 +124,15 @@ impl Writing {
             )
         };
         let (mut plan, spared) = (plan_with(&in_use)?, in_use.spared.len());
-        in_use.survey(folder, [live, target], &plan, options.force)?;
+        in_use.survey(folder, [live, target], &plan, (options.force, leaving))?;
         if in_use.spared.len() != spared {
             plan = plan_with(&in_use)?;
         }
         left_alone.extend(
-            plan.left_alone.iter().map(|left| LeftOut { path: folder.place.below(&left.path), ..*left }),
+            plan.left_alone
+                .iter()
+                .filter(|left| !folder.is_layer() || !is_unremarkable(left.reason))
+                .map(|left| LeftOut { path: folder.place.below(&left.path), ..*left }),
         );
         Ok(Some(Self { plan, in_use }))
     }

@@ -1,5 +1,6 @@
 //! Writes a snapshot into a new directory, for a fork.
 
+use belay_tree::view::layer::is_unremarkable;
 use std::path::Path;
 
 use belay_base::error::{Context, Error, ErrorKind, Result};
@@ -36,10 +37,10 @@ pub fn write_copy(
     let root = handles::open_dir(CWD, path_bytes(destination)).doing(&action)?;
     let empty = Entry { body: Body::Fifo, ..top.clone() };
     // In a machine, paths into a mount lead to the fork's own copy.
-    let is_host_path =
-        folder.place.is_root() || folder.place.as_bytes() == path_bytes(folder.spec.root.path());
+    let is_host_path = !folder.is_layer()
+        && (folder.place.is_root() || folder.place.as_bytes() == path_bytes(folder.spec.root.path()));
     let mut survey = Survey { own: (!is_host_path).then(|| folder.place.clone()), ..Survey::default() };
-    survey.visit(store, &TreePath::default(), top)?;
+    survey.visit(source, &TreePath::default(), top)?;
     let writer = Materializer {
         store,
         root: &root,
@@ -51,8 +52,8 @@ pub fn write_copy(
         done: 0.into(),
         linked: Default::default(),
     };
-    for child in top.children(store)? {
-        writer.create(&root, &TreePath::default().join(&child.name), &child)?;
+    for child in source.entries(&top.body)?.iter() {
+        writer.create(&root, &TreePath::default().join(&child.name), child)?;
     }
     let mut notes = Vec::new();
     for (path, cure) in survey.pointers {
@@ -70,7 +71,8 @@ pub fn write_copy(
         .and_then(|()| writer.sync_one(&root))
         .and_then(|()| writer.sync_rest())
         .doing(&action)?;
-    let unsaved = source.snapshot.left_out.iter();
+    let unsaved =
+        source.snapshot.left_out.iter().filter(|(_, reason)| !folder.is_layer() || !is_unremarkable(*reason));
     notes.extend(
         unsaved.map(|(path, reason)| format!("{path} is not copied, since it is not saved: {reason}")),
     );
@@ -87,8 +89,8 @@ struct Survey {
 }
 
 impl Survey {
-    fn visit(&mut self, store: &Store, path: &TreePath, directory: &Entry) -> Result<()> {
-        let children = directory.children(store)?;
+    fn visit(&mut self, view: &FolderView, path: &TreePath, directory: &Entry) -> Result<()> {
+        let (store, children) = (view.store(), view.entries(&directory.body)?.to_vec());
         let is_repository =
             ["HEAD", "objects"].iter().all(|name| children.iter().any(|child| child.name == *name));
         let inside = self.own.clone();
@@ -127,7 +129,7 @@ impl Survey {
                         text.lines_with_terminator().partition(points_away);
                     self.pointers.extend((!dropped.is_empty()).then(|| (own, Some(kept.concat()))));
                 }
-                _ => self.visit(store, &own, &child)?,
+                _ => self.visit(view, &own, &child)?,
             }
         }
         Ok(())

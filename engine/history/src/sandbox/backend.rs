@@ -1,5 +1,8 @@
 //! The traits that each kind of sandbox implements. Other code asks a backend for its [`Capabilities`], never for its kind.
 
+use crate::tracked::Enclosure;
+use belay_store::Writer;
+use belay_wire::container::Resident;
 use std::any::Any;
 use std::sync::Arc;
 
@@ -26,6 +29,7 @@ use crate::tracked::{FolderSpec, Tracked};
 #[serde(rename_all = "lowercase")]
 pub enum SandboxKind {
     Machine,
+    Container,
     Folder,
 }
 
@@ -35,7 +39,7 @@ pub enum SandboxKind {
 pub enum SandboxState {
     Running,
     Stopped,
-    /// A machine that ended without being saved. The next command that uses it resumes it from head.
+    /// A machine or container whose supervisor died. The next command that uses it starts it again.
     Crashed,
     /// A folder whose directory is at its recorded path.
     Ready,
@@ -52,6 +56,8 @@ pub struct Capabilities {
     pub saves_system_files: bool,
     /// A checkpoint holds its running processes, so by default it goes back as a whole.
     pub saves_processes: bool,
+    /// A checkpoint has the list of its processes.
+    pub lists_processes: bool,
     /// It is kept running by a [`Supervisor`], which also watches it.
     pub has_supervisor: bool,
     /// It can tell the host's edits in its directories from those of its own programs.
@@ -61,7 +67,7 @@ pub struct Capabilities {
 impl Capabilities {
     /// The widest reach that a step may have and still be undone.
     pub(crate) fn saved_reach(self) -> Reach {
-        if self.saves_system_files { Reach::System } else { Reach::Files }
+        if self.isolates_programs { Reach::System } else { Reach::Files }
     }
 }
 
@@ -118,6 +124,11 @@ pub trait Backend: Any + Send + Sync {
     /// The paths that only the host has changed since head. `live` has the live state of each host directory.
     fn unsaved_host_edits(&self, sandbox: &Sandbox, live: &[Arc<FolderView>]) -> Result<Vec<TreePath>>;
 
+    /// `None` for the other kinds.
+    fn container(&self) -> Option<&dyn Container> {
+        None
+    }
+
     fn locked<'a>(&self, sandbox: &'a Locked) -> Box<dyn LockedBackend + 'a>;
 }
 
@@ -126,6 +137,27 @@ impl dyn Backend {
     pub fn folders(&self) -> Vec<Tracked> {
         self.directories().into_iter().filter(|directory| !directory.is_repository()).collect()
     }
+}
+
+/// A sandbox whose programs keep running through a rewind, while belay replaces their files and ends some of them.
+pub trait Container: Enclosure {
+    /// The project directory.
+    fn project(&self) -> &FolderSpec;
+
+    /// The processes in the checkpoint that holds `state`, or with `None` those that are running.
+    fn residents(&self, sandbox: &Sandbox, state: Option<&State>) -> Result<Vec<Resident>>;
+
+    /// `state` with the processes that are running, except those whose ids in the container are in `except`.
+    fn with_residents(
+        &self,
+        sandbox: &Sandbox,
+        state: &State,
+        except: &[u32],
+        writer: &Writer,
+    ) -> Result<State>;
+
+    /// Makes the programs see the layer as it is, after belay has changed it at `paths`, which are relative to it.
+    fn show_layer(&self, sandbox: &Sandbox, paths: &[TreePath]) -> Result<()>;
 }
 
 /// What can be done with a sandbox only while its lock is held.

@@ -1,5 +1,7 @@
 //! The [`Engine`], which is an open store and finds the sandboxes in it.
 
+use bstr::BString;
+use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -34,11 +36,24 @@ pub struct AgentRules {
     pub has_hooks: HasHooks,
     /// The paths of the login files in a machine.
     pub login_paths: fn() -> Vec<String>,
+    /// Where each agent keeps its files, for the user with this home directory.
+    pub files_in_home: fn(&Path) -> Vec<AgentFiles>,
+}
+
+/// The host paths at which one agent keeps its own files.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AgentFiles {
+    pub agent: String,
+    /// Its settings and transcripts, as patterns in the syntax of `.gitignore` that start at `/`.
+    pub state: Vec<String>,
+    /// The files with its credentials. A container sees them only once this agent has been launched in it.
+    pub logins: Vec<BString>,
 }
 
 impl AgentRules {
     /// Rules that protect no file.
-    pub const NONE: Self = Self { has_hooks: |_, _, _| Ok(false), login_paths: Vec::new };
+    pub const NONE: Self =
+        Self { has_hooks: |_, _, _| Ok(false), login_paths: Vec::new, files_in_home: |_| Vec::new() };
 }
 
 /// An open store. Clones share it, and may be used from any thread.

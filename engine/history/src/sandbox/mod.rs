@@ -25,9 +25,10 @@ mod paths;
 mod records;
 
 pub use backend::{
-    Backend, Capabilities, Contents, LockedBackend, ReadFolders, SandboxKind, SandboxState, Supervisor,
+    Backend, Capabilities, Container, Contents, LockedBackend, ReadFolders, SandboxKind, SandboxState,
+    Supervisor,
 };
-pub use engine::{AgentRules, Engine, Wiring};
+pub use engine::{AgentFiles, AgentRules, Engine, Wiring};
 pub use records::check_label;
 
 /// The directory in the store for the copies of host directories that are removed with their sandbox.
@@ -110,6 +111,19 @@ impl Sandbox {
         self.backend.root().map(|spec| spec.root.path())
     }
 
+    /// What `~` stands for in a program that runs in the sandbox. In a machine, that depends on the program's user.
+    pub fn home(&self) -> Option<&Path> {
+        match self.backend.container() {
+            Some(container) => Some(belay_base::path::host_path(container.home().as_bytes())),
+            None => self.engine.host.home.as_deref().filter(|_| !self.capabilities().isolates_programs),
+        }
+    }
+
+    /// The host directory of a folder or a container that has the user's work.
+    pub fn project(&self) -> Option<&FolderSpec> {
+        self.backend.root().or(self.backend.container().map(Container::project))
+    }
+
     /// Fails if the sandbox's root is a host directory that is gone.
     pub fn check_root(&self) -> Result<()> {
         self.current()?.backend.root().map_or(Ok(()), |spec| spec.require_root(&self.name).map(drop))
@@ -125,7 +139,7 @@ impl Sandbox {
 
     /// The root's name as a worktree of its repository.
     pub fn own_worktree(&self) -> WorktreeName {
-        self.backend.root()?.repository.as_ref()?.worktree.clone()
+        self.project()?.repository.as_ref()?.worktree.clone()
     }
 
     /// The directory in the store that has this sandbox's copies of host directories. It is deleted with the sandbox.

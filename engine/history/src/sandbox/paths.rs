@@ -1,5 +1,6 @@
 //! Converts between host paths and paths in a sandbox.
 
+use crate::tracked::Tracked;
 use std::path::{Path, PathBuf};
 
 use belay_base::error::{Error, ErrorKind, Result};
@@ -21,16 +22,21 @@ impl Sandbox {
 
     /// The path at which this sandbox's programs see the host's `directory`. `None` if it is outside the sandbox.
     pub fn place_of(&self, directory: &Path) -> Option<PathBuf> {
-        self.folders().iter().find_map(|folder| {
+        self.shared_folders().iter().find_map(|folder| {
             let below = directory.strip_prefix(folder.spec.root.path()).ok()?;
             let root = self.host_root().unwrap_or(belay_base::path::host_path(folder.place.as_bytes()));
             Some(root.join(below).components().collect())
         })
     }
 
-    /// The host directories that this sandbox saves.
+    /// The folders that the user works in too: all but a container's layer.
+    pub fn shared_folders(&self) -> Vec<Tracked> {
+        self.folders().into_iter().filter(|folder| !folder.is_layer()).collect()
+    }
+
+    /// The host paths of the [`shared_folders`](Self::shared_folders).
     pub fn host_paths(&self) -> Vec<PathBuf> {
-        self.folders().iter().map(|folder| folder.spec.root.path().to_owned()).collect()
+        self.shared_folders().iter().map(|folder| folder.spec.root.path().to_owned()).collect()
     }
 
     /// Resolves a path that the user typed against the sandbox's root. A folder also accepts an absolute host path.
@@ -42,7 +48,9 @@ impl Sandbox {
         };
         relative.and_then(|relative| root.resolve(belay_base::path::path_bytes(relative))).ok_or_else(|| {
             Error::new(ErrorKind::UnknownPath, format!("{} is outside {}", text.display(), self.name))
-                .with_hint("paths are absolute in a machine, and relative to the root in a folder")
+                .with_hint(
+                    "paths are absolute in a machine or a container, and relative to the root in a folder",
+                )
         })
     }
 
@@ -58,7 +66,7 @@ impl Sandbox {
 
     /// Converts a host path to a sandbox path. `None` if the path is outside the sandbox's folder or mounts.
     pub fn tree_path_of(&self, path: &Path) -> Option<TreePath> {
-        let folders = self.folders();
+        let folders = self.shared_folders();
         folders.iter().find_map(|folder| {
             folder.place.resolve(path_bytes(path.strip_prefix(folder.spec.root.path()).ok()?))
         })
@@ -66,7 +74,7 @@ impl Sandbox {
 
     /// Converts a path in one of a machine's mounts to a host path.
     pub fn host_path_of(&self, path: &Path) -> Option<PathBuf> {
-        let folders = self.folders();
+        let folders = self.shared_folders();
         folders.iter().find_map(|folder| {
             Some(folder.spec.root.path().join(path.strip_prefix(host_path(folder.place.as_bytes())).ok()?))
         })

@@ -58,6 +58,11 @@ impl Sandbox {
         self.backend.read_state(&json)
     }
 
+    /// The state that was saved last, on any branch.
+    pub fn newest_state(&self) -> Result<State> {
+        self.backend.read_state(&self.read(|rows| rows.newest_state())?.ok_or_else(|| self.unknown_ref("@"))?)
+    }
+
     /// Each checkpoint's number and state, oldest first.
     pub fn states(&self) -> Result<Vec<(CheckpointNumber, State)>> {
         self.read(|rows| self.states_in(rows))

@@ -36,7 +36,7 @@ impl Hints {
         let line = Line::open(sandbox)?;
         let base = sandbox.read(|rows| rows.watch_bases()).ok()?.get(folder.index).copied().flatten();
         // List the open files before asking the watcher. Then each file is either still open or reported as closed.
-        let writers::Writers { open, mapped, .. } = writers::survey(folder.spec.root.path());
+        let writers::Writers { open, mapped, .. } = folder.writers();
         let report = line.ask(folder.index, root, base.map(|base| base.clock))?;
         Some(Self { base, report, open: open.into_iter().map(|open| open.path).collect(), mapped })
     }

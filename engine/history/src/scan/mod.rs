@@ -3,6 +3,8 @@
 //! The [`cache`] lets a scan skip reading most files. In a watched directory, the watcher's [`hints`] also let it skip
 //! most of the walk.
 
+use crate::state::State;
+use belay_base::sys::hold::hold_descendants;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -28,6 +30,7 @@ use crate::tracked::Tracked;
 
 mod cache;
 mod hints;
+mod layer;
 
 use belay_catalog::checkpoints::Cause;
 pub use cache::{mend_caches, remove_caches};
@@ -57,6 +60,8 @@ struct ScanSettings<'a> {
     recheck: &'a Recheck,
     max_paths: u64,
     is_for_going_back: bool,
+    /// For a container: the state that this scan follows, and the state that was saved last.
+    earlier: Option<&'a [State; 2]>,
     sink: &'a dyn Sink,
 }
 
@@ -70,6 +75,7 @@ impl<'a> ScanSettings<'a> {
             recheck: &Recheck::Nothing,
             max_paths,
             is_for_going_back: false,
+            earlier: None,
             sink,
         }
     }
@@ -80,9 +86,17 @@ impl<'a> ScanSettings<'a> {
 }
 
 impl Tracked {
+    /// Whether a watcher hears of the writes here. Before Linux 6.6, it does not hear of those made through an overlay.
+    fn raises_events(&self) -> bool {
+        !self.is_repository() && (!self.is_layer() || belay_base::sys::has_kernel(6, 6))
+    }
+
     /// Scans the directory. A moved or unmounted mount counts as unknown, because its machine must still be saved.
     fn scan(&self, name: &SandboxName, terms: ScanSettings) -> Result<(Scan, Option<OwnedFd>)> {
         match self.spec.root.open(name) {
+            Ok(Some(root)) if self.is_layer() => {
+                Ok((layer::scan(self, terms, |terms| self.read(&root, terms))?, Some(root)))
+            }
             Ok(Some(root)) => Ok((self.read(&root, terms)?, Some(root))),
             Ok(None) => Ok((Scan::of_deleted(terms.sink)?, None)),
             Err(error) if !self.place.is_root() => {
@@ -95,10 +109,18 @@ impl Tracked {
     }
 
     /// Scans the directory, and tries again a few times if a repository or a database's directory changed meanwhile.
+    /// A container's programs are then held still, so that the next try succeeds.
     fn read(&self, root: &OwnedFd, terms: ScanSettings) -> Result<Scan> {
         let mut scan = self.read_once(root, terms, None)?;
-        for _ in 0..RESCANS {
-            if scan.notes.unsettled.is_empty() {
+        let is_unsettled = |scan: &Scan| !scan.notes.unsettled.is_empty();
+        let init = self
+            .enclosure
+            .as_ref()
+            .filter(|_| is_unsettled(&scan) || scan.notes.has_mixed_file)
+            .and_then(|own| own.init());
+        let held = init.map(|init| hold_descendants(init.pid()));
+        for attempt in 0..RESCANS {
+            if !is_unsettled(&scan) && (held.is_none() || attempt > 0) {
                 break;
             }
             FileTime::wait_for_next_tick();
@@ -120,17 +142,17 @@ impl Tracked {
                 Scanner::new(root, &engine.store, &discard, sink, &*engine.reporter)?
                     .with_max_paths(terms.max_paths)
                     .for_going_back(terms.is_for_going_back)
-                    .with_rules(self.spec.filters()?, mapped, began),
+                    .with_rules(self.filters()?, mapped, began),
             )
         };
         let walk = || {
             let cache =
                 past.filter(|_| walked.is_none()).and_then(|sandbox| Cache::read(sandbox, self.index));
-            scanner(writers::mapped_inodes())?
+            scanner(if self.is_layer() { self.writers().mapped } else { writers::mapped_inodes() })?
                 .run(root, Known::Cached(walked.or(cache.as_ref().map(|cache| &cache.root))))
         };
         let Some(hints) = past
-            .filter(|_| discard.is_empty() && !self.is_repository())
+            .filter(|_| discard.is_empty() && self.raises_events())
             .and_then(|sandbox| Hints::ask(sandbox, self, root))
         else {
             return walk();
@@ -153,9 +175,11 @@ pub struct Scans(pub Vec<(Tracked, Scan)>);
 impl Scans {
     pub fn take(sandbox: &Sandbox, draft: &Draft, discard: &[TreePath], writer: &Writer) -> Result<Self> {
         let past = writer.is_store_whole().then_some(sandbox);
+        let earlier = earlier_states(sandbox)?;
         let terms = ScanSettings {
             discard,
             recheck: &draft.recheck,
+            earlier: earlier.as_ref(),
             ..ScanSettings::new(&sandbox.engine, past, writer)
         };
         let terms = match draft.cause {
@@ -165,14 +189,20 @@ impl Scans {
         Self::run(&sandbox.name, &*sandbox.current()?.backend, terms)
     }
 
-    /// Scans the directories of a sandbox that does not exist yet.
+    /// Scans the directories of a sandbox that does not exist yet. `state` is the one that a fork starts from.
     pub fn first(
         engine: &Engine,
         name: &SandboxName,
         backend: &dyn Backend,
+        state: Option<&State>,
         writer: &Writer,
     ) -> Result<Self> {
-        Self::run(name, backend, ScanSettings::new(engine, None, writer))
+        let earlier = state.map(|state| [state; 2].map(Arc::clone));
+        Self::run(
+            name,
+            backend,
+            ScanSettings { earlier: earlier.as_ref(), ..ScanSettings::new(engine, None, writer) },
+        )
     }
 
     fn run(name: &SandboxName, backend: &dyn Backend, terms: ScanSettings) -> Result<Self> {
@@ -292,8 +322,22 @@ pub fn look(sandbox: &Sandbox, folder: &Tracked) -> Result<FolderView> {
 
 fn look_with(sandbox: &Sandbox, folder: &Tracked, recheck: &Recheck) -> Result<FolderView> {
     let mut unsaved = Unsaved::default();
-    let terms = ScanSettings { recheck, ..ScanSettings::new(&sandbox.engine, Some(sandbox), &unsaved) };
+    let earlier = earlier_states(sandbox)?;
+    let terms = ScanSettings {
+        recheck,
+        earlier: earlier.as_ref(),
+        ..ScanSettings::new(&sandbox.engine, Some(sandbox), &unsaved)
+    };
     let (scan, root) = folder.scan(&sandbox.name, terms.to_go_back())?;
     (*unsaved.files.get_mut(), unsaved.root) = (scan.notes.read.into_iter().collect(), root);
-    Ok(FolderView::new(&sandbox.engine.store, folder.index, scan.snapshot, Arc::new(unsaved)))
+    let view = FolderView::new(&sandbox.engine.store, folder.index, scan.snapshot, Arc::new(unsaved));
+    folder.shown(view, u64::MAX)
+}
+
+fn earlier_states(sandbox: &Sandbox) -> Result<Option<[State; 2]>> {
+    sandbox
+        .backend
+        .container()
+        .map(|_| Ok([sandbox.state(sandbox.head_number()?)?, sandbox.newest_state()?]))
+        .transpose()
 }

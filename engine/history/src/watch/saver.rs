@@ -110,8 +110,10 @@ impl<F: Fn() -> u64> Saver<F> {
             return Ok(());
         }
         let is_walk = draft.recheck == Recheck::Everything;
+        // Writes to a container's layer are saved with its steps, unless everything is to be watched.
+        let skipped = usize::from(wanted == Watched::Mounts && sandbox.backend.container().is_some());
         let may_differ = self.service.with_directories(|all| {
-            all.iter().any(|one| one.is_unsaved() || (is_walk && one.is_watched()))
+            all.iter().skip(skipped).any(|one| one.is_unsaved() || (is_walk && one.is_watched()))
         })?;
         let is_written = wanted == Watched::Everything && (self.disk_writes)() > 0;
         // A capture of processes always makes a checkpoint, so first make sure that something has changed.

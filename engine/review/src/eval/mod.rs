@@ -12,8 +12,8 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use belay_agents::known::{Agent, Profile};
-use belay_backends::machine::runner::unpack_in_machine;
 use belay_backends::program::Exec;
+use belay_backends::supervised::programs;
 use belay_backends::tar_stream::through_pipe;
 use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::path::TreePath;
@@ -107,7 +107,7 @@ pub fn evaluate(
 fn prepare<'a>(engine: &Engine, task: &'a Task, contestant: &Contestant) -> Result<Start<'a>> {
     let throwaway = ThrowawaySettings::new(task.setup.policy.clone()).freezing_agents();
     let machine = match &contestant.from {
-        Some((sandbox, _)) if !sandbox.capabilities().isolates_programs => {
+        Some((sandbox, _)) if !sandbox.capabilities().saves_system_files => {
             let message = format!(
                 "{} is a folder, in which no network policy can be enforced and no verifier hidden",
                 sandbox.name()
@@ -160,7 +160,7 @@ fn install_starter(machine: &Sandbox) -> std::io::Result<()> {
         let mut header = header(tar::EntryType::Regular, 0o755, GUEST.len() as u64);
         tar::Builder::new(pipe).append_data(&mut header, &STARTER[1..], GUEST)
     };
-    through_pipe(pack, |archive| unpack_in_machine(machine, archive, &TreePath::machine_root()))
+    through_pipe(pack, |archive| programs::unpack(machine, archive, &TreePath::machine_root()))
 }
 
 fn set_up(machine: &Sandbox, task: &Task) -> Result<()> {

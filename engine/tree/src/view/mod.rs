@@ -1,5 +1,6 @@
 //! A folder's snapshot as a [`Tree`].
 
+pub mod layer;
 pub mod unsaved;
 
 use std::sync::Arc;
@@ -23,6 +24,8 @@ pub struct FolderView {
     directory: usize,
     pub snapshot: Snapshot,
     pub unsaved: Arc<Unsaved>,
+    /// For a container's layer: the parts that `snapshot` is merged from.
+    pub layer: Option<Arc<layer::Layer>>,
     /// A cache of directory listings, since lookups of many paths pass through the same few directories.
     listings: Mutex<LruCache<Hash, Arc<Vec<Entry>>>>,
 }
@@ -39,6 +42,7 @@ impl FolderView {
             directory,
             snapshot,
             unsaved,
+            layer: None,
             listings: Mutex::new(LruCache::new(CACHED_LISTINGS)),
         }
     }
@@ -56,6 +60,11 @@ impl FolderView {
             has_rights: self.snapshot.has_rights,
             left_out: Vec::new(),
         })
+    }
+
+    /// The index of this directory among those of its sandbox.
+    pub fn index(&self) -> usize {
+        self.directory
     }
 
     pub fn store(&self) -> &Store {
@@ -174,7 +183,8 @@ fn node(directory: usize, entry: &Entry) -> Node {
         Body::File { size, .. } => (FileKind::File, *size, None),
         Body::Dir { .. } => (FileKind::Dir, 0, None),
         Body::Symlink(target) => (FileKind::Symlink, target.len() as u64, None),
-        Body::Fifo => (FileKind::Other, 0, None),
+        Body::Fifo | Body::Whiteout => (FileKind::Other, 0, None),
+        Body::Unread { size } => (FileKind::Other, *size, None),
         Body::LeftOut(reason) => (FileKind::Other, 0, Some(*reason)),
     };
     let meta = &entry.meta;

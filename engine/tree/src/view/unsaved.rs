@@ -30,6 +30,8 @@ pub struct Unsaved {
 #[derive(Clone)]
 pub enum Source {
     Live(TreePath),
+    /// A live file below another directory than the view's own.
+    Below(Arc<OwnedFd>, TreePath),
     /// A copy of a database, taken while nothing changed it, or the result of merging a database.
     Copy(Arc<File>),
     Bytes(Arc<[u8]>),
@@ -64,15 +66,17 @@ impl Unsaved {
     /// Returns the bytes of an unsaved file. `None` means that the file must be read from the store.
     pub fn chunks(&self, content: Content, size: u64) -> Result<Option<Chunks<'static>>> {
         let source = self.files.lock().get(&content).cloned();
+        let live = |root: &OwnedFd, path: TreePath| {
+            handles::open_below(root, &path.parent().unwrap_or_default())
+                .and_then(|parent| handles::open_file(parent, path.name()))
+                .map(|file| Some(read_chunks(Arc::new(file), size)))
+                .doing(format_args!("read {path}"))
+        };
         match (source, &self.root) {
             (Some(Source::Bytes(bytes)), _) => Ok(Some(Box::new(std::iter::once(Ok(bytes.to_vec()))))),
             (Some(Source::Copy(file)), _) => Ok(Some(read_chunks(file, size))),
-            (Some(Source::Live(path)), Some(root)) => {
-                handles::open_below(root, &path.parent().unwrap_or_default())
-                    .and_then(|parent| handles::open_file(parent, path.name()))
-                    .map(|file| Some(read_chunks(Arc::new(file), size)))
-                    .doing(format_args!("read {path}"))
-            }
+            (Some(Source::Live(path)), Some(root)) => live(root, path),
+            (Some(Source::Below(root, path)), _) => live(&root, path),
             _ => Ok(None),
         }
     }

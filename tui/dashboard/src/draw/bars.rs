@@ -115,6 +115,24 @@ fn hints(app: &App, width: usize) -> Row {
         (Pane::Terminal, _) => &[TerminalCheckpoint, TerminalUndo, ScrollBack],
         _ if app.needle.is_some() => &[Next, Back],
         _ if app.remedy().is_some() => &[Allow, NextTab, Search, Back],
+        (Pane::Sandboxes | Pane::Timeline, _)
+            if app.sandbox().is_some_and(|own| own.backend.container().is_some()) =>
+        {
+            &[
+                Open,
+                Checkpoint,
+                Rewind,
+                Undo,
+                Redo,
+                Action::Apply,
+                WhatsNew,
+                NextTab,
+                Terminal,
+                Check,
+                Bisect,
+                Filter,
+            ]
+        }
         (Pane::Sandboxes | Pane::Timeline, _) => &[
             Open, Checkpoint, Rewind, Undo, Redo, WhatsNew, NextTab, Terminal, Check, Bisect, Filter, Mark,
             Search,

@@ -60,7 +60,7 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
     let Some((history, entry)) = app.entry() else { return };
     canvas.rows(areas.heading, [heading(app, areas.heading.width.into())]);
 
-    let saves_only_files = app.selected().is_some_and(|listed| !listed.info.capabilities.saves_processes);
+    let saves_only_files = app.selected().is_some_and(|listed| !listed.info.capabilities.lists_processes);
     match (app.tab, &app.current.changes, &app.current.spans) {
         (Tab::Output, ..) => output::draw(canvas, areas),
         (Tab::Processes, ..) if app.is_on_now() => match &app.current.processes {

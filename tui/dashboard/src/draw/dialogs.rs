@@ -1,5 +1,6 @@
 //! Draws the dialogs that open over the panes.
 
+use belay_engine::real_home::HomePlan;
 use std::path::Path;
 
 use belay_engine::comments::Lines;
@@ -21,6 +22,7 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
     match &app.dialog {
         None | Some(Dialog::Ask(Question::Search, _)) => {}
         Some(Dialog::Confirm(confirming)) => super::confirm::draw(canvas, areas, confirming),
+        Some(Dialog::ApplyHome(_, plan)) => apply_home(canvas, body, plan),
         Some(Dialog::Versions(versions)) => history(canvas, body, versions),
         Some(Dialog::Ask(Question::ForkName(sandbox, from), name)) => {
             let place = match app
@@ -29,6 +31,9 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
                 .find(|listed| listed.sandbox.is(sandbox))
                 .and_then(|listed| listed.info.path.as_ref())
             {
+                Some(_) if sandbox.backend.container().is_some() => {
+                    "It has its own copy of the project and of the home, and no processes.".to_owned()
+                }
                 Some(root) => format!(
                     "Its files go to {}.",
                     Path::new(root).with_file_name(name.value().trim()).display()
@@ -97,6 +102,7 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
                 }
                 Question::Reword(_) => ("Edit the comment (empty text removes it)", "", "save"),
                 Question::FolderName => ("Track this folder", "name ", "track"),
+                Question::ContainerName => ("Create a container for this folder", "name ", "create"),
                 Question::MachineName => ("Create a machine", "name ", "create"),
                 _ => ("Take a checkpoint", "label ", "save"),
             };
@@ -135,6 +141,34 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas) {
             }
         }
     }
+}
+
+fn apply_home(canvas: &mut Canvas, body: Rect, plan: &HomePlan) {
+    let (palette, title) = (canvas.palette, format!("Apply {} to the real home", plan.sandbox));
+    let tick = Row::plain(if plan.request.overwrite { "[x] " } else { "[ ] " })
+        .and("overwrite the real files that have changed", palette[Role::Warning])
+        .and("  tab", palette[Role::Accent])
+        .and(" tick", palette[Role::Dim]);
+    // The choice comes first, so that it stays in view however long the plan is.
+    let mut rows = if plan.conflicts.is_empty() { Vec::new() } else { vec![tick, Row::new()] };
+    rows.extend(belay_view::real_home::of_plan(plan, palette));
+    if !plan.is_empty() {
+        rows.extend([
+            Row::new(),
+            Row::of(
+                "The real files are saved first. This is a step, so undo takes it back.",
+                palette[Role::Dim],
+            ),
+        ]);
+    }
+    form(
+        canvas,
+        body,
+        &title,
+        rows,
+        None,
+        if plan.is_empty() || plan.obstacle().is_some() { "" } else { "apply" },
+    );
 }
 
 fn history(canvas: &mut Canvas, body: Rect, versions: &Versions) {

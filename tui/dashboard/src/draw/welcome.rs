@@ -10,7 +10,7 @@ use crate::state::{Cursor, FIRST_STEPS};
 
 pub(super) fn draw(canvas: &mut Canvas, body: Rect) {
     let (app, palette) = (canvas.app, canvas.palette);
-    let area = body.centered(Constraint::Max(76), Constraint::Max(9));
+    let area = body.centered(Constraint::Max(76), Constraint::Max(10));
     let intro = [
         Row::of("Undo for AI coding agents", palette[Role::Accent]),
         Row::new(),
@@ -27,6 +27,7 @@ pub(super) fn draw(canvas: &mut Canvas, body: Rect) {
             Action::TrackFolder => {
                 app.setup.directory.as_ref().map(|path| path.display().to_string()).unwrap_or_default()
             }
+            Action::CreateContainer => "isolated, with your tools and a home that rewinds".to_owned(),
             Action::CreateMachine => "disk, memory and processes, in a microVM".to_owned(),
             _ => "a small shop, with mistakes to undo".to_owned(),
         };

@@ -1,5 +1,7 @@
 //! Operations, which change something. One runs at a time, with its progress in the footer.
 
+use belay_backends::container::create::{ContainerOptions, create_container};
+use belay_engine::real_home;
 use std::sync::Arc;
 
 use belay_backends::machine::create::create_machine;
@@ -102,6 +104,27 @@ impl Operation {
                     .iter()
                     .for_each(|warning| reporter.notice(warning));
                 Done::Created(name)
+            }
+            Self::PreviewHome(sandbox, request) => {
+                let plan = real_home::plan(&reporting(&sandbox), &request)?;
+                Done::HomePlanned(sandbox, Box::new(plan))
+            }
+            Self::ApplyHome(sandbox, shown) => {
+                match real_home::apply(&reporting(&sandbox), &shown.request, Some(&shown)) {
+                    Err(error) if error.kind() == ErrorKind::PlanChanged => {
+                        reporter.notice(&error.to_string());
+                        Self::PreviewHome(sandbox, shown.request).run(&engine, reporter, send)?
+                    }
+                    done => {
+                        let done = done?;
+                        belay_view::real_home::shortfall(&done).iter().for_each(|text| reporter.notice(text));
+                        Done::Moved(belay_view::real_home::summary(&done))
+                    }
+                }
+            }
+            Self::CreateContainer(name, project) => {
+                create_container(&engine, &name, &ContainerOptions::new(&project))
+                    .map(|_| Done::Created(name))?
             }
             Self::CreateMachine(name) => {
                 create_machine(&engine, &name, &MachineOptions::default()).map(|_| Done::Created(name))?

@@ -2,6 +2,8 @@
 
 use belay_base::quoting::quote;
 use belay_catalog::checkpoints::Cause;
+use belay_engine::real_home::HomeRequest;
+use belay_history::sandbox::Sandbox;
 use belay_history::sandbox::SandboxState;
 use belay_tracing::Status;
 use belay_undo::request::{Goal, Request};
@@ -107,6 +109,8 @@ impl App {
         let ask = |question, text: &str| Some(Dialog::Ask(question, text.into()));
         match (action, self.sandbox().cloned(), target) {
             (Action::TrackFolder, ..) => self.dialog = self.setup.directory.as_deref().map(Dialog::track),
+            (Action::CreateContainer, ..) => self.dialog = ask(Question::ContainerName, ""),
+            (Action::Apply, Some(sandbox), _) => self.preview_home(sandbox),
             (Action::CreateMachine, ..) => self.dialog = ask(Question::MachineName, ""),
             (Action::RunDemo, ..) => self.exit(Exit::Demo),
             (Action::Restore, ..) => self.restore_selected(),
@@ -168,6 +172,16 @@ impl App {
         }
     }
 
+    /// Previews an apply of the file that the cursor is on, or from the timeline of the whole home.
+    fn preview_home(&mut self, sandbox: Sandbox) {
+        let selected = self
+            .selected_change()
+            .filter(|_| matches!(self.focus, Pane::Detail | Pane::Diff) && self.tab == Tab::Files);
+        let paths =
+            selected.iter().flat_map(|file| file.old_path.iter().chain([&file.path])).cloned().collect();
+        self.operate(Operation::PreviewHome(sandbox, HomeRequest { paths, overwrite: false }));
+    }
+
     pub(super) fn operate(&mut self, operation: Operation) {
         if let Some(busy) = &self.busy {
             return self.warn(format!("still {}; try again when that is done", busy.activity));
@@ -215,8 +229,7 @@ impl App {
     }
 
     pub(super) fn select_head(&mut self) {
-        self.current.cursor.at =
-            self.history().and_then(|history| history.position_of(history.head)).unwrap_or(0);
+        self.current.cursor.at = self.history().and_then(|history| history.position_of_head()).unwrap_or(0);
     }
 
     /// Selects the span of the selected timeline row. For a guard checkpoint, selects the span of its rewind.

@@ -268,6 +268,10 @@ impl App {
                 self.notice = warning;
                 return self.dialog = Some(Dialog::Confirm(Confirming::new(sandbox, *request, refusal)));
             }
+            Ok(Done::HomePlanned(sandbox, plan)) => {
+                self.notice = warning;
+                return self.dialog = Some(Dialog::ApplyHome(sandbox, plan));
+            }
             Ok(Done::Checked(probe)) if probe.result != Health::Good => {
                 return self.warn(Self::describe_probe(&probe));
             }

@@ -1,5 +1,6 @@
 //! Dialogs, which open over the panes and receive the keys.
 
+use belay_engine::real_home::HomePlan;
 use std::path::Path;
 
 use belay_base::error::Error;
@@ -20,6 +21,8 @@ const MAX_PASTE: usize = 1000;
 pub(crate) enum Dialog {
     Confirm(Box<Confirming>),
     Versions(Versions),
+    /// The preview of an apply to the real home.
+    ApplyHome(Sandbox, Box<HomePlan>),
     Ask(Question, Input),
     Pick(Picker),
     /// The list of keys, with the number of rows that it is scrolled by.
@@ -34,6 +37,7 @@ pub(crate) enum Question {
     Relabel(Sandbox, CheckpointNumber),
     ForkName(Sandbox, CheckpointId),
     FolderName,
+    ContainerName,
     MachineName,
     /// A new comment on these lines, whose first few are given.
     Comment(Lines, Vec<String>),
@@ -51,7 +55,7 @@ impl Dialog {
             Self::Confirm(confirming) => Some(&mut confirming.note),
             Self::Ask(_, input) => Some(input),
             Self::Pick(picker) => Some(&mut picker.query),
-            Self::Help(_) | Self::Failure(_) | Self::Versions(_) => None,
+            Self::Help(_) | Self::Failure(_) | Self::Versions(_) | Self::ApplyHome(..) => None,
         }
     }
 
@@ -100,6 +104,11 @@ impl App {
                 self.warn(format!("still {}; confirm when that is done", busy.activity))
             }
             (Dialog::Confirm(confirming), KeyCode::Enter) if !confirming.can_confirm() => {}
+            (Dialog::ApplyHome(_, plan), KeyCode::Tab | KeyCode::BackTab | KeyCode::Char(' ')) => {
+                plan.request.overwrite ^= !plan.conflicts.is_empty()
+            }
+            (Dialog::ApplyHome(_, plan), KeyCode::Enter) if plan.is_empty() => return,
+            (Dialog::ApplyHome(_, plan), KeyCode::Enter) if plan.obstacle().is_some() => {}
             (_, KeyCode::Enter) => return self.confirm(dialog),
             (Dialog::Confirm(confirming), _) => confirming.press(key),
             (Dialog::Pick(picker), _) => picker.press(key),
@@ -123,6 +132,10 @@ impl App {
             Dialog::Ask(Question::ForkName(sandbox, from), name) => {
                 name.value().trim().parse().map(|name| Operation::Fork(sandbox, from.number(), name))
             }
+            Dialog::ApplyHome(sandbox, plan) => Ok(Operation::ApplyHome(sandbox, plan)),
+            Dialog::Ask(Question::ContainerName, name) => name.value().trim().parse().map(|name| {
+                Operation::CreateContainer(name, self.setup.directory.clone().unwrap_or_default())
+            }),
             Dialog::Ask(Question::MachineName, name) => {
                 name.value().trim().parse().map(Operation::CreateMachine)
             }

@@ -67,8 +67,8 @@ impl App {
         fn toggle<T: PartialEq>(slot: &mut Option<T>, value: T) {
             *slot = Some(value).filter(|value| slot.as_ref() != Some(value));
         }
-        let is_machine = self.sandbox().is_some_and(|sandbox| sandbox.capabilities().saves_system_files);
-        let root = if is_machine { TreePath::machine_root() } else { TreePath::default() };
+        let is_absolute = self.sandbox().is_some_and(|sandbox| sandbox.capabilities().isolates_programs);
+        let root = if is_absolute { TreePath::machine_root() } else { TreePath::default() };
         self.focus = Pane::Timeline;
         self.change_filter(|filter| {
             let mut toggle_path = |path: TreePath| {

@@ -78,7 +78,8 @@ use super::keys::{Action, Keymap};
 use super::layout::{Areas, Needs, SPLIT_FROM, inside};
 
 /// The actions that the welcome screen offers.
-pub(super) const FIRST_STEPS: [Action; 3] = [Action::TrackFolder, Action::CreateMachine, Action::RunDemo];
+pub(super) const FIRST_STEPS: [Action; 4] =
+    [Action::TrackFolder, Action::CreateContainer, Action::CreateMachine, Action::RunDemo];
 pub(super) const PALETTE_ROWS: u16 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

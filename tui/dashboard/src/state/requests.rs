@@ -1,5 +1,6 @@
 //! The work that the state asks for. [`jobs`](crate::jobs) carries it out.
 
+use belay_engine::real_home::{HomePlan, HomeRequest};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -84,6 +85,10 @@ pub(crate) enum Operation {
     Start(Sandbox),
     Stop(Sandbox),
     Track(SandboxName, PathBuf),
+    /// Plans an apply to the real home, for the user to confirm.
+    PreviewHome(Sandbox, HomeRequest),
+    ApplyHome(Sandbox, Box<HomePlan>),
+    CreateContainer(SandboxName, PathBuf),
     CreateMachine(SandboxName),
 }
 
@@ -106,6 +111,7 @@ pub(crate) enum Done {
     Created(SandboxName),
     /// The request needs a look from the user. The error is why it was not applied, if it was tried.
     NeedsConsent(Sandbox, Box<Request>, Option<Error>),
+    HomePlanned(Sandbox, Box<HomePlan>),
     Checked(Probe),
     Bisected(Box<Bisection>),
 }
@@ -151,7 +157,9 @@ impl Operation {
             Self::Fork(..) => "forking",
             Self::Start(_) => "starting",
             Self::Stop(_) => "stopping",
-            Self::Track(..) | Self::CreateMachine(_) => "creating",
+            Self::PreviewHome(..) => "comparing",
+            Self::ApplyHome(..) => "applying",
+            Self::Track(..) | Self::CreateContainer(..) | Self::CreateMachine(_) => "creating",
         }
     }
 }

@@ -21,7 +21,7 @@ impl App {
         self.listed().get(self.sandbox_cursor.at)
     }
 
-    pub(super) fn sandbox(&self) -> Option<&Sandbox> {
+    pub(crate) fn sandbox(&self) -> Option<&Sandbox> {
         self.selected().map(|listed| &listed.sandbox)
     }
 

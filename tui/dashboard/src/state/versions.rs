@@ -31,7 +31,7 @@ impl Versions {
 }
 
 impl App {
-    fn selected_change(&self) -> Option<&FileChange> {
+    pub(super) fn selected_change(&self) -> Option<&FileChange> {
         let tree = &self.shown_stream()?.tree;
         Some(&tree.diff.files[tree.nodes[tree.outline.selected()?].file?])
     }

@@ -1,5 +1,6 @@
 //! The commands for coding agents and recorded shells.
 
+use super::sandboxes::{HARDWARE_FLAGS, Sharing};
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -29,6 +30,11 @@ pub(in crate::cli) struct AgentRun {
     /// Run it in a machine that has the current directory at /work
     #[arg(long = "machine", conflicts_with = "folder")]
     pub(in crate::cli) in_machine: bool,
+    /// Run it in a container for the current directory: your own tools, isolated, with a home that rewinds
+    #[arg(long, conflicts_with_all = ["folder", "in_machine"], conflicts_with_all = HARDWARE_FLAGS)]
+    pub(in crate::cli) container: bool,
+    #[command(flatten)]
+    pub(in crate::cli) sharing: Sharing,
     /// Run it on the host in this directory, at native speed and without isolation
     #[arg(long, value_name = "PATH", conflicts_with_all = MACHINE_FLAGS)]
     pub(in crate::cli) folder: Option<PathBuf>,
@@ -90,7 +96,7 @@ pub(in crate::cli) enum McpCommand {
 
 #[derive(Args)]
 pub(in crate::cli) struct Serve {
-    /// Reach this sandbox alone [default: all machines, and the folder that holds the current directory]
+    /// Reach this sandbox alone [default: all machines and containers, and the folder that holds the current directory]
     #[arg(long, value_name = "NAME")]
     pub(in crate::cli) sandbox: Option<String>,
     /// Offer only the tools that change nothing

@@ -23,7 +23,7 @@ pub(super) use self::records::{
     TraceFormat,
 };
 pub(super) use self::sandboxes::{
-    Create, Demo, Driver, Exec, Filters, Fork, ImageCommand, Machine, Reach, SandboxCommand,
+    Apply, Create, Demo, Driver, Exec, Filters, Fork, ImageCommand, Machine, Reach, SandboxCommand, Sharing,
 };
 pub(super) use self::undo::{Conflicts, Reject, Restore, RewindFlags, StepCommand, Undo};
 
@@ -64,7 +64,7 @@ pub(super) enum Command {
         /// Take the kernel for such images from this Debian package, so that none is fetched
         #[arg(long, value_name = "FILE", requires = "image")]
         kernel: Option<PathBuf>,
-        /// Only install the AppArmor profile that lets belay isolate a folder's checks
+        /// Only install the AppArmor profile that lets belay make containers, and isolate a folder's checks
         #[arg(long, conflicts_with_all = ["packages", "image"])]
         apparmor: bool,
         #[command(flatten)]
@@ -83,9 +83,9 @@ pub(super) enum Command {
     /// List and remove images
     #[command(subcommand)]
     Image(ImageCommand),
-    /// Run a command between two checkpoints: in the machine, or on the host in the folder
+    /// Run a command between two checkpoints: in the machine or container, or on the host in the folder
     Exec(Exec),
-    /// Open a shell in a sandbox. In a machine it survives a rewind
+    /// Open a shell in a sandbox. It survives a rewind
     Shell {
         #[command(flatten)]
         sandbox: Named,
@@ -144,6 +144,9 @@ pub(super) enum Command {
     /// Make a new sandbox from a checkpoint. A machine's fork has its processes, and copies of its mounts
     #[command(override_usage = "belay fork [OPTIONS] [NAME] <NEW>")]
     Fork(Fork),
+    /// Copy changes from a container's home to the real one, as a step that can be undone
+    #[command(override_usage = "belay apply [OPTIONS] [NAME] [PATH]...")]
+    Apply(Apply),
     /// Show the files, packages and processes that differ
     #[command(override_usage = "belay diff [OPTIONS] [NAME] [FROM] [TO] [-- <PATH>...]")]
     Diff(Diff),

@@ -11,6 +11,10 @@ use crate::config::parse_size;
 pub(super) const MACHINE_FLAGS: [&str; 9] =
     ["image", "mount", "packages", "memory", "cpus", "disk", "driver", "allow", "publish"];
 
+/// The flags for which a container has no use.
+pub(super) const HARDWARE_FLAGS: [&str; 7] =
+    ["image", "mount", "packages", "memory", "cpus", "disk", "driver"];
+
 #[derive(Args)]
 pub(in crate::cli) struct Demo {
     /// Use a folder, which needs nothing installed
@@ -25,15 +29,15 @@ pub(in crate::cli) struct Demo {
 
 #[derive(Subcommand)]
 pub(in crate::cli) enum SandboxCommand {
-    /// Create a machine, or track a folder
+    /// Create a machine or a container, or track a folder
     Create(Box<Create>),
     /// List the sandboxes
     Ls,
     /// Describe one
     Show(Named),
-    /// Save a machine and stop it
+    /// Save a machine or a container, and stop it
     Stop(Named),
-    /// Resume a stopped machine with its processes
+    /// Resume a stopped machine with its processes, or start a container
     Start {
         #[command(flatten)]
         sandbox: Named,
@@ -48,10 +52,10 @@ pub(in crate::cli) enum SandboxCommand {
         #[command(flatten)]
         consent: Consent,
     },
-    /// Let a machine reach a host, from now on
+    /// Let a machine or a container reach a host, from now on
     #[command(override_usage = "belay sandbox allow [OPTIONS] [NAME] <HOST>")]
     Allow(Reach),
-    /// Stop a machine from reaching a host, and reset its connections there
+    /// Stop one from reaching a host, and reset its connections there
     #[command(override_usage = "belay sandbox deny [OPTIONS] [NAME] <HOST>")]
     Deny(Reach),
     /// Show or change how long its checkpoints are kept
@@ -99,7 +103,7 @@ pub(in crate::cli) struct Fork {
 }
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("files").args(["folder", "mount"])))]
+#[command(group(ArgGroup::new("files").args(["folder", "container", "mount"])))]
 #[command(group(ArgGroup::new("patterns").args(["exclude", "include"]).multiple(true).requires("files")))]
 pub(in crate::cli) struct Create {
     /// Letters, digits, dots, dashes and underscores
@@ -107,10 +111,43 @@ pub(in crate::cli) struct Create {
     /// Track this host directory instead of making a machine
     #[arg(long, value_name = "PATH", conflicts_with_all = MACHINE_FLAGS)]
     pub(in crate::cli) folder: Option<PathBuf>,
+    /// Make a container for this project: your own tools, isolated, with a home that rewinds
+    #[arg(long, value_name = "PATH", conflicts_with_all = HARDWARE_FLAGS)]
+    pub(in crate::cli) container: Option<PathBuf>,
+    #[command(flatten)]
+    pub(in crate::cli) sharing: Sharing,
     #[command(flatten)]
     pub(in crate::cli) filters: Filters,
     #[command(flatten)]
     pub(in crate::cli) machine: Machine,
+}
+
+#[derive(Args, Default, PartialEq)]
+pub(in crate::cli) struct Sharing {
+    /// Let a container see a path live, even a hidden one. A writable directory is saved like the project
+    #[arg(long, value_name = "PATH[:ro]", requires = "container")]
+    pub(in crate::cli) share: Vec<OsString>,
+    /// Hide a path from a container
+    #[arg(long, value_name = "PATH", requires = "container")]
+    pub(in crate::cli) hide: Vec<PathBuf>,
+    /// Give a container the GPU's devices
+    #[arg(long, requires = "container")]
+    pub(in crate::cli) gpu: bool,
+}
+
+#[derive(Args)]
+pub(in crate::cli) struct Apply {
+    /// The files or directories to apply [default: all changes but those in caches]
+    #[arg(value_name = "PATH")]
+    pub(in crate::cli) operands: Vec<OsString>,
+    /// Show what would change, and change nothing
+    #[arg(long)]
+    pub(in crate::cli) dry_run: bool,
+    /// Replace real files even if they have changed since
+    #[arg(long)]
+    pub(in crate::cli) overwrite: bool,
+    #[command(flatten)]
+    pub(in crate::cli) consent: Consent,
 }
 
 #[derive(Args)]
@@ -134,7 +171,7 @@ pub(in crate::cli) struct Machine {
     /// Let it reach a name, *.domain, address, range or `public`; or @apt, @pip, @npm or @cargo
     #[arg(long, value_name = "HOST[:PORT]")]
     pub(in crate::cli) allow: Vec<String>,
-    /// Make a port of the machine reachable on the host's loopback
+    /// Make a port of the sandbox reachable on the host's loopback
     #[arg(long, value_name = "HOSTPORT:PORT")]
     pub(in crate::cli) publish: Vec<String>,
     /// Add a Debian package to the default image
@@ -171,7 +208,7 @@ pub(in crate::cli) struct Exec {
     /// Leave it running in the background, with no input or output
     #[arg(long)]
     pub(in crate::cli) detach: bool,
-    /// Where to run it [default: the image's working directory, or the root of a folder]
+    /// Where to run it [default: the image's working directory, or the project's root]
     #[arg(long, value_name = "DIR")]
     pub(in crate::cli) workdir: Option<PathBuf>,
     /// In a machine, run it as this user [default: the image's own]

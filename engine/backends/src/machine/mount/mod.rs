@@ -1,7 +1,7 @@
 //! Mounts: live host folders in a machine, served as FUSE over the channel and saved by the folder code.
 //!
 //! The [`server`] keeps a [`share`] for each mount. A share answers [`requests`] through [`nodes`], which stand for
-//! paths, and [`confined`], which keeps those paths inside the folder. Readers see mounts through the [`tree`].
+//! paths, and [`confined`], which keeps those paths inside the folder. Readers see mounts in a [`MachineTree`].
 
 mod abi;
 mod confined;
@@ -15,7 +15,6 @@ mod server;
 mod share;
 #[cfg(test)]
 mod tests;
-mod tree;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -31,7 +30,8 @@ use bstr::ByteSlice;
 pub use persist::Loaded;
 use serde::{Deserialize, Serialize};
 pub use server::{Hold, Server};
-pub use tree::MachineTree;
+/// A machine's files as its programs see them.
+pub type MachineTree = belay_tree::mounted::MountedTree<belay_image::ext4::Ext4>;
 
 /// The kernel's top-level directories, which a mount may not use on the host or in the guest.
 const RESERVED: [&str; 3] = ["proc", "sys", "dev"];

@@ -223,6 +223,16 @@ impl History {
         })
     }
 
+    /// The row of the latest change: that of head, or of a later step that changed only files outside the sandbox.
+    pub(super) fn position_of_head(&self) -> Option<usize> {
+        let is_later =
+            |step: &Step| step.before == self.head && step.after == Some(self.head) && step.outside.is_some();
+        self.entries
+            .iter()
+            .position(|entry| self.command(entry).is_some_and(is_later))
+            .or_else(|| self.position_of(self.head))
+    }
+
     /// Returns the two states to compare to see what a row changed.
     pub(crate) fn pair(&self, entry: &Entry) -> Option<Pair> {
         match (entry.kind, self.command(entry)) {

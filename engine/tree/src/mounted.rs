@@ -1,47 +1,45 @@
-//! A machine's files as its programs see them: the disk, with each mount in its place.
+//! A machine's or a container's files as its programs see them: a base, with each host directory in its place.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use crate::files::{Chunks, FileKind, Handle, Node, Tree};
+use crate::view::FolderView;
 use belay_base::error::Result;
 use belay_base::path::TreePath;
-use belay_image::ext4::Ext4;
 use belay_store::Hash;
-use belay_tree::files::{Chunks, FileKind, Handle, Node, Tree};
-use belay_tree::view::FolderView;
 use bstr::{BStr, BString};
 
-pub struct MachineTree {
-    pub disk: Ext4,
-    /// Each mount's guest path and files. The index in this list is the one in [`Handle::Saved`].
+pub struct MountedTree<Base> {
+    /// A machine's disk, or a container's layer.
+    pub base: Arc<Base>,
+    /// Each mount's guest path and files.
     pub mounts: Vec<(TreePath, Arc<FolderView>)>,
 }
 
-impl MachineTree {
-    /// The node at `path`, given the disk's node there. A directory above a mount exists even if the disk lacks it.
-    fn at(&self, path: TreePath, on_disk: Option<Node>) -> Result<Option<Node>> {
+impl<Base: Tree> MountedTree<Base> {
+    /// The node at `path`, given the base's node there. A directory above a mount exists even if the base lacks it.
+    fn at(&self, path: TreePath, in_base: Option<Node>) -> Result<Option<Node>> {
         match self.mounts.iter().find(|(point, _)| point.starts_with(&path)) {
             Some((point, view)) if *point == path => view.root().map(Some),
             Some(_) => {
-                let below = on_disk.filter(|node| node.kind == FileKind::Dir);
-                let plain = below.clone().map_or_else(|| self.disk.root(), Ok)?;
+                let below = in_base.filter(|node| node.kind == FileKind::Dir);
+                let plain = below.clone().map_or_else(|| self.base.root(), Ok)?;
                 Ok(Some(Node { handle: Handle::AboveMount(Box::new((path, below))), ..plain }))
             }
-            None => Ok(on_disk),
+            None => Ok(in_base),
         }
     }
 
     fn owner(&self, node: &Node) -> &dyn Tree {
-        match &node.handle {
-            Handle::Saved(index, _) => &*self.mounts[*index].1,
-            _ => &self.disk,
-        }
+        let is_owner = |(_, view): &&(TreePath, Arc<FolderView>)| matches!(node.handle, Handle::Saved(index, _) if index == view.index());
+        self.mounts.iter().find(is_owner).map_or(&*self.base as &dyn Tree, |(_, view)| &**view)
     }
 }
 
-impl Tree for MachineTree {
+impl<Base: Tree> Tree for MountedTree<Base> {
     fn root(&self) -> Result<Node> {
-        let root = self.disk.root()?;
+        let root = self.base.root()?;
         Ok(self.at(TreePath::machine_root(), Some(root.clone()))?.unwrap_or(root))
     }
 
@@ -50,7 +48,7 @@ impl Tree for MachineTree {
             return self.owner(directory).list(directory);
         };
         let (path, below) = &**above;
-        let mut entries = below.as_ref().map_or_else(|| Ok(Vec::new()), |below| self.disk.list(below))?;
+        let mut entries = below.as_ref().map_or_else(|| Ok(Vec::new()), |below| self.base.list(below))?;
         let points = self.mounts.iter().map(|(point, _)| point).filter(|point| point.starts_with(path));
         let leading: BTreeSet<&BStr> =
             points.filter_map(|point| point.parts().nth(path.parts().count())).collect();
@@ -67,7 +65,7 @@ impl Tree for MachineTree {
             return self.owner(directory).child(directory, name);
         };
         let (path, below) = &**above;
-        self.at(path.join(name), below.as_ref().map_or(Ok(None), |below| self.disk.child(below, name))?)
+        self.at(path.join(name), below.as_ref().map_or(Ok(None), |below| self.base.child(below, name))?)
     }
 
     fn chunks(&self, node: &Node) -> Result<Chunks<'_>> {

@@ -1,0 +1,199 @@
+//! Finds the changes in a container's home that the real home does not have yet.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::path::{TreePath, path_bytes};
+use belay_history::sandbox::{Container, Sandbox};
+use belay_history::view::Moment;
+use belay_tree::changes::is_cache;
+use belay_tree::snapshot::{Body, Entry, FileTime};
+use belay_tree::view::FolderView;
+use belay_tree::view::layer::{UNLISTED, find, is_transparent};
+use belay_undo::history::StepStatuses;
+use belay_undo::request::Kept;
+
+/// A file or a whole directory that the container has otherwise than the real home had it.
+pub(super) struct Pending {
+    /// Relative to the home.
+    pub path: TreePath,
+    /// What the container has. `None` for a deletion.
+    pub wanted: Option<Entry>,
+    /// What the real home may have without a conflict: what the container changed, and what was last applied.
+    pub expected: Vec<Option<Entry>>,
+}
+
+pub(super) struct Search<'a> {
+    container: &'a dyn Container,
+    /// The container's layer, merged with the real files that lay under it.
+    pub view: Arc<FolderView>,
+    /// What earlier applies have written, oldest first: their paths, and a snapshot of `/` that holds those.
+    applied: Vec<(Vec<TreePath>, FolderView)>,
+    hidden: Vec<TreePath>,
+    /// The paths that the user has named, relative to the home. Empty for all.
+    chosen: Vec<TreePath>,
+    pub pending: Vec<Pending>,
+    pub kept: Vec<Kept>,
+}
+
+/// One path in the layer, in the merged view, and in the real home when the layer covered it.
+#[derive(Clone, Copy)]
+struct Versions<'a> {
+    raw: Option<&'a Entry>,
+    wanted: Option<&'a Entry>,
+    real: Option<&'a Entry>,
+}
+
+/// A path in the real home, relative to `/`.
+pub(super) fn on_host(container: &dyn Container, path: &TreePath) -> TreePath {
+    TreePath::default().resolve(path_bytes(container.real_home())).unwrap_or_default().below(path)
+}
+
+impl<'a> Search<'a> {
+    /// Searches the container as it is at `at`, at and below `paths`. Without paths, caches are skipped.
+    pub(super) fn run(sandbox: &'a Sandbox, at: Moment, paths: &[TreePath]) -> Result<Self> {
+        let other_kind = || {
+            Error::usage(format!(
+                "{} is a {}, and has no home of its own to apply",
+                sandbox.name,
+                sandbox.kind()
+            ))
+            .with_hint("this is for containers")
+        };
+        let container = sandbox.backend.container().ok_or_else(other_kind)?;
+        let in_home = |path: &TreePath| match (
+            sandbox.shared_folders().iter().any(|own| path.starts_with(&own.place)),
+            path.strip_prefix(container.home()),
+        ) {
+            (false, Some(below)) => Ok(below),
+            (true, _) => Err(Error::new(
+                ErrorKind::UnknownPath,
+                format!("{path} is live, so the host has its changes already"),
+            )
+            .with_hint("give a path in the rest of the home")),
+            _ => Err(Error::new(ErrorKind::UnknownPath, format!("{path} is not in {}", container.home()))
+                .with_hint("`belay cp` copies any other path out")),
+        };
+        let (chosen, timeline, store) =
+            (paths.iter().map(in_home).collect::<Result<_>>()?, sandbox.timeline()?, &sandbox.engine.store);
+        let standing = StepStatuses::new(&timeline);
+        let applies = timeline
+            .steps
+            .iter()
+            .filter_map(|step| Some((step, step.outside.as_ref()?)))
+            .filter(|(step, _)| !standing.is_undone(step));
+        let applied = applies.filter_map(|(_, own)| {
+            Some(FolderView::of_outside(store, own.after?).map(|view| (own.paths.clone(), view)))
+        });
+        let view = Arc::clone(sandbox.view(at)?.folder(0));
+        let (applied, hidden) = (applied.collect::<Result<_>>()?, container.hidden_in_home());
+        let mut search = Self {
+            container,
+            view: Arc::clone(&view),
+            applied,
+            hidden,
+            chosen,
+            pending: Vec::new(),
+            kept: Vec::new(),
+        };
+        if let Some(layer) = &view.layer {
+            let [raw, wanted, real] = [&layer.raw.root, &view.snapshot.root, &layer.real]
+                .map(|root| view.entry_below(root, container.home()));
+            search.visit(
+                &TreePath::default(),
+                Versions { raw: raw?.as_ref(), wanted: wanted?.as_ref(), real: real?.as_ref() },
+                false,
+            )?;
+        }
+        Ok(search)
+    }
+
+    /// `is_covered` says that the layer has deleted or replaced a directory above `path`.
+    fn visit(
+        &mut self,
+        path: &TreePath,
+        Versions { raw, wanted, real }: Versions,
+        is_covered: bool,
+    ) -> Result<()> {
+        let is_chosen = if self.chosen.is_empty() {
+            !is_cache(path)
+        } else {
+            self.chosen.iter().any(|own| path.starts_with(own))
+        };
+        let leads_to_chosen = self.chosen.iter().any(|own| own.starts_with(path));
+        // The merged view does not show an agent's state, nor a directory that is there only for it.
+        let is_unseen = raw
+            .is_some_and(|raw| raw.left_out().is_some() || (wanted.is_none() && raw.body != Body::Whiteout));
+        if is_unseen || !(is_chosen || leads_to_chosen) {
+            return Ok(());
+        }
+        if self.hidden.contains(path) {
+            let is_written = wanted.is_some_and(|wanted| {
+                self.view.entries(&wanted.body).is_ok_and(|own| !own.is_empty()) || !wanted.is_dir()
+            });
+            self.kept.extend(is_written.then(|| {
+                Kept::new(self.container.home().below(path), "the real one is hidden from the container")
+            }));
+            return Ok(());
+        }
+        let on_disk = self.container.real_home().join(path.relative());
+        let is_directory = on_disk.symlink_metadata().is_ok_and(|own| own.is_dir());
+        let is_covered = is_covered || !raw.is_some_and(is_transparent);
+        let holds_hidden = self.hidden.iter().any(|own| {
+            own.starts_with(path)
+                && self.container.real_home().join(own.relative()).symlink_metadata().is_ok()
+        });
+        if !is_chosen || (is_directory && (!is_covered || holds_hidden)) {
+            let lists = [raw, wanted, real].map(|entry| self.view.entries_of(entry));
+            let [raw, wanted, real] = lists.map(|list| list.map(|own| own.to_vec()));
+            let (raw, wanted, real) = (raw?, wanted?, real?);
+            let deleted = real.iter().filter(|own| is_covered && own.name != UNLISTED);
+            for name in BTreeSet::from_iter(raw.iter().chain(deleted).map(|own| &own.name)) {
+                self.visit(
+                    &path.join(name),
+                    Versions { raw: find(&raw, name), wanted: find(&wanted, name), real: find(&real, name) },
+                    is_covered,
+                )?;
+            }
+            return Ok(());
+        }
+        let on_host = on_host(self.container, path);
+        let last = self.applied.iter().rfind(|(paths, _)| paths.iter().any(|own| on_host.starts_with(own)));
+        let expected = Vec::from_iter(
+            [real.cloned()].into_iter().chain(last.map(|(_, view)| view.entry(&on_host)).transpose()?),
+        );
+        if !is_like(&self.view, wanted, expected.last().and_then(Option::as_ref))? {
+            self.pending.push(Pending { path: path.clone(), wanted: wanted.cloned(), expected });
+        }
+        Ok(())
+    }
+}
+
+/// Whether `entry` has the contents and modes of `known`. Where that was not read, `entry` must be no newer than it.
+pub(super) fn is_like(view: &FolderView, entry: Option<&Entry>, known: Option<&Entry>) -> Result<bool> {
+    let (Some(entry), Some(known)) = (entry, known) else { return Ok(entry.is_none() && known.is_none()) };
+    if let Body::Unread { .. } = known.body {
+        return is_older(view, entry, known.meta.mtime);
+    }
+    if !entry.is_dir() || !known.is_dir() || entry.has_same_content(known) {
+        return Ok(entry.has_same_content(known) && entry.meta.mode == known.meta.mode);
+    }
+    let (entries, known) = (view.entries(&entry.body)?, view.entries(&known.body)?);
+    let unlisted = find(&known, UNLISTED.as_bytes());
+    for name in BTreeSet::from_iter(
+        entries.iter().chain(known.iter()).map(|own| &own.name).filter(|name| *name != UNLISTED),
+    ) {
+        if !is_like(view, find(&entries, name), find(&known, name).or(unlisted))? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn is_older(view: &FolderView, entry: &Entry, time: FileTime) -> Result<bool> {
+    let children = view.entries(&entry.body)?;
+    children.iter().try_fold(entry.meta.mtime <= time, |is_older_so_far, child| {
+        Ok(is_older_so_far && is_older(view, child, time)?)
+    })
+}
