@@ -17,15 +17,15 @@ fn the_demo_wrecks_a_real_shop_that_a_rewind_brings_back() {
 fn without_a_machine_the_demo_says_why_uses_a_container_and_starts_afresh_each_time() {
     let world = World::for_containers("");
     world.sh(
-        "mkdir ../bin; for tool in nsenter sh sed rm mkdir mktemp cat seq; do ln -s $(command -v $tool) ../bin; done",
+        "mkdir ~/bin; for tool in nsenter sh sed rm mkdir mktemp cat seq; do ln -s $(command -v $tool) ~/bin; done",
     );
-    let demo = || Outcome::of(world.belay(["demo", "--no-dashboard"]).env("PATH", world.path("bin")));
+    let demo = || Outcome::of(world.belay(["demo", "--no-dashboard"]).env("PATH", world.path("home/bin")));
     let first = demo();
     assert_has(
         &first.stderr,
         "the demo uses a container, since there is no machine: belay's own image needs mmdebstrap",
     );
-    assert_eq!(first.code, 0);
+    assert_eq!(first.code, 0, "{first:?}");
     let checkpoints = world.json("sandbox show demo")["checkpoints"].clone();
     world.run("rewind demo -y");
     assert_has(&world.run("cat demo .env"), "SHOP_SECRET");

@@ -222,7 +222,7 @@ impl World {
             command.args(
                 self.user.iter().flat_map(|user| [format!("--setuid={user}"), format!("--setgid={user}")]),
             );
-            command.arg(format!("--wd={}", directory.display())).arg(program);
+            command.arg(format!("--wdns={}", directory.display())).arg(program);
         }
         command.env_clear().envs(self.environment()).current_dir(directory).stdin(Stdio::null());
         if let Some(user) = self.user.filter(|_| self.namespaces.is_none()) {

@@ -2,6 +2,7 @@
 //!
 //! The arguments name the benchmarks to run, from [`ALL`]. With no arguments, all of them run.
 
+mod container;
 mod dashboard;
 mod folder;
 mod growth;
@@ -17,11 +18,12 @@ mod watch;
 
 use std::time::{Duration, Instant};
 
-const ALL: [(&str, fn()); 11] = [
+const ALL: [(&str, fn()); 12] = [
     ("machine", machine::run),
     ("growth", growth::run),
     ("sharing", sharing::run),
     ("folder", folder::run),
+    ("container", container::run),
     ("hook", hook::run),
     ("undo", undo::run),
     ("watch", watch::run),
