@@ -31,8 +31,11 @@ pub fn run_helper(
 ) -> Result<()> {
     // Read one value and do not wait for the end of the input, which stays open while an answer is wanted.
     let mut input = serde_json::Deserializer::from_reader(std::io::stdin().lock());
-    let (job, host) =
-        <(Job, Host)>::deserialize(&mut input).map_err(|_| Error::usage("this command is belay's own"))?;
+    let (job, host) = match <(Job, Host)>::deserialize(&mut input) {
+        // An idle helper was not needed after all.
+        Err(error) if error.is_eof() => return Ok(()),
+        described => described.map_err(|_| Error::usage("this command is belay's own"))?,
+    };
     drop(input);
     // These helpers do not exit for a store upgrade, because only the user may end the programs that depend on them.
     if !matches!(job, Job::KeepTerminals(_) | Job::RunDetached(_)) {

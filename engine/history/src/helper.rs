@@ -1,5 +1,6 @@
 //! Starts helper processes: further instances of the same program, for work that outlives the command that started it.
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, ChildStdout, Command, Stdio};
@@ -59,12 +60,34 @@ pub struct Detached {
     pub given: String,
 }
 
-impl Engine {
-    /// Starts a helper process in its own session, so that closing the terminal does not end it.
-    pub fn spawn_helper(&self, job: &Job, log: Stdio) -> Result<(ChildStdin, ChildStdout)> {
-        let host = Host { trace_parent: None, ..Host::clone(&self.host) };
-        let mut command = Command::new(&host.program);
+/// A helper process that waits for its job. It ends if this is dropped.
+pub struct IdleHelper {
+    input: ChildStdin,
+    output: ChildStdout,
+}
+
+impl IdleHelper {
+    pub fn assign(mut self, engine: &Engine, job: &Job) -> Result<(ChildStdin, ChildStdout)> {
+        let host = Host { trace_parent: None, ..Host::clone(&engine.host) };
         let description = serde_json::to_vec(&(job, &host)).doing("describe a helper's job")?;
+        // A failed write means that the helper has already ended. The code that reads its answer will notice.
+        let _ = std::io::Write::write_all(&mut self.input, &description);
+        Ok((self.input, self.output))
+    }
+
+    pub fn has_ended(&self) -> bool {
+        poll(&mut [PollFd::new(&self.output, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
+    }
+}
+
+impl Engine {
+    pub fn spawn_helper(&self, job: &Job, log: Stdio) -> Result<(ChildStdin, ChildStdout)> {
+        self.idle_helper(log)?.assign(self, job)
+    }
+
+    /// Starts a helper process in its own session, so that closing the terminal does not end it.
+    pub fn idle_helper(&self, log: Stdio) -> Result<IdleHelper> {
+        let mut command = Command::new(&self.host.program);
         command
             .arg(HELPER_COMMAND)
             .env_clear()
@@ -74,11 +97,9 @@ impl Engine {
             .stderr(log);
         // SAFETY: `setsid` is one raw system call, which is safe between fork and exec.
         unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
-        let mut child = command.spawn().doing(format_args!("start {}", host.program.display()))?;
-        let (mut input, output) = child.stdin.take().zip(child.stdout.take()).expect("both are piped");
-        // A failed write means that the helper has already ended. The code that reads its answer will notice.
-        let _ = std::io::Write::write_all(&mut input, &description);
+        let mut child = command.spawn().doing(format_args!("start {}", self.host.program.display()))?;
+        let (input, output) = child.stdin.take().zip(child.stdout.take()).expect("both are piped");
         std::thread::spawn(move || child.wait());
-        Ok((input, output))
+        Ok(IdleHelper { input, output })
     }
 }

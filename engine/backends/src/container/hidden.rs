@@ -1,6 +1,7 @@
 //! The paths of the host that a container does not see.
 
 use std::collections::BTreeSet;
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use belay_base::masking::mask;
@@ -92,11 +93,12 @@ impl ContainerSpec {
             .flat_map(|files| &files.logins)
             .chain(&ties.hidden)
             .map(|path| host_path(path).to_owned());
-        let (mut hidden, mut parents) = (BTreeSet::new(), std::collections::HashMap::new());
+        let (mut hidden, mut parents) = (BTreeSet::new(), HashMap::new());
         for path in usual.chain(named) {
             let Some((parent, name)) = path.parent().zip(path.file_name()) else { continue };
-            let path = parents.entry(parent.to_owned()).or_insert_with(|| resolved(parent)).join(name);
-            hidden.extend(path.is_symlink().then(|| resolved(&path)));
+            let (parent, exists) = resolve(parent, &mut parents);
+            let path = parent.join(name);
+            hidden.extend((exists && path.is_symlink()).then(|| resolved(&path)));
             hidden.insert(path);
         }
         // A variable may name anything, and a history may be a link to `/dev/null`.
@@ -125,6 +127,25 @@ impl ContainerSpec {
         };
         FILTERED.iter().filter_map(filter).collect()
     }
+}
+
+/// Resolves the links in `directory`, and says whether it exists. This runs for each step, so it looks at no path twice.
+fn resolve(directory: &Path, known: &mut HashMap<PathBuf, (PathBuf, bool)>) -> (PathBuf, bool) {
+    if let Some(found) = known.get(directory) {
+        return found.clone();
+    }
+    let found = match directory.parent().zip(directory.file_name()) {
+        Some((parent, name)) => {
+            let (parent, exists) = resolve(parent, known);
+            let path = parent.join(name);
+            match exists.then(|| path.symlink_metadata()) {
+                Some(Ok(own)) if own.is_symlink() => (resolved(&path), true),
+                own => (path, matches!(own, Some(Ok(_)))),
+            }
+        }
+        None => (resolved(directory), true),
+    };
+    known.entry(directory.to_owned()).or_insert(found).clone()
 }
 
 /// Stops hiding `shared`. If it is in a hidden directory, all else in there stays hidden.

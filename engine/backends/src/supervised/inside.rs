@@ -1,6 +1,7 @@
 //! Requests from programs in a machine or a container. A helper process serves each request. The helper is a client of the supervisor
 //! like any command, and knows no other sandbox.
 
+use belay_history::helper::IdleHelper;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::process::{ChildStdin, Stdio};
@@ -36,11 +37,18 @@ pub struct Requests {
     channel: Arc<Channel>,
     /// The standard input of each running helper. Closing that input cancels the helper.
     wanted: Mutex<HashMap<(Generation, RequestId), Option<ChildStdin>>>,
+    /// The helper for the next request, which is started ahead so that a hook does not wait for that.
+    next: Mutex<Option<IdleHelper>>,
 }
 
 impl Requests {
     pub fn new(sandbox: &Sandbox, channel: &Arc<Channel>) -> Arc<Self> {
-        Arc::new(Self { sandbox: sandbox.clone(), channel: Arc::clone(channel), wanted: Mutex::default() })
+        Arc::new(Self {
+            sandbox: sandbox.clone(),
+            channel: Arc::clone(channel),
+            wanted: Mutex::default(),
+            next: Mutex::default(),
+        })
     }
 
     /// `meanwhile` runs while the helper works, and ends before the guest gets the answer.
@@ -63,7 +71,10 @@ impl Requests {
         let own = Arc::clone(self);
         std::thread::spawn(move || {
             let job = Job::Answer(own.sandbox.id, request);
-            let answer = own.sandbox.engine.spawn_helper(&job, Stdio::inherit()).map(|(input, output)| {
+            let (engine, idle) =
+                (&own.sandbox.engine, own.next.lock().take().filter(|idle| !idle.has_ended()));
+            let helper = idle.map_or_else(|| engine.idle_helper(Stdio::inherit()), Ok);
+            let answer = helper.and_then(|helper| helper.assign(engine, &job)).map(|(input, output)| {
                 own.wanted.lock().entry(key).and_modify(|slot| *slot = Some(input));
                 meanwhile();
                 frame::Reader::new(output).read().ok().flatten()
@@ -74,6 +85,7 @@ impl Requests {
                 |answer| answer.unwrap_or_else(Answer::failure),
             );
             own.channel.send_in(generation, &ToGuest::Answer { id, answer });
+            *own.next.lock() = engine.idle_helper(Stdio::inherit()).ok();
         });
     }
 

@@ -66,6 +66,11 @@ fn start(channel: &File, lock: &Path, mask: &Path) -> Result<(), Failure> {
     let Some(layout) = messages.read::<Layout>()? else { return Ok(()) };
 
     let others = UnshareFlags::NEWNET | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS | UnshareFlags::NEWPID;
+    // Listing the ports walks the whole table of TCP sockets, and the host's takes milliseconds. A namespace gets a table
+    // of its own only if its parent says so, which needs Linux 6.1.
+    if unshare(UnshareFlags::NEWNET).is_ok() {
+        let _ = fs::write("/proc/sys/net/ipv4/tcp_child_ehash_entries", "4096");
+    }
     unshare(others).map_err(|error| Failure(Startup::Forbidden(error.to_string())))?;
     // SAFETY: this process has only one thread.
     match unsafe { libc::fork() } {

@@ -40,17 +40,19 @@ impl Sandbox {
     }
 
     /// Resolves a path that the user typed against the sandbox's root. A folder also accepts an absolute host path.
-/// In a container, a relative path starts at the project.
+    /// In a container, a relative path starts at the project.
     pub fn path(&self, text: &Path) -> Result<TreePath> {
         let (root, relative) = match self.host_root() {
             Some(root) if text.is_absolute() => (TreePath::default(), text.strip_prefix(root).ok()),
             Some(_) => (TreePath::default(), Some(text)),
             None => match (self.backend.container(), text.strip_prefix("~")) {
-(Some(container), Ok(below)) => (container.home().clone(), Some(below)),
-(Some(_), _) if text.is_relative() => (self.shared_folders().swap_remove(0).place, Some(text)),
-_ => (TreePath::machine_root(), Some(text)),
-},
-};
+                (Some(container), Ok(below)) => (container.home().clone(), Some(below)),
+                (Some(_), _) if text.is_relative() => {
+                    (self.shared_folders().swap_remove(0).place, Some(text))
+                }
+                _ => (TreePath::machine_root(), Some(text)),
+            },
+        };
         relative.and_then(|relative| root.resolve(belay_base::path::path_bytes(relative))).ok_or_else(|| {
             Error::new(ErrorKind::UnknownPath, format!("{} is outside {}", text.display(), self.name))
                 .with_hint(

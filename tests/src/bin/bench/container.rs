@@ -40,7 +40,6 @@ pub(crate) fn run() {
     world.run("sandbox create app --container .");
     work(&world);
     hooks(&world);
-    homes();
 }
 
 fn milliseconds(time: Duration) -> f64 {
@@ -104,7 +103,7 @@ fn hooks(world: &World) {
     );
 }
 
-fn homes() {
+pub(crate) fn homes() {
     let worlds = [5_000, 500_000].map(|files| {
         let world = World::for_containers("");
         world.sh(&format!("mkdir ~/tree; cd ~/tree; for n in $(seq {}); do mkdir $n; (cd $n; touch $(seq 1000)); done; sync", files / 1000));

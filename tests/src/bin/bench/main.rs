@@ -18,12 +18,13 @@ mod watch;
 
 use std::time::{Duration, Instant};
 
-const ALL: [(&str, fn()); 12] = [
+const ALL: [(&str, fn()); 13] = [
     ("machine", machine::run),
     ("growth", growth::run),
     ("sharing", sharing::run),
     ("folder", folder::run),
     ("container", container::run),
+    ("home", container::homes),
     ("hook", hook::run),
     ("undo", undo::run),
     ("watch", watch::run),
