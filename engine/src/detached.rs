@@ -1,6 +1,5 @@
 //! Runs a program in the background. A helper process starts the program, and keeps what it prints for as long as it runs.
 
-use belay_catalog::steps::Step;
 use std::io::Write;
 use std::process::Stdio;
 use std::sync::mpsc::{Receiver, channel};
@@ -12,6 +11,7 @@ use belay_backends::output::Relay;
 use belay_backends::program::{Exec, Streams};
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::progress::Silent;
+use belay_catalog::steps::Step;
 use belay_history::helper::{Detached, Job};
 use belay_history::sandbox::{Engine, Sandbox};
 use belay_undo::recovery::lock_settled;

@@ -1,7 +1,5 @@
 //! Runs a command in a sandbox, between two checkpoints.
 
-use belay_base::risk::Reach;
-use belay_wire::container::STEP_VARIABLE;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
@@ -15,10 +13,11 @@ use belay_base::error::{Error, Result, reason};
 use belay_base::ids::StepId;
 use belay_base::masking::mask;
 use belay_base::quoting::quote;
-use belay_base::risk::{Place, Risk};
+use belay_base::risk::{Place, Reach, Risk};
 use belay_history::sandbox::Sandbox;
 use belay_tracing::{TraceContext, mark_failed};
 use belay_undo::recovery::lock_settled;
+use belay_wire::container::STEP_VARIABLE;
 use tracing::field::Empty;
 
 use crate::detached::{Launched, launch};

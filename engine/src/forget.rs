@@ -1,6 +1,5 @@
 //! Erases paths from every checkpoint of a folder or a mount.
 
-use belay_tree::view::layer::REAL;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use belay_base::error::{Error, ErrorKind, Result};
@@ -15,6 +14,7 @@ use belay_history::state::State;
 use belay_store::{Hash, Rewrite, Sink, Store, Writer, encode};
 use belay_tree::left_out::LeftOutReason;
 use belay_tree::snapshot::{Body, Entry, Meta, Snapshot};
+use belay_tree::view::layer::REAL;
 use belay_undo::recovery::lock_settled;
 use serde::Serialize;
 use serde_json::json;

@@ -1,10 +1,10 @@
 //! Creates the host directories of a fork or an import.
 
-use belay_backends::container::spec::LAYER;
 use std::fs;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use belay_backends::container::spec::LAYER;
 use belay_backends::kinds::Spec;
 use belay_base::error::{Context, Error, Result};
 use belay_base::names::{SandboxName, random};

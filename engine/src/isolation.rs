@@ -3,7 +3,6 @@
 //! Scripts, links and Python environments hold absolute paths, which would lead the program to the live files. So it runs
 //! in its own namespaces, in which the copy is mounted over the folder.
 
-use belay_backends::container::readiness::advice_on_namespaces;
 use std::ffi::{CStr, CString};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -11,6 +10,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use belay_backends::container::readiness::advice_on_namespaces;
 use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::names::random;

@@ -18,6 +18,7 @@ pub mod fork_folders;
 pub mod helper;
 pub mod integrity;
 pub mod isolation;
+pub mod layer;
 pub mod lookup;
 pub mod output;
 pub mod processes;

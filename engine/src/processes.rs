@@ -1,7 +1,5 @@
 //! The processes that are running in a sandbox, each with the step that started it.
 
-use belay_history::residents::{Residents, mark_of};
-use belay_wire::container::Resident;
 use std::path::{Path, PathBuf};
 
 use belay_base::error::Result;
@@ -10,8 +8,10 @@ use belay_base::masking::mask;
 use belay_base::sys::processes::{self, Process};
 use belay_catalog::steps::Step;
 use belay_catalog::timeline::Timeline;
+use belay_history::residents::{Residents, mark_of};
 use belay_history::sandbox::{Sandbox, SandboxState};
 use belay_history::view::Moment;
+use belay_wire::container::Resident;
 use serde::Serialize;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]

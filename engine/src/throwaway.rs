@@ -3,10 +3,9 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use belay_backends::supervised::abandoned::remove_abandoned;
-
 use belay_backends::machine::create::create_machine_as;
 use belay_backends::machine::options::MachineOptions;
+use belay_backends::supervised::abandoned::remove_abandoned;
 use belay_backends::supervised::control;
 use belay_base::error::Result;
 use belay_base::ids::CheckpointNumber;

@@ -33,7 +33,7 @@ fn without_a_machine_the_demo_says_why_uses_a_container_and_starts_afresh_each_t
 
     assert_eq!(demo().code, 0);
     assert_eq!(world.json("sandbox show demo")["checkpoints"], checkpoints);
-    assert_eq!(world.sh("ls ../tmp | wc -l"), "1\n");
+    assert_eq!(world.sh("ls ../tmp | grep -c demo"), "1\n");
 }
 
 #[test]

@@ -10,6 +10,7 @@ use belay_base::progress::{Progress, Reporter};
 use belay_base::risk::{Effect, Place, Reach};
 use belay_catalog::comments::Strays;
 use belay_catalog::steps::StepState;
+use belay_engine::layer::uncover_host_edits;
 use belay_engine::steps::footprint::recheck_before;
 use belay_history::draft::Recheck;
 use belay_history::sandbox::{Engine, Sandbox};
@@ -265,6 +266,9 @@ impl Hook<'_> {
         let span = span()?;
         // Saving waits for any rewind in progress, so check only afterwards whether a rewind must deny this call.
         let recheck = recheck_before(&session.sandbox, risk, &targets, !session.is_inside);
+        if let Err(error) = uncover_host_edits(&session.sandbox) {
+            self.patience.notice(&format!("the container may not see the host's latest changes: {error}"));
+        }
         let saved = span.in_scope(|| self.save_with(session, recheck));
         if let Some(&number) = saved.as_ref().ok().filter(|_| !self.event.is_before_skill()) {
             session.close_silent_calls(number)?;

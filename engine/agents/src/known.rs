@@ -1,10 +1,10 @@
 //! The agents that belay knows, and what differs between them.
 
-use belay_history::sandbox::AgentFiles;
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
+use belay_history::sandbox::AgentFiles;
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

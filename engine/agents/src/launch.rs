@@ -1,6 +1,5 @@
 //! Builds the command that starts an agent in a sandbox, with hooks and belay's MCP server set up.
 
-use crate::admit::admit;
 use std::ffi::OsString;
 use std::path::Path;
 
@@ -11,6 +10,7 @@ use belay_history::sandbox::Sandbox;
 use belay_wire::inside::PROGRAM;
 use serde_json::json;
 
+use crate::admit::admit;
 use crate::known::{Agent, Profile};
 use crate::placement::workdir;
 use crate::provision::{CODEX_URL, provision, provision_hooks};

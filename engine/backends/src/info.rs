@@ -1,6 +1,5 @@
 //! Describes a sandbox for listings.
 
-use crate::container::spec::{ContainerSpec, Share};
 use belay_base::error::Result;
 use belay_base::names::{CheckpointId, SandboxName};
 use belay_catalog::retention::Retention;
@@ -11,6 +10,7 @@ use belay_net::publish::Publish;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use crate::container::spec::{ContainerSpec, Share};
 use crate::machine::mount::Mount;
 use crate::machine::spec::MachineSpec;
 use crate::machine::state::{Hardware, MachineState};

@@ -1,25 +1,24 @@
 //! The one place that lists the kinds of sandbox. A new kind is a module beside [`folder`](crate::folder), and a variant
 //! of the enum here.
 
-use crate::container::spec::ContainerSpec;
-use crate::supervised::supervisor::supervise;
-use belay_history::helper::Launch;
-use belay_history::sandbox::Engine;
-use belay_tracing::Recorder;
 use std::any::Any;
 use std::sync::Arc;
 
 use belay_base::error::{Error, Result};
-use belay_history::sandbox::{Backend, Sandbox, SandboxKind};
+use belay_history::access::ThrowawaySettings;
+use belay_history::helper::Launch;
+use belay_history::sandbox::{Backend, Engine, Sandbox, SandboxKind};
 use belay_history::state::State;
 use belay_history::tracked::FolderSpec;
+use belay_tracing::Recorder;
 use serde::{Deserialize, Serialize};
 
+use crate::container::spec::ContainerSpec;
 use crate::folder::Folder;
 use crate::machine::spec::MachineSpec;
 use crate::machine::state::MachineState;
 use crate::program::Runner;
-use belay_history::access::ThrowawaySettings;
+use crate::supervised::supervisor::supervise;
 
 /// A sandbox's settings, of whatever kind. Forks and archives carry them from one sandbox to a new one.
 #[derive(Clone, Debug, Serialize, Deserialize)]

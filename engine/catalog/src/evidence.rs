@@ -74,6 +74,9 @@ pub struct Outside {
     pub after: Option<Hash>,
     /// Whether these paths are all that the step can have changed outside the folder.
     pub is_everything: bool,
+    /// Whether the step is an apply to the real home, which only an undo of that step takes back.
+    #[serde(default)]
+    pub is_apply: bool,
 }
 
 impl Outside {

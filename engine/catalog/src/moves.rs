@@ -1,6 +1,5 @@
 //! Moves of head: what a rewind, undo, restore or redo is to do, and the record of what it did.
 
-use belay_base::sys::processes::Process;
 use std::collections::HashSet;
 
 use belay_base::error::Result;
@@ -8,6 +7,7 @@ use belay_base::ids::{CheckpointNumber, MoveId, RunNumber, StepNumber};
 use belay_base::masking::mask;
 use belay_base::path::TreePath;
 use belay_base::quoting::quote_all;
+use belay_base::sys::processes::Process;
 use belay_store::{Json, Time};
 use belay_tree::files::LeftOut;
 use belay_wire::inside::{RestoreCause, Restored};

@@ -215,6 +215,11 @@ impl Rows<'_> {
         self.select_steps("ended_at IS NULL AND id > ?2 ORDER BY id", 0)
     }
 
+    /// The steps that have saved paths outside the sandbox, oldest first.
+    pub fn steps_with_outside(&self) -> Result<Vec<Step>> {
+        self.select_steps("outside IS NOT NULL AND id > ?2 ORDER BY id", 0)
+    }
+
     /// The steps that may have ended at checkpoint `since` or later, oldest first.
     pub fn steps_since(&self, since: CheckpointNumber) -> Result<Vec<Step>> {
         self.select_steps("(coalesce(after, before) >= ?2 OR ended_at IS NULL) ORDER BY id", since)

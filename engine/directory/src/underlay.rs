@@ -85,6 +85,17 @@ impl<'a> Underlay<'a> {
                 None => children.remove(&own.name),
             };
         }
+        // What the layer has ceased to cover shows as it is now.
+        let own = self.view.entries(&raw.body)?;
+        for gone in
+            earlier.iter().filter(|gone| find(&own, &gone.name).is_none() && gone.left_out().is_none())
+        {
+            if children.remove(&gone.name).is_some() || !gone.is_dir() {
+                let now =
+                    self.entry(real, &path.join(&gone.name), Versions { raw: gone, was: None, known: None })?;
+                children.extend(now.map(|entry| (gone.name.clone(), entry)));
+            }
+        }
         let meta =
             known.filter(|_| was.is_some()).map_or_else(|| meta_of(real), |known| Ok(known.meta.clone()))?;
         self.made(path, meta, children)

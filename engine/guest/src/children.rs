@@ -7,14 +7,15 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use crate::step_mark::mark_for;
 use belay_wire::Program;
 use rustix::io::Errno;
-use rustix::process::{Gid, Pid, Uid, WaitId, WaitIdOptions, WaitOptions, setsid, wait, waitid};
-use rustix::process::{Resource, setrlimit};
+use rustix::process::{
+    Gid, Pid, Resource, Uid, WaitId, WaitIdOptions, WaitOptions, setrlimit, setsid, wait, waitid,
+};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 
 use crate::lock;
+use crate::step_mark::mark_for;
 
 pub(crate) struct Children {
     /// The file that adds a process to the cgroup for programs. `None` in a container.

@@ -1,8 +1,5 @@
 //! Mounts host directories with FUSE. The kernel's requests go to the host unchanged, and the host's replies go back.
 
-use crate::sessions::Surroundings;
-use belay_wire::container::Chore;
-use rustix::process::Pid;
 use std::collections::HashSet;
 use std::ffi::{CString, OsStr};
 use std::fs::{self, File};
@@ -13,12 +10,15 @@ use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use belay_wire::container::Chore;
 use belay_wire::{MAX_FUSE_DATA, MAX_FUSE_REQUESTS, MountIndex, MountPoint, ToHost};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount};
+use rustix::process::Pid;
 
 use crate::kernel::is_readable;
 use crate::link::Link;
+use crate::sessions::Surroundings;
 use crate::{lock, report};
 
 /// The opcodes `FORGET`, `INTERRUPT` and `BATCH_FORGET`. They need no reply, and are not sent to the host.

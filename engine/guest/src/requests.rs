@@ -1,7 +1,6 @@
 //! Forwards programs' requests to the host. This module never resends a request: after a restore, each pending request
 //! is completed with the reason for the restore.
 
-use crate::sessions::Surroundings;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
@@ -16,6 +15,7 @@ use rustix::process::Signal;
 
 use crate::agents::Agents;
 use crate::link::Link;
+use crate::sessions::Surroundings;
 use crate::{lock, report};
 
 /// What a client receives: the host's answer, or the news that the machine was restored first.

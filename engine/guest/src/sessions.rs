@@ -1,20 +1,20 @@
 //! The open streams. Each task that the host sends gets a [`Session`], and a thread of its own.
 
-use rustix::process::Pid;
 use std::collections::HashMap;
 use std::io;
+use std::io::Write;
 use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use belay_wire::container::Chore;
 use belay_wire::terminal::Terminals;
 use belay_wire::{Input, Output, StreamId, Task, Window};
+use rustix::process::Pid;
 
 use crate::children::Children;
 use crate::link::Link;
 use crate::session::{InputReader, Session};
 use crate::{lock, program, unpack};
-use belay_wire::container::Chore;
-use std::io::Write;
 
 /// What differs between a machine and a container, once programs run.
 pub(crate) trait Surroundings: Send + Sync {

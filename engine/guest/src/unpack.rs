@@ -48,7 +48,7 @@ pub(crate) fn apply_layer(input: impl Read) -> io::Result<()> {
 fn each_entry<R: Read>(input: R, mut visit: impl FnMut(&mut Entry<R>) -> io::Result<()>) -> io::Result<()> {
     let mut archive = Archive::new(input);
     archive.set_preserve_permissions(true);
-    archive.set_preserve_ownerships(true);
+    archive.set_preserve_ownerships(rustix::process::geteuid().is_root());
     archive.entries()?.try_for_each(|entry| visit(&mut entry?))?;
     io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
 }

@@ -1,6 +1,5 @@
 //! Adds checkpoints to the catalog, and takes those that read nothing but host directories.
 
-use crate::sandbox::Container;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,7 +15,7 @@ use belay_tree::snapshot::Snapshot;
 
 use crate::draft::Draft;
 use crate::host_edits::{Written, note_host_edits};
-use crate::sandbox::{Backend, Engine, Sandbox};
+use crate::sandbox::{Backend, Container, Engine, Sandbox};
 use crate::scan::{Scans, name_largest};
 use crate::spans::traced;
 use crate::state::State;

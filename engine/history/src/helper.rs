@@ -1,6 +1,5 @@
 //! Starts helper processes: further instances of the same program, for work that outlives the command that started it.
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, ChildStdout, Command, Stdio};
@@ -11,6 +10,7 @@ use belay_catalog::moves::HeadMove;
 use belay_tracing::{Collector, TraceContext};
 use belay_wire::inside::Request;
 use jiff::Timestamp;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 
 use crate::host::Host;

@@ -1,6 +1,5 @@
 //! Paths outside a folder that a step names. They are saved as one snapshot of `/` that has nothing else in it.
 
-use crate::sandbox::Sandbox;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,7 +17,7 @@ use belay_tree::view::FolderView;
 use belay_tree::view::unsaved::Unsaved;
 use rustix::fs::{CWD, fstat};
 
-use crate::sandbox::Engine;
+use crate::sandbox::{Engine, Sandbox};
 use crate::tracked::{FolderOptions, FolderSpec, Tracked};
 
 const NEVER_SAVED: [&str; 4] = ["/dev", "/proc", "/run", "/sys"];
@@ -209,7 +208,7 @@ pub fn begin(
         return Ok(None);
     }
     let is_everything = is_everything && paths.len() == named.len();
-    Ok(Some(Outside { before: save(sandbox, &paths)?, paths, after: None, is_everything }))
+    Ok(Some(Outside { before: save(sandbox, &paths)?, paths, after: None, is_everything, is_apply: false }))
 }
 
 /// Saves the paths again after the step. `None` if they have grown too large. The caller holds a store lease.

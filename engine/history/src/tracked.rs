@@ -1,22 +1,21 @@
 //! The host directories that a sandbox saves: a folder sandbox's root, its repository, a machine's mounts, or a
 //! container's project and layer.
 
-use belay_base::path::host_path;
-use belay_base::sys::processes::{self, Process};
-use belay_base::sys::writers::{self, OpenForWriting, Writers};
-use belay_tree::view::layer::Layer;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use belay_base::error::{Error, Result};
 use belay_base::names::SandboxName;
-use belay_base::path::{TreePath, path_bytes, resolved};
+use belay_base::path::{TreePath, host_path, path_bytes, resolved};
+use belay_base::sys::processes::{self, Process};
+use belay_base::sys::writers::{self, OpenForWriting, Writers};
 use belay_directory::root::Root;
 use belay_directory::{rules, scanner};
 use belay_store::Store;
 use belay_tree::git::{Checkout, WorktreeName};
 use belay_tree::view::FolderView;
+use belay_tree::view::layer::Layer;
 use serde::{Deserialize, Serialize};
 
 use crate::host::Host;

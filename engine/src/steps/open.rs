@@ -17,6 +17,7 @@ use jiff::Timestamp;
 use super::footprint::recheck_before;
 use super::observe::{closing_steps, left_running, observe_end, observe_start};
 use crate::checkpoint;
+use crate::layer::uncover_host_edits;
 use crate::steps::beginning::Beginning;
 
 /// A row of the timeline: a checkpoint, something that changes the sandbox, and another checkpoint.
@@ -36,6 +37,12 @@ impl OpenStep {
         traced(span.clone(), || {
             recover(sandbox)?;
             sandbox.check_root()?;
+            if let Err(error) = uncover_host_edits(sandbox) {
+                sandbox
+                    .engine
+                    .reporter
+                    .notice(&format!("the container may not see the host's latest changes: {error}"));
+            }
             let known = sandbox.checkpoint_at(sandbox.head_number()?)?;
             let before = checkpoint
                 .then(|| {

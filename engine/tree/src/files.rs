@@ -16,7 +16,7 @@ use serde::Serialize;
 use crate::left_out::LeftOutReason;
 use crate::snapshot::Body;
 
-const MAX_LINKS: usize = 40;
+pub const MAX_LINKS: usize = 40;
 /// Directories nested deeper than this are reported as left out. This limits stack use and open file descriptors.
 pub const MAX_DEPTH: usize = 200;
 
@@ -32,6 +32,11 @@ pub trait Tree: std::any::Any + Send + Sync {
     /// A hash that identifies the bytes of a file or a link. Within one sandbox, the same bytes give the same id,
     /// unless only one of the two files was saved as SQLite pages.
     fn content_id(&self, node: &Node) -> Result<Hash>;
+
+    /// Whether programs may see a file at `path` that this tree lacks, as in a container's home.
+    fn is_partial_at(&self, _path: &TreePath) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -149,6 +154,12 @@ impl Files {
         match self.find(path, follow)? {
             Some(Node { left_out: Some(reason), .. }) => Err(missing(format!("is not saved: {reason}"))),
             Some(node) => Ok(node),
+            None if self.tree.is_partial_at(path) => Err(missing(
+                "does not exist there, or the container has never changed it".to_owned(),
+            )
+            .with_hint(
+                "outside its project a container saves only what it changes; `belay exec` reads the rest",
+            )),
             None => Err(missing("does not exist there".to_owned())
                 .with_hint("`belay ls NAME DIR --at REF` lists what does")),
         }

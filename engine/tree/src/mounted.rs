@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::files::{Chunks, FileKind, Handle, Node, Tree};
-use crate::view::FolderView;
 use belay_base::error::Result;
 use belay_base::path::TreePath;
 use belay_store::Hash;
 use bstr::{BStr, BString};
+
+use crate::files::{Chunks, FileKind, Handle, Node, Tree};
+use crate::view::FolderView;
 
 pub struct MountedTree<Base> {
     /// A machine's disk, or a container's layer.
@@ -38,6 +39,10 @@ impl<Base: Tree> MountedTree<Base> {
 }
 
 impl<Base: Tree> Tree for MountedTree<Base> {
+    fn is_partial_at(&self, path: &TreePath) -> bool {
+        self.base.is_partial_at(path) && !self.mounts.iter().any(|(point, _)| path.starts_with(point))
+    }
+
     fn root(&self) -> Result<Node> {
         let root = self.base.root()?;
         Ok(self.at(TreePath::machine_root(), Some(root.clone()))?.unwrap_or(root))

@@ -1,6 +1,5 @@
 //! Carries out a request: saves the live state, computes the plan again, writes the files, and checks the result.
 
-use crate::processes::ProcessPlan;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -30,6 +29,7 @@ use belay_tree::view::FolderView;
 use serde::Serialize;
 use serde_json::json;
 
+use crate::applied::kept_by_applies;
 use crate::change::Area;
 use crate::checks::prepare_for;
 use crate::files::FilePlan;
@@ -38,6 +38,7 @@ use crate::intent::{Intent, Method};
 use crate::notice::News;
 use crate::plan::{Plan, describe_goal, irreversible_steps};
 use crate::preview::warnings_after_rewind;
+use crate::processes::ProcessPlan;
 use crate::recovery::{again_if_overtaken, carry_out, lock_for_rewind};
 use crate::request::{Conflict, Goal, Kept, Moved, Request, UnitChange, refuse};
 use crate::route::route_between;
@@ -158,6 +159,10 @@ pub fn apply(sandbox: &Sandbox, request: &Request, shown: Option<&Plan>) -> Resu
         Method::Nothing => application.decide_only(),
         Method::Rewind(target) => application.rewind(&history, target),
         _ => application.change_files(),
+    });
+    let applied = applied.and_then(|mut applied| {
+        applied.kept.extend(kept_by_applies(&history)?);
+        Ok(applied)
     });
     let mut processes = application.processes.take();
     drop(locked);
@@ -534,6 +539,11 @@ impl Application<'_> {
                 Area::Saved(index) => scan::look(sandbox, &directories[index])?,
                 Area::Outside => outside::look(sandbox, &plan.outside_paths)?,
             });
+            // A real file that the undo has uncovered may have changed since the layer covered it.
+            let live = match live.layer.as_ref().zip(plan.areas[&area][0].layer.as_ref()) {
+                Some((now, before)) => Arc::new(now.merged(&live, &before.real)?),
+                None => live,
+            };
             for subject in differences(target, &live, false)? {
                 let is_missed = match (&subject, target.entry(subject.path())?, live.entry(subject.path())?) {
                     // The database's transaction has checked the rows, and the application may have written more since.

@@ -1,8 +1,5 @@
 //! Plans the file changes of an undo, reject, restore or redo that is not done by a rewind.
 
-use crate::processes::{ProcessPlan, ProcessPlanner, Reversal};
-use crate::subject::GIT;
-use belay_history::detached;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,10 +11,10 @@ use belay_base::words::{first_few, shortened};
 use belay_catalog::evidence::Outside;
 use belay_catalog::moves::Choice;
 use belay_catalog::steps::{Step, StepState};
-use belay_history::outside;
 use belay_history::restore::transition::check_replaceable;
 use belay_history::tracked::Tracked;
 use belay_history::view::Moment;
+use belay_history::{detached, outside};
 use belay_tree::left_out::LeftOutReason;
 use belay_tree::sqlite::Additions;
 use belay_tree::view::FolderView;
@@ -28,8 +25,9 @@ use crate::history::{History, Stretch};
 use crate::intent::{Intent, Method, already_undone};
 use crate::lines::LineEdit;
 use crate::planner::{Findings, Planner, Rules};
+use crate::processes::{ProcessPlan, ProcessPlanner, Reversal};
 use crate::request::{Conflict, Kept, Request, UnitChange, cannot_keep};
-use crate::subject::Subject;
+use crate::subject::{GIT, Subject};
 
 const LISTED: usize = 5;
 

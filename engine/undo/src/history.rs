@@ -65,6 +65,14 @@ impl<'a> StepStatuses<'a> {
 
     /// Whether an undo or a rewind has taken `step` back.
     pub fn is_undone(&self, step: &Step) -> bool {
+        if step.outside.as_ref().is_some_and(|own| own.is_apply) {
+            return self
+                .timeline
+                .rewinds
+                .iter()
+                .rfind(|own| own.steps.contains(&step.step))
+                .is_some_and(|last| !last.is_redo);
+        }
         if let Some(last) = self.last_moves.get(&step.step) {
             return !last.is_redo;
         }

@@ -8,6 +8,7 @@
 //! [`subject`], and the [`planner`] reverses them in a copy of the live snapshot. The result is saved as a checkpoint,
 //! and the live files are changed to match it.
 
+mod applied;
 pub mod apply;
 mod change;
 pub mod checks;

@@ -1,7 +1,6 @@
 //! Tells agents when belay changes their files. Otherwise an agent on the host would build on work that is gone, and an
 //! agent inside a machine would repeat the command that was just undone.
 
-use crate::processes::ProcessPlan;
 use std::collections::BTreeSet;
 
 use belay_base::ids::{CheckpointNumber, SessionId};
@@ -12,6 +11,7 @@ use belay_base::words::{first_few, shortened};
 use belay_catalog::notices::Notice;
 use belay_catalog::steps::Step;
 
+use crate::processes::ProcessPlan;
 use crate::request::{Goal, Kept};
 
 const LISTED_COMMANDS: usize = 10;

@@ -1,7 +1,5 @@
 //! Computes what a request would do, without changing anything.
 
-use crate::processes::ProcessPlan;
-use crate::processes::{ProcessPlanner, Reversal};
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::names::{CheckpointId, SandboxName};
@@ -25,6 +23,7 @@ use crate::history::History;
 use crate::intent::{Intent, Method};
 use crate::merge::Clash;
 use crate::preview::{Preview, preview_of_rewind};
+use crate::processes::{ProcessPlan, ProcessPlanner, Reversal};
 use crate::request::{Conflict, Goal, Kept, Request, refuse};
 use crate::subject::Subject;
 use crate::whole_system::DiskPlan;

@@ -1,6 +1,5 @@
 //! Computes what a rewind would do, without changing anything.
 
-use crate::processes::{ProcessPlan, ProcessPlanner};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -22,6 +21,7 @@ use belay_tree::files::LeftOut;
 use belay_tree::view::FolderView;
 use serde::Serialize;
 
+use crate::processes::{ProcessPlan, ProcessPlanner};
 use crate::request::UnitChange;
 use crate::route::route_between;
 use crate::transitions;

@@ -3,8 +3,6 @@
 //! It ends those that the undone steps started. It starts again those that `exec --detach` started, if they were killed
 //! meanwhile or are using files that must be replaced. The others that were killed can only be named.
 
-use crate::change::Area;
-use crate::subject::Subject;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
@@ -21,7 +19,9 @@ use belay_history::sandbox::Sandbox;
 use belay_wire::container::Resident;
 use serde::Serialize;
 
+use crate::change::Area;
 use crate::history::History;
+use crate::subject::Subject;
 
 const LISTED: usize = 5;
 const MAX_COMMAND: usize = 100;

@@ -57,6 +57,7 @@ impl FilePlan {
                         before: live.save(writer)?,
                         after: Some(after),
                         is_everything: true,
+                        is_apply: false,
                     });
                 }
             }

@@ -1,6 +1,6 @@
 //! `belay apply`: from a container's home to the real one.
 
-use belay_tests::Terminal;
+use belay_tests::{Terminal, World};
 
 use super::{changes, container, home_of, real_home, step};
 use crate::{assert_has, assert_refused, fields};
@@ -104,4 +104,51 @@ fn the_dashboard_applies_after_a_preview() {
         .see(&["took back"])
         .press("q");
     assert_eq!((dashboard.finish(), world.sh("tail -n1 ~/.bashrc; ls ~")), (Some(0), "theirs\n".to_owned()));
+}
+
+#[test]
+fn what_was_applied_follows_the_host_again_and_outlasts_a_rewind() {
+    let world = container(
+        "mkdir gone private dotfiles; echo 1 | tee edited gone/a moved > dotfiles/rc; ln -s dotfiles/rc .rc",
+    );
+    step(
+        &world,
+        "cd; echo 2 | tee -a edited >> .rc; rm -r gone; mkdir -p made/deep; echo 3 > made/deep/a; chmod 700 private; mv moved there",
+    );
+    assert_eq!(
+        changes(&world, &world.json("apply app ~/.rc --dry-run")["changes"]),
+        ["modified ~/dotfiles/rc"]
+    );
+    assert_eq!(world.run("cat app ~/.rc"), "1\n2\n");
+    assert_refused(&world, "cat app ~/.bashrc", "never changed it");
+    assert_refused(&world, "apply app -y", "private (a directory's own mode; use `chmod 700`)");
+    world.sh("chmod 700 ~/private");
+
+    let before = real_home(&world);
+    assert_refused(&world, "rewind app --to 0 -y", "the real home has it too, until you undo step 2");
+    assert_eq!(
+        (real_home(&world), fields(&world.json("step ls app"), &["undone"]).join(" ")),
+        (before, "true false".to_owned())
+    );
+    world.run("redo app -y");
+
+    world.sh("cd; echo host >> edited; mkdir gone; echo host > gone/b; rm -r made");
+    step(&world, "true");
+    assert_eq!(home_of(&world, "app"), real_home(&world));
+    step(&world, "echo mine >> ~/edited");
+    world.run("apply app -y");
+    assert_eq!(world.sh("cat ~/edited"), "1\n2\nhost\nmine\n");
+}
+
+#[test]
+fn beside_a_mount_an_undone_apply_leaves_the_container_its_files() {
+    let world = World::for_containers("mkdir -p mnt/data; mount -t tmpfs -o mode=777 none mnt/data");
+    world.run("sandbox create app --container .");
+    step(&world, "mkdir ~/made; echo 1 > ~/made/a");
+    world.run("apply app -y");
+    step(&world, "true");
+    world.run("undo app --step 2 -y");
+    assert_eq!([world.sh("ls ~"), step(&world, "ls ~/made")], ["mnt\n", "a\n"]);
+    world.run("undo app --step 1 -y");
+    assert_eq!(step(&world, "ls ~"), "mnt\n");
 }

@@ -48,6 +48,36 @@ fn a_diff_keeps_the_real_file_as_it_was_and_each_step_sees_the_hosts_edits() {
 }
 
 #[test]
+fn a_file_that_was_only_touched_does_not_hide_the_hosts_edits() {
+    let world = container("echo 1 | tee touched > open; git init -qb main lib; cd lib; git config user.name belay; git config user.email belay@example.com
+echo 1 > a; git add a; git commit -qm a");
+    world.run("exec app --detach -- bash -c 'exec 3>> ~/open; until test -e go; do sleep 0.05; done; echo mine >&3; rm go'");
+    step(&world, "touch -d 2001-01-01 ~/touched ~/lib/a; git -C ~/lib status");
+    assert_eq!(step(&world, "date -r ~/touched +%Y"), "2001\n");
+    world.sh("cd; echo 2 | tee touched > open; cd lib; echo 1 > b; git add b; git commit -qm b");
+    assert_eq!(
+        step(
+            &world,
+            "cat ~/touched; cd ~/lib; echo 1 > c; git add c; git commit -qm c; git ls-tree --name-only HEAD"
+        ),
+        "2\na\nb\nc\n"
+    );
+    // A copy that a program holds open stays, since the program may still write to it.
+    assert_eq!(step(&world, "touch go; while test -e go; do sleep 0.05; done; cat ~/open"), "1\nmine\n");
+}
+
+#[test]
+fn files_are_copied_in_and_out() {
+    let world = container("mkdir dotfiles; echo 1 > dotfiles/rc; ln -s dotfiles/rc .rc");
+    world.sh("mkdir -p ../tmp/in/deep; echo 2 > ../tmp/in/deep/a; $BELAY cp ../tmp/in app:/tmp/in; $BELAY cp ../tmp/in/deep/a app:~/.rc");
+    world.run("cp app:/tmp/in ../tmp/out");
+    assert_eq!(
+        [world.inside("app", "cat ~/dotfiles/rc"), world.sh("cat ../tmp/out/deep/a ~/.rc")],
+        ["2", "2\n1\n"]
+    );
+}
+
+#[test]
 fn a_large_deleted_tree_is_not_read_and_comes_back_whole() {
     let world = container(
         "mkdir -p big/many; echo small > big/readme; head -c 20M /dev/urandom > big/video; cd big/many; seq 2000 | xargs touch",

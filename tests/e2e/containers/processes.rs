@@ -75,7 +75,12 @@ fn postgres_comes_back(before: &str, inside: &str) {
         .unwrap()["step"]
         .clone();
     let undone = world.json(&format!("undo app --step {migration} -y"));
-    assert_eq!(fields(&undone["processes"]["restarted"], &["step", "ports"]), ["2 [5432]"]);
+    assert_eq!(
+        fields(&undone["processes"]["restarted"], &["step", "ports"]),
+        ["2 [5432]"],
+        "{undone}\n{}",
+        world.run("step show app 2")
+    );
     assert_eq!(query(&world, "SELECT count(*) FROM orders"), "500\n");
     world.run("redo app -y");
     assert_eq!(query(&world, "SELECT count(*) FROM gone"), "5\n");

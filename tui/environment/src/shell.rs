@@ -1,8 +1,7 @@
 //! Starts a sandbox's shell so that its commands are recorded, and sets the environment of programs in its terminals.
 
 use std::ffi::OsString;
-use std::path::Path;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use belay_backends::program::Exec;
 use belay_base::error::{Context, Result};

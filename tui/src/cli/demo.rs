@@ -1,10 +1,10 @@
 //! `belay demo`: sets up a small shop with real commands. A scripted agent then improves it, and wrecks it.
 
-use belay_backends::container::create::{ContainerOptions, create_container};
 use std::fs;
 use std::path::Path;
 
 use belay_agents::scripted::ScriptedAgent;
+use belay_backends::container::create::{ContainerOptions, create_container};
 use belay_backends::folder::create_folder;
 use belay_backends::info::info;
 use belay_backends::machine::mount::Mount;

@@ -1,12 +1,13 @@
 //! The command line: parses the [`args`], calls the engine, and prints through the [`console`].
 
+use std::os::unix::process::CommandExt;
+
 use belay_engine::helper::run_helper;
 use belay_engine::lookup::sandbox_holding;
 use belay_history::reference::parse_time;
 use belay_history::view::Moment;
 use belay_review::review::review_ended;
 use belay_undo::recovery::{complete_rewind, recover};
-use std::os::unix::process::CommandExt;
 mod agent;
 mod apply;
 mod archive;

@@ -1,11 +1,9 @@
 //! The `sandbox` and `fork` commands.
 
-use super::args::Sharing;
+use std::path::{Path, PathBuf};
+
 use belay_backends::container::create::{ContainerOptions, create_container};
 use belay_backends::container::spec::Share;
-use std::path::Path;
-use std::path::PathBuf;
-
 use belay_backends::folder::create_folder;
 use belay_backends::info::SandboxInfo;
 use belay_backends::machine::create::create_machine;
@@ -31,7 +29,7 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 use super::Session;
-use super::args::{Create, Driver, Filters, Fork, Machine, Reach, SandboxCommand};
+use super::args::{Create, Driver, Filters, Fork, Machine, Reach, SandboxCommand, Sharing};
 
 const LISTED_CONTACTS: usize = 10;
 const LISTED_PATHS: usize = 10;

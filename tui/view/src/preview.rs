@@ -184,7 +184,7 @@ pub fn planned_paths(plan: &Plan) -> Vec<TreePath> {
 }
 
 /// Skips the contents of an added or removed directory, since the directory stands for all of them.
-fn tops<'a>(files: impl Iterator<Item = &'a FileChange>) -> impl Iterator<Item = &'a FileChange> {
+pub(crate) fn tops<'a>(files: impl Iterator<Item = &'a FileChange>) -> impl Iterator<Item = &'a FileChange> {
     let mut covering: Option<&FileChange> = None;
     files.filter(move |&file| {
         let is_top =
@@ -200,7 +200,7 @@ fn tops<'a>(files: impl Iterator<Item = &'a FileChange>) -> impl Iterator<Item =
 type Groups = [Vec<String>; 3];
 
 /// Sorts the changes by what taking them back does. `changes` is the diff from the target to the live state.
-pub(crate) fn groups(changes: &Diff) -> Groups {
+fn groups(changes: &Diff) -> Groups {
     let mut groups = Groups::default();
     for file in tops(changes.files.iter().filter(|file| file.noise.is_none())) {
         let group =

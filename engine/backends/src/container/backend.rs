@@ -17,8 +17,7 @@ use belay_history::sandbox::{
 };
 use belay_history::state::State;
 use belay_history::tracked::{Enclosure, FolderSpec, Purpose, Tracked};
-use belay_store::Live;
-use belay_store::{Sink, Store, Writer, encode};
+use belay_store::{Live, Sink, Store, Writer, encode};
 use belay_tree::changes::{Changes, walk_changes};
 use belay_tree::files::Files;
 use belay_tree::mounted::MountedTree;

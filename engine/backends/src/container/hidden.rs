@@ -1,7 +1,6 @@
 //! The paths of the host that a container does not see.
 
-use std::collections::BTreeSet;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use belay_base::masking::mask;

@@ -1,21 +1,23 @@
 //! Starts and ends the guest agent that is a container's first process.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use belay_base::error::{Context, Error, Result};
-use belay_base::path::path_bytes;
+use belay_base::path::{host_path, path_bytes};
 use belay_base::sys;
 use belay_base::sys::processes::Process;
 use belay_tree::handles;
-use belay_wire::container::{INIT, Layout, Mount, Startup};
+use belay_wire::container::{INIT, Layout, Mount, Source, Startup};
 use belay_wire::frame;
 use rustix::fs::{MemfdFlags, memfd_create};
+use serde_bytes::ByteBuf;
 
 use super::layout::{MASK, Plan, WORK};
 use super::mask::Mask;
@@ -34,6 +36,8 @@ pub(super) struct Init {
     hostname: String,
     mask: Mask,
     mounts: Vec<Mount>,
+    /// The inode of each real directory that has an overlay of its own.
+    covered: BTreeMap<ByteBuf, u64>,
     pub(super) channel: UnixStream,
     /// Why the container has no way out to the network.
     pub(super) offline: Option<String>,
@@ -52,8 +56,16 @@ impl Init {
         let (channel, theirs) = UnixStream::pair().doing("create the channel")?;
         let parent = spawn(spec, theirs).doing("start the container")?;
         let (hostname, mask) = (hostname.to_owned(), Mask::default());
-        let mut init =
-            Self { parent, hostname, mask, mounts: Vec::new(), channel, offline: None, skipped: Vec::new() };
+        let mut init = Self {
+            parent,
+            hostname,
+            mask,
+            mounts: Vec::new(),
+            covered: BTreeMap::new(),
+            channel,
+            offline: None,
+            skipped: Vec::new(),
+        };
         init.receive()?;
         clear_work(spec)?;
         let (mounts, directories) = init.update(spec)?;
@@ -76,19 +88,29 @@ impl Init {
 
     /// Brings the mask up to date with the host. Returns the mounts that the container does not have yet, and the
     /// directories that it should have.
-    pub(super) fn update(&mut self, spec: &ContainerSpec) -> Result<(Vec<Mount>, Vec<serde_bytes::ByteBuf>)> {
+    pub(super) fn update(&mut self, spec: &ContainerSpec) -> Result<(Vec<Mount>, Vec<ByteBuf>)> {
         let plan = Plan::new(spec, &self.hostname).doing("prepare the container's layer")?;
         let mut root = format!("/proc/{}/root", self.parent.id()).into_bytes();
         root.extend(path_bytes(&spec.own_file(MASK)));
         plan.mask
-            .write(&PathBuf::from(belay_base::path::host_path(&root)), &self.mask)
+            .write(host_path(&root), &self.mask, spec.home_path())
             .doing("prepare the container's files")?;
+        // An overlay on a directory that the host has deleted or replaced is of no use, and only a new home is rid of it.
+        let inode = |mount: &Mount| match &mount.source {
+            Source::Overlay { lower, upper: Some(_) } => {
+                Some((mount.at.clone(), host_path(lower.get(1)?).metadata().ok()?.ino()))
+            }
+            _ => None,
+        };
+        let covered = std::mem::replace(&mut self.covered, plan.mounts().iter().filter_map(inode).collect());
+        if covered.iter().any(|(at, inode)| self.covered.get(at) != Some(inode)) {
+            self.mounts.retain(|known| !host_path(&known.at).starts_with(spec.home_path()));
+        }
+
         // A mount that is in place stays as it is, except that one which is new covers those below it.
         let mut new: Vec<Mount> = Vec::new();
         for mount in plan.mounts() {
-            let is_covered = new.iter().any(|above| {
-                belay_base::path::host_path(&mount.at).starts_with(belay_base::path::host_path(&above.at))
-            });
+            let is_covered = new.iter().any(|above| host_path(&mount.at).starts_with(host_path(&above.at)));
             if is_covered
                 || self.mounts.iter().all(|known| {
                     known.at != mount.at || (known.source != mount.source && mount.at.starts_with(b"/etc/"))

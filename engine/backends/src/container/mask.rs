@@ -46,19 +46,19 @@ impl Mask {
     }
 
     /// Changes the directory `root`, which holds the mask `old`, to hold this one.
-    pub(super) fn write(&self, root: &Path, old: &Self) -> io::Result<()> {
+    pub(super) fn write(&self, root: &Path, old: &Self, home: &Path) -> io::Result<()> {
         let on_disk = |path: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
         let is_directory = |entry: Option<&MaskEntry>| matches!(entry, Some(MaskEntry::Directory(_)));
-        // A directory that was once needed stays, since something may be mounted on it or from it.
-        for (path, entry) in old.0.iter().filter(|(path, entry)| self.get(path) != Some(entry)) {
-            if !is_directory(Some(entry)) {
-                fs::remove_file(on_disk(path)).or_else(|error| {
-                    if on_disk(path).symlink_metadata().is_ok_and(|own| !own.is_dir()) {
-                        Err(error)
-                    } else {
-                        Ok(())
-                    }
-                })?;
+        for (path, entry) in old.0.iter().rev().filter(|(path, entry)| self.get(path) != Some(entry)) {
+            match is_directory(Some(entry)) {
+                // Elsewhere a directory stays, since something may be mounted on it or from it.
+                true if path.starts_with(home) && !is_directory(self.get(path)) => {
+                    _ = fs::remove_dir(on_disk(path))
+                }
+                false if on_disk(path).symlink_metadata().is_ok_and(|own| !own.is_dir()) => {
+                    fs::remove_file(on_disk(path))?
+                }
+                _ => {}
             }
         }
         let changed = self.0.iter().filter(|(path, entry)| old.get(path) != Some(entry));

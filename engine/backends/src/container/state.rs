@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use belay_base::error::{Error, Result};
 use belay_history::state::{SavedMemory, SavedState, State};
-use belay_store::Live;
-use belay_store::{Hash, Store};
+use belay_store::{Hash, Live, Store};
 use belay_tree::snapshot::Snapshot;
 use serde::{Deserialize, Serialize};
 use serde_json::json;

@@ -1,7 +1,5 @@
 //! Runs a folder's programs, directly on the host.
 
-use crate::program::ask_host;
-use belay_history::sandbox::Engine;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
@@ -12,12 +10,12 @@ use std::path::Path;
 
 use belay_base::error::{Context, Error, Result};
 use belay_base::path::TreePath;
-use belay_history::sandbox::{Locked, Sandbox};
+use belay_history::sandbox::{Engine, Locked, Sandbox};
 use belay_wire::{Attachment, Program, Task};
 
 use crate::folder::{Folder, keeper};
 use crate::output::Relay;
-use crate::program::{Exec, NewTerminal, Process, Runner, Streams};
+use crate::program::{Exec, NewTerminal, Process, Runner, Streams, ask_host};
 use crate::stream::Stream;
 use crate::tar_stream;
 

@@ -1,7 +1,5 @@
 //! A machine as a [`Backend`].
 
-use super::requests;
-use crate::supervised::control::Control;
 use std::any::Any;
 use std::sync::Arc;
 
@@ -27,11 +25,13 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::mount::MachineTree;
+use super::requests;
 use crate::machine::mount::MountSpec;
 use crate::machine::replace;
 use crate::machine::spec::MachineSpec;
 use crate::machine::state::MachineState;
 use crate::supervised::control;
+use crate::supervised::control::Control;
 
 /// A state as the catalog keeps it, under the name of its kind.
 #[derive(Deserialize)]

@@ -1,12 +1,11 @@
 //! Creates machines. A new machine is a fork of a template, which is an image that has already been booted.
 
-use crate::create::check_ports_are_free;
-use belay_history::access::{Access, ThrowawaySettings};
 use std::sync::Arc;
 
 use belay_base::error::Result;
 use belay_base::names::SandboxName;
 use belay_catalog::sandboxes;
+use belay_history::access::{Access, ThrowawaySettings};
 use belay_history::capture::register;
 use belay_history::sandbox::{Engine, Sandbox};
 use belay_history::spans::traced;
@@ -16,7 +15,7 @@ use super::fallback::{accelerator_for, with_accelerator};
 use super::mount::MountSpec;
 use super::spec::MachineSpec;
 use super::state::Hardware;
-use crate::create::start_new;
+use crate::create::{check_ports_are_free, start_new};
 use crate::machine::options::MachineOptions;
 use crate::machine::spec::Template;
 use crate::machine::template;

@@ -1,5 +1,7 @@
 //! The requests that only a machine's supervisor serves.
 
+use std::sync::Arc;
+
 use belay_base::error::Result;
 use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
@@ -10,7 +12,6 @@ use belay_history::sandbox::{Sandbox, SandboxState};
 use belay_store::Blocks;
 use belay_tree::view::FolderView;
 use belay_wire::Process;
-use std::sync::Arc;
 
 use super::state::MachineState;
 use crate::stream::lost_contact;

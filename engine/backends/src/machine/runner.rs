@@ -1,8 +1,5 @@
 //! Runs a machine's programs, through its supervisor.
 
-use super::template;
-use crate::supervised::programs;
-use belay_history::sandbox::Engine;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
@@ -11,16 +8,17 @@ use std::path::Path;
 
 use belay_base::error::Result;
 use belay_base::path::TreePath;
-use belay_history::sandbox::{Locked, Sandbox};
+use belay_history::sandbox::{Engine, Locked, Sandbox};
 use belay_history::view::Moment;
 use belay_image::account::Account;
 use belay_wire::{Attachment, Program, Task};
 
+use super::template;
 use crate::machine::spec::MachineSpec;
 use crate::output::Relay;
 use crate::program::{Exec, NewTerminal, Process, Runner, Streams};
 use crate::stream::Stream;
-use crate::supervised::control;
+use crate::supervised::{control, programs};
 
 impl Runner for MachineSpec {
     fn working_directory(&self) -> &Path {

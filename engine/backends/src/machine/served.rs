@@ -1,11 +1,12 @@
 //! A running machine as its supervisor serves it.
 
+use std::sync::Arc;
+
 use belay_base::error::Result;
 use belay_catalog::moves::Outcome;
 use belay_history::helper::Launch;
 use belay_history::sandbox::Sandbox;
 use belay_tracing::TraceContext;
-use std::sync::Arc;
 
 use super::live::Live;
 use crate::supervised::channel::Channel;

@@ -1,9 +1,9 @@
 //! A machine's settings, as the catalog keeps them.
 
-use belay_history::access::Access;
 use std::any::Any;
 
 use belay_base::error::{Error, Result};
+use belay_history::access::Access;
 use belay_history::sandbox::Sandbox;
 use belay_image::account::Defaults;
 use belay_image::kernel::Kernel;

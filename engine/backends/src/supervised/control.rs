@@ -1,6 +1,5 @@
 //! The client side of a supervised sandbox: starts its supervisor, and sends requests to it.
 
-use belay_history::sandbox::Supervisor;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
@@ -9,7 +8,7 @@ use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::progress::Silent;
 use belay_catalog::moves::{HeadMove, Outcome};
 use belay_history::helper::{Job, Launch};
-use belay_history::sandbox::{Sandbox, SandboxState};
+use belay_history::sandbox::{Sandbox, SandboxState, Supervisor};
 use belay_history::socket::Socket;
 use belay_history::spans::traced;
 use belay_store::at;

@@ -1,7 +1,6 @@
 //! Requests from programs in a machine or a container. A helper process serves each request. The helper is a client of the supervisor
 //! like any command, and knows no other sandbox.
 
-use belay_history::helper::IdleHelper;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::process::{ChildStdin, Stdio};
@@ -10,7 +9,7 @@ use std::sync::Arc;
 use belay_base::error::{Context, Result};
 use belay_base::ids::SandboxId;
 use belay_base::progress::{Progress, Reporter};
-use belay_history::helper::Job;
+use belay_history::helper::{IdleHelper, Job};
 use belay_history::sandbox::{Engine, Sandbox};
 use belay_tracing::{Recorder, TraceContext};
 use belay_wire::inside::{Answer, MAX_REQUESTS, Request, RequestId, Restored};

@@ -1,6 +1,5 @@
 //! The process that keeps one sandbox running, and serves requests for it one at a time.
 
-use belay_wire::Task;
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 use std::sync::Arc;
@@ -11,14 +10,15 @@ use std::time::{Duration, Instant};
 use belay_base::error::{Context, Result};
 use belay_base::progress::Silent;
 use belay_base::sys;
+use belay_catalog::moves::Outcome;
 use belay_history::helper::{Job, Launch};
 use belay_history::sandbox::Sandbox;
 use belay_history::socket::Socket;
 use belay_history::thinning::prune::tidy_when_due;
 use belay_history::watch;
 use belay_store::lock::{Access, Lock};
-use belay_tracing::Recorder;
-use belay_wire::frame;
+use belay_tracing::{Recorder, TraceContext};
+use belay_wire::{Task, frame};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::abandoned::is_abandoned;
@@ -26,8 +26,6 @@ use super::channel::Channel;
 use super::network::gateway::Gateway;
 use super::protocol::{ALIVE_LOCK, Answer, Envelope, PROTOCOL, Reply, Request};
 use super::streams;
-use belay_catalog::moves::Outcome;
-use belay_tracing::TraceContext;
 
 /// How soon a supervisor notices that its store was deleted.
 const IDLE_CHECK: Duration = Duration::from_secs(5);

@@ -25,10 +25,9 @@ use crate::agents::Agents;
 use crate::children::Children;
 use crate::link::Link;
 use crate::network::Network;
-use crate::processes;
 use crate::requests::Requests;
 use crate::sessions::{Sessions, Surroundings};
-use crate::step_mark;
+use crate::{processes, step_mark};
 
 struct Container {
     mounts: Mounts,

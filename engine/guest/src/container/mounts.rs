@@ -6,8 +6,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -75,7 +74,11 @@ impl Mounts {
 
     pub(super) fn add(&self, mounts: Vec<Mount>) -> io::Result<()> {
         self.refresh()?;
-        self.mount_inside(&mounts).map(|()| lock(&self.attached).extend(mounts))
+        self.mount_inside(&mounts)?;
+        let mut attached = lock(&self.attached);
+        attached.retain(|old| !mounts.iter().any(|new| path(&old.at).starts_with(path(&new.at))));
+        attached.extend(mounts);
+        Ok(())
     }
 
     fn mount_inside(&self, mounts: &[Mount]) -> io::Result<()> {

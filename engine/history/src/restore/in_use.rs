@@ -1,10 +1,9 @@
 //! Decides what to do when a rewind or an undo would replace files that a program is writing to.
 
-use belay_base::path::path_bytes;
 use std::collections::{BTreeSet, HashMap};
 
 use belay_base::error::{Error, ErrorKind, Remedy, Result};
-use belay_base::path::TreePath;
+use belay_base::path::{TreePath, path_bytes};
 use belay_base::sys::processes;
 use belay_base::sys::processes::Process;
 use belay_base::sys::writers::{OpenForWriting, Writers};
@@ -48,11 +47,13 @@ impl InUse {
     }
 
     /// Finds the open files that `plan` would replace, and decides what to do about each. `plan` leads from `live` to
-    /// `target`, and takes no account of open files. The processes in `leaving` are about to be ended.
+    /// `target`, and takes no account of open files. `seen` are the same two as programs see them: a container's layer may have only
+    /// a part of a database. The processes in `leaving` are about to be ended.
     pub fn survey(
         &mut self,
         folder: &Tracked,
         [live, target]: [&FolderView; 2],
+        seen: [&FolderView; 2],
         plan: &Plan,
         (force, leaving): (bool, &[u32]),
     ) -> Result<()> {
@@ -67,7 +68,7 @@ impl InUse {
         };
         let stays = |file: &OpenForWriting| file.pid != std::process::id() && !is_leaving(file.pid);
         for file in deleted.iter().filter(|file| stays(file)) {
-            self.check_deleted(file, folder, target, plan, force)?;
+            self.check_deleted(file, folder, seen[1], plan, force)?;
         }
         open.extend(postgres_servers(folder, live, plan)?);
         // The files that this process has open belong to the guest that it runs, which is rewound too.
@@ -77,7 +78,7 @@ impl InUse {
             let [now, then] = [live, target].map(|view| Parts::find(&database, |path| view.entry(path)));
             let (now, then) = (now?, then?);
             let is_database = [now.is_database(live)?, then.is_database(target)?];
-            let refusal = if let Some((directory, system)) = database_directory(live, &file.path)? {
+            let refusal = if let Some((directory, system)) = database_directory(seen[0], &file.path)? {
                 plan.changes_below(&directory)
                     .then(|| (directory, format!("is using the {system} database in")))
             } else if is_database == [true; 2] && folder.shares_file_locks() {

@@ -1,6 +1,5 @@
 //! Restores a sandbox's host directories, all or none: checks the plan, writes the journal, then replaces the files.
 
-use belay_base::sys::processes::kill_all;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
@@ -8,6 +7,7 @@ use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::path::{TreePath, path_bytes};
 use belay_base::progress::Silent;
+use belay_base::sys::processes::kill_all;
 use belay_catalog::checkpoints::Cause;
 use belay_catalog::moves::{HeadMove, Journal, Outcome, RewindOptions};
 use belay_directory::git_locks::GitLocks;

@@ -1,6 +1,5 @@
 //! The change of one host directory from its live snapshot to a target snapshot.
 
-use belay_tree::view::layer::is_unremarkable;
 use std::sync::Arc;
 
 use belay_base::error::{Error, ErrorKind, Result};
@@ -11,6 +10,7 @@ use belay_tree::files::LeftOut;
 use belay_tree::left_out::LeftOutReason;
 use belay_tree::snapshot::Body;
 use belay_tree::view::FolderView;
+use belay_tree::view::layer::is_unremarkable;
 
 use super::in_use::InUse;
 use crate::outside;
@@ -89,7 +89,7 @@ impl Writing {
         (options, leaving): (&RewindOptions, &[u32]),
         left_alone: &mut Vec<LeftOut>,
     ) -> Result<Option<Self>> {
-        let transition = &transition.on_disk()?;
+        let (seen, transition) = ([&*transition.live, &*transition.target], &transition.on_disk()?);
         let Transition { folder, live, target, is_merge, .. } = transition;
         if let Some(reason) = transition.reason_to_skip(options) {
             let [now, then] = [live, target].map(|view| &view.snapshot.root);
@@ -124,7 +124,7 @@ impl Writing {
             )
         };
         let (mut plan, spared) = (plan_with(&in_use)?, in_use.spared.len());
-        in_use.survey(folder, [live, target], &plan, (options.force, leaving))?;
+        in_use.survey(folder, [live, target], seen, &plan, (options.force, leaving))?;
         if in_use.spared.len() != spared {
             plan = plan_with(&in_use)?;
         }

@@ -1,6 +1,5 @@
 //! Writes a snapshot into a new directory, for a fork.
 
-use belay_tree::view::layer::is_unremarkable;
 use std::path::Path;
 
 use belay_base::error::{Context, Error, ErrorKind, Result};
@@ -11,6 +10,7 @@ use belay_store::Store;
 use belay_tree::handles;
 use belay_tree::snapshot::{Body, Entry};
 use belay_tree::view::FolderView;
+use belay_tree::view::layer::is_unremarkable;
 use bstr::ByteSlice;
 use rustix::fs::CWD;
 

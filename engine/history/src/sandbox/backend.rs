@@ -1,27 +1,25 @@
 //! The traits that each kind of sandbox implements. Other code asks a backend for its [`Capabilities`], never for its kind.
 
-use crate::tracked::Enclosure;
-use belay_store::Writer;
-use belay_wire::container::Resident;
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::access::Access;
 use belay_base::error::Result;
 use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_base::risk::Reach;
 use belay_catalog::moves::{HeadMove, Outcome};
-use belay_store::{Live, Store};
+use belay_store::{Live, Store, Writer};
 use belay_tree::changes::Changes;
 use belay_tree::files::Files;
 use belay_tree::view::FolderView;
+use belay_wire::container::Resident;
 use serde::Serialize;
 
+use crate::access::Access;
 use crate::draft::Draft;
 use crate::sandbox::{Locked, Sandbox};
 use crate::state::State;
-use crate::tracked::{FolderSpec, Tracked};
+use crate::tracked::{Enclosure, FolderSpec, Tracked};
 
 /// The name of a sandbox's kind. It is only for showing to the user, and for choosing what to create.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]

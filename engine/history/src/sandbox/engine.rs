@@ -1,7 +1,5 @@
 //! The [`Engine`], which is an open store and finds the sandboxes in it.
 
-use bstr::BString;
-use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -14,7 +12,9 @@ use belay_catalog::sandboxes::SandboxRow;
 use belay_directory::plan::HasHooks;
 use belay_store::{Live, Store};
 use belay_tracing::{Span, SpanStore, TraceSummary};
+use bstr::BString;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use crate::host::Host;
 use crate::sandbox::{Backend, Sandbox};

@@ -2,13 +2,11 @@
 //!
 //! These three types refer to each other, which is why they share a module.
 
-use crate::access::Access;
-use belay_base::error::Error;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use belay_base::error::Result;
+use belay_base::error::{Error, Result};
 use belay_base::ids::SandboxId;
 use belay_base::names::SandboxName;
 use belay_base::progress::Reporter;
@@ -17,6 +15,7 @@ use belay_store::lock::{self, Lock};
 use belay_store::private_directory;
 use belay_tree::git::WorktreeName;
 
+use crate::access::Access;
 use crate::tracked::{FolderSpec, Tracked};
 
 mod backend;

@@ -1,14 +1,15 @@
 //! Converts between host paths and paths in a sandbox.
 
-use crate::tracked::Tracked;
 use std::path::{Path, PathBuf};
 
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::path::{TreePath, host_path, path_bytes};
 use belay_catalog::evidence::Worktree;
+use belay_tree::files::MAX_LINKS;
 use belay_tree::git::Checkout;
 
 use crate::sandbox::Sandbox;
+use crate::tracked::Tracked;
 
 impl Sandbox {
     /// The other sandboxes that share host paths with this one.
@@ -53,12 +54,40 @@ impl Sandbox {
                 _ => (TreePath::machine_root(), Some(text)),
             },
         };
-        relative.and_then(|relative| root.resolve(belay_base::path::path_bytes(relative))).ok_or_else(|| {
-            Error::new(ErrorKind::UnknownPath, format!("{} is outside {}", text.display(), self.name))
-                .with_hint(
-                    "a relative path starts at a folder's root, a container's project, or a machine's /",
-                )
-        })
+        relative
+            .and_then(|relative| root.resolve(path_bytes(relative)))
+            .map(|path| self.through_real_links(path))
+            .ok_or_else(|| {
+                Error::new(ErrorKind::UnknownPath, format!("{} is outside {}", text.display(), self.name))
+                    .with_hint(
+                        "a relative path starts at a folder's root, a container's project, or a machine's /",
+                    )
+            })
+    }
+
+    /// Follows the links of the real home that a container sees. No checkpoint has those.
+    fn through_real_links(&self, mut path: TreePath) -> TreePath {
+        let Some(container) = self.backend.container() else { return path };
+        let folders = self.folders();
+        let target = |link: &TreePath| {
+            let is_own = folders[1..].iter().any(|own| link.starts_with(&own.place))
+                || folders[0].spec.root.path().join(link.relative()).symlink_metadata().is_ok();
+            let target = container
+                .real_home()
+                .join(link.strip_prefix(container.home()).filter(|_| !is_own)?.relative())
+                .read_link()
+                .ok()?;
+            if target.is_absolute() { TreePath::machine_root() } else { link.parent()? }
+                .resolve(path_bytes(&target))
+        };
+        for _ in 0..MAX_LINKS {
+            let above = Vec::from_iter(path.ancestors());
+            match above.iter().rev().find_map(|link| Some(target(link)?.below(&path.strip_prefix(link)?))) {
+                Some(next) => path = next,
+                None => break,
+            }
+        }
+        path
     }
 
     /// Like [`path`](Self::path), but also accepts an absolute path outside a folder, which a step may have changed.

@@ -1,9 +1,8 @@
 //! Scans a container's layer, together with the real files that lie under it.
 
-use belay_base::error::ErrorKind;
 use std::sync::Arc;
 
-use belay_base::error::{Context, Result};
+use belay_base::error::{Context, ErrorKind, Result};
 use belay_base::path::{TreePath, path_bytes};
 use belay_directory::scan::Scan;
 use belay_directory::scanner::Scanner;

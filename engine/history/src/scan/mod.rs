@@ -3,8 +3,6 @@
 //! The [`cache`] lets a scan skip reading most files. In a watched directory, the watcher's [`hints`] also let it skip
 //! most of the walk.
 
-use crate::state::State;
-use belay_base::sys::hold::hold_descendants;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -12,6 +10,7 @@ use belay_base::error::{Error, ErrorKind, Remedy, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::names::SandboxName;
 use belay_base::path::TreePath;
+use belay_base::sys::hold::hold_descendants;
 use belay_base::sys::writers;
 use belay_catalog::Rows;
 use belay_directory::found::Found;
@@ -26,6 +25,7 @@ use belay_tree::view::unsaved::Unsaved;
 use tracing::field::Empty;
 
 use crate::sandbox::{Backend, Engine};
+use crate::state::State;
 use crate::tracked::Tracked;
 
 mod cache;

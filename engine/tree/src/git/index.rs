@@ -9,6 +9,8 @@ use gix_hash::ObjectId;
 use gix_index::entry::{Flags, Mode, Stat};
 
 use super::Repository;
+use crate::snapshot::Entry;
+use crate::view::FolderView;
 
 /// The entry flags that are stored in the index and that describe the file.
 const MEANINGFUL: Flags =
@@ -28,6 +30,27 @@ impl PartialEq for Staged {
     fn eq(&self, other: &Self) -> bool {
         (self.flags, self.mode, self.id) == (other.flags, other.mode, other.id)
     }
+}
+
+/// Whether both files are indexes, and differ at most in the stat data that `git status` refreshes.
+pub fn stage_the_same(view: &FolderView, files: [&Entry; 2]) -> bool {
+    let [one, other] = files.map(|file| {
+        let (bytes, options) = (
+            view.read(file).ok()?,
+            gix_index::decode::Options { thread_limit: Some(1), ..Default::default() },
+        );
+        let decode =
+            |&hash| gix_index::State::from_bytes(&bytes, std::time::UNIX_EPOCH.into(), hash, options).ok();
+        let (state, _) =
+            gix_hash::Kind::all().iter().find_map(decode).filter(|(state, _)| state.link().is_none())?;
+        Some(Vec::from_iter(
+            state
+                .entries()
+                .iter()
+                .map(|own| (own.path(&state).to_owned(), own.flags & MEANINGFUL, own.mode, own.id)),
+        ))
+    });
+    one.is_some() && one == other
 }
 
 #[derive(Default)]

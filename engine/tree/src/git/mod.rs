@@ -15,6 +15,7 @@ mod reverse;
 use belay_base::path::TreePath;
 use bstr::{BString, ByteSlice};
 pub use checkout::{Checkout, Commits};
+pub use index::stage_the_same;
 pub use repository::{Repository, WorktreeName};
 pub use reverse::{Context, reverse};
 

@@ -124,6 +124,10 @@ impl FolderView {
 }
 
 impl Tree for FolderView {
+    fn is_partial_at(&self, _: &TreePath) -> bool {
+        self.layer.is_some()
+    }
+
     fn root(&self) -> Result<Node> {
         Ok(node(self.directory, &self.snapshot.root))
     }

@@ -1,9 +1,9 @@
 //! Draws the dialogs that open over the panes.
 
-use belay_engine::real_home::HomePlan;
 use std::path::Path;
 
 use belay_engine::comments::Lines;
+use belay_engine::real_home::HomePlan;
 use belay_themes::Role;
 use belay_view::Row;
 use ratatui::layout::{Constraint, Margin, Rect};

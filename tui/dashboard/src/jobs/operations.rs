@@ -1,9 +1,8 @@
 //! Operations, which change something. One runs at a time, with its progress in the footer.
 
-use belay_backends::container::create::{ContainerOptions, create_container};
-use belay_engine::real_home;
 use std::sync::Arc;
 
+use belay_backends::container::create::{ContainerOptions, create_container};
 use belay_backends::machine::create::create_machine;
 use belay_backends::machine::options::MachineOptions;
 use belay_backends::network_rules::allow;
@@ -15,6 +14,7 @@ use belay_base::progress::Reporter;
 use belay_catalog::runs::Decision;
 use belay_engine::checkpoint::save_changes;
 use belay_engine::fork::fork;
+use belay_engine::real_home;
 use belay_engine::watching::track;
 use belay_history::sandbox::{Engine, Sandbox};
 use belay_history::view::Moment;

@@ -3,8 +3,7 @@
 use belay_base::quoting::quote;
 use belay_catalog::checkpoints::Cause;
 use belay_engine::real_home::HomeRequest;
-use belay_history::sandbox::Sandbox;
-use belay_history::sandbox::SandboxState;
+use belay_history::sandbox::{Sandbox, SandboxState};
 use belay_tracing::Status;
 use belay_undo::request::{Goal, Request};
 use tui_input::Input;

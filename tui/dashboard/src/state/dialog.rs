@@ -1,12 +1,12 @@
 //! Dialogs, which open over the panes and receive the keys.
 
-use belay_engine::real_home::HomePlan;
 use std::path::Path;
 
 use belay_base::error::Error;
 use belay_base::ids::{CheckpointNumber, CommentNumber};
 use belay_base::names::{CheckpointId, SandboxName};
 use belay_engine::comments::Lines;
+use belay_engine::real_home::HomePlan;
 use belay_history::sandbox::Sandbox;
 use belay_view::Needle;
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};

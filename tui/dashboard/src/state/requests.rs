@@ -1,6 +1,5 @@
 //! The work that the state asks for. [`jobs`](crate::jobs) carries it out.
 
-use belay_engine::real_home::{HomePlan, HomeRequest};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -13,6 +12,7 @@ use belay_catalog::runs::Run;
 use belay_catalog::timeline::Timeline;
 use belay_engine::comments::Lines;
 use belay_engine::diff_drivers::Driver;
+use belay_engine::real_home::{HomePlan, HomeRequest};
 use belay_history::sandbox::Sandbox;
 use belay_history::view::Moment;
 use belay_review::test_command::{Bisection, Probe};

@@ -1,6 +1,5 @@
 //! The commands for coding agents and recorded shells.
 
-use super::sandboxes::{HARDWARE_FLAGS, Sharing};
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -8,7 +7,7 @@ use belay_agents::known::Agent;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand, ValueEnum};
 
-use super::sandboxes::MACHINE_FLAGS;
+use super::sandboxes::{HARDWARE_FLAGS, MACHINE_FLAGS, Sharing};
 use super::{Consent, Filters, Machine};
 
 fn agent_name() -> impl TypedValueParser<Value = Agent> {

@@ -4,18 +4,16 @@
 //! could otherwise choose their own hosts. If the image lacks the tool, it may be installed later, so the host's copy
 //! of the tool is asked for its defaults.
 
-use crate::program::ask_host;
 use std::collections::BTreeSet;
 use std::str::FromStr;
 
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_history::sandbox::Engine;
-use belay_net::policy::Rule;
+use belay_net::policy::{Policy, Rule};
 use belay_net::target::Target;
 use ureq::http::Uri;
 
-use crate::program::Runner;
-use belay_net::policy::Policy;
+use crate::program::{Runner, ask_host};
 
 /// A preset, whose script prints the URLs that its tool uses. Given an argument, the script prints only the URLs that
 /// the tool uses when nothing is configured.

@@ -1,6 +1,7 @@
 //! Finds the changes in a container's home that the real home does not have yet.
 
 use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use belay_base::error::{Error, ErrorKind, Result};
@@ -8,14 +9,15 @@ use belay_base::path::{TreePath, path_bytes};
 use belay_history::sandbox::{Container, Sandbox};
 use belay_history::view::Moment;
 use belay_tree::changes::is_cache;
+use belay_tree::git::stage_the_same;
 use belay_tree::snapshot::{Body, Entry, FileTime};
 use belay_tree::view::FolderView;
-use belay_tree::view::layer::{UNLISTED, find, is_transparent};
+use belay_tree::view::layer::{UNLISTED, find, is_transparent, is_unremarkable};
 use belay_undo::history::StepStatuses;
 use belay_undo::request::Kept;
 
 /// A file or a whole directory that the container has otherwise than the real home had it.
-pub(super) struct Pending {
+pub(crate) struct Pending {
     /// Relative to the home.
     pub path: TreePath,
     /// What the container has. `None` for a deletion.
@@ -24,12 +26,11 @@ pub(super) struct Pending {
     pub expected: Vec<Option<Entry>>,
 }
 
-pub(super) struct Search<'a> {
+pub(crate) struct Search<'a> {
     container: &'a dyn Container,
     /// The container's layer, merged with the real files that lay under it.
     pub view: Arc<FolderView>,
-    /// What earlier applies have written, oldest first: their paths, and a snapshot of `/` that holds those.
-    applied: Vec<(Vec<TreePath>, FolderView)>,
+    applies: Applies,
     hidden: Vec<TreePath>,
     /// The paths that the user has named, relative to the home. Empty for all.
     chosen: Vec<TreePath>,
@@ -46,13 +47,56 @@ struct Versions<'a> {
 }
 
 /// A path in the real home, relative to `/`.
-pub(super) fn on_host(container: &dyn Container, path: &TreePath) -> TreePath {
+pub(crate) fn on_host(container: &dyn Container, path: &TreePath) -> TreePath {
     TreePath::default().resolve(path_bytes(container.real_home())).unwrap_or_default().below(path)
+}
+
+/// What the applies that are in effect have written.
+pub(crate) struct Applies {
+    /// The real home, relative to `/`.
+    home: TreePath,
+    /// Oldest first: an apply's paths, and a snapshot of `/` that holds those.
+    written: Vec<(BTreeSet<TreePath>, FolderView)>,
+}
+
+impl Applies {
+    pub(crate) fn of(sandbox: &Sandbox, container: &dyn Container) -> Result<Self> {
+        let mut steps = sandbox.read(|rows| rows.steps_with_outside())?;
+        if !steps.is_empty() {
+            let timeline = sandbox.timeline()?;
+            let standing = StepStatuses::new(&timeline);
+            steps.retain(|step| !standing.is_undone(step));
+        }
+        let written = steps.into_iter().filter_map(|step| step.outside).filter_map(|own| {
+            Some(
+                FolderView::of_outside(&sandbox.engine.store, own.after?)
+                    .map(|view| (own.paths.iter().cloned().collect(), view)),
+            )
+        });
+        Ok(Self { home: on_host(container, &TreePath::default()), written: written.collect::<Result<_>>()? })
+    }
+
+    /// What the last apply of `path`, which is relative to the home, has left there. `None` if it was never applied.
+    pub(crate) fn last_at(&self, path: &TreePath) -> Result<Option<Option<Entry>>> {
+        let path = self.home.below(path);
+        let last =
+            self.written.iter().rfind(|(paths, _)| path.ancestors().any(|above| paths.contains(&above)));
+        last.map(|(_, view)| view.entry(&path)).transpose()
+    }
+
+    /// Whether `path`, or something above or below it, was applied.
+    pub(crate) fn reaches(&self, path: &TreePath) -> bool {
+        let path = self.home.below(path);
+        self.written.iter().any(|(paths, view)| {
+            path.ancestors().any(|above| paths.contains(&above))
+                || view.entry(&path).is_ok_and(|own| own.is_some())
+        })
+    }
 }
 
 impl<'a> Search<'a> {
     /// Searches the container as it is at `at`, at and below `paths`. Without paths, caches are skipped.
-    pub(super) fn run(sandbox: &'a Sandbox, at: Moment, paths: &[TreePath]) -> Result<Self> {
+    pub(crate) fn run(sandbox: &'a Sandbox, at: Moment, paths: &[TreePath]) -> Result<Self> {
         let other_kind = || {
             Error::usage(format!(
                 "{} is a {}, and has no home of its own to apply",
@@ -75,23 +119,13 @@ impl<'a> Search<'a> {
             _ => Err(Error::new(ErrorKind::UnknownPath, format!("{path} is not in {}", container.home()))
                 .with_hint("`belay cp` copies any other path out")),
         };
-        let (chosen, timeline, store) =
-            (paths.iter().map(in_home).collect::<Result<_>>()?, sandbox.timeline()?, &sandbox.engine.store);
-        let standing = StepStatuses::new(&timeline);
-        let applies = timeline
-            .steps
-            .iter()
-            .filter_map(|step| Some((step, step.outside.as_ref()?)))
-            .filter(|(step, _)| !standing.is_undone(step));
-        let applied = applies.filter_map(|(_, own)| {
-            Some(FolderView::of_outside(store, own.after?).map(|view| (own.paths.clone(), view)))
-        });
+        let chosen = paths.iter().map(in_home).collect::<Result<_>>()?;
         let view = Arc::clone(sandbox.view(at)?.folder(0));
-        let (applied, hidden) = (applied.collect::<Result<_>>()?, container.hidden_in_home());
+        let (applies, hidden) = (Applies::of(sandbox, container)?, container.hidden_in_home());
         let mut search = Self {
             container,
             view: Arc::clone(&view),
-            applied,
+            applies,
             hidden,
             chosen,
             pending: Vec::new(),
@@ -125,6 +159,12 @@ impl<'a> Search<'a> {
         // The merged view does not show an agent's state, nor a directory that is there only for it.
         let is_unseen = raw
             .is_some_and(|raw| raw.left_out().is_some() || (wanted.is_none() && raw.body != Body::Whiteout));
+        if let Some(reason) = raw
+            .and_then(Entry::left_out)
+            .filter(|&reason| is_chosen && !is_unremarkable(reason) && !is_cache(path))
+        {
+            self.kept.push(Kept::new(self.container.home().below(path), reason));
+        }
         if is_unseen || !(is_chosen || leads_to_chosen) {
             return Ok(());
         }
@@ -145,6 +185,20 @@ impl<'a> Search<'a> {
                 && self.container.real_home().join(own.relative()).symlink_metadata().is_ok()
         });
         if !is_chosen || (is_directory && (!is_covered || holds_hidden)) {
+            let on_disk = on_disk.symlink_metadata().ok().map(|own| own.mode() & 0o7777);
+            if let Some((mode, before)) = wanted
+                .zip(real)
+                .map(|(wanted, real)| (wanted.meta.mode, real.meta.mode))
+                .filter(|_| is_chosen)
+                && mode != before
+                && mode != before | 0o700
+                && on_disk != Some(mode)
+            {
+                self.kept.push(Kept::new(
+                    self.container.home().below(path),
+                    format!("a directory's own mode; use `chmod {mode:o}`"),
+                ));
+            }
             let lists = [raw, wanted, real].map(|entry| self.view.entries_of(entry));
             let [raw, wanted, real] = lists.map(|list| list.map(|own| own.to_vec()));
             let (raw, wanted, real) = (raw?, wanted?, real?);
@@ -158,11 +212,7 @@ impl<'a> Search<'a> {
             }
             return Ok(());
         }
-        let on_host = on_host(self.container, path);
-        let last = self.applied.iter().rfind(|(paths, _)| paths.iter().any(|own| on_host.starts_with(own)));
-        let expected = Vec::from_iter(
-            [real.cloned()].into_iter().chain(last.map(|(_, view)| view.entry(&on_host)).transpose()?),
-        );
+        let expected = Vec::from_iter([real.cloned()].into_iter().chain(self.applies.last_at(path)?));
         if !is_like(&self.view, wanted, expected.last().and_then(Option::as_ref))? {
             self.pending.push(Pending { path: path.clone(), wanted: wanted.cloned(), expected });
         }
@@ -171,13 +221,15 @@ impl<'a> Search<'a> {
 }
 
 /// Whether `entry` has the contents and modes of `known`. Where that was not read, `entry` must be no newer than it.
-pub(super) fn is_like(view: &FolderView, entry: Option<&Entry>, known: Option<&Entry>) -> Result<bool> {
+pub(crate) fn is_like(view: &FolderView, entry: Option<&Entry>, known: Option<&Entry>) -> Result<bool> {
     let (Some(entry), Some(known)) = (entry, known) else { return Ok(entry.is_none() && known.is_none()) };
     if let Body::Unread { .. } = known.body {
         return is_older(view, entry, known.meta.mtime);
     }
     if !entry.is_dir() || !known.is_dir() || entry.has_same_content(known) {
-        return Ok(entry.has_same_content(known) && entry.meta.mode == known.meta.mode);
+        let is_same =
+            entry.has_same_content(known) || (entry.name == "index" && stage_the_same(view, [entry, known]));
+        return Ok(is_same && entry.meta.mode == known.meta.mode);
     }
     let (entries, known) = (view.entries(&entry.body)?, view.entries(&known.body)?);
     let unlisted = find(&known, UNLISTED.as_bytes());

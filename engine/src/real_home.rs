@@ -3,8 +3,6 @@
 //! An apply is a step that changes nothing in the container. It saves the real paths before and after, as a folder's step
 //! saves the paths outside the folder, and so it is undone like one.
 
-mod pending;
-
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -33,8 +31,8 @@ use belay_undo::recovery::lock_settled;
 use belay_undo::request::{Conflict, Kept};
 use serde::Serialize;
 
-use self::pending::{Search, is_like, on_host};
 use crate::checkpoint::save_changes;
+use crate::layer::pending::{Search, is_like, on_host};
 use crate::steps::beginning::Beginning;
 use crate::steps::open::OpenStep;
 
@@ -112,7 +110,8 @@ pub fn apply(sandbox: &Sandbox, request: &HomeRequest, shown: Option<&HomePlan>)
     let writer = Writer::for_guard(&engine.store, &*engine.reporter)?;
     let (before, after) = (plan.sides[0].save(&writer)?, plan.sides[1].save(&writer)?);
     writer.commit(|_, _| Ok(()))?;
-    let begun = Outside { paths: plan.tops.clone(), before, after: None, is_everything: true };
+    let begun =
+        Outside { paths: plan.tops.clone(), before, after: None, is_everything: true, is_apply: true };
     let line =
         ["belay apply".to_owned()].into_iter().chain(request.paths.iter().map(|path| quote(path.as_bytes())));
     let (line, judged) = (
@@ -142,7 +141,7 @@ fn write(sandbox: &Sandbox, plan: &HomePlan, outside: Outside) -> Result<Vec<Kep
             from: head,
         },
         actor: sandbox.engine.host.actor.clone(),
-        options: RewindOptions::default(),
+        options: RewindOptions { exact_times: true, ..RewindOptions::default() },
         trace_id: None,
         notice: Notice { text: String::new(), target: None, sessions: BTreeSet::new() },
         steps: Vec::new(),
