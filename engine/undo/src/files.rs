@@ -11,10 +11,10 @@ use belay_base::words::{first_few, shortened};
 use belay_catalog::evidence::Outside;
 use belay_catalog::moves::Choice;
 use belay_catalog::steps::{Step, StepState};
+use belay_history::outside;
 use belay_history::restore::transition::check_replaceable;
 use belay_history::tracked::Tracked;
 use belay_history::view::Moment;
-use belay_history::{detached, outside};
 use belay_tree::left_out::LeftOutReason;
 use belay_tree::sqlite::Additions;
 use belay_tree::view::FolderView;
@@ -25,14 +25,14 @@ use crate::history::{History, Stretch};
 use crate::intent::{Intent, Method, already_undone};
 use crate::lines::LineEdit;
 use crate::planner::{Findings, Planner, Rules};
-use crate::processes::{ProcessPlan, ProcessPlanner, Reversal};
+use crate::processes::ProcessPlan;
 use crate::request::{Conflict, Kept, Request, UnitChange, cannot_keep};
-use crate::subject::{GIT, Subject};
+use crate::subject::Subject;
 
 const LISTED: usize = 5;
 
 /// For how many conflicts the later steps are looked up.
-const EXPLAINED_CONFLICTS: usize = 20;
+pub(crate) const EXPLAINED_CONFLICTS: usize = 20;
 
 pub struct FilePlan {
     /// For each area, the live snapshot and the planned snapshot.
@@ -85,93 +85,8 @@ impl<'a> History<'a> {
         root.join(path.relative())
     }
 
-    /// `earlier` is what a first attempt at the same change has done to processes.
-    pub(crate) fn plan_files(
-        &'a self,
-        request: &Request,
-        intent: &Intent,
-        earlier: &ProcessPlan,
-    ) -> Result<FilePlan> {
-        let reversal = match (&intent.method, &intent.redoes) {
-            (Method::Steps, _) if request.choice.only.is_empty() && !request.choice.files_only => {
-                Reversal::Undo(&intent.steps)
-            }
-            (Method::Move, Some(last)) => Reversal::Redo(&intent.steps, last.saved),
-            _ => Reversal::Files,
-        };
-        let processes = ProcessPlanner::new(self, reversal)?;
-        let must_change = intent.run.is_none() && processes.plan.is_empty();
-        let mut plan = self.plan_contents(request, intent, must_change, Vec::new())?;
-        let served = self.written_only_by_servers(&plan, intent, &processes.plan, earlier);
-        if !served.is_empty() && !request.choice.overwrite {
-            let note = |(area, subject): &(Area, Subject)| {
-                matches!(subject, Subject::Whole(..)).then(|| {
-                    format!(
-                        "{} also loses what its server has written since",
-                        self.place(*area).below(subject.path())
-                    )
-                })
-            };
-            let notes = Vec::from_iter(served.iter().filter_map(note));
-            plan = self.plan_contents(request, intent, must_change, served)?;
-            plan.warnings.extend(notes);
-        }
-        let transitions =
-            if self.sandbox.backend.container().is_some() { self.transitions(&plan)? } else { Vec::new() };
-        let mut processes = processes.clear_the_way(&transitions, &request.options)?;
-        if !processes.on_host.is_empty() {
-            let (users, ending) = (self.users_in_container(), processes.host_pids());
-            let is_served = |(area, subject): &&(Area, Subject)| {
-                users(*area, subject).iter().any(|pid| ending.contains(pid))
-            };
-            processes.served = plan.findings.reversed.keys().filter(is_served).cloned().collect();
-        }
-        processes.served.extend(earlier.served.iter().cloned());
-        Ok(FilePlan { processes, ..plan })
-    }
-
-    /// Tells which of a container's processes write to a subject or work in it.
-    fn users_in_container(&self) -> impl Fn(Area, &Subject) -> Vec<u32> {
-        let all = Vec::from_iter(self.directories.iter().map(|own| own.users_in_container()));
-        move |area, subject| {
-            if let Area::Saved(index) = area { all[index](subject.path()) } else { Vec::new() }
-        }
-    }
-
-    /// The conflicts in a container that are no later step's work: in a database whose server is running, which writes to it
-    /// all the time, and in the files that the programs which are being ended have open.
-    fn written_only_by_servers(
-        &self,
-        plan: &FilePlan,
-        intent: &Intent,
-        processes: &ProcessPlan,
-        earlier: &ProcessPlan,
-    ) -> Vec<(Area, Subject)> {
-        if plan.findings.conflicts.is_empty() {
-            return Vec::new();
-        }
-        let users = self.users_in_container();
-        // The step that started a server lasts as long as the server does.
-        let is_harmless = |number: &StepNumber| {
-            intent.steps.iter().all(|undone| *number < undone.step)
-                && detached::is_remembered(self.sandbox, *number)
-                || self.steps().iter().any(|step| step.step == *number && step.footprint.is_query)
-        };
-        let is_served = |(area, subject, conflict): &&(Area, Subject, Conflict)| {
-            let is_database = matches!(subject, Subject::Whole(_, system) if *system != GIT);
-
-            conflict.steps.iter().all(is_harmless)
-                && (earlier.served.contains(&(*area, subject.clone()))
-                    || users(*area, subject)
-                        .iter()
-                        .any(|pid| is_database || processes.host_pids().contains(pid)))
-        };
-        let known = plan.findings.conflicts.iter().take(EXPLAINED_CONFLICTS);
-        known.filter(is_served).map(|(area, subject, _)| (*area, subject.clone())).collect()
-    }
-
     /// Plans the changes to the files. The subjects in `replaceable` are taken back even if they have changed since.
-    fn plan_contents(
+    pub(crate) fn plan_contents(
         &'a self,
         request: &Request,
         intent: &Intent,

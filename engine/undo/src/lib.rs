@@ -29,6 +29,7 @@ pub mod recovery;
 pub mod request;
 mod restore_paths;
 pub mod route;
+mod served;
 mod shared_repository;
 pub mod steps;
 pub mod subject;
