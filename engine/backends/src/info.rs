@@ -1,6 +1,6 @@
 //! Describes a sandbox for listings.
 
-use belay_base::error::Result;
+use belay_base::error::{ErrorKind, Result};
 use belay_base::names::{CheckpointId, SandboxName};
 use belay_catalog::retention::Retention;
 use belay_history::sandbox::{Capabilities, Sandbox, SandboxKind, SandboxState};
@@ -43,6 +43,16 @@ pub struct SandboxInfo {
     /// Why the watcher is slow or is not watching.
     pub watch_problem: Option<String>,
     pub retention: Retention,
+}
+
+/// Describes `sandboxes`, apart from those that another command removes meanwhile.
+pub fn infos(sandboxes: &[Sandbox]) -> Result<Vec<SandboxInfo>> {
+    let is_gone =
+        |sandbox: &Sandbox| sandbox.current().is_err_and(|error| error.kind() == ErrorKind::UnknownSandbox);
+    sandboxes
+        .iter()
+        .filter_map(|sandbox| Some(info(sandbox)).filter(|info| info.is_ok() || !is_gone(sandbox)))
+        .collect()
 }
 
 pub fn info(sandbox: &Sandbox) -> Result<SandboxInfo> {

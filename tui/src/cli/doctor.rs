@@ -1,7 +1,7 @@
 //! `belay doctor`: checks what works on this host, and says how to fix what does not.
 
 use belay_agents::known::Agent;
-use belay_backends::info::info;
+use belay_backends::info::{SandboxInfo, infos};
 use belay_backends::machine::create::try_booting;
 use belay_backends::machine::images::list_images;
 use belay_backends::machine::readiness::readiness;
@@ -213,8 +213,7 @@ fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
         Ok(monitor) => Check::ok("boot", format!("a machine boots under {monitor}")),
         Err(error) => Check { fix: Some(BOOT_FIX.to_owned()), ..Check::failed("boot", &error) },
     }));
-    for sandbox in engine.sandboxes()? {
-        let (name, state) = (sandbox.name(), info(&sandbox)?.state);
+    for SandboxInfo { name, state, .. } in infos(&engine.sandboxes()?)? {
         let fix = match state {
             SandboxState::Crashed => {
                 format!("`belay sandbox start {name}` starts it again")

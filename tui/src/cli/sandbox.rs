@@ -256,8 +256,7 @@ pub(super) fn ties(info: &SandboxInfo) -> Vec<(&'static str, String)> {
 
 fn list(session: &Session) -> Result<()> {
     let console = &session.console;
-    let infos =
-        session.engine.sandboxes()?.iter().map(belay_backends::info::info).collect::<Result<Vec<_>>>()?;
+    let infos = belay_backends::info::infos(&session.engine.sandboxes()?)?;
     infos.iter().for_each(|info| note_crash(session, info));
     console.result(&infos, || {
         if infos.is_empty() {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use base64::Engine as _;
 use belay_agents::session::mark_told;
-use belay_backends::info::info;
+use belay_backends::info::{info, infos};
 use belay_backends::program::Exec;
 use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::ids::StepNumber;
@@ -86,9 +86,7 @@ impl Call<'_> {
             return completed(&sandbox()?, tool.job, restored);
         }
         match tool.job {
-            Job::List => {
-                Ok(json!({"sandboxes": self.reachable()?.iter().map(info).collect::<Result<Vec<_>>>()?}))
-            }
+            Job::List => Ok(json!({"sandboxes": infos(&self.reachable()?)?})),
             Job::Checkpoint => {
                 Ok(with(json!(checkpoint(&sandbox()?, given.text("label"))?), json!({"rewound": false})))
             }
