@@ -44,6 +44,10 @@ pub(crate) fn launch(sandbox: &Sandbox, step: &Step, exec: Exec, given: String) 
     let inherited = runner_of(sandbox)?.inherited_variables().into_iter();
     let Exec { argv, env, workdir, user, .. } = exec;
     let (env, workdir) = (inherited.chain(env).collect(), workdir.map(Into::into));
+    // The job is stored, and its program gets a placeholder for each secret anyway.
+    let secrets = sandbox.access().map_or(&[][..], |access| &access.secrets.all);
+    let mut env: Vec<(std::ffi::OsString, _)> = env;
+    env.retain(|(name, _)| secrets.iter().all(|own| *name != *own.variable));
     let job = Detached { sandbox: sandbox.id, step: step.id, argv, env, workdir, user, given };
     if sandbox.backend.container().is_some() {
         belay_history::detached::remember(sandbox, step.step, &job)?;

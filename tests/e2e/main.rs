@@ -44,6 +44,7 @@ mod package;
 mod packages;
 mod past;
 mod patch;
+mod placeholders;
 mod power;
 mod random_history;
 mod readme;

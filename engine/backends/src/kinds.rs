@@ -1,6 +1,7 @@
 //! The one place that lists the kinds of sandbox. A new kind is a module beside [`folder`](crate::folder), and a variant
 //! of the enum here.
 
+use belay_net::secrets::Secrets;
 use std::any::Any;
 use std::sync::Arc;
 
@@ -106,6 +107,15 @@ impl Spec {
             Kind::Folder(_) => {}
             Kind::Container(container) => container.copies = name,
             Kind::Machine(machine) => machine.copies = name,
+        }
+    }
+
+    /// Even without their values, secrets do not belong in an archive: they have a key, and commands of the host.
+    pub fn drop_secrets(&mut self) {
+        match &mut self.0 {
+            Kind::Folder(_) => {}
+            Kind::Container(container) => container.access.secrets = Secrets::default(),
+            Kind::Machine(machine) => machine.access.secrets = Secrets::default(),
         }
     }
 

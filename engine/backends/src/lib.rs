@@ -12,6 +12,7 @@ pub mod machine;
 pub mod network_rules;
 pub mod output;
 pub mod program;
+pub mod secrets;
 pub mod stream;
 pub mod supervised;
 pub mod tar_stream;

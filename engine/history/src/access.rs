@@ -2,12 +2,15 @@
 
 use belay_net::policy::Policy;
 use belay_net::publish::Publish;
+use belay_net::secrets::Secrets;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Access {
     pub policy: Policy,
     pub published: Vec<Publish>,
+    #[serde(default)]
+    pub secrets: Secrets,
     #[serde(rename = "loan")]
     pub throwaway: Option<ThrowawaySettings>,
 }

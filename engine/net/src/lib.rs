@@ -3,7 +3,8 @@
 //!
 //! A [`Policy`](policy::Policy) is a list of rules, each about a [`Target`](target::Target). It allows or refuses a
 //! [`Destination`](target::Destination). The [`Inspector`](inspect::Inspector) reads the host names inside an allowed
-//! connection, so that the connection cannot be used to reach another host. [`proxy`] picks the host's proxy.
+//! connection, so that the connection cannot be used to reach another host. [`proxy`] picks the host's proxy, and
+//! [`secrets`] adds keys to requests on their way out.
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -11,6 +12,7 @@ pub mod inspect;
 pub mod policy;
 pub mod proxy;
 pub mod publish;
+pub mod secrets;
 pub mod target;
 
 /// The cryptography for every TLS connection of belay's.

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 /// The name by which a machine reaches the host's loopback, since `localhost` in a machine is the machine itself.
-const HOST_ALIAS: &str = "host.internal";
+pub(crate) const HOST_ALIAS: &str = "host.internal";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]

@@ -81,6 +81,7 @@ pub fn export(sandbox: &Sandbox, path: &Path, with_memory: bool) -> Result<Expor
 /// Writes the header and the catalog's rows in one read transaction. Returns the header and the checkpoint states.
 fn write_rows(sandbox: &Sandbox, archive: &mut Encoder, with_memory: bool) -> Result<(Header, Vec<State>)> {
     let (mut spec, retention) = (Spec::of(sandbox)?, sandbox.retention()?);
+    spec.drop_secrets();
     if !with_memory {
         spec.drop_memory();
     }

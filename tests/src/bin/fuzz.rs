@@ -9,6 +9,7 @@ static TARGET: LazyLock<Target> =
     LazyLock::new(|| match std::env::var("TARGET").unwrap_or_default().as_str() {
         "archive" => belay_remote::fuzz::run,
         "channel" => belay_net::fuzz::run,
+        "secrets" => belay_net::secrets::fuzz::run,
         "ext4" => belay_image::ext4::fuzz::run,
         "fuse" => belay_backends::machine::mount::fuzz::run,
         "hook" => belay_agents::fuzz::run,

@@ -1,5 +1,6 @@
 //! `belay agent run`: finds or makes the sandbox, and starts the agent there.
 
+use super::secret;
 use std::io::IsTerminal;
 use std::path::Path;
 
@@ -33,7 +34,10 @@ pub(super) fn run(session: &Session, args: &AgentRun) -> Result<u8> {
         Some(path) => path.canonicalize().doing(format_args!("find {}", path.display()))?,
         None => environment::current_directory()?,
     };
-    let (sandbox, agent) = (choose(session, args, &project)?, Agent::of_command(&args.command));
+    let secrets = args.secrets.read()?;
+    let (sandbox, agent) =
+        (secret::add_all(choose(session, args, &project)?, &secrets)?, Agent::of_command(&args.command));
+    secret::warn_of_credentials(session, &sandbox, &env);
     let exec = launch(&sandbox, &args.command, &project, environment::profile()?, env)?;
     let approval = agent.map(|agent| awaited_approval(&sandbox, agent)).transpose()?.flatten();
     let started = jiff::Timestamp::now();
@@ -70,11 +74,13 @@ fn choose(session: &Session, args: &AgentRun, project: &Path) -> Result<Sandbox>
         None if args.container => Some(SandboxKind::Container),
         None => (args.in_machine || args.machine != network).then_some(SandboxKind::Machine),
     };
-    let (needs_project, needs_isolation) =
-        (args.folder.is_some() || args.container, network != Machine::default());
+    let (needs_project, needs_isolation) = (
+        args.folder.is_some() || args.container,
+        network != Machine::default() || !args.secrets.secret.is_empty(),
+    );
     let wish = Wish { name: args.name.as_deref(), kind: asked, needs_project, needs_isolation };
     match place_agent(&session.engine, project, &wish, || {
-        if needs_isolation { Ok(SandboxKind::Machine) } else { recommend(session, args) }
+        if network != Machine::default() { Ok(SandboxKind::Machine) } else { recommend(session, args) }
     })? {
         Placement::Existing(sandbox) => reuse(session, args, &sandbox).map(|()| sandbox),
         Placement::Unsuitable(sandbox) => {

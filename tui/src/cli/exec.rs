@@ -1,5 +1,6 @@
 //! The `exec` and `shell` commands, which pass this process's terminal and signals on to a command.
 
+use super::secret;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
@@ -29,11 +30,13 @@ pub(super) fn exec(session: &Session, args: args::Exec) -> Result<u8> {
     exec.env = variables(&args.env)?;
     (exec.workdir, exec.checkpoint, exec.detach) = (args.workdir, !args.no_checkpoint, args.detach);
     exec.user = args.user;
-    run(session, &session.find(&args.sandbox.name)?, exec)
+    let sandbox = secret::add_all(session.find(&args.sandbox.name)?, &args.secrets.read()?)?;
+    secret::warn_of_credentials(session, &sandbox, &exec.env);
+    run(session, &sandbox, exec)
 }
 
-pub(super) fn shell(session: &Session, name: &str) -> Result<u8> {
-    let sandbox = session.find(name)?;
+pub(super) fn shell(session: &Session, name: &str, secrets: &args::SecretFlags) -> Result<u8> {
+    let sandbox = secret::add_all(session.find(name)?, &secrets.read()?)?;
     let mut exec = shell::command(&sandbox, &session.engine.host().store)?;
     exec.follow_rewinds = true;
     run(session, &sandbox, exec)

@@ -10,7 +10,7 @@ const TASKS: [(&str, &str); 8] = [
     ("Take work back", "undo redo rewind restore"),
     ("See what changed", "step diff blame history search ls cat log trace"),
     ("Review an agent's work", "run comment review bisect eval"),
-    ("Manage sandboxes", "sandbox fork apply cp image export import"),
+    ("Manage sandboxes", "sandbox secret fork apply cp image export import"),
     ("Look after the store", "prune forget check"),
     ("Connect other tools", "hook mcp shell-init completions"),
 ];

@@ -39,6 +39,7 @@ mod retention;
 mod review;
 mod run;
 mod sandbox;
+mod secret;
 mod setup;
 mod status;
 mod step;
@@ -210,8 +211,13 @@ impl Session {
         }
         match command {
             Command::Exec(exec) => return exec::exec(self, exec),
-            Command::Shell { sandbox, at: None } => return exec::shell(self, &sandbox.name),
-            Command::Shell { sandbox, at: Some(at) } => return past_shell::open(self, &sandbox.name, &at),
+            Command::Shell { sandbox, at: None, secrets } => {
+                return exec::shell(self, &sandbox.name, &secrets);
+            }
+            Command::Shell { sandbox, at: Some(at), .. } => {
+                return past_shell::open(self, &sandbox.name, &at);
+            }
+            Command::Secret(command) => secret::run(self, command),
             Command::Ps(named) => step::list_processes(self, &named.name),
             Command::Blame(blame) => past::blame(self, &blame),
             Command::Comment(comment) => comment::run(self, comment),

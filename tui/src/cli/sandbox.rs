@@ -169,6 +169,7 @@ impl Machine {
 
 fn create(session: &Session, create: Create) -> Result<()> {
     let (console, started, name) = (&session.console, std::time::Instant::now(), create.name.parse()?);
+    let secrets = create.secrets.read()?;
     let sandbox = match (&create.folder, &create.container) {
         (Some(path), _) => create_folder(&session.engine, &name, path, &create.filters.options())?,
         (_, Some(path)) => create_container(
@@ -178,6 +179,7 @@ fn create(session: &Session, create: Create) -> Result<()> {
         )?,
         _ => create_machine(&session.engine, &name, &create.machine.options(&create.filters)?)?,
     };
+    let sandbox = super::secret::add_all(sandbox, &secrets)?;
     sandbox.checkpoint_at(CheckpointNumber::FIRST)?.warnings.iter().for_each(|warning| console.warn(warning));
     let info = belay_backends::info::info(&sandbox)?;
     console.result(&info, || {

@@ -52,6 +52,10 @@ pub fn row(entry: &LogEntry, zone: &TimeZone, palette: &Palette) -> Row {
                 Row::of(text("reason"), palette[Role::Dim]),
             ]
         }
+        LogKind::Secret => vec![
+            Row::plain(format!("{} to {}", text("variable"), text("host"))),
+            Row::of(text("request"), palette[Role::Dim]),
+        ],
         LogKind::Rule => {
             vec![Row::plain(format!("{} {}", if is("allowed") { "allow" } else { "deny" }, text("host")))]
         }

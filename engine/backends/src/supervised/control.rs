@@ -1,5 +1,6 @@
 //! The client side of a supervised sandbox: starts its supervisor, and sends requests to it.
 
+use super::supply::supply;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
@@ -83,6 +84,10 @@ pub(crate) fn settled_state(sandbox: &Sandbox) -> Result<SandboxState> {
     state(sandbox)
 }
 
+pub(crate) fn is_running(sandbox: &Sandbox) -> Result<bool> {
+    Ok(settled_state(sandbox)? == SandboxState::Running)
+}
+
 pub fn open(sandbox: &Sandbox, task: Task, follows_rewinds: bool) -> Result<Stream> {
     let _lock = lock_settled(sandbox)?;
     ensure_running(sandbox, false)?;
@@ -98,7 +103,7 @@ pub(crate) fn open_running(sandbox: &Sandbox, task: Task, follows_rewinds: bool)
 pub(crate) fn open_if_running(sandbox: &Sandbox, task: Task) -> Result<Option<Stream>> {
     let _lock = lock_settled(sandbox)?;
     let open = || open_running(sandbox, task, false);
-    (settled_state(sandbox)? == SandboxState::Running).then(open).transpose()
+    is_running(sandbox)?.then(open).transpose()
 }
 
 /// Tells a running sandbox's supervisor to check the open connections against the network rules.
@@ -107,7 +112,7 @@ pub fn enforce(sandbox: &Sandbox) -> Result<()> {
 }
 
 pub(crate) fn tell_if_running(sandbox: &Sandbox, request: Request) -> Result<()> {
-    if settled_state(sandbox)? == SandboxState::Running { ask(sandbox, request).map(drop) } else { Ok(()) }
+    if is_running(sandbox)? { ask(sandbox, request).map(drop) } else { Ok(()) }
 }
 
 /// Ends the sandbox without saving it. The caller must hold the sandbox's lock.
@@ -156,8 +161,10 @@ pub(crate) fn launch(sandbox: &Sandbox, rewind: Option<HeadMove>, boot: bool) ->
     let job =
         Job::Supervise(Box::new(Launch { sandbox: sandbox.id, rewind, boot, trace: current_trace(sandbox) }));
     let answer = read_answer(engine.spawn_helper(&job, File::create(&log).map_err(at(&log))?.into())?.1);
-    if answer.is_err() {
-        await_exit(sandbox)?;
+    match answer {
+        // The programs of a machine that resumes have their placeholders already.
+        Ok(_) => supply(sandbox, false).unwrap_or_else(|error| engine.reporter.notice(&error.to_string())),
+        Err(_) => await_exit(sandbox)?,
     }
     answer
 }

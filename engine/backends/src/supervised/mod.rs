@@ -12,3 +12,4 @@ pub mod programs;
 pub mod protocol;
 pub mod streams;
 pub mod supervisor;
+pub(crate) mod supply;

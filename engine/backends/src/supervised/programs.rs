@@ -1,5 +1,6 @@
 //! Starts programs through a guest agent. The sandbox is started first, if it is stopped.
 
+use super::supply::supply;
 use std::fs::File;
 use std::io;
 
@@ -22,6 +23,7 @@ pub(crate) fn attachment(exec: &Exec) -> Attachment {
 
 pub(crate) fn spawn(sandbox: &Locked, program: Program, exec: &Exec, streams: Streams) -> Result<Process> {
     control::ensure_running(sandbox, false)?;
+    supply(sandbox, true)?;
     let stream = control::open_running(sandbox, Task::Run(program), exec.follow_rewinds)?;
     if !exec.detach {
         stream.feed(File::from(streams.input))?;
@@ -35,6 +37,7 @@ pub(crate) fn start_terminal(
     &NewTerminal { name, background, .. }: &NewTerminal,
 ) -> Result<Stream> {
     control::ensure_running(sandbox, false)?;
+    supply(sandbox, true)?;
     control::open_running(sandbox, Task::Keep { name: name.to_owned(), program, background }, false)
 }
 

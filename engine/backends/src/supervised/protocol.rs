@@ -3,12 +3,14 @@
 //! A supervisor may be older or newer than the command. Any version can ping, stop and kill a supervisor, so those
 //! requests, their replies and the format of errors never change. All other requests need the same [`PROTOCOL`].
 
+use super::network::keyring::{Lacking, Supply};
 use belay_base::error::{Error, Remedy, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
 use belay_catalog::moves::{HeadMove, Outcome};
 use belay_history::draft::Draft;
 use belay_history::host_edits::Written;
+use belay_net::secrets::Value;
 use belay_store::Blocks;
 use belay_tracing::TraceContext;
 use belay_tree::left_out::LeftOutReason;
@@ -49,6 +51,10 @@ pub enum Request {
     },
     /// Asks which paths the guest has written in its mounts since head.
     Written,
+    /// Hands over the values of secrets, which may also have been added or removed.
+    Supply(Supply),
+    /// Asks for the value behind a placeholder, for a fork.
+    Lend(String),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,6 +69,8 @@ pub enum Reply {
     Written(Written),
     /// A failure whose remedy each front end words itself. An [`Error`] alone carries its remedy only as text.
     Refused(Error, Remedy),
+    Lacking(Lacking),
+    Lent(Option<Value>),
 }
 
 impl Reply {

@@ -97,7 +97,21 @@ pub(crate) fn supervise<S: Supervised>(sandbox: Sandbox, launch: Launch, recorde
                         let _ = frame::write(&client, &Answer::Ok(Reply::Pong(PROTOCOL)));
                         continue;
                     }
-                    Request::Open { task, follows_rewinds } => {
+                    Request::Supply(supply) => {
+                        let lacking =
+                            live.gateway().keyring.take(&sandbox, supply, live.channel().generation());
+                        let _ = frame::write(&client, &lacking.map(Reply::Lacking));
+                        continue;
+                    }
+                    Request::Lend(placeholder) => {
+                        let _ = frame::write(
+                            &client,
+                            &Answer::Ok(Reply::Lent(live.gateway().keyring.value_of(&placeholder))),
+                        );
+                        continue;
+                    }
+                    Request::Open { mut task, follows_rewinds } => {
+                        live.gateway().keyring.equip(&mut task);
                         if !matches!(task, Task::Chore(_)) {
                             live.refresh();
                         }

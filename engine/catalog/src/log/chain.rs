@@ -4,6 +4,7 @@
 //! the end of the log was cut off or rewritten. To detect that, the log's head (its length and last hash) is sealed
 //! with a key that is kept outside the catalog.
 
+use belay_net::target::Destination;
 use std::io::Write;
 use std::path::Path;
 
@@ -276,6 +277,12 @@ impl Rows<'_> {
             &head.hash,
         ))?;
         head.write(db, sandbox)
+    }
+
+    /// `request` is the method and the path.
+    pub fn log_secret(&self, variable: &str, host: &Destination, request: &str) -> Result<()> {
+        let details = serde_json::json!({"variable": variable, "host": host.to_string(), "request": request});
+        self.log(Event::new(LogKind::Secret, "belay", details))
     }
 
     pub fn log_rule(&self, rule: &Rule, actor: &str) -> Result<()> {

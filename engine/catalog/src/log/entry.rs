@@ -41,6 +41,8 @@ pub enum LogKind {
     Decision,
     /// Checkpoints were rewritten to leave out data that was lost to damage.
     Repair,
+    /// A secret was sent to one of its hosts.
+    Secret,
 }
 
 /// One entry of the log. Its fields are in alphabetical order, so that its JSON is canonical. The entry's hash is

@@ -12,19 +12,21 @@ mod receiver;
 mod safeguards;
 mod savevm;
 mod scale;
+mod secrets;
 mod sharing;
 mod undo;
 mod watch;
 
 use std::time::{Duration, Instant};
 
-const ALL: [(&str, fn()); 13] = [
+const ALL: [(&str, fn()); 14] = [
     ("machine", machine::run),
     ("growth", growth::run),
     ("sharing", sharing::run),
     ("folder", folder::run),
     ("container", container::run),
     ("home", container::homes),
+    ("secrets", secrets::run),
     ("hook", hook::run),
     ("undo", undo::run),
     ("watch", watch::run),

@@ -1,5 +1,6 @@
 //! The commands for coding agents and recorded shells.
 
+use super::SecretFlags;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -22,6 +23,7 @@ pub(in crate::cli) enum AgentCommand {
 }
 
 #[derive(Args)]
+#[command(group(clap::ArgGroup::new("unconfined").arg("folder").conflicts_with("secret")))]
 pub(in crate::cli) struct AgentRun {
     /// The sandbox to use or create [default: the one that has this project, or one named after it]
     #[arg(long)]
@@ -44,6 +46,8 @@ pub(in crate::cli) struct AgentRun {
     /// Set a variable, or pass on your own
     #[arg(long, value_name = "K[=V]")]
     pub(in crate::cli) env: Vec<OsString>,
+    #[command(flatten)]
+    pub(in crate::cli) secrets: SecretFlags,
     #[command(flatten)]
     pub(in crate::cli) consent: Consent,
     /// The agent and its arguments

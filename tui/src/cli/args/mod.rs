@@ -6,6 +6,7 @@ mod comments;
 mod history;
 mod records;
 mod sandboxes;
+mod secrets;
 mod undo;
 
 use std::ffi::OsString;
@@ -25,6 +26,7 @@ pub(super) use self::records::{
 pub(super) use self::sandboxes::{
     Apply, Create, Demo, Driver, Exec, Filters, Fork, ImageCommand, Machine, Reach, SandboxCommand, Sharing,
 };
+pub(super) use self::secrets::{SecretCommand, SecretFlags};
 pub(super) use self::undo::{Conflicts, Reject, Restore, RewindFlags, StepCommand, Undo};
 
 const AFTER_HELP: &str = "Without a command, belay opens the dashboard.
@@ -90,9 +92,14 @@ pub(super) enum Command {
         #[command(flatten)]
         sandbox: Named,
         /// Open it in a throwaway copy of this checkpoint, with no network
-        #[arg(long, value_name = "REF")]
+        #[arg(long, value_name = "REF", conflicts_with = "secret")]
         at: Option<String>,
+        #[command(flatten)]
+        secrets: SecretFlags,
     },
+    /// Let a machine or a container use a key that never enters it
+    #[command(subcommand)]
+    Secret(SecretCommand),
     /// List the processes that are running in a sandbox, with their ports and the steps that started them
     Ps(Named),
     /// Copy a file or directory into or out of a sandbox

@@ -1,5 +1,6 @@
 //! Making sandboxes, and running commands in them.
 
+use super::SecretFlags;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -109,7 +110,7 @@ pub(in crate::cli) struct Create {
     /// Letters, digits, dots, dashes and underscores
     pub(in crate::cli) name: String,
     /// Track this host directory instead of making a machine
-    #[arg(long, value_name = "PATH", conflicts_with_all = MACHINE_FLAGS)]
+    #[arg(long, value_name = "PATH", conflicts_with_all = MACHINE_FLAGS, conflicts_with = "secret")]
     pub(in crate::cli) folder: Option<PathBuf>,
     /// Make a container for this project: your own tools, isolated, with a home that rewinds
     #[arg(long, value_name = "PATH", conflicts_with_all = HARDWARE_FLAGS)]
@@ -120,6 +121,8 @@ pub(in crate::cli) struct Create {
     pub(in crate::cli) filters: Filters,
     #[command(flatten)]
     pub(in crate::cli) machine: Machine,
+    #[command(flatten)]
+    pub(in crate::cli) secrets: SecretFlags,
 }
 
 #[derive(Args, Default, PartialEq)]
@@ -217,6 +220,8 @@ pub(in crate::cli) struct Exec {
     /// Set a variable, or pass on your own
     #[arg(long, value_name = "K[=V]")]
     pub(in crate::cli) env: Vec<OsString>,
+    #[command(flatten)]
+    pub(in crate::cli) secrets: SecretFlags,
     /// The program and its arguments
     #[arg(last = true, required = true, value_name = "CMD")]
     pub(in crate::cli) command: Vec<OsString>,

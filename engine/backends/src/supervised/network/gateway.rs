@@ -1,9 +1,13 @@
 //! Opens the allowed connections that a running sandbox asks for, and forwards connections to its published ports.
 
+use super::keyring::{ForHost, Keyring};
+use belay_net::secrets::relay::relay;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -38,8 +42,9 @@ const HTTP_PORT: u16 = 80;
 const HTTPS_PORT: u16 = 443;
 
 pub struct Gateway {
-    sandbox: Sandbox,
-    channel: Arc<Channel>,
+    pub(super) sandbox: Sandbox,
+    pub(super) channel: Arc<Channel>,
+    pub(crate) keyring: Keyring,
     connections: Arc<Connections>,
     /// The destination of each outgoing connection, so that a new rule can end the connection.
     outgoing: Mutex<HashMap<ConnectionId, (Destination, Option<IpAddr>)>>,
@@ -71,6 +76,7 @@ impl Gateway {
             connections: Connections::new(move |connection, segment| {
                 sender.send(&ToGuest::Tcp { connection, segment })
             }),
+            keyring: Keyring::new(sandbox),
             outgoing: Mutex::default(),
             checkpoint: AtomicU64::new(0),
             refusals: AtomicU64::new(0),
@@ -154,7 +160,7 @@ impl Gateway {
         }
     }
 
-    fn pass_out(&self, id: ConnectionId, connection: Connection, destination: &Destination) {
+    fn pass_out(self: &Arc<Self>, id: ConnectionId, connection: Connection, destination: &Destination) {
         if GuestOtlpReceiver::is_at(destination) {
             return self.inlet.serve(&self.sandbox, connection);
         }
@@ -185,6 +191,11 @@ impl Gateway {
         // A program's TCP keepalives do not leave the guest, so the host sends its own. If that cannot be set up, the
         // connection still works, but may not notice a dead server.
         let _ = set_socket_keepalive(&socket, true).and_then(|()| set_tcp_keepidle(&socket, KEEPALIVE));
+        let socket = match self.keyring.has_secret_for(destination) {
+            true => self.through_relay(socket, destination),
+            false => Ok(socket),
+        };
+        let Ok(socket) = socket else { return };
         connection.confirm();
         let mut inspector = Inspector::new(forwarding, |claim| self.check_claim(destination, address, claim));
         // Report the refusal to the user before the program sees it, because the program may then exit.
@@ -199,6 +210,19 @@ impl Gateway {
             }
             Ok::<_, ()>(data)
         });
+    }
+
+    /// Returns a socket that leads to `server` through the relay, which adds the secrets.
+    fn through_relay(
+        self: &Arc<Self>,
+        server: TcpStream,
+        destination: &Destination,
+    ) -> io::Result<TcpStream> {
+        let ((near, far), keyring) = (UnixStream::pair()?, ForHost(Arc::clone(self), destination.clone()));
+        // The program sees a failure as the end of its connection.
+        std::thread::Builder::new().spawn(move || relay(far, server, keyring.1.clone(), keyring))?;
+        // A Unix socket can pose as a `TcpStream` here, because it is only read, written and shut down.
+        Ok(OwnedFd::from(near).into())
     }
 
     fn dial(&self, destination: &Destination) -> Result<Dialled, Failure> {
@@ -263,8 +287,6 @@ impl Gateway {
         }
     }
 
-    /// Creates a connection's span. Its parent is the running command that was started last, or the agent's run if the
-    /// agent is between commands.
     fn span(&self, destination: &Destination) -> tracing::Span {
         let span = tracing::info_span!(
             "connect",
@@ -277,10 +299,15 @@ impl Gateway {
             network.transport = "tcp",
             network.peer.address = Empty,
         );
-        let inner = trace_inside(&self.sandbox).ok().flatten();
-        inner.or_else(|| self.channel.newest_trace()).into_iter().for_each(|trace| trace.adopt(&span));
-        span.in_scope(|| ());
+        self.adopt(&span);
         span
+    }
+
+    /// Makes `span` a child of the running command that was started last, or of the agent's run if the agent is between commands.
+    pub(super) fn adopt(&self, span: &tracing::Span) {
+        let inner = trace_inside(&self.sandbox).ok().flatten();
+        inner.or_else(|| self.channel.newest_trace()).into_iter().for_each(|trace| trace.adopt(span));
+        span.in_scope(|| ());
     }
 
     fn record(&self, destination: &Destination, refusal: Option<&Refusal>, is_new: bool) -> Result<()> {

@@ -4,5 +4,6 @@
 //! proxy if there is one. It reads the host names in the outgoing data, and records each contact.
 
 pub(crate) mod gateway;
+pub mod keyring;
 mod otlp;
 pub(crate) mod presets;

@@ -1,0 +1,148 @@
+//! Secrets that a sandbox can use without having them.
+//!
+//! The sandbox gets a [`placeholder`]. For the hosts that a [`Secret`] names, the [`relay`] ends TLS under the sandbox's
+//! own [`authority`], and [`swap`]s the value into each request and out of each response.
+
+pub mod authority;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+pub mod placeholder;
+pub mod relay;
+pub mod swap;
+
+use std::fmt;
+use std::str::FromStr;
+
+use belay_base::error::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::target::{Destination, Hosts, Target};
+
+pub const HTTPS_PORT: u16 = 443;
+const HTTP_PORT: u16 = 80;
+/// A shorter value would also be found, and replaced, in ordinary responses.
+const MIN_VALUE: usize = 8;
+const MAX_VALUE: usize = 16 << 10;
+
+/// All that is stored about a sandbox's secrets. It has no values.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Secrets {
+    pub all: Vec<Secret>,
+    /// The key of the [`authority::Authority`], in PEM. Only this sandbox and its forks trust it.
+    pub authority_key: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Secret {
+    pub variable: String,
+    pub hosts: Vec<Target>,
+    pub placeholder: String,
+    /// The host's shell line that prints the value. Without it, the value comes from the host's variable.
+    pub from: Option<String>,
+}
+
+/// `VAR@HOST[:PORT][,HOST]...`, as the user writes it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wanted {
+    pub variable: String,
+    pub hosts: Vec<Target>,
+}
+
+/// A secret's value. It is only ever in the memory of belay's processes on the host.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Value(String);
+
+impl Secret {
+    /// A host without a port stands for its web ports, so that other protocols pass untouched.
+    pub fn is_for(&self, Destination { host, port }: &Destination) -> bool {
+        let has_port =
+            |own: &Target| own.port.map_or([HTTP_PORT, HTTPS_PORT].contains(port), |own| own == *port);
+        self.hosts.iter().any(|own| own.hosts.has(host) && has_port(own))
+    }
+}
+
+impl FromStr for Wanted {
+    type Err = Error;
+
+    /// No error repeats the text, which may hold a value by mistake.
+    fn from_str(text: &str) -> Result<Self> {
+        let wrong = |what: &str| {
+            Error::usage(what).with_hint("write VAR@HOST, and have the value in the variable VAR")
+        };
+        let is_name = |name: &str| {
+            name.starts_with(|first: char| !first.is_ascii_digit())
+                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        };
+        let (variable, hosts) = match text.split_once('@') {
+            _ if text.contains('=') => {
+                return Err(wrong("a secret's value is never an argument, where other users could read it"));
+            }
+            Some((variable, hosts)) if is_name(variable) => (variable.to_owned(), hosts),
+            _ => return Err(wrong("a secret needs a variable's name and a host")),
+        };
+        let host = |text: &str| match text.trim().parse::<Target>() {
+            Ok(target @ Target { hosts: Hosts::Name(_) | Hosts::Below(_), .. }) => Ok(target),
+            Ok(target @ Target { hosts: Hosts::Range(range), .. })
+                if range.prefix_len() == range.max_prefix_len() =>
+            {
+                Ok(target)
+            }
+            _ => Err(wrong("a secret's host is a name, *.domain or one address, with :PORT or without")),
+        };
+        Ok(Self { variable, hosts: hosts.split(',').map(host).collect::<Result<_>>()? })
+    }
+}
+
+impl Value {
+    /// Takes the value of `variable` without the white space around it, such as a command's last line end.
+    pub fn new(variable: &str, text: &str) -> Result<Self> {
+        let text = text.trim();
+        let problem = match text.len() {
+            0 => "is empty".to_owned(),
+            1..MIN_VALUE => {
+                format!("has fewer than {MIN_VALUE} characters, so belay could not tell it from other text")
+            }
+            length if length > MAX_VALUE => "is too long for a header".to_owned(),
+            _ if text.contains(char::is_control) => {
+                "has several lines or a control character, so no header can hold it".to_owned()
+            }
+            _ => return Ok(Self(text.to_owned())),
+        };
+        Err(Error::usage(format!("the value of {variable} {problem}")))
+    }
+}
+
+impl fmt::Debug for Value {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("[a secret]")
+    }
+}
+
+#[test]
+fn a_secret_is_for_the_web_ports_of_its_own_hosts() {
+    let Wanted { variable, hosts } = "KEY@API.test, *.b.test:8443,host.internal:81".parse().unwrap();
+    let secret = Secret { variable, hosts, placeholder: String::new(), from: None };
+    let is_for = |(host, port): (&str, u16)| {
+        secret.is_for(&Destination { host: crate::target::Host::parse(host).unwrap(), port })
+    };
+    assert_eq!(
+        [("api.test", 443), ("api.test", 80), ("a.b.test", 8443), ("127.0.0.1", 81)].map(is_for),
+        [true; 4]
+    );
+    assert_eq!(
+        [("api.test", 22), ("x.api.test", 443), ("a.b.test", 443), ("b.test", 8443)].map(is_for),
+        [false; 4]
+    );
+    for text in [
+        "KEY",
+        "@a.test",
+        "1@a.test",
+        "KEY@",
+        "KEY@public",
+        "KEY@10.0.0.0/8",
+        "KEY=hunter22@a.test",
+        "sk-hunter22@a.test",
+    ] {
+        assert!(!text.parse::<Wanted>().unwrap_err().to_string().contains("hunter22"), "{text}");
+    }
+}
