@@ -40,7 +40,9 @@ fn attempt(world: &World, script: &str) -> Outcome {
 fn assert_nowhere_stored(world: &World, placeholder: &str) {
     world.run("export app ../tmp/app.belay");
     let mut files = vec![world.path("tmp/app.belay")];
-    files.extend(world.sh("find \"$BELAY_HOME\" -type f -readable").lines().map(Into::into));
+    files.extend(
+        world.sh("find \"$BELAY_HOME\" -type f -readable 2>/dev/null || true").lines().map(Into::into),
+    );
     let mut has_placeholder = false;
     for bytes in files.iter().filter_map(|path| std::fs::read(path).ok()) {
         let frames = bytes.find_iter(&[0x28, 0xb5, 0x2f, 0xfd]).map(|start| {
@@ -209,6 +211,7 @@ fn bad_secrets_are_refused_before_anything_is_made_and_a_plain_key_gets_a_warnin
     }
     world.run("sandbox create app --container .");
     assert_refused(&world, "secret add app KEY@a.test --from false", "the command that gives KEY failed");
+    assert_refused(&world, "secret add app KEY@a.test --from 'echo hunter2-and-more'", "commands are stored");
     assert_refused(&world, "secret rm app KEY", "no secret of that name");
     assert_has(
         &world.try_run("exec app --env MY_TOKEN -- true").stderr,

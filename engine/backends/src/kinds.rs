@@ -1,7 +1,6 @@
 //! The one place that lists the kinds of sandbox. A new kind is a module beside [`folder`](crate::folder), and a variant
 //! of the enum here.
 
-use belay_net::secrets::Secrets;
 use std::any::Any;
 use std::sync::Arc;
 
@@ -11,6 +10,7 @@ use belay_history::helper::Launch;
 use belay_history::sandbox::{Backend, Engine, Sandbox, SandboxKind};
 use belay_history::state::State;
 use belay_history::tracked::FolderSpec;
+use belay_net::secrets::Secrets;
 use belay_tracing::Recorder;
 use serde::{Deserialize, Serialize};
 

@@ -1,6 +1,5 @@
 //! `belay agent run`: finds or makes the sandbox, and starts the agent there.
 
-use super::secret;
 use std::io::IsTerminal;
 use std::path::Path;
 
@@ -25,7 +24,7 @@ use belay_view::words::place;
 
 use super::args::{AgentRun, Machine};
 use super::console::is_interactive;
-use super::{Session, exec, setup};
+use super::{Session, exec, secret, setup};
 
 /// Runs `belay agent run`, and returns the exit code.
 pub(super) fn run(session: &Session, args: &AgentRun) -> Result<u8> {

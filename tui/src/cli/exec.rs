@@ -1,6 +1,5 @@
 //! The `exec` and `shell` commands, which pass this process's terminal and signals on to a command.
 
-use super::secret;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
@@ -23,7 +22,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
 
 use super::console::is_interactive;
-use super::{Session, args};
+use super::{Session, args, secret};
 
 pub(super) fn exec(session: &Session, args: args::Exec) -> Result<u8> {
     let mut exec = Exec::new(args.command);

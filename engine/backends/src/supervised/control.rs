@@ -1,6 +1,5 @@
 //! The client side of a supervised sandbox: starts its supervisor, and sends requests to it.
 
-use super::supply::supply;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
@@ -20,6 +19,7 @@ use belay_undo::recovery::lock_settled;
 use belay_wire::{Task, frame};
 
 use super::protocol::{ALIVE_LOCK, Answer, Envelope, LOG, PROTOCOL, Reply, Request};
+use super::supply::supply;
 use crate::stream::{Stream, lost_contact};
 
 /// Resumes a stopped sandbox with its processes. With `boot`, boots the sandbox from its disk instead.

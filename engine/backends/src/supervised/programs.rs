@@ -1,6 +1,5 @@
 //! Starts programs through a guest agent. The sandbox is started first, if it is stopped.
 
-use super::supply::supply;
 use std::fs::File;
 use std::io;
 
@@ -10,6 +9,7 @@ use belay_history::sandbox::{Locked, Sandbox};
 use belay_wire::{Attachment, Program, Task};
 
 use super::control;
+use super::supply::supply;
 use crate::program::{Exec, NewTerminal, Process, Streams};
 use crate::stream::Stream;
 

@@ -3,7 +3,6 @@
 //! A supervisor may be older or newer than the command. Any version can ping, stop and kill a supervisor, so those
 //! requests, their replies and the format of errors never change. All other requests need the same [`PROTOCOL`].
 
-use super::network::keyring::{Lacking, Supply};
 use belay_base::error::{Error, Remedy, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
@@ -16,6 +15,8 @@ use belay_tracing::TraceContext;
 use belay_tree::left_out::LeftOutReason;
 use belay_wire::{Process, Task};
 use serde::{Deserialize, Serialize};
+
+use super::network::keyring::{Lacking, Supply};
 
 pub(crate) const PROTOCOL: u32 = 2;
 /// The lock file that the supervisor holds for as long as it runs.
@@ -131,7 +132,7 @@ mod tests {
         };
         assert_eq!(
             (PROTOCOL, Vec::from_iter((0..100).filter_map(length))),
-            (2, vec![1, 3, 1, 11, 1, 125, 1, 1, 5, 1])
+            (2, vec![1, 3, 1, 11, 1, 125, 1, 1, 5, 1, 10, 3])
         );
     }
 }

@@ -55,7 +55,15 @@ pub(crate) fn read_value(variable: &str, from: Option<&str>) -> Result<Value> {
             format!("the command that gives {variable} failed, with {}", output.status),
         ));
     }
-    Value::new(variable, &String::from_utf8_lossy(&output.stdout))
+    let printed = String::from_utf8_lossy(&output.stdout);
+    let value = Value::new(variable, &printed)?;
+    if line.contains(printed.trim()) {
+        return Err(Error::usage(format!(
+            "the command has the value of {variable} in it, and commands are stored"
+        ))
+        .with_hint("read the value from a file or a password manager"));
+    }
+    Ok(value)
 }
 
 /// Gives a running sandbox what its secrets need, as far as this process can get it. The caller holds its lock.

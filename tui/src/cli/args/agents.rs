@@ -1,6 +1,5 @@
 //! The commands for coding agents and recorded shells.
 
-use super::SecretFlags;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -9,7 +8,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand, ValueEnum};
 
 use super::sandboxes::{HARDWARE_FLAGS, MACHINE_FLAGS, Sharing};
-use super::{Consent, Filters, Machine};
+use super::{Consent, Filters, Machine, SecretFlags};
 
 fn agent_name() -> impl TypedValueParser<Value = Agent> {
     PossibleValuesParser::new(Agent::ALL.iter().map(|agent| agent.name()))

@@ -1,12 +1,11 @@
 //! Making sandboxes, and running commands in them.
 
-use super::SecretFlags;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Subcommand, ValueEnum};
 
-use super::{Consent, Named, Retain};
+use super::{Consent, Named, Retain, SecretFlags};
 use crate::config::parse_size;
 
 pub(super) const MACHINE_FLAGS: [&str; 9] =

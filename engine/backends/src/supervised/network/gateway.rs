@@ -1,7 +1,5 @@
 //! Opens the allowed connections that a running sandbox asks for, and forwards connections to its published ports.
 
-use super::keyring::{ForHost, Keyring};
-use belay_net::secrets::relay::relay;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
@@ -21,6 +19,7 @@ use belay_net::inspect::{Claim, Forwarding, Inspector};
 use belay_net::policy::{Policy, Refusal};
 use belay_net::proxy;
 use belay_net::publish::Publish;
+use belay_net::secrets::relay::relay;
 use belay_net::target::{Destination, Host};
 use belay_tracing::mark_failed;
 use belay_wire::tcp::{Connection, ConnectionId, Connections, Segment};
@@ -29,6 +28,7 @@ use parking_lot::Mutex;
 use rustix::net::sockopt::{set_socket_keepalive, set_tcp_keepidle};
 use tracing::field::Empty;
 
+use super::keyring::{ForHost, Keyring};
 use super::otlp::GuestOtlpReceiver;
 use crate::supervised::channel::Channel;
 
