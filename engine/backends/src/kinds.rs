@@ -5,7 +5,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use belay_base::error::{Error, Result};
-use belay_history::access::ThrowawaySettings;
+use belay_history::access::{Access, ThrowawaySettings};
 use belay_history::helper::Launch;
 use belay_history::sandbox::{Backend, Engine, Sandbox, SandboxKind};
 use belay_history::state::State;
@@ -93,12 +93,17 @@ impl Spec {
 
     /// Drops the settings that a fork cannot share with its original.
     pub fn detach_fork(&mut self, throwaway: Option<ThrowawaySettings>) {
-        let access = match &mut self.0 {
-            Kind::Folder(_) => return,
-            Kind::Container(container) => &mut container.access,
-            Kind::Machine(machine) => &mut machine.access,
-        };
-        (access.published, access.throwaway) = (Vec::new(), throwaway);
+        if let Some(access) = self.access_mut() {
+            (access.published, access.throwaway) = (Vec::new(), throwaway);
+        }
+    }
+
+    fn access_mut(&mut self) -> Option<&mut Access> {
+        match &mut self.0 {
+            Kind::Folder(_) => None,
+            Kind::Container(container) => Some(&mut container.access),
+            Kind::Machine(machine) => Some(&mut machine.access),
+        }
     }
 
     /// Records the directory in the store that holds the copies of the host directories.
@@ -112,10 +117,8 @@ impl Spec {
 
     /// Even without their values, secrets do not belong in an archive: they have a key, and commands of the host.
     pub fn drop_secrets(&mut self) {
-        match &mut self.0 {
-            Kind::Folder(_) => {}
-            Kind::Container(container) => container.access.secrets = Secrets::default(),
-            Kind::Machine(machine) => machine.access.secrets = Secrets::default(),
+        if let Some(access) = self.access_mut() {
+            access.secrets = Secrets::default();
         }
     }
 

@@ -2,8 +2,8 @@
 
 use belay_base::error::{Error, Result};
 use belay_history::sandbox::Sandbox;
-use belay_net::secrets::{HTTPS_PORT, Secret, Value, Wanted, authority, placeholder};
-use belay_net::target::Target;
+use belay_net::secrets::{Secret, Value, Wanted, authority, placeholder};
+use belay_net::target::{HTTPS_PORT, Target};
 use belay_undo::recovery::lock_settled;
 use serde::Serialize;
 

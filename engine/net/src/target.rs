@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 
 /// The name by which a machine reaches the host's loopback, since `localhost` in a machine is the machine itself.
 pub(crate) const HOST_ALIAS: &str = "host.internal";
+pub const HTTP_PORT: u16 = 80;
+pub const HTTPS_PORT: u16 = 443;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]

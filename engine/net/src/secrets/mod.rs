@@ -16,10 +16,8 @@ use std::str::FromStr;
 use belay_base::error::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::target::{Destination, Hosts, Target};
+use crate::target::{Destination, HTTP_PORT, HTTPS_PORT, Hosts, Target};
 
-pub const HTTPS_PORT: u16 = 443;
-const HTTP_PORT: u16 = 80;
 /// A shorter value would also be found, and replaced, in ordinary responses.
 const MIN_VALUE: usize = 8;
 const MAX_VALUE: usize = 16 << 10;

@@ -20,7 +20,7 @@ use belay_net::policy::{Policy, Refusal};
 use belay_net::proxy;
 use belay_net::publish::Publish;
 use belay_net::secrets::relay::relay;
-use belay_net::target::{Destination, Host};
+use belay_net::target::{Destination, HTTP_PORT, HTTPS_PORT, Host};
 use belay_tracing::mark_failed;
 use belay_wire::tcp::{Connection, ConnectionId, Connections, Segment};
 use belay_wire::{ToGuest, tcp};
@@ -38,8 +38,6 @@ const MAX_CONNECTIONS: usize = 512;
 /// that a guest cannot fill the catalog.
 const MAX_REFUSALS: u64 = 1000;
 const KEEPALIVE: Duration = Duration::from_secs(60);
-const HTTP_PORT: u16 = 80;
-const HTTPS_PORT: u16 = 443;
 
 pub struct Gateway {
     pub(super) sandbox: Sandbox,
