@@ -75,6 +75,7 @@ fn what_real_agents_sent_is_read_as_a_run() {
         ("claude", include_str!("../fixtures/hooks/claude.jsonl"), "rm -rf", "0"),
         ("codex", include_str!("../fixtures/hooks/codex.jsonl"), "rm -r", "null"),
         ("gemini", include_str!("../fixtures/hooks/gemini.jsonl"), "rm -rf", "0"),
+        ("qwen", include_str!("../fixtures/hooks/qwen.jsonl"), "rm -rf", "0"),
     ] {
         let world = World::new();
         world.track();

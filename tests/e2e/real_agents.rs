@@ -74,7 +74,8 @@ fn works_under_belay(world: &World, agent: &str, command: &str) {
     assert_eq!(world.json("log verify")["ok"], true);
     world.sh(&format!("! grep -ra {KEY} ../store"));
 
-    if std::env::var_os("BELAY_UPDATE_FIXTURES").is_some() {
+    // opencode has no hooks, and Copilot CLI's events cannot be replayed without its transcript.
+    if std::env::var_os("BELAY_UPDATE_FIXTURES").is_some() && !["opencode", "copilot"].contains(&agent) {
         let home = world.path("").display().to_string();
         let scratch = Path::new(&home).file_name().unwrap().to_str().unwrap();
         let events = world.read("events.jsonl").replace(world.program().to_str().unwrap(), "belay");
@@ -112,7 +113,10 @@ fn gemini_cli_is_saved_before_each_step_told_of_an_undo_and_undone() {
     let mut settings = listening(&["SessionStart", "BeforeAgent", "BeforeTool", "AfterTool", "AfterAgent"]);
     settings["security"] = json!({"auth": {"selectedType": "gemini-api-key"}});
     world.write(".gemini/settings.json", settings.to_string());
-    assert_eq!(fields(&world.json("init -y")["hooks"], &["agent"]), ["claude", "codex", "gemini"]);
+    assert_eq!(
+        fields(&world.json("init -y")["hooks"], &["agent"]),
+        ["claude", "codex", "copilot", "gemini", "opencode", "qwen"]
+    );
     works_under_belay(&world, "gemini", "gemini -m gemini-2.5-flash --yolo --skip-trust -p 'tidy up'");
 }
 
@@ -127,6 +131,57 @@ fn claude_code_is_saved_before_each_step_told_of_an_undo_and_undone() {
         "claude",
         "\"$BELAY\" agent run --folder . -- claude -p 'tidy up' --allowedTools Bash,Write",
     );
+}
+
+#[test]
+fn copilot_cli_is_saved_before_each_step_told_of_an_undo_and_undone() {
+    let mut world = world();
+    world.set("COPILOT_PROVIDER_BASE_URL", &format!("{MODEL}/v1"));
+    [("COPILOT_MODEL", "own"), ("COPILOT_OFFLINE", "true")]
+        .iter()
+        .for_each(|(name, value)| world.set(name, value));
+
+    // It runs these too, so each event arrives twice.
+    world.run("hook install claude --project .");
+    let command = "\"$BELAY\" agent run --folder . -- copilot --allow-all --trust-folder -p 'tidy up'";
+    works_under_belay(&world, "copilot", command);
+    assert_has(&world.read("heard.jsonl.last"), "belay-sandbox_rewind");
+}
+
+#[test]
+fn qwen_code_is_saved_before_each_step_told_of_an_undo_and_undone() {
+    let mut world = world();
+    world.set("OPENAI_BASE_URL", &format!("{MODEL}/v1"));
+    [("OPENAI_MODEL", "own"), ("OPENAI_API_KEY", KEY)]
+        .iter()
+        .for_each(|(name, value)| world.set(name, value));
+    let events =
+        ["SessionStart", "UserPromptSubmit", "PreToolUse", "PostToolUse", "PostToolUseFailure", "Stop"];
+    world.write(".qwen/settings.json", listening(&events).to_string());
+    works_under_belay(
+        &world,
+        "qwen",
+        "\"$BELAY\" agent run --folder . -- qwen --auth-type openai --yolo -p 'tidy up'",
+    );
+    assert_has(&world.read("heard.jsonl.last"), "mcp__belay__sandbox_rewind");
+}
+
+/// opencode's settings for a model at `url`, with its key in `OWN_API_KEY`.
+pub(crate) fn opencode_settings(url: &str) -> Value {
+    let options = json!({"baseURL": format!("{url}/v1"), "apiKey": "{env:OWN_API_KEY}"});
+    let provider =
+        json!({"npm": "@ai-sdk/openai-compatible", "options": options, "models": {"scripted": {}}});
+    json!({"model": "own/scripted", "provider": {"own": provider}})
+}
+
+#[test]
+fn opencode_is_saved_before_each_step_told_of_an_undo_and_undone() {
+    let world = world();
+    world.write(".config/opencode/opencode.json", opencode_settings(MODEL).to_string());
+    world.run("hook install opencode --project .");
+    works_under_belay(&world, "opencode", "\"$BELAY\" agent run --folder . -- opencode run tidy up");
+    assert_has(&world.read("heard.jsonl.last"), "belay_sandbox_rewind");
+    world.sh("$BELAY hook remove opencode; ! test -e ~/.config/opencode/plugins/belay.js");
 }
 
 const SHOP: [(&str, &str); 5] = [

@@ -17,6 +17,7 @@ const BACKPORTS: &str = r#"mkdir -p "$0/lists/partial"; cd "$0"
     for package in *.deb; do dpkg-deb -x "$package" .; rm "$package"; done"#;
 
 const AGENTS: &str = "@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 @google/gemini-cli@0.72.0
+    @github/copilot@1.0.102 @qwen-code/qwen-code@0.24.4 opencode-ai@1.19.5
     @modelcontextprotocol/sdk@1.32.3 @modelcontextprotocol/client@2.6.0";
 const OPENTELEMETRY: &str = "opentelemetry-sdk==1.45.3 opentelemetry-exporter-otlp-proto-http==1.45.1
     opentelemetry-exporter-otlp-proto-grpc==1.45.1 opentelemetry-exporter-otlp-json-http==0.66b1";
@@ -25,7 +26,7 @@ const JAVASCRIPT_TOOLS: &str =
 const QEMU_10: &str = "qemu-system-x86 qemu-system-common qemu-system-data seabios";
 
 impl World {
-    /// Adds Claude Code, Codex and Gemini CLI to `PATH`, and the MCP SDK to `node_modules`.
+    /// Adds the agents that npm has to `PATH`, and the MCP SDK to `node_modules`.
     #[must_use]
     pub fn with_agents(self) -> Self {
         self.with_node_modules("test-agents", AGENTS)

@@ -60,11 +60,7 @@ impl HookEvent {
 
     /// Whether the reply to this event can hold text for the model, without denying a call.
     pub(crate) fn can_tell_model(&self) -> bool {
-        match self.agent {
-            Agent::Cursor => self.name == "postToolUse",
-            Agent::Gemini => ["BeforeAgent", "AfterTool"].contains(&&*self.name),
-            _ => ["UserPromptSubmit", "PreToolUse", "PostToolUse"].contains(&&*self.name),
-        }
+        self.agent.facts().hooks.telling_events.contains(&&*self.name)
     }
 
     /// The text that the hook prints for `answer`. The hook then exits with code 0.
@@ -86,6 +82,14 @@ impl HookEvent {
                 } else {
                     reply["hookSpecificOutput"] =
                         json!({"hookEventName": self.name, "additionalContext": text});
+                }
+                if self.agent == Agent::Copilot {
+                    // Before a call it reads the field above, and otherwise this one.
+                    let earlier = reply["additionalContext"]
+                        .as_str()
+                        .map(|own| format!("{own}\n\n"))
+                        .unwrap_or_default();
+                    reply["additionalContext"] = format!("{earlier}{text}").into();
                 }
                 reply
             }
@@ -114,6 +118,11 @@ impl HookEvent {
                 "permissionDecision": "deny",
                 "permissionDecisionReason": reason,
             }}),
+            // Copilot CLI shows no message of a hook's, so the model is asked to pass it on.
+            (Agent::Copilot, HookAnswer::Warn(text)) => {
+                let text = format!("belay: {text}. Tell the user at once.");
+                json!({"additionalContext": text, "hookSpecificOutput": {"hookEventName": self.name, "additionalContext": text}})
+            }
             (_, HookAnswer::Warn(text)) => json!({"systemMessage": format!("belay: {text}")}),
             // With nothing on standard output, Gemini CLI would read standard error.
             (Agent::Gemini, HookAnswer::Pass) => json!({}),

@@ -19,15 +19,6 @@ const BEFORE_TOOL: [&str; 5] =
     [BEFORE_SKILL, "PreToolUse", "preToolUse", "BeforeTool", "beforeShellExecution"];
 const MAX_KEY: usize = 200;
 const MAX_PATH: usize = 4096;
-/// Tools that only read, talk or wait, or that start subagents, whose own calls reach the hooks. A call of any other
-/// tool is a step.
-const HARMLESS: &str = "Read Grep Glob LS LSP WebFetch WebSearch ToolSearch ListMcpResourcesTool ReadMcpResourceTool \
-    TodoWrite TaskCreate TaskGet TaskUpdate TaskList TaskOutput BashOutput CronList ScheduleWakeup AskUserQuestion \
-    EnterPlanMode ExitPlanMode SendMessage PushNotification ReadNotifications StructuredOutput Agent Task Workflow Skill \
-    update_plan view_image web_search tool_search request_user_input spawn_agent wait_agent send_input resume_agent \
-    close_agent list_mcp_resources list_mcp_resource_templates read_mcp_resource \
-    read_file read_many_files list_directory glob grep_search web_fetch google_web_search get_internal_docs write_todos \
-    update_topic ask_user enter_plan_mode exit_plan_mode activate_skill invoke_agent complete_task";
 
 /// One call of a hook, in a form that is the same for every agent.
 #[derive(Clone, Debug)]
@@ -111,8 +102,7 @@ impl HookEvent {
         let mut directories: Vec<PathBuf> = named.filter(|path| path.is_absolute()).collect();
         directories.extend(directories.is_empty().then(|| directory.to_owned()));
         Self {
-            // Cursor runs Claude Code's hooks too.
-            agent: if event["cursor_version"].is_string() { Agent::Cursor } else { agent },
+            agent: sender(&event, agent),
             name: text(&event, &["hook_event_name"]).unwrap_or_default().to_owned(),
             session: shortened(text(&event, &["conversation_id", "session_id"]).unwrap_or_default(), MAX_KEY),
             subagent: text(&event, &["agent_id"]).map(|id| shortened(id, MAX_KEY)),
@@ -133,6 +123,26 @@ impl HookEvent {
     }
 }
 
+/// The agent that sent `event` to the hook of `hooked`. Cursor and Copilot CLI run Claude Code's hooks too.
+fn sender(event: &Value, hooked: Agent) -> Agent {
+    // Claude Code always names its transcript, and gives no time.
+    let is_copilots = event["timestamp"].is_string()
+        && text(event, &["transcript_path"]).is_none_or(|path| path.ends_with("/events.jsonl"));
+    match hooked {
+        _ if event["cursor_version"].is_string() => Agent::Cursor,
+        Agent::Claude if is_copilots => Agent::Copilot,
+        _ => hooked,
+    }
+}
+
+/// Whether a prompt is not the user's: the agent goes on by itself, as when a background task has ended. Qwen Code sends
+/// an empty one after each call.
+fn is_automatic(event: &Value) -> bool {
+    matches!(event["source"].as_str(), Some("system" | "poll_event"))
+        || event["prompt"].as_str().is_some_and(|prompt| prompt.starts_with("<system_notification>"))
+        || (event["prompt"] == "" && event["timestamp"].is_string())
+}
+
 impl Kind {
     fn of(event: &Value) -> Self {
         let owned = |names| text(event, names).map(str::to_owned);
@@ -145,10 +155,7 @@ impl Kind {
             {
                 Self::Other
             }
-            // Not a prompt from the user: the agent continues by itself, as when a background task has ended.
-            "UserPromptSubmit" if matches!(event["source"].as_str(), Some("system" | "poll_event")) => {
-                Self::Other
-            }
+            "UserPromptSubmit" if is_automatic(event) => Self::Other,
             name if BEFORE_TOOL.contains(&name) => Self::Before(Tool::of(event)),
             "PostToolUse"
             | "PostToolUseFailure"
@@ -187,23 +194,33 @@ impl Tool {
                 .join(" ")
         });
         let command = words.or_else(|| Some(text(input, &["command", "cmd"])?.to_owned()));
-        let paths = text(input, &["file_path", "notebook_path", "path", "target_file"]).map(str::to_owned);
+        let paths = text(input, &["file_path", "filePath", "notebook_path", "path", "target_file"])
+            .map(str::to_owned);
         let edit =
             |verb| Action::Edit { verb, paths: paths.iter().cloned().collect(), deletes: verb == "Delete" };
+        let patch = input
+            .as_str()
+            .or_else(|| text(input, &["patchText", "input"]))
+            .filter(|own| own.starts_with("*** Begin Patch"));
+        let command = command.or_else(|| patch.map(str::to_owned));
+        let is_harmless =
+            |agent: &Agent| agent.facts().harmless_tools.split_whitespace().any(|own| own == name);
         let action = match (name, &command) {
-            ("Bash" | "Monitor" | "PowerShell" | "Shell" | "run_shell_command", Some(line)) => {
-                Action::Shell {
-                    line: line.trim().to_owned(),
-                    directory: text(input, &["working_directory", "dir_path", "workdir"])
-                        .unwrap_or_default()
-                        .into(),
-                }
-            }
+            (
+                "Bash" | "bash" | "Monitor" | "monitor" | "PowerShell" | "Shell" | "run_shell_command",
+                Some(line),
+            ) => Action::Shell {
+                line: line.trim().to_owned(),
+                directory: text(input, &["working_directory", "dir_path", "workdir", "directory"])
+                    .unwrap_or_default()
+                    .into(),
+            },
+            ("Edit", _) if let Some(patch) = patch => Action::of_patch(patch),
             ("apply_patch", Some(patch)) => Action::of_patch(patch),
-            ("Write" | "write_file", _) => edit("Write"),
-            ("Edit" | "MultiEdit" | "NotebookEdit" | "replace", _) => edit("Edit"),
+            ("Write" | "write" | "write_file", _) => edit("Write"),
+            ("Edit" | "MultiEdit" | "NotebookEdit" | "edit" | "notebook_edit" | "replace", _) => edit("Edit"),
             ("Delete", _) => edit("Delete"),
-            _ if HARMLESS.split_whitespace().any(|own| own == name) || is_belays(name) => Action::Harmless,
+            _ if Agent::ALL.iter().any(is_harmless) || is_belays(name) => Action::Harmless,
             _ => Action::Unknown { deletes: name == "ExitWorktree" && input["action"] == "remove" },
         };
         // If the call has no id, its key is a hash of the fields that are the same before and after the call.
@@ -273,7 +290,7 @@ impl Action {
 }
 
 fn is_belays(tool: &str) -> bool {
-    ["mcp__belay__", "mcp_belay_", "MCP:"]
+    ["mcp__belay__", "mcp_belay_", "MCP:", "belay-", "belay_"]
         .iter()
         .any(|server| tool.strip_prefix(server).is_some_and(|own| own.starts_with("sandbox_")))
 }

@@ -1,42 +1,12 @@
-//! Reads Gemini CLI's transcript and its encrypted credentials.
+//! Reads Gemini CLI's encrypted credentials.
 
 use std::ffi::CStr;
-use std::fs::File;
-use std::io;
-use std::io::{Read, Seek, SeekFrom};
-use std::path::Path;
 
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use serde_json::{Value, json};
 
 /// The encrypted credentials file. Its key depends on the host name and the user name, so a machine cannot read a copy.
 pub(crate) const CREDENTIALS: &str = "gemini-credentials.json";
-/// How many bytes at the end of a transcript are read to find the last message.
-pub(crate) const TRANSCRIPT_END: usize = 128 << 10;
-
-pub(crate) fn end_of(transcript: &Path) -> io::Result<Vec<u8>> {
-    // Accept only a regular file. The path comes from the agent, and reading a pipe might never end.
-    let size = Some(transcript.metadata()?)
-        .filter(|found| found.is_file())
-        .ok_or(io::ErrorKind::InvalidInput)?
-        .len();
-    let (mut file, mut bytes) = (File::open(transcript)?, Vec::new());
-    file.seek(SeekFrom::Start(size.saturating_sub(TRANSCRIPT_END as u64)))?;
-    file.read_to_end(&mut bytes).map(|_| bytes)
-}
-
-/// Returns the end of `said` that matches the model's last message in the transcript.
-pub fn last_message<'a>(transcript: &[u8], said: &'a str) -> Option<&'a str> {
-    let mut records = transcript
-        .rsplit(|&byte| byte == b'\n')
-        .filter_map(|line| serde_json::from_slice::<Value>(line).ok());
-    let content = &records.find(|record| record["type"] == "gemini")?["content"];
-    let parts =
-        content.as_array().map(|parts| parts.iter().filter_map(|part| part["text"].as_str()).collect());
-    let last: String = parts.or_else(|| content.as_str().map(str::to_owned))?;
-    let earlier = said.trim_end().strip_suffix(last.trim()).filter(|_| !last.trim().is_empty())?;
-    Some(&said[earlier.len()..])
-}
 
 /// The contents of [`CREDENTIALS`], in forms that work on any host.
 #[derive(Debug, PartialEq)]

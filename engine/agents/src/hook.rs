@@ -1,5 +1,6 @@
 //! What belay does for each event of an agent.
 
+use crate::transcript_end::{TRANSCRIPT_END, end_of, last_copilot_message, last_gemini_message};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
@@ -23,8 +24,8 @@ use crate::event::{Action, HookEvent, Kind, Tool};
 use crate::known::Agent;
 use crate::outcome::Outcome;
 use crate::provision::run_script;
+use crate::session;
 use crate::session::{Call, Session};
-use crate::{gemini, session};
 
 /// Where the agent runs.
 pub enum Caller {
@@ -184,9 +185,13 @@ impl Hook<'_> {
             }
             Kind::Message(text) => session.end_run(Some(text)),
             Kind::Stop(text) => {
-                let text = text.as_deref().map(|text| self.last_words(text));
+                let text = self.last_words(text.as_deref());
                 self.pause(StepState::Unknown, |own| {
-                    if own.id == session.id || own.has_open_run()? { own.end_run(text) } else { Ok(()) }
+                    if own.id == session.id || own.has_open_run()? {
+                        own.end_run(text.as_deref())
+                    } else {
+                        Ok(())
+                    }
                 })
             }
             Kind::Interrupt => self.pause(StepState::Interrupted, Session::leave),
@@ -195,24 +200,28 @@ impl Hook<'_> {
         .map(|()| HookAnswer::Pass)
     }
 
-    /// Picks the last message out of `said`. Gemini CLI ends a turn by sending all the messages of that turn together,
-    /// and its transcript shows which one came last.
-    fn last_words<'t>(&self, said: &'t str) -> &'t str {
-        let path = self
-            .event
-            .transcript
-            .as_ref()
-            .filter(|_| self.event.agent == Agent::Gemini && said.contains('\n'));
-        let transcript = path.and_then(|path| match self.session.is_inside {
-            true => run_script(
-                &self.session.sandbox,
-                &format!("tail -c {} -- \"$1\"", gemini::TRANSCRIPT_END),
-                &[path.into()],
-            )
-            .ok(),
-            false => gemini::end_of(Path::new(path)).ok(),
-        });
-        transcript.and_then(|transcript| gemini::last_message(&transcript, said)).unwrap_or(said)
+    /// The agent's last message. Gemini CLI ends a turn by sending all the messages of that turn together, and Copilot CLI
+    /// sends none. Their transcripts show which one came last.
+    fn last_words(&self, said: Option<&str>) -> Option<String> {
+        let transcript = || {
+            let path = self.event.transcript.as_ref()?;
+            match self.session.is_inside {
+                true => run_script(
+                    &self.session.sandbox,
+                    &format!("tail -c {TRANSCRIPT_END} -- \"$1\""),
+                    &[path.into()],
+                )
+                .ok(),
+                false => end_of(Path::new(path)).ok(),
+            }
+        };
+        match (self.event.agent, said) {
+            (Agent::Gemini, Some(said)) if said.contains('\n') => {
+                Some(transcript().and_then(|own| last_gemini_message(&own, said)).unwrap_or(said).to_owned())
+            }
+            (Agent::Copilot, None) => last_copilot_message(transcript),
+            _ => said.map(str::to_owned),
+        }
     }
 
     /// Closes the conversation's open calls in every sandbox that it has worked in, and calls `then` for each session.

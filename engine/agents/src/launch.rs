@@ -1,5 +1,6 @@
 //! Builds the command that starts an agent in a sandbox, with hooks and belay's MCP server set up.
 
+use crate::known::facts::Server;
 use std::ffi::OsString;
 use std::path::Path;
 
@@ -74,10 +75,8 @@ pub fn equip(sandbox: &Sandbox, argv: &[OsString], profile: &Profile) -> Result<
         let url = url.map(|(_, url)| {
             ["-c".into(), format!("openai_base_url={}", json!(url.to_string_lossy())).into()]
         });
-        exec.argv.splice(
-            place + 1..place + 1,
-            url.into_iter().flatten().chain(server_arguments(sandbox, agent, program)),
-        );
+        add_server(&mut exec, sandbox, agent, place, program);
+        exec.argv.splice(place + 1..place + 1, url.into_iter().flatten());
     }
     Ok(exec)
 }
@@ -85,9 +84,7 @@ pub fn equip(sandbox: &Sandbox, argv: &[OsString], profile: &Profile) -> Result<
 fn equip_on_host(sandbox: &Sandbox, agent: Agent, profile: &Profile) -> Result<()> {
     let (directory, program) = (agent.user_directory(profile), &sandbox.engine.host.program);
     let mut files = vec![agent.install_hooks(&directory, program, profile)?];
-    if server_arguments(sandbox, agent, program).is_empty() {
-        files.push(agent.install_server(&directory, program)?);
-    }
+    files.extend(agent.install_server(&directory, program)?);
     files.iter().flat_map(|file| &file.warning).for_each(|warning| sandbox.engine.reporter.notice(warning));
     if let Some(file) = files.iter().find(|file| file.changed) {
         let (path, name) = (file.path.display(), agent.name());
@@ -99,27 +96,27 @@ fn equip_on_host(sandbox: &Sandbox, agent: Agent, profile: &Profile) -> Result<(
     Ok(())
 }
 
-fn server_arguments(sandbox: &Sandbox, agent: Agent, program: &Path) -> Vec<OsString> {
+/// Tells the agent, which is word number `place` of its command, of belay's MCP server.
+fn add_server(exec: &mut Exec, sandbox: &Sandbox, agent: Agent, place: usize, program: &Path) {
     let mut arguments = vec!["mcp", "serve", "--actor", agent.name()];
     // Only a folder is named here. A machine's agent may be forked into a machine with another name.
     arguments.extend(sandbox.host_root().map(|_| ["--sandbox", sandbox.name.as_str()]).into_iter().flatten());
-    let (command, arguments) = (json!(program.to_string_lossy()), json!(arguments));
-    match agent {
-        Agent::Claude => {
-            vec![
-                format!(
-                    "--mcp-config={}",
-                    json!({"mcpServers": {"belay": {"command": command, "args": arguments}}})
-                )
-                .into(),
-            ]
+    let program = program.to_string_lossy();
+    let (command, words) = (json!(program), json!(arguments));
+    let flags = match agent.facts().server {
+        Server::Flag(flag) => {
+            vec![format!("{flag}={}", json!({"mcpServers": {"belay": {"command": command, "args": words}}}))]
         }
-        Agent::Codex => {
+        Server::Override => {
             let passed = json!(["BELAY_HOME", "BELAY_CONFIG", "XDG_DATA_HOME", "XDG_CONFIG_HOME"]);
-            let server =
-                format!("{{command={command},args={arguments},env_vars={passed},tool_timeout_sec=600}}");
-            vec!["-c".into(), format!("mcp_servers.belay={server}").into()]
+            let server = format!("{{command={command},args={words},env_vars={passed},tool_timeout_sec=600}}");
+            vec!["-c".to_owned(), format!("mcp_servers.belay={server}")]
         }
-        Agent::Cursor | Agent::Gemini => Vec::new(),
-    }
+        Server::Variable(name) => {
+            arguments.insert(0, &program);
+            return exec.env.push((name.into(), json!(arguments).to_string().into()));
+        }
+        Server::File(_) => return,
+    };
+    exec.argv.splice(place + 1..place + 1, flags.into_iter().map(Into::into));
 }

@@ -27,6 +27,7 @@ pub mod session;
 pub mod settings;
 pub mod shell_recording;
 pub mod silence;
+pub mod transcript_end;
 
 /// The files of agents that a rewind must not take back.
 pub const RULES: AgentRules = AgentRules {

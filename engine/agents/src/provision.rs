@@ -91,7 +91,7 @@ pub(crate) fn with_stored_credentials(
             .extend(value.filter(|_| profile.variable(name).is_none()).map(|value| (name.into(), value)));
     };
     if agent == Agent::Codex {
-        let has_login = directory.join(agent.facts().logins[0]).exists();
+        let has_login = directory.join(agent.facts().sign_in.logins[0]).exists();
         fill("CODEX_API_KEY", profile.variable("OPENAI_API_KEY").filter(|_| !has_login).map(Into::into));
         let config = read(&directory.join("config.toml"), MAX_SETTINGS);
         let config = config.and_then(|(text, _)| toml::from_slice::<toml::Table>(&text).ok());
@@ -123,7 +123,7 @@ pub(crate) fn run_script(sandbox: &Sandbox, script: &str, arguments: &[OsString]
     let exec = Exec::new(["sh", "-c", script, "sh"].map(OsString::from).iter().chain(arguments));
     let program = program_in_machine(sandbox, &exec, Attachment::Pipes)?;
     // The buffer has a fixed size, because a guest could print without end.
-    let mut printed = io::Cursor::new(vec![0; gemini::TRANSCRIPT_END].into_boxed_slice());
+    let mut printed = io::Cursor::new(vec![0; crate::transcript_end::TRANSCRIPT_END].into_boxed_slice());
     control::open(sandbox, Task::Run(program), false)?.finish(&mut printed, &mut io::sink(), &|_| ())?;
     Ok(printed.get_ref()[..printed.position() as usize].to_vec())
 }
@@ -165,14 +165,14 @@ fn install(sandbox: &Sandbox, agent: Agent, program: &OsString) -> Result<()> {
 
 /// Allows the hosts that the agent needs. Existing rules are kept, so a host that the user has denied stays denied.
 pub(crate) fn allow_hosts(sandbox: &Sandbox, agent: Agent, profile: &Profile) -> Result<()> {
-    let urls = agent.facts().variables.iter().filter(|name| name.ends_with("_URL"));
+    let urls = agent.facts().sign_in.variables.iter().filter(|name| name.ends_with("_URL"));
     let urls = urls.filter_map(|name| profile.variable(name)?.to_str()?.parse::<Uri>().ok());
     let named = urls.filter_map(|url| {
         let default = if url.scheme_str() == Some("http") { 80 } else { 443 };
         Some((in_machine(url.host()?).to_owned(), url.port_u16().unwrap_or(default)))
     });
     let rules = info(sandbox)?.network;
-    for (host, port) in agent.facts().hosts.iter().map(|&host| (host.to_owned(), 443)).chain(named) {
+    for (host, port) in agent.facts().sign_in.hosts.iter().map(|&host| (host.to_owned(), 443)).chain(named) {
         let target = format!("{host}:{port}");
         if !rules.iter().any(|rule| rule.target() == target || rule.target() == host) {
             allow(sandbox, &target)?;
@@ -206,18 +206,18 @@ fn private_files(
         let kept = logins.newest().iter().find(|login| login.path == agent.path_in_machine(name));
         let copies = [
             read(&directory.join(name), MAX_LOGIN as u64).filter(|_| name != gemini::CREDENTIALS),
-            decrypted.clone().filter(|_| name == agent.facts().logins[0]),
+            decrypted.clone().filter(|_| name == agent.facts().sign_in.logins[0]),
             kept.map(|kept| (kept.content.to_vec(), kept.modified)),
         ];
         Some((name, copies.into_iter().flatten().max_by_key(|(_, modified)| *modified)?))
     };
-    let mut files: Vec<_> = agent.facts().logins.iter().filter_map(newest).collect();
+    let mut files: Vec<_> = agent.facts().sign_in.logins.iter().filter_map(newest).collect();
     // Without this file, Claude Code asks the user to sign in even though it has credentials.
-    let has_variable = agent.facts().variables.iter().any(|name| profile.variable(name).is_some());
+    let has_variable = agent.facts().sign_in.variables.iter().any(|name| profile.variable(name).is_some());
     if agent == Agent::Claude && (has_variable || !files.is_empty()) {
         files.push((".claude.json", (br#"{"hasCompletedOnboarding":true}"#.into(), LONG_AGO)));
     }
-    if let Some(name) = agent.facts().preferences {
+    if let Some(name) = agent.facts().sign_in.preferences.first().copied() {
         let users = read(&directory.join(name), MAX_SETTINGS)
             .and_then(|(content, modified)| Some((portable(name, &content)?, modified)));
         // Always write a preferences file, even an empty one, so that the agent's directory is created.
@@ -298,7 +298,7 @@ pub(crate) fn passed_variables(agent: Agent, profile: &Profile) -> Vec<(OsString
         });
         Some((OsString::from(name), moved.map_or_else(|| value.to_owned(), Into::into)))
     };
-    let mut all: Vec<_> = agent.facts().variables.iter().filter_map(pass).collect();
+    let mut all: Vec<_> = agent.facts().sign_in.variables.iter().filter_map(pass).collect();
     // Gemini CLI runs no hooks in a folder that it does not trust, and nobody may have marked this one as trusted.
     all.extend((agent == Agent::Gemini).then(|| ("GEMINI_CLI_TRUST_WORKSPACE".into(), "true".into())));
     all
@@ -306,7 +306,7 @@ pub(crate) fn passed_variables(agent: Agent, profile: &Profile) -> Vec<(OsString
 
 fn variables(agent: Agent, profile: &Profile) -> Vec<(OsString, OsString)> {
     let mut all = passed_variables(agent, profile);
-    let home = Some(agent.facts().moved_by.0).filter(|name| !name.is_empty());
+    let home = agent.facts().moved_by.map(|(name, _)| name);
     all.extend(home.map(|name| (name.into(), format!("{AGENTS}/{}", agent.name()).into())));
     // Without this variable, Claude Code refuses to run in unattended mode as root.
     all.extend((agent == Agent::Claude).then(|| ("IS_SANDBOX".into(), "1".into())));

@@ -1,5 +1,8 @@
 //! Adds and removes belay's entries in an agent's settings. The rest of a file is kept, including comments and layout.
 
+use crate::json::text;
+use crate::known::facts::{Facts, Layout, Server};
+use belay_net::secrets::stored::Document;
 use std::io;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -32,7 +35,8 @@ const CLAUDE_SKIPS_UNKNOWN_EVENTS: Version = Version::new(2, 1, 101);
 const NEWER_CLAUDE_EVENTS: [&str; 3] = ["Interrupt", "StopFailure", BEFORE_SKILL];
 /// In a machine, [`NEWER_CLAUDE_EVENTS`] go into this separate file.
 const CLAUDE_DROP_IN: &str = "etc/claude-code/managed-settings.d/belay.json";
-const CURSOR_SERVERS: &str = "mcp.json";
+/// The system-wide settings of opencode, which name belay's plugin.
+const PLUGIN_LIST: &str = "etc/opencode/opencode.json";
 const SERVERS: &str = "mcpServers";
 
 /// The result of installing or removing belay's entries in one settings file.
@@ -67,14 +71,10 @@ impl Agent {
         else {
             return HookState::Missing;
         };
-        let mut settings = None;
-        let _ = rewrite(&text, |root| {
-            settings = root.to_serde_value();
-            Some(())
-        });
-        let settings = settings.unwrap_or_default();
-        let mut before_tools = settings["hooks"][self.events()[0]].as_array().into_iter().flatten();
-        match self.off_switch(directory, &settings) {
+        let settings = Document::parse(&files[0], &text).map(|own| own.tree).unwrap_or_default();
+        let mut before_tools =
+            settings["hooks"][self.facts().hooks.events[0]].as_array().into_iter().flatten();
+        match self.off_switch(directory) {
             Some(_) => HookState::Disabled,
             None if before_tools
                 .any(|entry| entry["matcher"].is_string() && self.is_hook(entry.to_string().as_bytes())) =>
@@ -87,49 +87,59 @@ impl Agent {
 
     /// The file that lists hooks, in the agent's `directory`.
     pub fn hooks_file(self, directory: &Path) -> PathBuf {
-        directory.join(self.facts().hooks_file)
+        directory.join(self.facts().hooks.file)
     }
 
     /// Makes the agent call `program` for each event. `directory` holds the agent's settings for a user or a project.
     pub fn install_hooks(self, directory: &Path, program: &Path, profile: &Profile) -> Result<Installed> {
-        let (mut events, mut settings) = (self.events().to_vec(), None);
+        let mut events = self.facts().hooks.events.to_vec();
         let is_old = self == Self::Claude
             && claude_version(profile).is_some_and(|own| own < CLAUDE_SKIPS_UNKNOWN_EVENTS);
         events.retain(|event| !is_old || !NEWER_CLAUDE_EVENTS.contains(event));
-        let file = self.edit(&self.hooks_file(directory), |root| {
-            settings = root.to_serde_value();
-            self.add_hooks(root, &events, program)
-        })?;
-        let switch = self.off_switch(directory, &settings.unwrap_or_default());
-        let warning = switch.map(|switch| {
+        let path = self.hooks_file(directory);
+        let file = self.change(&path, |old| self.with_hooks(old, &events, program))?;
+        let warning = self.off_switch(directory).map(|switch| {
             format!("{self} runs no hooks, and nothing is saved, while its settings have {switch}")
         });
         Ok(Installed { warning, ..file })
     }
 
-    fn off_switch(self, directory: &Path, settings: &serde_json::Value) -> Option<&'static str> {
-        let in_codex = || {
-            let config: toml::Table =
-                toml::from_slice(&std::fs::read(directory.join(self.facts().preferences?)).ok()?).ok()?;
-            config.get("features")?.get("hooks")?.as_bool()
-        };
-        match self {
-            Self::Claude if settings["disableAllHooks"] == true => Some("disableAllHooks"),
-            Self::Gemini if settings["hooksConfig"]["enabled"] == false => {
-                Some("hooksConfig.enabled set to false")
+    /// The setting in `directory` that turns all hooks off, in words.
+    fn off_switch(self, directory: &Path) -> Option<String> {
+        let (pointer, off) = self.facts().hooks.off_switch?;
+        let files = [CLAUDE_LOCAL, self.facts().sign_in.preferences.first()?];
+        let value = files
+            .iter()
+            .find_map(|file| Document::read(&directory.join(file))?.tree.pointer(pointer)?.as_bool())?;
+        (value == off).then(|| format!("{} set to {off}", pointer[1..].replace('/', ".")))
+    }
+
+    /// Returns the content of the agent's hooks file with belay's hooks in it.
+    fn with_hooks(self, old: &[u8], events: &[&str], program: &Path) -> Result<Vec<u8>, String> {
+        match self.facts().hooks.layout {
+            Layout::Plugin(_) if !old.is_empty() && !self.is_hook(old) => {
+                Err("it is not belay's plugin".to_owned())
             }
-            Self::Codex if in_codex() == Some(false) => Some("features.hooks set to false"),
-            _ => None,
+            Layout::Plugin(text) => {
+                let command = serde_json::Value::from(self.command(program)).to_string();
+                Ok(text.replace("BELAY_HOOK_COMMAND", &command).into_bytes())
+            }
+            _ => rewrite(old, |root| self.add_hooks(root, events, program)),
         }
     }
 
     /// Removes everything that belay has added. The first result is for the file that
     /// [`install_hooks`](Self::install_hooks) changes.
     pub fn remove_hooks(self, directory: &Path) -> Result<Vec<Installed>> {
-        let other = match self {
-            Self::Claude => Some(CLAUDE_LOCAL),
-            Self::Cursor => Some(CURSOR_SERVERS),
-            _ => None,
+        let (facts, path) = (self.facts(), self.hooks_file(directory));
+        if matches!(facts.hooks.layout, Layout::Plugin(_)) {
+            return Ok(vec![
+                self.change(&path, |old| Ok(if self.is_hook(old) { Vec::new() } else { old.to_vec() }))?,
+            ]);
+        }
+        let other = match facts.server {
+            Server::File(file) if file != facts.hooks.file => Some(file),
+            _ => (self == Self::Claude).then_some(CLAUDE_LOCAL),
         };
         let remove = |root: &CstObject| {
             self.drop_hooks(root);
@@ -140,25 +150,28 @@ impl Agent {
             }
             Some(())
         };
-        std::iter::once(self.facts().hooks_file)
+        std::iter::once(facts.hooks.file)
             .chain(other)
             .map(|file| self.edit(&directory.join(file), remove))
             .collect()
     }
 
     /// Adds belay's MCP server to the settings, for the agents that accept no MCP server on their command line.
-    pub(crate) fn install_server(self, directory: &Path, program: &Path) -> Result<Installed> {
-        let file = if self == Self::Cursor { CURSOR_SERVERS } else { self.facts().hooks_file };
-        self.edit(&directory.join(file), |root| self.add_server(root, program))
+    pub(crate) fn install_server(self, directory: &Path, program: &Path) -> Result<Option<Installed>> {
+        let Server::File(file) = self.facts().server else { return Ok(None) };
+        self.edit(&directory.join(file), |root| self.add_server(root, program)).map(Some)
     }
 
     /// The files of a machine that get hooks, each with its events.
     pub(crate) fn system_files(self) -> impl Iterator<Item = (&'static str, Vec<&'static str>)> {
+        let hooks = &self.facts().hooks;
         let is_newer = |event: &&str| self == Self::Claude && NEWER_CLAUDE_EVENTS.contains(event);
-        let (newer, others): (Vec<_>, Vec<_>) = self.events().iter().copied().partition(is_newer);
-        [(self.facts().system_hooks, others), (CLAUDE_DROP_IN, newer)]
-            .into_iter()
-            .filter(|(_, events)| !events.is_empty())
+        let (newer, others): (Vec<_>, Vec<_>) = hooks.events.iter().copied().partition(is_newer);
+        let second = match hooks.layout {
+            Layout::Plugin(_) => Some(PLUGIN_LIST),
+            _ => (!newer.is_empty()).then_some(CLAUDE_DROP_IN),
+        };
+        std::iter::once((hooks.system_file, others)).chain(second.map(|path| (path, newer)))
     }
 
     /// Returns `settings`, the content of one of the [`system_files`](Self::system_files), with belay's entries added.
@@ -169,67 +182,50 @@ impl Agent {
         events: &[&str],
         program: &Path,
     ) -> Result<Vec<u8>> {
-        let add = |root: &CstObject| {
-            self.add_hooks(root, events, program)?;
-            if self == Self::Gemini { self.add_server(root, program) } else { Some(()) }
+        let Facts { hooks, server, .. } = self.facts();
+        let name_plugin = |root: &CstObject| {
+            let (plugins, own) =
+                (root.array_value_or_create("plugin")?, format!("file:///{}", hooks.system_file));
+            let is_named =
+                plugins.elements().iter().any(|plugin| plugin.to_serde_value() == Some(own.as_str().into()));
+            (!is_named).then(|| plugins.append(own.into()));
+            Some(())
         };
-        rewrite(settings, add).map_err(|problem| unusable(&Path::new("/").join(path), &problem))
+        let wired = match path {
+            PLUGIN_LIST => rewrite(settings, name_plugin),
+            _ if *server == Server::File(hooks.file) => rewrite(settings, |root| {
+                self.add_hooks(root, events, program).and(self.add_server(root, program))
+            }),
+            _ => self.with_hooks(settings, events, program),
+        };
+        wired.map_err(|problem| unusable(&Path::new("/").join(path), &problem))
     }
 
-    /// The events that belay hooks, starting with the event before a tool call. No entry has a matcher, so calls of
-    /// tools that the agent gains later are saved too.
-    fn events(self) -> &'static [&'static str] {
-        match self {
-            Self::Claude => &[
-                "PreToolUse",
-                "PostToolUse",
-                "PostToolUseFailure",
-                "SessionStart",
-                "UserPromptSubmit",
-                "Stop",
-                "SessionEnd",
-                "Interrupt",
-                "StopFailure",
-                BEFORE_SKILL,
-            ],
-            Self::Codex => &[
-                "PreToolUse",
-                "PostToolUse",
-                "SessionStart",
-                "UserPromptSubmit",
-                "Stop",
-                "SessionEnd",
-                "Interrupt",
-            ],
-            Self::Cursor => &[
-                "preToolUse",
-                "postToolUse",
-                "postToolUseFailure",
-                "beforeSubmitPrompt",
-                "afterAgentResponse",
-                "stop",
-                "sessionEnd",
-            ],
-            Self::Gemini => {
-                &["BeforeTool", "AfterTool", "SessionStart", "BeforeAgent", "AfterAgent", "SessionEnd"]
-            }
-        }
-    }
-
-    fn entry(self, event: &str, program: &Path) -> CstInputValue {
+    /// The shell line that calls belay's hook.
+    fn command(self, program: &Path) -> String {
         // The hook must not block the agent if belay's program is missing or was killed.
         let otherwise = if self == Self::Cursor { r#"echo '{"permission":"allow"}'"# } else { "true" };
         let program = quote(program.as_os_str().as_encoded_bytes());
-        let command = format!("{program} hook {} --wait {WAIT} || {otherwise}", self.name());
+        format!("{program} hook {} --wait {WAIT} || {otherwise}", self.name())
+    }
+
+    /// No entry has a matcher, so calls of tools that the agent gains later are saved too.
+    fn entry(self, event: &str, program: &Path) -> CstInputValue {
+        let command = self.command(program);
         let seconds = if event == "SessionEnd" || (self, event) == (Self::Codex, "Interrupt") {
             PARTING_TIMEOUT
         } else {
             TIMEOUT
         };
         let milliseconds = seconds * 1000;
-        let fields: Vec<(&str, CstInputValue)> = match self {
-            Self::Cursor => vec![("command", command.into()), ("timeout", seconds.into())],
-            Self::Gemini => vec![(
+        let fields: Vec<(&str, CstInputValue)> = match self.facts().hooks.layout {
+            Layout::Flat { command: "command", timeout } => {
+                vec![("command", command.into()), (timeout, seconds.into())]
+            }
+            Layout::Flat { command: name, timeout } => {
+                vec![("type", "command".into()), (name, command.into()), (timeout, seconds.into())]
+            }
+            Layout::NamedGroups => vec![(
                 "hooks",
                 json!([{"name": "belay", "type": "command", "command": command, "timeout": milliseconds}]),
             )],
@@ -240,7 +236,7 @@ impl Agent {
 
     /// Adds belay's hooks. Returns `None` if the settings do not have the structure that the agent expects.
     fn add_hooks(self, root: &CstObject, events: &[&str], program: &Path) -> Option<()> {
-        if self == Self::Cursor && root.get("version").is_none() {
+        if matches!(self.facts().hooks.layout, Layout::Flat { .. }) && root.get("version").is_none() {
             root.append("version", 1.into());
         }
         let hooks = root.object_value_or_create("hooks")?;
@@ -277,7 +273,7 @@ impl Agent {
     fn drop_own(self, entry: CstNode) -> bool {
         let is_own = |handler: &CstNode| {
             handler.to_serde_value().is_some_and(|handler| {
-                handler["command"].as_str().is_some_and(|line| self.is_hook(line.as_bytes()))
+                text(&handler, &["command", "bash"]).is_some_and(|line| self.is_hook(line.as_bytes()))
             })
         };
         let group = entry.as_object().and_then(|group| group.array_value("hooks"));
@@ -314,6 +310,11 @@ impl Agent {
     }
 
     fn edit(self, path: &Path, change: impl FnOnce(&CstObject) -> Option<()>) -> Result<Installed> {
+        self.change(path, |old| rewrite(old, change))
+    }
+
+    /// Replaces the file at `path` by what `change` makes of its content. A file that is left blank is removed.
+    fn change(self, path: &Path, change: impl FnOnce(&[u8]) -> Result<Vec<u8>, String>) -> Result<Installed> {
         // Follow symbolic links, since settings files often link into a dotfiles repository.
         let file = path
             .canonicalize()
@@ -323,7 +324,7 @@ impl Agent {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
             read => read.doing(format_args!("read {}", path.display()))?,
         };
-        let new = rewrite(&old, change).map_err(|problem| unusable(path, &problem))?;
+        let new = change(&old).map_err(|problem| unusable(path, &problem))?;
         let changed = new != old && !(is_blank(&new) && is_blank(&old));
         if changed && is_blank(&new) && !path.is_symlink() {
             std::fs::remove_file(&file).doing(format_args!("remove {}", path.display()))?;
@@ -396,8 +397,9 @@ fn unusable(path: &Path, problem: &str) -> Error {
 /// link.
 pub(crate) fn is_hooked_settings(path: &TreePath, view: &FolderView, entry: &Entry) -> Result<bool> {
     let name = path.name();
-    let is_settings =
-        name.ends_with(b".json") && (name.contains_str("settings") || name.contains_str("hooks"));
+    let is_settings = (name.ends_with(b".json")
+        && (name.contains_str("settings") || name.contains_str("hooks")))
+        || name.starts_with(b"belay.js");
     if !is_settings || !matches!(entry.body, Body::File { size: ..=MAX_SETTINGS, .. }) {
         return Ok(false);
     }

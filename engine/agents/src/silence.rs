@@ -14,12 +14,7 @@ const STARTING: SignedDuration = SignedDuration::from_secs(5);
 impl Agent {
     /// The message for the user when the agent has called none of its hooks.
     pub fn silence(self) -> String {
-        let cause = match self {
-            Self::Claude => "it skips hooks under --bare, and until you trust the folder",
-            Self::Codex => "it calls them from the first prompt on, once you have approved them with /hooks",
-            Self::Cursor => "it skips hooks until you trust the workspace",
-            Self::Gemini => "it skips hooks until you trust the folder",
-        };
+        let cause = self.facts().hooks.silence;
         format!("{self} has not called belay's hooks, so its steps are not saved; {cause}")
     }
 }

@@ -76,6 +76,28 @@ def messages(request):
     ]
 
 
+def chat(request):
+    """Several agents speak this dialect, each with its own tools. So the tool is the one that takes these arguments."""
+    results = [message["content"] for message in request["messages"] if message["role"] == "tool"]
+    step = next_step(results) if request.get("tools") else {}
+    delta = {"role": "assistant", "content": LAST_WORDS}
+    if step:
+        names = ["bash", "run_shell_command"] if "run" in step else ["create", "write", "write_file"]
+        tool = next(own["function"] for own in request["tools"] if own.get("function", {}).get("name") in names)
+        known = {"description": "a step", "is_background": False}
+        if "run" in step:
+            known.update(command_arguments(step))
+        else:
+            known.update(dict.fromkeys(["path", "file_path", "filePath"], step["write"][0]))
+            known.update(dict.fromkeys(["content", "file_text"], step["write"][1]))
+        given = {name: value for name, value in known.items() if name in tool["parameters"]["properties"]}
+        call = {"name": tool["name"], "arguments": json.dumps(given)}
+        delta = {"role": "assistant", "tool_calls": [{"index": 0, "id": f"call_{len(results)}", "type": "function", "function": call}]}
+    chunk = {"id": f"chat_{len(results)}", "object": "chat.completion.chunk", "model": request["model"]}
+    ending = {"index": 0, "delta": {}, "finish_reason": "tool_calls" if step else "stop"}
+    return [{**chunk, "choices": [{"index": 0, "delta": delta}]}, {**chunk, "choices": [ending]}]
+
+
 def command_arguments(step):
     return {"command": step["run"], **step.get("with", {})}
 
@@ -90,7 +112,7 @@ class Handler(BaseHTTPRequestHandler):
         if request.get("tools"):
             with open(HEARD + ".last", "w") as last:
                 json.dump(request, last)
-        dialects = {"/responses": responses, ":streamGenerateContent": gemini, "/messages": messages}
+        dialects = {"/responses": responses, ":streamGenerateContent": gemini, "/messages": messages, "/completions": chat}
         dialect = next((own for end, own in dialects.items() if self.path.split("?")[0].endswith(end)), None)
         if not dialect:
             return self.send_error(404)

@@ -35,8 +35,12 @@ pub(super) fn hooks(console: &Console, command: &HookCommand) -> Result<()> {
     let files = agent.remove_hooks(&directory)?;
     let changed: Vec<&Installed> = files.iter().filter(|file| file.changed).collect();
     if settings.project.is_some() && !changed.is_empty() {
-        // Remove the settings directory only if it is empty.
-        let _ = std::fs::remove_dir(&directory);
+        // Remove the directories of the settings only if they are empty.
+        let file = agent.hooks_file(&directory);
+        file.ancestors()
+            .skip(1)
+            .take_while(|own| own.starts_with(&directory))
+            .for_each(|own| _ = std::fs::remove_dir(own));
     }
     console.result(changed.first().unwrap_or(&&files[0]), || {
         changed.iter().for_each(|file| console.say(format!("belay is out of {}", file.path.display())));

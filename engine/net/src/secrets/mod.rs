@@ -8,6 +8,7 @@ pub mod authority;
 pub mod fuzz;
 pub mod placeholder;
 pub mod relay;
+pub mod stored;
 pub mod swap;
 
 use std::fmt;

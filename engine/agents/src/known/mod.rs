@@ -1,4 +1,13 @@
-//! The agents that belay knows, and what differs between them.
+//! The agents that belay knows. Each has a module with its [`Facts`].
+
+mod claude;
+mod codex;
+mod copilot;
+mod cursor;
+pub mod facts;
+mod gemini;
+mod opencode;
+mod qwen;
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -7,13 +16,18 @@ use std::path::{Path, PathBuf};
 use belay_history::sandbox::AgentFiles;
 use serde::Serialize;
 
+use self::facts::Facts;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Agent {
     Claude,
     Codex,
+    Copilot,
     Cursor,
     Gemini,
+    Opencode,
+    Qwen,
 }
 
 /// The user's home directory and environment variables, which agents depend on.
@@ -22,113 +36,6 @@ pub struct Profile {
     pub home: PathBuf,
     pub variables: HashMap<OsString, OsString>,
 }
-
-pub struct Facts {
-    pub name: &'static str,
-    title: &'static str,
-    programs: &'static [&'static str],
-    /// The agent's npm package.
-    pub package: Option<&'static str>,
-    /// The variable that moves the agent's directory, and the directory's path relative to the variable's value.
-    pub moved_by: (&'static str, &'static str),
-    /// The file that lists the hooks, in the agent's directory.
-    pub hooks_file: &'static str,
-    /// The system-wide hooks file. Hooks in this file need no approval from the user.
-    pub system_hooks: &'static str,
-    /// The credential files in the agent's directory. `preferences` is in that directory too.
-    pub logins: &'static [&'static str],
-    pub preferences: Option<&'static str>,
-    /// Where else the agent keeps its own state, as patterns: relative to the home, or absolute.
-    state: &'static [&'static str],
-    /// The variables that hold credentials and related settings. One that ends in `_URL` also names a host to allow.
-    pub variables: &'static [&'static str],
-    pub hosts: &'static [&'static str],
-}
-
-const CLAUDE: Facts = Facts {
-    name: "claude",
-    title: "Claude Code",
-    programs: &["claude"],
-    package: Some("@anthropic-ai/claude-code"),
-    moved_by: ("CLAUDE_CONFIG_DIR", ""),
-    hooks_file: "settings.json",
-    system_hooks: "etc/claude-code/managed-settings.json",
-    logins: &[".credentials.json"],
-    state: &[
-        ".claude.json*",
-        ".cache/claude*",
-        ".local/state/claude",
-        "/tmp/claude*",
-        "/tmp/srt-*",
-        "/tmp/cc-socks*",
-    ],
-    preferences: Some("settings.json"),
-    variables: &[
-        "ANTHROPIC_API_KEY",
-        "ANTHROPIC_AUTH_TOKEN",
-        "CLAUDE_CODE_OAUTH_TOKEN",
-        "ANTHROPIC_BASE_URL",
-        "ANTHROPIC_MODEL",
-    ],
-    hosts: &["api.anthropic.com", "claude.ai", "claude.com", "platform.claude.com"],
-};
-
-const CODEX: Facts = Facts {
-    name: "codex",
-    title: "Codex",
-    programs: &["codex"],
-    package: Some("@openai/codex"),
-    moved_by: ("CODEX_HOME", ""),
-    hooks_file: "hooks.json",
-    system_hooks: "etc/codex/hooks.json",
-    logins: &["auth.json"],
-    state: &["/tmp/codex*"],
-    preferences: Some("config.toml"),
-    variables: &["CODEX_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL"],
-    hosts: &["api.openai.com", "auth.openai.com", "chatgpt.com"],
-};
-
-const CURSOR: Facts = Facts {
-    name: "cursor",
-    title: "Cursor",
-    programs: &["cursor-agent", "cursor"],
-    package: None,
-    moved_by: ("", ""),
-    hooks_file: "hooks.json",
-    system_hooks: "etc/cursor/hooks.json",
-    logins: &[],
-    state: &[".config/cursor"],
-    preferences: None,
-    variables: &["CURSOR_API_KEY"],
-    hosts: &["*.cursor.sh", "*.cursorapi.com"],
-};
-
-const GEMINI: Facts = Facts {
-    name: "gemini",
-    title: "Gemini CLI",
-    programs: &["gemini"],
-    package: Some("@google/gemini-cli"),
-    moved_by: ("GEMINI_CLI_HOME", ".gemini"),
-    hooks_file: "settings.json",
-    system_hooks: "etc/gemini-cli/settings.json",
-    logins: &["oauth_creds.json", "gemini-credentials.json", "google_accounts.json"],
-    state: &["/tmp/gemini*"],
-    preferences: Some("settings.json"),
-    variables: &[
-        "GEMINI_API_KEY",
-        "GOOGLE_API_KEY",
-        "GOOGLE_CLOUD_PROJECT",
-        "GOOGLE_GEMINI_BASE_URL",
-        "GEMINI_MODEL",
-    ],
-    hosts: &[
-        "generativelanguage.googleapis.com",
-        "cloudcode-pa.googleapis.com",
-        "oauth2.googleapis.com",
-        "www.googleapis.com",
-        "accounts.google.com",
-    ],
-};
 
 /// Programs that start another program, which is named among their arguments.
 const WRAPPERS: [&str; 4] = ["env", "npx", "bunx", "pnpx"];
@@ -153,14 +60,18 @@ impl Profile {
 }
 
 impl Agent {
-    pub const ALL: &[Self] = &[Self::Claude, Self::Codex, Self::Cursor, Self::Gemini];
+    pub const ALL: &[Self] =
+        &[Self::Claude, Self::Codex, Self::Copilot, Self::Cursor, Self::Gemini, Self::Opencode, Self::Qwen];
 
     pub fn facts(self) -> &'static Facts {
         match self {
-            Self::Claude => &CLAUDE,
-            Self::Codex => &CODEX,
-            Self::Cursor => &CURSOR,
-            Self::Gemini => &GEMINI,
+            Self::Claude => &claude::FACTS,
+            Self::Codex => &codex::FACTS,
+            Self::Copilot => &copilot::FACTS,
+            Self::Cursor => &cursor::FACTS,
+            Self::Gemini => &gemini::FACTS,
+            Self::Opencode => &opencode::FACTS,
+            Self::Qwen => &qwen::FACTS,
         }
     }
 
@@ -175,8 +86,7 @@ impl Agent {
 
     /// What the user must do before the agent calls the hooks that belay has installed.
     pub fn approval(self) -> Option<&'static str> {
-        (self == Self::Codex)
-            .then_some("Codex skips new hooks until you approve them: type /hooks in it once")
+        self.facts().hooks.approval
     }
 
     /// The agent that `argv` starts, if any.
@@ -211,19 +121,22 @@ impl Agent {
 
     /// The directory with the agent's settings for all projects.
     pub fn user_directory(self, profile: &Profile) -> PathBuf {
-        let (variable, below) = self.facts().moved_by;
-        profile
-            .variable(variable)
-            .map_or_else(|| self.project_directory(&profile.home), |moved| Path::new(moved).join(below))
+        let moved = self
+            .facts()
+            .moved_by
+            .and_then(|(variable, below)| Some(Path::new(profile.variable(variable)?).join(below)));
+        moved.unwrap_or_else(|| profile.home.join(self.facts().directory))
     }
 
     pub fn project_directory(self, project: &Path) -> PathBuf {
-        project.join(format!(".{}", self.name()))
+        project.join(self.facts().in_project)
     }
 
     /// The path of `file`, a file in the agent's directory, below a machine's [`AGENTS`](belay_wire::inside::AGENTS).
     pub(crate) fn path_in_machine(self, file: &str) -> String {
-        let parts = [self.name(), self.facts().moved_by.1, file];
+        // The directory that the agent's own variable names. opencode's is set by another variable than on the host.
+        let below = self.facts().moved_by.map(|(_, below)| below).filter(|below| *below != self.name());
+        let parts = [self.name(), below.unwrap_or_default(), file];
         parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/")
     }
 
@@ -241,13 +154,7 @@ impl Agent {
             .state
             .iter()
             .map(|pattern| Path::new(&literal(&profile.home)).join(pattern).display().to_string());
-        // Claude Code keeps an API key, and the tokens of its MCP servers, in a file beside its directory.
-        let others = match self {
-            Self::Claude => Some(profile.home.join(".claude.json")),
-            Self::Cursor => Some(profile.home.join(".config/cursor/auth.json")),
-            _ => None,
-        };
-        let logins = facts.logins.iter().map(|name| directory.join(name)).chain(others);
+        let logins = self.login_files(profile).into_iter();
         AgentFiles {
             agent: self.name().to_owned(),
             state: state.chain([literal(&directory)]).collect(),
@@ -255,8 +162,25 @@ impl Agent {
         }
     }
 
+    /// The files on the host that hold the agent's credentials.
+    pub(crate) fn login_files(self, profile: &Profile) -> Vec<PathBuf> {
+        let (sign_in, directory) =
+            (&self.facts().sign_in, belay_base::path::resolved(&self.user_directory(profile)));
+        let elsewhere =
+            |path: &&str| match (path.strip_prefix(".local/share/"), profile.variable("XDG_DATA_HOME")) {
+                (Some(below), Some(data)) => Path::new(data).join(below),
+                _ => profile.home.join(path),
+            };
+        sign_in
+            .logins
+            .iter()
+            .map(|name| directory.join(name))
+            .chain(sign_in.other_logins.iter().map(elsewhere))
+            .collect()
+    }
+
     pub(crate) fn login_paths(self) -> impl Iterator<Item = String> {
-        self.facts().logins.iter().map(move |file| self.path_in_machine(file))
+        self.facts().sign_in.logins.iter().map(move |file| self.path_in_machine(file))
     }
 }
 
