@@ -45,7 +45,7 @@ pub(crate) fn launch(sandbox: &Sandbox, step: &Step, exec: Exec, given: String) 
     let Exec { argv, env, workdir, user, .. } = exec;
     let (env, workdir) = (inherited.chain(env).collect(), workdir.map(Into::into));
     // The job is stored, and its program gets a placeholder for each secret anyway.
-    let secrets = sandbox.access().map_or(&[][..], |access| &access.secrets.all);
+    let secrets = Vec::from_iter(sandbox.access().into_iter().flat_map(|access| access.secrets.variables()));
     let mut env: Vec<(std::ffi::OsString, _)> = env;
     env.retain(|(name, _)| secrets.iter().all(|own| *name != *own.variable));
     let job = Detached { sandbox: sandbox.id, step: step.id, argv, env, workdir, user, given };

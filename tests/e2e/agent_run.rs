@@ -21,7 +21,12 @@ fn start() -> (World, Terminal, String) {
     world.set("ANTHROPIC_API_KEY", KEY);
     let world = world.unprivileged();
     let terminal = Terminal::open(&world, &["agent", "run", "--machine", "--", "./claude"], WIDE);
-    terminal.see(&["Let it install packages"]).press("n\r").see(&["born as", "with 10 tools"]);
+    terminal.see(&["Let it install packages"]).press("n\r");
+    terminal
+        .see(&["a format that belay does not know"])
+        .see(&["Let the real credential in?"])
+        .press("y\r")
+        .see(&["born as", "with 10 tools"]);
     let life = terminal.text().split("born as ").nth(1).unwrap()[..8].to_owned();
     (world, terminal, life)
 }
@@ -57,7 +62,7 @@ fn one_key_takes_back_a_machine_and_its_mount_and_the_same_agent_is_told_why() {
     assert_eq!(about, ["start claude", "command claude", "undo human", "denied claude"]);
 
     terminal.press(&format!("cat {LOGIN} $CLAUDE_CONFIG_DIR/settings.json; echo; echo $ANTHROPIC_API_KEY\r"));
-    terminal.see(&[r#"second-token{"model": "opus"}"#]).see(&[KEY]).see(&["turn 4 ran"]);
+    terminal.see(&[r#"second-token{"model": "opus"}"#]).see_no(KEY).see(&["turn 4 ran"]);
     world.sh(&format!("! cat ../store/*.db* | grep -aF -e {KEY} -e first-token"));
     world.inside(
         "project-agent",
@@ -169,11 +174,14 @@ fn without_a_terminal_the_output_streams_and_nothing_is_chosen_unasked() {
 #[test]
 fn codex_in_a_machine_gets_the_key_and_the_address_in_the_forms_that_it_reads() {
     let mut world = World::with_image();
-    world.write("project/codex", "#!/bin/sh\necho $CODEX_API_KEY \"$@\"");
+    world.write(
+        "project/codex",
+        "#!/bin/sh\ntest $CODEX_API_KEY = $OPENAI_API_KEY && echo ${#CODEX_API_KEY} \"$@\"",
+    );
     world.sh("chmod +x codex");
     world.set("OPENAI_API_KEY", KEY);
     world.set("OPENAI_BASE_URL", "https://models.test/v1");
     let printed = world.run("agent run --machine -- ./codex exec");
-    assert_has(&printed, &format!(r#"{KEY} -c openai_base_url="https://models.test/v1""#));
+    assert_has(&printed, &format!(r#"{} -c openai_base_url="https://models.test/v1""#, KEY.len()));
     assert_has(&world.run("sandbox show project-agent"), "models.test:443");
 }

@@ -98,7 +98,8 @@ fn what_real_agents_sent_is_read_as_a_run() {
         let ends: Vec<jiff::Timestamp> = ends.iter().map(|end| end.parse().unwrap()).collect();
         assert_eq!(ends.first(), ends.iter().max());
         assert_eq!(spans[0], format!("invoke_agent {agent}"));
-        assert_eq!(spans.iter().filter(|name| name.starts_with("execute_tool")).count(), 5, "{spans:?}");
+        let calls = events.matches("PreToolUse").count() + events.matches("BeforeTool").count();
+        assert_eq!(spans.iter().filter(|name| name.starts_with("execute_tool")).count(), calls, "{spans:?}");
     }
 }
 

@@ -59,6 +59,7 @@ mod reviewing;
 mod rights;
 mod secrets;
 mod shell_recorder;
+mod sign_in;
 mod stress;
 mod structure;
 mod terminal;

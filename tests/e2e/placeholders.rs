@@ -11,13 +11,20 @@ const CERTIFICATES: &str = "cd ../tmp; key='-newkey ec -pkeyopt ec_paramgen_curv
     openssl req -x509 $key -subj /CN=authority -keyout signing.pem -out authority.pem -addext keyUsage=keyCertSign
     openssl req -x509 $key -subj /CN=a.test -keyout stranger.pem -out stranger.pem -addext subjectAltName=DNS:a.test
     openssl req -x509 $key -subj /CN=server -CA authority.pem -CAkey signing.pem -keyout server.pem -out server.pem \
-        -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:a.test,DNS:b.test,DNS:proxied.test";
+        -addext basicConstraints=CA:FALSE -addext subjectAltName=$names";
 const ASK: &str = r#"curl -sS https://a.test:8443/ -H "Authorization: Bearer $API_KEY""#;
+
+/// Makes an authority that the world trusts, and a server's certificate for `hosts`.
+pub(crate) fn make_certificates(world: &mut World, hosts: &str) {
+    let names = Vec::from_iter(hosts.split_whitespace().map(|host| format!("DNS:{host}"))).join(",");
+    world.sh(&format!("names={names}; {CERTIFICATES}"));
+    world.set("SSL_CERT_FILE", world.path("tmp/authority.pem").to_str().unwrap());
+}
 
 /// Starts the servers, and runs `line` with the key in `API_KEY`. No later command has the key.
 fn serve_and_run(world: &mut World, line: &str) -> Background {
-    world.sh(&format!("{CERTIFICATES}; echo {KEY} > key"));
-    world.set("SSL_CERT_FILE", world.path("tmp/authority.pem").to_str().unwrap());
+    make_certificates(world, "a.test b.test proxied.test");
+    world.sh(&format!("echo {KEY} > ../tmp/key"));
     let script = format!("import os; os.chdir('../tmp')\n{}", include_str!("scripts/keyed_server.py"));
     let servers = Background(started(
         world.command("python3").args(["-c", &script]).stderr(std::process::Stdio::null()),
@@ -37,7 +44,7 @@ fn attempt(world: &World, script: &str) -> Outcome {
 }
 
 /// Searches the store, with each frame of its packs and of an export decompressed.
-fn assert_nowhere_stored(world: &World, placeholder: &str) {
+pub(crate) fn assert_nowhere_stored(world: &World, real: &str, placeholder: &str) {
     world.run("export app ../tmp/app.belay");
     let mut files = vec![world.path("tmp/app.belay")];
     files.extend(
@@ -55,7 +62,7 @@ fn assert_nowhere_stored(world: &World, placeholder: &str) {
             plain
         });
         for (index, text) in [bytes.clone()].into_iter().chain(frames).enumerate() {
-            assert!(!text.contains_str(&KEY[13..]));
+            assert!(!text.contains_str(real));
             has_placeholder |= index > 0 && text.contains_str(placeholder);
         }
     }
@@ -63,7 +70,7 @@ fn assert_nowhere_stored(world: &World, placeholder: &str) {
 }
 
 #[test]
-fn curl_git_node_and_go_use_a_key_that_they_never_get() {
+fn curl_git_gh_node_and_go_use_a_key_that_they_never_get() {
     let (world, _servers) = container("--secret API_KEY@a.test:8443");
     let placeholder = attempt(&world, "printf %s $API_KEY | tee ~/key").stdout;
     assert!(placeholder != KEY && placeholder.len() == KEY.len() && placeholder.starts_with("sk-ant-api03-"));
@@ -83,6 +90,10 @@ func main() {
         .sh("GOCACHE=$PWD/../tmp/go CGO_ENABLED=0 go build ask.go; git init -q --bare ../tmp/repository.git");
     let node = r#"node -e 'fetch("https://a.test:8443/", {headers: {authorization: "Bearer " + process.env.API_KEY}}).then(r => r.text()).then(t => process.stdout.write(t))'"#;
     assert_eq!(world.inside("app", &format!("{ASK}; {node}; ./ask")), "welcome\nwelcome\nwelcome");
+    assert_eq!(
+        world.inside("app", "GH_ENTERPRISE_TOKEN=$API_KEY GH_HOST=a.test gh api https://a.test:8443/"),
+        "welcome"
+    );
     world.inside("app", "git init -qb main; git -c user.name=belay -c user.email=belay@example.com commit -qm pushed --allow-empty
         git push -q https://me:$API_KEY@a.test:8443/repository.git main");
     assert_eq!(world.sh("git -C ../tmp/repository.git log --format=%s main"), "pushed\n");
@@ -93,7 +104,7 @@ func main() {
     );
     assert_has(&log, "API_KEY to a.test:8443  GET /");
     assert_has(&world.run("trace export app"), "API_KEY to a.test:8443");
-    assert_nowhere_stored(&world, &placeholder);
+    assert_nowhere_stored(&world, &KEY[13..], &placeholder);
 }
 
 #[test]
@@ -256,7 +267,7 @@ while open("/asked").read():
     assert_works("copy");
     world.run("sandbox rm copy -y");
     world.run("sandbox stop app");
-    assert_nowhere_stored(&world, &placeholder);
+    assert_nowhere_stored(&world, &KEY[13..], &placeholder);
     world.sh("API_KEY=$(cat ../tmp/key) $BELAY sandbox start app");
     assert_works("app");
 }

@@ -1,7 +1,9 @@
-//! Lets an agent into a container. Its program, settings and login are the user's own, so it needs only hooks and hosts.
+//! Lets an agent into a container. Its program and its settings are the user's own, so it needs only hooks and a sign-in.
 
+use belay_base::path::resolved;
 use std::ffi::OsString;
 use std::path::Path;
+use std::path::PathBuf;
 
 use belay_backends::container::spec::ContainerSpec;
 use belay_base::error::Result;
@@ -9,26 +11,50 @@ use belay_history::sandbox::Sandbox;
 use belay_wire::inside::PROGRAM;
 
 use crate::known::{Agent, Profile};
-use crate::provision::{allow_hosts, passed_variables, with_stored_credentials};
+use crate::sign_in::{RealCredentials, SignIn};
 
 /// Returns the variables to start the agent with. A program that belay does not know gets every known agent's hooks.
 pub(crate) fn admit(
     sandbox: &Sandbox,
     agent: Option<Agent>,
     profile: &Profile,
+    real: RealCredentials,
 ) -> Result<Vec<(OsString, OsString)>> {
+    let profile = &Profile { home: resolved(&profile.home), ..profile.clone() };
     let mut hooks = Vec::new();
     for agent in agent.as_ref().map_or(Agent::ALL, std::slice::from_ref) {
-        for (path, events) in agent.system_files() {
+        hooks.extend(hook_files(*agent, profile)?);
+    }
+    let sign_in = agent.map(|agent| SignIn::set_up(sandbox, agent, profile, real)).transpose()?;
+    for (agent, sign_in) in agent.iter().zip(&sign_in) {
+        let mut outdated = agent.login_files(profile).into_iter().filter(|path| sign_in.outdates(path));
+        outdated.try_for_each(|path| ContainerSpec::of(sandbox)?.drop_own_copy(&path))?;
+    }
+    ContainerSpec::admit(sandbox, agent.map(|agent| agent.files(profile)).as_ref(), &hooks)?;
+    Ok(sign_in.map(|own| own.variables()).unwrap_or_default())
+}
+
+/// The files that make `agent` call belay in a container, each with its path and its text.
+fn hook_files(agent: Agent, profile: &Profile) -> Result<Vec<(String, String)>> {
+    let (hooks, program) = (&agent.facts().hooks, Path::new(PROGRAM));
+    let file = |path: PathBuf, content: Vec<u8>| {
+        (path.display().to_string(), String::from_utf8_lossy(&content).into_owned())
+    };
+    let Some(own) = hooks.container_file else {
+        let wire = |(path, events): (&str, Vec<&str>)| {
             // The host's own file may have the policies of an administrator, which stay.
             let hosts = std::fs::read(Path::new("/").join(path)).unwrap_or_default();
-            let wired = agent.wire(&hosts, path, &events, Path::new(PROGRAM))?;
-            hooks.push((format!("/{path}"), String::from_utf8_lossy(&wired).into_owned()));
-        }
+            Ok(file(Path::new("/").join(path), agent.wire(&hosts, path, &events, program)?))
+        };
+        return agent.system_files().map(wire).collect();
+    };
+    let directory = resolved(&agent.user_directory(profile));
+    let mut files = vec![file(directory.join(own), agent.wire(b"", own, hooks.events, program)?)];
+    if agent == Agent::Gemini {
+        // The hooks are an extension's, so the user's settings need not be changed. Its manifest names the MCP server.
+        let (path, manifest) =
+            ("extensions/belay/gemini-extension.json", br#"{"name": "belay", "version": "1"}"#);
+        files.push(file(directory.join(path), agent.wire(manifest, path, &[], program)?));
     }
-    let profile = &Profile { home: belay_base::path::resolved(&profile.home), ..profile.clone() };
-    ContainerSpec::admit(sandbox, agent.map(|agent| agent.files(profile)).as_ref(), &hooks)?;
-    let Some(agent) = agent else { return Ok(Vec::new()) };
-    let (profile, _) = &with_stored_credentials(sandbox, agent, profile);
-    allow_hosts(sandbox, agent, profile).map(|()| passed_variables(agent, profile))
+    Ok(files)
 }

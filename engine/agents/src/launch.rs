@@ -1,6 +1,7 @@
 //! Builds the command that starts an agent in a sandbox, with hooks and belay's MCP server set up.
 
 use crate::known::facts::Server;
+use crate::sign_in::{CODEX_URL, RealCredentials};
 use std::ffi::OsString;
 use std::path::Path;
 
@@ -14,23 +15,25 @@ use serde_json::json;
 use crate::admit::admit;
 use crate::known::{Agent, Profile};
 use crate::placement::workdir;
-use crate::provision::{CODEX_URL, provision, provision_hooks};
+use crate::provision::{provision, provision_hooks};
 
 /// The variable that tells a hook on the host which sandbox its agent was launched in.
 pub const SANDBOX_VARIABLE: &str = "BELAY_SANDBOX";
 
-/// Like [`equip`], for an agent that the user starts in `project` with the extra variables `env`.
+/// Like [`equip`], for an agent that the user starts in `project` with the extra variables `env`, which
+/// `profile` has too.
 pub fn launch(
     sandbox: &Sandbox,
     argv: &[OsString],
     project: &Path,
-    mut profile: Profile,
+    profile: &Profile,
     mut env: Vec<(OsString, OsString)>,
+    real: RealCredentials,
 ) -> Result<Exec> {
-    profile.variables.extend(env.clone());
-    let mut exec = equip(sandbox, argv, &profile)?;
+    let mut exec = equip(sandbox, argv, profile, real)?;
     // `equip` saw these variables through the profile, so any value that it has set takes priority.
     env.retain(|(name, _)| exec.env.iter().all(|(own, _)| own != name));
+    belay_backends::secrets::warn_of_credentials(sandbox, &env)?;
     exec.env.extend(env);
     (exec.workdir, exec.follow_rewinds) = (workdir(sandbox, project)?, true);
     Ok(exec)
@@ -44,7 +47,7 @@ pub fn awaited_approval(sandbox: &Sandbox, agent: Agent) -> Result<Option<&'stat
 
 /// Sets up the hooks, and returns the command that starts the agent. In a machine, a program that belay does not
 /// know gets the hooks of every known agent.
-pub fn equip(sandbox: &Sandbox, argv: &[OsString], profile: &Profile) -> Result<Exec> {
+pub fn equip(sandbox: &Sandbox, argv: &[OsString], profile: &Profile, real: RealCredentials) -> Result<Exec> {
     let (found, mut exec) = (Agent::find_in(argv), Exec::new(argv));
     exec.title = Some(shown_line(argv));
     let profile = &profile.with_assignments(&argv[..found.map_or(0, |(_, place)| place)]);
@@ -63,14 +66,25 @@ pub fn equip(sandbox: &Sandbox, argv: &[OsString], profile: &Profile) -> Result<
             agent.map_or(Ok(()), |agent| equip_on_host(sandbox, agent, profile))?;
             exec.env.push((SANDBOX_VARIABLE.into(), sandbox.name.as_str().into()));
         }
-        (true, agent) if sandbox.backend.container().is_some() => exec.env = admit(sandbox, agent, profile)?,
+        (true, agent) if sandbox.backend.container().is_some() => {
+            exec.env = admit(sandbox, agent, profile, real)?
+        }
         (true, Some(agent)) => {
             let own_program = found.filter(|(_, place)| *place == 0).map(|_| &argv[0]);
-            exec.env = provision(sandbox, agent, own_program, profile)?;
+            exec.env = provision(sandbox, agent, own_program, profile, real)?;
         }
         (true, None) => provision_hooks(sandbox)?,
     }
     if let Some((agent, place)) = found {
+        // In `env KEY=value claude`, the variable is set already, and to a placeholder.
+        for word in &mut exec.argv[..place] {
+            let is_set = |(name, _): &&(OsString, _)| {
+                word.as_encoded_bytes().starts_with(&[name.as_encoded_bytes(), b"="].concat())
+            };
+            if let Some((name, value)) = exec.env.iter().find(is_set) {
+                *word = [&**name, value].join("=".as_ref());
+            }
+        }
         let url = exec.env.iter().find(|(name, _)| name == CODEX_URL).filter(|_| agent == Agent::Codex);
         let url = url.map(|(_, url)| {
             ["-c".into(), format!("openai_base_url={}", json!(url.to_string_lossy())).into()]

@@ -3,7 +3,8 @@
 //! [`event`] and [`answer`] implement the hook protocols, and [`settings`] edits the files that list hooks. A [`session`]
 //! is one conversation, with a [`binding`] to a sandbox, and consists of [`runs`]. [`placement`] chooses the sandbox for an agent.
 //! [`launch`] prepares the agent to start there, and uses [`provision`] in a machine and
-//! [`admit`] in a container. [`shell_recording`] records a person's shell in the same way.
+//! [`admit`] in a container, which both [`sign_in`] with placeholders.
+//! [`shell_recording`] records a person's shell in the same way.
 
 use belay_history::sandbox::AgentRules;
 mod admit;
@@ -26,6 +27,7 @@ pub mod scripted;
 pub mod session;
 pub mod settings;
 pub mod shell_recording;
+pub mod sign_in;
 pub mod silence;
 pub mod transcript_end;
 

@@ -1,5 +1,7 @@
 //! Gives a machine what an agent needs: its program, hosts, hooks, logins and preferences.
 
+use crate::sign_in::{RealCredentials, SignIn};
+use belay_net::secrets::stored::Document;
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -7,11 +9,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
-use belay_backends::info::info;
 use belay_backends::machine::logins::Logins;
 use belay_backends::machine::runner::program_in_machine;
 use belay_backends::machine::spec::MachineSpec;
-use belay_backends::network_rules::{allow, while_allowing};
+use belay_backends::network_rules::while_allowing;
 use belay_backends::program::Exec;
 use belay_backends::supervised::{control, programs};
 use belay_backends::tar_stream::through_pipe;
@@ -28,7 +29,6 @@ use belay_wire::inside::{AGENTS, MAX_LOGIN, PROGRAM};
 use belay_wire::{Attachment, Task};
 use bstr::ByteSlice;
 use tar::EntryType;
-use ureq::http::Uri;
 
 use crate::known::{Agent, Profile};
 use crate::settings::MAX_SETTINGS;
@@ -36,8 +36,11 @@ use crate::{gemini, settings};
 
 /// A modification time so old that any other version of the file counts as newer.
 const LONG_AGO: u64 = 1;
+const CLAUDE_STATE: &str = ".claude.json";
 /// Preferences that name programs or paths of the host, or that switch hooks off.
-const HOST_ONLY: [&str; 9] = [
+const HOST_ONLY: [&str; 11] = [
+    "mcp",
+    "plugin",
     "hooks",
     "hooksConfig",
     "disableAllHooks",
@@ -48,12 +51,6 @@ const HOST_ONLY: [&str; 9] = [
     "notify",
     "projects",
 ];
-
-/// Codex ignores this variable, so belay passes its value to Codex as a setting.
-pub(crate) const CODEX_URL: &str = "OPENAI_BASE_URL";
-
-/// A file's bytes, and its modification time.
-type SmallFile = (Vec<u8>, u64);
 
 /// A file to write into a machine. Its path is relative to the machine's root.
 struct Delivery {
@@ -68,50 +65,30 @@ pub(crate) fn provision(
     agent: Agent,
     program: Option<&OsString>,
     profile: &Profile,
+    real: RealCredentials,
 ) -> Result<Vec<(OsString, OsString)>> {
     program.map_or(Ok(()), |program| install(sandbox, agent, program))?;
-    let (profile, login) = &with_stored_credentials(sandbox, agent, profile);
-    allow_hosts(sandbox, agent, profile)?;
+    let sign_in = SignIn::set_up(sandbox, agent, profile, real)?;
     let mut files = hook_files(sandbox, &[agent])?;
-    files.extend(private_files(sandbox, agent, profile, login)?);
-    deliver(sandbox, &format!("belay sets up {agent}"), &files).map(|()| variables(agent, profile))
-}
-
-/// Returns `profile` with added variables for the credentials and settings that the agent would otherwise find on
-/// the host. Also returns Gemini CLI's login, if it is stored encrypted.
-pub(crate) fn with_stored_credentials(
-    sandbox: &Sandbox,
-    agent: Agent,
-    profile: &Profile,
-) -> (Profile, Option<SmallFile>) {
-    let (mut completed, directory, mut login) = (profile.clone(), agent.user_directory(profile), None);
-    let mut fill = |name: &str, value: Option<OsString>| {
-        completed
-            .variables
-            .extend(value.filter(|_| profile.variable(name).is_none()).map(|value| (name.into(), value)));
-    };
-    if agent == Agent::Codex {
-        let has_login = directory.join(agent.facts().sign_in.logins[0]).exists();
-        fill("CODEX_API_KEY", profile.variable("OPENAI_API_KEY").filter(|_| !has_login).map(Into::into));
-        let config = read(&directory.join("config.toml"), MAX_SETTINGS);
-        let config = config.and_then(|(text, _)| toml::from_slice::<toml::Table>(&text).ok());
-        fill(CODEX_URL, config.and_then(|config| Some(config.get("openai_base_url")?.as_str()?.into())));
+    files.extend(private_files(sandbox, agent, profile, &sign_in)?);
+    deliver(sandbox, &format!("belay sets up {agent}"), &files)?;
+    if agent == Agent::Opencode {
+        // No variable moves opencode's login alone.
+        let link =
+            r#"mkdir -p ~/.local/share/opencode && test -e "$1" && ln -sf "$1" ~/.local/share/opencode/"#;
+        run_script(sandbox, link, &[format!("{AGENTS}/{}", agent.path_in_machine("auth.json")).into()])?;
     }
-    if let Some((file, modified)) =
-        read(&directory.join(gemini::CREDENTIALS), MAX_LOGIN as u64).filter(|_| agent == Agent::Gemini)
-    {
-        match gemini::Credentials::open(&file) {
-            Some(opened) => {
-                fill("GEMINI_API_KEY", opened.api_key.map(Into::into));
-                login = opened.login.map(|login| (login, modified));
-            }
-            None => sandbox.engine.reporter.notice(&format!(
-                "{} cannot be read, so {agent} may ask you to sign in",
-                gemini::CREDENTIALS
-            )),
-        }
-    }
-    (completed, login)
+    let mut variables = sign_in.variables();
+    variables.extend(
+        agent
+            .facts()
+            .in_machine
+            .variable
+            .map(|name| (name.into(), format!("{AGENTS}/{}", agent.name()).into())),
+    );
+    // Without this variable, Claude Code refuses to run in unattended mode as root.
+    variables.extend((agent == Agent::Claude).then(|| ("IS_SANDBOX".into(), "1".into())));
+    Ok(variables)
 }
 
 pub(crate) fn provision_hooks(sandbox: &Sandbox) -> Result<()> {
@@ -163,24 +140,6 @@ fn install(sandbox: &Sandbox, agent: Agent, program: &OsString) -> Result<()> {
     Err(missing(&format!("`npm install --global {package}` failed: {reason}")))
 }
 
-/// Allows the hosts that the agent needs. Existing rules are kept, so a host that the user has denied stays denied.
-pub(crate) fn allow_hosts(sandbox: &Sandbox, agent: Agent, profile: &Profile) -> Result<()> {
-    let urls = agent.facts().sign_in.variables.iter().filter(|name| name.ends_with("_URL"));
-    let urls = urls.filter_map(|name| profile.variable(name)?.to_str()?.parse::<Uri>().ok());
-    let named = urls.filter_map(|url| {
-        let default = if url.scheme_str() == Some("http") { 80 } else { 443 };
-        Some((in_machine(url.host()?).to_owned(), url.port_u16().unwrap_or(default)))
-    });
-    let rules = info(sandbox)?.network;
-    for (host, port) in agent.facts().sign_in.hosts.iter().map(|&host| (host.to_owned(), 443)).chain(named) {
-        let target = format!("{host}:{port}");
-        if !rules.iter().any(|rule| rule.target() == target || rule.target() == host) {
-            allow(sandbox, &target)?;
-        }
-    }
-    Ok(())
-}
-
 /// The machine's hook files that are missing or out of date, each with its new content.
 fn hook_files(sandbox: &Sandbox, agents: &[Agent]) -> Result<Vec<Delivery>> {
     let (files, mut wanted) = (sandbox.files(Moment::Now)?, Vec::new());
@@ -199,45 +158,70 @@ fn private_files(
     sandbox: &Sandbox,
     agent: Agent,
     profile: &Profile,
-    decrypted: &Option<SmallFile>,
+    sign_in: &SignIn,
 ) -> Result<Vec<Delivery>> {
-    let (directory, logins) = (agent.user_directory(profile), Logins::of(sandbox));
-    let newest = |&name: &&'static str| {
-        let kept = logins.newest().iter().find(|login| login.path == agent.path_in_machine(name));
-        let copies = [
-            read(&directory.join(name), MAX_LOGIN as u64).filter(|_| name != gemini::CREDENTIALS),
-            decrypted.clone().filter(|_| name == agent.facts().sign_in.logins[0]),
-            kept.map(|kept| (kept.content.to_vec(), kept.modified)),
-        ];
-        Some((name, copies.into_iter().flatten().max_by_key(|(_, modified)| *modified)?))
-    };
-    let mut files: Vec<_> = agent.facts().sign_in.logins.iter().filter_map(newest).collect();
-    // Without this file, Claude Code asks the user to sign in even though it has credentials.
-    let has_variable = agent.facts().sign_in.variables.iter().any(|name| profile.variable(name).is_some());
-    if agent == Agent::Claude && (has_variable || !files.is_empty()) {
-        files.push((".claude.json", (br#"{"hasCompletedOnboarding":true}"#.into(), LONG_AGO)));
-    }
-    if let Some(name) = agent.facts().sign_in.preferences.first().copied() {
-        let users = read(&directory.join(name), MAX_SETTINGS)
-            .and_then(|(content, modified)| Some((portable(name, &content)?, modified)));
-        // Always write a preferences file, even an empty one, so that the agent's directory is created.
-        files.push((
-            name,
-            users.unwrap_or((if name.ends_with(".json") { "{}" } else { "" }.into(), LONG_AGO)),
-        ));
-    }
-
     let place = |name: &str| format!("{AGENTS}/{}", agent.path_in_machine(name));
-    let paths: Vec<OsString> = files.iter().map(|(name, _)| place(name).into()).collect();
-    let times = run_script(sandbox, "for file; do stat -c %Y \"$file\" || echo; done", &paths)?;
-    let mut times = times.lines().map(|line| line.to_str().ok()?.parse::<u64>().ok());
-    files.retain(|(_, (_, modified))| times.next().flatten() < Some(*modified));
-    let delivery = |(name, (content, modified))| Delivery {
+    let delivery = |name: &str, content: Vec<u8>, modified: u64| Delivery {
         path: place(name)[1..].to_owned(),
         content,
         modified: Some(modified),
     };
-    Ok(files.into_iter().map(delivery).collect())
+    // Each file is paired with whether it must replace even a newer copy.
+    let (logins, mut files) = (Logins::of(sandbox), Vec::new());
+    for path in agent.login_files(profile) {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let (name, content) = match &*name {
+            gemini::CREDENTIALS => {
+                (agent.facts().sign_in.logins[0], sign_in.decrypted_login().map(Vec::from))
+            }
+            // Nearly all of it is about the host's projects.
+            CLAUDE_STATE => continue,
+            name => (name, sign_in.content_of(&path)),
+        };
+        let is_forced = sign_in.has_changed(&path);
+        let kept =
+            logins.newest().iter().find(|login| login.path == agent.path_in_machine(name) && !is_forced);
+        let copies = [
+            content.zip(modified(&path, MAX_LOGIN as u64)),
+            kept.map(|kept| (kept.content.to_vec(), kept.modified)),
+        ];
+        let newest = copies.into_iter().flatten().max_by_key(|(_, modified)| *modified);
+        files.extend(newest.map(|(content, modified)| (delivery(name, content, modified), is_forced)));
+    }
+    if agent == Agent::Claude {
+        let path = &agent.login_files(profile)[1];
+        let users = sign_in.content_of(path).and_then(|content| Document::parse(path, &content));
+        let key = users.and_then(|own| own.tree.get("primaryApiKey").cloned());
+        // Without this file, Claude Code asks the user to sign in even though it has credentials.
+        if key.is_some() || !files.is_empty() || !sign_in.variables().is_empty() {
+            let mut state = serde_json::json!({"hasCompletedOnboarding": true});
+            key.into_iter().for_each(|key| state["primaryApiKey"] = key);
+            files.push((
+                delivery(CLAUDE_STATE, state.to_string().into(), LONG_AGO),
+                sign_in.has_changed(path),
+            ));
+        }
+    }
+    for (index, (name, path)) in
+        agent.facts().sign_in.preferences.iter().zip(agent.preference_files(profile)).enumerate()
+    {
+        let users = sign_in
+            .content_of(&path)
+            .and_then(|content| portable(name, &content))
+            .zip(modified(&path, MAX_SETTINGS));
+        // Always write the main file, even an empty one, so that the agent's directory is created.
+        let empty = (index == 0).then(|| (if name.ends_with(".json") { "{}" } else { "" }.into(), LONG_AGO));
+        files.extend(
+            users
+                .or(empty)
+                .map(|(content, modified)| (delivery(name, content, modified), sign_in.has_changed(&path))),
+        );
+    }
+    let paths = Vec::from_iter(files.iter().map(|(file, _)| format!("/{}", file.path).into()));
+    let times = run_script(sandbox, "for file; do stat -c %Y \"$file\" || echo; done", &paths)?;
+    let mut times = times.lines().map(|line| line.to_str().ok()?.parse::<u64>().ok());
+    files.retain(|(file, is_forced)| times.next().flatten() < file.modified || *is_forced);
+    Ok(files.into_iter().map(|(file, _)| file).collect())
 }
 
 fn deliver(sandbox: &Sandbox, title: &str, files: &[Delivery]) -> Result<()> {
@@ -283,44 +267,19 @@ fn deliver(sandbox: &Sandbox, title: &str, files: &[Delivery]) -> Result<()> {
     )
 }
 
-/// Translates the host's loopback address to the name by which a machine reaches it.
-fn in_machine(host: &str) -> &str {
-    if matches!(host, "localhost" | "127.0.0.1") { "host.internal" } else { host }
-}
-
-/// The user's variables for the agent, with its servers' addresses as a sandbox reaches them.
-pub(crate) fn passed_variables(agent: Agent, profile: &Profile) -> Vec<(OsString, OsString)> {
-    let pass = |name: &&str| {
-        let value = profile.variable(name)?;
-        let url = value.to_str().filter(|_| name.ends_with("_URL"));
-        let moved = url.and_then(|url| {
-            url.parse::<Uri>().ok()?.host().map(|host| url.replacen(host, in_machine(host), 1))
-        });
-        Some((OsString::from(name), moved.map_or_else(|| value.to_owned(), Into::into)))
-    };
-    let mut all: Vec<_> = agent.facts().sign_in.variables.iter().filter_map(pass).collect();
-    // Gemini CLI runs no hooks in a folder that it does not trust, and nobody may have marked this one as trusted.
-    all.extend((agent == Agent::Gemini).then(|| ("GEMINI_CLI_TRUST_WORKSPACE".into(), "true".into())));
-    all
-}
-
-fn variables(agent: Agent, profile: &Profile) -> Vec<(OsString, OsString)> {
-    let mut all = passed_variables(agent, profile);
-    let home = agent.facts().moved_by.map(|(name, _)| name);
-    all.extend(home.map(|name| (name.into(), format!("{AGENTS}/{}", agent.name()).into())));
-    // Without this variable, Claude Code refuses to run in unattended mode as root.
-    all.extend((agent == Agent::Claude).then(|| ("IS_SANDBOX".into(), "1".into())));
-    all
-}
-
-fn read(path: &Path, limit: u64) -> Option<SmallFile> {
-    let found = path.metadata().ok().filter(|found| found.is_file() && found.len() <= limit)?;
-    Some((std::fs::read(path).ok()?, found.mtime() as u64))
+/// The file's modification time. `None` if it is missing, or larger than `limit`.
+fn modified(path: &Path, limit: u64) -> Option<u64> {
+    path.metadata()
+        .ok()
+        .filter(|found| found.is_file() && found.len() <= limit)
+        .map(|found| found.mtime() as u64)
 }
 
 /// Returns the preferences without the settings that work only on the host.
 fn portable(name: &str, content: &[u8]) -> Option<Vec<u8>> {
-    if name.ends_with(".toml") {
+    if name == ".env" {
+        return Some(content.to_vec());
+    } else if name.ends_with(".toml") {
         let mut table: toml::Table = toml::from_slice(content).ok()?;
         table.retain(|key, _| !HOST_ONLY.contains(&key));
         table.get_mut("features").and_then(|features| features.as_table_mut()?.remove("hooks"));

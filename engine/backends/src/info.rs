@@ -39,6 +39,8 @@ pub struct SandboxInfo {
     /// What a machine or a container may and may not reach.
     pub network: Vec<Rule>,
     pub published: Vec<Publish>,
+    /// The names of its secrets.
+    pub secrets: Vec<String>,
     pub watched: Watched,
     /// Why the watcher is slow or is not watching.
     pub watch_problem: Option<String>,
@@ -86,5 +88,6 @@ pub fn info(sandbox: &Sandbox) -> Result<SandboxInfo> {
             .map(|access| access.policy_in_force().rules().to_vec())
             .unwrap_or_default(),
         published: current.backend.access().map(|access| access.published.clone()).unwrap_or_default(),
+        secrets: current.backend.access().map(|access| access.secrets.names()).unwrap_or_default(),
     })
 }

@@ -71,6 +71,7 @@ fn serve() -> io::Result<()> {
     let link = Link::new(system.channel.try_clone()?);
     let network = Network::start(link.clone())?;
     boot::enter_disk()?;
+    report("offer the SSH agent", Arc::clone(&network).offer_ssh_agent());
     let children = Children::start(Some(system.cgroup_members));
     let mounts = Mounts::new(link.clone());
     let requests = Requests::start(

@@ -33,6 +33,11 @@ pub const MAX_FUSE_DATA: u32 = 256 << 10;
 
 /// The name server in the guest's `resolv.conf`. The guest agent answers the queries sent to this address.
 pub const NAME_SERVER: std::net::Ipv4Addr = std::net::Ipv4Addr::new(198, 18, 0, 2);
+/// The host name of the supervisor's own services.
+pub const OWN_HOST: &str = "belay.internal";
+/// The port of [`OWN_HOST`] at which the user's SSH agent is, and the socket by which programs reach that.
+pub const SSH_AGENT_PORT: u16 = 22;
+pub const SSH_AGENT_SOCKET: &str = "/run/belay-ssh-agent";
 
 /// Set on the kernel command line while an image is built. The guest then mounts only the disk.
 pub const BARE_BOOT: &str = "BELAY_BARE";

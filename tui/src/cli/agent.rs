@@ -1,5 +1,6 @@
 //! `belay agent run`: finds or makes the sandbox, and starts the agent there.
 
+use belay_agents::sign_in::obstacles;
 use std::io::IsTerminal;
 use std::path::Path;
 
@@ -36,8 +37,12 @@ pub(super) fn run(session: &Session, args: &AgentRun) -> Result<u8> {
     let secrets = args.secrets.read()?;
     let (sandbox, agent) =
         (secret::add_all(choose(session, args, &project)?, &secrets)?, Agent::of_command(&args.command));
-    secret::warn_of_credentials(session, &sandbox, &env);
-    let exec = launch(&sandbox, &args.command, &project, environment::profile()?, env)?;
+    let mut profile = environment::profile()?;
+    profile.variables.extend(env.clone());
+    let obstacles =
+        sandbox.capabilities().isolates_programs.then(|| obstacles(Some(&sandbox), &args.command, &profile));
+    let real = secret::ask_for_real(session, args.sign_in, args.consent, &obstacles.unwrap_or_default())?;
+    let exec = launch(&sandbox, &args.command, &project, &profile, env, real)?;
     let approval = agent.map(|agent| awaited_approval(&sandbox, agent)).transpose()?.flatten();
     let started = jiff::Timestamp::now();
     let warn_if_silent = || {
@@ -75,7 +80,7 @@ fn choose(session: &Session, args: &AgentRun, project: &Path) -> Result<Sandbox>
     };
     let (needs_project, needs_isolation) = (
         args.folder.is_some() || args.container,
-        network != Machine::default() || !args.secrets.secret.is_empty(),
+        network != Machine::default() || !args.secrets.secret.is_empty() || args.secrets.ssh_agent,
     );
     let wish = Wish { name: args.name.as_deref(), kind: asked, needs_project, needs_isolation };
     match place_agent(&session.engine, project, &wish, || {

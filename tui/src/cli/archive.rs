@@ -14,7 +14,18 @@ use super::sandbox::ties;
 pub(super) fn export(session: &Session, export: &Export) -> Result<()> {
     let (of, mut operands) = session.split(&export.operands, 1)?;
     let (console, sandbox, file) = (&session.console, of.sandbox, operands.next("FILE")?);
-    let exported = belay_remote::export::export(&sandbox, file.as_ref(), !export.no_memory)?;
+    let is_open = sandbox.capabilities().saves_processes && !export.no_memory && !export.keep_memory;
+    let exposed = Vec::from_iter(
+        is_open.then(|| belay_backends::secrets::exposed(&sandbox)).transpose()?.unwrap_or_default(),
+    );
+    let exported =
+        belay_remote::export::export(&sandbox, file.as_ref(), !export.no_memory && exposed.is_empty())?;
+    if !exposed.is_empty() {
+        console.warn(&format!(
+            "memory is left out, because {} entered the machine; --keep-memory includes it",
+            exposed.join(", ")
+        ));
+    }
     console.warn(match exported.memory {
         true => "saved memory can hold credentials, as can any file that was ever there; --no-memory leaves memory out",
         false => "it has every saved version of every file, also deleted ones, with any credentials in them",

@@ -1,5 +1,7 @@
 //! `belay eval`.
 
+use super::secret;
+use belay_agents::sign_in::obstacles;
 use std::path::Path;
 
 use belay_base::error::Result;
@@ -19,6 +21,9 @@ pub(super) fn run(session: &Session, args: &Eval) -> Result<()> {
     (contestant.trials, contestant.keep, contestant.env) =
         (args.trials, args.keep, exec::variables(&args.env)?);
     contestant.profile.variables.extend(contestant.env.clone());
+    contestant.secrets = secret::read_all(&args.secret)?;
+    let obstacles = obstacles(None, &args.command, &contestant.profile);
+    contestant.real_credentials = secret::ask_for_real(session, args.sign_in, args.consent, &obstacles)?;
     let program = Path::new(&args.command[0]);
     contestant.script = (program.is_relative() && program.components().count() > 1 && program.is_file())
         .then(|| program.to_owned());

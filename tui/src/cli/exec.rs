@@ -30,7 +30,7 @@ pub(super) fn exec(session: &Session, args: args::Exec) -> Result<u8> {
     (exec.workdir, exec.checkpoint, exec.detach) = (args.workdir, !args.no_checkpoint, args.detach);
     exec.user = args.user;
     let sandbox = secret::add_all(session.find(&args.sandbox.name)?, &args.secrets.read()?)?;
-    secret::warn_of_credentials(session, &sandbox, &exec.env);
+    belay_backends::secrets::warn_of_credentials(&sandbox, &exec.env)?;
     run(session, &sandbox, exec)
 }
 

@@ -252,6 +252,7 @@ pub(super) fn ties(info: &SandboxInfo) -> Vec<(&'static str, String)> {
         .chain(info.shares.iter().map(share))
         .chain(rules)
         .chain(ports)
+        .chain([("secrets", info.secrets.join(", "))])
         .filter(|(_, text)| !text.is_empty())
         .collect()
 }

@@ -1,10 +1,13 @@
 //! `belay secret`, and the `--secret` flag.
 
-use std::ffi::OsString;
+use super::args::{Consent, SignInFlags};
+use belay_agents::sign_in::{Obstacle, RealCredentials};
+use belay_backends::secrets::forward_ssh_agent;
+use belay_base::error::Error;
+use std::os::unix::net::UnixStream;
 
 use belay_backends::secrets::{NewSecret, add, list, remove};
 use belay_base::error::Result;
-use belay_base::masking::mask_named;
 use belay_history::sandbox::Sandbox;
 use belay_view::Row;
 
@@ -33,13 +36,14 @@ pub(super) fn run(session: &Session, command: SecretCommand) -> Result<()> {
             let all = list(&session.find(&named.name)?)?;
             let rows = all.iter().map(|own| {
                 let from = own
-                    .secret
                     .from
                     .as_deref()
-                    .map_or_else(|| format!("${}", own.secret.variable), belay_base::masking::mask);
+                    .map(belay_base::masking::mask)
+                    .or_else(|| Some(format!("the sign-in of {}", own.agent.as_ref()?)));
+                let from = from.unwrap_or_else(|| format!("${}", own.variable));
                 [
-                    own.secret.variable.clone(),
-                    hosts(&own.secret.hosts),
+                    own.variable.clone(),
+                    hosts(&own.hosts),
                     if own.known { "held" } else { "not held" }.to_owned(),
                     from,
                 ]
@@ -59,26 +63,50 @@ pub(super) fn run(session: &Session, command: SecretCommand) -> Result<()> {
     Ok(())
 }
 
+/// What [`SecretFlags`] ask for, checked before any sandbox is made or changed.
+pub(super) struct Wanted {
+    secrets: Vec<NewSecret>,
+    ssh_agent: bool,
+}
+
 impl SecretFlags {
-    pub(super) fn read(&self) -> Result<Vec<NewSecret>> {
-        self.secret.iter().map(|text| NewSecret::read(text, None)).collect()
+    pub(super) fn read(&self) -> Result<Wanted> {
+        if self.ssh_agent
+            && std::env::var_os("SSH_AUTH_SOCK").is_none_or(|path| UnixStream::connect(path).is_err())
+        {
+            return Err(Error::usage("no SSH agent answers at $SSH_AUTH_SOCK")
+                .with_hint("start one with `eval $(ssh-agent)`, and `ssh-add` a key"));
+        }
+        Ok(Wanted { secrets: read_all(&self.secret)?, ssh_agent: self.ssh_agent })
     }
+}
+
+pub(super) fn read_all(flags: &[String]) -> Result<Vec<NewSecret>> {
+    flags.iter().map(|text| NewSecret::read(text, None)).collect()
 }
 
 /// Returns the sandbox with its new settings.
-pub(super) fn add_all(sandbox: Sandbox, secrets: &[NewSecret]) -> Result<Sandbox> {
-    secrets.iter().try_for_each(|secret| add(&sandbox, secret).map(drop))?;
+pub(super) fn add_all(sandbox: Sandbox, wanted: &Wanted) -> Result<Sandbox> {
+    wanted.secrets.iter().try_for_each(|secret| add(&sandbox, secret).map(drop))?;
+    wanted.ssh_agent.then(|| forward_ssh_agent(&sandbox)).transpose()?;
     sandbox.current()
 }
 
-/// Warns of the `--env` variables that look like credentials.
-pub(super) fn warn_of_credentials(session: &Session, sandbox: &Sandbox, variables: &[(OsString, OsString)]) {
-    let Ok(access) = sandbox.access() else { return };
-    for (name, value) in
-        variables.iter().map(|(name, value)| (name.to_string_lossy(), value.to_string_lossy()))
-    {
-        if mask_named(&name, &value) != value && access.secrets.all.iter().all(|own| own.variable != name) {
-            session.console.warn(&format!("{name} looks like a credential, and checkpoints may keep it; `--secret {name}@HOST` keeps it outside"));
-        }
+/// Asks whether the real credentials may go in that cannot have placeholders.
+pub(super) fn ask_for_real(
+    session: &Session,
+    flags: SignInFlags,
+    consent: Consent,
+    obstacles: &[Obstacle],
+) -> Result<RealCredentials> {
+    if flags.real_credentials || obstacles.is_empty() {
+        return Ok(if flags.real_credentials { RealCredentials::All } else { RealCredentials::None });
     }
+    obstacles.iter().for_each(|own| session.console.warn(&format!("a placeholder cannot work: {}", own.why)));
+    session.console.confirm(consent, "let the real credential into the sandbox", || {
+        vec![Row::plain(
+            "Let the real credential in? Programs there can read it, and a machine's checkpoints keep it.",
+        )]
+    })?;
+    Ok(RealCredentials::WhereNeeded)
 }

@@ -1,6 +1,6 @@
 //! Claude Code.
 
-use super::facts::{Facts, Hooks, Layout, Server, SignIn, TELLING_EVENTS};
+use super::facts::{Facts, Hooks, InMachine, Layout, Server, SignIn, TELLING_EVENTS};
 
 pub(super) const FACTS: Facts = Facts {
     name: "claude",
@@ -21,6 +21,7 @@ pub(super) const FACTS: Facts = Facts {
     hooks: Hooks {
         file: "settings.json",
         system_file: "etc/claude-code/managed-settings.json",
+        container_file: None,
         layout: Layout::Groups,
         events: &[
             "PreToolUse",
@@ -55,5 +56,7 @@ pub(super) const FACTS: Facts = Facts {
             "ANTHROPIC_MODEL",
         ],
         hosts: &["api.anthropic.com", "claude.ai", "claude.com", "platform.claude.com"],
+        provider: "anthropic",
     },
+    in_machine: InMachine { directory: "claude", variable: Some("CLAUDE_CONFIG_DIR") },
 };

@@ -1,6 +1,6 @@
 //! Codex.
 
-use super::facts::{Facts, Hooks, Layout, Server, SignIn, TELLING_EVENTS};
+use super::facts::{Facts, Hooks, InMachine, Layout, Server, SignIn, TELLING_EVENTS};
 
 pub(super) const FACTS: Facts = Facts {
     name: "codex",
@@ -14,6 +14,7 @@ pub(super) const FACTS: Facts = Facts {
     hooks: Hooks {
         file: "hooks.json",
         system_file: "etc/codex/hooks.json",
+        container_file: None,
         layout: Layout::Groups,
         events: &[
             "PreToolUse",
@@ -38,5 +39,7 @@ pub(super) const FACTS: Facts = Facts {
         preferences: &["config.toml", ".env"],
         variables: &["OPENAI_API_KEY", "CODEX_API_KEY", "OPENAI_BASE_URL"],
         hosts: &["api.openai.com", "auth.openai.com", "chatgpt.com"],
+        provider: "openai",
     },
+    in_machine: InMachine { directory: "codex", variable: Some("CODEX_HOME") },
 };

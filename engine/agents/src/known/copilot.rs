@@ -1,7 +1,7 @@
 //! GitHub Copilot CLI. Under capitalised event names it sends Claude Code's fields and tool names, without a call's id.
 //! It also runs the hooks in a project's settings for Claude Code.
 
-use super::facts::{Facts, Hooks, Layout, Server, SignIn, TELLING_EVENTS};
+use super::facts::{Facts, Hooks, InMachine, Layout, Server, SignIn, TELLING_EVENTS};
 
 pub(super) const FACTS: Facts = Facts {
     name: "copilot",
@@ -15,6 +15,7 @@ pub(super) const FACTS: Facts = Facts {
     hooks: Hooks {
         file: "hooks/belay.json",
         system_file: "etc/github-copilot/policy.d/belay.json",
+        container_file: Some("hooks/belay.json"),
         layout: Layout::Flat { command: "bash", timeout: "timeoutSec" },
         events: &[
             "PreToolUse",
@@ -50,5 +51,7 @@ pub(super) const FACTS: Facts = Facts {
             "COPILOT_PROVIDER_WIRE_API",
         ],
         hosts: &["api.github.com", "*.githubcopilot.com"],
+        provider: "github-copilot",
     },
+    in_machine: InMachine { directory: "copilot", variable: Some("COPILOT_HOME") },
 };

@@ -1,6 +1,6 @@
 //! Cursor. It also runs the hooks of Claude Code, and has the same names for its tools.
 
-use super::facts::{Facts, Hooks, Layout, Server, SignIn};
+use super::facts::{Facts, Hooks, InMachine, Layout, Server, SignIn};
 
 pub(super) const FACTS: Facts = Facts {
     name: "cursor",
@@ -14,6 +14,7 @@ pub(super) const FACTS: Facts = Facts {
     hooks: Hooks {
         file: "hooks.json",
         system_file: "etc/cursor/hooks.json",
+        container_file: None,
         layout: Layout::Flat { command: "command", timeout: "timeout" },
         events: &[
             "preToolUse",
@@ -37,5 +38,7 @@ pub(super) const FACTS: Facts = Facts {
         preferences: &[],
         variables: &["CURSOR_API_KEY"],
         hosts: &["*.cursor.sh", "*.cursorapi.com"],
+        provider: "cursor",
     },
+    in_machine: InMachine { directory: "cursor", variable: None },
 };

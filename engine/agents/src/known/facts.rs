@@ -20,6 +20,15 @@ pub struct Facts {
     pub harmless_tools: &'static str,
     pub server: Server,
     pub sign_in: SignIn,
+    pub in_machine: InMachine,
+}
+
+/// In a machine the agent's directory is in memory.
+pub struct InMachine {
+    /// Its path below [`AGENTS`](belay_wire::inside::AGENTS).
+    pub directory: &'static str,
+    /// The variable that is set to the path's first part.
+    pub variable: Option<&'static str>,
 }
 
 pub struct Hooks {
@@ -27,6 +36,9 @@ pub struct Hooks {
     pub file: &'static str,
     /// The system-wide file. Hooks in this file need no approval from the user.
     pub system_file: &'static str,
+    /// For an agent that ignores the system-wide file unless root owns it, which nothing in a container can: the file in
+    /// the agent's directory that takes its place there.
+    pub container_file: Option<&'static str>,
     pub layout: Layout,
     /// The events that belay hooks, starting with the event before a tool call.
     pub events: &'static [&'static str],
@@ -77,6 +89,8 @@ pub struct SignIn {
     pub variables: &'static [&'static str],
     /// The hosts that the agent needs, which are also those that may get its login's tokens.
     pub hosts: &'static [&'static str],
+    /// The name of the [provider](super::providers) that renews its login.
+    pub provider: &'static str,
 }
 
 /// The events of Claude Code whose reply can hold text for the model. Other agents have taken over these names.

@@ -1,6 +1,6 @@
 //! Gemini CLI.
 
-use super::facts::{Facts, Hooks, Layout, Server, SignIn};
+use super::facts::{Facts, Hooks, InMachine, Layout, Server, SignIn};
 
 pub(super) const FACTS: Facts = Facts {
     name: "gemini",
@@ -14,6 +14,7 @@ pub(super) const FACTS: Facts = Facts {
     hooks: Hooks {
         file: "settings.json",
         system_file: "etc/gemini-cli/settings.json",
+        container_file: Some("extensions/belay/hooks/hooks.json"),
         layout: Layout::NamedGroups,
         events: &["BeforeTool", "AfterTool", "SessionStart", "BeforeAgent", "AfterAgent", "SessionEnd"],
         telling_events: &["BeforeAgent", "AfterTool"],
@@ -42,5 +43,7 @@ pub(super) const FACTS: Facts = Facts {
             "www.googleapis.com",
             "accounts.google.com",
         ],
+        provider: "google",
     },
+    in_machine: InMachine { directory: "gemini/.gemini", variable: Some("GEMINI_CLI_HOME") },
 };

@@ -7,6 +7,7 @@ mod cursor;
 pub mod facts;
 mod gemini;
 mod opencode;
+pub(crate) mod providers;
 mod qwen;
 
 use std::collections::HashMap;
@@ -56,6 +57,10 @@ impl Profile {
     /// The value of a variable. An empty variable counts as unset.
     pub fn variable(&self, name: &str) -> Option<&OsStr> {
         self.variables.get(OsStr::new(name)).map(OsString::as_os_str).filter(|value| !value.is_empty())
+    }
+
+    pub(crate) fn text(&self, name: &str) -> Option<&str> {
+        self.variable(name)?.to_str()
     }
 }
 
@@ -134,10 +139,7 @@ impl Agent {
 
     /// The path of `file`, a file in the agent's directory, below a machine's [`AGENTS`](belay_wire::inside::AGENTS).
     pub(crate) fn path_in_machine(self, file: &str) -> String {
-        // The directory that the agent's own variable names. opencode's is set by another variable than on the host.
-        let below = self.facts().moved_by.map(|(_, below)| below).filter(|below| *below != self.name());
-        let parts = [self.name(), below.unwrap_or_default(), file];
-        parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/")
+        format!("{}/{file}", self.facts().in_machine.directory)
     }
 
     /// Where the agent keeps its files on the host.
@@ -154,11 +156,14 @@ impl Agent {
             .state
             .iter()
             .map(|pattern| Path::new(&literal(&profile.home)).join(pattern).display().to_string());
-        let logins = self.login_files(profile).into_iter();
+        let stored = |paths: Vec<PathBuf>| {
+            paths.iter().map(|path| belay_base::path::path_bytes(path).into()).collect()
+        };
         AgentFiles {
             agent: self.name().to_owned(),
             state: state.chain([literal(&directory)]).collect(),
-            logins: logins.map(|path| belay_base::path::path_bytes(&path).into()).collect(),
+            logins: stored(self.login_files(profile)),
+            preferences: stored(self.preference_files(profile)),
         }
     }
 
@@ -171,12 +176,17 @@ impl Agent {
                 (Some(below), Some(data)) => Path::new(data).join(below),
                 _ => profile.home.join(path),
             };
-        sign_in
-            .logins
-            .iter()
-            .map(|name| directory.join(name))
-            .chain(sign_in.other_logins.iter().map(elsewhere))
-            .collect()
+        let elsewhere = sign_in.other_logins.iter().map(elsewhere);
+        // The file itself may be a link, which is hidden as well as its target.
+        let settled = |path: PathBuf| {
+            belay_base::path::resolved(&path.with_file_name("")).join(path.file_name().unwrap_or_default())
+        };
+        sign_in.logins.iter().map(|name| directory.join(name)).chain(elsewhere.map(settled)).collect()
+    }
+
+    pub(crate) fn preference_files(self, profile: &Profile) -> Vec<PathBuf> {
+        let directory = belay_base::path::resolved(&self.user_directory(profile));
+        self.facts().sign_in.preferences.iter().map(|name| directory.join(name)).collect()
     }
 
     pub(crate) fn login_paths(self) -> impl Iterator<Item = String> {

@@ -1,6 +1,6 @@
 //! opencode. It has no hooks, so belay gives it a plugin, which sends the events of Claude Code.
 
-use super::facts::{Facts, Hooks, Layout, Server, SignIn};
+use super::facts::{Facts, Hooks, InMachine, Layout, Server, SignIn};
 
 pub(super) const FACTS: Facts = Facts {
     name: "opencode",
@@ -14,6 +14,7 @@ pub(super) const FACTS: Facts = Facts {
     hooks: Hooks {
         file: "plugins/belay.js",
         system_file: "etc/opencode/belay.js",
+        container_file: None,
         layout: Layout::Plugin(include_str!("opencode.js")),
         events: &["PreToolUse"],
         telling_events: &["UserPromptSubmit", "PostToolUse"],
@@ -39,6 +40,8 @@ pub(super) const FACTS: Facts = Facts {
             "MISTRAL_API_KEY",
             "XAI_API_KEY",
         ],
-        hosts: &["opencode.ai", "models.dev"],
+        hosts: &["opencode.ai", "models.opencode.ai"],
+        provider: "opencode",
     },
+    in_machine: InMachine { directory: "opencode", variable: Some("OPENCODE_CONFIG_DIR") },
 };

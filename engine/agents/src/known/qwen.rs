@@ -1,6 +1,6 @@
 //! Qwen Code. It has the events and replies of Claude Code, and most of the tools of Gemini CLI.
 
-use super::facts::{Facts, Hooks, Layout, Server, SignIn};
+use super::facts::{Facts, Hooks, InMachine, Layout, Server, SignIn};
 
 pub(super) const FACTS: Facts = Facts {
     name: "qwen",
@@ -14,6 +14,7 @@ pub(super) const FACTS: Facts = Facts {
     hooks: Hooks {
         file: "settings.json",
         system_file: "etc/qwen-code/settings.json",
+        container_file: None,
         layout: Layout::NamedGroups,
         events: &[
             "PreToolUse",
@@ -44,5 +45,7 @@ pub(super) const FACTS: Facts = Facts {
             "BAILIAN_CODING_PLAN_API_KEY",
         ],
         hosts: &["chat.qwen.ai", "portal.qwen.ai"],
+        provider: "alibaba",
     },
+    in_machine: InMachine { directory: "qwen", variable: Some("QWEN_HOME") },
 };

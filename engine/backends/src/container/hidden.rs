@@ -22,7 +22,8 @@ const IN_SETTINGS: &str = "gh hub glab-cli gcloud github-copilot git/credentials
     microsoft-edge vivaldi opera mozilla Slack discord Signal 1Password Bitwarden keepassxc zsh/.zsh_history belay";
 
 /// The same in `~/.local/share`.
-const IN_DATA: &str = "keyrings kwalletd pki fish/fish_history atuin gem/credentials uv/credentials com.vercel.cli opencode/auth.json belay";
+const IN_DATA: &str =
+    "keyrings kwalletd pki fish/fish_history atuin gem/credentials uv/credentials com.vercel.cli belay";
 
 /// Settings in the home that tools need, and that may hold a registry's token. A container gets them without it.
 pub(super) const FILTERED: [&str; 7] = [
@@ -87,11 +88,8 @@ impl ContainerSpec {
         let (home, ties) = (host_path(&self.host.real_home), &self.host);
         let (settings, data) = (home.join(".config"), home.join(".local/share"));
         let usual = below(home, IN_HOME).chain(below(&settings, IN_SETTINGS)).chain(below(&data, IN_DATA));
-        let strangers = ties.agents.iter().filter(|files| !ties.admitted.contains(&files.agent));
-        let named = strangers
-            .flat_map(|files| &files.logins)
-            .chain(&ties.hidden)
-            .map(|path| host_path(path).to_owned());
+        let named =
+            self.withheld_logins().chain(ties.hidden.iter().map(|path| host_path(path))).map(Path::to_owned);
         let (mut hidden, mut parents) = (BTreeSet::new(), HashMap::new());
         for path in usual.chain(named) {
             let Some((parent, name)) = path.parent().zip(path.file_name()) else { continue };

@@ -76,7 +76,7 @@ impl<'a> Plan<'a> {
             hidden,
             additions,
         };
-        plan.additions.extend(spec.host.system_files.iter().map(|(path, _)| path.into()));
+        plan.additions.extend(spec.host.files_below(Path::new("/etc")).map(|(path, _)| path.into()));
         plan.add_system_files(hostname);
         for at in TEMPORARY.map(Path::new) {
             let own = plan.layer_directory(at, 0o1777)?;
@@ -168,15 +168,24 @@ impl<'a> Plan<'a> {
         let (at, home) = (self.spec.home_path(), host_path(&self.spec.host.real_home));
         self.mask.add(at, MaskEntry::Directory(mode_of(home)));
         self.add_mount_point(at);
+        let is_in_overlay = |plan: &Self, path: &Path| {
+            path.starts_with(home)
+                && plan.mount_holding(&plan.spec.inside(path)).is_none_or(|(point, _)| !point.starts_with(at))
+        };
         for (path, text) in self.spec.filtered_files() {
             self.hidden.extend(self.table.aliases(&path));
-            match path.starts_with(home)
-                && self
-                    .mount_holding(&self.spec.inside(&path))
-                    .is_none_or(|(point, _)| !point.starts_with(at))
-            {
+            match is_in_overlay(self, &path) {
                 true => self.add_in_home(&path, MaskEntry::File(text.into_bytes().into(), 0o600)),
                 false => _ = self.hidden.insert(path),
+            }
+        }
+        let hooks = self.spec.host.files_below(home).map(|(path, text)| (path.to_owned(), text.to_owned()));
+        for (path, text) in hooks.chain(self.spec.stand_ins()) {
+            // The file may be a link into a repository of dotfiles.
+            for path in [resolved(&path), path] {
+                if is_in_overlay(self, &path) {
+                    self.add_in_home(&path, MaskEntry::File(text.clone().into_bytes().into(), 0o600));
+                }
             }
         }
         for path in self.hidden.clone().iter().filter(|path| path.starts_with(home)) {

@@ -16,6 +16,7 @@ pub mod readiness;
 mod runner;
 pub mod spec;
 mod stale;
+mod stand_ins;
 mod state;
 mod system_files;
 mod variables;

@@ -66,13 +66,24 @@ pub struct HostTies {
     pub hidden: Vec<BString>,
     pub has_gpu: bool,
     pub agents: Vec<AgentFiles>,
-    /// The agents that have been launched here, and so see their logins.
+    /// The agents that have been launched here, and so see their logins, with placeholders.
     pub admitted: Vec<String>,
-    /// Files to lay over the host's `/etc`, each with its path and its text.
+    /// Files to lay over the host's `/etc` or the home, each with its path and its text.
     pub system_files: Vec<(String, String)>,
 }
 
 impl HostTies {
+    /// The [`system_files`](Self::system_files) that are below `directory`.
+    pub(super) fn files_below<'a>(
+        &'a self,
+        directory: &'a Path,
+    ) -> impl Iterator<Item = (&'a Path, &'a str)> {
+        self.system_files
+            .iter()
+            .map(|(path, text)| (Path::new(path), &**text))
+            .filter(move |(path, _)| path.starts_with(directory))
+    }
+
     /// The ties that every container of this user has.
     pub fn usual(engine: &Engine) -> Result<Self> {
         let home = engine
@@ -105,7 +116,7 @@ impl ContainerSpec {
         (&*sandbox.backend as &dyn Any).downcast_ref().ok_or_else(other_kind)
     }
 
-    /// Lets an agent see its logins from now on, and adds its hooks to `/etc`.
+    /// Lets an agent see its logins from now on, and adds the files with its hooks.
     pub fn admit(
         sandbox: &Sandbox,
         agent: Option<&AgentFiles>,

@@ -50,7 +50,10 @@ impl Plan<'_> {
         self.mask.add_text("/etc/resolv.conf", format!("nameserver {}\n", belay_wire::NAME_SERVER), 0o644);
         // The host's own names would give addresses, and the network's rules go by name.
         self.mask.add_text("/etc/hosts", format!("127.0.0.1 localhost {hostname}\n::1 localhost\n"), 0o644);
-        self.spec.host.system_files.iter().for_each(|(path, text)| self.mask.add_text(path, text, 0o644));
+        self.spec
+            .host
+            .files_below(Path::new("/etc"))
+            .for_each(|(path, text)| self.mask.add_text(path, text, 0o644));
     }
 
     fn add_devices(&mut self) {

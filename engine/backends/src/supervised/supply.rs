@@ -1,5 +1,9 @@
 //! Gets the values that a supervisor lacks, and hands them to it.
 
+use belay_net::secrets::Secrets;
+use belay_net::secrets::ssh;
+use parking_lot::Mutex;
+use std::collections::BTreeMap;
 use std::process::{Command, Stdio};
 
 use belay_base::error::{Context, Error, ErrorKind, Result};
@@ -15,6 +19,10 @@ use super::protocol::{Reply, Request, unserved};
 const CERTIFICATES: [&str; 4] =
     ["SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE"];
 
+/// The values that this process has handed over, by placeholder. The forks that it makes need them again, after their
+/// origin may have stopped.
+static HANDED_OVER: Mutex<BTreeMap<String, Value>> = Mutex::new(BTreeMap::new());
+
 /// A supply without values.
 pub(crate) fn nothing() -> Supply {
     let named = CERTIFICATES
@@ -23,11 +31,13 @@ pub(crate) fn nothing() -> Supply {
         .flat_map(|paths| Vec::from_iter(std::env::split_paths(&paths)));
     Supply {
         certificates: named.filter_map(|path| std::path::absolute(path).ok()).collect(),
+        ssh_agent: std::env::var_os(ssh::VARIABLE).map(Into::into),
         ..Supply::default()
     }
 }
 
 pub(crate) fn hand_over(sandbox: &Sandbox, supply: Supply) -> Result<Lacking> {
+    HANDED_OVER.lock().extend(supply.values.iter().cloned());
     match ask(sandbox, Request::Supply(supply))? {
         Reply::Lacking(lacking) => Ok(lacking),
         _ => Err(unserved()),
@@ -68,12 +78,12 @@ pub(crate) fn read_value(variable: &str, from: Option<&str>) -> Result<Value> {
 
 /// Gives a running sandbox what its secrets need, as far as this process can get it. The caller holds its lock.
 pub(crate) fn supply(sandbox: &Sandbox, is_for_program: bool) -> Result<()> {
-    let secrets = sandbox.current()?.access()?.secrets.all.clone();
-    if secrets.is_empty() {
+    let Secrets { all: secrets, ssh_agent, .. } = sandbox.current()?.access()?.secrets.clone();
+    if secrets.is_empty() && !ssh_agent {
         return Ok(());
     }
     let Lacking { placeholders, bundle } = hand_over(sandbox, Supply { is_for_program, ..nothing() })?;
-    let lacking = secrets.iter().filter(|own| placeholders.contains(&own.placeholder));
+    let lacking = secrets.iter().filter(|own| own.field.is_none() && placeholders.contains(&own.placeholder));
     let values =
         Vec::from_iter(lacking.filter_map(|own| Some((own.placeholder.clone(), find_value(sandbox, own)?))));
     if !values.is_empty() {
@@ -103,7 +113,8 @@ fn find_value(sandbox: &Sandbox, secret: &Secret) -> Option<Value> {
         });
     let report =
         |error: &Error| secret.from.iter().for_each(|_| sandbox.engine.reporter.notice(&error.to_string()));
-    lent.or_else(|| read_value(&secret.variable, secret.from.as_deref()).inspect_err(report).ok())
+    lent.or_else(|| HANDED_OVER.lock().get(&secret.placeholder).cloned())
+        .or_else(|| read_value(&secret.variable, secret.from.as_deref()).inspect_err(report).ok())
 }
 
 fn write_bundle(sandbox: &Sandbox, bundle: &str) -> std::io::Result<()> {

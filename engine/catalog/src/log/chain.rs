@@ -13,7 +13,6 @@ use belay_base::ids::SandboxId;
 use belay_base::names::{SandboxName, random};
 use belay_base::progress::Reporter;
 use belay_net::policy::Rule;
-use belay_net::target::Destination;
 use belay_store::{Store, at};
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension};
@@ -280,8 +279,8 @@ impl Rows<'_> {
     }
 
     /// `request` is the method and the path.
-    pub fn log_secret(&self, variable: &str, host: &Destination, request: &str) -> Result<()> {
-        let details = serde_json::json!({"variable": variable, "host": host.to_string(), "request": request});
+    pub fn log_secret(&self, variable: &str, host: &str, request: &str) -> Result<()> {
+        let details = serde_json::json!({"variable": variable, "host": host, "request": request});
         self.log(Event::new(LogKind::Secret, "belay", details))
     }
 

@@ -118,6 +118,7 @@ fn serve(
     let link = Link::new(channel.try_clone()?);
     let (network, offline) = Network::start_if_possible(link.clone())?;
     let (mounts, skipped) = Mounts::enter(host_mounts, layout, mask)?;
+    Arc::clone(&network).offer_ssh_agent()?;
     let (agents, children, proc) = (Arc::default(), Children::start(None), File::open("/proc")?);
     let container = Arc::new(Container {
         mounts,

@@ -9,10 +9,14 @@ mod flows;
 mod names;
 mod packets;
 
+use belay_wire::{OWN_HOST, SSH_AGENT_PORT, SSH_AGENT_SOCKET};
 use std::convert::Infallible;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex};
@@ -69,6 +73,7 @@ impl Network {
             flows: Mutex::default(),
             next_id: AtomicU64::new(0),
         });
+
         if network.device.is_none() {
             return Ok(network);
         }
@@ -106,6 +111,33 @@ impl Network {
         });
     }
 
+    /// Call this once the sandbox has its own `/run`. The socket is always there, and the host decides whether it leads
+    /// anywhere.
+    pub(crate) fn offer_ssh_agent(self: Arc<Self>) -> io::Result<()> {
+        let listener = UnixListener::bind(SSH_AGENT_SOCKET)?;
+        std::fs::set_permissions(SSH_AGENT_SOCKET, PermissionsExt::from_mode(0o666))?;
+        std::thread::spawn(move || {
+            for socket in listener.incoming().flatten() {
+                let network = Arc::clone(&self);
+                spawn(move || {
+                    if let Some(connection) = network.ask_for(OWN_HOST.to_owned(), SSH_AGENT_PORT) {
+                        // A Unix socket can pose as a `TcpStream` here, because it is only read, written and shut down.
+                        carry(connection, OwnedFd::from(socket).into());
+                    }
+                });
+            }
+        });
+        Ok(())
+    }
+
+    /// Asks the host to connect, and waits for its answer.
+    fn ask_for(&self, host: String, port: u16) -> Option<Connection> {
+        let id = ConnectionId(self.next_id.fetch_add(1, Ordering::Relaxed));
+        let connection = self.connections.add(id, usize::MAX);
+        self.link.send(&ToHost::Connect { connection: id, host, port });
+        connection.filter(Connection::is_confirmed)
+    }
+
     fn route(self: Arc<Self>) {
         let (mut buffer, mut names) = (vec![0; device::MTU], Names::default());
         while let Some(length) = self.device.as_ref().and_then(|mut device| device.read(&mut buffer).ok()) {
@@ -136,10 +168,7 @@ impl Network {
     }
 
     fn connect(&self, host: String, tcp: &Tcp, mut first: Vec<u8>, port: u16, socket: &Receiver<TcpStream>) {
-        let id = ConnectionId(self.next_id.fetch_add(1, Ordering::Relaxed));
-        let connection = self.connections.add(id, usize::MAX);
-        self.link.send(&ToHost::Connect { connection: id, host, port: tcp.to.port() });
-        match connection.filter(Connection::is_confirmed) {
+        match self.ask_for(host, tcp.to.port()) {
             Some(connection) => {
                 lock(&self.flows).open(port);
                 self.inject(packets::readdress(&mut first, SocketAddrV4::new(PEER, port), LISTENER));

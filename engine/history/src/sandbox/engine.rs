@@ -48,6 +48,9 @@ pub struct AgentFiles {
     pub state: Vec<String>,
     /// The files with its credentials. A container sees them only once this agent has been launched in it.
     pub logins: Vec<BString>,
+    /// Its settings files, which may have keys too.
+    #[serde(default)]
+    pub preferences: Vec<BString>,
 }
 
 impl AgentRules {

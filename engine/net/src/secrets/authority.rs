@@ -125,9 +125,18 @@ fn constraints(secrets: &Secrets) -> NameConstraints {
 #[test]
 fn rustls_accepts_the_authority_only_for_the_hosts_of_secrets() {
     let super::Wanted { variable, hosts } = "KEY@a.test,host.internal".parse().unwrap();
-    let all = vec![super::Secret { variable, hosts, placeholder: String::new(), from: None }];
-    let (secrets, bundle) =
-        (Secrets { all, authority_key: new_key().unwrap() }, tempfile::NamedTempFile::new().unwrap());
+    let all = vec![super::Secret {
+        variable,
+        hosts,
+        placeholder: String::new(),
+        from: None,
+        agent: None,
+        field: None,
+    }];
+    let (secrets, bundle) = (
+        Secrets { all, authority_key: new_key().unwrap(), ..Secrets::default() },
+        tempfile::NamedTempFile::new().unwrap(),
+    );
     std::fs::write(&bundle, Authority::new(&secrets, &[]).unwrap().bundle()).unwrap();
     let later = Authority::new(&secrets, &[bundle.path().to_owned()]).unwrap();
     let is_accepted = |name: &'static str| {

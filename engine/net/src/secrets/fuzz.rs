@@ -1,6 +1,8 @@
 //! Fuzzes what belay itself reads in a request and its response. hyper and rustls parse the rest.
 
+use super::stored::Document;
 use bstr::ByteSlice;
+use std::path::Path;
 
 use super::Value;
 use super::swap::{Swap, put_in};
@@ -14,7 +16,11 @@ pub fn run(input: &[u8]) -> bool {
     let Ok(request) = hyper::Request::get(target).header("authorization", header).body(()) else {
         return false;
     };
+    super::login::with_token(body, "PLACEHOLDER", VALUE);
+    super::ssh::signature(body);
+    Document::parse(Path::new("answer.json"), body).into_iter().for_each(|own| drop(own.stand_in(|_| None)));
     let swaps = [Swap {
+        field: None,
         variable: "KEY".to_owned(),
         placeholder: "PLACEHOLDER".to_owned(),
         value: Some(Value(VALUE.to_owned())),

@@ -2,16 +2,24 @@
 //!
 //! The sandbox gets a [`placeholder`]. For the hosts that a [`Secret`] names, the [`relay`] ends TLS under the sandbox's
 //! own [`authority`], and [`swap`]s the value into each request and out of each response.
+//! An agent's secrets may be [`stored`] in files, and those of a [`login`] are renewed. [`ssh`] keys stay in their agent.
 
 pub mod authority;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+pub mod login;
 pub mod placeholder;
 pub mod relay;
+pub mod ssh;
 pub mod stored;
 pub mod swap;
 
+use self::login::Field;
+use self::stored::Document;
+use belay_base::path::host_path;
+use std::collections::BTreeSet;
 use std::fmt;
+use std::path::Path;
 use std::str::FromStr;
 
 use belay_base::error::{Error, Result};
@@ -29,15 +37,25 @@ pub struct Secrets {
     pub all: Vec<Secret>,
     /// The key of the [`authority::Authority`], in PEM. Only this sandbox and its forks trust it.
     pub authority_key: String,
+    /// Whether the sandbox may use the user's SSH agent.
+    #[serde(default)]
+    pub ssh_agent: bool,
+    /// The variables, and the [files](exposed_file), whose real credentials have entered the sandbox.
+    #[serde(default)]
+    pub exposed: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Secret {
+    /// For a secret in a file, the names of the file and of the field.
     pub variable: String,
     pub hosts: Vec<Target>,
     pub placeholder: String,
     /// The host's shell line that prints the value. Without it, the value comes from the host's variable.
     pub from: Option<String>,
+    /// The agent whose sign-in it is part of. Without one, it is the user's own, and every program has its variable.
+    pub agent: Option<String>,
+    pub field: Option<Field>,
 }
 
 /// `VAR@HOST[:PORT][,HOST]...`, as the user writes it.
@@ -51,7 +69,52 @@ pub struct Wanted {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Value(String);
 
+/// How [`Secrets::exposed`] lists a file of an agent's.
+pub fn exposed_file(agent: &str, path: &Path) -> String {
+    format!("{agent}/{}", path.file_name().unwrap_or_default().display())
+}
+
+impl Secrets {
+    pub fn names(&self) -> Vec<String> {
+        self.all
+            .iter()
+            .map(|own| own.variable.clone())
+            .chain(self.ssh_agent.then(|| ssh::VARIABLE.to_owned()))
+            .collect()
+    }
+
+    /// The secrets that every program has as variables.
+    pub fn variables(&self) -> impl Iterator<Item = &Secret> {
+        self.all.iter().filter(|own| own.agent.is_none())
+    }
+
+    pub fn in_file<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = &'a Secret> {
+        self.all
+            .iter()
+            .filter(move |own| own.field.as_ref().is_some_and(|field| host_path(&field.file) == path))
+    }
+
+    /// Whether the user has let this file of an agent's in as it is, and has not gone back to placeholders since.
+    pub fn shows_real(&self, agent: &str, path: &Path) -> bool {
+        self.exposed.contains(&exposed_file(agent, path)) && self.in_file(path).next().is_none()
+    }
+
+    /// The text that the sandbox gets for `document`, the host's file at `path`.
+    pub fn stand_in(&self, path: &Path, document: &Document) -> String {
+        document.stand_in(|entry| {
+            let mut own =
+                self.in_file(path).filter(|own| own.field.iter().any(|field| field.pointer == entry.pointer));
+            let own = own.next().or_else(|| self.variables().find(|own| own.variable == entry.name))?;
+            Some(placeholder::renewed(&own.placeholder, entry.text))
+        })
+    }
+}
+
 impl Secret {
+    pub fn is_usable_by(&self, agent: &str) -> bool {
+        self.agent.as_ref().is_none_or(|own| own == agent)
+    }
+
     /// A host without a port stands for its web ports, so that other protocols pass untouched.
     pub fn is_for(&self, Destination { host, port }: &Destination) -> bool {
         let has_port =
@@ -93,6 +156,10 @@ impl FromStr for Wanted {
 }
 
 impl Value {
+    pub fn is_long_enough(text: &str) -> bool {
+        text.trim().len() >= MIN_VALUE
+    }
+
     /// Takes the value of `variable` without the white space around it, such as a command's last line end.
     pub fn new(variable: &str, text: &str) -> Result<Self> {
         let text = text.trim();
@@ -120,7 +187,7 @@ impl fmt::Debug for Value {
 #[test]
 fn a_secret_is_for_the_web_ports_of_its_own_hosts() {
     let Wanted { variable, hosts } = "KEY@API.test, *.b.test:8443,host.internal:81".parse().unwrap();
-    let secret = Secret { variable, hosts, placeholder: String::new(), from: None };
+    let secret = Secret { variable, hosts, placeholder: String::new(), from: None, agent: None, field: None };
     let is_for = |(host, port): (&str, u16)| {
         secret.is_for(&Destination { host: crate::target::Host::parse(host).unwrap(), port })
     };

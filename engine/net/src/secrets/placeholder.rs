@@ -13,16 +13,32 @@ const HEXADECIMAL: &[u8] = b"0123456789abcdef";
 const ALPHANUMERIC: &[u8] = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
 
 pub fn like(Value(value): &Value) -> String {
-    // A JSON web token keeps its claims, which clients read. Without its signature it is worth nothing.
-    let claims = value.rsplit_once('.').filter(|(claims, signature)| {
-        claims.starts_with("eyJ") && claims.matches('.').count() == 1 && signature.len() >= MIN_RANDOM
-    });
     let kind = KINDS.split_whitespace().find(|kind| value.starts_with(kind)).unwrap_or_default();
-    let (kept, rest) = value.split_at(claims.map_or(kind.len(), |(claims, _)| claims.len() + 1));
+    let (kept, rest) = value.split_at(claims_of(value).unwrap_or(kind).len());
     let alphabet =
         if rest.bytes().all(|byte| HEXADECIMAL.contains(&byte)) { HEXADECIMAL } else { ALPHANUMERIC };
     let bytes = std::iter::repeat_with(random::<64>).flatten().take(rest.len().max(MIN_RANDOM));
     kept.chars().chain(bytes.map(|byte| char::from(alphabet[usize::from(byte) % alphabet.len()]))).collect()
+}
+
+/// A JSON web token without its signature. A placeholder keeps that part, which clients read, and which is worth nothing.
+fn claims_of(value: &str) -> Option<&str> {
+    let (claims, signature) = value.split_at(value.rfind('.')? + 1);
+    (claims.starts_with("eyJ") && claims.matches('.').count() == 2 && signature.len() >= MIN_RANDOM)
+        .then_some(claims)
+}
+
+/// The part of a placeholder that never changes.
+pub fn random_part(placeholder: &str) -> &str {
+    placeholder.rsplit('.').next().unwrap_or_default()
+}
+
+/// The placeholder for a secret whose value is now `value`. That of a JSON web token has the new claims.
+pub fn renewed(placeholder: &str, value: &str) -> String {
+    match claims_of(value).filter(|_| placeholder.starts_with("eyJ")) {
+        Some(claims) => format!("{claims}{}", random_part(placeholder)),
+        None => placeholder.to_owned(),
+    }
 }
 
 #[test]

@@ -1,11 +1,18 @@
 //! Carries one connection to a host that has secrets, as an HTTP server to the program and a client to the host.
 
+use super::login::Renewal;
+use super::placeholder::random_part;
+use bstr::ByteSlice;
+use http_body_util::{BodyExt, Limited};
+use hyper::header::{CONTENT_ENCODING, TRANSFER_ENCODING};
 use std::convert::Infallible;
 use std::io;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
+use tokio::task::JoinHandle;
 
 use belay_base::error::Result;
 use http_body_util::{Either, Full};
@@ -27,6 +34,10 @@ use crate::target::{Destination, Host, split_port};
 const TLS_HANDSHAKE: u8 = 0x16;
 /// The limit on the head of a request or a response.
 const MAX_HEAD: usize = 256 << 10;
+/// The limit on the body of a request to renew a login, and on that of its answer.
+const MAX_RENEWAL: usize = 256 << 10;
+/// How long a renewal may keep other sandboxes waiting.
+const RENEWAL_TIME: Duration = Duration::from_secs(60);
 
 /// What a connection needs from its sandbox.
 pub trait Keyring: Send + Sync + 'static {
@@ -37,8 +48,8 @@ pub trait Keyring: Send + Sync + 'static {
     fn used(&self, variable: &str, request: &str);
     /// Tells the user why a request was not passed on.
     fn refused(&self, why: &str);
-    /// What the user can do to make the value of `variable` known again.
-    fn advice(&self, variable: &str) -> String;
+    /// What the user can do to make the value for `placeholder` known again.
+    fn advice(&self, placeholder: &str) -> String;
 }
 
 trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
@@ -54,13 +65,18 @@ struct Exchange<'a, K> {
     relay: &'a Relay<K>,
     is_encrypted: bool,
     /// Or why the server cannot be used.
-    server: std::result::Result<Mutex<SendRequest<Incoming>>, String>,
+    server: Result<Arc<Mutex<Sender>>, String>,
+    /// A renewal goes on to its end even if the program leaves, since the host's old refresh token is used up.
+    renewing: Mutex<Option<JoinHandle<()>>>,
     wants_upgrade: AtomicBool,
     /// Both sides, once they have agreed on another protocol.
     upgraded: Mutex<Option<[OnUpgrade; 2]>>,
 }
 
 type Answer = Response<Either<Scrubbed, Full<Bytes>>>;
+type Sender = SendRequest<Either<Incoming, Full<Bytes>>>;
+/// The status and the reason with which belay answers in place of the server.
+type Refusal = (StatusCode, String);
 
 /// Returns when the connection has ended.
 pub fn relay(
@@ -70,7 +86,7 @@ pub fn relay(
     keyring: impl Keyring,
 ) -> io::Result<()> {
     program.set_nonblocking(true).and(server.set_nonblocking(true)).and(server.set_nodelay(true))?;
-    tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let (program, server) =
             (tokio::net::UnixStream::from_std(program)?, tokio::net::TcpStream::from_std(server)?);
         Relay { keyring, destination }.serve(program, server).await
@@ -115,7 +131,7 @@ impl<K: Keyring> Relay<K> {
     async fn exchange(
         &self,
         program: impl Stream,
-        server: std::result::Result<impl Stream, String>,
+        server: Result<impl Stream, String>,
         is_encrypted: bool,
     ) -> io::Result<()> {
         let (server, client) = match server {
@@ -124,7 +140,7 @@ impl<K: Keyring> Relay<K> {
                 let handshake =
                     client.preserve_header_case(true).max_buf_size(MAX_HEAD).handshake(TokioIo::new(server));
                 let (sender, client) = handshake.await.map_err(io::Error::other)?;
-                (Ok(Mutex::new(sender)), Some(tokio::spawn(client.with_upgrades())))
+                (Ok(Arc::new(Mutex::new(sender))), Some(tokio::spawn(client.with_upgrades())))
             }
             Err(why) => (Err(why), None),
         };
@@ -133,6 +149,7 @@ impl<K: Keyring> Relay<K> {
             is_encrypted,
             server,
             wants_upgrade: false.into(),
+            renewing: Mutex::default(),
             upgraded: Mutex::default(),
         };
         let service = hyper::service::service_fn(|request| async {
@@ -141,7 +158,7 @@ impl<K: Keyring> Relay<K> {
         let mut serving = hyper::server::conn::http1::Builder::new();
         serving.preserve_header_case(true).auto_date_header(false).max_buf_size(MAX_HEAD);
         let mut serving = pin!(serving.serve_connection(TokioIo::new(program), service).with_upgrades());
-        tokio::select! {
+        let served = tokio::select! {
             served = &mut serving => served,
             // When the server closes its connection, the program must see its own closed too.
             Some(_) = async { Some(client?.await) } => {
@@ -150,8 +167,11 @@ impl<K: Keyring> Relay<K> {
                 }
                 serving.await
             }
+        };
+        if let Some(renewal) = exchange.renewing.lock().await.take() {
+            renewal.await?;
         }
-        .map_err(io::Error::other)?;
+        served.map_err(io::Error::other)?;
 
         let Some([program, server]) = exchange.upgraded.lock().await.take() else { return Ok(()) };
         let (program, server) = tokio::try_join!(program, server).map_err(io::Error::other)?;
@@ -173,18 +193,18 @@ impl<K: Keyring> Exchange<'_, K> {
         })
     }
 
-    async fn pass_on(
-        &self,
-        mut request: Request<Incoming>,
-    ) -> std::result::Result<Answer, (StatusCode, String)> {
+    async fn pass_on(&self, mut request: Request<Incoming>) -> Result<Answer, Refusal> {
         let Relay { keyring, destination } = self.relay;
         let upgrade = request.headers().contains_key(UPGRADE).then(|| hyper::upgrade::on(&mut request));
         self.wants_upgrade.store(upgrade.is_some(), Ordering::Relaxed);
-        let ((mut head, body), swaps) = (request.into_parts(), keyring.swaps());
+        let ((mut head, body), mut swaps) = (request.into_parts(), keyring.swaps());
+        swaps.iter_mut().for_each(|swap| swap.follow_claims(&head));
         let used = Vec::from_iter(swaps.iter().filter(|swap| swap.is_in(&head)));
         self.check(&head, &used)?;
         let mut server =
-            self.server.as_ref().map_err(|why| (StatusCode::BAD_GATEWAY, why.clone()))?.lock().await;
+            Arc::clone(self.server.as_ref().map_err(|why| (StatusCode::BAD_GATEWAY, why.clone()))?)
+                .lock_owned()
+                .await;
 
         let (line, has_body) = (format!("{} {}", head.method, head.uri.path()), head.method != Method::HEAD);
         let scrubber = put_in(&mut head, &swaps);
@@ -193,11 +213,51 @@ impl<K: Keyring> Exchange<'_, K> {
         used.iter().for_each(|swap| keyring.used(&swap.variable, &line));
         let lost = |error| (StatusCode::BAD_GATEWAY, format!("{destination} did not answer: {error}"));
         server.ready().await.map_err(lost)?;
+        let url = format!("https://{}{}", destination.host, head.uri.path());
+        let renewable = Vec::from_iter(
+            swaps.iter().filter(|own| own.field.iter().any(|field| field.token_url.as_ref() == Some(&url))),
+        );
+        let mut body = Either::Left(body);
+        if !renewable.is_empty() {
+            let whole = Limited::new(body, MAX_RENEWAL).collect().await;
+            let whole = whole
+                .map_err(|error| {
+                    (StatusCode::BAD_REQUEST, format!("a request to {url} was not read: {error}"))
+                })?
+                .to_bytes();
+            for swap in renewable.into_iter().filter(|own| whole.contains_str(random_part(&own.placeholder)))
+            {
+                self.check(&head, &[swap])?;
+                let begun = Renewal::begin(swap, &swaps, &whole)
+                    .map_err(|error| not_renewed(&swap.variable, error))?;
+                let Some((renewal, body)) = begun else { continue };
+                keyring.used(&swap.variable, &line);
+                head.headers.remove(TRANSFER_ENCODING);
+                head.headers.insert(CONTENT_LENGTH, body.len().into());
+                let request = Request::from_parts(head, Either::Right(body.into()));
+                let (sender, answer) = tokio::sync::oneshot::channel();
+                let renewing = async move { drop(sender.send(renew(&mut server, request, renewal).await)) };
+                *self.renewing.lock().await = Some(tokio::spawn(renewing));
+                let answer = answer.await.map_err(io::Error::other).flatten();
+                return answer.map_err(|error| not_renewed(&swap.variable, error));
+            }
+            body = Either::Right(whole.into());
+        }
         let mut response = server.send_request(Request::from_parts(head, body)).await.map_err(lost)?;
 
         match upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
             Some(upgrade) => *self.upgraded.lock().await = Some([upgrade, hyper::upgrade::on(&mut response)]),
             None => self.wants_upgrade.store(false, Ordering::Relaxed),
+        }
+        let is_compressed = response.headers().get(CONTENT_ENCODING).is_some_and(|own| own != "identity");
+        if is_compressed && !used.is_empty() && response.status().as_u16() >= 400 {
+            // It is an error's text that quotes a key.
+            return Err((
+                response.status(),
+                format!(
+                    "{destination} answered with an error that is compressed, and may have a secret in it"
+                ),
+            ));
         }
         scrubber.scrub_headers(response.headers_mut());
         response.extensions_mut().remove::<hyper::ext::ReasonPhrase>();
@@ -207,7 +267,7 @@ impl<K: Keyring> Exchange<'_, K> {
         Ok(response.map(|body| Either::Left(Scrubbed { body, scrubber, last: None })))
     }
 
-    fn check(&self, head: &Parts, used: &[&Swap]) -> std::result::Result<(), (StatusCode, String)> {
+    fn check(&self, head: &Parts, used: &[&Swap]) -> Result<(), Refusal> {
         let Relay { keyring, destination } = self.relay;
         let Some(first) = used.first() else { return Ok(()) };
         let named =
@@ -224,12 +284,34 @@ impl<K: Keyring> Exchange<'_, K> {
             Some(unknown) => format!(
                 "the value of {} is no longer known; {}",
                 unknown.variable,
-                keyring.advice(&unknown.variable)
+                keyring.advice(&unknown.placeholder)
             ),
             None => return Ok(()),
         };
         Err((StatusCode::FORBIDDEN, why))
     }
+}
+
+fn not_renewed(variable: &str, error: io::Error) -> Refusal {
+    (StatusCode::BAD_GATEWAY, format!("the login with {variable} was not renewed: {error}"))
+}
+
+async fn renew(
+    server: &mut Sender,
+    request: Request<Either<Incoming, Full<Bytes>>>,
+    renewal: Renewal,
+) -> io::Result<Answer> {
+    let exchange = async {
+        let (head, body) = server.send_request(request).await.map_err(io::Error::other)?.into_parts();
+        Ok::<_, io::Error>((
+            head.status,
+            Limited::new(body, MAX_RENEWAL).collect().await.map_err(io::Error::other)?.to_bytes(),
+        ))
+    };
+    let (status, body) = tokio::time::timeout(RENEWAL_TIME, exchange).await??;
+    let body = if status.is_success() { renewal.finish(&body)? } else { renewal.refusal(&body) };
+    let answer = Response::builder().status(status).header(CONTENT_TYPE, "application/json");
+    answer.body(Either::Right(body.into())).map_err(io::Error::other)
 }
 
 /// A response's body without the values in it.

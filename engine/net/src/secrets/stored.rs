@@ -18,6 +18,8 @@ const SHORT_NAMES: [&str; 3] = ["key", "access", "refresh"];
 const COLLECTIONS: [&str; 4] = ["copilottokens", "authtokens", "approved", "rejected"];
 /// The settings of tool servers, whose keys are no part of an agent's sign-in.
 const TOOL_SERVERS: [&str; 2] = ["mcpservers", "mcp"];
+/// A shorter value without a digit is a word, such as `disabled`.
+const MAX_WORD: usize = 19;
 
 /// A file in JSON, TOML or the format of `.env`.
 #[derive(Clone)]
@@ -51,7 +53,26 @@ pub fn url_inside(url: &str) -> String {
     }
 }
 
-impl Entry<'_> {
+impl<'a> Entry<'a> {
+    /// The variable from which this setting takes a key.
+    pub fn named_variable(&self) -> Option<&'a str> {
+        let name = match plain(self.name) {
+            own if own == "envkey" || self.pointer.contains("/env_http_headers/") => self.text,
+            own if ENDINGS.iter().any(|ending| own.ends_with(ending)) => {
+                let (_, rest) = self.text.split_once("{env:").or_else(|| self.text.split_once('$'))?;
+                rest.trim_matches(['{', '}'])
+            }
+            _ => return None,
+        };
+        Some(name)
+            .filter(|name| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'))
+    }
+
+    /// Claude Code remembers by its last characters whether the user wants a key to be used.
+    pub fn is_part_of_key(&self) -> bool {
+        self.pointer.starts_with("/customApiKeyResponses/")
+    }
+
     /// Whether this is the address of the server that a credential is for.
     pub fn is_server(&self) -> bool {
         ["baseurl", "serverurl"].iter().any(|ending| plain(self.name).ends_with(ending))
@@ -78,7 +99,7 @@ impl Document {
         (tree.is_object() || tree.is_null()).then_some(Self { text, tree })
     }
 
-    /// All strings, apart from the settings of tool servers.
+    /// All strings, apart from caches and the settings of tool servers.
     pub fn entries(&self) -> Vec<Entry<'_>> {
         let mut all = Vec::new();
         collect(&self.tree, "", "", false, &mut all);
@@ -126,7 +147,9 @@ fn collect<'a>(tree: &'a Json, pointer: &str, name: &'a str, is_marked: bool, al
         Json::String(text) => {
             let is_named = is_marked || ENDINGS.iter().any(|ending| plain(name).ends_with(ending));
             // `$NAME`, `{env:NAME}` and `{file:PATH}` say where a credential is.
-            let is_value = text.len() >= MIN_VALUE && !text.starts_with(['$', '{']) && !text.contains(" {");
+            let is_reference = text.starts_with(['$', '{']) || text.contains(" {") || text.contains(" $");
+            let is_word = text.len() <= MAX_WORD && !text.contains(|c: char| c.is_ascii_digit());
+            let is_value = text.len() >= MIN_VALUE && !is_reference && !is_word;
             all.push(Entry { pointer: pointer.to_owned(), name, text, is_credential: is_named && is_value });
         }
         Json::Array(items) => {
@@ -135,7 +158,9 @@ fn collect<'a>(tree: &'a Json, pointer: &str, name: &'a str, is_marked: bool, al
             }
         }
         Json::Object(fields) => {
-            for (name, field) in fields.iter().filter(|(name, _)| !TOOL_SERVERS.contains(&&*plain(name))) {
+            let is_looked_at =
+                |name: &str| !TOOL_SERVERS.contains(&&*plain(name)) && !name.starts_with("cached");
+            for (name, field) in fields.iter().filter(|(name, _)| is_looked_at(name)) {
                 let is_marked =
                     is_collection || (SHORT_NAMES.contains(&&**name) && fields.contains_key("type"));
                 let pointer = format!("{pointer}/{}", name.replace('~', "~0").replace('/', "~1"));
@@ -171,13 +196,13 @@ fn a_stand_in_has_no_credential_and_keeps_all_else() {
         (".env", "# mine\nexport GEMINI_API_KEY=\"@@\"\nGEMINI_MODEL=gemini-2.5-flash\n"),
     ] {
         for start in ["", "\u{feff}"] {
-            let content = format!("{start}{}", text.replace("@@", "the-real-value"));
+            let content = format!("{start}{}", text.replace("@@", "the-real-value-1"));
             let document = Document::parse(Path::new(name), content.as_bytes()).unwrap();
             assert_eq!(document.stand_in(|_| Some("@@".to_owned())), text);
             assert_eq!(document.stand_in(|_| None), text.replace("@@", WITHHELD));
         }
     }
-    let escaped = br#"{"refresh_token": "1\/\/the-real-value", "baseURL": "http://localhost:81/v1"}"#;
+    let escaped = br#"{"refresh_token": "1\/\/the-real-value-1", "baseURL": "http://localhost:81/v1"}"#;
     let stand_in = Document::parse(Path::new("a.json"), escaped).unwrap().stand_in(|_| None);
     assert!(!stand_in.contains("real") && stand_in.contains("http://host.internal:81/v1"), "{stand_in}");
     assert!(Document::parse(Path::new("a.json"), b"0f0f:0f0f:0f0f").is_none());

@@ -1,6 +1,8 @@
 //! Puts values into a request's headers and query, and takes them out of a response. A request's body is never changed,
 //! because a server may store it or quote it back.
 
+use super::login::Field;
+use super::placeholder::random_part;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use bstr::ByteSlice;
@@ -12,7 +14,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::Value;
 
-const IN_QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+pub(super) const IN_QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 #[derive(Clone)]
 pub struct Swap {
@@ -20,6 +22,7 @@ pub struct Swap {
     pub placeholder: String,
     /// `None` if the value is not known, as after a restart.
     pub value: Option<Value>,
+    pub field: Option<Field>,
 }
 
 /// Replaces values by their placeholders in a response that arrives in pieces.
@@ -32,6 +35,20 @@ pub struct Scrubber {
 }
 
 impl Swap {
+    /// Takes over the claims with which `request` has this placeholder, if it is that of a JSON web token.
+    pub fn follow_claims(&mut self, request: &Parts) {
+        if !self.placeholder.starts_with("eyJ") {
+            return;
+        }
+        let ending = format!(".{}", random_part(&self.placeholder));
+        let headers = request.headers.values().filter_map(|own| own.to_str().ok());
+        let mut words =
+            headers.flat_map(|text| text.split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c)));
+        if let Some(word) = words.find(|word| word.ends_with(&ending)) {
+            word.clone_into(&mut self.placeholder);
+        }
+    }
+
     pub fn is_in(&self, request: &Parts) -> bool {
         let has = |text: &[u8]| text.contains_str(&self.placeholder);
         request.uri.query().is_some_and(|query| has(query.as_bytes()))
@@ -155,6 +172,7 @@ mod tests {
 
     fn swap(placeholder: &str, value: &str) -> Swap {
         Swap {
+            field: None,
             variable: "KEY".to_owned(),
             placeholder: placeholder.to_owned(),
             value: Some(Value(value.to_owned())),

@@ -1,6 +1,8 @@
 //! Evaluates an agent on a [`task`]: one machine is prepared, and each [`trial`] runs in a fork of that machine.
 
 use belay_agents::launch::equip;
+use belay_agents::sign_in::RealCredentials;
+use belay_backends::secrets::{self, NewSecret};
 use belay_backends::supervised::control::stop;
 use belay_base::ids::CheckpointNumber;
 use belay_engine::checkpoint;
@@ -51,6 +53,8 @@ pub struct Contestant {
     /// A file of the host to run in place of `argv[0]`.
     pub script: Option<PathBuf>,
     pub profile: Profile,
+    pub secrets: Vec<NewSecret>,
+    pub real_credentials: RealCredentials,
     pub trials: u32,
     /// A machine and one of its checkpoints to start from, instead of the task's own machine.
     pub from: Option<(Sandbox, CheckpointNumber)>,
@@ -60,7 +64,17 @@ pub struct Contestant {
 
 impl Contestant {
     pub fn new(argv: Vec<OsString>, profile: Profile) -> Self {
-        Self { argv, env: Vec::new(), script: None, profile, trials: 1, from: None, keep: false }
+        Self {
+            argv,
+            env: Vec::new(),
+            script: None,
+            profile,
+            secrets: Vec::new(),
+            real_credentials: RealCredentials::None,
+            trials: 1,
+            from: None,
+            keep: false,
+        }
     }
 }
 
@@ -129,15 +143,24 @@ fn prepare<'a>(engine: &Engine, task: &'a Task, contestant: &Contestant) -> Resu
         *program =
             copy_in(&machine, script, &TreePath::machine_root().join(&AGENT[1..]), true)?.to_string().into();
     }
+    contestant.secrets.iter().try_for_each(|secret| secrets::add(&machine, secret).map(drop))?;
     let mut agent =
-        equip(&machine, &argv, &contestant.profile).map_err(|error| match Agent::of_command(&argv) {
-            Some(_) if error.kind() == ErrorKind::MissingTool => error
-                .with_hint("[environment] must have npm among its packages, and let it reach its registry"),
-            _ => error,
+        equip(&machine, &argv, &contestant.profile, contestant.real_credentials).map_err(|error| {
+            match Agent::of_command(&argv) {
+                Some(_) if error.kind() == ErrorKind::MissingTool => error.with_hint(
+                    "[environment] must have npm among its packages, and let it reach its registry",
+                ),
+                _ => error,
+            }
         })?;
+    // `equip` saw these variables through the profile, so any value that it has set takes priority.
+    let extra = Vec::from_iter(
+        contestant.env.iter().filter(|(name, _)| agent.env.iter().all(|(own, _)| own != name)).cloned(),
+    );
+    secrets::warn_of_credentials(&machine, &extra)?;
     agent.env.splice(
         0..0,
-        contestant.env.iter().cloned().chain([("BELAY_INSTRUCTION".into(), task.instruction.clone().into())]),
+        extra.into_iter().chain([("BELAY_INSTRUCTION".into(), task.instruction.clone().into())]),
     );
     (agent.workdir, agent.user) = (task.workdir.clone(), task.agent.user.clone());
     agent.title = Some(shown_line(&agent.argv));

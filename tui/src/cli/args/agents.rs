@@ -1,5 +1,6 @@
 //! The commands for coding agents and recorded shells.
 
+use super::SignInFlags;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -22,7 +23,7 @@ pub(in crate::cli) enum AgentCommand {
 }
 
 #[derive(Args)]
-#[command(group(clap::ArgGroup::new("unconfined").arg("folder").conflicts_with("secret")))]
+#[command(group(clap::ArgGroup::new("unconfined").arg("folder").conflicts_with_all(["secret", "ssh_agent"])))]
 pub(in crate::cli) struct AgentRun {
     /// The sandbox to use or create [default: the one that has this project, or one named after it]
     #[arg(long)]
@@ -47,6 +48,8 @@ pub(in crate::cli) struct AgentRun {
     pub(in crate::cli) env: Vec<OsString>,
     #[command(flatten)]
     pub(in crate::cli) secrets: SecretFlags,
+    #[command(flatten)]
+    pub(in crate::cli) sign_in: SignInFlags,
     #[command(flatten)]
     pub(in crate::cli) consent: Consent,
     /// The agent and its arguments

@@ -167,6 +167,9 @@ pub(in crate::cli) struct Export {
     /// Leave out a machine's memory, so that it boots where it is imported
     #[arg(long)]
     pub(in crate::cli) no_memory: bool,
+    /// Include the memory even if a real credential is known to have entered the machine
+    #[arg(long, conflicts_with = "no_memory")]
+    pub(in crate::cli) keep_memory: bool,
 }
 
 #[derive(Args)]

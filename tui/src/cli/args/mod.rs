@@ -26,7 +26,7 @@ pub(super) use self::records::{
 pub(super) use self::sandboxes::{
     Apply, Create, Demo, Driver, Exec, Filters, Fork, ImageCommand, Machine, Reach, SandboxCommand, Sharing,
 };
-pub(super) use self::secrets::{SecretCommand, SecretFlags};
+pub(super) use self::secrets::{SecretCommand, SecretFlags, SignInFlags};
 pub(super) use self::undo::{Conflicts, Reject, Restore, RewindFlags, StepCommand, Undo};
 
 const AFTER_HELP: &str = "Without a command, belay opens the dashboard.
@@ -92,7 +92,7 @@ pub(super) enum Command {
         #[command(flatten)]
         sandbox: Named,
         /// Open it in a throwaway copy of this checkpoint, with no network
-        #[arg(long, value_name = "REF", conflicts_with = "secret")]
+        #[arg(long, value_name = "REF", conflicts_with_all = ["secret", "ssh_agent"])]
         at: Option<String>,
         #[command(flatten)]
         secrets: SecretFlags,

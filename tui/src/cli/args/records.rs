@@ -1,5 +1,6 @@
 //! The commands for the log, traces, runs, and checks of the past.
 
+use super::SignInFlags;
 use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -208,6 +209,11 @@ pub(in crate::cli) struct Eval {
     /// Set a variable for the agent, or pass on your own
     #[arg(long, value_name = "K[=V]")]
     pub(in crate::cli) env: Vec<OsString>,
+    /// Give the agent a placeholder for your variable VAR, which belay replaces in requests to these hosts
+    #[arg(long, value_name = "VAR@HOST[:PORT][,HOST]...")]
+    pub(in crate::cli) secret: Vec<String>,
+    #[command(flatten)]
+    pub(in crate::cli) sign_in: SignInFlags,
     #[command(flatten)]
     pub(in crate::cli) consent: Consent,
     /// The agent. The instruction is its standard input, and takes the place of an argument `{instruction}`

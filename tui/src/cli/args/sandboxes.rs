@@ -109,7 +109,7 @@ pub(in crate::cli) struct Create {
     /// Letters, digits, dots, dashes and underscores
     pub(in crate::cli) name: String,
     /// Track this host directory instead of making a machine
-    #[arg(long, value_name = "PATH", conflicts_with_all = MACHINE_FLAGS, conflicts_with = "secret")]
+    #[arg(long, value_name = "PATH", conflicts_with_all = MACHINE_FLAGS, conflicts_with_all = ["secret", "ssh_agent"])]
     pub(in crate::cli) folder: Option<PathBuf>,
     /// Make a container for this project: your own tools, isolated, with a home that rewinds
     #[arg(long, value_name = "PATH", conflicts_with_all = HARDWARE_FLAGS)]

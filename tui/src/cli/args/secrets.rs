@@ -11,6 +11,16 @@ pub(in crate::cli) struct SecretFlags {
     /// Give the sandbox a placeholder for your variable VAR, which belay replaces in requests to these hosts
     #[arg(long, value_name = "VAR@HOST[:PORT][,HOST]...")]
     pub(in crate::cli) secret: Vec<String>,
+    /// Let the sandbox sign with the keys in your SSH agent. Each signature is logged
+    #[arg(long)]
+    pub(in crate::cli) ssh_agent: bool,
+}
+
+#[derive(Args, Clone, Copy)]
+pub(in crate::cli) struct SignInFlags {
+    /// Give the agent its real keys and login in place of placeholders. A machine's checkpoints then hold them
+    #[arg(long)]
+    pub(in crate::cli) real_credentials: bool,
 }
 
 #[derive(Subcommand)]

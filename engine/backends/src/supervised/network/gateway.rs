@@ -1,5 +1,6 @@
 //! Opens the allowed connections that a running sandbox asks for, and forwards connections to its published ports.
 
+use super::ssh_agent;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
@@ -161,6 +162,8 @@ impl Gateway {
     fn pass_out(self: &Arc<Self>, id: ConnectionId, connection: Connection, destination: &Destination) {
         if GuestOtlpReceiver::is_at(destination) {
             return self.inlet.serve(&self.sandbox, connection);
+        } else if ssh_agent::is_at(destination) {
+            return ssh_agent::serve(self, connection);
         }
         if self.refusals.load(Ordering::Relaxed) >= MAX_REFUSALS && self.policy().check(destination).is_err()
         {
@@ -216,11 +219,10 @@ impl Gateway {
         server: TcpStream,
         destination: &Destination,
     ) -> io::Result<TcpStream> {
-        let ((near, far), keyring) = (UnixStream::pair()?, ForHost(Arc::clone(self), destination.clone()));
+        let ((near, far), keyring) = (socket_pair()?, ForHost(Arc::clone(self), destination.clone()));
         // The program sees a failure as the end of its connection.
         std::thread::Builder::new().spawn(move || relay(far, server, keyring.1.clone(), keyring))?;
-        // A Unix socket can pose as a `TcpStream` here, because it is only read, written and shut down.
-        Ok(OwnedFd::from(near).into())
+        Ok(near)
     }
 
     fn dial(&self, destination: &Destination) -> Result<Dialled, Failure> {
@@ -334,6 +336,11 @@ impl Gateway {
         self.channel
             .announce(&format!("refused a connection to {destination}{why}{}", remedy.unwrap_or_default()));
     }
+}
+
+/// Two connected Unix sockets. One can pose as a `TcpStream`, because a connection only reads, writes and shuts it down.
+pub(super) fn socket_pair() -> io::Result<(TcpStream, UnixStream)> {
+    UnixStream::pair().map(|(near, far)| (OwnedFd::from(near).into(), far))
 }
 
 fn may_go_on(policy: &Policy, destination: &Destination, address: Option<IpAddr>) -> bool {

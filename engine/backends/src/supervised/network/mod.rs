@@ -7,3 +7,4 @@ pub(crate) mod gateway;
 pub mod keyring;
 mod otlp;
 pub(crate) mod presets;
+mod ssh_agent;

@@ -1,9 +1,8 @@
 //! The OTLP receiver for programs in a machine. It is part of the supervisor, and has no port on the host.
 
+use super::gateway::socket_pair;
 use std::convert::Infallible;
-use std::net::TcpStream;
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 use std::sync::OnceLock;
 
 use belay_history::sandbox::Sandbox;
@@ -12,7 +11,6 @@ use belay_net::target::{Destination, Host};
 use belay_tracing::Receiver;
 use belay_wire::tcp::Connection;
 
-const NAME: &str = "belay.internal";
 /// The standard OTLP ports. Each accepts both HTTP and gRPC.
 const PORTS: [u16; 2] = [4317, 4318];
 
@@ -22,7 +20,7 @@ pub(super) struct GuestOtlpReceiver(OnceLock<Option<Receiver>>);
 
 impl GuestOtlpReceiver {
     pub(super) fn is_at(Destination { host, port }: &Destination) -> bool {
-        matches!(host, Host::Name(name) if name == NAME) && PORTS.contains(port)
+        matches!(host, Host::Name(name) if name == belay_wire::OWN_HOST) && PORTS.contains(port)
     }
 
     /// Passes `connection` to the receiver. If that fails, the connection is dropped, and the guest sees it as refused.
@@ -30,10 +28,8 @@ impl GuestOtlpReceiver {
         let receiver = self
             .0
             .get_or_init(|| start_receiver(sandbox, drop).inspect_err(|error| eprintln!("{error}")).ok());
-        let (Some(receiver), Ok(ends)) = (receiver, UnixStream::pair()) else { return };
-        // A Unix socket can pose as a `TcpStream` here, because both sides only read, write and shut down.
-        let [theirs, ours] = <[_; 2]>::from(ends).map(|end| TcpStream::from(OwnedFd::from(end)));
-        receiver.serve(theirs);
+        let (Some(receiver), Ok((ours, theirs))) = (receiver, socket_pair()) else { return };
+        receiver.serve(OwnedFd::from(theirs).into());
         connection.confirm();
         let Ok(()) = connection.carry(ours, Ok::<_, Infallible>);
     }
