@@ -164,3 +164,22 @@ fn cursors_model_is_told_of_an_unsaved_step_since_its_user_is_not() {
     let reply: Value = serde_json::from_str(&send(&world, "cursor", "postToolUse", call)).unwrap();
     assert_has(reply["additional_context"].as_str().unwrap(), "Tell the user");
 }
+
+#[test]
+fn a_subagent_of_copilot_cli_works_in_its_parents_run() {
+    let world = World::new();
+    world.track();
+    let child = r#""session_id": "child", "agent_id": "child", "parent_agent_id": "main""#;
+    let call = r#""tool_name": "Bash", "tool_input": {"command": "touch a"}"#;
+    for (name, more) in [
+        ("UserPromptSubmit", r#""session_id": "main", "prompt": "tidy up""#.to_owned()),
+        ("UserPromptSubmit", format!(r#"{child}, "prompt": "a part""#)),
+        ("PreToolUse", format!("{child}, {call}")),
+        ("PostToolUse", format!("{child}, {call}")),
+        ("Stop", child.to_owned()),
+    ] {
+        world.feed("hook copilot", format!(r#"{{"hook_event_name": "{name}", {more}}}"#));
+    }
+    assert_eq!(fields(&world.json("run ls"), &["prompt"]), ["tidy up"]);
+    assert_eq!(fields(&world.json("run show app-run-1")["steps"], &["line"]), ["touch a"]);
+}

@@ -27,8 +27,10 @@ pub(crate) fn admit(
     }
     let sign_in = agent.map(|agent| SignIn::set_up(sandbox, agent, profile, real)).transpose()?;
     for (agent, sign_in) in agent.iter().zip(&sign_in) {
-        let mut outdated = agent.login_files(profile).into_iter().filter(|path| sign_in.outdates(path));
-        outdated.try_for_each(|path| ContainerSpec::of(sandbox)?.drop_own_copy(&path))?;
+        let files = agent.login_files(profile).into_iter().chain(agent.preference_files(profile));
+        files
+            .filter(|path| sign_in.outdates(path))
+            .try_for_each(|path| ContainerSpec::of(sandbox)?.drop_own_copy(&path))?;
     }
     ContainerSpec::admit(sandbox, agent.map(|agent| agent.files(profile)).as_ref(), &hooks)?;
     Ok(sign_in.map(|own| own.variables()).unwrap_or_default())

@@ -104,7 +104,10 @@ impl HookEvent {
         Self {
             agent: sender(&event, agent),
             name: text(&event, &["hook_event_name"]).unwrap_or_default().to_owned(),
-            session: shortened(text(&event, &["conversation_id", "session_id"]).unwrap_or_default(), MAX_KEY),
+            session: shortened(
+                text(&event, &["parent_agent_id", "conversation_id", "session_id"]).unwrap_or_default(),
+                MAX_KEY,
+            ),
             subagent: text(&event, &["agent_id"]).map(|id| shortened(id, MAX_KEY)),
             transcript: text(&event, &["transcript_path"])
                 .filter(|path| path.starts_with('/'))
@@ -149,6 +152,8 @@ impl Kind {
         match text(event, &["hook_event_name"]).unwrap_or_default() {
             // With `review_only`, Codex asks the hook for an opinion and runs nothing.
             _ if event["review_only"] == true => Self::Other,
+            // Copilot CLI reports a subagent's task as a prompt, and its end as that of a turn.
+            "UserPromptSubmit" | "Stop" if event["parent_agent_id"].is_string() => Self::Other,
             // The shell call that contains this patch is already recorded as a step.
             "PreToolUse"
                 if event["parent_tool_use_id"].is_string() && event["tool_name"] == "apply_patch" =>

@@ -128,6 +128,8 @@ fn add_server(exec: &mut Exec, sandbox: &Sandbox, agent: Agent, place: usize, pr
         }
         Server::Variable(name) => {
             arguments.insert(0, &program);
+            // With any plugin, opencode first installs a package. Where it cannot, npm's retries would take over a minute.
+            exec.env.push(("npm_config_fetch_retries".into(), "0".into()));
             return exec.env.push((name.into(), json!(arguments).to_string().into()));
         }
         Server::File(_) => return,

@@ -118,7 +118,7 @@ impl Agent {
     fn with_hooks(self, old: &[u8], events: &[&str], program: &Path) -> Result<Vec<u8>, String> {
         match self.facts().hooks.layout {
             Layout::Plugin(_) if !old.is_empty() && !self.is_hook(old) => {
-                Err("it is not belay's plugin".to_owned())
+                Err("another plugin has that name, and must be renamed".to_owned())
             }
             Layout::Plugin(text) => {
                 let command = serde_json::Value::from(self.command(program)).to_string();

@@ -50,12 +50,14 @@ pub struct Credential {
     pub hosts: Vec<Target>,
     pub value: Value,
     pub field: Option<Field>,
+    /// Whether it is a token of an OAuth login, whose value changes with each renewal.
+    pub is_renewed: bool,
 }
 
 impl Credential {
-    /// Whether this is a variable with the same value and the same hosts.
-    pub fn is_twin(&self, text: &str, hosts: &[Target]) -> bool {
-        self.field.is_none() && self.hosts == hosts && Value::new("", text).is_ok_and(|own| own == self.value)
+    /// Whether this is a variable with the same value, that may go to all of `hosts`.
+    pub fn is_twin(&self, value: &Value, hosts: &[Target]) -> bool {
+        self.field.is_none() && self.value == *value && hosts.iter().all(|host| self.hosts.contains(host))
     }
 }
 
@@ -91,6 +93,7 @@ pub fn add(sandbox: &Sandbox, NewSecret { wanted, from, value }: &NewSecret) -> 
             from,
             agent: None,
             field: None,
+            fingerprint: None,
         });
         vec![(placeholder, value.clone())]
     })?;
@@ -112,20 +115,19 @@ pub fn set_sign_in(sandbox: &Sandbox, agent: &str, credentials: Vec<Credential>)
     change(sandbox, |secrets| {
         let (old, mut values) =
             (Vec::from_iter(secrets.all.extract_if(.., |own| is_agents(own))), Vec::new());
-        for Credential { name, mut hosts, value, field } in credentials {
+        for Credential { name, mut hosts, value, field, is_renewed } in credentials {
             hosts.sort_by_key(ToString::to_string);
             hosts.dedup();
             let kept = old.iter().find(|own| own.variable == name);
             let placeholder = kept.map_or_else(|| placeholder::like(&value), |own| own.placeholder.clone());
-            values.extend(field.is_none().then(|| (placeholder.clone(), value)));
-            secrets.all.push(Secret {
-                variable: name,
-                hosts,
-                placeholder,
-                from: None,
-                agent: Some(agent.to_owned()),
-                field,
-            });
+            let agent = Some(agent.to_owned());
+            let mut secret =
+                Secret { variable: name, hosts, placeholder, from: None, agent, field, fingerprint: None };
+            if !is_renewed {
+                secret.fingerprint = Some(secret.fingerprint_of(&value));
+                values.push((secret.placeholder.clone(), value));
+            }
+            secrets.all.push(secret);
         }
         values
     })

@@ -56,7 +56,7 @@ pub(super) fn run(session: &Session, command: SecretCommand) -> Result<()> {
             let variable = operands.text("VAR")?;
             remove(&of.sandbox, &variable)?;
             console.result(&serde_json::json!({"variable": variable, "removed": true}), || {
-                console.say(format!("{variable} is removed, and its placeholder no longer works"))
+                console.say(format!("{variable} is removed, and the sandbox can no longer use it"))
             });
         }
     }

@@ -47,7 +47,7 @@ pub(super) const FACTS: Facts = Facts {
     sign_in: SignIn {
         logins: &[".credentials.json"],
         other_logins: &[".claude.json"],
-        preferences: &["settings.json"],
+        preferences: &["settings.json", "settings.local.json"],
         variables: &[
             "ANTHROPIC_API_KEY",
             "ANTHROPIC_AUTH_TOKEN",

@@ -27,7 +27,7 @@ pub(super) const FACTS: Facts = Facts {
     sign_in: SignIn {
         logins: &[],
         other_logins: &[".local/share/opencode/auth.json"],
-        preferences: &["opencode.json", "opencode.jsonc"],
+        preferences: &["opencode.json", "opencode.jsonc", "config.json"],
         variables: &[
             "OPENCODE_API_KEY",
             "ANTHROPIC_API_KEY",

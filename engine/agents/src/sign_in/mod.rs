@@ -6,6 +6,7 @@
 mod server;
 mod survey;
 
+use belay_net::secrets::Secret;
 use std::ffi::OsString;
 use std::path::Path;
 
@@ -119,16 +120,22 @@ impl SignIn {
             _ => obstacles.into_iter().map(|own| own.source).collect(),
         };
         allow_servers(sandbox, &survey, &found)?;
+        for path in &survey.damaged {
+            sandbox
+                .engine
+                .reporter
+                .notice(&format!("{} is damaged, so it is withheld from {agent}", path.display()));
+        }
 
         let mut credentials: Vec<Credential> = Vec::new();
-        for Found { name, text, field, servers, is_for_tool, .. } in
+        for Found { name, text, field, servers, is_for_tool, is_renewed, .. } in
             found.into_iter().filter(|own| !real.contains(&own.source))
         {
             let hosts = Vec::from_iter(servers.iter().filter_map(|server| server.to_string().parse().ok()));
             match Value::new(&name, &text) {
                 // A variable that belay has filled from another needs no secret of its own.
-                Ok(_) if field.is_none() && credentials.iter().any(|own| own.is_twin(&text, &hosts)) => {}
-                Ok(value) if !hosts.is_empty() => credentials.push(Credential { name, hosts, value, field }),
+Ok(value) if field.is_none() && credentials.iter().any(|own| own.is_twin(&value, &hosts)) => {}
+                Ok(value) if !hosts.is_empty() => credentials.push(Credential { name, hosts, value, field, is_renewed }),
                 _ if is_for_tool || before.variables().any(|own| name.ends_with(&own.variable)) => {}
                 _ => sandbox.engine.reporter.notice(&format!(
                     "{name} is withheld from {agent}, since belay cannot tell which host it is for; see --secret"
@@ -176,11 +183,8 @@ impl SignIn {
 
     /// Whether the placeholders for the file are other than before, so that an earlier copy of the file no longer works.
     pub(crate) fn has_changed(&self, path: &Path) -> bool {
-        !self
-            .before
-            .in_file(path)
-            .map(|own| &own.placeholder)
-            .eq(self.now.in_file(path).map(|own| &own.placeholder))
+        let as_used = |own: &Secret| (own.placeholder.clone(), own.hosts.clone());
+        !self.before.in_file(path).map(as_used).eq(self.now.in_file(path).map(as_used))
     }
 
     /// Whether the sandbox has had the file before, in a form that has changed since.

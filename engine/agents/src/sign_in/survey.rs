@@ -32,6 +32,8 @@ pub(super) struct Found {
     pub(super) servers: Vec<Server>,
     /// Whether it is for a tool server, which the sandbox need not reach.
     pub(super) is_for_tool: bool,
+    /// Whether it is a token of an OAuth login.
+    pub(super) is_renewed: bool,
 }
 
 pub(super) struct Survey {
@@ -41,6 +43,8 @@ pub(super) struct Survey {
     pub(super) preferences: Vec<(PathBuf, Document)>,
     /// A login that is not in a format that belay reads has no document.
     pub(super) logins: Vec<(PathBuf, Option<Document>)>,
+    /// The files that cannot be read as their format.
+    pub(super) damaged: Vec<PathBuf>,
     /// Gemini CLI's login, if it is stored encrypted.
     pub(super) decrypted: Option<Vec<u8>>,
 }
@@ -52,6 +56,12 @@ impl Survey {
             Vec::from_iter(preferences.filter_map(|path| Document::read(&path).map(|own| (path, own))));
         let logins = agent.login_files(profile).into_iter().filter(|path| path.is_file());
         let mut logins = Vec::from_iter(logins.map(|path| (path.clone(), Document::read(&path))));
+        let is_json = |path: &PathBuf| std::fs::read(path).is_ok_and(|own| own.contains(&b'{'));
+        let damaged = logins
+            .extract_if(.., |(path, document)| document.is_none() && is_json(path))
+            .map(|(path, _)| path);
+        let is_unread = |path: &PathBuf| path.exists() && preferences.iter().all(|(own, _)| own != path);
+        let damaged = damaged.chain(agent.preference_files(profile).into_iter().filter(is_unread)).collect();
         let (mut completed, mut decrypted) = (profile.clone(), None);
         let mut fill = |name: &str, value: Option<&str>| {
             completed.variables.extend(
@@ -65,6 +75,12 @@ impl Survey {
                 preferences.iter().find_map(|(_, own)| own.tree["openai_base_url"].as_str()),
             );
         }
+        if agent == Agent::Qwen {
+            fill(
+                "OPENAI_BASE_URL",
+                preferences.iter().find_map(|(_, own)| own.tree["security"]["auth"]["baseUrl"].as_str()),
+            );
+        }
         if let Some(index) = logins.iter().position(|(path, _)| path.ends_with(gemini::CREDENTIALS))
             && let Some(opened) =
                 std::fs::read(&logins[index].0).ok().and_then(|own| gemini::Credentials::open(&own))
@@ -73,7 +89,7 @@ impl Survey {
             decrypted = opened.login;
             logins.retain(|(path, _)| decrypted.is_some() || !path.ends_with(gemini::CREDENTIALS));
         }
-        Self { agent, profile: completed, preferences, logins, decrypted }
+        Self { agent, profile: completed, preferences, logins, damaged, decrypted }
     }
 
     fn settings(&self) -> impl Iterator<Item = (&Document, Entry<'_>)> {
@@ -104,6 +120,7 @@ impl Survey {
                 field: None,
                 servers,
                 is_for_tool: false,
+                is_renewed: false,
             })
         };
         let mut all = Vec::from_iter(self.variables().into_iter().filter_map(in_variable));
@@ -116,21 +133,37 @@ impl Survey {
             {
                 let (mut servers, provider) = self.servers_of_entry(document, &entry, is_login);
                 let token_url = provider.and_then(|own| own.token_url).filter(|_| is_login);
+                let is_refresh = |own: &Entry| is_field_for(own.name, "refresh_token");
+                let is_renewed = is_login
+                    && document
+                        .entries()
+                        .iter()
+                        .any(|own| is_refresh(own) && table_of(own) == table_of(&entry));
+                if is_renewed && token_url.is_some() && is_refresh(&entry) {
+                    servers.clear();
+                }
                 // The other tokens are for that host too, since its answer has them.
                 servers.extend(token_url.and_then(Server::at));
-                let token_url =
-                    token_url.filter(|_| is_field_for(entry.name, "refresh_token")).map(str::to_owned);
+                let token_url = token_url.filter(|_| is_refresh(&entry)).map(str::to_owned);
                 let file = path.file_name().unwrap_or_default().display();
                 all.push(Found {
                     source: Source::File(path.clone()),
                     name: format!("{file}:{}", entry.pointer[1..].replace('/', ".").replace("~1", "/")),
                     text: entry.text.to_owned(),
                     is_for_tool: entry.pointer.starts_with("/mcp"),
+                    is_renewed,
                     field: Some(Field { file: path_bytes(path).into(), pointer: entry.pointer, token_url }),
                     servers,
                 });
             }
         }
+        // A server that has a key of its own needs no token of a login.
+        let keyed =
+            Vec::from_iter(all.iter().filter(|own| !own.is_renewed).flat_map(|own| own.servers.clone()));
+        let named = self.named_servers();
+        all.iter_mut()
+            .filter(|own| own.is_renewed)
+            .for_each(|own| own.servers.retain(|server| !(named.contains(server) && keyed.contains(server))));
         all
     }
 
@@ -144,13 +177,28 @@ impl Survey {
     }
 
     fn own_servers(&self) -> Vec<Server> {
-        let sign_in = &self.agent.facts().sign_in;
-        let urls = sign_in
-            .variables
+        self.agent
+            .facts()
+            .sign_in
+            .hosts
             .iter()
-            .filter(|name| name.ends_with("_URL"))
-            .flat_map(|name| self.urls_in(name));
-        sign_in.hosts.iter().map(|host| Server::secure(host)).chain(urls).collect()
+            .map(|host| Server::secure(host))
+            .chain(self.named_servers())
+            .collect()
+    }
+
+    /// The servers that the user has named in place of the agent's own.
+    fn named_servers(&self) -> Vec<Server> {
+        let variables = self.agent.facts().sign_in.variables.iter().filter(|name| name.ends_with("_URL"));
+        variables.flat_map(|name| self.urls_in(name)).chain(self.sharing_openai()).collect()
+    }
+
+    /// Codex's providers that take the sign-in for OpenAI.
+    fn sharing_openai(&self) -> impl Iterator<Item = Server> {
+        let tables = self.preferences.iter().filter_map(|(_, own)| own.tree["model_providers"].as_object());
+        let sharing =
+            tables.flat_map(|table| table.values()).filter(|own| own["requires_openai_auth"] == true);
+        sharing.filter_map(|own| Server::at(own["base_url"].as_str()?))
     }
 
     /// The servers that `variable` names, in the environment or in the variables that the settings set.
@@ -160,8 +208,16 @@ impl Survey {
     }
 
     fn servers_of_provider(&self, provider: &Provider) -> Vec<Server> {
-        let named = provider.url_variable.map(|name| self.urls_in(name)).filter(|own| !own.is_empty());
-        named.unwrap_or_else(|| provider.hosts.split_whitespace().map(Server::secure).collect())
+        let listed = self
+            .settings()
+            .filter(|(_, entry)| entry.is_server() && provider_name(entry) == Some(provider.name));
+        let mut named = Vec::from_iter(listed.filter_map(|(_, entry)| Server::at(entry.text)));
+        named.extend(provider.url_variable.into_iter().flat_map(|name| self.urls_in(name)));
+        if named.is_empty() {
+            named.extend(provider.hosts.split_whitespace().map(Server::secure));
+        }
+        named.extend(self.sharing_openai().filter(|_| provider.name == "openai"));
+        named
     }
 
     fn servers_of_variable(&self, name: &str) -> Vec<Server> {
@@ -186,9 +242,23 @@ impl Survey {
                 || self.settings().any(|(_, own)| own.named_variable() == Some(entry.name));
             return (if is_own { self.servers_of_variable(entry.name) } else { Vec::new() }, None);
         }
+        // Copilot CLI lists its tokens by `https://HOST:USER`.
+        if let Some((host, _)) = entry
+            .name
+            .strip_prefix("https://")
+            .and_then(|own| own.split_once(':'))
+            .filter(|(host, _)| *host != "github.com")
+        {
+            return (vec![Server::secure(host), Server::secure(&format!("*.{host}"))], None);
+        }
         let near = self.servers_near(document, entry);
         match provider_name(entry) {
             Some(name) => (near, Provider::named(name)),
+            // Qwen Code's login is never for the server of its variables.
+            None if is_login && self.agent == Agent::Qwen => {
+                let hosts = self.agent.facts().sign_in.hosts.iter().map(|host| Server::secure(host));
+                (hosts.collect(), Provider::named(self.agent.facts().sign_in.provider))
+            }
             None if is_login && near.is_empty() => {
                 (self.own_servers(), Provider::named(self.agent.facts().sign_in.provider))
             }
@@ -215,6 +285,10 @@ impl Survey {
             _ => urls,
         }
     }
+}
+
+fn table_of<'a>(entry: &'a Entry) -> &'a str {
+    entry.pointer.rsplit_once('/').unwrap_or_default().0
 }
 
 /// opencode lists its settings and its logins by provider.
@@ -289,6 +363,49 @@ mod tests {
     }
 
     #[test]
+    fn a_key_follows_its_provider_to_another_server_and_a_login_does_not() {
+        let settings = r#"{"provider": {"anthropic": {"options": {"baseURL": "https://a.test"}}}}"#;
+        check(
+            Agent::Opencode,
+            "ANTHROPIC_API_KEY=@",
+            &[(".config/opencode/opencode.json", settings)],
+            &["ANTHROPIC_API_KEY a.test:443"],
+        );
+        let settings = r#"{"security": {"auth": {"baseUrl": "https://a.test"}}}"#;
+        check(
+            Agent::Qwen,
+            "OPENAI_API_KEY=@",
+            &[(".qwen/settings.json", settings)],
+            &["OPENAI_API_KEY a.test:443"],
+        );
+        let settings = "model_providers.own = {base_url = 'https://a.test', requires_openai_auth = true}";
+        let files = [(".codex/config.toml", settings), (".codex/auth.json", r#"{"OPENAI_API_KEY": "@"}"#)];
+        check(
+            Agent::Codex,
+            "",
+            &files,
+            &["auth.json:OPENAI_API_KEY api.openai.com:443 chatgpt.com:443 a.test:443"],
+        );
+        let login = r#"{"copilotTokens": {"https://own.ghe.com:me": "@"}}"#;
+        check(
+            Agent::Copilot,
+            "",
+            &[(".copilot/config.json", login)],
+            &["config.json:copilotTokens.https://own.ghe.com:me own.ghe.com:443 *.own.ghe.com:443"],
+        );
+        check(
+            Agent::Claude,
+            "ANTHROPIC_BASE_URL=https://a.test ANTHROPIC_AUTH_TOKEN=@",
+            &[(".claude/.credentials.json", r#"{"own": {"accessToken": "@", "refreshToken": "@"}}"#)],
+            &[
+                "ANTHROPIC_AUTH_TOKEN a.test:443",
+                ".credentials.json:own.accessToken api.anthropic.com:443 claude.ai:443 claude.com:443 platform.claude.com:443 platform.claude.com:443",
+                ".credentials.json:own.refreshToken platform.claude.com:443",
+            ],
+        );
+    }
+
+    #[test]
     fn no_provider_gets_the_key_of_another() {
         let logins = r#"{"groq": {"type": "api", "key": "@"}, "new": {"type": "api", "key": "@"}, "own": {"type": "api", "key": "@"},
             "openai": {"type": "oauth", "refresh": "@"}}"#;
@@ -301,7 +418,7 @@ mod tests {
                 "X api.x.ai:443",
                 "auth.json:groq.key api.groq.com:443",
                 "auth.json:new.key",
-                "auth.json:openai.refresh api.openai.com:443 chatgpt.com:443 auth.openai.com:443",
+                "auth.json:openai.refresh auth.openai.com:443",
                 "auth.json:own.key a.test:443",
             ],
         );

@@ -154,8 +154,11 @@ impl Enclosure for ContainerSpec {
     }
 
     fn hidden_in_home(&self) -> Vec<TreePath> {
-        let all =
-            self.hidden_paths().into_iter().chain(self.filtered_files().into_iter().map(|(path, _)| path));
+        let all = self
+            .hidden_paths()
+            .into_iter()
+            .chain(self.linked_settings())
+            .chain(self.filtered_files().into_iter().map(|(path, _)| path));
         // What is mounted in the home is saved by itself, or is not the container's to change.
         let mounted =
             self.directories().into_iter().skip(1).map(|own| host_path(own.place.as_bytes()).to_owned());

@@ -14,7 +14,9 @@ const IN_HOME: &str = ".ssh .gnupg .aws .azure .kube .docker .oci .netrc .git-cr
     .terraform.d/credentials.tfrc.json .cargo/credentials .cargo/credentials.toml .gem/credentials .composer/auth.json \
     .m2/settings-security.xml .cache/huggingface/token .cache/huggingface/stored_tokens .huggingface/token .var/app snap/firefox \
     snap/chromium snap/thunderbird .bash_history .zsh_history .zhistory .histfile .sh_history .history .python_history \
-    .node_repl_history .psql_history .mysql_history .sqlite_history .rediscli_history .irb_history";
+    .node_repl_history .psql_history .mysql_history .sqlite_history .rediscli_history .irb_history .claude/backups .claude.json.backup \
+    .claude/settings.json.bak .claude/settings.json.backup .codex/.credentials.json .gemini/mcp-oauth-tokens.json \
+    .qwen/mcp-oauth-tokens.json";
 
 /// The same in `~/.config`.
 const IN_SETTINGS: &str = "gh hub glab-cli gcloud github-copilot git/credentials containers/auth.json helm/registry op rclone sops doctl \
@@ -22,11 +24,11 @@ const IN_SETTINGS: &str = "gh hub glab-cli gcloud github-copilot git/credentials
     microsoft-edge vivaldi opera mozilla Slack discord Signal 1Password Bitwarden keepassxc zsh/.zsh_history belay";
 
 /// The same in `~/.local/share`.
-const IN_DATA: &str =
-    "keyrings kwalletd pki fish/fish_history atuin gem/credentials uv/credentials com.vercel.cli belay";
+const IN_DATA: &str = "keyrings kwalletd pki fish/fish_history atuin gem/credentials uv/credentials com.vercel.cli opencode/mcp-auth.json belay";
 
 /// Settings in the home that tools need, and that may hold a registry's token. A container gets them without it.
-pub(super) const FILTERED: [&str; 7] = [
+pub(super) const FILTERED: [&str; 8] = [
+    ".env",
     ".npmrc",
     ".yarnrc",
     ".yarnrc.yml",

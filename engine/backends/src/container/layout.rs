@@ -1,5 +1,6 @@
 //! Works out what is mounted where in a container, from its settings and the host as it is now.
 
+use super::stand_ins::StandIn;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -179,13 +180,17 @@ impl<'a> Plan<'a> {
                 false => _ = self.hidden.insert(path),
             }
         }
-        let hooks = self.spec.host.files_below(home).map(|(path, text)| (path.to_owned(), text.to_owned()));
-        for (path, text) in hooks.chain(self.spec.stand_ins()) {
-            // The file may be a link into a repository of dotfiles.
-            for path in [resolved(&path), path] {
-                if is_in_overlay(self, &path) {
-                    self.add_in_home(&path, MaskEntry::File(text.clone().into_bytes().into(), 0o600));
-                }
+        let hooks = self
+            .spec
+            .host
+            .files_below(home)
+            .map(|(path, text)| StandIn { path: path.to_owned(), text: Some(text.to_owned()) });
+        for StandIn { path, text } in hooks.chain(self.spec.stand_ins()) {
+            if is_in_overlay(self, &path) {
+                self.add_in_home(
+                    &path,
+                    text.map_or(MaskEntry::Whiteout, |text| MaskEntry::File(text.into_bytes().into(), 0o600)),
+                );
             }
         }
         for path in self.hidden.clone().iter().filter(|path| path.starts_with(home)) {

@@ -132,6 +132,7 @@ fn rustls_accepts_the_authority_only_for_the_hosts_of_secrets() {
         from: None,
         agent: None,
         field: None,
+        fingerprint: None,
     }];
     let (secrets, bundle) = (
         Secrets { all, authority_key: new_key().unwrap(), ..Secrets::default() },

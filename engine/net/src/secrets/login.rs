@@ -4,6 +4,7 @@
 //! renew its tokens, belay makes the request with the file's refresh token and writes the answer to the file. So the
 //! host, the sandbox and all its forks share one login, and none of them is left with a refresh token that is used up.
 
+use parking_lot::{Condvar, Mutex};
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -26,6 +27,16 @@ const TOKENS: [&str; 3] = ["access_token", "refresh_token", "id_token"];
 const EXPIRIES: [&str; 3] = ["expiresAt", "expiry_date", "expires"];
 /// The field in which Codex keeps the time of the last renewal.
 const RENEWED_AT: &str = "last_refresh";
+
+/// How many renewals are under way.
+static RENEWING: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
+
+/// Waits for the renewals that are under way, and lets no other begin. Call this before the process exits.
+pub fn finish_renewals() {
+    let mut count = RENEWING.0.lock();
+    RENEWING.1.wait_while(&mut count, |count| *count > 0);
+    std::mem::forget(count);
+}
 
 /// Where a secret's value is kept on the host.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,6 +64,23 @@ pub fn is_field_for(name: &str, token: &str) -> bool {
     plain(name).trim_end_matches("token") == token.trim_end_matches("_token")
 }
 
+/// Counts as one in [`RENEWING`].
+struct UnderWay;
+
+impl UnderWay {
+    fn begin() -> Self {
+        *RENEWING.0.lock() += 1;
+        Self
+    }
+}
+
+impl Drop for UnderWay {
+    fn drop(&mut self) {
+        *RENEWING.0.lock() -= 1;
+        RENEWING.1.notify_all();
+    }
+}
+
 /// One renewal of a login. No other sandbox can renew it while this exists.
 pub(super) struct Renewal {
     file: PathBuf,
@@ -61,7 +89,7 @@ pub(super) struct Renewal {
     tokens: Vec<(Field, String)>,
     /// The refresh token that is being used.
     token: String,
-    _lock: File,
+    _locks: (File, UnderWay),
 }
 
 impl Renewal {
@@ -86,7 +114,7 @@ impl Renewal {
             .filter_map(|own| Some((own.field.clone().filter(is_beside)?, own.placeholder.clone())));
         let tokens = tokens.collect();
         let body = with_token(body, &swap.placeholder, &token);
-        Ok(body.map(|body| (Self { file, refresh, tokens, token, _lock: lock }, body)))
+        Ok(body.map(|body| (Self { file, refresh, tokens, token, _locks: (lock, UnderWay::begin()) }, body)))
     }
 
     /// Writes the new tokens of the server's answer to the login file, and returns the answer with placeholders.
@@ -120,7 +148,10 @@ impl Renewal {
 
     fn store(&self, answer: &Json) -> io::Result<()> {
         let changed = || io::Error::other("the login has changed its form");
-        let text = Document::read(&self.file).ok_or_else(changed)?.text;
+        // The user has signed out or in meanwhile, and that login stays.
+        let is_same =
+            |own: &Document| self.refresh.value_in(own).is_some_and(|Value(token)| token == self.token);
+        let Some(Document { text, .. }) = Document::read(&self.file).filter(is_same) else { return Ok(()) };
         let root = CstRootNode::parse(&text, &Default::default()).map_err(io::Error::other)?;
         let top = root.object_value().ok_or_else(changed)?;
         let mut names =

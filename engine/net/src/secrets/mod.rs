@@ -56,6 +56,8 @@ pub struct Secret {
     /// The agent whose sign-in it is part of. Without one, it is the user's own, and every program has its variable.
     pub agent: Option<String>,
     pub field: Option<Field>,
+    /// Of the one value that an agent's key may have. Another value in its place may be for another provider.
+    pub fingerprint: Option<String>,
 }
 
 /// `VAR@HOST[:PORT][,HOST]...`, as the user writes it.
@@ -104,13 +106,26 @@ impl Secrets {
         document.stand_in(|entry| {
             let mut own =
                 self.in_file(path).filter(|own| own.field.iter().any(|field| field.pointer == entry.pointer));
-            let own = own.next().or_else(|| self.variables().find(|own| own.variable == entry.name))?;
+            let own = own
+                .find(|own| Value::new("", entry.text).is_ok_and(|value| own.may_have(&value)))
+                .or_else(|| self.variables().find(|own| own.variable == entry.name))?;
             Some(placeholder::renewed(&own.placeholder, entry.text))
         })
     }
 }
 
 impl Secret {
+    /// The fingerprint that `value` has as this secret's.
+    pub fn fingerprint_of(&self, Value(value): &Value) -> String {
+        let digest =
+            ring::digest::digest(&ring::digest::SHA256, format!("{}{value}", self.placeholder).as_bytes());
+        digest.as_ref()[..6].iter().fold(String::new(), |text, byte| format!("{text}{byte:02x}"))
+    }
+
+    pub fn may_have(&self, value: &Value) -> bool {
+        self.fingerprint.as_ref().is_none_or(|own| *own == self.fingerprint_of(value))
+    }
+
     pub fn is_usable_by(&self, agent: &str) -> bool {
         self.agent.as_ref().is_none_or(|own| own == agent)
     }
@@ -187,7 +202,15 @@ impl fmt::Debug for Value {
 #[test]
 fn a_secret_is_for_the_web_ports_of_its_own_hosts() {
     let Wanted { variable, hosts } = "KEY@API.test, *.b.test:8443,host.internal:81".parse().unwrap();
-    let secret = Secret { variable, hosts, placeholder: String::new(), from: None, agent: None, field: None };
+    let secret = Secret {
+        variable,
+        hosts,
+        placeholder: String::new(),
+        from: None,
+        agent: None,
+        field: None,
+        fingerprint: None,
+    };
     let is_for = |(host, port): (&str, u16)| {
         secret.is_for(&Destination { host: crate::target::Host::parse(host).unwrap(), port })
     };

@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
+use belay_base::masking::{mask, mask_named};
 use belay_base::text::Text;
+
 use serde_json::Value as Json;
 
 use super::MIN_VALUE;
@@ -12,20 +14,28 @@ pub const WITHHELD: &str = "withheld-by-belay";
 const MAX_FILE: u64 = 64 << 20;
 /// How the names of credentials end, in lower case and without separators.
 const ENDINGS: [&str; 5] = ["token", "apikey", "secret", "password", "authorization"];
+/// Among variables and headers, a name that has one of these is a credential's too.
+const PARTS: [&str; 3] = ["key", "token", "auth"];
 /// Names that are a credential's only beside the field `type`, as in opencode's logins.
 const SHORT_NAMES: [&str; 3] = ["key", "access", "refresh"];
 /// Tables and lists that hold only credentials, or parts of them.
 const COLLECTIONS: [&str; 4] = ["copilottokens", "authtokens", "approved", "rejected"];
-/// The settings of tool servers, whose keys are no part of an agent's sign-in.
-const TOOL_SERVERS: [&str; 2] = ["mcpservers", "mcp"];
-/// A shorter value without a digit is a word, such as `disabled`.
-const MAX_WORD: usize = 19;
+/// The settings of tool servers, whose keys are no part of an agent's sign-in, and Claude Code's notes on projects.
+const SKIPPED: [&str; 3] = ["mcpservers", "mcp", "projects"];
 
 /// A file in JSON, TOML or the format of `.env`.
 #[derive(Clone)]
 pub struct Document {
     pub text: String,
     pub tree: Json,
+    format: Format,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Format {
+    Json,
+    Toml,
+    Variables,
 }
 
 /// A string in a [`Document`].
@@ -59,8 +69,8 @@ impl<'a> Entry<'a> {
         let name = match plain(self.name) {
             own if own == "envkey" || self.pointer.contains("/env_http_headers/") => self.text,
             own if ENDINGS.iter().any(|ending| own.ends_with(ending)) => {
-                let (_, rest) = self.text.split_once("{env:").or_else(|| self.text.split_once('$'))?;
-                rest.trim_matches(['{', '}'])
+                let text = self.text.trim_start_matches("Bearer ");
+                text.strip_prefix("{env:").or_else(|| text.strip_prefix('$'))?.trim_matches(['{', '}'])
             }
             _ => return None,
         };
@@ -78,6 +88,21 @@ impl<'a> Entry<'a> {
         ["baseurl", "serverurl"].iter().any(|ending| plain(self.name).ends_with(ending))
             && self.text.contains("://")
     }
+
+    fn looks_like_credential(&self, is_marked: bool, is_variable: bool) -> bool {
+        let (name, text) = (plain(self.name), self.text);
+        // `$NAME`, `{env:NAME}` and `{file:PATH}` say where a credential is.
+        let is_reference = self.named_variable().is_some()
+            || text.contains("{env:")
+            || text.contains("{file:")
+            || text.starts_with("${");
+        let is_named = is_marked
+            || ENDINGS.iter().any(|ending| name.ends_with(ending))
+            || (is_variable
+                && (mask_named(self.name, text) != text || PARTS.iter().any(|part| name.ends_with(part))))
+            || (name.ends_with("helper") && mask(text) != text);
+        is_named && !is_reference && text.len() >= MIN_VALUE
+    }
 }
 
 impl Document {
@@ -89,121 +114,189 @@ impl Document {
 
     pub fn parse(path: &Path, content: &[u8]) -> Option<Self> {
         let text = Text::of(content).string;
-        let tree = if path.ends_with(".env") {
-            dotenvy::from_read_iter(text.as_bytes()).collect::<Result<Json, _>>().ok()?
+        let (format, tree): (_, Json) = if path.ends_with(".env") {
+            (Format::Variables, text.lines().filter_map(assignment).collect())
         } else if path.extension().is_some_and(|own| own == "toml") {
-            toml::from_str(&text).ok()?
+            (Format::Toml, toml::from_str(&text).ok()?)
         } else {
-            jsonc_parser::parse_to_serde_value(&text, &Default::default()).ok()?
+            (Format::Json, jsonc_parser::parse_to_serde_value(&text, &Default::default()).ok()?)
         };
-        (tree.is_object() || tree.is_null()).then_some(Self { text, tree })
+        (tree.is_object() || tree.is_null()).then_some(Self { text, tree, format })
     }
 
     /// All strings, apart from caches and the settings of tool servers.
     pub fn entries(&self) -> Vec<Entry<'_>> {
         let mut all = Vec::new();
-        collect(&self.tree, "", "", false, &mut all);
+        self.collect(&self.tree, "", "", false, &mut all);
         all
     }
 
+    fn collect<'a>(
+        &self,
+        tree: &'a Json,
+        pointer: &str,
+        name: &'a str,
+        is_marked: bool,
+        all: &mut Vec<Entry<'a>>,
+    ) {
+        let is_collection = COLLECTIONS.contains(&&*plain(name));
+        match tree {
+            Json::String(text) => {
+                let table = plain(pointer.rsplit('/').nth(1).unwrap_or_default());
+                let is_variable =
+                    self.format == Format::Variables || table == "env" || table.ends_with("headers");
+                let entry = Entry { pointer: pointer.to_owned(), name, text, is_credential: false };
+                all.push(Entry {
+                    is_credential: entry.looks_like_credential(is_marked, is_variable),
+                    ..entry
+                });
+            }
+            Json::Array(items) => {
+                for (index, item) in items.iter().enumerate() {
+                    self.collect(item, &format!("{pointer}/{index}"), name, is_collection, all);
+                }
+            }
+            Json::Object(fields) => {
+                let is_skipped = |name: &str| {
+                    pointer.is_empty() && (SKIPPED.contains(&&*plain(name)) || name.starts_with("cached"))
+                };
+                for (name, field) in fields.iter().filter(|(name, _)| !is_skipped(name)) {
+                    let is_marked =
+                        is_collection || (SHORT_NAMES.contains(&&**name) && fields.contains_key("type"));
+                    let pointer = format!("{pointer}/{}", name.replace('~', "~0").replace('/', "~1"));
+                    self.collect(field, &pointer, name, is_marked, all);
+                }
+            }
+            _ => {}
+        }
+    }
+
     /// The text with each credential replaced by what `placeholder` gives for it, and with addresses that work in a
-    /// sandbox. Layout and comments stay.
+    /// sandbox. The layout stays, and so do the comments, without any key in them.
     pub fn stand_in(&self, placeholder: impl Fn(&Entry) -> Option<String>) -> String {
         let entries = self.entries();
         let replacement = |entry: &Entry| match entry.is_credential {
-            true => {
-                // The same value may stand in several fields, and has one placeholder.
-                let mut twins = entries.iter().filter(|own| own.is_credential && own.text == entry.text);
-                Some(twins.find_map(&placeholder).unwrap_or_else(|| WITHHELD.to_owned()))
-            }
-            false => entry.is_server().then(|| url_inside(entry.text)),
+            true => Some(placeholder(entry).unwrap_or_else(|| WITHHELD.to_owned())),
+            false => entry.is_server().then(|| url_inside(entry.text)).filter(|url| url != entry.text),
         };
-        let mut pairs = Vec::from_iter(entries.iter().filter_map(|entry| Some((entry, replacement(entry)?))));
-        // One value may hold another.
-        pairs.sort_by_key(|(entry, _)| std::cmp::Reverse(entry.text.len()));
-        if pairs.iter().all(|(entry, _)| self.text.contains(entry.text)) {
-            return pairs.iter().fold(self.text.clone(), |text, (entry, new)| text.replace(entry.text, new));
+        let pairs = Vec::from_iter(entries.iter().filter_map(|entry| Some((entry, replacement(entry)?))));
+        if self.format == Format::Variables {
+            return self.text.split_inclusive('\n').map(|line| self.variable_line(line, &pairs)).collect();
         }
-        self.written_anew(&pairs)
-    }
-
-    /// For a file that spells a value with escapes, where a search of the text would miss it.
-    fn written_anew(&self, pairs: &[(&Entry, String)]) -> String {
         let mut tree = self.tree.clone();
-        for (entry, new) in pairs {
+        let mut text = String::from_iter(self.text.split_inclusive('\n').map(|line| {
+            if line.trim_start().starts_with(['#', '/']) { mask(line) } else { line.to_owned() }
+        }));
+        for (entry, new) in &pairs {
             tree.pointer_mut(&entry.pointer).into_iter().for_each(|old| *old = new.as_str().into());
+            let is_own = |&(at, _): &(usize, &str)| {
+                text[..at]
+                    .trim_end_matches(|c: char| c.is_whitespace() || "\"':=[".contains(c))
+                    .ends_with(entry.name)
+            };
+            if let Some((at, old)) =
+                text.match_indices(entry.text).find(is_own).map(|(at, old)| (at, old.len()))
+            {
+                text.replace_range(at..at + old, new);
+            }
         }
-        match self.text.trim_start().starts_with(['{', '/']) {
-            true => format!("{tree:#}"),
-            // A flat table in TOML is a valid `.env` too.
-            false => toml::to_string(&tree).unwrap_or_default(),
+        // The search misses a value that is spelled with escapes, and may take the wrong one of two that are equal.
+        let name = if self.format == Format::Toml { "file.toml" } else { "file.json" };
+        match self.format {
+            _ if Self::parse(Path::new(name), text.as_bytes()).is_some_and(|own| own.tree == tree) => text,
+            Format::Toml => toml::to_string(&tree).unwrap_or_default(),
+            _ => format!("{tree:#}"),
         }
+    }
+
+    fn variable_line(&self, line: &str, pairs: &[(&Entry, String)]) -> String {
+        // Of two assignments to one name, the last counts.
+        let Some((name, value)) = assignment(line).filter(|(name, value)| self.tree[name] == *value) else {
+            return mask(line);
+        };
+        let (start, rest) = line.split_at(line.find(name).unwrap_or_default() + name.len());
+        let new = pairs.iter().find(|(entry, _)| entry.name == name).map_or(value, |(_, new)| new);
+        format!("{start}{}", rest.replacen(value, new, 1))
     }
 }
 
-fn collect<'a>(tree: &'a Json, pointer: &str, name: &'a str, is_marked: bool, all: &mut Vec<Entry<'a>>) {
-    let is_collection = COLLECTIONS.contains(&&*plain(name));
-    match tree {
-        Json::String(text) => {
-            let is_named = is_marked || ENDINGS.iter().any(|ending| plain(name).ends_with(ending));
-            // `$NAME`, `{env:NAME}` and `{file:PATH}` say where a credential is.
-            let is_reference = text.starts_with(['$', '{']) || text.contains(" {") || text.contains(" $");
-            let is_word = text.len() <= MAX_WORD && !text.contains(|c: char| c.is_ascii_digit());
-            let is_value = text.len() >= MIN_VALUE && !is_reference && !is_word;
-            all.push(Entry { pointer: pointer.to_owned(), name, text, is_credential: is_named && is_value });
-        }
-        Json::Array(items) => {
-            for (index, item) in items.iter().enumerate() {
-                collect(item, &format!("{pointer}/{index}"), name, is_collection, all);
-            }
-        }
-        Json::Object(fields) => {
-            let is_looked_at =
-                |name: &str| !TOOL_SERVERS.contains(&&*plain(name)) && !name.starts_with("cached");
-            for (name, field) in fields.iter().filter(|(name, _)| is_looked_at(name)) {
-                let is_marked =
-                    is_collection || (SHORT_NAMES.contains(&&**name) && fields.contains_key("type"));
-                let pointer = format!("{pointer}/{}", name.replace('~', "~0").replace('/', "~1"));
-                collect(field, &pointer, name, is_marked, all);
-            }
-        }
-        _ => {}
-    }
+/// One line of a `.env`, as the agents' own library reads it: nothing is expanded, and any other line is passed over.
+fn assignment(line: &str) -> Option<(&str, &str)> {
+    let (name, value) = line.trim().trim_start_matches("export ").split_once(['=', ':'])?;
+    let (name, value) = (name.trim(), value.trim());
+    let quote = value.chars().next().filter(|first| "\"'`".contains(*first));
+    let quoted = quote.and_then(|quote| Some(value[1..].split_once(quote)?.0));
+    let is_name = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
+    is_name.then(|| (name, quoted.unwrap_or_else(|| value.split('#').next().unwrap_or_default().trim())))
 }
 
-#[test]
-fn a_stand_in_has_no_credential_and_keeps_all_else() {
-    for (name, text) in [
-        (
-            "a.json",
-            r#"{"claudeAiOauth": {"accessToken": "@@", "expiresAt": 1, "scopes": ["user:inference"]}}"#,
-        ),
-        (
-            "a.json",
-            r#"{"tokens": {"id_token": "@@", "account_id": "an-account-id"}, "OPENAI_API_KEY": null}"#,
-        ),
-        ("a.json", "// managed\n{\"copilotTokens\": {\"https://github.com:me\": \"@@\"},}"),
-        ("a.json", r#"{"groq": {"type": "api", "key": "@@"}, "binding": {"key": "ctrl+shift+x"}}"#),
-        (
-            "a.json",
-            r#"{"env": {"ANTHROPIC_AUTH_TOKEN": "@@"}, "apiKeyHelper": "print-my-key", "apiKey": "{env:MY_KEY}"}"#,
-        ),
-        (
-            "a.json",
-            r#"{"primaryApiKey": "@@", "mcpServers": {"own": {"env": {"TOKEN": "the-servers-own"}}}}"#,
-        ),
-        ("a.toml", "[own]\r\nenv_key = 'MY_OWN_API_KEY'\r\nexperimental_bearer_token = '@@' # mine\r\n"),
-        (".env", "# mine\nexport GEMINI_API_KEY=\"@@\"\nGEMINI_MODEL=gemini-2.5-flash\n"),
-    ] {
-        for start in ["", "\u{feff}"] {
-            let content = format!("{start}{}", text.replace("@@", "the-real-value-1"));
-            let document = Document::parse(Path::new(name), content.as_bytes()).unwrap();
-            assert_eq!(document.stand_in(|_| Some("@@".to_owned())), text);
-            assert_eq!(document.stand_in(|_| None), text.replace("@@", WITHHELD));
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const REAL: &str = "sk-the$real-value-0123456789";
+
+    fn stand_in(name: &str, text: &str, placeholder: Option<&str>) -> String {
+        Document::parse(Path::new(name), text.as_bytes())
+            .unwrap()
+            .stand_in(|_| placeholder.map(str::to_owned))
+    }
+
+    #[test]
+    fn a_stand_in_has_no_credential_and_keeps_all_else() {
+        for (name, text) in [
+            (
+                "a.json",
+                r#"{"claudeAiOauth": {"accessToken": "@@", "expiresAt": 1, "scopes": ["user:inference"]}}"#,
+            ),
+            (
+                "a.json",
+                r#"{"tokens": {"id_token": "@@", "account_id": "an-account-id"}, "OPENAI_API_KEY": null}"#,
+            ),
+            ("a.json", "// managed\n{\"copilotTokens\": {\"https://github.com:me\": \"@@\"},}"),
+            ("a.json", r#"{"groq": {"type": "api", "key": "@@"}, "binding": {"key": "ctrl+shift+x"}}"#),
+            (
+                "a.json",
+                r#"{"env": {"AWS_SECRET_ACCESS_KEY": "@@", "AZURE_OPENAI_KEY": "@@"}, "apiKey": "{env:MY_KEY}"}"#,
+            ),
+            (
+                "a.json",
+                r#"{"provider": {"cached-proxy": {"headers": {"Helicone-Auth": "@@"}}}, "apiKeyHelper": "print-my-key"}"#,
+            ),
+            (
+                "a.json",
+                r#"{"customApiKeyResponses": {"approved": ["@@"]}, "mcpServers": {"own": {"env": {"TOKEN": "its-own-token"}}}}"#,
+            ),
+            ("a.toml", "[own]\r\nenv_key = 'MY_OWN_API_KEY'\r\nexperimental_bearer_token = '@@' # mine\r\n"),
+            (
+                ".env",
+                "# mine\nexport GEMINI_API_KEY=\"@@\"\r\nNOTE=two words\njust text\nDIR=$HOME/x\nOPENAI_API_KEY = @@ # new\n",
+            ),
+        ] {
+            for start in ["", "\u{feff}"] {
+                let content = format!("{start}{}", text.replace("@@", REAL));
+                assert_eq!(stand_in(name, &content, Some("@@")), text);
+                assert_eq!(stand_in(name, &content, None), text.replace("@@", WITHHELD));
+            }
+        }
+        assert!(Document::parse(Path::new("a.json"), b"0f0f:0f0f:0f0f").is_none());
+    }
+
+    #[test]
+    fn only_the_credential_itself_is_replaced_and_no_copy_of_one_stays() {
+        let text = r#"{"env": {"PGPASSWORD": "postgres16", "PGHOST": "postgres16"}, "deny": ["Bash(docker rm postgres16)"]}"#;
+        assert_eq!(stand_in("a.json", text, None), text.replacen("postgres16", WITHHELD, 1));
+        for (name, text) in [
+            ("a.json", r#"{"refresh_token": "1\/\/real-value", "baseURL": "http://localhost:81/v1"}"#),
+            (
+                "a.json",
+                r#"{"env": {"DATABASE_URL": "postgres://me:real-value@db/x", "OWN_HEADERS": "x-api-key: real-value"}}"#,
+            ),
+            ("a.toml", "# api_key = 'real-value-1'\napi_key = 'real-value-2'"),
+            (".env", "#API_KEY=real-value-1\nAPI_KEY=real-value-2\nAPI_KEY=real-value-3"),
+        ] {
+            let shown = stand_in(name, text, None);
+            assert!(!shown.contains("real") && !shown.contains("localhost"), "{shown}");
         }
     }
-    let escaped = br#"{"refresh_token": "1\/\/the-real-value-1", "baseURL": "http://localhost:81/v1"}"#;
-    let stand_in = Document::parse(Path::new("a.json"), escaped).unwrap().stand_in(|_| None);
-    assert!(!stand_in.contains("real") && stand_in.contains("http://host.internal:81/v1"), "{stand_in}");
-    assert!(Document::parse(Path::new("a.json"), b"0f0f:0f0f:0f0f").is_none());
 }

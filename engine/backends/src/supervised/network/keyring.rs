@@ -97,7 +97,9 @@ impl Keyring {
         }
         held.certificates.extend(new);
         held.values.extend(supply.values);
-        held.values.retain(|placeholder, _| secrets.all.iter().any(|own| own.placeholder == *placeholder));
+        held.values.retain(|placeholder, value| {
+            secrets.all.iter().any(|own| own.placeholder == *placeholder && own.may_have(value))
+        });
         let lacking = secrets.all.iter().filter(|own| held.value(own).is_none());
         let placeholders = lacking.map(|own| own.placeholder.clone()).collect();
         held.secrets = secrets;
@@ -174,9 +176,12 @@ impl Keyring {
 }
 
 impl Held {
-    /// A value in a file is the one that the file has now, since the host or another sandbox may have renewed it.
+    /// A login's token is the one that the file has now, since the host or another sandbox may have renewed it.
     fn value(&mut self, secret: &Secret) -> Option<Value> {
-        let Some(field) = &secret.field else { return self.values.get(&secret.placeholder).cloned() };
+        let Some(field) = secret.field.as_ref().filter(|_| !self.values.contains_key(&secret.placeholder))
+        else {
+            return self.values.get(&secret.placeholder).cloned();
+        };
         let path = host_path(&field.file);
         let stamp = Stamp::of(&rustix::fs::stat(path).ok()?);
         if self.files.get(&field.file).is_none_or(|(known, _)| *known != stamp) {
@@ -184,7 +189,7 @@ impl Held {
             let document = Document::read(path).filter(|own| own.tree.is_object());
             self.files.extend(document.map(|own| (field.file.clone(), (stamp, own))));
         }
-        field.value_in(&self.files.get(&field.file)?.1)
+        field.value_in(&self.files.get(&field.file)?.1).filter(|value| secret.may_have(value))
     }
 
     fn authority(&mut self) -> Result<Arc<Authority>> {
