@@ -267,3 +267,30 @@ fn a_write_through_a_link_that_came_and_went_is_saved_before_it_is_needed() {
     write_unseen("idle");
     saved(&world, "app", "data", Some("idle"));
 }
+
+#[test]
+fn no_write_is_missed_among_many_hard_links_or_in_a_large_file_that_grows() {
+    let world = World::new();
+    world.sh("mkdir ../pool; seq 300 | split -l 1 -a 3 - ../pool/; cp -al ../pool modules; seq 3000000 > log; mkfifo ../lines");
+    world.track();
+    world.run("watch --detach");
+    let mut server = world.command("sh");
+    let _server =
+        belay_tests::Background(server.args(["-c", "exec cat <> ../lines >> log"]).spawn().unwrap());
+    let append = "echo more > ../lines; sleep 0.1";
+    for (line, path) in [
+        ("echo 1 >> ../pool/aaa", "modules/aaa"),
+        ("mv modules/aab modules/moved; echo 2 >> ../pool/aab", "modules/moved"),
+        ("ln ../pool/aac second; echo 3 >> second", "modules/aac"),
+        ("mv modules other; echo 4 >> ../pool/aad", "other/aad"),
+        (append, "log"),
+        (&format!("printf X | dd of=log bs=1 seek=9000000 conv=notrunc status=none; {append}"), "log"),
+        ("printf Y | dd of=log bs=1 seek=5000000 conv=notrunc status=none; echo last >> log", "log"),
+        (&format!("truncate -s 0 log; seq 2 4000000 > ../lines; {append}; sleep 0.5"), "log"),
+    ] {
+        // After a few steps that change nothing, the watcher vouches for all that it can.
+        (0..3).for_each(|_| drop(world.run("exec app -- true")));
+        world.sh(line);
+        world.sh(&format!("$BELAY exec app -- true; $BELAY cat app {path} --at @ | cmp - {path}"));
+    }
+}

@@ -21,11 +21,24 @@ pub struct Base {
     pub snapshot: Hash,
     /// The hash of the list of files that can change without an inotify event: open files and hard links.
     pub doubtful: Hash,
+    /// Hard links are listed apart if there are enough for the watcher to follow them.
+    #[serde(default)]
+    pub linked: Option<Linked>,
+}
+
+/// The files of a scan that have other names.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Linked {
+    /// The hash of their [`LinkNames`](crate::links::LinkNames).
+    pub names: Hash,
+    /// The hash of a list like that of [`Base::doubtful`].
+    pub found: Hash,
 }
 
 impl Base {
     pub fn mark(&self, store: &Store, live: &mut Live) -> Result<()> {
         live.keep(self.doubtful);
+        self.linked.iter().flat_map(|own| [own.names, own.found]).for_each(|hash| live.keep(hash));
         Snapshot::mark(self.snapshot, store, live)
     }
 }

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -36,6 +37,19 @@ const SMALLEST_EVENT: u64 = 16;
 /// see, such as from another host.
 const LOCAL_FILESYSTEMS: [u32; 8] =
     [0xef53, 0x5846_5342, 0x9123_683e, 0x0102_1994, 0x794c_7630, 0x2fc1_2fc1, 0xf2f5_2010, 0xca45_1a4e];
+
+/// Whether inotify sees all writes on the filesystem of `directory`.
+pub fn is_local(directory: impl AsFd) -> bool {
+    rustix::fs::fstatfs(directory).is_ok_and(|found| LOCAL_FILESYSTEMS.contains(&(found.f_type as u32)))
+}
+
+/// How many watches the user may have.
+pub fn max_watches() -> usize {
+    std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches")
+        .ok()
+        .and_then(|limit| limit.trim().parse().ok())
+        .unwrap_or(0)
+}
 
 /// A directory's device and inode.
 pub type Identity = (u64, u64);
@@ -72,7 +86,7 @@ fn key(path: &TreePath) -> Vec<u8> {
 impl Tree {
     pub fn new(root: &Path, skipped: HashSet<TreePath>) -> Result<Self, Broken> {
         let identity = identity(root).ok_or(Broken::RootChanged)?;
-        if !rustix::fs::statfs(root).is_ok_and(|found| LOCAL_FILESYSTEMS.contains(&(found.f_type as u32))) {
+        if !std::fs::File::open(root).is_ok_and(is_local) {
             return Err(Broken::Unable("its filesystem may not report every write".to_owned()));
         }
         let events = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).map_err(|error| {
@@ -143,7 +157,7 @@ impl Tree {
             return Ok(());
         }
         if is_skipped || !kind.contains(ReadFlags::ISDIR) || !kind.intersects(ARRIVED | LEFT) {
-            ledger.note(path, Depth::Itself);
+            ledger.note(path, if kind == ReadFlags::MODIFY { Depth::Written } else { Depth::Itself });
             return Ok(());
         }
         // Watch the path again even if the event says that it left. When two names are exchanged, a name can be

@@ -20,6 +20,8 @@ pub struct Clock {
 /// Whether only a path itself may have changed, or also everything below it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Depth {
+    /// Bytes were written, and no program has closed the file or changed its attributes.
+    Written,
     Itself,
     AllBelow,
 }
@@ -31,6 +33,8 @@ pub struct Report {
     pub changes: Option<Vec<(TreePath, Depth)>>,
     /// Why `changes` is `None`, if the cause is unusual.
     pub problem: Option<String>,
+    /// Whether the last scan's [files with other names](crate::links) are untouched.
+    pub are_links_quiet: bool,
 }
 
 pub struct Ledger {
@@ -46,6 +50,13 @@ impl Default for Ledger {
     fn default() -> Self {
         let now = Clock { epoch: u64::from_le_bytes(random()), tick: 0 };
         Self { now, floor: 0, changes: HashMap::new(), problem: None }
+    }
+}
+
+impl Clock {
+    /// Clocks of different epochs have no order.
+    pub fn is_before(self, other: Self) -> bool {
+        self.epoch == other.epoch && self.tick < other.tick
     }
 }
 
@@ -82,6 +93,11 @@ impl Ledger {
             let later = self.changes.iter().filter(|(_, (tick, _))| *tick > then.tick);
             later.map(|(path, (_, depth))| (path.clone(), *depth)).collect()
         });
-        Report { now: self.now, problem: self.problem.clone().filter(|_| changes.is_none()), changes }
+        Report {
+            now: self.now,
+            problem: self.problem.clone().filter(|_| changes.is_none()),
+            changes,
+            are_links_quiet: false,
+        }
     }
 }

@@ -13,6 +13,7 @@ pub mod git_locks;
 pub mod increment;
 pub mod inotify;
 pub mod ledger;
+pub mod links;
 pub mod materialize;
 pub mod mend;
 pub mod partial;

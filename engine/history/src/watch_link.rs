@@ -1,5 +1,8 @@
 //! How other processes reach a sandbox's watcher: its locks, its socket, and whether it is wanted.
 
+use belay_directory::increment::Base;
+use belay_store::Hash;
+use std::collections::HashSet;
 use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
@@ -47,6 +50,9 @@ pub struct Question {
     pub index: usize,
     pub root: Identity,
     pub since: Option<Clock>,
+    /// The last scan's list of hard links, and the inodes that are mapped for writing now.
+    pub links: Option<Hash>,
+    pub mapped: Vec<u64>,
 }
 
 /// A scan's connection to the watcher.
@@ -58,10 +64,25 @@ impl Line {
         socket.set_read_timeout(Some(PATIENCE)).ok().map(|()| Self(socket))
     }
 
-    /// Asks what was written since the clock `since`. The answer has every write that was complete before this call.
-    pub fn ask(mut self, index: usize, root: &OwnedFd, since: Option<Clock>) -> Option<Report> {
+    /// Asks what was written since the scan `base`. The answer has every write that was complete before this call.
+    pub fn ask(
+        mut self,
+        index: usize,
+        root: &OwnedFd,
+        base: Option<Base>,
+        mapped: &HashSet<u64>,
+    ) -> Option<Report> {
+        let (since, links) = (base.map(|own| own.clock), base.and_then(|own| Some(own.linked?.names)));
         let (root, mut answer) = (rustix::fs::fstat(root).ok()?, Vec::new());
-        self.0.write_all(&encode(&Question { index, root: (root.st_dev, root.st_ino), since })).ok()?;
+        self.0
+            .write_all(&encode(&Question {
+                index,
+                root: (root.st_dev, root.st_ino),
+                since,
+                links,
+                mapped: mapped.iter().copied().collect(),
+            }))
+            .ok()?;
         self.0.shutdown(Shutdown::Write).and_then(|()| self.0.read_to_end(&mut answer)).ok()?;
         decode(&answer).ok()
     }

@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
+use std::os::unix::fs::FileExt;
 use std::os::unix::fs::MetadataExt;
 
 use belay_base::error::{Error, Result};
@@ -21,6 +22,10 @@ const AVERAGE_PIECE: usize = 64 << 10;
 const MAX_PIECE: usize = 256 << 10;
 /// How many pieces are hashed and compressed in parallel.
 const BATCH: usize = 32;
+/// A smaller file is saved anew, whatever it had before.
+const MIN_REUSED: u64 = 8 << 20;
+/// How many pieces of a file that is only appended to are compared.
+const SAMPLES: usize = 16;
 const PAGE_BATCH: usize = 512;
 /// The most entries in one list of a tree of pages. Changing a page stores one new list at each level.
 const LIST_LENGTH: usize = 16;
@@ -71,10 +76,60 @@ impl Content {
             file.take(size).read_to_end(&mut bytes)?;
             return Ok((Self::Whole(sink.put(&bytes)?), bytes.len() as u64));
         }
-        let mut pieces = Vec::new();
-        let mut position = 0;
+        Self::save_after(Vec::new(), (file, size), has_holes, sink, reporter)
+    }
+
+    /// Like [`save`](Self::save), for a file whose `earlier` content may be its start. Pieces that are still the same are
+    /// only hashed, and neither cut nor compressed. If the file `is_appended` to, only some are even read.
+    pub fn save_again(
+        (file, metadata): (&File, &std::fs::Metadata),
+        (earlier, is_appended): (Self, bool),
+        store: &Store,
+        sink: &dyn Sink,
+        reporter: &dyn Reporter,
+    ) -> io::Result<(Self, u64)> {
+        let size = metadata.len();
+        let is_plain = size >= MIN_REUSED && metadata.blocks() * 512 >= size && Layout::of(file).is_none();
+        let pieces =
+            (is_plain && matches!(earlier, Self::Pieces(_))).then(|| earlier.pieces(store, 0).ok()).flatten();
+        // The last piece was cut by the file's end, and so is not cut the same now.
+        let Some(mut pieces) = pieces.and_then(|mut all| all.pop().map(|_| all)) else {
+            return Self::save(file, metadata, sink, reporter);
+        };
+        let starts = Vec::from_iter(
+            pieces.iter().scan(0, |end, piece| Some(std::mem::replace(end, *end + piece.length))),
+        );
+        let is_same = |buffer: &mut Vec<u8>, index: usize| {
+            let Piece { hash, length } = pieces[index];
+            buffer.resize(length.min(MAX_PIECE as u64) as usize, 0);
+            starts[index] + length < size
+                && !reporter.is_cancelled()
+                && file.read_exact_at(buffer, starts[index]).is_ok()
+                && Hash::of(buffer) == hash
+        };
+        // A log may have been emptied and filled again.
+        let mut samples = (0..pieces.len()).rev().step_by(pieces.len() / SAMPLES + 1);
+        let is_trusted = is_appended && samples.all(|index| is_same(&mut Vec::new(), index));
+        let is_kept = |buffer: &mut Vec<u8>, index: usize| {
+            sink.has(pieces[index].hash) && (is_trusted || is_same(buffer, index))
+        };
+        let differing =
+            (0..pieces.len()).into_par_iter().map_init(Vec::new, is_kept).position_first(|is_kept| !is_kept);
+        pieces.truncate(differing.unwrap_or(pieces.len()));
+        Self::save_after(pieces, (file, size), false, sink, reporter)
+    }
+
+    /// Saves the part of the file that follows `pieces`.
+    fn save_after(
+        mut pieces: Vec<Piece>,
+        (mut file, size): (&File, u64),
+        has_holes: bool,
+        sink: &dyn Sink,
+        reporter: &dyn Reporter,
+    ) -> io::Result<(Self, u64)> {
+        let mut position = pieces.iter().map(|piece| piece.length).sum();
         while position < size {
-            let (start, end) = if has_holes { next_data(file, position, size)? } else { (0, size) };
+            let (start, end) = if has_holes { next_data(file, position, size)? } else { (position, size) };
             if start > position {
                 pieces.push(Piece { hash: Hash::ZERO, length: start - position });
             }

@@ -28,6 +28,13 @@ const MAX_MERGED_BYTES: u64 = 1 << 30;
 /// of it, or under [`Rewrite::All`].
 const ALWAYS_REWRITE_BYTES: u64 = 64 << 20;
 
+/// The objects in use of one pack, in a new pack that is not in the catalog yet.
+struct Rewritten {
+    of: Arc<Pack>,
+    objects: usize,
+    pack: Option<NewPack>,
+}
+
 impl Store {
     /// Takes a lock that blocks garbage collection while it is held.
     pub fn lease(&self, reporter: &dyn Reporter) -> Result<Lock> {
@@ -60,34 +67,26 @@ impl Store {
         self.repack(&Vec::from_iter(small.iter().filter(|pack| is_whole(pack)).cloned()), |_| true)
     }
 
-    /// Deletes the objects that `mark` does not keep. Writers wait until this finishes.
+    /// Deletes the objects that `mark` does not keep. It is called twice, and skips what `Live` has from the first time.
+    /// The first marking and the copying go on beside writers, who wait only while what they have added is marked and the
+    /// packs are exchanged.
     ///
     /// Returns the pack files that may still hold garbage. They are damaged, so only a repair may change them.
     pub fn collect(
         &self,
         reporter: &dyn Reporter,
         rewrite: Rewrite,
-        mark: impl FnOnce(&mut Live) -> Result<()>,
+        mark: impl Fn(&mut Live) -> Result<()>,
     ) -> Result<Vec<PathBuf>> {
+        let mut live = Live::default();
+        let mut copies = self.copy_ahead(reporter, rewrite, &mut live, &mark)?;
         let _alone = Lock::take(&self.lock_path("objects"), Access::Exclusive, reporter)?;
         self.sweep()?;
         super::remove_abandoned(&self.directory);
         self.clear_scratch();
-        let mut live = Live::default();
         mark(&mut live)?;
-        let live_share = |pack: &Pack| {
-            let (mut kept, mut all) = (0, 0);
-            for (_, object) in pack.objects() {
-                let weight = u64::from(object.length) + 1;
-                all += weight;
-                kept += if live.has(&object.hash) { weight } else { 0 };
-            }
-            kept as f64 / all.max(1) as f64
-        };
         let all = self.refresh()?;
-        let mut packs: Vec<_> = all.open.iter().map(|pack| (live_share(pack), Arc::clone(pack))).collect();
-        let is_strict = |pack: &Pack| rewrite == Rewrite::All || pack.bytes <= ALWAYS_REWRITE_BYTES;
-        packs.retain(|(share, pack)| *share < if is_strict(pack) { 1.0 } else { 0.95 });
+        let mut packs = with_garbage(&all.open, &live, rewrite);
         let mut spared = [self.stray_packs()?, self.named_packs()?].concat();
         spared.retain(|id| !all.open.iter().any(|pack| pack.id == *id));
         // If an object in use is in no index, its hash in an index may be damaged. Only a repair can find the object
@@ -102,7 +101,14 @@ impl Store {
         self.repack(dead, |_| false)?;
         for (done, pack) in (0..).zip(mixed) {
             reporter.step("freeing space", done, Some(mixed.len() as u64))?;
-            self.repack(std::slice::from_ref(pack), |hash| live.has(hash))?;
+            // A writer may have taken up again what was garbage at the time of the copy.
+            match copies
+                .extract_if(.., |copy| copy.of.id == pack.id && copy.objects == count_live(pack, &live))
+                .next()
+            {
+                Some(copy) => self.replace_packs(&[pack.id], copy.pack, |_| Ok(()))?,
+                None => self.repack(std::slice::from_ref(pack), |hash| live.has(hash))?,
+            }
         }
         self.refresh()?;
         let spared = spared.into_iter().map(|id| id.path(&self.pack_directory()));
@@ -117,6 +123,37 @@ impl Store {
         Ok(spared.filter(|path| path.exists()).chain(aside).collect())
     }
 
+    /// Marks what is in use now, and copies that out of the packs that have garbage, as far as the disk has room.
+    fn copy_ahead(
+        &self,
+        reporter: &dyn Reporter,
+        rewrite: Rewrite,
+        live: &mut Live,
+        mark: impl Fn(&mut Live) -> Result<()>,
+    ) -> Result<Vec<Rewritten>> {
+        let _lease = self.lease(reporter)?;
+        mark(live)?;
+        let (directory, mut copies) = (self.pack_directory(), Vec::new());
+        let mut mixed = with_garbage(&self.refresh()?.open, live, rewrite);
+        mixed.retain(|(share, _)| *share > 0.0);
+        mixed.truncate(REPLACED_AT_ONCE);
+        for (done, (_, of)) in (0..).zip(&mixed) {
+            reporter.step("freeing space", done, Some(mixed.len() as u64))?;
+            let has_room =
+                self.free_bytes()? > of.bytes.saturating_mul(2).saturating_add(self.limits().min_free_bytes);
+            // After a failure the pack is tried again, once the garbage elsewhere is gone.
+            let copied = has_room
+                .then(|| copy_objects(&directory, std::slice::from_ref(of), |hash| live.has(hash)).ok())
+                .flatten();
+            copies.extend(copied.map(|pack| Rewritten {
+                of: Arc::clone(of),
+                objects: count_live(of, live),
+                pack,
+            }));
+        }
+        Ok(copies)
+    }
+
     /// Replaces `packs` with fewer packs, which hold only the objects that `keep` accepts.
     fn repack(&self, packs: &[Arc<Pack>], keep: impl Fn(&Hash) -> bool) -> Result<()> {
         let directory = self.pack_directory();
@@ -125,6 +162,28 @@ impl Store {
             self.replace_packs(&Vec::from_iter(packs.iter().map(|pack| pack.id)), merged, |_| Ok(()))
         })
     }
+}
+
+/// The packs that are worth rewriting, each with the share of it that is in use.
+fn with_garbage(all: &[Arc<Pack>], live: &Live, rewrite: Rewrite) -> Vec<(f64, Arc<Pack>)> {
+    let live_share = |pack: &Pack| {
+        let (mut kept, mut all) = (0, 0);
+        for (_, object) in pack.objects() {
+            let weight = u64::from(object.length) + 1;
+            all += weight;
+            kept += if live.has(&object.hash) { weight } else { 0 };
+        }
+        kept as f64 / all.max(1) as f64
+    };
+
+    let mut packs: Vec<_> = all.iter().map(|pack| (live_share(pack), Arc::clone(pack))).collect();
+    let is_strict = |pack: &Pack| rewrite == Rewrite::All || pack.bytes <= ALWAYS_REWRITE_BYTES;
+    packs.retain(|(share, pack)| *share < if is_strict(pack) { 1.0 } else { 0.95 });
+    packs
+}
+
+fn count_live(pack: &Pack, live: &Live) -> usize {
+    pack.objects().filter(|(_, object)| live.has(&object.hash)).count()
 }
 
 fn is_whole(pack: &Pack) -> bool {
@@ -176,4 +235,26 @@ fn copy_objects(
     }
     merged.as_mut().map(NewPack::seal).transpose()?;
     Ok(merged)
+}
+
+#[test]
+fn a_writer_goes_on_during_a_collection_and_keeps_the_garbage_that_it_takes_up() {
+    use crate::{Sink, Writer};
+    let (_directory, store) = crate::testing::scratch_store();
+    let put = |all: &[&[u8]]| {
+        let writer = Writer::new(&store, &Silent).unwrap();
+        let hashes = Vec::from_iter(all.iter().map(|bytes| writer.put(bytes).unwrap()));
+        writer.commit(|_, _| Ok(hashes)).unwrap()
+    };
+    let old = put(&[b"kept", b"taken up again", b"garbage"]);
+    let used = std::cell::RefCell::new(vec![old[0]]);
+    let mark = |live: &mut Live| {
+        let known = used.borrow().clone();
+        known.iter().for_each(|hash| live.keep(*hash));
+        used.borrow_mut()
+            .extend((known.len() == 1).then(|| put(&[b"taken up again", b"new"])).into_iter().flatten());
+        Ok(())
+    };
+    store.collect(&Silent, Rewrite::All, mark).unwrap();
+    assert!(used.borrow().iter().all(|hash| store.get(*hash).is_ok()) && store.get(old[2]).is_err());
 }

@@ -26,6 +26,11 @@ pub trait Sink: Sync {
     fn put_node(&self, bytes: &[u8]) -> Result<Hash>;
     /// Stores a page of a database. Most pages do not change between checkpoints.
     fn put_page(&self, bytes: &[u8]) -> Result<Hash>;
+
+    /// Whether this object is stored, so that it need not be put again.
+    fn has(&self, _: Hash) -> bool {
+        false
+    }
 }
 
 pub struct Writer<'a> {
@@ -180,7 +185,11 @@ impl Sink for Writer<'_> {
 
     /// Reuses a stored copy without reading it back, because every checkpoint of a folder puts all its listings again.
     fn put_node(&self, bytes: &[u8]) -> Result<Hash> {
-        self.add(bytes, |hash| self.known.open.iter().any(|pack| pack.find(&hash).is_some()))
+        self.add(bytes, |hash| self.has(hash))
+    }
+
+    fn has(&self, hash: Hash) -> bool {
+        self.known.open.iter().any(|pack| pack.find(&hash).is_some())
     }
 
     /// Reuses a stored copy without reading it back, because reading every page would take longer than the checkpoint.

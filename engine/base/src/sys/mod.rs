@@ -3,6 +3,7 @@
 pub mod hardware;
 pub mod heap;
 pub mod hold;
+mod idle;
 pub mod mounts;
 pub mod processes;
 pub mod writers;

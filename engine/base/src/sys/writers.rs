@@ -1,5 +1,6 @@
 //! Which host processes are writing to which files, from `/proc`. Other users' processes are not visible.
 
+use super::idle::{Idle, processor_time};
 use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -12,6 +13,9 @@ use rustix::fs::OFlags;
 use crate::path::{TreePath, host_path, path_bytes};
 use crate::sys::processes;
 
+/// Reading this many processes again takes no longer than noting that they were read.
+const MAX_UNREMEMBERED: usize = 12;
+
 pub struct OpenForWriting {
     pub path: TreePath,
     pub pid: u32,
@@ -23,11 +27,39 @@ pub struct OpenForWriting {
 /// update the file's times.
 ///
 /// Device numbers are ignored, because btrfs and overlayfs report different ones in `/proc` and in `stat`.
-pub fn mapped_inodes() -> HashSet<u64> {
-    processes::all()
-        .into_par_iter()
-        .flat_map_iter(|pid| writable_mappings(pid).into_iter().map(|(inode, _)| inode))
-        .collect()
+pub fn mapped_inodes(idle: Option<&Path>) -> HashSet<u64> {
+    let of_process = |pid| (Vec::new(), writable_mappings(pid).into_iter().map(|(inode, _)| inode).collect());
+    each_process(processes::all(), idle, of_process).1
+}
+
+/// Gathers the open files and the mapped inodes that `read` finds of each process. The file `idle` keeps the inodes of
+/// those that had no open file, and they are read again only once they have run.
+fn each_process(
+    pids: Vec<u32>,
+    idle: Option<&Path>,
+    read: impl Fn(u32) -> (Vec<OpenForWriting>, Vec<u64>) + Sync,
+) -> (Vec<OpenForWriting>, HashSet<u64>) {
+    let (mut before, mut now, mut active) =
+        (idle.map(Idle::read).unwrap_or_default(), Idle::default(), Vec::new());
+    for pid in pids {
+        let time = idle.and_then(|_| processor_time(pid));
+        match before.0.remove(&pid).filter(|(then, _)| Some(*then) == time) {
+            Some(known) => drop(now.0.insert(pid, known)),
+            None => active.push((pid, time)),
+        }
+    }
+    let (mut open, mut mapped) =
+        (Vec::new(), HashSet::from_iter(now.0.values().flat_map(|(_, inodes)| inodes.clone())));
+    let is_due = active.len() > MAX_UNREMEMBERED;
+    for (pid, time, (files, inodes)) in
+        active.into_par_iter().map(|(pid, time)| (pid, time, read(pid))).collect::<Vec<_>>()
+    {
+        mapped.extend(&inodes);
+        now.0.extend(time.filter(|_| files.is_empty()).map(|time| (pid, (time, inodes))));
+        open.extend(files);
+    }
+    idle.filter(|_| is_due).into_iter().for_each(|file| now.write(file));
+    (open, mapped)
 }
 
 #[derive(Default)]
@@ -41,13 +73,19 @@ pub struct Writers {
 
 /// Finds the files under `root` that processes have open or mapped for writing.
 pub fn survey(root: &Path) -> Writers {
+    survey_remembering(root, None)
+}
+
+/// The file `idle` keeps what need not be read again. A file that another program has since moved into `root` is then
+/// only among the mapped inodes.
+pub fn survey_remembering(root: &Path, idle: Option<&Path>) -> Writers {
     // A program in a container's fork, or in a check's copy, has other files at the same paths.
     let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
     let is_ours = |pid: u32| {
         identity(&Path::new(&format!("/proc/{pid}/root")).join(root.strip_prefix("/").unwrap_or(root)))
             .is_none_or(|own| Some(own) == identity(root))
     };
-    let mut writers = survey_among(processes::all(), root, root);
+    let mut writers = survey_of(processes::all(), root, root, idle);
     [&mut writers.open, &mut writers.deleted]
         .into_iter()
         .for_each(|files| files.retain(|file| is_ours(file.pid)));
@@ -56,6 +94,10 @@ pub fn survey(root: &Path) -> Writers {
 
 /// Like [`survey`], for the processes `pids`, which see the host's directory `on_host` at `root`.
 pub fn survey_among(pids: Vec<u32>, root: &Path, on_host: &Path) -> Writers {
+    survey_of(pids, root, on_host, None)
+}
+
+fn survey_of(pids: Vec<u32>, root: &Path, on_host: &Path, idle: Option<&Path>) -> Writers {
     let of_process = |pid: u32| {
         let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
         let written = descriptors.filter_map(|fd| {
@@ -76,10 +118,9 @@ pub fn survey_among(pids: Vec<u32>, root: &Path, on_host: &Path) -> Writers {
         });
         (found.collect::<Vec<_>>(), inodes)
     };
-    let (open, mapped): (Vec<_>, Vec<_>) = pids.into_par_iter().map(of_process).unzip();
-    let mut writers =
-        Writers { open: Vec::new(), deleted: Vec::new(), mapped: mapped.into_iter().flatten().collect() };
-    for file in open.into_iter().flatten() {
+    let (open, mapped) = each_process(pids, idle, of_process);
+    let mut writers = Writers { open: Vec::new(), deleted: Vec::new(), mapped };
+    for file in open {
         let is_there = || on_host.join(file.path.relative()).symlink_metadata().is_ok();
         match file.path.name().strip_suffix(b" (deleted)").filter(|_| !is_there()) {
             Some(name) => {

@@ -56,6 +56,8 @@ pub struct Scanner<'a> {
     /// The device and inode of the store's directory.
     store_identity: (u64, u64),
     mapped: HashSet<u64>,
+    /// The files that have only been appended to since the last scan, if it found them open.
+    appended: HashSet<TreePath>,
     started: Timestamp,
     /// A file with this change time, or a later one, may have been written during the scan.
     began: FileTime,
@@ -73,6 +75,8 @@ pub enum Known<'a> {
     Cached(Option<&'a Found>),
     /// A saved directory that is unchanged except for the dirty paths.
     Patch(&'a Entry, &'a Dirty),
+    /// A file that had this content in the last snapshot.
+    Saved(Content),
 }
 
 /// A name in a directory being scanned.
@@ -87,10 +91,11 @@ impl<'a> Member<'a> {
         let look = |(name, dirty): (&'a BString, &'a Dirty)| {
             let entry = saved.binary_search_by(|entry| entry.name.cmp(name)).ok().map(|at| &saved[at]);
             let directory = entry.filter(|entry| entry.is_dir() && !dirty.is_deep);
-            Self::Look(
-                name.as_bstr(),
-                directory.map_or(Known::Cached(dirty.seen.as_ref()), |entry| Known::Patch(entry, dirty)),
-            )
+            let file = match entry.map(|entry| &entry.body) {
+                Some(&Body::File { content, .. }) if dirty.seen.is_none() => Known::Saved(content),
+                _ => Known::Cached(dirty.seen.as_ref()),
+            };
+            Self::Look(name.as_bstr(), directory.map_or(file, |entry| Known::Patch(entry, dirty)))
         };
         let kept = saved.iter().filter(|entry| !dirty.children.contains_key(&entry.name)).map(Self::Keep);
         let mut members: Vec<Self> = kept.chain(dirty.children.iter().map(look)).collect();
@@ -155,6 +160,7 @@ impl<'a> Scanner<'a> {
             started: Timestamp::now(),
             began: FileTime::now(),
             mapped: HashSet::new(),
+            appended: HashSet::new(),
             seen: AtomicU64::new(0),
             read: AtomicU64::new(0),
             max_paths: u64::MAX,
@@ -167,6 +173,10 @@ impl<'a> Scanner<'a> {
     /// whatever their stamps say.
     pub fn with_rules(self, filters: Filters, mapped: HashSet<u64>, began: FileTime) -> Self {
         Self { filters: Some(filters), mapped, began, ..self }
+    }
+
+    pub fn with_appended(self, appended: HashSet<TreePath>) -> Self {
+        Self { appended, ..self }
     }
 
     /// Makes the scan fail if it finds more than `max_paths` paths. Discarded paths do not count.
@@ -416,7 +426,12 @@ impl<'a> Scanner<'a> {
                         FoundFile { has_other_names: stat.st_nlink > 1, device: stat.st_dev, ..file.clone() };
                     Ok(Found { meta: handles::meta(&stat, meta.xattrs.clone()), ..plain(What::File(file)) })
                 }
-                _ => self.read_file(parent, name, path),
+                Known::Cached(Some(Found { what: What::File(file), .. })) => {
+                    let is_appended = file.stamp.inode == stat.st_ino && self.appended.contains(path);
+                    self.read_file(parent, name, path, Some((file.content, is_appended)))
+                }
+                Known::Saved(content) => self.read_file(parent, name, path, Some((content, false))),
+                _ => self.read_file(parent, name, path, None),
             },
             FileType::Symlink => Ok(plain(What::Symlink(
                 readlinkat(parent.handle, name.as_bytes(), Vec::new())?.into_bytes().into(),
@@ -468,7 +483,14 @@ impl<'a> Scanner<'a> {
         Some(reason)
     }
 
-    fn read_file(&self, parent: Place, name: &BStr, path: &TreePath) -> io::Result<Found> {
+    /// `earlier` is the content that the file had, and whether it has only been appended to since.
+    fn read_file(
+        &self,
+        parent: Place,
+        name: &BStr,
+        path: &TreePath,
+        earlier: Option<(Content, bool)>,
+    ) -> io::Result<Found> {
         self.read.fetch_add(1, Ordering::Relaxed);
         self.show_progress()?;
         let file = handles::open_file(parent.handle, name)?;
@@ -485,7 +507,18 @@ impl<'a> Scanner<'a> {
             if handles::kind(&stat) != FileType::RegularFile {
                 return Err(Errno::INVAL.into());
             }
-            let (saved, later) = (self.save_content(&file)?, fstat(&file)?);
+            let saved = match earlier {
+                Some(earlier) => Content::save_again(
+                    (&file, &file.metadata()?),
+                    earlier,
+                    self.store,
+                    self.sink,
+                    self.reporter,
+                )?,
+                None => self.save_content(&file)?,
+            };
+            let later = fstat(&file)?;
+
             let held_still = Stamp::of(&stat) == Stamp::of(&later);
             attempts_left -= 1;
             if !held_still && attempts_left > 0 {

@@ -24,6 +24,10 @@ use crate::tracked::{Enclosure, Tracked};
 struct Remembering<'a>(&'a dyn Sink, &'a Unsaved);
 
 impl Sink for Remembering<'_> {
+    fn has(&self, hash: Hash) -> bool {
+        self.0.has(hash)
+    }
+
     fn put(&self, bytes: &[u8]) -> Result<Hash> {
         self.0.put(bytes)
     }

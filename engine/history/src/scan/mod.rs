@@ -148,17 +148,21 @@ impl Tracked {
         let walk = || {
             let cache =
                 past.filter(|_| walked.is_none()).and_then(|sandbox| Cache::read(sandbox, self.index));
-            scanner(if self.is_layer() { self.writers().mapped } else { writers::mapped_inodes() })?
-                .run(root, Known::Cached(walked.or(cache.as_ref().map(|cache| &cache.root))))
+            let idle = past.map(|sandbox| sandbox.directory().join("idle"));
+            scanner(if self.is_layer() {
+                self.writers().mapped
+            } else {
+                writers::mapped_inodes(idle.as_deref())
+            })?
+            .run(root, Known::Cached(walked.or(cache.as_ref().map(|cache| &cache.root))))
         };
-        let Some(hints) = past
+        let Some(mut hints) = past
             .filter(|_| discard.is_empty() && self.raises_events())
             .and_then(|sandbox| Hints::ask(sandbox, self, root))
         else {
             return walk();
         };
-        let patch =
-            |named: &[TreePath]| hints.patch(&engine.store, scanner(hints.mapped.clone())?, root, named);
+        let mut patch = |named: &[TreePath]| hints.patch(&engine.store, scanner, root, named);
         let patched = match terms.recheck {
             Recheck::Nothing => patch(&[])?,
             Recheck::Files(paths) => patch(&self.own(paths))?,

@@ -1,5 +1,6 @@
 //! Keeps a sandbox's inotify watches and ledgers up to date, and answers the scans that ask what has changed.
 
+use belay_directory::links::Links;
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{Read, Seek, Write};
@@ -36,6 +37,7 @@ pub(super) struct Directory {
     /// The inotify watches. `None` while the root is missing or cannot be watched.
     tree: Option<Tree>,
     ledger: Ledger,
+    links: Links,
     /// Why the directory cannot be watched.
     pub inability: Option<String>,
     built: Instant,
@@ -64,6 +66,7 @@ impl Directory {
             Err(_) => (None, None),
         };
         self.built = Instant::now();
+        self.links = Links::default();
         self.ledger.lose_track(problem);
     }
 
@@ -99,6 +102,8 @@ impl Directory {
         self.saved = base.map(|base| base.clock);
         self.saved.into_iter().for_each(|saved| self.ledger.forget_until(saved));
         self.with_tree(|tree, ledger| tree.drain(ledger).and_then(|()| tree.retry(ledger)));
+        let links = base.and_then(|base| Some(base.linked?.names)).filter(|_| self.tree.is_some());
+        self.links.follow(&sandbox.engine.store, &self.root, links, &mut self.ledger);
         Ok(())
     }
 
@@ -125,7 +130,12 @@ impl Directory {
             self.ledger.lose_track(None);
             return report;
         }
-        self.ledger.since(question.since)
+        let report = self.ledger.since(question.since);
+        let known = question.links.zip(question.since).zip(report.changes.as_ref());
+        let are_links_quiet = known.is_some_and(|((names, since), changes)| {
+            self.links.are_quiet(names, since, changes, &question.mapped)
+        });
+        Report { are_links_quiet, ..report }
     }
 }
 
@@ -144,6 +154,7 @@ impl Service {
             root: folder.spec.root.path().to_owned(),
             tree: None,
             ledger: Ledger::default(),
+            links: Links::default(),
             inability: None,
             built: Instant::now(),
             followed: Default::default(),
