@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::process::Stdio;
 
-use belay_tests::{World, eventually, is_alive};
+use belay_tests::{Outcome, World, eventually, is_alive};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::inventory::{Times, inventory};
@@ -306,4 +306,171 @@ fn random_operations_give_the_same_results_in_a_mount_as_on_the_disk_while_check
     assert!(plain.lines().count() > 2700 && plain.contains("map None") && plain.contains("exchange None"));
     let difference = plain.lines().zip(shared.lines()).enumerate().find(|(_, (a, b))| a != b);
     assert_eq!((difference, plain.len()), (None, shared.len()));
+}
+
+/// Prints the inotify events of a directory, until it has seen the name `end`.
+const WATCHER: &str = r#"import ctypes, os, signal, struct, sys
+signal.alarm(100)
+libc, names = ctypes.CDLL(None), {2: "modify", 4: "attrib", 8: "close", 0x100: "create", 0x200: "delete"}
+events = libc.inotify_init()
+libc.inotify_add_watch(events, sys.argv[1].encode(), sum(names))
+print("ready", flush=True)
+while data := os.read(events, 65536):
+    while data:
+        _, mask, _, length = struct.unpack("iIII", data[:16])
+        name, data = data[16:16 + length].rstrip(b"\0").decode(), data[16 + length:]
+        if name == "end":
+            sys.exit()
+        print(names[mask & 0xfff], name, flush=True)"#;
+
+#[test]
+fn the_hosts_edits_raise_inotify_events_and_the_guests_own_are_not_repeated() {
+    let world = World::with_image().unprivileged();
+    world.sh("mkdir -p src ../tmp/data; cd src; touch written saved gone mode; mkdir old");
+    world.run("sandbox create web --mount .:/work --mount ../tmp/data:/data:ro");
+    world.inside("web", "ls -l /work/src");
+    let events_of = |directory: &str, on_host: &str, edit: &dyn Fn()| {
+        let mut watcher =
+            world.belay(["exec", "web", "--no-checkpoint", "--", "python3", "-c", WATCHER, directory]);
+        let watcher = belay_tests::started(&mut watcher);
+        edit();
+        world.sh(&format!("sleep 1; touch {on_host}/end"));
+        let printed = String::from_utf8(watcher.wait_with_output().unwrap().stdout).unwrap();
+        world.sh(&format!("rm {on_host}/end"));
+        let mut lines = Vec::from_iter(printed.lines().map(str::to_owned));
+        lines.sort_by_key(|line| line.split(' ').nth(1).map(str::to_owned));
+        lines.dedup();
+        lines.join(", ")
+    };
+    let edits = "cd src; echo 1 >> written; echo 2 > ../staged; mv ../staged saved; rm gone; chmod 600 mode; mkdir new; rmdir old; ln -s x link";
+    assert_eq!(
+        events_of("/work/src", "src", &|| drop(world.sh(edits))),
+        "delete gone, create link, attrib mode, create new, delete old, delete saved, create saved, modify saved, close saved, \
+         modify written, close written"
+    );
+    let state = "cd src; ls; cat written saved; readlink link";
+    assert_eq!(
+        world.inside("web", &format!("cd /work; {state}")),
+        "link\nmode\nnew\nsaved\nwritten\n1\n2\nx"
+    );
+    assert_eq!(world.sh(state), "link\nmode\nnew\nsaved\nwritten\n1\n2\nx\n");
+    assert_eq!(
+        events_of("/work/src", "src", &|| drop(world.inside("web", "mkdir /work/src/own"))),
+        "create own"
+    );
+    assert_eq!(
+        events_of("/data", "../tmp/data", &|| drop(world.sh("mkdir ../tmp/data/made"))),
+        "create made"
+    );
+    world.inside("web", "! touch /data/x 2>/dev/null && ! test -w /data");
+}
+
+#[test]
+fn other_users_own_what_they_make_and_git_knows_the_user() {
+    let world = World::with_tools();
+    world.sh("git config --global user.name 'A \"B\" C'; git config --global user.email one@example.com; git init -q");
+    world.run("sandbox create web --mount .:/work");
+    let as_postgres = |line: &str| world.inside("web", &format!("cd /work; su postgres -c '{line}'"));
+    as_postgres("/usr/lib/postgresql/*/bin/initdb -N db; git commit -qm first --allow-empty");
+    assert_eq!(world.sh("git log --format='%an %ae'"), "A \"B\" C one@example.com\n");
+    world.inside("web", "mkdir /work/given; chown 7:8 /work/given");
+    let owners = || world.inside("web", "cd /work; stat -c %U db db/PG_VERSION .git; stat -c %u:%g given");
+    assert_eq!(owners(), "postgres\npostgres\nroot\n7:8");
+    let saved = world.json("checkpoint web")["id"].clone();
+    world.inside("web", "chown -R 0:0 /work/given; rm /work/db/PG_VERSION");
+    world.run(&format!("rewind web --to {saved} -y --boot"));
+    assert_eq!(owners(), "postgres\npostgres\nroot\n7:8");
+}
+
+#[test]
+fn guest_and_host_see_the_same_files_through_random_edits_checkpoints_and_rewinds() {
+    let world = mounted("mkdir ../tmp/plain");
+    let script = include_str!("scripts/both_sides.py");
+    let python = |words: &str| format!("python3 -c \"$0\" {words}");
+    let on_host =
+        |words: &str| Outcome::of(world.command("sh").args(["-ec", &python(words), script])).succeeded(words);
+    let in_guest = |words: &str| {
+        let mut exec =
+            world.belay(["exec", "web", "--no-checkpoint", "--", "sh", "-ec", &python(words), script]);
+        Outcome::of(&mut exec).succeeded(words)
+    };
+    let mut saved = Vec::new();
+    for seed in 1..=crate::rounds(16) {
+        // Both print what each operation returned, and then all that can be seen of the directory.
+        let expected = on_host(&format!("../tmp/plain {seed} 25"));
+        let seen = if seed % 3 == 0 {
+            on_host(&format!(". {seed} 25"))
+        } else {
+            in_guest(&format!("/work {seed} 25"))
+        };
+        assert_eq!(seen, expected, "seed {seed}");
+        match seed * 7 % 5 {
+            0 | 1 => {
+                saved.push(world.json("checkpoint web")["id"].clone());
+                world.sh(&format!("cp -a ../tmp/plain ../tmp/saved-{}", saved[saved.len() - 1]));
+            }
+            2 if !saved.is_empty() => {
+                let number = &saved[seed % saved.len()];
+                world.run(&format!("rewind web --to {number} -y"));
+                world.sh(&format!("rm -rf ../tmp/plain; cp -a ../tmp/saved-{number} ../tmp/plain"));
+            }
+            _ => {}
+        }
+        let expected = on_host("../tmp/plain 0 0");
+        assert_eq!([in_guest("/work 0 0"), on_host(". 0 0")], [expected.clone(), expected], "seed {seed}");
+    }
+}
+
+#[test]
+fn a_synced_write_outlasts_a_killed_supervisor_and_a_full_disk_is_an_error_of_the_write() {
+    let world = World::with_image().isolated();
+    world.sh("mkdir ../small; mount -t tmpfs -o size=2M none ../small");
+    world.run("sandbox create web --mount ../small:/work");
+    let fill = "cd /work; for n in $(seq 99); do dd if=/dev/urandom of=/root/$n bs=100k count=1 status=none
+        dd if=/root/$n of=$n conv=fsync bs=100k status=none 2>/root/why || break; sha1sum < /root/$n; done";
+    let synced = world.inside("web", fill);
+    assert_has(&world.inside("web", "cat /root/why"), "No space left on device");
+    let (supervisor, _) = host_processes(&world);
+    kill_process(Pid::from_raw(supervisor as i32).unwrap(), Signal::KILL).unwrap();
+    eventually(|| "the supervisor's end".to_owned(), || (!is_alive(supervisor)).then_some(()));
+    let sums = format!("for n in $(seq {}); do sha1sum < $n; done", synced.lines().count());
+    assert!(synced.lines().count() > 15);
+    assert_eq!(
+        [
+            world.sh(&format!("cd ../small; {sums}")).trim(),
+            &world.inside("web", &format!("cd /work; {sums}"))
+        ],
+        [&synced; 2]
+    );
+}
+
+#[test]
+fn commands_start_where_the_user_is_or_has_chosen_and_ports_come_and_go() {
+    let world = World::with_image().isolated();
+    world.sh("mkdir sub");
+    world.run("sandbox create web --mount .:/work");
+    let place = "$BELAY exec web -- sh -c 'echo $PWD $A'";
+    assert_eq!(world.sh(&format!("cd sub; {place}; cd /; {place}")), "/work/sub\n/root\n");
+    assert_eq!(world.sh("echo 'echo $PWD $A' | $BELAY shell web --workdir /etc --env A=1"), "/etc 1\n");
+    world.run("sandbox set web --env A=2 --workdir /usr");
+    assert_eq!(world.sh(&format!("{place}; {}", place.replace(" --", " --env A=3 --"))), "/usr 2\n/usr 3\n");
+    world.run("sandbox set web --unset A --workdir ''");
+    assert_eq!(world.sh(place), "/work\n");
+
+    let late = world.try_run("exec web --json --timeout 1 -- sh -c 'trap \"\" TERM; sleep 600'");
+    assert_eq!(
+        (late.code, serde_json::from_str::<serde_json::Value>(&late.stdout).unwrap()["timed_out"].as_bool()),
+        (124, Some(true))
+    );
+    assert_eq!(world.try_run("exec web --timeout 5m -- true").code, 0);
+
+    world.run("exec web --detach -- python3 -m http.server 80");
+    let get = |port: u16| world.sh(&format!("curl -s --max-time 20 localhost:{port} | grep -c sub/ || true"));
+    world.run("sandbox publish web 8080:80");
+    eventually(|| get(8080), || (get(8080) == "1\n").then_some(()));
+    assert_has(&world.try_run("fork web copy --publish 8080:80").stderr, "in use");
+    world.run("sandbox unpublish web 8080");
+    assert_eq!(get(8080), "0\n");
+    world.run("fork web copy --publish 8080:80");
+    assert_eq!(get(8080), "1\n");
 }

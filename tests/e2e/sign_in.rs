@@ -183,7 +183,12 @@ fn claude_code_renews_its_login_during_a_run_and_the_hosts_login_stays_valid() {
     world.inside("app", &renew("/v1/oauth/token", "-d delay=4 --max-time 2"));
     let stored = || world.sh("jq -j .claudeAiOauth.refreshToken ~/.claude/.credentials.json");
     eventually(stored, || (stored() == tokens(&world)["refresh_token"]).then_some(()));
-    assert_eq!(world.read("tmp/served.log").matches("renewed").count(), 3);
+    world.inside("app", &renew("/v1/oauth/token", "-d delay=4 --max-time 1"));
+    world.run("sandbox stop app");
+    assert_eq!(
+        (stored().into(), world.read("tmp/served.log").matches("renewed").count()),
+        (tokens(&world)["refresh_token"].clone(), 4)
+    );
 
     put(&world, "bin/claude", "#!/bin/sh\ncat ~/.claude/.credentials.json");
     let has_real = |flags: &str| {
@@ -252,6 +257,35 @@ fn a_real_key_goes_in_only_when_the_user_agrees_and_then_an_export_has_no_memory
     assert_eq!([has_memory(""), has_memory("--keep-memory")], ["false", "true"]);
     assert!(!world.run(&run("", "")).contains(REAL));
     assert_has(&world.run(&run("--real-credentials", "")), KEY);
+}
+
+#[test]
+fn no_key_shows_or_strays_however_the_hosts_files_change() {
+    let mut world = World::for_containers(&names());
+    let _server = serve(&mut world, &[]);
+    let settings = |url: &str, key: &str| {
+        json!({"env": {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_AUTH_TOKEN": key}}).to_string()
+    };
+    put(&world, "dotfiles/settings.json", &settings(OWN_URL, "the-key-for-a-0123456789"));
+    put(&world, ".codex/config.toml", &format!("api_key = '{KEY}'\nbroken"));
+    put(&world, ".claude/backups/.claude.json.backup.1", KEY);
+    put(&world, "bin/claude", "#!/bin/bash\neval \"${@: -1}\"");
+    world.sh("chmod +x ~/bin/claude; mkdir ~/.qwen; ln -s ~/dotfiles/settings.json ~/.claude/settings.json");
+    let script = r#"key=$(jq -r .env.ANTHROPIC_AUTH_TOKEN ~/.claude/settings.json); echo >> ~/dotfiles/settings.json; echo ready
+        until test -e go; do sleep 0.1; done; grep -Rs Re4l ~/.claude ~/.codex ~/.qwen ~/dotfiles
+        curl -s https://a.test/messages -d '{"model": "m", "messages": []}' -H "X-Api-Key: $key""#;
+    let mut agent = world.belay(["agent", "run", "--container", "--name", "app", "--"]);
+    let agent =
+        started(agent.arg(world.path("home/bin/claude")).arg(script).stderr(std::process::Stdio::null()));
+    // The user switches to another provider, whose key the first must not get.
+    put(&world, "dotfiles/settings.json", &settings("https://api.anthropic.com", KEY));
+    put(&world, ".qwen/.env", &format!("OPENAI_API_KEY={KEY}"));
+    world.sh("touch go");
+    let printed = String::from_utf8(agent.wait_with_output().unwrap().stdout).unwrap();
+    assert!(printed.contains("authentication_error") && !printed.contains(REAL), "{printed}");
+    world.try_run("apply app -y");
+    assert_has(&world.sh("cat ~/dotfiles/settings.json"), KEY);
+    assert_nowhere_stored(&world, "the-key-for-a", "kept");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use belay_base::error::{ErrorKind, Result};
 use belay_base::names::{CheckpointId, SandboxName};
 use belay_catalog::retention::Retention;
+use belay_history::access::Startup;
 use belay_history::sandbox::{Capabilities, Sandbox, SandboxKind, SandboxState};
 use belay_history::watch_link::{Watched, watch_state};
 use belay_net::policy::Rule;
@@ -39,6 +40,9 @@ pub struct SandboxInfo {
     /// What a machine or a container may and may not reach.
     pub network: Vec<Rule>,
     pub published: Vec<Publish>,
+    /// What `belay sandbox set` has chosen, with credentials masked.
+    #[serde(flatten)]
+    pub startup: Startup,
     /// The names of its secrets.
     pub secrets: Vec<String>,
     pub watched: Watched,
@@ -88,6 +92,13 @@ pub fn info(sandbox: &Sandbox) -> Result<SandboxInfo> {
             .map(|access| access.policy_in_force().rules().to_vec())
             .unwrap_or_default(),
         published: current.backend.access().map(|access| access.published.clone()).unwrap_or_default(),
+        startup: current.backend.access().map(|access| masked(&access.startup)).unwrap_or_default(),
         secrets: current.backend.access().map(|access| access.secrets.names()).unwrap_or_default(),
     })
+}
+
+fn masked(startup: &Startup) -> Startup {
+    let env =
+        startup.env.iter().map(|(name, value)| (name.clone(), belay_base::masking::mask_named(name, value)));
+    Startup { env: env.collect(), ..startup.clone() }
 }

@@ -119,6 +119,7 @@ impl Spec {
     pub fn drop_secrets(&mut self) {
         if let Some(access) = self.access_mut() {
             access.secrets = Secrets::default();
+            access.startup.env.retain(|name, value| belay_base::masking::mask_named(name, value) == *value);
         }
     }
 

@@ -13,6 +13,7 @@ pub mod network_rules;
 pub mod output;
 pub mod program;
 pub mod secrets;
+pub mod settings;
 pub mod stream;
 pub mod supervised;
 pub mod tar_stream;

@@ -1,5 +1,6 @@
 //! A program that runs in a sandbox, and the [`Runner`] through which each kind of sandbox starts one.
 
+use belay_history::access::Access;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
@@ -43,6 +44,17 @@ pub struct Exec {
 }
 
 impl Exec {
+    /// Adds what `belay sandbox set` has chosen, below what this command has of its own.
+    #[must_use]
+    pub fn with_startup_of(mut self, sandbox: &Sandbox) -> Self {
+        let Ok(Access { startup, .. }) = sandbox.access() else { return self };
+        let lacking =
+            startup.env.iter().filter(|(name, _)| self.env.iter().all(|(own, _)| own != name.as_str()));
+        self.env.splice(0..0, Vec::from_iter(lacking.map(|(name, value)| (name.into(), value.into()))));
+        self.workdir = self.workdir.or_else(|| startup.workdir.clone());
+        self
+    }
+
     pub fn new(argv: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
         Self {
             argv: argv.into_iter().map(Into::into).collect(),

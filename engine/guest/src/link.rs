@@ -1,58 +1,113 @@
 //! Sends messages to the host, and holds them back while the machine is frozen.
 
 use std::fs::File;
-use std::io::{self, Write};
-use std::sync::mpsc::{Sender, channel};
+use std::io::Write;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use belay_wire::{ToHost, frame};
 
-use crate::report;
+use crate::{lock, report};
 
-enum Item {
-    Frame(Vec<u8>),
-    /// A frame after which nothing is written until `Release`, so that no transfer is under way during a pause.
-    LastFrame(Vec<u8>),
-    Release,
+/// How long a message that nothing waits for may wait for company. Each write to the port costs an interrupt.
+const LINGER: Duration = Duration::from_millis(10);
+
+/// The sending side of the channel. The streams' windows limit how much is queued.
+#[derive(Clone)]
+pub(crate) struct Link(Arc<Shared>);
+
+struct Shared {
+    port: File,
+    state: Mutex<State>,
+    has_work: Condvar,
 }
 
-/// The sending side of the channel. Sending never blocks, and the streams' windows limit how much is queued.
-#[derive(Clone)]
-pub(crate) struct Link(Sender<Item>);
+#[derive(Default)]
+struct State {
+    /// The frames that wait for the port.
+    queued: Vec<u8>,
+    /// Whether one of them must not wait for [`LINGER`], and whether the writing thread is waiting for that long.
+    is_urgent: bool,
+    is_lingering: bool,
+    /// The frames that follow a `Frozen`. They wait for the release, so that no transfer is under way during a pause.
+    held: Option<Vec<u8>>,
+    is_writing: bool,
+}
 
 impl Link {
-    pub(crate) fn new(mut port: File) -> Self {
-        let (sender, items) = channel();
+    pub(crate) fn new(port: File) -> Self {
+        let shared = Arc::new(Shared { port, state: Mutex::default(), has_work: Condvar::new() });
+        let own = Arc::clone(&shared);
         std::thread::spawn(move || {
-            let mut held: Option<Vec<u8>> = None;
-            for item in items {
-                let bytes = match (item, &mut held) {
-                    (Item::Frame(frame) | Item::LastFrame(frame), Some(held)) => {
-                        held.extend(frame);
-                        continue;
-                    }
-                    (Item::Frame(frame), None) => frame,
-                    (Item::LastFrame(frame), None) => {
-                        held = Some(Vec::new());
-                        frame
-                    }
-                    (Item::Release, _) => held.take().unwrap_or_default(),
-                };
-                report("write to the channel", port.write_all(&bytes));
+            loop {
+                let has_nothing = |state: &mut State| state.queued.is_empty() || state.is_writing;
+                let mut state = own
+                    .has_work
+                    .wait_while(lock(&own.state), has_nothing)
+                    .unwrap_or_else(PoisonError::into_inner);
+                if !state.is_urgent {
+                    state.is_lingering = true;
+                    let waited = own.has_work.wait_timeout_while(state, LINGER, |state| !state.is_urgent);
+                    state = waited.unwrap_or_else(PoisonError::into_inner).0;
+                    state.is_lingering = false;
+                }
+                own.write_queued(state);
             }
         });
-        Self(sender)
+        Self(shared)
     }
 
+    /// Never blocks.
     pub(crate) fn send(&self, message: &ToHost) {
-        let item = if matches!(message, ToHost::Frozen { .. }) { Item::LastFrame } else { Item::Frame };
-        report("send a message", frame::encode(message).and_then(|frame| self.push(item(frame))));
+        self.queue(message).is_urgent = true;
+        self.0.has_work.notify_one();
+    }
+
+    /// Sends `message` before the next one, or soon. Never blocks.
+    pub(crate) fn send_soon(&self, message: &ToHost) {
+        if !self.queue(message).is_lingering {
+            self.0.has_work.notify_one();
+        }
+    }
+
+    /// Writes on this thread if the port is free, which spares a switch of threads. It may block until the host reads.
+    pub(crate) fn send_now(&self, message: &ToHost) {
+        self.0.write_queued(self.queue(message));
     }
 
     pub(crate) fn release(&self) {
-        report("release the channel", self.push(Item::Release));
+        let mut state = lock(&self.0.state);
+        let held = state.held.take();
+        state.queued.extend(held.unwrap_or_default());
+        state.is_urgent = true;
+        self.0.has_work.notify_one();
     }
 
-    fn push(&self, item: Item) -> io::Result<()> {
-        self.0.send(item).map_err(|_| io::ErrorKind::BrokenPipe.into())
+    fn queue(&self, message: &ToHost) -> MutexGuard<'_, State> {
+        let frame = frame::encode(message);
+        let mut state = lock(&self.0.state);
+        let State { queued, held, .. } = &mut *state;
+        report("send a message", frame.map(|frame| held.as_mut().unwrap_or(queued).extend(frame)));
+        if matches!(message, ToHost::Frozen { .. }) {
+            held.get_or_insert_default();
+        }
+        state
+    }
+}
+
+impl Shared {
+    /// Writes until nothing is queued, including what other threads add meanwhile. Returns at once if another thread is
+    /// doing that.
+    fn write_queued<'a>(&'a self, mut state: MutexGuard<'a, State>) {
+        if std::mem::replace(&mut state.is_writing, true) {
+            return;
+        }
+        while !state.queued.is_empty() {
+            let frames = std::mem::take(&mut state.queued);
+            drop(state);
+            report("write to the channel", (&self.port).write_all(&frames));
+            state = lock(&self.state);
+        }
+        (state.is_writing, state.is_urgent) = (false, false);
     }
 }

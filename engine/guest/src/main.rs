@@ -84,6 +84,7 @@ fn serve() -> io::Result<()> {
         Freezer::start(system.root, system.cgroup_freeze, system.proc, link.clone(), Arc::clone(&mounts));
     let sessions = Arc::new(Sessions::new(link.clone(), children, Arc::new(Arc::clone(&mounts))));
     let mut messages = frame::Reader::new(system.channel);
+    let mut room = vec![0; belay_wire::fuse::MAX_REQUEST];
     link.send(&ToHost::Booted);
 
     loop {
@@ -118,6 +119,16 @@ fn serve() -> io::Result<()> {
             ToGuest::Fuse { mount, reply } => mounts.reply(mount, &reply),
             ToGuest::Stale { mount, notifications } => {
                 mounts.notify(mount, notifications.into_iter().map(|bytes| bytes.into_vec()));
+            }
+            ToGuest::FuseData { mount, length } => {
+                messages
+                    .read_data(length as usize, &mut room)
+                    .into_iter()
+                    .for_each(|reply| mounts.reply(mount, reply));
+            }
+            ToGuest::Changed { mount, changes } => mounts.follow(mount, changes),
+            ToGuest::GitSettings(text) => {
+                report("name git's user", std::fs::write(belay_wire::inside::GIT_SETTINGS, text))
             }
             ToGuest::Accept { connection, port } => network.accept(connection, port),
             ToGuest::Tcp { connection, segment } => network.receive(connection, segment),

@@ -4,6 +4,8 @@ use belay_net::policy::Policy;
 use belay_net::publish::Publish;
 use belay_net::secrets::Secrets;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Access {
@@ -11,8 +13,17 @@ pub struct Access {
     pub published: Vec<Publish>,
     #[serde(default)]
     pub secrets: Secrets,
+    #[serde(default)]
+    pub startup: Startup,
     #[serde(rename = "loan")]
     pub throwaway: Option<ThrowawaySettings>,
+}
+
+/// What `belay sandbox set` has chosen for every program.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Startup {
+    pub env: BTreeMap<String, String>,
+    pub workdir: Option<PathBuf>,
 }
 
 impl Access {

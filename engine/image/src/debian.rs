@@ -19,8 +19,19 @@ pub(crate) const SUITE: &str = "trixie";
 /// Debian's public keys for [`SUITE`], its updates and its security archive. Other distributions may lack them.
 pub const KEYS: &[u8] = include_bytes!("debian-13.gpg");
 const NAME: &str = "debian-13";
-const BASE_PACKAGES: [&str; 9] =
-    ["bash", "coreutils", "procps", "kmod", "mount", "git", "curl", "python3", "ca-certificates"];
+const BASE_PACKAGES: [&str; 11] = [
+    "bash",
+    "coreutils",
+    "procps",
+    "kmod",
+    "mount",
+    "git",
+    "curl",
+    "python3",
+    "python3-pip",
+    "python3-venv",
+    "ca-certificates",
+];
 
 /// A script that runs inside the new root. It unpacks the kernel instead of installing it, which avoids installing the
 /// boot loader's tools. It also deletes the host's name and resolver settings, which mmdebstrap copies in.

@@ -1,4 +1,5 @@
-//! What belay adds to any image, as a last layer: name resolution, the host's certificate authorities, and `belay`.
+//! What belay adds to any image, as a last layer: name resolution, the host's certificate authorities, git's
+//! settings, and `belay`.
 
 use std::io;
 
@@ -31,6 +32,10 @@ pub fn furnish(image: &Files, config: &Config, trusted: &Authorities) -> Result<
         ("etc/hosts", b"127.0.0.1 localhost\n::1 localhost ip6-localhost\n".to_vec()),
         ("etc/resolv.conf", format!("nameserver {NAME_SERVER}\n").into_bytes()),
     ];
+    // A mount's files have one owner, and every user of the machine may work on them.
+    let git = image.read_path(&place("etc/gitconfig"), MAX_BUNDLE)?.unwrap_or_default();
+    let own = format!("[safe]\ndirectory = *\n[include]\npath = {}\n", belay_wire::inside::GIT_SETTINGS);
+    files.push(("etc/gitconfig", [own.as_bytes(), &git].concat()));
     let mut env = Vec::new();
 
     let mut bundles = Vec::new();

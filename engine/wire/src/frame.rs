@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 /// Longer frames are dropped without being decoded. This is above the kernel's limit on a command's arguments.
 pub const MAX_FRAME: usize = 8 << 20;
 const MAX_RUN: usize = 254;
+const DATA_END: u8 = 1;
 
 pub fn encode<T: Serialize>(message: &T) -> io::Result<Vec<u8>> {
     let plain = postcard::to_stdvec(message).map_err(io::Error::other)?;
@@ -34,6 +35,13 @@ pub fn encode<T: Serialize>(message: &T) -> io::Result<Vec<u8>> {
         return Err(io::Error::new(io::ErrorKind::InvalidInput, "the message is larger than 8 MiB"));
     }
     Ok(frame)
+}
+
+/// A frame that is followed by `data` as it is, which spares the reader from decoding it. `message` must give its length.
+///
+/// If the stream may have been cut inside such data, as many zeros must be sent before the next frame.
+pub fn with_data<T: Serialize>(message: &T, data: &[u8]) -> io::Result<Vec<u8>> {
+    Ok([&encode(message)?, data, &[DATA_END]].concat())
 }
 
 pub fn write<T: Serialize>(mut link: impl Write, message: &T) -> io::Result<()> {
@@ -61,6 +69,15 @@ pub struct Reader<R> {
 impl<R: Read> Reader<R> {
     pub fn new(link: R) -> Self {
         Self { link: BufReader::with_capacity(128 << 10, link), partial: Vec::new() }
+    }
+
+    /// Reads the data that follows a frame made by [`with_data`], into the start of `room`. `None` if it was cut.
+    pub fn read_data<'a>(&mut self, length: usize, room: &'a mut [u8]) -> Option<&'a [u8]> {
+        let room = room.get_mut(..=length)?;
+        let buffered = self.link.buffer().read(room).ok()?;
+        self.link.consume(buffered);
+        self.link.get_mut().read_exact(&mut room[buffered..]).ok()?;
+        room.strip_suffix(&[DATA_END])
     }
 
     /// Returns the next whole message, or `None` at the end of the input. Reading may continue even after `None`.

@@ -7,6 +7,8 @@ use serde_bytes::ByteBuf;
 pub const PROGRAM: &str = "/run/belay/bin/belay";
 /// A startup file that makes bash record its commands.
 pub const BASHRC: &str = "/run/belay/bin/bashrc";
+/// Git's name and email address for the user. The image's `/etc/gitconfig` includes this file.
+pub const GIT_SETTINGS: &str = "/run/belay/gitconfig";
 /// Holds the directories in which coding agents keep their logins. It is in memory, not on the disk.
 pub const AGENTS: &str = "/run/belay/agents";
 

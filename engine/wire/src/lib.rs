@@ -8,6 +8,7 @@
 
 pub mod container;
 pub mod frame;
+pub mod fuse;
 pub mod inside;
 #[cfg(test)]
 mod released;
@@ -24,7 +25,9 @@ pub use window::{CHUNK, WINDOW, Window, weight};
 use crate::inside::{Answer, Login, Request, RequestId, Restored};
 use crate::tcp::{ConnectionId, Segment};
 
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
+/// From this protocol on, a guest agent knows [`ToGuest::Changed`] and [`ToGuest::FuseData`].
+pub const FOLLOWS_CHANGES: u32 = 2;
 
 /// The most FUSE requests that a guest may have waiting for a reply.
 pub const MAX_FUSE_REQUESTS: usize = 64;
@@ -109,6 +112,18 @@ pub enum ToGuest {
         id: RequestId,
         answer: Answer,
     },
+    /// The guest applies the notifications that it has got, and then raises inotify events for `changes`.
+    Changed {
+        mount: MountIndex,
+        changes: Vec<fuse::Change>,
+    },
+    /// A long answer to a [`ToHost::Fuse`], which follows this frame [as it is](frame::with_data).
+    FuseData {
+        mount: MountIndex,
+        length: u32,
+    },
+    /// The text of [`inside::GIT_SETTINGS`].
+    GitSettings(String),
 }
 
 /// An index into the list of mounts.

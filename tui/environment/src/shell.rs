@@ -67,5 +67,5 @@ pub fn on_kept_terminal(sandbox: &Sandbox, mut exec: Exec) -> Exec {
     let own = [("TERM", TERMINAL_TYPE), ("NCURSES_NO_UTF8_ACS", "1")]
         .map(|(name, value)| (name.into(), value.into()));
     exec.env = std::env::vars_os().filter(is_inherited).chain(own).chain(exec.env).collect();
-    exec
+    exec.with_startup_of(sandbox)
 }

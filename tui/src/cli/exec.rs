@@ -6,7 +6,9 @@ use std::io;
 use std::io::{IsTerminal, Read, Seek};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use belay_backends::program::{Exec, Remote, Streams};
 use belay_base::error::{Context, Error, ErrorKind, Result};
@@ -24,21 +26,42 @@ use signal_hook::iterator::Signals;
 use super::console::is_interactive;
 use super::{Session, args, secret};
 
+/// The exit code that `timeout` has for that too.
+const TIMED_OUT: u8 = 124;
+const GRACE: Duration = Duration::from_secs(5);
+
 pub(super) fn exec(session: &Session, args: args::Exec) -> Result<u8> {
-    let mut exec = Exec::new(args.command);
-    exec.env = variables(&args.env)?;
-    (exec.workdir, exec.checkpoint, exec.detach) = (args.workdir, !args.no_checkpoint, args.detach);
-    exec.user = args.user;
-    let sandbox = secret::add_all(session.find(&args.sandbox.name)?, &args.secrets.read()?)?;
-    belay_backends::secrets::warn_of_credentials(&sandbox, &exec.env)?;
-    run(session, &sandbox, exec)
+    let (sandbox, mut exec) =
+        prepare(session, &args.sandbox.name, args.start, |_| Ok(Exec::new(args.command)))?;
+    (exec.user, exec.checkpoint, exec.detach) = (args.user, !args.no_checkpoint, args.detach);
+    // Only a group of its own lets the timeout reach a host command's children, and such a group cannot read a terminal.
+    exec.own_group = args.timeout.is_some() && !io::stdin().is_terminal();
+    run_within(session, &sandbox, exec, args.timeout)
 }
 
-pub(super) fn shell(session: &Session, name: &str, secrets: &args::SecretFlags) -> Result<u8> {
-    let sandbox = secret::add_all(session.find(name)?, &secrets.read()?)?;
-    let mut exec = shell::command(&sandbox, &session.engine.host().store)?;
-    exec.follow_rewinds = true;
-    run(session, &sandbox, exec)
+pub(super) fn shell(session: &Session, name: &str, start: args::Start) -> Result<u8> {
+    let (sandbox, exec) =
+        prepare(session, name, start, |sandbox| shell::command(sandbox, &session.engine.host().store))?;
+    run(session, &sandbox, Exec { follow_rewinds: true, ..exec })
+}
+
+fn prepare(
+    session: &Session,
+    name: &str,
+    start: args::Start,
+    command: impl FnOnce(&Sandbox) -> Result<Exec>,
+) -> Result<(Sandbox, Exec)> {
+    let env = variables(&start.env)?;
+    let sandbox = secret::add_all(session.find(name)?, &start.secrets.read()?)?;
+    belay_backends::secrets::warn_of_credentials(&sandbox, &env)?;
+    let mut exec = command(&sandbox)?;
+    exec.env.extend(env);
+    let here = || {
+        sandbox.access().ok().filter(|access| access.startup.workdir.is_none())?;
+        sandbox.place_of(&environment::current_directory().ok()?)
+    };
+    exec.workdir = start.workdir.or_else(here);
+    Ok((sandbox, exec))
 }
 
 pub(super) fn variables(settings: &[OsString]) -> Result<Vec<(OsString, OsString)>> {
@@ -56,7 +79,23 @@ fn variable(setting: &OsStr) -> Result<Option<(OsString, OsString)>> {
     }
 }
 
-pub(super) fn run(session: &Session, sandbox: &Sandbox, mut exec: Exec) -> Result<u8> {
+pub(super) fn run(session: &Session, sandbox: &Sandbox, exec: Exec) -> Result<u8> {
+    run_within(session, sandbox, exec, None)
+}
+
+/// Asks the command to end once `limit` has passed, and kills it if it does not. `ended` closes when it has ended.
+/// Returns whether the limit passed.
+fn end_after(limit: Duration, remote: &Remote, ended: &Receiver<()>) -> bool {
+    let is_late = |limit| ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout);
+    if !is_late(limit) {
+        return false;
+    }
+    remote.signal(SIGTERM);
+    is_late(GRACE).then(|| remote.signal(signal_hook::consts::SIGKILL));
+    true
+}
+
+fn run_within(session: &Session, sandbox: &Sandbox, mut exec: Exec, limit: Option<Duration>) -> Result<u8> {
     let console = &session.console;
     let is_isolated = sandbox.capabilities().isolates_programs;
     if is_isolated && is_interactive() && !console.is_json() && !exec.detach && io::stderr().is_terminal() {
@@ -74,15 +113,18 @@ pub(super) fn run(session: &Session, sandbox: &Sandbox, mut exec: Exec) -> Resul
     let streams = streams(captured.as_ref()).doing("pass on the standard streams")?;
 
     let remote = Arc::new(OnceLock::new());
-    forward_signals(session, Arc::clone(&remote), is_isolated).doing("handle signals")?;
+    forward_signals(session, Arc::clone(&remote), is_isolated || exec.own_group).doing("handle signals")?;
     let running = belay_engine::exec::exec(sandbox, &exec, streams)?;
     console.clear_progress();
     remote.get_or_init(|| running.remote());
     let is_raw = exec.terminal.is_some() && terminal::enable_raw_mode().is_ok();
+    let ((alive, ended), own) = (channel(), running.remote());
+    let guard = limit.map(|limit| std::thread::spawn(move || end_after(limit, &own, &ended)));
     // Ignore a failure to leave raw mode: a closed terminal has no mode to restore.
-    let finished = running.wait(|| drop(is_raw.then(terminal::disable_raw_mode)))?;
-
+    let finished = running.wait(|| drop((alive, is_raw.then(terminal::disable_raw_mode))))?;
+    let timed_out = guard.is_some_and(|guard| guard.join().unwrap_or(false));
     let mut result = serde_json::json!(finished);
+    limit.into_iter().for_each(|_| result["timed_out"] = timed_out.into());
     for (key, file) in ["stdout", "stderr"].into_iter().zip(captured.iter_mut().flatten()) {
         let mut bytes = Vec::new();
         file.rewind().and_then(|()| file.read_to_end(&mut bytes)).doing("read the output")?;
@@ -98,6 +140,10 @@ pub(super) fn run(session: &Session, sandbox: &Sandbox, mut exec: Exec) -> Resul
             console.say(format!("started in {} as pid {}", sandbox.name(), pid.unwrap_or_default()))
         }
     });
+    if timed_out {
+        console.warn("the command ran out of time, and was ended");
+        return Ok(TIMED_OUT);
+    }
     // A guest can report any exit code. One outside 0 to 255 must not wrap round to 0 and look like success.
     Ok(finished.exit_code.map_or(0, |code| u8::try_from(code).unwrap_or(u8::MAX)))
 }
@@ -112,12 +158,12 @@ fn streams(captured: Option<&[File; 2]>) -> io::Result<Streams> {
 
 /// Forwards signals to the command. Before the command has started, a signal cancels it instead. The third signal ends
 /// belay, in case the command ignores signals.
-fn forward_signals(session: &Session, remote: Arc<OnceLock<Remote>>, is_isolated: bool) -> io::Result<()> {
+fn forward_signals(session: &Session, remote: Arc<OnceLock<Remote>>, is_apart: bool) -> io::Result<()> {
     let hang_up = (!belay_base::sys::processes::ignores_signal(SIGHUP)).then_some(SIGHUP);
     let mut signals = Signals::new([SIGINT, SIGQUIT, SIGTERM, SIGWINCH].into_iter().chain(hang_up))?;
     let console = Arc::clone(&session.console);
     // A host command in the terminal's foreground gets Ctrl-C and Ctrl-\ directly, so they are not forwarded.
-    let hears_keyboard = !is_isolated
+    let hears_keyboard = !is_apart
         && File::open("/dev/tty")
             .is_ok_and(|tty| rustix::termios::tcgetpgrp(tty) == Ok(rustix::process::getpgrp()));
     std::thread::spawn(move || {

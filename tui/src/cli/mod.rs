@@ -211,8 +211,8 @@ impl Session {
         }
         match command {
             Command::Exec(exec) => return exec::exec(self, exec),
-            Command::Shell { sandbox, at: None, secrets } => {
-                return exec::shell(self, &sandbox.name, &secrets);
+            Command::Shell { sandbox, at: None, start } => {
+                return exec::shell(self, &sandbox.name, start);
             }
             Command::Shell { sandbox, at: Some(at), .. } => {
                 return past_shell::open(self, &sandbox.name, &at);

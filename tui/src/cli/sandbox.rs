@@ -1,5 +1,7 @@
 //! The `sandbox` and `fork` commands.
 
+use belay_backends::settings;
+use belay_net::publish::Publish;
 use std::path::{Path, PathBuf};
 
 use belay_backends::container::create::{ContainerOptions, create_container};
@@ -48,6 +50,30 @@ pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
         SandboxCommand::Show(named) => show(session, &session.open(&named.name)?),
         SandboxCommand::Allow(reach) => set_rules(session, &reach, allow),
         SandboxCommand::Deny(reach) => set_rules(session, &reach, deny),
+        SandboxCommand::Publish { operands } => {
+            let (of, mut operands) = session.split(&operands, 1)?;
+            let port: Publish = operands.text("HOSTPORT:PORT")?.parse()?;
+            settings::publish(&of.sandbox, port)?;
+            report(&of.sandbox, &|info| {
+                format!("port {} of {} is at 127.0.0.1:{}", port.port, info.name, port.host_port)
+            })
+        }
+        SandboxCommand::Unpublish { operands } => {
+            let (of, mut operands) = session.split(&operands, 1)?;
+            let port = operands.text("HOSTPORT")?.parse::<Publish>()?.host_port;
+            settings::unpublish(&of.sandbox, port)?;
+            report(&of.sandbox, &|info| format!("127.0.0.1:{port} no longer leads to {}", info.name))
+        }
+        SandboxCommand::Set(set) => {
+            let sandbox = session.find(&set.sandbox.name)?;
+            settings::set(
+                &sandbox,
+                &super::exec::variables(&set.env)?,
+                &set.unset,
+                set.workdir.as_ref().map(AsRef::as_ref),
+            )?;
+            report(&sandbox, &|info| format!("later commands in {} start that way", info.name))
+        }
         SandboxCommand::Stop(named) => {
             let sandbox = session.find(&named.name)?;
             stop(&sandbox)?;
@@ -196,7 +222,10 @@ pub(super) fn fork(session: &Session, fork: &Fork) -> Result<()> {
     let (of, mut operands) = session.split(&fork.operands, 1)?;
     let (original, name) = (of.sandbox, operands.text("NEW")?.parse()?);
     let from = original.resolve_moment(&fork.from, &TimeZone::system())?;
+    let ports = fork.publish.iter().map(|text| text.parse()).collect::<Result<Vec<Publish>>>()?;
+    ports.iter().try_for_each(|port| original.access().and_then(|_| port.listen()).map(drop))?;
     let sandbox = belay_engine::fork::fork(&original, &name, from, fork.folder.as_deref())?;
+    ports.iter().try_for_each(|&port| settings::publish(&sandbox, port))?;
     let (info, origin) = (
         belay_backends::info::info(&sandbox)?,
         sandbox.checkpoint_at(CheckpointNumber::FIRST)?.label.unwrap_or_default(),
@@ -252,6 +281,8 @@ pub(super) fn ties(info: &SandboxInfo) -> Vec<(&'static str, String)> {
         .chain(info.shares.iter().map(share))
         .chain(rules)
         .chain(ports)
+        .chain(info.startup.env.iter().map(|(name, value)| ("sets", format!("{name}={value}"))))
+        .chain(info.startup.workdir.iter().map(|path| ("starts in", path.display().to_string())))
         .chain([("secrets", info.secrets.join(", "))])
         .filter(|(_, text)| !text.is_empty())
         .collect()

@@ -75,7 +75,7 @@ impl Supervised for Live {
         &self.channel
     }
 
-    fn gateway(&self) -> &Gateway {
+    fn gateway(&self) -> &Arc<Gateway> {
         &self.gateway
     }
 

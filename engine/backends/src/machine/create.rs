@@ -1,5 +1,7 @@
 //! Creates machines. A new machine is a fork of a template, which is an image that has already been booted.
 
+use crate::program::ask_host;
+use std::path::Path;
 use std::sync::Arc;
 
 use belay_base::error::Result;
@@ -67,6 +69,7 @@ pub fn create_machine_as(
     }
     let state: State = Arc::new(image.state.clone());
     let mut spec = MachineSpec {
+        git_settings: git_settings(engine, mounts.first().map(|mount| mount.folder.root.path())),
         hardware,
         image,
         mounts,
@@ -81,4 +84,18 @@ pub fn create_machine_as(
         let sandbox = register(engine, name, &spec, &state, None)?;
         start_new(&sandbox).map(|()| sandbox)
     })
+}
+
+/// The name and email address that git on the host uses in `project`. They may depend on the directory.
+fn git_settings(engine: &Engine, project: Option<&Path>) -> String {
+    let script = r#"git -C "$1" config -z --get-regexp '^user\.(name|email)$'"#;
+    let printed = ask_host(engine, script, &[project.and_then(Path::to_str).unwrap_or("/")]);
+    let line = |setting: &str| {
+        let (name, value) = setting.strip_prefix("user.")?.split_once('\n')?;
+        Some(format!(
+            "{name} = \"{}\"\n",
+            value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', " ")
+        ))
+    };
+    format!("[user]\n{}", String::from_iter(printed.split('\0').filter_map(line)))
 }

@@ -1,5 +1,6 @@
 //! A running machine with its mounts and network, which are saved and rewound together.
 
+use super::mount::HostEdits;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -131,6 +132,7 @@ impl Live {
     }
 
     pub(crate) fn halt(&mut self, reason: &str, keep_terminals: bool) {
+        self.mounts.follow(false);
         self.vm.halt(reason, keep_terminals);
         self.requests.cancel_all();
         self.gateway.reset();
@@ -268,7 +270,12 @@ impl Live {
 
     fn move_to(&mut self, wanted: &HeadMove, guard: CheckpointNumber) -> Result<Outcome> {
         let spared = sparing_host_edits(&self.sandbox, wanted)?;
-        let moved = self.move_exactly_to(&spared, guard);
+        let edits = if wanted.options.keep_mounts || spared.target != wanted.target {
+            HostEdits::Announce
+        } else {
+            HostEdits::Quiet
+        };
+        let moved = self.move_exactly_to(&spared, guard, edits);
         if moved.is_err() && spared.target != wanted.target {
             drop_unreached(&self.sandbox, spared.target)?;
         }
@@ -277,7 +284,12 @@ impl Live {
 
     /// Restores the mounts and the machine. The mounts' old files are deleted only once the machine has loaded, and the
     /// machine runs only after that deletion.
-    fn move_exactly_to(&mut self, wanted: &HeadMove, guard: CheckpointNumber) -> Result<Outcome> {
+    fn move_exactly_to(
+        &mut self,
+        wanted: &HeadMove,
+        guard: CheckpointNumber,
+        edits: HostEdits,
+    ) -> Result<Outcome> {
         let (sandbox, options) = (self.sandbox.clone(), &wanted.options);
         traced(self.under_caller(tracing::info_span!("restore")), || {
             let boot = must_boot(&MachineState::at(&sandbox, wanted.target)?, options.boot);
@@ -290,7 +302,7 @@ impl Live {
                 }
                 self.load(wanted.target, boot)
             })?;
-            outcome.warnings.extend(self.run(loaded, boot, wanted.restored())?);
+            outcome.warnings.extend(self.run(loaded, boot, wanted.restored(), edits)?);
             sandbox.engine.store.write(|db| sandbox.rows(db).record_move(wanted, outcome.saved))?;
             Ok(outcome)
         })
@@ -301,7 +313,8 @@ impl Live {
         let boot = must_boot(&MachineState::at(&self.sandbox, number)?, boot);
         let loaded = self.read_mounts(number, boot)?;
         self.load(number, boot)?;
-        self.run(loaded, boot, restored)
+        let is_same_folder = matches!(restored.cause, RestoreCause::Start | RestoreCause::Recovery);
+        self.run(loaded, boot, restored, if is_same_folder { HostEdits::Announce } else { HostEdits::Quiet })
     }
 
     fn read_mounts(&self, number: CheckpointNumber, boot: bool) -> Result<Vec<Loaded>> {
@@ -327,10 +340,17 @@ impl Live {
         })
     }
 
-    fn run(&mut self, mounts: Vec<Loaded>, was_booted: bool, restored: Restored) -> Result<Vec<String>> {
-        self.mounts.load(mounts);
-        self.mounts.refresh();
+    fn run(
+        &mut self,
+        mounts: Vec<Loaded>,
+        was_booted: bool,
+        restored: Restored,
+        edits: HostEdits,
+    ) -> Result<Vec<String>> {
+        self.mounts.load(mounts, edits);
         let answers = self.vm.run(self.spec.mounts.iter().map(MountSpec::point).collect(), restored)?;
+        self.mounts.follow(self.vm.protocol >= belay_wire::FOLLOWS_CHANGES);
+        self.vm.channel.send(&belay_wire::ToGuest::GitSettings(self.spec.git_settings.clone()));
         let booted =
             format!("{} was booted from its disk, so none of its processes are running", self.sandbox.name);
         Ok(was_booted
@@ -355,7 +375,10 @@ fn route_requests(
         ToHost::Fuse { mount, request } => mounts.request(mount, generation, request.into_vec()),
         ToHost::Connect { connection, host, port } => gateway.connect(connection, &host, port),
         ToHost::Tcp { connection, segment } => gateway.receive(connection, segment),
-        ToHost::Request { id, request } => requests.serve(generation, id, request, || ()),
+        ToHost::Request { id, request } => {
+            let mounts = Arc::clone(&mounts);
+            requests.serve(generation, id, request, move || mounts.refresh());
+        }
         _ => {}
     });
 }

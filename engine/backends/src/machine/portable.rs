@@ -16,7 +16,7 @@ impl MachineSpec {
     /// Removes an imported machine's network rules, published ports and other ties to the host, and validates the rest.
     /// The caller must still give the mounts new roots.
     pub fn confine(&mut self) -> Result<()> {
-        (self.access, self.copies) = Default::default();
+        (self.access, self.copies, self.git_settings) = Default::default();
         let asked = MachineOptions {
             memory_bytes: self.hardware.memory_bytes,
             disk_bytes: self.hardware.disk_bytes,

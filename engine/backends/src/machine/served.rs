@@ -30,7 +30,7 @@ impl Supervised for Live {
         &self.vm.channel
     }
 
-    fn gateway(&self) -> &Gateway {
+    fn gateway(&self) -> &Arc<Gateway> {
         &self.gateway
     }
 

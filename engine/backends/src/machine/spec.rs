@@ -22,6 +22,9 @@ pub struct MachineSpec {
     pub access: Access,
     /// For a fork or an import: the name of the directory in the store that holds the copies of the mounts.
     pub copies: Option<String>,
+    /// The user's name and email address, in the format of git's settings.
+    #[serde(default)]
+    pub git_settings: String,
 }
 
 impl MachineSpec {

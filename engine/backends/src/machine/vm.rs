@@ -46,6 +46,8 @@ pub struct Vm {
     accelerator: Accelerator,
     hostname: String,
     pub logins: Logins,
+    /// The protocol of the guest agent, once it has answered.
+    pub protocol: u32,
     /// Whether the machine is paused and can be resumed, as opposed to running or halted.
     is_paused: bool,
     on_end: Arc<dyn Fn() + Send + Sync>,
@@ -81,6 +83,7 @@ impl Vm {
             accelerator,
             hostname: hostname.to_owned(),
             logins: Logins::default(),
+            protocol: 0,
             is_paused: false,
             on_end: Arc::new(on_end),
         })
@@ -132,7 +135,12 @@ impl Vm {
         self.memory = state.memory;
         self.disk.reset(state.disk)?;
         let socket = traced(info_span!("load devices"), || self.driver.load(&devices, state.accelerator))?;
-        self.connect(socket)
+        self.connect(socket)?;
+        if state.processes.is_none() {
+            // The guest did not freeze, so it may be in the middle of the data of a `FuseData`.
+            self.channel.send_bytes_in(self.channel.generation(), vec![0; belay_wire::fuse::MAX_REQUEST]);
+        }
+        Ok(())
     }
 
     /// Sets the guest's clock, hostname, random state and mounts, and lets its programs run. Returns false if the guest
@@ -148,7 +156,9 @@ impl Vm {
                     format!("a later belay saved it: its agent speaks protocol {protocol}, and this belay {PROTOCOL}"),
                 )
                 .with_hint("upgrade belay, or boot from its disk with `belay sandbox start --boot`")),
-                answer => Ok(answer.is_some()),
+                answer => {
+self.protocol = if let Some(ToHost::Resumed { protocol, .. }) = answer { protocol } else { 0 };
+Ok(answer.is_some()) }
             }
         })
     }

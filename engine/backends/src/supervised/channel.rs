@@ -2,6 +2,7 @@
 //!
 //! The guest is untrusted, so this module limits what the guest can send, and every wait for it has a deadline.
 
+use rustix::net::SendFlags;
 use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::net::Shutdown;
@@ -91,6 +92,20 @@ impl Iterator for Outputs {
     }
 }
 
+impl Link {
+    /// Never blocks. What the socket does not take at once is left to the writing thread.
+    fn write(&mut self, mut frame: Vec<u8>) {
+        if self.backlog.load(Ordering::Acquire) == 0 {
+            let sent = rustix::net::send(&self.socket, &frame, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            frame.drain(..sent.unwrap_or(0));
+        }
+        if !frame.is_empty() {
+            self.backlog.fetch_add(frame.len(), Ordering::Relaxed);
+            let _ = self.frames.send(frame);
+        }
+    }
+}
+
 impl Route {
     /// Queues `output` for the stream's reader. Returns false if the stream has ended.
     fn deliver(&self, mut output: Output) -> bool {
@@ -119,7 +134,7 @@ impl Channel {
             for frame in outgoing {
                 // Ignore errors: the reading thread notices a failed connection.
                 let _ = writing.write_all(&frame);
-                written.fetch_sub(frame.len(), Ordering::Relaxed);
+                written.fetch_sub(frame.len(), Ordering::Release);
             }
         });
         let mut state = self.state.lock();
@@ -193,6 +208,16 @@ impl Channel {
         let mut state = self.state.lock();
         if state.generation == generation {
             state.send(message);
+        }
+    }
+
+    /// Like [`send_in`](Self::send_in), for bytes that the guest needs even while it freezes.
+    pub(crate) fn send_bytes_in(&self, generation: Generation, bytes: Vec<u8>) {
+        let mut state = self.state.lock();
+        if state.generation == generation
+            && let Some(link) = &mut state.link
+        {
+            link.write(bytes);
         }
     }
 
@@ -293,10 +318,7 @@ impl State {
             (_, Some(held)) => return held.push(frame),
             (_, None) => None,
         };
-        for frame in std::iter::once(frame).chain(released.into_iter().flatten()) {
-            link.backlog.fetch_add(frame.len(), Ordering::Relaxed);
-            let _ = link.frames.send(frame);
-        }
+        std::iter::once(frame).chain(released.into_iter().flatten()).for_each(|frame| link.write(frame));
     }
 
     /// Handles a message from the guest. Returns the message if it is a request that the caller must serve.

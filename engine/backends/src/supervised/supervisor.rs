@@ -41,7 +41,7 @@ pub(crate) trait Supervised: Sized {
 
     fn channel(&self) -> &Arc<Channel>;
 
-    fn gateway(&self) -> &Gateway;
+    fn gateway(&self) -> &Arc<Gateway>;
 
     /// Returns a function that counts the writes which no checkpoint has, and which no watcher of directories sees.
     fn unwatched_writes(&self) -> impl Fn() -> u64 + Send + 'static;
@@ -93,6 +93,7 @@ pub(crate) fn supervise<S: Supervised>(sandbox: Sandbox, launch: Launch, recorde
                     request @ (Request::Ping | Request::Enforce) => {
                         if matches!(request, Request::Enforce) {
                             live.gateway().enforce();
+                            live.gateway().follow_published();
                         }
                         let _ = frame::write(&client, &Answer::Ok(Reply::Pong(PROTOCOL)));
                         continue;
@@ -140,6 +141,7 @@ pub(crate) fn supervise<S: Supervised>(sandbox: Sandbox, launch: Launch, recorde
         }
     }
     live.gateway().reset();
+    belay_net::secrets::login::finish_renewals();
     // Wait briefly so that clients learn why their streams ended. Give up on a client that does not read.
     let deadline = Instant::now() + Duration::from_millis(200);
     while relays.iter().any(|relay| !relay.is_finished()) && Instant::now() < deadline {

@@ -141,7 +141,8 @@ fn serve(
             ToGuest::Accept { connection, port } => network.accept(connection, port),
             ToGuest::Tcp { connection, segment } => network.receive(connection, segment),
             ToGuest::Answer { id, answer } => requests.answer(id, answer),
-            ToGuest::Freeze { .. } | ToGuest::Thaw { .. } | ToGuest::Fuse { .. } | ToGuest::Stale { .. } => {}
+            // The other messages are for machines.
+            _ => {}
         }
     }
     Ok(())

@@ -2,12 +2,14 @@
 //!
 //! The arguments name the benchmarks to run, from [`ALL`]. With no arguments, all of them run.
 
+mod busy;
 mod container;
 mod dashboard;
 mod folder;
 mod growth;
 mod hook;
 mod machine;
+mod mounts;
 mod receiver;
 mod safeguards;
 mod savevm;
@@ -19,15 +21,17 @@ mod watch;
 
 use std::time::{Duration, Instant};
 
-const ALL: [(&str, fn()); 14] = [
+const ALL: [(&str, fn()); 16] = [
     ("machine", machine::run),
     ("growth", growth::run),
     ("sharing", sharing::run),
+    ("mounts", mounts::run),
     ("folder", folder::run),
     ("container", container::run),
     ("home", container::homes),
     ("secrets", secrets::run),
     ("hook", hook::run),
+    ("busy", busy::run),
     ("undo", undo::run),
     ("watch", watch::run),
     ("dashboard", dashboard::run),

@@ -25,6 +25,7 @@ pub(super) use self::records::{
 };
 pub(super) use self::sandboxes::{
     Apply, Create, Demo, Driver, Exec, Filters, Fork, ImageCommand, Machine, Reach, SandboxCommand, Sharing,
+    Start,
 };
 pub(super) use self::secrets::{SecretCommand, SecretFlags, SignInFlags};
 pub(super) use self::undo::{Conflicts, Reject, Restore, RewindFlags, StepCommand, Undo};
@@ -92,10 +93,10 @@ pub(super) enum Command {
         #[command(flatten)]
         sandbox: Named,
         /// Open it in a throwaway copy of this checkpoint, with no network
-        #[arg(long, value_name = "REF", conflicts_with_all = ["secret", "ssh_agent"])]
+        #[arg(long, value_name = "REF", conflicts_with_all = ["secret", "ssh_agent", "workdir", "env"])]
         at: Option<String>,
         #[command(flatten)]
-        secrets: SecretFlags,
+        start: Start,
     },
     /// Let a machine or a container use a key that never enters it
     #[command(subcommand)]

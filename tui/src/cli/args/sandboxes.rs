@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{ArgGroup, Args, Subcommand, ValueEnum};
 
@@ -58,6 +59,22 @@ pub(in crate::cli) enum SandboxCommand {
     /// Stop one from reaching a host, and reset its connections there
     #[command(override_usage = "belay sandbox deny [OPTIONS] [NAME] <HOST>")]
     Deny(Reach),
+    /// Make a port of a machine or a container reachable on the host's loopback
+    #[command(override_usage = "belay sandbox publish [OPTIONS] [NAME] <HOSTPORT:PORT>")]
+    Publish {
+        /// The host's port and the sandbox's, or one number for both
+        #[arg(required = true, value_name = "HOSTPORT:PORT")]
+        operands: Vec<OsString>,
+    },
+    /// Stop that
+    #[command(override_usage = "belay sandbox unpublish [OPTIONS] [NAME] <HOSTPORT>")]
+    Unpublish {
+        /// The host's port
+        #[arg(required = true, value_name = "HOSTPORT")]
+        operands: Vec<OsString>,
+    },
+    /// Choose variables and a directory for all later commands of a machine or a container
+    Set(Set),
     /// Show or change how long its checkpoints are kept
     Retain(Retain),
     /// Say where a folder or a mount has been moved to
@@ -100,6 +117,9 @@ pub(in crate::cli) struct Fork {
     /// A new directory for its files [default: beside a folder, and in the store for mounts]
     #[arg(long, value_name = "PATH")]
     pub(in crate::cli) folder: Option<PathBuf>,
+    /// Make a port of the fork reachable on the host's loopback. It has none of its origin's
+    #[arg(long, value_name = "HOSTPORT:PORT")]
+    pub(in crate::cli) publish: Vec<String>,
 }
 
 #[derive(Args)]
@@ -201,6 +221,41 @@ pub(in crate::cli) enum Driver {
 }
 
 #[derive(Args)]
+#[command(group(clap::ArgGroup::new("setting").args(["env", "unset", "workdir"]).required(true).multiple(true)))]
+pub(in crate::cli) struct Set {
+    #[command(flatten)]
+    pub(in crate::cli) sandbox: Named,
+    /// Set a variable, to this value or to your own
+    #[arg(long, value_name = "K[=V]")]
+    pub(in crate::cli) env: Vec<OsString>,
+    /// Stop setting one
+    #[arg(long, value_name = "K")]
+    pub(in crate::cli) unset: Vec<String>,
+    /// Where commands start. '' goes back to the default
+    #[arg(long, value_name = "DIR")]
+    pub(in crate::cli) workdir: Option<OsString>,
+}
+
+/// How `exec` and `shell` start their program.
+#[derive(Args)]
+pub(in crate::cli) struct Start {
+    /// Where to run it [default: the current directory's place in a mount or a container, else the image's working directory or the folder's root]
+    #[arg(long, value_name = "DIR")]
+    pub(in crate::cli) workdir: Option<PathBuf>,
+    /// Set a variable, or pass on your own
+    #[arg(long, value_name = "K[=V]")]
+    pub(in crate::cli) env: Vec<OsString>,
+    #[command(flatten)]
+    pub(in crate::cli) secrets: SecretFlags,
+}
+
+fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
+    let bare = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let limit = bare.or_else(|| text.parse::<jiff::SignedDuration>().ok()?.try_into().ok());
+    limit.filter(|own| !own.is_zero()).ok_or("give a time such as 90, 30s or 5m")
+}
+
+#[derive(Args)]
 pub(in crate::cli) struct Exec {
     #[command(flatten)]
     pub(in crate::cli) sandbox: Named,
@@ -210,17 +265,14 @@ pub(in crate::cli) struct Exec {
     /// Leave it running in the background, with no input or output
     #[arg(long)]
     pub(in crate::cli) detach: bool,
-    /// Where to run it [default: the image's working directory, or the project's root]
-    #[arg(long, value_name = "DIR")]
-    pub(in crate::cli) workdir: Option<PathBuf>,
+    /// End it after this long, and exit with 124
+    #[arg(long, value_name = "TIME", value_parser = parse_timeout, conflicts_with = "detach")]
+    pub(in crate::cli) timeout: Option<Duration>,
     /// In a machine, run it as this user [default: the image's own]
     #[arg(long, value_name = "USER[:GROUP]")]
     pub(in crate::cli) user: Option<String>,
-    /// Set a variable, or pass on your own
-    #[arg(long, value_name = "K[=V]")]
-    pub(in crate::cli) env: Vec<OsString>,
     #[command(flatten)]
-    pub(in crate::cli) secrets: SecretFlags,
+    pub(in crate::cli) start: Start,
     /// The program and its arguments
     #[arg(last = true, required = true, value_name = "CMD")]
     pub(in crate::cli) command: Vec<OsString>,

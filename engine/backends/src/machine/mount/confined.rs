@@ -1,5 +1,6 @@
 //! Confines access to a mount's host folder. Each path is opened by one system call that follows no symlink.
 
+use belay_wire::fuse::SET_ID;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
@@ -8,8 +9,6 @@ use belay_base::path::TreePath;
 use rustix::fs as sys;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags};
 use rustix::io::{Errno, Result};
-
-pub(super) const SET_ID: u32 = 0o6000;
 
 pub(super) struct Confined {
     /// The folder's path, which contains no symlinks.

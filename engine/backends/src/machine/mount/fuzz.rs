@@ -7,9 +7,9 @@ use belay_base::fuzzing::messages;
 use belay_base::path::TreePath;
 use zerocopy::IntoBytes;
 
-use super::abi;
 use super::confined::Confined;
 use super::share::Share;
+use belay_wire::fuse;
 
 /// Creates the folder `shared` beside the file `secret`, and shares that folder.
 pub(super) fn share(is_read_only: bool) -> (tempfile::TempDir, Share) {
@@ -36,8 +36,9 @@ pub fn run(input: &[u8]) -> bool {
     let (before, mut is_understood) = (outside(), true);
     for message in messages(input) {
         let &[opcode, node, ref body @ ..] = message else { continue };
-        let header = abi::Header { opcode: opcode.into(), node: node.into(), ..abi::Header::default() };
-        let reply = share.serve(&[header.as_bytes(), body].concat()).unwrap();
+        let header =
+            fuse::Header { unique: 2, opcode: opcode.into(), node: node.into(), ..fuse::Header::default() };
+        let reply = share.serve(&[header.as_bytes(), body].concat()).unwrap().unwrap();
         assert!(!reply.ends_with(b"outside") || memchr::memmem::find(input, b"side").is_some());
         is_understood &= reply[4..8] == [0; 4];
     }

@@ -11,9 +11,9 @@ use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 use zerocopy::IntoBytes;
 
-use super::abi::{Dirent, EntryOut};
 use super::nodes::NodeId;
 use super::share::Share;
+use belay_wire::fuse::{Dirent, EntryOut};
 
 const KEPT: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 
@@ -64,6 +64,7 @@ impl Share {
     }
 
     fn read_listing(&mut self, directory: NodeId) -> Result<Listing> {
+        self.watch(directory);
         let opened = self.file(directory, false)?;
         let names = self.folder.insist_on(&opened, || {
             handles::names(&opened).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))

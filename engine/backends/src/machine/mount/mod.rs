@@ -1,9 +1,11 @@
 //! Mounts: live host folders in a machine, served as FUSE over the channel and saved by the folder code.
 //!
 //! The [`server`] keeps a [`share`] for each mount. A share answers [`requests`] through [`nodes`], which stand for
-//! paths, and [`confined`], which keeps those paths inside the folder. Readers see mounts in a [`MachineTree`].
+//! paths, and [`confined`], which keeps those paths inside the folder. The guest may [`cache`] what it is told.
+//! Readers see mounts in a [`MachineTree`].
 
-mod abi;
+mod body;
+mod cache;
 mod confined;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -15,6 +17,7 @@ mod server;
 mod share;
 #[cfg(test)]
 mod tests;
+mod watch;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -29,7 +32,7 @@ use belay_wire::MountPoint;
 use bstr::ByteSlice;
 pub use persist::Loaded;
 use serde::{Deserialize, Serialize};
-pub use server::{Hold, Server};
+pub use server::{Hold, HostEdits, Server};
 /// A machine's files as its programs see them.
 pub type MachineTree = belay_tree::mounted::MountedTree<belay_image::ext4::Ext4>;
 

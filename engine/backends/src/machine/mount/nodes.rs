@@ -79,6 +79,16 @@ impl Nodes {
         self.children.get(&directory).into_iter().flat_map(HashMap::keys)
     }
 
+    pub(super) fn children_of(&self, directory: NodeId) -> impl Iterator<Item = NodeId> {
+        self.children.get(&directory).into_iter().flat_map(HashMap::values).copied()
+    }
+
+    /// For a newly booted guest, which has nothing open.
+    pub(super) fn close_all(&mut self) {
+        self.by_id.values_mut().for_each(|node| node.opens = 0);
+        Vec::from_iter(self.by_id.keys().copied()).into_iter().for_each(|id| self.drop_if_unused(id));
+    }
+
     /// The paths at which the node was last seen.
     pub(super) fn paths(&self, id: NodeId) -> Vec<TreePath> {
         let names = self.by_id.get(&id).map_or(&[][..], |node| &node.names);

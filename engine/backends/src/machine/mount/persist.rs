@@ -1,11 +1,14 @@
 //! The part of a checkpoint that lets a guest keep using a mount: the nodes, and the deleted files that are still open.
 
+use super::share::Owner;
+use belay_base::error::Error;
+use belay_store::decode;
+use serde::de::DeserializeOwned;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
 
 use belay_base::error::{Context, Result};
 use belay_base::path::TreePath;
@@ -16,18 +19,45 @@ use rustix::fs::{Mode, fchmod};
 use serde::{Deserialize, Serialize};
 
 use super::confined::{link, stat};
-use super::nodes::{Node, NodeId, Nodes, ROOT};
+use super::nodes::{NodeId, Nodes, ROOT};
 use super::share::{OpenFile, Share, Stamp};
 
 /// Nodes are stored in pages of this many ids, so that a checkpoint adds only the pages that changed.
 const PAGE: u64 = 512;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 pub(super) struct Saved {
+    files: Files,
+    /// A checkpoint of format 1 ends before this.
+    extras: Extras,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Files {
     last: NodeId,
     pages: Vec<Hash>,
     told: Vec<(NodeId, Stamp)>,
     orphans: Vec<(NodeId, Stamp, Orphan)>,
+}
+
+/// Pages, as for the nodes.
+#[derive(Default, Serialize, Deserialize)]
+struct Extras {
+    lasting: Vec<Hash>,
+    owners: Vec<Hash>,
+}
+
+fn save_pages<'a, T: Serialize + 'a>(
+    entries: impl IntoIterator<Item = (&'a NodeId, &'a T)>,
+    sink: &dyn Sink,
+) -> Result<Vec<Hash>> {
+    let all = Vec::from_iter(entries);
+    all.chunk_by(|a, b| a.0.0 / PAGE == b.0.0 / PAGE).map(|page| sink.put_node(&encode(page))).collect()
+}
+
+fn read_pages<T: DeserializeOwned>(pages: &[Hash], store: &Store) -> Result<BTreeMap<NodeId, T>> {
+    let pages = pages.iter().map(|&page| store.get_value::<Vec<(NodeId, T)>>(page));
+    Ok(pages.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
 }
 
 /// An open file that no path leads to.
@@ -39,12 +69,18 @@ pub(super) struct Orphan {
 }
 
 impl Saved {
+    fn read(store: &Store, hash: Hash) -> Result<Self> {
+        let bytes = store.get(hash)?;
+        let (files, rest) = postcard::take_from_bytes(&bytes).map_err(Error::damaged)?;
+        Ok(Self { files, extras: if rest.is_empty() { Extras::default() } else { decode(rest)? } })
+    }
+
     pub(super) fn mark(hash: Hash, store: &Store, live: &mut Live) -> Result<()> {
         if !live.enter(hash) {
             return Ok(());
         }
-        let saved: Self = store.get_value(hash)?;
-        saved.pages.iter().for_each(|&page| live.keep(page));
+        let Self { files: saved, extras } = Self::read(store, hash)?;
+        [saved.pages, extras.lasting, extras.owners].into_iter().flatten().for_each(|page| live.keep(page));
         saved.orphans.iter().try_for_each(|(.., orphan)| orphan.content.mark(store, live))
     }
 }
@@ -55,15 +91,19 @@ pub struct Loaded {
     nodes: Nodes,
     told: Vec<(NodeId, Stamp)>,
     orphans: Vec<(NodeId, std::fs::File)>,
+    lasting: BTreeMap<NodeId, Stamp>,
+    owners: BTreeMap<NodeId, Owner>,
 }
 
 impl Loaded {
+    /// For a newly booted guest, which has nothing cached or open. The files keep their owners.
+    pub(super) fn for_boot(mut self) -> Self {
+        self.nodes.close_all();
+        Self { nodes: self.nodes, owners: self.owners, ..Self::default() }
+    }
+
     pub fn read(store: &Store, hash: Hash) -> Result<Self> {
-        let saved: Saved = store.get_value(hash)?;
-        let mut by_id = BTreeMap::new();
-        for page in saved.pages {
-            by_id.extend(store.get_value::<Vec<(NodeId, Node)>>(page)?);
-        }
+        let Saved { files: saved, extras } = Saved::read(store, hash)?;
         let copy = |(id, _, orphan): (NodeId, Stamp, Orphan)| {
             let (file, action) = (store.scratch_file()?, "restore a deleted file that is open");
             file.set_len(orphan.size).doing(action)?;
@@ -78,7 +118,13 @@ impl Loaded {
             Ok((id, file))
         };
         let orphans = saved.orphans.into_iter().map(copy).collect::<Result<_>>()?;
-        Ok(Self { nodes: Nodes::new(by_id, saved.last), told: saved.told, orphans })
+        Ok(Self {
+            nodes: Nodes::new(read_pages(&saved.pages, store)?, saved.last),
+            told: saved.told,
+            orphans,
+            lasting: read_pages(&extras.lasting, store)?,
+            owners: read_pages(&extras.owners, store)?,
+        })
     }
 }
 
@@ -98,12 +144,21 @@ impl Share {
                 orphans.push((id, stamp, orphan));
             }
         }
-        let all: Vec<(&NodeId, &Node)> = self.nodes.by_id.iter().collect();
-        let pages =
-            all.chunk_by(|a, b| a.0.0 / PAGE == b.0.0 / PAGE).map(|page| sink.put_node(&encode(page)));
-        let mut told: Vec<_> = self.told.iter().map(|(id, (_, stamp))| (*id, *stamp)).collect();
+        let lasting = BTreeMap::from_iter(self.lasting_to_save());
+        self.forget_expired();
+        self.owners.retain(|id, _| self.nodes.by_id.contains_key(id));
+        let told = self.cache.told.iter().filter(|(id, _)| !lasting.contains_key(id));
+        let mut told: Vec<_> = told.map(|(id, (_, stamp))| (*id, *stamp)).collect();
         told.sort_unstable_by_key(|(id, _)| *id);
-        Ok(Saved { last: self.nodes.last, pages: pages.collect::<Result<_>>()?, told, orphans })
+        Ok(Saved {
+            files: Files {
+                last: self.nodes.last,
+                pages: save_pages(&self.nodes.by_id, sink)?,
+                told,
+                orphans,
+            },
+            extras: Extras { lasting: save_pages(&lasting, sink)?, owners: save_pages(&self.owners, sink)? },
+        })
     }
 
     /// Whether an open file can be opened again by name. The host may have moved the file, or the whole folder.
@@ -129,14 +184,15 @@ impl Share {
     /// Notes that `saved` is in a checkpoint, so that its files need not be read again until they change.
     pub(super) fn accept(&mut self, saved: &Saved) {
         self.written_before_capture = Written::default();
-        for &(id, stamp, orphan) in saved.orphans.iter().filter(|(_, stamp, _)| stamp.is_settled()) {
+        for &(id, stamp, orphan) in saved.files.orphans.iter().filter(|(_, stamp, _)| stamp.is_settled()) {
             self.open.entry(id).and_modify(|open| open.saved = Some((stamp, orphan)));
         }
     }
 
     pub(super) fn load(&mut self, loaded: Loaded) {
         self.reset(loaded.nodes);
-        self.told.extend(loaded.told.into_iter().map(|(id, stamp)| (id, (Instant::now(), stamp))));
+        self.reset_cache(loaded.told, loaded.lasting);
+        self.owners = loaded.owners;
         let open = |file| OpenFile { file: Arc::new(file), is_writable: true, saved: None };
         self.open.extend(loaded.orphans.into_iter().map(|(id, file)| (id, open(file))));
         let in_use: Vec<NodeId> =

@@ -1,7 +1,15 @@
 //! Serves a running machine's mounts, each on a thread of its own.
 
+use super::cache::News;
+use belay_wire::frame;
+use belay_wire::fuse::{MAX_REQUEST, MAX_STREAMED};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::{Duration, Instant};
 
 use belay_base::error::Result;
 use belay_base::path::TreePath;
@@ -18,16 +26,31 @@ use super::{MountSpec, MountState};
 use crate::supervised::channel::{Channel, Generation};
 
 /// The most notifications in one message, so that the message fits well within a frame.
-const NOTIFICATIONS_AT_ONCE: usize = 4096;
+const NOTIFICATIONS_AT_ONCE: usize = 1024;
+/// How long the host's changes are gathered, so that one save by an editor is one event.
+const GATHERING: Duration = Duration::from_millis(20);
+/// A longer reply is sent without being encoded.
+const MAX_ENCODED: usize = 2048;
 const MAX_DESCRIPTORS: u64 = 1 << 18;
 
 pub struct Server {
-    channel: Arc<Channel>,
-    mounts: Vec<(Arc<Served>, SyncSender<Request>)>,
+    mounts: Vec<(Arc<Served>, SyncSender<Work>)>,
 }
 
-/// A FUSE request, with the connection that it arrived on.
-type Request = (Generation, Vec<u8>);
+enum Work {
+    /// A FUSE request, with the connection that it arrived on.
+    Request(Generation, Vec<u8>),
+    /// The watches have events.
+    Look,
+}
+
+/// Whether the guest raises inotify events for what differs from a checkpoint's files. After an exact rewind it must
+/// not, or a server that reloads would lose the state that was just brought back.
+#[derive(Clone, Copy, PartialEq)]
+pub enum HostEdits {
+    Announce,
+    Quiet,
+}
 
 struct Served {
     /// The share, and the number of [`Hold`]s on it.
@@ -35,6 +58,8 @@ struct Served {
     released: Condvar,
     /// The mount's path in the guest.
     place: TreePath,
+    index: MountIndex,
+    channel: Arc<Channel>,
 }
 
 /// Blocks the guest's FUSE requests until it is dropped.
@@ -63,21 +88,43 @@ impl Server {
                 is_read_only: spec.is_read_only,
                 hidden: spec.folder.hidden.clone(),
             };
-            let share = Mutex::new((Share::new(folder, owner, max_open), 0));
-            let served = Arc::new(Served { share, released: Condvar::new(), place: spec.guest.clone() });
-            let (sender, requests) = sync_channel(MAX_FUSE_REQUESTS);
-            let (own, channel) = (Arc::clone(&served), Arc::clone(channel));
-            std::thread::spawn(move || {
-                requests.iter().for_each(|request| own.answer(MountIndex(index), request, &channel))
+            let share = Share::new(folder, owner, max_open);
+            let events = share.cache.watch.events.clone();
+            let (index, channel, place) = (MountIndex(index), Arc::clone(channel), spec.guest.clone());
+            let served = Arc::new(Served {
+                share: Mutex::new((share, 0)),
+                released: Condvar::new(),
+                place,
+                index,
+                channel,
             });
+            // There is room for all that a guest may send, and for one `Look`.
+            let (sender, queue) = sync_channel((MAX_FUSE_REQUESTS + 1) * (MAX_STREAMED + 1));
+            let (own, waker) = (Arc::clone(&served), sender.clone());
+            std::thread::spawn(move || own.work(&queue));
+            if let Some(events) = events {
+                let served = Arc::clone(&served);
+                std::thread::spawn(move || served.wake_at_events(&events, &waker));
+            }
             (served, sender)
         };
-        Self { channel: Arc::clone(channel), mounts: specs.iter().enumerate().map(serve).collect() }
+        Self { mounts: specs.iter().enumerate().map(serve).collect() }
     }
 
     pub fn request(&self, mount: MountIndex, generation: Generation, request: Vec<u8>) {
-        // Drop the request if the queue is full, which means the guest has exceeded its limit of pending requests.
-        let _ = self.mounts.get(mount.0).map(|(_, queue)| queue.try_send((generation, request)));
+        // Drop the request if the guest has exceeded its limits.
+        let queue = self.mounts.get(mount.0).filter(|_| request.len() <= MAX_REQUEST);
+        let _ = queue.map(|(_, queue)| queue.try_send(Work::Request(generation, request)));
+    }
+
+    /// Sets whether the guest is running, and follows the host's changes as they are sent.
+    pub(crate) fn follow(&self, is_followed: bool) {
+        for served in self.each() {
+            let share = &mut served.share.lock().0;
+            share.cache.is_followed = is_followed;
+            // A program may watch the root without asking the host anything.
+            share.watch(super::nodes::ROOT);
+        }
     }
 
     /// Blocks further requests, after waiting for any request that is being served.
@@ -123,30 +170,32 @@ impl Server {
             .for_each(|served| served.share.lock().0.open.values_mut().for_each(|open| open.saved = None));
     }
 
-    /// Reads the mounts' saved nodes. With `boot`, returns empty tables, because a newly booted guest knows no nodes.
+    /// Reads the mounts' saved nodes. A guest that is to `boot` can do without them.
     pub fn read(store: &Store, states: &[MountState], boot: bool) -> Result<Vec<Loaded>> {
-        let read = |state: &MountState| {
-            state
-                .nodes
-                .filter(|_| !boot)
-                .map_or_else(|| Ok(Loaded::default()), |hash| Loaded::read(store, hash))
+        let read = |state: &MountState| match state.nodes.map(|hash| Loaded::read(store, hash)) {
+            Some(loaded) if boot => Ok(loaded.map(Loaded::for_boot).unwrap_or_default()),
+            loaded => loaded.unwrap_or_else(|| Ok(Loaded::default())),
         };
         states.iter().map(read).collect()
     }
 
-    pub fn load(&self, loaded: Vec<Loaded>) {
-        self.each().zip(loaded).for_each(|(served, loaded)| served.share.lock().0.load(loaded));
+    /// Continues from a checkpoint, and tells the guest which of its cached copies are out of date.
+    pub fn load(&self, loaded: Vec<Loaded>, edits: HostEdits) {
+        for (served, loaded) in self.each().zip(loaded) {
+            let share = &mut served.share.lock().0;
+            share.load(loaded);
+            let mut news = share.all_news();
+            news.changes.retain(|_| edits == HostEdits::Announce);
+            served.send(news);
+        }
     }
 
     /// Tells the guest to drop cached copies of what the host has changed, before it next starts or thaws a
     /// program.
     pub(crate) fn refresh(&self) {
-        for (index, served) in self.each().enumerate() {
-            let stale = served.share.lock().0.stale();
-            for some in stale.chunks(NOTIFICATIONS_AT_ONCE) {
-                let notifications = some.iter().cloned().map(Into::into).collect();
-                self.channel.send(&ToGuest::Stale { mount: MountIndex(index), notifications });
-            }
+        for served in self.each() {
+            let share = &mut served.share.lock().0;
+            served.send(share.all_news());
         }
     }
 
@@ -156,14 +205,74 @@ impl Server {
 }
 
 impl Served {
-    fn answer(&self, mount: MountIndex, (generation, request): Request, channel: &Channel) {
-        let mut share = self.share.lock();
-        self.released.wait_while(&mut share, |(_, holds)| *holds > 0);
+    fn work(&self, queue: &Receiver<Work>) {
+        let mut due: Option<Instant> = None;
+        loop {
+            let work = match due {
+                Some(due) => queue.recv_timeout(due.saturating_duration_since(Instant::now())),
+                None => queue.recv().map_err(Into::into),
+            };
+            let mut share = self.share.lock();
+            self.released.wait_while(&mut share, |(_, holds)| *holds > 0);
+            let share = &mut share.0;
+            match work {
+                Ok(Work::Request(generation, request)) => self.answer(share, generation, &request),
+                Ok(Work::Look) | Err(RecvTimeoutError::Timeout) => share.collect_events(),
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            if due.take_if(|due| *due <= Instant::now()).is_some() && share.cache.is_followed {
+                self.send(share.news());
+            }
+            due = due.or_else(|| share.cache.has_news().then(|| Instant::now() + GATHERING));
+        }
+    }
+
+    fn wake_at_events(&self, events: &OwnedFd, queue: &SyncSender<Work>) {
+        loop {
+            // An interrupted wait only costs a look.
+            let _ = poll(&mut [PollFd::new(events, PollFlags::IN)], None);
+            // No look is taken during a hold, so none is queued.
+            self.released.wait_while(&mut self.share.lock(), |(_, holds)| *holds > 0);
+            if queue.send(Work::Look).is_err() {
+                return;
+            }
+            std::thread::sleep(GATHERING);
+        }
+    }
+
+    fn answer(&self, share: &mut Share, generation: Generation, request: &[u8]) {
+        let (channel, mount) = (&self.channel, self.index);
         // A request from before a rewind must not touch the files that were restored.
-        if channel.generation() == generation
-            && let Some(reply) = share.0.serve(&request)
-        {
-            channel.send_in(generation, &ToGuest::Fuse { mount, reply: reply.into() });
+        if channel.generation() != generation {
+            return;
+        }
+        match share.serve(request) {
+            Ok(Some(reply)) if reply.len() > MAX_ENCODED && share.cache.is_followed => {
+                let message = ToGuest::FuseData { mount, length: reply.len() as u32 };
+                channel.send_bytes_in(generation, frame::with_data(&message, &reply).unwrap_or_default());
+            }
+            Ok(Some(reply)) => channel.send_in(generation, &ToGuest::Fuse { mount, reply: reply.into() }),
+            // The host has removed or replaced the file meanwhile.
+            Ok(None) | Err(Errno::STALE) => {}
+            Err(error) => channel.announce(&format!(
+                "the mode or times of a new file in {} were not set: {error}",
+                self.place
+            )),
+        }
+    }
+
+    /// The caller holds the share's lock, so that no reply overtakes the news.
+    fn send(&self, News { notifications, changes }: News) {
+        let mount = self.index;
+        for some in notifications.chunks(NOTIFICATIONS_AT_ONCE) {
+            self.channel.send(&ToGuest::Stale {
+                mount,
+                notifications: some.iter().cloned().map(Into::into).collect(),
+            });
+        }
+        let none = (changes.is_empty() && !notifications.is_empty()).then_some(&[][..]);
+        for some in changes.chunks(NOTIFICATIONS_AT_ONCE).chain(none) {
+            self.channel.send(&ToGuest::Changed { mount, changes: some.to_vec() });
         }
     }
 }

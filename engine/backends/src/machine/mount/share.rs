@@ -1,10 +1,14 @@
-//! The guest's view of one mount: the nodes, the open files, and what the guest's kernel may have cached.
+//! The guest's view of one mount: the nodes, their owners and the open files.
 
+use super::cache::Cache;
+use super::watch::Watch;
+use belay_wire::fuse::SHORT;
+use std::collections::BTreeMap;
 use std::collections::HashMap;
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use belay_base::path::TreePath;
 use belay_history::host_edits::Written;
@@ -14,35 +18,33 @@ use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
-use super::abi;
-use super::abi::{Attr, AttrOut, EntryOut};
 use super::confined::{Confined, stat};
 use super::listing::Listings;
 use super::nodes::{NodeId, Nodes};
 use super::persist::Orphan;
+use belay_wire::fuse::{Attr, AttrOut, EntryOut};
 
-/// How long the guest may cache a name or attributes.
-const VALID_SECONDS: u64 = 1;
-/// How long the host remembers the attributes that it sent. This is longer than [`VALID_SECONDS`], because the guest's
-/// clock stands still while the machine is paused.
-const REMEMBERED: Duration = Duration::from_secs(3);
 /// A stamp is trusted only once it is this old, because another write within this time might leave it unchanged.
 const SETTLING: Duration = Duration::from_secs(2);
 const DEPARTED: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const BLOCK_SIZE: u32 = 64 << 10;
 
+/// A user id and a group id.
+pub(super) type Owner = (u32, u32);
+
 pub(super) struct Share {
     pub folder: Confined,
-    /// The user and group that the guest sees as the owner of every file.
-    owner: (u32, u32),
+    /// The user and group that the guest sees as the owner of a file, unless `owners` has others.
+    owner: Owner,
+    /// The owners that the guest has given files. On the host, all files stay the user's.
+    pub owners: BTreeMap<NodeId, Owner>,
     pub nodes: Nodes,
     pub open: HashMap<NodeId, OpenFile>,
     /// The limit on open files, which leaves the supervisor enough descriptors to save the machine.
     max_open: usize,
-    /// The attributes that were sent to the guest recently, or that belong to a file which the guest has open.
-    pub told: HashMap<NodeId, (Instant, Stamp)>,
+    pub cache: Cache,
     /// The version of each file that the guest's page cache is known to hold.
-    cached: HashMap<NodeId, Stamp>,
+    pub pages: HashMap<NodeId, Stamp>,
     pub listings: Listings,
     /// The last attributes of removed pipes and directories. The guest may have them open without the host knowing.
     departed: LruCache<NodeId, Attr>,
@@ -59,7 +61,7 @@ pub(super) struct OpenFile {
     pub saved: Option<(Stamp, Orphan)>,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Stamp {
     size: u64,
     modified: (i64, u32),
@@ -70,6 +72,19 @@ impl Stamp {
     pub(super) fn of(stat: &Statx) -> Self {
         let [modified, changed] = [stat.stx_mtime, stat.stx_ctime].map(|time| (time.tv_sec, time.tv_nsec));
         Self { size: stat.stx_size, modified, changed }
+    }
+
+    /// A stamp that equals no file's, and still tells the content and the age.
+    pub(super) fn in_doubt(self) -> Self {
+        Self { changed: (self.changed.0, u32::MAX), ..self }
+    }
+
+    pub(super) fn has_other_content(self, other: Self) -> bool {
+        (self.size, self.modified) != (other.size, other.modified)
+    }
+
+    pub(super) fn is_newer_than(self, other: Self) -> bool {
+        self.changed.0 >= other.changed.0
     }
 
     pub(super) fn is_settled(self) -> bool {
@@ -86,8 +101,9 @@ impl Share {
             nodes: Nodes::default(),
             open: HashMap::new(),
             max_open,
-            told: HashMap::new(),
-            cached: HashMap::new(),
+            owners: BTreeMap::new(),
+            cache: Cache::new(Watch::new()),
+            pages: HashMap::new(),
             listings: Listings::default(),
             departed: LruCache::new(DEPARTED),
             written: Written::default(),
@@ -99,13 +115,30 @@ impl Share {
     pub(super) fn reset(&mut self, nodes: Nodes) {
         (self.nodes, self.listings) = (nodes, Listings::default());
         self.open.clear();
-        self.told.clear();
-        self.cached.clear();
+        self.pages.clear();
         self.departed.clear();
         (self.written, self.written_before_capture) = Default::default();
     }
 
+    pub(super) fn owner_of(&self, id: NodeId) -> Owner {
+        self.owners.get(&id).copied().unwrap_or(self.owner)
+    }
+
+    pub(super) fn set_owner(&mut self, id: NodeId, owner: Owner) {
+        if owner == self.owner {
+            self.owners.remove(&id)
+        } else {
+            self.owners.insert(id, owner)
+        };
+    }
+
+    /// Records that the request being served may raise events for this node.
+    pub(super) fn note_touched(&mut self, id: NodeId) {
+        self.cache.touched.extend(self.nodes.by_id.get(&id).into_iter().flat_map(|node| node.names.clone()));
+    }
+
     pub(super) fn note_written(&mut self, id: NodeId) {
+        self.note_touched(id);
         self.nodes.paths(id).into_iter().for_each(|path| self.written.add(path));
     }
 
@@ -159,7 +192,7 @@ impl Share {
             .ok_or(Errno::STALE)?;
         node.opens = node.opens.checked_add(1).ok_or(Errno::NFILE)?;
         let stamp = Stamp::of(&self.file(id, writable).and_then(stat).inspect_err(|_| self.release(id))?);
-        let before = if stamp.is_settled() { self.cached.insert(id, stamp) } else { self.cached.remove(&id) };
+        let before = if stamp.is_settled() { self.pages.insert(id, stamp) } else { self.pages.remove(&id) };
         Ok(before == Some(stamp))
     }
 
@@ -188,59 +221,54 @@ impl Share {
     }
 
     pub(super) fn look_up(&mut self, parent: NodeId, name: &BStr) -> Result<EntryOut> {
+        self.look_up_as(parent, name, self.owner_of(parent))
+    }
+
+    /// A file that has no node yet gets `owner`.
+    pub(super) fn look_up_as(&mut self, parent: NodeId, name: &BStr, owner: Owner) -> Result<EntryOut> {
+        self.watch(parent);
         let found = self.folder.find(&self.path(parent, name)?).and_then(stat);
         // Keep the name if the whole folder is gone. It may have moved, and its names apply again if belay follows it.
         let is_known = self.nodes.child(parent, name).is_some();
         if is_known && found.is_err_and(|error| error == Errno::NOENT) && !self.folder.is_gone() {
             self.nodes.unlink(parent, name);
         }
-        let stat = found?;
+        let (mut stat, last) = (found?, self.nodes.last);
         let id = self.nodes.found(parent, name, &stat);
-        let attr = self.tell(id, &stat);
-        Ok(EntryOut { node: id.0, valid_seconds: [VALID_SECONDS; 2], attr, ..EntryOut::default() })
+        if id > last {
+            self.set_owner(id, owner);
+        }
+        // A program may watch a directory without asking the host anything more.
+        if self.nodes.by_id[&id].is(FileType::Directory)
+            && self.cache.is_followed
+            && !self.cache.watch.has(id)
+        {
+            self.watch(id);
+            stat = self.reach(id)?.1;
+        }
+        let AttrOut { valid_seconds, attr, .. } = self.tell(id, &stat);
+        Ok(EntryOut {
+            node: id.0,
+            valid_seconds: [self.cache.validity_in(parent), valid_seconds],
+            attr,
+            ..EntryOut::default()
+        })
     }
 
     pub(super) fn attributes(&mut self, id: NodeId) -> Result<AttrOut> {
-        let attr = match self.departed.get(&id).filter(|_| !self.nodes.by_id.contains_key(&id)) {
-            Some(last) => *last,
-            None => self.reach(id).map(|(_, stat)| self.tell(id, &stat))?,
-        };
-        Ok(AttrOut { valid_seconds: VALID_SECONDS, unused: 0, attr })
-    }
-
-    /// Returns notifications for every node that the guest may have cached and that has changed since.
-    pub(super) fn stale(&mut self) -> Vec<Vec<u8>> {
-        let mut notifications = Vec::new();
-        for (id, (_, told)) in self.told.clone() {
-            let Some(names) = self.nodes.by_id.get(&id).map(|node| node.names.clone()) else { continue };
-            let now = self.reach(id).ok().map(|(_, stat)| Stamp::of(&stat));
-            if now != Some(told) {
-                notifications.push(abi::invalidation(id.0));
-                notifications.extend(names.iter().map(|(parent, name)| abi::expiry(parent.0, name)));
-                self.told.entry(id).and_modify(|(_, told)| *told = now.unwrap_or(*told));
-            }
+        if self.nodes.by_id.get(&id).is_some_and(|node| node.is(FileType::Directory)) {
+            self.watch(id);
         }
-        self.forget_expired();
-        notifications
-    }
-
-    pub(super) fn forget_expired(&mut self) {
-        let nodes = &self.nodes.by_id;
-        self.told.retain(|id, (when, _)| {
-            nodes.get(id).is_some_and(|node| node.opens > 0 || when.elapsed() < REMEMBERED)
-        });
-        self.cached.retain(|id, _| nodes.contains_key(id));
-    }
-
-    fn tell(&mut self, id: NodeId, stat: &Statx) -> Attr {
-        // Drop expired entries only when the map is about to grow, which keeps the cost per entry low.
-        if self.told.len() == self.told.capacity() {
-            self.forget_expired();
-            self.told.reserve(self.told.len().max(4096));
+        match self.departed.get(&id).filter(|_| !self.nodes.by_id.contains_key(&id)) {
+            Some(&attr) => Ok(AttrOut { valid_seconds: SHORT, unused: 0, attr }),
+            None => self.reach(id).map(|(_, stat)| self.tell(id, &stat)),
         }
-        self.told.insert(id, (Instant::now(), Stamp::of(stat)));
+    }
+
+    fn tell(&mut self, id: NodeId, stat: &Statx) -> AttrOut {
+        let (valid_seconds, (uid, gid)) = (self.remember(id, stat), self.owner_of(id));
         let times = [stat.stx_atime, stat.stx_mtime, stat.stx_ctime];
-        Attr {
+        let attr = Attr {
             inode: id.0,
             size: stat.stx_size,
             blocks: stat.stx_blocks,
@@ -248,10 +276,11 @@ impl Share {
             nanoseconds: times.map(|time| time.tv_nsec),
             mode: stat.stx_mode.into(),
             links: stat.stx_nlink,
-            uid: self.owner.0,
-            gid: self.owner.1,
+            uid,
+            gid,
             block_size: BLOCK_SIZE,
             ..Attr::default()
-        }
+        };
+        AttrOut { valid_seconds, unused: 0, attr }
     }
 }

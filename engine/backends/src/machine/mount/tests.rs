@@ -8,17 +8,17 @@ use proptest::prelude::*;
 use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::abi;
 use super::fuzz::share;
 use super::nodes::ROOT;
 use super::share::Share;
-use crate::machine::mount::abi::opcode;
+use belay_wire::fuse;
+use belay_wire::fuse::opcode;
 
 const TOP: u64 = ROOT.0;
 
 fn ask(share: &mut Share, opcode: u32, node: u64, parts: &[&[u8]]) -> Result<Vec<u8>, Errno> {
-    let header = abi::Header { opcode, node, ..abi::Header::default() };
-    let reply = share.serve(&[header.as_bytes(), &parts.concat()].concat()).unwrap();
+    let header = fuse::Header { opcode, node, unique: 2, ..fuse::Header::default() };
+    let reply = share.serve(&[header.as_bytes(), &parts.concat()].concat()).unwrap().unwrap();
     match i32::read_from_bytes(&reply[4..8]).unwrap() {
         0 => Ok(reply[16..].to_vec()),
         error => Err(Errno::from_raw_os_error(-error)),
@@ -35,7 +35,7 @@ fn mode(path: impl AsRef<Path>) -> u32 {
 }
 
 fn chmod(mode: u32) -> Vec<u8> {
-    abi::bytes(abi::SetAttrIn { valid: abi::SET_MODE, mode, ..abi::SetAttrIn::default() })
+    super::body::bytes(fuse::SetAttrIn { valid: fuse::SET_MODE, mode, ..fuse::SetAttrIn::default() })
 }
 
 #[test]
@@ -49,12 +49,12 @@ fn no_name_link_or_rename_leads_outside() {
     assert_eq!(find(share, up, "secret"), Err(Errno::STALE));
     assert!(ask(share, opcode::OPEN, leak, &[&[0; 8]]).is_err());
     assert!(
-        ask(share, opcode::READ, leak, &[abi::TransferIn { size: 9, ..Default::default() }.as_bytes()])
+        ask(share, opcode::READ, leak, &[fuse::TransferIn { size: 9, ..Default::default() }.as_bytes()])
             .is_err()
     );
     assert!(ask(share, opcode::SETATTR, leak, &[&chmod(0o777)]).is_err());
     assert!(ask(share, opcode::RENAME, TOP, &[up.as_bytes(), b"file\0secret\0"]).is_err());
-    let epoch = abi::SetAttrIn { valid: abi::SET_TIMES[1].0, ..Default::default() };
+    let epoch = fuse::SetAttrIn { valid: fuse::SET_TIMES[1].0, ..Default::default() };
     ask(share, opcode::SETATTR, leak, &[epoch.as_bytes()]).unwrap();
     ask(share, opcode::LINK, TOP, &[leak.as_bytes(), b"second\0"]).unwrap();
     assert!(outer.path().join("shared/second").is_symlink());
@@ -84,7 +84,7 @@ fn no_device_or_set_id_file_can_be_made() {
             Err(Errno::PERM)
         );
     }
-    let whiteout = abi::RenameIn { directory: TOP, flags: 4, padding: 0 };
+    let whiteout = fuse::RenameIn { directory: TOP, flags: 4, padding: 0 };
     assert_eq!(ask(share, opcode::RENAME2, TOP, &[whiteout.as_bytes(), b"file\0moved\0"]), Err(Errno::INVAL));
     ask(share, opcode::CREATE, TOP, &[[1_u32, 0o6755, 0, 0].as_bytes(), b"new\0"]).unwrap();
     assert_eq!(mode(path("new")), 0o755);
@@ -95,7 +95,7 @@ fn no_device_or_set_id_file_can_be_made() {
     assert_eq!(capability, Err(Errno::OPNOTSUPP));
     fs::set_permissions(path("file"), fs::Permissions::from_mode(0o4755)).unwrap();
     assert_eq!(ask(share, opcode::LINK, TOP, &[file.as_bytes(), b"copy\0"]), Err(Errno::PERM));
-    ask(share, opcode::WRITE, file, &[abi::TransferIn::default().as_bytes(), b"x"]).unwrap();
+    ask(share, opcode::WRITE, file, &[fuse::TransferIn::default().as_bytes(), b"x"]).unwrap();
     assert_eq!(mode(path("file")), 0o755);
 }
 
@@ -109,7 +109,7 @@ fn the_store_and_settings_cannot_be_seen_moved_or_planted() {
         share,
         opcode::READDIRPLUS,
         home,
-        &[abi::TransferIn { size: 4096, ..Default::default() }.as_bytes()],
+        &[fuse::TransferIn { size: 4096, ..Default::default() }.as_bytes()],
     );
     assert!(!bstr::ByteSlice::contains_str(&listing.unwrap()[..], "store"));
     assert_eq!(ask(share, opcode::RENAME, TOP, &[TOP.as_bytes(), b"home\0other\0"]), Err(Errno::PERM));

@@ -1,9 +1,11 @@
 //! Opens the allowed connections that a running sandbox asks for, and forwards connections to its published ports.
 
 use super::ssh_agent;
+use rustix::net::{Shutdown, shutdown};
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
+use std::net::TcpListener;
 use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -52,6 +54,8 @@ pub struct Gateway {
     /// The number of connections refused since the last checkpoint was started.
     refusals: AtomicU64,
     inlet: GuestOtlpReceiver,
+    /// The ports that are published now.
+    listeners: Mutex<Vec<(Publish, Arc<TcpListener>)>>,
 }
 
 enum Failure {
@@ -80,6 +84,7 @@ impl Gateway {
             checkpoint: AtomicU64::new(0),
             refusals: AtomicU64::new(0),
             inlet: GuestOtlpReceiver::default(),
+            listeners: Mutex::default(),
         })
     }
 
@@ -91,11 +96,31 @@ impl Gateway {
             .collect()
     }
 
+    /// Opens and closes ports, so that they are those of the sandbox's settings.
+    pub fn follow_published(self: &Arc<Self>) {
+        let Ok(wanted) = self.sandbox.current().and_then(|now| Ok(now.access()?.published.clone())) else {
+            return;
+        };
+        let mut listeners = self.listeners.lock();
+        // This frees the port, and ends the thread that accepts on it.
+        listeners
+            .extract_if(.., |(own, _)| !wanted.contains(own))
+            .for_each(|(_, listener)| _ = shutdown(listener, Shutdown::Both));
+        let missing =
+            Vec::from_iter(wanted.into_iter().filter(|port| listeners.iter().all(|(own, _)| own != port)));
+        drop(listeners);
+        self.publish_all(&missing).iter().for_each(|warning| eprintln!("{warning}"));
+    }
+
     /// Forwards a host port to the sandbox. The listener is on the host, so a rewind does not affect it.
     fn publish(self: &Arc<Self>, published: Publish) -> Result<()> {
-        let (listener, gateway) = (published.listen()?, Arc::clone(self));
+        let (listener, gateway) = (Arc::new(published.listen()?), Arc::clone(self));
+        self.listeners.lock().push((published, Arc::clone(&listener)));
         std::thread::spawn(move || {
-            for socket in listener.incoming().flatten() {
+            let is_open = |accepted: &io::Result<_>| {
+                !accepted.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput)
+            };
+            for socket in listener.incoming().take_while(is_open).flatten() {
                 let gateway = Arc::clone(&gateway);
                 // If no thread can be started, the socket is closed, and so the client sees the failure.
                 let _ = std::thread::Builder::new().spawn(move || gateway.pass_in(socket, published.port));
