@@ -1,12 +1,11 @@
 //! Lets an agent into a container. Its program and its settings are the user's own, so it needs only hooks and a sign-in.
 
-use belay_base::path::resolved;
 use std::ffi::OsString;
-use std::path::Path;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use belay_backends::container::spec::ContainerSpec;
 use belay_base::error::Result;
+use belay_base::path::resolved;
 use belay_history::sandbox::Sandbox;
 use belay_wire::inside::PROGRAM;
 

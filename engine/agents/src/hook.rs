@@ -1,6 +1,5 @@
 //! What belay does for each event of an agent.
 
-use crate::transcript_end::{TRANSCRIPT_END, end_of, last_copilot_message, last_gemini_message};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
@@ -26,6 +25,7 @@ use crate::outcome::Outcome;
 use crate::provision::run_script;
 use crate::session;
 use crate::session::{Call, Session};
+use crate::transcript_end::{TRANSCRIPT_END, end_of, last_copilot_message, last_gemini_message};
 
 /// Where the agent runs.
 pub enum Caller {

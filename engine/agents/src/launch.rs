@@ -1,7 +1,5 @@
 //! Builds the command that starts an agent in a sandbox, with hooks and belay's MCP server set up.
 
-use crate::known::facts::Server;
-use crate::sign_in::{CODEX_URL, RealCredentials};
 use std::ffi::OsString;
 use std::path::Path;
 
@@ -13,9 +11,11 @@ use belay_wire::inside::PROGRAM;
 use serde_json::json;
 
 use crate::admit::admit;
+use crate::known::facts::Server;
 use crate::known::{Agent, Profile};
 use crate::placement::workdir;
 use crate::provision::{provision, provision_hooks};
+use crate::sign_in::{CODEX_URL, RealCredentials};
 
 /// The variable that tells a hook on the host which sandbox its agent was launched in.
 pub const SANDBOX_VARIABLE: &str = "BELAY_SANDBOX";

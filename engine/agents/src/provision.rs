@@ -1,7 +1,5 @@
 //! Gives a machine what an agent needs: its program, hosts, hooks, logins and preferences.
 
-use crate::sign_in::{RealCredentials, SignIn};
-use belay_net::secrets::stored::Document;
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -25,6 +23,7 @@ use belay_engine::steps::open::in_step;
 use belay_history::sandbox::Sandbox;
 use belay_history::view::Moment;
 use belay_image::tar_header::header;
+use belay_net::secrets::stored::Document;
 use belay_wire::inside::{AGENTS, MAX_LOGIN, PROGRAM};
 use belay_wire::{Attachment, Task};
 use bstr::ByteSlice;
@@ -32,6 +31,7 @@ use tar::EntryType;
 
 use crate::known::{Agent, Profile};
 use crate::settings::MAX_SETTINGS;
+use crate::sign_in::{RealCredentials, SignIn};
 use crate::{gemini, settings};
 
 /// A modification time so old that any other version of the file counts as newer.

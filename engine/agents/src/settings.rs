@@ -1,8 +1,5 @@
 //! Adds and removes belay's entries in an agent's settings. The rest of a file is kept, including comments and layout.
 
-use crate::json::text;
-use crate::known::facts::{Facts, Layout, Server};
-use belay_net::secrets::stored::Document;
 use std::io;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -11,6 +8,7 @@ use std::path::{Path, PathBuf};
 use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::path::TreePath;
 use belay_base::quoting::quote;
+use belay_net::secrets::stored::Document;
 use belay_tree::snapshot::{Body, Entry};
 use belay_tree::view::FolderView;
 use bstr::ByteSlice;
@@ -20,6 +18,8 @@ use semver::Version;
 use serde::Serialize;
 
 use crate::event::BEFORE_SKILL;
+use crate::json::text;
+use crate::known::facts::{Facts, Layout, Server};
 use crate::known::{Agent, Profile};
 
 pub(crate) const MAX_SETTINGS: u64 = 4 << 20;

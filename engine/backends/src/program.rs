@@ -1,6 +1,5 @@
 //! A program that runs in a sandbox, and the [`Runner`] through which each kind of sandbox starts one.
 
-use belay_history::access::Access;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
@@ -12,6 +11,7 @@ use belay_base::error::{Context, Result};
 use belay_base::path::TreePath;
 use belay_base::progress::Reporter;
 use belay_base::sys::processes::exit_code;
+use belay_history::access::Access;
 use belay_history::sandbox::{Engine, Locked, Sandbox};
 use belay_wire::{Input, Task, TerminalSize};
 use rustix::process::{Pid, Signal, getpgid, kill_process, kill_process_group};

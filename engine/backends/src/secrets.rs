@@ -1,24 +1,23 @@
 //! Adds and removes a sandbox's secrets. Their values go from a command to the supervisor, and nowhere else.
 
-use crate::machine::logins::Logins;
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::path::Path;
+
 use belay_base::error::{Error, Result};
 use belay_base::masking::mask_named;
 use belay_history::access::Access;
 use belay_history::sandbox::Sandbox;
 use belay_net::secrets::login::Field;
 use belay_net::secrets::placeholder::random_part;
-use belay_net::secrets::ssh;
 use belay_net::secrets::stored::{Document, WITHHELD};
-use belay_net::secrets::{Secret, Value, Wanted, authority, placeholder};
-use belay_net::secrets::{Secrets, exposed_file};
+use belay_net::secrets::{Secret, Secrets, Value, Wanted, authority, exposed_file, placeholder, ssh};
 use belay_net::target::{HTTPS_PORT, Target};
 use belay_undo::recovery::lock_settled;
 use belay_wire::inside::Login;
 use serde::Serialize;
-use std::collections::BTreeSet;
-use std::ffi::OsString;
-use std::path::Path;
 
+use crate::machine::logins::Logins;
 use crate::network_rules::allow;
 use crate::supervised::control::{self, ensure_running};
 use crate::supervised::network::keyring::Supply;

@@ -1,11 +1,12 @@
 //! How an isolated sandbox is connected to the outside, and whom it belongs to if it is a throwaway.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
 use belay_net::policy::Policy;
 use belay_net::publish::Publish;
 use belay_net::secrets::Secrets;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Access {

@@ -19,6 +19,7 @@ use belay_tree::view::layer::Layer;
 use serde::{Deserialize, Serialize};
 
 use crate::host::Host;
+use crate::sandbox::Sandbox;
 use crate::state::State;
 
 /// Which paths of a folder are saved. Patterns are in the syntax of `.gitignore`.
@@ -219,8 +220,12 @@ impl Tracked {
         self.writers_remembering(None)
     }
 
-    /// The file `idle` keeps what need not be read again of the host's processes.
-    pub(crate) fn writers_remembering(&self, idle: Option<&Path>) -> Writers {
+    /// Like [`writers`](Self::writers), without reading the host's processes that have not run since the last call.
+    pub(crate) fn writers_lately(&self, sandbox: &Sandbox) -> Writers {
+        self.writers_remembering(Some(&sandbox.directory().join(format!("idle-{}", self.index))))
+    }
+
+    fn writers_remembering(&self, idle: Option<&Path>) -> Writers {
         let (root, place) = (self.spec.root.path(), host_path(self.place.as_bytes()));
         let mut all =
             if self.is_layer() { Writers::default() } else { writers::survey_remembering(root, idle) };

@@ -1,7 +1,5 @@
 //! How other processes reach a sandbox's watcher: its locks, its socket, and whether it is wanted.
 
-use belay_directory::increment::Base;
-use belay_store::Hash;
 use std::collections::HashSet;
 use std::io::{Read, Write};
 use std::net::Shutdown;
@@ -11,10 +9,11 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use belay_base::error::Result;
+use belay_directory::increment::Base;
 use belay_directory::inotify::Identity;
 use belay_directory::ledger::{Clock, Report};
 use belay_store::lock::{Access, Lock};
-use belay_store::{decode, encode};
+use belay_store::{Hash, decode, encode};
 use serde::{Deserialize, Serialize};
 
 use crate::helper::Job;

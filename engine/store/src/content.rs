@@ -3,8 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::os::unix::fs::FileExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use belay_base::error::{Error, Result};
 use belay_base::progress::Reporter;

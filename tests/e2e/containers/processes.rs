@@ -129,3 +129,15 @@ for number in itertools.count():
     }
     assert_has("R S D", &world.inside("app", "ps -C python3 -o state="));
 }
+
+#[test]
+fn the_dashboard_gives_a_step_that_leaves_a_server_its_own_files() {
+    let world = World::for_containers("");
+    world.run("sandbox create app --container .");
+    world.run("exec app -- sh -c 'echo 1 > made; sleep 1000 >/dev/null 2>&1 &'");
+    world.run("exec app -- touch later");
+    let dashboard = belay_tests::Terminal::open(&world, &[], (160, 40));
+    dashboard.see(&["touch later"]).press("/sleep\r").see(&["made"]).see_no("outside edits");
+    let text = dashboard.text();
+    assert!(text.find("touch later") < text.find("echo 1 > made"), "{text}");
+}

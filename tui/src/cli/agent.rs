@@ -1,12 +1,12 @@
 //! `belay agent run`: finds or makes the sandbox, and starts the agent there.
 
-use belay_agents::sign_in::obstacles;
 use std::io::IsTerminal;
 use std::path::Path;
 
 use belay_agents::known::Agent;
 use belay_agents::launch::{awaited_approval, launch};
 use belay_agents::placement::{PACKAGE_PRESETS, Placement, Wish, machine_for_agent, place_agent};
+use belay_agents::sign_in::obstacles;
 use belay_agents::silence::has_heard_from;
 use belay_backends::container::create::create_container;
 use belay_backends::folder::create_folder;

@@ -1,9 +1,8 @@
 //! `belay eval`.
 
-use super::secret;
-use belay_agents::sign_in::obstacles;
 use std::path::Path;
 
+use belay_agents::sign_in::obstacles;
 use belay_base::error::Result;
 use belay_environment as environment;
 use belay_review::eval::{Contestant, Task, Trial, TrialOutcome, evaluate};
@@ -13,7 +12,7 @@ use belay_view::{Row, findings};
 use jiff::tz::TimeZone;
 
 use super::args::Eval;
-use super::{Session, exec, setup};
+use super::{Session, exec, secret, setup};
 
 pub(super) fn run(session: &Session, args: &Eval) -> Result<()> {
     let (console, task) = (&session.console, Task::load(&args.task)?);

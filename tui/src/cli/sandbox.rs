@@ -1,7 +1,5 @@
 //! The `sandbox` and `fork` commands.
 
-use belay_backends::settings;
-use belay_net::publish::Publish;
 use std::path::{Path, PathBuf};
 
 use belay_backends::container::create::{ContainerOptions, create_container};
@@ -12,6 +10,7 @@ use belay_backends::machine::create::create_machine;
 use belay_backends::machine::mount::Mount;
 use belay_backends::machine::options::MachineOptions;
 use belay_backends::network_rules::{allow, deny};
+use belay_backends::settings;
 use belay_backends::supervised::control;
 use belay_backends::supervised::control::stop;
 use belay_base::error::Result;
@@ -24,6 +23,7 @@ use belay_history::sandbox::{Sandbox, SandboxState};
 use belay_history::tracked::FolderOptions;
 use belay_history::watch_link::Watched;
 use belay_net::policy::Rule;
+use belay_net::publish::Publish;
 use belay_themes::Role;
 use belay_view::words::{age, count, duration};
 use belay_view::{Row, words};

@@ -1,18 +1,15 @@
 //! `belay secret`, and the `--secret` flag.
 
-use super::args::{Consent, SignInFlags};
-use belay_agents::sign_in::{Obstacle, RealCredentials};
-use belay_backends::secrets::forward_ssh_agent;
-use belay_base::error::Error;
 use std::os::unix::net::UnixStream;
 
-use belay_backends::secrets::{NewSecret, add, list, remove};
-use belay_base::error::Result;
+use belay_agents::sign_in::{Obstacle, RealCredentials};
+use belay_backends::secrets::{NewSecret, add, forward_ssh_agent, list, remove};
+use belay_base::error::{Error, Result};
 use belay_history::sandbox::Sandbox;
 use belay_view::Row;
 
 use super::Session;
-use super::args::{SecretCommand, SecretFlags};
+use super::args::{Consent, SecretCommand, SecretFlags, SignInFlags};
 
 pub(super) fn run(session: &Session, command: SecretCommand) -> Result<()> {
     let console = &session.console;

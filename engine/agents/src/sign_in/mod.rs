@@ -6,7 +6,6 @@
 mod server;
 mod survey;
 
-use belay_net::secrets::Secret;
 use std::ffi::OsString;
 use std::path::Path;
 
@@ -16,7 +15,7 @@ use belay_backends::secrets::{self, Credential};
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_history::sandbox::Sandbox;
 use belay_net::secrets::stored::{Document, url_inside};
-use belay_net::secrets::{Secrets, Value, exposed_file};
+use belay_net::secrets::{Secret, Secrets, Value, exposed_file};
 
 use self::survey::{Found, Source, Survey};
 use crate::known::{Agent, Profile};

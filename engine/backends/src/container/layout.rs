@@ -1,6 +1,5 @@
 //! Works out what is mounted where in a container, from its settings and the host as it is now.
 
-use super::stand_ins::StandIn;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -17,6 +16,7 @@ use serde_bytes::ByteBuf;
 
 use super::mask::{Mask, MaskEntry};
 use super::spec::ContainerSpec;
+use super::stand_ins::StandIn;
 use super::system_files::EMPTY_DIRECTORY;
 
 pub(super) const MASK: &str = ".mask";

@@ -1,10 +1,9 @@
 //! The agents' login and settings files as a container sees them: with placeholders in place of their credentials.
 
-use belay_base::error::{Context, Result};
-use belay_base::path::resolved;
 use std::path::{Path, PathBuf};
 
-use belay_base::path::host_path;
+use belay_base::error::{Context, Result};
+use belay_base::path::{host_path, resolved};
 use belay_net::secrets::stored::Document;
 
 use super::spec::ContainerSpec;

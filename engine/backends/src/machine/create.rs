@@ -1,6 +1,5 @@
 //! Creates machines. A new machine is a fork of a template, which is an image that has already been booted.
 
-use crate::program::ask_host;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -21,6 +20,7 @@ use crate::create::{check_ports_are_free, start_new};
 use crate::machine::options::MachineOptions;
 use crate::machine::spec::Template;
 use crate::machine::template;
+use crate::program::ask_host;
 use crate::supervised::network::presets::Wanted;
 
 fn find_template(engine: &Engine, options: &MachineOptions) -> Result<(Template, Hardware)> {

@@ -1,6 +1,5 @@
 //! A running machine with its mounts and network, which are saved and rewound together.
 
-use super::mount::HostEdits;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -30,7 +29,7 @@ use belay_wire::{Process, ToHost};
 
 use super::logins::Logins;
 use super::mount;
-use super::mount::{Hold, Loaded, MountSpec, MountState};
+use super::mount::{Hold, HostEdits, Loaded, MountSpec, MountState};
 use super::spec::MachineSpec;
 use super::state::MachineState;
 use super::vm::Vm;

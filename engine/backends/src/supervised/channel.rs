@@ -2,7 +2,6 @@
 //!
 //! The guest is untrusted, so this module limits what the guest can send, and every wait for it has a deadline.
 
-use rustix::net::SendFlags;
 use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::net::Shutdown;
@@ -20,6 +19,7 @@ use belay_wire::{
     Attachment, Input, Marker, Output, Program, StreamId, Task, ToGuest, ToHost, WINDOW, frame,
 };
 use parking_lot::Mutex;
+use rustix::net::SendFlags;
 
 /// The most unread output that one stream may queue. A guest that obeys flow control stays well below this, even just
 /// after a terminal is reconnected.

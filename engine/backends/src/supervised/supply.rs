@@ -1,15 +1,13 @@
 //! Gets the values that a supervisor lacks, and hands them to it.
 
-use belay_net::secrets::Secrets;
-use belay_net::secrets::ssh;
-use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::process::{Command, Stdio};
 
 use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_history::sandbox::Sandbox;
-use belay_net::secrets::{Secret, Value};
+use belay_net::secrets::{Secret, Secrets, Value, ssh};
 use belay_wire::Task;
+use parking_lot::Mutex;
 
 use super::control::{ask, is_running, open_running};
 use super::network::keyring::{BUNDLE, Lacking, Supply};

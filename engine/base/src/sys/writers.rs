@@ -1,6 +1,5 @@
 //! Which host processes are writing to which files, from `/proc`. Other users' processes are not visible.
 
-use super::idle::{Idle, processor_time};
 use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -10,6 +9,7 @@ use bstr::ByteSlice;
 use rayon::prelude::*;
 use rustix::fs::OFlags;
 
+use super::idle::{Idle, processor_time};
 use crate::path::{TreePath, host_path, path_bytes};
 use crate::sys::processes;
 

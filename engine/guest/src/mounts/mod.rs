@@ -4,10 +4,6 @@
 mod echo;
 mod shortcuts;
 
-use self::echo::{Handling, Pretence};
-use self::shortcuts::{Route, Shortcuts};
-use belay_wire::fuse::{self, Change, Header, opcode};
-use rustix::mount::{mount_bind, mount_remount};
 use std::collections::HashSet;
 use std::ffi::{CString, OsStr};
 use std::fs::{self, File};
@@ -18,14 +14,17 @@ use std::path::Path;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
-use zerocopy::{FromBytes, IntoBytes};
 
 use belay_wire::container::Chore;
+use belay_wire::fuse::{self, Change, Header, opcode};
 use belay_wire::{MAX_FUSE_DATA, MAX_FUSE_REQUESTS, MountIndex, MountPoint, ToHost};
 use rustix::io::Errno;
-use rustix::mount::{MountFlags, mount};
+use rustix::mount::{MountFlags, mount, mount_bind, mount_remount};
 use rustix::process::Pid;
+use zerocopy::{FromBytes, IntoBytes};
 
+use self::echo::{Handling, Pretence};
+use self::shortcuts::{Route, Shortcuts};
 use crate::kernel::is_readable;
 use crate::link::Link;
 use crate::sessions::Surroundings;

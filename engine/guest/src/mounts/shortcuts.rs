@@ -5,8 +5,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use belay_wire::fuse::{self, Attr, AttrOut, EntryOut, Header, LONG, SetAttrIn, TransferIn, opcode};
-use belay_wire::fuse::{MAX_STREAMED, SET_GROUP, SET_MODE, SET_SIZE, SET_TIMES, SET_USER};
+use belay_wire::fuse::{
+    self, Attr, AttrOut, EntryOut, Header, LONG, MAX_STREAMED, SET_GROUP, SET_MODE, SET_SIZE, SET_TIMES,
+    SET_USER, SetAttrIn, TransferIn, opcode,
+};
 use zerocopy::{FromBytes, IntoBytes};
 
 /// The most names that are remembered for the directories that programs have made.

@@ -9,7 +9,6 @@ mod flows;
 mod names;
 mod packets;
 
-use belay_wire::{OWN_HOST, SSH_AGENT_PORT, SSH_AGENT_SOCKET};
 use std::convert::Infallible;
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -23,7 +22,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use belay_wire::tcp::{Connection, ConnectionId, Connections, Segment};
-use belay_wire::{Marker, NAME_SERVER, ToHost};
+use belay_wire::{Marker, NAME_SERVER, OWN_HOST, SSH_AGENT_PORT, SSH_AGENT_SOCKET, ToHost};
 
 use self::flows::{Flows, Route};
 use self::names::Names;

@@ -1,6 +1,5 @@
 //! Keeps a sandbox's inotify watches and ledgers up to date, and answers the scans that ask what has changed.
 
-use belay_directory::links::Links;
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{Read, Seek, Write};
@@ -16,6 +15,7 @@ use belay_base::sys;
 use belay_directory::increment::Base;
 use belay_directory::inotify::{Broken, Tree, identity};
 use belay_directory::ledger::{Clock, Ledger, Report};
+use belay_directory::links::Links;
 use belay_store::{Hash, decode, encode};
 use belay_tree::snapshot::Snapshot;
 use bstr::ByteSlice;

@@ -1,10 +1,11 @@
 //! Fuzzes what belay itself reads in a request and its response. hyper and rustls parse the rest.
 
-use super::stored::Document;
-use bstr::ByteSlice;
 use std::path::Path;
 
+use bstr::ByteSlice;
+
 use super::Value;
+use super::stored::Document;
 use super::swap::{Swap, put_in};
 
 const VALUE: &str = "real/value";

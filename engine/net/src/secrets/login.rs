@@ -4,7 +4,6 @@
 //! renew its tokens, belay makes the request with the file's refresh token and writes the answer to the file. So the
 //! host, the sandbox and all its forks share one login, and none of them is left with a refresh token that is used up.
 
-use parking_lot::{Condvar, Mutex};
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -13,6 +12,7 @@ use belay_base::path::host_path;
 use bstr::BString;
 use jiff::{SignedDuration, Timestamp};
 use jsonc_parser::cst::{CstInputValue, CstRootNode};
+use parking_lot::{Condvar, Mutex};
 use percent_encoding::{percent_decode_str, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;

@@ -14,17 +14,17 @@ pub mod ssh;
 pub mod stored;
 pub mod swap;
 
-use self::login::Field;
-use self::stored::Document;
-use belay_base::path::host_path;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
 use belay_base::error::{Error, Result};
+use belay_base::path::host_path;
 use serde::{Deserialize, Serialize};
 
+use self::login::Field;
+use self::stored::Document;
 use crate::target::{Destination, HTTP_PORT, HTTPS_PORT, Hosts, Target};
 
 /// A shorter value would also be found, and replaced, in ordinary responses.

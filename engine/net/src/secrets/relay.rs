@@ -1,10 +1,5 @@
 //! Carries one connection to a host that has secrets, as an HTTP server to the program and a client to the host.
 
-use super::login::Renewal;
-use super::placeholder::random_part;
-use bstr::ByteSlice;
-use http_body_util::{BodyExt, Limited};
-use hyper::header::{CONTENT_ENCODING, TRANSFER_ENCODING};
 use std::convert::Infallible;
 use std::io;
 use std::pin::{Pin, pin};
@@ -12,22 +7,28 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
-use tokio::task::JoinHandle;
 
 use belay_base::error::Result;
-use http_body_util::{Either, Full};
+use bstr::ByteSlice;
+use http_body_util::{BodyExt, Either, Full, Limited};
 use hyper::body::{Body, Bytes, Frame, Incoming};
 use hyper::client::conn::http1::SendRequest;
-use hyper::header::{ACCEPT_ENCODING, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, HOST, HeaderValue, UPGRADE};
+use hyper::header::{
+    ACCEPT_ENCODING, CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HOST, HeaderValue,
+    TRANSFER_ENCODING, UPGRADE,
+};
 use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader};
 use tokio::sync::Mutex;
+use tokio::task::JoinHandle;
 use tokio_rustls::{LazyConfigAcceptor, TlsConnector};
 
 use super::authority::Authority;
+use super::login::Renewal;
+use super::placeholder::random_part;
 use super::swap::{Scrubber, Swap, put_in};
 use crate::target::{Destination, Host, split_port};
 

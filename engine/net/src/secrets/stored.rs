@@ -4,7 +4,6 @@ use std::path::Path;
 
 use belay_base::masking::{mask, mask_named};
 use belay_base::text::Text;
-
 use serde_json::Value as Json;
 
 use super::MIN_VALUE;

@@ -1,8 +1,6 @@
 //! Puts values into a request's headers and query, and takes them out of a response. A request's body is never changed,
 //! because a server may store it or quote it back.
 
-use super::login::Field;
-use super::placeholder::random_part;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use bstr::ByteSlice;
@@ -13,6 +11,8 @@ use hyper::http::uri::Uri;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::Value;
+use super::login::Field;
+use super::placeholder::random_part;
 
 pub(super) const IN_QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 

@@ -60,9 +60,9 @@ impl Query {
                     })
                 });
                 notes.into_iter().for_each(|notes| send(Event::Notes(sandbox.clone(), notes)));
-                let history = sandbox
-                    .timeline()
-                    .map(|timeline| Box::new(History::new(timeline, sandbox.capabilities().saves_processes)));
+                let history = sandbox.timeline().map(|timeline| {
+                    Box::new(History::new(timeline, sandbox.capabilities().isolates_programs))
+                });
                 send(Event::History(sandbox, history));
             }
             Self::Failures(sandbox, timeline, indices) => {

@@ -1,6 +1,5 @@
 //! The commands for coding agents and recorded shells.
 
-use super::SignInFlags;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -9,7 +8,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand, ValueEnum};
 
 use super::sandboxes::{HARDWARE_FLAGS, MACHINE_FLAGS, Sharing};
-use super::{Consent, Filters, Machine, SecretFlags};
+use super::{Consent, Filters, Machine, SecretFlags, SignInFlags};
 
 fn agent_name() -> impl TypedValueParser<Value = Agent> {
     PossibleValuesParser::new(Agent::ALL.iter().map(|agent| agent.name()))

@@ -1,13 +1,12 @@
 //! The commands for the log, traces, runs, and checks of the past.
 
-use super::SignInFlags;
 use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand, ValueEnum};
 
-use super::{Consent, Named, Reject};
+use super::{Consent, Named, Reject, SignInFlags};
 
 #[derive(Subcommand)]
 pub(in crate::cli) enum LogCommand {

@@ -1,11 +1,11 @@
 //! Confines access to a mount's host folder. Each path is opened by one system call that follows no symlink.
 
-use belay_wire::fuse::SET_ID;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use belay_base::path::TreePath;
+use belay_wire::fuse::SET_ID;
 use rustix::fs as sys;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags};
 use rustix::io::{Errno, Result};

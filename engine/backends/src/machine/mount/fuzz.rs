@@ -5,11 +5,11 @@ use std::os::unix::fs::{MetadataExt, symlink};
 
 use belay_base::fuzzing::messages;
 use belay_base::path::TreePath;
+use belay_wire::fuse;
 use zerocopy::IntoBytes;
 
 use super::confined::Confined;
 use super::share::Share;
-use belay_wire::fuse;
 
 /// Creates the folder `shared` beside the file `secret`, and shares that folder.
 pub(super) fn share(is_read_only: bool) -> (tempfile::TempDir, Share) {

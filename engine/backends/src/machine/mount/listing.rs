@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use belay_tree::handles;
+use belay_wire::fuse::{Dirent, EntryOut};
 use bstr::{BString, ByteSlice};
 use lru::LruCache;
 use rustix::fs::FileType;
@@ -13,7 +14,6 @@ use zerocopy::IntoBytes;
 
 use super::nodes::NodeId;
 use super::share::Share;
-use belay_wire::fuse::{Dirent, EntryOut};
 
 const KEPT: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 

@@ -1,26 +1,23 @@
 //! The part of a checkpoint that lets a guest keep using a mount: the nodes, and the deleted files that are still open.
 
-use super::share::Owner;
-use belay_base::error::Error;
-use belay_store::decode;
-use serde::de::DeserializeOwned;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use belay_base::error::{Context, Result};
+use belay_base::error::{Context, Error, Result};
 use belay_base::path::TreePath;
 use belay_base::progress::Silent;
 use belay_history::host_edits::Written;
-use belay_store::{Content, Hash, Live, Sink, Store, encode};
+use belay_store::{Content, Hash, Live, Sink, Store, decode, encode};
 use rustix::fs::{Mode, fchmod};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::confined::{link, stat};
 use super::nodes::{NodeId, Nodes, ROOT};
-use super::share::{OpenFile, Share, Stamp};
+use super::share::{OpenFile, Owner, Share, Stamp};
 
 /// Nodes are stored in pages of this many ids, so that a checkpoint adds only the pages that changed.
 const PAGE: u64 = 512;

@@ -1,12 +1,11 @@
 //! Answers a guest's FUSE requests. A request may not have come from the guest's kernel, so nothing in it is trusted.
 
-use super::share::Owner;
-use belay_base::path::TreePath;
-use belay_wire::fuse::{EXECUTE, LONG, SET_ID, STREAMED, USER_XATTRS};
 use std::fs::File;
 use std::io::IoSlice;
 
-use belay_wire::{MAX_FUSE_DATA, MAX_FUSE_REQUESTS};
+use belay_base::path::TreePath;
+use belay_wire::fuse::{EXECUTE, LONG, SET_ID, STREAMED, USER_XATTRS, opcode};
+use belay_wire::{MAX_FUSE_DATA, MAX_FUSE_REQUESTS, fuse};
 use bstr::{BStr, ByteSlice};
 use rustix::fs as sys;
 use rustix::fs::{
@@ -18,9 +17,7 @@ use rustix::io::{Errno, ReadWriteFlags, Result};
 use super::body::{Body, bytes};
 use super::confined::{link, set_mode, stat};
 use super::nodes::NodeId;
-use super::share::Share;
-use belay_wire::fuse;
-use belay_wire::fuse::opcode;
+use super::share::{Owner, Share};
 
 const MAX_XATTR_BYTES: usize = 64 << 10;
 /// The most bytes that one request copies, so that it does not delay other requests or a checkpoint for long.

@@ -1,24 +1,22 @@
 //! Serves a running machine's mounts, each on a thread of its own.
 
-use super::cache::News;
-use belay_wire::frame;
-use belay_wire::fuse::{MAX_REQUEST, MAX_STREAMED};
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::Errno;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::time::{Duration, Instant};
 
 use belay_base::error::Result;
 use belay_base::path::TreePath;
 use belay_history::host_edits::Written;
 use belay_store::{Hash, Sink, Store, encode};
-use belay_wire::{MAX_FUSE_REQUESTS, MountIndex, ToGuest};
+use belay_wire::fuse::{MAX_REQUEST, MAX_STREAMED};
+use belay_wire::{MAX_FUSE_REQUESTS, MountIndex, ToGuest, frame};
 use parking_lot::{Condvar, Mutex};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use super::cache::News;
 use super::confined::Confined;
 use super::persist::{Loaded, Saved};
 use super::share::Share;

@@ -1,10 +1,6 @@
 //! The guest's view of one mount: the nodes, their owners and the open files.
 
-use super::cache::Cache;
-use super::watch::Watch;
-use belay_wire::fuse::SHORT;
-use std::collections::BTreeMap;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -12,17 +8,19 @@ use std::time::Duration;
 
 use belay_base::path::TreePath;
 use belay_history::host_edits::Written;
+use belay_wire::fuse::{Attr, AttrOut, EntryOut, SHORT};
 use bstr::BStr;
 use lru::LruCache;
 use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
+use super::cache::Cache;
 use super::confined::{Confined, stat};
 use super::listing::Listings;
 use super::nodes::{NodeId, Nodes};
 use super::persist::Orphan;
-use belay_wire::fuse::{Attr, AttrOut, EntryOut};
+use super::watch::Watch;
 
 /// A stamp is trusted only once it is this old, because another write within this time might leave it unchanged.
 const SETTLING: Duration = Duration::from_secs(2);

@@ -4,6 +4,8 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
+use belay_wire::fuse;
+use belay_wire::fuse::opcode;
 use proptest::prelude::*;
 use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
@@ -11,8 +13,6 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::fuzz::share;
 use super::nodes::ROOT;
 use super::share::Share;
-use belay_wire::fuse;
-use belay_wire::fuse::opcode;
 
 const TOP: u64 = ROOT.0;
 

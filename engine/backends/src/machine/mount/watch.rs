@@ -1,13 +1,12 @@
 //! Watches the directories of a mount that the guest knows, so that the guest may cache what is in them for long.
 
-use belay_directory::inotify::max_watches;
 use std::collections::HashMap;
 use std::fs::File;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use belay_directory::inotify::is_local;
+use belay_directory::inotify::{is_local, max_watches};
 use bstr::BString;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 

@@ -1,12 +1,9 @@
 //! Opens the allowed connections that a running sandbox asks for, and forwards connections to its published ports.
 
-use super::ssh_agent;
-use rustix::net::{Shutdown, shutdown};
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
-use std::net::TcpListener;
-use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -29,10 +26,12 @@ use belay_wire::tcp::{Connection, ConnectionId, Connections, Segment};
 use belay_wire::{ToGuest, tcp};
 use parking_lot::Mutex;
 use rustix::net::sockopt::{set_socket_keepalive, set_tcp_keepidle};
+use rustix::net::{Shutdown, shutdown};
 use tracing::field::Empty;
 
 use super::keyring::{ForHost, Keyring};
 use super::otlp::GuestOtlpReceiver;
+use super::ssh_agent;
 use crate::supervised::channel::Channel;
 
 /// The most open connections. Each takes two threads, and a flow control window of memory in each direction.

@@ -1,12 +1,5 @@
 //! A running sandbox's secrets, as its supervisor holds them.
 
-use belay_base::path::host_path;
-use belay_directory::found::Stamp;
-use belay_net::secrets::Secret;
-use belay_net::secrets::placeholder::random_part;
-use belay_net::secrets::ssh;
-use belay_net::secrets::stored::Document;
-use bstr::BString;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,12 +7,17 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 
 use belay_base::error::Result;
 use belay_base::masking::mask;
+use belay_base::path::host_path;
+use belay_directory::found::Stamp;
 use belay_history::sandbox::Sandbox;
 use belay_net::secrets::authority::Authority;
+use belay_net::secrets::placeholder::random_part;
+use belay_net::secrets::stored::Document;
 use belay_net::secrets::swap::Swap;
-use belay_net::secrets::{Secrets, Value, relay};
+use belay_net::secrets::{Secret, Secrets, Value, relay, ssh};
 use belay_net::target::Destination;
 use belay_wire::Task;
+use bstr::BString;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 

@@ -1,6 +1,5 @@
 //! The OTLP receiver for programs in a machine. It is part of the supervisor, and has no port on the host.
 
-use super::gateway::socket_pair;
 use std::convert::Infallible;
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
@@ -10,6 +9,8 @@ use belay_history::telemetry::start_receiver;
 use belay_net::target::{Destination, Host};
 use belay_tracing::Receiver;
 use belay_wire::tcp::Connection;
+
+use super::gateway::socket_pair;
 
 /// The standard OTLP ports. Each accepts both HTTP and gRPC.
 const PORTS: [u16; 2] = [4317, 4318];

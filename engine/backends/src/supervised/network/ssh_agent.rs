@@ -1,10 +1,10 @@
 //! The sandbox's end of the user's SSH agent.
 
-use belay_net::secrets::ssh;
 use std::convert::Infallible;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use belay_net::secrets::ssh;
 use belay_net::secrets::ssh::{Signature, forward};
 use belay_net::target::{Destination, Host};
 use belay_wire::tcp::Connection;

@@ -47,7 +47,18 @@ impl Graph {
 impl History {
     fn graph(&self) -> Graph {
         let Timeline { checkpoints, steps: commands, rewinds, .. } = &*self.timeline;
-        let made = |command: &Step| command.after.filter(|&after| after != command.before);
+        // A step that has left a server running has no end yet. Its changes so far are in the first checkpoint after it.
+        let first_after = |command: &Step| {
+            let later = &checkpoints[checkpoints.partition_point(|own| own.id.number() <= command.before)..];
+            let next = later.iter().find(|own| own.created_at >= command.started_at)?.id.number();
+            let is_own = self.parent(next) == Some(command.before)
+                && commands.iter().all(|other| other.after != Some(next));
+            is_own.then_some(next)
+        };
+        let made = |command: &Step| match command.after {
+            None if command.running && command.saved && command.ran_in_background() => first_after(command),
+            after => after.filter(|&after| after != command.before),
+        };
         let makers: HashMap<CheckpointNumber, usize> = commands
             .iter()
             .enumerate()
@@ -117,7 +128,7 @@ impl History {
                     let is_during = running.iter().any(|(_, command)| command.before < number);
                     Some(if is_during { Kind::Checkpoint } else { Kind::Outside })
                 }
-                None if !self.saves_processes || self.edited.contains(&number) => Some(Kind::Outside),
+                None if !self.lists_processes || self.edited.contains(&number) => Some(Kind::Outside),
                 None => (revisited.contains(&number) && !is_awaited).then_some(Kind::Checkpoint),
             };
             let row = kind.map(|kind| graph.push(kind, Some(number), row)).or(row);

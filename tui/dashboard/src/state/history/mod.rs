@@ -81,8 +81,8 @@ pub(crate) struct History {
     pub(crate) head: CheckpointNumber,
     /// The runs whose steps are hidden.
     pub(crate) folded: HashSet<RunNumber>,
-    /// Whether the sandbox gets a checkpoint before every step, even if no file has changed.
-    saves_processes: bool,
+    /// Whether checkpoints tell of processes, so that the one before a step may have no changed file.
+    lists_processes: bool,
     /// The checkpoints of `saved_before` that are known to hold outside edits. A machine is saved before every command,
     /// so most of these checkpoints need no row.
     edited: HashSet<CheckpointNumber>,
@@ -91,7 +91,7 @@ pub(crate) struct History {
 }
 
 impl History {
-    pub(crate) fn new(timeline: Timeline, saves_processes: bool) -> Self {
+    pub(crate) fn new(timeline: Timeline, lists_processes: bool) -> Self {
         let head = timeline.head();
         let saved_before = timeline.steps.iter().filter(|step| step.saved).map(|step| step.before).collect();
         let statuses = StepStatuses::new(&timeline);
@@ -107,7 +107,7 @@ impl History {
             entries: Vec::new(),
             lanes: 1,
             head,
-            saves_processes,
+            lists_processes,
             edited: HashSet::new(),
             folded: HashSet::new(),
         };
@@ -261,13 +261,13 @@ impl History {
 
     /// Returns the pair for the changes just before a machine's command. If files changed, they get their own row.
     pub(super) fn folded_pair(&self, entry: &Entry) -> Option<Pair> {
-        self.step_to(self.command(entry).filter(|step| step.saved && self.saves_processes)?.before)
+        self.step_to(self.command(entry).filter(|step| step.saved && self.lists_processes)?.before)
     }
 
     /// Whether a pair is one that [`folded_pair`](Self::folded_pair) gives.
     pub(super) fn is_folded(&self, pair: Pair) -> bool {
         let Moment::Checkpoint(number) = pair.to else { return false };
-        self.saves_processes && self.step_to(number) == Some(pair) && self.saved_before.contains(&number)
+        self.lists_processes && self.step_to(number) == Some(pair) && self.saved_before.contains(&number)
     }
 
     /// The state that a row ends in.
