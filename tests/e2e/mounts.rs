@@ -474,3 +474,28 @@ fn commands_start_where_the_user_is_or_has_chosen_and_ports_come_and_go() {
     world.run("fork web copy --publish 8080:80");
     assert_eq!(get(8080), "1\n");
 }
+
+#[test]
+fn a_watched_program_outlives_its_file_and_no_hard_link_or_mapping_hides_an_edit() {
+    let world = mounted("echo one > linked; echo AAA > mapped; mkfifo ../tmp/lines");
+    world.inside("web", "cp /bin/sleep /work/sleep");
+    let detach = |words: &[&str]| {
+        Outcome::of(world.belay(["exec", "web", "--detach", "--"]).args(words)).succeeded("detach")
+    };
+    detach(&["python3", "-c", WATCHER, "/work"]);
+    detach(&["sh", "-c", "/work/sleep 8; echo $? > /root/code"]);
+    world.sh("sleep 3; cp sleep ../tmp/new; mv ../tmp/new sleep");
+    assert_eq!(world.inside("web", "until test -s /root/code; do sleep 1; done; cat /root/code"), "0");
+
+    let script = "import mmap\nfile = open('mapped', 'r+b'); pages = mmap.mmap(file.fileno(), 0); pages[:3] = b'BBB'\nprint('ready', flush=True)\n\
+        for line in open('../tmp/lines', 'r+b', 0): pages[:4] = line";
+    let _mapper =
+        belay_tests::Background(belay_tests::started(world.command("python3").args(["-c", script])));
+    let look = || world.inside("web", "stat -c '%s %h' /work/linked; cat /work/mapped");
+    world.sh("sleep 2.5");
+    assert_eq!(look(), "4 1\nBBB");
+    world.sh(
+        "ln linked ../tmp/other; sleep 3.5; echo two >> ../tmp/other; echo CCC > ../tmp/lines; sleep 0.2",
+    );
+    assert_eq!(look(), "8 2\nCCC");
+}

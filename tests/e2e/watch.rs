@@ -294,3 +294,18 @@ fn no_write_is_missed_among_many_hard_links_or_in_a_large_file_that_grows() {
         world.sh(&format!("$BELAY exec app -- true; $BELAY cat app {path} --at @ | cmp - {path}"));
     }
 }
+
+#[test]
+fn a_program_may_go_back_and_change_the_large_file_that_is_its_output() {
+    let world = World::new();
+    world.sh("mkfifo ../lines");
+    world.track();
+    world.run("watch --detach");
+    let script = "import os\nos.write(1, os.urandom(20 << 20))\nfor line in open('../lines', 'r+b', 0): os.pwrite(1, line, 3000000); os.write(1, line)";
+    let _writer = belay_tests::Background(
+        world.command("sh").args(["-c", "exec python3 -c \"$0\" > output", script]).spawn().unwrap(),
+    );
+    for round in 0..4 {
+        world.sh(&format!("echo {round} > ../lines; sleep 0.3; $BELAY exec app -- true; $BELAY cat app output --at @ | cmp - output"));
+    }
+}

@@ -256,9 +256,11 @@ impl World {
         Outcome::of(self.command("bash").args(["--norc", "-euc", script])).succeeded(script)
     }
 
-    /// Runs a bash script in a sandbox, without checkpoints. It must succeed.
+    /// Runs a bash script in a sandbox's default directory, without checkpoints. It must succeed.
     pub fn inside(&self, sandbox: &str, script: &str) -> String {
-        Outcome::of(&mut self.belay(["exec", sandbox, "--no-checkpoint", "--", "bash", "-euc", script]))
+        let mut from_outside = self.command("env");
+        from_outside.args(["-C", "/"]).arg(&self.program);
+        Outcome::of(from_outside.args(["exec", sandbox, "--no-checkpoint", "--", "bash", "-euc", script]))
             .succeeded(script)
             .trim()
             .to_owned()

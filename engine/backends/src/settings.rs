@@ -1,5 +1,6 @@
 //! Changes how a machine's or a container's programs start, and which of its ports the host can reach.
 
+use belay_history::view::Moment;
 use std::ffi::OsString;
 use std::path::Path;
 
@@ -30,6 +31,13 @@ pub fn set(
     if let Some(relative) = workdir.as_ref().filter(|path| !path.is_empty() && !path.starts_with('/')) {
         return Err(Error::usage(format!("{relative} is not an absolute path"))
             .with_hint("give the path that the sandbox's programs see"));
+    }
+    // Only a machine's files are all known here.
+    if let Some(path) =
+        workdir.as_ref().filter(|path| !path.is_empty() && sandbox.capabilities().saves_system_files)
+    {
+        let found = sandbox.files(Moment::Now)?.find(&sandbox.path(Path::new(path))?, true)?;
+        found.ok_or_else(|| Error::usage(format!("{} has no {path}", sandbox.name)))?;
     }
     warn_of_credentials(sandbox, variables)?;
     sandbox.change_access(|_, access| {

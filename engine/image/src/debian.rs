@@ -19,19 +19,11 @@ pub(crate) const SUITE: &str = "trixie";
 /// Debian's public keys for [`SUITE`], its updates and its security archive. Other distributions may lack them.
 pub const KEYS: &[u8] = include_bytes!("debian-13.gpg");
 const NAME: &str = "debian-13";
-const BASE_PACKAGES: [&str; 11] = [
-    "bash",
-    "coreutils",
-    "procps",
-    "kmod",
-    "mount",
-    "git",
-    "curl",
-    "python3",
-    "python3-pip",
-    "python3-venv",
-    "ca-certificates",
-];
+const BASE_PACKAGES: [&str; 9] =
+    ["bash", "coreutils", "procps", "kmod", "mount", "git", "curl", "python3", "ca-certificates"];
+
+/// These are installed too. An image that an earlier version built lacks them, so asking for one names another image.
+const PYTHON_TOOLS: [&str; 2] = ["python3-pip", "python3-venv"];
 
 /// A script that runs inside the new root. It unpacks the kernel instead of installing it, which avoids installing the
 /// boot loader's tools. It also deletes the host's name and resolver settings, which mmdebstrap copies in.
@@ -89,7 +81,8 @@ pub(crate) fn bootstrap(engine: &Engine, packages: &[String]) -> Result<File> {
     let tar = engine.store.scratch_file()?;
     let mut command = command(engine)?;
     engine.reporter.notice("building a Debian image, once; this takes a minute or two");
-    let include: Vec<&str> = BASE_PACKAGES.into_iter().chain(packages.iter().map(String::as_str)).collect();
+    let include: Vec<&str> =
+        BASE_PACKAGES.into_iter().chain(PYTHON_TOOLS).chain(packages.iter().map(String::as_str)).collect();
     let keys = key_file(KEYS).doing("write Debian's keys")?;
     command
         .arg(format!("--keyring={}", keys.path().display()))

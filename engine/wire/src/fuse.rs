@@ -34,8 +34,10 @@ pub enum ChangeKind {
     Created {
         mode: u32,
     },
+    /// With `is_gone`, no program has the node open, and none can ever reach it again.
     Removed {
         is_directory: bool,
+        is_gone: bool,
     },
     Written {
         mode: u32,

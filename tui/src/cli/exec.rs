@@ -60,7 +60,7 @@ fn prepare(
         sandbox.access().ok().filter(|access| access.startup.workdir.is_none())?;
         sandbox.place_of(&environment::current_directory().ok()?)
     };
-    exec.workdir = start.workdir.or_else(here);
+    exec.workdir = [here(), start.workdir].into_iter().flatten().reduce(|here, wanted| here.join(wanted));
     Ok((sandbox, exec))
 }
 

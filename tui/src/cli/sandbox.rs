@@ -1,5 +1,6 @@
 //! The `sandbox` and `fork` commands.
 
+use belay_base::error::Error;
 use std::path::{Path, PathBuf};
 
 use belay_backends::container::create::{ContainerOptions, create_container};
@@ -66,12 +67,12 @@ pub(super) fn run(session: &Session, command: SandboxCommand) -> Result<()> {
         }
         SandboxCommand::Set(set) => {
             let sandbox = session.find(&set.sandbox.name)?;
-            settings::set(
-                &sandbox,
-                &super::exec::variables(&set.env)?,
-                &set.unset,
-                set.workdir.as_ref().map(AsRef::as_ref),
-            )?;
+            let variables = super::exec::variables(&set.env)?;
+            if variables.len() < set.env.len() {
+                return Err(Error::usage("a variable that is given without a value is not set")
+                    .with_hint("write --env NAME=VALUE"));
+            }
+            settings::set(&sandbox, &variables, &set.unset, set.workdir.as_ref().map(AsRef::as_ref))?;
             report(&sandbox, &|info| format!("later commands in {} start that way", info.name))
         }
         SandboxCommand::Stop(named) => {

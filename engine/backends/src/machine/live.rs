@@ -73,7 +73,12 @@ impl Live {
             on_end,
         )?;
         vm.logins = Logins::of(sandbox);
-        let mounts = Arc::new(mount::Server::start(&spec.mounts, spec.owner(), &vm.channel));
+        let mounts = Arc::new(mount::Server::start(
+            &spec.mounts,
+            spec.owner(),
+            &vm.channel,
+            sandbox.directory().join("idle"),
+        ));
         let gateway = Gateway::new(sandbox, &vm.channel);
         let requests = Requests::new(sandbox, &vm.channel);
         route_requests(&vm.channel, Arc::clone(&mounts), Arc::clone(&gateway), Arc::clone(&requests));

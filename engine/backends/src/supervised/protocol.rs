@@ -132,7 +132,7 @@ mod tests {
         };
         assert_eq!(
             (PROTOCOL, Vec::from_iter((0..100).filter_map(length))),
-            (2, vec![1, 3, 1, 11, 1, 125, 1, 1, 5, 1, 10, 3])
+            (2, vec![1, 3, 1, 11, 1, 125, 1, 1, 5, 1, 13, 3])
         );
     }
 }

@@ -21,6 +21,8 @@ pub struct OpenForWriting {
     pub pid: u32,
     /// The process appends to the file, or has the file as its standard output or standard error.
     pub is_stream: bool,
+    /// The kernel puts each of its writes at the file's end.
+    pub appends: bool,
 }
 
 /// The inodes that some process has mapped shared and writable. A write through a mapping may not
@@ -108,13 +110,17 @@ fn survey_of(pids: Vec<u32>, root: &Path, on_host: &Path, idle: Option<&Path>) -
             let is_output =
                 flags.contains(OFlags::WRONLY) && ["1", "2"].iter().any(|own| fd.file_name() == *own);
             let is_stream = is_output || flags.contains(OFlags::APPEND);
-            flags.intersects(OFlags::WRONLY | OFlags::RDWR).then_some((target, is_stream))
+            flags.intersects(OFlags::WRONLY | OFlags::RDWR).then_some((
+                target,
+                is_stream,
+                flags.contains(OFlags::APPEND),
+            ))
         });
         let (inodes, mapped): (Vec<u64>, Vec<PathBuf>) = writable_mappings(pid).into_iter().unzip();
-        let paths = written.chain(mapped.into_iter().map(|path| (path, false)));
-        let found = paths.filter_map(|(path, is_stream)| {
+        let paths = written.chain(mapped.into_iter().map(|path| (path, false, false)));
+        let found = paths.filter_map(|(path, is_stream, appends)| {
             let path = TreePath::default().resolve(path_bytes(path.strip_prefix(root).ok()?))?;
-            Some(OpenForWriting { path, pid, is_stream })
+            Some(OpenForWriting { path, pid, is_stream, appends })
         });
         (found.collect::<Vec<_>>(), inodes)
     };

@@ -20,7 +20,7 @@ use zerocopy::IntoBytes;
 
 use crate::lock;
 
-/// A node id that the host never gives out.
+/// The host never gives out this node id, nor the one below.
 const NO_NODE: u64 = u64::MAX >> 1;
 
 /// The call that the echoing thread is making.
@@ -46,11 +46,12 @@ impl Pretence {
         };
         match (header.opcode, self.kind) {
             (opcode::LOOKUP, ChangeKind::Created { .. }) => Handling::Answer(Err(libc::ENOENT)),
-            (opcode::LOOKUP, ChangeKind::Removed { is_directory }) => {
+            (opcode::LOOKUP, ChangeKind::Removed { is_directory, is_gone }) => {
                 self.has_looked_up = true;
-                // The kernel never again uses a directory that it has removed, and the real one may only have moved.
-                let (node, kind) =
-                    if is_directory { (NO_NODE, libc::S_IFDIR) } else { (self.node, libc::S_IFREG) };
+                // The kernel would cut a real file to this made-up size, and never again use a real directory.
+                let node =
+                    if is_gone && !is_directory { self.node } else { NO_NODE - u64::from(is_directory) };
+                let kind = if is_directory { libc::S_IFDIR } else { libc::S_IFREG };
                 let attr = Attr { inode: node, mode: kind | 0o700, links: 1, ..Attr::default() };
                 Handling::Answer(Ok(EntryOut { node, attr, ..EntryOut::default() }.as_bytes().to_vec()))
             }
@@ -116,7 +117,7 @@ pub(super) fn raise(
         sys::utimensat(file, "", &times, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW)
     };
     let call = || match change.kind {
-        ChangeKind::Removed { is_directory } => {
+        ChangeKind::Removed { is_directory, .. } => {
             sys::unlinkat(&parent, name, if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() })
         }
         ChangeKind::Created { mode } => match FileType::from_raw_mode(mode) {
@@ -136,7 +137,7 @@ pub(super) fn raise(
         // The write fails if the kernel has not cached the name.
         let _ = device.write(&fuse::expiry(change.directory, name.as_bytes()));
     }
-    let (thread, node) = (rustix::thread::gettid().as_raw_pid() as u32, change.node.unwrap_or(NO_NODE - 1));
+    let (thread, node) = (rustix::thread::gettid().as_raw_pid() as u32, change.node.unwrap_or(NO_NODE));
     *lock(pretence) = Some(Pretence { thread, kind: change.kind, node, has_looked_up: false });
     let outcome = call();
     *lock(pretence) = None;

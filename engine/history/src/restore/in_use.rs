@@ -193,6 +193,7 @@ fn postgres_servers(folder: &Tracked, live: &FolderView, plan: &Plan) -> Result<
             |pid: &u32| processes::directory_of(*pid).is_some_and(|own| path_bytes(&own) == place.as_bytes());
         let inside = folder.enclosure.iter().flat_map(|own| own.pids()).filter(is_inside);
         servers.extend(pid.filter(is_there).into_iter().chain(inside).map(|pid| OpenForWriting {
+            appends: false,
             path: path.clone(),
             pid,
             is_stream: false,

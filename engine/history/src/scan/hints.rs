@@ -42,9 +42,9 @@ impl Hints {
         // List the open files before asking the watcher. Then each file is either still open or reported as closed.
         let writers = folder.writers_lately(sandbox);
         let report = line.ask(folder.index, root, base, &writers.mapped)?;
-        let paths = |is_stream: bool| {
+        let paths = |appends: bool| {
             HashSet::from_iter(
-                writers.open.iter().filter(|own| own.is_stream == is_stream).map(|own| own.path.clone()),
+                writers.open.iter().filter(|own| own.appends == appends).map(|own| own.path.clone()),
             )
         };
         let (streams, others): (HashSet<_>, _) = (paths(true), paths(false));

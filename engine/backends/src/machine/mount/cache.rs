@@ -38,7 +38,7 @@ pub(super) struct Cache {
     pending: BTreeMap<(NodeId, BString), (ReadFlags, Option<NodeId>)>,
     /// The nodes to compare with the host's files, with all that is below them.
     suspect: BTreeSet<NodeId>,
-    /// The directories that have lost their watch, though the guest counts on it.
+    /// The nodes that have lost their watch, though the guest counts on it.
     blind: BTreeSet<NodeId>,
     /// The names that the request being served has changed itself.
     pub touched: Vec<(NodeId, BString)>,
@@ -46,6 +46,9 @@ pub(super) struct Cache {
     repeats: Vec<Vec<u8>>,
     /// When opening each file was last refused, to make the guest look it up again.
     bounced: HashMap<NodeId, Instant>,
+    /// The inodes that the host's programs had mapped for writing when the last command started. Such a write may change
+    /// no time, and raises no event.
+    pub mapped: HashSet<u64>,
     /// The inode number of the mount's root when it was last looked at.
     root: Option<u64>,
 }
@@ -73,6 +76,7 @@ impl Cache {
             touched,
             repeats,
             bounced,
+            mapped: HashSet::new(),
             root: None,
         }
     }
@@ -88,16 +92,26 @@ impl Cache {
 }
 
 impl Share {
-    /// Call this before reading a directory's attributes or names for the guest.
-    pub(super) fn watch(&mut self, directory: NodeId) {
-        if self.cache.is_followed
-            && !self.cache.watch.has(directory)
-            && let Ok((handle, _)) = self.reach_by_name(directory)
-            && self.cache.watch.add(directory, &handle)
-        {
-            let stamp = stat(&handle).map(|found| Stamp::of(&found)).unwrap_or_default();
-            self.cache.lasting.entry(directory).or_insert(stamp);
-        }
+    /// Call this before reading a node's attributes or names for the guest. Returns whether its watch is new.
+    pub(super) fn watch(&mut self, id: NodeId) -> bool {
+        let Some(node) =
+            self.nodes.by_id.get(&id).filter(|_| self.cache.is_followed && !self.cache.watch.has(id))
+        else {
+            return false;
+        };
+        let is_file = node.is(FileType::RegularFile)
+            && node.names.iter().any(|(parent, _)| self.cache.watch.has(*parent));
+        let add = if is_file { Watch::add_file } else { Watch::add };
+        let reached =
+            (is_file || node.is(FileType::Directory)).then(|| self.reach_by_name(id).ok()).flatten();
+        let Some((handle, _)) = reached.filter(|(handle, _)| add(&mut self.cache.watch, id, handle)) else {
+            return false;
+        };
+        self.cache
+            .lasting
+            .entry(id)
+            .or_insert(stat(&handle).map(|found| Stamp::of(&found)).unwrap_or_default());
+        true
     }
 
     /// Records the attributes that the guest is about to get, and returns how many seconds it may keep them.
@@ -113,6 +127,7 @@ impl Share {
         let validity = match names {
             _ if node.is_some_and(|node| node.is(FileType::Directory)) => cache.validity_in(id),
             // A write through another hard link raises no event here.
+            _ if node.is_some_and(|node| node.is(FileType::RegularFile)) && !cache.watch.has(id) => SHORT,
             [(parent, _)] if found.stx_nlink == 1 => cache.validity_in(*parent),
             _ => SHORT,
         };
@@ -151,7 +166,10 @@ impl Share {
             };
             let node = self.nodes.child(directory, name.as_ref());
             if name.is_empty() && directory != ROOT {
-                // The directory above has an event for this too.
+                // For a directory, the one above has an event too. A file may have got or lost a name elsewhere.
+                let is_file =
+                    self.nodes.by_id.get(&directory).is_some_and(|node| node.is(FileType::RegularFile));
+                self.cache.suspect.extend(is_file.then_some(directory));
             } else if self.cache.touched.iter().any(|(parent, own)| (*parent, own) == (directory, &name)) {
                 own.extend(node);
             } else {
@@ -209,10 +227,10 @@ impl Share {
             let Some(names) = self.nodes.by_id.get(&id).map(|node| node.names.clone()) else { continue };
             let found = self.reach(id).ok().map(|(_, found)| found);
             // The watch tells of a file that has one name.
-            let is_covered =
-                found.is_some_and(|own| own.stx_nlink == 1) && self.cache.lasting.contains_key(&id);
+            let is_covered = found.is_some_and(|own| own.stx_nlink == 1) && self.cache.watch.has(id);
+            let is_mapped = found.is_some_and(|own| self.cache.mapped.contains(&own.stx_ino));
             let now = found.as_ref().map(Stamp::of);
-            if now != Some(told) && !is_covered {
+            if (now != Some(told) && !is_covered) || is_mapped {
                 self.drop_node(id, &names, &mut news);
                 self.cache.told.entry(id).and_modify(|(_, told)| *told = now.unwrap_or(*told));
             }
@@ -239,15 +257,21 @@ impl Share {
         }
         if is_moved && what.contains(ReadFlags::ISDIR) {
             self.cache.suspect.extend(nodes);
+        } else {
+            nodes.iter().for_each(|id| _ = self.cache.suspect.remove(id));
         }
         let Ok(path) = self.path(directory, name) else { return };
         let mode = self.folder.find(&path).and_then(stat).ok().map(|found| u32::from(found.stx_mode));
+        if is_moved && before.is_some_and(|id| current == Some(id) && self.is_out_of_reach(id)) {
+            self.nodes.unlink(directory, name);
+        }
+        let is_gone = before.is_some_and(|id| !self.nodes.by_id.contains_key(&id));
         let mut add =
             |kind| news.changes.push(Change::new(directory.0, before.map(|id| id.0), path.as_bytes(), kind));
         if (is_moved && before.is_some())
             || (what.intersects(LEFT) && mode.is_none() && !what.intersects(ARRIVED))
         {
-            add(ChangeKind::Removed { is_directory: what.contains(ReadFlags::ISDIR) });
+            add(ChangeKind::Removed { is_directory: what.contains(ReadFlags::ISDIR), is_gone });
         }
         let Some(mode) = mode else { return };
         if what.intersects(ARRIVED) {
@@ -258,6 +282,12 @@ impl Share {
         } else if !is_moved {
             add(ChangeKind::Touched);
         }
+    }
+
+    /// Whether `id` is a file that the guest does not have open, and that none of its names leads to.
+    fn is_out_of_reach(&mut self, id: NodeId) -> bool {
+        self.nodes.by_id.get(&id).is_some_and(|node| node.opens == 0 && node.is(FileType::RegularFile))
+            && self.reach_by_name(id).is_err()
     }
 
     /// Makes the guest drop a node's attributes and pages, and look up its `names` again.
@@ -282,10 +312,13 @@ impl Share {
             waiting.extend(self.nodes.children_of(id));
             let Some(known) = self.cache.lasting.get(&id).copied() else { continue };
             let mut reached = self.reach_by_name(id).ok();
-            if let Some((handle, found)) = reached.as_mut().filter(|_| is_directory) {
-                if !self.cache.watch.add(id, handle) {
-                    self.cache.blind.insert(id);
-                }
+            if let Some((handle, found)) = &mut reached {
+                let is_watched = match FileType::from_raw_mode(found.stx_mode.into()) {
+                    FileType::Directory => self.cache.watch.add(id, handle),
+                    FileType::RegularFile => self.cache.watch.add_file(id, handle),
+                    _ => true,
+                };
+                self.cache.blind.extend((!is_watched).then_some(id));
                 *found = stat(&*handle).unwrap_or(*found);
             }
             let found = reached.map(|(_, found)| found);
@@ -295,7 +328,7 @@ impl Share {
             self.drop_node(id, if is_directory && found.is_some() { &[] } else { &names }, news);
             let Some(found) = found else {
                 self.cache.lasting.insert(id, Stamp::default());
-                self.describe(&names, Some(id), ChangeKind::Removed { is_directory }, news);
+                self.describe(&names, Some(id), ChangeKind::Removed { is_directory, is_gone: false }, news);
                 continue;
             };
             self.cache.lasting.insert(id, Stamp::of(&found));
@@ -344,11 +377,7 @@ impl Share {
     pub(super) fn reset_cache(&mut self, told: Vec<(NodeId, Stamp)>, lasting: BTreeMap<NodeId, Stamp>) {
         // Closing an inotify instance takes longer than a rewind should, so its watches are kept where they are needed.
         let (mut watch, root) = (std::mem::take(&mut self.cache.watch), self.cache.root);
-        watch
-            .directories()
-            .into_iter()
-            .filter(|id| !lasting.contains_key(id))
-            .for_each(|id| watch.remove(id));
+        watch.retain(|id| lasting.contains_key(id));
         watch.take();
         let told = told.into_iter().map(|(id, stamp)| (id, (Instant::now(), stamp))).collect();
         self.cache = Cache { told, lasting, suspect: [ROOT].into(), root, ..Cache::new(watch) };
@@ -357,7 +386,8 @@ impl Share {
     /// What a checkpoint must know of the lasting attributes. Those that may be out of date have the default stamp.
     pub(super) fn lasting_to_save(&mut self) -> Vec<(NodeId, Stamp)> {
         self.collect_events();
-        let Cache { lasting, doubtful, pending, .. } = &mut self.cache;
+        let Cache { lasting, doubtful, pending, watch, .. } = &mut self.cache;
+        watch.retain(|id| self.nodes.by_id.contains_key(id));
         lasting.retain(|id, _| self.nodes.by_id.contains_key(id));
         let mut doubtful = std::mem::take(doubtful);
         doubtful.extend(

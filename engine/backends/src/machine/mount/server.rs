@@ -1,6 +1,10 @@
 //! Serves a running machine's mounts, each on a thread of its own.
 
+use belay_base::sys::writers::mapped_inodes;
+use std::cell::LazyCell;
+use std::collections::HashSet;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::time::{Duration, Instant};
@@ -32,6 +36,8 @@ const MAX_ENCODED: usize = 2048;
 const MAX_DESCRIPTORS: u64 = 1 << 18;
 
 pub struct Server {
+    /// The file that keeps what need not be read again of the host's processes.
+    idle: PathBuf,
     mounts: Vec<(Arc<Served>, SyncSender<Work>)>,
 }
 
@@ -78,7 +84,7 @@ impl Captured {
 }
 
 impl Server {
-    pub fn start(specs: &[MountSpec], owner: (u32, u32), channel: &Arc<Channel>) -> Self {
+    pub fn start(specs: &[MountSpec], owner: (u32, u32), channel: &Arc<Channel>, idle: PathBuf) -> Self {
         let max_open = raise_descriptor_limit() / 2 / specs.len().max(1);
         let serve = |(index, spec): (usize, &MountSpec)| {
             let folder = Confined {
@@ -106,7 +112,7 @@ impl Server {
             }
             (served, sender)
         };
-        Self { mounts: specs.iter().enumerate().map(serve).collect() }
+        Self { idle, mounts: specs.iter().enumerate().map(serve).collect() }
     }
 
     pub fn request(&self, mount: MountIndex, generation: Generation, request: Vec<u8>) {
@@ -191,8 +197,11 @@ impl Server {
     /// Tells the guest to drop cached copies of what the host has changed, before it next starts or thaws a
     /// program.
     pub(crate) fn refresh(&self) {
+        let mapped = LazyCell::new(|| mapped_inodes(Some(&self.idle)));
         for served in self.each() {
+            let mapped = HashSet::clone(&mapped);
             let share = &mut served.share.lock().0;
+            share.cache.mapped = mapped;
             served.send(share.all_news());
         }
     }

@@ -189,9 +189,14 @@ impl Share {
             .filter(|node| node.is(FileType::RegularFile))
             .ok_or(Errno::STALE)?;
         node.opens = node.opens.checked_add(1).ok_or(Errno::NFILE)?;
-        let stamp = Stamp::of(&self.file(id, writable).and_then(stat).inspect_err(|_| self.release(id))?);
-        let before = if stamp.is_settled() { self.pages.insert(id, stamp) } else { self.pages.remove(&id) };
-        Ok(before == Some(stamp))
+        let found = self.file(id, writable).and_then(stat).inspect_err(|_| self.release(id))?;
+        let (stamp, is_mapped) = (Stamp::of(&found), self.cache.mapped.contains(&found.stx_ino));
+        let before = if stamp.is_settled() && !is_mapped {
+            self.pages.insert(id, stamp)
+        } else {
+            self.pages.remove(&id)
+        };
+        Ok(before == Some(stamp) && !is_mapped)
     }
 
     pub(super) fn release(&mut self, id: NodeId) {
@@ -237,12 +242,8 @@ impl Share {
             self.set_owner(id, owner);
         }
         // A program may watch a directory without asking the host anything more.
-        if self.nodes.by_id[&id].is(FileType::Directory)
-            && self.cache.is_followed
-            && !self.cache.watch.has(id)
-        {
-            self.watch(id);
-            stat = self.reach(id)?.1;
+        if self.watch(id) {
+            stat = self.reach(id).map_or(stat, |(_, now)| now);
         }
         let AttrOut { valid_seconds, attr, .. } = self.tell(id, &stat);
         Ok(EntryOut {
@@ -254,9 +255,7 @@ impl Share {
     }
 
     pub(super) fn attributes(&mut self, id: NodeId) -> Result<AttrOut> {
-        if self.nodes.by_id.get(&id).is_some_and(|node| node.is(FileType::Directory)) {
-            self.watch(id);
-        }
+        self.watch(id);
         match self.departed.get(&id).filter(|_| !self.nodes.by_id.contains_key(&id)) {
             Some(&attr) => Ok(AttrOut { valid_seconds: SHORT, unused: 0, attr }),
             None => self.reach(id).map(|(_, stat)| self.tell(id, &stat)),

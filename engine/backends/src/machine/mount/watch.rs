@@ -1,4 +1,4 @@
-//! Watches the directories of a mount that the guest knows, so that the guest may cache what is in them for long.
+//! Watches the directories and files of a mount that the guest knows, so that the guest may cache them for long.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -36,7 +36,7 @@ pub(super) struct Watch {
 }
 
 pub(super) enum Event {
-    /// The name is empty for a change of the directory itself.
+    /// The name is empty for a change of the watched directory or file itself.
     Changed { directory: NodeId, name: BString, what: ReadFlags },
     /// The kernel has dropped events.
     Overflow,
@@ -62,11 +62,26 @@ impl Watch {
             let flags = File::open(link(handle)).ok().and_then(|own| rustix::fs::ioctl_getflags(own).ok());
             is_local(handle) && flags.is_none_or(|flags| flags.bits() & IGNORES_CASE == 0)
         };
-        let events = self
+        let events = (self.has_room(id, self.max_watches) && tells_all()).then_some(EVENTS);
+        self.replace(id, handle, events)
+    }
+
+    /// Like [`add`](Self::add), for a file. Only its own watch tells that it has got another name, through which it can be
+    /// written unseen. Some watches are left for directories.
+    pub(super) fn add_file(&mut self, id: NodeId, handle: &File) -> bool {
+        self.replace(id, handle, self.has_room(id, self.max_watches / 8 * 7).then_some(WatchFlags::ATTRIB))
+    }
+
+    fn has_room(&self, id: NodeId, most: usize) -> bool {
+        self.has(id) || self.by_node.len() < most
+    }
+
+    fn replace(&mut self, id: NodeId, handle: &File, wanted: Option<WatchFlags>) -> bool {
+        let watch = self
             .events
             .as_ref()
-            .filter(|_| (self.has(id) || self.by_node.len() < self.max_watches) && tells_all());
-        let watch = events.and_then(|events| inotify::add_watch(events, link(handle), EVENTS).ok());
+            .zip(wanted)
+            .and_then(|(events, wanted)| inotify::add_watch(events, link(handle), wanted).ok());
         if watch != self.by_node.get(&id).copied() {
             self.remove(id);
         }
@@ -84,9 +99,10 @@ impl Watch {
         }
     }
 
-    /// The directories that are being watched.
-    pub(super) fn directories(&self) -> Vec<NodeId> {
-        self.by_node.keys().copied().collect()
+    pub(super) fn retain(&mut self, is_wanted: impl Fn(&NodeId) -> bool) {
+        Vec::from_iter(self.by_node.keys().copied().filter(|id| !is_wanted(id)))
+            .into_iter()
+            .for_each(|id| self.remove(id));
     }
 
     /// All events so far. The kernel queues an event before the call that causes it returns.
