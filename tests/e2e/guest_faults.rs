@@ -47,7 +47,7 @@ fn a_rewind_undoes_a_hang_a_dead_agent_a_flood_a_full_disk_and_a_corrupt_filesys
     sabotage(&world, "impersonate");
     world.run("checkpoint label web @ later");
     recover("a later agent");
-    assert_refused(&world, "rewind web --to later -y", "its agent speaks protocol 2");
+    assert_refused(&world, "rewind web --to later -y", "its agent speaks protocol 100");
     assert_eq!(world.inside("web", "cat /dev/shm/note"), "well");
 
     world.inside("web", "python3 /root/saboteur.py flood");

@@ -1,11 +1,11 @@
 //! Changes how a machine's or a container's programs start, and which of its ports the host can reach.
 
-use belay_history::view::Moment;
 use std::ffi::OsString;
 use std::path::Path;
 
 use belay_base::error::{Error, Result};
 use belay_history::sandbox::Sandbox;
+use belay_history::view::Moment;
 use belay_net::publish::Publish;
 
 use crate::secrets::warn_of_credentials;

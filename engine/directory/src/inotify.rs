@@ -18,19 +18,19 @@ use rustix::io::Errno;
 
 use crate::ledger::{Depth, Ledger};
 
-const EVENTS: WatchFlags = WatchFlags::MODIFY
+/// All that can happen to the entries of a directory.
+pub const ENTRY_EVENTS: WatchFlags = WatchFlags::MODIFY
     .union(WatchFlags::ATTRIB)
     // This event is the only sign of a write through a memory mapping.
     .union(WatchFlags::CLOSE_WRITE)
     .union(WatchFlags::CREATE)
     .union(WatchFlags::DELETE)
     .union(WatchFlags::MOVE)
-    .union(WatchFlags::MOVE_SELF)
     .union(WatchFlags::ONLYDIR)
-    .union(WatchFlags::DONT_FOLLOW)
     .union(WatchFlags::EXCL_UNLINK);
-const ARRIVED: ReadFlags = ReadFlags::CREATE.union(ReadFlags::MOVED_TO);
-const LEFT: ReadFlags = ReadFlags::DELETE.union(ReadFlags::MOVED_FROM);
+const EVENTS: WatchFlags = ENTRY_EVENTS.union(WatchFlags::MOVE_SELF).union(WatchFlags::DONT_FOLLOW);
+pub const ARRIVED: ReadFlags = ReadFlags::CREATE.union(ReadFlags::MOVED_TO);
+pub const LEFT: ReadFlags = ReadFlags::DELETE.union(ReadFlags::MOVED_FROM);
 const SMALLEST_EVENT: u64 = 16;
 /// ext4, XFS, btrfs, tmpfs, overlayfs, ZFS, F2FS and bcachefs. Other filesystems may get writes that inotify does not
 /// see, such as from another host.

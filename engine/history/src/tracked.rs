@@ -19,7 +19,6 @@ use belay_tree::view::layer::Layer;
 use serde::{Deserialize, Serialize};
 
 use crate::host::Host;
-use crate::sandbox::Sandbox;
 use crate::state::State;
 
 /// Which paths of a folder are saved. Patterns are in the syntax of `.gitignore`.
@@ -221,8 +220,9 @@ impl Tracked {
     }
 
     /// Like [`writers`](Self::writers), without reading the host's processes that have not run since the last call.
-    pub(crate) fn writers_lately(&self, sandbox: &Sandbox) -> Writers {
-        self.writers_remembering(Some(&sandbox.directory().join(format!("idle-{}", self.index))))
+    /// The sandbox's `directory` keeps which those are.
+    pub(crate) fn writers_lately(&self, directory: &Path) -> Writers {
+        self.writers_remembering(Some(&directory.join(format!("idle-{}", self.index))))
     }
 
     fn writers_remembering(&self, idle: Option<&Path>) -> Writers {

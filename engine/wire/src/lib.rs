@@ -53,6 +53,10 @@ pub struct StreamId(pub u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Marker(pub [u8; 16]);
 
+/// Numbers the host's connections to the guest, so that messages from an old connection can be recognised.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Generation(pub u64);
+
 /// Nanoseconds since the Unix epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WallClock(pub u64);

@@ -44,13 +44,13 @@ def agents_port():
 
 
 def impersonate():
-    """Takes the agent's place, and answers each resume as one of protocol 2."""
+    """Takes the agent's place, and answers each resume as one of protocol 100."""
     port = agents_port()
     assert libc.ptrace(PTRACE_ATTACH, 1, 0, 0) == 0
     while True:
         for message in map(unframe, os.read(port, 1 << 16).split(b"\0")):
             if message[:1] == b"\0":
-                os.write(port, frame(b"\1" + message[1:17] + number(2)))
+                os.write(port, frame(b"\1" + message[1:17] + number(100)))
         time.sleep(0.05)
 
 

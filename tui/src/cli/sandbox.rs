@@ -1,6 +1,5 @@
 //! The `sandbox` and `fork` commands.
 
-use belay_base::error::Error;
 use std::path::{Path, PathBuf};
 
 use belay_backends::container::create::{ContainerOptions, create_container};
@@ -14,7 +13,7 @@ use belay_backends::network_rules::{allow, deny};
 use belay_backends::settings;
 use belay_backends::supervised::control;
 use belay_backends::supervised::control::stop;
-use belay_base::error::Result;
+use belay_base::error::{Error, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_catalog::contacts::Contact;
 use belay_engine::lookup::relocate;

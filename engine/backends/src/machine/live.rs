@@ -76,7 +76,7 @@ impl Live {
         let mounts = Arc::new(mount::Server::start(
             &spec.mounts,
             spec.owner(),
-            &vm.channel,
+            &(Arc::clone(&vm.channel) as _),
             sandbox.directory().join("idle"),
         ));
         let gateway = Gateway::new(sandbox, &vm.channel);

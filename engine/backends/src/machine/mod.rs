@@ -14,7 +14,6 @@ pub mod kvm;
 pub(crate) mod layer;
 pub mod live;
 pub mod logins;
-pub mod mount;
 pub mod options;
 pub mod portable;
 pub mod qemu;
@@ -27,3 +26,5 @@ pub mod spec;
 pub mod state;
 pub mod template;
 pub mod vm;
+
+pub use belay_mount as mount;

@@ -33,9 +33,7 @@ const MAX_NOTICES: usize = 20;
 /// How long a connection to a published port waits for a rewind to end.
 const REWIND_PATIENCE: Duration = Duration::from_secs(30);
 
-/// Numbers the connections to the guest, so that messages from an old connection can be recognised.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Generation(u64);
+pub use belay_wire::Generation;
 
 type Handler = Box<dyn Fn(Generation, ToHost) + Send + Sync>;
 
@@ -211,7 +209,8 @@ impl Channel {
         }
     }
 
-    /// Like [`send_in`](Self::send_in), for bytes that the guest needs even while it freezes.
+    /// Like [`send_in`](Self::send_in), for the FUSE replies that the guest needs to finish freezing. It sends no more
+    /// requests once it is frozen.
     pub(crate) fn send_bytes_in(&self, generation: Generation, bytes: Vec<u8>) {
         let mut state = self.state.lock();
         if state.generation == generation
@@ -305,6 +304,24 @@ impl Channel {
     }
 }
 
+impl belay_mount::Guest for Channel {
+    fn generation(&self) -> Generation {
+        self.generation()
+    }
+
+    fn send(&self, message: &ToGuest) {
+        self.send(message);
+    }
+
+    fn send_bytes_in(&self, generation: Generation, bytes: Vec<u8>) {
+        self.send_bytes_in(generation, bytes);
+    }
+
+    fn announce(&self, text: &str) {
+        self.announce(text);
+    }
+}
+
 impl State {
     /// Ignores errors, because the reading thread notices a failed connection. A client's message always fits in a
     /// frame, because it arrived in one.
@@ -313,8 +330,7 @@ impl State {
         let released = match (message, &mut link.held) {
             (ToGuest::Freeze { .. }, held) => held.replace(Vec::new()),
             (ToGuest::Thaw { .. }, held) => held.take(),
-            // The guest needs its FUSE replies to finish freezing, and sends no more requests once it is frozen.
-            (ToGuest::Fuse { .. }, _) => None,
+
             (_, Some(held)) => return held.push(frame),
             (_, None) => None,
         };

@@ -236,7 +236,7 @@ pub fn written_since_before(sandbox: &Sandbox, time: Timestamp) -> Vec<TreePath>
         |open: &OpenForWriting| Process::find(open.pid).is_some_and(|own| own.started_before(time));
     let mut paths = BTreeSet::new();
     for folder in sandbox.folders() {
-        let open = folder.writers_lately(sandbox).open;
+        let open = folder.writers_lately(&sandbox.directory()).open;
         paths.extend(open.into_iter().filter(is_older).map(|open| folder.place.below(&open.path)));
     }
     paths.into_iter().collect()

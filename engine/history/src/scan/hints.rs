@@ -40,7 +40,7 @@ impl Hints {
         let line = Line::open(sandbox)?;
         let base = sandbox.read(|rows| rows.watch_bases()).ok()?.get(folder.index).copied().flatten();
         // List the open files before asking the watcher. Then each file is either still open or reported as closed.
-        let writers = folder.writers_lately(sandbox);
+        let writers = folder.writers_lately(&sandbox.directory());
         let report = line.ask(folder.index, root, base, &writers.mapped)?;
         let paths = |appends: bool| {
             HashSet::from_iter(

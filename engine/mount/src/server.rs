@@ -1,6 +1,5 @@
 //! Serves a running machine's mounts, each on a thread of its own.
 
-use belay_base::sys::writers::mapped_inodes;
 use std::cell::LazyCell;
 use std::collections::HashSet;
 use std::os::fd::OwnedFd;
@@ -11,10 +10,11 @@ use std::time::{Duration, Instant};
 
 use belay_base::error::Result;
 use belay_base::path::TreePath;
+use belay_base::sys::writers::mapped_inodes;
 use belay_history::host_edits::Written;
 use belay_store::{Hash, Sink, Store, encode};
 use belay_wire::fuse::{MAX_REQUEST, MAX_STREAMED};
-use belay_wire::{MAX_FUSE_REQUESTS, MountIndex, ToGuest, frame};
+use belay_wire::{Generation, MAX_FUSE_REQUESTS, MountIndex, ToGuest, frame};
 use parking_lot::{Condvar, Mutex};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
@@ -25,7 +25,6 @@ use super::confined::Confined;
 use super::persist::{Loaded, Saved};
 use super::share::Share;
 use super::{MountSpec, MountState};
-use crate::supervised::channel::{Channel, Generation};
 
 /// The most notifications in one message, so that the message fits well within a frame.
 const NOTIFICATIONS_AT_ONCE: usize = 1024;
@@ -34,6 +33,16 @@ const GATHERING: Duration = Duration::from_millis(20);
 /// A longer reply is sent without being encoded.
 const MAX_ENCODED: usize = 2048;
 const MAX_DESCRIPTORS: u64 = 1 << 18;
+
+/// The channel to the guest agent.
+pub trait Guest: Send + Sync {
+    fn generation(&self) -> Generation;
+    fn send(&self, message: &ToGuest);
+    /// Sends `bytes` even while the guest freezes, but only if `generation` is still the current connection.
+    fn send_bytes_in(&self, generation: Generation, bytes: Vec<u8>);
+    /// Tells the users of the commands that are running.
+    fn announce(&self, text: &str);
+}
 
 pub struct Server {
     /// The file that keeps what need not be read again of the host's processes.
@@ -63,7 +72,7 @@ struct Served {
     /// The mount's path in the guest.
     place: TreePath,
     index: MountIndex,
-    channel: Arc<Channel>,
+    channel: Arc<dyn Guest>,
 }
 
 /// Blocks the guest's FUSE requests until it is dropped.
@@ -84,7 +93,7 @@ impl Captured {
 }
 
 impl Server {
-    pub fn start(specs: &[MountSpec], owner: (u32, u32), channel: &Arc<Channel>, idle: PathBuf) -> Self {
+    pub fn start(specs: &[MountSpec], owner: (u32, u32), channel: &Arc<dyn Guest>, idle: PathBuf) -> Self {
         let max_open = raise_descriptor_limit() / 2 / specs.len().max(1);
         let serve = |(index, spec): (usize, &MountSpec)| {
             let folder = Confined {
@@ -122,7 +131,7 @@ impl Server {
     }
 
     /// Sets whether the guest is running, and follows the host's changes as they are sent.
-    pub(crate) fn follow(&self, is_followed: bool) {
+    pub fn follow(&self, is_followed: bool) {
         for served in self.each() {
             let share = &mut served.share.lock().0;
             share.cache.is_followed = is_followed;
@@ -158,7 +167,7 @@ impl Server {
     }
 
     /// Counts every path as written by the guest. After a crash, the guest's last writes are not known.
-    pub(crate) fn count_all_as_written(&self) {
+    pub fn count_all_as_written(&self) {
         self.each().for_each(|served| served.share.lock().0.written.add_tree(TreePath::default()));
     }
 
@@ -169,7 +178,7 @@ impl Server {
     }
 
     /// Makes the next capture read every deleted file that is still open again.
-    pub(crate) fn forget_saved(&self) {
+    pub fn forget_saved(&self) {
         self.each()
             .for_each(|served| served.share.lock().0.open.values_mut().for_each(|open| open.saved = None));
     }
@@ -196,7 +205,7 @@ impl Server {
 
     /// Tells the guest to drop cached copies of what the host has changed, before it next starts or thaws a
     /// program.
-    pub(crate) fn refresh(&self) {
+    pub fn refresh(&self) {
         let mapped = LazyCell::new(|| mapped_inodes(Some(&self.idle)));
         for served in self.each() {
             let mapped = HashSet::clone(&mapped);
@@ -258,7 +267,10 @@ impl Served {
                 let message = ToGuest::FuseData { mount, length: reply.len() as u32 };
                 channel.send_bytes_in(generation, frame::with_data(&message, &reply).unwrap_or_default());
             }
-            Ok(Some(reply)) => channel.send_in(generation, &ToGuest::Fuse { mount, reply: reply.into() }),
+            Ok(Some(reply)) => {
+                let message = ToGuest::Fuse { mount, reply: reply.into() };
+                channel.send_bytes_in(generation, frame::encode(&message).unwrap_or_default());
+            }
             // The host has removed or replaced the file meanwhile.
             Ok(None) | Err(Errno::STALE) => {}
             Err(error) => channel.announce(&format!(

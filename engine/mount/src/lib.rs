@@ -32,7 +32,7 @@ use belay_wire::MountPoint;
 use bstr::ByteSlice;
 pub use persist::Loaded;
 use serde::{Deserialize, Serialize};
-pub use server::{Hold, HostEdits, Server};
+pub use server::{Guest, Hold, HostEdits, Server};
 /// A machine's files as its programs see them.
 pub type MachineTree = belay_tree::mounted::MountedTree<belay_image::ext4::Ext4>;
 
@@ -90,7 +90,7 @@ pub struct MountState {
 }
 
 impl MountState {
-    pub(crate) fn mark_nodes(&self, store: &Store, live: &mut Live) -> Result<()> {
+    pub fn mark_nodes(&self, store: &Store, live: &mut Live) -> Result<()> {
         self.nodes.map_or(Ok(()), |nodes| persist::Saved::mark(nodes, store, live))
     }
 }
@@ -133,7 +133,7 @@ impl MountSpec {
     }
 
     /// Fails if the image has a file or a symlink along the guest path, since the mount would end up somewhere else.
-    pub(crate) fn check_place(&self, image: &Files) -> Result<()> {
+    pub fn check_place(&self, image: &Files) -> Result<()> {
         for path in self.guest.ancestors() {
             if image.find(&path, false)?.is_some_and(|node| node.kind != FileKind::Dir) {
                 return Err(Error::usage(format!(
@@ -146,7 +146,7 @@ impl MountSpec {
         Ok(())
     }
 
-    pub(crate) fn point(&self) -> MountPoint {
+    pub fn point(&self) -> MountPoint {
         MountPoint { path: self.guest.as_bytes().to_vec().into(), is_read_only: self.is_read_only }
     }
 

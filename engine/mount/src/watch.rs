@@ -6,22 +6,13 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use belay_directory::inotify::{is_local, max_watches};
+use belay_directory::inotify::{ENTRY_EVENTS, is_local, max_watches};
 use bstr::BString;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
 use super::confined::link;
 use super::nodes::NodeId;
 
-/// `CLOSE_WRITE` is the only sign of a write through a memory mapping.
-const EVENTS: WatchFlags = WatchFlags::MODIFY
-    .union(WatchFlags::ATTRIB)
-    .union(WatchFlags::CLOSE_WRITE)
-    .union(WatchFlags::CREATE)
-    .union(WatchFlags::DELETE)
-    .union(WatchFlags::MOVE)
-    .union(WatchFlags::ONLYDIR)
-    .union(WatchFlags::EXCL_UNLINK);
 /// The flag of a directory whose names ignore case. An event there does not name the spelling that the guest has cached.
 const IGNORES_CASE: u32 = 0x4000_0000;
 
@@ -62,7 +53,7 @@ impl Watch {
             let flags = File::open(link(handle)).ok().and_then(|own| rustix::fs::ioctl_getflags(own).ok());
             is_local(handle) && flags.is_none_or(|flags| flags.bits() & IGNORES_CASE == 0)
         };
-        let events = (self.has_room(id, self.max_watches) && tells_all()).then_some(EVENTS);
+        let events = (self.has_room(id, self.max_watches) && tells_all()).then_some(ENTRY_EVENTS);
         self.replace(id, handle, events)
     }
 

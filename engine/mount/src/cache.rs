@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
+use belay_directory::inotify::{ARRIVED, LEFT};
 use belay_tree::handles;
 use belay_wire::fuse::{self, Change, ChangeKind, LONG, SHORT};
 use bstr::{BStr, BString};
@@ -21,8 +22,6 @@ use super::watch::{Event, Watch};
 /// How long the host remembers attributes that were valid for [`SHORT`]. This is longer, because the guest's clock stands
 /// still while the machine is paused.
 const REMEMBERED: Duration = Duration::from_secs(3);
-const ARRIVED: ReadFlags = ReadFlags::CREATE.union(ReadFlags::MOVED_TO);
-const LEFT: ReadFlags = ReadFlags::DELETE.union(ReadFlags::MOVED_FROM);
 
 pub(super) struct Cache {
     pub watch: Watch,
