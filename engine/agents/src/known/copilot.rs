@@ -1,7 +1,7 @@
 //! GitHub Copilot CLI. Under capitalised event names it sends Claude Code's fields and tool names, without a call's id.
 //! It also runs the hooks in a project's settings for Claude Code.
 
-use super::facts::{Facts, Hooks, InMachine, Layout, Server, SignIn, TELLING_EVENTS};
+use super::facts::{BORROWED_EVENTS, Facts, Hooks, InMachine, Layout, Server, SignIn, TELLING_EVENTS};
 
 pub(super) const FACTS: Facts = Facts {
     name: "copilot",
@@ -17,15 +17,7 @@ pub(super) const FACTS: Facts = Facts {
         system_file: "etc/github-copilot/policy.d/belay.json",
         container_file: Some("hooks/belay.json"),
         layout: Layout::Flat { command: "bash", timeout: "timeoutSec" },
-        events: &[
-            "PreToolUse",
-            "PostToolUse",
-            "PostToolUseFailure",
-            "SessionStart",
-            "UserPromptSubmit",
-            "Stop",
-            "SessionEnd",
-        ],
+        events: BORROWED_EVENTS,
         telling_events: TELLING_EVENTS,
         off_switch: Some(("/disableAllHooks", true)),
         approval: None,

@@ -95,3 +95,14 @@ pub struct SignIn {
 
 /// The events of Claude Code whose reply can hold text for the model. Other agents have taken over these names.
 pub(super) const TELLING_EVENTS: &[&str] = &["UserPromptSubmit", "PreToolUse", "PostToolUse"];
+
+/// The events that Copilot CLI and Qwen Code have taken over from Claude Code.
+pub(super) const BORROWED_EVENTS: &[&str] = &[
+    "PreToolUse",
+    "PostToolUse",
+    "PostToolUseFailure",
+    "SessionStart",
+    "UserPromptSubmit",
+    "Stop",
+    "SessionEnd",
+];

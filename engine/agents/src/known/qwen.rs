@@ -1,6 +1,6 @@
 //! Qwen Code. It has the events and replies of Claude Code, and most of the tools of Gemini CLI.
 
-use super::facts::{Facts, Hooks, InMachine, Layout, Server, SignIn};
+use super::facts::{BORROWED_EVENTS, Facts, Hooks, InMachine, Layout, Server, SignIn};
 
 pub(super) const FACTS: Facts = Facts {
     name: "qwen",
@@ -16,15 +16,7 @@ pub(super) const FACTS: Facts = Facts {
         system_file: "etc/qwen-code/settings.json",
         container_file: None,
         layout: Layout::NamedGroups,
-        events: &[
-            "PreToolUse",
-            "PostToolUse",
-            "PostToolUseFailure",
-            "SessionStart",
-            "UserPromptSubmit",
-            "Stop",
-            "SessionEnd",
-        ],
+        events: BORROWED_EVENTS,
         telling_events: &["UserPromptSubmit", "PostToolUse"],
         off_switch: Some(("/disableAllHooks", true)),
         approval: None,
