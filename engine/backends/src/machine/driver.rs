@@ -55,6 +55,9 @@ impl Accelerator {
 pub trait Driver {
     /// Starts a halted machine with empty memory. Returns the host's end of the channel.
     fn boot(&mut self, files: &BootFiles, accelerator: Accelerator) -> Result<UnixStream>;
+    /// Says that a [`load`](Self::load) is about to follow, so that the driver can get ready beside other work.
+    fn expect_load(&mut self, accelerator: Accelerator);
+
     /// Starts a halted machine from its memory and `devices`, and pauses it. Returns the host's end of the channel.
     fn load(&mut self, devices: &[u8], accelerator: Accelerator) -> Result<UnixStream>;
     fn pause(&mut self) -> Result<()>;

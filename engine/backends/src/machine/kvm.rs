@@ -58,6 +58,9 @@ impl Driver for Kvm {
         Ok(channel)
     }
 
+    /// The monitor keeps its processors and threads through a load, so it has nothing to get ready.
+    fn expect_load(&mut self, _: Accelerator) {}
+
     fn load(&mut self, devices: &[u8], accelerator: Accelerator) -> Result<UnixStream> {
         if self.monitor.is_none() {
             accelerator.check()?;

@@ -151,6 +151,9 @@ impl Live {
     pub fn rewind(&mut self, wanted: &HeadMove) -> Result<Outcome> {
         let (target, options) = (MachineState::at(&self.sandbox, wanted.target)?, &wanted.options);
         let is_discarded = options.discard.iter().any(TreePath::is_root);
+        if !is_discarded && !must_boot(&target, options.boot) {
+            self.vm.expect_load(&target);
+        }
         let guard = match is_discarded {
             true => {
                 self.hold = Some(self.mounts.hold());

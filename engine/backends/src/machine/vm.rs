@@ -120,6 +120,13 @@ impl Vm {
         })
     }
 
+    /// Lets the driver get ready to [`load`](Self::load) `state`, while the machine is still being saved.
+    pub(crate) fn expect_load(&mut self, state: &MachineState) {
+        if state.accelerator == self.accelerator {
+            self.driver.expect_load(state.accelerator);
+        }
+    }
+
     /// Loads `state` into a halted machine whose memory matches the baseline. The machine stays paused until
     /// [`run`](Self::run) is called.
     pub fn load(&mut self, state: &MachineState) -> Result<()> {

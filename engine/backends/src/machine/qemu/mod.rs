@@ -3,6 +3,7 @@
 //! Guest memory is a file that belay owns and QEMU maps, so a checkpoint reads the file directly and asks QEMU only for
 //! device state. A restore starts a new QEMU on the same memory, since the old QEMU's translated code is stale.
 
+use self::process::Starting;
 use belay_history::sandbox::Engine;
 mod confine;
 mod memory;
@@ -40,6 +41,8 @@ pub struct Qemu {
     disk: Arc<Disk>,
     memory: Memory,
     process: Option<Process>,
+    /// The QEMU for the next load. It leaves the memory and the disk alone until it is given device state.
+    next: Option<Starting>,
     console: Console,
     version: String,
 }
@@ -55,13 +58,13 @@ impl Qemu {
             disk,
             memory: Memory::new(hardware.memory_bytes).doing("allocate the machine's memory")?,
             process: None,
+            next: None,
             console: Console::default(),
             version: String::new(),
         })
     }
 
-    fn start(&mut self, boot: Option<&BootFiles>, accelerator: Accelerator) -> Result<UnixStream> {
-        self.console = Console::default();
+    fn spawn(&self, boot: Option<&BootFiles>, accelerator: Accelerator) -> std::io::Result<Starting> {
         let start = Start {
             program: &self.program,
             confinement: self.confinement.as_ref(),
@@ -70,8 +73,15 @@ impl Qemu {
             memory: self.memory.file(),
             boot,
         };
-        let (process, channel) = Process::start(&start, &self.disk, &self.console)
-            .map_err(|error| self.explain("QEMU did not start", &error))?;
+        Starting::new(&start, &self.disk)
+    }
+
+    fn start(&mut self, boot: Option<&BootFiles>, accelerator: Accelerator) -> Result<UnixStream> {
+        let ahead = self.next.take().filter(|next| boot.is_none() && next.accelerator == accelerator);
+        let starting = ahead.map_or_else(|| self.spawn(boot, accelerator), Ok);
+        self.console = starting.as_ref().map(|starting| starting.console.clone()).unwrap_or_default();
+        let (process, channel) =
+            starting.and_then(Starting::greet).map_err(|error| self.explain("QEMU did not start", &error))?;
         self.version.clone_from(&process.qmp.version);
         self.process = Some(process);
         Ok(channel)
@@ -106,6 +116,11 @@ impl Driver for Qemu {
         self.start(Some(files), accelerator)
     }
 
+    fn expect_load(&mut self, accelerator: Accelerator) {
+        // If this fails, the load tries again and reports why.
+        self.next = self.spawn(None, accelerator).ok();
+    }
+
     fn load(&mut self, devices: &[u8], accelerator: Accelerator) -> Result<UnixStream> {
         let incompatible = |error: Error| Error::new(ErrorKind::Incompatible, error.to_string());
         accelerator.check()?;
@@ -122,6 +137,7 @@ impl Driver for Qemu {
     }
 
     fn resume(&mut self) -> Result<()> {
+        self.next = None;
         self.control("resume", |qmp| qmp.execute("cont", json!({})))
     }
 
@@ -152,6 +168,7 @@ impl Driver for Qemu {
     }
 
     fn clear_memory(&mut self) -> Result<()> {
+        self.next = None;
         self.memory = Memory::new(self.hardware.memory_bytes).doing("allocate the machine's memory")?;
         Ok(())
     }

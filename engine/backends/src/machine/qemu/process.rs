@@ -1,9 +1,11 @@
 //! One QEMU process. Everything that it uses is passed as a file descriptor, so it leaves no file behind.
 
+use rustix::process::{Pid, WaitId, WaitIdOptions, kill_process, waitid};
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::io::Read;
+use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -45,38 +47,56 @@ pub(super) struct Process {
     _child: Killed,
 }
 
+/// A QEMU that has been started, and has not been spoken to yet.
+pub(super) struct Starting {
+    pub accelerator: Accelerator,
+    pub console: Console,
+    control: UnixStream,
+    channel: UnixStream,
+    child: Killed,
+}
+
 /// Ends QEMU when dropped, and waits until it can write to neither memory nor disk.
 struct Killed {
-    child: Child,
+    child: Option<Child>,
+    /// belay's end of the socket over which QEMU reads and writes the disk.
+    block: UnixStream,
     disk_server: Option<JoinHandle<io::Result<()>>>,
 }
 
 impl Drop for Killed {
     fn drop(&mut self) {
-        // Each of these fails only if QEMU has ended already.
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        let Some(mut child) = self.child.take() else { return };
+        // A stopped process writes nothing, and stopping is much quicker than giving back a machine's mappings. Each of
+        // these calls fails only if QEMU has ended already.
+        let pid = Pid::from_child(&child);
+        let _ = kill_process(pid, Signal::STOP);
+        let _ =
+            waitid(WaitId::Pid(pid), WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
+        let _ = child.kill();
+        let _ = self.block.shutdown(Shutdown::Both);
         let _ = self.disk_server.take().map(JoinHandle::join);
+        std::thread::spawn(move || child.wait());
     }
 }
 
-impl Process {
-    /// Starts QEMU. Returns the process and the host's end of the channel.
-    pub(super) fn start(
-        start: &Start,
-        disk: &Arc<Disk>,
-        console: &Console,
-    ) -> io::Result<(Self, UnixStream)> {
+impl Starting {
+    pub(super) fn new(start: &Start, disk: &Arc<Disk>) -> io::Result<Self> {
         let (control, block, channel) = (UnixStream::pair()?, UnixStream::pair()?, UnixStream::pair()?);
-        let (printed, output) = io::pipe()?;
+        let ((printed, output), served) = (io::pipe()?, block.0.try_clone()?);
         let mut command = command(start, [&control.1, &block.1, &channel.1]);
         let child = command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).spawn()?;
         drop((command, control.1, block.1, channel.1));
+        let (console, disk) = (Console::default(), Arc::clone(disk));
         console.follow(printed);
-        let disk = Arc::clone(disk);
-        let disk_server = Some(std::thread::spawn(move || nbd::serve(&block.0, &disk)));
-        let child = Killed { child, disk_server };
-        Ok((Self { qmp: Qmp::connect(control.0)?, _child: child }, channel.0))
+        let disk_server = Some(std::thread::spawn(move || nbd::serve(&served, &disk)));
+        let child = Killed { child: Some(child), block: block.0, disk_server };
+        Ok(Self { accelerator: start.accelerator, console, control: control.0, channel: channel.0, child })
+    }
+
+    /// Waits for QEMU to answer. Returns the process and the host's end of the channel.
+    pub(super) fn greet(self) -> io::Result<(Process, UnixStream)> {
+        Ok((Process { qmp: Qmp::connect(self.control)?, _child: self.child }, self.channel))
     }
 }
 
