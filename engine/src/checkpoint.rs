@@ -26,6 +26,9 @@ pub fn save(sandbox: &Sandbox, draft: &Draft) -> Result<Checkpoint> {
 
 /// Like [`save`], but does not start a stopped sandbox.
 pub fn save_as_it_is(sandbox: &Sandbox, draft: &Draft) -> Result<Checkpoint> {
+    if sandbox.mirror.is_some() {
+        return sandbox.checkpoint_at(sandbox.head_number()?);
+    }
     let capture = || lock_settled(sandbox)?.backend().capture_as_it_is(draft, &[]);
     sandbox.checkpoint_at(making_room(sandbox, draft, capture)?)
 }

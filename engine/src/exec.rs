@@ -53,6 +53,7 @@ enum Program {
 /// Takes a checkpoint, then starts the command: in the machine or container, or on the host in the folder.
 pub fn exec(sandbox: &Sandbox, exec: &Exec, streams: Streams) -> Result<Running> {
     let (runner, exec) = (runner_of(sandbox)?, &exec.clone().with_startup_of(sandbox));
+    sandbox.check_owned()?;
     runner.check(sandbox, exec)?;
     let program = exec.argv.first().ok_or_else(|| Error::usage("no command given"))?;
     let name = Path::new(program).file_name().unwrap_or(program).to_string_lossy();

@@ -1,5 +1,8 @@
 //! Creates a new sandbox from a checkpoint of another sandbox.
 
+use belay_base::error::Error;
+use belay_base::ids::CheckpointNumber;
+use belay_undo::request::{Fork, Goal};
 use std::path::Path;
 
 use belay_backends::create::start_new;
@@ -38,7 +41,11 @@ pub(crate) fn fork_as(
 ) -> Result<Sandbox> {
     let (engine, mut spec) = (&sandbox.engine, Spec::of(sandbox)?);
     engine.store.read(|db| sandboxes::check_name_is_free(db, name))?;
-    let beside = sandbox.host_root().map(|root| root.with_file_name(name.as_str()));
+    // A mirror has no directory that its fork could lie beside.
+    let place = |root: &Path| {
+        if sandbox.mirror.is_some() { name.as_str().into() } else { root.with_file_name(name.as_str()) }
+    };
+    let beside = sandbox.host_root().map(place);
     let mut copies =
         Copies::plan(engine, &spec, directory.map(Path::to_owned).or(beside), sandbox.host_paths())?;
     let number = match from {
@@ -57,7 +64,34 @@ pub(crate) fn fork_as(
         &state,
         Some(format!("fork of {}", sandbox.name.checkpoint(number))),
     )?;
+    fork.write(|rows| rows.set_origin(sandbox.id))?;
     start_new(&fork).map_err(|error| error.within(format_args!("{name} did not start")))?;
     copies.keep();
     Ok(fork)
+}
+
+/// Like [`fork`], for a machine or a container. The agents that were at work in it are held still in the fork.
+pub fn fork_without_agents(sandbox: &Sandbox, name: &SandboxName, from: CheckpointNumber) -> Result<Sandbox> {
+    let starting = ThrowawaySettings::new(sandbox.current()?.access()?.policy.clone()).freezing_agents();
+    let fork = fork_as(sandbox, name, Moment::Checkpoint(from), None, Some(starting))?;
+    fork.change_access(|_, access| {
+        access.throwaway = None;
+        Ok(())
+    })?;
+    fork.current()
+}
+
+/// Saves `fork`, and returns its origin with the goal that merges the fork's changes into that.
+pub fn way_home(fork: &Sandbox) -> Result<(Sandbox, Goal)> {
+    let name = &fork.name;
+    let origin = fork.origin()?.ok_or_else(|| {
+        let hint = match fork.backend.container() {
+            Some(_) => format!("`belay apply {name} --home` copies its home to the real one"),
+            None => format!("`belay diff {name} 0 now --patch` prints its changes"),
+        };
+        Error::usage(format!("{name} is not a fork of a sandbox that is still here")).with_hint(hint)
+    })?;
+    origin.check_owned()?;
+    let (at, identity) = (save_changes(fork)?.id.number(), fork.read(|rows| rows.identity())?);
+    Ok((origin, Goal::Merge(Box::new(Fork { id: fork.id, identity, name: name.clone(), at }))))
 }

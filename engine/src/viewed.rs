@@ -49,11 +49,11 @@ pub fn mark(sandbox: &Sandbox, diff: &Diff, files: &[usize], to: Moment) -> Resu
         Ok(ViewedMark { path: file.path.clone(), content: content_of(diff, file)?, checkpoint })
     };
     let marks = files.iter().map(mark).collect::<Result<Vec<_>>>()?;
-    sandbox.write(|rows| marks.iter().try_for_each(|mark| rows.mark_viewed(mark)))
+    sandbox.write_for_reader(|rows| marks.iter().try_for_each(|mark| rows.mark_viewed(mark)))
 }
 
 pub fn unmark(sandbox: &Sandbox, paths: &[TreePath]) -> Result<()> {
-    sandbox.write(|rows| paths.iter().try_for_each(|path| rows.unmark_viewed(path)))
+    sandbox.write_for_reader(|rows| paths.iter().try_for_each(|path| rows.unmark_viewed(path)))
 }
 
 /// How much has been viewed of the files of `diff`, by their index. The diff goes from checkpoint `from` to `to`.

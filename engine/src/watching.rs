@@ -87,6 +87,7 @@ pub fn unwatch(sandbox: &Sandbox) -> Result<()> {
 }
 
 fn start_watcher<T>(sandbox: &Sandbox, want: impl FnOnce() -> Result<T>) -> Result<T> {
+    sandbox.check_owned()?;
     if sandbox.capabilities().has_supervisor {
         return lock_settled(sandbox)?.with_supervisor(|supervisor| supervisor.start()).and_then(|()| want());
     }

@@ -60,10 +60,10 @@ fn each_trial_is_fresh_has_its_phases_network_and_meets_the_verifier_last() {
     );
     assert_eq!(world.json("sandbox ls"), serde_json::json!([]));
 
-    task(&world, "[agent]\ntimeout_sec = 3", "", "false");
+    task(&world, "[agent]\ntimeout_sec = 3", "", "true");
     let said = world
         .run("eval task -- sh -c 'mkdir -p /logs/verifier; echo 1 > /logs/verifier/reward.txt; sleep 600'");
-    ["trial 1 failed", "the agent ran out of time", "0 of 1 trial passed"]
+    ["trial 1 error", "wrote no reward", "the agent ran out of time", "0 of 1 trial passed"]
         .iter()
         .for_each(|part| assert_has(&said, part));
 }

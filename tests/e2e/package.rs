@@ -8,6 +8,8 @@ use crate::assert_has;
 fn the_packages_have_a_manual_and_completions_and_run_the_demo_without_root() {
     let world = World::new();
     let mut package = world.command(concat!(env!("CARGO_MANIFEST_DIR"), "/../tui/package"));
+    // The test on Kubernetes builds the worker's image.
+    package.env("BELAY_WORKER_IMAGE", "0");
     Outcome::of(package.arg(world.path("dist")).env("BELAY_BIN", world.program())).succeeded("tui/package");
     let world = world.unprivileged();
     world.sh("dpkg-deb -x ../dist/*.deb deb; mkdir tar; tar -xf ../dist/*.tar.gz -C tar --strip-components 1; diff -r deb/usr tar");

@@ -300,7 +300,7 @@ fn each_trial_of_an_evaluation_uses_keys_that_it_never_has() {
     );
     world.write(
         "project/task/tests/test.sh",
-        format!("test $(grep -c 'All done' /answers) = 2 && ! grep {REAL} /answers"),
+        format!("test $(grep -c 'All done' /answers) = 2 && ! grep {REAL} /answers && echo 1 > /logs/verifier/reward.txt"),
     );
     world.write("project/task/instruction.md", "Ask.");
     world.write(

@@ -117,7 +117,7 @@ fn advice_for_every_front_end_names_a_flag_only_in_a_whole_command() {
     // Only the command line can bisect, evaluate, import or launch an agent.
     let shared = |file: &Source| {
         file.owner.starts_with("engine")
-            && !["engine/agents", "engine/remote", "engine/review"].contains(&&*file.owner)
+            && !["engine/agents", "engine/eval", "engine/remote", "engine/review"].contains(&&*file.owner)
     };
     let mut hints = Vec::new();
     for file in sources().into_iter().filter(shared) {

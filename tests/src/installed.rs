@@ -59,6 +59,15 @@ impl World {
         self
     }
 
+    /// Sets `PYTHONPATH` so that Harbor's reader of tasks can be imported. The rest of Harbor needs a later Python.
+    #[must_use]
+    pub fn with_harbor(mut self) -> Self {
+        let script =
+            format!("{PIP} --no-deps --ignore-requires-python; set -- pydantic toml pathspec; {PIP}");
+        self.set("PYTHONPATH", self.installed("test-harbor", &script, "harbor==0.26.0").to_str().unwrap());
+        self
+    }
+
     /// Sets `PYTHONPATH` so that pytest can be imported.
     #[must_use]
     pub fn with_pytest(mut self) -> Self {

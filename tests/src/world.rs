@@ -138,6 +138,15 @@ impl World {
         self
     }
 
+    /// Creates another world, with a home and a store of its own, in this one's network.
+    pub fn neighbour(&self) -> Self {
+        let mut other = Self::new();
+        other.namespaces =
+            Some(started(self.command("sh").args(["-c", "echo ready; exec cat"]).stdin(Stdio::piped())));
+        other.settings.clone_from(&self.settings);
+        other
+    }
+
     /// Creates a world for containers: without root, in a network with no route out, and with the home in `home`.
     ///
     /// Root first runs the shell script `mounts` there, in the world's own mount namespace. If the tests do not run as

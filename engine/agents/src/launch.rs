@@ -45,6 +45,12 @@ pub fn awaited_approval(sandbox: &Sandbox, agent: Agent) -> Result<Option<&'stat
     Ok(agent.approval().filter(|_| is_new && !sandbox.capabilities().isolates_programs))
 }
 
+/// Installs the agent that `argv` starts in a machine that lacks it. Nothing of the user's enters the machine.
+pub fn install(machine: &Sandbox, argv: &[OsString]) -> Result<()> {
+    let own = Agent::find_in(argv).filter(|(_, place)| *place == 0);
+    own.map_or(Ok(()), |(agent, _)| crate::provision::install(machine, agent, &argv[0]))
+}
+
 /// Sets up the hooks, and returns the command that starts the agent. In a machine, a program that belay does not
 /// know gets the hooks of every known agent.
 pub fn equip(sandbox: &Sandbox, argv: &[OsString], profile: &Profile, real: RealCredentials) -> Result<Exec> {

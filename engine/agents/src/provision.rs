@@ -36,6 +36,7 @@ use crate::{gemini, settings};
 
 /// A modification time so old that any other version of the file counts as newer.
 const LONG_AGO: u64 = 1;
+const INSTALL_NPM: &str = include_str!("install_npm.sh");
 const CLAUDE_STATE: &str = ".claude.json";
 /// Preferences that name programs or paths of the host, or that switch hooks off.
 const HOST_ONLY: [&str; 11] = [
@@ -105,7 +106,7 @@ pub(crate) fn run_script(sandbox: &Sandbox, script: &str, arguments: &[OsString]
     Ok(printed.get_ref()[..printed.position() as usize].to_vec())
 }
 
-fn install(sandbox: &Sandbox, agent: Agent, program: &OsString) -> Result<()> {
+pub(crate) fn install(sandbox: &Sandbox, agent: Agent, program: &OsString) -> Result<()> {
     let has = |program: &OsString| {
         Ok::<_, Error>(!run_script(sandbox, "command -v \"$1\"", std::slice::from_ref(program))?.is_empty())
     };
@@ -123,21 +124,40 @@ fn install(sandbox: &Sandbox, agent: Agent, program: &OsString) -> Result<()> {
         ))
     };
     let package = agent.facts().package.ok_or_else(|| missing("belay knows no package of it"))?;
-    if !has(&"npm".into())? {
-        return Err(missing("no npm to install it with"));
+    let steps = [
+        ("npm", "@apt", vec!["sh", "-c", INSTALL_NPM]),
+        (
+            agent.name(),
+            "@npm",
+            vec!["npm", "install", "--global", "--no-audit", "--no-fund", "--no-update-notifier", package],
+        ),
+    ];
+    for (what, preset, argv) in steps.into_iter().skip(has(&"npm".into())?.into()) {
+        sandbox.engine.reporter.step(&format!("installing {what}"), 0, None)?;
+        let exec = Exec {
+            user: Some("root".to_owned()),
+            title: (what == "npm").then(|| "belay installs npm".to_owned()),
+            ..Exec::new(argv)
+        };
+        let run = || exec_unattended(sandbox, &exec, &[], Duration::MAX);
+        let (finished, printed) = match while_allowing(sandbox, preset, run) {
+            // Nothing names the hosts of this package manager. The sandbox's own rules may allow them.
+            Err(error) if error.kind() == ErrorKind::MissingTool => run(),
+            outcome => outcome,
+        }?;
+        sandbox.engine.reporter.check_cancelled()?;
+        if finished.exit_code != Some(0) {
+            let reason = printed
+                .stderr
+                .lines()
+                .find(|line| line.to_lowercase().contains("error") || line.starts_with("E:"));
+            return Err(missing(&format!(
+                "installing {what} failed: {}",
+                reason.or(printed.stderr.lines().last()).unwrap_or_default()
+            )));
+        }
     }
-    sandbox.engine.reporter.step(&format!("installing {agent}"), 0, None)?;
-    let mut exec =
-        Exec::new(["npm", "install", "--global", "--no-audit", "--no-fund", "--no-update-notifier", package]);
-    exec.user = Some("root".to_owned());
-    let (finished, printed) =
-        while_allowing(sandbox, "@npm", || exec_unattended(sandbox, &exec, &[], Duration::MAX))?;
-    if finished.exit_code == Some(0) {
-        return Ok(());
-    }
-    sandbox.engine.reporter.check_cancelled()?;
-    let reason = printed.stderr.lines().find(|line| line.contains("error")).unwrap_or_default();
-    Err(missing(&format!("`npm install --global {package}` failed: {reason}")))
+    Ok(())
 }
 
 /// The machine's hook files that are missing or out of date, each with its new content.

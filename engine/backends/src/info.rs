@@ -2,6 +2,7 @@
 
 use belay_base::error::{ErrorKind, Result};
 use belay_base::names::{CheckpointId, SandboxName};
+use belay_catalog::kinship::{Attempt, Mirror};
 use belay_catalog::retention::Retention;
 use belay_history::access::Startup;
 use belay_history::sandbox::{Capabilities, Sandbox, SandboxKind, SandboxState};
@@ -49,6 +50,10 @@ pub struct SandboxInfo {
     /// Why the watcher is slow or is not watching.
     pub watch_problem: Option<String>,
     pub retention: Retention,
+    /// For a fork, the sandbox that it was forked from.
+    pub origin: Option<SandboxName>,
+    pub attempt: Option<Attempt>,
+    pub mirror: Option<Mirror>,
 }
 
 /// Describes `sandboxes`, apart from those that another command removes meanwhile.
@@ -65,7 +70,8 @@ pub fn info(sandbox: &Sandbox) -> Result<SandboxInfo> {
     let ((checkpoints, last_saved_at), head) =
         sandbox.read(|rows| Ok((rows.checkpoint_summary()?, rows.head()?)))?;
     let current = sandbox.current()?;
-    let (state, machine) = (sandbox.backend.status(sandbox)?, MachineSpec::of(&current).ok());
+    let (mirror, machine) = (sandbox.mirror.as_deref().cloned(), MachineSpec::of(&current).ok());
+    let state = if mirror.is_some() { SandboxState::Mirror } else { sandbox.backend.status(sandbox)? };
     let saved = machine.map(|_| MachineState::at(sandbox, head)).transpose()?;
     let (watched, watch_problem) = watch_state(sandbox, state)?;
     Ok(SandboxInfo {
@@ -80,7 +86,10 @@ pub fn info(sandbox: &Sandbox) -> Result<SandboxInfo> {
         head: sandbox.name.checkpoint(head),
         checkpoints,
         last_saved_at,
-        path: current.project().map(|project| project.root.path().display().to_string()),
+        path: current
+            .project()
+            .filter(|_| mirror.is_none())
+            .map(|project| project.root.path().display().to_string()),
         shares: ContainerSpec::of(&current).map(ContainerSpec::shares).unwrap_or_default(),
         hardware: machine.map(|spec| spec.hardware),
         emulated: saved.as_ref().map(MachineState::is_emulated),
@@ -94,6 +103,9 @@ pub fn info(sandbox: &Sandbox) -> Result<SandboxInfo> {
         published: current.backend.access().map(|access| access.published.clone()).unwrap_or_default(),
         startup: current.backend.access().map(|access| masked(&access.startup)).unwrap_or_default(),
         secrets: current.backend.access().map(|access| access.secrets.names()).unwrap_or_default(),
+        origin: sandbox.origin()?.map(|origin| origin.name),
+        attempt: sandbox.read(|rows| rows.attempt())?,
+        mirror,
     })
 }
 

@@ -1,6 +1,7 @@
 //! Changes the rules for what a machine or a container may reach.
 
 use belay_base::error::Result;
+use belay_history::access::Access;
 use belay_history::sandbox::Sandbox;
 use belay_net::policy::Rule;
 
@@ -20,11 +21,19 @@ pub fn deny(sandbox: &Sandbox, what: &str) -> Result<Vec<Rule>> {
 
 /// Allows `what` while `work` runs, and then puts the rules back as they were.
 pub fn while_allowing<T>(sandbox: &Sandbox, what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let before = sandbox.current()?.access()?.policy.clone();
+    let Access { policy: before, throwaway, .. } = sandbox.current()?.access()?.clone();
     let mut added = allow(sandbox, what)?;
+    if throwaway.is_some() {
+        sandbox.change_access(|_, access| {
+            access.throwaway.iter_mut().for_each(|own| own.policy.extend(added.iter().cloned()));
+            Ok(())
+        })?;
+        control::enforce(sandbox)?;
+    }
     added.retain(|rule| !before.rules().contains(rule));
     let outcome = work();
     sandbox.change_access(|rows, access| {
+        access.throwaway = throwaway;
         access.policy.withdraw(&added, &before);
         let withdrawn = added.iter().map(|rule| Rule { allowed: false, ..rule.clone() });
         withdrawn.into_iter().try_for_each(|rule| rows.log_rule(&rule, &sandbox.engine.host.actor))

@@ -139,6 +139,14 @@ pub enum ErrorKind {
     PlanChanged,
     /// Another program kept writing to a file just as belay was about to replace the file.
     Overtaken,
+    /// A remote cannot be reached, or refuses a request.
+    Remote,
+    /// The key is not the remote's.
+    RemoteKey,
+    /// Another store owns the sandbox that the remote has under this name.
+    NotOwner,
+    /// `kubectl` has failed, or the cluster cannot run the trials.
+    Cluster,
 }
 
 impl Error {

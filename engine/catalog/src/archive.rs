@@ -54,7 +54,7 @@ struct Table {
 const OWN: (&str, &str) = (", sandbox", ", ?");
 /// The tables in an archive. Each table comes after the tables that it refers to.
 ///
-/// An imported session gets a random key that no agent sends, and an imported command has no waiting process. Paths
+/// An imported session gets a key that no agent sends, and an imported command has no waiting process. Paths
 /// outside the sandbox are never archived, since an undo would write to them.
 #[rustfmt::skip]
 const TABLES: [Table; 12] = [
@@ -63,7 +63,7 @@ const TABLES: [Table; 12] = [
         ("created_at", Count), ("duration_ms", Count), ("pause_ms", Count), ("stored_bytes", Count), ("trace_id", Text),
         ("span_id", Text), ("warnings", Text), ("is_forced", Count), ("joined", Count), ("host_edits", Text),
     ] },
-    Table { name: "sessions", rows: "sandbox = ?1 ORDER BY id", given: (", key, bound_at, sandbox", ", hex(randomblob(16)), 0, ?"), columns: &[
+    Table { name: "sessions", rows: "sandbox = ?1 ORDER BY id", given: (", key, bound_at, sandbox", ", 'imported-' || (SELECT count(*) + 1 FROM sessions WHERE sandbox = :own), 0, :own"), columns: &[
         ("id", Id), ("actor", Text), ("is_inside", Count), ("run", Count),
     ] },
     Table { name: "runs", rows: "sandbox = ?1 ORDER BY number", given: (", transcript, sandbox", ", NULL, ?"), columns: &[
@@ -95,13 +95,14 @@ const TABLES: [Table; 12] = [
     Table { name: "deliveries", rows: "comment IN (SELECT id FROM comments WHERE sandbox = ?1)", given: ("", ""), columns: &[
         ("comment", IdIn("comments")), ("session", IdIn("sessions")), ("time", Count),
     ] },
-    Table { name: "viewed", rows: "sandbox = ?1", given: OWN, columns: &[("path", Text), ("content", Text), ("checkpoint", Count)] },
+    Table { name: VIEWED, rows: "sandbox = ?1", given: OWN, columns: &[("path", Text), ("content", Text), ("checkpoint", Count)] },
     Table { name: "contacts", rows: "sandbox = ?1", given: OWN, columns: &[
         ("before", Count), ("host", Text), ("port", Count), ("refusal", Text), ("count", Count), ("last_at", Count),
     ] },
     Table { name: "log", rows: "sandbox = ?1 ORDER BY seq", given: OWN, columns: &[("seq", Count), ("body", Text), ("hash", Text)] },
 ];
 const CHECKPOINTS: &str = "checkpoints";
+const VIEWED: &str = "viewed";
 /// The limit for a count. Many counts can be added without overflow, and any real time in microseconds fits.
 const MAX_COUNT: i64 = 1 << 53;
 
@@ -121,6 +122,11 @@ impl Table {
 }
 
 impl Row {
+    /// Whether this row records what a reviewer has viewed. Each store has its own marks for a mirror.
+    pub fn is_viewed_mark(&self) -> bool {
+        self.table == VIEWED
+    }
+
     /// If this row is a checkpoint, returns its number and its state as JSON.
     pub fn state(&mut self) -> Option<(CheckpointNumber, &mut String)> {
         match &mut self.cells[..] {
@@ -183,7 +189,7 @@ impl<'a> Inserter<'a> {
         }
         let (Table { name, given: (more, supplied), .. }, places) =
             (table, vec!["?"; values.len()].join(", "));
-        values.extend(supplied.contains('?').then_some(Value::Integer(self.sandbox.0)));
+        values.extend(supplied.contains(['?', ':']).then_some(Value::Integer(self.sandbox.0)));
         let names: Vec<&str> = columns.iter().map(|(name, _)| *name).collect();
         let sql = format!("INSERT INTO {name} ({}{more}) VALUES ({places}{supplied})", names.join(", "));
         self.db.prepare_cached(&sql)?.execute(params_from_iter(values)).map_err(|error| {
@@ -222,6 +228,21 @@ impl Rows<'_> {
             next_number: self.column("next_number")?,
             last_step: self.column("last_step")?,
         })
+    }
+
+    /// Deletes the rows that a pull is about to insert again.
+    pub fn clear_history(&self) -> Result<()> {
+        let owned = TABLES.iter().filter(|table| table.given.0.ends_with("sandbox") && table.name != VIEWED);
+        owned.rev().try_for_each(|table| {
+            sql::change(self.db, &format!("DELETE FROM {} WHERE sandbox = ?", table.name), [self.id])
+        })
+    }
+
+    /// Deletes the viewed marks whose checkpoints are gone.
+    pub fn drop_stale_marks(&self) -> Result<()> {
+        let delete = "DELETE FROM viewed WHERE sandbox = ?1
+            AND checkpoint NOT IN (SELECT number FROM checkpoints WHERE sandbox = ?1)";
+        sql::change(self.db, delete, [self.id])
     }
 
     /// Calls `visit` on every row that an archive holds.

@@ -7,14 +7,14 @@ use belay_net::target::{Destination, Host};
 use belay_store::{Json, Time};
 use jiff::Timestamp;
 use rusqlite::Row;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::log::{Event, LogKind};
 use crate::rows::Rows;
 
 /// A group of connections with the same host, port and outcome.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Contact {
     pub host: String,
     pub port: u16,

@@ -1,5 +1,6 @@
 //! The evidence that is kept with each step. An undo uses it to tell the step's changes from other changes.
 
+use crate::kinship::Identity;
 use belay_base::error::{ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
@@ -38,6 +39,9 @@ pub struct Footprint {
     pub unattended_from: Option<CheckpointNumber>,
     /// When the checkpoint after the step was complete.
     pub saved_at: Option<Timestamp>,
+    /// For a step that applied all of a fork: that fork, and the checkpoint of it that was applied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub applied: Option<Box<(Identity, CheckpointNumber)>>,
 }
 
 impl Footprint {

@@ -13,6 +13,16 @@ const TABLES: &str = r#"
     ALTER TABLE sandboxes ADD last_comment INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE sandboxes ADD last_look INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE sandboxes ADD check_line TEXT;
+    ALTER TABLE sandboxes ADD identity TEXT NOT NULL DEFAULT '';
+    ALTER TABLE sandboxes ADD origin INTEGER;
+    ALTER TABLE sandboxes ADD attempt TEXT;
+    ALTER TABLE sandboxes ADD mirror TEXT;
+    -- Format 1 names a fork's origin only in the label of its first checkpoint.
+    UPDATE sandboxes SET identity = json_quote(lower(hex(randomblob(16)))), origin = (
+        SELECT max(other.id) FROM sandboxes AS other, checkpoints AS first
+        WHERE first.sandbox = sandboxes.id AND first.number = 0 AND other.id < sandboxes.id
+            AND first.label GLOB 'fork of ' || other.name || '-ckpt-[0-9]*'
+            AND NOT EXISTS (SELECT 1 FROM log WHERE sandbox = sandboxes.id AND instr(body, '"kind":"import"')));
     ALTER TABLE checkpoints ADD host_edits TEXT;
     ALTER TABLE commands ADD step INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE commands ADD state TEXT NOT NULL DEFAULT '"ended"';

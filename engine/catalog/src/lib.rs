@@ -11,6 +11,7 @@ pub mod contacts;
 pub mod evidence;
 mod format_2;
 pub mod images;
+pub mod kinship;
 pub mod log;
 pub mod moves;
 pub mod notices;

@@ -1,5 +1,8 @@
 //! Moves of head: what a rewind, undo, restore or redo is to do, and the record of what it did.
 
+use crate::evidence::Footprint;
+use crate::steps::StepRow;
+use belay_base::risk::Risk;
 use std::collections::HashSet;
 
 use belay_base::error::Result;
@@ -131,12 +134,21 @@ pub enum MoveKind {
         paths: Vec<TreePath>,
         from: CheckpointNumber,
     },
+    /// A fork's changes are merged in. This is recorded as a step with this line, and so is undone like any other.
+    Merge {
+        line: String,
+        footprint: Box<Footprint>,
+    },
 }
 
 impl MoveKind {
     /// The cause to record for a checkpoint that is created as the target of this kind of move.
     pub fn cause(&self) -> Cause {
-        if matches!(self, Self::Restore { .. }) { Cause::Restore } else { Cause::Undo }
+        match self {
+            Self::Restore { .. } => Cause::Restore,
+            Self::Merge { .. } => Cause::Command,
+            _ => Cause::Undo,
+        }
     }
 }
 
@@ -177,10 +189,11 @@ pub struct Journal {
 impl Rows<'_> {
     /// Records a finished move and sets head. Call this once the live state matches the target.
     pub fn record_move(&self, done: &HeadMove, saved: CheckpointNumber) -> Result<()> {
-        let (kind, takes_back) = match done.kind {
+        let (kind, takes_back) = match &done.kind {
+            MoveKind::Merge { line, footprint } => return self.record_merge(done, saved, line, footprint),
             MoveKind::Rewind => (LogKind::Rewind, None),
             MoveKind::Undo => (LogKind::Undo, None),
-            MoveKind::Redo { rewind } => (LogKind::Redo, Some(rewind)),
+            &MoveKind::Redo { rewind } => (LogKind::Redo, Some(rewind)),
             MoveKind::Restore { .. } => (LogKind::Restore, None),
         };
         let (note, partial) = (done.options.note.as_deref().map(mask), done.partial.as_ref());
@@ -225,11 +238,46 @@ impl Rows<'_> {
             let rejected: Option<RunNumber> = self.db.query_row(sql, [id], |row| row.get(0))?;
             rejected.map_or(Ok(()), |run| self.decide(run, None, &done.actor, None))?;
         }
-        self.db.execute(
+        self.arrive_at(done.target)
+    }
+
+    fn record_merge(
+        &self,
+        done: &HeadMove,
+        saved: CheckpointNumber,
+        line: &str,
+        footprint: &Footprint,
+    ) -> Result<()> {
+        let step = StepRow {
+            actor: &done.actor,
+            line,
+            risk: Risk::UNKNOWN,
+            before: Some(saved),
+            waiter: 0,
+            session: None,
+            trace: None,
+            footprint,
+            outside: None,
+        };
+        let id = self.add_ended_step(&step, done.target, 0)?;
+        // A step owns only the checkpoints that were taken after it began.
+let trace = "UPDATE commands SET (trace_id, span_id, started_at) =
+            (SELECT trace_id, span_id, created_at - 1 FROM checkpoints WHERE sandbox = commands.sandbox AND number = after) WHERE id = ?";
+        sql::change(self.db, trace, [id])?;
+        let guard = "UPDATE checkpoints SET cause = ? WHERE sandbox = ? AND number = ? AND cause = ?
+            AND number NOT IN (SELECT saved FROM moves WHERE moves.sandbox = checkpoints.sandbox)";
+        sql::change(self.db, guard, (Json(Cause::Command), self.id, saved, Json(Cause::Rewind)))?;
+        // A notice is filed under its move. No move has a negative id.
+        self.queue_notice(&done.notice, MoveId(-(id.0 as i64)), None, saved)?;
+        self.arrive_at(done.target)
+    }
+
+    fn arrive_at(&self, head: CheckpointNumber) -> Result<()> {
+        sql::change(
+            self.db,
             "UPDATE sandboxes SET head = ?, pending_move = NULL WHERE id = ?",
-            (done.target, self.id),
-        )?;
-        Ok(())
+            (head, self.id),
+        )
     }
 
     pub fn rewinds(&self) -> Result<Vec<Rewind>> {

@@ -1,5 +1,6 @@
 //! Each sandbox's own row: its name, its settings, and the counters and flags that change as it is used.
 
+use crate::kinship::{Identity, Mirror};
 use std::path::Path;
 
 use belay_base::error::{Error, ErrorKind, Result};
@@ -17,11 +18,19 @@ pub struct SandboxRow {
     pub name: String,
     /// The backend's settings, as JSON.
     pub spec: String,
+    pub mirror: Option<Mirror>,
 }
 
 fn select(db: &Connection, clause: &str, values: impl Params) -> Result<Vec<SandboxRow>> {
-    let read = |row: &Row| Ok(SandboxRow { id: row.get(0)?, name: row.get(1)?, spec: row.get(2)? });
-    sql::all(db, &format!("SELECT id, name, spec FROM sandboxes {clause}"), values, read)
+    let read = |row: &Row| {
+        Ok(SandboxRow {
+            id: row.get(0)?,
+            name: row.get(1)?,
+            spec: row.get(2)?,
+            mirror: sql::optional_json(row, 3)?,
+        })
+    };
+    sql::all(db, &format!("SELECT id, name, spec, mirror FROM sandboxes {clause}"), values, read)
 }
 
 /// All sandboxes, sorted by name.
@@ -54,7 +63,8 @@ pub fn check_name_is_free(db: &Connection, name: &SandboxName) -> Result<()> {
 /// Adds a sandbox with an empty log and no checkpoint.
 pub fn insert(db: &Connection, name: &SandboxName, spec: &str) -> Result<SandboxId> {
     check_name_is_free(db, name)?;
-    db.execute("INSERT INTO sandboxes (name, spec) VALUES (?, ?)", (name.as_str(), spec))?;
+    let insert = "INSERT INTO sandboxes (name, spec, identity) VALUES (?, ?, ?)";
+    db.execute(insert, (name.as_str(), spec, Json(Identity::random())))?;
     let id = SandboxId(db.last_insert_rowid());
     log::begin(db, id).map(|()| id)
 }

@@ -28,7 +28,15 @@ CREATE TABLE sandboxes (
     -- The checkpoint up to which a reviewer has seen the changes.
     last_look INTEGER NOT NULL DEFAULT 0,
     -- The shell line that the dashboard offers as a check.
-    check_line TEXT
+    check_line TEXT,
+    -- A random id that survives export, push and pull.
+    identity TEXT NOT NULL DEFAULT '',
+    -- For a fork, the sandbox that it was forked from.
+    origin INTEGER,
+    -- For an attempt or a trial, how it has fared.
+    attempt TEXT,
+    -- For a mirror, where it is pulled from.
+    mirror TEXT
 );
 
 CREATE TABLE checkpoints (

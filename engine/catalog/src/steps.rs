@@ -200,6 +200,23 @@ impl Rows<'_> {
         self.log_step(LogKind::Start, id).map(|()| id)
     }
 
+    /// Records a step that is over already, and that led from its `before` to `after`.
+    pub fn add_ended_step(&self, new: &StepRow, after: CheckpointNumber, exit_code: i32) -> Result<StepId> {
+        let (id, now) = (self.begin_step(new)?, Timestamp::now());
+        let ending = Ending {
+            ended: Some(now),
+            state: StepState::Ended,
+            exit_code: Some(exit_code),
+            after: Some(after),
+            footprint: Footprint { saved_at: Some(now), ..new.footprint.clone() },
+            outside: None,
+            processes: Vec::new(),
+            is_logged: true,
+            lease: None,
+        };
+        self.end_step(id, &ending).map(|()| id)
+    }
+
     /// Like [`end_step`](Self::end_step), but does nothing if another process has ended the step meanwhile.
     pub fn end_step_if_open(&self, id: StepId, ending: &Ending) -> Result<()> {
         let is_open = sql::exists(self.db, "SELECT 1 FROM commands WHERE id = ? AND ended_at IS NULL", [id])?;
@@ -291,10 +308,9 @@ impl Rows<'_> {
 
     pub(crate) fn select_steps(&self, condition: &str, value: impl ToSql) -> Result<Vec<Step>> {
         let mut query = self.db.prepare_cached(&format!(
-            "SELECT id, actor, line, started_at, ended_at, exit_code, before, is_saved, after, trace_id, span_id, waiter_pid, risk, session, run,
-                    session IS NOT NULL AND (SELECT output IS NULL FROM calls WHERE command = id),
+            "SELECT id, actor, line, started_at, ended_at, exit_code, before, is_saved, after, trace_id, span_id, waiter_pid, risk, session, run, session IS NOT NULL AND (SELECT output IS NULL FROM calls WHERE command = id),
                     (SELECT outer_trace_id FROM runs WHERE (runs.sandbox, number) = (commands.sandbox, commands.run)),
-                    step, state, footprint, outside, processes
+                    step, state, footprint, outside, processes, (SELECT mirror IS NOT NULL FROM sandboxes WHERE id = ?1)
              FROM commands WHERE sandbox = ?1 AND {condition}"
         ))?;
 
@@ -304,7 +320,8 @@ impl Rows<'_> {
             let (Json(recorded), Json(processes)): (_, Json<Vec<Process>>) = (row.get(18)?, row.get(21)?);
             let is_awaited = || processes::exists(waiter);
             let state = match recorded {
-                _ if ended_at.is_some() => recorded,
+                // A mirror's steps run on another host.
+                _ if ended_at.is_some() || row.get(22)? => recorded,
                 StepState::Background if processes.iter().any(|process| process.is_alive()) => recorded,
                 StepState::Background if !processes.is_empty() => StepState::Ended,
                 _ if is_awaited() => recorded,

@@ -3,10 +3,17 @@
 //! Those programs must keep running, since the task may be to start a server. So the verifier's directories exist only
 //! in its own mount namespace, and the agent loses `CAP_SYS_PTRACE`, the right to access other processes.
 
+use belay_wire::trial::VERIFIER_USER;
+use rustix::process::{Gid, Uid};
+use rustix::thread::{
+    CapabilitySets, configure_capability_in_ambient_set, set_capabilities, set_keep_capabilities,
+    set_thread_gid, set_thread_groups, set_thread_uid,
+};
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
@@ -41,8 +48,9 @@ pub(crate) fn run_verifier() -> io::Result<ExitCode> {
     mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
     let (tests, logs) = (Private::new(TESTS)?, Private::new(LOGS)?);
     unpack(io::stdin(), path_of(&tests.own).as_os_str().as_encoded_bytes())?;
-    let status = command().stdin(Stdio::null()).status()?;
-    let reward = ["reward.txt", "reward.json"].into_iter().find_map(|name| {
+    fs::set_permissions(path_of(&tests.own).join("test.sh"), fs::Permissions::from_mode(0o755))?;
+    let status = as_verifier_user(command()).stdin(Stdio::null()).status()?;
+    let reward = ["reward.json", "reward.txt"].into_iter().find_map(|name| {
         let mut bytes = Vec::new();
         File::open(path_of(&logs.own).join(name)).ok()?.take(MAX_REWARD).read_to_end(&mut bytes).ok()?;
         Some(hex::encode(bytes))
@@ -54,6 +62,30 @@ pub(crate) fn run_verifier() -> io::Result<ExitCode> {
         .iter()
         .for_each(|directory| _ = copy(&path_of(&directory.own), &path_of(&directory.covered)));
     Ok((status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8).into())
+}
+
+/// The verifier keeps one harmless capability. A program of the same user that lacks it cannot look into the verifier.
+fn as_verifier_user(mut command: Command) -> Command {
+    const MARK: CapabilitySet = CapabilitySet::WAKE_ALARM;
+    let ids: Vec<u32> = std::env::var(VERIFIER_USER)
+        .unwrap_or_default()
+        .split(',')
+        .filter_map(|id| id.parse().ok())
+        .collect();
+    command.env_remove(VERIFIER_USER);
+    let &[user @ (1..), group, ..] = &ids[..] else { return command };
+    let others = Vec::from_iter(ids[2..].iter().map(|&id| Gid::from_raw(id)));
+    let change = move || {
+        set_keep_capabilities(true)?;
+        set_thread_groups(&others)?;
+        set_thread_gid(Gid::from_raw(group))?;
+        set_thread_uid(Uid::from_raw(user))?;
+        set_capabilities(None, CapabilitySets { effective: MARK, permitted: MARK, inheritable: MARK })?;
+        Ok(configure_capability_in_ambient_set(MARK, true)?)
+    };
+    // SAFETY: `change` makes raw system calls only, which is safe between fork and exec.
+    unsafe { command.pre_exec(change) };
+    command
 }
 
 /// An empty tmpfs that is mounted over an empty directory on the disk.

@@ -11,7 +11,7 @@ use crate::unfinished_folder::clear_abandoned_claims;
 pub fn remove_sandbox(sandbox: &Sandbox) -> Result<()> {
     // Do this first: once the sandbox is gone, its folder could be mistaken for the remains of an unfinished fork.
     clear_abandoned_claims(&sandbox.engine)?;
-    unregister(sandbox.lock()?)?;
+    unregister(sandbox.lock_even_mirror()?)?;
     if let Err(error) = collect_garbage(&sandbox.engine, Rewrite::WhereWorthwhile) {
         sandbox
             .engine
@@ -24,7 +24,7 @@ pub fn remove_sandbox(sandbox: &Sandbox) -> Result<()> {
 /// Ends the sandbox's processes, and deletes its rows, its spans and its directories in the store.
 pub fn unregister(sandbox: Locked) -> Result<()> {
     sandbox.with_supervisor(|supervisor| supervisor.kill())?;
-    sandbox.write(|rows| rows.delete_sandbox())?;
+    sandbox.engine.store.write(|db| sandbox.rows(db).delete_sandbox())?;
     sandbox.engine.with_spans(|spans| spans.forget(sandbox.name.as_str()))?;
     sandbox
         .private_copies()

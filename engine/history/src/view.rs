@@ -1,5 +1,8 @@
 //! A [`View`] is a sandbox at one moment: its files, and for a machine its processes. Two views give a [`Diff`].
 
+use belay_base::error::Error;
+use belay_tree::changes::walk_changes;
+use belay_tree::view::same_subtree;
 use std::cell::RefCell;
 use std::sync::Arc;
 
@@ -56,7 +59,8 @@ impl View {
 impl Sandbox {
     pub fn view(&self, at: Moment) -> Result<View> {
         self.engine.store.open_packs()?;
-        if let Moment::Checkpoint(number) = at {
+        let head = self.mirror.as_ref().map(|_| self.head_number()).transpose()?;
+        if let Some(number) = at.checkpoint().or(head) {
             return self.view_of(number, &self.state(number)?);
         }
         let look = |folder: &Tracked| scan::look(self, folder).map(Arc::new);
@@ -139,6 +143,38 @@ impl Sandbox {
             diff.compare_processes(from.contents.processes.as_deref().zip(to.contents.processes.as_deref()));
         }
         Ok(diff)
+    }
+
+    /// The diff from this sandbox at `from` to `other` at `to`. If the two keep their files in different places, as a
+    /// folder and a machine do, their projects are compared.
+    pub fn diff_with(&self, from: Moment, other: &Self, to: Moment) -> Result<Diff> {
+        let sides = [(self, from), (other, to)];
+        let [old, new] = sides.map(|(sandbox, at)| {
+            let name = at.checkpoint().map_or_else(
+                || format!("{}:now", sandbox.name),
+                |number| sandbox.name.checkpoint(number).to_string(),
+            );
+            sandbox.view(at).map(|view| View { name, ..view })
+        });
+        let (old, new) = (old?, new?);
+        let places =
+            |sandbox: &Self| Vec::from_iter(sandbox.folders().into_iter().map(|folder| folder.place));
+        if self.kind() == other.kind()
+            && (self.capabilities().saves_system_files || places(self) == places(other))
+        {
+            return self.compare(&old, &new);
+        }
+        let project = |sandbox: &Self, view: &View| match sandbox.shared_folders().first() {
+            Some(folder) => Ok(Files {
+                tree: Arc::<FolderView>::clone(&view.folders[folder.index]),
+                root: TreePath::default(),
+            }),
+            None => Err(Error::usage(format!("{} has no mount to compare with a project", sandbox.name))
+                .with_hint("compare it with another machine")),
+        };
+        let (files, reporter) = ([project(self, &old)?, project(other, &new)?], &*self.engine.reporter);
+        let changes = walk_changes(&files[0], &files[1], &same_subtree, reporter)?;
+        Diff::new([old.name, new.name], files, changes, &self.engine.store, reporter)
     }
 
     /// The changed files alone. This is cheaper than a whole [`Diff`], since it skips packages and renames.

@@ -15,8 +15,8 @@ const MAX_TABLE: u64 = 4 << 20;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Account {
     pub user: User,
-    name: String,
-    home: String,
+    pub name: String,
+    pub home: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -24,6 +24,9 @@ pub struct Defaults {
     pub env: Vec<(String, String)>,
     pub workdir: TreePath,
     pub account: Account,
+    /// Only an evaluation runs this.
+    #[serde(default)]
+    pub entrypoint: Vec<String>,
 }
 
 impl Account {

@@ -88,5 +88,8 @@ pub fn furnish(image: &Files, config: &Config, trusted: &Authorities) -> Result<
         }
         layer.into_inner()
     };
-    Ok((pack().doing("prepare the image")?, Defaults { env, workdir, account }))
+    Ok((
+        pack().doing("prepare the image")?,
+        Defaults { env, workdir, account, entrypoint: config.entrypoint.clone().unwrap_or_default() },
+    ))
 }

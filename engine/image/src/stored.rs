@@ -27,6 +27,7 @@ pub struct Config {
     pub env: Option<Vec<String>>,
     pub working_dir: Option<String>,
     pub user: Option<String>,
+    pub entrypoint: Option<Vec<String>>,
 }
 
 /// The kernel for images that have none of their own.

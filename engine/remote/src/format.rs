@@ -14,23 +14,14 @@ use belay_base::error::{Context, Error, ErrorKind, Result, reason};
 use belay_base::progress::Reporter;
 use belay_catalog::archive::Version;
 use belay_store::MAX_OBJECT;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+
+use crate::records::{Kind, Record};
 
 const FAMILY: &[u8] = b"belay archive ";
 const MAGIC_LENGTH: usize = 16;
 const CHECKSUM: u64 = 32;
 const MAX_TEXT: usize = 32 << 20;
 const PIECE: u64 = 8 << 20;
-
-/// The kinds of record, in the order in which an archive has them. All but objects are JSON.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub(crate) enum Kind {
-    Header = 1,
-    Row,
-    Span,
-    Object,
-}
 
 pub(crate) struct Encoder<'a>(zstd::Encoder<'static, Hashing<'a>>);
 
@@ -60,10 +51,6 @@ impl<'a> Encoder<'a> {
             .into_iter()
             .try_for_each(|part| self.0.write_all(part))
             .doing(WRITING)
-    }
-
-    pub(crate) fn json(&mut self, kind: Kind, value: &impl Serialize) -> Result<()> {
-        self.bytes(kind, &serde_json::to_vec(value).doing(WRITING)?)
     }
 
     /// Returns the checksum.
@@ -124,18 +111,6 @@ pub(crate) struct Decoder<'a> {
     budget: u64,
 }
 
-pub(crate) struct Record {
-    pub kind: Kind,
-    pub bytes: Vec<u8>,
-}
-
-impl Record {
-    pub(crate) fn json<T: DeserializeOwned>(&self) -> Result<T> {
-        serde_json::from_slice(&self.bytes)
-            .map_err(|error| Error::archive(format_args!("a record does not decode: {error}")))
-    }
-}
-
 impl<'a> Decoder<'a> {
     /// Starts reading at the first record. The records other than objects may take `budget` bytes in total.
     pub(crate) fn new(mut file: &'a File, budget: u64) -> Result<Self> {
@@ -144,7 +119,7 @@ impl<'a> Decoder<'a> {
         Ok(Self { input: input.map_err(unreadable)?.single_frame(), last: Kind::Header, budget })
     }
 
-    pub(crate) fn next(&mut self) -> Result<Option<Record>> {
+    fn read(&mut self) -> Result<Option<Record>> {
         let (mut code, mut length) = ([0], [0; 4]);
         if self.input.read(&mut code).map_err(unreadable)? == 0 {
             return Ok(None);
@@ -165,6 +140,14 @@ impl<'a> Decoder<'a> {
             true => Ok(Some(Record { kind: self.last, bytes })),
             false => Err(Error::archive("a record is cut short")),
         }
+    }
+}
+
+impl Iterator for Decoder<'_> {
+    type Item = Result<Record>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.read().transpose()
     }
 }
 

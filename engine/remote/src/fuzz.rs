@@ -18,14 +18,18 @@ use belay_store::Hash;
 use belay_store::testing::{limit_of, with_fuzzing_paths};
 use bstr::ByteSlice;
 
-use crate::format::{Decoder, Encoder, Kind};
+use crate::format::{Decoder, Encoder};
 use crate::import::import;
+use crate::records::Kind;
 
 static RECORDS: LazyLock<(Vec<Kind>, Vec<Vec<u8>>)> = LazyLock::new(|| {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(include_bytes!("../../../tests/fixtures/format-1/app.belay")).unwrap();
-    let mut decoder = Decoder::new(&file, u64::MAX).unwrap();
-    std::iter::from_fn(|| decoder.next().unwrap()).map(|record| (record.kind, record.bytes)).unzip()
+    Decoder::new(&file, u64::MAX)
+        .unwrap()
+        .map(Result::unwrap)
+        .map(|record| (record.kind, record.bytes))
+        .unzip()
 });
 /// Each round corrects at least one level of hashes. This is more than the depth of the archive's trees.
 const MENDING_ROUNDS: usize = 6;

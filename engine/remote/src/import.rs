@@ -1,39 +1,27 @@
-//! Reads an archive as untrusted input.
-//!
-//! Objects are named by the hash of their content, so one cannot pose as another. Snapshots are rebuilt, and every
-//! reference must lead to data from the archive itself.
+//! Makes a sandbox of an archive.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
 use belay_backends::kinds::load_backend;
 use belay_base::error::{Context, Error, ErrorKind, Result};
-use belay_base::ids::{CheckpointNumber, StepNumber};
 use belay_base::names::SandboxName;
-use belay_catalog::archive::{Inserter, Row, Version};
+use belay_catalog::archive::Version;
 use belay_catalog::log::{Event, LogKind};
-use belay_catalog::timeline::Timeline;
-use belay_catalog::{Transaction, sandboxes};
-use belay_directory::sanitize::Sanitizer;
+use belay_catalog::sandboxes;
 use belay_engine::fork_folders::Copies;
 use belay_history::garbage::collect_garbage;
 use belay_history::sandbox::{Engine, Sandbox};
-use belay_history::state::State;
-use belay_store::{Live, Rewrite, Sink, Writer, private_directory};
-use belay_tracing::Span;
+use belay_store::{Rewrite, Sink, Writer, private_directory};
 use bytesize::ByteSize;
+use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::format;
-use crate::format::{Decoder, Kind};
-use crate::header::Header;
-
-const MAX_CHECKPOINTS: usize = 1_000_000;
-const SPAN_BATCH: usize = 1000;
-
-type States = HashMap<CheckpointNumber, State>;
+use crate::format::{self, Decoder};
+use crate::intake::{self, Brought, States};
+use crate::records::{Header, Kind, Record};
 
 struct Import<'a> {
     engine: &'a Engine,
@@ -64,7 +52,7 @@ pub fn import(
     let file = File::open(archive).doing(&action)?;
     let run = || {
         let (checksum, version) = format::verify(&file, &*engine.reporter)?;
-        let first = records(engine, &file)?.next()?.filter(|record| record.kind == Kind::Header);
+        let first = records(engine, &file)?.next().transpose()?.filter(|record| record.kind == Kind::Header);
         let mut header: Header = first.ok_or_else(|| Error::archive("it has no header"))?.json()?;
         let name = name.map_or_else(|| header.name.parse(), Ok)?;
         let is_free = engine.store.read(|db| sandboxes::check_name_is_free(db, &name));
@@ -80,16 +68,20 @@ pub fn import(
             );
         })
     };
-    run()
-        .map_err(|error| match error.kind() {
-            ErrorKind::Damaged => Error::archive("it has saved data that is not whole"),
-            _ => error,
-        })
-        .map_err(|error| error.within(format_args!("cannot {action}")))
+    run().map_err(intake::blame_sender).map_err(|error| error.within(format_args!("cannot {action}")))
 }
 
 fn records<'a>(engine: &Engine, file: &'a File) -> Result<Decoder<'a>> {
     Decoder::new(file, engine.store.limits().max_bytes.min(engine.store.room()?))
+}
+
+/// The records of one kind, decoded. Reading ends where that kind does.
+fn values<T: DeserializeOwned>(records: Decoder, kind: Kind) -> impl Iterator<Item = Result<T>> {
+    let order = move |record: &Result<Record>| record.as_ref().map_or(kind, |record| record.kind);
+    records
+        .skip_while(move |record| order(record) < kind)
+        .take_while(move |record| order(record) == kind)
+        .map(|record| record?.json())
 }
 
 impl Import<'_> {
@@ -101,156 +93,53 @@ impl Import<'_> {
             states.get(&self.header.counters.head).ok_or_else(|| Error::archive("it lacks its own head"))?;
         copies.make(&self.name, &mut self.header.spec, head)?;
 
-        let mut records = records(engine, self.file)?;
-        let (sandbox, mut next) = store.write(|db| self.insert_rows(db, &mut records, &states))?;
+        let (rows, spec) =
+            (values(records(engine, self.file)?, Kind::Row), self.header.spec.backend().to_json());
+        let sandbox = store.write(|db| {
+            let (id, backend) = (sandboxes::insert(db, &self.name, &spec)?, load_backend(&spec)?);
+            let sandbox =
+                Sandbox { engine: engine.clone(), id, name: self.name.clone(), backend, mirror: None };
+            intake::insert_rows((db, &sandbox), (&self.header, self.version), rows, &states)?;
+            let details = json!({"from": self.header.name, "checksum": self.checksum.to_string()});
+            let event = Event::new(LogKind::Import, &engine.host.actor, details);
+            sandbox.rows(db).log(Event { checkpoint: Some(self.header.counters.head), ..event })?;
+            Ok(sandbox)
+        })?;
         copies.keep();
         private_directory(&sandbox.directory())?;
-        let mut add_spans = || {
-            let (mut batch, mut fresh) = (Vec::new(), HashSet::new());
-            loop {
-                let record = next.take().map_or_else(|| records.next(), |record| Ok(Some(record)))?;
-                let span = record
-                    .filter(|record| record.kind == Kind::Span)
-                    .map(|record| record.json::<Span>())
-                    .transpose()?;
-                let is_last = span.is_none();
-                batch.extend(span);
-                if is_last || batch.len() >= SPAN_BATCH {
-                    let names = [self.header.name.as_str(), self.name.as_str()];
-                    engine.with_spans(|spans| spans.adopt(std::mem::take(&mut batch), names, &mut fresh))?;
-                }
-                if is_last {
-                    return Ok::<_, Error>(());
-                }
-            }
-        };
-        add_spans()
-            .unwrap_or_else(|error| engine.reporter.notice(&format!("some spans are not imported: {error}")));
+        intake::add_spans(
+            &sandbox,
+            &self.header.name,
+            values(records(engine, self.file)?, Kind::Span),
+            HashSet::new(),
+        );
         Ok(sandbox)
     }
 
     /// Stores the archive's objects. Returns the states of the checkpoints, with their snapshots sanitized.
     fn store_objects(&self) -> Result<States> {
         let (store, reporter) = (&*self.engine.store, &*self.engine.reporter);
-        let (mut records, mut states, mut brought) =
-            (records(self.engine, self.file)?, States::new(), HashMap::new());
-        let writer = Writer::new(store, reporter)?;
-        while let Some(record) = records.next()? {
+        let (mut states, mut brought, writer) =
+            (States::new(), Brought::new(), Writer::new(store, reporter)?);
+        for record in records(self.engine, self.file)? {
             reporter.step("importing", brought.len() as u64, None)?;
-            if record.kind == Kind::Object {
-                brought.insert(writer.put(&record.bytes)?, record.bytes.len() as u64);
-            } else if record.kind == Kind::Row
-                && let Some((number, text)) = record.json::<Row>()?.state()
-            {
-                let state = self.header.spec.imported_state(text).filter(|_| states.len() < MAX_CHECKPOINTS);
-                states.insert(
-                    number,
-                    state.ok_or_else(|| Error::archive("it has a checkpoint that cannot be"))?,
-                );
+            match record? {
+                Record { kind: Kind::Object, bytes } => {
+                    _ = brought.insert(writer.put(&bytes)?, bytes.len() as u64)
+                }
+                record if record.kind == Kind::Row => intake::note_state(&self.header, &record, &mut states)?,
+                _ => {}
             }
         }
         writer.commit(|_, _| Ok(()))?;
-
-        let writer = Writer::new(store, reporter)?;
-        let mut sanitizer = Sanitizer::new(store, &writer, reporter, &brought);
-        for (number, state) in &mut states {
-            let sound = state.snapshots().into_iter().map(|hash| sanitizer.snapshot(hash));
-            let (snapshots, sizes): (Vec<_>, Vec<u64>) = sound.collect::<Result<_>>()?;
-            *state = state.with_snapshots(&snapshots);
-            let bytes = sizes.into_iter().fold(0, u64::saturating_add);
-            if *number == self.header.counters.head && bytes > self.engine.store.room()? {
-                let message =
-                    format!("its files take {}, and the store's disk has no room for that", ByteSize(bytes));
-                return Err(
-                    Error::new(ErrorKind::StoreFull, message).with_hint("make room, or lower store.min_free")
-                );
-            }
+        let bytes = intake::sanitize(self.engine, &self.header, &mut states, &brought)?;
+        if bytes > store.room()? {
+            let message =
+                format!("its files take {}, and the store's disk has no room for that", ByteSize(bytes));
+            return Err(
+                Error::new(ErrorKind::StoreFull, message).with_hint("make room, or lower store.min_free")
+            );
         }
-        if sanitizer.has_cleared_bits {
-            reporter.notice("imported files have lost their set-user-id and set-group-id bits");
-        }
-        let built = sanitizer.built;
-        writer.commit(|_, _| Ok(()))?;
-
-        let mut live = Live::default();
-        states.values().try_for_each(|state| state.mark(store, &mut live))?;
-        self.header.spec.backend().mark(store, &mut live)?;
-        if live.is_all(|hash| brought.contains_key(hash) || built.contains(hash)) {
-            Ok(states)
-        } else {
-            Err(Error::archive("it has a reference to data that it lacks"))
-        }
+        Ok(states)
     }
-
-    /// Inserts the sandbox and its rows. Returns the sandbox, and the first record after the rows.
-    fn insert_rows(
-        &self,
-        db: &Transaction,
-        records: &mut Decoder,
-        states: &States,
-    ) -> Result<(Sandbox, Option<format::Record>)> {
-        let Header { spec, counters, retention, log, .. } = &self.header;
-        let spec = spec.backend().to_json();
-        let id = sandboxes::insert(db, &self.name, &spec)?;
-        let mut inserter = Inserter::new(db, id, self.version);
-        records.next()?;
-        let next = loop {
-            self.engine.reporter.check_cancelled()?;
-            let mut row: Row = match records.next()? {
-                Some(record) if record.kind == Kind::Row => record.json()?,
-                next => break next,
-            };
-            if let Some((number, text)) = row.state() {
-                let state =
-                    states.get(&number).ok_or_else(|| Error::archive("it changed while it was read"))?;
-                *text = state.to_json();
-            }
-            inserter.insert(row)?;
-        };
-        inserter.finish(counters, *retention)?;
-        log.write(db, id)?;
-        let sandbox = Sandbox {
-            engine: self.engine.clone(),
-            id,
-            name: self.name.clone(),
-            backend: load_backend(&spec)?,
-        };
-        let rows = sandbox.rows(db);
-        let last_step = StepNumber(rows.counters()?.last_step.into());
-        if !rows.timeline().is_ok_and(|timeline| {
-            is_connected(&timeline, CheckpointNumber(counters.next_number.into()))
-                && is_numbered(&timeline, last_step)
-        }) {
-            return Err(Error::archive("its timeline is not one tree"));
-        }
-        let details = json!({"from": self.header.name, "checksum": self.checksum.to_string()});
-        let event = Event::new(LogKind::Import, &self.engine.host.actor, details);
-        rows.log(Event { checkpoint: Some(counters.head), ..event })?;
-        Ok((sandbox, next))
-    }
-}
-
-fn is_connected(timeline: &Timeline, next_number: CheckpointNumber) -> bool {
-    let mut known = HashSet::new();
-    let is_tree = timeline.checkpoints.iter().all(|checkpoint| {
-        let number = checkpoint.id.number();
-        let is_rooted = checkpoint
-            .parent
-            .as_ref()
-            .map_or(number == CheckpointNumber::FIRST, |parent| known.contains(&parent.number()));
-        is_rooted && number < next_number && known.insert(number)
-    });
-    let steps = timeline.steps.iter().flat_map(|step| step.after.into_iter().chain([step.before]));
-    let rewinds = timeline
-        .rewinds
-        .iter()
-        .flat_map(|rewind| rewind.planned.into_iter().chain([rewind.saved, rewind.target]));
-    is_tree
-        && timeline.checkpoints.iter().any(|one| one.head)
-        && steps.chain(rewinds).all(|number| known.contains(&number))
-}
-
-fn is_numbered(timeline: &Timeline, last_step: StepNumber) -> bool {
-    let numbers = timeline.steps.iter().map(|step| step.step.0);
-    [0].into_iter().chain(numbers).chain([last_step.0 + 1]).is_sorted_by(|a, b| a < b)
 }

@@ -6,7 +6,7 @@
 
 mod course;
 pub mod episode;
-pub mod eval;
+pub mod explore;
 pub mod findings;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

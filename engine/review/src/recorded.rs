@@ -96,7 +96,7 @@ pub(crate) fn keep_assessment(
     assessment: &Assessment,
     replaces: bool,
 ) -> Result<()> {
-    sandbox.write(|rows| rows.keep_review(run, assessment, replaces))
+    sandbox.write_for_reader(|rows| rows.keep_review(run, assessment, replaces))
 }
 
 fn edit(diff: &Diff, file: &FileChange) -> Result<Option<Edit>> {

@@ -40,7 +40,7 @@ pub fn repair(engine: &Engine) -> Result<Repair> {
     // Block all checkpoints until the caches are deleted, because the caches treat lost objects as still stored.
     let mut sandboxes = engine.sandboxes()?;
     sandboxes.sort_by_key(|sandbox| sandbox.id);
-    let locked = sandboxes.iter().map(Sandbox::lock).collect::<Result<Vec<_>>>()?;
+    let locked = sandboxes.iter().map(Sandbox::lock_even_mirror).collect::<Result<Vec<_>>>()?;
     for sandbox in &sandboxes {
         store.write(|db| sandbox.rows(db).set_watch_bases(&[]))?;
         scan::remove_caches(sandbox)?;
@@ -51,7 +51,8 @@ pub fn repair(engine: &Engine) -> Result<Repair> {
         repair.set_aside.extend(store.salvage(harmed, reporter)?.map(|path| path.display().to_string()));
     }
     let mut reached = Vec::new();
-    for sandbox in &locked {
+    // The next pull fetches what a mirror has lost.
+    for sandbox in locked.iter().filter(|sandbox| sandbox.mirror.is_none()) {
         match store_what_is_live(sandbox) {
             Ok(()) => reached.push(sandbox),
             Err(error) if error.kind() == ErrorKind::Cancelled => return Err(error),

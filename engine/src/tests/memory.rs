@@ -282,7 +282,7 @@ impl LockedBackend for LockedInMemory<'_> {
         Ok(Outcome { saved, left_alone: Vec::new(), warnings: Vec::new() })
     }
 
-    fn restore_system_files(&self, _: CheckpointNumber, _: CheckpointNumber, _: &[TreePath]) -> Result<()> {
+    fn restore_system_files(&self, _: &State, _: CheckpointNumber, _: &[TreePath]) -> Result<()> {
         Err(Error::usage("it goes back only as a whole"))
     }
 

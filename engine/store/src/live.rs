@@ -1,5 +1,6 @@
 //! Sets of objects, gathered by following references.
 
+use belay_base::error::Error;
 use std::collections::HashSet;
 
 use belay_base::error::{ErrorKind, Result};
@@ -74,14 +75,18 @@ impl Store {
         Ok(shares.sum())
     }
 
-    /// The hashes in `live`, sorted by their position in the packs, which is the fastest order to read them in.
-    pub fn in_stored_order(&self, live: &Live) -> Result<Vec<Hash>> {
-        let (packs, mut hashes) = (self.refresh()?, Vec::from_iter(live.kept.iter().copied()));
-        hashes.sort_by_cached_key(|hash| {
-            packs.open.iter().enumerate().find_map(|(index, pack)| {
-                pack.find(hash).map(|(frame, object)| (index, frame, object.offset))
-            })
-        });
-        Ok(hashes)
+    /// The objects in `live` with their lengths, in the order of the packs, which is the fastest to read them in.
+    pub fn in_stored_order(&self, live: &Live) -> Result<Vec<(Hash, u32)>> {
+        let packs = self.refresh()?;
+        let locate = |hash: &Hash| {
+            let mut places =
+                packs.open.iter().enumerate().filter_map(|(index, pack)| Some((index, pack.find(hash)?)));
+            let (index, (frame, object)) =
+                places.next().ok_or_else(|| Error::damaged(format_args!("object {hash:?} is missing")))?;
+            Ok(((index, frame, object.offset), (*hash, object.length)))
+        };
+        let mut located = live.kept.iter().map(locate).collect::<Result<Vec<_>>>()?;
+        located.sort_unstable_by_key(|(place, _)| *place);
+        Ok(located.into_iter().map(|(_, object)| object).collect())
     }
 }

@@ -1,5 +1,8 @@
 //! Carries out a request: saves the live state, computes the plan again, writes the files, and checks the result.
 
+use belay_base::quoting::quote;
+use belay_catalog::evidence::Footprint;
+use belay_catalog::moves::Choice;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -56,11 +59,11 @@ const RECENT_STEPS: usize = 200;
 pub struct Applied {
     pub sandbox: SandboxName,
     pub goal: Goal,
-    /// The steps that were asked for, as in [`Plan::steps`].
+    /// The steps that were asked for, as in [`Plan::steps`]. For a merge, the step that it has become.
     pub steps: Vec<Step>,
     pub run: Option<Run>,
     pub is_rewind: bool,
-    /// `None` for a rejection that only recorded the decision.
+    /// `None` for a rejection that only recorded the decision, and for a fork that had nothing new.
     pub moved: Option<Moved>,
     /// The files, databases and repositories that changed. Empty for a rewind.
     pub paths: Vec<TreePath>,
@@ -88,6 +91,10 @@ impl Serialize for Applied {
         (value["conflicts"], value["details"]) = (json!(self.conflicts), json!(self.details));
         value["processes"] = json!(self.processes);
         describe_goal(&mut value, (&self.sandbox, &self.goal), &self.steps);
+        if let Goal::Merge(_) = self.goal {
+            value["step"] = json!(self.steps.first().map(|step| step.step));
+            value["paths"] = self.paths.iter().map(ToString::to_string).collect();
+        }
         if self.run.is_some() {
             let left = BTreeSet::from_iter(self.kept.iter().map(|kept| &kept.path).chain(&self.others));
             (value["decision"], value["left"]) =
@@ -126,6 +133,7 @@ pub fn apply(sandbox: &Sandbox, request: &Request, shown: Option<&Plan>) -> Resu
     let verb = match request.goal {
         Goal::Restore { .. } => "restore",
         Goal::Redo => "redo",
+        Goal::Merge(_) => "apply",
         Goal::Undo(_) | Goal::UndoLast(_) | Goal::Lines(_) => "undo",
         Goal::Rewind(_) | Goal::Reject(_) => "rewind",
     };
@@ -232,6 +240,18 @@ impl Application<'_> {
         let kind = match (&self.request.goal, &self.intent.method, &self.intent.redoes) {
             (_, _, Some(last)) => MoveKind::Redo { rewind: last.id },
             (_, Method::Paths { paths, from }, _) => MoveKind::Restore { paths: paths.clone(), from: *from },
+            (_, Method::Merge(fork), _) => {
+                let Choice { only, keep, .. } = &self.request.choice;
+                let paths = only.iter().map(|only| format!(" {}", quote(only.path.as_bytes())));
+                let applied =
+                    (only.is_empty() && keep.is_empty()).then(|| Box::new((fork.identity, fork.at)));
+                let footprint =
+                    Footprint { is_complete: true, is_beside_machine: true, applied, ..Footprint::default() };
+                MoveKind::Merge {
+                    line: format!("belay apply {}{}", fork.name, String::from_iter(paths)),
+                    footprint: Box::new(footprint),
+                }
+            }
             (_, Method::Lines(edit), _) => {
                 MoveKind::Restore { paths: vec![edit.path.clone()], from: edit.from }
             }
@@ -368,7 +388,8 @@ impl Application<'_> {
             if !disk.paths.is_empty() {
                 sandbox.with_supervisor(|supervisor| supervisor.start())?;
                 let disk = &on_disk.insert((guard, disk)).1;
-                sandbox.backend().restore_system_files(disk.from, guard, &disk.paths)?;
+                let source = disk.fork.as_ref().unwrap_or(sandbox).state(disk.from)?;
+                sandbox.backend().restore_system_files(&source, guard, &disk.paths)?;
                 return self.try_files(on_disk);
             }
             plan.findings.kept.extend(disk.kept);
@@ -379,6 +400,10 @@ impl Application<'_> {
             plan.findings.reversed.keys().map(|(area, subject)| history.place(*area).below(subject.path())),
         ));
         paths.extend(on_disk.iter().flat_map(|(_, disk)| disk.paths.clone()));
+        if paths.is_empty() && matches!(request.goal, Goal::Merge(_)) {
+            plan.warnings.iter().for_each(|warning| sandbox.engine.reporter.notice(warning));
+            return Ok(Applied { kept: plan.findings.kept, ..self.applied(None) });
+        }
         self.processes.replace_with(|earlier| {
             plan.processes.add_earlier(earlier);
             plan.processes.clone()
@@ -396,6 +421,10 @@ impl Application<'_> {
         let mut wanted = self.new_move(guard, notice(&paths, &plan.findings.kept));
         wanted.kept = plan.findings.kept.iter().map(|kept| kept.path.clone()).collect();
         wanted.steps.retain(|step| !plan.spared.contains(step));
+        if let MoveKind::Merge { footprint, .. } = &mut wanted.kind {
+            footprint.names.clone_from(&paths);
+            footprint.names.dedup_by(|inner, outer| inner.starts_with(outer));
+        }
         if paths.is_empty() && !wanted.kept.is_empty() && plan.findings.kept.iter().all(|kept| kept.asked) {
             wanted.steps.clear();
         }
@@ -435,11 +464,20 @@ impl Application<'_> {
             wanted.target = save_target(sandbox, &plan, guard, wanted.kind.cause(), actor)?.0;
         }
         sandbox.engine.store.write(|db| sandbox.rows(db).record_move(&wanted, outcome.saved))?;
+        let steps = match request.goal {
+            Goal::Merge(_) => sandbox
+                .read(|rows| rows.steps_since(wanted.target))?
+                .into_iter()
+                .filter(|step| step.after == Some(wanted.target))
+                .collect(),
+            _ => self.intent.steps.clone(),
+        };
         let irreversible =
             if self.intent.redoes.is_some() { Vec::new() } else { irreversible_steps(&self.intent.steps) };
         let moved = Moved { irreversible, ..self.moved(outcome)? };
         let (conflicts, others) = (plan.conflicts(), Vec::from_iter(plan.others));
         Ok(Applied {
+            steps,
             paths,
             details: plan.findings.details,
             kept,

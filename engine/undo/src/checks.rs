@@ -11,6 +11,7 @@ use crate::request::{Goal, Request};
 
 /// A new rewind replaces an interrupted one, so a rewind that keeps failing cannot block the sandbox.
 pub(crate) fn prepare_for(sandbox: &Sandbox, request: &Request) -> Result<()> {
+    sandbox.check_owned()?;
     check_options(sandbox, &request.options)?;
     if request.choice.files_only && sandbox.folders().is_empty() {
         return Err(Error::usage(format!("{} has no mounts", sandbox.name))

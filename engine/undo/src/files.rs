@@ -1,5 +1,7 @@
 //! Plans the file changes of an undo, reject, restore or redo that is not done by a rewind.
 
+use crate::request::Fork;
+use belay_base::words::count;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -110,6 +112,7 @@ impl<'a> History<'a> {
                 self.plan_restore(rules, paths, *from, request.options.exact_times)?
             }
             (Method::Lines(edit), _) => self.plan_lines(rules, edit)?,
+            (Method::Merge(fork), _) => return self.plan_merge(rules, fork),
             (Method::Move, Some(last)) => self.plan_between(
                 rules,
                 [last.saved, last.planned.unwrap_or(last.target)],
@@ -283,6 +286,35 @@ impl<'a> History<'a> {
             belay_directory::scan::mixed_copy(&self.place(change.area).below(change.subject.path()))
         });
         BTreeSet::from_iter(texts.filter(|text| before.warnings.contains(text))).into_iter().collect()
+    }
+
+    fn plan_merge(&'a self, rules: Rules, fork: &Fork) -> Result<FilePlan> {
+        let ((changes, mut warnings), name) = (self.fork_changes(fork)?, &fork.name);
+        let (choice, disk) = (rules.choice.clone(), self.fork_disk_changes(fork, &rules.choice)?);
+        let mut planner = self.planner(rules, &[])?;
+        planner.reverse(changes, Additions::Any)?;
+        let mut plan = self.finish(planner, Vec::new())?;
+        for (index, only) in choice.only.iter().enumerate() {
+            if !plan.findings.matched.contains(&index)
+                && !disk.paths.iter().any(|path| path.starts_with(&only.path))
+            {
+                return Err(Error::new(
+                    ErrorKind::UnknownPath,
+                    format!("{name} has no change to apply at {}", only.path),
+                )
+                .with_hint(format!("`belay diff {name} 0 now` lists its changes")));
+            }
+        }
+        warnings.extend((disk.left > 0 && choice.only.is_empty()).then(|| {
+            format!(
+                "{} outside the mounts stay in {name}; `belay apply {name} PATH` takes those too",
+                count(disk.left, "changed file")
+            )
+        }));
+        plan.findings.kept.extend(disk.kept);
+        let conflict = |conflict: Conflict| (Area::Outside, Subject::Path(conflict.path.clone()), conflict);
+        plan.findings.conflicts.extend(disk.conflicts.into_iter().map(conflict));
+        check_kept(&choice, &plan).map(|()| FilePlan { warnings, ..plan })
     }
 
     fn plan_lines(&'a self, rules: Rules, edit: &LineEdit) -> Result<FilePlan> {

@@ -1,5 +1,6 @@
 //! Finds the steps, or the checkpoint, that a request refers to.
 
+use crate::request::Fork;
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::{CheckpointNumber, RunNumber, StepNumber};
 use belay_base::path::TreePath;
@@ -41,6 +42,8 @@ pub enum Method {
     Lines(Box<LineEdit>),
     /// What an earlier undo, reject or restore changed is reversed.
     Move,
+    /// A fork's changes are merged in.
+    Merge(Box<Fork>),
     /// A run is rejected, but the live state has none of its changes, so only the decision is recorded.
     Nothing,
 }
@@ -79,6 +82,7 @@ impl History<'_> {
                 Vec::new(),
             )),
             (Goal::Lines(edit), _) => Ok(Intent::new(Method::Lines(edit.clone()), Vec::new())),
+            (Goal::Merge(fork), _) => Ok(Intent::new(Method::Merge(fork.clone()), Vec::new())),
             (Goal::Redo, _) => self.redo().and_then(|intent| match request.choice.keep.first() {
                 Some(path) if matches!(intent.method, Method::Rewind(_)) => {
                     Err(crate::request::cannot_keep(path))

@@ -14,6 +14,7 @@ mod change;
 pub mod checks;
 pub mod database;
 pub mod files;
+mod fork_changes;
 pub mod history;
 mod intent;
 pub mod lines;

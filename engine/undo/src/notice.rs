@@ -55,6 +55,7 @@ impl News {
         let (deed, undone, redone) = match goal {
             Goal::Redo => ("brought back changes that had been undone", Vec::new(), steps),
             Goal::Lines(edit) => (&*format!("took back {}", edit.describe()), steps, Vec::new()),
+            Goal::Merge(fork) => (&*format!("merged in the changes of {}", fork.name), steps, Vec::new()),
             Goal::Restore { .. } => ("restored files to an earlier version", steps, Vec::new()),
             _ if kept.is_empty() => ("undid changes to the files", steps, Vec::new()),
             _ => ("undid changes to the files, but only in part", steps, Vec::new()),

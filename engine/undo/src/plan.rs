@@ -39,7 +39,7 @@ pub struct Plan {
     pub target: Checkpoint,
     /// Whether the whole sandbox is rewound, and not only some files.
     pub is_rewind: bool,
-    /// False for a rejection that only records the decision.
+    /// False for a rejection that only records the decision, and for a fork that has nothing new.
     pub has_effect: bool,
     /// An error if the sandbox is too broken to read. Such a sandbox can still be rewound.
     pub preview: Result<Preview>,
@@ -77,7 +77,7 @@ impl Serialize for Plan {
             "complete": is_complete, "kept": self.kept, "conflicts": self.conflicts,
         });
         describe_goal(&mut value, (&self.sandbox, &self.request.goal), &self.steps);
-        if let Goal::Restore { .. } = self.request.goal {
+        if let Goal::Restore { .. } | Goal::Merge(_) = self.request.goal {
             (value["to"], value["files"]) =
                 (json!(null), json!(preview.map(|preview| &preview.changes.files)));
         }
@@ -96,6 +96,7 @@ pub(crate) fn describe_goal(
         Goal::Undo(_) | Goal::UndoLast(_) => value["command"] = json!(steps.last().map(|step| &step.line)),
         Goal::Reject(number) => value["run"] = json!(name.run(number)),
         Goal::Restore { from, .. } => value["from"] = json!(name.checkpoint(from) as CheckpointId),
+        Goal::Merge(ref fork) => value["fork"] = json!(fork.name),
         Goal::Rewind(_) | Goal::Lines(_) | Goal::Redo => {}
     }
 }
@@ -141,8 +142,13 @@ pub fn plan(sandbox: &Sandbox, request: &Request) -> Result<Plan> {
         other => other,
     };
     preview.iter_mut().for_each(|preview| _ = preview.warnings.splice(0..0, intent.notes.clone()));
-    let (is_rewind, has_effect) =
-        (matches!(intent.method, Method::Rewind(_)), !matches!(intent.method, Method::Nothing));
+    let is_rewind = matches!(intent.method, Method::Rewind(_));
+    let has_effect = match (&intent.method, &preview) {
+        (Method::Merge(_), Ok(preview)) => {
+            !(preview.changes.files.is_empty() && preview.details.is_empty() && conflicts.is_empty())
+        }
+        (method, _) => !matches!(method, Method::Nothing),
+    };
     let Intent { steps, run, .. } = intent;
     Ok(Plan {
         sandbox: sandbox.name.clone(),
@@ -218,7 +224,12 @@ impl<'a> History<'a> {
                 let on_disk = paths
                     .iter()
                     .filter(|path| self.directories.iter().all(|mount| !path.starts_with(&mount.place)));
-                Ok(DiskPlan { from: *from, paths: on_disk.cloned().collect(), kept: Vec::new() })
+                Ok(DiskPlan { from: *from, paths: on_disk.cloned().collect(), ..DiskPlan::default() })
+            }
+            Method::Merge(fork) => {
+                let (source, paths) =
+                    (self.fork_and_base(fork)?.0, self.fork_disk_changes(fork, &request.choice)?.paths);
+                Ok(DiskPlan { fork: Some(source), from: fork.at, paths, kept: Vec::new() })
             }
             Method::Steps if intent.run.is_some() && !request.choice.files_only => {
                 self.plan_disk(&intent.steps)
@@ -292,7 +303,8 @@ impl<'a> History<'a> {
             !left_alone.iter().any(|left| file.path.starts_with(&left.path)) && !is_side_file(&file.path)
         });
         if !disk.paths.is_empty() {
-            let files = self.on_disk(disk.from, Moment::Now)?.into_iter();
+            let source = disk.fork.as_ref().unwrap_or(sandbox).view(Moment::Checkpoint(disk.from))?;
+            let files = sandbox.changed_files(&source, &sandbox.view(Moment::Now)?)?.into_iter();
             changes
                 .files
                 .extend(files.filter(|file| disk.paths.iter().any(|path| file.path.starts_with(path))));

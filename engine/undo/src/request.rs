@@ -1,11 +1,13 @@
 //! The requests that a front end can make, and the conflicts, kept paths and details that it gets back.
 
 use belay_base::error::{Error, ErrorKind, Remedy};
+use belay_base::ids::SandboxId;
 use belay_base::ids::{CheckpointNumber, RunNumber, StepNumber};
 use belay_base::names::{CheckpointId, SandboxName};
 use belay_base::path::TreePath;
 use belay_base::words::first_few;
 use belay_catalog::contacts::Contact;
+use belay_catalog::kinship::Identity;
 use belay_catalog::moves::{Choice, RewindOptions};
 use belay_catalog::steps::Step;
 use belay_tree::files::LeftOut;
@@ -45,6 +47,17 @@ pub enum Goal {
     Lines(Box<LineEdit>),
     /// Reverse the last rewind, undo, reject or restore.
     Redo,
+    /// Merge in what this fork has changed, as a new step.
+    Merge(Box<Fork>),
+}
+
+/// A fork of the sandbox, at one of its checkpoints.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fork {
+    pub id: SandboxId,
+    pub identity: Identity,
+    pub name: SandboxName,
+    pub at: CheckpointNumber,
 }
 
 /// A change that cannot be taken back without losing a later one.

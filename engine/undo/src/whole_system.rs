@@ -28,6 +28,8 @@ use crate::target::save_target;
 /// The paths to restore on a machine's disk while the machine keeps running.
 #[derive(Default)]
 pub struct DiskPlan {
+    /// The fork that `from` is a checkpoint of, unless it is the machine's own.
+    pub fork: Option<Sandbox>,
     pub from: CheckpointNumber,
     pub paths: Vec<TreePath>,
     pub kept: Vec<Kept>,
@@ -159,6 +161,7 @@ impl<'a> History<'a> {
         let mut left = Vec::from_iter(rest.map(|file| repository(&file.path).unwrap_or(file.path)));
         left.dedup();
         Ok(DiskPlan {
+            fork: None,
             from,
             paths,
             kept: left.into_iter().map(|path| Kept::new(path, "other work may be in it")).collect(),

@@ -115,6 +115,15 @@ impl SpanStore {
         Ok(rows.collect::<Result<_, _>>()?)
     }
 
+    /// The ids of the traces that no sandbox but this one lists.
+    pub fn traces_only_of(&self, sandbox: &str) -> Result<HashSet<String>, Error> {
+        let mut query = self.0.prepare_cached(
+            "SELECT trace_id FROM sandbox_traces WHERE sandbox = ?1
+             EXCEPT SELECT trace_id FROM sandbox_traces WHERE sandbox != ?1",
+        )?;
+        Ok(query.query_map([sandbox], |row| row.get(0))?.collect::<Result<_, _>>()?)
+    }
+
     /// Up to two trace ids that begin with `prefix`: enough to tell none, one and many apart.
     pub fn complete(&self, prefix: &str) -> Result<Vec<String>, Error> {
         let mut query = self.0.prepare_cached(

@@ -39,7 +39,7 @@ actions! {
         Reject "reject" ["X"] "reject" "Reject the selected run, after a preview"
         Terminal "terminal" ["t"] "terminal" "Go to the agent's terminal, or to a shell"
         Fork "fork" ["f"] "" "Fork a new sandbox from the selection"
-        Apply "apply" ["P"] "apply" "Apply a container's home, or the selected file, to the real one"
+        Apply "apply" ["P"] "apply" "Apply a fork to its origin, or a container's home to the real one"
         Label "label" ["L"] "" "Label the selected checkpoint"
         StartOrStop "start_or_stop" ["S"] "" "Start or stop the machine or container"
         Allow "allow" ["a"] "allow" "Allow the refused host selected in the log"
@@ -86,7 +86,7 @@ actions! {
         LeaveTerminal "leave_terminal" ["ctrl-q" "ctrl-f5"] "dashboard" "Return. The program keeps running"
     }
     "Timeline" {
-        Mark "mark" ["space"] "compare" "Mark a row, to compare it with the cursor"
+        Mark "mark" ["space"] "compare" "Mark a row or a sandbox, to compare it with the cursor"
         WhatsNew "whats_new" ["i"] "new" "Show what is new since your last look"
         Filter "filter" ["F"] "filter" "Filter by session, actor, path or failure"
         Head "head" ["@"] "" "Jump to head"

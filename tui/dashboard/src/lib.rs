@@ -48,6 +48,8 @@ pub struct Start {
     pub sandbox: Option<SandboxName>,
     pub greeting: Option<String>,
     pub readonly: bool,
+    /// Whether to start in the list of sandboxes, to go from one attempt to the next.
+    pub is_comparing: bool,
     /// An agent to start in the terminal pane, unless it is already running there.
     pub agent: Option<Exec>,
 }

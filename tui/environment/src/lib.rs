@@ -153,3 +153,15 @@ pub fn editor() -> String {
 pub fn login_shell() -> OsString {
     variable("SHELL").unwrap_or_else(|| "sh".into())
 }
+
+/// The variables that say how to reach S3.
+pub fn aws_variables() -> std::collections::BTreeMap<String, String> {
+    let names = std::env::vars_os()
+        .filter_map(|(name, _)| name.into_string().ok())
+        .filter(|name| name.starts_with("AWS_"));
+    names.filter_map(|name| Some((name.clone(), text(&name)?.trim().to_owned()))).collect()
+}
+
+pub fn remote_key() -> Option<String> {
+    text("BELAY_REMOTE_KEY")
+}

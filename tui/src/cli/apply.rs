@@ -1,10 +1,15 @@
-//! `belay apply`: shows what would be copied from a container's home to the real one, asks, and copies it.
+//! `belay apply`: merges a fork into its origin, or copies a container's home to the real one, after a preview.
 
+use super::undo::carry_out;
+use belay_base::error::Error;
 use belay_base::error::{ErrorKind, Result};
 use belay_base::path::host_path;
+use belay_catalog::moves::{Choice, Only};
+use belay_engine::fork::way_home;
 use belay_engine::real_home::{HomePlan, HomeRequest, apply, plan};
 use belay_history::sandbox::Sandbox;
 use belay_themes::Role;
+use belay_undo::request::Request;
 use belay_view::{Row, real_home};
 
 use super::Session;
@@ -13,6 +18,24 @@ use super::undo::IN_PART;
 
 pub(super) fn run(session: &Session, args: &Apply) -> Result<u8> {
     let (console, (of, operands)) = (&session.console, session.split(&args.operands, usize::MAX)?);
+    let is_fork = of.sandbox.read(|rows| rows.origin())?.is_some();
+    if !args.home && (is_fork || of.sandbox.backend.container().is_none()) {
+        let only = of.paths(&operands.rest())?.into_iter().map(|path| Only { path, line: None }).collect();
+        let choice =
+            Choice { only, keep: of.paths(&args.keep)?, overwrite: args.overwrite, files_only: false };
+        let (origin, goal) = way_home(&of.sandbox)?;
+        return carry_out(
+            session,
+            &origin,
+            &Request { choice, ..Request::new(goal) },
+            args.dry_run,
+            args.consent,
+        );
+    }
+    of.sandbox.check_owned()?;
+    if !args.keep.is_empty() {
+        return Err(Error::usage("--keep is for a fork").with_hint("name the paths to apply instead"));
+    }
     // With a NAME, paths start at the root of what can be applied, which is the home.
     let home = of
         .sandbox

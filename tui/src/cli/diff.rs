@@ -1,5 +1,7 @@
 //! `belay diff`: prints changes as a list, as statistics, as a patch or side by side.
 
+use jiff::tz::TimeZone;
+use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::sync::Arc;
 
@@ -138,6 +140,12 @@ fn print_json(
 fn compare(session: &Session, args: &args::Diff) -> Result<(Addressed, Diff)> {
     let run = args.run.as_deref().map(|id| find_run(&session.engine, id)).transpose()?;
     let is_of_steps = run.is_some() || args.step.is_some();
+    if let Some([(old, from), (new, to)]) = two_sandboxes(session, &args.operands).filter(|_| !is_of_steps) {
+        let (old, new) = (session.open(old)?, session.address(new)?);
+        let diff =
+            old.diff_with(session.moment(&old, from)?, &new.sandbox, session.moment(&new.sandbox, to)?)?;
+        return Ok((new, diff));
+    }
     let (of, references) = match &run {
         Some((sandbox, _)) if args.operands.is_empty() => {
             (Addressed { sandbox: sandbox.clone(), is_named: false }, Vec::new())
@@ -172,6 +180,19 @@ fn compare(session: &Session, args: &args::Diff) -> Result<(Addressed, Diff)> {
         sandbox.diff(from, moment(1).unwrap_or_else(|| session.moment(sandbox, "now"))?)?
     };
     Ok((of, diff))
+}
+
+/// Reads `NAME:REF OTHER:REF` as two names, each with its REF. A name alone stands for that sandbox as it is now.
+fn two_sandboxes<'a>(session: &Session, operands: &'a [OsString]) -> Option<[(&'a str, &'a str); 2]> {
+    let [first, second] = operands else { return None };
+    let (first, second) = (first.to_str()?, second.to_str()?);
+    let side = |word: &'a str| {
+        Some(word.split_once(':').unwrap_or((word, "now"))).filter(|(name, _)| session.find(name).is_ok())
+    };
+    // `belay diff web v2` means web's label v2, even if a sandbox has that name too.
+    let is_reference =
+        session.find(first).is_ok_and(|sandbox| sandbox.resolve_moment(second, &TimeZone::system()).is_ok());
+    Some([side(first)?, side(second)?]).filter(|_| !is_reference)
 }
 
 fn patch(console: &Console, diff: &Diff, mut files: Vec<&FileChange>, binary: bool) -> Result<()> {

@@ -4,13 +4,14 @@ use clap::{Command, CommandFactory};
 
 use super::args::Cli;
 
-const TASKS: [(&str, &str); 8] = [
+const TASKS: [(&str, &str); 9] = [
     ("Get started", "init status demo doctor setup"),
-    ("Run work", "agent exec shell ps watch checkpoint"),
+    ("Run work", "agent explore exec shell ps watch checkpoint"),
     ("Take work back", "undo redo rewind restore"),
     ("See what changed", "step diff blame history search ls cat log trace"),
     ("Review an agent's work", "run comment review bisect eval"),
-    ("Manage sandboxes", "sandbox secret fork apply cp image export import"),
+    ("Manage sandboxes", "sandbox secret fork apply cp image"),
+    ("Share history", "remote push pull export import"),
     ("Look after the store", "prune forget check"),
     ("Connect other tools", "hook mcp shell-init completions"),
 ];

@@ -23,6 +23,7 @@ mod diff;
 mod doctor;
 mod eval;
 mod exec;
+mod explore;
 mod help;
 mod hook;
 mod image;
@@ -35,6 +36,7 @@ mod past_shell;
 mod recorder;
 #[cfg(test)]
 mod reference;
+mod remote;
 mod retention;
 mod review;
 mod run;
@@ -228,7 +230,9 @@ impl Session {
             Command::Step(command) => step::run(self, command),
             Command::Review(review) => review::run(self, &review),
             Command::Bisect(bisect) => bisect::run(self, &bisect),
-            Command::Eval(eval) => eval::run(self, &eval),
+            Command::Eval(eval) => return eval::run(self, &eval),
+            Command::Explore(explore) => explore::run(self, &explore),
+            Command::Trial => eval::work(self),
             Command::Mcp(McpCommand::Serve(serve)) => {
                 let only = serve.sandbox.as_deref().map(|name| self.find(name)).transpose()?;
                 mcp::serve(&self.engine, only, serve.settings())
@@ -268,6 +272,9 @@ impl Session {
             Command::Forget { what, consent } => retention::forget(self, &what, consent),
             Command::Export(export) => archive::export(self, &export),
             Command::Import(import) => archive::import(self, &import),
+            Command::Remote(command) => remote::run(self, command),
+            Command::Push(push) => remote::push(self, &push),
+            Command::Pull(pull) => remote::pull(self, &pull),
             Command::Cat { operands, at } => browse::cat(self, &operands, &at),
             Command::Trace(command) => trace::run(self, command),
             Command::Doctor

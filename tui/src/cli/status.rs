@@ -138,6 +138,7 @@ fn judge(sandbox: &Sandbox, info: &SandboxInfo, hooks: &[Hooks]) -> Result<(bool
     let unwritable = sandbox.engine().store.check_writable().err().map(|error| error.to_string());
     let is_full = sandbox.engine().store_bytes()? >= sandbox.engine().host().limits.max_bytes;
     let obstacles = [
+        sandbox.check_owned().err().map(|error| error.to_string()),
         (info.state == SandboxState::Missing).then(|| {
             format!("its folder is gone; `belay sandbox relocate {name} PATH` says where it is now")
         }),

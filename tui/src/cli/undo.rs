@@ -1,5 +1,6 @@
 //! `rewind`, `undo`, `redo`, `restore` and `run reject`: each makes a request, shows its plan, and applies it.
 
+use belay_base::words::first_few;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -120,7 +121,7 @@ impl Conflicts {
 }
 
 /// Shows the plan of a dry run, or else confirms and applies the request. Returns the exit code.
-fn carry_out(
+pub(super) fn carry_out(
     session: &Session,
     sandbox: &Sandbox,
     request: &Request,
@@ -181,6 +182,9 @@ fn heading(session: &Session, plan: &Plan) -> Row {
             Row::plain(format!("Restore {} from ", preview::paths(paths))).then(target)
         }
         Goal::Lines(edit) => Row::plain(format!("Take back {}", edit.describe())),
+        Goal::Merge(fork) => {
+            Row::plain("Apply ").and(fork.name.as_str(), palette[Role::Accent]).text(format!(" to {name}"))
+        }
         Goal::Redo if plan.is_rewind => Row::plain(format!("Return {name} to ")).then(target),
         Goal::Redo if plan.steps.is_empty() => {
             Row::plain(format!("Bring back what was last put back in {name}"))
@@ -217,6 +221,10 @@ fn report(session: &Session, sandbox: &Sandbox, applied: &Applied) -> Result<u8>
                 Goal::Redo => {
                     format!("changed your mind? `belay rewind {name} --to {}`", moved.saved.number())
                 }
+                Goal::Merge(_) => format!(
+                    "changed your mind? `belay undo {name} --step {}`",
+                    first_few(applied.steps.iter().map(|own| own.step), 1)
+                ),
                 _ => format!("changed your mind? `belay redo {name}`"),
             });
         });

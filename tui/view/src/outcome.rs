@@ -12,7 +12,8 @@ use super::words::{age, count, duration, first_few};
 /// Lists the paths that should have been put back and were not. Callers show this before anything else.
 pub fn shortfall(applied: &Applied) -> Option<String> {
     let missed = applied.kept.iter().filter(|kept| !kept.asked);
-    (!applied.is_complete()).then(|| format!("not put back: {}", first_few(missed, 4 * LISTED)))
+    let verb = if matches!(applied.goal, Goal::Merge(_)) { "applied" } else { "put back" };
+    (!applied.is_complete()).then(|| format!("not {verb}: {}", first_few(missed, 4 * LISTED)))
 }
 
 /// Says in one line what was done. `resumed_from` is the time of the checkpoint that a machine's
@@ -20,6 +21,12 @@ pub fn shortfall(applied: &Applied) -> Option<String> {
 pub fn summary(applied: &Applied, resumed_from: Option<Timestamp>) -> String {
     let part = if applied.is_complete() { "" } else { "only part of " };
     let deed = match (&applied.goal, &applied.moved) {
+        (Goal::Merge(fork), None) => format!("{} has nothing new for {}", fork.name, applied.sandbox),
+        (Goal::Merge(fork), _) => {
+            let (changed, step) =
+                (count(applied.paths.len(), "path"), first_few(applied.steps.iter().map(|own| own.step), 1));
+            format!("applied {part}{} to {}: {changed}, as step {step}", fork.name, applied.sandbox)
+        }
         (_, None) => "nothing was put back".to_owned(),
         (Goal::Undo(_) | Goal::UndoLast(_), Some(moved)) => {
             let verb = match applied.paths.is_empty() && applied.processes.is_empty() && !applied.is_rewind {

@@ -38,17 +38,22 @@ pub fn steps(steps: &[Step], columns: usize, palette: &Palette) -> Row {
 
 /// Describes a plan. Each row is at most `columns` wide, or is prose that the caller may wrap.
 pub fn of_plan(plan: &Plan, columns: usize, palette: &Palette) -> Vec<Row> {
-    if !plan.has_effect {
+    let is_merge = matches!(plan.request.goal, Goal::Merge(_));
+    if !plan.has_effect && !is_merge {
         return vec![Row::plain("none of its changes is left, so this only records the decision")];
     }
     let mut rows = match &plan.preview {
+        Ok(preview) if is_merge => effects_of_merge(preview, plan.has_effect, palette),
         Ok(preview) => effects(preview, !plan.conflicts.is_empty(), columns, palette),
         Err(error) => vec![Row::of(format!("no preview: {error}"), palette[Role::Warning])],
     };
     if matches!(plan.request.goal, Goal::Reject(_)) && plan.is_rewind {
         rows.insert(0, Row::plain(format!("rewinds to its start, {}", plan.target.id)));
     }
-    for (is_asked, verb, role) in [(true, "keeps", Role::Text), (false, "cannot put back", Role::Error)] {
+    for (is_asked, verb, role) in [
+        (true, "keeps", Role::Text),
+        (false, if is_merge { "cannot apply" } else { "cannot put back" }, Role::Error),
+    ] {
         let kept = Vec::from_iter(plan.kept.iter().filter(|kept| kept.asked == is_asked));
         rows.extend(
             (!kept.is_empty()).then(|| Row::of(format!("{verb} {}", first_few(kept, LISTED)), palette[role])),
@@ -64,6 +69,22 @@ pub fn of_plan(plan: &Plan, columns: usize, palette: &Palette) -> Vec<Row> {
         conflicts.chain(more).chain(lost).chain(refusal).map(|text| Row::of(text, palette[Role::Error])),
     );
     rows
+}
+
+fn effects_of_merge(preview: &Preview, has_effect: bool, palette: &Palette) -> Vec<Row> {
+    let details = preview
+        .details
+        .iter()
+        .take(LISTED_PATHS)
+        .map(|detail| Row::plain(format!("{}: {}", detail.path, detail.text)));
+    let warnings = preview.warnings.iter().cloned().chain(left_alone(&preview.left_alone));
+    (!has_effect)
+        .then(|| Row::plain("it has nothing new"))
+        .into_iter()
+        .chain(consequences(groups(&preview.changes), ["adds    ", "removes ", "changes "], palette))
+        .chain(details)
+        .chain(warnings.map(|text| Row::of(text, palette[Role::Warning])))
+        .collect()
 }
 
 fn effects(preview: &Preview, has_conflicts: bool, columns: usize, palette: &Palette) -> Vec<Row> {

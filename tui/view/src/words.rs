@@ -1,9 +1,11 @@
 //! Counts, times and sizes in words.
 
+use crate::Row;
 use belay_backends::info::SandboxInfo;
 pub use belay_base::words::{count, first_few};
 use belay_catalog::retention::Retention;
 use belay_catalog::steps::StepState;
+use belay_themes::{Palette, Role};
 use jiff::Timestamp;
 
 /// Formats the time since `then`, such as "12s", "3m", "5h" or "2d".
@@ -40,6 +42,9 @@ pub fn actor(name: &str) -> &str {
 
 /// A folder's path, or what a machine runs on.
 pub fn place(info: &SandboxInfo) -> String {
+    if let Some(mirror) = &info.mirror {
+        return format!("pulled from {}", mirror.remote);
+    }
     match info.hardware.zip(info.driver) {
         Some((hardware, driver)) => {
             let accelerator = match (driver, info.emulated) {
@@ -75,4 +80,13 @@ pub fn retention(own: Retention) -> String {
     let [hours, hourly, daily] = [(own.all_hours, "hour"), (own.hourly_days, "day"), (own.daily_days, "day")]
         .map(|(n, unit)| count(n as usize, unit));
     format!("all for {hours}, hourly for {hourly}, daily for {daily}, and the last {}", own.last)
+}
+
+/// The result of an attempt, which has none while it runs.
+pub fn verdict(passed: Option<bool>, palette: &Palette) -> Row {
+    match passed {
+        Some(true) => Row::of("✓ passed", palette[Role::Added]),
+        Some(false) => Row::of("✗ failed", palette[Role::Error]),
+        None => Row::of("… no result yet", palette[Role::Dim]),
+    }
 }

@@ -24,7 +24,7 @@ use crate::known::{Agent, Profile};
 pub(crate) const CODEX_URL: &str = "OPENAI_BASE_URL";
 
 /// Which of an agent's real credentials the user lets into the sandbox.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum RealCredentials {
     #[default]
     None,
@@ -212,4 +212,30 @@ fn allow_servers(sandbox: &Sandbox, survey: &Survey, found: &[Found]) -> Result<
         }
     }
     Ok(())
+}
+
+/// What an agent needs of the user's in order to sign in on another host.
+#[derive(Default)]
+pub struct Portable {
+    pub variables: Vec<(String, String)>,
+    /// Its settings files, each by its path in a home directory.
+    pub files: Vec<(std::path::PathBuf, Vec<u8>)>,
+    /// Whether it has a login, which stays here: a renewal on another host would end it on this one.
+    pub leaves_login: bool,
+}
+
+impl Portable {
+    pub fn of(argv: &[OsString], profile: &Profile) -> Self {
+        let Some(agent) = Agent::find_in(argv).map(|(agent, _)| agent) else { return Self::default() };
+        let survey = Survey::new(agent, profile);
+        let variable = |name: &str| Some((name.to_owned(), survey.profile.text(name)?.to_owned()));
+        let file = |path: &Path| {
+            Some((Path::new(agent.facts().directory).join(path.file_name()?), std::fs::read(path).ok()?))
+        };
+        Self {
+            variables: survey.variables().into_iter().filter_map(variable).collect(),
+            files: survey.preferences.iter().filter_map(|(path, _)| file(path)).collect(),
+            leaves_login: !survey.logins.is_empty(),
+        }
+    }
 }

@@ -225,7 +225,7 @@ impl LockedBackend for LockedContainer<'_> {
         rewind_directories(self.0.0, wanted)
     }
 
-    fn restore_system_files(&self, _: CheckpointNumber, _: CheckpointNumber, _: &[TreePath]) -> Result<()> {
+    fn restore_system_files(&self, _: &State, _: CheckpointNumber, _: &[TreePath]) -> Result<()> {
         Err(Error::usage(format!("{} cannot change the system's files", self.0.0.name)))
     }
 

@@ -161,7 +161,7 @@ impl LockedBackend for LockedFolder<'_> {
         rewind_directories(self.0, wanted)
     }
 
-    fn restore_system_files(&self, _: CheckpointNumber, _: CheckpointNumber, _: &[TreePath]) -> Result<()> {
+    fn restore_system_files(&self, _: &State, _: CheckpointNumber, _: &[TreePath]) -> Result<()> {
         Err(Error::usage(format!("{} saves no files outside its folder", self.0.name)))
     }
 

@@ -158,13 +158,8 @@ impl LockedBackend for LockedMachine<'_> {
         requests::rewind(self.0, wanted)
     }
 
-    fn restore_system_files(
-        &self,
-        source: CheckpointNumber,
-        live: CheckpointNumber,
-        paths: &[TreePath],
-    ) -> Result<()> {
-        replace::replace(self.0, [source, live], paths)
+    fn restore_system_files(&self, source: &State, live: CheckpointNumber, paths: &[TreePath]) -> Result<()> {
+        replace::replace(self.0, source, live, paths)
     }
 
     fn supervisor(&self) -> Option<&dyn Supervisor> {

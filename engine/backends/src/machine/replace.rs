@@ -1,5 +1,6 @@
 //! Restores saved paths on a running machine's disk. Files that do not differ are not touched.
 
+use belay_history::state::State;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::path::Path;
@@ -21,12 +22,12 @@ use crate::machine::state::MachineState;
 use crate::supervised::control::open_running;
 use crate::tar_stream::{Owners, append_attributes, pack_tree, through_pipe};
 
-/// Restores `paths` from checkpoint `source`. `live` is a checkpoint of the live state that has just been saved. The
+/// Restores `paths` from `source`. `live` is a checkpoint of the live state that has just been saved. The
 /// caller must hold the sandbox's lock.
-pub fn replace(sandbox: &Sandbox, [source, live]: [CheckpointNumber; 2], paths: &[TreePath]) -> Result<()> {
-    let saved = MachineState::at(sandbox, source)?;
+pub fn replace(sandbox: &Sandbox, source: &State, live: CheckpointNumber, paths: &[TreePath]) -> Result<()> {
+    let saved = MachineState::of(source)?;
     let disk = Ext4::open(&sandbox.engine.store, saved.disk)?;
-    let (source, live) = (sandbox.view(Moment::Checkpoint(source))?, sandbox.view(Moment::Checkpoint(live))?);
+    let (source, live) = (sandbox.view_of(live, source)?, sandbox.view(Moment::Checkpoint(live))?);
     let changes = sandbox.changed_files(&live, &source)?;
     let (plan, files, reporter) = (plan(&changes, paths)?, source.files(), &*sandbox.engine.reporter);
     let (special, plan): (Vec<_>, Vec<_>) = plan

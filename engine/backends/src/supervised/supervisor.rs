@@ -134,7 +134,9 @@ pub(crate) fn supervise<S: Supervised>(sandbox: Sandbox, launch: Launch, recorde
                 answer(&mut std::io::sink(), stopped);
             }
             Ok(Event::Ended) => eprintln!("{}", live.cause_of_end()),
-            Err(RecvTimeoutError::Timeout) if is_abandoned(&sandbox) => {
+            Err(RecvTimeoutError::Timeout)
+                if is_abandoned(&sandbox) && sandbox.current().is_ok_and(|now| is_abandoned(&now)) =>
+            {
                 engine.spawn_helper(&Job::RemoveAbandoned, Stdio::null())?;
             }
             Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => {}

@@ -79,9 +79,9 @@ pub(crate) fn begin(db: &Connection, sandbox: SandboxId) -> Result<()> {
 }
 
 /// A log's head as an archive holds it. The importing store has another key, so it must seal the head again.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct ExportedLogHead {
-    length: u32,
+    pub length: u32,
     hash: String,
     was_sealed: bool,
 }
@@ -276,6 +276,24 @@ impl Rows<'_> {
             &head.hash,
         ))?;
         head.write(db, sandbox)
+    }
+
+    /// Whether this log has the entry that `head` ends with, so that it continues that log.
+    pub fn log_continues(&self, head: &ExportedLogHead) -> Result<bool> {
+        let query = "SELECT 1 FROM log WHERE sandbox = ? AND seq = ? AND hash = ?";
+        crate::sql::exists(self.db, query, (self.id, head.length, &head.hash))
+    }
+
+    /// The number of the last entry that records a removal from history, or 0.
+    pub fn last_removal(&self) -> Result<u32> {
+        let query = r#"SELECT coalesce(max(seq), 0) FROM log WHERE sandbox = ?
+            AND (instr(body, '"kind":"forget"') OR instr(body, '"kind":"prune"'))"#;
+        Ok(self.db.query_row(query, [self.id], |row| row.get(0))?)
+    }
+
+    /// A value that only this sandbox in this store has. A remote knows its writer by it.
+    pub fn owner_mark(&self) -> Result<String> {
+        Ok(blake3::keyed_hash(&key(self.db)?, format!("owner of {}", self.id).as_bytes()).to_string())
     }
 
     /// `request` is the method and the path.

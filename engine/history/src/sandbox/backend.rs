@@ -43,6 +43,8 @@ pub enum SandboxState {
     Ready,
     /// A folder that was deleted, moved or unmounted.
     Missing,
+    /// A copy of a sandbox that another store owns.
+    Mirror,
 }
 
 /// What a kind of sandbox can do beyond saving host directories.
@@ -169,14 +171,9 @@ pub trait LockedBackend {
     /// Saves the live state, returns the whole sandbox to a checkpoint, and records the move.
     fn rewind(&self, wanted: &HeadMove) -> Result<Outcome>;
 
-    /// Restores `paths`, which are outside the host directories, from checkpoint `source`. Checkpoint `live` holds the
-    /// live state.
-    fn restore_system_files(
-        &self,
-        source: CheckpointNumber,
-        live: CheckpointNumber,
-        paths: &[TreePath],
-    ) -> Result<()>;
+    /// Restores `paths`, which are outside the host directories, from `source`, which may be a fork's. Checkpoint `live`
+    /// holds the live state.
+    fn restore_system_files(&self, source: &State, live: CheckpointNumber, paths: &[TreePath]) -> Result<()>;
 
     /// `None` unless the backend has [`Capabilities::has_supervisor`].
     fn supervisor(&self) -> Option<&dyn Supervisor>;

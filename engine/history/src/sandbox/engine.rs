@@ -130,12 +130,13 @@ impl Engine {
         self.load(self.store.read(|db| sandboxes::with_id(db, id))?)
     }
 
-    fn load(&self, SandboxRow { id, name, spec }: SandboxRow) -> Result<Sandbox> {
+    fn load(&self, SandboxRow { id, name, spec, mirror }: SandboxRow) -> Result<Sandbox> {
         Ok(Sandbox {
             engine: self.clone(),
             id,
             name: name.parse()?,
             backend: (self.wiring.load_backend)(&spec)?,
+            mirror: mirror.map(Arc::new),
         })
     }
 

@@ -2,6 +2,7 @@
 //!
 //! These three types refer to each other, which is why they share a module.
 
+use belay_catalog::kinship::Mirror;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -40,6 +41,8 @@ pub struct Sandbox {
     pub id: SandboxId,
     pub name: SandboxName,
     pub backend: Arc<dyn Backend>,
+    /// Set if another store owns the sandbox. It then has no live state, and reads as its head.
+    pub mirror: Option<Arc<Mirror>>,
 }
 
 /// A sandbox whose lock this process holds. The lock is needed to move head, and to start or stop the sandbox.
@@ -151,12 +154,32 @@ impl Sandbox {
         self.engine.store.directory().join("sandboxes").join(self.id.to_string())
     }
 
+    /// Fails for a mirror, which only a pull may change.
+    pub fn check_owned(&self) -> Result<()> {
+        let Some(mirror) = &self.mirror else { return Ok(()) };
+        let name = &self.name;
+        Err(Error::usage(format!(
+            "{name} is a mirror of a sandbox at {}, and only its owner can change it",
+            mirror.remote
+        ))
+        .with_hint(format!("`belay fork {name} NEW` makes a copy that is yours")))
+    }
+
     pub fn lock(&self) -> Result<Locked> {
         self.lock_with(Vec::new())
     }
 
     /// Takes this sandbox's lock, and the locks of `others`.
-    pub fn lock_with(&self, mut others: Vec<Self>) -> Result<Locked> {
+    pub fn lock_with(&self, others: Vec<Self>) -> Result<Locked> {
+        self.check_owned().and_then(|()| self.take_locks(others))
+    }
+
+    /// Like [`lock`](Self::lock), for work that a mirror allows too: a pull, a repair or a removal.
+    pub fn lock_even_mirror(&self) -> Result<Locked> {
+        self.take_locks(Vec::new())
+    }
+
+    fn take_locks(&self, mut others: Vec<Self>) -> Result<Locked> {
         others.push(self.clone());
         // Every process locks in the same order, so that two of them cannot deadlock.
         others.sort_by_key(|sandbox| sandbox.id);

@@ -32,7 +32,20 @@ impl Sandbox {
 
     /// Runs `change` in one write transaction. `change` must not call back into the store.
     pub fn write<T>(&self, change: impl FnOnce(Rows) -> Result<T>) -> Result<T> {
+        self.check_owned().and_then(|()| self.write_for_reader(change))
+    }
+
+    /// Like [`write`](Self::write), for what a mirror keeps too: what its reader has seen, and what reviews have found.
+    pub fn write_for_reader<T>(&self, change: impl FnOnce(Rows) -> Result<T>) -> Result<T> {
         self.engine.store.write(|db| change(self.rows(db)))
+    }
+
+    /// The sandbox that this one was forked from. `None` if it is no fork, or if that sandbox has been removed.
+    pub fn origin(&self) -> Result<Option<Self>> {
+        match self.read(|rows| rows.origin())?.map(|id| self.engine.sandbox_by_id(id)) {
+            Some(Err(error)) if error.kind() == ErrorKind::UnknownSandbox => Ok(None),
+            found => found.transpose(),
+        }
     }
 
     pub fn timeline(&self) -> Result<Timeline> {

@@ -325,6 +325,9 @@ pub fn look(sandbox: &Sandbox, folder: &Tracked) -> Result<FolderView> {
 }
 
 fn look_with(sandbox: &Sandbox, folder: &Tracked, recheck: &Recheck) -> Result<FolderView> {
+    if sandbox.mirror.is_some() {
+        return folder.view(&sandbox.engine.store, &sandbox.state(sandbox.head_number()?)?);
+    }
     let mut unsaved = Unsaved::default();
     let earlier = earlier_states(sandbox)?;
     let terms = ScanSettings {

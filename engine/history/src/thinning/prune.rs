@@ -162,6 +162,14 @@ pub fn drop_unreached(sandbox: &Sandbox, target: CheckpointNumber) -> Result<()>
 
 pub(crate) fn judge_checkpoints(sandbox: &Sandbox) -> Result<Vec<(Checkpoint, Fate)>> {
     let timeline = sandbox.timeline()?;
+    // A mirror loses the checkpoints that its owner removes, and no others.
+    if sandbox.mirror.is_some() {
+        return Ok(timeline
+            .checkpoints
+            .into_iter()
+            .map(|checkpoint| (checkpoint, Fate::Protected))
+            .collect());
+    }
     let fates =
         judge(&sandbox.retention()?, &timeline, &checkpoints_in_use(sandbox, &timeline)?, Timestamp::now());
     Ok(timeline.checkpoints.into_iter().zip(fates).collect())

@@ -11,6 +11,7 @@ mod hook;
 mod machine;
 mod mounts;
 mod receiver;
+mod remote;
 mod safeguards;
 mod savevm;
 mod scale;
@@ -21,7 +22,7 @@ mod watch;
 
 use std::time::{Duration, Instant};
 
-const ALL: [(&str, fn()); 16] = [
+const ALL: [(&str, fn()); 17] = [
     ("machine", machine::run),
     ("growth", growth::run),
     ("sharing", sharing::run),
@@ -36,6 +37,7 @@ const ALL: [(&str, fn()); 16] = [
     ("watch", watch::run),
     ("dashboard", dashboard::run),
     ("receiver", receiver::run),
+    ("remote", remote::run),
     ("scale", scale::run),
     ("safeguards", safeguards::run),
 ];

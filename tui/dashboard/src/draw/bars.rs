@@ -19,7 +19,7 @@ const BAR_COLUMNS: u64 = 24;
 pub(super) fn state_role(state: SandboxState) -> Role {
     match state {
         SandboxState::Running | SandboxState::Ready => Role::Added,
-        SandboxState::Stopped => Role::Dim,
+        SandboxState::Stopped | SandboxState::Mirror => Role::Dim,
         _ => Role::Error,
     }
 }
@@ -115,6 +115,14 @@ fn hints(app: &App, width: usize) -> Row {
         (Pane::Terminal, _) => &[TerminalCheckpoint, TerminalUndo, ScrollBack],
         _ if app.needle.is_some() => &[Next, Back],
         _ if app.remedy().is_some() => &[Allow, NextTab, Search, Back],
+        (Pane::Sandboxes | Pane::Timeline, _) if app.sandbox().is_some_and(|own| own.mirror.is_some()) => {
+            &[Open, WhatsNew, NextTab, Check, Bisect, Filter, Mark, Search]
+        }
+        (Pane::Sandboxes | Pane::Timeline, _)
+            if app.selected().is_some_and(|own| own.info.origin.is_some()) =>
+        {
+            &[Open, Action::Apply, Mark, Checkpoint, Rewind, Undo, Redo, NextTab, Terminal, Check]
+        }
         (Pane::Sandboxes | Pane::Timeline, _)
             if app.sandbox().is_some_and(|own| own.backend.container().is_some()) =>
         {

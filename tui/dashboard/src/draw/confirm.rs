@@ -19,6 +19,7 @@ const WIDE: u16 = 116;
 /// How many lines are shown of a hunk, or of each side of a conflict.
 const SHOWN_LINES: usize = 6;
 const SAVED_FIRST: &str = "The current state is saved first, so redo takes this back.";
+const AS_A_STEP: &str = "This becomes a step, which undo takes back.";
 
 pub(super) fn draw(canvas: &mut Canvas, areas: &Areas, confirming: &Confirming) {
     let (app, palette, body, plan) = (canvas.app, canvas.palette, areas.body, confirming.shown());
@@ -54,8 +55,9 @@ pub(super) fn draw(canvas: &mut Canvas, areas: &Areas, confirming: &Confirming) 
     let lines = usize::from(body.height).saturating_sub(choices.len() + 13).clamp(1, SHOWN_LINES);
     let conflict =
         clash.map(|(path, clash)| both_sides(path, clash, (columns, lines), palette)).unwrap_or_default();
+    let way_back = if matches!(confirming.request.goal, Goal::Merge(_)) { AS_A_STEP } else { SAVED_FIRST };
     let ending =
-        [conflict, choices, wrapped(vec![Row::new(), Row::of(SAVED_FIRST, palette[Role::Dim])])].concat();
+        [conflict, choices, wrapped(vec![Row::new(), Row::of(way_back, palette[Role::Dim])])].concat();
     let (mut rows, room) = (wrapped(rows), usize::from(body.height).saturating_sub(ending.len() + 3).max(2));
     if rows.len() > room {
         let more =
@@ -107,6 +109,11 @@ fn heading(app: &App, confirming: &Confirming, columns: usize) -> (String, &'sta
         Goal::Lines(edit) => {
             (format!("Undo in {name}"), "undo", Row::plain("take back ").then(accent(edit.describe())))
         }
+        Goal::Merge(fork) => (
+            format!("Apply to {name}"),
+            "apply",
+            Row::plain("the changes of ").then(accent(fork.name.to_string())),
+        ),
         Goal::Redo => (format!("Redo in {name}"), "redo", Row::plain("bring back what was at ").then(target)),
         Goal::Restore { paths, .. } => (
             format!("Restore in {name}"),

@@ -2,6 +2,7 @@
 
 use belay_themes::Role;
 use belay_view::waterfall::Trace;
+use belay_view::words::verdict;
 use belay_view::words::{actor, count, duration, one_line};
 use belay_view::{Row, log, waterfall};
 use ratatui::layout::Rect;
@@ -106,6 +107,12 @@ fn heading(app: &App, width: usize) -> Row {
     let palette = &app.palette;
     let Some((history, entry)) = app.entry() else { return Row::new() };
     let left = match history.command(entry) {
+        _ if let Some(other) = app.compared_sandbox() => {
+            Row::of(format!(" ◆ compared with {}", other.name()), palette[Role::Renamed])
+        }
+        _ if let Some(attempt) = app.shown_attempt() => Row::plain(" ")
+            .then(verdict(attempt.passed, palette))
+            .text(format!("  {}", one_line(&attempt.remark))),
         _ if app.current.since.is_some() => Row::of(" ◆ new since your last look", palette[Role::Renamed]),
         _ if app.pair() != history.pair(entry) => {
             Row::of(" ◆ compared with the marked row", palette[Role::Renamed])

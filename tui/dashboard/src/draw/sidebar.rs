@@ -6,6 +6,7 @@ use belay_history::sandbox::SandboxState;
 use belay_review::test_command::Health;
 use belay_themes::{Palette, Role};
 use belay_view::Row;
+use belay_view::words::verdict;
 use belay_view::words::{actor, age, result};
 use ratatui::layout::Rect;
 
@@ -27,14 +28,21 @@ pub(super) fn sandboxes(canvas: &mut Canvas, area: Rect) {
     canvas.list(rows, app.sandbox_cursor, listed.len(), has_focus, |index, width| {
         let info = &listed[index].info;
         let mark = match info.state {
+            _ if app.marked_sandbox == Some(listed[index].sandbox.id) => "◆ ",
+            SandboxState::Mirror => "◇ ",
             SandboxState::Running => "● ",
             SandboxState::Stopped => "○ ",
             SandboxState::Ready => "▪ ",
             SandboxState::Crashed | SandboxState::Missing => "✗ ",
         };
-        let facts =
-            if width < 32 { String::new() } else { format!("{} {:>4} ", info.kind, info.checkpoints) };
-        let facts = Row::of(format!("{facts}{:>3}", age(info.last_saved_at, app.now)), palette[Role::Dim]);
+        let facts = if width < 32 || info.attempt.is_some() {
+            String::new()
+        } else {
+            format!("{} {:>4} ", info.kind, info.checkpoints)
+        };
+        let result =
+            info.attempt.as_ref().map(|own| verdict(own.passed, palette).text(" ")).unwrap_or_default();
+        let facts = result.and(format!("{facts}{:>3}", age(info.last_saved_at, app.now)), palette[Role::Dim]);
         Row::of(mark, palette[state_role(info.state)]).text(info.name.as_str()).between(facts, width)
     });
 }

@@ -20,7 +20,7 @@ impl Errand {
             }
             Self::MarkViewed(diff, files, to) => viewed::mark(sandbox, &diff, &files, to),
             Self::UnmarkViewed(paths) => viewed::unmark(sandbox, &paths),
-            Self::Looked(number) => sandbox.write(|rows| rows.set_last_look(number)),
+            Self::Looked(number) => sandbox.write_for_reader(|rows| rows.set_last_look(number)),
         }
     }
 }

@@ -117,7 +117,9 @@ impl Source {
             let old = since.map_or((change.source(), pair.from), |number| (&change.path, number));
             // A side that has no such file, or no text in it, has no authors.
             let authors = [(old.0, Moment::Checkpoint(old.1)), (&change.path, pair.to)].map(|(path, at)| {
-                blame(&self.sandbox, &self.timeline, path, at, self.key.encoding, None).ok()
+                blame(&self.sandbox, &self.timeline, path, at, self.key.encoding, None)
+                    .ok()
+                    .filter(|_| pair.against.is_none() || at == pair.to)
             });
             send(Event::Blame(self.key.clone(), file, authors));
         }

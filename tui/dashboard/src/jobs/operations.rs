@@ -1,5 +1,7 @@
 //! Operations, which change something. One runs at a time, with its progress in the footer.
 
+use belay_catalog::moves::Only;
+use belay_engine::fork::way_home;
 use std::sync::Arc;
 
 use belay_backends::container::create::{ContainerOptions, create_container};
@@ -41,7 +43,9 @@ impl Operation {
             let warnings = outcome::shortfall(&applied).into_iter().chain(outcome::warnings(&applied));
             warnings.for_each(|warning| reporter.notice(&warning));
             // After taking back part of the work, the user goes on reading where they were.
-            if applied.is_rewind {
+            if let Goal::Merge(_) = applied.goal {
+                Done::Merged(applied.sandbox.clone(), outcome::summary(&applied, None))
+            } else if applied.is_rewind {
                 Done::Moved(outcome::summary(&applied, None))
             } else {
                 Done::Said(outcome::summary(&applied, None))
@@ -105,6 +109,16 @@ impl Operation {
                     .for_each(|warning| reporter.notice(warning));
                 Done::Created(name)
             }
+            Self::PreviewMerge(fork, paths) => {
+                let (origin, goal) = way_home(&reporting(&fork))?;
+                let mut request = Request::new(goal);
+                request.choice.only = paths.into_iter().map(|path| Only { path, line: None }).collect();
+                Done::NeedsConsent(
+                    origin.with_reporter(Arc::clone(&fork.engine.reporter)),
+                    Box::new(request),
+                    None,
+                )
+            }
             Self::PreviewHome(sandbox, request) => {
                 let plan = real_home::plan(&reporting(&sandbox), &request)?;
                 Done::HomePlanned(sandbox, Box::new(plan))
@@ -134,7 +148,7 @@ impl Operation {
 }
 
 fn check(sandbox: &Sandbox, trial: Trial, line: &str, send: &dyn Fn(Event)) -> Result<Done> {
-    sandbox.write(|rows| rows.set_check_line(line))?;
+    sandbox.write_for_reader(|rows| rows.set_check_line(line))?;
     let (check, tell) = (Check::new(["sh", "-c", line]), |probe: &Probe| send(Event::Probe(probe.clone())));
     let saved =
         |at: Moment| at.checkpoint().map_or_else(|| save_changes(sandbox).map(|saved| saved.id.number()), Ok);

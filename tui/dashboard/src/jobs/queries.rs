@@ -128,6 +128,9 @@ fn list(engine: &Engine, send: &dyn Fn(Event)) -> Result<Vec<Listed>> {
 }
 
 fn compare(sandbox: &Sandbox, timeline: &Timeline, pair: Pair) -> Result<Diff> {
+    if let Some(other) = pair.against {
+        return sandbox.engine.sandbox_by_id(other)?.diff_with(Moment::Now, sandbox, pair.to);
+    }
     let Some(owner) = pair.owner else { return sandbox.diff(Moment::Checkpoint(pair.from), pair.to) };
     let is_own = |step: &&Step| owner.has(step);
     diff_of_steps(sandbox, timeline, &Vec::from_iter(timeline.steps.iter().filter(is_own)))

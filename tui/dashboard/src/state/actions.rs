@@ -1,5 +1,6 @@
 //! What each action does.
 
+use belay_base::path::TreePath;
 use belay_base::quoting::quote;
 use belay_catalog::checkpoints::Cause;
 use belay_engine::real_home::HomeRequest;
@@ -18,6 +19,18 @@ impl App {
     pub(super) fn act(&mut self, action: Action) {
         if !self.allows(action) {
             return self.warn("read-only: nothing can be changed from here");
+        }
+        let needs_both_sides = matches!(
+            action,
+            Action::Undo
+                | Action::Restore
+                | Action::Comment
+                | Action::Viewed
+                | Action::Bisect
+                | Action::Blame
+        );
+        if let Some(other) = self.compared_sandbox().filter(|_| needs_both_sides) {
+            return self.warn(format!("this compares with {}; go back to end that first", other.name()));
         }
         if action.changes_something() {
             return self.change(action);
@@ -55,6 +68,10 @@ impl App {
                 self.show_tab(neighbour(&Tab::ALL, self.tab, action == Action::PreviousTab))
             }
             Action::Zoom => self.is_zoomed ^= true,
+            Action::Mark if self.focus == Pane::Sandboxes => {
+                let selected = self.sandbox().map(|sandbox| sandbox.id);
+                self.marked_sandbox = selected.filter(|_| self.marked_sandbox != selected);
+            }
             Action::Mark => {
                 let selected = self.entry_id();
                 self.current.mark = selected.filter(|_| self.current.mark != selected);
@@ -109,7 +126,7 @@ impl App {
         match (action, self.sandbox().cloned(), target) {
             (Action::TrackFolder, ..) => self.dialog = self.setup.directory.as_deref().map(Dialog::track),
             (Action::CreateContainer, ..) => self.dialog = ask(Question::ContainerName, ""),
-            (Action::Apply, Some(sandbox), _) => self.preview_home(sandbox),
+            (Action::Apply, Some(sandbox), _) => self.preview_apply(sandbox),
             (Action::CreateMachine, ..) => self.dialog = ask(Question::MachineName, ""),
             (Action::RunDemo, ..) => self.exit(Exit::Demo),
             (Action::Restore, ..) => self.restore_selected(),
@@ -171,14 +188,23 @@ impl App {
         }
     }
 
-    /// Previews an apply of the file that the cursor is on, or from the timeline of the whole home.
-    fn preview_home(&mut self, sandbox: Sandbox) {
+    /// Previews an apply of the file that the cursor is on, or from the timeline or the list of sandboxes of everything.
+    fn preview_apply(&mut self, sandbox: Sandbox) {
         let selected = self
             .selected_change()
             .filter(|_| matches!(self.focus, Pane::Detail | Pane::Diff) && self.tab == Tab::Files);
-        let paths =
-            selected.iter().flat_map(|file| file.old_path.iter().chain([&file.path])).cloned().collect();
-        self.operate(Operation::PreviewHome(sandbox, HomeRequest { paths, overwrite: false }));
+        let paths = Vec::from_iter(
+            selected.iter().flat_map(|file| file.old_path.iter().chain([&file.path])).cloned(),
+        );
+        let is_fork = self.selected().is_some_and(|listed| listed.info.origin.is_some());
+        let is_in_project =
+            |path: &TreePath| sandbox.shared_folders().iter().any(|own| path.starts_with(&own.place));
+        self.operate(
+            match sandbox.backend.container().is_none() || (is_fork && paths.iter().all(is_in_project)) {
+                true => Operation::PreviewMerge(sandbox, paths),
+                false => Operation::PreviewHome(sandbox, HomeRequest { paths, overwrite: false }),
+            },
+        );
     }
 
     pub(super) fn operate(&mut self, operation: Operation) {
@@ -214,6 +240,7 @@ impl App {
             return;
         }
         match self.focus {
+            Pane::Sandboxes | Pane::Timeline if self.marked_sandbox.take().is_some() => {}
             Pane::Diff | Pane::Detail | Pane::Sandboxes => self.focus = Pane::Timeline,
             _ if self.current.since.is_some() => self.end_look(),
             _ if self.current.mark.take().is_some() => {}

@@ -202,7 +202,10 @@ impl App {
             self.current.cursor.at = row.unwrap_or(0);
             self.show_outside_edits();
         }
-        if std::mem::take(&mut self.current.asked.follow_head) {
+        // An attempt opens on the live row, which shows all of its changes.
+        if std::mem::take(&mut self.current.asked.follow_head)
+            && self.selected().is_none_or(|own| own.info.attempt.is_none())
+        {
             self.select_head();
         }
     }
@@ -263,6 +266,10 @@ impl App {
                 text
             }
             Ok(Done::Said(text)) => text,
+            Ok(Done::Merged(origin, text)) => {
+                (self.wanted, self.focus, self.marked_sandbox) = (Some(origin), super::Pane::Timeline, None);
+                text
+            }
             Ok(Done::Created(name)) => format!("{} is ready", self.wanted.insert(name)),
             Ok(Done::NeedsConsent(sandbox, request, refusal)) => {
                 self.notice = warning;

@@ -1,5 +1,6 @@
 //! What the dashboard knows and shows. An [`Event`] changes the [`App`], which answers with [`Effect`]s.
 
+use belay_base::ids::SandboxId;
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -196,6 +197,8 @@ pub(super) struct App {
     pub(super) sandboxes: Option<Vec<Listed>>,
     /// The selected sandbox. On the welcome screen, this selects among [`FIRST_STEPS`] instead.
     pub(super) sandbox_cursor: Cursor,
+    /// The sandbox that the selected one is compared with.
+    pub(super) marked_sandbox: Option<SandboxId>,
     /// The sandbox to select once it is listed.
     wanted: Option<SandboxName>,
     /// The agent to start in the terminal pane once that sandbox is selected.
@@ -245,13 +248,14 @@ impl App {
             now,
             sandboxes: None,
             sandbox_cursor: Cursor::default(),
+            marked_sandbox: None,
             wanted: start.sandbox,
             is_looking: start.agent.is_none(),
             wanted_agent: start.agent,
             attached: None,
             store_bytes: 0,
             current: Current::default(),
-            focus: Pane::Timeline,
+            focus: if start.is_comparing { Pane::Sandboxes } else { Pane::Timeline },
             tab: Tab::Files,
             chosen_tab: Tab::Files,
             is_blaming: false,

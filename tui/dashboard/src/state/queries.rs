@@ -1,6 +1,8 @@
 //! Decides what to read from the store. After each event, the state works out what it needs, and sends a query for
 //! whatever differs from its last request. So no action has to track which data it made stale.
 
+use super::Pane;
+use belay_base::ids::SandboxId;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,6 +38,8 @@ pub(crate) struct Pair {
     pub(crate) to: Moment,
     /// The step or run whose changes to show. `None` shows all changes.
     pub(crate) owner: Option<Owner>,
+    /// Another sandbox, whose live state takes the place of `from`.
+    pub(crate) against: Option<SandboxId>,
 }
 
 /// A step or a run, by its number.
@@ -53,7 +57,7 @@ impl Owner {
 
 impl Pair {
     pub(super) fn new(from: CheckpointNumber, to: Moment) -> Self {
-        Self { from, to, owner: None }
+        Self { from, to, owner: None, against: None }
     }
 }
 
@@ -141,6 +145,13 @@ impl App {
     /// Returns the states to compare: the marked row and the selected row, or else the selected row's own changes.
     pub(crate) fn pair(&self) -> Option<Pair> {
         let (history, entry) = self.entry().filter(|_| self.attached.is_none())?;
+        if let Some(other) = self.compared_sandbox() {
+            let to = if self.focus == Pane::Sandboxes { Moment::Now } else { history.moment(entry) };
+            return Some(Pair { against: Some(other.id), ..Pair::new(history.head, to) });
+        }
+        if self.shown_attempt().is_some() {
+            return Some(Pair::new(CheckpointNumber::FIRST, Moment::Now));
+        }
         if let Some(since) = self.current.since {
             return Some(Pair::new(since, Moment::Now));
         }

@@ -85,6 +85,8 @@ pub(crate) enum Operation {
     Start(Sandbox),
     Stop(Sandbox),
     Track(SandboxName, PathBuf),
+    /// Prepares the merge of a fork, or of these paths of it, for the user to confirm.
+    PreviewMerge(Sandbox, Vec<TreePath>),
     /// Plans an apply to the real home, for the user to confirm.
     PreviewHome(Sandbox, HomeRequest),
     ApplyHome(Sandbox, Box<HomePlan>),
@@ -109,6 +111,8 @@ pub(crate) enum Done {
     Moved(String),
     Said(String),
     Created(SandboxName),
+    /// A fork was applied to this sandbox, so the dashboard goes there.
+    Merged(SandboxName, String),
     /// The request needs a look from the user. The error is why it was not applied, if it was tried.
     NeedsConsent(Sandbox, Box<Request>, Option<Error>),
     HomePlanned(Sandbox, Box<HomePlan>),
@@ -147,6 +151,7 @@ impl Operation {
                 Goal::Rewind(_) | Goal::Redo => "rewinding",
                 Goal::Undo(_) | Goal::UndoLast(_) | Goal::Lines(_) => "undoing",
                 Goal::Reject(_) => "rejecting",
+                Goal::Merge(_) => "applying",
                 Goal::Restore { .. } => "restoring",
             },
             Self::RewindUnlessEdited(..) => "rewinding",
@@ -157,7 +162,7 @@ impl Operation {
             Self::Fork(..) => "forking",
             Self::Start(_) => "starting",
             Self::Stop(_) => "stopping",
-            Self::PreviewHome(..) => "comparing",
+            Self::PreviewHome(..) | Self::PreviewMerge(..) => "comparing",
             Self::ApplyHome(..) => "applying",
             Self::Track(..) | Self::CreateContainer(..) | Self::CreateMachine(_) => "creating",
         }

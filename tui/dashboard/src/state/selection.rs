@@ -1,5 +1,7 @@
 //! Accessors for the current selection, and for the data that has been loaded for it.
 
+use super::Pane;
+use belay_catalog::kinship::Attempt;
 use belay_history::sandbox::Sandbox;
 
 use super::{App, Entry, FIRST_STEPS, FileTree, History, Listed, Log, RowId, Spans, Stream, Tab};
@@ -23,6 +25,20 @@ impl App {
 
     pub(crate) fn sandbox(&self) -> Option<&Sandbox> {
         self.selected().map(|listed| &listed.sandbox)
+    }
+
+    /// The marked sandbox, unless it is the selected one.
+    pub(crate) fn compared_sandbox(&self) -> Option<&Sandbox> {
+        let others = self.listed().iter().map(|listed| &listed.sandbox);
+        others
+            .filter(|other| self.sandbox().is_some_and(|own| !own.is(other)))
+            .find(|other| Some(other.id) == self.marked_sandbox)
+    }
+
+    /// The selected sandbox's result, while all that the attempt has changed is shown.
+    pub(crate) fn shown_attempt(&self) -> Option<&Attempt> {
+        let is_overview = self.focus == Pane::Sandboxes || self.is_on_now();
+        self.selected()?.info.attempt.as_ref().filter(|_| is_overview)
     }
 
     pub(crate) fn history(&self) -> Option<&History> {

@@ -34,7 +34,7 @@ pub(in crate::cli) enum CheckpointCommand {
 
 #[derive(Args)]
 pub(in crate::cli) struct Diff {
-    /// The two states to compare [default: where `rewind` would go, and `now`]
+    /// The two states to compare. NAME:REF is a state of another sandbox [default: where `rewind` would go, and `now`]
     #[arg(value_name = "REF")]
     pub(in crate::cli) operands: Vec<OsString>,
     /// Show this step's own changes

@@ -5,8 +5,10 @@ mod agents;
 mod comments;
 mod history;
 mod records;
+mod remotes;
 mod sandboxes;
 mod secrets;
+mod trying;
 mod undo;
 
 use std::ffi::OsString;
@@ -20,14 +22,16 @@ pub(super) use self::history::{
     Blame, CheckpointCommand, Diff, Export, Import, Paths, Prune, Retain, Search, Watch,
 };
 pub(super) use self::records::{
-    Bisect, Checking, Decide, Eval, LogCommand, ReportFormat, Review, RunCommand, TraceCommand, TraceExport,
+    Bisect, Checking, Decide, LogCommand, ReportFormat, Review, RunCommand, TraceCommand, TraceExport,
     TraceFormat,
 };
+pub(super) use self::remotes::{Pull, Push, RemoteCommand};
 pub(super) use self::sandboxes::{
     Apply, Create, Demo, Driver, Exec, Filters, Fork, ImageCommand, Machine, Reach, SandboxCommand, Sharing,
     Start,
 };
 pub(super) use self::secrets::{SecretCommand, SecretFlags, SignInFlags};
+pub(super) use self::trying::{AgentKeys, Eval, Explore};
 pub(super) use self::undo::{Conflicts, Reject, Restore, RewindFlags, StepCommand, Undo};
 
 const AFTER_HELP: &str = "Without a command, belay opens the dashboard.
@@ -152,7 +156,7 @@ pub(super) enum Command {
     /// Make a new sandbox from a checkpoint. A machine's fork has its processes, and copies of its mounts
     #[command(override_usage = "belay fork [OPTIONS] [NAME] <NEW>")]
     Fork(Fork),
-    /// Copy changes from a container's home to the real one, as a step that can be undone
+    /// Merge a fork into its origin, or copy a container's home to the real one, as a step that can be undone
     #[command(override_usage = "belay apply [OPTIONS] [NAME] [PATH]...")]
     Apply(Apply),
     /// Show the files, packages and processes that differ
@@ -225,6 +229,13 @@ pub(super) enum Command {
     Export(Export),
     /// Make a sandbox of such a file. It gets its own copy of each folder, and no network
     Import(Import),
+    /// Add, list and remove the buckets and directories that hold sandboxes, encrypted
+    #[command(subcommand)]
+    Remote(RemoteCommand),
+    /// Send a sandbox with its history to a remote. Only what the remote lacks is sent
+    Push(Push),
+    /// Make or update a mirror of a remote's sandbox, which can be browsed, reviewed and forked
+    Pull(Pull),
     /// List what has happened in a sandbox, oldest first
     Log {
         #[command(subcommand)]
@@ -242,8 +253,13 @@ pub(super) enum Command {
     Review(Review),
     /// Find the first checkpoint at which a check fails. The check runs in copies that are thrown away
     Bisect(Bisect),
-    /// Try an agent on a task, each time in a fresh machine
-    Eval(Eval),
+    /// Try an agent on tasks, each time in a fresh machine, here or on Kubernetes
+    Eval(Box<Eval>),
+    /// Let an agent try several times, side by side in forks, and check each attempt
+    Explore(Box<Explore>),
+    /// Run one trial of an evaluation, in a pod
+    #[command(name = belay_eval::kubernetes::WORKER_COMMAND, hide = true)]
+    Trial,
     /// Save and record an agent's step. The agent calls this, with its event on standard input
     Hook(Hook),
     /// Offer belay's tools to an agent

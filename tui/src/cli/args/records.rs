@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand, ValueEnum};
 
-use super::{Consent, Named, Reject, SignInFlags};
+use super::{Consent, Named, Reject};
 
 #[derive(Subcommand)]
 pub(in crate::cli) enum LogCommand {
@@ -186,36 +186,4 @@ pub(in crate::cli) struct Review {
     pub(in crate::cli) since: Option<String>,
     #[command(flatten)]
     pub(in crate::cli) checking: Checking,
-}
-
-#[derive(Args)]
-pub(in crate::cli) struct Eval {
-    /// It has task.toml, instruction.md and tests/test.sh
-    #[arg(value_name = "TASK_DIR")]
-    pub(in crate::cli) task: PathBuf,
-    /// How often to try
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1000))]
-    pub(in crate::cli) trials: u32,
-    /// Start from this machine instead of the task's image
-    #[arg(long, value_name = "NAME")]
-    pub(in crate::cli) sandbox: Option<String>,
-    /// Its checkpoint
-    #[arg(long, value_name = "REF", default_value = "@", requires = "sandbox")]
-    pub(in crate::cli) from: String,
-    /// Leave each trial as a stopped machine
-    #[arg(long)]
-    pub(in crate::cli) keep: bool,
-    /// Set a variable for the agent, or pass on your own
-    #[arg(long, value_name = "K[=V]")]
-    pub(in crate::cli) env: Vec<OsString>,
-    /// Give the agent a placeholder for your variable VAR, which belay replaces in requests to these hosts
-    #[arg(long, value_name = "VAR@HOST[:PORT][,HOST]...")]
-    pub(in crate::cli) secret: Vec<String>,
-    #[command(flatten)]
-    pub(in crate::cli) sign_in: SignInFlags,
-    #[command(flatten)]
-    pub(in crate::cli) consent: Consent,
-    /// The agent. The instruction is its standard input, and takes the place of an argument `{instruction}`
-    #[arg(last = true, required = true, value_name = "AGENT_CMD")]
-    pub(in crate::cli) command: Vec<OsString>,
 }

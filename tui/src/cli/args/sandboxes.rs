@@ -165,7 +165,13 @@ pub(in crate::cli) struct Apply {
     /// Show what would change, and change nothing
     #[arg(long)]
     pub(in crate::cli) dry_run: bool,
-    /// Replace real files even if they have changed since
+    /// For a container that is a fork: copy its home to the real one, instead of its project to its origin
+    #[arg(long)]
+    pub(in crate::cli) home: bool,
+    /// Leave this path of the origin as it is
+    #[arg(long, value_name = "PATH")]
+    pub(in crate::cli) keep: Vec<PathBuf>,
+    /// Where both sides have changed the same thing, take this sandbox's version
     #[arg(long)]
     pub(in crate::cli) overwrite: bool,
     #[command(flatten)]

@@ -160,7 +160,7 @@ impl Driver for Qemu {
     }
 
     fn halt(&mut self) {
-        self.process = None;
+        self.process.take().filter(|_| self.next.is_some()).into_iter().for_each(Process::end_quickly);
     }
 
     fn overwrite(&mut self, store: &Store, pages: &[(u64, Hash)]) -> Result<()> {

@@ -44,7 +44,7 @@ pub(super) struct Start<'a> {
 
 pub(super) struct Process {
     pub qmp: Qmp,
-    _child: Killed,
+    killed: Killed,
 }
 
 /// A QEMU that has been started, and has not been spoken to yet.
@@ -66,16 +66,23 @@ struct Killed {
 
 impl Drop for Killed {
     fn drop(&mut self) {
-        let Some(mut child) = self.child.take() else { return };
-        // A stopped process writes nothing, and stopping is much quicker than giving back a machine's mappings. Each of
-        // these calls fails only if QEMU has ended already.
+        // Each of these fails only if QEMU has ended already.
+        let _ = self.child.take().map(|mut child| child.kill().and_then(|()| child.wait()));
+        let _ = self.block.shutdown(Shutdown::Both);
+        let _ = self.disk_server.take().map(JoinHandle::join);
+    }
+}
+
+impl Process {
+    /// Ends QEMU, and waits only until it has stopped. That is much quicker than giving back a machine's mappings.
+    pub(super) fn end_quickly(mut self) {
+        let Some(mut child) = self.killed.child.take() else { return };
+        // Each of these fails only if QEMU has ended already.
         let pid = Pid::from_child(&child);
         let _ = kill_process(pid, Signal::STOP);
         let _ =
             waitid(WaitId::Pid(pid), WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
         let _ = child.kill();
-        let _ = self.block.shutdown(Shutdown::Both);
-        let _ = self.disk_server.take().map(JoinHandle::join);
         std::thread::spawn(move || child.wait());
     }
 }
@@ -96,7 +103,7 @@ impl Starting {
 
     /// Waits for QEMU to answer. Returns the process and the host's end of the channel.
     pub(super) fn greet(self) -> io::Result<(Process, UnixStream)> {
-        Ok((Process { qmp: Qmp::connect(self.control)?, _child: self.child }, self.channel))
+        Ok((Process { qmp: Qmp::connect(self.control)?, killed: self.child }, self.channel))
     }
 }
 

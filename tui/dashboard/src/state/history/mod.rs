@@ -244,11 +244,11 @@ impl History {
                 } else {
                     Moment::Checkpoint(last.after.unwrap_or(last.before))
                 };
-                Some(Pair { from: first.before, to, owner: first.run.map(Owner::Run) })
+                Some(Pair { owner: first.run.map(Owner::Run), ..Pair::new(first.before, to) })
             }
             (_, Some(step)) => {
                 let to = if step.ended_at.is_none() { Moment::Now } else { Moment::Checkpoint(step.after?) };
-                Some(Pair { from: step.before, to, owner: Some(Owner::Step(step.step)) })
+                Some(Pair { owner: Some(Owner::Step(step.step)), ..Pair::new(step.before, to) })
             }
             _ => self.step_to(entry.number?),
         }

@@ -12,7 +12,7 @@ const MAX_BYTES: u64 = 64 << 20;
 
 /// The first file that contains one of `answers` at checkpoint `number`. If `paths` is not empty, only those paths are
 /// searched.
-pub(super) fn file_with(
+pub(crate) fn file_with(
     machine: &Sandbox,
     number: CheckpointNumber,
     answers: &[String],
@@ -48,7 +48,7 @@ pub(super) fn file_with(
 
 /// Finds a read-only command that printed an answer before the agent had written the answer anywhere. This catches
 /// sources that a file search misses, such as an archive, git's history or the environment.
-pub(super) fn command_that_read(trial: &Sandbox, answers: &[String]) -> Result<Option<String>> {
+pub(crate) fn command_that_read(trial: &Sandbox, answers: &[String]) -> Result<Option<String>> {
     let has_answer = |text: &str| answers.iter().any(|answer| text.contains(answer));
     let steps = trial.runs()?.iter().map(|run| trial.steps(run)).collect::<Result<Vec<_>>>()?.concat();
     let first = steps

@@ -1,0 +1,115 @@
+//! `belay apply FORK`, and diffs between sandboxes.
+
+use belay_tests::{Terminal, World};
+use serde_json::json;
+
+use crate::inventory::{Times, inventory};
+use crate::{assert_has, assert_refused, fields};
+
+/// The repository `app`, with its fork `idea` beside it.
+fn forked() -> World {
+    let world = World::new();
+    world.sh("seq 9 > list; echo old > gone; echo run > tool; sqlite3 app.db 'CREATE TABLE t (n INTEGER PRIMARY KEY)'; echo app.db > .gitignore");
+    world.init_repository();
+    world.track();
+    world.run("fork app idea");
+    world
+}
+
+#[test]
+fn a_fork_merges_into_a_project_that_has_moved_on_and_that_is_undone() {
+    let world = forked();
+    world.sh("cd ../idea; sed -i s/2/two/ list; rm gone; mkdir new; echo 1 > new/file; chmod +x tool; sqlite3 app.db 'INSERT INTO t VALUES (1)'
+        git commit -qam idea; echo evil > .git/hooks/pre-commit; mkdir target; printf 'Signature: 8a477f597d28d172789f06886806bc55' > target/CACHEDIR.TAG");
+    world.sh("sed -i s/8/eight/ list; echo mine > mine; git add mine; git commit -qm mine; sqlite3 app.db 'INSERT INTO t VALUES (2)'");
+    let look = || {
+        world.sh("ls; tr -d '\\n' < list; git log --format=%s; sqlite3 app.db 'SELECT * FROM t'; stat -c %a tool; ls .git/hooks/pre-commit 2>&1 | cut -c 1-2")
+    };
+    let before = look();
+    let preview = world.run("apply idea --dry-run");
+    ["adds    new/", "removes gone", "changes ", "its commits and branches stay in idea"]
+        .iter()
+        .for_each(|part| assert_has(&preview, part));
+    assert_refused(&world, "apply idea", "no terminal");
+    assert_eq!(look(), before);
+
+    let applied = world.json("apply idea -y");
+    assert_eq!(fields(&json!([applied]), &["sandbox", "fork", "step", "complete"]), ["app idea 1 true"]);
+    assert_eq!(look(), "app.db\nlist\nmine\nnew\ntool\n1two34567eight9mine\nstart\n1\n2\n755\nls\n");
+    assert_eq!(fields(&world.json("step ls"), &["line", "state"]), ["belay apply idea ended"]);
+    assert_eq!(world.json("blame list")[1]["step"], 1);
+    assert_has(&world.run("apply idea -y"), "nothing new");
+
+    // The fork changes the same line again. That is no conflict, since the project has the fork's earlier version.
+    world.sh("sed -i s/two/deux/ ../idea/list");
+    world.run("apply idea -y");
+    assert_has(&look(), "1deux3");
+    world.sh("echo later >> mine");
+    world.run("undo --step 1 --step 2 -y");
+    assert_eq!((look(), world.read("project/mine")), (before, "mine\nlater\n".to_owned()));
+    world.run("apply idea -y");
+    assert_has(&look(), "new\ntool\n1deux3");
+    assert_eq!(world.json("log verify")["ok"], true);
+}
+
+#[test]
+fn a_conflict_stops_an_apply_until_the_user_chooses() {
+    let world = forked();
+    world.sh("sed -i s/2/mine/ list; echo edited > gone; cd ../idea; sed -i s/2/theirs/ list; rm gone; echo 1 | tee a b");
+    let before = inventory(&world.project(), Times::With);
+    let refused = world.try_run("--json apply idea -y");
+    let value: serde_json::Value = refused.stdout.parse().unwrap();
+    assert_eq!((refused.code, &value["error"]["kind"]), (1, &json!("conflict")));
+    assert_eq!(fields(&value["conflicts"], &["path"]), ["gone", "list"]);
+    assert_refused(&world, "apply idea tool -y", "no change to apply at tool");
+    assert_refused(&world, "apply app -y", "not a fork");
+    assert_eq!(inventory(&world.project(), Times::With), before);
+
+    world.run("apply idea a -y");
+    assert_eq!(world.sh("ls a b 2>/dev/null || true"), "a\n");
+    world.run("apply idea --keep gone --overwrite -y");
+    assert_eq!(world.sh("sed -n 2p list; cat gone b"), "theirs\nedited\n1\n");
+    world.run("undo -y");
+    assert_eq!(world.sh("sed -n 2p list"), "mine\n");
+}
+
+#[test]
+fn two_sandboxes_are_compared_on_the_command_line_and_in_the_dashboard() {
+    let world = forked();
+    world.sh("echo mine > mine; sed -i s/2/two/ ../idea/list");
+    let changes = |line: &str| fields(&world.json(line)["files"], &["change", "path"]);
+    assert_eq!(changes("diff app idea"), ["modified list", "removed mine"]);
+    assert_eq!(changes("diff app:0 idea:now"), ["modified list"]);
+    assert_has(&world.run("diff idea:now app:@ --patch"), "-two\n+2\n");
+    assert_refused(&world, "diff app:7 idea:now", "no checkpoint");
+
+    let mut dashboard = Terminal::open(&world, &[], (140, 30));
+    dashboard.see(&["belay", "app"]).press("1 j").see(&["compared with app"]).see(&["+ two"]);
+    dashboard
+        .press("P")
+        .see(&["Apply to app"])
+        .see(&["changes list"])
+        .press("\r")
+        .see(&["applied idea to app"])
+        .press("q");
+    assert_eq!(dashboard.finish(), Some(0));
+    assert_eq!(world.sh("sed -n 2p list; cat mine"), "two\nmine\n");
+}
+
+#[test]
+fn a_machine_without_mounts_gets_its_forks_files_on_its_disk() {
+    let world = World::with_image();
+    world.run("sandbox create web");
+    world.inside("web", "mkdir /app; cd /app; echo 0 | tee both theirs ours gone");
+    world.run("fork web idea");
+    world.inside("idea", "cd /app; echo idea | tee both theirs; rm gone; mkdir new; echo idea > new/file");
+    world.inside("web", "cd /app; echo web | tee both ours");
+    let look = || world.inside("web", "cd /app; grep -r . | sort | xargs");
+    let before = look();
+    assert_refused(&world, "apply idea -y", "/app/both: both have changed it");
+    world.run("apply idea --keep /app/both -y");
+    assert_eq!(look(), "both:web new/file:idea ours:web theirs:idea");
+    assert_eq!(fields(&world.json("diff web idea -- /app")["files"], &["path"]), ["/app/both", "/app/ours"]);
+    world.run("undo web -y");
+    assert_eq!(look(), before);
+}
