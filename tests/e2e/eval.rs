@@ -37,7 +37,7 @@ fn a_policy_that_cannot_be_enforced_refuses_the_run() {
     task(&world, "", "", "");
     world.track();
     assert_refused(&world, "eval task --sandbox app -- true", "no network policy can be enforced");
-    assert_refused(&world, "eval . -- true", "task.toml");
+    assert_refused(&world, "eval task/tests -- true", "task.toml");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! `belay explore`.
 
 use belay_tests::{Terminal, World};
+use std::path::Path;
 
 use crate::{assert_has, assert_refused, fields};
 
@@ -21,7 +22,7 @@ fn project(world: &World) -> belay_tests::Background {
     ))
 }
 
-fn the_passing_attempt_is_applied_and_undone(world: &World, creation: &str) {
+fn the_passing_attempt_is_applied_and_undone(world: &World, creation: &str, project_inside: &Path) {
     let _server = project(world);
     world.run(&format!("sandbox create app {creation} --allow 192.0.2.1"));
     let explored = belay_tests::Outcome::of(&mut world.belay([
@@ -49,8 +50,7 @@ fn the_passing_attempt_is_applied_and_undone(world: &World, creation: &str) {
     assert_has(explored["attempts"][2]["remark"].as_str().unwrap(), "got 6");
 
     world.sh("sed -i 's/Adds/Adds two numbers/' sum.sh; echo mine > mine");
-    let look =
-        || world.inside("app", &format!("cd /work 2> /dev/null || cd {:?}; ls; cat sum.sh", world.project()));
+    let look = || world.inside("app", &format!("cd {project_inside:?}; ls; cat sum.sh"));
     let before = look();
     world.run("apply app-try-2 -y");
     assert_eq!(look(), "mine\nnotes\nsum.sh\n# Adds two numbers.\n\na=2 b=3\n\necho $((a + b))");
@@ -61,12 +61,17 @@ fn the_passing_attempt_is_applied_and_undone(world: &World, creation: &str) {
 
 #[test]
 fn in_a_container() {
-    the_passing_attempt_is_applied_and_undone(&World::for_containers(""), "--container .");
+    let world = World::for_containers("");
+    the_passing_attempt_is_applied_and_undone(&world, "--container .", &world.project());
 }
 
 #[test]
 fn in_a_machine() {
-    the_passing_attempt_is_applied_and_undone(&World::with_image().isolated(), "--mount .:/work");
+    the_passing_attempt_is_applied_and_undone(
+        &World::with_image().isolated(),
+        "--mount .:/work",
+        Path::new("/work"),
+    );
 }
 
 #[test]

@@ -69,10 +69,12 @@ fn a_folder_and_a_running_machine_travel_through_s3_encrypted_and_their_forks_wo
             "{line}"
         );
     }
-    let steps = |world: &World| fields(&world.json("step ls treasury"), &["step", "run", "line", "state", "after", "started_at"]);
-assert_eq!(steps(&other), steps(&world));
-let trace = format!("trace show {}", world.json("run ls treasury")[0]["trace_id"]);
-assert_eq!(other.json(&trace), world.json(&trace));
+    let steps = |world: &World| {
+        fields(&world.json("step ls treasury"), &["step", "run", "line", "state", "after", "started_at"])
+    };
+    assert_eq!(steps(&other), steps(&world));
+    let trace = format!("trace show {}", world.json("run ls treasury")[0]["trace_id"]);
+    assert_eq!(other.json(&trace), world.json(&trace));
     assert_eq!(other.run("cat web /work/payroll/salaries.env"), "PASSWORD=swordfish-42\nmore\n");
     assert_has(&other.run("diff treasury 0"), "link");
     for line in [

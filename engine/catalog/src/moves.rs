@@ -261,7 +261,7 @@ impl Rows<'_> {
         };
         let id = self.add_ended_step(&step, done.target, 0)?;
         // A step owns only the checkpoints that were taken after it began.
-let trace = "UPDATE commands SET (trace_id, span_id, started_at) =
+        let trace = "UPDATE commands SET (trace_id, span_id, started_at) =
             (SELECT trace_id, span_id, created_at - 1 FROM checkpoints WHERE sandbox = commands.sandbox AND number = after) WHERE id = ?";
         sql::change(self.db, trace, [id])?;
         let guard = "UPDATE checkpoints SET cause = ? WHERE sandbox = ? AND number = ? AND cause = ?

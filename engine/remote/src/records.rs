@@ -1,6 +1,5 @@
 //! A sandbox's history as records, which archives and remotes share.
 
-use std::collections::HashSet;
 use belay_backends::kinds::Spec;
 use belay_base::error::{Context, Error, Result};
 use belay_catalog::archive::Counters;
@@ -15,6 +14,7 @@ use belay_history::state::State;
 use belay_store::{Live, Store};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use std::collections::HashSet;
 
 /// The kinds of record, in the order in which they come. All but objects are JSON.
 #[derive(Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
@@ -121,9 +121,11 @@ pub(crate) fn write(
         Ok(Written { header, states, last_removal: rows.last_removal()? })
     })?;
     // A look for changes that finds none leaves a trace, and each push begins with such a look.
-let timeline = sandbox.timeline()?;
-let saved = HashSet::<&String>::from_iter(timeline.checkpoints.iter().flat_map(|own| &own.trace_id));
-for trace in sandbox.traces()?.iter().filter(|trace| trace.name != "checkpoint" || saved.contains(&trace.trace_id)) {
+    let timeline = sandbox.timeline()?;
+    let saved = HashSet::<&String>::from_iter(timeline.checkpoints.iter().flat_map(|own| &own.trace_id));
+    for trace in
+        sandbox.traces()?.iter().filter(|trace| trace.name != "checkpoint" || saved.contains(&trace.trace_id))
+    {
         let spans = sandbox.engine.with_spans(|spans| spans.trace(&trace.trace_id))?;
         spans.iter().try_for_each(|span| take(Record::of(Kind::Span, span)?))?;
     }

@@ -3,9 +3,12 @@
 import json
 import sys
 import types
+import typing
 import warnings
 from pathlib import Path
 
+# Python 3.11 lacks this decorator, which only type checkers read.
+typing.override = lambda method: method
 # The package's own module would import all of Harbor.
 sys.modules["harbor"] = types.ModuleType("harbor")
 sys.modules["harbor"].__path__ = [str(Path(path) / "harbor") for path in sys.path]

@@ -15,6 +15,8 @@ pub(super) const SPLIT_FROM: u16 = 120;
 const TREE_FROM: u16 = 100;
 /// With fewer rows than this, the detail pane takes the whole screen while it has the focus.
 const STACK_FROM: u16 = 28;
+/// The columns beside a name in the list of sandboxes: the borders, the cursor, a mark, and an attempt's result.
+const BESIDE_NAME: u16 = 13;
 /// The columns that a dialog's frame takes: a border and a space on each side.
 pub(crate) const CHROME: u16 = 4;
 
@@ -26,6 +28,8 @@ pub(super) struct Needs {
     pub(super) is_on_tree: bool,
     pub(super) is_zoomed: bool,
     pub(super) sandboxes: usize,
+    /// The length of the longest name among them.
+    pub(super) longest_name: usize,
 }
 
 /// The screen area of each pane. A hidden pane has an empty area.
@@ -103,7 +107,8 @@ impl Areas {
             _ if needs.is_on_tree => body.width / 2,
             _ => 0,
         };
-        let sandboxes = if shows_sandboxes { (body.width / 4).min(20) } else { 0 };
+        let whole_names = (needs.longest_name as u16 + BESIDE_NAME).max(20);
+        let sandboxes = if shows_sandboxes { (body.width / 4).min(whole_names) } else { 0 };
         [self.sandboxes, self.timeline, self.tree] =
             Layout::horizontal([Length(sandboxes), Fill(1), Length(tree)]).areas(top);
     }

@@ -142,8 +142,8 @@ impl Bucket {
             .ok_or_else(wrong)?;
         let directory = parsed.to_file_path().ok().filter(|_| url.starts_with("file:///"));
         // People write `$HOME/history` with a HOME that ends in a slash.
-let parts = Vec::from_iter(parsed.path().split('/').filter(|part| !part.is_empty()));
-let prefix = Path::from_url_path(parts.join("/")).map_err(|_| wrong())?;
+        let parts = Vec::from_iter(parsed.path().split('/').filter(|part| !part.is_empty()));
+        let prefix = Path::from_url_path(parts.join("/")).map_err(|_| wrong())?;
         let store: Box<dyn ObjectStore> = match (parsed.scheme(), parsed.host_str()) {
             _ if directory.is_some() => {
                 Box::new(PrefixStore::new(LocalFileSystem::new().with_fsync(true), prefix))

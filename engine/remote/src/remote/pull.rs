@@ -35,8 +35,9 @@ const TRIES: usize = 5;
 struct Pulled {
     lists: Vec<Hash>,
     pieces: HashSet<Hash>,
-/// The last removal whose data this store has erased.
-last_removal: u32, }
+    /// The last removal whose data this store has erased.
+    last_removal: u32,
+}
 
 /// Pulls the remote's sandbox `name` into the mirror `local`, which is made if it is not there.
 pub fn pull(remote: &Remote, name: &str, local: &SandboxName) -> Result<(Sandbox, Transferred)> {
@@ -154,7 +155,7 @@ fn take(remote: &Remote, manifest: &Manifest, local: &SandboxName) -> Result<(Sa
             mirror: Some(Arc::new(mirror.clone())),
         };
         let (rows, records) = (sandbox.rows(db), of_kind(Kind::Row).map(Record::json::<Row>));
-        
+
         rows.clear_history().and_then(|()| rows.set_spec(&spec)).and_then(|()| rows.set_mirror(&mirror))?;
         intake::insert_rows(
             (db, &sandbox),
@@ -163,7 +164,8 @@ fn take(remote: &Remote, manifest: &Manifest, local: &SandboxName) -> Result<(Sa
             &states,
         )?;
         rows.drop_stale_marks()?;
-        let last_removal = rows.last_removal()?; Ok((sandbox, last_removal))
+        let last_removal = rows.last_removal()?;
+        Ok((sandbox, last_removal))
     })?;
     private_directory(&sandbox.directory())?;
     update_spans(&sandbox, &header.name, &pieces, &pulled.pieces)?;
@@ -179,7 +181,11 @@ fn take(remote: &Remote, manifest: &Manifest, local: &SandboxName) -> Result<(Sa
     remote.note_seen(remote.place(&manifest.name), Some(manifest))?;
     remote.cache(
         &pulled_name(&sandbox),
-        &Pulled { lists: manifest.history.clone(), pieces: pieces.iter().map(|(hash, _)| *hash).collect(), last_removal },
+        &Pulled {
+            lists: manifest.history.clone(),
+            pieces: pieces.iter().map(|(hash, _)| *hash).collect(),
+            last_removal,
+        },
     )?;
     tidy_when_due(engine);
     Ok((sandbox, true))

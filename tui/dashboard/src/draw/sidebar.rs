@@ -6,7 +6,6 @@ use belay_history::sandbox::SandboxState;
 use belay_review::test_command::Health;
 use belay_themes::{Palette, Role};
 use belay_view::Row;
-use belay_view::words::verdict;
 use belay_view::words::{actor, age, result};
 use ratatui::layout::Rect;
 
@@ -35,14 +34,14 @@ pub(super) fn sandboxes(canvas: &mut Canvas, area: Rect) {
             SandboxState::Ready => "▪ ",
             SandboxState::Crashed | SandboxState::Missing => "✗ ",
         };
-        let facts = if width < 32 || info.attempt.is_some() {
-            String::new()
-        } else {
-            format!("{} {:>4} ", info.kind, info.checkpoints)
+        let age = age(info.last_saved_at, app.now);
+        let facts = match info.attempt.as_ref().map(|own| own.passed) {
+            Some(Some(true)) => Row::of("passed", palette[Role::Added]),
+            Some(Some(false)) => Row::of("failed", palette[Role::Error]),
+            Some(None) => Row::of("…", palette[Role::Dim]),
+            None if width < 32 => Row::of(format!("{age:>3}"), palette[Role::Dim]),
+            None => Row::of(format!("{} {:>4} {age:>3}", info.kind, info.checkpoints), palette[Role::Dim]),
         };
-        let result =
-            info.attempt.as_ref().map(|own| verdict(own.passed, palette).text(" ")).unwrap_or_default();
-        let facts = result.and(format!("{facts}{:>3}", age(info.last_saved_at, app.now)), palette[Role::Dim]);
         Row::of(mark, palette[state_role(info.state)]).text(info.name.as_str()).between(facts, width)
     });
 }

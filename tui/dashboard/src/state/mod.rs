@@ -347,6 +347,7 @@ impl App {
                 is_on_tree: self.is_on_tree(),
                 is_zoomed: self.is_zoomed,
                 sandboxes: self.listed().len(),
+                longest_name: self.listed().iter().map(|own| own.info.name.as_str().len()).max().unwrap_or(0),
             },
         )
     }
