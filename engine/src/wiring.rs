@@ -1,7 +1,7 @@
 //! Opens a store with all the kinds of sandbox plugged in.
 
 use belay_backends::kinds::load_backend;
-use belay_backends::machine::template::mark_images;
+use belay_backends::machine::artifacts::mark_images;
 use belay_base::error::Result;
 use belay_history::host::Host;
 use belay_history::sandbox::{AgentRules, Engine, Wiring};

@@ -56,12 +56,19 @@ pub fn runner_of(sandbox: &Sandbox) -> Result<&dyn Runner> {
 }
 
 /// The main function of a supervisor process.
+#[cfg(sys = "linux")]
 pub fn run_supervisor(engine: &Engine, launch: Launch, recorder: &Recorder) -> Result<()> {
     let sandbox = engine.sandbox_by_id(launch.sandbox)?;
     match sandbox.kind() {
-        SandboxKind::Container => supervise::<crate::container::live::Live>(sandbox, launch, recorder),
-        _ => supervise::<crate::machine::live::Live>(sandbox, launch, recorder),
+        #[cfg(machines)]
+        SandboxKind::Machine => supervise::<crate::machine::live::Live>(sandbox, launch, recorder),
+        _ => supervise::<crate::container::live::Live>(sandbox, launch, recorder),
     }
+}
+
+#[cfg(not(sys = "linux"))]
+pub fn run_supervisor(_: &Engine, _: Launch, _: &Recorder) -> Result<()> {
+    Err(belay_base::sys::abilities::Ability::Containers.refusal())
 }
 
 impl Spec {

@@ -122,6 +122,8 @@ pub enum ErrorKind {
     Machine,
     /// Saved memory does not load on this host.
     Incompatible,
+    /// This operating system or processor cannot do it.
+    Unsupported,
     /// A check or a judge failed to run or to answer, or a check does not tell the ends of a bisection apart.
     Check,
     /// A task cannot be run as it is declared.

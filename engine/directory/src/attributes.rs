@@ -1,17 +1,16 @@
 //! A file's owner, mode and extended attributes: which of them are saved, and how they are set again.
 
+use belay_base::sys::files::{self, mode_from, permissions_of};
 use std::io;
 use std::os::fd::AsFd;
 
 use belay_tree::snapshot::{ACL, CAPABILITIES, Meta, grants_rights};
-use bstr::{BString, ByteSlice};
+use bstr::BString;
 use rustix::fs::{
-    Gid, Mode, Uid, XattrFlags, {self as sys},
+    Gid, Uid, {self as sys},
 };
 use rustix::io::Errno;
 
-/// The kernel's limit on the size of an extended attribute's value, and on the list of names.
-const MAX_BYTES: usize = 64 << 10;
 /// In an ACL, the tag of the entry for the file's owning group.
 const OWN_GROUP: [u8; 2] = [4, 0];
 
@@ -25,23 +24,13 @@ pub(crate) fn is_saved(name: &[u8]) -> bool {
 
 /// Reads those extended attributes of `file` that checkpoints save, sorted by name.
 pub fn read(file: impl AsFd) -> io::Result<Vec<(BString, BString)>> {
-    if matches!(sys::flistxattr_query(&file), Ok(0) | Err(Errno::OPNOTSUPP)) {
-        return Ok(Vec::new());
-    }
-    let mut buffer = Vec::with_capacity(MAX_BYTES);
-    sys::flistxattr(&file, rustix::buffer::spare_capacity(&mut buffer))?;
-    let mut all = Vec::new();
-    for name in buffer.clone().split_str("\0").filter(|name| is_saved(name)) {
-        buffer.clear();
-        sys::fgetxattr(&file, name, rustix::buffer::spare_capacity(&mut buffer))?;
-        all.push((name.into(), buffer.as_slice().into()));
-    }
+    let mut all = files::attributes(file.as_fd(), is_saved)?;
     all.sort();
     Ok(all)
 }
 
 /// Sets the owner, extended attributes and mode where they differ from `meta`, but not the time. If the system refuses
-/// to set an ACL or capabilities, returns which it refused, worded for a message.
+/// to set some of the attributes, returns which it refused, worded for a message.
 pub(crate) fn write(file: impl AsFd, meta: &Meta) -> io::Result<Option<&'static str>> {
     let stat = sys::fstat(&file)?;
     if (stat.st_uid, stat.st_gid) != (meta.uid, meta.gid) {
@@ -52,9 +41,9 @@ pub(crate) fn write(file: impl AsFd, meta: &Meta) -> io::Result<Option<&'static 
     let (present, mut mode, mut refused) = (read(&file)?, meta.mode, None);
     if present != meta.xattrs {
         // Setting extended attributes needs a writable file. The group gets no access until the ACL is complete.
-        sys::fchmod(&file, Mode::from_raw_mode(stat.st_mode & meta.mode & 0o707 | 0o600))?;
+        sys::fchmod(&file, mode_from(permissions_of(&stat) & meta.mode & 0o707 | 0o600))?;
         for (name, _) in present.iter().filter(|own| !meta.xattrs.contains(own)) {
-            match sys::fremovexattr(&file, name.as_bytes()) {
+            match files::set_attribute(file.as_fd(), name, None) {
                 // A user who may not remove capabilities can still clear them with a `chown` that changes nothing.
                 Err(Errno::PERM) if name == CAPABILITIES => sys::fchown(&file, None, None),
                 removed => removed,
@@ -63,17 +52,21 @@ pub(crate) fn write(file: impl AsFd, meta: &Meta) -> io::Result<Option<&'static 
         // Setting the ACL also sets the mode, which may forbid writing. The reverse order sets
         // `user.` attributes first.
         for (name, value) in meta.xattrs.iter().rev().filter(|own| !present.contains(own)) {
-            match sys::fsetxattr(&file, name.as_bytes(), value, XattrFlags::empty()) {
+            match files::set_attribute(file.as_fd(), name, Some(value)) {
                 Err(Errno::PERM | Errno::OPNOTSUPP | Errno::INVAL) if grants_rights(name) => {
                     mode = if name == ACL { mode_without(value, mode) } else { mode };
                     refused = Some(if name == CAPABILITIES { "capabilities" } else { "access list" });
+                }
+                // They may come from another filesystem, or another system.
+                Err(Errno::OPNOTSUPP | Errno::TOOBIG | Errno::RANGE) => {
+                    refused = refused.or(Some("extended attributes"))
                 }
                 set => set?,
             }
         }
     }
-    if sys::fstat(&file)?.st_mode & 0o7777 != mode {
-        sys::fchmod(&file, Mode::from_raw_mode(mode))?;
+    if permissions_of(&sys::fstat(&file)?) != mode {
+        sys::fchmod(&file, mode_from(mode))?;
     }
     Ok(refused)
 }

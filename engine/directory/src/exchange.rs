@@ -1,12 +1,14 @@
 //! Swaps two entries of a directory, on any filesystem, and never overwrites a file that another process has created.
 
+use belay_base::sys::files::{self, Rename};
 use std::io;
+use std::os::fd::AsFd;
 use std::os::fd::OwnedFd;
 
 use belay_base::fault;
 use belay_tree::handles;
 use bstr::BString;
-use rustix::fs::{AtFlags, FileType, Mode, RenameFlags, linkat, mkdirat, renameat, renameat_with, unlinkat};
+use rustix::fs::{AtFlags, FileType, Mode, linkat, mkdirat, renameat, unlinkat};
 use rustix::io::Errno;
 
 use crate::attributes;
@@ -16,15 +18,17 @@ type Place<'a> = (&'a OwnedFd, &'a [u8]);
 
 /// Swaps the entries `name` and `spare`. Either may be missing. Calling this again reverses the swap.
 pub(crate) fn exchange(directory: &OwnedFd, name: &[u8], spare: &[u8]) -> io::Result<()> {
-    let rename = |from: &[u8], to: &[u8], flags| renameat_with(directory, from, directory, to, flags);
+    let rename = |from: &[u8], to: &[u8], flags| {
+        files::rename((directory.as_fd(), from), (directory.as_fd(), to), flags)
+    };
     fault::point("file.swap")?;
     let exists = |name: &[u8]| handles::stat(directory, name).is_ok();
     loop {
         let outcome = match (exists(name), exists(spare)) {
             (false, false) => Ok(()),
-            (true, true) => rename(name, spare, RenameFlags::EXCHANGE),
-            (true, false) => rename(name, spare, RenameFlags::NOREPLACE),
-            (false, true) => rename(spare, name, RenameFlags::NOREPLACE),
+            (true, true) => rename(name, spare, Rename::Exchange),
+            (true, false) => rename(name, spare, Rename::NoReplace),
+            (false, true) => rename(spare, name, Rename::NoReplace),
         };
         match outcome {
             // Another process has just created or deleted one of the entries, so try again.
@@ -55,7 +59,7 @@ pub(crate) fn respell(directory: &OwnedFd, [from, spare, to]: [&[u8]; 3]) -> io:
 
 /// Renames `from` to `to`. Fails if `to` exists.
 fn move_to_free(from: Place, to: Place) -> io::Result<()> {
-    let outcome = match renameat_with(from.0, from.1, to.0, to.1, RenameFlags::NOREPLACE) {
+    let outcome = match files::rename((from.0.as_fd(), from.1), (to.0.as_fd(), to.1), Rename::NoReplace) {
         Err(Errno::INVAL | Errno::OPNOTSUPP) => rename_over_placeholder(from, to),
         outcome => outcome.map_err(io::Error::from),
     };

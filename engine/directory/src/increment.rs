@@ -58,3 +58,9 @@ impl Dirty {
         path.parts().fold(self, |here, name| here.children.entry(name.into()).or_default())
     }
 }
+
+/// Looking at fewer files with other names takes less than a millisecond.
+pub const WORTH_WATCHING: usize = 200;
+
+/// The paths of the files with other names, each with its inode number.
+pub type LinkNames = Vec<(TreePath, u64)>;

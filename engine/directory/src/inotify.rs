@@ -3,11 +3,12 @@
 //! This module does not know the rules for leaving paths out. It skips the paths that the last scan left out, and each
 //! scan checks those paths again.
 
+use crate::root::{Identity, identity};
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -50,9 +51,6 @@ pub fn max_watches() -> usize {
         .unwrap_or(0)
 }
 
-/// A directory's device and inode.
-pub type Identity = (u64, u64);
-
 /// Why a [`Tree`] cannot continue watching.
 pub enum Broken {
     /// The root directory was moved, deleted or replaced. A new [`Tree`] may work.
@@ -72,10 +70,6 @@ pub struct Tree {
     skipped: HashSet<TreePath>,
     /// Directories that could not be read.
     refused: HashSet<TreePath>,
-}
-
-pub fn identity(path: &Path) -> Option<Identity> {
-    path.symlink_metadata().ok().filter(|found| found.is_dir()).map(|found| (found.dev(), found.ino()))
 }
 
 fn key(path: &TreePath) -> Vec<u8> {

@@ -11,8 +11,10 @@ mod exchange;
 pub mod found;
 pub mod git_locks;
 pub mod increment;
+#[cfg(sys = "linux")]
 pub mod inotify;
 pub mod ledger;
+#[cfg(sys = "linux")]
 pub mod links;
 pub mod materialize;
 pub mod mend;

@@ -3,6 +3,7 @@
 //! A write through another name raises no event in the directory. So a scan must look at each such file, unless a watch
 //! on the file itself has shown that none was touched.
 
+use crate::increment::LinkNames;
 use std::collections::{BTreeMap, HashSet};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
@@ -21,11 +22,6 @@ const EVENTS: WatchFlags = WatchFlags::MODIFY
     .union(WatchFlags::CLOSE_WRITE)
     .union(WatchFlags::MOVE_SELF)
     .union(WatchFlags::DONT_FOLLOW);
-/// Looking at fewer files takes less than a millisecond.
-pub const WORTH_WATCHING: usize = 200;
-
-/// The paths of the files, each with its inode number.
-pub type LinkNames = Vec<(TreePath, u64)>;
 
 #[derive(Default)]
 pub struct Links {

@@ -1,5 +1,6 @@
 //! Writes saved entries to disk.
 
+use belay_base::sys::files;
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::io;
@@ -18,7 +19,7 @@ use bstr::{BStr, ByteSlice};
 use parking_lot::Mutex;
 use rayon::prelude::*;
 use rustix::fs::{
-    AtFlags, FileType, Mode, Timespec, Timestamps, {self as sys},
+    AtFlags, Mode, Timespec, Timestamps, {self as sys},
 };
 
 use crate::attributes::{self, if_permitted, owner};
@@ -51,12 +52,16 @@ impl Materializer<'_> {
 
     pub fn sync_one(&self, handle: impl AsFd) -> io::Result<()> {
         fault::point("file.sync")?;
-        if self.total <= FEW { Ok(sys::fsync(handle)?) } else { Ok(()) }
+        if self.syncs_each() { Ok(sys::fsync(handle)?) } else { Ok(()) }
     }
 
     pub fn sync_rest(&self) -> io::Result<()> {
         fault::point("folder.sync")?;
-        if self.total <= FEW { Ok(()) } else { Ok(sys::syncfs(self.root)?) }
+        files::finish_syncing(self.root.as_fd(), self.syncs_each())
+    }
+
+    fn syncs_each(&self) -> bool {
+        self.total <= FEW || !files::SYNCS_WHOLE_FILESYSTEM
     }
 
     fn try_create(&self, parent: &OwnedFd, path: &TreePath, entry: &Entry) -> io::Result<()> {
@@ -100,12 +105,10 @@ impl Materializer<'_> {
                 self.set_meta_by_name(parent, name, &entry.meta)
             }
             Body::Fifo => {
-                sys::mknodat(parent, name.as_bytes(), FileType::Fifo, Mode::RUSR, 0)?;
+                files::make_fifo(parent.as_fd(), name)?;
                 self.set_meta(handles::open_file(parent, name)?, &entry.name, &entry.meta)
             }
-            Body::Whiteout => {
-                Ok(sys::mknodat(parent, name.as_bytes(), FileType::CharacterDevice, Mode::empty(), 0)?)
-            }
+            Body::Whiteout => files::make_whiteout(parent.as_fd(), name),
             Body::LeftOut(_) | Body::Unread { .. } => Ok(()),
         }
     }

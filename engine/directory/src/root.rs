@@ -35,7 +35,7 @@ impl Root {
         }
         Ok(Self {
             mount_point: path_bytes(top_of_mount(mount_point(&path))).into(),
-            identities: path.ancestors().map(identity).collect(),
+            identities: path.ancestors().map(birth).collect(),
             path: path_bytes(&path).into(),
         })
     }
@@ -95,7 +95,7 @@ impl Root {
     /// Whether the root is gone from its path because it was moved to `directory`.
     pub fn has_moved_to(&self, directory: &Path) -> bool {
         let known = self.identities.first().copied().flatten();
-        known.is_some() && identity(directory) == known && self.path().symlink_metadata().is_err()
+        known.is_some() && birth(directory) == known && self.path().symlink_metadata().is_err()
     }
 
     /// The root's new path, if it or an ancestor was renamed. Searches the siblings of the highest missing directory.
@@ -103,12 +103,12 @@ impl Root {
         let (missing, known) =
             self.path().ancestors().zip(&self.identities).take_while(|(path, _)| !path.exists()).last()?;
         let mut siblings = std::fs::read_dir(missing.parent()?).ok()?.flatten().map(|entry| entry.path());
-        let renamed = siblings.find(|path| known.is_some() && identity(path) == *known)?;
+        let renamed = siblings.find(|path| known.is_some() && birth(path) == *known)?;
         Some(renamed.components().chain(self.path().strip_prefix(missing).ok()?.components()).collect())
     }
 }
 
-fn identity(path: &Path) -> Option<(u64, SystemTime)> {
+fn birth(path: &Path) -> Option<(u64, SystemTime)> {
     let metadata = path.symlink_metadata().ok()?;
     Some((metadata.ino(), metadata.created().ok()?))
 }
@@ -124,7 +124,14 @@ fn mount_point(path: &Path) -> &Path {
 /// The real mount point at or above `path`. [`mount_point`] stops at the top of a btrfs subvolume, but a step can
 /// delete a subvolume like any directory, which must not look like an unmount.
 fn top_of_mount(path: &Path) -> &Path {
-    let id = |path: &Path| handles::mount_id(CWD, path_bytes(path));
+    let id = |path: &Path| belay_base::sys::files::mount_id(CWD, path_bytes(path));
     let own = id(path);
     path.ancestors().take_while(|above| own.is_some() && id(above) == own).last().unwrap_or(path)
+}
+
+/// A directory's device and inode.
+pub type Identity = (u64, u64);
+
+pub fn identity(path: &Path) -> Option<Identity> {
+    path.symlink_metadata().ok().filter(|found| found.is_dir()).map(|found| (found.dev(), found.ino()))
 }

@@ -24,7 +24,7 @@ use belay_history::access::ThrowawaySettings;
 use belay_history::sandbox::{Engine, Sandbox};
 use belay_history::view::Moment;
 use belay_image::account::Account;
-use belay_image::kernel::GUEST;
+use belay_image::guest::guest_program;
 use belay_image::tar_header::header;
 use serde::{Deserialize, Serialize};
 
@@ -191,9 +191,10 @@ pub fn prepare(
 }
 
 fn install_starter(machine: &Sandbox) -> std::io::Result<()> {
+    let guest = guest_program()?;
     let pack = |pipe: &mut _| {
-        let mut header = header(tar::EntryType::Regular, 0o755, GUEST.len() as u64);
-        tar::Builder::new(pipe).append_data(&mut header, &STARTER[1..], GUEST)
+        let mut header = header(tar::EntryType::Regular, 0o755, guest.len() as u64);
+        tar::Builder::new(pipe).append_data(&mut header, &STARTER[1..], guest)
     };
     through_pipe(pack, |archive| programs::unpack(machine, archive, &TreePath::machine_root()))
 }

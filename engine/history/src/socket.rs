@@ -1,6 +1,5 @@
 //! The sockets on which a sandbox's helper processes listen.
 
-use std::fs::File;
 use std::io;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
@@ -36,14 +35,12 @@ impl Socket {
         self.with_address(sandbox, |address| std::fs::remove_file(address))
     }
 
-    /// Calls `with` on the socket's address. An address has room for only 107 bytes, so the path goes through a file
-    /// descriptor of the sandbox's directory, which only the store's owner can open.
+    /// Calls `with` on the socket's address. The sandbox's directory may have too long a path for one.
     fn with_address<T>(self, sandbox: &Sandbox, with: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
         let name = match self {
             Self::Main => "socket",
             Self::Watcher => "watcher.socket",
         };
-        let directory = File::open(sandbox.directory())?;
-        with(&sys::path_of(&directory).join(name))
+        sys::files::with_short_path(&sandbox.directory(), |directory| with(&directory.join(name)))
     }
 }

@@ -227,8 +227,7 @@ impl Tracked {
 
     fn writers_remembering(&self, idle: Option<&Path>) -> Writers {
         let (root, place) = (self.spec.root.path(), host_path(self.place.as_bytes()));
-        let mut all =
-            if self.is_layer() { Writers::default() } else { writers::survey_remembering(root, idle) };
+        let mut all = if self.is_layer() { Writers::default() } else { writers::survey(root, idle) };
         if let Some(enclosure) = self.enclosure.as_ref().filter(|_| place != root) {
             let inside = writers::survey_among(enclosure.pids(), place, root);
             // An overlay gives a file another inode number than it has in the layer.

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use belay_base::error::Result;
 use belay_directory::increment::Base;
-use belay_directory::inotify::Identity;
 use belay_directory::ledger::{Clock, Report};
+use belay_directory::root::Identity;
 use belay_store::lock::{Access, Lock};
 use belay_store::{Hash, decode, encode};
 use serde::{Deserialize, Serialize};
@@ -76,7 +76,7 @@ impl Line {
         self.0
             .write_all(&encode(&Question {
                 index,
-                root: (root.st_dev, root.st_ino),
+                root: (belay_base::sys::files::device_of(&root), root.st_ino),
                 since,
                 links,
                 mapped: mapped.iter().copied().collect(),

@@ -28,7 +28,7 @@ pub fn empty_disk(engine: &Engine, bytes: u64) -> Result<Blocks> {
             "-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-i", "16384", "-m", "0", "-J", "size=64",
             "-O", FEATURES, "-E", EXTENDED,
         ])
-        .arg(sys::path_for_others(&file))
+        .arg(sys::linux::path_for_others(&file))
         .stdin(Stdio::null())
         .output()
         .doing("start mke2fs")?;

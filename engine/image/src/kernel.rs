@@ -1,36 +1,27 @@
 //! An image's kernel, and the initramfs that starts the guest agent on that kernel.
 
-use std::fs::File;
 use std::io;
-use std::io::{Read, Write};
+use std::io::Read;
 
-use belay_base::error::{Context, Result};
+use belay_base::error::Result;
 use belay_base::progress::Reporter;
 use belay_store::{Live, Sink, Store};
-use cpio::newc::{Builder, trailer};
 use liblzma::read::XzDecoder;
-use rustix::fs::{MemfdFlags, memfd_create};
+
 use serde::{Deserialize, Serialize};
 
 use crate::blob::Blob;
 use crate::modules::Modules;
 use crate::{layers, modules};
 
-pub const GUEST: &[u8] = include_bytes!(env!("BELAY_GUEST"));
 /// The kernel modules that the guest agent needs for its channel, disk and network, in loading order.
 const MODULES: [&str; 3] = ["virtio_mmio", "virtio_blk", "tun"];
 const MAX_UNPACKED: u64 = 512 << 20;
 
-/// The kernel's command line. `earlyprintk` distinguishes a slow boot from one that never began. With `panic=0` a panic
-/// does not end the machine, so it can still be saved and rewound. The machine is the security boundary, so the guest's
-/// own mitigations for side channels are off. A small TCP hash table is quick to list.
-const COMMAND_LINE: &str = "console=ttyS0 earlyprintk=ttyS0 loglevel=6 panic=0 reboot=t pci=off mitigations=off init_on_alloc=0 \
-    cryptomgr.notests thash_entries=2048 transparent_hugepage=never nosoftlockup rcupdate.rcu_expedited=1";
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Kernel {
-    vmlinux: Blob,
-    modules: Vec<(String, Blob)>,
+    pub(crate) vmlinux: Blob,
+    pub(crate) modules: Vec<(String, Blob)>,
 }
 
 impl Kernel {
@@ -40,7 +31,11 @@ impl Kernel {
         sink: &dyn Sink,
         reporter: &dyn Reporter,
     ) -> io::Result<(Self, Modules)> {
-        let save = |source: &mut dyn Read| Blob::save(&in_memory(source.take(MAX_UNPACKED))?, sink, reporter);
+        let save = |source: &mut dyn Read| {
+            let mut file = tempfile::tempfile()?;
+            io::copy(&mut source.take(MAX_UNPACKED), &mut file)?;
+            Blob::save(&file, sink, reporter)
+        };
         let (mut vmlinux, mut all) = (None, Modules::default());
         for entry in tar::Archive::new(tar).entries()? {
             let entry = entry?;
@@ -62,42 +57,6 @@ impl Kernel {
             }
         }
         Ok((Self { vmlinux, modules }, all))
-    }
-
-    /// Prepares the files for booting this kernel. With `bare`, the guest mounts its disk and nothing on top.
-    pub fn boot_files(&self, store: &Store, bare: bool) -> Result<BootFiles> {
-        let files = || -> io::Result<_> {
-            Ok((in_memory(self.vmlinux.open(store)?)?, in_memory(&self.initramfs(store)?[..])?))
-        };
-        let (kernel, initramfs) = files().doing("prepare the kernel")?;
-        let command_line = if bare {
-            format!("{COMMAND_LINE} {}=1", belay_wire::BARE_BOOT)
-        } else {
-            COMMAND_LINE.to_owned()
-        };
-        Ok(BootFiles { kernel, initramfs, command_line })
-    }
-
-    fn initramfs(&self, store: &Store) -> io::Result<Vec<u8>> {
-        const FILE: u32 = 0o100_755;
-        const DIRECTORY: u32 = 0o040_755;
-        const CHARACTER_DEVICE: u32 = 0o020_600;
-        let mut archive = Vec::new();
-        let mut add = |entry: Builder, data: &[u8]| {
-            let mut writer = entry.write(&mut archive, data.len() as u32);
-            writer.write_all(data)?;
-            writer.finish().map(drop)
-        };
-        add(Builder::new("init").mode(FILE), GUEST)?;
-        add(Builder::new("dev").mode(DIRECTORY), &[])?;
-        add(Builder::new("dev/console").mode(CHARACTER_DEVICE).rdev_major(5).rdev_minor(1), &[])?;
-        add(Builder::new("modules").mode(DIRECTORY), &[])?;
-        for (name, module) in &self.modules {
-            let mut data = Vec::new();
-            module.open(store)?.read_to_end(&mut data)?;
-            add(Builder::new(&format!("modules/{name}")).mode(FILE), &data)?;
-        }
-        trailer(archive)
     }
 
     pub fn mark(&self, store: &Store, live: &mut Live) -> Result<()> {
@@ -123,17 +82,4 @@ fn decompress(image: &[u8]) -> io::Result<Box<dyn Read + '_>> {
         Some(payload @ [0x28, 0xb5, 0x2f, 0xfd, ..]) => Ok(Box::new(zstd::Decoder::new(payload)?)),
         _ => Err(io::Error::other("it is not a bzImage compressed with xz or zstd")),
     }
-}
-
-fn in_memory(mut source: impl Read) -> io::Result<File> {
-    let mut file = File::from(memfd_create("belay-boot", MemfdFlags::CLOEXEC)?);
-    io::copy(&mut source, &mut file)?;
-    Ok(file)
-}
-
-pub struct BootFiles {
-    /// The kernel, as an uncompressed ELF file.
-    pub kernel: File,
-    pub initramfs: File,
-    pub command_line: String,
 }

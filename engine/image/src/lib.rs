@@ -7,11 +7,15 @@
 pub mod account;
 pub mod acquire;
 mod blob;
+#[cfg(machines)]
+pub mod boot;
 pub mod certificates;
 pub mod debian;
 pub mod ext4;
+#[cfg(machines)]
 pub mod format;
 pub mod furnish;
+pub mod guest;
 pub mod http;
 pub mod kernel;
 pub mod layers;

@@ -149,7 +149,7 @@ impl Drop for TemporaryPermissions {
 
 /// A path in `/proc` for exactly the file that `handle` names. If that file is a symlink, it is not followed.
 pub(super) fn link(handle: &File) -> String {
-    belay_base::sys::path_of(handle).display().to_string()
+    belay_base::sys::linux::path_of(handle).display().to_string()
 }
 
 pub(super) fn stat(handle: impl AsFd) -> Result<Statx> {

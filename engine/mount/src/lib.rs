@@ -4,19 +4,30 @@
 //! paths, and [`confined`], which keeps those paths inside the folder. The guest may [`cache`] what it is told.
 //! Readers see mounts in a [`MachineTree`].
 
+#[cfg(machines)]
 mod body;
+#[cfg(machines)]
 mod cache;
+#[cfg(machines)]
 mod confined;
-#[cfg(any(test, fuzzing))]
+#[cfg(all(machines, any(test, fuzzing)))]
 pub mod fuzz;
+#[cfg(machines)]
 mod listing;
+#[cfg(machines)]
 mod nodes;
+#[cfg(machines)]
 mod persist;
+#[cfg(machines)]
 mod requests;
+mod saved;
+#[cfg(machines)]
 mod server;
+#[cfg(machines)]
 mod share;
-#[cfg(test)]
+#[cfg(all(machines, test))]
 mod tests;
+#[cfg(machines)]
 mod watch;
 
 use std::ffi::OsStr;
@@ -30,8 +41,10 @@ use belay_store::{Hash, Live, Store};
 use belay_tree::files::{FileKind, Files};
 use belay_wire::MountPoint;
 use bstr::ByteSlice;
+#[cfg(machines)]
 pub use persist::Loaded;
 use serde::{Deserialize, Serialize};
+#[cfg(machines)]
 pub use server::{Guest, Hold, HostEdits, Server};
 /// A machine's files as its programs see them.
 pub type MachineTree = belay_tree::mounted::MountedTree<belay_image::ext4::Ext4>;
@@ -91,7 +104,7 @@ pub struct MountState {
 
 impl MountState {
     pub fn mark_nodes(&self, store: &Store, live: &mut Live) -> Result<()> {
-        self.nodes.map_or(Ok(()), |nodes| persist::Saved::mark(nodes, store, live))
+        self.nodes.map_or(Ok(()), |nodes| saved::Saved::mark(nodes, store, live))
     }
 }
 

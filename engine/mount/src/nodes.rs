@@ -10,8 +10,7 @@ use bstr::{BStr, BString};
 use rustix::fs::{FileType, Statx};
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct NodeId(pub u64);
+pub(super) use super::saved::NodeId;
 
 pub(super) const ROOT: NodeId = NodeId(1);
 

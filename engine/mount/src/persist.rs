@@ -1,19 +1,20 @@
 //! The part of a checkpoint that lets a guest keep using a mount: the nodes, and the deleted files that are still open.
 
+use super::saved::{Extras, Files, Orphan, Saved};
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use belay_base::error::{Context, Error, Result};
+use belay_base::error::{Context, Result};
 use belay_base::path::TreePath;
 use belay_base::progress::Silent;
 use belay_history::host_edits::Written;
-use belay_store::{Content, Hash, Live, Sink, Store, decode, encode};
+use belay_store::{Content, Hash, Sink, Store, encode};
 use rustix::fs::{Mode, fchmod};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use super::confined::{link, stat};
 use super::nodes::{NodeId, Nodes, ROOT};
@@ -21,28 +22,6 @@ use super::share::{OpenFile, Owner, Share, Stamp};
 
 /// Nodes are stored in pages of this many ids, so that a checkpoint adds only the pages that changed.
 const PAGE: u64 = 512;
-
-#[derive(Serialize)]
-pub(super) struct Saved {
-    files: Files,
-    /// A checkpoint of format 1 ends before this.
-    extras: Extras,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Files {
-    last: NodeId,
-    pages: Vec<Hash>,
-    told: Vec<(NodeId, Stamp)>,
-    orphans: Vec<(NodeId, Stamp, Orphan)>,
-}
-
-/// Pages, as for the nodes.
-#[derive(Default, Serialize, Deserialize)]
-struct Extras {
-    lasting: Vec<Hash>,
-    owners: Vec<Hash>,
-}
 
 fn save_pages<'a, T: Serialize + 'a>(
     entries: impl IntoIterator<Item = (&'a NodeId, &'a T)>,
@@ -55,31 +34,6 @@ fn save_pages<'a, T: Serialize + 'a>(
 fn read_pages<T: DeserializeOwned>(pages: &[Hash], store: &Store) -> Result<BTreeMap<NodeId, T>> {
     let pages = pages.iter().map(|&page| store.get_value::<Vec<(NodeId, T)>>(page));
     Ok(pages.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
-}
-
-/// An open file that no path leads to.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Orphan {
-    content: Content,
-    size: u64,
-    mode: u32,
-}
-
-impl Saved {
-    fn read(store: &Store, hash: Hash) -> Result<Self> {
-        let bytes = store.get(hash)?;
-        let (files, rest) = postcard::take_from_bytes(&bytes).map_err(Error::damaged)?;
-        Ok(Self { files, extras: if rest.is_empty() { Extras::default() } else { decode(rest)? } })
-    }
-
-    pub(super) fn mark(hash: Hash, store: &Store, live: &mut Live) -> Result<()> {
-        if !live.enter(hash) {
-            return Ok(());
-        }
-        let Self { files: saved, extras } = Self::read(store, hash)?;
-        [saved.pages, extras.lasting, extras.owners].into_iter().flatten().for_each(|page| live.keep(page));
-        saved.orphans.iter().try_for_each(|(.., orphan)| orphan.content.mark(store, live))
-    }
 }
 
 /// Everything that a [`Share`] needs to continue from a checkpoint, already read from the store.

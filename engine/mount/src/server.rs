@@ -22,7 +22,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::cache::News;
 use super::confined::Confined;
-use super::persist::{Loaded, Saved};
+use super::persist::Loaded;
+use super::saved::Saved;
 use super::share::Share;
 use super::{MountSpec, MountState};
 
@@ -206,7 +207,7 @@ impl Server {
     /// Tells the guest to drop cached copies of what the host has changed, before it next starts or thaws a
     /// program.
     pub fn refresh(&self) {
-        let mapped = LazyCell::new(|| mapped_inodes(Some(&self.idle)));
+        let mapped = LazyCell::new(|| mapped_inodes("/".as_ref(), Some(&self.idle)).unwrap_or_default());
         for served in self.each() {
             let mapped = HashSet::clone(&mapped);
             let share = &mut served.share.lock().0;

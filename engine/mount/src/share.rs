@@ -13,13 +13,12 @@ use bstr::BStr;
 use lru::LruCache;
 use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
-use serde::{Deserialize, Serialize};
 
 use super::cache::Cache;
 use super::confined::{Confined, stat};
 use super::listing::Listings;
 use super::nodes::{NodeId, Nodes};
-use super::persist::Orphan;
+use super::saved::Orphan;
 use super::watch::Watch;
 
 /// A stamp is trusted only once it is this old, because another write within this time might leave it unchanged.
@@ -59,12 +58,7 @@ pub(super) struct OpenFile {
     pub saved: Option<(Stamp, Orphan)>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Stamp {
-    size: u64,
-    modified: (i64, u32),
-    changed: (i64, u32),
-}
+pub(super) use super::saved::Stamp;
 
 impl Stamp {
     pub(super) fn of(stat: &Statx) -> Self {

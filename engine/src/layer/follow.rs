@@ -3,6 +3,8 @@
 //! The layer gets a copy of each file that a program only touches or opens for writing, and keeps what was applied. Such a
 //! copy is removed once the real file changes. Until then it stays, so that its time holds and an apply can be undone.
 
+use rustix::fs::{AtFlags, FileType, unlinkat};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
@@ -102,21 +104,24 @@ impl Search<'_> {
     }
 }
 
-/// Whether all at `path` has the names, sizes, modes and times of `entry`.
-fn has_stamps_of(view: &FolderView, path: &Path, entry: &Entry) -> bool {
-    let Ok(found) = path.symlink_metadata() else { return false };
+/// Whether all at `name` has the names, sizes, modes and times of `entry`.
+fn has_stamps_of(view: &FolderView, (parent, name): (&OwnedFd, &[u8]), entry: &Entry) -> bool {
+    let Ok(found) = handles::stat(parent, name) else { return false };
     match &entry.body {
-        Body::Whiteout => found.file_type().is_char_device(),
-        Body::Dir { .. } => view.entries(&entry.body).is_ok_and(|children| {
-            found.is_dir()
-                && path.read_dir().is_ok_and(|names| names.count() == children.len())
-                && children.iter().all(|own| has_stamps_of(view, &path.join(host_path(&own.name)), own))
-        }),
-        Body::File { size, .. } if *size != found.size() => false,
-        _ => rustix::fs::lstat(path).is_ok_and(|stat| {
-            let now = handles::meta(&stat, Vec::new());
+        Body::Whiteout => handles::kind(&found) == FileType::CharacterDevice,
+        Body::Dir { .. } => {
+            view.entries(&entry.body).ok().zip(handles::open_dir(parent, name).ok()).is_some_and(
+                |(children, directory)| {
+                    handles::names(&directory).is_ok_and(|names| names.len() == children.len())
+                        && children.iter().all(|own| has_stamps_of(view, (&directory, &own.name), own))
+                },
+            )
+        }
+        Body::File { size, .. } if *size != found.st_size as u64 => false,
+        _ => {
+            let now = handles::meta(&found, Vec::new());
             (now.mode, now.mtime) == (entry.meta.mode, entry.meta.mtime)
-        }),
+        }
     }
 }
 
@@ -124,11 +129,11 @@ fn has_stamps_of(view: &FolderView, path: &Path, entry: &Entry) -> bool {
 fn remove(view: &FolderView, root: &Path, path: &TreePath, raw: &Entry) -> Option<()> {
     let root = handles::open_dir(rustix::fs::CWD, path_bytes(root)).ok()?;
     let parent = path.parent()?.parts().try_fold(root, |above, name| handles::open_dir(above, name)).ok()?;
-    let own = Path::new(&belay_base::sys::path_of(&parent)).join(host_path(path.name()));
+    let name = path.name();
     match raw.is_dir() {
-        true if is_transparent(raw) => std::fs::remove_dir(own).ok(),
-        _ if !has_stamps_of(view, &own, raw) => None,
-        true => handles::remove_tree(&own).ok(),
-        false => std::fs::remove_file(own).ok(),
+        true if is_transparent(raw) => unlinkat(&parent, &**name, AtFlags::REMOVEDIR).ok(),
+        _ if !has_stamps_of(view, (&parent, name), raw) => None,
+        true => handles::remove_all(&parent, name).ok(),
+        false => unlinkat(&parent, &**name, AtFlags::empty()).ok(),
     }
 }

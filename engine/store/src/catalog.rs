@@ -49,7 +49,7 @@ pub(super) fn open(store: &Path, schema: &Schema) -> Result<(Connection, Lock)> 
         }
     }
     connection
-        .execute_batch("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;")?;
+        .execute_batch("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;")?;
     if format(&connection)? < known {
         upgrade::run(store, &mut connection, schema.upgrades)?;
     }

@@ -1,16 +1,14 @@
 //! File operations through directory handles. No operation follows a symlink, so a symlink cannot lead one outside the
 //! folder.
 
+use belay_base::sys::files::{self, mode_from, mount_id, permissions_of};
 use std::fs::File;
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 
 use belay_base::path::TreePath;
 use bstr::{BStr, BString, ByteSlice};
-use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, RawDir, Stat, StatxFlags, fchmod, fstat, openat, statat, statx, unlinkat,
-};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat, fchmod, fstat, openat, statat, unlinkat};
 use rustix::io::Errno;
 use unicode_normalization::UnicodeNormalization;
 
@@ -57,23 +55,14 @@ pub fn names(directory: impl AsFd) -> io::Result<Vec<BString>> {
 }
 
 /// Like [`names`], but gives up with `None` on finding more than `limit` names.
-// If this were inlined, the buffer would take stack space in every frame of a recursive caller.
-#[inline(never)]
 pub fn names_if_few(directory: impl AsFd, limit: usize) -> io::Result<Option<Vec<BString>>> {
     let mut names = Vec::new();
-    let mut buffer = [MaybeUninit::uninit(); 8 << 10];
-    // A handle may be listed twice, but never by two threads at once.
-    rustix::fs::seek(&directory, rustix::fs::SeekFrom::Start(0))?;
-    let mut entries = RawDir::new(directory, &mut buffer);
-    // A directory that has been deleted counts as empty.
-    while let Some(entry) = entries.next().filter(|entry| !matches!(entry, Err(Errno::NOENT))) {
-        let name = BString::from(entry?.file_name().to_bytes());
-        if name != "." && name != ".." {
-            names.push(name);
-        }
-        if names.len() > limit {
-            return Ok(None);
-        }
+    files::each_name(directory.as_fd(), &mut |name| {
+        names.extend((name != b"." && name != b"..").then(|| BString::from(name)));
+        names.len() <= limit
+    })?;
+    if names.len() > limit {
+        return Ok(None);
     }
     names.sort_unstable();
     names.dedup();
@@ -82,20 +71,13 @@ pub fn names_if_few(directory: impl AsFd, limit: usize) -> io::Result<Option<Vec
 
 pub fn meta(stat: &Stat, xattrs: Vec<(BString, BString)>) -> Meta {
     let mtime = FileTime { seconds: stat.st_mtime, nanoseconds: stat.st_mtime_nsec as u32 };
-    Meta { mode: stat.st_mode & 0o7777, uid: stat.st_uid, gid: stat.st_gid, mtime, xattrs }
+    Meta { mode: permissions_of(stat), uid: stat.st_uid, gid: stat.st_gid, mtime, xattrs }
 }
 
 /// Whether a filesystem is mounted at `name`. A btrfs subvolume has its own device number, but is not a mount point.
 pub fn is_mount_point(parent: impl AsFd, name: &[u8]) -> io::Result<bool> {
     let is_other_device = stat(&parent, name)?.st_dev != fstat(&parent)?.st_dev;
     Ok(is_other_device && mount_id(&parent, name).is_none_or(|own| Some(own) != mount_id(&parent, b".")))
-}
-
-/// The id of the mount that holds `name`. `None` before Linux 5.8.
-pub fn mount_id(parent: impl AsFd, name: &[u8]) -> Option<u64> {
-    let found =
-        statx(parent, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT, StatxFlags::MNT_ID).ok()?;
-    (found.stx_mask & StatxFlags::MNT_ID.bits() != 0).then_some(found.stx_mnt_id)
 }
 
 /// Normalises a name, so that two names are equal if a filesystem that ignores case or Unicode normalisation would
@@ -113,10 +95,10 @@ pub fn folded(name: &[u8]) -> BString {
 pub fn make_writable(directory: &OwnedFd) -> io::Result<Option<Mode>> {
     let stat = fstat(directory)?;
     let user = rustix::process::geteuid();
-    if stat.st_mode & OWNER_ALL == OWNER_ALL || user.is_root() || stat.st_uid != user.as_raw() {
+    if permissions_of(&stat) & OWNER_ALL == OWNER_ALL || user.is_root() || stat.st_uid != user.as_raw() {
         return Ok(None);
     }
-    fchmod(directory, Mode::from_raw_mode(stat.st_mode | OWNER_ALL))?;
+    fchmod(directory, mode_from(permissions_of(&stat) | OWNER_ALL))?;
     Ok(Some(Mode::from_raw_mode(stat.st_mode)))
 }
 
@@ -125,6 +107,8 @@ pub fn remove_all(parent: &OwnedFd, name: &BStr) -> io::Result<()> {
     match unlinkat(parent, name.as_bytes(), AtFlags::empty()) {
         Ok(()) | Err(Errno::NOENT) => return Ok(()),
         Err(Errno::ISDIR) => {}
+        // POSIX gives this error for a directory, where Linux gives the other.
+        Err(Errno::PERM) if kind(&stat(parent, name)?) == FileType::Directory => {}
         Err(error) => return Err(error.into()),
     }
     if is_mount_point(parent, name)? {

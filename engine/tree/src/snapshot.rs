@@ -96,7 +96,7 @@ pub enum Body {
 impl FileTime {
     /// The current time by the kernel's coarse clock. No file that is written afterwards gets an earlier time.
     pub fn now() -> Self {
-        let now = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
+        let now = belay_base::sys::files::file_clock();
         Self { seconds: now.tv_sec, nanoseconds: now.tv_nsec as u32 }
     }
 

@@ -136,6 +136,7 @@ impl Shared {
 /// calls fail only on a socket that is already dead.
 pub fn abort(socket: &TcpStream) {
     let _ = rustix::net::sockopt::set_socket_linger(socket, Some(Duration::ZERO));
+    #[cfg(target_os = "linux")]
     let _ = rustix::net::connect_unspec(socket);
     let _ = socket.shutdown(Shutdown::Both);
 }

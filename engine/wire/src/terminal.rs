@@ -13,7 +13,8 @@ use std::sync::mpsc::{SyncSender, channel, sync_channel};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::fs::{Mode, OFlags};
+use rustix::pty::{grantpt, ptsname, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 
 use crate::{CHUNK, Input, Output, TerminalSize};
@@ -44,10 +45,11 @@ impl TerminalSize {
 
 /// Opens a pseudo-terminal. Returns the master end, and the slave end for the program.
 pub fn open(size: TerminalSize) -> io::Result<(File, OwnedFd)> {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let master = openpt(flags)?;
-    unlockpt(&master)?;
-    let slave = ioctl_tiocgptpeer(&master, flags)?;
+    // Through `open` and not `posix_openpt`, since only that sets CLOEXEC at once on every system.
+    let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let master = rustix::fs::open("/dev/ptmx", flags, Mode::empty())?;
+    grantpt(&master).and_then(|()| unlockpt(&master))?;
+    let slave = rustix::fs::open(ptsname(&master, Vec::new())?, flags, Mode::empty())?;
     size.apply(&master);
     Ok((master.into(), slave))
 }

@@ -1,5 +1,6 @@
 //! `belay agent run`: finds or makes the sandbox, and starts the agent there.
 
+use belay_base::sys::abilities::Ability;
 use std::io::IsTerminal;
 use std::path::Path;
 
@@ -101,6 +102,9 @@ fn recommend(session: &Session, args: &AgentRun) -> Result<SandboxKind> {
     let Err(no_container) = belay_backends::container::readiness::probe(&session.engine) else {
         return Ok(SandboxKind::Container);
     };
+    if !Ability::Machines.is_here() {
+        return offer_folder(session, args, &no_container);
+    }
     let problem =
         format!("A machine would be emulated here, and several times slower: {why}. And {no_container}.");
     if args.consent.yes || !std::io::stdin().is_terminal() {
@@ -123,6 +127,22 @@ fn recommend(session: &Session, args: &AgentRun) -> Result<SandboxKind> {
     } else {
         SandboxKind::Machine
     })
+}
+
+/// An agent never runs unconfined unless the user has chosen that.
+fn offer_folder(session: &Session, args: &AgentRun, no_container: &Error) -> Result<SandboxKind> {
+    let question = [
+        "Nothing can isolate an agent here. This folder is saved, and the agent can reach all that you can.",
+        "Run the agent in this folder?",
+    ];
+    if !args.consent.yes
+        && std::io::stdin().is_terminal()
+        && session.console.ask(question.map(Row::plain).into(), true)?
+    {
+        return Ok(SandboxKind::Folder);
+    }
+    Err(Error::new(ErrorKind::NotConfirmed, format!("nothing can isolate an agent here: {no_container}"))
+        .with_hint("pass `--folder .` to run it without isolation"))
 }
 
 fn reuse(session: &Session, args: &AgentRun, sandbox: &Sandbox) -> Result<()> {

@@ -6,11 +6,15 @@ use belay_backends::machine::create::try_booting;
 use belay_backends::machine::images::list_images;
 use belay_backends::machine::readiness::readiness;
 use belay_base::error::{Error, Result};
+use belay_base::sys::abilities::Ability;
 use belay_base::sys::hardware;
 use belay_engine::isolation::probe_isolation;
 use belay_environment as environment;
 use belay_history::host::DriverKind;
+use belay_history::host::Host;
+use belay_history::sandbox::Engine;
 use belay_history::sandbox::SandboxState;
+use belay_store::Limits;
 use belay_themes::Role;
 use belay_view::Row;
 use belay_view::words::size;
@@ -128,7 +132,27 @@ fn system() -> Value {
 
 fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
     let host = environment::host(config.limits)?;
-    let readiness = readiness(&host);
+    let lacking = Ability::ALL.into_iter().filter(|own| !own.is_here());
+    checks.extend(
+        lacking.map(|own| Check { status: Status::Limited, ..Check::failed("system", &own.refusal()) }),
+    );
+    if Ability::Machines.is_here() {
+        check_hypervisor(&host, checks);
+    }
+    let engine = belay_engine::wiring::open(host, belay_agents::RULES)?;
+    engine.store.check_writable()?;
+    if Ability::Containers.is_here() {
+        check_namespaces(&engine, checks);
+    }
+    checks.push(check_room(&engine, config.limits)?);
+    if Ability::Machines.is_here() {
+        check_image(&engine, checks)?;
+    }
+    check_sandboxes(&engine, checks)
+}
+
+fn check_hypervisor(host: &Host, checks: &mut Vec<Check>) {
+    let readiness = readiness(host);
     checks.extend(readiness.requirements.iter().map(|needed| match &needed.found {
         Some(path) => Check::ok(needed.package, path.display().to_string()),
         None => Check::limited(
@@ -166,14 +190,15 @@ fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
             "use Linux 5.13 or later, with landlock among its security modules",
         ),
     });
+}
+
+fn check_namespaces(engine: &Engine, checks: &mut Vec<Check>) {
     checks.push(match probe_isolation() {
         Ok(()) => Check::ok("namespaces", "a folder's checks run apart from the live folder".to_owned()),
         Err(error) => Check { status: Status::Limited, ..Check::failed("namespaces", &error) },
     });
 
-    let engine = belay_engine::wiring::open(host, belay_agents::RULES)?;
-    engine.store.check_writable()?;
-    checks.push(match belay_backends::container::readiness::probe(&engine) {
+    checks.push(match belay_backends::container::readiness::probe(engine) {
         Ok(None) => {
             Check::ok("containers", "one starts, with an overlay on the home and a network".to_owned())
         }
@@ -184,7 +209,10 @@ fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
         ),
         Err(error) => Check { status: Status::Limited, ..Check::failed("containers", &error) },
     });
-    let (used, free, limits) = (engine.store_bytes()?, engine.free_bytes()?, config.limits);
+}
+
+fn check_room(engine: &Engine, limits: Limits) -> Result<Check> {
+    let (used, free) = (engine.store_bytes()?, engine.free_bytes()?);
     let detail = format!(
         "{}: {} of {}, and {} free on its disk",
         engine.host().store.display(),
@@ -192,15 +220,18 @@ fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
         size(limits.max_bytes),
         size(free)
     );
-    checks.push(match used < limits.max_bytes / 10 * 9 && free > limits.min_free_bytes {
+    Ok(match used < limits.max_bytes / 10 * 9 && free > limits.min_free_bytes {
         true => Check::ok("store", detail),
         false => Check::limited(
             "store",
             detail,
             "make room with `belay sandbox rm`, or change [store] in config.toml",
         ),
-    });
-    let image = list_images(&engine)?.into_iter().find(|image| image.default);
+    })
+}
+
+fn check_image(engine: &Engine, checks: &mut Vec<Check>) -> Result<()> {
+    let image = list_images(engine)?.into_iter().find(|image| image.default);
     checks.push(match &image {
         Some(image) => Check::ok("image", format!("{} is the default", image.name)),
         None => Check::limited(
@@ -209,10 +240,14 @@ fn check_host(config: &Config, checks: &mut Vec<Check>) -> Result<()> {
             "`belay setup`, or create a machine",
         ),
     });
-    checks.extend(image.map(|_| match try_booting(&engine) {
+    checks.extend(image.map(|_| match try_booting(engine) {
         Ok(monitor) => Check::ok("boot", format!("a machine boots under {monitor}")),
         Err(error) => Check { fix: Some(BOOT_FIX.to_owned()), ..Check::failed("boot", &error) },
     }));
+    Ok(())
+}
+
+fn check_sandboxes(engine: &Engine, checks: &mut Vec<Check>) -> Result<()> {
     for SandboxInfo { name, state, .. } in infos(&engine.sandboxes()?)? {
         let fix = match state {
             SandboxState::Crashed => {

@@ -105,6 +105,7 @@ pub(super) fn run(session: &Session, args: &Eval) -> Result<u8> {
         return Ok((!refusals.all.is_empty()).into());
     }
 
+    belay_base::sys::abilities::Ability::Machines.check()?;
     let mut keys = args.keys.read(session, None, &args.command)?;
     let mut runnable = Vec::new();
     for task in tasks {

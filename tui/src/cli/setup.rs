@@ -1,5 +1,6 @@
 //! Installs what machines need, and builds an image.
 
+use belay_base::sys::abilities::Ability;
 use std::io::IsTerminal;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -23,6 +24,7 @@ const APPARMOR_PROFILE: &str = "/etc/apparmor.d/belay";
 
 /// Installs an AppArmor profile that lets belay create the user namespaces in which a folder's checks run.
 pub(super) fn install_apparmor_profile(session: &Session, consent: Consent) -> Result<()> {
+    Ability::Containers.check()?;
     let (console, profile) = (&session.console, apparmor_profile(&session.engine.host().program));
     console.confirm(consent, "install an AppArmor profile", || {
         let question = format!("Write this to {APPARMOR_PROFILE} as root, and load it?");
@@ -49,6 +51,7 @@ pub(super) fn run(
     kernel: Option<&Path>,
     consent: Consent,
 ) -> Result<()> {
+    Ability::Machines.check()?;
     let (engine, mut options) = (&session.engine, MachineOptions::default());
     (options.packages, options.image) = (packages, image);
     if options.packages.is_empty()

@@ -1,5 +1,6 @@
 //! Creates containers.
 
+use belay_base::sys::abilities::Ability;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
@@ -14,7 +15,6 @@ use belay_history::tracked::{FolderOptions, FolderSpec};
 use belay_net::publish::Publish;
 use belay_store::private_directory;
 
-use super::layout::Plan;
 use super::spec::{ContainerSpec, HostTies, LAYER, LiveFolder, Share};
 use super::state::ContainerState;
 use crate::create::{check_ports_are_free, start_new};
@@ -41,6 +41,7 @@ impl ContainerOptions {
 
 /// Creates a container, saves the project as checkpoint 0, and starts it. Nothing in the home is read.
 pub fn create_container(engine: &Engine, name: &SandboxName, options: &ContainerOptions) -> Result<Sandbox> {
+    Ability::Containers.check()?;
     engine.store.read(|db| sandboxes::check_name_is_free(db, name))?;
     let wanted = options.allow.iter().map(|text| text.parse()).collect::<Result<Vec<Wanted>>>()?;
     check_ports_are_free(&options.publish)?;
@@ -52,8 +53,7 @@ pub fn create_container(engine: &Engine, name: &SandboxName, options: &Container
             let rules = wanted.rules(engine, &spec, &spec.access.policy, true)?;
             spec.access.policy.extend(rules);
         }
-        // The directories that are mounted from the layer belong in every checkpoint.
-        Plan::new(&spec, name.as_str()).doing("prepare the container's layer")?;
+        super::init::prepare_layer(&spec, name.as_str())?;
         register(engine, name, &spec, &ContainerState::empty(1 + spec.folders.len()), None)
     });
     let sandbox = registered.inspect_err(|_| _ = belay_tree::handles::remove_tree(&storage))?;

@@ -1,5 +1,7 @@
 //! Starts and ends the guest agent that is a container's first process.
 
+use super::apparmor::advice_on_namespaces;
+use belay_base::error::ErrorKind;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
@@ -21,7 +23,7 @@ use serde_bytes::ByteBuf;
 
 use super::layout::{MASK, Plan, WORK};
 use super::mask::Mask;
-use super::readiness::{no_namespaces, no_overlay};
+
 use super::spec::ContainerSpec;
 
 /// The file with the init's identity, by which commands find the container's processes.
@@ -48,7 +50,19 @@ pub(super) struct Init {
 pub(super) fn find(spec: &ContainerSpec) -> Option<Process> {
     let (boot, init): (String, Process) =
         serde_json::from_slice(&fs::read(spec.own_file(IDENTITY)).ok()?).ok()?;
-    (boot == sys::boot_id() && init.is_alive()).then_some(init)
+    (Some(boot) == sys::boot_id() && init.is_alive()).then_some(init)
+}
+
+/// Makes the directories that are mounted from the layer, which belong in every checkpoint.
+pub(super) fn prepare_layer(spec: &ContainerSpec, hostname: &str) -> Result<()> {
+    Plan::new(spec, hostname).map(drop).doing("prepare the container's layer")
+}
+
+/// Starts the container and ends it again. Returns why it has no network, if it has none.
+pub(super) fn try_starting(spec: &ContainerSpec) -> Result<Option<String>> {
+    let offline = Init::start(spec, "belay", 0).map(|init| init.offline.as_deref().map(no_network));
+    // The layer can be deleted only once an overlay's work directory can be entered.
+    clear_work(spec).and(offline)
 }
 
 impl Init {
@@ -162,8 +176,8 @@ fn failed(why: &str) -> Error {
 fn spawn(spec: &ContainerSpec, channel: UnixStream) -> std::io::Result<Child> {
     fs::create_dir_all(spec.own_file(MASK))?;
     let mut program = File::from(memfd_create(INIT, MemfdFlags::CLOEXEC)?);
-    program.write_all(belay_image::kernel::GUEST)?;
-    let mut command = Command::new(sys::path_of(&program));
+    program.write_all(belay_image::guest::GUEST)?;
+    let mut command = Command::new(sys::linux::path_of(&program));
     command
         .arg0(INIT)
         .args([LOCK, MASK].map(|name| spec.own_file(name)))
@@ -171,4 +185,21 @@ fn spawn(spec: &ContainerSpec, channel: UnixStream) -> std::io::Result<Child> {
         .current_dir("/")
         .process_group(0);
     command.stdin(OwnedFd::from(channel)).stdout(Stdio::null()).spawn()
+}
+
+fn no_namespaces(why: &str) -> Error {
+    Error::new(
+        ErrorKind::Incompatible,
+        format!("a container needs user namespaces, and there are none here: {why}"),
+    )
+    .with_hint(advice_on_namespaces())
+}
+
+fn no_overlay(why: &str) -> Error {
+    Error::new(ErrorKind::Incompatible, format!("a container needs an overlay, and the kernel refuses one on {why}"))
+        .with_hint("that takes Linux 5.13, and a store on a local filesystem such as ext4, XFS or btrfs; BELAY_HOME moves the store")
+}
+
+pub(super) fn no_network(why: &str) -> String {
+    format!("containers reach no host, since /dev/net/tun cannot be used: {why}")
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use belay_base::path::{host_path, path_bytes, resolved};
-use belay_base::sys::mounts::{MountTable, socket_paths};
+use belay_base::sys::linux::mounts::{MountTable, socket_paths};
 use belay_directory::found::Stamp;
 use belay_history::sandbox::Backend;
 use belay_tree::handles;

@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use rustix::process::Signal;
 
 use super::init::Init;
-use super::readiness::no_network;
+use super::init::no_network;
 use super::spec::ContainerSpec;
 use crate::supervised::channel::Channel;
 use crate::supervised::inside::Requests;

@@ -1,5 +1,6 @@
 //! The parts of a container's layout that are the same for everyone: `/proc`, `/dev`, `/run`, and the names in `/etc`.
 
+use super::variables::runtime_directory;
 use std::path::Path;
 
 use belay_wire::container::{MARKER, Source};
@@ -28,10 +29,6 @@ fn new(kind: &str, options: &[(&str, &str)]) -> Source {
         kind.to_owned(),
         options.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect(),
     )
-}
-
-pub(super) fn runtime_directory() -> String {
-    format!("/run/user/{}", rustix::process::geteuid().as_raw())
 }
 
 impl Plan<'_> {
@@ -97,7 +94,7 @@ impl Plan<'_> {
 
     fn add_run(&mut self) {
         self.mount_on_root("/run", new("tmpfs", &[("mode", "755")]));
-        self.mask.add(PROGRAM, MaskEntry::File(belay_image::kernel::GUEST.into(), 0o755));
+        self.mask.add(PROGRAM, MaskEntry::File(belay_image::guest::GUEST.into(), 0o755));
         self.mask.add_text(BASHRC, BASHRC_TEXT, 0o644);
         self.mask.add_text(Path::new(BASHRC).with_file_name(".zshenv"), ZSHENV_TEXT, 0o644);
         ["sudo", "doas"]

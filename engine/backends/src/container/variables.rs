@@ -7,7 +7,6 @@ use belay_base::masking::mask_named;
 use belay_wire::inside::PROGRAM;
 
 use super::spec::ContainerSpec;
-use super::system_files::runtime_directory;
 
 /// Variables that name a socket, a display or a directory that a container does not have. The gateway knows the proxies.
 const HOST_ONLY: &str = "SSH_AUTH_SOCK SSH_AGENT_PID SSH_TTY GPG_AGENT_INFO GPG_TTY DBUS_SESSION_BUS_ADDRESS DISPLAY WAYLAND_DISPLAY \
@@ -52,4 +51,8 @@ fn tools_keep_their_settings_and_lose_their_keys() {
     ];
     kept.iter().for_each(|(name, value)| assert!(is_passed(name, value), "{name}"));
     lost.iter().for_each(|(name, value)| assert!(!is_passed(name, value), "{name}"));
+}
+
+pub(super) fn runtime_directory() -> String {
+    format!("/run/user/{}", rustix::process::geteuid().as_raw())
 }

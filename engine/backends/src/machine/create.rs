@@ -1,5 +1,6 @@
 //! Creates machines. A new machine is a fork of a template, which is an image that has already been booted.
 
+use super::artifacts;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -64,7 +65,7 @@ pub fn create_machine_as(
     // Another process may remove the image meanwhile. The lease keeps its objects from being collected.
     let _lease = engine.store.lease(&*engine.reporter)?;
     if !mounts.is_empty() {
-        let files = template::files(engine, image.state.disk)?;
+        let files = artifacts::files(engine, image.state.disk)?;
         mounts.iter().try_for_each(|mount| mount.check_place(&files))?;
     }
     let state: State = Arc::new(image.state.clone());

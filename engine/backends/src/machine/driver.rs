@@ -1,14 +1,19 @@
 //! The interface between a machine and the driver that runs it. The guest, disk, channel and store are the same under
 //! any driver.
 
+#[cfg(machines)]
+use belay_base::sys::abilities::Ability;
 use std::os::unix::net::UnixStream;
 
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_history::host::DriverKind;
-use belay_image::kernel::BootFiles;
+#[cfg(machines)]
+use belay_image::boot::BootFiles;
+#[cfg(machines)]
 use belay_store::{Hash, Store};
 use serde::{Deserialize, Serialize};
 
+#[cfg(machines)]
 use super::layer::Layer;
 
 /// A driver and its way of running the guest. Memory saved under one accelerator cannot be loaded under another.
@@ -22,10 +27,19 @@ pub enum Accelerator {
     Emulation,
 }
 
+/// Whether KVM works. The error says why it does not.
+pub(super) fn probe_kvm() -> Result<(), String> {
+    cfg_select! {
+        machines => { belay_vmm::probe().map_err(|why| why.to_string()) }
+        _ => { Err(Ability::Machines.refusal().to_string()) }
+    }
+}
+
 impl Accelerator {
     /// Chooses the accelerator for a new machine. If `driver` is `None`, picks the best that works on this host.
     pub fn choose(driver: Option<DriverKind>) -> Result<Self> {
-        match (driver, belay_vmm::probe()) {
+        Ability::Machines.check()?;
+        match (driver, probe_kvm()) {
             (Some(DriverKind::Qemu), Ok(())) => Ok(Self::Kvm),
             (_, Ok(())) => Ok(Self::Own),
             (Some(DriverKind::Kvm), Err(why)) => {
@@ -47,11 +61,12 @@ impl Accelerator {
 
     /// Fails if this accelerator does not work on this host.
     pub fn check(self) -> Result<()> {
-        let probed = if self == Self::Emulation { Ok(()) } else { belay_vmm::probe() };
-        probed.map_err(|why| Error::new(ErrorKind::Incompatible, why.to_string()))
+        let probed = if self == Self::Emulation { Ok(()) } else { probe_kvm() };
+        probed.map_err(|why| Error::new(ErrorKind::Incompatible, why))
     }
 }
 
+#[cfg(machines)]
 pub trait Driver {
     /// Starts a halted machine with empty memory. Returns the host's end of the channel.
     fn boot(&mut self, files: &BootFiles, accelerator: Accelerator) -> Result<UnixStream>;

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use belay_base::error::{Context, Error, ErrorKind, Result};
-use belay_image::kernel::BootFiles;
+use belay_image::boot::BootFiles;
 use belay_store::{BLOCK, Hash, Store};
 use belay_vmm::{Boot, Memory, Monitor, PAGE, Saved};
 use rayon::prelude::*;

@@ -5,11 +5,11 @@ use belay_history::host::{DriverKind, Host};
 use belay_history::sandbox::Engine;
 use belay_image::tools::{GPGV, MKE2FS, MMDEBSTRAP, QEMU, Requirement, UIDMAP, can_have_mmdebstrap};
 
+use super::artifacts;
+use super::artifacts::Outstanding;
 use super::driver::Accelerator;
 use super::fallback::accelerator_for;
 use super::options::MachineOptions;
-use super::template::Outstanding;
-use crate::machine::{qemu, template};
 
 /// How ready this host is to run machines.
 #[derive(Clone, Debug)]
@@ -29,8 +29,8 @@ pub fn readiness(host: &Host) -> Readiness {
     let everything = Outstanding { formats_disk: true, builds_debian, fetches_kernel: !builds_debian };
     Readiness {
         requirements: tools_for(host, driver, &everything),
-        has_landlock: qemu::has_landlock(),
-        kvm: belay_vmm::probe().map_err(|why| why.to_string()),
+        has_landlock: cfg_select! { machines => { super::qemu::has_landlock() } _ => { false } },
+        kvm: super::driver::probe_kvm(),
         driver,
     }
 }
@@ -50,6 +50,6 @@ pub fn requirements(engine: &Engine, options: &MachineOptions) -> Result<Vec<Req
     Ok(tools_for(
         &engine.host,
         accelerator_for(engine, options)?.driver(),
-        &template::outstanding(engine, options)?,
+        &artifacts::outstanding(engine, options)?,
     ))
 }

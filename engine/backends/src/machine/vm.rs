@@ -10,7 +10,7 @@ use belay_catalog::Transaction;
 use belay_history::host::DriverKind;
 use belay_history::sandbox::Engine;
 use belay_history::spans::traced;
-use belay_image::kernel::BootFiles;
+use belay_image::boot::BootFiles;
 use belay_store::{BLOCK, Blocks, Sink, Writer, encode};
 use belay_wire::inside::Restored;
 use belay_wire::{Marker, MountPoint, PROTOCOL, Process, ToGuest, ToHost, WallClock};

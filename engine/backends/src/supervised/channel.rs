@@ -94,7 +94,7 @@ impl Link {
     /// Never blocks. What the socket does not take at once is left to the writing thread.
     fn write(&mut self, mut frame: Vec<u8>) {
         if self.backlog.load(Ordering::Acquire) == 0 {
-            let sent = rustix::net::send(&self.socket, &frame, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            let sent = rustix::net::send(&self.socket, &frame, SendFlags::DONTWAIT);
             frame.drain(..sent.unwrap_or(0));
         }
         if !frame.is_empty() {
@@ -304,6 +304,7 @@ impl Channel {
     }
 }
 
+#[cfg(machines)]
 impl belay_mount::Guest for Channel {
     fn generation(&self) -> Generation {
         self.generation()

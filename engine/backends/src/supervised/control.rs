@@ -1,5 +1,6 @@
 //! The client side of a supervised sandbox: starts its supervisor, and sends requests to it.
 
+use belay_base::sys::abilities::Ability;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
@@ -135,6 +136,11 @@ pub(crate) fn ensure_running(sandbox: &Sandbox, boot: bool) -> Result<()> {
     Ok(())
 }
 
+/// What a system must have for the sandbox's programs to run.
+fn ability_for(sandbox: &Sandbox) -> Ability {
+    if sandbox.capabilities().saves_system_files { Ability::Machines } else { Ability::Containers }
+}
+
 pub(crate) fn report_crash(sandbox: &Sandbox, then: &str) -> Result<()> {
     if !sandbox.capabilities().saves_processes {
         sandbox.engine.reporter.notice(&format!(
@@ -155,6 +161,7 @@ pub(crate) fn report_crash(sandbox: &Sandbox, then: &str) -> Result<()> {
 }
 
 pub(crate) fn launch(sandbox: &Sandbox, rewind: Option<HeadMove>, boot: bool) -> Result<Reply> {
+    ability_for(sandbox).check()?;
     let engine = &sandbox.engine;
     engine.reporter.step(&format!("starting the {}", sandbox.kind()), 0, None)?;
     let log = sandbox.directory().join(LOG);

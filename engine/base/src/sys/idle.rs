@@ -9,17 +9,6 @@ use std::path::Path;
 #[derive(Default, PartialEq)]
 pub(super) struct Idle(pub HashMap<u32, (u64, Vec<u64>)>);
 
-/// The nanoseconds that all threads of `pid` have run. The kernel is asked directly, since `faketime` would answer too.
-pub(super) fn processor_time(pid: u32) -> Option<u64> {
-    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
-    // SAFETY: each call writes only to the value that it is given.
-    let failed = unsafe {
-        libc::clock_getcpuclockid(pid as i32, &mut clock) != 0
-            || libc::syscall(libc::SYS_clock_gettime, clock, &raw mut time) != 0
-    };
-    (!failed).then(|| time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
-}
-
 impl Idle {
     /// The file has a line of numbers for each process. A line that was cut off does not count.
     pub(super) fn read(file: &Path) -> Self {

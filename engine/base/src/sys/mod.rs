@@ -1,38 +1,33 @@
-//! What belay asks of the operating system beyond POSIX. Everything here is written for Linux.
+//! All that differs between operating systems. The rest of belay calls the modules here, which call one `system`.
+//!
+//! `portable` uses only POSIX, and the Cargo feature of that name builds Linux with it. `macos` is that with a few calls of its
+//! own. `linux` has in addition what [containers and machines](abilities) are made of.
 
-pub mod hardware;
+pub mod abilities;
+#[cfg(not(sys = "portable"))]
+mod by_process;
+pub mod copies;
+pub mod files;
 pub mod heap;
-pub mod hold;
+#[cfg(not(sys = "portable"))]
 mod idle;
-pub mod mounts;
+#[cfg(sys = "linux")]
+pub mod linux;
+#[cfg(sys = "macos")]
+mod macos;
+#[cfg(not(sys = "linux"))]
+mod portable;
 pub mod processes;
+#[cfg(any(test, sys = "macos"))]
+mod start_strings;
 pub mod writers;
 
-use std::os::fd::{AsFd, AsRawFd};
-use std::path::PathBuf;
-
-/// The file that lists the mounts. Polling it for priority data tells when they change.
-pub const MOUNT_TABLE: &str = "/proc/self/mountinfo";
-
-/// A text that is the same until the host restarts. Empty if it cannot be read.
-pub fn boot_id() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
-}
-
-/// A short path that leads to an open file or directory, for as long as it stays open.
-pub fn path_of(open: impl AsFd) -> PathBuf {
-    format!("/proc/self/fd/{}", open.as_fd().as_raw_fd()).into()
-}
-
-/// Like [`path_of`], but other processes of the same user can open the path too.
-pub fn path_for_others(open: impl AsFd) -> PathBuf {
-    format!("/proc/{}/fd/{}", std::process::id(), open.as_fd().as_raw_fd()).into()
-}
-
-/// Whether the kernel is at least this version.
-pub fn has_kernel(major: u32, minor: u32) -> bool {
-    let system = rustix::system::uname();
-    let release = system.release().to_string_lossy();
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
-    (numbers.next(), numbers.next()) >= (Some(major), Some(minor))
-}
+#[cfg(sys = "linux")]
+use linux as system;
+#[cfg(sys = "macos")]
+use macos as system;
+#[cfg(sys = "portable")]
+use portable as system;
+#[cfg(not(sys = "linux"))]
+pub use system::alarm;
+pub use system::{boot_id, hardware, hold};

@@ -2,6 +2,7 @@
 
 mod databases;
 
+use belay_base::sys::files::device_of;
 use std::collections::{BTreeSet, HashSet};
 use std::fs::File;
 use std::io;
@@ -154,9 +155,9 @@ impl<'a> Scanner<'a> {
             reporter,
             filters: None,
             discard,
-            device: fstat(root).doing("read the folder")?.st_dev,
+            device: device_of(&fstat(root).doing("read the folder")?),
             store,
-            store_identity: (own.st_dev, own.st_ino),
+            store_identity: (device_of(&own), own.st_ino),
             started: Timestamp::now(),
             began: FileTime::now(),
             mapped: HashSet::new(),
@@ -422,8 +423,11 @@ impl<'a> Scanner<'a> {
                         && file.stamp == Stamp::of(&stat)
                         && !self.mapped.contains(&stat.st_ino) =>
                 {
-                    let file =
-                        FoundFile { has_other_names: stat.st_nlink > 1, device: stat.st_dev, ..file.clone() };
+                    let file = FoundFile {
+                        has_other_names: stat.st_nlink > 1,
+                        device: device_of(&stat),
+                        ..file.clone()
+                    };
                     Ok(Found { meta: handles::meta(&stat, meta.xattrs.clone()), ..plain(What::File(file)) })
                 }
                 Known::Cached(Some(Found { what: What::File(file), .. })) => {
@@ -453,7 +457,7 @@ impl<'a> Scanner<'a> {
             }) || parent.ignore.is_some_and(|chain| chain.excludes(path, is_dir))
         };
         // Only directories are compared by device: overlayfs gives files the device of their layer.
-        let reason = if (stat.st_dev, stat.st_ino) == self.store_identity {
+        let reason = if (device_of(stat), stat.st_ino) == self.store_identity {
             LeftOutReason::Store
         } else if self.filters.as_ref().is_some_and(|filters| filters.hidden.contains(path)) {
             LeftOutReason::Settings
@@ -464,7 +468,7 @@ impl<'a> Scanner<'a> {
         {
             LeftOutReason::AgentState
         } else if is_dir
-            && stat.st_dev != self.device
+            && device_of(stat) != self.device
             && handles::is_mount_point(parent.handle, path.name()).unwrap_or(false)
         {
             LeftOutReason::OtherFilesystem
@@ -564,7 +568,7 @@ impl<'a> Scanner<'a> {
             stamp,
             is_settled,
             has_other_names: stat.st_nlink > 1,
-            device: stat.st_dev,
+            device: device_of(stat),
         };
         Ok(Found { name: path.name().into(), meta, what: What::File(file) })
     }

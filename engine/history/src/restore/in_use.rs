@@ -60,7 +60,11 @@ impl InUse {
         if plan.swaps().next().is_none() {
             return Ok(());
         }
-        let Writers { mut open, deleted, .. } = folder.writers();
+        let Writers { mut open, deleted, is_unknown, .. } = folder.writers();
+        if is_unknown && !force && plan.swaps().any(|swap| swap.old.is_some()) {
+            let why = "this system does not tell which files are open, so a program may be writing to those that would be replaced";
+            self.blockers.push((0, Error::new(ErrorKind::FileInUse, why).with_remedy(Remedy::StopOrForce)));
+        }
         // A process that is leaving may have started another since it was listed.
         let is_leaving = |pid| {
             !leaving.is_empty()

@@ -42,7 +42,7 @@ impl Cache {
     ) -> Result<()> {
         let (store, snapshot) = (&*sandbox.engine.store, sandbox.state(number)?.snapshot(index)?);
         root.keep_within(Some(&store.get_value::<Snapshot>(snapshot)?.root), store)?;
-        let written = (sys::boot_id(), jiff::Timestamp::now().as_second());
+        let written = (sys::boot_id().unwrap_or_default(), jiff::Timestamp::now().as_second());
         let (body, path) =
             (encode(&Self { vouched_by: (number, snapshot), written, root }), file(sandbox, index));
         let staged = path.with_extension("new");
@@ -60,7 +60,7 @@ impl Cache {
         let bytes = std::fs::read(file(sandbox, index)).ok()?;
         let (sum, body) = bytes.split_first_chunk()?;
         let mut cache: Self = (checksum(body) == *sum).then(|| decode(body).ok())??;
-        if cache.written.0 != sys::boot_id() {
+        if sys::boot_id().is_none_or(|now| now != cache.written.0) {
             cache.root.doubt_since(cache.written.1 - UNFLUSHED_SECONDS);
         }
         Some(cache)

@@ -86,9 +86,12 @@ impl<'a> ScanSettings<'a> {
 }
 
 impl Tracked {
-    /// Whether a watcher hears of the writes here. Before Linux 6.6, it does not hear of those made through an overlay.
+    /// Whether a watcher hears of each write here. Before Linux 6.6, it does not hear of those made through an overlay.
     fn raises_events(&self) -> bool {
-        !self.is_repository() && (!self.is_layer() || belay_base::sys::has_kernel(6, 6))
+        cfg_select! {
+            sys = "linux" => { !self.is_repository() && (!self.is_layer() || belay_base::sys::linux::has_kernel(6, 6)) }
+            _ => { false }
+        }
     }
 
     /// Scans the directory. A moved or unmounted mount counts as unknown, because its machine must still be saved.
@@ -146,15 +149,18 @@ impl Tracked {
             )
         };
         let walk = || {
+            let idle = past.map(|sandbox| sandbox.directory().join("idle"));
+            let mapped = if self.is_layer() {
+                Some(self.writers().mapped)
+            } else {
+                writers::mapped_inodes(self.spec.root.path(), idle.as_deref())
+            };
+            // If any file may be mapped, then no file's stamp shows that it is unchanged.
+            let (past, walked) = if mapped.is_some() { (past, walked) } else { (None, None) };
             let cache =
                 past.filter(|_| walked.is_none()).and_then(|sandbox| Cache::read(sandbox, self.index));
-            let idle = past.map(|sandbox| sandbox.directory().join("idle"));
-            scanner(if self.is_layer() {
-                self.writers().mapped
-            } else {
-                writers::mapped_inodes(idle.as_deref())
-            })?
-            .run(root, Known::Cached(walked.or(cache.as_ref().map(|cache| &cache.root))))
+            scanner(mapped.unwrap_or_default())?
+                .run(root, Known::Cached(walked.or(cache.as_ref().map(|cache| &cache.root))))
         };
         let Some(mut hints) = past
             .filter(|_| discard.is_empty() && self.raises_events())

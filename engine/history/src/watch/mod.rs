@@ -3,7 +3,8 @@
 //! A folder's watcher is a separate process, and a machine's watcher is part of its supervisor. For each host
 //! directory, the watcher keeps a [`Tree`](belay_directory::inotify::Tree) of inotify watches, whose events go into a
 //! [`Ledger`](belay_directory::ledger::Ledger). The [`service`] tells scans what is in the ledgers, and the [`saver`]
-//! takes a checkpoint after each burst.
+//! takes a checkpoint after each burst. Other systems have no inotify. There the service only tells the saver when to
+//! scan, and every scan walks.
 
 use std::io::Write;
 
@@ -19,6 +20,7 @@ use crate::watch_link::{ALIVE_LOCK, START_STOP_LOCK, Watched, wanted_watch};
 
 mod saver;
 mod schedule;
+#[cfg_attr(not(sys = "linux"), path = "alarms.rs")]
 mod service;
 
 /// The main loop of a folder's watcher process.

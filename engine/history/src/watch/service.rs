@@ -13,9 +13,10 @@ use belay_base::error::{Context, Result};
 use belay_base::path::{TreePath, path_bytes};
 use belay_base::sys;
 use belay_directory::increment::Base;
-use belay_directory::inotify::{Broken, Tree, identity};
+use belay_directory::inotify::{Broken, Tree};
 use belay_directory::ledger::{Clock, Ledger, Report};
 use belay_directory::links::Links;
+use belay_directory::root::identity;
 use belay_store::{Hash, decode, encode};
 use belay_tree::snapshot::Snapshot;
 use bstr::ByteSlice;
@@ -162,7 +163,7 @@ impl Service {
             mounts: Vec::new(),
         };
         let directories: Vec<_> = sandbox.folders().iter().map(directory).collect();
-        let mount_table = File::open(sys::MOUNT_TABLE).doing("read the table of mounts")?;
+        let mount_table = File::open(sys::linux::MOUNT_TABLE).doing("read the table of mounts")?;
         let listener = (!directories.is_empty()).then(|| Socket::Watcher.listen(sandbox));
         let service =
             Self(Arc::new(Mutex::new(Watches { sandbox: sandbox.clone(), directories, mount_table })));

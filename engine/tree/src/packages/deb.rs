@@ -1,5 +1,6 @@
 //! dpkg's `status` file, and the `status.d` directory of distroless images.
 
+use super::mark_foreign;
 use std::cmp::Ordering;
 
 use super::{Database, Installed, Manager, Owned, Source, Unreadable, header, stanzas, version};
@@ -37,17 +38,16 @@ impl Manager for Dpkg {
                 header(stanza, "Package").filter(|_| is_there)?,
                 header(stanza, "Version").unwrap_or("unknown"),
             );
-            // A package whose architecture changes from `all` to the machine's own is still the same package.
-            let foreign = header(stanza, "Architecture").filter(|name| !matches!(*name, "all" | "amd64"));
-            Some(Installed { variant: foreign.unwrap_or_default().to_owned(), ..package })
+            let architecture = header(stanza, "Architecture").filter(|name| *name != "all");
+            Some(Installed { architecture: architecture.unwrap_or_default().to_owned(), ..package })
         };
-        Ok(stanzas(&text).filter_map(package).collect())
+        Ok(mark_foreign(stanzas(&text).filter_map(package).collect(), "dpkg"))
     }
 
     fn claim(&self, source: &Source, package: &Installed, owned: &mut Owned) {
         let root = &source.database.location;
         owned.add_trees(root, MANAGER_FILES);
-        for qualifier in ["", ":amd64", &format!(":{}", package.variant)] {
+        for qualifier in ["", &format!(":{}", package.architecture)] {
             let Some(list) =
                 root.resolve(format!("var/lib/dpkg/info/{}{qualifier}.list", package.name).as_bytes())
             else {

@@ -180,8 +180,25 @@ struct Installed {
     version: String,
     /// What distinguishes the package from others with the same name, such as an architecture.
     variant: String,
+    /// Empty if the package suits any, or if its manager has no architectures.
+    architecture: String,
     /// The package's files, relative to the install location. Empty unless the database itself lists them.
     files: Vec<String>,
+}
+
+/// Makes the architecture a package's variant, unless it is the tree's own. So a package that changes from suiting any to the
+/// tree's own stays the same package. The tree's own is that of the package `manager`, or else the most common one.
+fn mark_foreign(mut packages: Vec<Installed>, manager: &str) -> Vec<Installed> {
+    let mut ranks = BTreeMap::<&str, (bool, usize)>::new();
+    for own in packages.iter().filter(|own| !own.architecture.is_empty()) {
+        let (has_manager, count) = ranks.entry(&own.architecture).or_default();
+        (*has_manager, *count) = (*has_manager || own.name == manager, *count + 1);
+    }
+    let native = ranks.into_iter().max_by_key(|(_, rank)| *rank).map(|(name, _)| name.to_owned());
+    for own in packages.iter_mut().filter(|own| Some(&own.architecture) != native.as_ref()) {
+        own.variant.clone_from(&own.architecture);
+    }
+    packages
 }
 
 impl Installed {
@@ -321,4 +338,25 @@ fn stanzas(text: &str) -> impl Iterator<Item = &str> {
 
 fn parse_json(text: &str) -> Result<serde_json::Value, Unreadable> {
     serde_json::from_str(text).map_err(|error| Unreadable(format!("it is not JSON: {error}")))
+}
+
+#[test]
+fn only_packages_of_another_architecture_than_the_trees_have_a_variant() {
+    let variants = |all: &[(&str, &str)]| {
+        let package = |&(name, architecture): &(&str, &str)| Installed {
+            architecture: architecture.to_owned(),
+            ..Installed::new(name, "1")
+        };
+        Vec::from_iter(
+            mark_foreign(all.iter().map(package).collect(), "dpkg").into_iter().map(|own| own.variant),
+        )
+    };
+    assert_eq!(
+        variants(&[("dpkg", "arm64"), ("libc6", "amd64"), ("zlib1g", "amd64"), ("tzdata", "")]),
+        ["", "amd64", "amd64", ""]
+    );
+    assert_eq!(
+        variants(&[("bash", "aarch64"), ("glibc", "aarch64"), ("glibc", "armv7hl")]),
+        ["", "", "armv7hl"]
+    );
 }

@@ -1,5 +1,6 @@
 //! rpm's SQLite database, whose rows are package headers. rpm's two older database formats are reported as unread.
 
+use super::mark_foreign;
 use std::cmp::Ordering;
 use std::time::{Duration, Instant};
 
@@ -55,11 +56,9 @@ impl Manager for Rpm {
         };
         let packages: Option<Vec<Installed>> =
             headers().map_err(|failure| Unreadable(failure.to_string()))?.into_iter().collect();
-        Ok(packages
-            .ok_or("a package's header is malformed")?
-            .into_iter()
-            .filter(|package| package.name != "gpg-pubkey")
-            .collect())
+        let mut packages = packages.ok_or("a package's header is malformed")?;
+        packages.retain(|package| package.name != "gpg-pubkey");
+        Ok(mark_foreign(packages, "rpm"))
     }
 
     fn claim(&self, source: &Source, _: &Installed, owned: &mut Owned) {
@@ -124,9 +123,8 @@ impl<'a> Header<'a> {
         Some(Installed {
             name: text(NAME)?,
             version: format!("{epoch}{}-{}", text(VERSION)?, text(RELEASE)?),
-            variant: text(ARCHITECTURE)
-                .filter(|name| !matches!(name.as_str(), "noarch" | "x86_64"))
-                .unwrap_or_default(),
+            variant: String::new(),
+            architecture: text(ARCHITECTURE).filter(|name| name != "noarch").unwrap_or_default(),
             files: self.strings(BASE_NAMES).into_iter().enumerate().filter_map(path).collect(),
         })
     }

@@ -25,20 +25,20 @@ impl<'a> ReadLock<'a> {
         let marks =
             wal_index.into_iter().flat_map(|index| [(index, FIRST_READ_MARK), (index, LAST_READ_MARK)]);
         let lock = Self([(database, PENDING), (database, SHARED)].into_iter().chain(marks).collect());
-        let is_taken = lock.0.iter().all(|&(file, bytes)| set(file, bytes, libc::F_RDLCK));
-        set(database, PENDING, libc::F_UNLCK);
+        let is_taken = lock.0.iter().all(|&(file, bytes)| set(file, bytes, libc::F_RDLCK as _));
+        set(database, PENDING, libc::F_UNLCK as _);
         is_taken.then_some(lock)
     }
 }
 
 impl Drop for ReadLock<'_> {
     fn drop(&mut self) {
-        self.0.iter().for_each(|&(file, bytes)| _ = set(file, bytes, libc::F_UNLCK));
+        self.0.iter().for_each(|&(file, bytes)| _ = set(file, bytes, libc::F_UNLCK as _));
     }
 }
 
-fn set(file: &File, (l_start, l_len): Bytes, kind: i32) -> bool {
-    let range = libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start, l_len, l_pid: 0 };
+fn set(file: &File, (l_start, l_len): Bytes, l_type: libc::c_short) -> bool {
+    let range = libc::flock { l_type, l_whence: libc::SEEK_SET as _, l_start, l_len, l_pid: 0 };
     // SAFETY: the descriptor is open, and the kernel only reads `range`.
     unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const range) == 0 }
 }

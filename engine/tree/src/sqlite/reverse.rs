@@ -73,6 +73,8 @@ impl Pending {
         let db = copy::open(path)?;
         db.busy_timeout(PATIENCE)?;
         db.pragma_update(None, "synchronous", "EXTRA")?;
+        // On macOS a plain sync ends in the drive's cache.
+        db.pragma_update(None, "fullfsync", true)?;
         let (pending, reversal) =
             Self::begin(attach(db, [to, from])?, Rules { is_exact: true, ..Rules::default() })?;
         Ok(reversal.conflicts.is_empty().then_some(pending))

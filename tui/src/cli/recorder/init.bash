@@ -1,4 +1,4 @@
-# Records commands in belay's sandboxes. It needs bash 4.4, and leaves the DEBUG trap to others.
+# Records commands in belay's sandboxes. From bash 4.4 on, it leaves the DEBUG trap to others.
 __belay_begin() {
     local entry guess=
     entry=$(HISTTIMEFORMAT= builtin history 1)
@@ -24,10 +24,34 @@ __belay_end() {
     return "$code"
 }
 
+# Before bash 4.4, as on macOS, only the DEBUG trap runs ahead of a command. It also runs ahead of each part of a line, and of
+# the prompt's own commands, so it acts only once after each prompt.
+__belay_debug() {
+    if [[ $__belay_armed == 1 && -z ${COMP_LINE-} ]]; then
+        __belay_armed=0
+        # After an empty line, the next command is the first of the prompt's.
+        [[ $BASH_COMMAND == __belay_end* ]] && return
+        __belay_previous=$__belay_number __belay_number=$__belay_next __belay_ran=1
+        __belay_begin
+    fi
+    return 0
+}
+
 if [[ $- == *i* ]]; then
     : "${__belay_ran=0}" "${__belay_entry=}" "${__belay_previous=-1}" "${__belay_number=-1}"
-    # The shell expands this between reading a line and running it. The slice is empty, and only sets variables.
-    if [[ ${PS0-} != *__belay_begin* ]]; then
+    if ((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] < 404)); then
+        if [[ ${PROMPT_COMMAND-} != *__belay_armed* ]]; then
+            # A file that is sourced cannot see an earlier trap, so the first prompt adds to it. The last argument keeps `$_`.
+            __belay_armed=0
+            PROMPT_COMMAND=${PROMPT_COMMAND:+$PROMPT_COMMAND$'\n'}'__belay_trap=$(trap -p DEBUG)
+[[ $__belay_trap == *__belay_debug* ]] || {
+    __belay_trap=${__belay_trap#trap -- } && eval "__belay_trap=${__belay_trap% DEBUG}"
+    trap "__belay_debug \"\$_\"; $__belay_trap" DEBUG
+}
+__belay_next=$(HISTTIMEFORMAT= builtin history 1 | { read -r number _; echo "${number:-0}"; }) __belay_armed=1'
+        fi
+    elif [[ ${PS0-} != *__belay_begin* ]]; then
+        # The shell expands this between reading a line and running it. The slice is empty, and only sets variables.
         PS0=${PS0-}'${PS0:(__belay_previous=__belay_number,__belay_number=HISTCMD,__belay_ran=1):0}$(__belay_begin)'
     fi
     # The hook passes on the command's status, and `&& :` keeps that from ending a shell under `set -e`.

@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_history::host::Host;
-use belay_image::kernel::BootFiles;
+use belay_image::boot::BootFiles;
 use belay_image::tools;
 use belay_store::{Hash, Store};
 pub use confine::has_landlock;

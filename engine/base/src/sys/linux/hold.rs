@@ -26,7 +26,8 @@ pub fn hold_descendants(ancestor: u32) -> Held {
         let (deadline, mut known) = (Instant::now() + PATIENCE, HashSet::new());
         // A thread may have started another one before it stopped, so look again until there is no new one.
         while Instant::now() < deadline {
-            let threads = processes::descendants(ancestor).into_iter().flat_map(processes::threads_of);
+            let threads =
+                crate::sys::processes::descendants(ancestor).into_iter().flat_map(processes::threads_of);
             let mut running =
                 Vec::from_iter(threads.filter(|&thread| known.insert(thread) && interrupt(thread)));
             if running.is_empty() {
