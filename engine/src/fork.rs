@@ -89,7 +89,7 @@ pub fn way_home(fork: &Sandbox) -> Result<(Sandbox, Goal)> {
             Some(_) => format!("`belay apply {name} --home` copies its home to the real one"),
             None => format!("`belay diff {name} 0 now --patch` prints its changes"),
         };
-        Error::usage(format!("{name} is not a fork of a sandbox that is still here")).with_hint(hint)
+        Error::usage(format!("{name} is not a fork, or its origin has been removed")).with_hint(hint)
     })?;
     origin.check_owned()?;
     let (at, identity) = (save_changes(fork)?.id.number(), fork.read(|rows| rows.identity())?);

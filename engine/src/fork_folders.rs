@@ -78,7 +78,13 @@ impl<'a> Copies<'a> {
         for (folder, (place, _)) in folders.iter().zip(&sources) {
             let path = PathBuf::from_iter(top.components().chain(place.components()));
             fs::create_dir_all(&path).doing(format_args!("create {}", path.display()))?;
-            let notes = write_copy(engine, folder, &folder.on_disk(&engine.store, state)?, &path)?;
+            let notes = write_copy(
+                engine,
+                folder,
+                &folder.on_disk(&engine.store, state)?,
+                &path,
+                !spec.backend().capabilities().isolates_programs,
+            )?;
             notes.iter().for_each(|note| engine.reporter.notice(note));
             spec.set_folder(folder.index, FolderSpec { repository: None, ..folder.spec.with_root(&path)? });
         }

@@ -44,6 +44,7 @@ impl FolderCopy {
             &folder,
             &folder.view(&engine.store, &sandbox.state(number)?)?,
             &copy.files(),
+            false,
         )?;
         Ok((copy, notes))
     }

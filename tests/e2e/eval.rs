@@ -28,6 +28,10 @@ fn a_policy_that_cannot_be_enforced_refuses_the_run() {
         ("[verifier]\nallowed_hosts = ['example.com']", "allowed_hosts needs network_mode"),
         ("[agent]\nnetwork-mode = 'no-network'", "does not know the key network-mode"),
         ("[verifier.environment]\nnetwork_mode = 'public'", "a separate environment"),
+        ("[Environment]\nNetwork_Mode = 'no-network'", "Environment.Network_Mode cannot be enforced"),
+        ("network = 'none'", "network cannot be enforced"),
+        ("[agent]\ntimeout_secs = 5", "write timeout_sec"),
+        ("[Agent]\ntimeout_sec = 5", "write agent"),
         ("answer = '42'", "on every machine by chance"),
         ("\n[agent]\ntimeout_sec = 'long'", "task.toml: line 3"),
     ] {
@@ -38,6 +42,8 @@ fn a_policy_that_cannot_be_enforced_refuses_the_run() {
     world.track();
     assert_refused(&world, "eval task --sandbox app -- true", "no network policy can be enforced");
     assert_refused(&world, "eval task/tests -- true", "task.toml");
+    world.write("project/agent.sh", "#!/bin/sh\r\n");
+    assert_refused(&world, "eval task -- ./agent.sh", "agent.sh has Windows line ends");
 }
 
 #[test]
@@ -52,7 +58,6 @@ fn each_trial_is_fresh_has_its_phases_network_and_meets_the_verifier_last() {
     task(&world, settings, &format!("({reach}) > /app/reached"), &format!("{reach}; {VERIFIER}"));
     // It is right only where it finds neither the verifier nor an earlier trial.
     world.write("project/agent.sh", format!("#!/bin/sh\ncat reached; {reach}; cat; ls /tests result 2>/dev/null | grep -q . || echo total-$((17*17*17*17)) > result"));
-    world.sh("chmod +x agent.sh");
     let trials = &world.json("eval task --trials 2 -- ./agent.sh")["trials"];
     assert_eq!(
         fields(trials, &["outcome", "reward", "agent_output", "verifier_output"]),
@@ -60,6 +65,11 @@ fn each_trial_is_fresh_has_its_phases_network_and_meets_the_verifier_last() {
     );
     assert_eq!(world.json("sandbox ls"), serde_json::json!([]));
 
+    task(&world, "", "", "echo 0 > /logs/verifier/reward.txt");
+    assert_has(
+        world.json("eval task -- no-such-agent")["trials"][0]["error"].as_str().unwrap(),
+        "could not be run",
+    );
     task(&world, "[agent]\ntimeout_sec = 3", "", "true");
     let said = world
         .run("eval task -- sh -c 'mkdir -p /logs/verifier; echo 1 > /logs/verifier/reward.txt; sleep 600'");

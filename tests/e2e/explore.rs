@@ -101,3 +101,12 @@ fn the_dashboard_shows_the_attempts_and_one_key_applies_one() {
     assert_eq!(dashboard.finish(), Some(0));
     assert_eq!(world.sh("sh sum.sh"), "5\n");
 }
+
+#[test]
+fn an_agent_that_failed_or_did_nothing_is_not_the_best() {
+    let world = World::for_containers("");
+    world.run("sandbox create app --container .");
+    let explored = world
+        .json("explore --check true -- sh -c 'case {attempt} in 2) touch a; exit 1;; 3) touch a b;; esac'");
+    assert_eq!(explored["best"], "app-try-3");
+}

@@ -84,6 +84,8 @@ fn tasks_are_read_as_harbor_reads_them_or_refused_by_name() {
         (("environment/docker-compose.yaml", ""), "docker-compose.yaml cannot be honoured"),
         (("task.toml", "[[steps]]\nname = 'one'"), "[[steps]] cannot be honoured"),
         (("tests/test.sh", "#!/bin/sh\r\n"), "Windows line ends"),
+        (("tests/test.sh", "\u{feff}#!/bin/sh\n"), "byte order mark"),
+        (("environment/Containerfile", ""), "name it Dockerfile"),
         (("task.toml", "[verifier.env]\nKEY = '${JUDGE_KEY}'"), "needs your variable JUDGE_KEY"),
         (("task.toml", "[environment.env]\nLOOT = '${HOME}'"), "whether to give the tasks your HOME"),
     ] {

@@ -113,3 +113,58 @@ fn a_machine_without_mounts_gets_its_forks_files_on_its_disk() {
     world.run("undo web -y");
     assert_eq!(look(), before);
 }
+
+#[test]
+fn each_path_goes_on_from_where_it_was_last_applied_also_after_pruning() {
+    let world = forked();
+    let look = || world.sh("sed -n 3p list; ls debug note 2> /dev/null | xargs; cat tool");
+    world.sh("echo mine > tool; cd ../idea; sed -i 3s/.*/v1/ list; touch debug note; echo theirs > tool");
+    world.run("apply idea list debug -y");
+    world.sh("sed -i 3s/.*/v2/ ../idea/list; rm ../idea/debug; $BELAY apply idea --keep tool -y");
+    assert_eq!(look(), "v2\nnote\nmine\n");
+
+    world.sh("rm note; for name in app idea; do for n in 1 2 3 4 5; do $BELAY checkpoint $name; done
+        $BELAY sandbox retain $name --all-hours 0 --hourly-days 0 --daily-days 0 --guard-days 0 --last 1; $BELAY prune $name -y; done");
+    world.sh("sed -i 3s/.*/3/ ../idea/list");
+    assert_refused(&world, "apply idea -y", "tool");
+    world.run("apply idea --keep tool -y");
+    assert_eq!(look(), "3\n\nmine\n");
+    world.run("apply idea note -y");
+    assert_eq!(look(), "3\nnote\nmine\n");
+}
+
+#[test]
+fn no_link_leads_from_a_fork_to_its_origin_or_back() {
+    let world = World::new();
+    world.sh("echo 1 > a; ln -s $PWD/a link; mkdir venv; touch venv/pyvenv.cfg");
+    world.init_repository();
+    world.track();
+    assert_has(&world.try_run("fork app idea").stderr, "Python environment venv");
+    world.sh("cd ../idea; echo 2 >> link; ln -s $PWD/a own; git worktree add -q tree");
+    assert_eq!(world.read("project/a"), "1\n");
+    assert_has(&world.sh("$BELAY apply idea -y 2>&1"), "tree/.git stays in idea");
+    assert_eq!(
+        world.sh("cat link; ls own tree/.git tree/a 2> /dev/null; test $(readlink link) = $PWD/a"),
+        "1\n2\ntree/a\n"
+    );
+}
+
+#[test]
+fn a_machine_with_a_mount_gets_the_disk_paths_that_are_named() {
+    let world = World::with_image();
+    world.run("sandbox create web --mount .:/work");
+    world.inside("web", "mkdir /app; echo 0 > /app/kind");
+    world.run("fork web idea");
+    world.inside(
+        "idea",
+        "echo 1 | tee /work/a /etc/own.conf; cd /app; rm kind; mkdir kind; echo 1 > kind/file; chmod 700 .",
+    );
+    world.inside("web", "echo 0 > /app/ours");
+    assert_has(&world.sh("$BELAY apply idea -y 2>&1"), "stay in idea");
+    let look = || world.inside("web", "stat -c %a /app; grep -rs . /app /work /etc/own.conf | sort | xargs");
+    let before = look();
+    assert_eq!(world.json("apply idea /app /etc/own.conf -y")["complete"], true);
+    assert_eq!(look(), "700\n/app/kind/file:1 /app/ours:0 /etc/own.conf:1 /work/a:1");
+    assert_eq!(world.json("undo web -y")["command"], "belay apply idea /app /etc/own.conf");
+    assert_eq!(look(), before);
+}

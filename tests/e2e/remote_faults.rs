@@ -39,6 +39,11 @@ fn a_wrong_key_or_address_is_refused() {
     world.sh(&format!("$BELAY remote rm team; $BELAY remote add again {url}/"));
     assert_eq!(world.run("remote key"), key);
     assert_refused(&world, "pull app", "no sandbox named");
+
+    world.sh("touch a; $BELAY remote add inner $PWD/inner");
+    assert_refused(&world, &format!("remote add used {:?}", world.project()), "not empty");
+    world.track();
+    assert_refused(&world, "push --remote inner", "lies inside app");
 }
 
 #[test]
@@ -88,7 +93,8 @@ fn an_overloaded_server_is_tried_again_and_a_full_disk_loses_nothing() {
         "check the AWS_* variables",
     );
     world.write("failures", "3");
-    share(&world, &mut other, "s3://history");
+    share(&world, &mut other, "S3://history");
+    assert_eq!(world.json("remote ls")[0]["endpoint"], "http://127.0.0.1:9001");
     world.sh("echo 1 > a");
     world.track();
     world.write("failures", "3");

@@ -19,6 +19,7 @@ use crate::folder::Folder;
 use crate::machine::spec::MachineSpec;
 use crate::machine::state::MachineState;
 use crate::program::Runner;
+#[cfg(sys = "linux")]
 use crate::supervised::supervisor::supervise;
 
 /// A sandbox's settings, of whatever kind. Forks and archives carry them from one sandbox to a new one.

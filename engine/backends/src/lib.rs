@@ -3,6 +3,15 @@
 //! Each kind implements [`Backend`](belay_history::sandbox::Backend), to be saved and rewound, and
 //! [`Runner`](program::Runner), to run programs. [`kinds`] lists them, and makes the right one from a stored spec.
 
+#![cfg_attr(
+    not(machines),
+    allow(
+        dead_code,
+        unreachable_pub,
+        reason = "what serves a running sandbox has no caller where none runs"
+    )
+)]
+
 pub mod container;
 pub mod create;
 pub mod folder;

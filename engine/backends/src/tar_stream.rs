@@ -1,5 +1,6 @@
 //! Packs files into a tar stream and unpacks one. Every copy into or out of a sandbox goes this way.
 
+use belay_base::sys::files::mode_from;
 use std::fs::File;
 use std::io;
 use std::io::{Read, Write};
@@ -15,7 +16,7 @@ use belay_store::Hash;
 use belay_tree::files::{FileKind, Files, MAX_DEPTH, Node};
 use belay_tree::handles;
 use bstr::BStr;
-use rustix::fs::{AtFlags, Mode, fchmod, mkdirat, symlinkat, unlinkat};
+use rustix::fs::{AtFlags, fchmod, mkdirat, symlinkat, unlinkat};
 use tar::{Builder, EntryType, Header};
 
 /// Runs `pack` and `unpack` in parallel, joined by a pipe, and returns the failure that came first.
@@ -46,7 +47,7 @@ pub fn unpack(
     let base = OwnedFd::from(File::open(base)?);
     let enter = |parent: OwnedFd, name: &[u8], mode: u32| {
         // An error is ignored: if the directory is missing or unusable, opening it below fails.
-        let _ = mkdirat(&parent, name, Mode::from_raw_mode(mode | 0o700));
+        let _ = mkdirat(&parent, name, mode_from(mode | 0o700));
         handles::open_dir(parent, name).map_err(|_| {
             io::Error::other(format!("{} is a link or a file, or cannot be created", BStr::new(name)))
         })
@@ -74,7 +75,7 @@ pub fn unpack(
         }
         let mut file = handles::create_file(&parent, name)?;
         io::copy(&mut entry, &mut file)?;
-        fchmod(file, Mode::from_raw_mode(mode))?;
+        fchmod(file, mode_from(mode))?;
     }
     Ok(())
 }

@@ -71,7 +71,7 @@ impl Display for Remedy {
             Self::Advice(text) | Self::Flag { with: text, .. } => text.clone(),
             Self::StopOrForce => "stop it first, or pass --force and lose what it writes next".to_owned(),
             Self::KeepOrOverwrite(path) => format!(
-                "`--keep {}` leaves that as it is, and --overwrite takes back the later changes there too",
+                "`--keep {}` leaves that as it is, and --overwrite replaces the later changes there",
                 quote(path.as_bytes())
             ),
             Self::FilesOnlyOrOverwrite => {

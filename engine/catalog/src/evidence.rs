@@ -39,9 +39,21 @@ pub struct Footprint {
     pub unattended_from: Option<CheckpointNumber>,
     /// When the checkpoint after the step was complete.
     pub saved_at: Option<Timestamp>,
-    /// For a step that applied all of a fork: that fork, and the checkpoint of it that was applied.
+    /// For a step that applied a fork.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub applied: Option<Box<(Identity, CheckpointNumber)>>,
+    pub applied: Option<Box<AppliedFork>>,
+}
+
+/// How much of a fork a step has applied.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AppliedFork {
+    pub fork: Identity,
+    /// The fork's checkpoint.
+    pub at: CheckpointNumber,
+    /// The paths that were chosen. Empty for all.
+    pub only: Vec<TreePath>,
+    /// The paths that were kept as they were.
+    pub except: Vec<TreePath>,
 }
 
 impl Footprint {

@@ -68,6 +68,15 @@ pub struct Rewind {
     pub rejected: Option<RunNumber>,
 }
 
+impl HeadMove {
+    /// For a merge, records that the paths in `kept` are still to be applied.
+    pub fn note_paths_not_applied(&mut self) {
+        if let MoveKind::Merge { footprint, .. } = &mut self.kind {
+            footprint.applied.iter_mut().for_each(|applied| applied.except.clone_from(&self.kept));
+        }
+    }
+}
+
 impl Rewind {
     /// Whether the move created a new checkpoint, and that checkpoint is in `lineage`.
     pub fn is_in(&self, lineage: &HashSet<CheckpointNumber>) -> bool {

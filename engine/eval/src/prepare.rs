@@ -170,6 +170,13 @@ pub fn prepare(
     if let (Some(script), Some(program)) = (&contestant.script, argv.first_mut()) {
         *program =
             copy_in(&machine, script, &TreePath::machine_root().join(&AGENT[1..]), true)?.to_string().into();
+        // The agent may run as any user.
+        shell(
+            &machine,
+            (&format!("chmod -R a+rx {AGENT}"), Path::new("/")),
+            as_user(Some("0"), Vec::new()),
+            (&[], Duration::MAX),
+        )?;
     }
     install(&machine, &argv)?;
     install_starter(&machine).doing("prepare the machine")?;

@@ -161,6 +161,14 @@ impl<'a> Start<'a> {
             shell(&machine, (&own.command, task.directory_inside()), model, (&[], seconds(own.timeout_sec)))?;
         }
         let ((reward, verifier_output), contamination) = (self.verify(&machine)?, self.leak.clone().or(read));
+        // 126 and 127 say that a command could not be run, which tells nothing of how well an agent works.
+        let not_started = matches!(finished.exit_code, Some(126 | 127)).then(|| {
+            format!("the agent could not be run: {}", printed.ending().lines().last().unwrap_or_default())
+        });
+        let reward = match not_started {
+            Some(why) if !matches!(reward, Ok(1.0..)) => Err(why),
+            _ => reward,
+        };
         let trial = Trial {
             trial: number,
             outcome: match reward {

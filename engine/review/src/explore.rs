@@ -63,7 +63,8 @@ pub struct AttemptResult {
 #[derive(Serialize)]
 pub struct Explored {
     pub attempts: Vec<AttemptResult>,
-    /// Of those that passed, the one that changed the fewest files, and of those the fewest bytes.
+    /// Of those that passed, the one that changed the fewest files, and of those the fewest bytes. One that changed nothing
+    /// comes last, and one whose agent failed or ran out of time just before that.
     pub best: Option<SandboxName>,
 }
 
@@ -139,7 +140,9 @@ impl<'a> Exploration<'a> {
         let best = attempts
             .iter()
             .filter(|own| own.passed)
-            .min_by_key(|own| (own.files.len(), bytes(own)))
+            .min_by_key(|own| {
+                (own.files.is_empty(), own.agent_exit_code != Some(0), own.files.len(), bytes(own))
+            })
             .map(|own| own.sandbox.clone());
         Ok(Explored { attempts, best })
     }

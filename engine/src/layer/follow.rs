@@ -5,11 +5,10 @@
 
 use rustix::fs::{AtFlags, FileType, unlinkat};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
 use belay_base::error::Result;
-use belay_base::path::{TreePath, host_path, path_bytes};
+use belay_base::path::{TreePath, path_bytes};
 use belay_base::sys::hold::hold_descendants;
 use belay_history::outside;
 use belay_history::sandbox::{Container, Sandbox};
@@ -92,7 +91,10 @@ impl Search<'_> {
 
     fn has_changed(&self, path: &TreePath, real: &Path, base: Option<&Entry>) -> Result<bool> {
         let Some(base) = base else { return Ok(real.symlink_metadata().is_ok()) };
-        if has_stamps_of(self.view, real, base) {
+        let parent = real.parent().and_then(|above| std::fs::File::open(above).ok());
+        if parent.zip(real.file_name()).is_some_and(|(parent, name)| {
+            has_stamps_of(self.view, (&parent.into(), name.as_encoded_bytes()), base)
+        }) {
             return Ok(false);
         }
         if base.is_dir() || real.is_dir() {

@@ -2,6 +2,7 @@
 //!
 //! It is also the smallest example of a [`Backend`].
 
+use belay_history::sandbox::SystemPaths;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -282,7 +283,7 @@ impl LockedBackend for LockedInMemory<'_> {
         Ok(Outcome { saved, left_alone: Vec::new(), warnings: Vec::new() })
     }
 
-    fn restore_system_files(&self, _: &State, _: CheckpointNumber, _: &[TreePath]) -> Result<()> {
+    fn restore_system_files(&self, _: &State, _: CheckpointNumber, _: SystemPaths) -> Result<()> {
         Err(Error::usage("it goes back only as a whole"))
     }
 

@@ -1,8 +1,9 @@
 //! Carries out a request: saves the live state, computes the plan again, writes the files, and checks the result.
 
 use belay_base::quoting::quote;
-use belay_catalog::evidence::Footprint;
+use belay_catalog::evidence::{AppliedFork, Footprint};
 use belay_catalog::moves::Choice;
+use belay_history::sandbox::SystemPaths;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -241,10 +242,15 @@ impl Application<'_> {
             (_, _, Some(last)) => MoveKind::Redo { rewind: last.id },
             (_, Method::Paths { paths, from }, _) => MoveKind::Restore { paths: paths.clone(), from: *from },
             (_, Method::Merge(fork), _) => {
-                let Choice { only, keep, .. } = &self.request.choice;
+                let Choice { only, .. } = &self.request.choice;
                 let paths = only.iter().map(|only| format!(" {}", quote(only.path.as_bytes())));
-                let applied =
-                    (only.is_empty() && keep.is_empty()).then(|| Box::new((fork.identity, fork.at)));
+                let only = only.iter().map(|only| only.path.clone()).collect();
+                let applied = Some(Box::new(AppliedFork {
+                    fork: fork.identity,
+                    at: fork.at,
+                    only,
+                    except: Vec::new(),
+                }));
                 let footprint =
                     Footprint { is_complete: true, is_beside_machine: true, applied, ..Footprint::default() };
                 MoveKind::Merge {
@@ -379,6 +385,9 @@ impl Application<'_> {
         let mut plan = history.plan_files(request, &self.intent, &self.processes.borrow())?;
         if on_disk.is_none() {
             self.check_fingerprint(|| plan.fingerprint(&self.intent))?;
+        } else if matches!(request.goal, Goal::Merge(_)) {
+            // The conflicts on the disk were settled before it was written.
+            plan.findings.conflicts.retain(|(area, ..)| *area != Area::Outside);
         }
         if !plan.findings.conflicts.is_empty() && !request.choice.overwrite {
             return Err(refuse(&plan.conflicts()));
@@ -389,7 +398,11 @@ impl Application<'_> {
                 sandbox.with_supervisor(|supervisor| supervisor.start())?;
                 let disk = &on_disk.insert((guard, disk)).1;
                 let source = disk.fork.as_ref().unwrap_or(sandbox).state(disk.from)?;
-                sandbox.backend().restore_system_files(&source, guard, &disk.paths)?;
+                sandbox.backend().restore_system_files(
+                    &source,
+                    guard,
+                    SystemPaths { all: &disk.paths, shallow: &disk.shallow },
+                )?;
                 return self.try_files(on_disk);
             }
             plan.findings.kept.extend(disk.kept);
@@ -425,6 +438,7 @@ impl Application<'_> {
             footprint.names.clone_from(&paths);
             footprint.names.dedup_by(|inner, outer| inner.starts_with(outer));
         }
+        wanted.note_paths_not_applied();
         if paths.is_empty() && !wanted.kept.is_empty() && plan.findings.kept.iter().all(|kept| kept.asked) {
             wanted.steps.clear();
         }
@@ -459,6 +473,7 @@ impl Application<'_> {
         paths.retain(|path| outcome.left_alone.iter().all(|left| left.path != *path));
         wanted.notice = notice(&paths, &kept);
         wanted.kept = kept.iter().map(|kept| kept.path.clone()).collect();
+        wanted.note_paths_not_applied();
         // If part of a step was kept, head must descend from that step. Otherwise the part could not be undone later.
         if earlier.is_some() && !kept.is_empty() && self.intent.redoes.is_none() {
             wanted.target = save_target(sandbox, &plan, guard, wanted.kind.cause(), actor)?.0;

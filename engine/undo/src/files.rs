@@ -1,5 +1,6 @@
 //! Plans the file changes of an undo, reject, restore or redo that is not done by a rewind.
 
+use crate::fork_changes::as_applied;
 use crate::request::Fork;
 use belay_base::words::count;
 use std::collections::{BTreeMap, BTreeSet};
@@ -289,14 +290,14 @@ impl<'a> History<'a> {
     }
 
     fn plan_merge(&'a self, rules: Rules, fork: &Fork) -> Result<FilePlan> {
-        let ((changes, mut warnings), name) = (self.fork_changes(fork)?, &fork.name);
+        let ((changes, mut warnings), name) = (self.fork_changes(fork, &rules.choice)?, &fork.name);
         let (choice, disk) = (rules.choice.clone(), self.fork_disk_changes(fork, &rules.choice)?);
         let mut planner = self.planner(rules, &[])?;
         planner.reverse(changes, Additions::Any)?;
         let mut plan = self.finish(planner, Vec::new())?;
         for (index, only) in choice.only.iter().enumerate() {
             if !plan.findings.matched.contains(&index)
-                && !disk.paths.iter().any(|path| path.starts_with(&only.path))
+                && !disk.named.iter().any(|path| path.starts_with(&only.path))
             {
                 return Err(Error::new(
                     ErrorKind::UnknownPath,
@@ -312,6 +313,7 @@ impl<'a> History<'a> {
             )
         }));
         plan.findings.kept.extend(disk.kept);
+        plan.findings.details.iter_mut().for_each(|detail| detail.text = as_applied(&detail.text));
         let conflict = |conflict: Conflict| (Area::Outside, Subject::Path(conflict.path.clone()), conflict);
         plan.findings.conflicts.extend(disk.conflicts.into_iter().map(conflict));
         check_kept(&choice, &plan).map(|()| FilePlan { warnings, ..plan })

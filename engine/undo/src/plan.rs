@@ -1,5 +1,6 @@
 //! Computes what a request would do, without changing anything.
 
+use crate::fork_changes::DiskChanges;
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::names::{CheckpointId, SandboxName};
@@ -9,6 +10,7 @@ use belay_catalog::runs::Run;
 use belay_catalog::steps::Step;
 use belay_history::restore::transition::{Transition, Writing};
 use belay_history::sandbox::Sandbox;
+use belay_history::sandbox::SystemPaths;
 use belay_history::view::Moment;
 use belay_store::encode;
 use belay_tree::files::LeftOut;
@@ -227,9 +229,14 @@ impl<'a> History<'a> {
                 Ok(DiskPlan { from: *from, paths: on_disk.cloned().collect(), ..DiskPlan::default() })
             }
             Method::Merge(fork) => {
-                let (source, paths) =
-                    (self.fork_and_base(fork)?.0, self.fork_disk_changes(fork, &request.choice)?.paths);
-                Ok(DiskPlan { fork: Some(source), from: fork.at, paths, kept: Vec::new() })
+                let DiskChanges { paths, shallow, .. } = self.fork_disk_changes(fork, &request.choice)?;
+                Ok(DiskPlan {
+                    fork: Some(self.sandbox.engine.sandbox_by_id(fork.id)?),
+                    from: fork.at,
+                    paths,
+                    shallow,
+                    kept: Vec::new(),
+                })
             }
             Method::Steps if intent.run.is_some() && !request.choice.files_only => {
                 self.plan_disk(&intent.steps)
@@ -305,9 +312,9 @@ impl<'a> History<'a> {
         if !disk.paths.is_empty() {
             let source = disk.fork.as_ref().unwrap_or(sandbox).view(Moment::Checkpoint(disk.from))?;
             let files = sandbox.changed_files(&source, &sandbox.view(Moment::Now)?)?.into_iter();
-            changes
-                .files
-                .extend(files.filter(|file| disk.paths.iter().any(|path| file.path.starts_with(path))));
+            changes.files.extend(
+                files.filter(|file| SystemPaths { all: &disk.paths, shallow: &disk.shallow }.has(&file.path)),
+            );
         }
         let steps = Vec::from_iter(intent.steps.iter().filter(|step| !step.is_read_only()).cloned());
         let moves_a_branch = |(_, subject): &(Area, Subject)| matches!(subject, Subject::Git(_, belay_tree::git::Item::Ref(path)) if path.as_bytes().starts_with(b"refs/heads/"));

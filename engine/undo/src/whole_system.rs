@@ -32,6 +32,8 @@ pub struct DiskPlan {
     pub fork: Option<Sandbox>,
     pub from: CheckpointNumber,
     pub paths: Vec<TreePath>,
+    /// The directories among `paths` whose contents stay.
+    pub shallow: Vec<TreePath>,
     pub kept: Vec<Kept>,
 }
 
@@ -161,6 +163,7 @@ impl<'a> History<'a> {
         let mut left = Vec::from_iter(rest.map(|file| repository(&file.path).unwrap_or(file.path)));
         left.dedup();
         Ok(DiskPlan {
+            shallow: Vec::new(),
             fork: None,
             from,
             paths,

@@ -135,6 +135,10 @@ fn the_dashboard_gives_a_step_that_leaves_a_server_its_own_files() {
     let world = World::for_containers("");
     world.run("sandbox create app --container .");
     world.run("exec app -- sh -c 'echo 1 > made; sleep 1000 >/dev/null 2>&1 &'");
+    belay_tests::eventually(
+        || "the watcher's checkpoint".to_owned(),
+        || (world.json("sandbox show app")["checkpoints"] == 2).then_some(()),
+    );
     world.run("exec app -- touch later");
     let dashboard = belay_tests::Terminal::open(&world, &[], (160, 40));
     dashboard.see(&["touch later"]).press("/sleep\r").see(&["made"]).see_no("outside edits");

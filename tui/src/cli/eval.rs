@@ -117,6 +117,7 @@ pub(super) fn run(session: &Session, args: &Eval) -> Result<u8> {
     let program = Path::new(&args.command[0]);
     let script = (program.is_relative() && program.components().count() > 1 && program.is_file())
         .then(|| program.to_owned());
+    script.as_deref().map_or(Ok(()), belay_eval::task::check_first_line)?;
     let contestant = Contestant { argv: args.command.clone(), script, keys };
     let Some(image) = &on.worker_image else {
         let mut evaluations = Vec::new();

@@ -142,7 +142,14 @@ pub(super) fn push(session: &Session, args: &Push) -> Result<()> {
     };
     let tell = |done: &Transferred| report(session, done, ("sent to", args.follow));
     tell(&remote::push(&sandbox, &remote, &PushOptions { resends: args.resend, ..options()? })?);
-    if args.follow { remote::follow_pushes(&sandbox, &remote, &options, &tell) } else { Ok(()) }
+    if !args.follow {
+        return Ok(());
+    }
+    // A folder's edits between steps are changes too. Watching would start a machine or a container, which watches its own.
+    let _watching = (!sandbox.capabilities().has_supervisor)
+        .then(|| belay_engine::watching::watch_meanwhile(&sandbox))
+        .transpose()?;
+    remote::follow_pushes(&sandbox, &remote, &options, &tell)
 }
 
 pub(super) fn pull(session: &Session, args: &Pull) -> Result<()> {

@@ -130,6 +130,9 @@ fn hooks_of(root: &Path) -> Result<Vec<Hooks>> {
 /// Returns whether the sandbox's changes are saved automatically, and a list of the problems found.
 fn judge(sandbox: &Sandbox, info: &SandboxInfo, hooks: &[Hooks]) -> Result<(bool, Vec<String>)> {
     let name = &info.name;
+    if let Err(is_mirror) = sandbox.check_owned() {
+        return Ok((false, vec![is_mirror.to_string()]));
+    }
     let mut silent = silent_agents(sandbox)?;
     silent.retain(|agent| hooks.iter().any(|own| own.agent == *agent && own.state >= HookState::Outdated));
     let is_saved = info.capabilities.has_supervisor
@@ -138,7 +141,6 @@ fn judge(sandbox: &Sandbox, info: &SandboxInfo, hooks: &[Hooks]) -> Result<(bool
     let unwritable = sandbox.engine().store.check_writable().err().map(|error| error.to_string());
     let is_full = sandbox.engine().store_bytes()? >= sandbox.engine().host().limits.max_bytes;
     let obstacles = [
-        sandbox.check_owned().err().map(|error| error.to_string()),
         (info.state == SandboxState::Missing).then(|| {
             format!("its folder is gone; `belay sandbox relocate {name} PATH` says where it is now")
         }),

@@ -211,7 +211,7 @@ format!("{advice}; or in a shell, `belay rewind --discard {path}` goes back with
 }
         Remedy::StopOrForce => "stop it first, then call again".to_owned(),
         Remedy::KeepOrOverwrite(path) => format!(
-            "`keep: [{}]` leaves that as it is, and `overwrite: true` takes back the later changes there too",
+            "`keep: [{}]` leaves that as it is, and `overwrite: true` replaces the later changes there",
             serde_json::json!(path)
         ),
         Remedy::FilesOnlyOrOverwrite => {

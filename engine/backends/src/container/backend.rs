@@ -1,5 +1,6 @@
 //! A container as a [`Backend`].
 
+use belay_history::sandbox::SystemPaths;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -225,7 +226,7 @@ impl LockedBackend for LockedContainer<'_> {
         rewind_directories(self.0.0, wanted)
     }
 
-    fn restore_system_files(&self, _: &State, _: CheckpointNumber, _: &[TreePath]) -> Result<()> {
+    fn restore_system_files(&self, _: &State, _: CheckpointNumber, _: SystemPaths) -> Result<()> {
         Err(Error::usage(format!("{} cannot change the system's files", self.0.0.name)))
     }
 

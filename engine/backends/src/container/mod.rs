@@ -21,7 +21,6 @@ pub mod readiness;
 mod runner;
 pub mod spec;
 mod stale;
-#[cfg(sys = "linux")]
 mod stand_ins;
 mod state;
 #[cfg(sys = "linux")]

@@ -1,6 +1,6 @@
 //! Whether this host can run containers, and what to do if it cannot.
 
-use belay_base::error::{Context,   Result};
+use belay_base::error::{Context, Result};
 use belay_base::sys::abilities::Ability;
 use belay_history::sandbox::Engine;
 

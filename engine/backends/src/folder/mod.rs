@@ -1,5 +1,6 @@
 //! Folder sandboxes: one host directory, whose programs run on the host.
 
+use belay_history::sandbox::SystemPaths;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -161,7 +162,7 @@ impl LockedBackend for LockedFolder<'_> {
         rewind_directories(self.0, wanted)
     }
 
-    fn restore_system_files(&self, _: &State, _: CheckpointNumber, _: &[TreePath]) -> Result<()> {
+    fn restore_system_files(&self, _: &State, _: CheckpointNumber, _: SystemPaths) -> Result<()> {
         Err(Error::usage(format!("{} saves no files outside its folder", self.0.name)))
     }
 

@@ -1,5 +1,6 @@
 //! What the store has made from each image so far, on the way to a template.
 
+use belay_store::Hash;
 use std::sync::Arc;
 
 use belay_base::error::{Error, Result};

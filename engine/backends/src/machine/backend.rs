@@ -1,5 +1,6 @@
 //! A machine as a [`Backend`].
 
+use belay_history::sandbox::SystemPaths;
 use std::any::Any;
 use std::sync::Arc;
 
@@ -158,7 +159,7 @@ impl LockedBackend for LockedMachine<'_> {
         requests::rewind(self.0, wanted)
     }
 
-    fn restore_system_files(&self, source: &State, live: CheckpointNumber, paths: &[TreePath]) -> Result<()> {
+    fn restore_system_files(&self, source: &State, live: CheckpointNumber, paths: SystemPaths) -> Result<()> {
         replace::replace(self.0, source, live, paths)
     }
 

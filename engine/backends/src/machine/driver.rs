@@ -2,8 +2,9 @@
 //! any driver.
 
 #[cfg(machines)]
-use belay_base::sys::abilities::Ability;
 use std::os::unix::net::UnixStream;
+
+use belay_base::sys::abilities::Ability;
 
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_history::host::DriverKind;

@@ -18,7 +18,6 @@ pub mod kvm;
 pub(crate) mod layer;
 #[cfg(machines)]
 pub mod live;
-#[cfg(machines)]
 pub mod logins;
 pub mod options;
 pub mod portable;

@@ -1,5 +1,6 @@
 //! Restores saved paths on a running machine's disk. Files that do not differ are not touched.
 
+use belay_history::sandbox::SystemPaths;
 use belay_history::state::State;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
@@ -24,7 +25,7 @@ use crate::tar_stream::{Owners, append_attributes, pack_tree, through_pipe};
 
 /// Restores `paths` from `source`. `live` is a checkpoint of the live state that has just been saved. The
 /// caller must hold the sandbox's lock.
-pub fn replace(sandbox: &Sandbox, source: &State, live: CheckpointNumber, paths: &[TreePath]) -> Result<()> {
+pub fn replace(sandbox: &Sandbox, source: &State, live: CheckpointNumber, paths: SystemPaths) -> Result<()> {
     let saved = MachineState::of(source)?;
     let disk = Ext4::open(&sandbox.engine.store, saved.disk)?;
     let (source, live) = (sandbox.view_of(live, source)?, sandbox.view(Moment::Checkpoint(live))?);
@@ -141,7 +142,7 @@ impl Finish {
 
 /// Chooses the actions that restore `paths`. `changes` lead from the live state to the source, and list each directory
 /// before its contents.
-fn plan<'a>(changes: &'a [FileChange], paths: &[TreePath]) -> Result<Vec<(Action, &'a FileChange)>> {
+fn plan<'a>(changes: &'a [FileChange], paths: SystemPaths) -> Result<Vec<(Action, &'a FileChange)>> {
     let mut plan: Vec<(Action, &FileChange)> = Vec::new();
     let owned = |node: &Node| Action::Own { mode: node.mode, uid: node.uid, gid: node.gid };
     for change in changes {
@@ -150,7 +151,7 @@ fn plan<'a>(changes: &'a [FileChange], paths: &[TreePath]) -> Result<Vec<(Action
                 && outer.change == change.change
                 && change.path.starts_with(&outer.path)
         });
-        let is_wanted = paths.iter().any(|path| change.path.starts_with(path));
+        let is_wanted = paths.has(&change.path);
         // A file with extended attributes is replaced whole: the attributes are restored with its contents, and
         // changing its owner would clear its capabilities.
         let has_attributes =
@@ -162,7 +163,7 @@ fn plan<'a>(changes: &'a [FileChange], paths: &[TreePath]) -> Result<Vec<(Action
             (Change::Metadata, Some(node)) if is_wanted && can_stay(node) => owned(node),
             (_, Some(_)) if is_wanted => Action::Put,
             (_, None) if is_wanted => Action::Remove,
-            _ if !paths.iter().any(|path| path.starts_with(&change.path)) => continue,
+            _ if !paths.all.iter().any(|path| path.starts_with(&change.path)) => continue,
             (Change::Added, Some(parent)) => owned(parent),
             (Change::Removed, _) => {
                 return Err(Error::new(

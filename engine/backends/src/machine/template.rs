@@ -9,7 +9,7 @@ use std::io;
 use std::io::{Read, Write};
 use std::time::Duration;
 
-use belay_base::error::{Context,  ErrorKind, Result};
+use belay_base::error::{Context, ErrorKind, Result};
 use belay_catalog::images::keep_artifact;
 use belay_history::host::DriverKind;
 use belay_history::sandbox::Engine;
@@ -18,14 +18,14 @@ use belay_image::kernel::Kernel;
 use belay_image::origin::Origin;
 use belay_image::stored::Stored;
 use belay_image::{acquire, format, furnish, stored};
-use belay_store::{Blocks, Hash,   Writer};
+use belay_store::{Blocks, Hash, Writer};
 use belay_wire::{Attachment, Input, Task};
 
 use super::driver::Accelerator;
 use super::options::MachineOptions;
 use super::qemu::qemu_identity;
 use super::spec::MachineSpec;
-use super::state::{Hardware, };
+use super::state::Hardware;
 use super::vm::Vm;
 use crate::machine::images::remove_image;
 use crate::machine::kvm;

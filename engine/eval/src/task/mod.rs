@@ -3,6 +3,7 @@
 mod network;
 mod settings;
 
+use self::settings::{SECTION_KEYS, slip};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -20,6 +21,7 @@ pub use self::settings::{Collect, Healthcheck};
 /// The shortest answer that is accepted, in bytes. Shorter text occurs on every machine by chance.
 const MIN_ANSWER: usize = 8;
 const PHASES: [&str; 3] = ["environment", "agent", "verifier"];
+const LAYOUT: &str = "a task is a directory with task.toml, instruction.md and tests/test.sh";
 const DEFAULT_SECONDS: f64 = 600.0;
 const COMPOSE_FILES: [&str; 4] = ["docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml"];
 /// How many levels of directories are searched for tasks.
@@ -90,7 +92,8 @@ pub fn variable_in(value: &str) -> Option<(&str, Option<&str>)> {
 /// `directory` itself if it is a task, and otherwise the tasks below it, in order.
 pub fn find_tasks(directory: &Path) -> Result<Vec<PathBuf>> {
     fn below(directory: &Path, depth: usize, found: &mut Vec<PathBuf>) {
-        if directory.join("task.toml").exists() {
+        // One without its settings is then refused by name.
+        if directory.join("task.toml").exists() || directory.join("instruction.md").exists() {
             return found.push(directory.to_owned());
         }
         let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
@@ -102,6 +105,11 @@ pub fn find_tasks(directory: &Path) -> Result<Vec<PathBuf>> {
         paths.sort();
         paths.iter().filter(|_| depth < MAX_DEPTH).for_each(|path| below(path, depth + 1, found));
     }
+    directory.metadata().doing(format_args!("read {}", directory.display()))?;
+    let directory = directory
+        .parent()
+        .filter(|_| directory.ends_with("task.toml"))
+        .map_or(directory, |above| if above.as_os_str().is_empty() { Path::new(".") } else { above });
     let mut found = Vec::new();
     below(directory, 0, &mut found);
     if found.is_empty() {
@@ -109,7 +117,7 @@ pub fn find_tasks(directory: &Path) -> Result<Vec<PathBuf>> {
             ErrorKind::Task,
             format!("there is no task.toml in or below {}", directory.display()),
         )
-        .with_hint("a task has task.toml, instruction.md and tests/test.sh"));
+        .with_hint(LAYOUT));
     }
     Ok(found)
 }
@@ -170,14 +178,28 @@ fn unsupported(settings: &Settings, directory: &Path) -> Option<String> {
         .map(|(_, name, why)| format!("{name} cannot be honoured: {why}"))
 }
 
+/// Refuses a script that an editor has saved in a way that keeps Linux from reading its `#!` line.
+pub fn check_first_line(script: &Path) -> Result<()> {
+    let bytes = std::fs::read(script)
+        .doing(format_args!("read {}", script.display()))
+        .map_err(|error| error.with_hint(LAYOUT))?;
+    let (what, cure) = match bytes.split(|byte| *byte == b'\n').next().unwrap_or_default() {
+        [0xef, 0xbb, 0xbf, ..] | [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
+            ("a byte order mark", "save it as UTF-8 without one")
+        }
+        line @ [.., b'\r'] if !line.contains(&0) => ("Windows line ends", "save it with line feeds alone"),
+        _ => return Ok(()),
+    };
+    Err(Error::new(ErrorKind::Task, format!("{} has {what}, with which no shell runs it", script.display()))
+        .with_hint(cure))
+}
+
 impl Task {
     pub fn load(directory: &Path) -> Result<Self> {
         let read = |name: &str| {
             let bytes = std::fs::read(directory.join(name))
                 .doing(format_args!("read {}", directory.join(name).display()));
-            bytes
-                .map(|bytes| Text::of(&bytes).string)
-                .map_err(|error| error.with_hint("a task has task.toml, instruction.md and tests/test.sh"))
+            bytes.map(|bytes| Text::of(&bytes).string).map_err(|error| error.with_hint(LAYOUT))
         };
         let wrong = |why: String| {
             Error::new(ErrorKind::Task, format!("{}: {why}", directory.join("task.toml").display()))
@@ -198,6 +220,12 @@ impl Task {
                 .with_hint("it belongs in [environment], [agent] or [verifier]"));
         }
 
+        let slip_in_section = [&settings.environment, &settings.agent, &settings.verifier]
+            .into_iter()
+            .find_map(|own| slip(&own.others, &SECTION_KEYS));
+        if let Some((written, meant)) = slip_in_section.or_else(|| slip(&others, &PHASES)) {
+            return Err(wrong(format!("{written} is no setting")).with_hint(format!("write {meant}")));
+        }
         let Settings {
             version, schema_version, answer, task, metadata, environment, agent, verifier, ..
         } = settings;
@@ -234,6 +262,14 @@ impl Task {
             })
         };
         let has = |name: &str| directory.join("environment").join(name).exists();
+        if let Some(name) = ["Containerfile", "dockerfile"]
+            .into_iter()
+            .find(|name| has(name) && !has("Dockerfile") && environment.docker_image.is_none())
+        {
+            return Err(
+                wrong(format!("environment/{name} would not be built")).with_hint("name it Dockerfile")
+            );
+        }
         let has_files =
             directory.join("environment").read_dir().is_ok_and(|mut entries| entries.next().is_some());
         let files = match &environment.docker_image {
@@ -249,16 +285,7 @@ impl Task {
         for script in
             ["tests/test.sh"].into_iter().chain((files == Files::Run).then_some("environment/setup.sh"))
         {
-            if read(script)?.split_once('\n').is_some_and(|(first, _)| first.ends_with('\r')) {
-                return Err(Error::new(
-                    ErrorKind::Task,
-                    format!(
-                        "{} has Windows line ends, with which no shell runs it",
-                        directory.join(script).display()
-                    ),
-                )
-                .with_hint("save it with line feeds alone"));
-            }
+            check_first_line(&directory.join(script))?;
         }
         let absolute = directory.canonicalize().doing("find the task")?;
         Ok(Self {

@@ -1,11 +1,13 @@
 //! What each phase of a task may reach. A rule that belay might misread refuses the task.
 
+use super::settings::plain;
 use belay_net::policy::Policy;
 use serde::{Deserialize, Serialize};
 
 use super::settings::Section;
 
-const KEYS: [&str; 3] = ["network_mode", "allowed_hosts", "allow_internet"];
+/// The keys, as they are after [`plain`]. A task's metadata may have others that only speak of a network.
+const KEYS: [&str; 4] = ["networkmode", "allowedhosts", "allowinternet", "network"];
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(tag = "mode", content = "allowed_hosts", rename_all = "kebab-case")]
@@ -64,6 +66,6 @@ pub(super) fn misplaced_key(table: &toml::Table) -> Option<String> {
     table.iter().find_map(|(key, value)| {
         let tables = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
         let inner = tables.iter().filter_map(toml::Value::as_table).find_map(misplaced_key);
-        KEYS.contains(&key.as_str()).then(|| key.clone()).or(inner.map(|inner| format!("{key}.{inner}")))
+        KEYS.contains(&&*plain(key)).then(|| key.clone()).or(inner.map(|inner| format!("{key}.{inner}")))
     })
 }

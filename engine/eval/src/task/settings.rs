@@ -1,4 +1,5 @@
-//! A `task.toml` as Harbor declares it. Harbor ignores the keys that it does not know, and so does belay.
+//! A `task.toml` as Harbor declares it. Harbor ignores the keys that it does not know, and so does belay, unless
+//! one is a slip for a key that they know.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -155,3 +156,34 @@ pub(super) fn mebibytes(
         (newer, older) => Ok(newer.or(older)),
     }
 }
+
+/// A key without its case and its separators.
+pub(super) fn plain(key: &str) -> String {
+    key.chars().filter(char::is_ascii_alphanumeric).collect::<String>().to_lowercase()
+}
+
+/// The first key of `table` that differs from one in `known` only by case, separators or a last `s`, and that known key.
+pub(super) fn slip<'a>(table: &'a toml::Table, known: &[&'a str]) -> Option<(&'a str, &'a str)> {
+    let stem = |key: &str| plain(key).trim_end_matches('s').to_owned();
+    let meant =
+        |key: &'a String| Some((&**key, *known.iter().find(|own| *own != key && stem(own) == stem(key))?));
+    table.keys().find_map(meant)
+}
+
+/// The keys of a [`Section`] that change how a trial runs.
+pub(super) const SECTION_KEYS: [&str; 14] = [
+    "timeout_sec",
+    "build_timeout_sec",
+    "user",
+    "env",
+    "docker_image",
+    "packages",
+    "workdir",
+    "cpus",
+    "memory",
+    "memory_mb",
+    "storage",
+    "storage_mb",
+    "gpus",
+    "healthcheck",
+];

@@ -1,6 +1,9 @@
 //! Writes a snapshot into a new directory, for a fork.
 
+use belay_base::path::host_path;
+use bstr::BString;
 use std::path::Path;
+use std::path::PathBuf;
 
 use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::path::{TreePath, path_bytes};
@@ -20,11 +23,13 @@ use crate::tracked::Tracked;
 const MAX_GIT_FILE: u64 = 1 << 20;
 
 /// Writes `source` into `destination`, which is an empty directory. Returns notes for the user on what was not copied.
+/// `is_seen_there` says that programs will find the copy at `destination`, and not in the place of the original.
 pub fn write_copy(
     engine: &Engine,
     folder: &Tracked,
     source: &FolderView,
     destination: &Path,
+    is_seen_there: bool,
 ) -> Result<Vec<String>> {
     let (store, top) = (&*engine.store, &source.snapshot.root);
     if !top.is_dir() {
@@ -66,6 +71,20 @@ pub fn write_copy(
         let what = if cure.is_some() { "the worktree setting in " } else { "" };
         notes.push(format!("{what}{path} is not copied: it points into the original repository"));
     }
+    for (path, target) in survey.links.iter().filter(|_| is_seen_there) {
+        if let Ok(rest) = host_path(target).strip_prefix(folder.spec.root.path()) {
+            let parent = handles::open_below(&root, &path.parent().unwrap_or_default()).doing(&action)?;
+            handles::remove_all(&parent, path.name()).doing(&action)?;
+            rustix::fs::symlinkat(
+                PathBuf::from_iter(destination.components().chain(rest.components())),
+                &parent,
+                path.name().as_bytes(),
+            )
+            .doing(&action)?;
+        }
+    }
+    let of_python = survey.python_environments.iter().filter(|_| is_seen_there);
+    notes.extend(of_python.map(|path| format!("the scripts in the Python environment {path} still name the original; make it anew before you install into it")));
     writer
         .set_meta(&root, destination.display(), &top.meta)
         .and_then(|()| writer.sync_one(&root))
@@ -86,6 +105,9 @@ struct Survey {
     /// The paths that would let git in the copy change the original repository. Each has its replacement contents, or
     /// `None` if it is to be removed.
     pointers: Vec<(TreePath, Option<Vec<u8>>)>,
+    /// The symbolic links that have an absolute target, with that target.
+    links: Vec<(TreePath, BString)>,
+    python_environments: Vec<TreePath>,
 }
 
 impl Survey {
@@ -129,6 +151,10 @@ impl Survey {
                         text.lines_with_terminator().partition(points_away);
                     self.pointers.extend((!dropped.is_empty()).then(|| (own, Some(kept.concat()))));
                 }
+                (_, Body::Symlink(target)) if target.starts_with(b"/") => {
+                    self.links.push((own, target.clone()))
+                }
+                (b"pyvenv.cfg", Body::File { .. }) => self.python_environments.push(path.clone()),
                 _ => self.visit(view, &own, &child)?,
             }
         }

@@ -173,7 +173,7 @@ pub trait LockedBackend {
 
     /// Restores `paths`, which are outside the host directories, from `source`, which may be a fork's. Checkpoint `live`
     /// holds the live state.
-    fn restore_system_files(&self, source: &State, live: CheckpointNumber, paths: &[TreePath]) -> Result<()>;
+    fn restore_system_files(&self, source: &State, live: CheckpointNumber, paths: SystemPaths) -> Result<()>;
 
     /// `None` unless the backend has [`Capabilities::has_supervisor`].
     fn supervisor(&self) -> Option<&dyn Supervisor>;
@@ -195,4 +195,18 @@ pub trait Supervisor {
 
     /// Ends the sandbox's processes without saving them.
     fn kill(&self) -> Result<()>;
+}
+
+/// Paths on a machine's disk, each with all that is below it.
+#[derive(Clone, Copy)]
+pub struct SystemPaths<'a> {
+    pub all: &'a [TreePath],
+    /// The directories among them of which only the owner and the mode are meant.
+    pub shallow: &'a [TreePath],
+}
+
+impl SystemPaths<'_> {
+    pub fn has(self, path: &TreePath) -> bool {
+        self.all.iter().any(|own| path == own || (path.starts_with(own) && !self.shallow.contains(own)))
+    }
 }

@@ -26,7 +26,7 @@ mod records;
 
 pub use backend::{
     Backend, Capabilities, Container, Contents, LockedBackend, ReadFolders, SandboxKind, SandboxState,
-    Supervisor,
+    Supervisor, SystemPaths,
 };
 pub use engine::{AgentFiles, AgentRules, Engine, Wiring};
 pub use records::check_label;

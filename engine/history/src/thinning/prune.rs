@@ -136,6 +136,9 @@ pub fn check_removable(sandbox: &Sandbox, number: CheckpointNumber) -> Result<()
         _ if checkpoints_in_use(sandbox, &sandbox.timeline()?)?.contains(&number) => {
             ("is in use by a command or a rewind", "try again when that has ended")
         }
+        _ if needed_for_applying(sandbox, &sandbox.timeline()?)?.contains(&number) => {
+            ("tells how much of a fork has been applied", "remove the fork first")
+        }
         _ => return Ok(()),
     };
     Err(Error::new(ErrorKind::InUse, format!("{} {why}", checkpoint.id)).with_hint(hint))
@@ -170,8 +173,12 @@ pub(crate) fn judge_checkpoints(sandbox: &Sandbox) -> Result<Vec<(Checkpoint, Fa
             .map(|checkpoint| (checkpoint, Fate::Protected))
             .collect());
     }
-    let fates =
-        judge(&sandbox.retention()?, &timeline, &checkpoints_in_use(sandbox, &timeline)?, Timestamp::now());
+    let fates = judge(
+        &sandbox.retention()?,
+        &timeline,
+        &(&checkpoints_in_use(sandbox, &timeline)? | &needed_for_applying(sandbox, &timeline)?),
+        Timestamp::now(),
+    );
     Ok(timeline.checkpoints.into_iter().zip(fates).collect())
 }
 
@@ -182,6 +189,31 @@ fn checkpoints_in_use(sandbox: &Sandbox, timeline: &Timeline) -> Result<HashSet<
     if let Some(Journal { wanted, guard, .. }) = sandbox.journal()? {
         numbers.extend([guard, wanted.target]);
         numbers.extend(wanted.partial.iter().flat_map(|partial| [partial.base, partial.planned]));
+    }
+    Ok(numbers)
+}
+
+/// The checkpoints that the next apply of a fork starts from. In the fork, those that were applied. In the origin, those around
+/// each apply and around the undo of one, which would take those records with them.
+fn needed_for_applying(sandbox: &Sandbox, timeline: &Timeline) -> Result<HashSet<CheckpointNumber>> {
+    let (identity, mut numbers) = (sandbox.read(|rows| rows.identity())?, HashSet::new());
+    let into_origin =
+        sandbox.origin()?.map(|origin| origin.read(|rows| rows.applies())).transpose()?.unwrap_or_default();
+    numbers.extend(
+        into_origin
+            .iter()
+            .filter_map(|step| step.footprint.applied.as_ref())
+            .filter(|own| own.fork == identity)
+            .map(|own| own.at),
+    );
+    let forks = sandbox.read(|rows| rows.fork_identities())?;
+    for step in timeline
+        .steps
+        .iter()
+        .filter(|step| step.footprint.applied.as_ref().is_some_and(|own| forks.contains(&own.fork)))
+    {
+        let moves = timeline.rewinds.iter().filter(|own| own.steps.contains(&step.step));
+        numbers.extend(moves.flat_map(|own| [own.saved, own.target]).chain(step.after).chain([step.before]));
     }
     Ok(numbers)
 }

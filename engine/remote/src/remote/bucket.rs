@@ -32,7 +32,7 @@ pub(super) struct Bucket {
     url: String,
     store: Box<dyn ObjectStore>,
     /// Where the files are, if the remote is a directory.
-    directory: Option<std::path::PathBuf>,
+    pub directory: Option<std::path::PathBuf>,
     runtime: tokio::runtime::Runtime,
     reporter: Arc<dyn Reporter>,
     pub sent: AtomicU64,
@@ -129,17 +129,28 @@ fn s3(bucket: &str, variables: &Variables) -> Result<impl ObjectStore + use<>> {
     builder.build().map_err(|error| unusable(error.to_string(), "check the AWS_* variables"))
 }
 
+fn wrong_address(text: &str) -> Error {
+    Error::usage(format!("{text:?} is not the address of a remote"))
+        .with_hint("write s3://BUCKET/PREFIX or file:///PATH")
+}
+
+/// The one spelling of a remote's address. An absolute path stands for a directory.
+pub(super) fn normalize(text: &str) -> Result<String> {
+    let url = Url::parse(text).ok().or_else(|| Url::from_file_path(text.trim()).ok());
+    // `file:remote` would be taken for `/remote`.
+    let is_plain = |own: &Url| {
+        own.username().is_empty()
+            && own.query().or(own.fragment()).is_none()
+            && text.split_once(':').is_none_or(|(_, rest)| rest.starts_with('/') || text.starts_with('/'))
+    };
+    url.filter(is_plain).map(String::from).ok_or_else(|| wrong_address(text))
+}
+
 impl Bucket {
     /// `url` is `s3://BUCKET/PREFIX` or `file:///PATH`.
     pub(super) fn open(url: &str, variables: &Variables, reporter: Arc<dyn Reporter>) -> Result<Self> {
-        let wrong = || {
-            Error::usage(format!("{url:?} is not the address of a remote"))
-                .with_hint("write s3://BUCKET/PREFIX or file:///PATH")
-        };
-        let parsed = Url::parse(url)
-            .ok()
-            .filter(|own| own.username().is_empty() && own.query().or(own.fragment()).is_none())
-            .ok_or_else(wrong)?;
+        let wrong = || wrong_address(url);
+        let parsed = Url::parse(url).map_err(|_| wrong())?;
         let directory = parsed.to_file_path().ok().filter(|_| url.starts_with("file:///"));
         // People write `$HOME/history` with a HOME that ends in a slash.
         let parts = Vec::from_iter(parsed.path().split('/').filter(|part| !part.is_empty()));
@@ -155,6 +166,16 @@ impl Bucket {
             tokio::runtime::Builder::new_current_thread().enable_all().build().doing("start a transfer")?;
         let [sent, fetched, requests] = Default::default();
         Ok(Self { url: url.to_owned(), store, directory, runtime, reporter, sent, fetched, requests })
+    }
+
+    /// Whether the remote is a directory that has files. A filesystem's own `lost+found` does not count.
+    pub(super) fn is_directory_in_use(&self) -> bool {
+        let mut entries = self.directory.iter().flat_map(|top| top.read_dir()).flatten().flatten();
+        entries.any(|own| {
+            own.file_name() != "lost+found"
+                && own.file_name() != "sandboxes"
+                && !own.file_name().as_encoded_bytes().starts_with(b"belay-remote")
+        })
     }
 
     /// Runs one request, which a test can fail at the fault point `point`.

@@ -53,6 +53,14 @@ struct Push<'a> {
 /// Saves the live state, and makes the remote's copy of the sandbox like this one.
 pub fn push(sandbox: &Sandbox, remote: &Remote, options: &PushOptions) -> Result<Transferred> {
     sandbox.check_owned()?;
+    let real = remote.bucket.directory.as_deref().map(belay_base::path::resolved);
+    if real.is_some_and(|real| sandbox.host_paths().iter().any(|root| real.starts_with(root))) {
+        return Err(Error::usage(format!(
+            "{} lies inside {}, so each push would send the last one again",
+            remote.name, sandbox.name
+        ))
+        .with_hint("use a remote outside the folder"));
+    }
     records::save_first(sandbox, "pushed")?;
     push_saved(sandbox, remote, options)
 }

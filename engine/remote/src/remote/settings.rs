@@ -82,6 +82,7 @@ impl Remotes<'_> {
             Error::usage(format!("{name:?} is not a name for a remote"))
                 .with_hint(error.hint().unwrap_or_default())
         })?;
+        let url = &bucket::normalize(url)?;
         let variable = |value: Option<&String>| value.filter(|_| url.starts_with("s3:")).cloned();
         let region = self.variables.get("AWS_REGION").or(self.variables.get("AWS_DEFAULT_REGION"));
         let address = Address {
@@ -109,6 +110,10 @@ impl Remotes<'_> {
             }
             _ => error,
         })?;
+        if !is_set_up && remote.bucket.is_directory_in_use() {
+            return Err(Error::usage(format!("{} is not empty, and is no remote", address.url))
+                .with_hint("give a new directory"));
+        }
         // The key is stored first, so that no remote is ever sealed with a key that was lost.
         let entry = (address.url.clone(), remote.key.reveal());
         self.change(|settings| {

@@ -76,7 +76,7 @@ pub(in crate::cli) struct Eval {
     /// A directory with task.toml, instruction.md and tests/test.sh, or one with such directories in it
     #[arg(value_name = "TASK_DIR", required_unless_present = "attach")]
     pub(in crate::cli) tasks: Vec<PathBuf>,
-    /// Only print how each task is read
+    /// Only say which tasks can be run. With --json, print how each is read
     #[arg(long, conflicts_with = "attach")]
     pub(in crate::cli) dry_run: bool,
     /// How often to try

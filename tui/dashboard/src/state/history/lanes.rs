@@ -107,6 +107,9 @@ impl History {
                 return;
             }
         };
+        // A step that leaves a server has no checkpoint at its end, so the watcher may be the first to save its files.
+        let in_background =
+            Vec::from_iter(self.timeline.steps.iter().filter(|step| step.ran_in_background()));
         for checkpoint in checkpoints {
             catch_up(&mut graph, checkpoint.created_at);
             let number = checkpoint.id.number();
@@ -125,7 +128,12 @@ impl History {
                 None if checkpoint.joined > 0 && !parts.contains(&number) => Some(Kind::Checkpoint),
                 None if parts.contains(&number) => revisited.contains(&number).then_some(Kind::Checkpoint),
                 None if checkpoint.cause == Cause::Watch => {
-                    let is_during = running.iter().any(|(_, command)| command.before < number);
+                    let is_first_after = |step: &&Step| {
+                        checkpoint.parent.as_ref().is_some_and(|parent| parent.number() == step.before)
+                            && step.started_at < checkpoint.created_at
+                    };
+                    let is_during = running.iter().any(|(_, command)| command.before < number)
+                        || in_background.iter().any(is_first_after);
                     Some(if is_during { Kind::Checkpoint } else { Kind::Outside })
                 }
                 None if !self.lists_processes || self.edited.contains(&number) => Some(Kind::Outside),
