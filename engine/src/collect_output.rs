@@ -99,7 +99,11 @@ pub fn on_host(
     let kill = || _ = kill_process_group(pid, Signal::KILL);
     // Wait without reaping the child, so that its process group id cannot be reused before the kill below.
     let wait = |_alive| {
-        rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT))
+        let ask = || waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
+        // macOS answers for a child that has only stopped, too.
+        while rustix::io::retry_on_intr(ask).is_ok_and(|status| status.is_some_and(|own| own.stopped())) {
+            std::thread::sleep(Duration::from_millis(50));
+        }
     };
     let (_, timed_out) = within(engine, limit, kill, wait);
     kill();

@@ -17,7 +17,16 @@ const EXFAT: &str = "truncate -s 64M disk; mkfs.exfat disk; mount -t exfat-fuse 
 /// Runs `script` in the directory that `mount` has mounted. The mount and all processes end with it.
 #[track_caller]
 fn on(mount: &str, script: &str) -> String {
-    let world = World::new();
+    in_world(&World::new(), mount, script)
+}
+
+/// Like [`on`], once with each `sys`.
+fn on_with_each_system(mount: &str, script: &str) -> [String; 2] {
+    [World::new(), World::new().portable()].map(|world| in_world(&world, mount, script))
+}
+
+#[track_caller]
+fn in_world(world: &World, mount: &str, script: &str) -> String {
     let mut command = Command::new(if rustix::process::geteuid().is_root() { "env" } else { "sudo" });
     let environment = world.environment().into_iter().map(|(name, value)| format!("{name}={value}"));
     command.args(["env", "-i"]).args(environment).arg(format!("BELAY_BIN={}", world.program().display()));
@@ -89,10 +98,9 @@ fn names_that_exfat_takes_as_one_go_back_as_they_were() {
         "./Makefile:4 ./README.md:1 ./Src/a.c:2 ./Élan:3",
         "./MAKEFILE:5 ./readme.md:1 ./src/a.c:2 ./src/b.c:6 ./élan:3",
     );
-    assert_eq!(
-        Vec::from_iter(on(EXFAT, script).lines()),
-        [old, new, old, new, "MAKEFILE ReadMe.md src élan"]
-    );
+    for printed in on_with_each_system(EXFAT, script) {
+        assert_eq!(Vec::from_iter(printed.lines()), [old, new, old, new, "MAKEFILE ReadMe.md src élan"]);
+    }
 }
 
 /// It has no modes, links or attributes, so the other filesystems' tests cannot run there.
@@ -108,5 +116,8 @@ fn the_core_passes_on_exfat() {
         $BELAY undo --step 1 -y; } >&2; xargs < src/deep/a; cat .env; ls -d empty large; sqlite3 shop.db 'SELECT * FROM t'; git log --format=%s
         $BELAY rewind --to 1 -y >&2; look | diff - $HOME/between; rm -rf .git src
         $BELAY rewind --to 0 -y >&2; look | diff - $HOME/before; git fsck --no-dangling"#;
-    assert_eq!(on(EXFAT, script), "1 2 3 4 5 6 7 later 9\nSECRET=1\nempty\nlarge\n1\nfirst\n");
+    assert_eq!(
+        on_with_each_system(EXFAT, script),
+        ["1 2 3 4 5 6 7 later 9\nSECRET=1\nempty\nlarge\n1\nfirst\n"; 2]
+    );
 }

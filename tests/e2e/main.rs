@@ -68,6 +68,7 @@ mod shell_recorder;
 mod sign_in;
 mod stress;
 mod structure;
+mod systems;
 mod terminal;
 mod terminal_pane;
 mod text;

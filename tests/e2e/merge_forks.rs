@@ -144,7 +144,7 @@ fn no_link_leads_from_a_fork_to_its_origin_or_back() {
     assert_eq!(world.read("project/a"), "1\n");
     assert_has(&world.sh("$BELAY apply idea -y 2>&1"), "tree/.git stays in idea");
     assert_eq!(
-        world.sh("cat link; ls own tree/.git tree/a 2> /dev/null; test $(readlink link) = $PWD/a"),
+        world.sh("cat link; ls own tree/.git tree/a 2> /dev/null || true; test $(readlink link) = $PWD/a"),
         "1\n2\ntree/a\n"
     );
 }

@@ -14,6 +14,14 @@ fn the_packages_have_a_manual_and_completions_and_run_the_demo_without_root() {
     let world = world.unprivileged();
     world.sh("dpkg-deb -x ../dist/*.deb deb; mkdir tar; tar -xf ../dist/*.tar.gz -C tar --strip-components 1; diff -r deb/usr tar");
     assert_has(&world.sh("dpkg-deb -f ../dist/*.deb Depends"), "libc6 (>= 2.");
+    let sum = world.sh("sha256sum < ../dist/*.tar.gz | cut -c -64");
+    assert_has(
+        &world.sh("ruby -c ../dist/belay.rb && cat ../dist/belay.rb"),
+        &format!("sha256 \"{}\"", sum.trim()),
+    );
+    let manifest: toml::Table = world.read("dist/Cargo.toml").parse().unwrap();
+    let download = &manifest["package"]["metadata"]["binstall"]["overrides"]["x86_64-unknown-linux-gnu"];
+    world.sh(&format!("curl -s {} | tar -tz {}", download["pkg-url"], download["bin-dir"]));
     assert_has(&world.sh("zcat tar/share/man/man1/belay-sandbox-create.1.gz"), r"\-\-folder");
     world.sh("cd tar/share; ls man/man1/belay.1.gz zsh/vendor-completions/_belay fish/vendor_completions.d/belay.fish
         . bash-completion/completions/belay; complete -p belay");

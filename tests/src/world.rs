@@ -160,6 +160,20 @@ impl World {
         world.unprivileged()
     }
 
+    /// Makes all later commands run the belay that is built with the portable `sys`.
+    #[must_use]
+    pub fn portable(self) -> Self {
+        self.running(&target_directory().join("belay-portable"))
+    }
+
+    /// Makes all later commands run another build of belay.
+    #[must_use]
+    pub fn running(mut self, program: &Path) -> Self {
+        assert!(program.exists(), "{} is not built; tests/run builds it", program.display());
+        self.program = program.to_owned();
+        self
+    }
+
     /// Sets an environment variable for all later commands.
     pub fn set(&mut self, name: &str, value: &str) {
         self.settings.push((name.to_owned(), value.to_owned()));
@@ -209,7 +223,11 @@ impl World {
             ("BELAY_HOME", text(self.store())),
             ("BELAY", text(self.program.clone())),
             ("TMPDIR", text(self.path("tmp"))),
-            ("PATH", SEARCH_PATH.to_owned()),
+            (
+                "PATH",
+                std::env::var("BELAY_TEST_PATH")
+                    .map_or_else(|_| SEARCH_PATH.to_owned(), |first| format!("{first}:{SEARCH_PATH}")),
+            ),
             ("TZ", "UTC".to_owned()),
             ("LANG", "C.UTF-8".to_owned()),
         ];

@@ -9,5 +9,6 @@ mod mcp;
 mod report;
 
 fn main() -> std::process::ExitCode {
+    belay_base::sys::files::allow_many_open();
     cli::main()
 }

@@ -1,5 +1,6 @@
 //! Adds and removes belay's entries in an agent's settings. The rest of a file is kept, including comments and layout.
 
+use belay_base::sys::files::sync;
 use std::io;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -384,7 +385,7 @@ fn replace(file: &Path, content: &[u8]) -> io::Result<()> {
         staged.as_file().set_permissions(old.permissions())?;
     }
     staged.write_all(content)?;
-    staged.as_file().sync_all()?;
+    sync(staged.as_file())?;
     Ok(staged.persist(file).map(drop)?)
 }
 

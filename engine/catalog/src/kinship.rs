@@ -1,7 +1,6 @@
 //! How a sandbox relates to others: its identity, the origin of a fork, the result of an attempt, and the source of a
 //! mirror.
 
-use crate::steps::Step;
 use belay_base::error::Result;
 use belay_base::ids::SandboxId;
 use belay_base::names::random;
@@ -66,11 +65,6 @@ impl Rows<'_> {
         Ok(query
             .query_map([self.id], |row| row.get(0).map(|Json(identity)| identity))?
             .collect::<Result<_, _>>()?)
-    }
-
-    /// The steps that have applied a fork.
-    pub fn applies(&self) -> Result<Vec<Step>> {
-        self.select_steps("instr(footprint, ?2)", r#""applied":"#)
     }
 
     pub fn attempt(&self) -> Result<Option<Attempt>> {

@@ -306,6 +306,11 @@ impl Rows<'_> {
         self.log(event)
     }
 
+    /// The steps that have applied a fork.
+    pub fn applies(&self) -> Result<Vec<Step>> {
+        self.select_steps("instr(footprint, ?2)", r#""applied":"#)
+    }
+
     pub(crate) fn select_steps(&self, condition: &str, value: impl ToSql) -> Result<Vec<Step>> {
         let mut query = self.db.prepare_cached(&format!(
             "SELECT id, actor, line, started_at, ended_at, exit_code, before, is_saved, after, trace_id, span_id, waiter_pid, risk, session, run, session IS NOT NULL AND (SELECT output IS NULL FROM calls WHERE command = id),

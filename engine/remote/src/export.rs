@@ -1,5 +1,6 @@
 //! Writes an archive.
 
+use belay_base::sys::files::sync;
 use std::path::Path;
 
 use belay_base::error::{Context, Error, Result};
@@ -48,9 +49,9 @@ pub fn export(sandbox: &Sandbox, path: &Path, with_memory: bool) -> Result<Expor
         archive.bytes(Kind::Object, &store.get(*hash)?)?;
     }
     let checksum = archive.finish()?.to_string();
-    staged.as_file().sync_all().doing(&action)?;
+    sync(staged.as_file()).doing(&action)?;
     let file = staged.persist_noclobber(&absolute).doing(&action)?;
-    std::fs::File::open(directory).and_then(|directory| directory.sync_all()).doing(&action)?;
+    std::fs::File::open(directory).and_then(|directory| sync(&directory)).doing(&action)?;
     Ok(Exported {
         head: sandbox.name.checkpoint(written.header.counters.head),
         checkpoints: written.states.len(),

@@ -67,8 +67,9 @@ impl Content {
             file.rewind()?;
             return Self::save_pages(file.take(size), layout, sink, reporter);
         }
-        let has_holes =
-            metadata.blocks() * 512 < size && seek(file, SeekFrom::Hole(0)).is_ok_and(|hole| hole < size);
+        let has_holes = belay_base::sys::files::TELLS_HOLES
+            && metadata.blocks() * 512 < size
+            && seek(file, SeekFrom::Hole(0)).is_ok_and(|hole| hole < size);
         file.rewind()?;
         if !has_holes && size <= MAX_PIECE as u64 {
             let mut bytes = Vec::with_capacity(size as usize);

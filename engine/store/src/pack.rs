@@ -4,6 +4,7 @@
 //! Each frame also ends with the lengths of its objects. Only [`salvage`](super::salvage) reads those, because a
 //! damaged pack may have lost its tables.
 
+use belay_base::sys::files::sync;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -254,9 +255,9 @@ impl NewPack {
         self.file.write_all(MAGIC)?;
         self.file.flush()?;
         fault::point("pack.sync")?;
-        self.file.get_ref().sync_data()?;
+        belay_base::sys::files::sync_data(self.file.get_ref())?;
         fault::point("pack.sync_name")?;
-        self.path.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all())
+        self.path.parent().map_or(Ok(()), |directory| sync(&File::open(directory)?))
     }
 
     /// Stops a drop from deleting the pack. After this call the catalog may list the pack, so only

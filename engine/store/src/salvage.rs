@@ -1,5 +1,6 @@
 //! Verifies every pack against its hashes, and recovers the readable objects from a damaged pack.
 
+use belay_base::sys::files::sync;
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
@@ -105,7 +106,7 @@ impl Store {
             let copy = kept.insert(aside.join(path.file_name().unwrap_or_default()));
             remove(copy)?;
             let linked = fs::hard_link(path, &copy).or_else(|_| fs::copy(path, &copy).map(drop));
-            linked.and_then(|()| File::open(&aside)?.sync_all()).map_err(at(copy))?;
+            linked.and_then(|()| sync(&File::open(&aside)?)).map_err(at(copy))?;
         }
         if *harm == Harm::Stray {
             // Give a stray pack no transit marker. A sweep would then delete it, even if its replacement

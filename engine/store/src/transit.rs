@@ -3,6 +3,7 @@
 //! A pack that the catalog does not list is deleted only if it has a marker. A pack without a marker may hold good
 //! data, and the catalog may be what is wrong.
 
+use belay_base::sys::files::sync;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -58,7 +59,7 @@ impl Store {
             old.iter().map(|&id| Transit::begin(&directory, id)).collect();
         let leaving = leaving.map_err(at(&directory))?;
         if !leaving.is_empty() {
-            File::open(&directory).and_then(|names| names.sync_all()).map_err(at(&directory))?;
+            File::open(&directory).and_then(|names| sync(&names)).map_err(at(&directory))?;
         }
         let (value, entering) = self.write(|db| {
             let value = record(db)?;

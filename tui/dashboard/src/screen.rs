@@ -158,7 +158,14 @@ pub(super) fn listen(events: &UnboundedSender<Event>) {
     // Watch for a hang-up separately: crossterm's read never returns from a closed terminal, and SIGHUP may not come.
     std::thread::spawn(move || {
         let stdin = io::stdin();
-        rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&stdin, PollFlags::empty())], None)).ok()?;
+        // On macOS a hang-up must be asked for, and any key uses the question up. So ask again every second.
+        let ask = || {
+            poll(
+                &mut [PollFd::new(&stdin, PollFlags::HUP)],
+                Some(&rustix::event::Timespec { tv_sec: 1, tv_nsec: 0 }),
+            )
+        };
+        while rustix::io::retry_on_intr(ask).ok()? == 0 {}
         hang_up.send(Event::Terminate).ok()
     });
 }

@@ -24,8 +24,6 @@ use super::state::{Errand, Event, Operation, Query};
 /// Allows a new job to start while the cancelled one before it is still finishing.
 const JOBS_PER_KIND: usize = 2;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
-/// The nice value of a query's thread.
-const BACKGROUND: i32 = 15;
 /// The dashboard stays open for long, and reads few objects twice.
 const CACHED_BYTES: usize = 2 << 20;
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -48,7 +46,7 @@ type Job = Box<dyn FnOnce() + Send>;
 /// Runs `work` on a new thread with a low priority, so that it never takes the processor from drawing.
 fn in_background(work: impl FnOnce() + Send + 'static) {
     std::thread::spawn(move || {
-        let _ = rustix::process::nice(BACKGROUND);
+        belay_base::sys::processes::lower_thread_priority();
         work();
     });
 }

@@ -104,7 +104,7 @@ fn pass_on(mut source: PipeReader, mut tee: Tee, ended: &PipeReader) -> io::Resu
     io::copy(&mut source.by_ref().take(waiting), &mut tee)?;
     let mut state = [PollFd::new(&source, PollFlags::IN)];
     poll(&mut state, Some(&Timespec::default()))?;
-    if state[0].revents() != PollFlags::HUP {
+    if !state[0].revents().contains(PollFlags::HUP) || rustix::io::ioctl_fionread(&source)? > 0 {
         // A background job of the command still has the pipe open. `cat` forwards its output after belay has exited.
         let mut cat = Command::new("cat");
         cat.stdin(source).stdout(tee.0).stderr(Stdio::null()).current_dir("/").process_group(0);

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::system::processes as system;
 pub use super::system::processes::{
-    all, arguments_of, directory_of, ids_of, listening_ports, program_of, variable_of,
+    all, arguments_of, directory_of, ids_of, listening_ports, lower_thread_priority, program_of, variable_of,
 };
 
 /// A process, identified by its id and start time, so that a later process with the same id is not mistaken for it.
@@ -33,7 +33,7 @@ impl PartialEq for Process {
 impl Process {
     /// `None` if the process has ended.
     pub fn find(pid: u32) -> Option<Self> {
-        system::start_and_parent(pid).map(|(started, _)| Self { pid, started })
+        system::start_of(pid).map(|started| Self { pid, started })
     }
 
     pub fn pid(self) -> u32 {
@@ -65,7 +65,7 @@ impl Process {
 
 /// `None` if the process has ended.
 pub fn parent_of(pid: u32) -> Option<u32> {
-    system::start_and_parent(pid).map(|(_, parent)| parent)
+    system::parent_of(pid)
 }
 
 /// The children of `pid`, their children, and so on.

@@ -4,6 +4,7 @@
 //! the end of the log was cut off or rewritten. To detect that, the log's head (its length and last hash) is sealed
 //! with a key that is kept outside the catalog.
 
+use belay_base::sys::files::sync;
 use std::io::Write;
 use std::path::Path;
 
@@ -163,10 +164,10 @@ fn create_key(path: &Path) -> std::io::Result<()> {
     let directory = path.parent().unwrap_or(path);
     let mut staged = tempfile::NamedTempFile::with_prefix_in(belay_store::TEMPORARY, directory)?;
     staged.write_all(&random::<32>())?;
-    staged.as_file().sync_all()?;
+    sync(staged.as_file())?;
     match staged.persist_noclobber(path) {
         Err(failure) if failure.error.kind() != std::io::ErrorKind::AlreadyExists => Err(failure.error),
-        _ => std::fs::File::open(directory)?.sync_all(),
+        _ => sync(&std::fs::File::open(directory)?),
     }
 }
 

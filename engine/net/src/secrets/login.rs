@@ -4,6 +4,7 @@
 //! renew its tokens, belay makes the request with the file's refresh token and writes the answer to the file. So the
 //! host, the sandbox and all its forks share one login, and none of them is left with a refresh token that is used up.
 
+use belay_base::sys::files::sync;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -174,7 +175,7 @@ impl Renewal {
 
         let mut staged = tempfile::NamedTempFile::new_in(self.file.with_file_name(""))?;
         staged.write_all(root.to_string().as_bytes())?;
-        staged.as_file().sync_all()?;
+        sync(staged.as_file())?;
         Ok(staged.persist(&self.file).map(drop)?)
     }
 }

@@ -157,7 +157,14 @@ impl Bucket {
         let prefix = Path::from_url_path(parts.join("/")).map_err(|_| wrong())?;
         let store: Box<dyn ObjectStore> = match (parsed.scheme(), parsed.host_str()) {
             _ if directory.is_some() => {
-                Box::new(PrefixStore::new(LocalFileSystem::new().with_fsync(true), prefix))
+                let mut above = directory
+                    .iter()
+                    .flat_map(|path| path.ancestors())
+                    .filter_map(|path| std::fs::File::open(path).ok());
+                // object_store knows only the sync that a Mac's network shares refuse. Closing a file there sends it to the server.
+                let syncs =
+                    cfg!(target_os = "linux") || above.next().is_none_or(|own| own.sync_all().is_ok());
+                Box::new(PrefixStore::new(LocalFileSystem::new().with_fsync(syncs), prefix))
             }
             ("s3", Some(bucket)) => Box::new(PrefixStore::new(s3(bucket, variables)?, prefix)),
             _ => return Err(wrong()),

@@ -1,5 +1,6 @@
 //! The remotes that a store knows.
 
+use belay_base::sys::files::sync;
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -65,9 +66,9 @@ impl Remotes<'_> {
         let write = || {
             let mut staged = tempfile::NamedTempFile::with_prefix_in(belay_store::TEMPORARY, directory)?;
             staged.write_all(&serde_json::to_vec_pretty(&settings)?)?;
-            staged.as_file().sync_all()?;
+            sync(staged.as_file())?;
             staged.persist(&file)?;
-            std::fs::File::open(directory)?.sync_all()
+            sync(&std::fs::File::open(directory)?)
         };
         write().map(|()| value).map_err(at(&file))
     }

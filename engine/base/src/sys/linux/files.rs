@@ -14,6 +14,8 @@ use crate::sys::files::Rename;
 
 /// Whether [`finish_syncing`] can sync files that were not synced one by one.
 pub const SYNCS_WHOLE_FILESYSTEM: bool = true;
+/// Whether a hole that `lseek` reports surely has no data.
+pub const TELLS_HOLES: bool = true;
 /// The kernel's limit on the size of an extended attribute's value, and on the list of names.
 const MAX_ATTRIBUTE: usize = 64 << 10;
 

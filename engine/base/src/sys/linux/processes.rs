@@ -17,11 +17,24 @@ pub(crate) const TICK: Duration = Duration::from_millis(10);
 pub(crate) const PROGRAM_IF_REMOVED: &str = "/proc/self/exe";
 
 /// The start in ticks since boot, and the parent's id. `None` if the process has ended.
-pub(crate) fn start_and_parent(pid: u32) -> Option<(u64, u32)> {
+fn start_and_parent(pid: u32) -> Option<(u64, u32)> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let fields = Vec::from_iter(stat.rsplit_once_str(") ")?.1.to_str().ok()?.split(' '));
     let started = fields.get(19)?.parse().ok()?;
     (!matches!(fields[0], "Z" | "X")).then_some((started, fields[1].parse().ok()?))
+}
+
+pub(crate) fn start_of(pid: u32) -> Option<u64> {
+    start_and_parent(pid).map(|(started, _)| started)
+}
+
+pub(crate) fn parent_of(pid: u32) -> Option<u32> {
+    start_and_parent(pid).map(|(_, parent)| parent)
+}
+
+/// Lets other threads have the processor before this one.
+pub fn lower_thread_priority() {
+    let _ = rustix::process::nice(15);
 }
 
 pub(crate) fn is_same_start(one: u64, other: u64) -> bool {

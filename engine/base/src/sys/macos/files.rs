@@ -2,6 +2,7 @@
 //!
 //! An attribute `NAME` is saved as `user.NAME`, which is what Linux would call it.
 
+use super::access_list;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -17,6 +18,8 @@ const PREFIX: &[u8] = b"user.";
 const FLAGS: &[u8] = b"user.belay.flags";
 /// Not the flags that lock a file, since a locked file could not be moved into its place.
 const SAVED_FLAGS: u32 = libc::UF_HIDDEN | libc::UF_NODUMP;
+/// The attribute under which a file's access list is saved, as text.
+const ACCESS_LIST: &[u8] = b"user.belay.acl";
 /// How the names of the attributes begin that the system sets by itself, or lets no program set.
 const OF_THE_SYSTEM: [&str; 7] = [
     "com.apple.provenance",
@@ -36,6 +39,12 @@ fn as_on_linux(error: Errno) -> Errno {
 /// rustix makes this `renameatx_np`, with `RENAME_SWAP` or `RENAME_EXCL`.
 pub fn rename(from: (BorrowedFd, &[u8]), to: (BorrowedFd, &[u8]), how: Rename) -> Result<()> {
     let flags = match how {
+        // The driver for FAT takes this flag, and then overwrites.
+        Rename::Exchange
+            if fs::fstatfs(from.0)?.f_fstypename[..5] != b"apfs\0".map(|letter| letter as libc::c_char) =>
+        {
+            return Err(Errno::OPNOTSUPP);
+        }
         Rename::Exchange => RenameFlags::EXCHANGE,
         Rename::NoReplace => RenameFlags::NOREPLACE,
     };
@@ -56,6 +65,7 @@ fn read_whole(read: impl Fn(*mut libc::c_void, usize) -> isize) -> io::Result<Ve
 pub fn attributes(file: BorrowedFd, wanted: fn(&[u8]) -> bool) -> io::Result<Vec<(BString, BString)>> {
     let (descriptor, flags) = (file.as_raw_fd(), fs::fstat(file)?.st_flags & SAVED_FLAGS);
     let mut all = Vec::from_iter((flags != 0).then(|| (FLAGS.into(), flags.to_string().into())));
+    all.extend(access_list::read(file).map(|text| (ACCESS_LIST.into(), text.into())));
     // SAFETY: the kernel writes at most `size` bytes.
     let names =
         match read_whole(|buffer, size| unsafe { libc::flistxattr(descriptor, buffer.cast(), size, 0) }) {
@@ -81,6 +91,9 @@ pub fn attributes(file: BorrowedFd, wanted: fn(&[u8]) -> bool) -> io::Result<Vec
 }
 
 pub fn set_attribute(file: BorrowedFd, name: &[u8], value: Option<&[u8]>) -> Result<()> {
+    if name == ACCESS_LIST {
+        return access_list::write(file, value);
+    }
     if name == FLAGS {
         let wanted: u32 = value.and_then(|digits| digits.to_str().ok()?.parse().ok()).unwrap_or(0);
         let flags = fs::fstat(file)?.st_flags & !SAVED_FLAGS | wanted & SAVED_FLAGS;
@@ -96,5 +109,8 @@ pub fn set_attribute(file: BorrowedFd, name: &[u8], value: Option<&[u8]>) -> Res
         Some(value) => fs::fsetxattr(file, name, value, XattrFlags::empty()),
         None => fs::fremovexattr(file, name),
     }
-    .map_err(as_on_linux)
+    // A name from Linux may be too long, or not be UTF-8.
+    .map_err(|error| {
+        if matches!(error, Errno::NAMETOOLONG | Errno::INVAL) { Errno::OPNOTSUPP } else { as_on_linux(error) }
+    })
 }

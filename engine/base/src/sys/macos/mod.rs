@@ -3,6 +3,7 @@
 //! The layouts and the meaning of the results are those of Apple's kernel, xnu 11417: `bsd/sys/proc_info.h`,
 //! `bsd/kern/proc_info.c` and `bsd/kern/kern_sysctl.c`.
 
+mod access_list;
 pub mod alarm;
 pub(super) mod files;
 pub(super) mod open_files;

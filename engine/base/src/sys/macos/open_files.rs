@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::path::{Path, PathBuf};
 
-use super::processes::{all, ask, path_in};
+use super::processes::{all, ask, parent_of, path_in};
 use crate::sys::by_process::{DELETED, Written};
 
 /// `PROC_PIDFDVNODEPATHINFO`.
@@ -30,7 +30,11 @@ const _: () = assert!(size_of::<OpenFile>() == 1200 && size_of::<libc::proc_regi
 /// A sandbox, such as an agent's own, may keep a program from looking at others.
 pub(crate) fn can_tell() -> bool {
     let own = std::process::id();
-    all().into_iter().any(|pid| pid != own && !descriptors(pid).is_empty() && mappings(pid).next().is_some())
+    // Any user may ask about the first process, unless a sandbox shows only its own.
+    parent_of(1).is_some()
+        && all()
+            .into_iter()
+            .any(|pid| pid != own && !descriptors(pid).is_empty() && mappings(pid).next().is_some())
 }
 
 pub(crate) fn sees_same_files(_: u32, _: &Path) -> bool {

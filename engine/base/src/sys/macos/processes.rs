@@ -1,4 +1,4 @@
-//! The host's processes, from libproc. It answers only for those of the same user.
+//! The host's processes, from libproc. Of another user's it tells only the parent.
 
 use std::ffi::{OsString, c_int};
 use std::path::PathBuf;
@@ -42,6 +42,12 @@ fn describe(pid: u32) -> Option<libc::proc_bsdinfo> {
         .filter(|own| own.pbi_status != libc::SZOMB)
 }
 
+pub(crate) fn parent_of(pid: u32) -> Option<u32> {
+    // SAFETY: this is the structure of that flavor.
+    let own = unsafe { ask::<libc::proc_bsdshortinfo>(pid, libc::PROC_PIDT_SHORTBSDINFO, 0) }?;
+    (own.pbsi_status != libc::SZOMB).then_some(own.pbsi_ppid)
+}
+
 pub fn all() -> Vec<u32> {
     // SAFETY: without a buffer, the call only counts.
     let count = unsafe { libc::proc_listallpids(null_mut(), 0) };
@@ -52,9 +58,9 @@ pub fn all() -> Vec<u32> {
     pids.into_iter().take(count.max(0) as usize).filter(|&pid| pid != 0).collect()
 }
 
-/// The start in microseconds of Unix time, and the parent's id.
-pub(crate) fn start_and_parent(pid: u32) -> Option<(u64, u32)> {
-    describe(pid).map(|own| (own.pbi_start_tvsec * 1_000_000 + own.pbi_start_tvusec, own.pbi_ppid))
+/// In microseconds of Unix time.
+pub(crate) fn start_of(pid: u32) -> Option<u64> {
+    describe(pid).map(|own| own.pbi_start_tvsec * 1_000_000 + own.pbi_start_tvusec)
 }
 
 pub(crate) fn is_same_start(one: u64, other: u64) -> bool {
@@ -66,7 +72,7 @@ pub(crate) fn start_time(microseconds: u64) -> Timestamp {
 }
 
 pub(crate) fn children_of(pid: u32) -> Vec<u32> {
-    all().into_iter().filter(|&own| describe(own).is_some_and(|own| own.pbi_ppid == pid)).collect()
+    all().into_iter().filter(|&own| parent_of(own) == Some(pid)).collect()
 }
 
 pub(crate) fn has_threads_left(_: u32) -> bool {
@@ -129,4 +135,10 @@ pub fn listening_ports(pid: u32) -> Vec<u16> {
         .lines()
         .filter_map(|line| line.strip_prefix(b"n")?.rsplit_once_str(":")?.1.to_str().ok()?.parse().ok());
     std::collections::BTreeSet::from_iter(ports).into_iter().collect()
+}
+
+/// `nice` would slow down the whole process here, and all that it starts.
+pub fn lower_thread_priority() {
+    // SAFETY: the call takes two integers.
+    unsafe { libc::pthread_set_qos_class_self_np(libc::qos_class_t::QOS_CLASS_UTILITY, 0) };
 }

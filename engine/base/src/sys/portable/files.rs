@@ -13,14 +13,16 @@ use crate::sys::abilities::Ability;
 
 /// POSIX lets `sync` return before it is done.
 pub const SYNCS_WHOLE_FILESYSTEM: bool = false;
+/// APFS has been seen to report holes where a new file has data.
+pub const TELLS_HOLES: bool = false;
 /// macOS has room for 103 bytes in a socket's address. This leaves 23 for the socket's name.
 const SHORT_PATH: usize = 80;
 /// How far the clock that stamps files may be behind the exact one.
 const CLOCK_TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 
-/// On macOS an `fsync` reaches only the drive's cache, and this empties that: Rust's `sync_all` is `F_FULLFSYNC` there.
+/// On macOS an `fsync` reaches only the drive's cache, and this empties that.
 pub fn finish_syncing(root: BorrowedFd, _is_each_synced: bool) -> io::Result<()> {
-    File::from(root.try_clone_to_owned()?).sync_all()
+    crate::sys::files::sync(&File::from(root.try_clone_to_owned()?))
 }
 
 pub fn file_clock() -> Timespec {

@@ -80,9 +80,16 @@ pub fn all() -> Vec<u32> {
     with_table(None, |table| table.keys().copied().collect())
 }
 
-pub(crate) fn start_and_parent(pid: u32) -> Option<(u64, u32)> {
-    find(pid).map(|own| (own.started, own.parent))
+pub(crate) fn start_of(pid: u32) -> Option<u64> {
+    find(pid).map(|own| own.started)
 }
+
+pub(crate) fn parent_of(pid: u32) -> Option<u32> {
+    find(pid).map(|own| own.parent)
+}
+
+/// POSIX has priorities only for whole processes, so the thread keeps its own.
+pub fn lower_thread_priority() {}
 
 pub(crate) fn is_same_start(one: u64, other: u64) -> bool {
     one.abs_diff(other) <= TICK.as_secs()
