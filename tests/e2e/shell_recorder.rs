@@ -4,10 +4,10 @@ use belay_tests::{Terminal, World};
 
 use crate::{assert_has, fields};
 
-/// The profile has a prompt hook of its own, which shows the last exit code.
-fn record(world: &World, shell: &str, profile: &str) {
+/// The profile has a prompt hook of its own, which shows the last exit code. The recorder passes through `filter`.
+fn record(world: &World, shell: &str, profile: &str, filter: &str) {
     let file = if shell == "bash" { ".bashrc" } else { ".zshrc" };
-    let init = format!("PATH=${{BELAY%/*}}:$PATH; eval \"$(belay shell-init {shell})\"");
+    let init = format!("PATH=${{BELAY%/*}}:$PATH; eval \"$(belay shell-init {shell} | {filter})\"");
     std::fs::write(world.path(file), format!("{profile}\n{init}\n{init}\n")).unwrap();
     world.sh("mkdir data; echo kept > data/a");
     world.track();
@@ -40,12 +40,21 @@ fn record(world: &World, shell: &str, profile: &str) {
 
 #[test]
 fn what_is_typed_in_bash_is_saved_first_logged_and_undone() {
-    record(&World::new(), "bash", "HISTTIMEFORMAT='%s '; PROMPT_COMMAND='echo code $?'");
+    record(&World::new(), "bash", "HISTTIMEFORMAT='%s '; PROMPT_COMMAND='echo code $?'", "cat");
+}
+
+/// This bash does as 3.2 does, which macOS has. `BELAY_TEST_PATH` can lead to the real one.
+#[test]
+fn an_old_bash_records_through_the_debug_trap_and_keeps_the_one_that_it_had() {
+    let world = World::new();
+    let profile = "PS1='$(echo prompt) '; PROMPT_COMMAND='echo code $?'; trap 'echo \"$BASH_COMMAND\" >> ~/trapped' DEBUG";
+    record(&world, "bash", profile, r"sed 's/BASH_VERSINFO\[0]/3/'");
+    assert_has(&world.read("trapped"), "cat data/a");
 }
 
 #[test]
 fn what_is_typed_in_zsh_is_saved_first_logged_and_undone() {
-    record(&World::new(), "zsh", "own() { echo code $? }; precmd_functions+=(own)");
+    record(&World::new(), "zsh", "own() { echo code $? }; precmd_functions+=(own)", "cat");
 }
 
 #[test]

@@ -23,13 +23,11 @@ pub struct Typed<'a> {
     pub shell: u32,
     /// Whether the shell is unsure that `line` is the line that is about to run.
     pub is_guess: bool,
+    /// Whether an open step of the shell is for this line. Each subshell of an old bash reports the line anew.
+    pub is_part: bool,
 }
 
-impl<'a> Typed<'a> {
-    pub fn new(line: &'a str, directory: &'a Path, shell: u32) -> Self {
-        Self { line, directory, shell, is_guess: false }
-    }
-
+impl Typed<'_> {
     /// The line to record, with its risk and targets. `None` for belay's own commands.
     fn judge(&self, root: &Path, home: Option<&Path>) -> Option<(String, (Risk, Targets))> {
         if self.is_guess {
@@ -45,6 +43,10 @@ impl<'a> Typed<'a> {
 
 /// Takes a checkpoint of the folder that the line runs in, and records the line. Outside a folder, saves nothing.
 pub fn begin_typed(engine: &Engine, typed: &Typed) -> Result<()> {
+    if typed.is_part && !engine.store.read(|db| belay_catalog::steps::awaited_by(db, typed.shell))?.is_empty()
+    {
+        return Ok(());
+    }
     // End the previous line here, because bash shows no prompt between lines that were pasted together.
     end_typed(engine, typed.shell, None)?;
     let Some(sandbox) = sandbox_for_step(engine, typed.directory)? else { return Ok(()) };
@@ -72,6 +74,9 @@ pub fn end_typed(engine: &Engine, shell: u32, exit_code: Option<i32>) -> Result<
 }
 
 pub fn begin_typed_inside(sandbox: &Sandbox, typed: &Typed) -> Result<()> {
+    if typed.is_part && Session::inside(sandbox, &typed.shell.to_string())?.awaited("")?.is_some() {
+        return Ok(());
+    }
     end_typed_inside(sandbox, typed.shell, None)?;
     // Skip `exit` and `logout`. No prompt follows them, so their steps would never end.
     let is_last = matches!(typed.line.split_whitespace().next(), Some("exit" | "logout"));

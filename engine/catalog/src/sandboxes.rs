@@ -33,9 +33,9 @@ fn select(db: &Connection, clause: &str, values: impl Params) -> Result<Vec<Sand
     sql::all(db, &format!("SELECT id, name, spec, mirror FROM sandboxes {clause}"), values, read)
 }
 
-/// All sandboxes, sorted by name.
+/// All sandboxes, sorted by name, with `app-try-2` before `app-try-10`.
 pub fn all(db: &Connection) -> Result<Vec<SandboxRow>> {
-    select(db, "ORDER BY name", [])
+    select(db, "ORDER BY rtrim(name, '0123456789'), length(name), name", [])
 }
 
 pub fn named(db: &Connection, name: &str) -> Result<Option<SandboxRow>> {

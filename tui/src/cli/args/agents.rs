@@ -125,6 +125,9 @@ pub(in crate::cli) struct Record {
     pub(in crate::cli) shell: u32,
     #[arg(long)]
     pub(in crate::cli) guess: bool,
+    /// Another part of the line may have reported it already.
+    #[arg(long)]
+    pub(in crate::cli) part: bool,
     #[arg(long)]
     pub(in crate::cli) exit: Option<i32>,
 }

@@ -9,7 +9,7 @@ __belay_begin() {
     fi
     entry=${entry#"${entry%%[0-9]*}"}
     entry=${entry#"${entry%%[!0-9]*}"}
-    builtin printf %s "${entry:2}" | @BELAY@ __record $$ $guess >/dev/null
+    builtin printf %s "${entry:2}" | @BELAY@ __record $$ $guess ${1-} >/dev/null
     # A machine was rewound to this moment. As after Ctrl-C, the shell drops the line.
     if (($? == 3)); then builtin kill -INT $$ $BASHPID; fi
 }
@@ -27,14 +27,14 @@ __belay_end() {
 # Before bash 4.4, as on macOS, only the DEBUG trap runs ahead of a command. It also runs ahead of each part of a line, and of
 # the prompt's own commands, so it acts only once after each prompt.
 __belay_debug() {
-    if [[ $__belay_armed == 1 && -z ${COMP_LINE-} ]]; then
-        __belay_armed=0
-        # After an empty line, the next command is the first of the prompt's.
-        [[ $BASH_COMMAND == __belay_end* ]] && return
-        __belay_previous=$__belay_number __belay_number=$__belay_next __belay_ran=1
-        __belay_begin
-    fi
-    return 0
+    [[ $__belay_armed == 1 && -z ${COMP_LINE-} ]] || return 0
+    __belay_armed=0
+    [[ $__belay_options == *T* ]] || set +T
+    # After an empty line, the next command is the first of the prompt's.
+    [[ $BASH_COMMAND == __belay_end* ]] && return
+    # A command substitution in the prompt.
+    ((BASH_SUBSHELL > 0)) && [[ ! -t 1 && $(HISTTIMEFORMAT= builtin history 1) == "$__belay_entry" ]] && return
+    __belay_begin --part || :
 }
 
 if [[ $- == *i* ]]; then
@@ -42,13 +42,16 @@ if [[ $- == *i* ]]; then
     if ((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] < 404)); then
         if [[ ${PROMPT_COMMAND-} != *__belay_armed* ]]; then
             # A file that is sourced cannot see an earlier trap, so the first prompt adds to it. The last argument keeps `$_`.
+            # `set -T` takes the trap into a line that begins with a subshell.
             __belay_armed=0
             PROMPT_COMMAND=${PROMPT_COMMAND:+$PROMPT_COMMAND$'\n'}'__belay_trap=$(trap -p DEBUG)
 [[ $__belay_trap == *__belay_debug* ]] || {
     __belay_trap=${__belay_trap#trap -- } && eval "__belay_trap=${__belay_trap% DEBUG}"
     trap "__belay_debug \"\$_\"; $__belay_trap" DEBUG
 }
-__belay_next=$(HISTTIMEFORMAT= builtin history 1 | { read -r number _; echo "${number:-0}"; }) __belay_armed=1'
+__belay_options=$- __belay_ran=1 __belay_previous=0
+set -T
+__belay_armed=1'
         fi
     elif [[ ${PS0-} != *__belay_begin* ]]; then
         # The shell expands this between reading a line and running it. The slice is empty, and only sets variables.

@@ -68,7 +68,12 @@ fn begin(
     begin: impl FnOnce(&Typed) -> Result<()>,
 ) -> Result<()> {
     let line = String::from_utf8_lossy(line);
-    let mut typed = Typed::new(line.trim(), directory, record.shell);
-    typed.is_guess = record.guess;
+    let typed = Typed {
+        line: line.trim(),
+        directory,
+        shell: record.shell,
+        is_guess: record.guess,
+        is_part: record.part,
+    };
     begin(&typed).map_err(|error| error.within("this command runs unsaved"))
 }

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+use bstr::ByteSlice;
 use rustix::io::{Errno, Result};
 
 /// `ACL_TYPE_EXTENDED`, the only type that macOS has.
@@ -32,8 +33,19 @@ pub(super) fn read(file: BorrowedFd) -> Option<Vec<u8>> {
     text.trim_ascii().contains(&b'\n').then_some(text)
 }
 
-/// Sets the list, or empties it.
+/// An entry ends like `:deny,inherited:write,delete`.
+fn forbids_moving(entry: &[u8]) -> bool {
+    let mut fields = entry.rsplit_str(":");
+    let mut next_has =
+        |word: &[u8]| fields.next().is_some_and(|field| field.split_str(",").any(|own| own == word));
+    next_has(b"delete") && next_has(b"deny")
+}
+
+/// Sets the list, or empties it. One that would keep a new file from being moved into its place is refused.
 pub(super) fn write(file: BorrowedFd, text: Option<&[u8]>) -> Result<()> {
+    if text.is_some_and(|text| text.lines().any(forbids_moving)) {
+        return Err(Errno::OPNOTSUPP);
+    }
     let text = text.map(CString::new).transpose().map_err(|_| Errno::OPNOTSUPP)?;
     // SAFETY: the text is a C string. The list is checked for null, and is freed once.
     let outcome = unsafe {
