@@ -103,6 +103,15 @@ fn names_that_exfat_takes_as_one_go_back_as_they_were() {
     }
 }
 
+#[test]
+fn a_fork_with_two_names_that_exfat_takes_as_one_is_refused_with_the_cause() {
+    let script = r#"mkdir $HOME/app; touch $HOME/app/{README,readme}; $BELAY sandbox create app --folder $HOME/app >&2
+        $BELAY fork app copy --folder copy 2>&1 || ls"#;
+    let printed = on(EXFAT, script);
+    assert_has(&printed, "cannot restore readme: the name is taken, or this filesystem takes it for another");
+    assert_eq!(printed.lines().count(), 1, "{printed}");
+}
+
 /// It has no modes, links or attributes, so the other filesystems' tests cannot run there.
 #[test]
 fn the_core_passes_on_exfat() {

@@ -1,6 +1,5 @@
 //! Writes saved entries to disk.
 
-use belay_base::sys::files;
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::io;
@@ -12,6 +11,7 @@ use belay_base::error::{Context, Result};
 use belay_base::fault;
 use belay_base::path::TreePath;
 use belay_base::progress::Reporter;
+use belay_base::sys::files;
 use belay_store::{Content, Hash, Store};
 use belay_tree::handles;
 use belay_tree::snapshot::{Body, Entry, Meta};
@@ -47,7 +47,13 @@ impl Materializer<'_> {
     /// Creates `entry` at `path`, which must not exist. `parent` is the open directory that will hold it.
     pub fn create(&self, parent: &OwnedFd, path: &TreePath, entry: &Entry) -> Result<()> {
         self.reporter.step("restoring files", self.done.fetch_add(1, Ordering::Relaxed), Some(self.total))?;
-        self.try_create(parent, path, entry).doing(format_args!("restore {}", entry.name))
+        let explain = |error: io::Error| match error.kind() {
+            io::ErrorKind::AlreadyExists => io::Error::other(
+                "the name is taken, or this filesystem takes it for another in the same directory, such as one in another case",
+            ),
+            _ => error,
+        };
+        self.try_create(parent, path, entry).map_err(explain).doing(format_args!("restore {}", entry.name))
     }
 
     pub fn sync_one(&self, handle: impl AsFd) -> io::Result<()> {
