@@ -136,10 +136,10 @@ fn each_path_goes_on_from_where_it_was_last_applied_also_after_pruning() {
 #[test]
 fn no_link_leads_from_a_fork_to_its_origin_or_back() {
     let world = World::new();
-    world.sh("echo 1 > a; ln -s $PWD/a link; mkdir venv; touch venv/pyvenv.cfg");
+    world.sh("echo 1 > a; ln -s $PWD/a link");
     world.init_repository();
     world.track();
-    assert_has(&world.try_run("fork app idea").stderr, "Python environment venv");
+    world.run("fork app idea");
     world.sh("cd ../idea; echo 2 >> link; ln -s $PWD/a own; git worktree add -q tree");
     assert_eq!(world.read("project/a"), "1\n");
     assert_has(&world.sh("$BELAY apply idea -y 2>&1"), "tree/.git stays in idea");
@@ -147,6 +147,27 @@ fn no_link_leads_from_a_fork_to_its_origin_or_back() {
         world.sh("cat link; ls own tree/.git tree/a 2> /dev/null || true; test $(readlink link) = $PWD/a"),
         "1\n2\ntree/a\n"
     );
+}
+
+#[test]
+fn a_forks_python_environment_installs_into_the_fork_and_imports_from_it() {
+    let world = World::new();
+    world.sh(
+        "/usr/bin/python3 -m venv venv; touch own.py; echo $PWD > $(echo venv/lib/*/site-packages)/own.pth",
+    );
+    world.track();
+    world.run("fork app idea");
+    let look = |name: &str| {
+        let paths = "pip --version; python -c 'import own; print(own.__file__)'";
+        world
+            .sh(&format!("cd /; . ~/{name}/venv/bin/activate; {paths}"))
+            .matches(&format!("/{name}/"))
+            .count()
+    };
+    assert_eq!(look("idea"), 2);
+    world.sh("cd ../idea; echo >> venv/bin/pip; cp venv/bin/pip venv/bin/tool");
+    assert_has(&world.sh("$BELAY apply idea -y 2>&1"), "venv/bin/tool stays in idea");
+    assert_eq!(look("project"), 2);
 }
 
 #[test]

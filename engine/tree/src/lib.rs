@@ -16,6 +16,7 @@ pub mod handles;
 pub mod left_out;
 pub mod mounted;
 pub mod packages;
+pub mod python_environment;
 mod read_text;
 pub mod snapshot;
 pub mod sqlite;

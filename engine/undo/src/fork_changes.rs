@@ -3,18 +3,14 @@
 //! Each change leads from the fork's version back to the version that the fork started from. So reversing it in the origin
 //! makes the fork's change there, and merges it with whatever the origin has changed meanwhile.
 
-use belay_base::path::host_path;
-use belay_catalog::evidence::AppliedFork;
-use belay_tree::snapshot::Body;
-use belay_tree::view::FolderView;
-use std::collections::BTreeSet;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
-use belay_base::path::TreePath;
+use belay_base::path::{TreePath, host_path};
+use belay_catalog::evidence::AppliedFork;
 use belay_catalog::moves::Choice;
 use belay_history::sandbox::Sandbox;
 use belay_history::view::Moment;
@@ -22,7 +18,9 @@ use belay_tree::changes::FileChange;
 use belay_tree::files::{FileKind, Files, Node};
 use belay_tree::git::Item;
 use belay_tree::left_out::LeftOutReason;
-use belay_tree::snapshot::Entry;
+use belay_tree::python_environment;
+use belay_tree::snapshot::{Body, Entry};
+use belay_tree::view::FolderView;
 
 use crate::change::{Area, Change};
 use crate::history::History;
@@ -147,7 +145,10 @@ impl History<'_> {
                     let has_commits =
                         matches!(change.subject, Subject::Git(_, Item::Ref(_)) | Subject::Whole(..));
                     notes.extend(has_commits.then(|| format!("its commits and branches stay in {name}, so its files arrive as uncommitted changes")));
-                } else if entry.as_ref().map_or(Ok(false), |entry| leads_into(root, (&wanted, entry)))? {
+                } else if entry
+                    .as_ref()
+                    .map_or(Ok(false), |entry| leads_into(root, &wanted, change.subject.path(), entry))?
+                {
                     notes.push(format!(
                         "{} stays in {name}, since it points into that fork",
                         folder.place.below(change.subject.path())
@@ -289,15 +290,17 @@ fn has_changed_home(container: &Sandbox, at: CheckpointNumber) -> Result<bool> {
         .any(|file| file.noise.is_none() && !is_shared(&file.path)))
 }
 
-/// Whether `entry` is a link, or a worktree's `.git`, through which a program would change the files below `root`.
-fn leads_into(root: &Path, (view, entry): (&FolderView, &Entry)) -> Result<bool> {
+/// Whether `entry` is a link, a worktree's `.git` or a Python environment's script, through which a program would change the
+/// files below `root`.
+fn leads_into(root: &Path, view: &FolderView, path: &TreePath, entry: &Entry) -> Result<bool> {
     Ok(match &entry.body {
         Body::Symlink(target) => host_path(target).starts_with(root),
         Body::File { size: ..4096, .. } if entry.name == ".git" => view
             .read(entry)?
             .strip_prefix(b"gitdir:")
             .is_some_and(|target| host_path(target.trim_ascii()).starts_with(root)),
-        _ => false,
+        _ => python_environment::script(view, path, entry)?
+            .is_some_and(|text| python_environment::with_moved_root(&text, root, root).is_some()),
     })
 }
 

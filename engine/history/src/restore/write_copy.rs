@@ -1,20 +1,17 @@
 //! Writes a snapshot into a new directory, for a fork.
 
-use belay_base::path::host_path;
-use bstr::BString;
-use std::path::Path;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use belay_base::error::{Context, Error, ErrorKind, Result};
-use belay_base::path::{TreePath, path_bytes};
+use belay_base::path::{TreePath, host_path, path_bytes};
 use belay_directory::materialize::Materializer;
 use belay_directory::plan::Plan;
 use belay_store::Store;
-use belay_tree::handles;
 use belay_tree::snapshot::{Body, Entry};
 use belay_tree::view::FolderView;
 use belay_tree::view::layer::is_unremarkable;
-use bstr::ByteSlice;
+use belay_tree::{handles, python_environment};
+use bstr::{BString, ByteSlice};
 use rustix::fs::CWD;
 
 use crate::sandbox::Engine;
@@ -83,8 +80,17 @@ pub fn write_copy(
             .doing(&action)?;
         }
     }
-    let of_python = survey.python_environments.iter().filter(|_| is_seen_there);
-    notes.extend(of_python.map(|path| format!("the scripts in the Python environment {path} still name the original; make it anew before you install into it")));
+    for (path, entry, text) in survey.python_scripts.iter().filter(|_| is_seen_there) {
+        if let Some(moved) = python_environment::with_moved_root(text, folder.spec.root.path(), destination) {
+            let parent = handles::open_below(&root, &path.parent().unwrap_or_default()).doing(&action)?;
+            handles::remove_all(&parent, path.name()).doing(&action)?;
+            let mut file = handles::create_file(&parent, path.name()).doing(&action)?;
+            std::io::Write::write_all(&mut file, &moved)
+                .and_then(|()| writer.set_meta(&file, path, &entry.meta))
+                .and_then(|()| writer.sync_one(&file))
+                .doing(&action)?;
+        }
+    }
     writer
         .set_meta(&root, destination.display(), &top.meta)
         .and_then(|()| writer.sync_one(&root))
@@ -107,7 +113,8 @@ struct Survey {
     pointers: Vec<(TreePath, Option<Vec<u8>>)>,
     /// The symbolic links that have an absolute target, with that target.
     links: Vec<(TreePath, BString)>,
-    python_environments: Vec<TreePath>,
+    /// The files of Python environments that may name the original, with their text.
+    python_scripts: Vec<(TreePath, Entry, Vec<u8>)>,
 }
 
 impl Survey {
@@ -154,7 +161,10 @@ impl Survey {
                 (_, Body::Symlink(target)) if target.starts_with(b"/") => {
                     self.links.push((own, target.clone()))
                 }
-                (b"pyvenv.cfg", Body::File { .. }) => self.python_environments.push(path.clone()),
+                (_, Body::File { .. }) => {
+                    let text = python_environment::script(view, &own, &child)?;
+                    self.python_scripts.extend(text.map(|text| (own, child.clone(), text)));
+                }
                 _ => self.visit(view, &own, &child)?,
             }
         }
