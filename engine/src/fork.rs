@@ -1,19 +1,18 @@
 //! Creates a new sandbox from a checkpoint of another sandbox.
 
-use belay_base::error::Error;
-use belay_base::ids::CheckpointNumber;
-use belay_undo::request::{Fork, Goal};
 use std::path::Path;
 
 use belay_backends::create::start_new;
 use belay_backends::kinds::Spec;
-use belay_base::error::Result;
+use belay_base::error::{Error, Result};
+use belay_base::ids::CheckpointNumber;
 use belay_base::names::SandboxName;
 use belay_catalog::sandboxes;
 use belay_history::access::ThrowawaySettings;
 use belay_history::capture::register;
 use belay_history::sandbox::Sandbox;
 use belay_history::view::Moment;
+use belay_undo::request::{Fork, Goal};
 
 use crate::checkpoint::save_changes;
 use crate::fork_folders::Copies;

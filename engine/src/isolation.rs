@@ -3,9 +3,6 @@
 //! Scripts, links and Python environments hold absolute paths, which would lead the program to the live files. So it runs
 //! in its own namespaces, in which the copy is mounted over the folder.
 
-use belay_base::sys::abilities::Ability;
-pub use belay_base::sys::copies::Reach;
-use belay_base::sys::copies::{NOT_ISOLATED, enclose};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -14,6 +11,9 @@ use belay_backends::container::apparmor::advice_on_namespaces;
 use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::names::random;
+use belay_base::sys::abilities::Ability;
+pub use belay_base::sys::copies::Reach;
+use belay_base::sys::copies::{NOT_ISOLATED, enclose};
 use belay_history::restore::write_copy::write_copy;
 use belay_history::sandbox::Sandbox;
 use belay_store::lock::{Access, Lock};

@@ -1,7 +1,8 @@
 //! `belay explore`.
 
-use belay_tests::{Terminal, World};
 use std::path::Path;
+
+use belay_tests::{Terminal, World};
 
 use crate::{assert_has, assert_refused, fields};
 

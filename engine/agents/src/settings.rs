@@ -1,6 +1,5 @@
 //! Adds and removes belay's entries in an agent's settings. The rest of a file is kept, including comments and layout.
 
-use belay_base::sys::files::sync;
 use std::io;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -9,6 +8,7 @@ use std::path::{Path, PathBuf};
 use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::path::TreePath;
 use belay_base::quoting::quote;
+use belay_base::sys::files::sync;
 use belay_net::secrets::stored::Document;
 use belay_tree::snapshot::{Body, Entry};
 use belay_tree::view::FolderView;

@@ -1,6 +1,5 @@
 //! Packs files into a tar stream and unpacks one. Every copy into or out of a sandbox goes this way.
 
-use belay_base::sys::files::mode_from;
 use std::fs::File;
 use std::io;
 use std::io::{Read, Write};
@@ -10,6 +9,7 @@ use std::path::Path;
 use belay_base::error::{Context, Result};
 use belay_base::path::{TreePath, host_path};
 use belay_base::progress::Reporter;
+use belay_base::sys::files::mode_from;
 use belay_image::ext4::Ext4;
 use belay_image::tar_header::header;
 use belay_store::Hash;

@@ -1,6 +1,5 @@
 //! The evidence that is kept with each step. An undo uses it to tell the step's changes from other changes.
 
-use crate::kinship::Identity;
 use belay_base::error::{ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
@@ -9,6 +8,8 @@ use belay_tree::git::WorktreeName;
 use belay_tree::snapshot::Snapshot;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+
+use crate::kinship::Identity;
 
 /// The limits on what one step saves outside the folder, over all its paths.
 pub const MAX_OUTSIDE_BYTES: u64 = 64 << 20;

@@ -1,8 +1,5 @@
 //! Moves of head: what a rewind, undo, restore or redo is to do, and the record of what it did.
 
-use crate::evidence::Footprint;
-use crate::steps::StepRow;
-use belay_base::risk::Risk;
 use std::collections::HashSet;
 
 use belay_base::error::Result;
@@ -10,6 +7,7 @@ use belay_base::ids::{CheckpointNumber, MoveId, RunNumber, StepNumber};
 use belay_base::masking::mask;
 use belay_base::path::TreePath;
 use belay_base::quoting::quote_all;
+use belay_base::risk::Risk;
 use belay_base::sys::processes::Process;
 use belay_store::{Json, Time};
 use belay_tree::files::LeftOut;
@@ -20,12 +18,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::checkpoints::Cause;
-use crate::evidence::Outside;
+use crate::evidence::{Footprint, Outside};
 use crate::log::{Event, LogKind};
 use crate::notices::Notice;
 use crate::rows::Rows;
 use crate::runs::Decision;
 use crate::sql;
+use crate::steps::StepRow;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RewindOptions {

@@ -1,6 +1,5 @@
 //! Each sandbox's own row: its name, its settings, and the counters and flags that change as it is used.
 
-use crate::kinship::{Identity, Mirror};
 use std::path::Path;
 
 use belay_base::error::{Error, ErrorKind, Result};
@@ -10,6 +9,7 @@ use belay_directory::increment::Base;
 use belay_store::{Blocks, Json};
 use rusqlite::{Connection, Params, Row};
 
+use crate::kinship::{Identity, Mirror};
 use crate::rows::{Rows, removed};
 use crate::{log, sql};
 

@@ -1,9 +1,9 @@
 //! A file's owner, mode and extended attributes: which of them are saved, and how they are set again.
 
-use belay_base::sys::files::{self, mode_from, permissions_of};
 use std::io;
 use std::os::fd::AsFd;
 
+use belay_base::sys::files::{self, mode_from, permissions_of};
 use belay_tree::snapshot::{ACL, CAPABILITIES, Meta, grants_rights};
 use bstr::BString;
 use rustix::fs::{

@@ -1,11 +1,10 @@
 //! Swaps two entries of a directory, on any filesystem, and never overwrites a file that another process has created.
 
-use belay_base::sys::files::{self, Rename};
 use std::io;
-use std::os::fd::AsFd;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use belay_base::fault;
+use belay_base::sys::files::{self, Rename};
 use belay_tree::handles;
 use bstr::BString;
 use rustix::fs::{AtFlags, FileType, Mode, linkat, mkdirat, renameat, unlinkat};

@@ -3,12 +3,10 @@
 //! This module does not know the rules for leaving paths out. It skips the paths that the last scan left out, and each
 //! scan checks those paths again.
 
-use crate::root::{Identity, identity};
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -18,6 +16,7 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
 use crate::ledger::{Depth, Ledger};
+use crate::root::{Identity, identity};
 
 /// All that can happen to the entries of a directory.
 pub const ENTRY_EVENTS: WatchFlags = WatchFlags::MODIFY

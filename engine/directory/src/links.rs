@@ -3,7 +3,6 @@
 //! A write through another name raises no event in the directory. So a scan must look at each such file, unless a watch
 //! on the file itself has shown that none was touched.
 
-use crate::increment::LinkNames;
 use std::collections::{BTreeMap, HashSet};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
@@ -13,6 +12,7 @@ use belay_base::path::TreePath;
 use belay_store::{Hash, Store};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
+use crate::increment::LinkNames;
 use crate::inotify::max_watches;
 use crate::ledger::{Clock, Depth, Ledger};
 

@@ -3,24 +3,22 @@
 //! Those programs must keep running, since the task may be to start a server. So the verifier's directories exist only
 //! in its own mount namespace, and the agent loses `CAP_SYS_PTRACE`, the right to access other processes.
 
-use belay_wire::trial::VERIFIER_USER;
-use rustix::process::{Gid, Uid};
-use rustix::thread::{
-    CapabilitySets, configure_capability_in_ambient_set, set_capabilities, set_keep_capabilities,
-    set_thread_gid, set_thread_groups, set_thread_uid,
-};
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
-use belay_wire::trial::{DISTURBED, LOGS, NO_REWARD, REPORT, TESTS};
+use belay_wire::trial::{DISTURBED, LOGS, NO_REWARD, REPORT, TESTS, VERIFIER_USER};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
-use rustix::thread::{CapabilitySet, UnshareFlags, remove_capability_from_bounding_set, unshare_unsafe};
+use rustix::process::{Gid, Uid};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, UnshareFlags, configure_capability_in_ambient_set,
+    remove_capability_from_bounding_set, set_capabilities, set_keep_capabilities, set_thread_gid,
+    set_thread_groups, set_thread_uid, unshare_unsafe,
+};
 
 use crate::unpack::{remove, unpack};
 

@@ -1,18 +1,15 @@
 //! A [`View`] is a sandbox at one moment: its files, and for a machine its processes. Two views give a [`Diff`].
 
-use belay_base::error::Error;
-use belay_tree::changes::walk_changes;
-use belay_tree::view::same_subtree;
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use belay_base::error::Result;
+use belay_base::error::{Error, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
-use belay_tree::changes::{Changes, FileChange, detect_renames};
+use belay_tree::changes::{Changes, FileChange, detect_renames, walk_changes};
 use belay_tree::diff::Diff;
 use belay_tree::files::Files;
-use belay_tree::view::FolderView;
+use belay_tree::view::{FolderView, same_subtree};
 use belay_wire::Process;
 
 use crate::sandbox::{Contents, Sandbox};

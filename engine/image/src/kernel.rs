@@ -7,7 +7,6 @@ use belay_base::error::Result;
 use belay_base::progress::Reporter;
 use belay_store::{Live, Sink, Store};
 use liblzma::read::XzDecoder;
-
 use serde::{Deserialize, Serialize};
 
 use crate::blob::Blob;

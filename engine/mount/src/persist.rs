@@ -1,6 +1,5 @@
 //! The part of a checkpoint that lets a guest keep using a mount: the nodes, and the deleted files that are still open.
 
-use super::saved::{Extras, Files, Orphan, Saved};
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::fs::FileExt;
@@ -18,6 +17,7 @@ use serde::de::DeserializeOwned;
 
 use super::confined::{link, stat};
 use super::nodes::{NodeId, Nodes, ROOT};
+use super::saved::{Extras, Files, Orphan, Saved};
 use super::share::{OpenFile, Owner, Share, Stamp};
 
 /// Nodes are stored in pages of this many ids, so that a checkpoint adds only the pages that changed.

@@ -1,10 +1,10 @@
 //! Writes an archive.
 
-use belay_base::sys::files::sync;
 use std::path::Path;
 
 use belay_base::error::{Context, Error, Result};
 use belay_base::names::CheckpointId;
+use belay_base::sys::files::sync;
 use belay_catalog::archive::Version;
 use belay_history::sandbox::Sandbox;
 use serde::Serialize;

@@ -1,5 +1,7 @@
 //! A sandbox's history as records, which archives and remotes share.
 
+use std::collections::HashSet;
+
 use belay_backends::kinds::Spec;
 use belay_base::error::{Context, Error, Result};
 use belay_catalog::archive::Counters;
@@ -14,7 +16,6 @@ use belay_history::state::State;
 use belay_store::{Live, Store};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use std::collections::HashSet;
 
 /// The kinds of record, in the order in which they come. All but objects are JSON.
 #[derive(Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]

@@ -3,7 +3,6 @@
 //! The layer gets a copy of each file that a program only touches or opens for writing, and keeps what was applied. Such a
 //! copy is removed once the real file changes. Until then it stays, so that its time holds and an apply can be undone.
 
-use rustix::fs::{AtFlags, FileType, unlinkat};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
@@ -18,6 +17,7 @@ use belay_tree::snapshot::{Body, Entry};
 use belay_tree::view::FolderView;
 use belay_tree::view::layer::{find, is_transparent};
 use belay_undo::recovery::lock_settled;
+use rustix::fs::{AtFlags, FileType, unlinkat};
 
 use super::pending::{Applies, is_like, on_host};
 

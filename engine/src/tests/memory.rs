@@ -2,7 +2,6 @@
 //!
 //! It is also the smallest example of a [`Backend`].
 
-use belay_history::sandbox::SystemPaths;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,7 +19,7 @@ use belay_history::draft::Draft;
 use belay_history::host::Host;
 use belay_history::sandbox::{
     AgentRules, Backend, Capabilities, Contents, Engine, Locked, LockedBackend, ReadFolders, Sandbox,
-    SandboxKind, SandboxState, Supervisor, Wiring,
+    SandboxKind, SandboxState, Supervisor, SystemPaths, Wiring,
 };
 use belay_history::state::{SavedMemory, SavedState, State};
 use belay_history::tracked::{FolderSpec, Tracked};

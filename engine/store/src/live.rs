@@ -1,9 +1,8 @@
 //! Sets of objects, gathered by following references.
 
-use belay_base::error::Error;
 use std::collections::HashSet;
 
-use belay_base::error::{ErrorKind, Result};
+use belay_base::error::{Error, ErrorKind, Result};
 
 use super::{Hash, Store};
 

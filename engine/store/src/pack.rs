@@ -4,7 +4,6 @@
 //! Each frame also ends with the lengths of its objects. Only [`salvage`](super::salvage) reads those, because a
 //! damaged pack may have lost its tables.
 
-use belay_base::sys::files::sync;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -14,6 +13,7 @@ use std::path::{Path, PathBuf};
 
 use belay_base::fault;
 use belay_base::names::random;
+use belay_base::sys::files::sync;
 use zstd::bulk::{Compressor, Decompressor};
 
 use super::Hash;

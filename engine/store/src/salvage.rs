@@ -1,6 +1,5 @@
 //! Verifies every pack against its hashes, and recovers the readable objects from a damaged pack.
 
-use belay_base::sys::files::sync;
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
@@ -8,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use belay_base::error::Result;
 use belay_base::progress::Reporter;
+use belay_base::sys::files::sync;
 use rayon::prelude::*;
 
 use super::pack::{MAX_FRAME, NewPack, OpenFrame, Pack, PackId, Placed};

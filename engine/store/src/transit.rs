@@ -3,7 +3,6 @@
 //! A pack that the catalog does not list is deleted only if it has a marker. A pack without a marker may hold good
 //! data, and the catalog may be what is wrong.
 
-use belay_base::sys::files::sync;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -11,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use belay_base::error::Result;
 use belay_base::fault;
+use belay_base::sys::files::sync;
 use rusqlite::Connection;
 
 use super::pack::{NewPack, PackId};

@@ -1,12 +1,12 @@
 //! File operations through directory handles. No operation follows a symlink, so a symlink cannot lead one outside the
 //! folder.
 
-use belay_base::sys::files::{self, mode_from, mount_id, permissions_of};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use belay_base::path::TreePath;
+use belay_base::sys::files::{self, mode_from, mount_id, permissions_of};
 use bstr::{BStr, BString, ByteSlice};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat, fchmod, fstat, openat, statat, unlinkat};
 use rustix::io::Errno;

@@ -1,9 +1,5 @@
 //! Carries out a request: saves the live state, computes the plan again, writes the files, and checks the result.
 
-use belay_base::quoting::quote;
-use belay_catalog::evidence::{AppliedFork, Footprint};
-use belay_catalog::moves::Choice;
-use belay_history::sandbox::SystemPaths;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,15 +10,17 @@ use belay_base::ids::{CheckpointNumber, SessionId};
 use belay_base::masking::mask;
 use belay_base::names::SandboxName;
 use belay_base::path::TreePath;
+use belay_base::quoting::quote;
 use belay_catalog::checkpoints::Cause;
-use belay_catalog::moves::{HeadMove, MoveKind, Outcome, Partial};
+use belay_catalog::evidence::{AppliedFork, Footprint};
+use belay_catalog::moves::{Choice, HeadMove, MoveKind, Outcome, Partial};
 use belay_catalog::notices::Notice;
 use belay_catalog::runs::{Decision, Run};
 use belay_catalog::steps::Step;
 use belay_history::draft::Draft;
 use belay_history::restore::put_back::put_back;
 use belay_history::run_trace::join_trace;
-use belay_history::sandbox::{Locked, Sandbox};
+use belay_history::sandbox::{Locked, Sandbox, SystemPaths};
 use belay_history::spans::traced;
 use belay_history::thinning::prune::drop_unreached;
 use belay_history::view::Moment;

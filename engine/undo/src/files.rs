@@ -1,8 +1,5 @@
 //! Plans the file changes of an undo, reject, restore or redo that is not done by a rewind.
 
-use crate::fork_changes::as_applied;
-use crate::request::Fork;
-use belay_base::words::count;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,7 +7,7 @@ use std::sync::Arc;
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::{CheckpointNumber, StepNumber};
 use belay_base::path::TreePath;
-use belay_base::words::{first_few, shortened};
+use belay_base::words::{count, first_few, shortened};
 use belay_catalog::evidence::Outside;
 use belay_catalog::moves::Choice;
 use belay_catalog::steps::{Step, StepState};
@@ -24,12 +21,13 @@ use belay_tree::view::FolderView;
 use bstr::ByteSlice;
 
 use crate::change::{Area, Change};
+use crate::fork_changes::as_applied;
 use crate::history::{History, Stretch};
 use crate::intent::{Intent, Method, already_undone};
 use crate::lines::LineEdit;
 use crate::planner::{Findings, Planner, Rules};
 use crate::processes::ProcessPlan;
-use crate::request::{Conflict, Kept, Request, UnitChange, cannot_keep};
+use crate::request::{Conflict, Fork, Kept, Request, UnitChange, cannot_keep};
 use crate::subject::Subject;
 
 const LISTED: usize = 5;

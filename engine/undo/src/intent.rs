@@ -1,6 +1,5 @@
 //! Finds the steps, or the checkpoint, that a request refers to.
 
-use crate::request::Fork;
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::{CheckpointNumber, RunNumber, StepNumber};
 use belay_base::path::TreePath;
@@ -15,7 +14,7 @@ use crate::history::History;
 use crate::lines::LineEdit;
 use crate::ownership::Owned;
 use crate::processes::{ProcessPlanner, Reversal};
-use crate::request::{Goal, Request};
+use crate::request::{Fork, Goal, Request};
 use crate::restore_paths::real_paths;
 use crate::steps::find_step;
 use crate::subject::Subject;

@@ -1,6 +1,5 @@
 //! Computes what a request would do, without changing anything.
 
-use crate::fork_changes::DiskChanges;
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::names::{CheckpointId, SandboxName};
@@ -9,8 +8,7 @@ use belay_catalog::checkpoints::Checkpoint;
 use belay_catalog::runs::Run;
 use belay_catalog::steps::Step;
 use belay_history::restore::transition::{Transition, Writing};
-use belay_history::sandbox::Sandbox;
-use belay_history::sandbox::SystemPaths;
+use belay_history::sandbox::{Sandbox, SystemPaths};
 use belay_history::view::Moment;
 use belay_store::encode;
 use belay_tree::files::LeftOut;
@@ -21,6 +19,7 @@ use serde_json::json;
 use crate::change::Area;
 use crate::checks::prepare_for;
 use crate::files::FilePlan;
+use crate::fork_changes::DiskChanges;
 use crate::history::History;
 use crate::intent::{Intent, Method};
 use crate::merge::Clash;

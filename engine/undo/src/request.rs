@@ -1,8 +1,7 @@
 //! The requests that a front end can make, and the conflicts, kept paths and details that it gets back.
 
 use belay_base::error::{Error, ErrorKind, Remedy};
-use belay_base::ids::SandboxId;
-use belay_base::ids::{CheckpointNumber, RunNumber, StepNumber};
+use belay_base::ids::{CheckpointNumber, RunNumber, SandboxId, StepNumber};
 use belay_base::names::{CheckpointId, SandboxName};
 use belay_base::path::TreePath;
 use belay_base::words::first_few;

@@ -1,6 +1,5 @@
 //! `belay agent run`: finds or makes the sandbox, and starts the agent there.
 
-use belay_base::sys::abilities::Ability;
 use std::io::IsTerminal;
 use std::path::Path;
 
@@ -18,6 +17,7 @@ use belay_backends::network_rules::allow;
 use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::names::SandboxName;
+use belay_base::sys::abilities::Ability;
 use belay_dashboard as dashboard;
 use belay_environment as environment;
 use belay_history::sandbox::{Sandbox, SandboxKind};

@@ -1,8 +1,6 @@
 //! `belay apply`: merges a fork into its origin, or copies a container's home to the real one, after a preview.
 
-use super::undo::carry_out;
-use belay_base::error::Error;
-use belay_base::error::{ErrorKind, Result};
+use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::path::host_path;
 use belay_catalog::moves::{Choice, Only};
 use belay_engine::fork::way_home;
@@ -14,7 +12,7 @@ use belay_view::{Row, real_home};
 
 use super::Session;
 use super::args::Apply;
-use super::undo::IN_PART;
+use super::undo::{IN_PART, carry_out};
 
 pub(super) fn run(session: &Session, args: &Apply) -> Result<u8> {
     let (console, (of, operands)) = (&session.console, session.split(&args.operands, usize::MAX)?);

@@ -1,6 +1,5 @@
 //! `belay diff`: prints changes as a list, as statistics, as a patch or side by side.
 
-use jiff::tz::TimeZone;
 use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::sync::Arc;
@@ -20,6 +19,7 @@ use belay_view::changes::Tally;
 use belay_view::document::{Document, Look, Shape};
 use belay_view::words::count;
 use belay_view::{Row, changes, syntax};
+use jiff::tz::TimeZone;
 use serde_json::json;
 
 use super::console::Console;

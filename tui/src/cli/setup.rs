@@ -1,6 +1,5 @@
 //! Installs what machines need, and builds an image.
 
-use belay_base::sys::abilities::Ability;
 use std::io::IsTerminal;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -10,6 +9,7 @@ use belay_backends::machine::images::{find_image, list_images, set_default_image
 use belay_backends::machine::options::MachineOptions;
 use belay_backends::machine::readiness::{readiness, requirements};
 use belay_base::error::{Context, Error, ErrorKind, Result};
+use belay_base::sys::abilities::Ability;
 use belay_engine::isolation::apparmor_profile;
 use belay_image::acquire::supply_kernel;
 use belay_image::tools::{PackageManager, can_build_images, can_have_mmdebstrap, package_manager};

@@ -1,11 +1,11 @@
 //! `rewind`, `undo`, `redo`, `restore` and `run reject`: each makes a request, shows its plan, and applies it.
 
-use belay_base::words::first_few;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use belay_agents::runs::find_run;
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::words::first_few;
 use belay_catalog::moves::{Choice, Only};
 use belay_engine::lookup::busier_than;
 use belay_environment as environment;

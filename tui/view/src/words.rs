@@ -1,12 +1,13 @@
 //! Counts, times and sizes in words.
 
-use crate::Row;
 use belay_backends::info::SandboxInfo;
 pub use belay_base::words::{count, first_few};
 use belay_catalog::retention::Retention;
 use belay_catalog::steps::StepState;
 use belay_themes::{Palette, Role};
 use jiff::Timestamp;
+
+use crate::Row;
 
 /// Formats the time since `then`, such as "12s", "3m", "5h" or "2d".
 pub fn age(then: Timestamp, now: Timestamp) -> String {

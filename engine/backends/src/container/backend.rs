@@ -1,6 +1,5 @@
 //! A container as a [`Backend`].
 
-use belay_history::sandbox::SystemPaths;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -14,7 +13,7 @@ use belay_history::capture::save_directories;
 use belay_history::draft::Draft;
 use belay_history::sandbox::{
     Backend, Capabilities, Container, Contents, Locked, LockedBackend, ReadFolders, Sandbox, SandboxKind,
-    SandboxState, Supervisor,
+    SandboxState, Supervisor, SystemPaths,
 };
 use belay_history::state::State;
 use belay_history::tracked::{Enclosure, FolderSpec, Purpose, Tracked};

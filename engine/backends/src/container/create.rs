@@ -1,12 +1,12 @@
 //! Creates containers.
 
-use belay_base::sys::abilities::Ability;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use belay_base::error::{Context, Error, Result};
 use belay_base::names::{SandboxName, random};
 use belay_base::path::{TreePath, host_path, path_bytes, resolved};
+use belay_base::sys::abilities::Ability;
 use belay_catalog::sandboxes;
 use belay_history::access::Access;
 use belay_history::capture::register;

@@ -1,7 +1,5 @@
 //! Starts and ends the guest agent that is a container's first process.
 
-use super::apparmor::advice_on_namespaces;
-use belay_base::error::ErrorKind;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
@@ -11,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
-use belay_base::error::{Context, Error, Result};
+use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::path::{host_path, path_bytes};
 use belay_base::sys;
 use belay_base::sys::processes::Process;
@@ -21,9 +19,9 @@ use belay_wire::frame;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde_bytes::ByteBuf;
 
+use super::apparmor::advice_on_namespaces;
 use super::layout::{MASK, Plan, WORK};
 use super::mask::Mask;
-
 use super::spec::ContainerSpec;
 
 /// The file with the init's identity, by which commands find the container's processes.

@@ -20,8 +20,7 @@ use belay_wire::{Marker, Output, Task, ToGuest, ToHost, WallClock};
 use parking_lot::Mutex;
 use rustix::process::Signal;
 
-use super::init::Init;
-use super::init::no_network;
+use super::init::{Init, no_network};
 use super::spec::ContainerSpec;
 use crate::supervised::channel::Channel;
 use crate::supervised::inside::Requests;

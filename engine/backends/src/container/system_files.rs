@@ -1,6 +1,5 @@
 //! The parts of a container's layout that are the same for everyone: `/proc`, `/dev`, `/run`, and the names in `/etc`.
 
-use super::variables::runtime_directory;
 use std::path::Path;
 
 use belay_wire::container::{MARKER, Source};
@@ -8,6 +7,7 @@ use belay_wire::inside::{BASHRC, BASHRC_TEXT, PROGRAM, ZSHENV_TEXT};
 
 use super::layout::{Plan, bytes};
 use super::mask::MaskEntry;
+use super::variables::runtime_directory;
 
 /// The directory of belay's own files. It is part of the mask, so no program can change them.
 const OWN: &str = "/run/belay";

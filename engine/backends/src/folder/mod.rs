@@ -1,6 +1,5 @@
 //! Folder sandboxes: one host directory, whose programs run on the host.
 
-use belay_history::sandbox::SystemPaths;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -18,7 +17,7 @@ use belay_history::draft::Draft;
 use belay_history::restore::put_back::put_back;
 use belay_history::sandbox::{
     Backend, Capabilities, Contents, Engine, Locked, LockedBackend, ReadFolders, Sandbox, SandboxKind,
-    SandboxState, Supervisor,
+    SandboxState, Supervisor, SystemPaths,
 };
 use belay_history::state::State;
 use belay_history::tracked::{FolderOptions, FolderSpec, Purpose, Tracked};

@@ -1,6 +1,5 @@
 //! What the store has made from each image so far, on the way to a template.
 
-use belay_store::Hash;
 use std::sync::Arc;
 
 use belay_base::error::{Error, Result};
@@ -14,7 +13,7 @@ use belay_image::origin::Origin;
 use belay_image::stored::Stored;
 use belay_image::tools::can_have_mmdebstrap;
 use belay_image::{acquire, stored};
-use belay_store::{Blocks, Live, Store};
+use belay_store::{Blocks, Hash, Live, Store};
 use belay_tree::files::Files;
 use serde::{Deserialize, Serialize};
 

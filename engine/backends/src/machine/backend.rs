@@ -1,6 +1,5 @@
 //! A machine as a [`Backend`].
 
-use belay_history::sandbox::SystemPaths;
 use std::any::Any;
 use std::sync::Arc;
 
@@ -13,7 +12,7 @@ use belay_history::capture::save_directories;
 use belay_history::draft::Draft;
 use belay_history::sandbox::{
     Backend, Capabilities, Contents, Locked, LockedBackend, ReadFolders, Sandbox, SandboxKind, SandboxState,
-    Supervisor,
+    Supervisor, SystemPaths,
 };
 use belay_history::state::{SavedState, State};
 use belay_history::tracked::{FolderSpec, Purpose, Tracked};

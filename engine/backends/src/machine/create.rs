@@ -1,6 +1,5 @@
 //! Creates machines. A new machine is a fork of a template, which is an image that has already been booted.
 
-use super::artifacts;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,6 +12,7 @@ use belay_history::sandbox::{Engine, Sandbox};
 use belay_history::spans::traced;
 use belay_history::state::State;
 
+use super::artifacts;
 use super::fallback::{accelerator_for, with_accelerator};
 use super::mount::MountSpec;
 use super::spec::MachineSpec;

@@ -4,9 +4,8 @@
 #[cfg(machines)]
 use std::os::unix::net::UnixStream;
 
-use belay_base::sys::abilities::Ability;
-
 use belay_base::error::{Error, ErrorKind, Result};
+use belay_base::sys::abilities::Ability;
 use belay_history::host::DriverKind;
 #[cfg(machines)]
 use belay_image::boot::BootFiles;

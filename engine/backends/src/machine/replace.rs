@@ -1,7 +1,5 @@
 //! Restores saved paths on a running machine's disk. Files that do not differ are not touched.
 
-use belay_history::sandbox::SystemPaths;
-use belay_history::state::State;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::path::Path;
@@ -9,7 +7,8 @@ use std::path::Path;
 use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::path::TreePath;
-use belay_history::sandbox::Sandbox;
+use belay_history::sandbox::{Sandbox, SystemPaths};
+use belay_history::state::State;
 use belay_history::view::Moment;
 use belay_image::ext4::Ext4;
 use belay_image::tar_header::header;

@@ -3,8 +3,6 @@
 //! The catalog keeps the result of each step: the image, a disk onto which a guest has unpacked it, and the machine that
 //! was booted from that disk.
 
-use super::artifacts::{Artifact, artifact, disk_key, files, find, origin};
-use belay_image::guest::GUEST;
 use std::io;
 use std::io::{Read, Write};
 use std::time::Duration;
@@ -14,6 +12,7 @@ use belay_catalog::images::keep_artifact;
 use belay_history::host::DriverKind;
 use belay_history::sandbox::Engine;
 use belay_image::certificates::Authorities;
+use belay_image::guest::GUEST;
 use belay_image::kernel::Kernel;
 use belay_image::origin::Origin;
 use belay_image::stored::Stored;
@@ -21,6 +20,7 @@ use belay_image::{acquire, format, furnish, stored};
 use belay_store::{Blocks, Hash, Writer};
 use belay_wire::{Attachment, Input, Task};
 
+use super::artifacts::{Artifact, artifact, disk_key, files, find, origin};
 use super::driver::Accelerator;
 use super::options::MachineOptions;
 use super::qemu::qemu_identity;

@@ -1,12 +1,12 @@
 //! The client side of a supervised sandbox: starts its supervisor, and sends requests to it.
 
-use belay_base::sys::abilities::Ability;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
 
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::progress::Silent;
+use belay_base::sys::abilities::Ability;
 use belay_catalog::moves::{HeadMove, Outcome};
 use belay_history::helper::{Job, Launch};
 use belay_history::sandbox::{Sandbox, SandboxState, Supervisor};

@@ -1,10 +1,11 @@
 //! The operations on files that systems do in different ways.
 
+use std::fs::File;
+use std::io;
+
 use rustix::fs::{Mode, Stat};
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use std::fs::File;
-use std::io;
 
 pub use super::system::files::*;
 

@@ -4,7 +4,6 @@
 //! the end of the log was cut off or rewritten. To detect that, the log's head (its length and last hash) is sealed
 //! with a key that is kept outside the catalog.
 
-use belay_base::sys::files::sync;
 use std::io::Write;
 use std::path::Path;
 
@@ -13,6 +12,7 @@ use belay_base::fault;
 use belay_base::ids::SandboxId;
 use belay_base::names::{SandboxName, random};
 use belay_base::progress::Reporter;
+use belay_base::sys::files::sync;
 use belay_net::policy::Rule;
 use belay_store::{Store, at};
 use jiff::Timestamp;

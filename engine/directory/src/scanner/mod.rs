@@ -2,7 +2,6 @@
 
 mod databases;
 
-use belay_base::sys::files::device_of;
 use std::collections::{BTreeSet, HashSet};
 use std::fs::File;
 use std::io;
@@ -13,6 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use belay_base::error::{Context, Error, ErrorKind, Result};
 use belay_base::path::TreePath;
 use belay_base::progress::Reporter;
+use belay_base::sys::files::device_of;
 use belay_store::{Content, Sink, Store};
 use belay_tree::files::MAX_DEPTH;
 use belay_tree::left_out::LeftOutReason;

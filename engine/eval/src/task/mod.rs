@@ -3,7 +3,6 @@
 mod network;
 mod settings;
 
-use self::settings::{SECTION_KEYS, slip};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -15,7 +14,7 @@ use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
 
 pub use self::network::Network;
-use self::settings::{Answers, Number, Section, Settings, mebibytes, user_in};
+use self::settings::{Answers, Number, SECTION_KEYS, Section, Settings, mebibytes, slip, user_in};
 pub use self::settings::{Collect, Healthcheck};
 
 /// The shortest answer that is accepted, in bytes. Shorter text occurs on every machine by chance.

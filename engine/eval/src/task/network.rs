@@ -1,10 +1,9 @@
 //! What each phase of a task may reach. A rule that belay might misread refuses the task.
 
-use super::settings::plain;
 use belay_net::policy::Policy;
 use serde::{Deserialize, Serialize};
 
-use super::settings::Section;
+use super::settings::{Section, plain};
 
 /// The keys, as they are after [`plain`]. A task's metadata may have others that only speak of a network.
 const KEYS: [&str; 4] = ["networkmode", "allowedhosts", "allowinternet", "network"];

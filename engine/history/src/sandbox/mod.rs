@@ -2,7 +2,6 @@
 //!
 //! These three types refer to each other, which is why they share a module.
 
-use belay_catalog::kinship::Mirror;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,6 +11,7 @@ use belay_base::ids::SandboxId;
 use belay_base::names::SandboxName;
 use belay_base::progress::Reporter;
 use belay_catalog::Rows;
+use belay_catalog::kinship::Mirror;
 use belay_store::lock::{self, Lock};
 use belay_store::private_directory;
 use belay_tree::git::WorktreeName;

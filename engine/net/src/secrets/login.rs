@@ -4,12 +4,12 @@
 //! renew its tokens, belay makes the request with the file's refresh token and writes the answer to the file. So the
 //! host, the sandbox and all its forks share one login, and none of them is left with a refresh token that is used up.
 
-use belay_base::sys::files::sync;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use belay_base::path::host_path;
+use belay_base::sys::files::sync;
 use bstr::BString;
 use jiff::{SignedDuration, Timestamp};
 use jsonc_parser::cst::{CstInputValue, CstRootNode};

@@ -1,12 +1,12 @@
 //! The remotes that a store knows.
 
-use belay_base::sys::files::sync;
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::names::SandboxName;
+use belay_base::sys::files::sync;
 use belay_base::words::first_few;
 use belay_history::sandbox::Engine;
 use belay_store::lock::{Access, Lock};

@@ -1,9 +1,10 @@
 //! dpkg's `status` file, and the `status.d` directory of distroless images.
 
-use super::mark_foreign;
 use std::cmp::Ordering;
 
-use super::{Database, Installed, Manager, Owned, Source, Unreadable, header, stanzas, version};
+use super::{
+    Database, Installed, Manager, Owned, Source, Unreadable, header, mark_foreign, stanzas, version,
+};
 use crate::changes::FileChange;
 
 const MANAGER_FILES: [&str; 5] =

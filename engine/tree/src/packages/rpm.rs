@@ -1,10 +1,9 @@
 //! rpm's SQLite database, whose rows are package headers. rpm's two older database formats are reported as unread.
 
-use super::mark_foreign;
 use std::cmp::Ordering;
 use std::time::{Duration, Instant};
 
-use super::{Database, Installed, Manager, Owned, Source, Unreadable, version};
+use super::{Database, Installed, Manager, Owned, Source, Unreadable, mark_foreign, version};
 use crate::changes::FileChange;
 use crate::foreign_sqlite::{DatabaseCopy, Failure};
 

@@ -2,8 +2,7 @@
 
 use belay_themes::Role;
 use belay_view::waterfall::Trace;
-use belay_view::words::verdict;
-use belay_view::words::{actor, count, duration, one_line};
+use belay_view::words::{actor, count, duration, one_line, verdict};
 use belay_view::{Row, log, waterfall};
 use ratatui::layout::Rect;
 

@@ -1,7 +1,5 @@
 //! Operations, which change something. One runs at a time, with its progress in the footer.
 
-use belay_catalog::moves::Only;
-use belay_engine::fork::way_home;
 use std::sync::Arc;
 
 use belay_backends::container::create::{ContainerOptions, create_container};
@@ -13,9 +11,10 @@ use belay_backends::supervised::control::stop;
 use belay_base::error::{Error, ErrorKind, Remedy, Result};
 use belay_base::ids::CheckpointNumber;
 use belay_base::progress::Reporter;
+use belay_catalog::moves::Only;
 use belay_catalog::runs::Decision;
 use belay_engine::checkpoint::save_changes;
-use belay_engine::fork::fork;
+use belay_engine::fork::{fork, way_home};
 use belay_engine::real_home;
 use belay_engine::watching::track;
 use belay_history::sandbox::{Engine, Sandbox};

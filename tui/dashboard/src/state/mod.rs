@@ -1,10 +1,9 @@
 //! What the dashboard knows and shows. An [`Event`] changes the [`App`], which answers with [`Effect`]s.
 
-use belay_base::ids::SandboxId;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use belay_base::ids::CheckpointNumber;
+use belay_base::ids::{CheckpointNumber, SandboxId};
 use belay_base::text::Encoding;
 use belay_catalog::comments::Comment;
 use belay_engine::processes::RunningProcess;

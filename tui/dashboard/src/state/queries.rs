@@ -1,12 +1,10 @@
 //! Decides what to read from the store. After each event, the state works out what it needs, and sends a query for
 //! whatever differs from its last request. So no action has to track which data it made stale.
 
-use super::Pane;
-use belay_base::ids::SandboxId;
 use std::sync::Arc;
 use std::time::Duration;
 
-use belay_base::ids::{CheckpointNumber, RunNumber, StepNumber};
+use belay_base::ids::{CheckpointNumber, RunNumber, SandboxId, StepNumber};
 use belay_base::names::SandboxName;
 use belay_base::path::TreePath;
 use belay_base::text::Encoding;
@@ -18,7 +16,7 @@ use belay_tree::files::FileKind;
 use belay_undo::request::Request;
 use jiff::Timestamp;
 
-use super::{App, Dialog, Effect, OutputKey, Query, Source, Tab, Wanted};
+use super::{App, Dialog, Effect, OutputKey, Pane, Query, Source, Tab, Wanted};
 use crate::layout::inside;
 
 /// How often the sandboxes are listed again, since a crashed machine or a deleted folder does not change the store.

@@ -1,10 +1,9 @@
 //! Accessors for the current selection, and for the data that has been loaded for it.
 
-use super::Pane;
 use belay_catalog::kinship::Attempt;
 use belay_history::sandbox::Sandbox;
 
-use super::{App, Entry, FIRST_STEPS, FileTree, History, Listed, Log, RowId, Spans, Stream, Tab};
+use super::{App, Entry, FIRST_STEPS, FileTree, History, Listed, Log, Pane, RowId, Spans, Stream, Tab};
 
 impl App {
     pub(crate) fn listed(&self) -> &[Listed] {

@@ -3,8 +3,9 @@
 //! Guest memory is a file that belay owns and QEMU maps, so a checkpoint reads the file directly and asks QEMU only for
 //! device state. A restore starts a new QEMU on the same memory, since the old QEMU's translated code is stale.
 
-use self::process::Starting;
 use belay_history::sandbox::Engine;
+
+use self::process::Starting;
 mod confine;
 mod memory;
 mod nbd;

@@ -1,6 +1,5 @@
 //! One QEMU process. Everything that it uses is passed as a file descriptor, so it leaves no file behind.
 
-use rustix::process::{Pid, WaitId, WaitIdOptions, kill_process, waitid};
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
@@ -18,7 +17,10 @@ use std::time::{Duration, Instant};
 use belay_image::boot::BootFiles;
 use parking_lot::Mutex;
 use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, kill_process, set_parent_process_death_signal,
+    waitid,
+};
 
 use super::confine::Confinement;
 use super::nbd;

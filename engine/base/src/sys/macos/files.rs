@@ -2,7 +2,6 @@
 //!
 //! An attribute `NAME` is saved as `user.NAME`, which is what Linux would call it.
 
-use super::access_list;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -10,6 +9,7 @@ use bstr::{BString, ByteSlice};
 use rustix::fs::{self, RenameFlags, XattrFlags};
 use rustix::io::{Errno, Result};
 
+use super::access_list;
 use crate::sys::files::Rename;
 pub use crate::sys::portable::files::*;
 
