@@ -43,6 +43,21 @@ fn what_is_typed_in_bash_is_saved_first_logged_and_undone() {
     record(&World::new(), "bash", "HISTTIMEFORMAT='%s '; PROMPT_COMMAND='echo code $?'", "cat");
 }
 
+#[test]
+fn a_line_that_ends_the_shell_ends_its_step_and_the_profiles_own_trap_still_runs() {
+    for (shell, file) in [("bash", "~/.bashrc"), ("zsh", "~/.zshrc")] {
+        let world = World::new();
+        world.sh(&format!(
+            r#"touch a; echo 'trap "echo left with \$?" EXIT; eval "$("$BELAY" shell-init {shell})"' > {file}"#
+        ));
+        world.track();
+        let mut terminal = Terminal::run(world.command(shell).arg("-i"), (120, 24), true);
+        terminal.press("rm a; exit 7\r").see(&["left with 7"]);
+        assert_eq!(terminal.finish(), Some(7));
+        assert_eq!(fields(&world.json("step ls"), &["state", "exit_code", "after"]), ["ended 7 1"]);
+    }
+}
+
 /// This bash does as 3.2 does, which macOS has. `BELAY_TEST_PATH` can lead to the real one.
 #[test]
 fn an_old_bash_records_through_the_debug_trap_and_keeps_the_one_that_it_had() {

@@ -28,13 +28,16 @@ pub struct Typed<'a> {
 }
 
 impl Typed<'_> {
-    /// The line to record, with its risk and targets. `None` for belay's own commands.
+    /// The line to record, with its risk and targets. `None` for belay's own commands, and for leaving the shell.
     fn judge(&self, root: &Path, home: Option<&Path>) -> Option<(String, (Risk, Targets))> {
         if self.is_guess {
             return Some((
                 format!("{}  # or a line that the shell keeps out of its history", self.line),
                 (Risk::UNKNOWN, Targets::default()),
             ));
+        }
+        if matches!(self.line, "exit" | "logout") {
+            return None;
         }
         let judged = Risk::of(self.line, Place { root, directory: self.directory, home });
         (!judged.0.is_belay(self.line)).then(|| (self.line.to_owned(), judged))
@@ -78,11 +81,7 @@ pub fn begin_typed_inside(sandbox: &Sandbox, typed: &Typed) -> Result<()> {
         return Ok(());
     }
     end_typed_inside(sandbox, typed.shell, None)?;
-    // Skip `exit` and `logout`. No prompt follows them, so their steps would never end.
-    let is_last = matches!(typed.line.split_whitespace().next(), Some("exit" | "logout"));
-    let Some((line, judged)) = typed.judge(Path::new("/"), sandbox.home()).filter(|_| !is_last) else {
-        return Ok(());
-    };
+    let Some((line, judged)) = typed.judge(Path::new("/"), sandbox.home()) else { return Ok(()) };
     let session = Session::inside(sandbox, &typed.shell.to_string())?;
     let (call, span) = (Call { key: "", line: &line, judged: &judged }, session.span("shell", &line)?);
     let saved = span.in_scope(|| Session::save(sandbox, Recheck::Nothing));

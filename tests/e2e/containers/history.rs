@@ -242,6 +242,8 @@ fn the_users_own_shell_is_recorded_and_lives_through_an_undo() {
     assert_eq!(fields(&world.json("undo app -y")["processes"]["ended"], &["command"]), ["sleep 1000"]);
     shell.press("ls made; exit 7\r").see(&["No such file"]);
     assert_eq!(shell.finish(), Some(7));
+    let steps = fields(&world.json("step ls app"), &["state", "exit_code", "line"]);
+    assert_eq!(steps.last().unwrap(), "ended 7 ls made; exit 7");
 }
 
 #[test]

@@ -24,6 +24,12 @@ __belay_end() {
     return "$code"
 }
 
+# No prompt follows a line that ends the shell. An earlier trap still runs, and sees the line's status.
+__belay_trap_exit() {
+    eval "set -- $(trap -p EXIT)"
+    trap "__belay_end && :; ${3-}" EXIT
+}
+
 # Before bash 4.4, as on macOS, only the DEBUG trap runs ahead of a command. It also runs ahead of each part of a line, and of
 # the prompt's own commands, so it acts only once after each prompt.
 __belay_debug() {
@@ -56,6 +62,7 @@ __belay_armed=1'
     elif [[ ${PS0-} != *__belay_begin* ]]; then
         # The shell expands this between reading a line and running it. The slice is empty, and only sets variables.
         PS0=${PS0-}'${PS0:(__belay_previous=__belay_number,__belay_number=HISTCMD,__belay_ran=1):0}$(__belay_begin)'
+        __belay_trap_exit
     fi
     # The hook passes on the command's status, and `&& :` keeps that from ending a shell under `set -e`.
     if [[ ${PROMPT_COMMAND[*]-} == *__belay_end* ]]; then

@@ -19,3 +19,4 @@ __belay_end() {
 autoload -Uz add-zsh-hook
 add-zsh-hook preexec __belay_begin
 add-zsh-hook precmd __belay_end
+add-zsh-hook zshexit __belay_end
