@@ -59,6 +59,7 @@ pub fn run_helper(
         Job::Export(collector, since) => run_export(&join(host)?, &collector, since),
         Job::Review(sandbox, run) => review(&join(host)?.sandbox_by_id(sandbox)?, run),
         Job::RemoveAbandoned => remove_abandoned(&join(host)?),
+        Job::Outlast(shell, step) => crate::steps::typed::outlast(&join(host)?, shell, step),
         Job::Thin => thin(&join(host)?),
         Job::Watch(sandbox) => watch::run_watcher(&join(host)?.sandbox_by_id(sandbox)?),
     }

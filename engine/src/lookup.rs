@@ -5,6 +5,7 @@ use std::path::Path;
 use belay_backends::folder::create_folder;
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::path::resolved;
+use belay_base::risk::{Place, Scope};
 use belay_history::sandbox::{Engine, Sandbox};
 use belay_history::tracked::{FolderSpec, Tracked};
 use belay_store::lock::{Access, Lock};
@@ -68,6 +69,23 @@ pub fn sandbox_for_step(engine: &Engine, directory: &Path) -> Result<Option<Sand
         sandbox.name
     ));
     Ok(Some(sandbox))
+}
+
+/// The sandbox of `directory`, and the other folders that `line` may act on when it is typed there.
+pub fn folders_for_line(engine: &Engine, line: &str, directory: &Path) -> Result<Vec<Sandbox>> {
+    let mut found = Vec::from_iter(sandbox_for_step(engine, directory)?);
+    let own = found.first().and_then(|own| own.host_root());
+    let mut others = engine.sandboxes()?;
+    // A folder around this one is not saved for its inner folder's lines.
+    others.retain(|other| other.host_root().is_some_and(|root| own.is_none_or(|own| !own.starts_with(root))));
+    if !others.is_empty() {
+        let scope =
+            Scope::of(line, Place { directory, home: engine.host.home.as_deref(), ..Place::anywhere() });
+        found.extend(
+            others.into_iter().filter(|other| other.host_root().is_some_and(|root| scope.meets(root))),
+        );
+    }
+    Ok(found)
 }
 
 /// Relocates a folder sandbox whose root was moved to `directory`, or to a directory above it.

@@ -171,6 +171,17 @@ fn a_forks_python_environment_installs_into_the_fork_and_imports_from_it() {
 }
 
 #[test]
+fn a_project_that_names_itself_through_a_link_is_not_written_from_its_fork() {
+    let world = World::new();
+    world.sh("ln -s project ../link; cd ../link; echo 1 > a; ln -s $PWD/a own; /usr/bin/python3 -m venv --without-pip $PWD/venv");
+    world.track();
+    world.sh("$BELAY fork app idea; echo 2 > ../idea/own");
+    assert_eq!(world.sh("cat a; cd ..; . idea/venv/bin/activate; cat $VIRTUAL_ENV/../a"), "1\n2\n");
+    world.sh("cd ../link; $BELAY exec -- rm $PWD/a");
+    assert_eq!(world.json("step show app 1")["irreversible"], false);
+}
+
+#[test]
 fn a_machine_with_a_mount_gets_the_disk_paths_that_are_named() {
     let world = World::with_image();
     world.run("sandbox create web --mount .:/work");

@@ -41,6 +41,13 @@ fn a_wrong_key_or_address_is_refused() {
     assert_refused(&world, "pull app", "no sandbox named");
 
     world.sh("touch a; $BELAY remote add inner $PWD/inner");
+    assert_has(
+        &other.sh(&format!(
+            "BELAY_REMOTE_KEY={} $BELAY remote add typo ../typo 2>&1",
+            world.run("remote key again").trim()
+        )),
+        "new, empty",
+    );
     assert_refused(&world, &format!("remote add used {:?}", world.project()), "not empty");
     world.track();
     assert_refused(&world, "push --remote inner", "lies inside app");

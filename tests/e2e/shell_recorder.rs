@@ -1,6 +1,6 @@
 //! Recording the commands of real shells.
 
-use belay_tests::{Terminal, World};
+use belay_tests::{Terminal, World, eventually};
 
 use crate::{assert_has, fields};
 
@@ -55,6 +55,61 @@ fn a_line_that_ends_the_shell_ends_its_step_and_the_profiles_own_trap_still_runs
         terminal.press("rm a; exit 7\r").see(&["left with 7"]);
         assert_eq!(terminal.finish(), Some(7));
         assert_eq!(fields(&world.json("step ls"), &["state", "exit_code", "after"]), ["ended 7 1"]);
+    }
+}
+
+/// Starts `shell` with the recorder, in the directory above the project.
+fn recording(world: &World, shell: &str) -> Terminal {
+    world.sh(&format!(r#"echo 'eval "$("$BELAY" shell-init {shell})"; PS1="ready> "' > ~/.{shell}rc"#));
+    let terminal = Terminal::run(world.command(shell).arg("-i").current_dir(world.path("")), (120, 24), true);
+    terminal.see(&["ready>"]);
+    terminal
+}
+
+#[test]
+fn a_line_from_outside_is_saved_in_each_folder_that_it_acts_on() {
+    let world = World::new();
+    world.track();
+    world.sh(
+        "mkdir data ../other; $BELAY sandbox create other --folder ../other; echo 1 | tee data/a ../other/b",
+    );
+    let terminal = recording(&world, "bash");
+    terminal.press("touch stray\rcd project && rm -rf data ../other/*\recho $((6 * 7))\r").see(&["42"]);
+    world.sh("$BELAY undo app -y; $BELAY undo other -y");
+    assert_eq!(world.sh("cat data/a ../other/b"), "1\n1\n");
+    assert_eq!(fields(&world.json("step ls other"), &["exit_code"]), ["0"]);
+}
+
+#[test]
+fn a_step_ends_with_its_shell_and_later_edits_are_not_its_own() {
+    let lines = ["exec sh -c 'touch made'", "sh -c 'touch made'; kill -9 $$", "sh -c 'touch made'; exec $0"];
+    for (shell, line) in ["bash", "zsh"].into_iter().flat_map(|shell| lines.map(|line| (shell, line))) {
+        let world = World::new();
+        world.track();
+        let terminal = recording(&world, shell);
+        terminal.press(&format!("cd project; {line}\r"));
+        eventually(
+            || format!("the end of `{line}` in {shell}"),
+            || (world.json("step ls app")[0]["after"] == 1).then_some(()),
+        );
+        world.sh("touch later; $BELAY undo -y");
+        assert_eq!(world.sh("ls"), "later\n");
+    }
+}
+
+#[test]
+fn a_closed_terminal_is_not_recorded_as_a_success() {
+    for shell in ["bash", "zsh"] {
+        let world = World::new();
+        world.track();
+        let terminal = recording(&world, shell);
+        terminal.press("cd project; sh -c 'echo $((6 * 7)); sleep 100'\r").see(&["42"]);
+        drop(terminal);
+        let step = eventually(
+            || format!("the end of the step in {shell}"),
+            || Some(world.json("step ls app")[0].take()).filter(|step| !step["after"].is_null()),
+        );
+        assert!(step["exit_code"] == 129 || step["state"] == "unknown", "{step}");
     }
 }
 

@@ -1,14 +1,18 @@
 //! Records commands that are typed in a shell. The shell runs them, and its hooks report each start and end to belay.
 
 use std::path::Path;
+use std::process::Stdio;
 
 use belay_base::error::Result;
 use belay_base::risk::{Place, Risk, Targets};
+use belay_base::sys::processes::Process;
 use belay_catalog::steps::StepState;
-use belay_engine::lookup::sandbox_for_step;
+use belay_engine::lookup::folders_for_line;
 use belay_engine::steps::beginning::Beginning;
 use belay_engine::steps::open::OpenStep;
+use belay_engine::steps::typed::end_typed;
 use belay_history::draft::Recheck;
+use belay_history::helper::Job;
 use belay_history::sandbox::{Engine, Sandbox};
 
 use crate::outcome::Outcome;
@@ -44,7 +48,7 @@ impl Typed<'_> {
     }
 }
 
-/// Takes a checkpoint of the folder that the line runs in, and records the line. Outside a folder, saves nothing.
+/// Takes a checkpoint of each folder that the line runs in or may act on, and records the line there.
 pub fn begin_typed(engine: &Engine, typed: &Typed) -> Result<()> {
     if typed.is_part && !engine.store.read(|db| belay_catalog::steps::awaited_by(db, typed.shell))?.is_empty()
     {
@@ -52,26 +56,24 @@ pub fn begin_typed(engine: &Engine, typed: &Typed) -> Result<()> {
     }
     // End the previous line here, because bash shows no prompt between lines that were pasted together.
     end_typed(engine, typed.shell, None)?;
-    let Some(sandbox) = sandbox_for_step(engine, typed.directory)? else { return Ok(()) };
-    let judged = sandbox.host_root().and_then(|root| typed.judge(root, engine.host.home.as_deref()));
-    let Some((line, judged)) = judged else { return Ok(()) };
-    let beginning = Beginning { waiter: typed.shell, ..Beginning::new(&sandbox, "shell", &line, &judged) };
-    // The shell runs the line in any case, so record the step even if the checkpoint fails.
-    OpenStep::begin(&sandbox, &beginning)
-        .or_else(|error| {
-            OpenStep::begin(&sandbox, &Beginning { checkpoint: false, ..beginning }).and(Err(error))
-        })
-        .map(drop)
+    let line = if typed.is_guess { "" } else { typed.line };
+    let folders = folders_for_line(engine, line, typed.directory)?;
+    // One folder's failure must not leave the others unsaved.
+    folders.iter().map(|folder| begin_in(folder, typed)).fold(Ok(()), Result::and)
 }
 
-/// Ends the open step of the process `shell`, if there is one, and takes a checkpoint.
-pub fn end_typed(engine: &Engine, shell: u32, exit_code: Option<i32>) -> Result<()> {
-    for (sandbox, id) in engine.store.read(|db| belay_catalog::steps::awaited_by(db, shell))? {
-        let sandbox = engine.sandbox_by_id(sandbox)?;
-        let command = sandbox.read(|rows| rows.step(id))?;
-        let span = tracing::info_span!("shell ended", belay.sandbox = %sandbox.name);
-        command.trace().into_iter().for_each(|parent| parent.adopt(&span));
-        OpenStep::resume(&sandbox, &command, span)?.end(exit_code, true)?;
+fn begin_in(sandbox: &Sandbox, typed: &Typed) -> Result<()> {
+    let judged = sandbox.host_root().and_then(|root| typed.judge(root, sandbox.engine.host.home.as_deref()));
+    let Some((line, judged)) = judged else { return Ok(()) };
+    let beginning = Beginning { waiter: typed.shell, ..Beginning::new(sandbox, "shell", &line, &judged) };
+    // The shell runs the line in any case, so record the step even if the checkpoint fails.
+    let open = OpenStep::begin(sandbox, &beginning).or_else(|error| {
+        OpenStep::begin(sandbox, &Beginning { checkpoint: false, ..beginning }).and(Err(error))
+    })?;
+    if let Some(shell) = Process::find(typed.shell) {
+        // Without the helper, a step that is never reported ends at the next one.
+        let _ =
+            sandbox.engine.spawn_helper(&Job::Outlast(shell, (sandbox.id, open.step().id)), Stdio::null());
     }
     Ok(())
 }

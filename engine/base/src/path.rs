@@ -139,6 +139,12 @@ pub fn resolved(path: &Path) -> PathBuf {
     path.ancestors().find_map(real).unwrap_or_else(|| path.clone())
 }
 
+/// The start of `path` that names the directory `root`, perhaps through symbolic links. `root` itself has none.
+pub fn spelling_of<'a>(root: &Path, path: &'a Path) -> Option<&'a Path> {
+    let through_link = || path.ancestors().find(|top| top.canonicalize().is_ok_and(|real| real == root));
+    path.ancestors().find(|top| *top == root).or_else(|| through_link().filter(|_| path.is_absolute()))
+}
+
 pub fn as_lossy_text<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(&path.display())
 }

@@ -6,6 +6,7 @@ use std::process::{ChildStdin, ChildStdout, Command, Stdio};
 
 use belay_base::error::{Context, Result};
 use belay_base::ids::{RunNumber, SandboxId, StepId};
+use belay_base::sys::processes::Process;
 use belay_catalog::moves::HeadMove;
 use belay_tracing::{Collector, TraceContext};
 use belay_wire::inside::Request;
@@ -35,6 +36,8 @@ pub enum Job {
     RemoveAbandoned,
     /// Starts a program in the background, and keeps what it prints.
     RunDetached(Box<Detached>),
+    /// Ends a typed step if its shell ends first.
+    Outlast(Process, (SandboxId, StepId)),
 }
 
 /// The arguments for starting a supervisor, which replies on its standard output with one answer.

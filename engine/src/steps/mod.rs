@@ -7,3 +7,4 @@ pub mod beginning;
 pub mod footprint;
 pub mod observe;
 pub mod open;
+pub mod typed;

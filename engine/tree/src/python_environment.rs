@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use belay_base::error::Result;
-use belay_base::path::{TreePath, path_bytes};
+use belay_base::path::{TreePath, host_path, path_bytes, spelling_of};
 use bstr::ByteSlice;
 
 use crate::snapshot::{Body, Entry};
@@ -32,13 +32,17 @@ pub fn script(view: &FolderView, path: &TreePath, entry: &Entry) -> Result<Optio
 
 /// `text` with `to` in place of each mention of the directory `from`. `None` if it has no such mention.
 pub fn with_moved_root(text: &[u8], from: &Path, to: &Path) -> Option<Vec<u8>> {
-    let (from, mut moved, mut copied) = (path_bytes(from), Vec::new(), 0);
-    let is_edge = |byte: Option<&u8>, edges: &[u8]| byte.is_none_or(|byte| edges.contains(byte));
-    for start in text.find_iter(from) {
-        if is_edge(text[..start].last(), b"!=:('\" \n") && is_edge(text.get(start + from.len()), b"/'\"\r\n")
-        {
+    let (mut moved, mut copied) = (Vec::new(), 0);
+    for start in text.find_iter("/") {
+        if start < copied || text[..start].last().is_some_and(|before| !b"!=:('\" \n".contains(before)) {
+            continue;
+        }
+        // A quote may end the path, or be a part of it.
+        let line = text[start..].lines().next().unwrap_or_default();
+        let mut ends = (0..=line.len()).filter(|&end| line.get(end).is_none_or(|next| b"'\"".contains(next)));
+        if let Some(root) = ends.find_map(|end| spelling_of(from, host_path(&line[..end]))) {
             moved.extend([&text[copied..start], path_bytes(to)].concat());
-            copied = start + from.len();
+            copied = start + path_bytes(root).len();
         }
     }
     (copied > 0).then(|| [&moved, &text[copied..]].concat())

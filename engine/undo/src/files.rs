@@ -552,7 +552,7 @@ fn doubt_about(step: &Step, paths: &BTreeSet<TreePath>) -> Option<String> {
         StepState::Running => "has reported no end; an undo does not stop it",
         StepState::Background => "runs on in the background; an undo does not stop it",
         StepState::Unknown if !step.footprint.is_complete => {
-            "reported no end, so all that changed until its agent stopped counts as its own"
+            "reported no end, so all that changed until it was seen to be over counts as its own"
         }
         _ if !step.saved => "ran without a checkpoint, so all that changed around it counts as its own",
         _ => return None,

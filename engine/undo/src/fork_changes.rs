@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::ids::CheckpointNumber;
-use belay_base::path::{TreePath, host_path};
+use belay_base::path::{TreePath, host_path, spelling_of};
 use belay_catalog::evidence::AppliedFork;
 use belay_catalog::moves::Choice;
 use belay_history::sandbox::Sandbox;
@@ -294,11 +294,11 @@ fn has_changed_home(container: &Sandbox, at: CheckpointNumber) -> Result<bool> {
 /// files below `root`.
 fn leads_into(root: &Path, view: &FolderView, path: &TreePath, entry: &Entry) -> Result<bool> {
     Ok(match &entry.body {
-        Body::Symlink(target) => host_path(target).starts_with(root),
+        Body::Symlink(target) => spelling_of(root, host_path(target)).is_some(),
         Body::File { size: ..4096, .. } if entry.name == ".git" => view
             .read(entry)?
             .strip_prefix(b"gitdir:")
-            .is_some_and(|target| host_path(target.trim_ascii()).starts_with(root)),
+            .is_some_and(|target| spelling_of(root, host_path(target.trim_ascii())).is_some()),
         _ => python_environment::script(view, path, entry)?
             .is_some_and(|text| python_environment::with_moved_root(&text, root, root).is_some()),
     })

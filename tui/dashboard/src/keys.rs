@@ -1,5 +1,6 @@
 //! The table of all actions. The key bindings, hint bar, help, palette and the manual's key page are built from it.
 
+use belay_base::sys::abilities::Ability;
 use belay_themes::Setting;
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
@@ -132,6 +133,16 @@ impl Action {
     pub(super) fn changes_something(self) -> bool {
         [Self::Checkpoint, Self::Comment].iter().any(|own| own.entry().group == self.entry().group)
             || self.is_for_terminal()
+    }
+
+    /// What the system must be able to do for this action.
+    pub(super) fn need(self) -> Option<Ability> {
+        match self {
+            Self::CreateMachine => Some(Ability::Machines),
+            Self::CreateContainer => Some(Ability::Containers),
+            Self::Check | Self::Bisect | Self::PastShell => Some(Ability::FolderCopies),
+            _ => None,
+        }
     }
 
     /// Whether this action's default key goes to any other action that the user's settings give it to.

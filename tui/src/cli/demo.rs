@@ -218,7 +218,11 @@ fn create_fallback(session: &Session, engine: &Engine, shop: &Path, no_machine: 
     session
         .console
         .warn(&format!("the demo uses a {}, since there is no machine: {no_machine}", sandbox.kind()));
-    no_machine.hint().into_iter().for_each(|hint| session.console.warn(&hint));
+    no_machine
+        .hint()
+        .filter(|_| no_machine.kind() != ErrorKind::Unsupported)
+        .into_iter()
+        .for_each(|hint| session.console.warn(&hint));
     Ok(sandbox)
 }
 

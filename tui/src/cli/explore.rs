@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use belay_base::error::{Error, Result};
 use belay_base::progress::{Progress, Reporter};
+use belay_base::sys::abilities::Ability;
 use belay_dashboard as dashboard;
 use belay_engine::lookup::sandboxes_holding;
 use belay_environment as environment;
@@ -51,6 +52,9 @@ fn origin(session: &Session, name: &str) -> Result<Sandbox> {
     if sandbox.capabilities().isolates_programs {
         return Ok(sandbox);
     }
+    Ability::Containers.check().map_err(|error| {
+        error.within("attempts need a container or a machine").with_hint("try each in a `belay fork`")
+    })?;
     Err(Error::usage(format!(
         "{} is a folder, whose attempts would share this host's ports, home and processes",
         sandbox.name

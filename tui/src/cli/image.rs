@@ -2,6 +2,7 @@
 
 use belay_backends::machine::images::{Image, find_image, list_images, remove_image};
 use belay_base::error::Result;
+use belay_base::sys::abilities::Ability;
 use belay_view::Row;
 use belay_view::words::{age, size};
 use jiff::Timestamp;
@@ -33,6 +34,7 @@ fn list(session: &Session) -> Result<()> {
             .map(Row::plain)
     };
     console.result(&images, || match images.is_empty() {
+        true if !Ability::Machines.is_here() => console.say("no images"),
         true => console.say("no images yet; `belay setup` builds the default one"),
         false => console.table(["IMAGE", "SIZE", "ADDED", "USED BY"], images.iter().map(row)),
     });

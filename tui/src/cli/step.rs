@@ -97,21 +97,36 @@ fn show(session: &Session, sandbox: &Sandbox, number: StepNumber, follows: bool)
     (value["packages"], value["processes"]) = (json!(diff.packages), json!(diff.processes));
     console.result(&value, || {
         let run = info.run.as_ref().map(|run| format!(" in {run}")).unwrap_or_default();
-        let facts = format!(" by {}{run}, {} ago: {}", actor(&info.actor), age(info.started_at, Timestamp::now()), standing(&info));
+        let facts = format!(
+            " by {}{run}, {} ago: {}",
+            actor(&info.actor),
+            age(info.started_at, Timestamp::now()),
+            standing(&info)
+        );
         console.line(Row::of(format!("step {number}"), palette[Role::Accent]).text(facts));
-        step.line.lines().zip(["$"].into_iter().chain(std::iter::repeat(" "))).for_each(|(line, sign)| console.line(terminal_line(&format!("{sign} {line}"))));
+        step.line
+            .lines()
+            .zip(["$"].into_iter().chain(std::iter::repeat(" ")))
+            .for_each(|(line, sign)| console.line(terminal_line(&format!("{sign} {line}"))));
         output.iter().filter(|_| !was_printed).for_each(|text| print_output(console, text));
         let beyond = changes::beyond(&diff, Some(step));
         match changes::Tally::of(&diff) {
             tally if tally == Default::default() && beyond.is_some() => {}
             tally => console.say(tally.in_words()),
         }
-        let files = diff.files.iter().filter(|file| file.noise.is_none()).map(|file| changes::file(file, palette));
+        let files =
+            diff.files.iter().filter(|file| file.noise.is_none()).map(|file| changes::file(file, palette));
         let rows = files.chain(changes::packages(&diff, palette)).chain(changes::processes(&diff, palette));
         rows.for_each(|row| console.line(Row::plain("  ").then(row)));
         beyond.into_iter().for_each(|text| console.say(text));
         let name = sandbox.name();
-        console.aside(format!("`belay diff {name} --step {number} --patch` has the lines, and `belay undo {name} --step {number}` takes it back"));
+        let undo = sandbox
+            .check_owned()
+            .map(|()| format!(", and `belay undo {name} --step {number}` takes it back"));
+        console.aside(format!(
+            "`belay diff {name} --step {number} --patch` has the lines{}",
+            undo.unwrap_or_default()
+        ));
     });
     Ok(())
 }

@@ -5,6 +5,7 @@
 //! the paths that the programs change.
 
 mod programs;
+mod scope;
 mod shell;
 mod targets;
 #[cfg(test)]
@@ -12,9 +13,12 @@ mod tests;
 
 use std::path::{Component, Path, PathBuf};
 
+pub use scope::Scope;
 use serde::{Deserialize, Serialize};
 use targets::Target;
 pub use targets::Targets;
+
+use crate::path::spelling_of;
 
 /// How much harm a command may do. Each field is ordered, and a line gets the worst value among its programs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -139,6 +143,8 @@ impl Place<'_> {
     }
 
     fn reach(&self, path: &Path) -> Reach {
-        if path.starts_with(self.root) { Reach::Files } else { Reach::System }
+        let is_inside = path.starts_with(self.root)
+            || path.parent().is_some_and(|own| spelling_of(self.root, own).is_some());
+        if is_inside { Reach::Files } else { Reach::System }
     }
 }

@@ -136,6 +136,9 @@ fn wrong_address(text: &str) -> Error {
 
 /// The one spelling of a remote's address. An absolute path stands for a directory.
 pub(super) fn normalize(text: &str) -> Result<String> {
+    if text.starts_with("./") || text.starts_with("../") {
+        return normalize(&belay_base::path::resolved(text.as_ref()).to_string_lossy());
+    }
     let url = Url::parse(text).ok().or_else(|| Url::from_file_path(text.trim()).ok());
     // `file:remote` would be taken for `/remote`.
     let is_plain = |own: &Url| {

@@ -125,6 +125,11 @@ impl Remotes<'_> {
         if !is_set_up {
             remote.set_up()?;
         }
+        if !is_set_up && !is_made {
+            self.engine
+                .reporter
+                .notice(&format!("there was no remote at {}, so this is a new, empty one", address.url));
+        }
         self.change(|settings| Ok(settings.remotes.insert(name.to_owned(), address))).map(|_| is_made)
     }
 

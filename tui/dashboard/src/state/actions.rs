@@ -2,6 +2,7 @@
 
 use belay_base::path::TreePath;
 use belay_base::quoting::quote;
+use belay_base::sys::abilities::Ability;
 use belay_catalog::checkpoints::Cause;
 use belay_engine::real_home::HomeRequest;
 use belay_history::sandbox::{Sandbox, SandboxState};
@@ -17,6 +18,9 @@ const CONTEXTS: [usize; 7] = [0, 1, 3, 6, 12, 25, usize::MAX / 4];
 
 impl App {
     pub(super) fn act(&mut self, action: Action) {
+        if let Some(Err(refusal)) = action.need().map(Ability::check) {
+            return self.warn(refusal.to_string());
+        }
         if !self.allows(action) {
             return self.warn("read-only: nothing can be changed from here");
         }

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use belay_base::ids::{CheckpointNumber, SandboxId};
+use belay_base::sys::abilities::Ability;
 use belay_base::text::Encoding;
 use belay_catalog::comments::Comment;
 use belay_engine::processes::RunningProcess;
@@ -390,7 +391,7 @@ impl App {
     }
 
     pub(super) fn allows(&self, action: Action) -> bool {
-        !(self.readonly && action.changes_something())
+        !(self.readonly && action.changes_something()) && action.need().is_none_or(Ability::is_here)
     }
 
     fn say(&mut self, text: impl Into<String>) {

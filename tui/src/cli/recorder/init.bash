@@ -17,17 +17,24 @@ __belay_begin() {
 __belay_end() {
     local code=$?
     if [[ $__belay_ran == 1 ]]; then
-        @BELAY@ __record $$ --exit "$code" </dev/null >/dev/null || :
+        @BELAY@ __record $$ --exit "${1:-$code}" </dev/null >/dev/null || :
     fi
     __belay_ran=0
     __belay_entry=$(HISTTIMEFORMAT= builtin history 1)
     return "$code"
 }
 
-# No prompt follows a line that ends the shell. An earlier trap still runs, and sees the line's status.
+# No prompt follows a line that ends the shell. If the terminal was closed, the status is still the previous line's.
+__belay_exit() {
+    local code=$?
+    if [[ -t 0 ]]; then __belay_end "$code"; else __belay_end 129; fi
+    return "$code"
+}
+
+# An earlier trap still runs.
 __belay_trap_exit() {
     eval "set -- $(trap -p EXIT)"
-    trap "__belay_end && :; ${3-}" EXIT
+    trap "__belay_exit && :; ${3-}" EXIT
 }
 
 # Before bash 4.4, as on macOS, only the DEBUG trap runs ahead of a command. It also runs ahead of each part of a line, and of
@@ -44,6 +51,9 @@ __belay_debug() {
 }
 
 if [[ $- == *i* ]]; then
+    # `exec bash` has started this shell in place of one that recorded that line.
+    if [[ ${__belay_shell-} == "$$" && -z ${__belay_ran-} ]]; then __belay_ran=1 && __belay_end 0; fi
+    export __belay_shell=$$
     : "${__belay_ran=0}" "${__belay_entry=}" "${__belay_previous=-1}" "${__belay_number=-1}"
     if ((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] < 404)); then
         if [[ ${PROMPT_COMMAND-} != *__belay_armed* ]]; then

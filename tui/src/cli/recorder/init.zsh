@@ -8,7 +8,7 @@ __belay_begin() {
 }
 
 __belay_end() {
-    local code=$?
+    local code=${1:-$?}
     if (( ${__belay_ran:-0} )); then
         __belay_ran=0
         @BELAY@ __record $$ --exit $code </dev/null >/dev/null
@@ -16,7 +16,18 @@ __belay_end() {
     return 0
 }
 
+# No prompt follows a line that ends the shell. If the terminal was closed, the status is not the line's.
+__belay_exit() {
+    local code=$?
+    [[ -t 0 ]] || code=129
+    __belay_end $code
+}
+
+# `exec zsh` has started this shell in place of one that recorded that line.
+if [[ ${__belay_shell-} == $$ && -z ${__belay_ran-} ]]; then __belay_ran=1 && __belay_end 0; fi
+export __belay_shell=$$
+
 autoload -Uz add-zsh-hook
 add-zsh-hook preexec __belay_begin
 add-zsh-hook precmd __belay_end
-add-zsh-hook zshexit __belay_end
+add-zsh-hook zshexit __belay_exit

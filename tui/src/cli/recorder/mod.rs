@@ -3,10 +3,11 @@
 use std::io::Read;
 use std::path::Path;
 
-use belay_agents::shell_recording::{Typed, begin_typed, begin_typed_inside, end_typed, end_typed_inside};
+use belay_agents::shell_recording::{Typed, begin_typed, begin_typed_inside, end_typed_inside};
 use belay_backends::supervised::inside::Inside;
 use belay_base::error::{Context, Result};
 use belay_base::quoting::quote;
+use belay_engine::steps::typed::end_typed;
 use belay_environment as environment;
 use belay_wire::inside::{Answer, RestoreCause};
 
