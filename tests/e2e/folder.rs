@@ -24,13 +24,19 @@ fn wreck_and_rewind(world: &World) {
         touch -d '1999-12-31 23:59:58.123456789' main.c empty
         if [ $(id -u) = 0 ]; then chown -h 12:34 large dangling shared; chmod 4755 large; fi"#
     ));
-    rustix::fs::setxattr(
-        world.project().join("main.c"),
-        "user.note",
-        b"kept",
-        rustix::fs::XattrFlags::empty(),
-    )
-    .unwrap();
+    // POSIX has neither attributes nor holes.
+    if !World::is_portable() {
+        rustix::fs::setxattr(
+            world.project().join("main.c"),
+            "user.note",
+            b"kept",
+            rustix::fs::XattrFlags::empty(),
+        )
+        .unwrap();
+    }
+    if World::is_portable() || cfg!(target_os = "macos") {
+        world.sh("echo none > holes");
+    }
     let before = inventory(&world.project(), Times::With);
     world.track();
 

@@ -21,6 +21,11 @@ fn prepare(block: &str) -> World {
     world.sh("chmod +x ../bin/*; ln -s $BELAY ../bin/belay; mkdir -p ../app/{data,notes}; cd ../app; echo 1 > data/orders; echo deadline > notes/plan.md");
     if block.contains("belay history") {
         world.sh("cd ../app; faketime -f -20m $BELAY sandbox create app --folder .; echo later > notes/plan.md; $BELAY checkpoint");
+    } else if block.contains("belay push") {
+        world.sh("$BELAY sandbox create app --folder ../app");
+    } else if block.contains("belay explore") {
+        world.sh("cd ../app; $BELAY sandbox create web --mount .:/work");
+        world.inside("web", "cd /usr/local/bin; echo 'touch fixed' > claude; echo 'test -e fixed' > make; sed -i '1i #!/bin/sh' claude make; chmod +x claude make");
     } else if block.contains("app-run-2") {
         world.write("first.jsonl", script("Look", &["ls"], "Done."));
         world.sh("cd ../app; $BELAY sandbox create app --folder .; python3 ../agent.py < ../first.jsonl; ../bin/claude");
@@ -71,7 +76,7 @@ fn every_command_in_the_readme_works() {
     assert_has(include_str!("../../.ci/run"), "tests/run");
     let blocks = README.split("```").skip(1).step_by(2);
     let printed: String = blocks.map(run).collect();
-    ["step 2 broke `make test`", "web is back at web-ckpt-", "notes/plan.md"]
+    ["step 2 broke `make test`", "web is back at web-ckpt-", "applied web-try-2", "notes/plan.md"]
         .iter()
         .for_each(|part| assert_has(&printed, part));
 }

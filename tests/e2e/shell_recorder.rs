@@ -103,7 +103,7 @@ fn a_closed_terminal_is_not_recorded_as_a_success() {
         let world = World::new();
         world.track();
         let terminal = recording(&world, shell);
-        terminal.press("cd project; sh -c 'echo $((6 * 7)); sleep 100'\r").see(&["42"]);
+        terminal.press("cd project; sh -c 'touch made; echo $((6 * 7)); sleep 100'\r").see(&["42"]);
         drop(terminal);
         let step = eventually(
             || format!("the end of the step in {shell}"),

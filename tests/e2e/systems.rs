@@ -41,7 +41,7 @@ fn what_a_system_cannot_do_is_refused_in_one_sentence_and_listed_by_doctor() {
 
 #[test]
 fn a_file_that_may_be_open_for_writing_is_not_replaced() {
-    let mut world = World::new().portable();
+    let world = World::new().portable();
     world.sh("echo 1 | tee log other");
     world.track();
     world.sh("echo 2 >> log");
@@ -51,10 +51,12 @@ fn a_file_that_may_be_open_for_writing_is_not_replaced() {
     assert_refused(&world, "rewind -y", "has log open");
     drop(writer);
 
-    world.set("PATH", "/nowhere");
-    assert_refused(&world, "rewind --to 0 -y", "does not tell which files are open");
+    assert_has(
+        &world.sh("! PATH=/nowhere $BELAY rewind --to 0 -y 2>&1"),
+        "does not tell which files are open",
+    );
     assert_eq!(world.read("project/log"), "1\n2\n");
-    world.run("rewind --to 0 --force -y");
+    world.sh("PATH=/nowhere $BELAY rewind --to 0 --force -y");
     assert_eq!(world.read("project/log"), "1\n");
 }
 

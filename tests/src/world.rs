@@ -166,6 +166,11 @@ impl World {
         self.running(&target_directory().join("belay-portable"))
     }
 
+    /// Whether `BELAY_BIN` names the portable build.
+    pub fn is_portable() -> bool {
+        std::env::var("BELAY_BIN").is_ok_and(|path| path.ends_with("belay-portable"))
+    }
+
     /// Makes all later commands run another build of belay.
     #[must_use]
     pub fn running(mut self, program: &Path) -> Self {

@@ -145,6 +145,11 @@ pub fn spelling_of<'a>(root: &Path, path: &'a Path) -> Option<&'a Path> {
     path.ancestors().find(|top| *top == root).or_else(|| through_link().filter(|_| path.is_absolute()))
 }
 
+/// What follows the [`spelling_of`] `root` in `path`.
+pub fn below_root<'a>(root: &Path, path: &'a Path) -> Option<&'a Path> {
+    path.strip_prefix(spelling_of(root, path)?).ok()
+}
+
 pub fn as_lossy_text<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(&path.display())
 }

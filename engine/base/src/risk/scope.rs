@@ -29,7 +29,8 @@ impl Scope {
         }
         for directory in targets.directories.iter().filter(|_| !targets.is_complete) {
             let locate = |word: &String| resolved(&place.follow(directory, word));
-            changed.extend(outline.touched.iter().take(MAX_WORDS).map(locate));
+            // A program that is not understood is listed as touching `.`.
+            changed.extend(outline.touched.iter().filter(|word| *word != ".").take(MAX_WORDS).map(locate));
             mentioned.insert(resolved(directory));
             mentioned.extend(outline.programs.iter().flatten().take(MAX_WORDS).map(locate));
         }

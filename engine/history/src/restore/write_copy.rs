@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use belay_base::error::{Context, Error, ErrorKind, Result};
-use belay_base::path::{TreePath, host_path, path_bytes, spelling_of};
+use belay_base::path::{TreePath, below_root, host_path, path_bytes};
 use belay_directory::materialize::Materializer;
 use belay_directory::plan::Plan;
 use belay_store::Store;
@@ -69,10 +69,7 @@ pub fn write_copy(
         notes.push(format!("{what}{path} is not copied: it points into the original repository"));
     }
     for (path, target) in survey.links.iter().filter(|_| is_seen_there) {
-        let target = host_path(target);
-        if let Some(rest) =
-            spelling_of(folder.spec.root.path(), target).and_then(|top| target.strip_prefix(top).ok())
-        {
+        if let Some(rest) = below_root(folder.spec.root.path(), host_path(target)) {
             let parent = handles::open_below(&root, &path.parent().unwrap_or_default()).doing(&action)?;
             handles::remove_all(&parent, path.name()).doing(&action)?;
             rustix::fs::symlinkat(

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use belay_base::error::{Error, ErrorKind, Result};
-use belay_base::path::{TreePath, host_path, path_bytes};
+use belay_base::path::{TreePath, below_root, host_path, path_bytes};
 use belay_catalog::evidence::Worktree;
 use belay_tree::files::MAX_LINKS;
 use belay_tree::git::Checkout;
@@ -44,7 +44,7 @@ impl Sandbox {
     /// In a container, a relative path starts at the project.
     pub fn path(&self, text: &Path) -> Result<TreePath> {
         let (root, relative) = match self.host_root() {
-            Some(root) if text.is_absolute() => (TreePath::default(), text.strip_prefix(root).ok()),
+            Some(root) if text.is_absolute() => (TreePath::default(), below_root(root, text)),
             Some(_) => (TreePath::default(), Some(text)),
             None => match (self.backend.container(), text.strip_prefix("~")) {
                 (Some(container), Ok(below)) => (container.home().clone(), Some(below)),
