@@ -1,5 +1,6 @@
 #!/bin/busybox sh
 # The first process of an emulated arm64 system, for tests/cross. It tries the core of containers as a user without root.
+# It also tries what QEMU lacks the calls for when it emulates one program: the dashboard, and noticing an unmounted folder.
 if [ ! -e /moved ]; then
     /bin/busybox --install -s /bin
     # A container cannot change its root while that is the initial RAM disk.
@@ -26,7 +27,16 @@ test "$(belay exec -- sh -c 'cat file ~/.profile; ls ~; pidof sleep' | xargs)" =
 belay fork app copy --from 1
 test "$(belay exec copy -- cat /home/user/tool)" = new
 belay sandbox create web 2>&1 | grep 'machines need Linux on x86-64, and this is aarch64'
+stty rows 30 cols 100
+TERM=xterm timeout 10 belay || true
 belay check
 END
-su user -c 'sh /tmp/test' && echo "containers work on $(uname -m)"
+cat >/tmp/unmount <<'END'
+set -ex
+mkdir /disk && mount -t tmpfs none /disk && touch /disk/a
+belay sandbox create disk --folder /disk
+umount /disk
+! belay checkpoint disk
+END
+su user -c 'sh /tmp/test' && HOME=/tmp/root sh /tmp/unmount && echo "containers work on $(uname -m)"
 poweroff -f
