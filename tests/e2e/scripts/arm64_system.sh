@@ -4,7 +4,7 @@
 if [ ! -e /moved ]; then
     /bin/busybox --install -s /bin
     # A container cannot change its root while that is the initial RAM disk.
-    mkdir /new && mount -t tmpfs -o mode=755 none /new && cp -a /bin /etc /lib /usr /init /new && touch /new/moved
+    mkdir /new && mount -t tmpfs -o mode=755,size=8G none /new && cp -a /bin /etc /lib /usr /init /new && touch /new/moved
     exec switch_root /new /init
 fi
 mkdir -p /proc /sys /dev /tmp /run /var/tmp /home/user
@@ -15,7 +15,9 @@ chmod 666 /dev/net/tun && chmod 1777 /tmp /var/tmp
 echo 'user:x:1000:1000::/home/user:/bin/sh' >/etc/passwd && echo 'user:x:1000:' >/etc/group && chown user:user /home/user
 cat >/tmp/test <<'END'
 set -ex
-mkdir app && cd app && echo old | tee file ../.profile
+mkdir ~/app
+cd ~/app
+echo old | tee file ../.profile
 belay sandbox create app --container .
 belay exec -- sh -c 'echo new | tee file ~/.profile ~/tool'
 belay exec --detach -- sleep 1000
@@ -33,7 +35,9 @@ belay check
 END
 cat >/tmp/unmount <<'END'
 set -ex
-mkdir /disk && mount -t tmpfs none /disk && touch /disk/a
+mkdir /disk
+mount -t tmpfs none /disk
+touch /disk/a
 belay sandbox create disk --folder /disk
 umount /disk
 ! belay checkpoint disk
