@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, kill_process};
-use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
 
 use crate::{World, eventually};
@@ -37,11 +36,8 @@ impl Terminal {
 
     /// Runs `command` on a new pty. If `is_controlling` is false, the program gets no signal when the terminal closes.
     pub fn run(command: &mut Command, (columns, rows): (u16, u16), is_controlling: bool) -> Self {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let master = File::from(openpt(flags).unwrap());
-        unlockpt(&master).unwrap();
-        set_size(&master, columns, rows);
-        let slave = || ioctl_tiocgptpeer(&master, flags).unwrap();
+        let (master, slave) = belay_wire::terminal::open(belay_wire::TerminalSize { rows, columns }).unwrap();
+        let slave = || slave.try_clone().unwrap();
         if command.get_envs().all(|(name, _)| name != "TERM") {
             command.env("TERM", "xterm-256color");
         }
