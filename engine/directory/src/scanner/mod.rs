@@ -1,12 +1,12 @@
 //! Scans a directory in parallel, and reads only the files whose [`Stamp`] has changed.
 
 mod databases;
+mod files;
+mod members;
 
 use std::collections::{BTreeSet, HashSet};
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use belay_base::error::{Context, Error, ErrorKind, Result};
@@ -27,11 +27,12 @@ use rustix::fs::{FileType, Stat, fstat, readlinkat};
 use rustix::io::Errno;
 
 use self::databases::Database;
+use self::members::{Member, has_respelled_name};
 use crate::attributes;
 use crate::found::{Found, FoundDir, FoundFile, Stamp, What};
 use crate::increment::Dirty;
 use crate::rules::{CACHE_TAG, IGNORE_FILE, IgnoreChain, Patterns, is_disposable_cache};
-use crate::scan::{Notes, Scan, mixed_copy};
+use crate::scan::{Notes, Scan};
 use crate::spare::is_spare;
 
 const MANY_READS: u64 = 1000;
@@ -78,47 +79,6 @@ pub enum Known<'a> {
     Patch(&'a Entry, &'a Dirty),
     /// A file that had this content in the last snapshot.
     Saved(Content),
-}
-
-/// A name in a directory being scanned.
-enum Member<'a> {
-    Look(&'a BStr, Known<'a>),
-    Keep(&'a Entry),
-}
-
-impl<'a> Member<'a> {
-    /// The members of a saved directory: dirty names are examined and the others are kept. Sorted by name.
-    fn of_patch(saved: &'a [Entry], dirty: &'a Dirty) -> Vec<Self> {
-        let look = |(name, dirty): (&'a BString, &'a Dirty)| {
-            let entry = saved.binary_search_by(|entry| entry.name.cmp(name)).ok().map(|at| &saved[at]);
-            let directory = entry.filter(|entry| entry.is_dir() && !dirty.is_deep);
-            let file = match entry.map(|entry| &entry.body) {
-                Some(&Body::File { content, .. }) if dirty.seen.is_none() => Known::Saved(content),
-                _ => Known::Cached(dirty.seen.as_ref()),
-            };
-            Self::Look(name.as_bstr(), directory.map_or(file, |entry| Known::Patch(entry, dirty)))
-        };
-        let kept = saved.iter().filter(|entry| !dirty.children.contains_key(&entry.name)).map(Self::Keep);
-        let mut members: Vec<Self> = kept.chain(dirty.children.iter().map(look)).collect();
-        members.sort_by_key(Self::name);
-        members
-    }
-
-    fn name(&self) -> &'a BStr {
-        match self {
-            Self::Look(name, _) => name,
-            Self::Keep(entry) => entry.name.as_bstr(),
-        }
-    }
-}
-
-/// Whether a new dirty name is another spelling of a saved or dirty name. The directory must then be listed, because on
-/// a filesystem that ignores case, each spelling would look like a separate file.
-fn has_respelled_name(saved: &[Entry], dirty: &Dirty) -> bool {
-    let is_new = |name: &&BString| saved.binary_search_by(|entry| entry.name.cmp(name)).is_err();
-    let mut new = HashSet::new();
-    dirty.children.keys().filter(is_new).any(|name| !new.insert(handles::folded(name)))
-        || (!new.is_empty() && saved.iter().any(|entry| new.contains(&handles::folded(&entry.name))))
 }
 
 /// A directory being scanned.
@@ -485,92 +445,6 @@ impl<'a> Scanner<'a> {
             return None;
         };
         Some(reason)
-    }
-
-    /// `earlier` is the content that the file had, and whether it has only been appended to since.
-    fn read_file(
-        &self,
-        parent: Place,
-        name: &BStr,
-        path: &TreePath,
-        earlier: Option<(Content, bool)>,
-    ) -> io::Result<Found> {
-        self.read.fetch_add(1, Ordering::Relaxed);
-        self.show_progress()?;
-        let file = handles::open_file(parent.handle, name)?;
-        if let Some(databases) = parent.databases
-            && let Some(database) = databases::database_name(parent.handle, name, &file)
-        {
-            databases.lock().insert(database);
-            // A placeholder, until `add_database` reads this file together with the database's other files.
-            return Ok(Found::left_out(name, LeftOutReason::Unreadable));
-        }
-        let mut attempts_left = ATTEMPTS;
-        loop {
-            let stat = fstat(&file)?;
-            if handles::kind(&stat) != FileType::RegularFile {
-                return Err(Errno::INVAL.into());
-            }
-            let saved = match earlier {
-                Some(earlier) => Content::save_again(
-                    (&file, &file.metadata()?),
-                    earlier,
-                    self.store,
-                    self.sink,
-                    self.reporter,
-                )?,
-                None => self.save_content(&file)?,
-            };
-            let later = fstat(&file)?;
-
-            let held_still = Stamp::of(&stat) == Stamp::of(&later);
-            attempts_left -= 1;
-            if !held_still && attempts_left > 0 {
-                continue;
-            }
-            self.check_settled(parent, Some(&later));
-            if !held_still {
-                self.warn_of_mixed_copy(path);
-            }
-            let found = self.found_file(path, (&file, &stat), saved, held_still, None)?;
-            return Ok(Found { name: name.into(), ..found });
-        }
-    }
-
-    pub(crate) fn save_content(&self, file: &File) -> io::Result<(Content, u64)> {
-        Content::save(file, &file.metadata()?, self.sink, self.reporter)
-    }
-
-    pub(crate) fn warn_of_mixed_copy(&self, path: &TreePath) {
-        let mut notes = self.notes.lock();
-        notes.warnings.push(mixed_copy(path));
-        notes.has_mixed_file = true;
-    }
-
-    /// Records a file that has just been read, and returns its [`Found`]. `copy` is set if the bytes came from a copy.
-    pub(crate) fn found_file(
-        &self,
-        path: &TreePath,
-        (file, stat): (&File, &Stat),
-        (content, size): (Content, u64),
-        held_still: bool,
-        copy: Option<File>,
-    ) -> io::Result<Found> {
-        let (meta, stamp) = (handles::meta(stat, attributes::read(file)?), Stamp::of(stat));
-        let source = copy.map_or_else(|| Source::Live(path.clone()), |copy| Source::Copy(Arc::new(copy)));
-        let mut notes = self.notes.lock();
-        notes.read.push((content, source));
-        notes.bytes_read += size;
-        let is_settled = held_still && self.is_settled(stamp) && !self.mapped.contains(&stamp.inode);
-        let file = FoundFile {
-            size,
-            content,
-            stamp,
-            is_settled,
-            has_other_names: stat.st_nlink > 1,
-            device: device_of(stat),
-        };
-        Ok(Found { name: path.name().into(), meta, what: What::File(file) })
     }
 
     fn is_settled(&self, stamp: Stamp) -> bool {

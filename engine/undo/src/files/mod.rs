@@ -1,5 +1,8 @@
 //! Plans the file changes of an undo, reject, restore or redo that is not done by a rewind.
 
+mod changed_by;
+mod steps;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,24 +13,21 @@ use belay_base::path::TreePath;
 use belay_base::words::{count, first_few, shortened};
 use belay_catalog::evidence::Outside;
 use belay_catalog::moves::Choice;
-use belay_catalog::steps::{Step, StepState};
 use belay_history::outside;
 use belay_history::restore::transition::check_replaceable;
 use belay_history::tracked::Tracked;
 use belay_history::view::Moment;
-use belay_tree::left_out::LeftOutReason;
 use belay_tree::sqlite::Additions;
 use belay_tree::view::FolderView;
-use bstr::ByteSlice;
 
 use crate::change::{Area, Change};
 use crate::fork_changes::as_applied;
-use crate::history::{History, Stretch};
-use crate::intent::{Intent, Method, already_undone};
+use crate::history::History;
+use crate::intent::{Intent, Method};
 use crate::lines::LineEdit;
 use crate::planner::{Findings, Planner, Rules};
 use crate::processes::ProcessPlan;
-use crate::request::{Conflict, Fork, Kept, Request, UnitChange, cannot_keep};
+use crate::request::{Conflict, Fork, Request, UnitChange, cannot_keep};
 use crate::subject::Subject;
 
 const LISTED: usize = 5;
@@ -151,74 +151,6 @@ impl<'a> History<'a> {
         Ok(plan)
     }
 
-    fn plan_steps(&'a self, rules: Rules, steps: &[Step], must_change: bool) -> Result<FilePlan> {
-        let outside_paths =
-            Vec::from_iter(steps.iter().flat_map(|step| &step.outside).flat_map(|own| own.paths.clone()));
-        let mut planner = self.planner(rules, &outside_paths)?;
-        let (mut others, mut warnings, mut may_lose_edits, mut has_changes) =
-            (BTreeSet::new(), Vec::new(), false, false);
-        let mut spared = Vec::new();
-        for step in steps.iter().rev() {
-            let mut owned = self.owned(step, &self.standing.live_stretches(step))?;
-            if self.standing.is_undone(step) {
-                owned.changes = self.among(owned.changes, self.standing.kept_by_undo(step))?;
-            }
-            if !owned.changes.is_empty() {
-                let paths = BTreeSet::from_iter(owned.changes.iter().map(|change| planner.shown(change)));
-                let is_stopped = step.is_at_work() && self.sandbox.backend.container().is_some();
-                warnings.extend(doubt_about(step, &paths).filter(|_| !is_stopped));
-                warnings.extend(self.databases_in_use(step, &owned.changes)?);
-                warnings.extend(self.mixed_copies(step, &owned.changes));
-                may_lose_edits |= !step.saved
-                    || (step.state != StepState::Ended && !step.footprint.is_complete && !is_stopped);
-            }
-            warnings.extend(
-                step.footprint.unsaved_outside.iter().map(|(path, why)| {
-                    format!("{path} is outside the folder and was not saved, since {why}")
-                }),
-            );
-            has_changes |= !owned.changes.is_empty() || !owned.unsaved.is_empty();
-            others.extend(owned.others);
-            let unsaved = owned.unsaved.into_iter().filter(|left| left.reason != LeftOutReason::Discarded);
-            unsaved.for_each(|left| planner.keep(Kept::unsaved(left.path, left.reason)));
-            let (is_idle, known) = (owned.changes.is_empty(), planner.findings.chosen);
-            planner.reverse(owned.changes, additions_of(step))?;
-            spared.extend((!is_idle && planner.findings.chosen == known).then_some(step.step));
-        }
-        let mut plan = self.finish(planner, outside_paths)?;
-        let is_idle = plan.findings.reversed.is_empty()
-            && plan.findings.conflicts.is_empty()
-            && plan.findings.kept.is_empty();
-        match steps {
-            _ if !must_change => {}
-            [first, ..] if is_idle && steps.iter().all(|step| self.standing.is_undone(step)) => {
-                return Err(already_undone(first));
-            }
-            _ if !has_changes => return Err(self.no_changes(steps)),
-            _ if !is_idle => {}
-            _ if plan.findings.occupied.is_empty() => {
-                warnings.push("its changes were gone already, so no file changes".to_owned());
-            }
-            _ => warnings.extend(
-                plan.findings
-                    .occupied
-                    .iter()
-                    .map(|path| format!("{path} stays, since others have put files in it")),
-            ),
-        }
-        let own = Vec::from_iter(steps.iter().map(|step| step.step));
-        warnings.extend(self.sharers(&plan.findings, &own).into_iter().map(|(other, paths)| {
-            format!(
-                "`{}` (step {}) ran at the same time, and may have changed {} too",
-                other.line,
-                other.step,
-                first_few(paths, LISTED)
-            )
-        }));
-        plan.may_lose_edits |= may_lose_edits;
-        Ok(FilePlan { others, spared, warnings, ..plan })
-    }
-
     /// The `changes` that are at or below one of `paths`, which are sandbox paths.
     fn among(&self, changes: Vec<Change>, paths: &[TreePath]) -> Result<Vec<Change>> {
         let mut found = Vec::new();
@@ -226,65 +158,6 @@ impl<'a> History<'a> {
             found.extend(change.is_among(&self.within(change.area, paths))?.then_some(change));
         }
         Ok(found)
-    }
-
-    /// A warning for each changed database that the step does not name, and that another program had open throughout
-    /// the step.
-    fn databases_in_use(&self, step: &Step, changes: &[Change]) -> Result<Vec<String>> {
-        let mut warnings = Vec::new();
-        for change in changes.iter().filter(|change| matches!(change.subject, Subject::Database(_))) {
-            let path = self.place(change.area).below(change.subject.path());
-            if step.footprint.logs.contains(&path)
-                && !step.line.as_bytes().contains_str(path.name())
-                && change.is_real()?
-            {
-                warnings.push(format!(
-                    "a program from before the step had {path} open, and may have written some of these rows; \
-                     `--keep {path}` leaves them"
-                ));
-            }
-        }
-        Ok(warnings)
-    }
-
-    fn no_changes(&self, steps: &[Step]) -> Error {
-        let numbers = first_few(steps.iter().map(|step| step.step), LISTED);
-        let hint = match steps.iter().any(|step| step.irreversible) {
-            _ if self.sandbox.capabilities().saves_processes => {
-                "an undo of the whole machine takes back its disk and memory too"
-            }
-            true => "what it did elsewhere cannot be undone",
-            false => "`belay step ls` lists the steps",
-        };
-        Error::new(ErrorKind::NothingToUndo, format!("step {numbers} changed no file here")).with_hint(hint)
-    }
-
-    /// The steps, other than `own`, that may have contributed to the reversed changes, each with the paths concerned.
-    pub(crate) fn sharers(
-        &self,
-        findings: &Findings,
-        own: &[StepNumber],
-    ) -> Vec<(&'a Step, BTreeSet<TreePath>)> {
-        let mut paths: BTreeMap<StepNumber, BTreeSet<TreePath>> = BTreeMap::new();
-        for ((area, subject), shared) in &findings.reversed {
-            for other in shared.iter().filter(|other| !own.contains(other)) {
-                paths.entry(*other).or_default().insert(self.place(*area).below(subject.path()));
-            }
-        }
-        self.steps().iter().filter_map(|step| Some((step, paths.remove(&step.step)?))).collect()
-    }
-
-    /// Warnings for the paths to be restored that kept changing while the checkpoint before `step` was reading them.
-    fn mixed_copies(&self, step: &Step, changes: &[Change]) -> Vec<String> {
-        let Some(before) =
-            self.standing.timeline.checkpoint(step.before).filter(|own| !own.warnings.is_empty())
-        else {
-            return Vec::new();
-        };
-        let texts = changes.iter().map(|change| {
-            belay_directory::scan::mixed_copy(&self.place(change.area).below(change.subject.path()))
-        });
-        BTreeSet::from_iter(texts.filter(|text| before.warnings.contains(text))).into_iter().collect()
     }
 
     fn plan_merge(&'a self, rules: Rules, fork: &Fork) -> Result<FilePlan> {
@@ -445,88 +318,6 @@ impl<'a> History<'a> {
             processes: ProcessPlan::default(),
         })
     }
-
-    /// The steps that changed one of `subjects` since checkpoint `since` and are not undone.
-    /// Skips the steps in `except`.
-    fn steps_changing(
-        &self,
-        subjects: &[(Area, &Subject)],
-        since: CheckpointNumber,
-        except: &[StepNumber],
-    ) -> Result<Vec<&'a Step>> {
-        let mut steps = Vec::new();
-        for step in self
-            .steps()
-            .iter()
-            .filter(|step| step.after.is_none_or(|after| after >= since) && !except.contains(&step.step))
-        {
-            if !self.standing.is_undone(step) && self.has_changed(step, subjects, since)? {
-                steps.push(step);
-            }
-        }
-        Ok(steps)
-    }
-
-    /// Whether the step has made a change to one of `subjects` since checkpoint `since`.
-    pub(crate) fn has_changed(
-        &self,
-        step: &Step,
-        subjects: &[(Area, &Subject)],
-        since: CheckpointNumber,
-    ) -> Result<bool> {
-        if step.is_read_only() || self.standing.is_launcher(step) {
-            return Ok(false);
-        }
-        let mut stretches = self.standing.stretches(step);
-        stretches.retain(|own| own.to != Moment::Checkpoint(since));
-        for &(area, subject) in subjects {
-            let is_earlier = area == Area::Outside && step.before < since;
-            if !is_earlier && self.may_have_changed(step, &stretches, area, subject)? {
-                let is_meant = |change: &Change| {
-                    subjects
-                        .iter()
-                        .any(|&(area, subject)| area == change.area && subject.overlaps(&change.subject))
-                };
-                return Ok(self.owned(step, &stretches)?.changes.iter().any(is_meant));
-            }
-        }
-        Ok(false)
-    }
-
-    /// A quick test of whether `step` may have changed `subject`. It ignores what other steps did at the same time.
-    fn may_have_changed(
-        &self,
-        step: &Step,
-        stretches: &[Stretch],
-        area: Area,
-        subject: &Subject,
-    ) -> Result<bool> {
-        let Area::Saved(index) = area else {
-            let mut named = step.outside.iter().flat_map(|own| &own.paths);
-            return Ok(named.any(|path| subject.lies_in(path)));
-        };
-        let is_named = || self.within(area, &step.footprint.names).iter().any(|name| subject.lies_in(name));
-        if step.footprint.is_complete && !is_named() {
-            return Ok(false);
-        }
-        for stretch in stretches {
-            let Some((old, new)) =
-                self.view(Moment::Checkpoint(stretch.from), index)?.zip(self.view(stretch.to, index)?)
-            else {
-                continue;
-            };
-            for path in subject.files() {
-                match (old.entry(&path)?, new.entry(&path)?) {
-                    (Some(old), Some(new)) if old.differs_only_in_times(&new) => {}
-                    (Some(old), Some(new))
-                        if old.is_dir() && new.is_dir() && matches!(subject, Subject::Path(_)) => {}
-                    (None, None) => {}
-                    _ => return Ok(true),
-                }
-            }
-        }
-        Ok(false)
-    }
 }
 
 /// Fails if a `--keep` path matches nothing. Otherwise a typo would revert the file that the user meant to keep.
@@ -536,28 +327,4 @@ pub(crate) fn check_kept(choice: &Choice, plan: &FilePlan) -> Result<()> {
         !choice.only.is_empty() || stay.into_iter().any(|own| path.starts_with(own) || own.starts_with(path))
     };
     choice.keep.iter().find(|path| !is_known(path)).map_or(Ok(()), |path| Err(cannot_keep(path)))
-}
-
-fn additions_of(step: &Step) -> Additions {
-    match step.footprint.inserts_nothing {
-        true if step.line.to_lowercase().contains("update") => Additions::Rekeyed,
-        true => Additions::None,
-        false => Additions::Any,
-    }
-}
-
-/// A warning if `step` may still be running, or if its changes are uncertain. `paths` are the paths attributed to it.
-fn doubt_about(step: &Step, paths: &BTreeSet<TreePath>) -> Option<String> {
-    let doubt = match step.state {
-        StepState::Running => "has reported no end; an undo does not stop it",
-        StepState::Background => "runs on in the background; an undo does not stop it",
-        StepState::Unknown if !step.footprint.is_complete => {
-            "reported no end, so all that changed until it was seen to be over counts as its own"
-        }
-        _ if !step.saved => "ran without a checkpoint, so all that changed around it counts as its own",
-        _ => return None,
-    };
-    let is_open = matches!(step.state, StepState::Running | StepState::Background);
-    let listed = if is_open { String::new() } else { format!(": {}", first_few(paths, LISTED)) };
-    Some(format!("`{}` {doubt}{listed}", step.line))
 }
