@@ -75,6 +75,14 @@ fn git_npm_a_compiler_and_sqlite_work_in_a_mount_and_the_host_sees_the_same_byte
 }
 
 #[test]
+fn postgres_makes_its_database_in_a_mount() {
+    let world = machine("--mount .:/work");
+    world.inside("web", "cd /work; su postgres -c '/usr/lib/postgresql/*/bin/initdb -N db'");
+    assert_eq!(world.inside("web", "stat -c %U /work/db /work/db/PG_VERSION"), "postgres\npostgres");
+    assert!(world.project().join("db/PG_VERSION").exists());
+}
+
+#[test]
 fn a_transaction_commits_on_its_own_connection_after_its_table_was_dropped_and_the_machine_rewound() {
     let world = machine("");
     world.inside(

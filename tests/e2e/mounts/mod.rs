@@ -1,10 +1,13 @@
 //! Host folders in a machine, run without root.
 
+mod events;
+mod random;
+
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::process::Stdio;
 
-use belay_tests::{Outcome, World, eventually, is_alive};
+use belay_tests::{World, eventually, is_alive};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::inventory::{Times, inventory};
@@ -276,149 +279,20 @@ fn a_wrong_mount_is_an_error_and_creates_nothing() {
 }
 
 #[test]
-fn random_operations_give_the_same_results_in_a_mount_as_on_the_disk_while_checkpoints_are_taken() {
-    let world = mounted("");
-    let script = include_str!("scripts/operations.py");
-    let run = |directory: &str| {
-        let each = format!(
-            "for seed in 1 2 3; do mkdir -p {directory}/$seed; python3 -c \"$0\" {directory}/$seed $seed 900; done"
-        );
-        let output = fs::File::create(world.path("tmp").join(&directory[1..])).unwrap();
-        world
-            .belay(["exec", "web", "--no-checkpoint", "--", "sh", "-ec", &each, script])
-            .stdout(output)
-            .spawn()
-            .unwrap()
-    };
-    assert!(run("/plain").wait().unwrap().success());
-    let mut in_mount = run("/work");
-    let status = eventually(
-        || "the operations to end".to_owned(),
-        || {
-            assert_eq!(world.json("checkpoint web")["forced"], false);
-            std::thread::sleep(std::time::Duration::from_millis(300));
-            in_mount.try_wait().unwrap()
-        },
-    );
-    assert!(status.success());
-    let [plain, shared] =
-        ["plain", "work"].map(|name| fs::read_to_string(world.path("tmp").join(name)).unwrap());
-    assert!(plain.lines().count() > 2700 && plain.contains("map None") && plain.contains("exchange None"));
-    let difference = plain.lines().zip(shared.lines()).enumerate().find(|(_, (a, b))| a != b);
-    assert_eq!((difference, plain.len()), (None, shared.len()));
-}
-
-/// Prints the inotify events of a directory, until it has seen the name `end`.
-const WATCHER: &str = r#"import ctypes, os, signal, struct, sys
-signal.alarm(100)
-libc, names = ctypes.CDLL(None), {2: "modify", 4: "attrib", 8: "close", 0x100: "create", 0x200: "delete"}
-events = libc.inotify_init()
-libc.inotify_add_watch(events, sys.argv[1].encode(), sum(names))
-print("ready", flush=True)
-while data := os.read(events, 65536):
-    while data:
-        _, mask, _, length = struct.unpack("iIII", data[:16])
-        name, data = data[16:16 + length].rstrip(b"\0").decode(), data[16 + length:]
-        if name == "end":
-            sys.exit()
-        print(names[mask & 0xfff], name, flush=True)"#;
-
-#[test]
-fn the_hosts_edits_raise_inotify_events_and_the_guests_own_are_not_repeated() {
-    let world = World::with_image().unprivileged();
-    world.sh("mkdir -p src ../tmp/data; cd src; touch written saved gone mode; mkdir old");
-    world.run("sandbox create web --mount .:/work --mount ../tmp/data:/data:ro");
-    world.inside("web", "ls -l /work/src");
-    let events_of = |directory: &str, on_host: &str, edit: &dyn Fn()| {
-        let mut watcher =
-            world.belay(["exec", "web", "--no-checkpoint", "--", "python3", "-c", WATCHER, directory]);
-        let watcher = belay_tests::started(&mut watcher);
-        edit();
-        world.sh(&format!("sleep 1; touch {on_host}/end"));
-        let printed = String::from_utf8(watcher.wait_with_output().unwrap().stdout).unwrap();
-        world.sh(&format!("rm {on_host}/end"));
-        let mut lines = Vec::from_iter(printed.lines().map(str::to_owned));
-        lines.sort_by_key(|line| line.split(' ').nth(1).map(str::to_owned));
-        lines.dedup();
-        lines.join(", ")
-    };
-    let edits = "cd src; echo 1 >> written; echo 2 > ../staged; mv ../staged saved; rm gone; chmod 600 mode; mkdir new; rmdir old; ln -s x link";
-    assert_eq!(
-        events_of("/work/src", "src", &|| drop(world.sh(edits))),
-        "delete gone, create link, attrib mode, create new, delete old, delete saved, create saved, modify saved, close saved, \
-         modify written, close written"
-    );
-    let state = "cd src; ls; cat written saved; readlink link";
-    assert_eq!(
-        world.inside("web", &format!("cd /work; {state}")),
-        "link\nmode\nnew\nsaved\nwritten\n1\n2\nx"
-    );
-    assert_eq!(world.sh(state), "link\nmode\nnew\nsaved\nwritten\n1\n2\nx\n");
-    assert_eq!(
-        events_of("/work/src", "src", &|| drop(world.inside("web", "mkdir /work/src/own"))),
-        "create own"
-    );
-    assert_eq!(
-        events_of("/data", "../tmp/data", &|| drop(world.sh("mkdir ../tmp/data/made"))),
-        "create made"
-    );
-    world.inside("web", "! touch /data/x 2>/dev/null && ! test -w /data");
-}
-
-#[test]
 fn other_users_own_what_they_make_and_git_knows_the_user() {
-    let world = World::with_tools();
+    let world = World::with_image();
     world.sh("git config --global user.name 'A \"B\" C'; git config --global user.email one@example.com; git init -q");
     world.run("sandbox create web --mount .:/work");
-    let as_postgres = |line: &str| world.inside("web", &format!("cd /work; su postgres -c '{line}'"));
-    as_postgres("/usr/lib/postgresql/*/bin/initdb -N db; git commit -qm first --allow-empty");
+    let work = "mkdir -m 700 db; touch db/rows; test -O db; git commit -qm first --allow-empty";
+    world.inside("web", &format!("cd /work; su redis -s /bin/sh -c 'set -e; {work}'"));
     assert_eq!(world.sh("git log --format='%an %ae'"), "A \"B\" C one@example.com\n");
     world.inside("web", "mkdir /work/given; chown 7:8 /work/given");
-    let owners = || world.inside("web", "cd /work; stat -c %U db db/PG_VERSION .git; stat -c %u:%g given");
-    assert_eq!(owners(), "postgres\npostgres\nroot\n7:8");
+    let owners = || world.inside("web", "cd /work; stat -c %U db db/rows .git; stat -c %u:%g given");
+    assert_eq!(owners(), "redis\nredis\nroot\n7:8");
     let saved = world.json("checkpoint web")["id"].clone();
-    world.inside("web", "chown -R 0:0 /work/given; rm /work/db/PG_VERSION");
+    world.inside("web", "chown -R 0:0 /work/given; rm /work/db/rows");
     world.run(&format!("rewind web --to {saved} -y --boot"));
-    assert_eq!(owners(), "postgres\npostgres\nroot\n7:8");
-}
-
-#[test]
-fn guest_and_host_see_the_same_files_through_random_edits_checkpoints_and_rewinds() {
-    let world = mounted("mkdir ../tmp/plain");
-    let script = include_str!("scripts/both_sides.py");
-    let python = |words: &str| format!("python3 -c \"$0\" {words}");
-    let on_host =
-        |words: &str| Outcome::of(world.command("sh").args(["-ec", &python(words), script])).succeeded(words);
-    let in_guest = |words: &str| {
-        let mut exec =
-            world.belay(["exec", "web", "--no-checkpoint", "--", "sh", "-ec", &python(words), script]);
-        Outcome::of(&mut exec).succeeded(words)
-    };
-    let mut saved = Vec::new();
-    for seed in 1..=crate::rounds(16) {
-        // Both print what each operation returned, and then all that can be seen of the directory.
-        let expected = on_host(&format!("../tmp/plain {seed} 25"));
-        let seen = if seed % 3 == 0 {
-            on_host(&format!(". {seed} 25"))
-        } else {
-            in_guest(&format!("/work {seed} 25"))
-        };
-        assert_eq!(seen, expected, "seed {seed}");
-        match seed * 7 % 5 {
-            0 | 1 => {
-                saved.push(world.json("checkpoint web")["id"].clone());
-                world.sh(&format!("cp -a ../tmp/plain ../tmp/saved-{}", saved[saved.len() - 1]));
-            }
-            2 if !saved.is_empty() => {
-                let number = &saved[seed % saved.len()];
-                world.run(&format!("rewind web --to {number} -y"));
-                world.sh(&format!("rm -rf ../tmp/plain; cp -a ../tmp/saved-{number} ../tmp/plain"));
-            }
-            _ => {}
-        }
-        let expected = on_host("../tmp/plain 0 0");
-        assert_eq!([in_guest("/work 0 0"), on_host(". 0 0")], [expected.clone(), expected], "seed {seed}");
-    }
+    assert_eq!(owners(), "redis\nredis\nroot\n7:8");
 }
 
 #[test]
@@ -473,29 +347,4 @@ fn commands_start_where_the_user_is_or_has_chosen_and_ports_come_and_go() {
     assert_eq!(get(8080), "0\n");
     world.run("fork web copy --publish 8080:80");
     assert_eq!(get(8080), "1\n");
-}
-
-#[test]
-fn a_watched_program_outlives_its_file_and_no_hard_link_or_mapping_hides_an_edit() {
-    let world = mounted("echo one > linked; echo AAA > mapped; mkfifo ../tmp/lines");
-    world.inside("web", "cp /bin/sleep /work/sleep");
-    let detach = |words: &[&str]| {
-        Outcome::of(world.belay(["exec", "web", "--detach", "--"]).args(words)).succeeded("detach")
-    };
-    detach(&["python3", "-c", WATCHER, "/work"]);
-    detach(&["sh", "-c", "/work/sleep 8; echo $? > /root/code"]);
-    world.sh("sleep 3; cp sleep ../tmp/new; mv ../tmp/new sleep");
-    assert_eq!(world.inside("web", "until test -s /root/code; do sleep 1; done; cat /root/code"), "0");
-
-    let script = "import mmap\nfile = open('mapped', 'r+b'); pages = mmap.mmap(file.fileno(), 0); pages[:3] = b'BBB'\nprint('ready', flush=True)\n\
-        for line in open('../tmp/lines', 'r+b', 0): pages[:4] = line";
-    let _mapper =
-        belay_tests::Background(belay_tests::started(world.command("python3").args(["-c", script])));
-    let look = || world.inside("web", "stat -c '%s %h' /work/linked; cat /work/mapped");
-    world.sh("sleep 2.5");
-    assert_eq!(look(), "4 1\nBBB");
-    world.sh(
-        "ln linked ../tmp/other; sleep 3.5; echo two >> ../tmp/other; echo CCC > ../tmp/lines; sleep 0.2",
-    );
-    assert_eq!(look(), "8 2\nCCC");
 }
