@@ -94,6 +94,11 @@ impl<'a> StepStatuses<'a> {
         self.last_moves.get(&step.step).map_or(&[], |last| &last.kept)
     }
 
+    /// The paths that still hold the changes of a step that is undone. Empty for a step that is not undone.
+    pub fn left_by_undo(&self, step: &Step) -> &'a [TreePath] {
+        if self.is_undone(step) { self.kept_by_undo(step) } else { &[] }
+    }
+
     /// Whether a step that ended by checkpoint `number` was undone or redone after that checkpoint.
     /// Ignores the steps in `except`.
     pub(crate) fn has_reversal_since(&self, number: CheckpointNumber, except: &[Step]) -> bool {

@@ -37,9 +37,17 @@ pub struct StepInfo {
     pub before: CheckpointNumber,
     pub after: Option<CheckpointNumber>,
     pub undone: bool,
+    /// The paths that its undo did not put back.
+    pub kept: Vec<KeptPath>,
     pub started_at: Timestamp,
     pub destructive: bool,
     pub irreversible: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct KeptPath {
+    #[serde(flatten, serialize_with = "TreePath::as_path_field")]
+    pub path: TreePath,
 }
 
 /// An agent's conversation.
@@ -88,6 +96,7 @@ pub fn list_steps(sandbox: &Sandbox, timeline: &Timeline) -> Result<Vec<StepInfo
         before: step.before,
         after: step.after,
         undone: standing.is_undone(step),
+        kept: standing.left_by_undo(step).iter().map(|path| KeptPath { path: path.clone() }).collect(),
         started_at: step.started_at,
         destructive: step.destructive,
         irreversible: step.irreversible,

@@ -105,8 +105,12 @@ fn a_conflict_is_in_the_json_and_can_be_kept_or_overwritten_line_by_line() {
     let kept = world.json("undo --step 1 --keep a -y");
     assert_eq!((&kept["complete"], fields(&kept["kept"], &["path"])), (&json!(true), vec!["a".to_owned()]));
     assert_eq!([lines(&world), world.read("project/b")], ["1 worse 3 4 5 6 7 later 9", "1\n"]);
+    assert_eq!(world.json("step ls")[0]["kept"], json!([{"path": "a"}]));
+    assert_has(&world.run("step ls"), "undone, except a");
+    Terminal::open(&world, &[], (150, 36)).see(&["#1", "partly undone"]);
     world.run("undo --step 1 --overwrite -y");
     assert_eq!(lines(&world), "1 2 3 4 5 6 7 later 9");
+    assert_eq!(world.json("step ls")[0]["kept"], json!([]));
 }
 
 #[test]

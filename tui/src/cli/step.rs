@@ -6,6 +6,7 @@ use belay_agents::runs::find_run;
 use belay_base::error::{Error, ErrorKind, Result};
 use belay_base::escapes::strip;
 use belay_base::ids::StepNumber;
+use belay_base::words::first_few;
 use belay_catalog::steps::StepState;
 use belay_engine::output::{self, Output};
 use belay_history::sandbox::Sandbox;
@@ -74,6 +75,9 @@ pub(super) fn table(console: &Console, steps: &[StepInfo]) {
 
 fn standing(step: &StepInfo) -> String {
     match (step.state, step.exit_code) {
+        _ if !step.kept.is_empty() => {
+            format!("undone, except {}", first_few(step.kept.iter().map(|kept| &kept.path), 1))
+        }
         _ if step.undone => "undone".to_owned(),
         (StepState::Ended, Some(code)) => format!("exit {code}"),
         (state, _) => state.to_string(),

@@ -137,6 +137,9 @@ fn row(app: &App, history: &History, entry: &Entry, width: usize) -> Row {
             Health::Skipped => Row::of("?check", palette[Role::Warning]),
         });
     let status = match command {
+        Some(command) if history.partly_undone.contains(&command.step) => {
+            Row::of("partly undone", palette[Role::Warning])
+        }
         _ if is_undone => Row::of("undone", palette[Role::Dim]),
         _ if let Some(decision) = run.and_then(|run| run.decision) => Row::of(
             decision.to_string(),

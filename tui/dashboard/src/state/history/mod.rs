@@ -1,20 +1,18 @@
 //! A sandbox's timeline as rows, newest first, and what each row stands for. [`lanes`] lays the rows out.
 
-use std::collections::HashMap;
-
-use belay_base::ids::{CheckpointNumber, RunNumber, SessionId, StepId, StepNumber};
-use belay_undo::history::StepStatuses;
 mod filter;
 mod lanes;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use belay_base::ids::{CheckpointNumber, RunNumber, SessionId, StepId, StepNumber};
 use belay_catalog::checkpoints::{Cause, Checkpoint};
 use belay_catalog::runs::Run;
 use belay_catalog::steps::Step;
 use belay_catalog::timeline::Timeline;
 use belay_history::view::Moment;
+use belay_undo::history::StepStatuses;
 use belay_view::words::one_line;
 
 pub(crate) use self::filter::{Filter, PathFilter};
@@ -72,6 +70,8 @@ pub(crate) struct Session {
 pub(crate) struct History {
     pub(crate) sessions: HashMap<SessionId, Session>,
     pub(crate) undone: HashSet<StepNumber>,
+    /// Those of `undone` whose undo left some paths as they were.
+    pub(crate) partly_undone: HashSet<StepNumber>,
     /// For the steps that have been judged by their output: whether it shows a failure.
     pub(super) verdicts: HashMap<StepNumber, bool>,
     pub(crate) filter: Filter,
@@ -97,9 +97,12 @@ impl History {
         let statuses = StepStatuses::new(&timeline);
         let undone =
             timeline.steps.iter().filter(|step| statuses.is_undone(step)).map(|step| step.step).collect();
+        let has_paths_left = |step: &&Step| !statuses.left_by_undo(step).is_empty();
+        let partly_undone = timeline.steps.iter().filter(has_paths_left).map(|step| step.step).collect();
         let mut history = Self {
             sessions: sessions_of(&timeline),
             undone,
+            partly_undone,
             verdicts: HashMap::new(),
             filter: Filter::default(),
             saved_before,
