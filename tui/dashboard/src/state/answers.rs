@@ -8,8 +8,8 @@ use belay_view::changes::Tally;
 use belay_view::document::{NEW, OLD};
 
 use super::{
-    App, Busy, Confirming, Dialog, DiffKey, Done, Effect, Event, History, Landing, Listed, Log, Pair, Spans,
-    Stream, Tab,
+    App, Busy, Confirming, Dialog, DiffKey, Done, Effect, Event, History, Landing, Listed, Log, Pair, Pane,
+    Spans, Stream, Tab,
 };
 
 impl App {
@@ -242,8 +242,15 @@ impl App {
             older.pair == key.pair || (older.pair.owner.is_some() && older.pair.owner == key.pair.owner)
         });
         match (&mut stream, older) {
-            (Ok(stream), Some((_, Ok(older)))) if is_refresh => stream.inherit(*older),
-            (Ok(stream), _) if self.focus == super::Pane::Diff => stream.go_to_first(Landing::FirstHunk),
+            (Ok(stream), Some((_, Ok(older)))) if is_refresh => {
+                // Until the user goes into the files, a file that is added at the top comes into view.
+                let stays_at_start = older.is_at_start() && !matches!(self.focus, Pane::Detail | Pane::Diff);
+                stream.inherit(*older);
+                if stays_at_start {
+                    stream.go_to_first(Landing::Start);
+                }
+            }
+            (Ok(stream), _) if self.focus == Pane::Diff => stream.go_to_first(Landing::FirstHunk),
             _ => {}
         }
         self.count(key.pair, stream.as_ref().ok().map(|stream| stream.tree.tally));
@@ -267,7 +274,7 @@ impl App {
             }
             Ok(Done::Said(text)) => text,
             Ok(Done::Merged(origin, text)) => {
-                (self.wanted, self.focus, self.marked_sandbox) = (Some(origin), super::Pane::Timeline, None);
+                (self.wanted, self.focus, self.marked_sandbox) = (Some(origin), Pane::Timeline, None);
                 text
             }
             Ok(Done::Created(name)) => format!("{} is ready", self.wanted.insert(name)),

@@ -183,6 +183,22 @@ fn a_run_shows_all_that_it_changed_and_stays_folded_under_its_prompt() {
 }
 
 #[test]
+fn a_new_file_at_the_top_comes_into_view_unless_the_user_is_reading() {
+    for (keys, comes_into_view) in [("g", true), ("g enter", false)] {
+        let fixture = Fixture::empty();
+        fixture.track();
+        fixture.write("b", "written first\n");
+        let mut session = fixture.open(140, 30);
+        session.press(keys);
+        fixture.write("a", "written later\n");
+        session.send(Event::Returned(Ok(())));
+        let screen = session.screen(140, 30);
+        assert!(screen.contains("Files 2") && screen.contains("written first"), "{screen}");
+        assert_eq!(screen.contains("written later"), comes_into_view, "{screen}");
+    }
+}
+
+#[test]
 fn a_late_answer_never_replaces_a_newer_selection() {
     let fixture = Fixture::shop();
     for (start, slow, next) in [("", "j", "j"), ("G space g 3", "W", "W")] {

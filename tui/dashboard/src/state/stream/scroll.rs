@@ -181,6 +181,11 @@ impl Stream {
         self.go_to(self.cursor.node, Some(landing));
     }
 
+    /// Whether the cursor is on the first section's header.
+    pub(in crate::state) fn is_at_start(&self) -> bool {
+        self.cursor.item == 0 && !(0..self.cursor.node).any(|node| self.is_section(node))
+    }
+
     /// Goes to what is selected in the tree.
     pub(in crate::state) fn follow_tree(&mut self) {
         self.tree.outline.selected().into_iter().for_each(|node| self.go_to(node, Some(Landing::Start)));
