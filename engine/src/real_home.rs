@@ -32,7 +32,7 @@ use belay_undo::request::{Conflict, Kept};
 use serde::Serialize;
 
 use crate::checkpoint::save_changes;
-use crate::layer::pending::{Search, is_like, on_host};
+use crate::layer::pending::{Search, is_still, on_host};
 use crate::steps::beginning::Beginning;
 use crate::steps::open::OpenStep;
 
@@ -190,11 +190,11 @@ fn make_plan(
     for own in pending {
         let (path, top) = (on_host(container, &own.path), top(&own.path));
         let real = live.entry(&path)?;
-        if is_like(&live, real.as_ref(), own.wanted.as_ref())? {
+        if is_still(&live, real.as_ref(), own.wanted.as_ref())? {
             continue;
         }
         let is_expected = own.expected.iter().try_fold(false, |any, known| {
-            Ok::<_, Error>(any || is_like(&live, real.as_ref(), known.as_ref())?)
+            Ok::<_, Error>(any || is_still(&live, real.as_ref(), known.as_ref())?)
         })?;
         if !is_expected || (top != path && live.entry(&top)?.is_some()) {
             let reason = match (&real, &own.expected[0]) {

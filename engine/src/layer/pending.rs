@@ -220,11 +220,38 @@ impl<'a> Search<'a> {
     }
 }
 
-/// Whether `entry` has the contents and modes of `known`. Where that was not read, `entry` must be no newer than it.
-pub(crate) fn is_like(view: &FolderView, entry: Option<&Entry>, known: Option<&Entry>) -> Result<bool> {
+/// Whether a container's `entry` has the contents and modes of `known`. Nothing that the container wrote is like a real
+/// file that was not read.
+pub(super) fn is_like(view: &FolderView, entry: Option<&Entry>, known: Option<&Entry>) -> Result<bool> {
+    compare(view, entry, known, UnreadFiles::MatchOnlyThemselves)
+}
+
+/// Whether the real home's `entry` has the contents and modes of `known`. Where that was not read, `entry` must be no
+/// newer than it.
+pub(crate) fn is_still(view: &FolderView, entry: Option<&Entry>, known: Option<&Entry>) -> Result<bool> {
+    compare(view, entry, known, UnreadFiles::MatchOlderFiles)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum UnreadFiles {
+    MatchOnlyThemselves,
+    MatchOlderFiles,
+}
+
+fn compare(
+    view: &FolderView,
+    entry: Option<&Entry>,
+    known: Option<&Entry>,
+    unread: UnreadFiles,
+) -> Result<bool> {
     let (Some(entry), Some(known)) = (entry, known) else { return Ok(entry.is_none() && known.is_none()) };
+    let goes_by_time = unread == UnreadFiles::MatchOlderFiles;
     if let Body::Unread { .. } = known.body {
-        return is_older(view, entry, known.meta.mtime);
+        return if goes_by_time {
+            is_older(view, entry, known.meta.mtime)
+        } else {
+            Ok(entry.body == known.body)
+        };
     }
     if !entry.is_dir() || !known.is_dir() || entry.has_same_content(known) {
         let is_same =
@@ -232,11 +259,10 @@ pub(crate) fn is_like(view: &FolderView, entry: Option<&Entry>, known: Option<&E
         return Ok(is_same && entry.meta.mode == known.meta.mode);
     }
     let (entries, known) = (view.entries(&entry.body)?, view.entries(&known.body)?);
-    let unlisted = find(&known, UNLISTED.as_bytes());
-    for name in BTreeSet::from_iter(
-        entries.iter().chain(known.iter()).map(|own| &own.name).filter(|name| *name != UNLISTED),
-    ) {
-        if !is_like(view, find(&entries, name), find(&known, name).or(unlisted))? {
+    let unlisted = find(&known, UNLISTED.as_bytes()).filter(|_| goes_by_time);
+    let names = entries.iter().chain(known.iter()).map(|own| &own.name);
+    for name in BTreeSet::from_iter(names.filter(|name| !goes_by_time || *name != UNLISTED)) {
+        if !compare(view, find(&entries, name), find(&known, name).or(unlisted), unread)? {
             return Ok(false);
         }
     }

@@ -2,7 +2,7 @@
 
 use belay_tests::{Terminal, World};
 
-use super::{changes, container, home_of, real_home, step};
+use super::{LIST, changes, container, home_of, real_home, step};
 use crate::{assert_has, assert_refused, fields};
 
 #[test]
@@ -104,6 +104,24 @@ fn a_large_deleted_tree_is_not_read_and_comes_back_whole() {
     );
     world.run("rewind app --to 0 -y");
     assert_eq!(home_of(&world, "app"), before);
+}
+
+#[test]
+fn what_replaces_files_that_were_too_large_to_read_stays_and_is_applied() {
+    let world = container(
+        "mkdir emptied refilled; seq 301 | sed 'h; s,^,emptied/,p; g; s,^,refilled/,' | xargs touch; head -c 5M /dev/zero > video",
+    );
+    step(&world, "cd; rm -r emptied refilled video");
+    // Unpacking an archive gives files such old times.
+    let made = step(
+        &world,
+        &format!(
+            "cd; mkdir emptied refilled; echo mine | tee refilled/1 > video; touch -d 2001-01-01 refilled/1 video; {LIST}"
+        ),
+    );
+    assert_eq!(home_of(&world, "app"), made.trim());
+    world.run("apply app -y");
+    assert_eq!([real_home(&world), home_of(&world, "app")], [made.trim(); 2]);
 }
 
 #[test]
