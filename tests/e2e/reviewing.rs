@@ -188,6 +188,8 @@ fn one_key_shows_what_is_new_since_the_last_look_or_since_a_file_was_viewed() {
         .press("g")
         .see(&["+ later"])
         .see_no("+ wanted")
+        // The live diff can show the edit before the timeline has its step, which would then still be new.
+        .see(&["@", "#6"])
         .press("q");
     assert_eq!(terminal.finish(), Some(0));
     world.conversation("one").run("echo newest > notes");
